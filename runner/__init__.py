@@ -1,0 +1,5 @@
+"""A Hydra-composed experiment runner for scientific machine learning."""
+
+from runner.base.exports import lazy_exports
+
+__getattr__, __all__ = lazy_exports(__name__, {"load": "store.model_file", "run": "experiment"})

@@ -1,0 +1,1 @@
+"""What every layer may use: errors, options, keys and statistics. Nothing here imports torch."""

@@ -1,0 +1,32 @@
+"""Digests that identify data by content, wherever it lies and whenever it was copied."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+WHOLE_FILE_BYTES = 1 << 30
+BLOCK_BYTES = 1 << 20
+
+
+def fingerprint(settings: object, files: Iterable[Path] = ()) -> str:
+    """A digest of JSON-like `settings` and of the content of `files`, in their order.
+
+    A file above 1 GiB is judged by its size and by 1 GiB in evenly spaced blocks of 1 MiB.
+    """
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for path in files:
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8, "little"))
+        with path.open("rb") as file:
+            for offset in _block_offsets(size):
+                file.seek(offset)
+                digest.update(file.read(BLOCK_BYTES))
+    return digest.hexdigest()[:32]
+
+
+def _block_offsets(size: int) -> Iterable[int]:
+    if size <= WHOLE_FILE_BYTES:
+        return range(0, size, BLOCK_BYTES)
+    num_blocks = WHOLE_FILE_BYTES // BLOCK_BYTES
+    return (index * (size - BLOCK_BYTES) // (num_blocks - 1) for index in range(num_blocks))

@@ -1,0 +1,29 @@
+"""Mean and deviation in a form that merges, and keeps its digits when the mean is large.
+
+Moments are a float64 array of shape (3, ...): count, mean, and the sum of squared differences from the mean.
+"""
+
+import numpy as np
+
+
+def moments_of(values: np.ndarray, axis: int | tuple[int, ...] = 0) -> np.ndarray:
+    """The moments of `values` along `axis`, leaving out NaN. An empty entry is (0, 0, 0)."""
+    values = np.asarray(values, dtype=np.float64)
+    present = ~np.isnan(values)
+    count = present.sum(axis, keepdims=True)
+    mean = values.sum(axis, where=present, keepdims=True) / np.maximum(count, 1)
+    squares = np.square(values - mean).sum(axis, where=present, keepdims=True)
+    return np.stack([part.squeeze(axis) for part in (count, mean, squares)])
+
+
+def merge_moments(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The moments of both samples together (Chan, Golub and LeVeque, 1979)."""
+    count = first[0] + second[0]
+    share = second[0] / np.where(count > 0, count, 1)
+    shift = second[1] - first[1]
+    return np.stack([count, first[1] + shift * share, first[2] + second[2] + shift**2 * first[0] * share])
+
+
+def deviation(moments: np.ndarray, ddof: int = 0) -> np.ndarray:
+    """The standard deviation, with divisor count − `ddof`; 0 where there are too few values."""
+    return np.sqrt(moments[2] / np.maximum(moments[0] - ddof, 1))
