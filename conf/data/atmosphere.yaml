@@ -1,0 +1,3 @@
+defaults:
+  - /options/runner.domains.weather.SimulatedAtmosphere@_here_
+  - _self_

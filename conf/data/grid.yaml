@@ -1,0 +1,3 @@
+defaults:
+  - /options/runner.domains.weather.GridData@_here_
+  - _self_

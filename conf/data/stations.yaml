@@ -1,0 +1,3 @@
+defaults:
+  - /options/runner.domains.weather.StationData@_here_
+  - _self_

@@ -1,0 +1,3 @@
+defaults:
+  - /options/runner.domains.weather.ForecastLoss@_here_
+  - _self_

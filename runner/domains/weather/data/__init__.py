@@ -1,0 +1,1 @@
+"""Reading files into samples: grids, stations, time axes, masks and statistics."""

@@ -1,0 +1,252 @@
+"""A series whose variables, levels and times are spread over any number of files."""
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from runner.base.errors import InputError
+from runner.base.options import OptionError
+from runner.domains.weather.clock import format_time
+from runner.domains.weather.data.files import Files
+from runner.domains.weather.data.names import Request, resolve
+from runner.domains.weather.data.series import Series
+from runner.domains.weather.data.stored import StoredVariable
+from runner.domains.weather.grid import Grid
+from runner.domains.weather.layout import Variables, field_name
+from runner.domains.weather.options.data import FileOptions
+
+
+def requests_of(options: FileOptions) -> list[Request]:
+    """Surface, then atmospheric, then static variables, each sorted by the model's name."""
+    requests: list[Request] = []
+    for group in ("surf", "atmos", "static"):
+        labels = getattr(options, f"{group}_vars")
+        resolved = [resolve(group, label, options.variable_name_mapping) for label in labels]
+        for request in sorted(resolved, key=lambda request: request.name):
+            for other in requests:
+                may_share = (other.group, group) == ("atmos", "static")
+                if not may_share and (other.name == request.name or other.label == request.label):
+                    problem = f"'{request.label}' and '{other.label}' of {other.group}_vars are one variable."
+                    raise OptionError(f"data.{group}_vars", labels, f"{problem} List it once, or rename one.")
+            requests.append(request)
+    return requests
+
+
+class Joined:
+    """One variable at the wanted levels, joined along time. `levels` is (None,) at the surface."""
+
+    def __init__(self, parts: Sequence[StoredVariable], levels: Sequence[float | None]) -> None:
+        self._parts, self.levels = parts, levels
+        self._places = [_match_levels(part, levels) for part in parts]
+        self.has_level = [any(row in rows for rows, _ in self._places) for row in range(len(levels))]
+        entries = [
+            np.stack([part.times, np.full(len(part.times), number), np.arange(len(part.times))])
+            for number, part in enumerate(parts)
+            if self._places[number][0] and part.times is not None
+        ]
+        index = np.concatenate(entries, 1)
+        self._times, self._numbers, self._indices = index[:, index[0].argsort(kind="stable")]
+        self.times = functools.reduce(
+            np.intersect1d, map(self._times_at, np.flatnonzero(self.has_level).tolist())
+        )
+
+    def _times_at(self, row: int) -> np.ndarray:
+        has_row = np.array([row in rows for rows, _ in self._places])[self._numbers]
+        times, numbers = self._times[has_row], self._numbers[has_row]
+        for place in np.flatnonzero(np.diff(times) == 0)[:1]:
+            first, second = (self._parts[number] for number in numbers[place : place + 2])
+            when = format_time(times[place], str(first.calendar))
+            raise InputError(f"The time {when} comes twice: for {first} and in {second.path}. Keep one.")
+        return times
+
+    def read(self, files: Files, time: int) -> np.ndarray:
+        """(levels, H, W)."""
+        values = None
+        for entry in range(*np.searchsorted(self._times, [time, time + 1])):
+            part, (rows, levels) = self._parts[self._numbers[entry]], self._places[self._numbers[entry]]
+            read = part.read(files[part.path], int(self._indices[entry]), levels)
+            if values is None:
+                values = np.full((len(self.levels), *read.shape[1:]), np.nan, read.dtype)
+            values[rows] = read
+        if values is None:
+            raise KeyError(time)
+        return values
+
+
+def _match_levels(part: StoredVariable, wanted: Sequence[float | None]) -> tuple[list[int], list[int] | None]:
+    """The places of the levels that both have: among the wanted ones, and in the file."""
+    if wanted[0] is None or part.levels is None:
+        return [0], None
+    in_file, rows = np.nonzero(np.isclose(part.levels[:, None], np.array(wanted, float), rtol=1e-5))
+    return rows.tolist(), in_file.tolist()
+
+
+class Interpolated:
+    """A series of single numbers, such as yearly CO₂: linear in time and the same in every cell."""
+
+    def __init__(self, joined: Joined, files: Files, grid: Grid) -> None:
+        self._shape, self._times = (1, *grid.shape), joined.times
+        self._values = [joined.read(files, time).item() for time in joined.times]
+        self._reach = np.diff(joined.times).max(initial=0)
+
+    def read(self, files: Files, time: int) -> np.ndarray:
+        """The first and last value hold for one more interval; beyond it the variable is missing."""
+        is_covered = self._times[0] - self._reach <= time <= self._times[-1] + self._reach
+        return np.full(self._shape, np.interp(time, self._times, self._values) if is_covered else np.nan)
+
+
+class Archive(Series):
+    """Its times are those that every variable on the grid has."""
+
+    def __init__(self, paths: Sequence[Path], files: Files, options: FileOptions, stations: bool) -> None:
+        self._files, self._options = files, options
+        requests = requests_of(options)
+        try:
+            parts = self._find_parts(paths, requests, stations)
+            self._adopt_axes([part for found in parts for part in found])
+            self._join(requests, parts)
+        finally:
+            files.close()
+
+    def state(self, time: int) -> np.ndarray:
+        fields = []
+        for name, variable in self._variables.items():
+            values = variable.read(self._files, time)
+            if bounds := self._options.valid_ranges.get(self.labels[name]):
+                values[(values < bounds[0]) | (values > bounds[1])] = np.nan
+            fields.append(values)
+        return np.concatenate(fields)
+
+    def static(self) -> np.ndarray:
+        return self._static
+
+    def _find_parts(
+        self, paths: Sequence[Path], requests: list[Request], stations: bool
+    ) -> list[list[StoredVariable]]:
+        found: list[list[StoredVariable]] = [[] for _ in requests]
+        contents: dict[str, None] = {}
+        axes: set[str] = set()
+        grids: dict[bytes, Grid] = {}
+        for path in paths:
+            dataset = self._files[path]
+            contents |= {f"{name} ({', '.join(v.dims)})": None for name, v in dataset.data_vars.items()}
+            axes.update(dataset.dims)
+            for request, parts in zip(requests, found, strict=True):
+                candidates = (
+                    StoredVariable(dataset, path, name, self._options.select, stations, factor)
+                    for name, factor in request.spellings.items()
+                    if name in dataset.variables
+                )
+                if part := next((part for part in candidates if _suits(part, request.group)), None):
+                    if part.grid is not None:
+                        key = part.grid.file_lat.tobytes() + part.grid.file_lon.tobytes()
+                        part.grid = grids.setdefault(key, part.grid)
+                    parts.append(part)
+        holds = f"{paths[0]}{' with the other files' if len(paths) > 1 else ''} holds: {'; '.join(contents)}."
+        if all(request.group == "static" for request in requests):
+            raise InputError(f"Name the variables to forecast, in data.surf_vars or data.atmos_vars. {holds}")
+        for request, parts in zip(requests, found, strict=True):
+            if not parts:
+                problem = f"there is no '{request.label}' {NEEDS[request.group]}."
+                raise InputError(f"data.{request.group}_vars: {problem} {holds}")
+        for dim in self._options.select.keys() - axes:
+            raise InputError(f"data.select.{dim}: there is no such axis. {holds}")
+        return found
+
+    def _adopt_axes(self, parts: list[StoredVariable]) -> None:
+        """The first variable on a grid decides the coordinates that forecasts are written on."""
+        first = next((part for part in parts if part.grid is not None and part.times is not None), None)
+        if first is None or first.grid is None:
+            raise InputError(f"{parts[0]} has no latitude and longitude, and no other variable has them.")
+        self.grid, self.axis_names, self.calendar = first.grid, first.grid_dims, str(first.calendar)
+        dataset = self._files[first.path]
+        if self.grid.is_stations and len(self.axis_names) == 1 and self.axis_names[0] in dataset.variables:
+            self.station_names = dataset[self.axis_names[0]].values.astype(str)
+        for part in parts:
+            if part.grid is not None and not part.grid.is_close(self.grid):
+                raise InputError(
+                    f"{part} lies on {part.grid.describe()}, but {first} on {self.grid.describe()}. "
+                    "One source has one grid: use data=mix for several."
+                )
+
+    def _join(self, requests: list[Request], found: list[list[StoredVariable]]) -> None:
+        names = {g: tuple(r.name for r in requests if r.group == g) for g in ("surf", "atmos", "static")}
+        levels = self._choose_levels(
+            [parts for r, parts in zip(requests, found, strict=True) if r.group == "atmos"]
+        )
+        self.variables, self.static_names = Variables(names["surf"], names["atmos"], levels), names["static"]
+        self.labels, self.units = {}, {}
+        self._variables: dict[str, Joined | Interpolated] = {}
+        static, times = [], []
+        for request, parts in zip(requests, found, strict=True):
+            if request.group == "static":
+                self.labels[f"static_{request.name}"] = request.label
+                static.append(parts[0].read(self._files[parts[0].path], 0))
+                continue
+            self._check_alike(parts)
+            self.labels[request.name] = request.label
+            self.units[request.name] = parts[0].units if parts[0].factor == 1 else "m2 s-2"
+            joined = Joined(parts, levels if request.group == "atmos" else (None,))
+            lacking = [level for level, has in zip(joined.levels, joined.has_level, strict=True) if not has]
+            self.absent |= {field_name(request.name, level) for level in lacking}
+            if parts[0].grid is None:
+                self._variables[request.name] = Interpolated(joined, self._files, self.grid)
+            else:
+                self._variables[request.name] = joined
+                times.append(joined.times)
+        self._static = np.reshape(static, (-1, *self.grid.shape))
+        self.times = functools.reduce(np.intersect1d, times or [np.empty(0, np.int64)])
+        if not len(self.times):
+            raise InputError(
+                "data.path: there is no time at which the files have all the variables on a grid."
+            )
+
+    def _choose_levels(self, variables: list[list[StoredVariable]]) -> tuple[float, ...]:
+        held = [np.unique(np.concatenate([np.ravel(part.levels) for part in parts])) for parts in variables]
+        everywhere = sorted({float(level) for levels in held for level in levels})
+        inputs = self._options.atmos_levels or everywhere
+        wanted = sorted({*inputs, *(self._options.output_levels or ())})
+        listing = f"The files hold {', '.join(f'{level:g}' for level in everywhere)} hPa."
+        for level in wanted:
+            if not np.isclose(everywhere, level, rtol=1e-5).any():
+                key = "atmos_levels" if level in inputs else "output_levels"
+                raise InputError(f"data.{key}: there is no level at {level:g} hPa. {listing}")
+        for parts, levels in zip(variables, held, strict=True):
+            if not np.isclose(levels[:, None], wanted, rtol=1e-5).any():
+                raise InputError(
+                    f"data.atmos_levels: {parts[0]} has none of them, only {levels.tolist()} hPa."
+                )
+        return tuple(wanted)
+
+    def _check_alike(self, parts: list[StoredVariable]) -> None:
+        """Files that differ in calendar or unit would join into one series without a trace."""
+        units: dict[float, StoredVariable] = {}
+        for part in parts:
+            if part.calendar != self.calendar:
+                raise InputError(f"{part} has the {part.calendar} calendar, and other data {self.calendar}.")
+            other = units.setdefault(part.factor, part) if part.units else part
+            if _plain(part.units) != _plain(other.units):
+                raise InputError(f"{part} is in {part.units}, but {other} in {other.units}. Convert one.")
+
+
+NEEDS = {
+    "surf": "with a time axis and no levels",
+    "atmos": "with a time axis and pressure levels",
+    "static": "on the grid and without levels",
+}
+
+
+def _suits(part: StoredVariable, group: str) -> bool:
+    if group == "static":
+        return part.grid is not None and part.levels is None
+    if group == "atmos":
+        return part.times is not None and part.grid is not None and part.levels is not None
+    return part.times is not None and not part.level_dims
+
+
+def _plain(units: str) -> str:
+    """`m s**-1`, `m s-1` and `m/s` alike."""
+    return re.sub(r"-1|\W", "", units.lower())

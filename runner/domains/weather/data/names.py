@@ -1,0 +1,66 @@
+"""The names that WeatherBench2, the CDS and CMIP use for the model's variables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+GRAVITY = 9.80665
+
+SYNONYMS: dict[str, dict[str, tuple[str, ...]]] = {
+    "surf": {
+        "2t": ("t2m", "2m_temperature", "tas"),
+        "10u": ("u10", "10m_u_component_of_wind", "uas"),
+        "10v": ("v10", "10m_v_component_of_wind", "vas"),
+        "msl": ("mean_sea_level_pressure", "psl"),
+        "sst": ("sea_surface_temperature",),
+        "ci": ("sea_ice_cover",),
+    },
+    "atmos": {
+        "z": ("geopotential",),
+        "u": ("u_component_of_wind", "ua"),
+        "v": ("v_component_of_wind", "va"),
+        "t": ("temperature", "ta"),
+        "q": ("specific_humidity", "hus"),
+    },
+    "static": {
+        "lsm": ("land_sea_mask",),
+        "z": ("geopotential_at_surface",),
+        "slt": ("soil_type",),
+    },
+}
+
+FACTORS: dict[str, dict[tuple[str, str], float]] = {
+    "surf": {},
+    "atmos": {("zg", "z"): GRAVITY},
+    "static": {("orog", "z"): GRAVITY, ("sftlf", "lsm"): 0.01},
+}
+"""For a name in the file that gives a model variable in other units."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One entry of `surf_vars`, `atmos_vars` or `static_vars`."""
+
+    group: str
+    label: str
+    """As the config has it."""
+    name: str
+    """As the model has it."""
+    spellings: dict[str, float]
+    """The names to look for in a file, best first, each with the factor on its values."""
+
+
+def resolve(group: str, label: str, mapping: Mapping[str, str]) -> Request:
+    """`mapping` goes from the file's names to the model's, and comes before the built-in synonyms."""
+    synonyms = SYNONYMS[group]
+    usual = next((name for name, others in synonyms.items() if label in others), label)
+    name = mapping.get(label, usual)
+    mapped = [spelling for spelling, target in mapping.items() if target == name]
+    converted = [spelling for spelling, target in FACTORS[group] if target == name]
+    candidates = [*mapped, label] if label == name else [label, *mapped]
+    candidates += [name, *synonyms.get(name, ()), *converted]
+    spellings = {
+        spelling: FACTORS[group].get((spelling, name), 1.0)
+        for spelling in candidates
+        if mapping.get(spelling, name) == name
+    }
+    return Request(group, label, name, spellings)

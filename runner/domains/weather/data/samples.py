@@ -1,0 +1,97 @@
+"""Cuts a series into splits and samples, by time stamp: a gap drops samples and never shifts them."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from runner.base.fingerprint import fingerprint
+from runner.base.options import OptionError
+from runner.contracts import Source
+from runner.domains.weather.clock import HOUR, format_time, parse_span
+from runner.domains.weather.data.series import Series
+
+
+class Sample(NamedTuple):
+    times: np.ndarray
+    """(N,) seconds."""
+    states: np.ndarray
+    """(N, F, H, W)."""
+
+
+class States(Source):
+    """Every time of one split, as a sample of its own. Statistics are measured on these."""
+
+    def __init__(self, series: Series, times: np.ndarray) -> None:
+        self.series, self.times = series, times
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def read(self, ids: Sequence[int]) -> list[Sample]:
+        return [Sample(self.times[[i]], self.series.state(self.times[i])[None]) for i in ids]
+
+    def sizes(self) -> np.ndarray:
+        return np.full(len(self), math.prod(self.series.grid.shape))
+
+    def fingerprint(self) -> str:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        return self.series.fingerprint(self.times)
+
+
+class Forecasts(Source):
+    """The samples whose history and targets all lie in one split."""
+
+    def __init__(self, states: States, lead_hours: float, history: int, steps: int) -> None:
+        self.states, self.series = states, states.series
+        self.offsets = np.arange(1 - history, steps + 1) * round(lead_hours * HOUR)
+        times = states.times
+        self.times = times[np.all([np.isin(times + offset, times) for offset in self.offsets], 0)]
+        """The time of each sample's latest input."""
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def read(self, ids: Sequence[int]) -> list[Sample]:
+        times = self.times[list(ids), None] + self.offsets
+        states = {time: self.series.state(time) for time in np.unique(times)}
+        return [Sample(row, np.stack([states[time] for time in row])) for row in times]
+
+    def sizes(self) -> np.ndarray:
+        return np.full(len(self), math.prod(self.series.grid.shape))
+
+    def fingerprint(self) -> str:
+        return fingerprint([self.states.fingerprint(), self.offsets.tolist()])
+
+    def describe(self) -> str:
+        first, last = (format_time(time, self.series.calendar) for time in self.times[[0, -1]])
+        content = f"{len(self.series.variables.fields)} field(s) on {self.series.grid.describe()}"
+        return f"{len(self)} forecasts from {first} to {last}, {content}"
+
+
+def within(series: Series, key: str, window: Sequence[str]) -> np.ndarray:
+    """(times,) booleans. Both ends belong to the window, and a date means its whole day."""
+    spans = []
+    for text in window:
+        try:
+            spans.append(parse_span(text, series.calendar))
+        except ValueError as error:
+            raise OptionError(f"data.{key}", window, f"cannot read '{text}': {error}.") from None
+    start, end = spans[0][0], spans[1][1]
+    if start > end:
+        raise OptionError(
+            f"data.{key}", window, f"it ends before it starts. The data has {series.describe_times()}."
+        )
+    return (start <= series.times) & (series.times <= end)
+
+
+def check_lead(series: Series, lead_hours: float) -> None:
+    lead = round(lead_hours * HOUR)
+    if not lead or not np.isin(series.times + lead, series.times).any():
+        problem = f"no two times lie that far apart. The data has {series.describe_times()}."
+        raise OptionError("data.lead_hours", lead_hours, problem)

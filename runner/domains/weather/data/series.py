@@ -1,0 +1,58 @@
+"""A series of states in the model's order, whatever it is read from."""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from runner.base.fingerprint import WHOLE_FILE_BYTES, fingerprint
+from runner.domains.weather.clock import HOUR, format_time
+from runner.domains.weather.grid import Grid
+from runner.domains.weather.layout import Variables
+
+
+class Series(ABC):
+    """Variables have the model's names, sorted, so that their order in a config changes nothing."""
+
+    variables: Variables
+    static_names: tuple[str, ...]
+    labels: dict[str, str]
+    """The config's name for each variable, and for each static one under `static_<name>`."""
+    units: dict[str, str]
+    """By variable; empty where unknown."""
+    absent: frozenset[str] = frozenset()
+    """Fields at levels that the files do not have for their variable. They are all NaN."""
+    grid: Grid
+    axis_names: tuple[str, ...] = ("latitude", "longitude")
+    """The file's names for the axes of `grid.file_shape`."""
+    station_names: np.ndarray | None = None
+    times: np.ndarray
+    """Increasing int64 seconds in `calendar`."""
+    calendar: str
+
+    @abstractmethod
+    def state(self, time: int) -> np.ndarray:
+        """(F, H, W) in physical units, NaN where missing."""
+
+    @abstractmethod
+    def static(self) -> np.ndarray:
+        """(S, H, W) in physical units."""
+
+    def fingerprint(self, times: np.ndarray) -> str:
+        """A digest of the values at `times`; above 1 GiB, of that much in evenly spaced states."""
+        state_bytes = 4 * len(self.variables.fields) * math.prod(self.grid.shape)
+        count = min(len(times), max(2, WHOLE_FILE_BYTES // state_bytes))
+        digest = hashlib.sha256(times.tobytes() + self.static().tobytes())
+        for time in times[np.linspace(0, len(times) - 1, count).round().astype(int)]:
+            digest.update(self.state(time).tobytes())
+        names = [self.variables.fields, self.static_names]
+        return fingerprint([digest.hexdigest(), names, self.grid.digest, self.calendar])
+
+    def describe_times(self) -> str:
+        first, last = (format_time(time, self.calendar) for time in self.times[[0, -1]])
+        if len(self.times) == 1:
+            return f"one time, {first}"
+        steps, counts = np.unique(np.diff(self.times), return_counts=True)
+        pace = f"{'mostly ' if len(steps) > 1 else ''}every {steps[counts.argmax()] / HOUR:g} h"
+        return f"{len(self.times)} times from {first} to {last}, {pace}"

@@ -1,0 +1,150 @@
+"""One variable in one file: its axes, found by name or CF attribute and never by position."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.base.errors import InputError
+from runner.domains.weather.clock import to_seconds
+from runner.domains.weather.grid import Grid
+
+AXES = {
+    "lat": (("latitude", "lat", "lat_grid", "nav_lat"), "latitude", ("degrees_north", "degree_north")),
+    "lon": (("longitude", "lon", "lon_grid", "nav_lon"), "longitude", ("degrees_east", "degree_east")),
+    "time": (("valid_time", "time"), "time", ()),
+    "level": (("level", "pressure_level", "plev", "isobaricinhpa", "lev"), "air_pressure", ()),
+}
+"""The usual names, best first; the CF standard name; the units that only this axis has."""
+PER_HECTOPASCAL = {"pa": 100, "hpa": 1, "hectopascals": 1, "mb": 1, "mbar": 1, "millibar": 1, "millibars": 1}
+SMALLEST_FILL_VALUE = 1e19
+"""CMIP's 1e20 and NetCDF's 9.97e36 mean missing, also where the file does not declare them."""
+
+
+def find_axis(dataset: Any, name: str, axis: str) -> Any:
+    """The coordinate of the variable `name` for one of `AXES`, or None."""
+    usual, standard_name, units = AXES[axis]
+    dims = set(dataset.variables[name].dims)
+    candidates = {
+        key: variable
+        for key, variable in dataset.variables.items()
+        if key != name and set(variable.dims) <= dims and variable.ndim <= (2 if units else 1)
+    }
+    found = [v for wanted in usual for key, v in candidates.items() if str(key).lower() == wanted]
+    found += [
+        variable
+        for key, variable in candidates.items()
+        if (units or key in dataset.coords)
+        and (variable.attrs.get("standard_name") == standard_name or variable.attrs.get("units") in units)
+    ]
+    if axis == "time":
+        found += [v for key, v in candidates.items() if key in dims and v.attrs.get("axis") == "T"]
+    return next((variable for variable in found if variable.ndim), found[0] if found else None)
+
+
+class StoredVariable:
+    """Reads (levels, H, W) in the model's order, one time at a time."""
+
+    times: np.ndarray | None
+    calendar: str | None
+    levels: Any
+    """In hPa, or None."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        path: Path,
+        name: str,
+        select: Mapping[str, Any],
+        stations: bool = False,
+        factor: float = 1.0,
+    ) -> None:
+        self.path, self.name, self.factor = path, name, factor
+        variable = dataset.variables[name]
+        self.units = str(variable.attrs.get("units", ""))
+        self.dims: tuple[str, ...] = variable.dims
+        lat, lon, time, level = (find_axis(dataset, name, axis) for axis in AXES)
+        self.grid, self.grid_dims = self._find_grid(lat, lon, stations)
+        self.times, self.calendar = (None, None) if time is None else self._decode_times(time)
+        self._time_dims = () if time is None else time.dims
+        self.levels = None if level is None or set(level.dims) & set(select) else _hectopascals(level)
+        self.level_dims = () if self.levels is None else level.dims
+        others = [d for d in self.dims if d not in (*self.grid_dims, *self._time_dims, *self.level_dims)]
+        # The old CDS splits final and preliminary data over `expver`, with one value between them.
+        self._versions = tuple(dim for dim in others if dim == "expver" and dim not in select)
+        self._fixed = {dim: self._pick(dataset, dim, select) for dim in others if dim not in self._versions}
+
+    def __str__(self) -> str:
+        return f"'{self.name}' in {self.path}"
+
+    def read(self, dataset: Any, index: int, levels: list[int] | None = None) -> np.ndarray:
+        """(levels or 1, H, W) at the `index`th time; (1, 1, 1) for a series of single numbers."""
+        where: dict[str, Any] = self._fixed | dict.fromkeys(self._time_dims, index)
+        if levels is not None and levels != list(range(np.size(self.levels))):
+            where |= dict.fromkeys(self.level_dims, levels)
+        try:
+            part = dataset.variables[self.name][tuple(where.get(dim, slice(None)) for dim in self.dims)]
+            values = part.values
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(f"{self} cannot be read at time index {index}: {error}") from error
+        values = values.transpose(part.get_axis_num((*self._versions, *self.level_dims, *self.grid_dims)))
+        values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
+        values = np.where(np.abs(values) < SMALLEST_FILL_VALUE, values, np.nan)
+        if self._versions:
+            values = np.take_along_axis(values, np.isnan(values).argmin(0)[None], 0)
+        if self.grid is None:
+            return values.reshape(-1, 1, 1) * self.factor
+        return self.grid.pack(values.reshape(-1, *self.grid.file_shape)) * self.factor
+
+    def _find_grid(self, lat: Any, lon: Any, stations: bool) -> tuple[Grid | None, tuple[str, ...]]:
+        if lat is None or lon is None or not (lat.ndim and lon.ndim):
+            if len(self.dims) == 1:
+                return None, ()
+            raise InputError(
+                f"{self} has the axes {self.dims}, and no latitude and longitude on them. Name those "
+                "coordinates so, or give them the units degrees_north and degrees_east."
+            )
+        is_regular = lat.ndim == lon.ndim == 1 and lat.dims != lon.dims
+        if not is_regular and set(lat.dims) != set(lon.dims):
+            raise InputError(f"{self}: latitude has the axes {lat.dims}, but longitude has {lon.dims}.")
+        if stations and is_regular:
+            raise InputError(f"{self} lies on a regular grid. Read it with data=grid.")
+        if not stations and not is_regular and lat.ndim == 1:
+            raise InputError(f"{self} lies on a list of points. Read it with data=stations.")
+        try:
+            grid = Grid(lat.values, (lon if is_regular else lon.transpose(*lat.dims)).values, stations)
+        except InputError as error:
+            raise InputError(f"{self}: {error}") from None
+        return grid, lat.dims + lon.dims if is_regular else lat.dims
+
+    def _decode_times(self, time: Any) -> tuple[np.ndarray, str]:
+        dates = np.atleast_1d(time.values)
+        if not dates.size or not (dates.dtype.kind == "M" or hasattr(dates[0], "calendar")):
+            raise InputError(
+                f"{self}: the time axis holds no dates. It needs units like 'hours since 1900-1-1'."
+            )
+        if dates.dtype.kind == "M" and np.isnat(dates).any():
+            raise InputError(f"{self}: the time axis has missing entries.")
+        return to_seconds(dates)
+
+    def _pick(self, dataset: Any, dim: str, select: Mapping[str, Any]) -> int:
+        choices = dataset[dim].values.tolist()
+        if dim not in select and len(choices) == 1:
+            return 0
+        if dim in select and select[dim] in choices:
+            return choices.index(select[dim])
+        shown = ", ".join(map(str, choices[:12])) + (", …" if len(choices) > 12 else "")
+        raise InputError(
+            f"{self} has the axis '{dim}' with the values {shown}. Choose one with +data.select.{dim}=VALUE."
+        )
+
+
+def _hectopascals(level: Any) -> np.ndarray | None:
+    """None for levels that are not pressures, such as a model's own."""
+    values, units = np.atleast_1d(level.values), str(level.attrs.get("units", "")).lower()
+    if values.dtype.kind not in "iuf" or "model" in str(level.attrs.get("long_name", "")).lower():
+        return None
+    # WeatherBench2 gives no unit. The air never reaches 2000 hPa.
+    divisor = PER_HECTOPASCAL.get(units) if units else 100 if values.max() > 2000 else 1
+    return None if divisor is None else (values.astype(np.float64) / divisor).round(4)

@@ -1,0 +1,137 @@
+"""The weather data sets: a series, its splits, and what the model sees of it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from runner.base.errors import InputError
+from runner.base.options import OptionError
+from runner.contracts import Data, Task
+from runner.domains.weather.clock import HOUR, format_time
+from runner.domains.weather.data.archive import Archive, requests_of
+from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, find_files
+from runner.domains.weather.data.samples import Forecasts, States, check_lead, within
+from runner.domains.weather.data.series import Series
+from runner.domains.weather.data.simulated import SimulatedSeries
+from runner.domains.weather.data.table import TABLE_SUFFIXES, read_tables
+from runner.domains.weather.layout import Layout, Variables
+from runner.domains.weather.model.inputs import check_roll_out
+from runner.domains.weather.options import GridDataOptions, SimulatedAtmosphereOptions, StationDataOptions
+from runner.domains.weather.options.data import FileOptions, SampleOptions
+from runner.domains.weather.task import ForecastTask
+
+
+class WeatherData(Data):
+    """Subclasses open a series and call `_split`."""
+
+    options: SampleOptions
+    train: Forecasts
+    val: Forecasts | None
+    normalisation_file: str | None = None
+
+    def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
+        for name, data in datasets.items():
+            if not isinstance(data, WeatherData):
+                raise InputError(f"The source '{name}' is not weather data, so it cannot be mixed with it.")
+        return ForecastTask(loss, datasets)
+
+    @property
+    def _val_steps(self) -> int:
+        return self.options.val_rollout_steps or self.options.rollout_steps
+
+    def _split(
+        self, series: Series, train: np.ndarray, val: np.ndarray | None, inputs: Variables, outputs: Variables
+    ) -> None:
+        o = self.options
+        self.series = series
+        self.layout = Layout(inputs, outputs, series.static_names, series.grid, o.lead_hours, o.history)
+        check_roll_out(self.layout, max(o.rollout_steps, self._val_steps))
+        if o.masking.vertical and not inputs.atmos:
+            raise OptionError(
+                "data.masking.vertical", o.masking.vertical, "this source has no levels to mask."
+            )
+        if not set(o.plot_levels or ()) <= set(outputs.levels):
+            raise OptionError("data.plot_levels", o.plot_levels, f"the levels are {list(outputs.levels)}.")
+        self.train = Forecasts(States(series, train), o.lead_hours, o.history, o.rollout_steps)
+        self.val = (
+            None if val is None else Forecasts(States(series, val), o.lead_hours, o.history, self._val_steps)
+        )
+
+
+class SimulatedAtmosphere(WeatherData):
+    def __init__(self, **options: Any) -> None:
+        self.options = o = SimulatedAtmosphereOptions.parse(options)
+        if o.lead_hours * HOUR < 1:
+            raise OptionError("lead_hours", o.lead_hours, "must be at least a second.")
+        boundary = o.num_train + o.history + o.rollout_steps - 1
+        series = SimulatedSeries(o, boundary + o.num_val + o.history + self._val_steps - 1)
+        val = series.times[boundary:] if o.num_val else None
+        self._split(series, series.times[:boundary], val, series.variables, series.variables)
+
+
+class FileData(WeatherData):
+    options: FileOptions
+
+    def _split_by_windows(self, series: Series) -> None:
+        o = self.options
+        self.normalisation_file = o.normalisation_file
+        check_lead(series, o.lead_hours)
+        is_train = within(series, "train_window", o.train_window)
+        for index, interval in enumerate(o.skip_intervals):
+            is_train &= ~within(series, f"skip_intervals.{index}", interval)
+        is_val = within(series, "val_window", o.val_window) if o.val_window else None
+        if is_val is not None and (shared := series.times[is_train & is_val]).size:
+            first, last = (format_time(time, series.calendar) for time in shared[[0, -1]])
+            problem = (
+                f"training has {first} to {last} too. Move a window, or add these to data.skip_intervals."
+            )
+            raise OptionError("data.val_window", o.val_window, problem)
+        inputs = _without(series, o.output_only, o.atmos_levels)
+        outputs = _without(series, o.input_only, o.output_levels or o.atmos_levels)
+        self._split(
+            series, series.times[is_train], None if is_val is None else series.times[is_val], inputs, outputs
+        )
+        for key, split in (("train_window", self.train), ("val_window", self.val)):
+            if split is not None and not len(split):
+                raise OptionError(
+                    f"data.{key}",
+                    getattr(o, key),
+                    f"it holds no sample, which needs {len(split.offsets)} times {o.lead_hours:g} h apart. "
+                    f"The data has {series.describe_times()}.",
+                )
+
+
+def _without(series: Series, labels: list[str], levels: list[float] | None) -> Variables:
+    surf, atmos = (
+        tuple(name for name in group if series.labels[name] not in labels)
+        for group in (series.variables.surf, series.variables.atmos)
+    )
+    return Variables(surf, atmos, tuple(sorted(set(levels or series.variables.levels))) if atmos else ())
+
+
+class GridData(FileData):
+    """Fields on a regular or curvilinear grid, in NetCDF files or Zarr stores."""
+
+    def __init__(self, **options: Any) -> None:
+        self.options = o = GridDataOptions.parse(options)
+        paths = find_files(o.path, ARRAY_SUFFIXES)
+        self._split_by_windows(Archive(paths, Files(o.max_open_files), o, stations=False))
+
+
+class StationData(FileData):
+    """Reports from fixed places: long tables, or NetCDF and Zarr with coordinates for each station."""
+
+    def __init__(self, **options: Any) -> None:
+        self.options = o = StationDataOptions.parse(options)
+        paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES)
+        tables = [path for path in paths if not path.is_dir() and path.suffix.lower() not in ARRAY_SUFFIXES]
+        if not tables:
+            self._split_by_windows(Archive(paths, Files(o.max_open_files), o, stations=True))
+            return
+        if len(tables) < len(paths):
+            raise OptionError("path", o.path, "one source is either tables or arrays. Use data=mix for both.")
+        if o.atmos_vars:
+            raise OptionError("atmos_vars", o.atmos_vars, "a station table has no levels. Use surf_vars.")
+        files = Files(o.max_open_files, {tables[0]: read_tables(tables, requests_of(o), o)})
+        self._split_by_windows(Archive(tables[:1], files, o, stations=True))

@@ -1,0 +1,94 @@
+"""Writes forecasts as CF NetCDF on the input's coordinates, one step at a time."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from runner.base.errors import InputError, import_extra
+from runner.domains.weather.clock import HOUR, UNITS
+from runner.domains.weather.data.series import Series
+from runner.domains.weather.layout import Layout
+
+
+class ForecastFile:
+    """Variables are (time, lead_time, [member,] [level,] latitude, longitude), `time` being the start."""
+
+    def __init__(self, dataset: Any, series: Series, layout: Layout) -> None:
+        self._dataset, self._series, self._layout = dataset, series, layout
+        self._variables: dict[str, Any] = {}
+
+    def define(self, times: np.ndarray, steps: int, num_members: int) -> None:
+        series, layout = self._series, self._layout
+        self._dataset.setncatts({"Conventions": "CF-1.8", "source": "runner"})
+        leads, clock = (
+            np.arange(1, steps + 1) * layout.lead_hours,
+            {"units": UNITS, "calendar": series.calendar},
+        )
+        valid = times[:, None] + np.rint(leads * HOUR)
+        self._add("time", ("time",), times.astype(float), standard_name="forecast_reference_time", **clock)
+        self._add("lead_time", ("lead_time",), leads, standard_name="forecast_period", units="hours")
+        self._add("valid_time", ("time", "lead_time"), valid, standard_name="time", **clock)
+        leading = ["time", "lead_time"]
+        if num_members > 1:
+            self._add(
+                "member", ("member",), np.arange(num_members, dtype=np.int32), standard_name="realization"
+            )
+            leading.append("member")
+        if layout.outputs.atmos:
+            levels = np.array(layout.outputs.levels)
+            self._add("level", ("level",), levels, standard_name="air_pressure", units="hPa", positive="down")
+        coordinates = " ".join(["valid_time", *self._add_places()])
+        for name in layout.outputs.spans:
+            label = re.sub(r"^\W|[/\x00-\x1f]|\s$", "_", series.labels[name])
+            if label in self._dataset.variables:
+                raise InputError(f"The variable '{label}' has the name of another one in the forecast file.")
+            dims = [*leading, *["level"] * (name in layout.outputs.atmos), *series.axis_names]
+            chunks = [1] * (len(dims) - len(series.axis_names)) + list(series.grid.file_shape)
+            variable = self._dataset.createVariable(label, "f4", dims, fill_value=np.nan, chunksizes=chunks)
+            variable.setncatts(
+                {"coordinates": coordinates} | ({"units": u} if (u := series.units[name]) else {})
+            )
+            self._variables[name] = variable
+
+    def write(self, start: int, step: int, members: Tensor) -> None:
+        """(B, E, F, H, W) in the model's order, for the start times from number `start` on."""
+        values = self._series.grid.unpack(members.cpu().numpy())
+        for name, span in self._layout.outputs.spans.items():
+            variable = self._variables[name]
+            variable[start : start + len(values), step] = values[:, :, span].reshape(-1, *variable.shape[2:])
+
+    def _add_places(self) -> list[str]:
+        """Returns the names of the coordinates that are not axes."""
+        grid, dims = self._series.grid, self._series.axis_names
+        names = dims if grid.is_regular else ("latitude", "longitude")
+        lat_dims, lon_dims = (dims[:1], dims[1:]) if grid.is_regular else (dims, dims)
+        self._add(names[0], lat_dims, grid.file_lat, standard_name="latitude", units="degrees_north")
+        self._add(names[1], lon_dims, grid.file_lon, standard_name="longitude", units="degrees_east")
+        if self._series.station_names is not None:
+            self._dataset.createVariable(dims[0], str, dims)[:] = self._series.station_names.astype(object)
+        return [] if grid.is_regular else list(names)
+
+    def _add(self, name: str, dims: tuple[str, ...], values: np.ndarray, **attributes: str) -> None:
+        for dim, length in zip(dims, values.shape, strict=True):
+            if dim not in self._dataset.dimensions:
+                self._dataset.createDimension(dim, length)
+        variable = self._dataset.createVariable(name, values.dtype, dims)
+        variable.setncatts(attributes)
+        variable[:] = values
+
+
+@contextmanager
+def create_forecast_file(path: Path, series: Series, layout: Layout) -> Iterator[ForecastFile]:
+    """The file gets its name only when it is complete."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with import_extra("netCDF4", "weather").Dataset(partial, "w") as dataset:
+            yield ForecastFile(dataset, series, layout)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,158 @@
+"""Where the cells lie, and how a file's arrays map to the model's order: north to south, west to east."""
+
+import hashlib
+import math
+from functools import cached_property
+
+import numpy as np
+
+from runner.base.errors import InputError
+
+EARTH_RADIUS_KM = 6371
+SMALLEST_AREA_KM2 = 2.23e-6
+TOLERANCE_DEGREES = 1e-4
+"""Coordinates stored in single precision differ by less."""
+SPACING_CLASSES = {"above_1p5": 1.5, "above_0p5": 0.5, "above_0p15": 0.15, "above_0p05": 0.05, "finest": 0.0}
+
+
+class Grid:
+    """H×W cells: a regular grid, a curvilinear one, or stations packed with their neighbours.
+
+    The coordinates are in degrees and in the file's order: two axes, or two matrices, or for stations two
+    arrays of one shape. Grids with the same cells in the model's order are equal.
+    """
+
+    def __init__(self, lat: np.ndarray, lon: np.ndarray, stations: bool = False) -> None:
+        self.file_lat, self.file_lon = np.asarray(lat, np.float64), np.asarray(lon, np.float64)
+        self.is_stations = stations
+        self.is_regular = self.file_lat.ndim == 1 and not stations
+        if not (np.all(np.abs(self.file_lat) <= 90.001) and np.all(np.abs(self.file_lon) <= 720)):
+            raise InputError("The coordinates must be degrees, with no gaps and latitudes from -90 to 90.")
+        self.is_periodic = False
+        if self.is_regular:
+            self._rows = np.argsort(-self.file_lat, kind="stable")
+            self._columns, eastwards, self.is_periodic = _order_eastwards(self.file_lon)
+            self.lat, self.lon = self.file_lat[self._rows, None], eastwards[None]
+        else:
+            self._cells = _pack_stations(self.file_lat, self.file_lon) if stations else self._all_cells()
+            self.lat, self.lon = self.file_lat.ravel()[self._cells], self.file_lon.ravel()[self._cells] % 360
+            if not stations:
+                self.lon = np.unwrap(np.unwrap(self.lon, period=360, axis=0), period=360, axis=1)
+        self.shape: tuple[int, ...] = np.broadcast_shapes(self.lat.shape, self.lon.shape)
+        self.file_shape = self.shape if self.is_regular else self.file_lat.shape
+
+    def _all_cells(self) -> np.ndarray:
+        return np.arange(self.file_lat.size).reshape(self.file_lat.shape)
+
+    @cached_property
+    def digest(self) -> str:
+        content = repr((self.shape, self.is_stations)).encode() + self.lat.tobytes() + self.lon.tobytes()
+        return hashlib.sha256(content).hexdigest()[:32]
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other.digest == self.digest
+
+    def is_close(self, other: "Grid") -> bool:
+        """Whether the cells are the same, up to the rounding of stored coordinates."""
+        return (self.lat.shape, self.lon.shape) == (other.lat.shape, other.lon.shape) and all(
+            np.allclose(mine, theirs, rtol=0, atol=TOLERANCE_DEGREES)
+            for mine, theirs in ((self.lat, other.lat), (self.lon, other.lon))
+        )
+
+    def describe(self) -> str:
+        if self.is_stations:
+            return f"{self.file_lat.size} stations"
+        extent = f"{self.lat.min():g}…{self.lat.max():g}°N, {self.file_lon.min():g}…{self.file_lon.max():g}°E"
+        return f"{self.shape[0]}×{self.shape[1]} cells ({extent})"
+
+    def pack(self, values: np.ndarray) -> np.ndarray:
+        """(..., *file_shape) floats as (..., H, W). Cells without a station are NaN."""
+        if self.is_regular:
+            return values.take(self._rows, -2).take(self._columns, -1)
+        packed = values.reshape(*values.shape[: -len(self.file_shape)], -1)[..., self._cells]
+        packed[..., self._cells < 0] = np.nan
+        return packed
+
+    def unpack(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `pack`."""
+        if self.is_regular:
+            return values.take(np.argsort(self._rows), -2).take(np.argsort(self._columns), -1)
+        places = np.argsort(self._cells, axis=None)[-self.file_lat.size :]
+        return values.reshape(*values.shape[:-2], -1)[..., places.reshape(self.file_shape)]
+
+    def area_weights(self) -> np.ndarray:
+        """(H, 1) or (H, W): cos(latitude) with mean 1, and 1 for stations."""
+        if self.is_stations:
+            return np.ones_like(self.lat)
+        weights = np.cos(np.deg2rad(self.lat)).clip(min=0)
+        return weights / weights.mean()
+
+    def spacing_class(self) -> str:
+        """The name of the range in which the distance between rows lies."""
+        spacing = np.abs(np.diff(self.lat, axis=0)).mean() if self.shape[0] > 1 else 0.0
+        above = (name for name, bound in SPACING_CLASSES.items() if spacing > bound + TOLERANCE_DEGREES)
+        return next(above, "finest")
+
+    def patch_centres(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """(h, w) each: the mean latitude, and the mean longitude in 0…360, of size×size patches."""
+        lat, lon = self._patches(size)
+        return lat.mean((1, 3)), lon.mean((1, 3)) % 360
+
+    def patch_root_areas(self, size: int, delta: float) -> np.ndarray:
+        """(h, w): Aurora's measure of a patch's side, in km. A single cell is `delta` degrees wide.
+
+        The shortest wavelengths of the scale code resolve float32 rounding, so published weights need these
+        roundings. The sine is taken in float64, whose rounded value does not depend on the processor.
+        """
+        lat, lon = self._patches(size)
+        dtype, margin = (np.float32, 0.0) if size > 1 else (np.float64, delta / 2)
+        south, north, west, east = (
+            edge.astype(dtype) * dtype(math.pi / 180)
+            for cells in (lat, lon)
+            for edge in (cells.min((1, 3)) - margin, cells.max((1, 3)) + margin)
+        )
+        high, low = (np.sin(edge.astype(np.float64)).astype(dtype) for edge in (north, south))
+        area = dtype(EARTH_RADIUS_KM**2 * math.pi) * np.abs(high - low) * (east - west)
+        return np.sqrt(area.clip(min=SMALLEST_AREA_KM2))
+
+    def _patches(self, size: int) -> list[np.ndarray]:
+        """Latitudes and longitudes as (h, size, w, size), continued evenly where the grid is padded."""
+        padding = [(0, -length % size) for length in self.shape]
+        padded = (
+            np.pad(np.broadcast_to(degrees, self.shape), padding, "reflect", reflect_type="odd")
+            for degrees in (self.lat, self.lon)
+        )
+        return [cells.reshape(len(cells) // size, size, -1, size) for cells in padded]
+
+
+def _order_eastwards(lon: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The columns from west to east, their increasing longitudes, and whether they close the circle."""
+    order = np.argsort(lon % 360, kind="stable")
+    eastwards = lon[order] % 360
+    gaps = np.diff(eastwards, append=eastwards[0] + 360)
+    if gaps.min() < 1e-7:
+        repeated = eastwards[gaps.argmin()]
+        raise InputError(f"The meridian {repeated:g}°E appears twice. Drop one of its two columns.")
+    is_periodic = len(lon) > 1 and np.allclose(gaps, 360 / len(lon), rtol=0.01, atol=0)
+    # A region begins after its widest gap, so that it stays in one piece across 0° and 180°.
+    start = 0 if is_periodic else (gaps.argmax() + 1) % len(lon)
+    eastwards = np.concatenate([eastwards[start:], eastwards[:start] + 360])
+    return np.roll(order, -start), eastwards, bool(is_periodic)
+
+
+def _pack_stations(lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
+    """(H, W) station numbers, -1 in spare cells: bands of latitude, each from west to east."""
+    lat, lon = lat.ravel(), lon.ravel() % 360
+    meridians = np.unique(lon)
+    western_edge = meridians[np.diff(meridians, prepend=meridians[-1] - 360).argmax()]
+    eastwards = (lon - western_edge) % 360
+    width = math.ceil(math.sqrt(lat.size))
+    cells = np.full((math.ceil(lat.size / width), width), -1)
+    southwards = np.lexsort((eastwards, -lat))
+    for row, start in zip(cells, range(0, lat.size, width), strict=True):
+        band = southwards[start : start + width]
+        row[: len(band)] = band[np.argsort(eastwards[band], kind="stable")]
+    return cells

@@ -1,0 +1,63 @@
+"""The forecast loss: errors of normalised fields, for one member or an ensemble."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.domains.weather.layout import Variables
+from runner.domains.weather.options import ForecastLossOptions
+
+VARIANCE_FLOOR = 1e-6
+
+
+def kernel_crps(members: Tensor, target: Tensor, alpha: float = 1.0) -> Tensor:
+    """(N, E, ...) and (N, ...) to (N, ...). Fair for `alpha` 1 (Ferro, 2014; Lang et al., 2024)."""
+    errors, size = members - target[:, None], members.shape[1]
+    if size == 1:
+        return errors[:, 0].abs()
+    ranks = torch.arange(1 - size, size, 2, device=members.device).view(-1, *[1] * (target.ndim - 1))
+    pair_distances = (errors.sort(1).values * ranks).sum(1)
+    return errors.abs().mean(1) - (1 - (1 - alpha) / size) / (size * (size - 1)) * pair_distances
+
+
+class ForecastLoss:
+    def __init__(self, **options: Any) -> None:
+        self.options = ForecastLossOptions.parse(options)
+
+    def variable_weights(self, variables: Variables) -> dict[str, float]:
+        """The factor on each variable's mean."""
+        o = self.options
+        weights = {name: o.surf_weight * o.surf_var_weights.get(name, 1) for name in variables.surf}
+        weights |= {name: o.atmos_weight * o.atmos_var_weights.get(name, 1) for name in variables.atmos}
+        return {name: o.dataset_weight / len(weights) * weight for name, weight in weights.items()}
+
+    def sums(self, members: Tensor, target: Tensor, area: Tensor, variables: Variables) -> dict[str, Tensor]:
+        """Each variable's sum over the points with a target: members (N, E, F, H, W), target (N, F, H, W)."""
+        is_missing = target.isnan()
+        weights = area * ~is_missing if self.options.latitude_weight else ~is_missing
+        by_field = (self._pointwise(members, target.masked_fill(is_missing, 0)) * weights).sum((0, 2, 3))
+        return {name: by_field[span].sum() for name, span in variables.spans.items()}
+
+    def _pointwise(self, members: Tensor, target: Tensor) -> Tensor:
+        o = self.options
+        error = target - members.mean(1)
+        terms = []
+        if o.mae_weight:
+            absolute = error.abs() if o.mae_on_ensemble_mean else (members - target[:, None]).abs().mean(1)
+            terms.append(o.mae_weight * absolute)
+        if o.kernel_crps_weight:
+            terms.append(o.kernel_crps_weight * kernel_crps(members, target, o.almost_fair_crps_alpha))
+        if o.nll_weight or o.crps_weight or o.stats_loss_weight:
+            spread = (members.var(1, correction=0) + VARIANCE_FLOOR).sqrt()
+            z = error / spread
+            bell = torch.exp(-z.square() / 2)
+            if o.nll_weight:
+                terms.append(o.nll_weight * (spread.log() + (math.log(2 * math.pi) + z.square()) / 2))
+            if o.crps_weight:
+                crps = z * torch.erf(z / math.sqrt(2)) + (math.sqrt(2) * bell - 1) / math.sqrt(math.pi)
+                terms.append(o.crps_weight * spread * crps)
+            if o.stats_loss_weight:
+                terms.append(o.stats_loss_weight * ((1 - bell).square() + spread.sqrt()))
+        return sum(terms[1:], terms[0])

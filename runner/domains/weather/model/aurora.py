@@ -1,0 +1,116 @@
+"""Loads state dicts in Aurora's format, of which ESFM's is an extension."""
+
+import logging
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from runner.base.errors import InputError, import_extra
+
+logger = logging.getLogger(__name__)
+
+FUSED_VARIABLES = {
+    "surf": ("2t", "10u", "10v", "msl", "lsm", "z", "slt"),
+    "atmos": ("z", "u", "v", "t", "q"),
+}
+"""Their order in the older files, which have one tensor for all."""
+NUM_FUSED_OUTPUTS = {"surf": 4, "atmos": 5}
+
+
+class Report(NamedTuple):
+    missing: list[str]
+    """Parameters that keep their random values."""
+    unused: list[str]
+    """Tensors of the file that the model has no place for, or one of another shape."""
+
+
+def download(name: str) -> Path:
+    """Fetches owner/repository/file from Hugging Face, or finds it in the local cache."""
+    owner, repository, file = name.split("/", 2)
+    hub = import_extra("huggingface_hub", "weather")
+    try:
+        return Path(hub.hf_hub_download(f"{owner}/{repository}", file))
+    except (OSError, ValueError) as error:
+        raise InputError(f"model.aurora_hub={name}: {error} With a copy, use model.aurora_file.") from error
+
+
+def read_state_dict(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} holds more than tensors, and is not unpickled. Save its state dict."
+        ) from None
+    except (OSError, EOFError, RuntimeError, LookupError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} cannot be read as a state dict: {error}") from error
+    saved = saved.get("state_dict", saved) if isinstance(saved, dict) else saved
+    if not isinstance(saved, dict) or not all(isinstance(value, Tensor) for value in saved.values()):
+        raise InputError(f"{path} is not a state dict: expected tensors by name.")
+    return saved
+
+
+def load_aurora(model: nn.Module, saved: Mapping[str, Tensor]) -> Report:
+    """Copies what fits into the parameters of `model`, and logs the rest."""
+    parameters = dict(model.named_parameters())
+    tensors = _unfuse({name.removeprefix("net."): tensor for name, tensor in saved.items()})
+    loaded: set[str] = set()
+    unused = []
+    for name, tensor in tensors.items():
+        fitted = {
+            target: _extend_history(tensor, parameters[target]) for target in _targets(name, parameters)
+        }
+        fitted = {
+            target: value for target, value in fitted.items() if value.shape == parameters[target].shape
+        }
+        with torch.no_grad():
+            for target, value in fitted.items():
+                parameters[target].copy_(value)
+        loaded.update(fitted)
+        if not fitted:
+            unused.append(name)
+    if not loaded:
+        raise InputError("No tensor of the Aurora weights fits this model. Choose the preset of their size.")
+    report = Report(sorted(set(parameters) - loaded), sorted(unused))
+    logger.info("Loaded %d of %d parameters from Aurora-format weights.", len(loaded), len(parameters))
+    for what, names in (("Missing from the weights", report.missing), ("Unused weights", report.unused)):
+        if names:
+            logger.warning("%s (%d): %s", what, len(names), ", ".join(names))
+    return report
+
+
+def _targets(name: str, parameters: Mapping[str, Tensor]) -> list[str]:
+    """The parameters that a saved tensor may be meant for."""
+    if name.endswith("_token_embeds.nan_token"):
+        name = "encoder.nan_token"
+    if name.endswith("_token_embeds.bias") and name not in parameters:
+        return [target for target in parameters if target.startswith(f"{name}.")]
+    return [name] if name in parameters else []
+
+
+def _extend_history(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """Gives the added, older states weight 0: the history is oldest first, so the forecast stays the same."""
+    if tensor.ndim == parameter.ndim == 5 and tensor.shape[2] < parameter.shape[2]:
+        return functional.pad(tensor, (0, 0, 0, 0, parameter.shape[2] - tensor.shape[2], 0))
+    return tensor
+
+
+def _unfuse(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    for group, names in FUSED_VARIABLES.items():
+        key = f"encoder.{group}_token_embeds.weight"
+        if key in tensors and tensors[key].shape[1:2] == (len(names),):
+            parts = tensors.pop(key).split(1, 1)
+            tensors |= {f"{key}s.{name}": part for name, part in zip(names, parts, strict=True)}
+        outputs = names[: NUM_FUSED_OUTPUTS[group]]
+        for kind in ("weight", "bias"):
+            if (head := tensors.pop(f"decoder.{group}_head.{kind}", None)) is not None:
+                for index, name in enumerate(outputs):
+                    tensors[f"decoder.{group}_heads.{name}.{kind}"] = head[index :: len(outputs)]
+    return tensors

@@ -1,0 +1,84 @@
+"""Fourier features of position, size, level and time. They need float64, whatever the weights have."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.domains.weather.clock import GREGORIAN, YEAR_DAYS
+from runner.domains.weather.grid import Grid
+from runner.domains.weather.options import ESFMOptions
+
+LEVEL_WAVELENGTHS = (0.01, 1e5)
+LEAD_WAVELENGTHS = (1 / 60, 504.0)
+SCALE_WAVELENGTHS = (1.0814085263058031e-4, 511207893.39581096)
+"""For a `grid_deg_delta` of 0.01; the shortest goes with its cube."""
+
+
+def constant(make: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps the tensors that depend on no sample on their device, usable in training wherever first made."""
+    return functools.lru_cache(maxsize=128)(torch.inference_mode(False)(make))
+
+
+def fourier(values: Tensor, shortest: float, longest: float, width: int) -> Tensor:
+    """(..., width): sines, then cosines, of geometrically spaced wavelengths."""
+    exponents = math.log10(shortest), math.log10(longest)
+    wavelengths = torch.logspace(*exponents, width // 2, dtype=torch.float64, device=values.device)
+    return _sines_and_cosines(values.double()[..., None] * (2 * math.pi / wavelengths))
+
+
+def _sines_and_cosines(angles: Tensor) -> Tensor:
+    return torch.cat([angles.sin(), angles.cos()], -1)
+
+
+@constant
+def value_features(
+    values: tuple[float, ...],
+    wavelengths: tuple[float, float],
+    width: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Tensor:
+    """(len(values), width), for levels and lead times."""
+    return fourier(torch.tensor(values, dtype=torch.float64), *wavelengths, width).to(device, dtype)
+
+
+@constant
+def patch_features(
+    grid: Grid, patch_size: int, delta: float, width: int, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """(h·w, width) each: the position and the size of the patches."""
+    centres = [torch.from_numpy(degrees).flatten() for degrees in grid.patch_centres(patch_size)]
+    position = torch.cat([fourier(degrees, delta, 720, width // 2) for degrees in centres], -1)
+    sides = torch.from_numpy(grid.patch_root_areas(patch_size, delta)).flatten()
+    scale = fourier(sides, SCALE_WAVELENGTHS[0] * (delta / 0.01) ** 3, SCALE_WAVELENGTHS[1], width)
+    return position.to(device, dtype), scale.to(device, dtype)
+
+
+@constant
+def token_features(rows: int, columns: int, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """(rows·columns, width): each token's row, then its column."""
+    rates = 10000 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
+    places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))
+    return _sines_and_cosines(places[..., None] * rates).flatten(1).to(device, dtype)
+
+
+def num_time_features(options: ESFMOptions) -> int:
+    if options.time_encoding == "harmonics":
+        return 2 * (options.day_harmonics + options.year_harmonics)
+    return options.embed_dim
+
+
+def time_features(hours: Tensor, options: ESFMOptions) -> Tensor:
+    """(B, features) from float64 hours since 1970."""
+    if options.time_encoding != "harmonics":
+        factor = 60 if options.time_encoding == "minutes" else 1
+        return fourier(hours * factor, 1, 8766 * factor, options.embed_dim)
+    cycles = ((24, options.day_harmonics), (24 * YEAR_DAYS[GREGORIAN], options.year_harmonics))
+    turns = [
+        (hours / period % 1)[:, None] * torch.arange(1, n + 1, device=hours.device) for period, n in cycles
+    ]
+    return _sines_and_cosines(2 * math.pi * torch.cat(turns, -1))

@@ -1,0 +1,95 @@
+"""What the model is called with, and how a user's arrays become that."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.base.errors import InputError
+from runner.domains.weather import clock
+from runner.domains.weather.grid import Grid
+from runner.domains.weather.layout import Layout
+from runner.domains.weather.model.normaliser import Normaliser
+
+
+class Inputs(NamedTuple):
+    source: str
+    layout: Layout
+    history: Tensor
+    """(B, T, F, H, W) in physical units, oldest first, NaN where missing."""
+    static: Tensor
+    """(S, H, W) in physical units."""
+    hours: Tensor
+    """(B, T + steps) float64, by `clock.model_hours`: the times of the history, then of the forecasts."""
+    rows: Tensor
+    """(E,): each member's row of the ensemble table."""
+
+
+def check_roll_out(layout: Layout, steps: int) -> None:
+    unpredicted = [field for field in layout.inputs.fields if field not in layout.outputs.fields]
+    if steps > 1 and unpredicted:
+        raise InputError(
+            f"A forecast of {steps} steps feeds on its own output, but the input {', '.join(unpredicted)} is "
+            "not predicted. Forecast one step, or change data.input_only and data.output_levels."
+        )
+
+
+def inputs_from_arrays(
+    normaliser: Normaliser,
+    source: str,
+    fields: Mapping[str, Any],
+    time: Any,
+    steps: int,
+    rows: np.ndarray,
+    lat: Any,
+    lon: Any,
+) -> Inputs:
+    """A batch of one; see `ESFM.forecast`."""
+    layout, labels = normaliser.layout, normaliser.labels
+    if steps < 1:
+        raise InputError(f"steps={steps}: must be at least 1.")
+    check_roll_out(layout, steps)
+    if (lat is None) != (lon is None):
+        raise InputError("Give both lat and lon, or neither.")
+    if lat is not None:
+        layout = dataclasses.replace(layout, grid=Grid(lat, lon, layout.grid.is_stations))
+    grid, variables = layout.grid, layout.inputs
+
+    def read(name: str, *leading: int) -> np.ndarray:
+        label, shape = labels[name], (*leading, *grid.file_shape)
+        if label not in fields or tuple(np.shape(fields[label])) != shape:
+            given = {key: tuple(np.shape(values)) for key, values in fields.items()}
+            raise InputError(f"The forecast needs '{label}' with shape {shape}, and was given {given}.")
+        return grid.pack(np.ma.filled(np.ma.asarray(fields[label], np.float64), np.nan))
+
+    history = [read(name, layout.history)[:, None] for name in variables.surf]
+    history += [read(name, layout.history, len(variables.levels)) for name in variables.atmos]
+    static = np.reshape([read(field) for field in layout.static_fields], (-1, *grid.shape))
+    like = normaliser[layout.fields[0]].scale
+    return Inputs(
+        source,
+        layout,
+        torch.from_numpy(np.concatenate(history, 1)[None]).to(like),
+        torch.from_numpy(static).to(like),
+        torch.from_numpy(_hours_around(time, layout, steps)[None]).to(like.device),
+        torch.from_numpy(rows).to(like.device),
+    )
+
+
+def _hours_around(time: Any, layout: Layout, steps: int) -> np.ndarray:
+    date = np.array([time if hasattr(time, "calendar") else np.datetime64(time)])
+    seconds, calendar = clock.to_seconds(date)
+    offsets = np.arange(1 - layout.history, steps + 1) * round(layout.lead_hours * clock.HOUR)
+    return clock.model_hours(seconds + offsets, calendar)
+
+
+def split_fields(values: np.ndarray, layout: Layout, labels: Mapping[str, str]) -> dict[str, np.ndarray]:
+    """(steps, E, F, H, W) as (steps, E, [levels,] *file_shape) for each output variable."""
+    values = layout.grid.unpack(values)
+    return {
+        labels[name]: values[:, :, span.start if name in layout.outputs.surf else span]
+        for name, span in layout.outputs.spans.items()
+    }

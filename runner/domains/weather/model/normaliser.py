@@ -1,0 +1,93 @@
+"""The statistics of one source, as buffers named by field, so that saved ones survive a changed list."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.base.errors import InputError
+from runner.domains.weather.clock import Slots
+from runner.domains.weather.layout import Layout
+from runner.domains.weather.model.layers import key_of
+
+
+class FieldStatistics(nn.Module):
+    location: Tensor
+    scale: Tensor
+    climatology: Tensor
+    """(slots, H, W), normalised."""
+    unobserved: Tensor
+    """(H, W): the cells without any value in training, such as land for the sea's temperature."""
+
+    def __init__(self, shape: tuple[int, ...], num_slots: int, has_gaps: bool) -> None:
+        super().__init__()
+        self.register_buffer("location", torch.zeros(1, 1))
+        self.register_buffer("scale", torch.ones(1, 1))
+        if num_slots:
+            self.register_buffer("climatology", torch.zeros(num_slots, *shape))
+        if has_gaps:
+            self.register_buffer("unobserved", torch.zeros(shape, dtype=torch.bool))
+
+
+class Normaliser(nn.Module):
+    """Built from one entry of the model's `sources`."""
+
+    def __init__(self, saved: dict[str, Any], anomalies: bool) -> None:
+        super().__init__()
+        self.layout = layout = Layout.from_json(saved["layout"])
+        self.slots = Slots(**saved["slots"])
+        self.labels: dict[str, str] = saved["labels"]
+        self.fields_with_gaps: list[str] = saved["fields_with_gaps"]
+        self.is_tied_to_grid = anomalies or bool(self.fields_with_gaps)
+        self.fields = nn.ModuleDict()
+        for field in layout.fields + layout.static_fields:
+            num_slots = len(self.slots) if anomalies and field in layout.fields else 0
+            has_gaps = field in self.fields_with_gaps
+            self.fields[key_of(field)] = FieldStatistics(layout.grid.shape, num_slots, has_gaps)
+
+    def __getitem__(self, field: str) -> Any:
+        return self.fields[key_of(field)]
+
+    def check(self, layout: Layout) -> None:
+        """Refuses data that these statistics do not describe."""
+        if unknown := [f for f in layout.fields + layout.static_fields if key_of(f) not in self.fields]:
+            known = ", ".join(self.layout.fields + self.layout.static_fields)
+            raise InputError(
+                f"The model has no statistics for {', '.join(unknown)}. It has them for {known}."
+            )
+        if layout.history != self.layout.history:
+            raise InputError(f"The model takes {self.layout.history} input states, not {layout.history}.")
+        mine = self.layout.grid
+        if self.is_tied_to_grid and layout.grid != mine and not layout.grid.is_close(mine):
+            raise InputError(
+                f"The model holds a climatology or gaps for {mine.describe()}, so it cannot forecast "
+                f"{layout.grid.describe()}. Train on that grid, or with model.anomalies=false."
+            )
+
+    def affine(self, fields: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """(F, 1, 1) each: location and scale."""
+        parts = [self[field] for field in fields]
+        return torch.stack([part.location for part in parts]), torch.stack([part.scale for part in parts])
+
+    def normalise(self, values: Tensor, fields: Sequence[str]) -> Tensor:
+        """(..., F, H, W) in physical units to the same, normalised."""
+        if not fields:
+            return values.to(self[self.layout.fields[0]].scale.dtype)
+        location, scale = self.affine(fields)
+        return (values.to(scale.dtype) - location) / scale
+
+    def climatology(self, hours: Tensor, fields: Sequence[str]) -> Tensor:
+        """(...) times to (..., F, H, W), normalised."""
+        slots = self.slots.of(hours)
+        return torch.stack([self[field].climatology[slots] for field in fields], -3)
+
+    def blank_gaps(self, values: Tensor, fields: Sequence[str]) -> Tensor:
+        """(..., F, H, W) with NaN where training had no target, and the prediction means nothing."""
+        if not self.fields_with_gaps:
+            return values
+        blanked = [
+            part.masked_fill(self[field].unobserved, torch.nan) if field in self.fields_with_gaps else part
+            for field, part in zip(fields, values.unbind(-3), strict=True)
+        ]
+        return torch.stack(blanked, -3)

@@ -1,0 +1,47 @@
+"""What a model needs tables for: the variables and the kinds of grid of all its sources."""
+
+from collections.abc import Collection
+
+from runner.base.errors import InputError
+from runner.domains.weather.grid import Grid
+from runner.domains.weather.layout import Layout
+from runner.domains.weather.options import ESFMOptions
+
+
+def patch_size_on(grid: Grid, options: ESFMOptions) -> int:
+    return 1 if grid.is_stations else options.patch_size
+
+
+class Vocabulary:
+    """Names are sorted, so that the order of variables and sources changes no initial weight."""
+
+    def __init__(self, layouts: Collection[Layout], options: ESFMOptions) -> None:
+        self._options = options
+        self.inputs = {
+            "surf": sorted({name for layout in layouts for name in layout.inputs.surf + layout.static}),
+            "atmos": sorted({name for layout in layouts for name in layout.inputs.atmos}),
+        }
+        self.outputs = {
+            "surf": sorted({name for layout in layouts for name in layout.outputs.surf}),
+            "atmos": sorted({name for layout in layouts for name in layout.outputs.atmos}),
+        }
+        grids = [layout.grid for layout in layouts]
+        self.patch_sizes = dict(sorted((self._suffix(grid), patch_size_on(grid, options)) for grid in grids))
+        """By the suffix that tells one set of tokenisers and heads from the others."""
+        self.delta = options.grid_deg_delta or (1e-5 if all(grid.is_stations for grid in grids) else 0.01)
+        histories = {layout.history for layout in layouts}
+        if len(histories) > 1:
+            raise InputError(
+                f"The sources differ in `history` ({sorted(histories)}). Give them all the same."
+            )
+        (self.history,) = histories
+
+    def suffix(self, grid: Grid) -> str:
+        if (suffix := self._suffix(grid)) not in self.patch_sizes:
+            raise InputError(f"The model has no tokenisers for the spacing of this grid: {grid.describe()}.")
+        return suffix
+
+    def _suffix(self, grid: Grid) -> str:
+        if grid.is_stations:
+            return "_stations"
+        return f"_{grid.spacing_class()}" if self._options.use_resolution_specific_patch_tokenizers else ""

@@ -1,0 +1,75 @@
+"""Which tokens attend to one another: rolling, padding and cutting a 3-D grid as one gather."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from runner.domains.weather.model.encodings import constant
+
+BLOCKED_LOGIT = -100.0
+
+
+@dataclass(frozen=True)
+class Windows:
+    size: int
+    """Tokens in a window."""
+    order: Tensor
+    """(windows·size,): the token in each place; padding has the number after the last token."""
+    places: Tensor
+    """(tokens,): the place of each token."""
+    mask: Tensor | None
+    """(windows, 1, size, size): added to the logits."""
+
+    def cut(self, tokens: Tensor) -> Tensor:
+        """(B, tokens, D) to (B·windows, size, D), padded with zeros."""
+        if len(self.order) > len(self.places):
+            tokens = functional.pad(tokens, (0, 0, 0, 1))
+        return tokens.index_select(1, self.order).view(-1, self.size, tokens.shape[-1])
+
+    def join(self, windows: Tensor) -> Tensor:
+        """The inverse of `cut`."""
+        return windows.reshape(-1, len(self.order), windows.shape[-1]).index_select(1, self.places)
+
+
+@constant
+def plan_windows(
+    shape: tuple[int, ...],
+    window: tuple[int, ...],
+    is_shifted: bool,
+    is_periodic: bool,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Windows:
+    """The windows of a (levels, rows, columns) grid of tokens (Liu et al., 2021)."""
+    sizes = [min(length, size) for length, size in zip(shape, window, strict=True)]
+    shifts = [size // 2 if is_shifted and size < n else 0 for n, size in zip(shape, sizes, strict=True)]
+    tokens = np.arange(np.prod(shape)).reshape(shape)
+    order = _cut(np.roll(tokens, [-shift for shift in shifts], (0, 1, 2)), sizes, padding=tokens.size)
+    mask = None
+    if any(shifts):
+        axes = map(_zones, shape, sizes, shifts, (False, False, is_periodic))
+        zones = _cut(np.ravel_multi_index(np.ix_(*axes), (3, 3, 3)), sizes, padding=-1)
+        is_blocked = torch.from_numpy(zones[:, None, :, None] != zones[:, None, None, :])
+        mask = is_blocked.to(device, dtype) * BLOCKED_LOGIT
+    places = np.argsort(order, axis=None)[: tokens.size]
+    forth, back = (torch.from_numpy(indices.ravel()).to(device) for indices in (order, places))
+    return Windows(order.shape[1], forth, back, mask)
+
+
+def _zones(length: int, size: int, shift: int, is_periodic: bool) -> np.ndarray:
+    """Along a rolled axis: tokens of different zones were not neighbours before the roll."""
+    positions = np.arange(length)
+    if not shift:
+        return np.zeros_like(positions)
+    return (positions >= length - size).astype(int) + ((positions >= length - shift) & (not is_periodic))
+
+
+def _cut(values: np.ndarray, sizes: list[int], padding: int) -> np.ndarray:
+    """(levels, rows, columns) to (windows, size)."""
+    extras = [-length % size for length, size in zip(values.shape, sizes, strict=True)]
+    values = np.pad(values, [(extra // 2, extra - extra // 2) for extra in extras], constant_values=padding)
+    split = [n for length, size in zip(values.shape, sizes, strict=True) for n in (length // size, size)]
+    return values.reshape(split).transpose(0, 2, 4, 1, 3, 5).reshape(-1, np.prod(sizes))

@@ -1,0 +1,120 @@
+"""The options of the weather data sets."""
+
+from typing import Literal
+
+from runner.base.options import REQUIRED, OptionError, Options, option
+
+
+class MaskingOptions(Options):
+    spatial: float = option(0.0, "Share of training samples that lose areas.", minimum=0, maximum=1)
+    vertical: float = option(0.0, "Share of training samples that lose levels.", minimum=0, maximum=1)
+    variable: float = option(0.0, "Share of training samples that lose variables.", minimum=0, maximum=1)
+    version: Literal[1, 2, 3] = option(
+        3, "1: patches and levels of some variables; 2: of all; 3: as 2, with rectangles for patches."
+    )
+    prob_mask_var: float = option(0.2, "Chance that a variable is picked.", minimum=0, maximum=1)
+    prob_mask_spatial: float = option(0.5, "Share of the area that is masked.", minimum=0, maximum=1)
+    prob_mask_vertical: float = option(0.3, "Chance that a level is masked.", minimum=0, maximum=1)
+    contiguous_spatial_mask_ratio: float = option(
+        0.2, "Share of the area that one rectangle covers.", above=0, maximum=1
+    )
+
+    def check(self) -> None:
+        if self.spatial + self.vertical + self.variable > 1 + 1e-9:
+            raise OptionError("spatial", self.spatial, "spatial + vertical + variable must not exceed 1.")
+
+
+class SampleOptions(Options):
+    """How any series is cut into samples."""
+
+    kinds = ("weather",)
+
+    lead_hours: float = option(6.0, "Hours between the inputs, and from the last to the target.", above=0)
+    history: int = option(2, "States in the input.", minimum=1)
+    rollout_steps: int = option(1, "Steps that training forecasts from each input.", minimum=1)
+    val_rollout_steps: int | None = option(None, "Steps that validation scores; null: the same.", minimum=1)
+    masking: MaskingOptions = option({}, "Inputs that training hides from the model.")
+    climatology_seasons: int | None = option(
+        None, "Parts of the year in the climatology; null: 24 from three years on, else 1.", minimum=1
+    )
+    plot_levels: list[float] | None = option(
+        None, "Levels to map, in hPa; null: the middle one.", machine=True
+    )
+    max_memory_gb: float = option(
+        16.0, "Refuse a climatology or a station table that needs more, in GB.", above=0, machine=True
+    )
+
+
+class SimulatedAtmosphereOptions(SampleOptions):
+    num_train: int = option(2048, "Training samples.", minimum=1)
+    num_val: int = option(64, "Validation samples, which follow them in time.", minimum=0)
+    num_latitudes: int = option(16, "Rows of the globe; it has twice as many columns.", minimum=2)
+    atmos_levels: list[float] = option([500.0, 850.0], "Pressure levels in hPa; may be empty.", above=0)
+    seed: int = option(0, "Picks the weather, whatever the run's seed.", minimum=0)
+
+
+class FileOptions(SampleOptions):
+    """What grids and stations have in common."""
+
+    path: str | list[str] = option(
+        REQUIRED, "Files, Zarr stores, folders of them or glob patterns.", path=True, machine=True
+    )
+    train_window: list[str] = option(REQUIRED, "First and last day of training, as 2019-03-01, in UTC.")
+    val_window: list[str] | None = option(None, "First and last day of validation.")
+    skip_intervals: list[list[str]] = option([], "Pairs of first and last day that training leaves out.")
+    surf_vars: list[str] = option([], "Surface variables, by the file's or the model's name.")
+    static_vars: list[str] = option([], "Fields without time, which are inputs only.")
+    atmos_vars: list[str] = option([], "Variables on pressure levels.")
+    atmos_levels: list[float] | None = option(None, "Input levels in hPa; null: all in the files.", above=0)
+    output_levels: list[float] | None = option(None, "Levels to predict; null: the input's.", above=0)
+    input_only: list[str] = option([], "Those of the variables that are not predicted.")
+    output_only: list[str] = option([], "Those of the variables that the model is not shown.")
+    variable_name_mapping: dict[str, str] = option({}, "The model's name for each name in the file.")
+    valid_ranges: dict[str, list[float]] = option({}, "[lowest, highest] by variable; the rest is missing.")
+    select: dict[str, int | float | str] = option({}, "The value to read on other axes, as {number: 0}.")
+    normalisation_file: str | None = option(
+        None, "JSON with `locations` and `scales` to use in place of measured ones.", path=True, machine=True
+    )
+    max_open_files: int = option(16, "Files that each process keeps open.", minimum=1, machine=True)
+
+    def check(self) -> None:
+        windows = {"train_window": self.train_window, "val_window": self.val_window}
+        windows |= {f"skip_intervals.{index}": pair for index, pair in enumerate(self.skip_intervals)}
+        for key, window in windows.items():
+            if window is not None and len(window) != 2:
+                raise OptionError(key, window, "expected two dates, as [2019-03-01,2019-03-24].")
+        for key in ("atmos_levels", "output_levels"):
+            if getattr(self, key) is not None and not (getattr(self, key) and self.atmos_vars):
+                raise OptionError(key, getattr(self, key), "needs atmos_vars and a level, or else null.")
+        for name, bounds in self.valid_ranges.items():
+            if len(bounds) != 2 or bounds[0] >= bounds[1]:
+                raise OptionError(f"valid_ranges.{name}", bounds, "expected [lowest, highest].")
+        self._check_variables()
+
+    def _check_variables(self) -> None:
+        names = [*self.surf_vars, *self.atmos_vars]
+        for key in ("input_only", "output_only", "valid_ranges"):
+            if unknown := set(getattr(self, key)) - set(names):
+                problem = f"{min(unknown)} is in neither surf_vars nor atmos_vars."
+                raise OptionError(key, getattr(self, key), problem)
+        for key in ("input_only", "output_only"):
+            if names and set(getattr(self, key)) == set(names):
+                raise OptionError(key, getattr(self, key), "must leave at least one variable.")
+        if both := set(self.input_only) & set(self.output_only):
+            raise OptionError("output_only", self.output_only, f"{min(both)} is in input_only too.")
+
+
+class GridDataOptions(FileOptions):
+    pass
+
+
+class StationDataOptions(FileOptions):
+    station_column: str = option("station", "The table's column with the name of the station.")
+    time_column: str = option("time", "The column with the time, which is UTC unless it has an offset.")
+    lat_column: str | None = option(None, "The column with degrees north; null: lat or latitude.")
+    lon_column: str | None = option(None, "The column with degrees east; null: lon or longitude.")
+    time_format: str | None = option(None, "As for strptime, such as %d.%m.%Y %H:%M; null: ISO 8601.")
+    decimal: Literal[".", ","] = option(".", "The decimal mark of the table's numbers.")
+    missing_values: list[float | str] = option(
+        ["NA", "N/A", "#N/A", "NaN", "null"], "What stands for no report, besides an empty cell."
+    )

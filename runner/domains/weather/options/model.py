@@ -1,0 +1,87 @@
+"""The options of the ESFM models. The defaults are the small preset's."""
+
+from typing import Any, Literal
+
+from runner.base.options import OptionError, Options, option
+
+
+class ESFMOptions(Options):
+    kinds = ("weather",)
+
+    embed_dim: int = option(256, "Width of the tokens; a multiple of 4.", minimum=4)
+    num_heads: int = option(8, "Heads of the Perceiver blocks and of the variable attention.", minimum=1)
+    head_dim: int = option(32, "Head size of the encoder's Perceiver blocks.", minimum=1)
+    patch_size: int = option(4, "Side of a token's patch in grid cells; stations always have 1.", minimum=1)
+    latent_levels: int = option(4, "Token levels: one for the surface, the rest for the air.", minimum=2)
+    window_size: list[int] = option([2, 6, 12], "Attention window in tokens: level, row, column.", minimum=1)
+    encoder_depths: list[int] = option([2, 6, 2], "Swin blocks in each stage on the way down.", minimum=1)
+    encoder_num_heads: list[int] = option([4, 8, 16], "Heads in each stage on the way down.", minimum=1)
+    decoder_depths: list[int] = option([2, 6, 2], "Swin blocks in each stage on the way up.", minimum=1)
+    decoder_num_heads: list[int] = option([16, 8, 4], "Heads in each stage on the way up.", minimum=1)
+    mlp_ratio: float = option(4.0, "Hidden over outer width of the encoder and Swin MLPs.", minimum=0.25)
+    dec_mlp_ratio: float = option(2.0, "Hidden over outer width of the decoder's MLP.", minimum=0.25)
+    drop_path: float = option(0.2, "Rate at which the last Swin block drops a branch.", minimum=0, below=1)
+    attention_dropout: float = option(0.0, "Dropout on all attention weights.", minimum=0, below=1)
+
+    variable_aggregation: bool = option(
+        True, "Join variables by attention, with a token for missing patches; or else sum them, NaN as 0."
+    )
+    stabilise_level_agg: bool = option(True, "Normalise queries and keys in the encoder's Perceiver blocks.")
+    add_qk_norm_to_swin3d: bool = option(False, "Normalise queries and keys in the Swin blocks.")
+    add_token_pos_embedding_in_decoder: bool = option(False, "Tell the decoder each token's row and column.")
+    use_resolution_specific_patch_tokenizers: bool = option(
+        False, "Keep tokenisers and output heads for each class of grid spacing."
+    )
+    grid_deg_delta: float | None = option(
+        None, "Shortest wavelength of the position code in degrees; null: 0.01, stations alone 1e-5.", above=0
+    )
+    time_encoding: Literal["hours", "minutes", "harmonics"] = option(
+        "hours", "Fourier features of the time in that unit, or harmonics of the day and the year."
+    )
+    day_harmonics: int = option(4, "Harmonics of the day, with time_encoding=harmonics.", minimum=1)
+    year_harmonics: int = option(1, "Harmonics of the year, with time_encoding=harmonics.", minimum=0)
+
+    residual: bool = option(False, "Predict the change from the latest input.")
+    anomalies: bool = option(
+        False, "Work on departures from the training climatology, which ties the model to its grids."
+    )
+    num_ensemble: int = option(1, "Members of each forecast.", minimum=1)
+    num_max_ensembles: int | None = option(
+        1000, "Rows of the table that training draws members from; null: num_ensemble.", minimum=1
+    )
+    ensemble_adaln_scale_bias: float = option(1.0, "Constant added to the scale of each member's AdaLN.")
+
+    aurora_file: str | None = option(
+        None, "Start from this Aurora-format state dict (PyTorch or safetensors).", path=True, machine=True
+    )
+    aurora_hub: str | None = option(None, "Start from this Hugging Face file, as owner/repository/file.")
+    sources: dict[str, Any] = option({}, "Variables, levels and grid of each source; comes from the data.")
+
+    def check(self) -> None:
+        if self.embed_dim % 4 or self.embed_dim % self.num_heads:
+            raise OptionError("embed_dim", self.embed_dim, "must be a multiple of 4 and of num_heads.")
+        if len(self.window_size) != 3:
+            raise OptionError("window_size", self.window_size, "needs three sizes: level, row, column.")
+        if self.latent_levels % self.window_size[0]:
+            raise OptionError("latent_levels", self.latent_levels, "must be a multiple of window_size[0].")
+        if self.num_ensemble > self.ensemble_rows:
+            raise OptionError("num_ensemble", self.num_ensemble, "must not exceed num_max_ensembles.")
+        if self.aurora_file and self.aurora_hub:
+            raise OptionError("aurora_hub", self.aurora_hub, "give either this or aurora_file.")
+        if self.aurora_hub and self.aurora_hub.count("/") < 2:
+            raise OptionError("aurora_hub", self.aurora_hub, "expected owner/repository/file.")
+        self._check_stages()
+
+    def _check_stages(self) -> None:
+        num_stages = len(self.encoder_depths)
+        for key in ("encoder_depths", "encoder_num_heads", "decoder_depths", "decoder_num_heads"):
+            if not 0 < len(getattr(self, key)) == num_stages:
+                raise OptionError(key, getattr(self, key), "needs one entry for each of encoder_depths.")
+        widths = [self.embed_dim << stage for stage in range(num_stages)]
+        for key, ordered in (("encoder_num_heads", widths), ("decoder_num_heads", widths[::-1])):
+            if any(width % heads for width, heads in zip(ordered, getattr(self, key), strict=True)):
+                raise OptionError(key, getattr(self, key), f"must divide the stages' widths, {ordered}.")
+
+    @property
+    def ensemble_rows(self) -> int:
+        return self.num_max_ensembles or self.num_ensemble

@@ -1,0 +1,75 @@
+"""Scores in physical units, as sums over forecasts that add across batches and ranks."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.contracts import Arrays
+from runner.domains.weather.loss import kernel_crps
+
+BASELINES = ("persistence", "climatology")
+OBJECTIVE = "normalised_rmse"
+
+
+def sum_scores(
+    members: Tensor, target: Tensor, persistence: Tensor, climatology: Tensor, area: Tensor
+) -> dict[str, Tensor]:
+    """(steps, F) sums, over the forecasts with any target, of area-weighted means over their cells.
+
+    `members` is (B, steps, E, F, H, W); the others broadcast to (B, steps, F, H, W). All are float64.
+    """
+    is_missing = target.isnan()
+    weights = area * ~is_missing
+    totals = weights.sum((-2, -1), keepdim=True)
+    weights = weights / totals.masked_fill(totals == 0, 1)
+    target = torch.where(is_missing, climatology, target)
+
+    def mean(values: Tensor) -> Tensor:
+        return (weights * values).sum((-2, -1))
+
+    sums = {"count": (totals[..., 0, 0] > 0).double()}
+    observed = target - climatology
+    for prefix, forecast in (
+        ("", members.mean(2)),
+        ("persistence_", persistence),
+        ("climatology_", climatology),
+    ):
+        error = forecast - target
+        sums |= {
+            f"{prefix}mse": mean(error.square()),
+            f"{prefix}mae": mean(error.abs()),
+            f"{prefix}bias": mean(error),
+        }
+        if forecast is not climatology:
+            expected = forecast - climatology
+            norm = (mean(expected.square()) * mean(observed.square())).sqrt()
+            sums[f"{prefix}acc"] = mean(expected * observed) / norm.masked_fill(norm == 0, 1)
+    sums["crps"] = mean(kernel_crps(members.flatten(0, 1), target.flatten(0, 1)).view_as(target))
+    if members.shape[2] > 1:
+        sums["variance"] = mean(members.var(2))
+    return {key: values.sum(0) for key, values in sums.items()}
+
+
+def finish_scores(
+    sums: Arrays, names: Sequence[str], scales: Sequence[float], lead_hours: float, num_members: int
+) -> dict[str, float]:
+    """`<score>/<field>` for the first step, with `/<hours>h` added for later ones. Roots are taken last."""
+    scores: dict[str, float] = {}
+    normalised = []
+    for step, place in np.argwhere(sums["count"] > 0):
+        means = {key: float(values[step, place] / sums["count"][step, place]) for key, values in sums.items()}
+        rmse = math.sqrt(means["mse"])
+        values = {"rmse": rmse} | {f"{name}_rmse": math.sqrt(means[f"{name}_mse"]) for name in BASELINES}
+        values |= {f"skill_vs_{b}": 1 - rmse / values[f"{b}_rmse"] for b in BASELINES if values[f"{b}_rmse"]}
+        values |= {key: value for key, value in means.items() if key.endswith(("mae", "bias", "acc", "crps"))}
+        if "variance" in means:
+            values["spread"] = math.sqrt(means["variance"])
+            if rmse:
+                values["spread_skill"] = math.sqrt(1 + 1 / num_members) * values["spread"] / rmse
+        lead = f"/{(step + 1) * lead_hours:g}h" if step else ""
+        scores |= {f"{key}/{names[place]}{lead}": value for key, value in values.items()}
+        normalised.append(rmse / scales[place])
+    return ({OBJECTIVE: float(np.mean(normalised))} if normalised else {}) | scores

@@ -1,0 +1,237 @@
+"""Trains one forecast model on any number of weather sources."""
+
+import itertools
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.base.errors import InputError
+from runner.base.keys import derive_key
+from runner.base.options import OptionError
+from runner.contracts import Arrays, Batch, Draw, Forward, Progress, Recipe, Statistics, Task
+from runner.domains.weather.clock import HOUR, format_time, model_hours
+from runner.domains.weather.data import statistics as measured
+from runner.domains.weather.data.masking import draw_mask
+from runner.domains.weather.forecast_file import create_forecast_file
+from runner.domains.weather.layout import field_name
+from runner.domains.weather.loss import ForecastLoss
+from runner.domains.weather.model import aurora
+from runner.domains.weather.model.inputs import Inputs, check_roll_out
+from runner.domains.weather.model.vocabulary import patch_size_on
+from runner.domains.weather.options import ESFMOptions
+from runner.domains.weather.options.loss import ENSEMBLE_TERMS
+from runner.domains.weather.scores import OBJECTIVE, finish_scores, sum_scores
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from runner.domains.weather.datasets import WeatherData
+
+MODEL_TARGET = "runner.domains.weather.ESFM"
+
+
+class ForecastBatch(NamedTuple):
+    inputs: Inputs
+    target: Tensor
+    """(B, steps, F, H, W) in physical units, NaN where missing."""
+    area: Tensor
+    """Broadcasts to (H, W)."""
+    times: np.ndarray
+    """(B,) seconds of the latest input."""
+    baselines: tuple[Tensor, ...]
+    """In validation: persistence and climatology, which broadcast to the target."""
+
+
+class ForecastTask(Task):
+    objective = OBJECTIVE
+    num_examples = 1
+
+    def __init__(self, loss: Any, datasets: Mapping[str, "WeatherData"]) -> None:
+        if not isinstance(loss, ForecastLoss):
+            raise InputError(f"Weather data needs loss=forecast, not {type(loss).__name__}.")
+        self._loss, self._datasets = loss, dict(sorted(datasets.items()))
+        self._climates: dict[str, measured.Climate] = {}
+
+    def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
+        if model.get("_target_") != MODEL_TARGET:
+            raise InputError(f"Weather data needs an esfm model, not {model.get('_target_')}.")
+        self._model = ESFMOptions.parse({key: value for key, value in model.items() if key != "_target_"})
+        for key in ENSEMBLE_TERMS:
+            if (weight := getattr(self._loss.options, key)) and self._model.num_ensemble == 1:
+                raise OptionError(f"loss.{key}", weight, "this term needs model.num_ensemble of 2 or more.")
+        sources = {}
+        for name, data in self._datasets.items():
+            slots = measured.choose_slots(data.train.states, data.options)
+            moments, sums = statistics(measured.requests(data.train.states, slots))
+            climate = measured.Climate(data.series, slots, moments, sums, data.normalisation_file)
+            self._climates[name] = climate
+            has_gaps = map(np.any, climate.unobserved)
+            sources[name] = {
+                "layout": data.layout.to_json(),
+                "slots": dict(vars(slots)),
+                "labels": data.series.labels,
+                "fields_with_gaps": list(itertools.compress(data.series.variables.fields, has_gaps)),
+            }
+        architecture = {
+            key: value for key, value in model.items() if key not in ("aurora_file", "aurora_hub")
+        }
+        return architecture | {"sources": sources}
+
+    def initialise(self, model: nn.Module) -> None:
+        for name, data in self._datasets.items():
+            climate, normaliser = self._climates[name], model.normaliser(name)  # type: ignore[operator]
+            for field in data.layout.fields + data.layout.static_fields:
+                location, scale, buffers = climate.locations[field], climate.scales[field], normaliser[field]
+                buffers.location.fill_(location)
+                buffers.scale.fill_(scale)
+                if field in data.layout.fields:
+                    place = data.series.variables.fields.index(field)
+                    if hasattr(buffers, "climatology"):
+                        buffers.climatology.copy_(
+                            torch.from_numpy((climate.means[:, place] - location) / scale)
+                        )
+                    if hasattr(buffers, "unobserved"):
+                        buffers.unobserved.copy_(torch.from_numpy(climate.unobserved[place]))
+        if file := self._model.aurora_file or (
+            self._model.aurora_hub and aurora.download(self._model.aurora_hub)
+        ):
+            aurora.load_aurora(model, aurora.read_state_dict(Path(file)))
+
+    def collate(self, samples: list[Any], draw: Draw) -> Batch:
+        data = self._datasets[draw.source]
+        layout, series = data.layout, data.series
+        times, states = np.stack([s.times for s in samples]), np.stack([s.states for s in samples])
+        outputs = layout.outputs.places_in(series.variables)
+        history = states[:, : layout.history].take(layout.inputs.places_in(series.variables), 2)
+        masking = data.options.masking
+        if draw.training and (masking.spatial or masking.vertical or masking.variable):
+            patch_size = patch_size_on(layout.grid, self._model)
+            for fields, key in zip(history, draw.sample_keys, strict=True):
+                fields[
+                    :,
+                    draw_mask(derive_key(key, "mask"), masking, layout.inputs, layout.grid.shape, patch_size),
+                ] = np.nan
+        hours = torch.from_numpy(model_hours(times, series.calendar))
+        baselines = () if draw.training else self._baselines(draw.source, states[:, : layout.history], hours)
+
+        def tensor(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values).to(draw.dtype)
+
+        return ForecastBatch(
+            Inputs(draw.source, layout, tensor(history), tensor(series.static()), hours, self._rows(draw)),
+            tensor(states[:, layout.history :].take(outputs, 2)),
+            torch.from_numpy(layout.grid.area_weights()),
+            times[:, layout.history - 1],
+            tuple(torch.from_numpy(values.take(outputs, 2)) for values in baselines),
+        )
+
+    def _rows(self, draw: Draw) -> Tensor:
+        size = self._model.num_ensemble
+        if not draw.training or size == 1:
+            return torch.arange(size)
+        generator = np.random.default_rng(derive_key(draw.update_key, "members"))
+        return torch.from_numpy(np.sort(generator.choice(self._model.ensemble_rows, size, replace=False)))
+
+    def _baselines(self, source: str, history: np.ndarray, hours: Tensor) -> tuple[np.ndarray, ...]:
+        """Persistence is each cell's latest input, or else its climatology, so it covers all cells."""
+        climate = self._climates[source]
+        persistence = climatology = climate.means[climate.slots.of(hours[:, history.shape[1] :]).numpy()]
+        for state in history.swapaxes(0, 1):
+            persistence = np.where(np.isnan(state[:, None]), persistence, state[:, None])
+        return persistence, climatology
+
+    def _by_label(self, source: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {self._datasets[source].series.labels[name]: value for name, value in values.items()}
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        by_field = (~np.isnan(batch.target.numpy())).sum((0, 1, 3, 4))
+        spans = batch.inputs.layout.outputs.spans
+        return self._by_label(
+            batch.inputs.source, {name: float(by_field[spans[name]].sum()) for name in spans}
+        )
+
+    def loss_weights(self, progress: Progress) -> dict[str, float]:
+        outputs = self._datasets[progress.source].layout.outputs
+        return self._by_label(progress.source, self._loss.variable_weights(outputs))
+
+    def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        members, location, scale = model(batch.inputs)
+        target, area = (batch.target - location) / scale, batch.area.to(members.dtype)
+        sums = self._loss.sums(members.flatten(0, 1), target.flatten(0, 1), area, batch.inputs.layout.outputs)
+        return self._by_label(batch.inputs.source, sums)
+
+    def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
+        members, location, scale = model(batch.inputs)
+        errors = (batch.target - location) / scale - members.mean(2)
+        return [error[~target.isnan()] for error, target in zip(errors, batch.target, strict=True)]
+
+    def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        persistence, climatology = batch.baselines
+        return sum_scores(
+            _physical(model, batch), batch.target.double(), persistence, climatology, batch.area
+        )
+
+    def scores(self, sums: Arrays, source: str) -> dict[str, float]:
+        data = self._datasets[source]
+        outputs = data.layout.outputs
+        names = [field_name(data.series.labels[name], level) for name, level in outputs.members]
+        scales = [self._climates[source].scales[field] for field in outputs.fields]
+        if not sums["count"].any():
+            raise InputError(
+                f"data.val_window holds no value of {', '.join(names)} to score. Move the window."
+            )
+        return finish_scores(sums, names, scales, data.layout.lead_hours, self._model.num_ensemble)
+
+    def examples(self, model: Forward, batch: Batch) -> list[Any]:
+        forecasts = _physical(model, batch)[:, -1].mean(1).cpu().numpy()
+        steps = itertools.repeat(batch.target.shape[1])
+        return list(zip(batch.times, steps, batch.target[:, -1].cpu().numpy(), forecasts, strict=False))
+
+    def figures(self, examples: list[Any], source: str) -> "dict[str, Figure]":
+        from runner.domains.weather.plots import draw_maps
+
+        series, layout = self._datasets[source].series, self._datasets[source].layout
+        levels, figures = layout.outputs.levels, {}
+        shown = self._datasets[source].options.plot_levels or levels[len(levels) // 2 :][:1]
+        for time, steps, truth, forecast in examples[:1]:
+            when = f"{steps * layout.lead_hours:g} h after {format_time(time, series.calendar)} UTC"
+            for place, (name, level) in enumerate(layout.outputs.members):
+                if level is None or level in shown:
+                    label = field_name(series.labels[name], level)
+                    maps = draw_maps(
+                        truth[place], forecast[place], layout.grid, f"{label}, {when}", series.units[name]
+                    )
+                    figures["map_" + re.sub(r"[^\w-]", "_", label)] = maps
+        return figures
+
+    def write_predictions(
+        self, model: Forward, to_device: Callable[[Batch], Batch], source: str, stem: Path, steps: int
+    ) -> Path:
+        data = self._datasets[source]
+        if data.val is None:
+            raise InputError("There is nothing to forecast from. Set data.val_window.")
+        check_roll_out(data.layout, steps)
+        series, layout, path = data.series, data.layout, stem.with_name(f"{stem.name}.nc")
+        offsets = np.arange(1 - layout.history, steps + 1) * round(layout.lead_hours * HOUR)
+        places, rows = layout.inputs.places_in(series.variables), torch.arange(self._model.num_ensemble)
+        static = torch.from_numpy(series.static())
+        with create_forecast_file(path, series, layout) as file:
+            file.define(data.val.times, steps, len(rows))
+            for number, times in enumerate(data.val.times[:, None] + offsets):
+                history = np.stack([series.state(time)[places] for time in times[: layout.history]])
+                hours = torch.from_numpy(model_hours(times[None], series.calendar))
+                inputs = Inputs(source, layout, torch.from_numpy(history[None]), static, hours, rows)
+                model(to_device(inputs), partial(file.write, number))
+        return path
+
+
+def _physical(model: Forward, batch: ForecastBatch) -> Tensor:
+    """(B, steps, E, F, H, W) in float64."""
+    members, location, scale = model(batch.inputs)
+    return members.double() * scale.double() + location.double()

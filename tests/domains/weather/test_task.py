@@ -1,0 +1,251 @@
+import json
+import time
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+
+from runner.base.errors import InputError
+from runner.domains.weather import ESFM, SimulatedAtmosphere, StationData
+from runner.domains.weather.clock import DAY, Slots, model_hours
+from runner.domains.weather.data.masking import draw_mask
+from runner.domains.weather.layout import Variables
+from runner.domains.weather.options.data import MaskingOptions
+from tests.domains.weather.harness import WINDOWS, Setup, globe, grid_data, saved
+
+ALL_TERMS = dict.fromkeys(["nll_weight", "crps_weight", "kernel_crps_weight", "stats_loss_weight"], 1.0)
+MASKING = {"spatial": 0.4, "vertical": 0.3, "variable": 0.3, "prob_mask_var": 0.5}
+EVERYTHING = {"num_ensemble": 3, "anomalies": True, "residual": True, "add_qk_norm_to_swin3d": True}
+
+
+def stations(tmp_path):
+    points = globe(missing=0.1)[["2t"]].stack(station=["latitude", "longitude"]).reset_index("station")
+    table = points.isel(station=range(0, 35, 7)).assign_coords(station=list("edcba")).to_dataframe()
+    table.to_csv(tmp_path / "stations.csv")
+    return StationData(path=str(tmp_path / "stations.csv"), surf_vars=["2t"], **WINDOWS)
+
+
+@pytest.mark.parametrize("aggregation", [False, True])
+def test_gradients_are_finite_and_blind_to_the_cut_of_the_batch(holed, aggregation):
+    data = grid_data(holed, masking=MASKING, rollout_steps=2)
+    setup = Setup(data, ALL_TERMS, variable_aggregation=aggregation, latent_levels=4, **EVERYTHING)
+    whole = setup.gradients([0, 1, 2, 3, 4])
+    assert whole.keys() == dict(setup.model.named_parameters()).keys()
+    assert all(
+        gradient.isfinite().all() and gradient.any() for name, gradient in whole.items() if "k_" not in name
+    )
+    torch.testing.assert_close(setup.gradients([4, 0], [3], [2, 1]), whole, rtol=1e-7, atol=1e-8)
+
+
+def test_a_nan_prediction_is_a_nan_loss(holed):
+    setup = Setup(grid_data(holed))
+    setup.model.decoder.surf_heads["msl"].bias.data[0] = torch.nan
+    assert setup.task.loss_sums(setup.model, setup.batch([0]))["msl"].isnan()
+
+
+def test_scores_are_blind_to_batch_order_of_variables_and_time_zone(holed, monkeypatch):
+    expected = Setup(grid_data(holed), **EVERYTHING).scores()
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "NZST-12")
+        time.tzset()
+        data = grid_data(holed, surf_vars=["msl", "2t"], atmos_vars=["z", "t"], atmos_levels=[850, 500])
+        scores = Setup(data, **EVERYTHING).scores(batch_size=1)
+    time.tzset()
+    assert scores == pytest.approx(expected, abs=1e-10)
+
+
+def test_scores_equal_the_plain_formulas(holed):
+    setup = Setup(grid_data(holed, val_rollout_steps=2), num_ensemble=3)
+    scores, clean = setup.scores(), xr.load_dataset(holed).t.sel(level=850)
+    members, location, scale = setup.model(setup.batch(range(5), training=False).inputs)
+    truth = clean[15:]
+    forecast = truth.copy(data=(members * scale + location)[:, 1, :, 3].mean(1).detach().numpy())
+    training = clean[:12]
+    by_hour = training.groupby("time.hour").mean().fillna(training.mean("time"))
+    climate = by_hour.sel(hour=truth.time.dt.hour)
+
+    def mean(values):
+        return (
+            values.where(truth.notnull())
+            .weighted(np.cos(np.deg2rad(truth.latitude)))
+            .mean(["latitude", "longitude"])
+        )
+
+    ours, theirs = forecast - climate, truth - climate
+    expected = {
+        "rmse": mean((forecast - truth) ** 2).mean() ** 0.5,
+        "bias": mean(forecast - truth).mean(),
+        "acc": (mean(ours * theirs) / (mean(ours**2) * mean(theirs**2)) ** 0.5).mean(),
+        "climatology_mae": mean(abs(theirs)).mean(),
+    }
+    assert {key: scores[f"{key}/t_850/12h"] for key in expected} == pytest.approx(
+        {k: v.item() for k, v in expected.items()}
+    )
+
+
+def test_validation_days_change_no_statistic(tmp_path, whole):
+    changed = globe()
+    changed["2t"][12:] += 100
+    models = [
+        Setup(grid_data(path), anomalies=True).model for path in (whole, saved(changed, tmp_path / "x.nc"))
+    ]
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+
+def test_each_member_follows_its_own_trajectory(holed):
+    setup = Setup(grid_data(holed, rollout_steps=3), **EVERYTHING)
+    inputs, steps = setup.batch([0, 5]).inputs, []
+    setup.model(inputs, lambda _, members: steps.append(members))
+    for member in range(3):
+        history = inputs.history
+        for step, members in enumerate(steps):
+            single = inputs._replace(
+                history=history, hours=inputs.hours[:, step : step + 3], rows=inputs.rows[[member]]
+            )
+            alone = {}
+            setup.model(single, alone.__setitem__)
+            torch.testing.assert_close(alone[0][:, 0], members[:, member], equal_nan=True)
+            history = torch.cat([history[:, 1:], alone[0]], 1)
+    assert not torch.allclose(steps[-1][:, 0, 0], steps[-1][:, 1, 0])
+
+
+def test_training_draws_members_and_validation_takes_the_first(whole):
+    setup = Setup(grid_data(whole), num_ensemble=2)
+    drawn = {tuple(setup.batch([0], update_key=key).inputs.rows.tolist()) for key in range(60)}
+    assert drawn == {(low, high) for high in range(5) for low in range(high)}
+    assert setup.batch([0], training=False).inputs.rows.tolist() == [0, 1]
+
+
+def test_outputs_may_differ_from_inputs(whole):
+    options = {"atmos_levels": [500], "output_levels": [850], "input_only": ["t"], "output_only": ["msl"]}
+    setup = Setup(grid_data(whole, **options), anomalies=True, residual=True)
+    assert setup.batch([0]).inputs.layout.inputs.fields == ["2t", "t_500", "z_500"]
+    assert {key for key in setup.scores() if key.startswith("rmse/")} == {"rmse/2t", "rmse/msl", "rmse/z_850"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"surf_vars": [], "static_vars": []}, {"atmos_vars": []}, {"output_only": ["t", "z"]}, {"history": 1}],
+)
+def test_any_group_may_be_empty(whole, options):
+    setup = Setup(grid_data(whole, **options))
+    assert setup.gradients([0, 1]).keys() == dict(setup.model.named_parameters()).keys()
+
+
+def test_any_name_is_a_variable(tmp_path):
+    path = saved(globe().rename({"2t": "pm2.5 $x^$", "msl": "keys"}), tmp_path / "names.nc")
+    setup = Setup(grid_data(path, surf_vars=["pm2.5 $x^$", "keys"]), anomalies=True)
+    assert setup.scores()["rmse/pm2.5 $x^$"] > 0
+    with torch.no_grad():
+        figures = setup.task.figures(setup.task.examples(setup.model, setup.batch([0], training=False)), "")
+    assert list(figures) == ["map_keys", "map_pm2_5__x__", "map_t_850", "map_z_850"]
+    figures["map_pm2_5__x__"].savefig(tmp_path / "map.png")
+
+
+def test_sources_share_the_trunk_and_keep_their_own_tokenisers(tmp_path, whole):
+    fine = SimulatedAtmosphere(num_train=2, num_val=1, num_latitudes=128, atmos_levels=[])
+    sources = {"coarse": grid_data(whole), "fine": fine, "towns": stations(tmp_path)}
+    setup = Setup(sources, use_resolution_specific_patch_tokenizers=True, patch_size=16)
+    for source, suffix in (("coarse", "above_1p5"), ("fine", "above_0p5"), ("towns", "stations")):
+        used = {".".join(name.split(".")[:2]) for name in setup.gradients([0], source=source)}
+        own = {name for name in used if "surf_token_embeds" in name or "surf_heads" in name}
+        assert own == {f"encoder.surf_token_embeds_{suffix}", f"decoder.surf_heads_{suffix}"}
+        assert "backbone.encoder_layers" in used
+    assert (setup.batch([0], "towns").area == 1).all()
+
+
+def test_the_recipe_alone_forecasts_what_the_file_holds(tmp_path):
+    dataset = globe(missing=0.05).sortby("latitude").roll(longitude=3, roll_coords=True).rename({"2t": "t2m"})
+    dataset.t2m.attrs["units"] = "K"
+    setup = Setup(grid_data(saved(dataset, tmp_path / "in.nc"), surf_vars=["t2m", "msl"]), **EVERYTHING)
+    with torch.no_grad():
+        path = setup.task.write_predictions(setup.model.eval(), lambda batch: batch, "", tmp_path / "out", 3)
+    written = xr.load_dataset(path, decode_timedelta=True)
+    assert written.t.dims == ("time", "lead_time", "member", "level", "latitude", "longitude")
+    assert written.longitude.equals(dataset.longitude) and written.latitude.equals(dataset.latitude)
+    assert (written.valid_time == written.time + written.lead_time).all() and written.t2m.units == "K"
+    error = written.t2m.isel(lead_time=0).mean("member").swap_dims(time="valid_time") - dataset.t2m.rename(
+        time="valid_time"
+    )
+    squares = (error**2).weighted(np.cos(np.deg2rad(error.latitude))).mean(["latitude", "longitude"])
+    assert squares.mean().item() ** 0.5 == pytest.approx(setup.scores()["rmse/t2m"], abs=1e-4)
+
+    model = ESFM(
+        **{k: v for k, v in json.loads(json.dumps(setup.recipe)).items() if k != "_target_"}
+    ).double()
+    model.load_state_dict(setup.model.state_dict())
+    state = dataset.isel(time=[12, 13])
+    for name, values in model.forecast(state, "2001-03-01T06:00", steps=3).items():
+        np.testing.assert_allclose(values, written[name][0], rtol=1e-6)
+    with pytest.raises(InputError, match="holds a climatology"):
+        model.forecast(state, "2001-03-01T06:00", lat=state.latitude + 1, lon=state.longitude)
+
+
+def test_station_forecasts_keep_their_names(tmp_path):
+    setup = Setup(stations(tmp_path))
+    with torch.no_grad():
+        path = setup.task.write_predictions(setup.model.eval(), lambda batch: batch, "", tmp_path / "out", 2)
+    written = xr.load_dataset(path)["2t"]
+    assert written.dims == ("time", "lead_time", "station") and written.notnull().all()
+    assert written.sel(station="e").latitude == 80
+
+
+def test_residuals_are_the_labelled_errors(holed):
+    setup = Setup(grid_data(holed), {"latitude_weight": False})
+    batch = setup.batch([0, 1])
+    residuals = torch.cat(setup.task.residuals(setup.model, batch))
+    assert len(residuals) == sum(setup.task.counts(batch).values())
+    torch.testing.assert_close(residuals.abs().sum(), sum(setup.task.loss_sums(setup.model, batch).values()))
+
+
+def test_ensemble_terms_need_an_ensemble(whole):
+    with pytest.raises(InputError, match=r"loss\.kernel_crps_weight=1.*num_ensemble"):
+        Setup(grid_data(whole), {"kernel_crps_weight": 1})
+
+
+def test_masks_hide_training_inputs_only(whole):
+    plain, masked = Setup(grid_data(whole)), Setup(grid_data(whole, masking=MASKING))
+    batch = masked.batch(range(10))
+    hidden = batch.inputs.history.isnan()
+    assert hidden.any() and torch.equal(hidden[:, 0], hidden[:, 1])
+    assert torch.equal(batch.target, plain.batch(range(10)).target) and batch.inputs.static.isfinite().all()
+    assert masked.scores() == plain.scores()
+
+
+@pytest.mark.parametrize(
+    ("options", "surface", "air"),
+    [
+        ({"variable": 0.5}, 0.1, 0.1),
+        ({"vertical": 1, "version": 1}, 0, 0.06),
+        ({"vertical": 1}, 0, 0.3),
+        ({"spatial": 1, "version": 1}, 0.1, 0.1),
+        ({"spatial": 1, "version": 2}, 0.5, 0.5),
+        ({"spatial": 1, "contiguous_spatial_mask_ratio": 0.5}, 0.5, 0.5),
+    ],
+)
+def test_masks_cover_their_share(options, surface, air):
+    variables, options = Variables(("a",), ("b",), (1, 2, 3)), MaskingOptions(**options)
+    masks = np.stack([draw_mask(key, options, variables, (20, 30), 4) for key in range(800)])
+    assert [masks[:, 0].mean(), masks[:, 1:].mean()] == pytest.approx([surface, air], abs=0.025)
+    if options.version < 3:
+        np.testing.assert_array_equal(masks[..., ::4, ::4], masks[..., 3::4, 1::4])
+
+
+@pytest.mark.parametrize(("calendar", "year"), [("360_day", 360), ("noleap", 365)])
+def test_seasons_and_hours_do_not_drift_in_other_calendars(calendar, year):
+    seconds = (np.array([-120, 0, 430]) * year + 100) * DAY + 18 * 3600
+    assert Slots(12, 0, 6).of(torch.from_numpy(model_hours(seconds, calendar))).tolist() == [3 * 4 + 3] * 3
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bfloat16_leaves_the_fields_in_single_precision(whole, device):
+    setup = Setup(grid_data(whole), **EVERYTHING)
+    inputs = setup.batch([0, 1]).inputs
+    expected = setup.model(inputs).members
+    inputs = type(inputs)(*(part.to(device) if torch.is_tensor(part) else part for part in inputs))
+    with torch.autocast(device, torch.bfloat16):
+        members = setup.model.to(device, torch.float32)(inputs).members
+    members.sum().backward()
+    assert members.dtype == torch.float32
+    assert (members.cpu() - expected).square().mean() < 0.01 * expected.square().mean()

@@ -1,0 +1,83 @@
+import argparse
+import logging
+
+import pytest
+import torch
+import yaml
+
+from runner.base.errors import InputError
+from runner.domains.weather import ESFM
+from runner.domains.weather.grid import Grid
+from runner.domains.weather.layout import Layout, Variables
+from runner.domains.weather.model.aurora import FUSED_VARIABLES, load_aurora
+from tests.domains.weather.harness import SMALL, Setup, grid_data
+from tests.support.folders import ROOT
+
+SURF, ATMOS = FUSED_VARIABLES["surf"], FUSED_VARIABLES["atmos"]
+
+
+def with_usual_variables(options, history=2):
+    variables = Variables(SURF[:4], ATMOS, (500.0,))
+    layout = Layout(variables, variables, SURF[4:], Grid([10, 0], [0, 10]), 6, history)
+    slots = {"num_seasons": 1, "first_hour": 0, "every_hours": 24}
+    source = {"layout": layout.to_json(), "slots": slots, "labels": {}, "fields_with_gaps": []}
+    options = {key: value for key, value in options.items() if key not in ("_target_", "defaults")}
+    plain = {"variable_aggregation": False, "stabilise_level_agg": False, "time_encoding": "hours"}
+    return ESFM(**options | plain, sources={"": source})
+
+
+@pytest.mark.parametrize(
+    ("preset", "size"), [("tiny", 405_232), ("small", 112_797_584), ("large", 1_256_300_176)]
+)
+def test_summed_presets_have_the_size_of_aurora(preset, size):
+    with torch.device("meta"):
+        model = with_usual_variables(yaml.safe_load((ROOT / f"conf/model/esfm_{preset}.yaml").read_text()))
+    assert sum(parameter.numel() for parameter in model.parameters()) == size
+
+
+def test_older_files_with_fused_variables():
+    expected = dict(with_usual_variables(SMALL).named_parameters())
+    old = dict(expected)
+    for group, names, outputs in (("surf", SURF, SURF[:4]), ("atmos", ATMOS, ATMOS)):
+        prefix = f"encoder.{group}_token_embeds.weight"
+        old[prefix] = torch.cat([old.pop(f"{prefix}s.{name}") for name in names], 1)
+        for kind in ("weight", "bias"):
+            heads = [old.pop(f"decoder.{group}_heads.{name}.{kind}") for name in outputs]
+            old[f"decoder.{group}_head.{kind}"] = torch.stack(heads, 1).flatten(0, 1)
+    model = with_usual_variables(SMALL)
+    assert load_aurora(model, {f"net.{name}": tensor for name, tensor in old.items()}) == ([], [])
+    torch.testing.assert_close(dict(model.named_parameters()), expected)
+
+
+def test_a_longer_history_starts_with_the_same_forecast(whole):
+    short, long = (Setup(grid_data(whole, history=history), variable_aggregation=False) for history in (2, 3))
+    load_aurora(long.model, dict(short.model.named_parameters()))
+    torch.testing.assert_close(long.model(long.batch([0]).inputs), short.model(short.batch([1]).inputs))
+
+
+def test_a_file_is_loaded_in_part_with_a_report(tmp_path, whole, caplog):
+    saved = {name: parameter.detach() for name, parameter in with_usual_variables(SMALL).named_parameters()}
+    torch.save(saved, tmp_path / "aurora.ckpt")
+    logger = logging.getLogger("runner.domains.weather.model.aurora")
+    with caplog.at_level(logging.INFO, logger.name):
+        setup = Setup(grid_data(whole), aurora_file=str(tmp_path / "aurora.ckpt"))
+    assert "aurora_file" not in setup.recipe
+    assert torch.equal(
+        setup.model.encoder.surf_token_embeds.bias["msl"].float(), saved["encoder.surf_token_embeds.bias"]
+    )
+    _, missing, unused = caplog.messages
+    assert "encoder.nan_token" in missing and "decoder.surf_heads.10u.weight" in unused
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"arguments": argparse.Namespace()}, "not unpickled"),
+        ([1], "not a state dict"),
+        ({"a": torch.ones(1)}, "No tensor"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, whole, content, message):
+    torch.save(content, tmp_path / "other.pt")
+    with pytest.raises(InputError, match=message):
+        Setup(grid_data(whole), aurora_file=str(tmp_path / "other.pt"))
