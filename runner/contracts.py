@@ -10,12 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.base.errors import InputError
 from runner.base.keys import derive_key
@@ -34,6 +36,14 @@ Arrays = dict[str, np.ndarray]
 
 Forward = Callable[..., Any]
 """The model as a task sees it: only to be called. Autocast and sharding happen inside the call."""
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and persistent buffers; one that is shared appears once, under its first name."""
+    first_names: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        first_names.setdefault(id(tensor), (name, tensor))
+    return dict(first_names.values())
 
 
 class Source(ABC):
@@ -56,6 +66,10 @@ class Source(ABC):
     def sizes(self) -> np.ndarray:
         """(samples,) integers: the atoms, points or cells of each, known without reading it."""
         return np.ones(len(self), dtype=np.int64)
+
+    def costs(self) -> np.ndarray:
+        """(samples,) the work for each, in any unit, by which batches are balanced over ranks."""
+        return self.sizes()
 
     def sampling_weights(self) -> np.ndarray | None:
         """(samples,) relative frequencies in training, or None to visit each sample once in a pass."""
@@ -126,6 +140,9 @@ class Progress:
     """The scheduled rate over `schedule.start_lr`."""
     source: str
     update_key: int
+    clock: int = 0
+    clock_end: int = 0
+    """What schedules count (steps, samples or tokens): how many so far, and how many in the whole run."""
 
 
 @dataclass(frozen=True)
@@ -225,6 +242,20 @@ class Task(ABC):
         ]
 
 
+def sample_losses(loss: Callable[[Any, Any], Tensor], prediction: Any, target: Any) -> Tensor:
+    """(samples,) from any `loss(prediction, target)`.
+
+    A loss that keeps the sample axis is averaged over its other axes. One that returns a single number is
+    called for each sample in turn, since nothing says how it joined them.
+    """
+    values = loss(prediction, target)
+    if values.ndim:
+        return values.reshape(len(values), -1).mean(1)
+    count = len(tree_leaves(target)[0])
+    pairs = (tree_map_only(Tensor, itemgetter(slice(i, i + 1)), (prediction, target)) for i in range(count))
+    return torch.stack([loss(*pair) for pair in pairs])
+
+
 @dataclass(frozen=True)
 class Piece:
     """One micro-batch. A filler keeps an idle rank in step with the others, and weighs nothing."""
@@ -248,6 +279,9 @@ class UpdateRule(Protocol):
 
     def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
         """Called on all ranks with equally many pieces."""
+
+    def reset(self) -> None:
+        """Forgets what earlier updates taught it."""
 
     def state(self) -> dict[str, Tensor]:
         """This rank's share of the state: whole tensors, under names that no layout changes. Collective."""

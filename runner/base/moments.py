@@ -17,7 +17,7 @@ def moments_of(values: np.ndarray, axis: int | tuple[int, ...] = 0) -> np.ndarra
 
 
 def merge_moments(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The moments of both samples together (Chan, Golub and LeVeque, 1979)."""
+    """The moments of both samples together."""
     count = first[0] + second[0]
     share = second[0] / np.where(count > 0, count, 1)
     shift = second[1] - first[1]

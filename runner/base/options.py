@@ -79,6 +79,9 @@ class Options:
     def check(self) -> None:
         """Override to refuse combinations of values, with an `OptionError`."""
 
+    def check_with(self, settings: Any) -> None:
+        """Override, in an optimizer's options, to refuse what does not go with the run's other settings."""
+
     @classmethod
     @functools.cache
     def declared(cls) -> dict[str, tuple[Any, Declaration]]:

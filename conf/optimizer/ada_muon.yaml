@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.AdaMuon@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.Adam@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.AdamW@_here_

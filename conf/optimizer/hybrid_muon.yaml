@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.HybridMuon@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.LKF@_here_

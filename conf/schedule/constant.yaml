@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.Constant@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.Cosine@_here_

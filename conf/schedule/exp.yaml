@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.Exp@_here_

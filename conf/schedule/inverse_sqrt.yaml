@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.InverseSqrt@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.Linear@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.OneCycle@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.optim.WSD@_here_

@@ -1,0 +1,40 @@
+"""Turns the signals that ask a run to stop into a flag."""
+
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any, Self
+
+from runner.base.errors import RunError, error_with_status
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class SignalWatch:
+    """Within `with`, remembers the first stop signal. Ctrl-C, pressed again, interrupts at once."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._received_at = 0.0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if not self.received:
+            self.received, self._received_at = number, time.monotonic()
+        # One key press can arrive twice: from the terminal, and from the launcher.
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
+            raise KeyboardInterrupt
+
+
+def stopped_by(number: int, consequence: str) -> RunError:
+    return error_with_status(f"Stopped by {signal.Signals(number).name}. {consequence}", 128 + number)

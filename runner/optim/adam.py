@@ -1,0 +1,28 @@
+"""torch's fused Adam and AdamW, under the option names that all optimizers here share."""
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from runner.optim.options import AdamOptions, AdamWOptions
+
+
+def _torch_arguments(options: AdamOptions) -> dict[str, Any]:
+    betas = (options.adam_beta1, options.adam_beta2)
+    return {"betas": betas, "eps": options.eps, "weight_decay": options.weight_decay, "fused": True}
+
+
+class Adam(torch.optim.Adam):
+    elementwise = True
+    """Each entry is updated from its own history alone, so the optimizer can run on shards."""
+
+    def __init__(self, params: ParamsT, lr: float = 1e-3, **options: Any) -> None:
+        super().__init__(params, lr, **_torch_arguments(AdamOptions.parse(options)))
+
+
+class AdamW(torch.optim.AdamW):
+    elementwise = True
+
+    def __init__(self, params: ParamsT, lr: float = 1e-3, **options: Any) -> None:
+        super().__init__(params, lr, **_torch_arguments(AdamWOptions.parse(options)))
