@@ -1,0 +1,14 @@
+# @package _global_
+# PhysicsNeMo's stock Transolver on generated 85 x 85 Darcy flow. It wants a GPU.
+defaults:
+  - override /model: transolver_stock
+  - override /loss: relative_l2
+  - override /data: darcy85
+  - override /optimizer: adamw
+  - override /schedule: one_cycle
+
+schedule:
+  start_lr: 1e-3
+training:
+  epochs: 1000
+  batch_size: 8

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.domains.pde.MSE@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.domains.pde.RelativeL2@_here_

@@ -1,0 +1,60 @@
+"""Errors of whole fields: (B, *points, channels) in, one value for each sample out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from runner.base.errors import InputError
+from runner.domains.pde.options import MSEOptions, RelativeL2Options
+
+
+def relative_l2(prediction: Tensor, target: Tensor) -> Tensor:
+    error, size = ((field.reshape(len(field), -1)) for field in (prediction - target, target))
+    return torch.linalg.vector_norm(error, dim=1) / torch.linalg.vector_norm(size, dim=1)
+
+
+def _central_difference(field: Tensor, axis: int) -> Tensor:
+    """With zeros beyond the grid. The spacing cancels in a relative error."""
+    padded = functional.pad(field.movedim(axis, -1), (1, 1))
+    return padded[..., 2:] - padded[..., :-2]
+
+
+class RelativeL2:
+    """‖prediction − target‖ / ‖target‖, and optionally the same for the derivatives."""
+
+    def __init__(self, **options: Any) -> None:
+        self.options = RelativeL2Options.parse(options)
+
+    def __call__(self, prediction: Tensor, target: Tensor) -> Tensor:
+        _refuse_broadcasting(prediction, target)
+        loss = relative_l2(prediction, target)
+        if not self.options.gradient_weight:
+            return loss
+        axes = range(1, prediction.ndim - 1)
+        if self.options.zero_boundary:
+            inside = prediction[(slice(None), *(slice(1, -1) for _ in axes))]
+            prediction = functional.pad(inside, [0, 0] + [1, 1] * len(axes))
+        for axis in axes:
+            error = relative_l2(_central_difference(prediction, axis), _central_difference(target, axis))
+            loss = loss + self.options.gradient_weight * error
+        return loss
+
+
+class MSE:
+    """The mean squared error. On field data it is taken in units of each channel's deviation."""
+
+    def __init__(self, **options: Any) -> None:
+        MSEOptions.parse(options)
+
+    def __call__(self, prediction: Tensor, target: Tensor) -> Tensor:
+        _refuse_broadcasting(prediction, target)
+        return (prediction - target).square().reshape(len(target), -1).mean(1)
+
+
+def _refuse_broadcasting(prediction: Tensor, target: Tensor) -> None:
+    if prediction.shape != target.shape:
+        raise InputError(
+            f"model: its output is {tuple(prediction.shape)}, but the target {tuple(target.shape)}."
+        )

@@ -1,0 +1,105 @@
+"""Options of the PDE models, losses and data."""
+
+from typing import Literal
+
+from runner.base.options import REQUIRED, OptionError, Options, option
+
+
+class _OperatorOptions(Options):
+    kinds = ("field",)
+
+    functional_dim: int | None = option(None, "Channels of the input field; null: from the data.", minimum=0)
+    out_dim: int | None = option(None, "Channels of the output; null: from the data.", minimum=1)
+    embedding_dim: int | None = option(None, "Coordinates of a point; null: from the data.", minimum=1)
+    grid_axes: int | None = option(
+        None, "Axes of the grid, 0 on a mesh; null: from the data.", minimum=0, maximum=3
+    )
+
+
+class TransolverOptions(_OperatorOptions):
+    n_layers: int = option(4, "Blocks.", minimum=1)
+    n_hidden: int = option(256, "Width.", minimum=1)
+    n_head: int = option(8, "Heads; must divide the width.", minimum=1)
+    slice_num: int = option(32, "Slices of each head.", minimum=1)
+    mlp_ratio: int = option(4, "Width of a block's MLP over the model's.", minimum=1)
+    act: Literal["gelu", "silu", "relu", "tanh"] = option("gelu", "Activation of the lift and the MLPs.")
+    dropout: float = option(0.0, "On the output of the attention.", minimum=0, below=1)
+    structured_shape: list[int] | None = option(
+        None, "The grid of inputs that come as a flat list of points; others show their own.", minimum=1
+    )
+    unified_pos: bool = option(False, "Describes a point by its distances to a lattice in the unit box.")
+    ref: int = option(8, "Points along each axis of that lattice.", minimum=2)
+    time_input: bool | None = option(None, "Takes one time for each sample; null: if the data has one.")
+    plus: bool = option(False, "Transolver++: a temperature for each point, and Gumbel noise in training.")
+    init_std: float | None = option(None, "Of linear weights at the start; null is 1/√fan-in.", above=0)
+
+    def check(self) -> None:
+        if self.n_hidden % self.n_head:
+            divisors = [count for count in range(1, self.n_hidden + 1) if self.n_hidden % count == 0]
+            nearest = min(divisors, key=lambda count: abs(count - self.n_head))
+            problem = f"must divide n_hidden={self.n_hidden}. The nearest valid value is {nearest}."
+            raise OptionError("n_head", self.n_head, problem)
+        if self.time_input and self.n_hidden % 2:
+            raise OptionError("n_hidden", self.n_hidden, "must be even with a time input.")
+        if self.structured_shape is not None and len(self.structured_shape) != (
+            len(self.structured_shape) if self.grid_axes is None else self.grid_axes
+        ):
+            raise OptionError(
+                "structured_shape", self.structured_shape, f"the grid has {self.grid_axes} axes."
+            )
+
+
+class FNOOptions(_OperatorOptions):
+    width: int = option(16, "Channels.", minimum=1)
+    modes: int = option(6, "Frequencies kept along each axis, of each sign.", minimum=1)
+    n_layers: int = option(4, "Fourier layers.", minimum=1)
+    padding: float = option(0.1, "Zeros added to each axis, as a share of it; 0 if periodic.", minimum=0)
+
+    def check(self) -> None:
+        if self.grid_axes == 0:
+            raise OptionError("grid_axes", 0, "FNO needs a grid. On a mesh, use model=transolver.")
+
+
+class RelativeL2Options(Options):
+    kinds = ("field", "datasets")
+
+    gradient_weight: float = option(
+        0.0, "Of the same error in the derivatives along each grid axis.", minimum=0
+    )
+    zero_boundary: bool = option(False, "Sets the prediction's boundary to zero before taking derivatives.")
+
+    def check(self) -> None:
+        if self.zero_boundary and not self.gradient_weight:
+            raise OptionError("zero_boundary", "true", "acts on the derivatives only: set a gradient_weight.")
+
+
+class MSEOptions(Options):
+    kinds = ("field", "datasets")
+
+
+class DarcyOptions(Options):
+    kinds = ("field",)
+
+    resolution: int = option(16, "Points along each side of the unit square.", minimum=4, maximum=1024)
+    num_train: int = option(1000, "Training samples.", minimum=1, maximum=10**8)
+    num_val: int = option(128, "Validation samples.", minimum=1, maximum=10**8)
+    seed: int = option(0, "Of the coefficients; the run's own seed leaves the data alone.", minimum=0)
+
+
+class FieldsOptions(Options):
+    kinds = ("field",)
+
+    train: str | list[str] = option(REQUIRED, "`.mat`, `.npz`, `.pt` or HDF5 files.", path=True, machine=True)
+    val: str | list[str] | None = option(
+        None, "The same; null holds out the last samples of `train`.", path=True, machine=True
+    )
+    num_train: int | None = option(None, "Takes the first so many; null takes all.", minimum=1)
+    num_val: int | None = option(None, "The same for `val`; null is all, or a tenth of `train`.", minimum=1)
+    subsample: int = option(1, "Keeps every so-manyth point along each axis, from the first.", minimum=1)
+    input_key: str | None = option(None, "The input's array; null tries `coeff`, `x`, `nu`.")
+    target_key: str | None = option(None, "The solution's array; null tries `sol`, `y`, `tensor`.")
+    position_key: str | None = option(None, "Coordinates, which make the data a mesh; null tries `pos`.")
+    mask_key: str | None = option(None, "Marks the real points of padded meshes; null tries `mask`.")
+    time_key: str | None = option(None, "One time for each sample, if the model is to take it.")
+    grid_axes: int | None = option(None, "Needed when the shapes alone do not tell.", minimum=1, maximum=3)
+    channel_axis: Literal["first", "last"] | None = option(None, "Likewise: where the channels are.")

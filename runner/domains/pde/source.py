@@ -1,0 +1,77 @@
+"""What all field data has in common."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from runner.base.errors import InputError
+from runner.contracts import Data, Source, Task
+
+
+@dataclass(frozen=True)
+class Sample:
+    x: np.ndarray
+    """(*grid, channels), or (points, channels) on a mesh; `y` likewise."""
+    y: np.ndarray
+    origin: str
+    """Where it comes from, for messages."""
+    pos: np.ndarray | None = None
+    """(points, coordinates), on a mesh."""
+    time: float | None = None
+
+
+@dataclass(frozen=True)
+class Form:
+    """What the samples of a source look like."""
+
+    grid: tuple[int, ...]
+    """Empty on a mesh."""
+    input_channels: int
+    output_channels: int
+    coordinates: int
+    has_time: bool = False
+
+    def __str__(self) -> str:
+        domain = (
+            f"a grid of {' x '.join(map(str, self.grid))}" if self.grid else f"{self.coordinates}-D meshes"
+        )
+        return (
+            f"{domain}, {self.input_channels} -> {self.output_channels} channels{', timed' * self.has_time}"
+        )
+
+    def fits(self, other: "Form") -> bool:
+        """Whether one model serves both."""
+        return {**vars(self), "grid": len(self.grid)} == {**vars(other), "grid": len(other.grid)}
+
+
+class FieldSource(Source):
+    form: Form
+
+    def sizes(self) -> np.ndarray:
+        return np.broadcast_to(math.prod(self.form.grid), len(self))
+
+    def describe(self) -> str:
+        return f"{len(self)} samples on {self.form}"
+
+
+class FieldData(Data):
+    train: FieldSource
+    val: FieldSource
+
+    def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
+        from runner.domains.pde.task import FieldTask
+
+        for name, data in datasets.items():
+            if not isinstance(data, FieldData):
+                raise InputError(
+                    f"data.sources.{name} holds no fields, so it cannot be mixed with those that do."
+                )
+            for source in (data.train, data.val):
+                if not source.form.fits(self.train.form):
+                    raise InputError(
+                        f"data: one model cannot serve both {self.train.form} and {source.form}."
+                    )
+        return loss if isinstance(loss, Task) else FieldTask(loss, datasets)
