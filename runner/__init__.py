@@ -2,4 +2,7 @@
 
 from runner.base.exports import lazy_exports
 
-__getattr__, __all__ = lazy_exports(__name__, {"load": "store.model_file", "run": "experiment"})
+__getattr__, __all__ = lazy_exports(
+    __name__,
+    {"run": "experiment", "load": "store.model_file", "InputError": "base.errors", "RunError": "base.errors"},
+)

@@ -1,0 +1,41 @@
+defaults:
+  - options/settings@_global_
+  - _self_
+  - model: transolver
+  - loss: relative_l2
+  - data: darcy
+  - optimizer: adamw
+  - schedule: one_cycle
+  - experiment: darcy
+  - sharding: null
+  - debug: null
+  - optional multirun_sweeps: null
+  - override hydra/job_logging: disabled
+
+hydra:
+  # The run directory belongs to the runner, which makes it only once the config has passed its checks.
+  run:
+    dir: .
+  output_subdir: null
+  sweep:
+    dir: outputs/${folder_name:}
+  job:
+    name: runner
+  searchpath:
+    - file://${presets_parent:}
+  callbacks:
+    plan_sweep:
+      _target_: runner.cli.SweepPlanner
+  help:
+    template: |
+      Trains scientific models from Hydra configs.
+
+        python -m runner [-m] [key=value ...]   train; -m sweeps over comma-separated values
+        python -m runner VERB --help            ${verbs:}
+
+      == Groups (group=option) ==
+      ${groups:}
+
+      == Config (key=value) ==
+      $CONFIG
+      Use --hydra-help for Hydra's own flags, such as --cfg job and --config-dir.

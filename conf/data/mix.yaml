@@ -1,0 +1,5 @@
+defaults:
+  - /options/runner.data.Mix@_here_
+  - _self_
+
+sources: {}

@@ -1,0 +1,3 @@
+# @package _global_
+training:
+  zero_stage: 1

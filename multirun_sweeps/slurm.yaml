@@ -1,0 +1,13 @@
+# @package _global_
+# Submits each job of the command line's sweep to SLURM, one GPU each. Needs the `slurm` extra.
+# A job that reaches its time limit saves, is requeued, and continues.
+defaults:
+  - override /hydra/launcher: submitit_slurm
+
+hydra:
+  mode: MULTIRUN
+  launcher:
+    timeout_min: 1440
+    gpus_per_node: 1
+    cpus_per_task: 8
+    max_num_timeout: 20

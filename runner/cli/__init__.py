@@ -1,0 +1,5 @@
+"""The command line: the only code that knows Hydra or `argv`."""
+
+from runner.base.exports import lazy_exports
+
+__getattr__, __all__ = lazy_exports(__name__, {"SweepPlanner": "sweeps"})

@@ -1,0 +1,78 @@
+"""Where the config groups lie, and what Hydra must know before it composes them."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.base.errors import InputError, suggest
+from runner.base.fingerprint import fingerprint
+from runner.base.recipes import built_in_targets
+from runner.base.settings import Settings
+from runner.experiment import unique_name
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has them inside the package, a checkout beside it.
+PRESETS = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+CONF = PRESETS / "conf"
+
+
+def groups() -> dict[str, list[str]]:
+    folders = [*sorted(path for path in CONF.iterdir() if path.is_dir()), PRESETS / "multirun_sweeps"]
+    return {folder.name: sorted(path.stem for path in folder.glob("*.yaml")) for folder in folders}
+
+
+def folder_name() -> str:
+    """New for each launch, except that a requeued SLURM job gets the one it had."""
+    job = os.environ.get("SLURM_JOB_ID")
+    return f"slurm_{job}_{fingerprint(sys.argv[1:])[:6]}" if job else unique_name()
+
+
+def _by_optimizer(choices: Any, *, _root_: DictConfig) -> Any:
+    """The entry under the optimizer's class name, or else under `default`."""
+    return choices.get(_root_.optimizer._target_.rpartition(".")[2], choices["default"])
+
+
+def register() -> None:
+    """Each part's defaults come from its options class, so that `conf/` need not repeat them."""
+    from runner.cli.verbs import VERBS
+
+    store = ConfigStore.instance()
+    defaults = {key: value for key, value in Settings.defaults().items() if value != "???"}
+    store.store("settings", defaults, group="options")
+    for target, options in built_in_targets():
+        store.store(target, {"_target_": target, **options.defaults()}, group="options")
+    listing = "\n".join(f"{group}: {', '.join(names)}" for group, names in groups().items())
+    OmegaConf.register_new_resolver("folder_name", folder_name, replace=True, use_cache=True)
+    OmegaConf.register_new_resolver("by_optimizer", _by_optimizer, replace=True)
+    for name, text in {"presets_parent": str(PRESETS), "groups": listing, "verbs": ", ".join(VERBS)}.items():
+        OmegaConf.register_new_resolver(name, lambda text=text: text, replace=True)
+
+
+def resolved(config: DictConfig) -> dict[str, Any]:
+    """The job's config as plain data."""
+    job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    try:
+        return OmegaConf.to_container(job, resolve=True)  # type: ignore[return-value]
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+
+
+def compose_option(group: str, option: str) -> dict[str, Any]:
+    """What one option of a group adds to a config."""
+    if group in ("experiment", "multirun_sweeps"):
+        raise InputError(
+            f"{group}={option}: a saved run keeps its experiment. Override single keys or groups."
+        )
+    if option not in groups()[group]:
+        raise InputError(f"{group}={option}: no such option. {suggest(option, groups()[group])}")
+    register()
+    GlobalHydra.instance().clear()
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return resolved(compose(f"{group}/{option}"))

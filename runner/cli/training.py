@@ -1,0 +1,108 @@
+"""`python -m runner [key=value ...]`: Hydra composes each job's config, and the launcher runs it."""
+
+import os
+import re
+import sys
+from functools import partial
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.base.errors import InputError, suggest
+from runner.cli import presets, sweeps
+from runner.config import check_config
+from runner.experiment import Launcher
+
+_CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError)
+
+
+class Job:
+    """Hydra's task function. A cluster launcher pickles it and calls it in another process."""
+
+    def __init__(self, launcher: Launcher | None, adjust: sweeps.Adjust | None):
+        self._launcher, self._adjust = launcher, adjust
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Job, (None, self._adjust)
+
+    def __call__(self, composed: DictConfig) -> float | None:
+        hydra_config = HydraConfig.get()
+        if hydra_config.mode == RunMode.MULTIRUN:
+            folder = hydra_config.runtime.output_dir
+            return sweeps.run_job(folder, partial(presets.resolved, composed), self._launcher, self._adjust)
+        config = presets.resolved(composed)
+        if config.get("run_dir") is None:
+            chosen = hydra_config.run.dir != "."
+            config["run_dir"] = (
+                hydra_config.runtime.output_dir if chosen else f"outputs/{presets.folder_name()}"
+            )
+        assert self._launcher is not None
+        return self._launcher.train(config).get("objective")
+
+
+def run_hydra(arguments: list[str], launcher: Launcher, adjust: sweeps.Adjust | None = None) -> int:
+    """`adjust` turns the saved config of a sweep's job into the one to resume it with."""
+    presets.register()
+    job = Job(launcher, adjust)
+
+    def task(composed: DictConfig) -> float | None:
+        return job(composed)
+
+    arguments = _flags_first(arguments)
+    # Hydra reads its arguments there, and lets errors through only with this variable.
+    sys.argv[1:], os.environ["HYDRA_FULL_ERROR"] = arguments, "1"
+    try:
+        hydra.main(str(presets.CONF), "config", version_base="1.3")(task)()
+    except _CONFIG_ERRORS as error:
+        raise InputError(_explain(error, arguments)) from error
+    return 0
+
+
+def _flags_first(arguments: list[str]) -> list[str]:
+    """Hydra takes `-m` only before or after all overrides."""
+    return sorted(arguments, key=lambda argument: argument not in ("-m", "--multirun"))
+
+
+def _explain(error: Exception, arguments: list[str]) -> str:
+    message = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        return f"{group}={choice}: no such option. {suggest(choice, error.options)}"
+    if isinstance(error, OverrideParseException):
+        if "=" not in error.override:
+            from runner.cli.verbs import VERBS
+
+            return f"'{error.override}' is neither key=value nor a verb. {suggest(error.override, VERBS)}"
+        key, _, value = error.override.partition("=")
+        return (
+            f"Hydra cannot read {error.override}. Quote a value with unusual characters: \"{key}='{value}'\""
+        )
+    if unknown := re.match(r"Could not override '(.*)'\.\nTo append to your config use \+(.*)", message):
+        return _explain_unknown_key(unknown[1], unknown[2], arguments)
+    cause = f"\n{error.__cause__}" if error.__cause__ else ""
+    return "\n".join((message + cause).split("\n\nConfig search path")[0].splitlines()[:8])
+
+
+def _explain_unknown_key(key: str, override: str, arguments: list[str]) -> str:
+    """Hydra only knows that the key is absent. With it added, the config check knows the nearest one."""
+    others = [argument for argument in arguments if "=" in argument and not argument.startswith("-")]
+    overrides = [f"+{argument}" if argument == override else argument for argument in others]
+    if "." not in key and (group := key.lstrip("+")) not in presets.groups():
+        from runner.base.settings import Settings
+
+        return f"{override}: unknown key. {suggest(group, dict.fromkeys([*presets.groups(), *Settings.declared()]))}"
+    try:
+        with hydra.initialize_config_dir(str(presets.CONF), version_base="1.3"):
+            check_config(presets.resolved(hydra.compose("config", overrides)))
+    except InputError as error:
+        if str(error).startswith(key.split(".")[0]):
+            return str(error)
+    except _CONFIG_ERRORS:
+        pass
+    return f"{override}: unknown key. If a class of your own takes it, write +{override}"

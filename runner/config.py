@@ -1,0 +1,144 @@
+"""Checks a composed config, as plain data, before any work starts."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from runner.base.errors import InputError, suggest
+from runner.base.options import OptionError, Options, section_class
+from runner.base.recipes import arguments_of, is_recipe, locate, options_class
+from runner.base.settings import Settings
+
+
+def check_config(config: Mapping[str, Any]) -> Settings:
+    """The settings with every default filled in and every path absolute, or an `InputError`."""
+    settings = Settings.parse(_complete(Settings, config))
+    for name in ("model", "loss", "data", "optimizer", "schedule"):
+        if not is_recipe(part := getattr(settings, name)):
+            raise OptionError(
+                name, part, f"needs a _target_. Choose one with {name}=NAME; --help lists them."
+            )
+    _check_fit(settings.model, settings.loss, settings.data)
+    optimizer = settings.optimizer
+    if declared := options_class(optimizer["_target_"]):
+        declared.parse(arguments_of(optimizer)).check_with(settings)
+    elif "lr" in optimizer:
+        raise OptionError("optimizer.lr", optimizer["lr"], "the rate is schedule.start_lr.")
+    return settings
+
+
+def _complete(declared: type[Options], values: Mapping[str, Any]) -> dict[str, Any]:
+    return _complete_options(declared.parse(values))
+
+
+def _complete_options(options: Options) -> dict[str, Any]:
+    completed = {}
+    for key, (_, rules) in options.declared().items():
+        value = getattr(options, key)
+        if rules.path:
+            value = _absolute(key, value)
+        completed[key] = _complete_within(key, value, rules.part)
+    return completed
+
+
+def _complete_within(key: object, value: Any, is_part: bool) -> Any:
+    try:
+        if isinstance(value, Options):
+            return _complete_options(value)
+        if is_part and is_recipe(value):
+            return _complete_part(value)
+        if isinstance(value, Mapping):
+            return {name: _complete_within(name, item, is_part) for name, item in value.items()}
+        if isinstance(value, list):
+            return [_complete_within(index, item, is_part) for index, item in enumerate(value)]
+    except OptionError as error:
+        raise error.within(str(key)) from None
+    if isinstance(value, str) and value == "???":
+        raise OptionError(str(key), value, "a value is required.")
+    return value
+
+
+def _complete_part(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    target, arguments = str(recipe["_target_"]), arguments_of(recipe)
+    if declared := options_class(target):
+        return {**recipe, **_complete(declared, arguments)}
+    _check_signature(target, arguments)
+    return {key: _complete_within(key, value, is_part=True) for key, value in recipe.items()}
+
+
+def _check_signature(target: str, arguments: Mapping[str, Any]) -> None:
+    """A user's own class declares its options by its signature."""
+    try:
+        parameters = inspect.signature(locate(target)).parameters
+    except TypeError:
+        raise OptionError("_target_", target, "is not a class or a function.") from None
+    except ValueError:  # Compiled code need not have a signature.
+        return
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key, value in arguments.items():
+            if key not in parameters:
+                raise OptionError(key, value, f"{target} has no such argument. {suggest(key, parameters)}")
+
+
+def _absolute(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_absolute(key, item) for item in value]
+    if isinstance(value, dict):
+        return {name: _absolute(key, item) for name, item in value.items()}
+    if value == "":
+        raise OptionError(key, "''", "the path is empty.")
+    return str(Path(value).expanduser().resolve()) if isinstance(value, str) else value
+
+
+def _kinds(recipe: Any) -> tuple[str, ...]:
+    declared = options_class(recipe["_target_"]) if is_recipe(recipe) else None
+    return declared.kinds if declared else ()
+
+
+def _check_fit(model: Mapping[str, Any], loss: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+    mixed = data.get("sources")
+    for source in mixed.values() if isinstance(mixed, Mapping) else [data]:
+        for kind in _kinds(source):
+            for name, part in (("model", model), ("loss", loss)):
+                if _kinds(part) and kind not in _kinds(part):
+                    raise InputError(
+                        f"{name}={part['_target_']} is for {' or '.join(_kinds(part))} data, but "
+                        f"data={source['_target_']} gives {kind} data. Choose another {name}, or start "
+                        "from the experiment of that field (experiment=NAME; --help lists them)."
+                    )
+
+
+def flat_keys(config: Mapping[str, Any], *, with_machine_keys: bool = False) -> dict[str, Any]:
+    """The keys of a checked config that decide the result, by dotted name; or all of them."""
+    return dict(_flatten(config, Settings, "", with_machine_keys))
+
+
+def _flatten(
+    values: Mapping[str, Any], declared: type[Options] | None, prefix: str, with_machine_keys: bool
+) -> Iterator[tuple[str, Any]]:
+    if is_recipe(values):
+        declared = options_class(values["_target_"])
+    for key, value in values.items():
+        annotation, rules = declared.declared().get(key, (None, None)) if declared else (None, None)
+        if rules and rules.machine and not with_machine_keys:
+            continue
+        if isinstance(value, Mapping) and value:
+            yield from _flatten(value, section_class(annotation), f"{prefix}{key}.", with_machine_keys)
+        else:
+            yield f"{prefix}{key}", value
+
+
+def refuse_changes(saved: Mapping[str, Any], settings: Settings) -> None:
+    """Raises if `settings` describe another experiment than the `saved` config of a run."""
+    old, new = flat_keys(check_config(saved).as_dict()), flat_keys(settings.as_dict())
+    changes = [
+        f"  {key}: {old.get(key, 'absent')} in the run, now {new.get(key, 'absent')}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]
+    if changes:
+        raise InputError(
+            "\n".join([f"{settings.run_dir} holds another experiment. These keys differ:", *changes])
+            + "\nUse another run_dir, or restore them. To train longer, give resume.extend_to=STEPS."
+        )

@@ -1,0 +1,50 @@
+"""Cuts one batch into ranks and micro-batches. Every rank works out the same cut, so no data moves."""
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+
+from runner.data.plan import count_within
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    num_ranks: int = 1
+    micro_batch_size: int | None = None
+    micro_batch_tokens: int | None = None
+    balance: bool = False
+
+    def cut(self, sizes: np.ndarray, costs: np.ndarray) -> list[list[list[int]]]:
+        """[rank][micro-batch] → places in the batch, from each sample's size and cost.
+
+        All ranks get equally many micro-batches; one that is empty stands for a filler.
+        """
+        shares = self._balanced(costs) if self.balance else self._in_order(len(sizes))
+        ranks = [self._micro_batches(share, sizes) for share in shares]
+        longest = max(map(len, ranks))
+        return [pieces + [[] for _ in range(longest - len(pieces))] for pieces in ranks]
+
+    def _in_order(self, count: int) -> list[list[int]]:
+        ends = [-(-count * rank // self.num_ranks) for rank in range(self.num_ranks + 1)]
+        return [list(range(ends[rank], ends[rank + 1])) for rank in range(self.num_ranks)]
+
+    def _balanced(self, costs: np.ndarray) -> list[list[int]]:
+        """Costliest first, each to the rank with the least so far."""
+        shares: list[list[int]] = [[] for _ in range(self.num_ranks)]
+        loads = [(0.0, rank) for rank in range(self.num_ranks)]
+        for place in np.argsort(-costs, kind="stable").tolist():
+            load, rank = loads[0]
+            shares[rank].append(place)
+            heapq.heapreplace(loads, (load + float(costs[place]), rank))
+        return shares
+
+    def _micro_batches(self, share: list[int], sizes: np.ndarray) -> list[list[int]]:
+        pieces = []
+        while share:
+            piece = share[: self.micro_batch_size]
+            if self.micro_batch_tokens is not None:
+                piece = piece[: count_within(sizes, piece, self.micro_batch_tokens)]
+            pieces.append(piece)
+            share = share[len(piece) :]
+        return pieces

@@ -1,0 +1,160 @@
+"""Reads and collates this rank's share of each batch, ahead of time if there are workers."""
+
+import os
+import random
+import signal
+import threading
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from runner.base.errors import InputError
+from runner.base.keys import derive_key
+from runner.base.signals import STOP_SIGNALS
+from runner.contracts import Draw, Piece, Source
+from runner.data.layout import Layout
+from runner.data.plan import BatchPlan, Cursor, count_within
+from runner.data.stream import Stream
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One batch over all ranks."""
+
+    stream: str
+    split: str
+    ids: Sequence[int]
+    update_key: int
+    cursor: Cursor | None = None
+    """In training, the cursor once this batch is consumed."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    request: Request
+    stream: Stream
+    pieces: list[Piece]
+    """On the host, pinned if there is an accelerator."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loader(Dataset):
+    streams: Mapping[str, Stream]
+    layout: Layout
+    rank: int
+    seed: int
+    dtype: torch.dtype
+    batch_size: int
+    batch_tokens: int | None = None
+    workers: int = 0
+    pin_memory: bool = False
+
+    def training(self, plan: BatchPlan, cursor: Cursor, last_step: int) -> Generator[Loaded, None, None]:
+        return self._load(
+            Request(
+                stream=name,
+                split="train",
+                ids=ids.tolist(),
+                update_key=derive_key(self.seed, "update", after.step - 1),
+                cursor=after,
+            )
+            for name, ids, after in plan.batches(cursor, last_step)
+        )
+
+    def scoring(
+        self, stream: Stream, split: str, ids: Sequence[int] | None = None
+    ) -> Generator[Loaded, None, None]:
+        """Each of `ids`, or of all samples, exactly once, in batches no larger than those of training."""
+        return self._load(self._scoring_requests(stream, split, ids))
+
+    def _scoring_requests(self, stream: Stream, split: str, ids: Sequence[int] | None) -> Iterator[Request]:
+        sizes = stream.splits[split].sizes
+        waiting = range(len(sizes)) if ids is None else ids
+        while waiting:
+            count = stream.batch_size or self.batch_size
+            if stream.batch_size is None and self.batch_tokens is not None:
+                count = count_within(sizes, waiting, self.batch_tokens)
+            key = derive_key(self.seed, split)
+            yield Request(stream=stream.name, split=split, ids=list(waiting[:count]), update_key=key)
+            waiting = waiting[count:]
+
+    def _load(self, requests: Iterable[Request]) -> Generator[Loaded, None, None]:
+        loader = DataLoader(
+            self,
+            sampler=requests,
+            batch_size=None,
+            collate_fn=lambda result: result,
+            num_workers=self.workers,
+            multiprocessing_context="fork" if self.workers else None,
+            worker_init_fn=_follow_parent,
+            pin_memory=self.pin_memory,
+            # Without its own, the loader draws from the global generator.
+            generator=torch.Generator(),
+        )
+        for result in loader:
+            if isinstance(result, InputError):
+                raise result
+            request, pieces = result
+            yield Loaded(request, self.streams[request.stream], [Piece(*piece) for piece in pieces])
+
+    def __getitem__(self, request: Request) -> Any:
+        split = self.streams[request.stream].splits[request.split]
+        cut = self.layout.cut(split.sizes[request.ids], split.costs[request.ids])
+        try:
+            return request, [self._piece(request, places) for places in cut[self.rank]]
+        except InputError as error:
+            # Raised in a worker, it would come back wrapped in a traceback.
+            return error
+
+    def _piece(self, request: Request, places: list[int]) -> tuple[Any, dict[str, float], bool]:
+        stream, is_filler, training = self.streams[request.stream], not places, request.cursor is not None
+        # A filler repeats a sample of the same batch, so it uses no parameter that the batch leaves idle.
+        places = places or [0]
+        ids = [request.ids[place] for place in places]
+        keys = [
+            derive_key(request.update_key, request.stream, index, place if training else 0)
+            for index, place in zip(ids, places, strict=True)
+        ]
+        draw = Draw(
+            source=stream.source_name,
+            training=training,
+            dtype=self.dtype,
+            update_key=request.update_key,
+            sample_keys=keys,
+        )
+        batch = stream.task.collate(read_seeded(stream.splits[request.split].source, ids, keys), draw)
+        return batch, stream.task.counts(batch) if training and not is_filler else {}, is_filler
+
+
+def read_seeded(source: Source, ids: Sequence[int], keys: Sequence[int]) -> list[Any]:
+    if not source.uses_global_rng:
+        return source.read(ids)
+    samples = []
+    for index, key in zip(ids, keys, strict=True):
+        seed_host_generators(key)
+        samples += source.read([index])
+    return samples
+
+
+def seed_host_generators(key: int) -> None:
+    random.seed(key)
+    np.random.seed(key % 2**32)
+    torch.default_generator.manual_seed(key)
+
+
+def _follow_parent(worker_id: int) -> None:
+    """A worker outlives a signal to the whole job, since its rank must finish the step, but not its rank."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_when_orphaned, args=(os.getppid(),), daemon=True).start()
+
+
+def _exit_when_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)

@@ -1,0 +1,151 @@
+"""The order of the training data: a pure function of a cursor, the same at any number of processes."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from runner.base.keys import derive_key
+from runner.base.settings import Training
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """What has been consumed."""
+
+    step: int = 0
+    samples: int = 0
+    tokens: int = 0
+    turn: int = 0
+    """The place in the sources' rota."""
+    positions: Mapping[str, int] = field(default_factory=dict)
+    """Samples taken from each source, over all its passes."""
+    ends_epoch: bool = False
+
+    def with_order_restarted(self) -> "Cursor":
+        return replace(self, turn=0, positions={})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supply:
+    """What the plan knows of one training source."""
+
+    sizes: np.ndarray
+    weights: np.ndarray | None = None
+    share: float = 1
+    """Batches in a turn, or a relative probability if the mode is `random`."""
+    batch_size: int | None = None
+
+
+Mode = Literal["ratio", "once", "random"]
+
+
+class BatchPlan:
+    """Each source is shuffled anew for every pass, and a pass ends with a short batch if it must.
+
+    An epoch is as many samples as all sources hold together.
+    """
+
+    def __init__(self, supplies: Mapping[str, Supply], training: Training, seed: int, mode: Mode = "ratio"):
+        self._supplies, self._training, self._seed, self._mode = supplies, training, seed, mode
+        self._names = list(supplies)
+        self._share_ends = list(itertools.accumulate(supply.share for supply in supplies.values()))
+        self._orders: dict[str, tuple[int, np.ndarray]] = {}
+        self.epoch_samples = sum(len(supply.sizes) for supply in supplies.values())
+
+    def next(self, cursor: Cursor) -> tuple[str, np.ndarray, Cursor]:
+        """The source and sample ids of the update at `cursor`, and the cursor after it."""
+        name, turn = self._choose_source(cursor)
+        sizes, position = self._supplies[name].sizes, cursor.positions.get(name, 0)
+        number, offset = divmod(position, len(sizes))
+        waiting = self._order(name, number)[offset:]
+        ids = waiting[: self._batch_size(name, waiting, cursor.samples)]
+        samples = cursor.samples + len(ids)
+        return (
+            name,
+            ids,
+            Cursor(
+                step=cursor.step + 1,
+                samples=samples,
+                tokens=cursor.tokens + int(sizes[ids].sum()),
+                turn=turn,
+                positions={**cursor.positions, name: position + len(ids)},
+                ends_epoch=samples // self.epoch_samples > cursor.samples // self.epoch_samples,
+            ),
+        )
+
+    def batches(self, cursor: Cursor, last_step: int) -> Iterator[tuple[str, np.ndarray, Cursor]]:
+        while cursor.step < last_step:
+            name, ids, cursor = self.next(cursor)
+            yield name, ids, cursor
+
+    def length(self) -> int:
+        """The run's number of steps, however the config gives it."""
+        training = self._training
+        if training.steps is not None:
+            return training.steps
+        if training.tokens is not None:
+            return self.advance(Cursor(), "tokens", training.tokens).step
+        samples = training.samples or math.ceil(round(training.epochs * self.epoch_samples, 6))
+        if len(self._names) > 1 or training.batch_tokens or training.rampup.start:
+            return self.advance(Cursor(), "samples", samples).step
+        batch_size = self._supplies[self._names[0]].batch_size or training.batch_size
+        passes, rest = divmod(samples, self.epoch_samples)
+        return passes * math.ceil(self.epoch_samples / batch_size) + math.ceil(rest / batch_size)
+
+    def advance(self, cursor: Cursor, counter: str, value: int) -> Cursor:
+        """The first cursor whose `counter` has reached `value`."""
+        while getattr(cursor, counter) < value:
+            cursor = self.next(cursor)[2]
+        return cursor
+
+    def _choose_source(self, cursor: Cursor) -> tuple[str, int]:
+        ends = self._share_ends
+        if self._mode == "random":
+            draw = derive_key(self._seed, "source", cursor.turn) / 2**63 * ends[-1]
+            return self._names[min(bisect.bisect_right(ends, draw), len(ends) - 1)], cursor.turn + 1
+        passes = {name: cursor.positions.get(name, 0) // len(s.sizes) for name, s in self._supplies.items()}
+        for turn in itertools.count(cursor.turn):
+            name = self._names[bisect.bisect_right(ends, turn % ends[-1])]
+            if self._mode == "ratio" or passes[name] == min(passes.values()):
+                break
+        return name, turn + 1
+
+    def _order(self, name: str, number: int) -> np.ndarray:
+        """The ids of one pass. With weights, each comes up as often as it is due, to within one."""
+        if self._orders.get(name, (None,))[0] != number:
+            supply = self._supplies[name]
+            generator = np.random.default_rng(derive_key(self._seed, "order", name, number))
+            order: Any = generator.permutation(len(supply.sizes))
+            if supply.weights is not None:
+                ends = np.cumsum(supply.weights[order], dtype=np.float64)
+                marks = (np.arange(len(order)) + generator.random()) / len(order) * ends[-1]
+                chosen = np.searchsorted(ends, marks, side="right").clip(max=np.argmax(ends))
+                order = generator.permutation(order[chosen])
+            self._orders[name] = number, order
+        return self._orders[name][1]
+
+    def _batch_size(self, name: str, waiting: np.ndarray, consumed: int) -> int:
+        supply, training = self._supplies[name], self._training
+        if supply.batch_size is None and training.batch_tokens is not None:
+            return count_within(supply.sizes, waiting, training.batch_tokens)
+        full, ramp = supply.batch_size or training.batch_size, training.rampup
+        if ramp.start is None:
+            return full
+        num_stairs = (training.batch_size - ramp.start) // ramp.increment
+        ramped = min(
+            ramp.start + ramp.increment * (consumed * num_stairs // ramp.samples), training.batch_size
+        )
+        return max(full * ramped // training.batch_size, 1)
+
+
+def count_within(sizes: np.ndarray, ids: Sequence[int] | np.ndarray, budget: int) -> int:
+    """How many of the first `ids` fit into `budget` tokens; at least one."""
+    for count, total in enumerate(itertools.accumulate(int(sizes[index]) for index in ids)):
+        if total > budget:
+            return max(count, 1)
+    return len(ids)

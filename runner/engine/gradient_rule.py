@@ -1,0 +1,128 @@
+"""The usual update: accumulate, clip, step."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.base.errors import RunError
+from runner.base.settings import Training
+from runner.contracts import Outcome, Piece, Progress, Task
+from runner.engine.guards import diagnose
+from runner.engine.loss_scaler import LossScaler
+from runner.engine.objective import Objective, seed_pass
+from runner.optim.groups import ParameterGroups
+from runner.parallel.model import ShardedModel
+from runner.parallel.shares import Share
+
+MakeOptimizer = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+_NUMBER = "#"
+"""Ends the name of a slot that the optimizer keeps as a Python number."""
+
+
+class GradientRule:
+    def __init__(
+        self,
+        model: ShardedModel,
+        share: Share,
+        groups: ParameterGroups,
+        make: MakeOptimizer,
+        training: Training,
+    ) -> None:
+        self._model, self._share, self._groups, self._make = model, share, groups, make
+        self._max_norm = training.max_grad_norm
+        self._scaler = LossScaler(training.precision == "fp16")
+        self.reset()
+
+    def reset(self) -> None:
+        groups = self._groups.for_optimizer(self._share.tensors)
+        # There may be more ranks than parameters to own.
+        self._optimizer = self._make(groups) if groups else None
+
+    def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
+        model, scale = self._model, self._scaler.scale
+        objective = self._accumulate(task, pieces, progress)
+        gradients = model.gradients()
+        figures = torch.stack([model.squared_norms(gradients).sum(), *objective.totals()])
+        # The step's one wait for the device.
+        squared_norm, *totals = model.world.sum(figures).tolist()
+        values, norm = objective.values(totals), math.sqrt(squared_norm) / scale
+        applied = math.isfinite(norm)
+        if not math.isfinite(values["loss"]) or not (applied or self._scaler.back_off()):
+            raise diagnose(model, values, progress.step)
+        if applied:
+            clip = 1.0 if self._max_norm is None else min(1.0, self._max_norm / (norm + 1e-6))
+            values |= {"grad_norm": norm} | (
+                {} if self._max_norm is None else {"clipped_grad_norm": norm * clip}
+            )
+            if clip / scale != 1:
+                torch._foreach_mul_(list(gradients.values()), clip / scale)
+            self._step(progress)
+            self._scaler.count_clean_step()
+        model.clear_gradients()
+        return Outcome(
+            values=values | ({"loss_scale": scale} if self._scaler.enabled else {}), applied=applied
+        )
+
+    def _accumulate(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Objective:
+        model, world = self._model, self._model.world
+        objective = Objective(task, pieces, progress, world)
+        for index, piece in enumerate(pieces):
+            is_last = index == len(pieces) - 1
+            seed_pass(world, progress, index)
+            with model.accumulating(is_last):
+                sums = task.loss_sums(model, model.to_device(piece.batch))
+                # The ranks' gradients are averaged, where their sum is wanted.
+                loss = objective.add(piece, sums, self._scaler.scale * world.size)
+                if not loss.requires_grad:
+                    raise RunError(
+                        "The loss depends on no trainable parameter. Check it, and training.freeze."
+                    )
+                model.backward(loss, is_last)
+        return objective
+
+    @torch.no_grad()
+    def _step(self, progress: Progress) -> None:
+        self._share.fetch()
+        if self._optimizer:
+            self._groups.schedule(self._optimizer, progress.clock, progress.clock_end)
+            self._optimizer.step()
+        self._share.publish()
+
+    def state(self) -> dict[str, Tensor]:
+        saved = {}
+        if self._scaler.enabled and self._model.world.is_main:
+            saved["scaler"] = torch.tensor(
+                [self._scaler.scale, self._scaler.clean_steps], dtype=torch.float64
+            )
+        for name, tensor in self._share.tensors.items():
+            slots = self._optimizer.state.get(tensor, {}) if self._optimizer else {}
+            for slot, value in sorted(slots.items()):
+                if isinstance(value, int | float):
+                    dtype = torch.float64 if isinstance(value, float) else None
+                    slot, value = slot + _NUMBER, torch.tensor(value, dtype=dtype)
+                elif not isinstance(value, Tensor | None):
+                    raise RunError(
+                        f"The optimizer's state '{slot}' is no tensor or number: it cannot be saved."
+                    )
+                if value is not None and (whole := self._share.whole_state(name, value)) is not None:
+                    saved[f"{name}/{slot}"] = whole
+        return saved
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        if self._scaler.enabled:
+            self._scaler.scale, self._scaler.clean_steps = float(saved["scaler"][0]), int(saved["scaler"][1])
+        if not self._optimizer:
+            return
+        names = [name for group in self._optimizer.param_groups for name in group["param_names"]]
+        places = {name: place for place, name in enumerate(names)}
+        states: dict[int, dict[str, Any]] = {}
+        for key in saved:
+            name, _, slot = key.rpartition("/")
+            if name in places:
+                value = self._share.local_state(name, saved[key])
+                entry = states.setdefault(places[name], {})
+                entry[slot.removesuffix(_NUMBER)] = value.item() if slot.endswith(_NUMBER) else value
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": states})

@@ -1,0 +1,98 @@
+"""The Kalman filter's update: several measurements in turn, each from a new forward pass."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from runner.contracts import Measurement, Outcome, Piece, Progress, Task
+from runner.engine.guards import diagnose
+from runner.engine.objective import Objective, seed_pass
+from runner.optim.kalman import LKF, flatten, unflatten
+from runner.parallel.devices import free_memory_bytes
+from runner.parallel.model import ShardedModel
+from runner.parallel.shards import local, shard_like, whole
+
+
+class KalmanRule:
+    """The covariances dwarf the weights, so they are dealt out over the ranks at every ZeRO stage."""
+
+    def __init__(self, model: ShardedModel, kalman: LKF) -> None:
+        self._model, self._filter, world = model, kalman, model.world
+        with world.host.failing_together():
+            # A checkpoint holds two more copies for a moment.
+            kalman.refuse_above(free_memory_bytes(world.device, world.num_local_ranks) // 3, world.size)
+        self.reset()
+
+    def reset(self) -> None:
+        world = self._model.world
+        self._filter.allocate(world.device, world.rank, world.size)
+
+    def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
+        values = self._loss_for_display(task, pieces, progress)
+        options = self._filter.options
+        for number, measurement in enumerate(
+            task.measurements(progress, options.num_groups, options.group_size)
+        ):
+            prefactor = self._filter.prefactor(measurement.kind, progress.step / progress.total_steps)
+            error_sum, count = self._backward(measurement, pieces, progress, number)
+            gradient = flatten(
+                torch.zeros(p.shape, device=p.device) if p.grad is None else whole(p.grad)
+                for p in self._model.trainable.values()
+            )
+            if not math.isfinite(error_sum + float(gradient.sum())):
+                raise diagnose(self._model, {f"{measurement.kind} residuals": error_sum}, progress.step)
+            self._model.clear_gradients()
+            if count:
+                error = prefactor * error_sum / math.sqrt(count)
+                self._shift_weights(self._filter.update(prefactor * gradient, error, self._model.world.sum))
+        return Outcome(values=values)
+
+    def _loss_for_display(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> dict[str, float]:
+        model = self._model
+        objective = Objective(task, pieces, progress, model.world)
+        with model.evaluating():
+            for piece in pieces:
+                objective.add(piece, task.loss_sums(model, model.to_device(piece.batch)))
+        values = objective.values(model.world.host.sum([float(total) for total in objective.totals()]))
+        if not math.isfinite(values["loss"]):
+            raise diagnose(model, values, progress.step)
+        return values
+
+    def _backward(
+        self, measurement: Measurement, pieces: Sequence[Piece], progress: Progress, number: int
+    ) -> tuple[float, float]:
+        """Leaves the gradient of the signed predictions; returns Σ mean|residual| and how many were measured."""
+        model, world = self._model, self._model.world
+        error_sum, count = 0.0, 0
+        for index, piece in enumerate(pieces):
+            is_last, weight = index == len(pieces) - 1, 0 if piece.is_filler else 1
+            seed_pass(world, progress, number, index)
+            with model.accumulating(is_last):
+                residuals = measurement.residuals(model, model.to_device(piece.batch))
+                # Unlike abs(), this has the slope +1 at zero.
+                total = torch.stack(
+                    [torch.where(r < 0, -r, r).sum() / max(len(r), 1) for r in residuals]
+                ).sum()
+                model.backward(-weight * world.data_size * total, is_last)
+            error_sum += weight * float(total.detach())
+            count += weight * sum(len(residual) > 0 for residual in residuals)
+        error_sum, num_samples = world.host.sum([error_sum, count])
+        return error_sum / world.ranks_per_sample, num_samples / world.ranks_per_sample
+
+    @torch.no_grad()
+    def _shift_weights(self, change: Tensor) -> None:
+        parameters = list(self._model.trainable.values())
+        for parameter, shift in zip(
+            parameters, unflatten(change, [p.shape for p in parameters]), strict=True
+        ):
+            local(parameter).add_(shard_like(shift.contiguous(), parameter))
+
+    def state(self) -> dict[str, Tensor]:
+        return self._filter.state() | (
+            {"counters": self._filter.counters()} if self._model.world.is_main else {}
+        )
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        self._filter.restore(saved["counters"], saved)

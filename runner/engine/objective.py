@@ -1,0 +1,55 @@
+"""The loss of one update, Σ weight · sum / count, put together so that its pieces simply add."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from runner.base.errors import RunError
+from runner.base.keys import derive_key
+from runner.contracts import Piece, Progress, Task
+from runner.parallel.devices import seed_generators
+from runner.parallel.world import World
+
+
+class Objective:
+    def __init__(self, task: Task, pieces: Sequence[Piece], progress: Progress, world: World) -> None:
+        """Collective, between hosts: the counts are known from the labels, before any forward pass."""
+        self._weights = task.loss_weights(progress)
+        own = [sum(float(piece.counts.get(term, 0)) for piece in pieces) for term in self._weights]
+        self._counts = {term: n for term, n in zip(self._weights, world.host.sum(own), strict=True) if n > 0}
+        self._zero = torch.zeros((), dtype=torch.float64, device=world.device)
+        self._totals = dict.fromkeys(self._counts, self._zero)
+
+    def add(self, piece: Piece, sums: Mapping[str, Tensor], scale: float = 1.0) -> Tensor:
+        """Notes one piece's terms, and returns its part of the loss, times `scale`."""
+        if unweighted := sums.keys() - self._weights.keys():
+            raise RunError(f"The task gives no weight to its loss terms {', '.join(sorted(unweighted))}.")
+        labelled = [term for term in self._counts if term in sums]
+        if piece.is_filler or not labelled:
+            # The backward pass must still run, as the other ranks wait for this one in it.
+            return sum((0 * sums[term] for term in labelled or sums), self._zero)
+        loss = self._zero
+        for term in labelled:
+            self._totals[term] = self._totals[term] + sums[term].detach()
+            loss = loss.add(sums[term], alpha=scale * self._weights[term] / self._counts[term])
+        return loss
+
+    def totals(self) -> list[Tensor]:
+        """This rank's sum of each term that has labels."""
+        return list(self._totals.values())
+
+    def values(self, totals: Sequence[float]) -> dict[str, float]:
+        """The loss and its terms, from `totals` added over the ranks."""
+        means = {
+            term: total / count for (term, count), total in zip(self._counts.items(), totals, strict=True)
+        }
+        loss = sum(self._weights[term] * mean for term, mean in means.items())
+        return {"loss": loss} | {f"loss/{term}": mean for term, mean in means.items()}
+
+
+def seed_pass(world: World, progress: Progress, *place: int) -> None:
+    """Keys the global generators, for dropout. Ranks that split a layer hold the same activations."""
+    seed_generators(
+        world.device, derive_key(progress.update_key, "pass", world.rank // world.tensor_size, *place)
+    )

@@ -1,0 +1,1 @@
+"""What each rank does for one job: turn the settings into objects, then train, score or predict."""

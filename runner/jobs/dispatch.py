@@ -1,0 +1,27 @@
+"""Runs one job, given as plain data, on this rank."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from runner.base.signals import SignalWatch
+from runner.config import check_config
+from runner.jobs.context import Context
+from runner.jobs.saved import evaluate, predict
+from runner.jobs.train import train
+from runner.parallel.devices import claim_device, torch_switches
+from runner.parallel.world import World
+from runner.report.console import logging_to_console
+
+if TYPE_CHECKING:
+    from runner.parallel.cluster import Cluster
+
+_JOBS: dict[str, Callable[..., Any]] = {"train": train, "evaluate": evaluate, "predict": predict}
+
+
+def run_on_rank(job: Mapping[str, Any], cluster: "Cluster | None", signals: SignalWatch) -> Any:
+    settings = check_config(job["config"])
+    training = settings.training
+    world = cluster.world(training) if cluster else World(device=claim_device(training.device, 0))
+    context = Context(settings, world, signals, job["started_at"])
+    with logging_to_console(world.is_main), torch_switches(training, context.dtype):
+        return _JOBS[job["name"]](context, **job["arguments"])

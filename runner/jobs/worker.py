@@ -1,0 +1,27 @@
+"""The program of each rank that `training.processes` starts."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from runner.base.signals import SignalWatch
+from runner.parallel.launch import serve
+
+
+def _work(job: Any, rendezvous: str, signals: SignalWatch) -> Any:
+    # Imported here, so that the launcher is being watched while torch loads.
+    from runner.jobs.dispatch import run_on_rank
+    from runner.parallel.cluster import join_cluster
+
+    cluster = join_cluster(rendezvous)
+    result = run_on_rank(job, cluster, signals)
+    cluster.leave()
+    return result
+
+
+if __name__ == "__main__":
+    status = serve(Path(sys.argv[1]), _work)
+    sys.stdout.flush()
+    # After a failure, an orderly exit could wait for ranks that are gone.
+    os._exit(status) if status else sys.exit()

@@ -1,0 +1,104 @@
+"""The device of this process, and torch's global switches."""
+
+import os
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import psutil
+import torch
+from torch.utils._pytree import tree_map_only
+
+from runner.base.errors import suggest
+from runner.base.options import OptionError
+from runner.base.settings import Training
+
+
+def device_type(requested: str) -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    # Apple's GPUs have no float64, in which scores and energies are summed.
+    present = ["cpu"] if accelerator is None or accelerator.type == "mps" else ["cpu", accelerator.type]
+    if requested == "auto":
+        return present[-1]
+    if requested not in present:
+        problem = f"this machine has no such device. {suggest(requested, ['auto', *present])}"
+        raise OptionError("training.device", requested, problem)
+    return requested
+
+
+def default_processes(requested_device: str) -> int:
+    return 1 if device_type(requested_device) == "cpu" else torch.accelerator.device_count()
+
+
+def claim_device(requested: str, local_rank: int) -> torch.device:
+    if (kind := device_type(requested)) == "cpu":
+        return torch.device("cpu")
+    if local_rank >= (count := torch.accelerator.device_count()):
+        problem = f"this node has {count} visible {kind} devices, one for each process. Start fewer."
+        raise OptionError("training.processes", f"{local_rank + 1} or more", problem)
+    torch.accelerator.set_device_index(local_rank)
+    return torch.device(kind, local_rank)
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def device_name(device: torch.device) -> str:
+    namer = getattr(torch.get_device_module(device), "get_device_name", None)
+    return f"{device.type} ({namer(device)})" if namer else device.type
+
+
+def move(batch: Any, device: torch.device) -> Any:
+    """Starts copying the tensors of a batch, and does not wait."""
+    if not is_accelerator(device):
+        return batch
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+def seed_generators(device: torch.device, key: int) -> None:
+    """Seeds what dropout draws from; far cheaper than `torch.manual_seed`."""
+    torch.default_generator.manual_seed(key)
+    if is_accelerator(device):
+        torch.get_device_module(device).manual_seed(key)
+
+
+def synchronise(device: torch.device) -> None:
+    if is_accelerator(device):
+        torch.accelerator.synchronize(device)
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if is_accelerator(device):
+        return torch.accelerator.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def free_memory_bytes(device: torch.device, num_local_ranks: int) -> int:
+    """What this rank could still allocate."""
+    if is_accelerator(device):
+        return torch.get_device_module(device).mem_get_info(device)[0]
+    return psutil.virtual_memory().available // num_local_ranks
+
+
+@contextmanager
+def torch_switches(training: Training, dtype: torch.dtype) -> Iterator[None]:
+    """Sets torch's process-wide state for one job, and restores it, as the jobs of a sweep share a process."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(dtype)
+        if training.threads is not None:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(training.threads)
+        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+            stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+            backend.allow_tf32 = training.tf32  # type: ignore[attr-defined]
+        if training.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
+        if training.detect_anomaly:
+            stack.enter_context(torch.autograd.set_detect_anomaly(True))
+        yield

@@ -1,0 +1,108 @@
+"""Starts the ranks of one job on this machine, and watches over them. Imports no torch."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from runner.base.errors import RunError, error_with_status, explain
+from runner.base.signals import STOP_SIGNALS, SignalWatch
+
+_GRACE_SECONDS = 3
+
+
+def under_launcher() -> bool:
+    """Whether `torchrun`, or something like it, started this process."""
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+
+
+def launch(module: str, job: Any, count: int, signals: SignalWatch) -> Any:
+    """Runs `python -m module FOLDER` as `count` ranks, and returns what rank 0's `serve` got from `job`."""
+    with tempfile.TemporaryDirectory(prefix="runner-") as name, ExitStack() as stack:
+        folder = Path(name)
+        (folder / "job.json").write_text(json.dumps(job))
+        # The ranks inherit the mask, so a signal that comes while they start waits for their handlers.
+        previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        workers = []
+        try:
+            for rank in range(count):
+                command, environment = [sys.executable, "-m", module, name], _environment(rank, count)
+                workers.append(
+                    stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
+                )
+                stack.callback(workers[-1].kill)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+        _supervise(workers, signals)
+        return _result(folder, [worker.poll() for worker in workers])
+
+
+def _environment(rank: int, count: int) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {
+        "OMP_NUM_THREADS": str(max(cores // count, 1)),
+        "GLOO_SOCKET_IFNAME": loopback,
+        **os.environ,
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+
+
+def _supervise(workers: list[subprocess.Popen[bytes]], signals: SignalWatch) -> None:
+    """Returns when all have ended, or shortly after one has failed."""
+    forwarded, deadline = False, float("inf")
+    while None in (codes := [worker.poll() for worker in workers]) and time.monotonic() < deadline:
+        if signals.received and not forwarded:
+            forwarded = True
+            for worker in workers:
+                worker.send_signal(signals.received)
+        if any(codes):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        time.sleep(0.02)
+
+
+def _result(folder: Path, codes: list[int | None]) -> Any:
+    """Raises the first failure: the later ones only tell of a lost connection."""
+    reports = {int(path.stem): json.loads(path.read_text()) for path in folder.glob("[0-9]*.json")}
+    for rank, code in enumerate(codes):
+        if code and rank not in reports:
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
+            raise RunError(f"Rank {rank} {how}, so the others were ended. The last checkpoint is intact.")
+    if failures := [report for report in reports.values() if report["status"]]:
+        first = min(failures, key=lambda report: report["time"])
+        raise error_with_status(first["message"], first["status"])
+    return reports[0]["result"]
+
+
+def serve(folder: Path, work: Callable[[Any, str, SignalWatch], Any]) -> int:
+    """A rank's side of `launch`: calls `work(job, rendezvous, signals)`, and returns its exit status."""
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    report: dict[str, Any] = {"status": 0}
+    with SignalWatch() as signals:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        try:
+            job = json.loads((folder / "job.json").read_text())
+            report["result"] = work(job, f"file://{folder / 'rendezvous'}", signals)
+        except (Exception, KeyboardInterrupt) as error:
+            report["message"], report["status"] = explain(error)
+            report["time"] = time.time()
+        draft = folder / f"draft-{os.environ['RANK']}"
+        draft.write_text(json.dumps(report))
+        draft.rename(folder / f"{os.environ['RANK']}.json")
+    return report["status"]
+
+
+def _exit_with_launcher() -> None:
+    """The launcher holds the other end of standard input, and never writes to it."""
+    os.read(0, 1)
+    os._exit(1)

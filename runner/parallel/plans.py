@@ -1,0 +1,119 @@
+"""Applies the plain-data plans that models carry: their blocks, and how layers and samples may be split.
+
+`tensor_plan` maps name patterns of linear layers to `column` or `row`. `context_plan` maps name patterns of
+modules to what happens to their output: `split` along axis 1, `sum` over the ranks, or `join` along axis 1.
+"""
+
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from runner.base.errors import InputError
+from runner.base.options import OptionError
+from runner.parallel.world import World
+
+
+def _named(owner: nn.Module, pattern: str) -> list[nn.Module]:
+    depth = pattern.count(".")
+    named = owner.named_modules(remove_duplicate=False)
+    return [
+        module for name, module in named if name and name.count(".") == depth and fnmatchcase(name, pattern)
+    ]
+
+
+def _declared(model: nn.Module, attribute: str) -> Iterator[tuple[nn.Module, Any]]:
+    for owner in model.modules():
+        plan = getattr(owner, attribute, ())
+        for pattern in plan:
+            for module in _named(owner, pattern):
+                yield module, plan[pattern] if isinstance(plan, dict) else None
+
+
+def find_blocks(model: nn.Module, patterns: Iterable[str]) -> list[nn.Module]:
+    """The blocks that the model declares and those that the config adds, inner ones first."""
+    blocks = {module for module, _ in _declared(model, "repeated_blocks")}
+    for pattern in patterns:
+        if not (found := [module for owner in model.modules() for module in _named(owner, pattern)]):
+            names = ", ".join(name for name, _ in list(model.named_modules())[1:40])
+            raise InputError(
+                f"training.blocks: the pattern '{pattern}' matches no module. There are: {names}"
+            )
+        blocks.update(found)
+    return [module for module in reversed(list(model.modules())) if module in blocks]
+
+
+def recompute(blocks: list[nn.Module]) -> None:
+    """Activation checkpointing that leaves the parameters' names alone."""
+    if not blocks:
+        problem = "the model declares no repeated_blocks. Name them, as in training.blocks=['layers.*']."
+        raise OptionError("training.activation_checkpointing", "true", problem)
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def split_layers(model: nn.Module, world: World) -> None:
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    key, layers = "training.tensor_parallel", dict(_declared(model, "tensor_plan"))
+    if not layers:
+        problem = "the model has no tensor_plan. Models with forces cannot: their gradients would be wrong."
+        raise OptionError(key, world.tensor_size, problem)
+    for layer, style in layers.items():
+        width = layer.get_parameter("weight").shape[0 if style == "column" else 1]
+        if width % world.tensor_size:
+            raise OptionError(
+                key, world.tensor_size, f"must divide the width of each split layer; one is {width}."
+            )
+        parallel_style = ColwiseParallel() if style == "column" else RowwiseParallel()
+        parallelize_module(layer, world.mesh["tensor"], parallel_style, src_data_rank=None)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """Every rank goes on with the sum, so the gradient of each summand is the sum of theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _SumOverRanks.apply(gradient, ctx.group), None
+
+
+class _Context:
+    """Forward hooks that give each rank a run of the points."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._rank, self._size = group, dist.get_rank(group), dist.get_world_size(group)
+        self._before = self._after = 0
+
+    def split(self, module: nn.Module, inputs: object, points: Tensor) -> Tensor:
+        count = points.shape[1]
+        start, end = (count * rank // self._size for rank in (self._rank, self._rank + 1))
+        self._before, self._after = start, count - end
+        return points[:, start:end]
+
+    def sum(self, module: nn.Module, inputs: object, partial_sum: Tensor) -> Tensor:
+        return _SumOverRanks.apply(partial_sum, self._group)
+
+    def join(self, module: nn.Module, inputs: object, points: Tensor) -> Tensor:
+        padding = [0, 0] * (points.ndim - 2) + [self._before, self._after]
+        return _SumOverRanks.apply(nn.functional.pad(points, padding), self._group)
+
+
+def split_context(model: nn.Module, world: World) -> None:
+    if not (seams := dict(_declared(model, "context_plan"))):
+        problem = "the model has no context_plan. Transolver has one on meshes, not on grids."
+        raise OptionError("training.context_parallel", world.context_size, problem)
+    context = _Context(world.context_group)
+    for module, action in seams.items():
+        module.register_forward_hook(getattr(context, action))

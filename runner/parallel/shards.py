@@ -1,0 +1,61 @@
+"""Moves between a whole tensor and this rank's shard of it. A plain tensor is its own shard."""
+
+import heapq
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    # Importing DTensor, to ask for the class, would cost a run on one device half a second.
+    return hasattr(tensor, "placements")
+
+
+def local(tensor: Any) -> Tensor:
+    """The entries on this rank, sharing their memory."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """Collective, if the tensor is sharded."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+
+
+def shard_like(values: Tensor, like: Any) -> Tensor:
+    """The entries of whole `values` that this rank holds of `like`, on its device."""
+    values = values.to(like.device)
+    if not is_sharded(like):
+        return values
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None).to_local()
+
+
+def join_like(shard: Tensor, like: Any) -> Tensor:
+    """The inverse of `shard_like`. Collective."""
+    if not is_sharded(like):
+        return shard
+    mesh, placements = like.device_mesh, like.placements
+    return (
+        type(like).from_local(shard, mesh, placements, shape=like.shape, stride=like.stride()).full_tensor()
+    )
+
+
+def num_shards(tensor: Any) -> int:
+    """Into how many different pieces the tensor is cut; the other ranks hold copies."""
+    if not is_sharded(tensor):
+        return 1
+    cuts = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in cuts if not placement.is_replicate())
+
+
+def deal(tensors: Mapping[str, torch.Tensor], num_ranks: int) -> dict[str, int]:
+    """An owner for each tensor: largest first, each to the rank that has the least."""
+    loads, owners = [(0, rank) for rank in range(num_ranks)], {}
+    for name in sorted(tensors, key=lambda name: -tensors[name].numel()):
+        load, owners[name] = loads[0]
+        heapq.heapreplace(loads, (load + tensors[name].numel(), owners[name]))
+    return owners

@@ -1,0 +1,134 @@
+"""The ranks of one job, and the few collectives that the engine needs. Alone, each is the identity."""
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from runner.base.errors import RunError, error_with_status, explain
+
+T = TypeVar("T")
+
+
+class Channel:
+    """Exchanges plain data and CPU tensors between hosts, so the device never waits for it."""
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.rank = 0 if group is None else dist.get_rank(group)
+        self.size = 1 if group is None else dist.get_world_size(group)
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, operation, self._group)
+        return tensor.tolist()
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        if self.size == 1:
+            return value
+        buffer = io.BytesIO()
+        if self.rank == source:
+            torch.save(value, buffer)
+        length = torch.tensor([buffer.tell()])
+        dist.broadcast(length, source, self._group)
+        data = buffer.getbuffer() if self.rank == source else bytearray(int(length))
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), source, self._group)
+        return value if self.rank == source else torch.load(io.BytesIO(data), weights_only=True)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return [self.broadcast(value, source) for source in range(self.size)]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all. The block must hold no collective."""
+        own: Exception | None = None
+        try:
+            yield
+        except Exception as error:
+            own = error
+        (first,) = self.max([0 if own is None else self.size - self.rank])
+        if not first:
+            return
+        if self.size == 1:
+            assert own is not None
+            raise own
+        message, status = self.broadcast(explain(own) if own else ("", 0), self.size - int(first))
+        raise raised_by_all(error_with_status(message, int(status))) from own
+
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Calls `function` on rank 0 alone. All ranks get its result, or its error."""
+        result: Any = None
+        with self.failing_together():
+            if self.rank == 0:
+                result = function()
+        return self.broadcast(result)
+
+
+def raised_by_all(error: RunError) -> RunError:
+    error.on_all_ranks = True
+    return error
+
+
+@dataclass(frozen=True, kw_only=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    num_local_ranks: int = 1
+    tensor_size: int = 1
+    context_size: int = 1
+    mesh: Any = None
+    """Has a `shard` axis, and `replica` and `tensor` axes if they are in use. None without a launcher."""
+    device_group: Any = None
+    context_group: Any = None
+    host: Channel = field(default_factory=Channel)
+    background: Channel = field(default_factory=Channel)
+    """For the thread that writes checkpoints."""
+    patient: Channel = field(default_factory=Channel)
+    """Without a time limit, for waiting on the work of one rank."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def ranks_per_sample(self) -> int:
+        return self.tensor_size * self.context_size
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.ranks_per_sample
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.ranks_per_sample
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Adds a device tensor over all ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.device_group)
+        return tensor
+
+    def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
+        """Overwrites device tensors with those of `source`, in one message for each type."""
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if self.size > 1 else ():
+            members = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
+            flat = torch.cat([member.reshape(-1) for member in members])
+            dist.broadcast(flat.view(torch.uint8), source, self.device_group)
+            if self.rank != source:
+                for member, values in zip(members, flat.split([m.numel() for m in members]), strict=True):
+                    member.copy_(values.view(member.shape))

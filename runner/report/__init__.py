@@ -1,0 +1,1 @@
+"""What a run tells: console, log, metrics file, TensorBoard and plots."""

@@ -1,0 +1,40 @@
+"""Learning curves."""
+
+from collections.abc import Mapping, Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from runner.report.metrics import Row
+
+
+def learning_curves(runs: Mapping[str, Sequence[Row]], scores: Sequence[str]) -> Figure:
+    """The training loss beside the given validation scores, for one run or several."""
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    _draw(left, "Training loss", {name: _curve(rows, "train", "loss") for name, rows in runs.items()}, "-")
+    several = len(runs) > 1
+    curves = {
+        (f"{name} {score}" if len(scores) > 1 else name) if several else score: _curve(rows, "val", score)
+        for name, rows in runs.items()
+        for score in scores
+    }
+    _draw(right, f"Validation {', '.join(scores)}" if several else "Validation", curves, ".-")
+    return figure
+
+
+def _curve(rows: Sequence[Row], split: str, key: str) -> dict[int, float]:
+    return {row["step"]: row[key] for row in rows if row["split"] == split and row.get(key) is not None}
+
+
+def _draw(axes: Axes, title: str, curves: Mapping[str, Mapping[int, float]], style: str) -> None:
+    curves = {name: curve for name, curve in curves.items() if curve}
+    lines = [axes.plot(list(c), list(c.values()), style if len(c) > 1 else "o")[0] for c in curves.values()]
+    axes.set_title(title, parse_math=False)
+    axes.set_xlabel("step")
+    axes.grid(alpha=0.3, which="both")
+    if curves and all(value > 0 for curve in curves.values() for value in curve.values()):
+        axes.set_yscale("log")
+    if any(curves):
+        for text in axes.legend(lines, list(curves), fontsize="small").get_texts():
+            text.set_parse_math(False)

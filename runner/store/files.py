@@ -1,0 +1,83 @@
+"""Writes files so that a crash leaves the old content or the new, never a part."""
+
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from runner.base.errors import InputError
+
+FORMAT = 1
+"""Of everything that a run stores. A new value needs a migration, and a sample run among the tests."""
+
+_MAX_JSON_BYTES = 64 << 20
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """For a file with one writer at a time."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        write_durably(draft, content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+    return json.dumps(_finite(value), indent=indent, ensure_ascii=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    write_atomically(path, (to_json({"format": FORMAT, **value}, indent=2) + "\n").encode())
+
+
+class DamagedFile(InputError):
+    """A stored file that is missing, cut short or altered."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            value = json.loads(file.read(_MAX_JSON_BYTES))
+        version = int(value["format"])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamagedFile(f"{path} cannot be read ({error!r}).") from error
+    refuse_newer_format(path, version)
+    return value
+
+
+def refuse_newer_format(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, and this runner reads up to {FORMAT}. Upgrade it.")
+
+
+def safe_name(text: str) -> str:
+    """A user's name for something, as one harmless file name."""
+    return re.sub(r"[^\w+-]", "_", text)[:120]
