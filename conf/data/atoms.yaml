@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.domains.atomistic.Atoms@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.domains.atomistic.DenoiseLoss@_here_

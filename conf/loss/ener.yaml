@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.domains.atomistic.EnerLoss@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.domains.atomistic.TensorLoss@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.domains.atomistic.Dpa1@_here_

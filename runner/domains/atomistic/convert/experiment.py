@@ -1,0 +1,148 @@
+"""The whole input: model and loss, with the data, the schedule, the optimizer and the run's length."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from runner.base.errors import InputError
+from runner.domains.atomistic.convert.document import Section, read_document
+from runner.domains.atomistic.convert.parts import convert_loss, convert_model
+
+WARMUP = ("warmup_steps", "warmup_ratio", "warmup_start_factor")
+SCHEDULES = {
+    "exp": ("exp", ("decay_steps", "decay_rate", "smooth")),
+    "cosine": ("cosine", ()),
+    "wsd": ("wsd", ("decay_phase_ratio", "decay_type")),
+}
+ADAM = ("adam_beta1", "adam_beta2", "weight_decay")
+MUON = (*ADAM, "momentum", "lr_adjust", "lr_adjust_coeff")
+OPTIMIZERS = {
+    "Adam": ("adam", ADAM),
+    "AdamW": ("adamw", ADAM),
+    "AdaMuon": ("ada_muon", MUON),
+    "HybridMuon": ("hybrid_muon", (*MUON, "muon_mode", "enable_gram", "magma_muon")),
+    "LKF": (
+        "lkf",
+        ("kf_blocksize", "kf_start_pref_e", "kf_limit_pref_e", "kf_start_pref_f", "kf_limit_pref_f"),
+    ),
+}
+TRAINING = {
+    "numb_steps": "steps",
+    "numb_epoch": "epochs",
+    "gradient_max_norm": "max_grad_norm",
+    "zero_stage": "zero_stage",
+}
+
+
+def convert_deepmd(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """A Hydra experiment for a DeePMD input, and a line for each option that it does not carry over.
+
+    Relative paths are taken from the input's folder.
+    """
+    document = read_document(path)
+    try:
+        root = Section(document)
+        return _convert(root, path.absolute().parent), root.notes
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _convert(root: Section, folder: Path) -> dict[str, Any]:
+    groups: dict[str, str] = {"data": "atoms"}
+    config: dict[str, Any] = {}
+    training = root.section("training")
+    groups["model"], config["model"], config["training"] = convert_model(root.section("model"))
+    if table := config["model"].get("short_range", {}).get("table"):
+        config["model"]["short_range"]["table"] = _locate(table, folder)
+    groups["loss"], config["loss"] = convert_loss(root.section("loss"))
+    groups["optimizer"], config["optimizer"] = _convert_optimizer(root.section("optimizer"), training)
+    groups["schedule"], config["schedule"] = _convert_schedule(root.section("learning_rate"), training)
+
+    train, val = training.section("training_data"), training.section("validation_data")
+    config["data"] = {"train": _systems(train, folder)} | train.take_all(["auto_prob", "sys_probs"])
+    if "sys_probs" in config["data"]:
+        config["data"].pop("auto_prob", None)
+    if "systems" in val.values:
+        config["data"]["val"] = _systems(val, folder)
+    config["training"] |= _convert_batch(train) | _convert_length(training)
+    config |= _convert_reporting(training) | training.take_all(["seed"])
+    for section in (train, val, training, root):
+        section.close()
+    defaults = [{f"override /{group}": name} for group, name in groups.items()]
+    return {"defaults": defaults} | {key: value for key, value in config.items() if value != {}}
+
+
+def _locate(location: str, folder: Path) -> str:
+    return str(folder / Path(location).expanduser())
+
+
+def _systems(data: Section, folder: Path) -> list[str]:
+    systems = data.take("systems")
+    systems = [systems] if isinstance(systems, str) else systems
+    if not (systems and isinstance(systems, list) and all(isinstance(system, str) for system in systems)):
+        raise InputError(f"{data.key('systems')} must be a path or a list of paths.")
+    return [_locate(system, folder) for system in systems]
+
+
+def _convert_optimizer(optimizer: Section, training: Section) -> tuple[str, dict[str, Any]]:
+    """Older inputs keep these options under `training`."""
+    is_old = "opt_type" in training.values and "type" not in optimizer.values
+    group, keys = (training if is_old else optimizer).choose(
+        "opt_type" if is_old else "type", "Adam", OPTIMIZERS
+    )
+    options = training.take_all(keys) | optimizer.take_all(keys)
+    optimizer.close()
+    return group, options
+
+
+def _convert_schedule(rate: Section, training: Section) -> tuple[str, dict[str, Any]]:
+    group, keys = rate.choose("type", "exp", SCHEDULES)
+    options = training.take_all(WARMUP) | rate.take_all(
+        ["start_lr", "stop_lr", "stop_lr_ratio", *WARMUP, *keys]
+    )
+    rate.close()
+    defaults = {"start_lr": 1e-3} | ({} if "stop_lr_ratio" in options else {"stop_lr": 1e-8})
+    return group, defaults | options
+
+
+def _convert_length(training: Section) -> dict[str, Any]:
+    if not {"numb_steps", "numb_epoch"} & training.values.keys():
+        raise InputError("training.numb_steps is missing.")
+    return {
+        TRAINING[key]: value
+        for key, value in training.take_all(TRAINING).items()
+        if value or key == "numb_steps"
+    }
+
+
+def _convert_batch(data: Section) -> dict[str, Any]:
+    size = data.take("batch_size", "auto")
+    if isinstance(size, list) and size and all(isinstance(entry, int) for entry in size):
+        if len(set(size)) > 1:
+            data.note("batch_size", f"all systems share one batch size, here {max(size)}.")
+        size = max(size)
+    if isinstance(size, int):
+        return {"batch_size": size}
+    rule = re.fullmatch(r"(auto|max|filter|mixed|mix):(\d+)", "auto:32" if size == "auto" else str(size))
+    if rule is None:
+        raise InputError(f"{data.key('batch_size')}={size} is not a batch size.")
+    if rule[1] == "mixed":
+        return {"batch_size": int(rule[2])}
+    if rule[1] != "mix":
+        kept = "; larger frames are kept" if rule[1] == "filter" else ""
+        data.note(
+            "batch_size", f"a batch takes frames of any system up to {rule[2]} atoms, and at least one{kept}."
+        )
+    return {"batch_tokens": int(rule[2])}
+
+
+def _convert_reporting(training: Section) -> dict[str, Any]:
+    every_steps = training.take("disp_freq", 1000)
+    return {
+        "logging": {"every_steps": every_steps} | training.take_all(["tensorboard"]),
+        "validation": {"every_steps": every_steps},
+        "checkpoint": {
+            "every_steps": training.take("save_freq", 1000),
+            "keep": training.take("max_ckpt_keep", 5),
+        },
+    }

@@ -1,0 +1,1 @@
+"""Frames of atoms, from files or generated."""

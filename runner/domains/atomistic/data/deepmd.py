@@ -1,0 +1,215 @@
+"""DeePMD-kit's systems, as folders of .npy files or as their mirror in HDF5. No file is held open."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from runner.base.errors import InputError, suggest
+from runner.domains.atomistic.data.frames import FrameSet, StoredFrame, standard_name
+
+
+class SystemStore(ABC):
+    """The entries of one system, by their names relative to it."""
+
+    path: str
+    entries: list[str]
+
+    @abstractmethod
+    def words(self, entry: str) -> list[str]: ...
+
+    @abstractmethod
+    def array(self, entry: str) -> AbstractContextManager[Any]:
+        """An array that is read only where it is indexed."""
+
+
+class FolderStore(SystemStore):
+    def __init__(self, folder: Path) -> None:
+        self.path = str(folder)
+        found = [*folder.iterdir(), *folder.glob("set.*/*.npy")]
+        self.entries = sorted(p.relative_to(folder).as_posix() for p in found if not p.name.startswith("."))
+
+    def words(self, entry: str) -> list[str]:
+        try:
+            return Path(self.path, entry).read_text(encoding="utf-8-sig").split()
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"{self.path}/{entry}: cannot be read as UTF-8 text ({error}).") from None
+
+    @contextmanager
+    def array(self, entry: str) -> Iterator[Any]:
+        try:
+            array = np.lib.format.open_memmap(Path(self.path, entry), mode="r")
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.path}/{entry}: not a whole .npy file of numbers ({error}).") from None
+        yield array
+
+
+class Hdf5Store(SystemStore):
+    def __init__(self, file: Path, group: h5py.Group) -> None:
+        self.file, self.group = file, group.name
+        self.path = f"{file}#{group.name.rstrip('/')}"
+        sets = [name for name in group if name.startswith("set.")]
+        self.entries = sorted([*group, *(f"{name}/{entry}" for name in sets for entry in group[name])])
+
+    def words(self, entry: str) -> list[str]:
+        with self.array(entry) as array:
+            return [w.decode() if isinstance(w, bytes) else str(w) for w in np.ravel(array[()]).tolist()]
+
+    @contextmanager
+    def array(self, entry: str) -> Iterator[Any]:
+        with _open_hdf5(self.file) as file:
+            yield file[self.group][entry]
+
+
+@contextmanager
+def _open_hdf5(path: Path) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"{path}: not a whole HDF5 file ({error}).") from None
+
+
+def folder_stores(root: Path) -> list[SystemStore]:
+    """Every system in or below `root`, in the order of their paths."""
+    stores: list[SystemStore] = []
+    for folder, children, files in os.walk(root, followlinks=True):
+        if "type.raw" in files:
+            stores.append(FolderStore(Path(folder)))
+        elif any(child.startswith("set.") for child in children):
+            raise InputError(f"{folder}: has set.* folders but no type.raw.")
+        children[:] = sorted(child for child in children if not child.startswith(("set.", ".")))
+    return stores
+
+
+def hdf5_stores(path: Path, group: str) -> list[SystemStore]:
+    """Every system in or below one group of the file."""
+    with _open_hdf5(path) as file:
+        if group not in file or not isinstance(top := file[group], h5py.Group):
+            raise InputError(f"{path}: has no group '{group}'. {suggest(group, file)}")
+        names = ["."]
+        top.visit(names.append)
+        groups = [top[name] for name in sorted(names) if not name.endswith(".npy")]
+        return [Hdf5Store(path, g) for g in groups if isinstance(g, h5py.Group) and "type.raw" in g]
+
+
+def read_sets(store: SystemStore, stored_as: dict[str, str]) -> list["DeepmdSet"]:
+    """The sets of one system, in the order of their names."""
+    types = _integers(store.words("type.raw"), f"{store.path}/type.raw", smallest=0)
+    names = store.words("type_map.raw") if "type_map.raw" in store.entries else None
+    if names is not None and not 0 < len(set(names)) == len(names):
+        raise InputError(f"{store.path}/type_map.raw: expected distinct names, found {names}.")
+    folders = [entry for entry in store.entries if entry.startswith("set.") and "/" not in entry]
+    if not folders:
+        raise InputError(f"{store.path}: has no set.* folder, so no frames.")
+    sets = [DeepmdSet(store, folder, types, names, stored_as) for folder in folders]
+    if len({frames.is_mixed for frames in sets}) > 1:
+        raise InputError(f"{store.path}: real_atom_types.npy must be in all sets or in none.")
+    return sets
+
+
+def _integers(values: Any, where: str, smallest: int) -> np.ndarray:
+    try:
+        numbers = np.array(values, dtype=np.float64)
+    except ValueError as error:
+        raise InputError(f"{where}: expected integers separated by white space ({error}).") from None
+    if (
+        not numbers.size
+        or not ((numbers == numbers.round()) & (smallest <= numbers) & (numbers < 2**31)).all()
+    ):
+        raise InputError(f"{where}: expected integers from {smallest} upwards.")
+    return numbers.astype(np.int64)
+
+
+class DeepmdSet(FrameSet):
+    """One `set.*`: frames of equally many atoms."""
+
+    def __init__(
+        self,
+        store: SystemStore,
+        folder: str,
+        types: np.ndarray,
+        names: list[str] | None,
+        stored_as: dict[str, str],
+    ) -> None:
+        self.store, self.types, self.names = store, types, names
+        self.path = f"{store.path}/{folder}"
+        self.periodic = ("nopbc" not in store.entries,) * 3
+        # In reverse order, so that atom_x wins over atomic_x.
+        self.entries = {
+            name: entry
+            for entry in reversed(store.entries)
+            if entry.startswith(f"{folder}/") and (name := standard_name(Path(entry).stem, stored_as))
+        }
+        self.first_with = dict.fromkeys(self.entries, 0)
+        self._on_disk: dict[str, tuple[int, np.dtype, int]] = {}
+        self.is_mixed = "real_atom_types" in self.entries
+        self.num_frames = self._count_frames()
+        every_type = self._whole("real_atom_types", len(types), smallest=-1) if self.is_mixed else types[None]
+        self.num_types = int(every_type.max()) + 1
+        self.sizes = np.broadcast_to((every_type >= 0).sum(1), self.num_frames)
+
+    def _count_frames(self) -> int:
+        if "coord" not in self.entries:
+            raise InputError(f"{self.path}: has no coord.npy, so no frames.")
+        if self.periodic[0] and "box" not in self.entries:
+            raise InputError(f"{self.path}: has no box.npy. Add it, or an empty file nopbc beside type.raw.")
+        with self.store.array(self.entries["coord"]) as coord:
+            num_frames = coord.shape[0] if coord.ndim > 1 else 1
+            if not coord.size or coord.size != num_frames * 3 * len(self.types):
+                raise InputError(
+                    f"{self.locate('coord')}, frame 0: the shape is {coord.shape}, but the {len(self.types)} "
+                    f"atoms of type.raw need (frames, {3 * len(self.types)})."
+                )
+        return num_frames
+
+    def _rows(self, name: str, rows: int | slice) -> np.ndarray:
+        with self.store.array(self.entries[name]) as array:
+            if array.dtype.kind not in "fiub":
+                raise InputError(f"{self.locate(name)}: holds {array.dtype}, not real numbers.")
+            if not array.size or array.size % self.num_frames:
+                raise InputError(
+                    f"{self.locate(name)}, frames 0 to {self.num_frames - 1}: the shape {array.shape} does "
+                    f"not divide into the {self.num_frames} frames of coord.npy."
+                )
+            if isinstance(array, np.memmap) and array.flags.c_contiguous:
+                self._on_disk[name] = array.offset, array.dtype, array.size // self.num_frames
+            if array.shape[:1] != (self.num_frames,):
+                array = np.reshape(array, (self.num_frames, -1))
+            return np.array(array[rows])
+
+    def _row(self, name: str, index: int) -> np.ndarray:
+        """Skips a .npy file's header after the first time: parsing it takes longer than reading a frame."""
+        if name not in self._on_disk:
+            return self._rows(name, index)
+        start, dtype, width = self._on_disk[name]
+        return np.fromfile(self.locate(name), dtype, width, offset=start + index * width * dtype.itemsize)
+
+    def _whole(self, name: str, width: int, smallest: int) -> np.ndarray:
+        values = self._rows(name, slice(None)).reshape(self.num_frames, -1)
+        if values.shape[1] != width:
+            raise InputError(f"{self.locate(name)}, frame 0: has {values.shape[1]} numbers, not {width}.")
+        return _integers(values, self.locate(name), smallest)
+
+    def load(self, index: int, names: Collection[str]) -> StoredFrame:
+        wanted = {"coord", *names, *(["box"] if self.periodic[0] else [])}
+        arrays = {name: self._row(name, index) for name in sorted(wanted & self.entries.keys())}
+        types = self._row("real_atom_types", index).ravel().astype(np.int64) if self.is_mixed else self.types
+        return StoredFrame(types, self.periodic, arrays)
+
+    def locate(self, name: str) -> str:
+        if name == "type" and self.is_mixed:
+            name = "real_atom_types"
+        if name in ("type", "type_map"):
+            return f"{self.store.path}/{name}.raw"
+        return f"{self.store.path}/{self.entries[name]}" if name in self.entries else self.path
+
+    def copies(self) -> np.ndarray:
+        if "numb_copy" not in self.entries:
+            return super().copies()
+        return self._whole("numb_copy", 1, smallest=0).ravel()

@@ -1,0 +1,197 @@
+"""Frames as files store them, and as models take them: checked, typed by the model's map, without padding."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from runner.base.errors import InputError
+
+Periodic = tuple[bool, ...]
+
+SMALLEST_CELL_HEIGHT = 0.01  # Å
+SMALLEST_ATOM_VOLUME = 0.01  # Å³
+
+
+class Field(NamedTuple):
+    """An array that a model or loss reads: `width` numbers for each atom or for the frame."""
+
+    name: str
+    per_atom: bool
+    width: int
+    required: bool = False
+    default: float | tuple[float, ...] | None = None
+
+
+HESSIAN = Field("hessian", False, 0)
+"""Its width, (3N)², differs from frame to frame."""
+
+
+class StoredFrame(NamedTuple):
+    types: np.ndarray
+    """(atoms,) indices into the set's names; −1 is padding."""
+    periodic: Periodic
+    arrays: dict[str, np.ndarray]
+    """`coord`, `box` if periodic, and others, in any shape."""
+
+
+class FrameSet(ABC):
+    """Frames that are stored together."""
+
+    path: str
+    names: list[str] | None
+    """The name of each type; None if the files give only numbers."""
+    num_types: int
+    sizes: np.ndarray
+    """(frames,) real atoms."""
+    first_with: dict[str, int]
+    """For each array, the first frame that has it."""
+
+    @abstractmethod
+    def load(self, index: int, names: Collection[str]) -> StoredFrame:
+        """One frame, with those of the arrays `names` that it has."""
+
+    def locate(self, name: str) -> str:
+        """The file that holds an array."""
+        return self.path
+
+    def copies(self) -> np.ndarray:
+        """(frames,) how often each counts in training."""
+        return np.ones(len(self.sizes))
+
+
+class Sample(NamedTuple):
+    """Points to a frame, so that only the arrays that the task needs are ever read."""
+
+    frames: FrameSet
+    number: int
+
+    def where(self, array: str) -> str:
+        return f"{self.frames.locate(array)}, frame {self.number}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    origin: str
+    """File and frame number, for messages."""
+    types: np.ndarray
+    """(atoms,) indices into the model's type map."""
+    coord: np.ndarray
+    """(atoms, 3) in Å."""
+    box: np.ndarray
+    """(3, 3) cell vectors as rows, in Å; ignored along axes that are not periodic."""
+    periodic: Periodic
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    """float64, (atoms, width) or (1, width). A label that the frame lacks is absent."""
+    key: Hashable | None = None
+    """Identifies the geometry in the neighbour cache."""
+
+
+class FrameReader:
+    """Turns samples into checked frames. `has_output` tells which types of `type_map` carry atomic labels."""
+
+    def __init__(self, type_map: Sequence[str], fields: Collection[Field], has_output: np.ndarray) -> None:
+        self.type_map = list(type_map)
+        self.fields = {field.name: field for field in fields}
+        self.has_output = has_output
+
+    def read(self, sample: Sample) -> Frame:
+        stored = sample.frames.load(sample.number, self.fields)
+        real = stored.types >= 0
+        types = self._remap(sample, stored.types[real])
+        if not self.has_output[types].any():
+            raise InputError(f"{sample.where('type')}: no real atom outside model.atom_exclude_types.")
+        box = np.zeros((3, 3))
+        if any(stored.periodic):
+            box = self._array(sample, stored, Field("box", False, 9, required=True), types).reshape(3, 3)
+            _check_cell(sample, box[list(stored.periodic)], len(types))
+        arrays = {
+            name: self._array(sample, stored, field, types)
+            for name, field in self.fields.items()
+            if name in stored.arrays or field.required or field.default is not None
+        }
+        return Frame(
+            origin=sample.where("coord"),
+            types=types,
+            coord=self._array(sample, stored, Field("coord", True, 3, required=True), types),
+            box=box,
+            periodic=stored.periodic,
+            arrays=arrays,
+            key=sample,
+        )
+
+    def _remap(self, sample: Sample, types: np.ndarray) -> np.ndarray:
+        names = sample.frames.names
+        limit = len(self.type_map if names is None else names)
+        if len(types) and types.max() >= limit:
+            known = f"model.type_map={self.type_map}" if names is None else f"its type map {names}"
+            raise InputError(f"{sample.where('type')}: type {types.max()} has no name in {known}.")
+        if names is None:
+            return types.astype(np.int64)
+        indices = np.array([self.type_map.index(name) if name in self.type_map else -1 for name in names])
+        unknown = types[indices[types] < 0]
+        if len(unknown):
+            raise InputError(
+                f"{sample.where('type_map')}: the type '{names[unknown[0]]}' is not in "
+                f"model.type_map={self.type_map}. Add it there, or leave these frames out."
+            )
+        return indices[types]
+
+    def _array(self, sample: Sample, stored: StoredFrame, field: Field, types: np.ndarray) -> np.ndarray:
+        if field.name not in stored.arrays:
+            if field.default is None:
+                raise InputError(f"{sample.where(field.name)}: '{field.name}' is missing, and is needed.")
+            return np.full((len(types) if field.per_atom else 1, field.width), field.default)
+        try:
+            values = np.array(stored.arrays[field.name], dtype=np.float64).ravel()
+        except ValueError:
+            raise InputError(f"{sample.where(field.name)}: '{field.name}' is not made of numbers.") from None
+        values = self._shape(sample, field, values, stored.types >= 0, self.has_output[types])
+        if not np.isfinite(values).all():
+            raise InputError(
+                f"{sample.where(field.name)}: '{field.name}' holds NaN or infinity. Mend or drop the frame."
+            )
+        return values
+
+    @staticmethod
+    def _shape(
+        sample: Sample, field: Field, values: np.ndarray, real: np.ndarray, has_output: np.ndarray
+    ) -> np.ndarray:
+        width = (3 * len(real)) ** 2 if field == HESSIAN else field.width
+        rows = len(real) if field.per_atom else 1
+        if values.size == rows * width:
+            if field == HESSIAN:
+                keep = real.repeat(3)
+                return values.reshape(len(keep), -1)[keep][:, keep].reshape(1, -1)
+            return values.reshape(rows, width)[real if field.per_atom else slice(None)]
+        is_atomic_label = field.name.startswith("atom_")
+        if is_atomic_label and values.size == has_output.sum() * width:
+            # DeePMD's older form has rows for the labelled types only.
+            every_atom = np.zeros((len(has_output), width))
+            every_atom[has_output] = values.reshape(-1, width)
+            return every_atom
+        hint = " If only some types are labelled, list the others in model.atom_exclude_types."
+        raise InputError(
+            f"{sample.where(field.name)}: '{field.name}' has {values.size} numbers, but a frame of "
+            f"{len(real)} atoms needs {rows * width}.{hint if is_atomic_label else ''}"
+        )
+
+
+def _check_cell(sample: Sample, vectors: np.ndarray, num_atoms: int) -> None:
+    extents = np.linalg.svd(vectors, compute_uv=False)
+    if extents.min() < SMALLEST_CELL_HEIGHT or extents.prod() < SMALLEST_ATOM_VOLUME * num_atoms:
+        raise InputError(
+            f"{sample.where('box')}: the cell {vectors.tolist()} is singular or has no room for its atoms. "
+            'Give it in Å, or mark the system as not periodic (a file named nopbc; pbc="F F F" in XYZ).'
+        )
+
+
+def standard_name(stored: str, stored_as: dict[str, str]) -> str | None:
+    """The name that an array goes by here; None if `stored_as` has given that name to another array."""
+    for name, spelling in stored_as.items():
+        if spelling == stored:
+            return name
+    name = "atom_" + stored.removeprefix("atomic_") if stored.startswith("atomic_") else stored
+    return None if name in stored_as else name

@@ -1,0 +1,52 @@
+"""What the Kalman filter observes of a potential: energies, and forces on small groups of atoms."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from runner.base.errors import InputError
+from runner.base.keys import derive_key
+from runner.contracts import Forward, Measurement
+from runner.domains.atomistic.batch import Batch, Comparison
+from runner.domains.atomistic.losses.terms import Term
+
+GROUP_KINDS = {"f": "f", "fr": "f", "fm": "f", "coord": "denoise"}
+"""The kind of measurement for each term that is observed on groups of atoms."""
+
+
+def atomistic_measurements(
+    terms: Sequence[Term], key: int, num_groups: int, group_size: int
+) -> list[Measurement]:
+    """The energy first, then each group of atoms."""
+    for term in terms:
+        if term.name != "e" and term.name not in GROUP_KINDS:
+            raise InputError(
+                f"optimizer=lkf measures only energies and forces, not the loss term '{term.name}'. "
+                "Set its prefactors to 0, or use another optimizer."
+            )
+    generator = np.random.default_rng(derive_key(key, "measurements"))
+    measurements = [Measurement("e", partial(_energies, term)) for term in terms if term.name == "e"]
+    for fractions in generator.random((num_groups, group_size)):
+        measurements += [
+            Measurement(GROUP_KINDS[term.name], partial(_group, term, fractions))
+            for term in terms
+            if term.name in GROUP_KINDS
+        ]
+    return measurements
+
+
+def _energies(term: Term, model: Forward, batch: Batch) -> list[Tensor]:
+    comparison = Comparison(model(batch.graph, (), tabulate=True), batch)
+    return [rows.flatten() for rows in comparison.by_frame(term, -comparison.error(term))]
+
+
+def _group(term: Term, fractions: np.ndarray, model: Forward, batch: Batch) -> list[Tensor]:
+    """The atoms that lie at `fractions` of each frame's labelled ones."""
+    comparison = Comparison(model(batch.graph, ("force",), tabulate=True), batch)
+    residuals = -comparison.error(term) / batch.graph.num_atoms[batch.graph.atom_frame]
+    return [
+        (rows[(fractions * len(rows)).astype(int).tolist()] if len(rows) else rows).flatten()
+        for rows in comparison.by_frame(term, residuals)
+    ]

@@ -1,0 +1,61 @@
+"""The learning curve in the format of DeePMD's lcurve.out."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from runner.domains.atomistic.losses.terms import Term
+
+Record = Mapping[str, Any]
+
+REMARK = "# _trn is the mean since the previous row, _val covers all validation frames; nan means no labels."
+
+
+def monitor_name(term: Term, kind: str) -> str:
+    """The term of weight zero that follows a score through training."""
+    return f"{'mse' if kind == 'rmse' else 'mae'}_{term.metric}"
+
+
+def format_lcurve(records: Sequence[Record], terms: Sequence[Term], kind: str, sources: Sequence[str]) -> str:
+    """A row for each validation or, without validation `sources`, for each training record."""
+    validated = {record["step"]: record for record in records if record["split"] == "val"}
+    trained = {record["step"]: record for record in records if record["split"] == "train"}
+    prefixes = dict((f"_{name}", f"{name}/") if len(sources) > 1 else ("", "") for name in sources)
+    metrics = {f"{kind}_{term.metric}": monitor_name(term, kind) for term in terms} | {"rmse": ""}
+    metrics = dict(sorted(metrics.items()))
+    columns = [f"{m}_{split}" for m in metrics for split in (*(f"val{suffix}" for suffix in prefixes), "trn")]
+    lines = ["#  step " + " ".join(f"{column:>12}" for column in columns) + "       lr", REMARK]
+
+    interval: list[Record] = []
+    for step in sorted(trained.keys() | validated.keys()):
+        interval += [trained[step]] if step in trained else []
+        if sources and step not in validated:
+            continue
+        latest = interval[-1] if interval else {}
+        values = []
+        for metric, monitor in metrics.items():
+            for prefix in prefixes.values():
+                scores = {key.removeprefix(prefix): value for key, value in validated[step].items()}
+                values.append(_number(scores, metric) if monitor else _total(scores, terms, latest) ** 0.5)
+            mean = _mean(interval, f"loss/{monitor}" if monitor else "loss")
+            values.append(mean if metric.startswith("mae") else mean**0.5)
+        lines.append(
+            f"{step:7d} " + " ".join(f"{v:12.2e}" for v in values) + f" {_number(latest, 'lr'):8.1e}"
+        )
+        interval = []
+    return "\n".join(lines) + "\n"
+
+
+def _number(record: Record, key: str) -> float:
+    return math.nan if record.get(key) is None else float(record[key])
+
+
+def _mean(records: Sequence[Record], key: str) -> float:
+    values = [_number(record, key) for record in records if record.get(key) is not None]
+    return sum(values) / len(values) if values else math.nan
+
+
+def _total(scores: Record, terms: Sequence[Term], latest: Record) -> float:
+    """The validation loss under the prefactors of the latest update."""
+    lr_ratio = _number(latest, "lr_ratio")
+    return sum(term.weight(lr_ratio) * scores.get(f"loss/{term.name}", 0.0) for term in terms)

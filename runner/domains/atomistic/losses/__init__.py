@@ -1,0 +1,1 @@
+"""Losses, each a list of terms."""

@@ -1,0 +1,1 @@
+"""The networks: descriptors, heads, and the model that joins and differentiates them."""

@@ -1,0 +1,63 @@
+"""Forces, virials and Hessians from the energy's gradient with respect to the pair vectors."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from runner.domains.atomistic.graph import Graph
+
+HESSIAN_COLUMNS_AT_ONCE = 64
+
+
+def node_forces(gradient: Tensor, graph: Graph) -> Tensor:
+    """(..., nodes, 3) from the (..., 3, pairs) gradient."""
+    zeros = gradient.new_zeros(*gradient.shape[:-1], len(graph.node_type))
+    as_centre = zeros.scatter_add(-1, graph.centre.expand_as(gradient), gradient)
+    return (as_centre - zeros.scatter_add(-1, graph.neighbour.expand_as(gradient), gradient)).mT
+
+
+def atom_forces(on_nodes: Tensor, graph: Graph) -> Tensor:
+    """(..., atoms, 3) in eV/Å. A companion moves with its atom."""
+    forces = on_nodes.index_select(-2, graph.atom_node)
+    if "companion_node" in graph.inputs:
+        forces = forces + on_nodes.index_select(-2, graph.inputs["companion_node"])
+    return forces
+
+
+def magnetic_forces(on_nodes: Tensor, graph: Graph) -> Tensor:
+    """(atoms, 3) −∂E/∂spin, in eV/μB."""
+    return on_nodes.index_select(0, graph.inputs["companion_node"]) * graph.inputs["spin_scale"]
+
+
+def virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: Graph) -> Tensor:
+    """(frames, 9) −∂E/∂strain, in eV."""
+    by_pair = (gradient[:, None] * vectors.detach()).flatten(0, 1)
+    by_node = by_pair.new_zeros(9, len(on_nodes)).scatter_add(1, graph.centre.expand_as(by_pair), by_pair)
+    total = by_pair.new_zeros(len(graph.sizes), 9).index_add(0, graph.node_frame, by_node.T)
+    if "companion_node" in graph.inputs:
+        # Strain leaves the spins alone, but the pair vectors include the companions' offsets.
+        on_companions = on_nodes.index_select(0, graph.inputs["companion_node"])
+        offsets = graph.inputs["companion_offset"].to(total.dtype)
+        total = total.index_add(
+            0, graph.atom_frame, (on_companions[:, :, None] * offsets[:, None]).flatten(1)
+        )
+    return -total
+
+
+def hessians(forces: Tensor, vectors: Tensor, graph: Graph, create_graph: bool) -> Tensor:
+    """(frames, (3 × largest frame)²) in eV/Å², padded with zeros. One pass gives a row of every frame."""
+    size = 3 * max(graph.sizes)
+    by_frame = _pad_frames(forces, graph).sum(0)
+    rows = []
+    for picks in torch.eye(size, dtype=forces.dtype, device=forces.device).split(HESSIAN_COLUMNS_AT_ONCE):
+        (gradient,) = torch.autograd.grad(
+            by_frame, vectors, picks, retain_graph=True, create_graph=create_graph, is_grads_batched=True
+        )
+        rows.append(_pad_frames(atom_forces(node_forces(gradient, graph), graph), graph))
+    return torch.cat(rows, 1).flatten(1)
+
+
+def _pad_frames(vectors: Tensor, graph: Graph) -> Tensor:
+    """(frames, ..., 3 × largest frame) from (..., atoms, 3)."""
+    parts = [part.flatten(-2) for part in vectors.split(graph.sizes, dim=-2)]
+    return torch.stack([functional.pad(part, (0, 3 * max(graph.sizes) - part.shape[-1])) for part in parts])

@@ -1,0 +1,89 @@
+"""The environment matrix: a normalised row (1/ρ, d/ρ²)·w for each pair. Pairs lie along the last axis."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from runner.domains.atomistic.graph import Graph
+from runner.domains.atomistic.layout import Layout
+
+PullBack = Callable[[Tensor], Tensor]
+"""Carries a gradient back through a function: its transposed Jacobian."""
+
+
+def switch(distances: Any, start: float, end: float) -> Any:
+    """Falls from 1 at `start` to 0 at `end`, with two continuous derivatives. For arrays and tensors."""
+    u = ((distances - start) / (end - start)).clip(0, 1)
+    return 1 + u * u * u * (u * (15 - 6 * u) - 10)
+
+
+def lengths(vectors: Tensor) -> Tensor:
+    """(pairs,) from (3, pairs), with finite derivatives where a companion sits on its atom."""
+    return vectors.square().sum(0).clamp_min(1e-12).sqrt()
+
+
+def to_slots(values: Tensor, graph: Graph) -> Tensor:
+    """(centres, slots, width) from (width, pairs), with zeros as padding."""
+    rows = functional.pad(values.T, (0, 0, 0, 1))
+    return rows.index_select(0, graph.slots.flatten()).unflatten(0, graph.slots.shape)
+
+
+class Rows(NamedTuple):
+    values: Tensor
+    """(4, pairs)"""
+    switch: Tensor
+    distances: Tensor
+
+
+class Environment(nn.Module):
+    mean: Tensor
+    """(node types,) of the first column, by the centre's type."""
+    std: Tensor
+    """(node types, 2) of the first column and of the other three."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self.start, self.end, self.protection = layout.options.rcut_smth, layout.rcut, layout.protection
+        self.register_buffer("mean", torch.zeros(layout.num_node_types))
+        self.register_buffer("std", torch.ones(layout.num_node_types, 2))
+
+    def _statistics(self, graph: Graph) -> Tensor:
+        """(3, pairs): the mean and the two inverse deviations."""
+        by_node = torch.cat([self.mean[:, None], 1 / self.std], 1).index_select(0, graph.node_type)
+        return by_node.T.gather(1, graph.centre.expand(3, -1))
+
+    def forward(self, graph: Graph, vectors: Tensor) -> Rows:
+        mean, radial_scale, angular_scale = self._statistics(graph)
+        distances = lengths(vectors)
+        weights = switch(distances, self.start, self.end)
+        inverse = 1 / (distances + self.protection)
+        radial = (weights * inverse - mean) * radial_scale
+        angular = vectors * (weights * inverse.square() * angular_scale)
+        return Rows(torch.cat([radial[None], angular]), weights, distances)
+
+    def linearise(self, graph: Graph, vectors: Tensor) -> tuple[Tensor, PullBack]:
+        """The rows as constants, and the map from a (4, pairs) gradient to that of `vectors`."""
+        vectors = vectors.detach()
+        rows, weights, distances = self(graph, vectors)
+        _, radial_scale, angular_scale = self._statistics(graph)
+        u = ((distances - self.start) / (self.end - self.start)).clamp(0, 1)
+        slopes = (u * (1 - u)).square() * (-30 / (self.end - self.start))
+        inverse = 1 / (distances + self.protection)
+        angular_scale = angular_scale * inverse.square()
+        radial_slope = (slopes - weights * inverse) * inverse * radial_scale
+        angular_slope = vectors * ((slopes - 2 * weights * inverse) * angular_scale)
+        along_distance = torch.cat([radial_slope[None], angular_slope])
+        directions, across = vectors / distances, weights * angular_scale
+
+        def pull_back(gradient: Tensor) -> Tensor:
+            return (gradient * along_distance).sum(0) * directions + gradient[1:] * across
+
+        return rows, pull_back
+
+    def radial_range(self, min_distance: float) -> tuple[Tensor, Tensor]:
+        """Bounds of the first column over all types and all distances from `min_distance`."""
+        largest = 1 / (min_distance + self.protection)
+        return (-self.mean / self.std[:, 0]).min(), ((largest - self.mean) / self.std[:, 0]).max()

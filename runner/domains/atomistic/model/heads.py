@@ -1,0 +1,153 @@
+"""The fitting nets, and what turns their output into an atom's energy, tensor, spectrum or property."""
+
+import torch
+from torch import Tensor, nn
+
+from runner.base.options import OptionError
+from runner.domains.atomistic.data.frames import Field
+from runner.domains.atomistic.graph import Graph
+from runner.domains.atomistic.layout import Layout
+from runner.domains.atomistic.model.networks import FittingNet, full_precision
+from runner.domains.atomistic.model.se_a import Features
+from runner.domains.atomistic.options.models import FittingOptions
+
+
+def output_fields(fitting: FittingOptions) -> tuple[Field, Field]:
+    """What a head predicts for a frame and for each atom, named as the labels are."""
+    name, width = {
+        "ener": ("energy", 1),
+        "dipole": ("dipole", 3),
+        "polar": ("polarizability", 9),
+        "dos": ("dos", fitting.numb_dos),
+        "property": (fitting.property_name, fitting.task_dim),
+        "denoise": ("displacement", 3),
+    }[fitting.type or "ener"]
+    if name is None or width is None:
+        raise OptionError("model.fitting.type", fitting.type, "needs its label's name and size, or data.")
+    return Field(name, False, width), Field("atom_ener" if name == "energy" else f"atom_{name}", True, width)
+
+
+class Standardise(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("std", torch.ones(width))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.std
+
+
+class Head(nn.Module):
+    """An atom's output is `forward` plus the `offsets` of its type. This one passes the net's output on."""
+
+    bias: Tensor
+    """(types, width) float64: the labels' share of each atom."""
+    spread: Tensor
+    """(types, width) float64: the deviation of what that leaves."""
+    case_code: Tensor
+
+    def __init__(self, layout: Layout, descriptor_width: int) -> None:
+        super().__init__()
+        self.options = options = layout.options.fitting
+        self.frame_output, self.atom_output = output_fields(options)
+        self.embedding_width = layout.options.neuron[-1]
+        extras = [field for field in layout.inputs() if field.name != "spin"]
+        self.inputs = nn.ModuleDict({field.name: Standardise(field.width) for field in extras})
+        input_width = descriptor_width + sum(field.width for field in extras) + options.dim_case_embd
+        widths = [input_width, *options.neuron, self.net_width()]
+        self.net_types = layout.has_output.nonzero()[0].tolist() if layout.blocks_by_type else None
+        self.nets = nn.ModuleDict(
+            {
+                key: FittingNet(widths, options.activation_function, options.resnet_dt)
+                for key in (map(str, self.net_types) if self.net_types else ["all"])
+            }
+        )
+        shape = (len(layout.type_map), self.frame_output.width)
+        self.register_buffer("bias", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("spread", torch.ones(shape, dtype=torch.float64))
+        case_code = torch.arange(options.dim_case_embd) == options.case_index
+        self.register_buffer(
+            "case_code", case_code.to(torch.get_default_dtype()), persistent=bool(len(case_code))
+        )
+
+    def net_width(self) -> int:
+        return self.frame_output.width
+
+    def offsets(self) -> Tensor:
+        return self.bias
+
+    def read_out(self, fitted: Tensor, equivariant: Tensor, types: Tensor) -> Tensor:
+        return fitted
+
+    def forward(self, features: Features, graph: Graph) -> Tensor:
+        """(centres, width)"""
+        inputs = features.invariant
+        if self.inputs or len(self.case_code):
+            extras = [
+                standardise(graph.inputs[name].to(inputs.dtype)) for name, standardise in self.inputs.items()
+            ]
+            inputs = torch.cat([inputs, *extras, self.case_code.expand(len(inputs), -1)], 1)
+        parts = (
+            inputs.split([graph.centres_of_type[t] for t in self.net_types]) if self.net_types else [inputs]
+        )
+        fitted = torch.cat([net(part) for net, part in zip(self.nets.values(), parts, strict=True)])
+        with full_precision(fitted):
+            return self.read_out(fitted, features.equivariant, graph.node_type[: len(fitted)])
+
+
+class PropertyHead(Head):
+    def read_out(self, fitted: Tensor, equivariant: Tensor, types: Tensor) -> Tensor:
+        return fitted * self.spread[types].to(fitted.dtype)
+
+
+class VectorHead(Head):
+    """A combination of the equivariant features: a dipole, or the move that undoes noise."""
+
+    def net_width(self) -> int:
+        return self.embedding_width
+
+    def offsets(self) -> Tensor:
+        return torch.zeros_like(self.bias)
+
+    def read_out(self, fitted: Tensor, equivariant: Tensor, types: Tensor) -> Tensor:
+        return (equivariant * fitted[:, None]).sum(-1)
+
+
+class PolarHead(Head):
+    """scale · Vᵀ O V + β I. The scale leaves β alone, so the first guess is the labels' mean at any scale."""
+
+    scale: Tensor
+
+    def __init__(self, layout: Layout, descriptor_width: int) -> None:
+        super().__init__(layout, descriptor_width)
+        self.register_buffer(
+            "scale", torch.tensor(layout.per_type("fitting.scale", self.options.scale).tolist())
+        )
+
+    def net_width(self) -> int:
+        return self.embedding_width if self.options.fit_diag else self.embedding_width**2
+
+    def offsets(self) -> Tensor:
+        isotropic = self.bias[:, ::4].mean(1, keepdim=True) * self.options.shift_diag
+        return isotropic * torch.eye(3, device=self.bias.device).flatten()
+
+    def read_out(self, fitted: Tensor, equivariant: Tensor, types: Tensor) -> Tensor:
+        if self.options.fit_diag:
+            mixed = equivariant * fitted[:, None]
+        else:
+            matrix = fitted.unflatten(1, (self.embedding_width, -1))
+            mixed = equivariant @ ((matrix + matrix.mT) / 2)
+        return (mixed @ equivariant.mT).flatten(1) * self.scale[types, None]
+
+
+HEADS: dict[str, type[Head]] = {
+    "ener": Head,
+    "dos": Head,
+    "property": PropertyHead,
+    "dipole": VectorHead,
+    "denoise": VectorHead,
+    "polar": PolarHead,
+}

@@ -1,0 +1,178 @@
+"""A descriptor and a head as one model, with the derivatives of its energy."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from runner.domains.atomistic.data.frames import FrameReader, Sample, StoredFrame
+from runner.domains.atomistic.data.memory import MemorySet
+from runner.domains.atomistic.graph import Graph, build_graph
+from runner.domains.atomistic.layout import Layout
+from runner.domains.atomistic.model import derivatives as derive
+from runner.domains.atomistic.model.dpa1 import Dpa1Descriptor
+from runner.domains.atomistic.model.heads import HEADS
+from runner.domains.atomistic.model.networks import full_precision
+from runner.domains.atomistic.model.se_a import SeADescriptor
+from runner.domains.atomistic.model.short_range import PairTable, ShortRange, Zbl
+from runner.domains.atomistic.neighbours import NeighbourFinder
+from runner.domains.atomistic.options.models import Dpa1Options, ModelOptions, SeAOptions
+
+TABLE_TOLERANCE = 2.5e-4
+"""A quarter of the promised 1e-3, which leaves room for the net to sharpen between two checks."""
+
+
+class Potential(nn.Module):
+    def __init__(self, options: ModelOptions, descriptor: type[SeADescriptor | Dpa1Descriptor]) -> None:
+        super().__init__()
+        self.options = options
+        self.layout = Layout(options)
+        self.descriptor = descriptor(self.layout)
+        self.fitting = HEADS[options.fitting.type or "ener"](self.layout, self.descriptor.width)
+        self.short_range: ShortRange | None = None
+        if options.short_range.enabled:
+            self.short_range = Zbl(self.layout) if options.short_range.zbl else PairTable(self.layout)
+
+    @property
+    def type_map(self) -> list[str]:
+        return self.layout.type_map
+
+    @property
+    def predicts_energy(self) -> bool:
+        return self.options.fitting.type in (None, "ener")
+
+    def forward(
+        self,
+        graph: Graph,
+        derivatives: Collection[str] = ("force", "virial"),
+        tabulate: bool = False,
+        check_table: bool = False,
+    ) -> dict[str, Tensor]:
+        """Outputs under the names of their labels, as (frames, width) or (atoms, width).
+
+        `derivatives` chooses among force, virial and hessian, for the energy head. `tabulate` allows the
+        embedding table. `check_table` only refines that table and returns its error.
+        """
+        if check_table:
+            return self._check_table(graph)
+        derivatives = derivatives if self.predicts_energy else ()
+        tabulate = tabulate and "hessian" not in derivatives and self._has_table_for(graph)
+        is_training = torch.is_grad_enabled()
+        with torch.set_grad_enabled(is_training or bool(derivatives)):
+            vectors = graph.vectors.to(self.descriptor.environment.mean.dtype).detach()
+            vectors.requires_grad_(bool(derivatives))
+            fitted = self.fitting(self.descriptor(graph, vectors, tabulate), graph)
+            with full_precision(vectors):
+                if self.short_range is not None:
+                    fitted = self.short_range(fitted, graph, vectors)
+                outputs = self._sum_atoms(fitted, graph)
+                if derivatives:
+                    outputs |= self._differentiate(fitted, vectors, graph, derivatives, is_training)
+        return outputs if is_training else {name: values.detach() for name, values in outputs.items()}
+
+    def _sum_atoms(self, fitted: Tensor, graph: Graph) -> dict[str, Tensor]:
+        """In float64, as a total energy of 10⁴ eV leaves float32 no digits for meV."""
+        head = self.fitting
+        offsets = head.offsets()[graph.node_type[: len(fitted)]]
+        by_centre = torch.stack([offsets + fitted, offsets], 1)
+        by_node = functional.pad(by_centre, (0, 0, 0, 0, 0, len(graph.node_type) - len(fitted)))
+        by_atom = by_node.index_select(0, graph.atom_node)
+        by_frame = by_atom.new_zeros(len(graph.sizes), *by_atom.shape[1:]).index_add(
+            0, graph.atom_frame, by_atom
+        )
+        if head.options.intensive:
+            by_frame = by_frame / graph.num_atoms[:, None]
+        return {
+            head.frame_output.name: by_frame[:, 0],
+            head.atom_output.name: by_atom[:, 0],
+            f"baseline/{head.frame_output.name}": by_frame[:, 1].detach(),
+            f"baseline/{head.atom_output.name}": by_atom[:, 1].detach(),
+            "baseline/spread": head.spread.amax(0),
+        }
+
+    def _differentiate(
+        self, energies: Tensor, vectors: Tensor, graph: Graph, wanted: Collection[str], is_training: bool
+    ) -> dict[str, Tensor]:
+        (gradient,) = torch.autograd.grad(
+            energies.sum(), vectors, create_graph=is_training or "hessian" in wanted
+        )
+        on_nodes = derive.node_forces(gradient, graph)
+        outputs = {"force": derive.atom_forces(on_nodes, graph)}
+        if self.layout.spin_scale is not None:
+            outputs["force_mag"] = derive.magnetic_forces(on_nodes, graph)
+        if "virial" in wanted:
+            outputs["virial"] = derive.virials(gradient, vectors, on_nodes, graph)
+        if "hessian" in wanted:
+            outputs["hessian"] = derive.hessians(outputs["force"], vectors, graph, is_training)
+        return outputs
+
+    def _has_table_for(self, graph: Graph) -> bool:
+        return (
+            isinstance(self.descriptor, SeADescriptor)
+            and self.descriptor.environment.mean.dtype != torch.float64
+            and self.descriptor.table.covers(graph)
+        )
+
+    def _check_table(self, graph: Graph) -> dict[str, Tensor]:
+        """Refines the table until its forces, or a head's atomic outputs, agree with the exact ones."""
+        if not self._has_table_for(graph):
+            return {}
+        assert isinstance(self.descriptor, SeADescriptor)
+        name = "force" if self.predicts_energy else self.fitting.atom_output.name
+        with torch.no_grad(), full_precision(graph.vectors):
+            exact = self.forward(graph, ("force",))
+            size = (exact[name] - exact.get(f"baseline/{name}", 0)).norm().clamp_min(1e-30)
+            while True:
+                error = (self.forward(graph, ("force",), tabulate=True)[name] - exact[name]).norm() / size
+                if not (error > TABLE_TOLERANCE and self._has_table_for(graph)):
+                    return {"table_error": error, "table_knots": self.descriptor.table.knots[0].clone()}
+                self.descriptor.table.refine()
+
+    @torch.no_grad()
+    def predict(
+        self,
+        symbols: Sequence[str],
+        coord: Any,
+        box: Any = None,
+        pbc: bool | Sequence[bool] = True,
+        hessian: bool = False,
+        **inputs: Any,
+    ) -> dict[str, np.ndarray]:
+        """One frame's outputs in Å and eV, as (width,) or (atoms, width); a Hessian is (3N, 3N).
+
+        `symbols` are names of the type map, and `inputs` are `fparam`, `aparam` and `spin` where the model
+        takes them. Without a `box` the frame is not periodic.
+        """
+        fields = self.layout.inputs()
+        if unknown := inputs.keys() - {field.name for field in fields}:
+            raise TypeError(f"This model does not take {', '.join(sorted(unknown))}.")
+        names, types = np.unique(symbols, return_inverse=True)
+        periodic = tuple(bool(flag) and box is not None for flag in np.broadcast_to(pbc, 3))
+        stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
+        sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
+        frame = FrameReader(self.type_map, fields, self.layout.has_output).read(sample)
+        like = self.descriptor.environment.mean
+        graph = build_graph([frame], NeighbourFinder(self.layout), like.dtype).to(like.device)
+        outputs = self(graph, ("force", "virial", "hessian") if hessian else ("force", "virial"))
+        arrays = {
+            n: values.double().cpu().numpy() for n, values in outputs.items() if not n.startswith("baseline/")
+        }
+        shapes = {self.fitting.frame_output.name: (-1,), "virial": (3, 3), "hessian": (3 * len(types), -1)}
+        return {name: values.reshape(shapes.get(name, values.shape)) for name, values in arrays.items()}
+
+
+class SeA(Potential):
+    """DeePMD's se_e2_a."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(SeAOptions.parse(options), SeADescriptor)
+
+
+class Dpa1(Potential):
+    """DeePMD's se_atten and se_atten_v2."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(Dpa1Options.parse(options), Dpa1Descriptor)

@@ -1,0 +1,77 @@
+"""The descriptor se_e2_a: an embedding net for each type, or pair of types."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from runner.domains.atomistic.graph import Graph
+from runner.domains.atomistic.layout import Layout
+from runner.domains.atomistic.model.environment import Environment, to_slots
+from runner.domains.atomistic.model.networks import EmbeddingNet, full_precision
+from runner.domains.atomistic.model.table import EmbeddingTable
+
+
+class Features(NamedTuple):
+    invariant: Tensor
+    """(centres, width): the descriptor D."""
+    equivariant: Tensor
+    """(centres, 3, M), rotating with the frame."""
+
+
+def contract(moments: Tensor, axis_neuron: int) -> Features:
+    """D = Aᵀ A[:, :M′] from the (centres, 4, M) moments A."""
+    with full_precision(moments):
+        return Features((moments.mT @ moments[..., :axis_neuron]).flatten(1), moments[:, 1:])
+
+
+class SeADescriptor(nn.Module):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        options = layout.options
+        self.axis_neuron, self.one_side = options.axis_neuron, options.type_one_side
+        self.num_slots = int(layout.slots.sum())
+        self.width = options.neuron[-1] * options.axis_neuron
+        self.environment = Environment(layout)
+        self.table = EmbeddingTable(options.tabulate_from if options.tabulate else None)
+        # nets[centre type, or 0 for all][neighbour type]. Companions are never centres.
+        self.nets = nn.ModuleList(
+            nn.ModuleList(
+                EmbeddingNet([1, *options.neuron], options.activation_function, options.resnet_dt)
+                for _ in range(layout.num_node_types)
+            )
+            for _ in range(1 if self.one_side else len(layout.type_map))
+        )
+
+    def forward(self, graph: Graph, vectors: Tensor, tabulate: bool = False) -> Features:
+        moments = self._tabulated(graph, vectors) if tabulate else self._exact(graph, vectors)
+        return contract(moments, self.axis_neuron)
+
+    def _by_centre_type(self, values: Tensor, graph: Graph) -> list[tuple[Tensor, nn.ModuleList]]:
+        # Types without atoms stay in, so that the same weights get a gradient in every batch.
+        parts = [values] if self.one_side else values.split(graph.centres_of_type[: len(self.nets)])
+        return list(zip(parts, self.nets, strict=True))  # type: ignore[arg-type]
+
+    def _exact(self, graph: Graph, vectors: Tensor) -> Tensor:
+        """A = Σ Rᵀ G(R₀) / S."""
+        rows = self.environment(graph, vectors).values
+        slots = to_slots(torch.cat([rows[:1], rows * (graph.multiplicity / self.num_slots)]), graph)
+        moments = []
+        for part, nets in self._by_centre_type(slots, graph):
+            terms = []
+            for block, net in zip(part.split(graph.block_widths, dim=1), nets, strict=True):
+                embedded = net(block[..., :1].contiguous())
+                with full_precision(block):
+                    terms.append(block[..., 1:].mT @ embedded.to(block.dtype))
+            moments.append(sum(terms[1:], terms[0]))
+        return torch.cat(moments)
+
+    def _tabulated(self, graph: Graph, vectors: Tensor) -> Tensor:
+        # Forces come from differences between neighbouring knots, which half precision would drown.
+        with full_precision(vectors):
+            knots, bracket = self.table(graph, vectors, self.environment)
+            moments = [
+                part @ (torch.cat([net(knots) for net in nets]) / self.num_slots)
+                for part, nets in self._by_centre_type(bracket, graph)
+            ]
+        return moments[0] if self.one_side else torch.cat(moments)

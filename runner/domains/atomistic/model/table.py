@@ -1,0 +1,114 @@
+"""Training through a table of the embedding nets.
+
+An embedding net is a function G(s) of the first entry of a pair's row R. Cubic interpolation between knots
+gives G(s) ≈ Σ_b φ_b(s) G(s_b), so Σ_pairs R G(s) ≈ Σ_b [Σ_pairs R φ_b(s)] G(s_b). The bracket holds no
+weight, and no pair passes through a net. Knots are evenly spaced in asinh(s): densest where most pairs lie.
+"""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from runner.domains.atomistic.graph import Graph
+from runner.domains.atomistic.model.environment import Environment, PullBack
+
+FIRST_KNOTS = 64
+MOST_KNOTS = 1024
+
+LAGRANGE = [
+    [0, -1 / 3, 1 / 2, -1 / 6],
+    [1, -1 / 2, -1, 1 / 2],
+    [0, 1, 1 / 2, -1 / 2],
+    [0, -1 / 6, 0, 1 / 6],
+]
+"""The weights of the knots at −1, 0, 1 and 2, as polynomials in the position t."""
+
+
+class _ForForces(torch.autograd.Function):
+    """Attaches `values` to `vectors` for one backward pass, the one for forces.
+
+    The later pass is for the weights, on which the geometry does not depend; it stops here.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, values: Tensor, pull_back: PullBack) -> Tensor:
+        ctx.pull_back = pull_back
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+        pull_back, ctx.pull_back = ctx.pull_back, None
+        return pull_back and pull_back(gradient), None, None
+
+
+class EmbeddingTable(nn.Module):
+    """Covers all distances from `min_distance`, or is never used if that is None."""
+
+    knots: Tensor
+    """(1,) their number; 0 once no table is accurate enough."""
+    lagrange: Tensor
+
+    def __init__(self, min_distance: float | None) -> None:
+        super().__init__()
+        self.min_distance = min_distance
+        self.register_buffer("knots", torch.tensor([FIRST_KNOTS]))
+        self.register_buffer("lagrange", torch.tensor(LAGRANGE), persistent=False)
+        self._num_knots: int | None = None
+
+    @property
+    def num_knots(self) -> int:
+        """The buffer's value, fetched from the device only after it may have changed."""
+        if self._num_knots is None:
+            self._num_knots = int(self.knots)
+        return self._num_knots
+
+    def train(self, mode: bool = True) -> Self:
+        self._num_knots = None
+        return super().train(mode)
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        self._num_knots = None
+        super()._load_from_state_dict(*arguments, **keywords)
+
+    def refine(self) -> None:
+        """Doubles the knots, or gives the table up."""
+        self._num_knots = 2 * self.num_knots if self.num_knots < MOST_KNOTS else 0
+        self.knots.fill_(self._num_knots)
+
+    def covers(self, graph: Graph) -> bool:
+        return (
+            self.min_distance is not None and graph.min_distance >= self.min_distance and self.num_knots > 0
+        )
+
+    def forward(self, graph: Graph, vectors: Tensor, environment: Environment) -> tuple[Tensor, Tensor]:
+        """The (knots, 1) values s_b and the (centres, 4, blocks × knots) bracket."""
+        assert self.min_distance is not None
+        num_knots, device = self.num_knots, vectors.device
+        lowest, highest = map(torch.asinh, environment.radial_range(self.min_distance))
+        spacing = (highest - lowest) / (num_knots - 3)
+        knots = torch.sinh(lowest + spacing * torch.arange(-1, num_knots - 1, device=device))
+
+        rows, rows_pull_back = environment.linearise(graph, vectors)
+        root = (rows[0].square() + 1).sqrt()
+        position = ((rows[0] + root).log() - lowest) / spacing
+        first_knot = position.floor().clamp(0, num_knots - 4)
+        t = position - first_knot
+        c0, c1, c2, c3 = self.lagrange.T[:, :, None]
+        weights = (c0 + t * (c1 + t * (c2 + t * c3))) * graph.multiplicity
+        slopes = (c1 + t * (2 * c2 + t * (3 * c3))) * (graph.multiplicity / (root * spacing))
+
+        width = len(graph.block_widths) * num_knots
+        four = torch.arange(4, device=device)
+        first_entry = graph.centre * (4 * width) + graph.block * num_knots + first_knot.long()
+        entries = ((four[:, None] * width + four).view(16, 1) + first_entry).flatten()
+        bracket = rows.new_zeros(len(graph.slots), 4, width)
+        bracket.view(-1).scatter_add_(0, entries, (rows[:, None] * weights).flatten())
+
+        def pull_back(gradient: Tensor) -> Tensor:
+            touched = gradient.flatten().gather(0, entries).view(4, 4, -1)
+            through_knots = ((touched * slopes).sum(1) * rows).sum(0, keepdim=True)
+            direct = (touched * weights).sum(1)
+            return rows_pull_back(direct + nn.functional.pad(through_knots, (0, 0, 0, 3)))
+
+        return knots[:, None], _ForForces.apply(vectors, bracket, pull_back)

@@ -1,0 +1,25 @@
+"""The options of the atomistic parts. Names and defaults are DeePMD-kit's wherever it has the option."""
+
+from runner.domains.atomistic.options.data import AtomsOptions, EmtOptions
+from runner.domains.atomistic.options.losses import (
+    DenoiseLossOptions,
+    DosLossOptions,
+    EnerLossOptions,
+    EnerSpinLossOptions,
+    PropertyLossOptions,
+    TensorLossOptions,
+)
+from runner.domains.atomistic.options.models import Dpa1Options, SeAOptions
+
+__all__ = [
+    "AtomsOptions",
+    "DenoiseLossOptions",
+    "DosLossOptions",
+    "Dpa1Options",
+    "EmtOptions",
+    "EnerLossOptions",
+    "EnerSpinLossOptions",
+    "PropertyLossOptions",
+    "SeAOptions",
+    "TensorLossOptions",
+]

@@ -1,0 +1,103 @@
+"""Options of the atomistic losses. A term's weight is limit + (start − limit) · lr / start_lr."""
+
+from typing import Any, Literal
+
+from runner.base.options import OptionError, Options, option
+
+
+def _start(default: float, term: str) -> Any:
+    return option(default, f"Weight of the {term} at the starting rate.", minimum=0)
+
+
+def _limit(default: float, term: str) -> Any:
+    return option(default, f"Weight of the {term} as the rate falls to zero.", minimum=0)
+
+
+class LossOptions(Options):
+    kinds = ("atoms",)
+
+    def weights(self, term: str) -> tuple[float, float]:
+        """A term's start and limit."""
+        return getattr(self, f"start_pref_{term}"), getattr(self, f"limit_pref_{term}")
+
+
+class EnergyTermsOptions(LossOptions):
+    start_pref_e: float = _start(0.02, "energy error")
+    limit_pref_e: float = _limit(1.0, "energy error")
+    start_pref_v: float = _start(0.0, "virial error")
+    limit_pref_v: float = _limit(0.0, "virial error")
+    start_pref_ae: float = _start(0.0, "error of atomic energies")
+    limit_pref_ae: float = _limit(0.0, "error of atomic energies")
+    loss_func: Literal["mse", "mae"] = option("mse", "Squared or absolute errors.")
+    intensive_ener_virial: bool = option(False, "Divide squared energy and virial errors by N², not N.")
+    enable_atom_ener_coeff: bool = option(False, "Weight atomic energies by atom_ener_coeff in the total.")
+
+    def check(self) -> None:
+        if self.intensive_ener_virial and self.loss_func == "mae":
+            raise OptionError("intensive_ener_virial", True, "applies only to loss_func=mse.")
+
+
+class EnerLossOptions(EnergyTermsOptions):
+    start_pref_f: float = _start(1000.0, "force error")
+    limit_pref_f: float = _limit(1.0, "force error")
+    start_pref_pf: float = _start(0.0, "force error weighted by atom_pref")
+    limit_pref_pf: float = _limit(0.0, "force error weighted by atom_pref")
+    start_pref_h: float = _start(0.0, "Hessian error")
+    limit_pref_h: float = _limit(0.0, "Hessian error")
+    start_pref_gf: float = _start(0.0, "error of generalised forces (needs drdq)")
+    limit_pref_gf: float = _limit(0.0, "error of generalised forces (needs drdq)")
+    use_huber: bool = option(False, "Use the Huber function in place of the square.")
+    huber_delta: float | list[float] = option(
+        0.01, "Where it turns linear: one number, or [eV/atom, eV/Å, eV/atom] for e, f and v.", above=0
+    )
+    f_use_norm: bool = option(False, "With mae or Huber, penalise the length of each atom's force error.")
+    relative_f: float | None = option(None, "Divide force errors by |force| plus this, in eV/Å.", above=0)
+
+    def check(self) -> None:
+        super().check()
+        if isinstance(self.huber_delta, list) and len(self.huber_delta) != 3:
+            raise OptionError("huber_delta", self.huber_delta, "give one number or [energy, force, virial].")
+        if self.f_use_norm and not (self.use_huber or self.loss_func == "mae"):
+            raise OptionError("f_use_norm", True, "needs loss_func=mae or use_huber=true.")
+        if self.use_huber and (self.loss_func == "mae" or self.intensive_ener_virial):
+            raise OptionError("use_huber", True, "excludes loss_func=mae and intensive_ener_virial.")
+        for term in ("pf", "h", "gf"):
+            if self.use_huber and any(self.weights(term)):
+                raise OptionError("use_huber", True, f"the term {term} has no Huber form. Turn one off.")
+
+
+class EnerSpinLossOptions(EnergyTermsOptions):
+    start_pref_fr: float = _start(1000.0, "force error")
+    limit_pref_fr: float = _limit(1.0, "force error")
+    start_pref_fm: float = _start(10000.0, "error of magnetic forces")
+    limit_pref_fm: float = _limit(10.0, "error of magnetic forces")
+
+
+class TensorLossOptions(LossOptions):
+    pref: float = option(1.0, "Weight of the error of a frame's dipole or polarisability.", minimum=0)
+    pref_atomic: float = option(1.0, "Weight of the error of each atom's.", minimum=0)
+    enable_atomic_weight: bool = option(False, "Multiply each atom's error by its atom_weight.")
+
+
+class DosLossOptions(LossOptions):
+    start_pref_dos: float = _start(0.0, "error of a frame's density of states")
+    limit_pref_dos: float = _limit(0.0, "error of a frame's density of states")
+    start_pref_cdf: float = _start(0.0, "error of its running sum")
+    limit_pref_cdf: float = _limit(0.0, "error of its running sum")
+    start_pref_ados: float = _start(1.0, "error of each atom's density of states")
+    limit_pref_ados: float = _limit(1.0, "error of each atom's density of states")
+    start_pref_acdf: float = _start(0.0, "error of each atom's running sum")
+    limit_pref_acdf: float = _limit(0.0, "error of each atom's running sum")
+
+
+class PropertyLossOptions(LossOptions):
+    loss_func: Literal["smooth_mae", "mae", "mse", "mape"] = option(
+        "smooth_mae", "The penalty on errors in units of the labels' spread; mape is relative to the label."
+    )
+    beta: float = option(1.0, "Where smooth_mae turns linear, in units of the spread.", above=0)
+
+
+class DenoiseLossOptions(LossOptions):
+    noise_std: float = option(0.1, "Deviation of the Gaussian displacement along each axis, in Å.", above=0)
+    corrupt_ratio: float = option(0.5, "The chance that an atom is displaced.", above=0, maximum=1)
+    beta: float = option(1.0, "Where the smooth absolute error turns linear, in Å.", above=0)

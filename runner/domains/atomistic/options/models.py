@@ -1,0 +1,169 @@
+"""Options of the atomistic models. A null size is worked out from the data."""
+
+import re
+from typing import Literal
+
+from runner.base.options import OptionError, Options, option
+
+Activation = Literal["tanh", "gelu", "silu", "relu", "relu6", "softplus", "sigmoid", "none"]
+HeadType = Literal["ener", "dipole", "polar", "dos", "property", "denoise"]
+
+AUTO_SEL = re.compile(r"auto(?::([1-9]\d*\.?\d*))?")
+OPTIONS_OF_HEAD = {
+    "dos": ("numb_dos",),
+    "polar": ("fit_diag", "scale", "shift_diag"),
+    "property": ("property_name", "task_dim", "intensive", "distinguish_types"),
+}
+
+
+class FittingOptions(Options):
+    type: HeadType | None = option(None, "What the model predicts; null follows the loss and the labels.")
+    neuron: list[int] = option([120, 120, 120], "Widths of the fitting net.", minimum=1)
+    activation_function: Activation = option("tanh", "Its activation.")
+    resnet_dt: bool = option(True, "Scale each residual branch by a trainable vector.")
+    numb_fparam: int | None = option(
+        None, "Inputs per frame (fparam); 0 ignores those of the data.", minimum=0
+    )
+    numb_aparam: int | None = option(
+        None, "Inputs per atom (aparam); 0 ignores those of the data.", minimum=0
+    )
+    default_fparam: list[float] | None = option(None, "Stands in for a missing fparam.")
+    dim_case_embd: int = option(0, "Length of the one-hot input that names the task.", minimum=0)
+    case_index: int = option(0, "The position of its 1.", minimum=0)
+    numb_dos: int | None = option(None, "dos: the number of energy bins.", minimum=1)
+    fit_diag: bool = option(True, "polar: fit a diagonal matrix between the equivariant features.")
+    scale: float | list[float] = option(1.0, "polar: factor on the net's output; one, or one for each type.")
+    shift_diag: bool = option(True, "polar: add each type's mean isotropic polarisability.")
+    property_name: str | None = option(None, "property: the label's name, without .npy.")
+    task_dim: int | None = option(None, "property: the number of values per frame.", minimum=1)
+    intensive: bool = option(False, "property: average over the atoms instead of summing.")
+    distinguish_types: bool = option(True, "property: fit a bias for each type, not one for all.")
+
+    def check(self) -> None:
+        defaults = self.defaults()
+        for head, names in OPTIONS_OF_HEAD.items():
+            for name in names:
+                if self.type not in (None, head) and getattr(self, name) != defaults[name]:
+                    raise OptionError(
+                        name, getattr(self, name), f"belongs to the {head} head, not {self.type}."
+                    )
+        if self.case_index >= max(self.dim_case_embd, 1):
+            raise OptionError("case_index", self.case_index, "must be below dim_case_embd.")
+        if self.default_fparam is not None and self.numb_fparam not in (None, len(self.default_fparam)):
+            raise OptionError("default_fparam", self.default_fparam, f"needs {self.numb_fparam} values.")
+
+
+class SpinOptions(Options):
+    use_spin: list[bool] | None = option(
+        None, "Which types are magnetic; null means none, or with loss=ener_spin those that have spins."
+    )
+    virtual_scale: float | list[float] = option(
+        0.3,
+        "Distance of a spin's companion atom in Å/μB: one, one per magnetic type, or one per type.",
+        minimum=0,
+    )
+
+
+class ShortRangeOptions(Options):
+    table: str | None = option(
+        None, "Text file: r in Å, then a pair energy in eV for each pair of types.", path=True, machine=True
+    )
+    zbl: bool = option(False, "Use the universal ZBL repulsion in place of a file.")
+    sw_rmin: float = option(
+        0.8, "Below this soft minimum distance only the pair energy acts, in Å.", minimum=0
+    )
+    sw_rmax: float = option(1.0, "Above this one only the network does, in Å.", above=0)
+    smin_alpha: float = option(0.1, "Decay length of the soft minimum, in Å.", above=0)
+    grid: list[float] | None = option(None, "Filled in from the file: its first r, last r and row count.")
+
+    @property
+    def enabled(self) -> bool:
+        return self.zbl or self.table is not None or self.grid is not None
+
+    def check(self) -> None:
+        if self.zbl and self.table is not None:
+            raise OptionError("zbl", True, "cannot be combined with a table. Give one.")
+        if self.sw_rmin >= self.sw_rmax:
+            raise OptionError("sw_rmin", self.sw_rmin, f"must be below sw_rmax={self.sw_rmax}.")
+
+
+class ModelOptions(Options):
+    kinds = ("atoms",)
+
+    type_map: list[str] | None = option(
+        None, "Names of the atom types; null takes the data's, as they appear."
+    )
+    rcut: float = option(6.0, "Cut-off radius, in Å.", above=0)
+    rcut_smth: float = option(0.5, "Where the switch starts to fall, in Å.", minimum=0)
+    sel: int | list[int] | str = option(
+        "auto",
+        "Neighbour slots (se_a: for each type); auto:1.1 is the data's largest count × 1.1.",
+        minimum=0,
+    )
+    neuron: list[int] = option([10, 20, 40], "Widths of the embedding net.", minimum=1)
+    axis_neuron: int = option(4, "Columns of the embedding on the descriptor's second side.", minimum=1)
+    activation_function: Activation = option("tanh", "Activation of the embedding net.")
+    resnet_dt: bool = option(False, "Scale each of its residual branches by a trainable vector.")
+    type_one_side: bool = option(False, "Embed by the neighbour's type alone, not the centre's too.")
+    set_davg_zero: bool = option(False, "Do not centre the environment matrix.")
+    env_protection: float = option(0.0, "Added to each distance before dividing, in Å.", minimum=0)
+    exclude_types: list[list[int | str]] = option([], "Pairs of types whose rows the descriptor zeroes.")
+    pair_exclude_types: list[list[int | str]] = option([], "Pairs of types that are not neighbours at all.")
+    atom_exclude_types: list[int | str] = option([], "Types without an output, by index or name.")
+    preset_out_bias: dict[str, float | list[float]] = option(
+        {}, "Output bias of chosen types by name, in the label's unit; the others are fitted."
+    )
+    data_stat_protect: float = option(0.01, "Floor of the deviation of fparam and aparam.", above=0)
+    tabulate: bool | None = option(
+        None, "Train through the embedding table; null: wherever it applies and pays. Always off in fp64."
+    )
+    tabulate_from: float | None = option(
+        None, "Filled in from the data: the shortest distance that the table covers, in Å.", minimum=0
+    )
+    fitting: FittingOptions = option({}, "The head.")
+    spin: SpinOptions = option({}, "Magnetic moments as inputs.")
+    short_range: ShortRangeOptions = option({}, "A pair energy that takes over at short distances.")
+
+    def check(self) -> None:
+        if self.rcut_smth >= self.rcut:
+            raise OptionError("rcut_smth", self.rcut_smth, f"must be below rcut={self.rcut}.")
+        if not self.neuron:
+            raise OptionError("neuron", self.neuron, "give at least one width.")
+        if self.axis_neuron > self.neuron[-1]:
+            raise OptionError("axis_neuron", self.axis_neuron, f"at most the last width, {self.neuron[-1]}.")
+        if isinstance(self.sel, str) and not AUTO_SEL.fullmatch(self.sel):
+            raise OptionError("sel", self.sel, "expected counts, auto, or auto:FACTOR with a factor from 1.")
+        if self.type_map is not None and not 0 < len(set(self.type_map)) == len(self.type_map):
+            raise OptionError("type_map", self.type_map, "give at least one name, and each only once.")
+        for key in ("exclude_types", "pair_exclude_types"):
+            if any(len(pair) != 2 for pair in getattr(self, key)):
+                raise OptionError(key, getattr(self, key), "expected pairs, such as [[O, H]].")
+        if self.fitting.type not in (None, "ener") and (self.short_range.enabled or self.spin.use_spin):
+            raise OptionError("fitting.type", self.fitting.type, "spin and short_range need the ener head.")
+        if self.short_range.enabled and self.spin.use_spin:
+            raise OptionError("spin.use_spin", self.spin.use_spin, "cannot be combined with short_range.")
+
+
+class SeAOptions(ModelOptions):
+    pass
+
+
+class Dpa1Options(ModelOptions):
+    set_davg_zero: bool = option(True, "Do not centre the environment matrix.")
+    tebd_dim: int = option(8, "Width of the type embedding.", minimum=1)
+    tebd_input_mode: Literal["concat", "strip"] = option(
+        "concat", "Feed the types to the embedding net, or to a second net that modulates it."
+    )
+    smooth_type_embedding: bool = option(False, "Fade attention and type terms out at the cut-off.")
+    concat_output_tebd: bool = option(True, "Append the centre's type embedding to the descriptor.")
+    attn_layer: int = option(2, "Attention blocks.", minimum=0)
+    attn: int = option(128, "Width of queries, keys and values.", minimum=1)
+    attn_dotr: bool = option(True, "Multiply attention by the cosine between the two neighbours.")
+    normalize: bool = option(True, "Scale queries, keys and values to unit length.")
+    scaling_factor: float = option(1.0, "Logits are divided by √(attn × this).", above=0)
+    temperature: float | None = option(None, "Factor on the logits, in place of that division.", above=0)
+
+    def check(self) -> None:
+        super().check()
+        if self.tabulate:
+            raise OptionError("tabulate", True, "only model=se_a has an embedding table.")

@@ -1,0 +1,163 @@
+"""From a model's config and the data to a complete recipe, and the statistics that the model starts from."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.base.errors import InputError
+from runner.base.moments import deviation
+from runner.base.options import OptionError
+from runner.contracts import Arrays, Recipe, Statistics
+from runner.domains.atomistic import sizing
+from runner.domains.atomistic.batch import fields_of
+from runner.domains.atomistic.data.frames import HESSIAN, FrameReader
+from runner.domains.atomistic.data.source import FrameSource
+from runner.domains.atomistic.layout import Layout
+from runner.domains.atomistic.losses.terms import Loss, Term
+from runner.domains.atomistic.model.potential import Potential
+from runner.domains.atomistic.model.short_range import PairTable, read_pair_table
+from runner.domains.atomistic.neighbours import NeighbourFinder
+from runner.domains.atomistic.options.models import Dpa1Options, ModelOptions, SeAOptions
+from runner.domains.atomistic.survey import Surveyor, environment_statistics, merge_surveys, output_statistics
+
+log = logging.getLogger(__name__)
+
+MODELS: dict[str, type[ModelOptions]] = {
+    "runner.domains.atomistic.SeA": SeAOptions,
+    "runner.domains.atomistic.Dpa1": Dpa1Options,
+}
+
+
+class Split:
+    """The terms that training or validation evaluates, and the reader of their labels."""
+
+    def __init__(self, terms: Sequence[Term], layout: Layout, loss: Loss) -> None:
+        self.terms = terms
+        labels = [] if loss.moves_atoms else fields_of(terms)
+        self.reader = FrameReader(layout.type_map, [*layout.inputs(), *labels], layout.has_output)
+
+    def labelled(self, survey: Arrays, loss: Loss) -> list[Term]:
+        counts = zip(self.terms, survey["labelled_frames"], strict=True)
+        return [term for term, count in counts if count or loss.moves_atoms]
+
+
+class Setup:
+    """Everything about a task that depends on both its model and its data."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        loss: Loss,
+        train: Sequence[FrameSource],
+        val: Sequence[FrameSource],
+        statistics: Statistics,
+        cache_mb: float,
+    ) -> None:
+        given = _parse(recipe)
+        contents = sizing.Contents(train)
+        options = sizing.complete_types_and_head(given, loss, contents, statistics)
+        layout = Layout(options)
+        self.finder = NeighbourFinder(layout, cache_mb)
+        terms = loss.terms(layout, contents.width)
+        self.train = Split([term for term in terms if any(term.weights)], layout, loss)
+        self.val = Split([term for term in terms if any(term.weights) or term.is_main], layout, loss)
+
+        train_surveys, val_surveys = self._survey(train, val, statistics)
+        self.survey = merge_surveys(train_surveys)
+        everything = merge_surveys(train_surveys + val_surveys, ["most_neighbours", "min_distance"])
+        sets = [frames for source in (*train, *val) for frames in source.sets]
+        sizing.check_type_names(sets, layout.type_map, given.type_map is not None)
+        self.train.terms = _trainable(self.train.terms, self.train.labelled(self.survey, loss), contents)
+        self.val.terms = self.val.labelled(merge_surveys(val_surveys), loss) if val else []
+        if val and not self.val.terms:
+            raise InputError(
+                f"{val[0].sets[0].path}: the validation data has no label that this loss scores."
+            )
+
+        self.pair_table: np.ndarray | None = None
+        changes = {
+            "sel": sizing.choose_sel(layout, self.survey, everything),
+            "short_range": self._read_pair_table(layout, everything),
+            **sizing.choose_table(layout, self.survey, sum(map(len, train)), self._table_obstacle(loss)),
+        }
+        self.options: ModelOptions = sizing.revise(options, "model", **changes)
+        self.layout = self.finder.layout = Layout(self.options)
+        self.recipe = {"_target_": recipe["_target_"], **self.options.as_dict()}
+        log.info("Types %s, sel %s, head %s", layout.type_map, self.options.sel, options.fitting.type)
+        for field in layout.inputs():
+            log.info("The model takes %s (%d wide) from the data", field.name, field.width)
+
+    def _survey(
+        self, train: Sequence[FrameSource], val: Sequence[FrameSource], statistics: Statistics
+    ) -> tuple[list[Arrays], list[Arrays]]:
+        requests = [
+            Surveyor(split.reader, self.finder, split.terms).statistic(name, source)
+            for name, split, sources in (("atoms", self.train, train), ("validation_atoms", self.val, val))
+            for source in sources
+        ]
+        surveys = statistics(requests)
+        return surveys[: len(train)], surveys[len(train) :]
+
+    def _table_obstacle(self, loss: Loss) -> str | None:
+        if loss.moves_atoms:
+            return "noisy frames, whose distances have no lower bound"
+        return "a Hessian loss" if any(term.label == HESSIAN for term in self.train.terms) else None
+
+    def _read_pair_table(self, layout: Layout, everything: Arrays) -> Any:
+        """Returns the short-range options with the table's grid in place of its path."""
+        options = layout.options.short_range
+        if options.table is None:
+            return options
+        self.pair_table = table = read_pair_table(options.table, layout.type_map)
+        if (shortest := everything["min_distance"][0]) < table[0, 0]:
+            raise InputError(
+                f"{options.table}: starts at {table[0, 0]} Å, but the data reaches {shortest:.4g} Å."
+            )
+        grid = [float(table[0, 0]), float(table[-1, 0]), len(table)]
+        return sizing.revise(options, "model.short_range", table=None, grid=grid)
+
+    def initialise(self, model: Potential) -> None:
+        environment, head = model.descriptor.environment, model.fitting
+        buffers: list[Tensor] = [environment.mean, environment.std, head.bias, head.spread]
+        values = [
+            *environment_statistics(self.survey, self.layout),
+            *output_statistics(self.survey, self.layout),
+        ]
+        for name, standardise in head.inputs.items():
+            buffers += [standardise.get_buffer("mean"), standardise.get_buffer("std")]
+            values += [
+                self.survey[name][1],
+                deviation(self.survey[name]).clip(min=self.options.data_stat_protect),
+            ]
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(torch.from_numpy(value))
+        if isinstance(model.short_range, PairTable) and self.pair_table is not None:
+            model.short_range.fill(self.pair_table)
+
+
+def _parse(recipe: Recipe) -> ModelOptions:
+    target = recipe.get("_target_")
+    if target not in MODELS:
+        raise OptionError("model._target_", target, "not a model for atoms. Use model=se_a or model=dpa1.")
+    try:
+        return MODELS[target].parse({key: value for key, value in recipe.items() if key != "_target_"})
+    except OptionError as error:
+        raise error.within("model") from None
+
+
+def _trainable(wanted: Sequence[Term], labelled: list[Term], contents: sizing.Contents) -> list[Term]:
+    """Terms without any label are dropped with a warning, but a potential is not left without forces."""
+    if not wanted:
+        raise InputError("loss: every term has weight 0. Give one a positive prefactor.")
+    for term in wanted:
+        if term in labelled:
+            continue
+        problem = contents.missing(" with ".join(f"'{field.name}'" for field in fields_of([term])))
+        if not labelled or term.name in ("f", "fr"):
+            raise InputError(f"{problem} To train without the term '{term.name}', set its prefactors to 0.")
+        log.warning("%s The loss term '%s' is left out.", problem, term.name)
+    return labelled

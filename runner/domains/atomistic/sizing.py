@@ -1,0 +1,203 @@
+"""Fills in the model options that the data decides, and refuses those that do not fit it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from runner.base.errors import InputError
+from runner.base.options import OptionError
+from runner.contracts import Arrays, Statistic, Statistics
+from runner.domains.atomistic.data.frames import Field, FrameReader, FrameSet, Sample
+from runner.domains.atomistic.data.source import FrameSource
+from runner.domains.atomistic.layout import Layout
+from runner.domains.atomistic.losses.terms import Loss
+from runner.domains.atomistic.model.heads import output_fields
+from runner.domains.atomistic.model.table import FIRST_KNOTS
+from runner.domains.atomistic.options.models import AUTO_SEL, FittingOptions, HeadType, ModelOptions
+
+NOT_PROPERTIES = {
+    *("coord", "box", "real_atom_types", "numb_copy", "fparam", "aparam", "spin"),
+    *("energy", "force", "virial", "hessian", "force_mag", "drdq"),
+}
+PAIRS_PER_BLOCK_TO_TABULATE = 4
+"""With fewer neighbours of each type, an atom's share of the table is more work than its pairs."""
+
+
+def revise(options: Any, section: str, **changes: Any) -> Any:
+    """A checked copy of the options found at `section` of the config."""
+    try:
+        return dataclasses.replace(options, **changes)
+    except OptionError as error:
+        raise error.within(section) from None
+
+
+class Contents:
+    """What the training files hold, as far as that is known without a pass over them."""
+
+    def __init__(self, sources: Sequence[FrameSource]) -> None:
+        self.sources = sources
+        self.sets = [frames for source in sources for frames in source.sets]
+        self.array_names = sorted({name for frames in self.sets for name in frames.first_with})
+
+    def width(self, field: Field) -> int:
+        """The numbers per frame or atom in the first frame that has the array; 0 if none has."""
+        for frames in self.sets:
+            if field.name in frames.first_with:
+                stored = frames.load(frames.first_with[field.name], [field.name])
+                return max(
+                    np.size(stored.arrays[field.name]) // (len(stored.types) if field.per_atom else 1), 1
+                )
+        return 0
+
+    def missing(self, wanted: str) -> str:
+        return (
+            f"{self.sets[0].path}: the training data has no {wanted}. It has {', '.join(self.array_names)}; "
+            "data.stored_as can map other names."
+        )
+
+    def type_map(self) -> list[str]:
+        named = [frames.names for frames in self.sets if frames.names is not None]
+        if not named:
+            return [str(index) for index in range(max(frames.num_types for frames in self.sets))]
+        return list(dict.fromkeys(name for names in named for name in names))
+
+
+def complete_types_and_head(
+    options: ModelOptions, loss: Loss, contents: Contents, statistics: Statistics
+) -> ModelOptions:
+    """With the type map, the head and its sizes, and the magnetic types."""
+    fitting = _complete_head(options.fitting, loss, contents)
+    options = revise(options, "model", type_map=options.type_map or contents.type_map(), fitting=fitting)
+    if loss.needs_spin and options.spin.use_spin is None:
+        use_spin = _magnetic_types(Layout(options), contents, statistics)
+        options = revise(options, "model", spin=revise(options.spin, "model.spin", use_spin=use_spin))
+    if options.preset_out_bias and fitting.type in ("dipole", "denoise"):
+        raise OptionError("model.preset_out_bias", options.preset_out_bias, "a vector has no bias.")
+    return options
+
+
+def _complete_head(fitting: FittingOptions, loss: Loss, contents: Contents) -> FittingOptions:
+    head = fitting.type or _head_for(loss, contents)
+    if head not in loss.heads:
+        problem = f"{type(loss).__name__} trains the head {' or '.join(loss.heads)}. Change this or the loss."
+        raise OptionError("model.fitting.type", head, problem)
+    sizes: dict[str, Any] = {
+        "numb_fparam": len(fitting.default_fparam or ()) or contents.width(Field("fparam", False, 0)),
+        "numb_aparam": contents.width(Field("aparam", True, 0)),
+    }
+    if head == "dos" and fitting.numb_dos is None:
+        sizes["numb_dos"] = contents.width(Field("dos", False, 0)) or contents.width(
+            Field("atom_dos", True, 0)
+        )
+        if not sizes["numb_dos"]:
+            raise InputError(contents.missing("'dos' or 'atom_dos'"))
+    if head == "property":
+        name = sizes["property_name"] = fitting.property_name or _only_property(contents)
+        sizes["task_dim"] = contents.width(Field(name, False, 0))
+        if not sizes["task_dim"]:
+            raise InputError(contents.missing(f"'{name}' (model.fitting.property_name)"))
+    found = {key: size for key, size in sizes.items() if getattr(fitting, key) is None}
+    return revise(fitting, "model.fitting", type=head, **found)
+
+
+def _head_for(loss: Loss, contents: Contents) -> HeadType:
+    if len(loss.heads) == 1:
+        return loss.heads[0]
+    labelled = [
+        head
+        for head in loss.heads
+        if any(field.name in contents.array_names for field in output_fields(FittingOptions(type=head)))
+    ]
+    if not labelled:
+        raise InputError(contents.missing(f"labels for a {' or '.join(loss.heads)} head"))
+    if len(labelled) > 1:
+        raise OptionError("model.fitting.type", None, f"the data has labels for {labelled}. Choose one.")
+    return labelled[0]
+
+
+def _only_property(contents: Contents) -> str:
+    names = [n for n in contents.array_names if n not in NOT_PROPERTIES and not n.startswith("atom_")]
+    if len(names) != 1:
+        problem = f"name the label. The data has {', '.join(contents.array_names)}."
+        raise OptionError("model.fitting.property_name", None, problem)
+    return names[0]
+
+
+def _magnetic_types(layout: Layout, contents: Contents, statistics: Statistics) -> list[bool]:
+    reader = FrameReader(layout.type_map, [Field("spin", True, 3, required=True)], layout.has_output)
+
+    def measure(samples: list[Sample]) -> Arrays:
+        types = [frame.types[frame.arrays["spin"].any(1)] for frame in map(reader.read, samples)]
+        return {"atoms": np.bincount(np.concatenate(types), minlength=len(layout.type_map))}
+
+    settings = {"type_map": layout.type_map}
+    requests = [
+        Statistic(name="magnetic_atoms", source=source, settings=settings, measure=measure, merge=np.add)
+        for source in contents.sources
+    ]
+    return (np.sum([found["atoms"] for found in statistics(requests)], axis=0) > 0).tolist()
+
+
+def check_type_names(sets: Sequence[FrameSet], type_map: Sequence[str], was_given: bool) -> None:
+    """Refuses names that no atom uses too, and bare numbers whose meaning would be a guess."""
+    has_names = any(frames.names is not None for frames in sets)
+    for frames in sets:
+        if frames.names is None and has_names and not was_given:
+            raise InputError(
+                f"{frames.locate('type')}: has no type_map.raw, but other systems name their types. "
+                "Add one, or say what the numbers mean with model.type_map."
+            )
+        for name in frames.names or ():
+            if name not in type_map:
+                raise InputError(
+                    f"{frames.locate('type_map')}, all frames: the type '{name}' is not in "
+                    f"model.type_map={list(type_map)}. Add it there."
+                )
+
+
+def choose_sel(layout: Layout, train: Arrays, everything: Arrays) -> int | list[int]:
+    """`auto` follows the training data alone. Any `sel` must hold every neighbour in all the data."""
+
+    def needed(survey: Arrays) -> np.ndarray:
+        counts = survey["most_neighbours"].astype(int)
+        return counts.reshape(-1, len(layout.type_map)).max(0) if layout.blocks_by_type else counts
+
+    def spelled(counts: np.ndarray) -> Any:
+        return counts.tolist() if layout.blocks_by_type else int(counts[0])
+
+    given = layout.options.sel
+    if isinstance(given, str) and (auto := AUTO_SEL.fullmatch(given)):
+        factor = float(auto[1] or 1.1)
+        sel = np.array([4 * math.ceil(max(int(count * factor), 1) / 4) for count in needed(train)])
+    else:
+        sel = layout.slots[: len(layout.type_map)]
+    if (sel < needed(everything)).any():
+        enough = str(spelled(np.maximum(sel, needed(everything)))).replace(" ", "")
+        raise OptionError(
+            "model.sel",
+            given,
+            f"an atom has up to {spelled(needed(everything))} neighbours within {layout.rcut} Å, and dropping "
+            f"any makes the energy jump. Use model.sel={enough} or more.",
+        )
+    return spelled(sel)
+
+
+def choose_table(layout: Layout, train: Arrays, num_frames: int, obstacle: str | None) -> dict[str, Any]:
+    """`tabulate` and `tabulate_from`. They follow the data set, not the cut of a batch."""
+    tabulate = layout.options.tabulate
+    if tabulate and obstacle:
+        raise OptionError("model.tabulate", True, f"the table cannot serve {obstacle}. Leave it unset.")
+    if tabulate is None:
+        pairs, blocks = train["radial"][0].sum(), layout.num_node_types
+        pays = pairs >= blocks * max(
+            PAIRS_PER_BLOCK_TO_TABULATE * train["nodes"].sum(), FIRST_KNOTS * num_frames
+        )
+        tabulate = bool(pays and layout.blocks_by_type and not obstacle)
+    # Rounding down keeps the last digits of the distance out of the recipe.
+    shortest = math.floor(float(train["min_distance"][0]) * 1e6) / 1e6
+    given = layout.options.tabulate_from
+    start = shortest if given is None else min(given, shortest)
+    return {"tabulate": tabulate, "tabulate_from": start if tabulate else None}

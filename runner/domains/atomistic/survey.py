@@ -1,0 +1,179 @@
+"""One pass over all frames that checks them and measures what a new model needs, in a form that merges."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from runner.base.moments import deviation, merge_moments, moments_of
+from runner.base.options import OptionError
+from runner.contracts import Arrays, Source, Statistic
+from runner.domains.atomistic.batch import has_labels
+from runner.domains.atomistic.data.frames import Frame, FrameReader, Sample
+from runner.domains.atomistic.graph import count_neighbours, drop_pairs
+from runner.domains.atomistic.layout import Layout
+from runner.domains.atomistic.losses.terms import Term
+from runner.domains.atomistic.model.environment import switch
+from runner.domains.atomistic.model.heads import output_fields
+from runner.domains.atomistic.neighbours import NeighbourFinder, Pairs
+
+SMALLEST_DEVIATION = 0.01
+DEVIATION_WITHOUT_ATOMS = 0.1
+RANK_TOLERANCE = 1e-10
+"""Far above the rounding of many merges, and far below any singular value of a table of atom counts."""
+
+
+def _triangle(*blocks: np.ndarray) -> np.ndarray:
+    """The R of the stacked rows' QR factorisation: all that least squares needs of them."""
+    rows = np.vstack(blocks)
+    return np.asarray(np.linalg.qr(np.vstack([rows, np.zeros((rows.shape[1],) * 2)]), mode="r"))
+
+
+MERGE: dict[str, Callable[..., np.ndarray]] = {
+    "most_neighbours": np.maximum,
+    "min_distance": np.minimum,
+    "labelled_frames": np.add,
+    "nodes": np.add,
+    "radial": merge_moments,
+    "angular": merge_moments,
+    "fparam": merge_moments,
+    "aparam": merge_moments,
+    "frame_labels": merge_moments,
+    "atom_labels": merge_moments,
+    "frame_fit": _triangle,
+}
+
+
+def merge_surveys(surveys: Sequence[Arrays], keys: Iterable[str] = MERGE) -> Arrays:
+    parts = {key: [survey[key] for survey in surveys if key in survey] for key in keys}
+    return {key: functools.reduce(MERGE[key], values) for key, values in parts.items() if values}
+
+
+class Surveyor:
+    def __init__(self, reader: FrameReader, finder: NeighbourFinder, terms: Sequence[Term]) -> None:
+        self.reader, self.finder, self.terms = reader, finder, terms
+        self.layout = finder.layout
+        self.frame_label, self.atom_label = output_fields(self.layout.options.fitting)
+
+    def statistic(self, name: str, source: Source) -> Statistic:
+        layout = self.layout
+        settings = layout.neighbour_settings() | {
+            "rcut_smth": layout.options.rcut_smth,
+            "env_protection": layout.protection,
+            "blocks_by_type": layout.blocks_by_type,
+            "emptied": np.argwhere(layout.emptied).tolist(),
+            "silenced": np.argwhere(layout.silenced).tolist(),
+            "has_output": layout.has_output.tolist(),
+            "arrays": [
+                [f.name, f.width, np.asarray(f.default).tolist()] for f in self.reader.fields.values()
+            ],
+            "terms": [term.name for term in self.terms],
+            "output": self.frame_label.name,
+            "intensive": layout.options.fitting.intensive,
+        }
+        return Statistic(name=name, source=source, settings=settings, measure=self.measure, merge=MERGE)
+
+    def measure(self, samples: list[Sample]) -> Arrays:
+        frames = [self.reader.read(sample) for sample in samples]
+        geometry = merge_surveys([self._geometry(self.finder.pairs(frame)) for frame in frames])
+        labelled = [sum(has_labels(frame, term) for frame in frames) for term in self.terms]
+        inputs = {
+            field.name: moments_of(np.concatenate([frame.arrays[field.name] for frame in frames]))
+            for field in self.layout.inputs()
+            if field.name in MERGE
+        }
+        labels = self._frame_labels(frames) | self._atom_labels(frames)
+        return geometry | inputs | labels | {"labelled_frames": np.array(labelled)}
+
+    def _geometry(self, pairs: Pairs) -> Arrays:
+        layout, num_types = self.layout, self.layout.num_node_types
+        most_neighbours = count_neighbours(pairs, layout).max(0)
+        pairs = drop_pairs(pairs, layout.emptied | layout.silenced)
+        distances, types = pairs.distances(), pairs.types[pairs.centre]
+        inverse = 1 / (distances + layout.protection)
+        radial = switch(distances, layout.options.rcut_smth, layout.rcut) * inverse
+        return {
+            "most_neighbours": most_neighbours,
+            "min_distance": np.array([distances.min(initial=layout.rcut)]),
+            "nodes": np.bincount(pairs.types, minlength=num_types),
+            "radial": _moments_by_type(radial[None], types, num_types),
+            "angular": _moments_by_type(pairs.vectors * (radial * inverse), types, num_types),
+        }
+
+    def _frame_labels(self, frames: Sequence[Frame]) -> Arrays:
+        frames = [frame for frame in frames if self.frame_label.name in frame.arrays]
+        if not frames:
+            return {}
+        num_types = len(self.layout.type_map)
+        labels = np.concatenate([frame.arrays[self.frame_label.name] for frame in frames])
+        counts = np.stack([np.bincount(frame.types, minlength=num_types) for frame in frames])
+        counts = counts * self.layout.has_output[:num_types]
+        if self.layout.options.fitting.intensive:
+            counts = counts / counts.sum(1, keepdims=True)
+        return {
+            "frame_fit": _triangle(np.hstack([counts, np.ones((len(frames), 1)), labels])),
+            "frame_labels": moments_of(labels / counts.sum(1, keepdims=True)),
+        }
+
+    def _atom_labels(self, frames: Sequence[Frame]) -> Arrays:
+        frames = [frame for frame in frames if self.atom_label.name in frame.arrays]
+        if not frames or self.atom_label.name == "atom_ener":
+            return {}
+        labels = np.concatenate([frame.arrays[self.atom_label.name] for frame in frames])
+        types = np.concatenate([frame.types for frame in frames])
+        has_output = self.layout.has_output[types]
+        by_type = [moments_of(labels[has_output & (types == t)]) for t in range(len(self.layout.type_map))]
+        return {"atom_labels": np.stack(by_type, 1)}
+
+
+def _moments_by_type(values: np.ndarray, types: np.ndarray, num_types: int) -> np.ndarray:
+    """(3, types) moments of the (components, pairs) values, pooling the components."""
+    count = np.bincount(types, minlength=num_types) * len(values)
+    mean = np.bincount(types, values.sum(0), num_types) / np.maximum(count, 1)
+    return np.stack([count, mean, np.bincount(types, np.square(values - mean[types]).sum(0), num_types)])
+
+
+def environment_statistics(survey: Arrays, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """The (types,) mean and (types, 2) deviations of the environment matrix, with empty slots as zeros."""
+    columns = []
+    for filled, width in ((survey["radial"], 1), (survey["angular"], 3)):
+        zeros = np.zeros_like(filled)
+        zeros[0] = survey["nodes"] * layout.slots.sum() * width - filled[0]
+        columns.append(merge_moments(filled, zeros))
+    std = np.stack([deviation(moments) for moments in columns], 1).clip(min=SMALLEST_DEVIATION)
+    std[survey["nodes"] == 0] = DEVIATION_WITHOUT_ATOMS
+    return columns[0][1] * (not layout.options.set_davg_zero), std
+
+
+def output_statistics(survey: Arrays, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """The bias of each type and the spread of what it leaves, both (types, width)."""
+    fitting = layout.options.fitting
+    shape = (len(layout.type_map), output_fields(fitting)[0].width)
+    bias, spread, is_known = np.zeros(shape), np.ones(shape), np.zeros(shape[0], dtype=bool)
+    if "atom_labels" in survey:
+        moments = survey["atom_labels"]
+        is_known = moments[0, :, 0] > 0
+        bias[is_known], spread[is_known] = moments[1, is_known], deviation(moments)[is_known]
+    has_atom_labels = is_known.copy()
+    for name, values in layout.options.preset_out_bias.items():
+        if np.size(values) not in (1, shape[1]):
+            raise OptionError(f"model.preset_out_bias.{name}", values, f"needs {shape[1]} value(s).")
+        index = layout.type_index("preset_out_bias", name)
+        bias[index], is_known[index] = values, True
+    if "frame_fit" in survey and fitting.distinguish_types:
+        bias[~is_known], spread[~has_atom_labels] = _fit_bias(survey["frame_fit"], bias, is_known)
+    elif "frame_fit" in survey:
+        bias[~is_known], spread[:] = survey["frame_labels"][1], deviation(survey["frame_labels"])
+    # Labels that the bias explains exactly leave nothing to scale by.
+    return bias, np.where(spread > RANK_TOLERANCE * np.abs(bias).max(0), spread, 1.0)
+
+
+def _fit_bias(triangle: np.ndarray, bias: np.ndarray, is_known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The smallest least-squares bias of the other types, and the residual's deviation."""
+    counts, ones, labels = np.split(triangle, [len(bias), len(bias) + 1], axis=1)
+    remainder = labels - counts[:, is_known] @ bias[is_known]
+    fitted = np.linalg.lstsq(counts[:, ~is_known], remainder, rcond=RANK_TOLERANCE)[0]
+    residual = remainder - counts[:, ~is_known] @ fitted
+    num_frames = np.square(ones).sum()
+    centred = residual - ones * (ones.T @ residual) / num_frames
+    return fitted, np.sqrt(np.square(centred).sum(0) / num_frames)

@@ -1,0 +1,133 @@
+"""Builds a task and its model as the engine does, from frames in memory."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from runner.contracts import Draw, Progress
+from runner.domains import atomistic
+from runner.domains.atomistic.data.frames import Sample, StoredFrame
+from runner.domains.atomistic.data.memory import MemorySet
+from runner.domains.atomistic.data.source import FrameSource, System
+from runner.domains.atomistic.task import AtomisticTask
+
+NAMES = ["O", "H", "C"]
+TINY = {"rcut": 3.5, "neuron": [4, 8], "axis_neuron": 2, "fitting": {"neuron": [6, 6]}}
+TINY_DPA1 = TINY | {"_target_": "runner.domains.atomistic.Dpa1", "attn": 5, "tebd_dim": 3, "attn_layer": 1}
+V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True, "set_davg_zero": False}
+
+
+def measure(requests, chunk=3):
+    """The statistics, merged from several pieces."""
+    results = []
+    for request in requests:
+        ids = list(range(len(request.source)))
+        parts = [request.measure(request.source.read(ids[i : i + chunk])) for i in range(0, len(ids), chunk)]
+        merged = {}
+        for key in {key for part in parts for key in part}:
+            merge = request.merge if callable(request.merge) else request.merge[key]
+            merged[key] = functools.reduce(merge, [part[key] for part in parts if key in part])
+        results.append(merged)
+    return results
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def source_of(frames, names=NAMES):
+    return FrameSource([System([MemorySet("memory", names, frames)], None)])
+
+
+@dataclass
+class Built:
+    task: AtomisticTask
+    model: torch.nn.Module
+    recipe: dict
+    dtype: torch.dtype
+
+    def collate(self, samples, training=True, keys=None):
+        keys = range(len(samples)) if keys is None else keys
+        return self.task.collate(
+            samples, Draw(source="", training=training, dtype=self.dtype, update_key=0, sample_keys=keys)
+        )
+
+    def batch(self, frames, training=True, keys=None):
+        stored = MemorySet("memory", self.model.type_map, frames)
+        return self.collate([Sample(stored, index) for index in range(len(frames))], training, keys)
+
+    def terms(self, *batches):
+        """Each term's mean over the batches together."""
+        counts = [self.task.counts(batch) for batch in batches]
+        sums = [self.task.loss_sums(self.model, batch) for batch in batches]
+        return {k: sum(s[k] for s in sums) / max(sum(c[k] for c in counts), 1) for k in sums[0]}
+
+    def loss(self, *batches, lr_ratio=1.0):
+        weights = self.task.loss_weights(progress(lr_ratio))
+        return sum(weights[name] * value for name, value in self.terms(*batches).items())
+
+    def gradients(self, loss):
+        self.model.zero_grad()
+        loss.backward()
+        return {name: p.grad.clone() for name, p in self.model.named_parameters() if p.grad is not None}
+
+    def scores(self, *batches):
+        with torch.no_grad():
+            sums = [self.task.score_sums(self.model, batch) for batch in batches]
+        return self.task.scores({key: sum(s[key] for s in sums).numpy() for key in sums[0]}, "")
+
+
+def progress(lr_ratio=1.0):
+    return Progress(step=0, total_steps=1, lr_ratio=lr_ratio, source="", update_key=7)
+
+
+def build(train, loss=None, model=TINY, val=None, dtype=torch.float64):
+    """`train` and `val` are sources or lists of frames; validation defaults to the training frames."""
+    train, val = (source_of(s) if isinstance(s, list) else s for s in (train, val or train))
+    task = AtomisticTask(loss or atomistic.EnerLoss(), {"": train}, {"": val}, cache_mb=10)
+    recipe = task.prepare({"_target_": "runner.domains.atomistic.SeA"} | model, measure)
+    module = from_recipe(recipe, dtype)
+    task.initialise(module)
+    return Built(task, module, recipe, dtype)
+
+
+def from_recipe(recipe, dtype=torch.float64):
+    options = dict(recipe)
+    with default_dtype(dtype), torch.random.fork_rng():
+        torch.manual_seed(0)
+        return getattr(atomistic, options.pop("_target_").rpartition(".")[2])(**options)
+
+
+def random_frame(seed, num_atoms=7, periodic=(True, True, True), **labels):
+    """Atoms on a jittered grid in a triclinic cell. `labels` gives the shape of each random array."""
+    generator = np.random.default_rng(seed)
+    box = 4.2 * np.eye(3) + generator.uniform(-0.5, 0.5, (3, 3))
+    sites = generator.permutation(np.indices((3, 3, 3)).reshape(3, -1).T)[:num_atoms]
+    arrays = {"coord": (sites + generator.uniform(-0.15, 0.15, sites.shape)) / 3 @ box, "box": box}
+    shapes = {"energy": 1, "force": (num_atoms, 3)} | labels
+    arrays |= {name: generator.normal(size=shape) for name, shape in shapes.items() if shape is not None}
+    return StoredFrame(generator.permutation(np.arange(num_atoms) % 3), periodic, arrays)
+
+
+def write_system(folder, frames, names=NAMES):
+    """A DeePMD folder of frames that share the first one's types."""
+    (folder / "set.000").mkdir(parents=True)
+    np.savetxt(folder / "type.raw", frames[0].types, fmt="%d")
+    if names:
+        (folder / "type_map.raw").write_text("\n".join(names) + "\n")
+    if not any(frames[0].periodic):
+        (folder / "nopbc").touch()
+    for name in frames[0].arrays:
+        np.save(
+            folder / "set.000" / f"{name}.npy", np.stack([frame.arrays[name].ravel() for frame in frames])
+        )
+    return folder
