@@ -9,7 +9,8 @@ defaults:
 
 schedule:
   start_lr: "${by_optimizer:{default: 2e-3}}"
+  warmup_ratio: 0.05
 training:
-  steps: 800
+  steps: 600
   batch_size: 4
   max_grad_norm: "${by_optimizer:{default: 1.0, LKF: null}}"

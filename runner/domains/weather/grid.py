@@ -5,6 +5,8 @@ import math
 from functools import cached_property
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from runner.base.errors import InputError
 
@@ -101,22 +103,21 @@ class Grid:
         lat, lon = self._patches(size)
         return lat.mean((1, 3)), lon.mean((1, 3)) % 360
 
-    def patch_root_areas(self, size: int, delta: float) -> np.ndarray:
+    def patch_root_areas(self, size: int, delta: float, float32: bool) -> Tensor:
         """(h, w): Aurora's measure of a patch's side, in km. A single cell is `delta` degrees wide.
 
-        The shortest wavelengths of the scale code resolve float32 rounding, so published weights need these
-        roundings. The sine is taken in float64, whose rounded value does not depend on the processor.
+        The shortest wavelengths of the scale code resolve float32 rounding. Published weights have learnt
+        from that rounding, but it may differ between processors, so it is not the default.
         """
-        lat, lon = self._patches(size)
-        dtype, margin = (np.float32, 0.0) if size > 1 else (np.float64, delta / 2)
+        dtype = torch.float32 if float32 and size > 1 else torch.float64
+        margin = 0 if size > 1 else delta / 2
         south, north, west, east = (
-            edge.astype(dtype) * dtype(math.pi / 180)
-            for cells in (lat, lon)
+            torch.from_numpy(edge).to(dtype).deg2rad()
+            for cells in self._patches(size)
             for edge in (cells.min((1, 3)) - margin, cells.max((1, 3)) + margin)
         )
-        high, low = (np.sin(edge.astype(np.float64)).astype(dtype) for edge in (north, south))
-        area = dtype(EARTH_RADIUS_KM**2 * math.pi) * np.abs(high - low) * (east - west)
-        return np.sqrt(area.clip(min=SMALLEST_AREA_KM2))
+        area = EARTH_RADIUS_KM**2 * math.pi * (north.sin() - south.sin()).abs() * (east - west)
+        return area.clamp(min=SMALLEST_AREA_KM2).sqrt()
 
     def _patches(self, size: int) -> list[np.ndarray]:
         """Latitudes and longitudes as (h, size, w, size), continued evenly where the grid is padded."""

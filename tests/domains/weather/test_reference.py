@@ -61,8 +61,8 @@ def test_model_matches(file):
     config = json.loads(str(arrays["config"]))
 
     class GridWithGivenAreas(Grid):
-        def patch_root_areas(self, size, delta):
-            return arrays["root_area"]
+        def patch_root_areas(self, size, delta, float32):
+            return torch.from_numpy(arrays["root_area"])
 
     grid = GridWithGivenAreas(arrays["lat"], arrays["lon"])
     assert grid.is_periodic == config.pop("periodic_longitude")
@@ -92,8 +92,9 @@ def test_model_matches(file):
 
 
 @pytest.mark.parametrize("file", MODELS)
-def test_patch_areas_match(file):
+@pytest.mark.parametrize("float32", [False, True])
+def test_patch_areas_match(file, float32):
     arrays = np.load(FOLDER / file)
     size = json.loads(str(arrays["config"]))["patch_size"]
-    areas = Grid(arrays["lat"], arrays["lon"]).patch_root_areas(size, 0.01)
+    areas = Grid(arrays["lat"], arrays["lon"]).patch_root_areas(size, 0.01, float32)
     np.testing.assert_allclose(areas, arrays["root_area"], rtol=1e-4)

@@ -63,6 +63,7 @@ def test_tables_as_people_save_them(tmp_path, text, options):
         (CLEAN.replace("wind", "temp"), "comes twice"),
         (CLEAN + "A,2020-01-13T12:00Z,48.5,2.5,9,7", "line 6 and .* line 7 give different reports for A"),
         (CLEAN + "A,2020-01-13T18:00Z,40.5,2.5,9,7", "lat of station A varies by 8°"),
+        (CLEAN.replace("B", "b.", 1), "'B' and 'b.' share a place"),
         (CLEAN.replace("48.5", "148.5"), "latitudes from -90 to 90"),
     ],
 )

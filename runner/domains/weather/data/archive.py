@@ -103,6 +103,7 @@ class Archive(Series):
 
     def __init__(self, paths: Sequence[Path], files: Files, options: FileOptions, stations: bool) -> None:
         self._files, self._options = files, options
+        self._cache: dict[int, np.ndarray] = {}
         requests = requests_of(options)
         try:
             parts = self._find_parts(paths, requests, stations)
@@ -112,13 +113,19 @@ class Archive(Series):
             files.close()
 
     def state(self, time: int) -> np.ndarray:
+        if time in self._cache:
+            return self._cache[time]
         fields = []
         for name, variable in self._variables.items():
             values = variable.read(self._files, time)
             if bounds := self._options.valid_ranges.get(self.labels[name]):
                 values[(values < bounds[0]) | (values > bounds[1])] = np.nan
             fields.append(values)
-        return np.concatenate(fields)
+        state = np.concatenate(fields)
+        # Training reads at random, so no rule of eviction would find more than keeping the first states.
+        if (len(self._cache) + 1) * state.nbytes <= self._options.cache_mb * 1e6:
+            self._cache[time] = state
+        return state
 
     def static(self) -> np.ndarray:
         return self._static

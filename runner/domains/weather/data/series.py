@@ -33,7 +33,7 @@ class Series(ABC):
 
     @abstractmethod
     def state(self, time: int) -> np.ndarray:
-        """(F, H, W) in physical units, NaN where missing."""
+        """(F, H, W) in physical units, NaN where missing. Not to be changed in place."""
 
     @abstractmethod
     def static(self) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 import csv
 import itertools
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -43,7 +45,17 @@ def read_tables(paths: Sequence[Path], requests: Sequence[Request], options: Sta
         column = reports.groupby("station")[number].median().loc[names].to_numpy()
         variables[request.label] = (("station",), column) if is_static else (("time", "station"), values)
     places = {axis: (("station",), _position(reports, axis, names, paths[0])) for axis in ("lat", "lon")}
+    _check_spellings(names, places["lat"][1], places["lon"][1], paths[0])
     return xarray.Dataset(variables, {"time": dates, "station": names, **places})
+
+
+def _check_spellings(names: np.ndarray, lat: np.ndarray, lon: np.ndarray, path: Path) -> None:
+    """One station under two spellings would become two with half the reports each."""
+    seen: dict[tuple[object, ...], str] = {}
+    for name, *place in zip(names.tolist(), lat, lon, strict=True):
+        letters = re.sub(r"\W", "", unicodedata.normalize("NFKC", name).casefold())
+        if (other := seen.setdefault((letters, *place), name)) != name:
+            raise InputError(f"{path}: the stations {other!a} and {name!a} share a place. Spell them alike.")
 
 
 def _position(reports: Any, axis: str, names: np.ndarray, path: Path) -> np.ndarray:
@@ -130,8 +142,9 @@ class _Table:
         return f"{self._path} has the columns {', '.join(filter(None, self._header))}."
 
     def _find_column(self, key: str, names: Sequence[str]) -> int:
-        for name, spell in itertools.product(names, (str.strip, str.casefold)):
-            places = [place for place, cell in enumerate(self._header) if spell(cell) == spell(name)]
+        for name in names:
+            places = [place for place, cell in enumerate(self._header) if cell.casefold() == name.casefold()]
+            places = [place for place in places if self._header[place] == name] or places
             if len(places) > 1:
                 raise InputError(f"data.{key}: the column '{name}' comes twice. {self._holds()}")
             if places:

@@ -57,15 +57,13 @@ class SwinBlock(nn.Module):
         windows = plan_windows(
             tuple(x.shape[1:4]), self.window, self.is_shifted, is_periodic, x.device, x.dtype
         )
-        tokens = x.flatten(1, 3)
-        tokens = tokens + self._drop_path(self.norm1(self.attn(tokens, windows), condition))
-        tokens = tokens + self._drop_path(self.norm2(self.mlp(tokens), condition))
-        return tokens.reshape(x.shape)
+        x = x + self._drop_path(self.norm1(self.attn(x.flatten(1, 3), windows), condition).view(x.shape))
+        return x + self._drop_path(self.norm2(self.mlp(x), condition))
 
     def _drop_path(self, branch: Tensor) -> Tensor:
         if not (self.training and self.drop):
             return branch
-        return branch * functional.dropout(branch.new_ones(len(branch), 1, 1), self.drop)
+        return branch * functional.dropout(branch.new_ones(len(branch), 1, 1, 1, 1), self.drop)
 
 
 class Downsample(nn.Module):

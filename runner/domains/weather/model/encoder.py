@@ -131,9 +131,10 @@ class Encoder(nn.Module):
     def _place_and_time(self, hours: Tensor, layout: Layout, patch_size: int) -> Tensor:
         """(B, h·w, D)."""
         like, width = self.surf_level_encoding, self.options.embed_dim
+        float32 = self.options.float32_patch_areas
         with full_precision(like):
             position, scale = encodings.patch_features(
-                layout.grid, patch_size, self.vocabulary.delta, width, like.device, like.dtype
+                layout.grid, patch_size, self.vocabulary.delta, float32, width, like.device, like.dtype
             )
             lead = self.lead_time_embed(self._features((layout.lead_hours,), encodings.LEAD_WAVELENGTHS))
             time = self.absolute_time_embed(encodings.time_features(hours, self.options).to(like.dtype))

@@ -48,12 +48,18 @@ def value_features(
 
 @constant
 def patch_features(
-    grid: Grid, patch_size: int, delta: float, width: int, device: torch.device, dtype: torch.dtype
+    grid: Grid,
+    patch_size: int,
+    delta: float,
+    float32: bool,
+    width: int,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """(h·w, width) each: the position and the size of the patches."""
     centres = [torch.from_numpy(degrees).flatten() for degrees in grid.patch_centres(patch_size)]
     position = torch.cat([fourier(degrees, delta, 720, width // 2) for degrees in centres], -1)
-    sides = torch.from_numpy(grid.patch_root_areas(patch_size, delta)).flatten()
+    sides = grid.patch_root_areas(patch_size, delta, float32).flatten()
     scale = fourier(sides, SCALE_WAVELENGTHS[0] * (delta / 0.01) ** 3, SCALE_WAVELENGTHS[1], width)
     return position.to(device, dtype), scale.to(device, dtype)
 

@@ -75,6 +75,7 @@ class FileOptions(SampleOptions):
     normalisation_file: str | None = option(
         None, "JSON with `locations` and `scales` to use in place of measured ones.", path=True, machine=True
     )
+    cache_mb: float = option(8.0, "Memory in each process for states already read.", minimum=0, machine=True)
     max_open_files: int = option(16, "Files that each process keeps open.", minimum=1, machine=True)
 
     def check(self) -> None:

@@ -35,6 +35,7 @@ class ESFMOptions(Options):
     grid_deg_delta: float | None = option(
         None, "Shortest wavelength of the position code in degrees; null: 0.01, stations alone 1e-5.", above=0
     )
+    float32_patch_areas: bool = option(False, "Round the patch areas as Aurora does, for its weights.")
     time_encoding: Literal["hours", "minutes", "harmonics"] = option(
         "hours", "Fourier features of the time in that unit, or harmonics of the day and the year."
     )
