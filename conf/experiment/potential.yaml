@@ -9,12 +9,15 @@ defaults:
 
 # Only keys that every atomistic model has.
 model:
-  rcut: 5.0
-  neuron: [8, 16]
+  rcut: 4.5
+  neuron: [8, 16, 32]
+  type_one_side: true
   fitting:
     neuron: [32, 32]
 schedule:
-  start_lr: "${by_optimizer:{default: 1e-2, AdaMuon: 2e-2}}"
+  start_lr: 2e-2
 training:
-  epochs: 20
+  epochs: 24
   batch_size: 4
+validation:
+  every_steps: 100

@@ -16,32 +16,28 @@ def monitor_name(term: Term, kind: str) -> str:
     return f"{'mse' if kind == 'rmse' else 'mae'}_{term.metric}"
 
 
-def format_lcurve(records: Sequence[Record], terms: Sequence[Term], kind: str, sources: Sequence[str]) -> str:
-    """A row for each validation or, without validation `sources`, for each training record."""
+def format_lcurve(records: Sequence[Record], terms: Sequence[Term], kind: str) -> str:
+    """A row for each validation or, in a run without any, for each training record."""
     validated = {record["step"]: record for record in records if record["split"] == "val"}
     trained = {record["step"]: record for record in records if record["split"] == "train"}
-    prefixes = dict((f"_{name}", f"{name}/") if len(sources) > 1 else ("", "") for name in sources)
-    metrics = {f"{kind}_{term.metric}": monitor_name(term, kind) for term in terms} | {"rmse": ""}
-    metrics = dict(sorted(metrics.items()))
-    columns = [f"{m}_{split}" for m in metrics for split in (*(f"val{suffix}" for suffix in prefixes), "trn")]
+    metrics = sorted([("rmse", ""), *((f"{kind}_{term.metric}", monitor_name(term, kind)) for term in terms)])
+    columns = [f"{metric}_{split}" for metric, _ in metrics for split in ("val", "trn")[not validated :]]
     lines = ["#  step " + " ".join(f"{column:>12}" for column in columns) + "       lr", REMARK]
 
     interval: list[Record] = []
     for step in sorted(trained.keys() | validated.keys()):
         interval += [trained[step]] if step in trained else []
-        if sources and step not in validated:
+        if validated and step not in validated:
             continue
         latest = interval[-1] if interval else {}
         values = []
-        for metric, monitor in metrics.items():
-            for prefix in prefixes.values():
-                scores = {key.removeprefix(prefix): value for key, value in validated[step].items()}
+        for metric, monitor in metrics:
+            if scores := validated.get(step):
                 values.append(_number(scores, metric) if monitor else _total(scores, terms, latest) ** 0.5)
             mean = _mean(interval, f"loss/{monitor}" if monitor else "loss")
             values.append(mean if metric.startswith("mae") else mean**0.5)
-        lines.append(
-            f"{step:7d} " + " ".join(f"{v:12.2e}" for v in values) + f" {_number(latest, 'lr'):8.1e}"
-        )
+        numbers = " ".join(f"{value:12.2e}" for value in values)
+        lines.append(f"{step:7d} {numbers} {_number(latest, 'lr'):8.1e}")
         interval = []
     return "\n".join(lines) + "\n"
 

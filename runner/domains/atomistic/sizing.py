@@ -15,7 +15,7 @@ from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.losses.terms import Loss
 from runner.domains.atomistic.model.heads import output_fields
-from runner.domains.atomistic.model.table import FIRST_KNOTS
+from runner.domains.atomistic.model.table import KNOT_COUNTS
 from runner.domains.atomistic.options.models import AUTO_SEL, FittingOptions, HeadType, ModelOptions
 
 NOT_PROPERTIES = {
@@ -193,7 +193,7 @@ def choose_table(layout: Layout, train: Arrays, num_frames: int, obstacle: str |
     if tabulate is None:
         pairs, blocks = train["radial"][0].sum(), layout.num_node_types
         pays = pairs >= blocks * max(
-            PAIRS_PER_BLOCK_TO_TABULATE * train["nodes"].sum(), FIRST_KNOTS * num_frames
+            PAIRS_PER_BLOCK_TO_TABULATE * train["nodes"].sum(), KNOT_COUNTS[0] * num_frames
         )
         tabulate = bool(pays and layout.blocks_by_type and not obstacle)
     # Rounding down keeps the last digits of the distance out of the recipe.

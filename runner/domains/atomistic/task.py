@@ -146,7 +146,7 @@ class AtomisticTask(Task):
         return {name: float(value) for name, value in model(graph, check_table=True).items()}
 
     def write_logs(self, records: Sequence[Mapping[str, Any]], folder: Path) -> None:
-        text = format_lcurve(records, self.setup.train.terms, self.loss.reports, list(self.val))
+        text = format_lcurve(records, self.setup.train.terms, self.loss.reports)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "lcurve.out").write_text(text, encoding="utf-8")
 

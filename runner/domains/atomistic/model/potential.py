@@ -18,6 +18,7 @@ from runner.domains.atomistic.model.heads import HEADS
 from runner.domains.atomistic.model.networks import full_precision
 from runner.domains.atomistic.model.se_a import SeADescriptor
 from runner.domains.atomistic.model.short_range import PairTable, ShortRange, Zbl
+from runner.domains.atomistic.model.table import KNOT_COUNTS, EmbeddingTable
 from runner.domains.atomistic.neighbours import NeighbourFinder
 from runner.domains.atomistic.options.models import Dpa1Options, ModelOptions, SeAOptions
 
@@ -54,12 +55,13 @@ class Potential(nn.Module):
         """Outputs under the names of their labels, as (frames, width) or (atoms, width).
 
         `derivatives` chooses among force, virial and hessian, for the energy head. `tabulate` allows the
-        embedding table. `check_table` only refines that table and returns its error.
+        embedding table. `check_table` only sizes that table and returns its error.
         """
         if check_table:
             return self._check_table(graph)
         derivatives = derivatives if self.predicts_energy else ()
-        tabulate = tabulate and "hessian" not in derivatives and self._has_table_for(graph)
+        table = self._table_for(graph) if tabulate and "hessian" not in derivatives else None
+        tabulate = table is not None and table.num_knots > 0
         is_training = torch.is_grad_enabled()
         with torch.set_grad_enabled(is_training or bool(derivatives)):
             vectors = graph.vectors.to(self.descriptor.environment.mean.dtype).detach()
@@ -109,27 +111,27 @@ class Potential(nn.Module):
             outputs["hessian"] = derive.hessians(outputs["force"], vectors, graph, is_training)
         return outputs
 
-    def _has_table_for(self, graph: Graph) -> bool:
-        return (
-            isinstance(self.descriptor, SeADescriptor)
-            and self.descriptor.environment.mean.dtype != torch.float64
-            and self.descriptor.table.covers(graph)
-        )
+    def _table_for(self, graph: Graph) -> EmbeddingTable | None:
+        descriptor = self.descriptor
+        if isinstance(descriptor, SeADescriptor) and descriptor.environment.mean.dtype != torch.float64:
+            return descriptor.table if descriptor.table.covers(graph) else None
+        return None
 
     def _check_table(self, graph: Graph) -> dict[str, Tensor]:
-        """Refines the table until its forces, or a head's atomic outputs, agree with the exact ones."""
-        if not self._has_table_for(graph):
+        """Picks the smallest table whose forces, or a head's atomic outputs, agree with the exact ones."""
+        table = self._table_for(graph)
+        if table is None:
             return {}
-        assert isinstance(self.descriptor, SeADescriptor)
         name = "force" if self.predicts_energy else self.fitting.atom_output.name
         with torch.no_grad(), full_precision(graph.vectors):
             exact = self.forward(graph, ("force",))
             size = (exact[name] - exact.get(f"baseline/{name}", 0)).norm().clamp_min(1e-30)
-            while True:
+            for num_knots in (*KNOT_COUNTS, 0):
+                table.resize(num_knots)
                 error = (self.forward(graph, ("force",), tabulate=True)[name] - exact[name]).norm() / size
-                if not (error > TABLE_TOLERANCE and self._has_table_for(graph)):
-                    return {"table_error": error, "table_knots": self.descriptor.table.knots[0].clone()}
-                self.descriptor.table.refine()
+                if error <= TABLE_TOLERANCE:
+                    break
+        return {"table_error": error, "table_knots": table.knots[0].clone()}
 
     @torch.no_grad()
     def predict(

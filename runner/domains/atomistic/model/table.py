@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from runner.domains.atomistic.graph import Graph
 from runner.domains.atomistic.model.environment import Environment, PullBack
 
-FIRST_KNOTS = 64
-MOST_KNOTS = 1024
+KNOT_COUNTS = (64, 128, 256, 512, 1024)
 
 LAGRANGE = [
     [0, -1 / 3, 1 / 2, -1 / 6],
@@ -46,13 +45,13 @@ class EmbeddingTable(nn.Module):
     """Covers all distances from `min_distance`, or is never used if that is None."""
 
     knots: Tensor
-    """(1,) their number; 0 once no table is accurate enough."""
+    """(1,) their number; 0 while no table is accurate enough."""
     lagrange: Tensor
 
     def __init__(self, min_distance: float | None) -> None:
         super().__init__()
         self.min_distance = min_distance
-        self.register_buffer("knots", torch.tensor([FIRST_KNOTS]))
+        self.register_buffer("knots", torch.tensor(KNOT_COUNTS[:1]))
         self.register_buffer("lagrange", torch.tensor(LAGRANGE), persistent=False)
         self._num_knots: int | None = None
 
@@ -71,15 +70,12 @@ class EmbeddingTable(nn.Module):
         self._num_knots = None
         super()._load_from_state_dict(*arguments, **keywords)
 
-    def refine(self) -> None:
-        """Doubles the knots, or gives the table up."""
-        self._num_knots = 2 * self.num_knots if self.num_knots < MOST_KNOTS else 0
-        self.knots.fill_(self._num_knots)
+    def resize(self, num_knots: int) -> None:
+        self._num_knots = num_knots
+        self.knots.fill_(num_knots)
 
     def covers(self, graph: Graph) -> bool:
-        return (
-            self.min_distance is not None and graph.min_distance >= self.min_distance and self.num_knots > 0
-        )
+        return self.min_distance is not None and graph.min_distance >= self.min_distance
 
     def forward(self, graph: Graph, vectors: Tensor, environment: Environment) -> tuple[Tensor, Tensor]:
         """The (knots, 1) values s_b and the (centres, 4, blocks × knots) bracket."""

@@ -59,7 +59,7 @@ class EmtOptions(_FramesOptions):
         ["Cu", "Au"], "The metals of the random fcc alloy."
     )
     cells: int = option(2, "Cubic cells of four atoms along each edge of a frame.", minimum=1)
-    rattle: float = option(0.15, "The largest deviation of the atoms' displacements, in Å.", minimum=0)
+    rattle: float = option(0.1, "The largest deviation of the atoms' displacements, in Å.", minimum=0)
     strain: float = option(0.03, "The largest entry of the random strain.", minimum=0, maximum=0.2)
     seed: int = option(0, "Selects the frames; independent of the run's seed.")
 

@@ -1,0 +1,160 @@
+"""Whole runs: layouts, resuming, real data, and the way from a DeePMD input to molecular dynamics."""
+
+import json
+
+import ase.build
+import numpy as np
+import pytest
+from ase import units
+from ase.md.verlet import VelocityVerlet
+
+from runner.domains import atomistic
+from tests.domains.atomistic.harness import random_frame, write_system
+from tests.support.folders import real_data
+from tests.support.runs import assert_same_bits, assert_same_result, cli, compose, summary, train, train_all
+
+OPTIMIZERS = ["adam", "adamw", "ada_muon", "hybrid_muon", "lkf"]
+SMALL = ["experiment=potential", "model.neuron=[4,8]", "model.fitting.neuron=[7,7]", "model.axis_neuron=2"]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Systems of different size, so that a rank may hold no atom of a type, or no force label."""
+    root = tmp_path_factory.mktemp("systems")
+    for name, (num_atoms, labels) in {"a": (8, {}), "b": (2, {}), "c": (5, {"force": None})}.items():
+        frames = [random_frame(10 * num_atoms + index, num_atoms, **labels) for index in range(4)]
+        write_system(root / name, frames)
+    data = ["data=atoms", f"data.train={root}", f"data.val={root}", "model.type_one_side=false"]
+    return [*SMALL, *data, "training.batch_size=4", "training.steps=6", "logging.every_steps=2"]
+
+
+@pytest.mark.slow
+def test_three_ranks_give_the_weights_of_one(tiny, tmp_path):
+    def config(name, optimizer, *more):
+        return compose(
+            tmp_path / f"{optimizer}-{name}",
+            *tiny,
+            "training.precision=fp64",
+            f"optimizer={optimizer}",
+            *more,
+        )
+
+    def sharded(name, optimizer, stage, *more):
+        return config(f"{name}{stage}", optimizer, "training.processes=3", f"sharding={stage}", *more)
+
+    cases = [(optimizer, stage) for optimizer in OPTIMIZERS for stage in ("ddp", "zero1", "zero2", "zero3")]
+    train_all([config("one", optimizer) for optimizer in OPTIMIZERS], 1)
+    starts = [("whole",), ("resumed", "training.stop_at_step=3"), ("resumed",)]
+    train_all([sharded(name, *case, *more) for case in cases for name, *more in starts], 3)
+    for optimizer, stage in cases:
+        assert_same_result(tmp_path / f"{optimizer}-whole{stage}", tmp_path / f"{optimizer}-one")
+        assert_same_bits(tmp_path / f"{optimizer}-resumed{stage}", tmp_path / f"{optimizer}-whole{stage}")
+
+
+@pytest.mark.parametrize("choice", ["model.tabulate=true", "optimizer=lkf", "loss=denoise", "model=dpa1_v2"])
+def test_a_resumed_run_has_the_same_bits(tiny, tmp_path, choice):
+    train(tmp_path / "whole", *tiny, choice)
+    train(tmp_path / "resumed", *tiny, choice, "training.stop_at_step=3")
+    train(tmp_path / "resumed", *tiny, choice)
+    assert_same_bits(tmp_path / "resumed", tmp_path / "whole")
+    assert (tmp_path / "resumed/lcurve.out").read_text() == (tmp_path / "whole/lcurve.out").read_text()
+
+
+def test_micro_batches_change_nothing(tiny, tmp_path):
+    train(tmp_path / "whole", *tiny, "training.precision=fp64")
+    train(tmp_path / "cut", *tiny, "training.precision=fp64", "training.micro_batch_size=1")
+    assert_same_result(tmp_path / "cut", tmp_path / "whole")
+
+
+def energy_fluctuation(calculator, femtoseconds):
+    atoms = ase.build.bulk("Cu", a=3.8, cubic=True).repeat((2, 1, 1))
+    atoms.symbols[::3] = "Au"
+    atoms.set_momenta(
+        np.random.default_rng(0).normal(size=(8, 3)) * np.sqrt(atoms.get_masses()[:, None] * 0.05)
+    )
+    atoms.calc = calculator
+    steps = VelocityVerlet(atoms, femtoseconds * units.fs).irun(round(160 / femtoseconds))
+    return np.std([atoms.get_total_energy() for _ in steps])
+
+
+def test_dynamics_conserve_energy_to_second_order(tmp_path):
+    data = ["data.num_train=16", "data.num_val=2", "data.cells=1", "model.sel=auto:2"]
+    train(tmp_path, *SMALL, *data, "training.precision=fp64", "training.steps=100")
+    calculator = atomistic.Calculator(tmp_path)
+    coarse, fine = (energy_fluctuation(calculator, step) for step in (2.0, 1.0))
+    assert coarse / fine == pytest.approx(4, rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_converted_input_trains(tmp_path):
+    write_system(tmp_path / "data", [random_frame(seed) for seed in range(2)])
+    deepmd = {
+        "model": {
+            "type_map": ["H", "C", "O"],
+            "descriptor": {"type": "se_atten_v2", "rcut": 3.0, "neuron": [4], "attn": 4, "trainable": False},
+            "fitting_net": {"neuron": [4], "atom_ener": [-0.5]},
+        },
+        "training": {
+            "training_data": {"systems": "data"},
+            "validation_data": {"systems": "data"},
+            "numb_steps": 3,
+        },
+    }
+    (tmp_path / "input.json").write_text(json.dumps(deepmd))
+    cli("convert", "input.json", cwd=tmp_path)
+    cli("--config-dir", "conf", "experiment=input", "run_dir=run", cwd=tmp_path)
+    assert np.genfromtxt(tmp_path / "run/lcurve.out", names=True)["step"] == 3
+    assert atomistic.Calculator(tmp_path / "run").model.fitting.bias[0] == -0.5
+
+
+HESSIAN = ["loss.start_pref_h=100", "loss.limit_pref_h=10", "training.batch_size=1", "model.rcut=3"]
+VIRIAL = ["loss.start_pref_v=1", "loss.limit_pref_v=10", "training.batch_size=1"]
+OXYGEN_ONLY = ["loss=tensor", "model.atom_exclude_types=[H]"]
+ZBL = ["model.short_range.table={root}/zbl/H2O_tab_potential.txt", "training.batch_size=1"]
+REAL_DATA = {
+    "dipole": ("dipole/train", "dipole/valid", OXYGEN_ONLY, ["local_dipole", "global_dipole"]),
+    "polar": ("polar/train", "polar/valid", OXYGEN_ONLY, ["local_polar", "global_polar"]),
+    "dos": (
+        "dos",
+        "dos",
+        ["loss=dos", "loss.start_pref_dos=0.001", "loss.limit_pref_dos=0.001"],
+        ["local_dos", "global_dos"],
+    ),
+    "extxyz": ("extxyz/water.extxyz", "extxyz/water.extxyz", ["training.batch_size=1"], ["f"]),
+    "fparam": ("fparam", "fparam", [], ["f", "e"]),
+    "hdf5": ("hdf5/molecules.hdf5", "hdf5/molecules.hdf5", [], ["f"]),
+    "hessian": ("hessian", "hessian", HESSIAN, ["f", "h"]),
+    "mixed_type": ("mixed_type/padded", "mixed_type/padded", [], ["f"]),
+    "nopbc": ("nopbc", "nopbc", ["training.batch_size=16"], ["f", "e"]),
+    "property": ("property", "property", ["loss=property", "model.fitting.intensive=true"], ["property"]),
+    "spin": ("spin/data_0", "spin/data_2", ["loss=ener_spin"], ["fr", "fm"]),
+    "water_virial": ("water_virial", "water_virial", VIRIAL, ["f", "v"]),
+    "zbl": ("water/data_0", "water/data_3", ZBL, ["f"]),
+    "denoise": ("water/data_0", "water/data_3", ["loss=denoise", "training.batch_size=1"], ["coord"]),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REAL_DATA)
+def test_every_head_beats_its_baseline_on_real_data(name, tmp_path):
+    root = real_data("deepmd")
+    training, validation, choices, metrics = REAL_DATA[name]
+    data = ["data=atoms", f"data.train={root / training}", f"data.val={root / validation}"]
+    length = [
+        "training.steps=400",
+        "validation.every_steps=400",
+        "schedule.start_lr=1e-2",
+        "schedule.stop_lr=3e-4",
+    ]
+    choices = [choice.format(root=root) for choice in choices]
+    scores = train(tmp_path, "experiment=potential", *data, *length, "training.batch_size=2", *choices)["val"]
+    for metric in metrics:
+        assert scores[f"rmse_{metric}"] < scores[f"baseline/rmse_{metric}"], metric
+
+
+@pytest.mark.slow
+def test_water_learns_as_fast_as_in_deepmd(tmp_path):
+    water = real_data("deepmd/water")
+    data = [f"data.train=[{water}/data_0,{water}/data_1,{water}/data_2]", f"data.val={water}/data_3"]
+    train(tmp_path, "experiment=water", *data, "training.steps=200", "schedule.stop_lr=5e-4")
+    assert summary(tmp_path)["val"]["rmse_f"] < 0.31
