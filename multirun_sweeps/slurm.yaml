@@ -1,6 +1,7 @@
 # @package _global_
 # Submits each job of the command line's sweep to SLURM, one GPU each. Needs the `slurm` extra.
-# A job that reaches its time limit saves, is requeued, and continues.
+# A pre-empted job saves, is requeued, and continues. With hydra.launcher.max_num_timeout=N, so does one
+# that reaches its time limit.
 defaults:
   - override /hydra/launcher: submitit_slurm
 
@@ -10,4 +11,3 @@ hydra:
     timeout_min: 1440
     gpus_per_node: 1
     cpus_per_task: 8
-    max_num_timeout: 20

@@ -280,6 +280,9 @@ class UpdateRule(Protocol):
     def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
         """Called on all ranks with equally many pieces."""
 
+    def state_bytes(self) -> int:
+        """The memory that this rank's state takes."""
+
     def reset(self) -> None:
         """Forgets what earlier updates taught it."""
 

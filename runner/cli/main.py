@@ -10,7 +10,7 @@ import psutil
 from runner.base.errors import report
 from runner.base.signals import SignalWatch
 from runner.experiment import Launcher, RanksOutOfStep
-from runner.parallel.launch import under_launcher
+from runner.parallel.launch import QUIET_TORCH, under_launcher
 
 
 def main(arguments: list[str]) -> int:
@@ -18,6 +18,7 @@ def main(arguments: list[str]) -> int:
         launcher = Launcher(signals, started_at=min(psutil.Process().create_time(), time.time()))
         if not under_launcher():
             return _status_of(partial(_dispatch, arguments, launcher))
+        os.environ.update(QUIET_TORCH | dict(os.environ))
         from runner.parallel.cluster import join_cluster
 
         cluster = launcher.cluster = join_cluster()

@@ -91,6 +91,10 @@ class GradientRule:
             self._optimizer.step()
         self._share.publish()
 
+    def state_bytes(self) -> int:
+        states = self._optimizer.state.values() if self._optimizer else ()
+        return sum(slot.nbytes for state in states for slot in state.values() if isinstance(slot, Tensor))
+
     def state(self) -> dict[str, Tensor]:
         saved = {}
         if self._scaler.enabled and self._model.world.is_main:

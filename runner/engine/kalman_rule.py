@@ -9,10 +9,10 @@ from torch import Tensor
 from runner.contracts import Measurement, Outcome, Piece, Progress, Task
 from runner.engine.guards import diagnose
 from runner.engine.objective import Objective, seed_pass
-from runner.optim.kalman import LKF, flatten, unflatten
+from runner.optim.kalman import LKF, entry_numbers
 from runner.parallel.devices import free_memory_bytes
 from runner.parallel.model import ShardedModel
-from runner.parallel.shards import local, shard_like, whole
+from runner.parallel.flat import FlatView
 
 
 class KalmanRule:
@@ -23,6 +23,7 @@ class KalmanRule:
         with world.host.failing_together():
             # A checkpoint holds two more copies for a moment.
             kalman.refuse_above(free_memory_bytes(world.device, world.num_local_ranks) // 3, world.size)
+        self._flat = FlatView(model, entry_numbers([p.shape for p in model.trainable.values()]))
         self.reset()
 
     def reset(self) -> None:
@@ -37,16 +38,15 @@ class KalmanRule:
         ):
             prefactor = self._filter.prefactor(measurement.kind, progress.step / progress.total_steps)
             error_sum, count = self._backward(measurement, pieces, progress, number)
-            gradient = flatten(
-                torch.zeros(p.shape, device=p.device) if p.grad is None else whole(p.grad)
-                for p in self._model.trainable.values()
-            )
+            gradient = self._flat.gradient()
             if not math.isfinite(error_sum + float(gradient.sum())):
                 raise diagnose(self._model, {f"{measurement.kind} residuals": error_sum}, progress.step)
             self._model.clear_gradients()
             if count:
                 error = prefactor * error_sum / math.sqrt(count)
-                self._shift_weights(self._filter.update(prefactor * gradient, error, self._model.world.sum))
+                self._flat.shift_weights(
+                    self._filter.update(prefactor * gradient, error, self._model.world.sum)
+                )
         return Outcome(values=values)
 
     def _loss_for_display(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> dict[str, float]:
@@ -81,13 +81,8 @@ class KalmanRule:
         error_sum, num_samples = world.host.sum([error_sum, count])
         return error_sum / world.ranks_per_sample, num_samples / world.ranks_per_sample
 
-    @torch.no_grad()
-    def _shift_weights(self, change: Tensor) -> None:
-        parameters = list(self._model.trainable.values())
-        for parameter, shift in zip(
-            parameters, unflatten(change, [p.shape for p in parameters]), strict=True
-        ):
-            local(parameter).add_(shard_like(shift.contiguous(), parameter))
+    def state_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._filter.state().values())
 
     def state(self) -> dict[str, Tensor]:
         return self._filter.state() | (

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 
-from runner.contracts import Outcome, Progress
+from runner.contracts import Outcome, Progress, UpdateRule
 from runner.data.plan import Cursor
 from runner.data.stream import Stream
 from runner.engine.state import RunState
@@ -21,11 +21,12 @@ class Monitor:
         streams: Mapping[str, Stream],
         timeline: Timeline,
         reporter: Reporter,
+        rule: UpdateRule,
         world: World,
         started_at: float,
     ) -> None:
         self._streams, self._timeline, self._reporter, self._world = streams, timeline, reporter, world
-        self._started_at = started_at
+        self._rule, self._started_at = rule, started_at
         self._tick = self._interval_seconds = self._later_seconds = 0.0
         self._num_later_steps = 0
         self._interval_start: Cursor | None = None
@@ -69,19 +70,24 @@ class Monitor:
         cursor, start, seconds = state.cursor, self._interval_start, self._interval_seconds
         assert start is not None
         self._interval_start, self._interval_seconds = cursor, 0.0
+        peak_bytes, state_bytes = self._world.host.max(
+            [peak_memory_bytes(self._world.device), self._rule.state_bytes()]
+        )
         # A stream that did not train in this interval keeps its column.
         losses = dict.fromkeys(stream.label("loss") for stream in self._streams.values())
         values = {
             **losses,
             **state.take_means(),
             "lr": progress.lr_ratio * self._timeline.schedule.start_lr,
+            "lr_ratio": progress.lr_ratio,
             "epoch": cursor.samples / self._timeline.plan.epoch_samples,
             "samples": cursor.samples,
             "tokens": cursor.tokens,
             "skipped_steps": state.skipped_steps,
             "speed/samples_per_second": (cursor.samples - start.samples) / seconds,
             "speed/tokens_per_second": (cursor.tokens - start.tokens) / seconds,
-            "memory/peak_mb": self._world.host.max([peak_memory_bytes(self._world.device)])[0] / 1e6,
+            "memory/peak_mb": peak_bytes / 1e6,
+            "memory/optimizer_mb": state_bytes / 1e6,
         }
         headline = {
             "loss": values["loss"],

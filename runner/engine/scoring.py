@@ -25,7 +25,7 @@ def score(
     model: ShardedModel, loader: Loader, split: str, interrupted: Callable[[], bool] = lambda: False
 ) -> dict[str, float] | None:
     """Every stream's scores, under its name if there are several; None if it was interrupted."""
-    scores = {}
+    scores: dict[str, float] = {}
     for stream in streams_with(loader, split):
         with closing(loader.scoring(stream, split)) as batches:
             sums = val_epoch(model, batches, interrupted)

@@ -146,7 +146,7 @@ def _assemble(context: Context, stack: ExitStack) -> Run:
         loader=loader,
         timeline=timeline,
         stopper=Stopper(settings.training, context.signals, world.host, context.started_at),
-        monitor=Monitor(streams, timeline, reporter, world, context.started_at),
+        monitor=Monitor(streams, timeline, reporter, rule, world, context.started_at),
         reporter=stack.enter_context(closing(reporter)),
         directory=directory,
         writer=CheckpointWriter(directory.checkpoints, settings.checkpoint.keep, world.background),

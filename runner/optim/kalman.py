@@ -33,18 +33,12 @@ def block_sizes(parameter_sizes: Iterable[int], limit: int) -> list[int]:
     return blocks
 
 
-def flatten(tensors: Iterable[Tensor]) -> Tensor:
-    """One float64 vector, with each tensor's first axis fastest: the order in which blocks are cut."""
-    return torch.cat(
-        [tensor.permute(tuple(reversed(range(tensor.ndim)))).flatten() for tensor in tensors]
-    ).double()
-
-
-def unflatten(vector: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
-    pieces = vector.split([shape.numel() for shape in shapes])
+def entry_numbers(shapes: Sequence[torch.Size]) -> list[Tensor]:
+    """Each parameter's places in the flat vector from which blocks are cut: first axis fastest."""
+    sizes = [shape.numel() for shape in shapes]
     return [
-        piece.view(shape[::-1]).permute(tuple(reversed(range(len(shape)))))
-        for piece, shape in zip(pieces, shapes, strict=True)
+        run.view(shape[::-1]).permute(tuple(reversed(range(len(shape))))).contiguous()
+        for run, shape in zip(torch.arange(sum(sizes)).split(sizes), shapes, strict=True)
     ]
 
 

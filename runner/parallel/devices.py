@@ -92,9 +92,10 @@ def torch_switches(training: Training, dtype: torch.dtype) -> Iterator[None]:
         if training.threads is not None:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(training.threads)
-        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
+        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+        for backend in backends:
             stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-            backend.allow_tf32 = training.tf32  # type: ignore[attr-defined]
+            backend.allow_tf32 = training.tf32
         if training.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())

@@ -7,9 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils._pytree import tree_map_only
 
 from runner.base.errors import InputError
 from runner.parallel.world import World
+
+
+def _without_views(unit: nn.Module, inputs: object, output: Any) -> Any:
+    """Changing a view in place would drop the hook that FSDP2 puts on it, and with it the gradients."""
+    return tree_map_only(Tensor, lambda x: x.clone() if x.requires_grad and x._is_view() else x, output)
 
 
 class FullySharded:
@@ -31,6 +37,7 @@ class FullySharded:
         self._used: set[str] = set()
         self._assign_parameters(model)
         for unit in self._units:
+            unit.register_forward_hook(_without_views)
             fully_shard(unit, mesh=mesh, reshard_after_forward=stage == 3)
             unit.register_forward_pre_hook(self._watch_gathered)
 

@@ -18,6 +18,9 @@ from runner.base.signals import STOP_SIGNALS, SignalWatch
 
 _GRACE_SECONDS = 3
 
+QUIET_TORCH = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
+"""Every DDP rank would advise against the search for unused parameters, which exact resume needs."""
+
 
 def under_launcher() -> bool:
     """Whether `torchrun`, or something like it, started this process."""
@@ -51,6 +54,7 @@ def _environment(rank: int, count: int) -> dict[str, str]:
     return {
         "OMP_NUM_THREADS": str(max(cores // count, 1)),
         "GLOO_SOCKET_IFNAME": loopback,
+        **QUIET_TORCH,
         **os.environ,
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),

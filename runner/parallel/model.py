@@ -1,5 +1,6 @@
 """A model laid out over the ranks, behind one interface for every ZeRO stage."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -17,6 +18,15 @@ from runner.parallel.world import World
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def _replicated(module: nn.Module, world: World) -> DistributedDataParallel:
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    # Searching for unused parameters also keeps the buckets in one order, which exact resume needs.
+    return DistributedDataParallel(
+        module, process_group=world.device_group, find_unused_parameters=True, init_sync=False, **own_buffers
+    )
+
+
 class ShardedModel:
     """Calling it runs the module under autocast. Backward passes average the gradients over the ranks."""
 
@@ -27,8 +37,7 @@ class ShardedModel:
         self._is_evaluating = False
         self._forward: nn.Module = module
         saved_names = list(named_tensors(module))
-        for tensor in named_tensors(module).values():
-            world.broadcast([tensor])
+        world.broadcast(list(named_tensors(module).values()))
         self._lay_out(training)
         # Taken once, since FSDP2 puts gathered copies in their place during a pass.
         self.parameters: dict[str, Tensor] = dict(module.named_parameters())
@@ -52,10 +61,7 @@ class ShardedModel:
 
             self._fsdp = FullySharded(module, blocks, world, training.zero_stage)
         else:
-            # Searching for unused parameters also keeps the buckets in one order, which exact resume needs.
-            self._forward = DistributedDataParallel(
-                module, process_group=world.device_group, broadcast_buffers=False, find_unused_parameters=True
-            )
+            self._forward = _replicated(module, world)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         forward = self.module if self._is_evaluating else self._forward
@@ -105,6 +111,7 @@ class ShardedModel:
         with torch.no_grad():
             yield
         self._is_evaluating = False
+        self.module.train()
         for module, mode in modes.items():
             module.training = mode
         if self._fsdp:

@@ -36,7 +36,7 @@ class FieldFile:
             self._find("input_key", required=not is_mesh),
             self._find("target_key", required=True),
         )
-        self._mask = self._find("mask_key") if is_mesh or options.mask_key else None
+        self._mask: Any = self._find("mask_key") if is_mesh or options.mask_key else None
         self._time = self._find("time_key")
         if len(self._y.shape) < 2:
             raise InputError(
@@ -59,7 +59,7 @@ class FieldFile:
         name = given or next(
             (name for usual in _USUAL_NAMES[key] for name in names if name.lower() == usual), None
         )
-        if name in names:
+        if name is not None and name in names:
             return self._file.open(name)
         if given or required:
             raise OptionError(

@@ -129,9 +129,8 @@ class Transolver(nn.Module):
         if not self.training:
             return None
         uniform = points.new_empty(*points.shape[:2], self.options.n_head, self.options.slice_num)
-        for sample, key in zip(uniform, noise or [None] * len(points), strict=True):
-            generator = (
-                None if key is None else torch.Generator(points.device).manual_seed(derive_key(key, layer))
-            )
-            sample.uniform_(generator=generator)
+        if noise is None:
+            return self.split_points(uniform.uniform_())
+        for sample, key in zip(uniform, noise, strict=True):
+            sample.uniform_(generator=torch.Generator(points.device).manual_seed(derive_key(key, layer)))
         return self.split_points(uniform)

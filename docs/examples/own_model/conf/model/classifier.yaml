@@ -1,0 +1,2 @@
+_target_: spirals.Classifier
+width: 32

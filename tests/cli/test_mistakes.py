@@ -1,0 +1,80 @@
+"""A mistake in the config stops before any work, with status 2 and a few helpful lines."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from runner.cli import presets
+from runner.cli.main import main
+from runner.config import check_config
+from tests.support.runs import compose, environment
+
+MISTAKES = {
+    "training.stpes=3": "training.stpes=3: unknown key. Did you mean 'steps'?",
+    "+training.stpes=3": "training.stpes=3: unknown key. Did you mean 'steps'?",
+    "+model.n_layer=3": "model.n_layer=3: unknown key. Did you mean 'n_layers'?",
+    "optimiser=adam": "Did you mean 'optimizer'?",
+    "+trainig.steps=3": "Did you mean 'training'?",
+    "optimizer=hybird_muon": "Did you mean 'hybrid_muon'?",
+    "training.steps=two": "training.steps=two: expected an integer or null",
+    "training.steps=2.5": "training.steps=2.5: expected an integer or null",
+    "training.batch_size=true": "expected an integer",
+    "training.batch_size=0": "training.batch_size=0: out of range. The smallest valid value is 1",
+    "training.zero_stage=7": "training.zero_stage=7: not a valid choice. Valid: 0, 1, 2, 3",
+    "training.precision=fp23": "training.precision=fp23: not a valid choice. Did you mean",
+    "training.device=gpu": "training.device=gpu: this machine has no such device",
+    "schedule.start_lr=nan": "must be finite",
+    "schedule.stop_lr=1": "schedule.stop_lr=1.0: must not exceed start_lr",
+    "schedule.warmup_steps=5000": "must be below the run's length, 1500",
+    "model.n_head=5": "model.n_head=5: must divide n_hidden=32. The nearest valid value is 4",
+    "model.out_dim=3": "model.out_dim=3: the data has",
+    "model._target_=nowhere.Net": "_target_ nowhere.Net cannot be imported",
+    "model=se_a": "is for atoms data, but data=runner.domains.pde.Darcy gives field data",
+    "loss=forecast": "is for weather data",
+    "optimizer=lkf training.precision=fp16": "training.precision=fp16: the Kalman filter",
+    "optimizer=lkf training.max_grad_norm=1": "no rate, decay or clipping",
+    "optimizer.adam_beta1=0.5": "schedule.cycle_momentum=false",
+    "training.processes=3 training.tensor_parallel=2": "training.processes=3: must be a multiple",
+    "data=fields": "data.train=???: a value is required",
+    "data=fields data.train=absent.pt": "absent.pt does not exist",
+    "seed=${nothing}": "seed: Interpolation key 'nothing' not found",
+    "seed=1,2": "--multirun",
+    "run_dir=a=b": "Quote a value",
+    "resume.extend_to=9": "no run to continue",
+    "resum": "Did you mean 'resume'?",
+    "resume nowhere": "no run directory",
+    "-m seed=1,2 training.batch_size=0": "training.batch_size=0: out of range",
+    "-m seed=1,2 run_dir=x": "hydra.sweep.dir",
+}
+
+
+@pytest.mark.parametrize("arguments", MISTAKES)
+def test_a_mistake_is_told_briefly_and_leaves_nothing(arguments, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["runner"])
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    assert main(arguments.split()) == 2
+    told = capsys.readouterr().err
+    assert MISTAKES[arguments] in told
+    assert "Traceback" not in told
+    assert len(told.splitlines()) <= 8
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize(
+    ("argument", "status"), [("--help", 0), ("training.zero_stage=7", 2), ("model.n_layer=1", 2)]
+)
+def test_help_and_mistakes_do_not_load_torch(argument, status, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "runner", argument]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert done.returncode == status
+    assert " torch\n" not in done.stderr
+    assert status or "optimizer: ada_muon, adam, adamw, hybrid_muon, lkf" in done.stdout
+
+
+@pytest.mark.parametrize("group", ["optimizer", "schedule", "sharding", "debug"])
+def test_every_option_composes(group):
+    configs = [check_config(compose("run", f"{group}={option}")) for option in presets.groups()[group]]
+    assert len({str(config) for config in configs}) == len(configs)

@@ -1,0 +1,276 @@
+"""A stopped run continues to the bits of an unbroken one."""
+
+import itertools
+import json
+import shutil
+
+import pytest
+import torch
+
+import runner
+from tests.support.parts import own, snapshot
+from tests.support.runs import (
+    TINY_DARCY,
+    assert_same_bits,
+    assert_same_result,
+    compose,
+    last_checkpoint,
+    rows,
+    summary,
+    train,
+    train_all,
+    weights,
+)
+
+OPTIMIZERS = ["adam", "adamw", "ada_muon", "hybrid_muon", "lkf"]
+SCHEDULES = ["constant", "exp", "cosine", "wsd", "one_cycle", "linear", "inverse_sqrt"]
+# Eleven samples in batches of five make epochs of three steps.
+STOPS = [(3,), (4,), (4, 5)]
+
+
+def case(folder, optimizer, schedule, stage, stop=None):
+    keys = ["training.batch_size=5", "training.steps=8", "logging.every_steps=3", "training.workers=1"]
+    keys += [
+        f"training.zero_stage={stage}",
+        f"training.stop_at_step={stop or 'null'}",
+        "schedule.warmup_ratio=0.25",
+    ]
+    keys += [
+        "optimizer.num_groups=2" if optimizer == "lkf" else "training.precision=fp16",
+        "validation.every_steps=4",
+    ]
+    config = compose(folder, f"optimizer={optimizer}", f"schedule={schedule}", *keys)
+    # The targets are far enough for the first scales to overflow.
+    return own(config, {"_target_": "Net", "dropout": 0.3}, jitter=0.1, shift=5.0)
+
+
+def covering(pairs):
+    return [(*pair, index % 4, STOPS[index % 3]) for index, pair in enumerate(pairs)]
+
+
+# Every optimizer with every schedule, and so with every stage and kind of stop.
+PAIRWISE = covering(itertools.product(OPTIMIZERS, SCHEDULES))
+FEW = [PAIRWISE[index] for index in (1, 10, 19, 24, 30)]
+
+
+def configs(root, cases):
+    for optimizer, schedule, stage, stops in cases:
+        yield case(root / f"{optimizer}-{schedule}" / "unbroken", optimizer, schedule, stage)
+        for stop in (*stops, None):
+            yield case(root / f"{optimizer}-{schedule}" / "resumed", optimizer, schedule, stage, stop)
+
+
+@pytest.mark.parametrize("processes", [1, 3])
+@pytest.mark.parametrize(
+    "cases", [FEW, pytest.param(PAIRWISE, marks=pytest.mark.slow)], ids=["few", "pairwise"]
+)
+def test_stopping_changes_no_bit(tmp_path, processes, cases):
+    if processes == 1:
+        for config in configs(tmp_path, cases):
+            runner.run(config)
+    else:
+        train_all(configs(tmp_path, cases), processes)
+    for optimizer, schedule, _, stops in cases:
+        folder = tmp_path / f"{optimizer}-{schedule}"
+        assert_same_bits(folder / "resumed", folder / "unbroken")
+        events = json.loads((folder / "resumed" / "provenance.json").read_text())["events"]
+        assert [event["step"] for event in events if event["event"] == "stop"] == [*stops, 8]
+        assert optimizer == "lkf" or 0 < summary(folder / "resumed")["skipped_steps"] < 6
+
+
+def test_a_run_continues_at_another_layout(tmp_path):
+    def config(optimizer, name, *keys):
+        return compose(
+            tmp_path / optimizer / name,
+            *TINY_DARCY,
+            f"optimizer={optimizer}",
+            "training.precision=fp64",
+            *keys,
+        )
+
+    optimizers, stop, sharded = (
+        ["adamw", "hybrid_muon", "lkf"],
+        "training.stop_at_step=4",
+        "training.zero_stage=3",
+    )
+    for optimizer in optimizers:
+        runner.run(config(optimizer, "unbroken"))
+        runner.run(config(optimizer, "grown", stop))
+    train_all(
+        [c for o in optimizers for c in (config(o, "grown", sharded), config(o, "shrunk", sharded, stop))], 2
+    )
+    for optimizer in optimizers:
+        runner.run(config(optimizer, "shrunk"))
+        for name in ("grown", "shrunk"):
+            assert_same_result(tmp_path / optimizer / name, tmp_path / optimizer / "unbroken")
+
+
+def test_batch_statistics_and_a_users_optimizer_resume_too(tmp_path):
+    def config(name, *keys):
+        composed = compose(tmp_path / name, "training.batch_size=6", "training.steps=6", *keys)
+        parts = own(composed, {"_target_": "Net", "batch_norm": True}, count=12)
+        return parts | {"optimizer": {"_target_": "torch.optim.SGD", "momentum": 0.9}}
+
+    train_all([config("unbroken"), config("resumed", "training.stop_at_step=3"), config("resumed")], 3)
+    assert_same_bits(tmp_path / "resumed", tmp_path / "unbroken")
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train(folder, *TINY_DARCY, "model.dropout=0.2")
+    return folder
+
+
+@pytest.fixture
+def stopped(tmp_path):
+    train(
+        tmp_path / "run",
+        *TINY_DARCY,
+        "model.dropout=0.2",
+        "training.stop_at_step=4",
+        "checkpoint.every_steps=2",
+    )
+    return tmp_path / "run"
+
+
+def resume(folder, *keys):
+    return train(folder, *TINY_DARCY, "model.dropout=0.2", *keys)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [
+            "logging.every_steps=1",
+            "validation.every_steps=1",
+            "checkpoint.every_steps=1",
+            "training.workers=2",
+        ],
+        [
+            "validation.every_steps=100",
+            "validation.sanity_batches=0",
+            "logging.plots=true",
+            "logging.tensorboard=true",
+        ],
+    ],
+)
+def test_frequencies_change_no_bit(tmp_path, unbroken, keys):
+    assert resume(tmp_path, *keys)["val"] == summary(unbroken)["val"]
+    assert (tmp_path / "model.safetensors").read_bytes() == (unbroken / "model.safetensors").read_bytes()
+
+
+def test_a_moved_run_continues(stopped, unbroken):
+    moved = stopped.rename(stopped.with_name("moved, elsewhere é"))
+    resume(moved)
+    assert_same_bits(moved, unbroken)
+    assert not stopped.exists()
+
+
+def test_a_changed_experiment_is_refused_and_no_byte_changes(stopped):
+    before = snapshot(stopped)
+    with pytest.raises(
+        runner.InputError, match=r"(?s)seed: 0 in the run, now 1.*model\.n_layers: 2 in the run, now 3"
+    ):
+        resume(stopped, "model.n_layers=3", "seed=1")
+    assert snapshot(stopped) == before
+
+
+def test_a_finished_run_is_left_alone(unbroken):
+    before = snapshot(unbroken)
+    assert resume(unbroken)["status"] == "finished"
+    assert snapshot(unbroken) == before
+
+
+def test_changed_data_is_refused_and_moved_data_is_not(tmp_path):
+    keys = [key for key in TINY_DARCY if not key.startswith("data.")] + ["data=fields"]
+    fields = {"x": torch.rand(12, 4, 4), "y": torch.rand(12, 4, 4)}
+    torch.save(fields, tmp_path / "a.pt")
+    train(tmp_path / "run", *keys, f"data.train={tmp_path}/a.pt", "training.stop_at_step=2")
+    shutil.copy(tmp_path / "a.pt", tmp_path / "b.pt")
+    torch.save(fields | {"y": fields["y"] + 1}, tmp_path / "a.pt")
+    with pytest.raises(runner.InputError, match="The data has changed"):
+        train(tmp_path / "run", *keys, f"data.train={tmp_path}/a.pt")
+    assert summary(tmp_path / "run")["status"] == "stopped"
+    assert train(tmp_path / "run", *keys, f"data.train={tmp_path}/b.pt")["status"] == "finished"
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-20] ^= 1
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "flipped bit": lambda folder: flip_a_bit(folder / "rank_0000.safetensors"),
+    "cut short": lambda folder: (folder / "rank_0000.safetensors").write_bytes(b"12"),
+    "missing file": lambda folder: (folder / "rank_0000.safetensors").unlink(),
+    "empty manifest": lambda folder: (folder / "manifest.json").write_bytes(b""),
+    "edited manifest": lambda folder: flip_a_bit(folder / "manifest.json"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(stopped, unbroken, damage):
+    DAMAGE[damage](stopped / "checkpoints" / "step_00000004")
+    resume(stopped)
+    log = (stopped / "run.log").read_text()
+    assert "step_00000004 is damaged" in log
+    assert "Resuming at step 2" in log
+    assert_same_bits(stopped, unbroken)
+
+
+def test_a_run_with_no_sound_checkpoint_is_not_silently_restarted(stopped):
+    for folder in (stopped / "checkpoints").iterdir():
+        DAMAGE["cut short"](folder)
+    with pytest.raises(runner.InputError, match="Every checkpoint"):
+        resume(stopped)
+
+
+def test_a_newer_format_is_refused(stopped):
+    manifest = stopped / "checkpoints" / "step_00000004" / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    with pytest.raises(runner.InputError, match="format 99"):
+        resume(stopped)
+
+
+def test_only_the_newest_checkpoints_are_kept(tmp_path):
+    resume(tmp_path, "checkpoint.every_steps=1", "checkpoint.keep=2")
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+        "step_00000005",
+        "step_00000006",
+    ]
+
+
+def test_resetting_the_optimizer_restarts_its_step_count(stopped):
+    resume(stopped, "resume.reset_optimizer=true")
+    assert last_checkpoint(stopped).tensors["optimizer/network.head.out.bias/step"] == 2
+    (amendment,) = json.loads((stopped / "provenance.json").read_text())["amendments"]
+    assert (amendment["step"], amendment["reset_optimizer"]) == (4, True)
+
+
+def test_restarting_the_data_order_holds_across_a_further_stop(stopped, tmp_path):
+    twice = shutil.copytree(stopped, tmp_path / "twice")
+    resume(stopped, "resume.restart_data=true")
+    assert last_checkpoint(stopped).content["state"]["cursor"]["positions"] == {"": 10}
+    resume(twice, "resume.restart_data=true", "training.stop_at_step=4")
+    resume(twice)
+    assert_same_bits(twice, stopped)
+
+
+def test_extending_equals_the_longer_run_at_a_constant_rate(tmp_path):
+    keys = ["schedule=constant"]
+    resume(tmp_path / "long", *keys, "training.steps=12")
+    resume(tmp_path / "extended", *keys)
+    resume(tmp_path / "extended", *keys, "resume.extend_to=12", "training.stop_at_step=8")
+    assert resume(tmp_path / "extended", *keys)["step"] == 12
+    torch.testing.assert_close(weights(tmp_path / "extended"), weights(tmp_path / "long"), atol=0, rtol=0)
+    assert rows(tmp_path / "extended") == rows(tmp_path / "long")
+    with pytest.raises(runner.InputError, match="12 steps long already"):
+        resume(tmp_path / "extended", *keys, "resume.extend_to=9")
+
+
+def test_the_time_limit_saves_and_stops(tmp_path, unbroken):
+    assert resume(tmp_path, "training.max_minutes=1e-9")["status"] == "stopped"
+    resume(tmp_path)
+    assert_same_bits(tmp_path, unbroken)

@@ -1,0 +1,129 @@
+"""Tiny models and datasets, written as a user would write their own."""
+
+import os
+import random
+import signal
+from pathlib import Path
+
+import numpy as np
+import torch
+from hydra.experimental.callback import Callback
+from torch import nn
+
+
+class Points:
+    """y = sin of a projection of x. `jitter` augments each read from all three global generators."""
+
+    def __init__(self, count, seed=0, jitter=0.0, poisoned=None, shift=0.0):
+        generator = torch.Generator().manual_seed(seed)
+        self.x = torch.randn(count, 3, generator=generator, dtype=torch.float64)
+        self.y = torch.sin(self.x[:, :2] + self.x[:, 2:]) + shift
+        self.jitter = jitter
+        if poisoned is not None:
+            self.y[poisoned] = float("nan")
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        noise = torch.randn(3) + np.random.rand() + random.random()
+        return self.x[index] + self.jitter * noise, self.y[index]
+
+
+class Net(nn.Sequential):
+    def __init__(self, width=7, dropout=0.0, batch_norm=False):
+        middle = nn.BatchNorm1d(width) if batch_norm else nn.Identity()
+        super().__init__(nn.Linear(3, width), middle, nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, 2))
+
+
+class Experts(nn.Module):
+    """Equal-shaped experts that only some samples, and so some ranks, use; the last is used by none."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(3, 2) for _ in range(4))
+
+    def forward(self, x):
+        return torch.stack([self.experts[int(row[0] > 0) + int(row[0] > 1)](row) for row in x])
+
+
+class ExpertsInBlock(nn.Module):
+    repeated_blocks = ("block",)
+
+    def __init__(self):
+        super().__init__()
+        self.block = Experts()
+
+    def forward(self, x):
+        return self.block(x)
+
+
+class Forces(nn.Module):
+    """Differentiates inside its forward pass, which leaves the last bias without a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.energy = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
+
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(self.energy(x).sum(), x, create_graph=self.training)[0][:, :2]
+
+
+class Faulty(Net):
+    """Goes wrong in one way at its n-th training pass, on the last rank."""
+
+    def __init__(self, fault, at):
+        super().__init__()
+        self.fault, self.remaining = fault, at
+
+    def forward(self, x):
+        self.remaining -= self.training
+        is_last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+        strikes = self.training and self.remaining == 0 and is_last_rank
+        if strikes and self.fault == "weight":
+            self[0].bias.data[0] = float("inf")
+        if strikes and self.fault == "exception":
+            raise ZeroDivisionError("the model's own bug")
+        if strikes and self.fault.startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, self.fault))
+        hidden = self[0](x)
+        if strikes and self.fault == "gradient":
+            hidden.register_hook(lambda gradient: gradient * float("inf"))
+        return self[4](hidden.tanh()) * (float("nan") if strikes and self.fault == "loss" else 1)
+
+
+class Operator(nn.Linear):
+    """A model for fields."""
+
+    def __init__(self, bug):
+        super().__init__(1, 1)
+        if bug:
+            raise ZeroDivisionError("the model's own bug")
+
+
+class NoteObjective(Callback):
+    def on_job_end(self, job_return, **_):
+        print("objective", job_return.return_value)
+
+
+def own(config, model=None, loss=None, **dataset):
+    """`config` with the parts above in place of its model, loss and data."""
+    points = {"_target_": f"{__name__}.Points"}
+    model = model or {"_target_": "Net"}
+    return config | {
+        "model": model | {"_target_": f"{__name__}.{model['_target_']}"},
+        "loss": loss or {"_target_": "torch.nn.MSELoss"},
+        "data": {
+            "_target_": "runner.data.Datasets",
+            "train": points | {"count": 11} | dataset,
+            "val": points | {"count": 7, "seed": 1},
+        },
+    }
+
+
+def snapshot(folder):
+    """Every file's bytes and time stamp."""
+    files = [path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"]
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
