@@ -8,9 +8,10 @@ defaults:
   - override /schedule: cosine
 
 schedule:
-  start_lr: "${by_optimizer:{default: 2e-3}}"
+  start_lr: 2e-3
   warmup_ratio: 0.05
 training:
-  steps: 600
+  # A Kalman step makes five passes.
+  steps: "${by_optimizer:{default: 600, LKF: 100}}"
   batch_size: 4
   max_grad_norm: "${by_optimizer:{default: 1.0, LKF: null}}"

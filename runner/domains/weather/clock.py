@@ -59,14 +59,13 @@ class Slots:
     num_seasons: int
     first_hour: int
     every_hours: int
-    """Divides 24. An hour off this pattern has the last slot, the mean of all times."""
+    """Divides 24."""
 
     def __len__(self) -> int:
-        return self.num_seasons * (24 // self.every_hours) + 1
+        return self.num_seasons * (24 // self.every_hours)
 
     def of(self, hours: Tensor) -> Tensor:
         """The slot of each time, given by `model_hours`."""
         hour = (hours.floor().long() - self.first_hour) % 24
         season = (hours // 24 / YEAR_DAYS[GREGORIAN] * self.num_seasons).floor().long() % self.num_seasons
-        slot = season * (24 // self.every_hours) + hour // self.every_hours
-        return slot.masked_fill(hour % self.every_hours != 0, len(self) - 1)
+        return season * (24 // self.every_hours) + hour // self.every_hours

@@ -116,7 +116,7 @@ class GridData(FileData):
     def __init__(self, **options: Any) -> None:
         self.options = o = GridDataOptions.parse(options)
         paths = find_files(o.path, ARRAY_SUFFIXES)
-        self._split_by_windows(Archive(paths, Files(o.max_open_files), o, stations=False))
+        self._split_by_windows(Archive(paths, Files(o.max_open_files, o.scratch_gb), o, stations=False))
 
 
 class StationData(FileData):
@@ -127,11 +127,14 @@ class StationData(FileData):
         paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES)
         tables = [path for path in paths if not path.is_dir() and path.suffix.lower() not in ARRAY_SUFFIXES]
         if not tables:
-            self._split_by_windows(Archive(paths, Files(o.max_open_files), o, stations=True))
+            for key in StationDataOptions.declared().keys() - FileOptions.declared().keys():
+                if getattr(o, key) != StationDataOptions.defaults()[key]:
+                    raise OptionError(key, getattr(o, key), "this is for tables, and data.path names none.")
+            self._split_by_windows(Archive(paths, Files(o.max_open_files, o.scratch_gb), o, stations=True))
             return
         if len(tables) < len(paths):
             raise OptionError("path", o.path, "one source is either tables or arrays. Use data=mix for both.")
         if o.atmos_vars:
             raise OptionError("atmos_vars", o.atmos_vars, "a station table has no levels. Use surf_vars.")
-        files = Files(o.max_open_files, {tables[0]: read_tables(tables, requests_of(o), o)})
+        files = Files(o.max_open_files, o.scratch_gb, {tables[0]: read_tables(tables, requests_of(o), o)})
         self._split_by_windows(Archive(tables[:1], files, o, stations=True))

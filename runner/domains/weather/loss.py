@@ -1,13 +1,17 @@
 """The forecast loss: errors of normalised fields, for one member or an ensemble."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from runner.base.errors import suggest
+from runner.base.options import OptionError
 from runner.domains.weather.layout import Variables
 from runner.domains.weather.options import ForecastLossOptions
+from runner.domains.weather.options.loss import ENSEMBLE_TERMS
 
 VARIANCE_FLOOR = 1e-6
 
@@ -25,6 +29,19 @@ def kernel_crps(members: Tensor, target: Tensor, alpha: float = 1.0) -> Tensor:
 class ForecastLoss:
     def __init__(self, **options: Any) -> None:
         self.options = ForecastLossOptions.parse(options)
+
+    def check_fit(self, outputs: Sequence[Variables], num_members: int) -> None:
+        """Refuses what could have no effect on a model with these outputs."""
+        for key in ENSEMBLE_TERMS:
+            if (weight := getattr(self.options, key)) and num_members == 1:
+                raise OptionError(f"loss.{key}", weight, "this term needs model.num_ensemble of 2 or more.")
+        for group in ("surf", "atmos"):
+            key = f"{group}_var_weights"
+            names = sorted({name for variables in outputs for name in getattr(variables, group)})
+            for name, weight in getattr(self.options, key).items():
+                if name not in names and name not in ForecastLossOptions.defaults()[key]:
+                    problem = f"the model predicts no variable of this name. {suggest(name, names)}"
+                    raise OptionError(f"loss.{key}.{name}", weight, problem)
 
     def variable_weights(self, variables: Variables) -> dict[str, float]:
         """The factor on each variable's mean."""

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from runner.base.errors import InputError
 from runner.base.keys import derive_key
-from runner.base.options import OptionError
 from runner.contracts import Arrays, Batch, Draw, Forward, Progress, Recipe, Statistics, Task
 from runner.domains.weather.clock import HOUR, format_time, model_hours
 from runner.domains.weather.data import statistics as measured
@@ -25,7 +24,6 @@ from runner.domains.weather.model import aurora
 from runner.domains.weather.model.inputs import Inputs, check_roll_out
 from runner.domains.weather.model.vocabulary import patch_size_on
 from runner.domains.weather.options import ESFMOptions
-from runner.domains.weather.options.loss import ENSEMBLE_TERMS
 from runner.domains.weather.scores import OBJECTIVE, finish_scores, sum_scores
 
 if TYPE_CHECKING:
@@ -62,9 +60,9 @@ class ForecastTask(Task):
         if model.get("_target_") != MODEL_TARGET:
             raise InputError(f"Weather data needs an esfm model, not {model.get('_target_')}.")
         self._model = ESFMOptions.parse({key: value for key, value in model.items() if key != "_target_"})
-        for key in ENSEMBLE_TERMS:
-            if (weight := getattr(self._loss.options, key)) and self._model.num_ensemble == 1:
-                raise OptionError(f"loss.{key}", weight, "this term needs model.num_ensemble of 2 or more.")
+        self._loss.check_fit(
+            [data.layout.outputs for data in self._datasets.values()], self._model.num_ensemble
+        )
         sources = {}
         for name, data in self._datasets.items():
             slots = measured.choose_slots(data.train.states, data.options)

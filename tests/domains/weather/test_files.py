@@ -1,3 +1,4 @@
+import copy
 import json
 import multiprocessing
 
@@ -90,6 +91,18 @@ def test_cmip(tmp_path, calendar, days):
     assert_reads_as_globe(grid_data(path, train_window=dates[:2], val_window=dates[2:]))
 
 
+@pytest.mark.parametrize("scratch_gb", [0, 1e-5, 1])
+def test_chunks_of_many_times_read_the_same_with_any_room_to_unpack(tmp_path, scratch_gb):
+    dataset = globe().transpose("latitude", "time", ...)
+    chunks = {
+        name: {"zlib": True, "chunksizes": (2, 7, 1, 4)[: dataset[name].ndim]} for name in ("2t", "t", "z")
+    }
+    path = saved(dataset, tmp_path / "chunked.nc", encoding=chunks)
+    data = grid_data(path, scratch_gb=scratch_gb, cache_mb=0)
+    assert_reads_as_globe(data)
+    assert_reads_as_globe(copy.deepcopy(data))
+
+
 def test_axes_by_attribute_and_mapped_names(tmp_path):
     dataset = globe().rename({"latitude": "a", "longitude": "b", "time": "c", "level": "d", "2t": "air"})
     dataset.a.attrs["units"], dataset.b.attrs["standard_name"] = "degrees_north", "longitude"
@@ -173,9 +186,10 @@ def test_the_fingerprint_follows_the_values_of_the_split(tmp_path, whole):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_worker_reads_the_same(whole):
-    source = grid_data(whole).train
-    expected = source.read([2])[0].states
+def test_a_forked_worker_reads_the_same(tmp_path, whole):
+    path = saved(globe(), tmp_path / "chunked.nc", encoding={"2t": {"zlib": True, "chunksizes": (3, 5, 7)}})
+    source, expected = grid_data(path, cache_mb=0).train, grid_data(whole).train.read([2])[0].states
+    source.read([0])
     worker = multiprocessing.get_context("fork").Process(
         target=lambda: np.testing.assert_array_equal(source.read([2])[0].states, expected)
     )

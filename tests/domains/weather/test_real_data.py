@@ -69,17 +69,19 @@ def test_station_persistence():
 
 def test_negative_scale_factors():
     path = real_data("weather/eraint_uvz.nc")
-    dataset = Files(1)[path]
+    files = Files(1, 0)
+    dataset = files[path]
     z = StoredVariable(dataset, path, "z", {"month": 1})
     row, column = z.grid.lat.ravel().tolist().index(45), z.grid.lon.ravel().tolist().index(0)
-    assert z.read(dataset, 0)[z.levels.tolist().index(500), row, column] == pytest.approx(54726.157, abs=1e-3)
+    assert z.read(files, 0)[z.levels.tolist().index(500), row, column] == pytest.approx(54726.157, abs=1e-3)
     assert z.grid.is_periodic and column == 0
 
 
 def test_weatherbench_axis_order():
     path = real_data("weather/era5_tl31_19590102T00.nc")
-    dataset = Files(1)[path]
+    files = Files(1, 0)
+    dataset = files[path]
     t = StoredVariable(dataset, path, "temperature", {})
-    np.testing.assert_array_equal(t.read(dataset, 0), dataset.temperature.values.swapaxes(1, 2)[:, ::-1])
+    np.testing.assert_array_equal(t.read(files, 0), dataset.temperature.values.swapaxes(1, 2)[:, ::-1])
     assert t.times.astype("datetime64[s]").tolist() == [np.datetime64("1959-01-02T00:00:00")]
     assert t.grid.shape == (32, 64) and t.levels[-1] == 1000

@@ -204,6 +204,18 @@ def test_ensemble_terms_need_an_ensemble(whole):
         Setup(grid_data(whole), {"kernel_crps_weight": 1})
 
 
+def test_a_weight_under_the_files_name_is_refused(whole):
+    with pytest.raises(InputError, match=r"loss\.surf_var_weights\.t2m=5.*Valid: 2t, msl"):
+        Setup(grid_data(whole), {"surf_var_weights": {"t2m": 5}})
+
+
+def test_the_climatology_may_take_hours_together(whole):
+    buffers = Setup(grid_data(whole, climatology_hours=24), anomalies=True).model.normaliser("")["2t"]
+    np.testing.assert_allclose(
+        buffers.climatology * buffers.scale + buffers.location, [globe()["2t"][:12].mean("time")]
+    )
+
+
 def test_masks_hide_training_inputs_only(whole):
     plain, masked = Setup(grid_data(whole)), Setup(grid_data(whole, masking=MASKING))
     batch = masked.batch(range(10))

@@ -67,7 +67,7 @@ class Joined:
         values = None
         for entry in range(*np.searchsorted(self._times, [time, time + 1])):
             part, (rows, levels) = self._parts[self._numbers[entry]], self._places[self._numbers[entry]]
-            read = part.read(files[part.path], int(self._indices[entry]), levels)
+            read = part.read(files, int(self._indices[entry]), levels)
             if values is None:
                 values = np.full((len(self.levels), *read.shape[1:]), np.nan, read.dtype)
             values[rows] = read
@@ -191,7 +191,7 @@ class Archive(Series):
         for request, parts in zip(requests, found, strict=True):
             if request.group == "static":
                 self.labels[f"static_{request.name}"] = request.label
-                static.append(parts[0].read(self._files[parts[0].path], 0))
+                static.append(parts[0].read(self._files, 0))
                 continue
             self._check_alike(parts)
             self.labels[request.name] = request.label

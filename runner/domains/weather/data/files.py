@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError, import_extra
+from runner.domains.weather.data.scratch import Scratch
 
 ARRAY_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".zarr")
-CHUNK_CACHE_BYTES = 8 << 20
+CHUNK_CACHE_BYTES = 1 << 20
 """For each open variable. The library's default would fill up with a long series."""
 
 
@@ -42,10 +43,11 @@ def find_files(patterns: str | Sequence[str], suffixes: Sequence[str]) -> list[P
 class Files:
     """Open datasets by path. A handle is never used in another process than the one that opened it."""
 
-    def __init__(self, max_open: int, in_memory: dict[Path, Any] | None = None) -> None:
+    def __init__(self, max_open: int, scratch_gb: float, in_memory: dict[Path, Any] | None = None) -> None:
         self._max_open, self._in_memory = max_open, in_memory or {}
         self._open: OrderedDict[Path, Any] = OrderedDict()
         self._pid = os.getpid()
+        self.scratch = Scratch(scratch_gb * 1e9)
 
     def __getitem__(self, path: Path) -> Any:
         if path in self._in_memory:

@@ -21,14 +21,15 @@ BYTES_PER_CLIMATOLOGY_VALUE = 24
 
 def choose_slots(states: States, options: SampleOptions) -> Slots:
     hours = np.unique(states.times // HOUR % 24).tolist()
-    every = math.gcd(24, *(hour - hours[0] for hour in hours))
+    every = options.climatology_hours or math.gcd(24, *(hour - hours[0] for hour in hours))
     num_days = len(np.unique(states.times // DAY))
     slots = Slots(options.climatology_seasons or (24 if num_days >= 3 * 360 else 1), hours[0], every)
     num_values = len(slots) * len(states.series.variables.fields) * math.prod(states.series.grid.shape)
     if (size := 1e-9 * BYTES_PER_CLIMATOLOGY_VALUE * num_values) > options.max_memory_gb:
         raise InputError(
-            f"The climatology ({slots.num_seasons} seasons, {24 // every} hours a day) needs {size:.1f} "
-            "GB in each process. Lower data.climatology_seasons, or raise data.max_memory_gb."
+            f"The climatology ({slots.num_seasons} seasons, {24 // every} times of day) needs {size:.1f} "
+            "GB in each process. Coarsen data.climatology_seasons or data.climatology_hours, or raise "
+            "data.max_memory_gb."
         )
     return slots
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from runner.base.errors import InputError
 from runner.domains.weather.clock import to_seconds
+from runner.domains.weather.data.files import Files
 from runner.domains.weather.grid import Grid
 
 AXES = {
@@ -78,13 +79,16 @@ class StoredVariable:
     def __str__(self) -> str:
         return f"'{self.name}' in {self.path}"
 
-    def read(self, dataset: Any, index: int, levels: list[int] | None = None) -> np.ndarray:
+    def read(self, files: Files, index: int, levels: list[int] | None = None) -> np.ndarray:
         """(levels or 1, H, W) at the `index`th time; (1, 1, 1) for a series of single numbers."""
-        where: dict[str, Any] = self._fixed | dict.fromkeys(self._time_dims, index)
+        where: dict[str, Any] = dict(self._fixed)
         if levels is not None and levels != list(range(np.size(self.levels))):
             where |= dict.fromkeys(self.level_dims, levels)
         try:
-            part = dataset.variables[self.name][tuple(where.get(dim, slice(None)) for dim in self.dims)]
+            part = files[self.path].variables[self.name]
+            for dim in self._time_dims:
+                part = files.scratch.at_time(part, str(self), dim, index)
+            part = part.isel(where) if where else part
             values = part.values
         except (OSError, RuntimeError, ValueError) as error:
             raise InputError(f"{self} cannot be read at time index {index}: {error}") from error

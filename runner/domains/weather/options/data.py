@@ -37,6 +37,9 @@ class SampleOptions(Options):
     climatology_seasons: int | None = option(
         None, "Parts of the year in the climatology; null: 24 from three years on, else 1.", minimum=1
     )
+    climatology_hours: Literal[1, 2, 3, 4, 6, 8, 12, 24] | None = option(
+        None, "Hours of the day that the climatology takes together; null: none, each has its own mean."
+    )
     plot_levels: list[float] | None = option(
         None, "Levels to map, in hPa; null: the middle one.", machine=True
     )
@@ -76,6 +79,12 @@ class FileOptions(SampleOptions):
         None, "JSON with `locations` and `scales` to use in place of measured ones.", path=True, machine=True
     )
     cache_mb: float = option(8.0, "Memory in each process for states already read.", minimum=0, machine=True)
+    scratch_gb: float = option(
+        2.0,
+        "Room in the temporary folder for unpacked chunks of many times, in each process.",
+        minimum=0,
+        machine=True,
+    )
     max_open_files: int = option(16, "Files that each process keeps open.", minimum=1, machine=True)
 
     def check(self) -> None:

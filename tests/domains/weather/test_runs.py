@@ -1,0 +1,176 @@
+"""Whole runs, through the engine and the command line."""
+
+import json
+import os
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+
+import runner
+from tests.domains.weather.harness import SMALL, VARIABLES, WINDOWS, saved
+from tests.support import runs
+from tests.support.folders import real_data
+
+ERA5 = "weather/era5_t2m_uk_2019-03.nc"
+MARCH = {"train_window": ["2019-03-01", "2019-03-24"], "val_window": ["2019-03-25", "2019-03-31"]}
+SMALL_MODEL = [f"model.{key}={value}" for key, value in SMALL.items() if key != "_target_"]
+ENSEMBLE = ["model.variable_aggregation=true", "model.num_ensemble=3", "loss.kernel_crps_weight=1"]
+
+
+def data_keys(prefix="data", **options):
+    return [f"{prefix}.{key}={json.dumps(value)}" for key, value in options.items()]
+
+
+def on_grid(path, **options):
+    return ["experiment=weather", "data=grid", *data_keys(path=str(path), **options)]
+
+
+def test_checkpointing_and_workers_change_no_bit(tmp_path, holed):
+    keys = [*on_grid(holed, **WINDOWS, **VARIABLES, rollout_steps=2), *SMALL_MODEL, *ENSEMBLE]
+    keys += ["data.masking.spatial=0.5", "model.drop_path=0.3", "training.steps=3"]
+    runs.train(tmp_path / "plain", *keys)
+    runs.train(tmp_path / "lean", *keys, "training.activation_checkpointing=true", "training.workers=1")
+    runs.assert_same_bits(tmp_path / "lean", tmp_path / "plain")
+
+
+def test_predict_writes_what_the_loaded_model_forecasts(tmp_path, whole):
+    runs.train(
+        tmp_path / "run", *on_grid(whole, **WINDOWS, **VARIABLES), *SMALL_MODEL, *ENSEMBLE, "training.steps=2"
+    )
+    runs.cli("predict", tmp_path / "run", "steps=3", cwd=tmp_path)
+    (path,) = (tmp_path / "run").rglob("predictions.nc")
+    written, model = xr.load_dataset(path), runner.load(tmp_path / "run" / "model.safetensors")
+    forecast = model.forecast(xr.load_dataset(whole).isel(time=[12, 13]), written.time.values[0], steps=3)
+    assert forecast.keys() == {"2t", "msl", "t", "z"}
+    for name, values in forecast.items():
+        np.testing.assert_allclose(values, written[name][0], rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mistake", "told"),
+    [
+        ("data.surf_vars=[tp]", "holds: 2t (time, latitude, longitude)"),
+        ("data.val_window=[2002-01-01,2002-01-31]", "20 times from 2001-02-26T00:00 to 2001-03-02T18:00"),
+        ("data.lead_hours=4", "every 6 h"),
+    ],
+)
+def test_mistakes_end_with_status_2(tmp_path, whole, mistake, told):
+    done = runs.cli(*on_grid(whole, **WINDOWS, **VARIABLES), mistake, cwd=tmp_path, status=2)
+    assert told in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_the_simulated_atmosphere_is_learnt(tmp_path):
+    scores = runs.train(tmp_path / "run", "experiment=weather", "training.steps=200")["val"]
+    skills = [value for key, value in scores.items() if key.startswith("skill_vs_")]
+    assert len(skills) == 12 and min(skills) > 0.3
+
+
+@pytest.mark.slow
+def test_era5_beats_its_climatology(tmp_path):
+    scores = runs.train(tmp_path / "run", *on_grid(real_data(ERA5), surf_vars=["2t"], **MARCH))["val"]
+    assert scores["rmse/2t"] < 1.85 < scores["climatology_rmse/2t"]
+
+
+def mixed(run_dir, *overrides):
+    era5 = {
+        "path": str(real_data(ERA5)),
+        "surf_vars": ["t2m"],
+        **MARCH,
+        "val_window": ["2019-03-25", "2019-03-25"],
+    }
+    nyc = {
+        "path": str(real_data("weather/nyc_stations_2013.csv")),
+        "surf_vars": ["temp", "pressure"],
+        "train_window": ["2013-01-01", "2013-01-31"],
+        "val_window": ["2013-11-01", "2013-11-01"],
+    }
+    return runs.compose(
+        run_dir,
+        *(
+            "experiment=weather",
+            "data=mix",
+            "+data@data.sources.era5=grid",
+            "+data@data.sources.nyc=stations",
+        ),
+        *data_keys("data.sources.era5", **era5),
+        *data_keys("data.sources.nyc", **nyc),
+        *(
+            f"data.sources.{name}.masking.{task}=0.4"
+            for name in ("era5", "nyc")
+            for task in ("spatial", "variable")
+        ),
+        *(
+            "+data.sources.nyc.variable_name_mapping.temp=2t",
+            "+data.ratios.era5=2",
+            "+data.batch_sizes.nyc=7",
+        ),
+        *(*SMALL_MODEL, *ENSEMBLE, "model.patch_size=4"),
+        *("training.steps=6", "training.batch_size=5", "training.precision=fp64", "logging.every_steps=1"),
+        *overrides,
+    )
+
+
+@pytest.mark.slow
+def test_a_grid_mixed_with_stations_keeps_both_promises(tmp_path):
+    scores = runner.run(mixed(tmp_path / "one"))["val"]
+    assert {"era5/rmse/t2m", "nyc/crps/temp", "nyc/spread_skill/pressure"} <= scores.keys()
+
+    def at_stage(name, stage, *overrides):
+        layout = ["training.processes=2", f"training.zero_stage={stage}", "training.micro_batch_size=2"]
+        return mixed(tmp_path / name, *layout, *overrides)
+
+    configs = [at_stage(f"stage{stage}", stage) for stage in range(4)]
+    runs.train_all([*configs, at_stage("broken", 3, "training.stop_at_step=2"), at_stage("broken", 3)], 2)
+    for stage in range(4):
+        runs.assert_same_result(tmp_path / f"stage{stage}", tmp_path / "one")
+    runs.assert_same_bits(tmp_path / "broken", tmp_path / "stage3")
+
+    runner.run(mixed(tmp_path / "stopped", "training.stop_at_step=4"))
+    runner.run(mixed(tmp_path / "stopped"))
+    runs.assert_same_bits(tmp_path / "stopped", tmp_path / "one")
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_time_axis(tmp_path):
+    month = xr.load_dataset(real_data(ERA5))
+    peaks = []
+    for months in (1, 10):
+        parts = [
+            month.assign_coords(valid_time=month.valid_time + np.timedelta64(31 * n, "D"))
+            for n in range(months)
+        ]
+        path = saved(xr.concat(parts, "valid_time"), tmp_path / f"{months}.nc")
+        keys = on_grid(path, surf_vars=["t2m"], train_window=["2019-03-03", "2020-12-31"])
+        keys += [
+            "data.val_window=[2019-03-01,2019-03-02]",
+            "training.steps=30",
+            f"run_dir={tmp_path}/run{months}",
+        ]
+        with subprocess.Popen(
+            runs.command(*keys, "training.device=cpu", *runs.QUIET), env=runs.environment()
+        ) as run:
+            _, status, usage = os.wait4(run.pid, 0)
+        assert status == 0
+        peaks.append(usage.ru_maxrss * 1024)
+    # The added months hold 43 MB, in chunks of five months. Only the cache of states may fill up.
+    assert peaks[1] - peaks[0] < 20e6, peaks
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_cuda_trains_like_the_cpu(tmp_path, holed, precision):
+    keys = [
+        *on_grid(holed, **WINDOWS, **VARIABLES, rollout_steps=2),
+        *SMALL_MODEL,
+        *ENSEMBLE,
+        "training.steps=4",
+    ]
+    expected = runs.train(tmp_path / "cpu", *keys)["val"]
+    on_cuda = ["training.device=cuda", "training.processes=1", f"training.precision={precision}"]
+    scores = runs.train(tmp_path / "cuda", *keys, *on_cuda)["val"]
+    torch.testing.assert_close(scores["normalised_rmse"], expected["normalised_rmse"], rtol=0.02, atol=0)
