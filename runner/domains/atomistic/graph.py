@@ -48,9 +48,16 @@ class Graph(NamedTuple):
     inputs: dict[str, Tensor]
     """`fparam` and `aparam` for each centre; `companion_node`, `companion_offset`, `spin_scale` by atom."""
 
-    def to(self, device: torch.device) -> "Graph":
-        fields: list[Any] = [value.to(device) if isinstance(value, Tensor) else value for value in self]
-        return Graph(*fields)._replace(inputs={name: value.to(device) for name, value in self.inputs.items()})
+    def to(self, like: Tensor) -> "Graph":
+        """On the device of `like`, and with real numbers in its precision."""
+
+        def move(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return value.to(like.device, like.dtype if value.is_floating_point() else value.dtype)
+
+        inputs = {name: move(value) for name, value in self.inputs.items()}
+        return Graph(*map(move, self))._replace(inputs=inputs)
 
 
 def build_graph(frames: Sequence[Frame], finder: NeighbourFinder, dtype: torch.dtype) -> Graph:

@@ -74,9 +74,7 @@ class Setup:
         self.train.terms = _trainable(self.train.terms, self.train.labelled(self.survey, loss), contents)
         self.val.terms = self.val.labelled(merge_surveys(val_surveys), loss) if val else []
         if val and not self.val.terms:
-            raise InputError(
-                f"{val[0].sets[0].path}: the validation data has no label that this loss scores."
-            )
+            log.warning("%s: the validation data has no label to score.", val[0].sets[0].path)
 
         self.pair_table: np.ndarray | None = None
         changes = {

@@ -179,8 +179,8 @@ def choose_sel(layout: Layout, train: Arrays, everything: Arrays) -> int | list[
         raise OptionError(
             "model.sel",
             given,
-            f"an atom has up to {spelled(needed(everything))} neighbours within {layout.rcut} Å, and dropping "
-            f"any makes the energy jump. Use model.sel={enough} or more.",
+            f"an atom has up to {spelled(needed(everything))} neighbours within {layout.rcut} Å, and "
+            f"dropping any makes the energy jump. Use model.sel={enough} or more.",
         )
     return spelled(sel)
 

@@ -73,12 +73,13 @@ def expected():
 
 
 def test_folder_hdf5_and_xyz_agree(folder, expected, tmp_path):
-    with h5py.File(tmp_path / "all.hdf5", "w") as file:
-        for group in ("a", "b/c"):
+    with h5py.File(tmp_path / "all.hdf5", "w", userblock_size=512) as file:
+        for group, compression in (("a", "gzip"), ("b/c", None)):
             file[f"{group}/type.raw"] = system_frames()[0].types
             file[f"{group}/type_map.raw"] = np.array(NAMES, dtype="S")
             for path in folder.glob("set.000/*"):
-                file[f"{group}/set.000/{path.name}"] = np.load(path)
+                values = np.load(path).astype(">f8")
+                file.create_dataset(f"{group}/set.000/{path.name}", data=values, compression=compression)
     for path in (folder, f"{tmp_path}/all.hdf5#/b/c", write_xyz(tmp_path / "frames.xyz", system_frames())):
         assert_same(read_all(load(path)), expected)
     assert_same(read_all(load(tmp_path / "all.hdf5")), expected * 2)

@@ -132,6 +132,12 @@ def test_energy_is_continuous_at_the_cut_off(name):
     close(energy(TINY["rcut"] - 1e-7), energy(TINY["rcut"] + 1e-7), 1e-9)
 
 
+def test_a_prediction_beyond_sel_warns():
+    model = from_recipe(TINY | {"type_map": NAMES, "sel": 1, "_target_": "SeA"})
+    with pytest.warns(UserWarning, match="more neighbours than sel"):
+        model.predict(["O", "H", "H"], [[0, 0, 0], [1, 0, 0], [0, 1.1, 0]])
+
+
 def test_tensors_rotate_with_the_frame():
     dipole = Probe(TINY, atomistic.TensorLoss(), dipole=3)
     close(dipole.rotated()["atom_dipole"], dipole.outputs["atom_dipole"] @ ROTATION.T)
@@ -224,7 +230,7 @@ def test_cuda_agrees_and_never_waits(name):
     )
     graph = built.batch(frames).graph
     expected = built.model(graph, tabulate=True)["force"]
-    model, graph = built.model.cuda(), graph.to("cuda")
+    model, graph = built.model.cuda(), graph.to(expected.cuda())
     torch.cuda.set_sync_debug_mode("error")
     try:
         forces = model(graph, tabulate=True)["force"]

@@ -86,13 +86,13 @@ class Case:
 
     def build(self, loss_name=None):
         """With the statistics of our own, and the reference's weights."""
+        if "table" in self.data:
+            np.savetxt(self.scratch / "table.txt", self.data["table"])
+            self.config["model"]["use_srtab"] = str(self.scratch / "table.txt")
         group, options, _ = convert_model(Section(self.config["model"]))
         options = (V2 if group == "dpa1_v2" else {}) | options
         options["_target_"] = "runner.domains.atomistic." + ("SeA" if group == "se_a" else "Dpa1")
         options["fitting"]["case_index"] = int(self.data.get("case_index", 0))
-        if "table" in self.data:
-            np.savetxt(self.scratch / "table.txt", self.data["table"])
-            options["short_range"]["table"] = str(self.scratch / "table.txt")
         losses = self.config["losses"]
         kind, loss = convert_loss(Section(losses[loss_name or next(iter(losses))]))
         frames = [frame for batch in ("bulk", "tiny", "cluster") for frame in self.frames(batch)]

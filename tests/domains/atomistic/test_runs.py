@@ -3,6 +3,7 @@
 import json
 
 import ase.build
+import ase.io
 import numpy as np
 import pytest
 from ase import units
@@ -66,6 +67,18 @@ def test_micro_batches_change_nothing(tiny, tmp_path):
     assert_same_result(tmp_path / "cut", tmp_path / "whole")
 
 
+@pytest.mark.slow
+def test_a_run_is_evaluated_and_predicts_unlabelled_frames(tiny, tmp_path):
+    scores = train(tmp_path / "run", *tiny, "model.short_range.zbl=true", "model.sel=auto:2")["val"]
+    evaluated = json.loads(cli("evaluate", "run", cwd=tmp_path).stdout.splitlines()[-1])
+    assert evaluated["rmse_f"] == pytest.approx(scores["rmse_f"])
+    (tmp_path / "new.xyz").write_text("2\n\nH 0 0 0\nO 0.9 0 0\n")
+    cli("predict", "run", "data.val=new.xyz", cwd=tmp_path)
+    atoms = ase.io.read(next(tmp_path.glob("run/**/*.extxyz")))
+    expected = atomistic.Calculator(tmp_path / "run").get_forces(atoms)
+    np.testing.assert_allclose(atoms.get_forces(), expected, rtol=1e-5)
+
+
 def energy_fluctuation(calculator, femtoseconds):
     atoms = ase.build.bulk("Cu", a=3.8, cubic=True).repeat((2, 1, 1))
     atoms.symbols[::3] = "Au"
@@ -107,30 +120,40 @@ def test_a_converted_input_trains(tmp_path):
     assert atomistic.Calculator(tmp_path / "run").model.fitting.bias[0] == -0.5
 
 
-HESSIAN = ["loss.start_pref_h=100", "loss.limit_pref_h=10", "training.batch_size=1", "model.rcut=3"]
-VIRIAL = ["loss.start_pref_v=1", "loss.limit_pref_v=10", "training.batch_size=1"]
+def weighted(**terms):
+    return [f"loss.{end}_pref_{term}={value}" for term, value in terms.items() for end in ("start", "limit")]
+
+
+SINGLE = "training.batch_size=1"
+ENERGY = weighted(e=100, f=100)
 OXYGEN_ONLY = ["loss=tensor", "model.atom_exclude_types=[H]"]
-ZBL = ["model.short_range.table={root}/zbl/H2O_tab_potential.txt", "training.batch_size=1"]
+ZBL = "model.short_range.table={root}/zbl/H2O_tab_potential.txt"
 REAL_DATA = {
-    "dipole": ("dipole/train", "dipole/valid", OXYGEN_ONLY, ["local_dipole", "global_dipole"]),
-    "polar": ("polar/train", "polar/valid", OXYGEN_ONLY, ["local_polar", "global_polar"]),
-    "dos": (
-        "dos",
-        "dos",
-        ["loss=dos", "loss.start_pref_dos=0.001", "loss.limit_pref_dos=0.001"],
-        ["local_dos", "global_dos"],
+    "dipole": ("dipole/train", "dipole/valid", OXYGEN_ONLY, "local_dipole global_dipole"),
+    "polar": ("polar/train", "polar/valid", [*OXYGEN_ONLY, "loss.pref=0.001"], "local_polar global_polar"),
+    "dos": ("dos", None, ["loss=dos", *weighted(dos=0.001)], "local_dos global_dos"),
+    "extxyz": ("extxyz/water.extxyz", None, [SINGLE], "f e"),
+    "fparam": ("fparam", None, [], "f e"),
+    "hdf5": ("hdf5/molecules.hdf5", None, [*ENERGY, "training.batch_size=8"], "f e"),
+    "hessian": (
+        "hessian",
+        None,
+        [SINGLE, "model.rcut=3", "training.steps=150", *weighted(e=100, f=100, h=10)],
+        "f h",
     ),
-    "extxyz": ("extxyz/water.extxyz", "extxyz/water.extxyz", ["training.batch_size=1"], ["f"]),
-    "fparam": ("fparam", "fparam", [], ["f", "e"]),
-    "hdf5": ("hdf5/molecules.hdf5", "hdf5/molecules.hdf5", [], ["f"]),
-    "hessian": ("hessian", "hessian", HESSIAN, ["f", "h"]),
-    "mixed_type": ("mixed_type/padded", "mixed_type/padded", [], ["f"]),
-    "nopbc": ("nopbc", "nopbc", ["training.batch_size=16"], ["f", "e"]),
-    "property": ("property", "property", ["loss=property", "model.fitting.intensive=true"], ["property"]),
-    "spin": ("spin/data_0", "spin/data_2", ["loss=ener_spin"], ["fr", "fm"]),
-    "water_virial": ("water_virial", "water_virial", VIRIAL, ["f", "v"]),
-    "zbl": ("water/data_0", "water/data_3", ZBL, ["f"]),
-    "denoise": ("water/data_0", "water/data_3", ["loss=denoise", "training.batch_size=1"], ["coord"]),
+    "mixed_type": ("mixed_type/padded", None, [*ENERGY, "training.batch_size=8"], "f e"),
+    "mixed_water": ("mixed_type/water", None, [SINGLE], "f"),
+    "nopbc": ("nopbc", None, [*ENERGY, "training.batch_size=16"], "f e"),
+    "property": (
+        "property",
+        None,
+        ["loss=property", "model.fitting.intensive=true", "training.batch_size=8"],
+        "property",
+    ),
+    "spin": ("spin/data_0", "spin/data_2", ["loss=ener_spin"], "fr fm"),
+    "water_virial": ("water_virial", None, [SINGLE, *weighted(e=1, f=100, v=1)], "f v"),
+    "zbl": ("water/data_0", "water/data_3", [SINGLE, ZBL], "f"),
+    "denoise": ("water/data_0", "water/data_3", [SINGLE, "loss=denoise"], "coord"),
 }
 
 
@@ -139,7 +162,7 @@ REAL_DATA = {
 def test_every_head_beats_its_baseline_on_real_data(name, tmp_path):
     root = real_data("deepmd")
     training, validation, choices, metrics = REAL_DATA[name]
-    data = ["data=atoms", f"data.train={root / training}", f"data.val={root / validation}"]
+    data = ["data=atoms", f"data.train={root / training}", f"data.val={root / (validation or training)}"]
     length = [
         "training.steps=400",
         "validation.every_steps=400",
@@ -148,7 +171,7 @@ def test_every_head_beats_its_baseline_on_real_data(name, tmp_path):
     ]
     choices = [choice.format(root=root) for choice in choices]
     scores = train(tmp_path, "experiment=potential", *data, *length, "training.batch_size=2", *choices)["val"]
-    for metric in metrics:
+    for metric in metrics.split():
         assert scores[f"rmse_{metric}"] < scores[f"baseline/rmse_{metric}"], metric
 
 

@@ -70,7 +70,9 @@ def test_a_sharper_net_gets_more_knots_and_a_restored_model_keeps_them():
 def test_a_net_that_no_table_fits_trains_exactly():
     built = tabulated()
     sharpen(built.model, 1000)
-    assert built.task.inspect(built.model, lambda graph: graph) == {"table_error": 0, "table_knots": 0}
+    check = built.task.inspect(built.model, lambda graph: graph)
+    assert check["table_error_before"] > 1e-3
+    assert check["table_error"] == check["table_knots"] == 0
     assert error_of(built.model, built.batch(FRAMES).graph) == 0
 
 

@@ -121,7 +121,7 @@ def _convert_batch(data: Section) -> dict[str, Any]:
         if len(set(size)) > 1:
             data.note("batch_size", f"all systems share one batch size, here {max(size)}.")
         size = max(size)
-    if isinstance(size, int):
+    if isinstance(size, int | float):
         return {"batch_size": size}
     rule = re.fullmatch(r"(auto|max|filter|mixed|mix):(\d+)", "auto:32" if size == "auto" else str(size))
     if rule is None:

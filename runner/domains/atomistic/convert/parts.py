@@ -62,18 +62,14 @@ def convert_model(model: Section) -> tuple[str, dict[str, Any], dict[str, Any]]:
     spin = model.section("spin")
     if spin.values:
         options["spin"] = spin.take_all(["use_spin", "virtual_scale"])
-    if short_range := model.take_all(["sw_rmin", "sw_rmax", "smin_alpha"]) | _table(model):
-        options["short_range"] = short_range
+    if table := model.take("use_srtab"):
+        options["short_range"] = {"table": table} | model.take_all(["sw_rmin", "sw_rmax", "smin_alpha"])
     _checked(kind, options, "model")
     options |= _per_type_options(model, fitting, options)
     training = _precision_and_freezing(descriptor, fitting)
     for section in (descriptor, fitting, spin, model):
         section.close()
     return group, _checked(kind, options, "model"), training
-
-
-def _table(model: Section) -> dict[str, Any]:
-    return {"table": model.take("use_srtab")} if "use_srtab" in model.values else {}
 
 
 def _convert_head(fitting: Section) -> dict[str, Any]:

@@ -27,6 +27,10 @@ class SystemStore(ABC):
     def array(self, entry: str) -> AbstractContextManager[Any]:
         """An array that is read only where it is indexed."""
 
+    @abstractmethod
+    def start_of(self, array: Any) -> tuple[Path, int] | None:
+        """The file and the byte at which an open array starts, if it is stored plainly, row after row."""
+
 
 class FolderStore(SystemStore):
     def __init__(self, folder: Path) -> None:
@@ -48,6 +52,9 @@ class FolderStore(SystemStore):
             raise InputError(f"{self.path}/{entry}: not a whole .npy file of numbers ({error}).") from None
         yield array
 
+    def start_of(self, array: Any) -> tuple[Path, int] | None:
+        return (Path(array.filename), array.offset) if array.flags.c_contiguous else None
+
 
 class Hdf5Store(SystemStore):
     def __init__(self, file: Path, group: h5py.Group) -> None:
@@ -64,6 +71,11 @@ class Hdf5Store(SystemStore):
     def array(self, entry: str) -> Iterator[Any]:
         with _open_hdf5(self.file) as file:
             yield file[self.group][entry]
+
+    def start_of(self, array: Any) -> tuple[Path, int] | None:
+        offset = array.id.get_offset()
+        is_plain = offset is not None and array.id.get_storage_size() == array.nbytes
+        return (Path(array.file.filename), offset) if is_plain else None
 
 
 @contextmanager
@@ -147,7 +159,7 @@ class DeepmdSet(FrameSet):
             if entry.startswith(f"{folder}/") and (name := standard_name(Path(entry).stem, stored_as))
         }
         self.first_with = dict.fromkeys(self.entries, 0)
-        self._on_disk: dict[str, tuple[int, np.dtype, int]] = {}
+        self._on_disk: dict[str, tuple[Path, int, np.dtype, int]] = {}
         self.is_mixed = "real_atom_types" in self.entries
         self.num_frames = self._count_frames()
         every_type = self._whole("real_atom_types", len(types), smallest=-1) if self.is_mixed else types[None]
@@ -177,18 +189,18 @@ class DeepmdSet(FrameSet):
                     f"{self.locate(name)}, frames 0 to {self.num_frames - 1}: the shape {array.shape} does "
                     f"not divide into the {self.num_frames} frames of coord.npy."
                 )
-            if isinstance(array, np.memmap) and array.flags.c_contiguous:
-                self._on_disk[name] = array.offset, array.dtype, array.size // self.num_frames
+            if start := self.store.start_of(array):
+                self._on_disk[name] = *start, array.dtype, array.size // self.num_frames
             if array.shape[:1] != (self.num_frames,):
                 array = np.reshape(array, (self.num_frames, -1))
             return np.array(array[rows])
 
     def _row(self, name: str, index: int) -> np.ndarray:
-        """Skips a .npy file's header after the first time: parsing it takes longer than reading a frame."""
+        """Skips the file's headers after the first time: parsing them takes longer than reading a frame."""
         if name not in self._on_disk:
             return self._rows(name, index)
-        start, dtype, width = self._on_disk[name]
-        return np.fromfile(self.locate(name), dtype, width, offset=start + index * width * dtype.itemsize)
+        file, start, dtype, width = self._on_disk[name]
+        return np.fromfile(file, dtype, width, offset=start + index * width * dtype.itemsize)
 
     def _whole(self, name: str, width: int, smallest: int) -> np.ndarray:
         values = self._rows(name, slice(None)).reshape(self.num_frames, -1)

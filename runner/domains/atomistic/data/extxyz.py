@@ -61,7 +61,7 @@ class XyzSet(FrameSet):
         try:
             count = file.readline().decode("utf-8-sig").strip()
             if not count.isdecimal() or not 0 < int(count) < 2**31:
-                raise ValueError(f"expected the number of atoms, found '{count[:40]}'")
+                raise ValueError(f"expected the number of atoms, found {count[:40]!r}")
             lines = [line.decode() for line in itertools.islice(file, int(count) + 1)]
             if len(lines) <= int(count):
                 raise ValueError(f"the file ends before its {count} atoms")

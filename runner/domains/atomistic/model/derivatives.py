@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from runner.domains.atomistic.graph import Graph
 
-HESSIAN_COLUMNS_AT_ONCE = 64
+HESSIAN_ROWS_AT_ONCE = 64
 
 
 def node_forces(gradient: Tensor, graph: Graph) -> Tensor:
@@ -37,7 +37,7 @@ def virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: Graph) -
     if "companion_node" in graph.inputs:
         # Strain leaves the spins alone, but the pair vectors include the companions' offsets.
         on_companions = on_nodes.index_select(0, graph.inputs["companion_node"])
-        offsets = graph.inputs["companion_offset"].to(total.dtype)
+        offsets = graph.inputs["companion_offset"]
         total = total.index_add(
             0, graph.atom_frame, (on_companions[:, :, None] * offsets[:, None]).flatten(1)
         )
@@ -46,15 +46,14 @@ def virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: Graph) -
 
 def hessians(forces: Tensor, vectors: Tensor, graph: Graph, create_graph: bool) -> Tensor:
     """(frames, (3 × largest frame)²) in eV/Å², padded with zeros. One pass gives a row of every frame."""
-    size = 3 * max(graph.sizes)
     by_frame = _pad_frames(forces, graph).sum(0)
-    rows = []
-    for picks in torch.eye(size, dtype=forces.dtype, device=forces.device).split(HESSIAN_COLUMNS_AT_ONCE):
-        (gradient,) = torch.autograd.grad(
-            by_frame, vectors, picks, retain_graph=True, create_graph=create_graph, is_grads_batched=True
-        )
-        rows.append(_pad_frames(atom_forces(node_forces(gradient, graph), graph), graph))
-    return torch.cat(rows, 1).flatten(1)
+
+    def differentiate(pick: Tensor) -> Tensor:
+        return torch.autograd.grad(by_frame, vectors, pick, retain_graph=True, create_graph=create_graph)[0]
+
+    picks = torch.eye(len(by_frame), dtype=forces.dtype, device=forces.device)
+    gradients = torch.vmap(differentiate, chunk_size=HESSIAN_ROWS_AT_ONCE)(picks)
+    return _pad_frames(atom_forces(node_forces(gradients, graph), graph), graph).flatten(1)
 
 
 def _pad_frames(vectors: Tensor, graph: Graph) -> Tensor:

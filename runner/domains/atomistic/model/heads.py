@@ -86,9 +86,7 @@ class Head(nn.Module):
         """(centres, width)"""
         inputs = features.invariant
         if self.inputs or len(self.case_code):
-            extras = [
-                standardise(graph.inputs[name].to(inputs.dtype)) for name, standardise in self.inputs.items()
-            ]
+            extras = [standardise(graph.inputs[name]) for name, standardise in self.inputs.items()]
             inputs = torch.cat([inputs, *extras, self.case_code.expand(len(inputs), -1)], 1)
         parts = (
             inputs.split([graph.centres_of_type[t] for t in self.net_types]) if self.net_types else [inputs]

@@ -1,5 +1,8 @@
 """A descriptor and a head as one model, with the derivatives of its energy."""
 
+import functools
+import math
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,7 +13,7 @@ from torch.nn import functional
 
 from runner.domains.atomistic.data.frames import FrameReader, Sample, StoredFrame
 from runner.domains.atomistic.data.memory import MemorySet
-from runner.domains.atomistic.graph import Graph, build_graph
+from runner.domains.atomistic.graph import Graph, build_graph, count_neighbours
 from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.model import derivatives as derive
 from runner.domains.atomistic.model.dpa1 import Dpa1Descriptor
@@ -57,6 +60,7 @@ class Potential(nn.Module):
         `derivatives` chooses among force, virial and hessian, for the energy head. `tabulate` allows the
         embedding table. `check_table` only sizes that table and returns its error.
         """
+        graph = graph.to(self.descriptor.environment.mean)
         if check_table:
             return self._check_table(graph)
         derivatives = derivatives if self.predicts_energy else ()
@@ -64,8 +68,7 @@ class Potential(nn.Module):
         tabulate = table is not None and table.num_knots > 0
         is_training = torch.is_grad_enabled()
         with torch.set_grad_enabled(is_training or bool(derivatives)):
-            vectors = graph.vectors.to(self.descriptor.environment.mean.dtype).detach()
-            vectors.requires_grad_(bool(derivatives))
+            vectors = graph.vectors.detach().requires_grad_(bool(derivatives))
             fitted = self.fitting(self.descriptor(graph, vectors, tabulate), graph)
             with full_precision(vectors):
                 if self.short_range is not None:
@@ -126,12 +129,17 @@ class Potential(nn.Module):
         with torch.no_grad(), full_precision(graph.vectors):
             exact = self.forward(graph, ("force",))
             size = (exact[name] - exact.get(f"baseline/{name}", 0)).norm().clamp_min(1e-30)
-            for num_knots in (*KNOT_COUNTS, 0):
+
+            @functools.cache
+            def error_with(num_knots: int) -> Tensor:
                 table.resize(num_knots)
-                error = (self.forward(graph, ("force",), tabulate=True)[name] - exact[name]).norm() / size
-                if error <= TABLE_TOLERANCE:
-                    break
-        return {"table_error": error, "table_knots": table.knots[0].clone()}
+                return (self.forward(graph, ("force",), tabulate=True)[name] - exact[name]).norm() / size
+
+            before = error_with(table.num_knots)
+            chosen = next((count for count in KNOT_COUNTS if error_with(count) <= TABLE_TOLERANCE), 0)
+            errors = {"table_error_before": before, "table_error": error_with(chosen)}
+        table.resize(chosen)
+        return errors | {"table_knots": table.knots[0].clone()}
 
     @torch.no_grad()
     def predict(
@@ -156,8 +164,11 @@ class Potential(nn.Module):
         stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
         sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
         frame = FrameReader(self.type_map, fields, self.layout.has_output).read(sample)
-        like = self.descriptor.environment.mean
-        graph = build_graph([frame], NeighbourFinder(self.layout), like.dtype).to(like.device)
+        finder = NeighbourFinder(self.layout, cache_mb=math.inf)
+        if (count_neighbours(finder.pairs(frame), self.layout) > self.layout.slots).any():
+            message = f"An atom has more neighbours than sel={self.options.sel}, so the farthest are dropped."
+            warnings.warn(message, stacklevel=2)
+        graph = build_graph([frame], finder, torch.float64)
         outputs = self(graph, ("force", "virial", "hessian") if hessian else ("force", "virial"))
         arrays = {
             n: values.double().cpu().numpy() for n, values in outputs.items() if not n.startswith("baseline/")

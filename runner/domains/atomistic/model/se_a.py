@@ -62,7 +62,7 @@ class SeADescriptor(nn.Module):
             for block, net in zip(part.split(graph.block_widths, dim=1), nets, strict=True):
                 embedded = net(block[..., :1].contiguous())
                 with full_precision(block):
-                    terms.append(block[..., 1:].mT @ embedded.to(block.dtype))
+                    terms.append(block[..., 1:].mT.contiguous() @ embedded.to(block.dtype))
             moments.append(sum(terms[1:], terms[0]))
         return torch.cat(moments)
 

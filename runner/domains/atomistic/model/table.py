@@ -102,7 +102,7 @@ class EmbeddingTable(nn.Module):
         bracket.view(-1).scatter_add_(0, entries, (rows[:, None] * weights).flatten())
 
         def pull_back(gradient: Tensor) -> Tensor:
-            touched = gradient.flatten().gather(0, entries).view(4, 4, -1)
+            touched = gradient.flatten().index_select(0, entries).view(4, 4, -1)
             through_knots = ((touched * slopes).sum(1) * rows).sum(0, keepdim=True)
             direct = (touched * weights).sum(1)
             return rows_pull_back(direct + nn.functional.pad(through_knots, (0, 0, 0, 3)))

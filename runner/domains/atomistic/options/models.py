@@ -83,6 +83,8 @@ class ShortRangeOptions(Options):
     def check(self) -> None:
         if self.zbl and self.table is not None:
             raise OptionError("zbl", True, "cannot be combined with a table. Give one.")
+        if not self.enabled and self.as_dict() != self.defaults():
+            raise OptionError("table", None, "the other short_range options need a table, or zbl=true.")
         if self.sw_rmin >= self.sw_rmax:
             raise OptionError("sw_rmin", self.sw_rmin, f"must be below sw_rmax={self.sw_rmax}.")
 
