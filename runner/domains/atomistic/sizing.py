@@ -159,7 +159,7 @@ def check_type_names(sets: Sequence[FrameSet], type_map: Sequence[str], was_give
 
 
 def choose_sel(layout: Layout, train: Arrays, everything: Arrays) -> int | list[int]:
-    """`auto` follows the training data alone. Any `sel` must hold every neighbour in all the data."""
+    """Any `sel` must hold every neighbour. `auto` exceeds DeePMD's only where validation needs it to."""
 
     def needed(survey: Arrays) -> np.ndarray:
         counts = survey["most_neighbours"].astype(int)
@@ -171,7 +171,8 @@ def choose_sel(layout: Layout, train: Arrays, everything: Arrays) -> int | list[
     given = layout.options.sel
     if isinstance(given, str) and (auto := AUTO_SEL.fullmatch(given)):
         factor = float(auto[1] or 1.1)
-        sel = np.array([4 * math.ceil(max(int(count * factor), 1) / 4) for count in needed(train)])
+        counts = np.maximum((needed(train) * factor).astype(int), needed(everything))
+        sel = (counts.clip(min=1) + 3) // 4 * 4
     else:
         sel = layout.slots[: len(layout.type_map)]
     if (sel < needed(everything)).any():

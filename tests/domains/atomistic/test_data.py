@@ -231,9 +231,10 @@ def test_unnamed_types_beside_named_ones_need_a_type_map(folder, tmp_path):
 
 def test_too_small_a_sel_is_refused_with_one_that_works():
     sparse, dense = [random_frame(0, 4)], [random_frame(1, 20)]
-    with pytest.raises(InputError, match=r"model\.sel=auto: .*Use model\.sel=\[") as caught:
-        build(sparse, val=dense)
+    with pytest.raises(InputError, match=r"model\.sel=1: .*Use model\.sel=\[") as caught:
+        build(sparse, val=dense, model=TINY | {"sel": 1})
     enough = [int(count) for count in str(caught.value).rpartition("[")[2].partition("]")[0].split(",")]
+    assert build(sparse, val=dense).recipe["sel"] == [-(-count // 4) * 4 for count in enough]
     assert build(sparse, val=dense, model=TINY | {"sel": enough}).recipe["sel"] == enough
     with pytest.raises(InputError, match=r"model\.sel"):
         build(sparse, val=dense, model=TINY | {"sel": [enough[0] - 1, *enough[1:]]})

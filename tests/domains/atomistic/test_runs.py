@@ -6,6 +6,7 @@ import ase.build
 import ase.io
 import numpy as np
 import pytest
+import yaml
 from ase import units
 from ase.md.verlet import VelocityVerlet
 
@@ -114,7 +115,9 @@ def test_a_converted_input_trains(tmp_path):
         },
     }
     (tmp_path / "input.json").write_text(json.dumps(deepmd))
-    cli("convert", "input.json", cwd=tmp_path)
+    config, _ = atomistic.convert_deepmd(tmp_path / "input.json")
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    (tmp_path / "conf/experiment/input.yaml").write_text("# @package _global_\n" + yaml.safe_dump(config))
     cli("--config-dir", "conf", "experiment=input", "run_dir=run", cwd=tmp_path)
     assert np.genfromtxt(tmp_path / "run/lcurve.out", names=True)["step"] == 3
     assert atomistic.Calculator(tmp_path / "run").model.fitting.bias[0] == -0.5
