@@ -4,5 +4,11 @@ from runner.base.exports import lazy_exports
 
 __getattr__, __all__ = lazy_exports(
     __name__,
-    {"run": "experiment", "load": "store.model_file", "InputError": "base.errors", "RunError": "base.errors"},
+    {
+        "run": "experiment",
+        "MultiTask": "multitask",
+        "load": "store.model_file",
+        "InputError": "base.errors",
+        "RunError": "base.errors",
+    },
 )

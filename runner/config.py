@@ -14,18 +14,24 @@ from runner.base.settings import Settings
 def check_config(config: Mapping[str, Any]) -> Settings:
     """The settings with every default filled in and every path absolute, or an `InputError`."""
     settings = Settings.parse(_complete(Settings, config))
-    for name in ("model", "loss", "data", "optimizer", "schedule"):
-        if not is_recipe(part := getattr(settings, name)):
-            raise OptionError(
-                name, part, f"needs a _target_. Choose one with {name}=NAME; --help lists them."
-            )
-    _check_fit(settings.model, settings.loss, settings.data)
+    for name in ("model", "optimizer", "schedule"):
+        _require_recipe(name, getattr(settings, name))
+    for name, task in settings.each_task().items():
+        prefix = f"tasks.{name}." if name else ""
+        _require_recipe(f"{prefix}data", task.data)
+        _require_recipe(f"{prefix}loss", task.loss)
+        _check_fit(_complete_within(f"{prefix}model", task.model, is_part=True), task.loss, task.data)
     optimizer = settings.optimizer
     if declared := options_class(optimizer["_target_"]):
         declared.parse(arguments_of(optimizer)).check_with(settings)
     elif "lr" in optimizer:
         raise OptionError("optimizer.lr", optimizer["lr"], "the rate is schedule.start_lr.")
     return settings
+
+
+def _require_recipe(key: str, part: Any) -> None:
+    if not is_recipe(part):
+        raise OptionError(key, part, "needs a _target_. Choose a group's option; --help lists them.")
 
 
 def _complete(declared: type[Options], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,7 +53,7 @@ def _complete_within(key: object, value: Any, is_part: bool) -> Any:
         if isinstance(value, Options):
             return _complete_options(value)
         if is_part and is_recipe(value):
-            return _complete_part(value)
+            return complete_part(value)
         if isinstance(value, Mapping):
             return {name: _complete_within(name, item, is_part) for name, item in value.items()}
         if isinstance(value, list):
@@ -59,7 +65,8 @@ def _complete_within(key: object, value: Any, is_part: bool) -> Any:
     return value
 
 
-def _complete_part(recipe: Mapping[str, Any]) -> dict[str, Any]:
+def complete_part(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """A `_target_`'s arguments, checked, with a built-in one's defaults."""
     target, arguments = str(recipe["_target_"]), arguments_of(recipe)
     if declared := options_class(target):
         return {**recipe, **_complete(declared, arguments)}
@@ -111,7 +118,10 @@ def _check_fit(model: Mapping[str, Any], loss: Mapping[str, Any], data: Mapping[
 
 def flat_keys(config: Mapping[str, Any], *, with_machine_keys: bool = False) -> dict[str, Any]:
     """The keys of a checked config that decide the result, by dotted name; or all of them."""
-    return dict(_flatten(config, Settings, "", with_machine_keys))
+    keys = dict(_flatten(config, Settings, "", with_machine_keys))
+    if keys.get("best.patience") is not None:  # It counts validations, which then decide the length.
+        keys["validation.every_steps"] = config["validation"]["every_steps"]
+    return keys
 
 
 def _flatten(

@@ -7,7 +7,7 @@ forward pass (forces) lists none, and is sharded as a whole.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -85,6 +85,8 @@ class Data(ABC):
 
     train: Source
     val: Source | None = None
+    test: Source | None = None
+    """Scored once, at the end, like `val`."""
 
     @abstractmethod
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> "Task":
@@ -128,6 +130,8 @@ class Draw:
     """Shared by all samples of one update. Constant in validation."""
     sample_keys: Sequence[int]
     """One for each sample. In validation it depends on the sample alone."""
+    sample_weights: Sequence[float] | None = None
+    """With `training.weighting=token`, each sample's size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +159,16 @@ class Measurement:
     """For each sample, (label − prediction) / normaliser as a vector; empty where it has no label."""
 
 
+@dataclass(frozen=True)
+class Member:
+    """One of several tasks."""
+
+    task: "Task"
+    model: Recipe
+    """Its config, as `prepare` will get it."""
+    probability: float
+
+
 class Task(ABC):
     """How a model learns from, and is scored on, one kind of sample.
 
@@ -169,6 +183,42 @@ class Task(ABC):
     """How many validation samples `figures` wants."""
 
     inspect_every_steps: int | None = None
+
+    has_output_bias = False
+    """Whether `fit_bias` can set and change one."""
+
+    weighs_tokens = False
+    """Whether it can honour `Draw.sample_weights`."""
+
+    def join(self, name: str, members: Mapping[str, "Member"], shared: Sequence[str]) -> None:  # noqa: B027
+        """Among several tasks, comes before any `prepare`, with all of them, this one included.
+
+        The modules at the paths `shared` must get the same sizes and buffers from every task.
+        """
+
+    def read_foreign(self, content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
+        """The recipe and weights in what `torch.load` gave for another trainer's checkpoint, if it is one."""
+        return None
+
+    def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
+        """The model config to `prepare`, given the recipe, from `prepare`, of the model it will start from.
+
+        Sizes that the data would decide must follow `origin` wherever its weights depend on them.
+        """
+        return origin if keep_architecture else model
+
+    def adapt_weights(
+        self, weights: dict[str, Tensor], origin: Recipe, model: nn.Module
+    ) -> dict[str, Tensor]:
+        """Re-indexes the tables of `origin`'s weights by name. New entries keep their values in `model`."""
+        return weights
+
+    def fit_bias(self, model: nn.Module, mode: str, fresh: Collection[str] = ()) -> None:  # noqa: B027
+        """Fits the output bias of a whole, unsharded model to the training data, on the model's device.
+
+        `set` fits the labels, and `change` what the model misses of them. `auto` follows `init_from`, where
+        `fresh` names the tensors that were not loaded.
+        """
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         """Obtains the statistics and returns the whole model's recipe: sizes filled in, normaliser around."""
@@ -272,6 +322,20 @@ class Outcome:
     values: dict[str, float]
     """`loss`, each term that had labels as `loss/<term>`, and the rule's own figures."""
     applied: bool = True
+    is_nan: bool = False
+    """Skipped for a reason other than the loss scale."""
+
+
+class Callback(Protocol):
+    """Called on every rank after each update. With `state_dict` and `load_state_dict`, it is checkpointed.
+
+    Its state is a flat dict of tensors, the same on all ranks. At stages 2 and 3, parameters are DTensors.
+    """
+
+    def after_update(
+        self, model: nn.Module, progress: Progress, outcome: Outcome
+    ) -> Mapping[str, float] | None:
+        """May return values to log."""
 
 
 class UpdateRule(Protocol):

@@ -10,6 +10,7 @@ from tests.support.folders import ROOT
 LAYERS = [
     ["base"],
     ["contracts", "config"],
+    ["multitask"],
     ["parallel", "optim", "data", "store", "report"],
     ["engine"],
     ["jobs"],

@@ -1,5 +1,8 @@
 """The config keys that belong to no model, loss, optimizer or data."""
 
+import re
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from runner.base.options import REQUIRED, OptionError, Options, option
@@ -39,6 +42,18 @@ class Training(Options):
         None, "The optimizer's weight decay moves to this value over the run.", minimum=0
     )
     weight_decay_curve: Literal["linear", "cosine"] = option("linear", "How it moves there.")
+    weighting: Literal["sample", "token"] = option("sample", "What weighs the same in the loss.")
+    nan_skips: int = option(0, "Non-finite updates in a row to skip before stopping.", minimum=0)
+    ema_decay: float | None = option(
+        None,
+        "Keeps an average of the weights, which this share of itself survives each update.",
+        above=0,
+        below=1,
+    )
+    final_bias: Literal["set", "change"] | None = option(
+        None, "Fits the output bias of each saved model to the training data at the end."
+    )
+    callbacks: list[Any] = option([], "Objects whose `after_update` is called, by `_target_`.", part=True)
     freeze: list[str] = option([], "Name patterns of parameters that do not train.")
 
     device: str = option("auto", "`cpu`, `cuda`, or `auto`: the accelerator if there is one.", machine=True)
@@ -77,6 +92,16 @@ class Training(Options):
     stop_at_step: int | None = option(None, "Saves and stops at this step.", minimum=0, machine=True)
     max_minutes: float | None = option(None, "Saves and stops after this time.", above=0, machine=True)
     deterministic: bool = option(False, "Uses only kernels that repeat bit for bit.", machine=True)
+    compile: bool = option(False, "Runs the model through `torch.compile`.", machine=True)
+    gc_every_steps: int | None = option(
+        None,
+        "Collects Python's garbage at this interval only, so that ranks pause together.",
+        minimum=1,
+        machine=True,
+    )
+    empty_cache_every_steps: int | None = option(
+        None, "Returns the device's cached memory at this interval.", minimum=1, machine=True
+    )
     detect_anomaly: bool = option(False, "Traces a NaN gradient to its operation; slow.", machine=True)
 
     def check(self) -> None:
@@ -123,6 +148,72 @@ class Logging(Options):
     every_steps: int = option(100, "Updates between rows of `metrics.jsonl`.", minimum=1)
     tensorboard: bool = option(True, "Writes `tensorboard/`.")
     plots: bool = option(True, "Draws `plots/` at the end.")
+    wandb_project: str | None = option(None, "Also logs to this Weights & Biases project.")
+
+
+class Diagnostics(Options):
+    norms: bool = option(False, "Norms of gradients and weights by module, and zero counts, on logged steps.")
+    norm_depth: int = option(3, "Parts of a parameter's name that make up its module.", minimum=1)
+    timers: Literal[0, 1, 2] = option(
+        0,
+        "0 times the step and the wait for data; 1 also its phases; 2 also each pass. 1 and 2 wait for the device.",
+    )
+    cost: bool = option(False, "Counts FLOPs and activation memory on one sample, and logs FLOP/s.")
+    system: bool = option(False, "CPU, RAM and device use.")
+    samples: bool = option(False, "Records each step's sample ids in `samples.jsonl`.")
+    profile_steps: list[int] | None = option(
+        None, "[first, end): traces these steps into `profile/`.", minimum=0
+    )
+    profile_memory: bool = option(False, "Adds allocations to the trace and, on CUDA, a snapshot.")
+
+    def check(self) -> None:
+        window = self.profile_steps
+        if window is not None and (len(window) != 2 or window[0] >= window[1]):
+            raise OptionError("profile_steps", window, "expected [first, end], such as [10, 12].")
+        if self.profile_memory and window is None:
+            raise OptionError(
+                "profile_memory", "true", "give the window too: diagnostics.profile_steps=[0,2]."
+            )
+
+
+class Best(Options):
+    keep: int = option(0, "How many of the best validated models to keep, in `best/`.", minimum=0)
+    score: str | None = option(None, "The validation score that ranks them; null is the task's main one.")
+    mode: Literal["min", "max"] = option("min", "Which end of it is good.")
+    start_step: int = option(0, "Earlier validations do not count.", minimum=0)
+    patience: int | None = option(None, "Finishes after so many validations with no new best.", minimum=1)
+
+    def check(self) -> None:
+        if not self.keep and self.patience is None and (self.score or self.mode != "min" or self.start_step):
+            raise OptionError("keep", 0, "nothing is ranked without it, or best.patience. Try best.keep=1.")
+
+
+Weights = Literal["last", "best", "ema", "best_ema"]
+
+
+class Init(Options):
+    weights: Weights = option("last", "Which weights of a run directory to start from.")
+    branch: str | None = option(None, "Which task's model, if the source has several.")
+    architecture: bool = option(False, "Takes the model's options from the source, in place of `model`.")
+    strict: bool = option(True, "Refuses missing, unused or misshapen tensors; false lists them and goes on.")
+    fresh: list[str] = option([], "Name patterns of tensors that start anew, such as a head's.")
+    bias: Literal["auto", "keep", "set", "change"] = option(
+        "auto", "Fits the output bias to the new data; `auto` changes a kept head's and sets a fresh one's."
+    )
+
+
+class TaskSettings(Options):
+    data: Any = option(None, "Its data; null is the top-level `data`.", part=True)
+    loss: Any = option(None, "Its loss; null is the top-level `loss`.", part=True)
+    model: dict[str, Any] = option({}, "Keys that differ from the top-level `model`.", part=True)
+    probability: float | None = option(
+        None, "Relative chance to train at a step; null follows its size.", minimum=0
+    )
+    epochs: float | None = option(
+        None, "Passes over its data, on average; sets the chances and the length.", above=0
+    )
+    batch_size: int | None = option(None, "In place of `training.batch_size`.", minimum=1)
+    branch: str | None = option(None, "Its task in `init_from`; null is the one of the same name, if any.")
 
 
 class StatisticsCache(Options):
@@ -144,13 +235,72 @@ class Settings(Options):
         None, "The run's folder; null makes a new one under `outputs/`.", path=True, machine=True
     )
     model: Any = option(REQUIRED, "Any `nn.Module`, by `_target_`.", part=True)
-    loss: Any = option(REQUIRED, "A loss or a `Task`, by `_target_`.", part=True)
-    data: Any = option(REQUIRED, "A `Data`, by `_target_`.", part=True)
+    loss: Any = option(None, "A loss or a `Task`, by `_target_`.", part=True)
+    data: Any = option(None, "A `Data`, by `_target_`.", part=True)
     optimizer: Any = option(REQUIRED, "A torch optimizer or the Kalman filter, by `_target_`.", part=True)
     schedule: Any = option(REQUIRED, "The learning rate's schedule, by `_target_`.", part=True)
+    tasks: dict[str, TaskSettings] = option({}, "Several tasks by name, each with a branch of the model.")
+    shared: list[str] = option([], "Paths of the modules that all tasks have in common.")
+    init_from: str | None = option(
+        None, "Starts from the weights of a run, checkpoint, model file or state dict.", path=True
+    )
+    init: Init = option({}, "How `init_from` is loaded.")
+    best: Best = option({}, "The best models, and early stopping.")
     training: Training = option({}, "Length, batches, precision and layout.")
     checkpoint: Checkpointing = option({}, "When to save.", machine=True)
     validation: Validation = option({}, "When to validate.", machine=True)
     logging: Logging = option({}, "What to report.", machine=True)
+    diagnostics: Diagnostics = option({}, "Measurements that change no result.", machine=True)
     stats: StatisticsCache = option({}, "The cache of data statistics.", machine=True)
     resume: Resume = option({}, "Deliberate changes to a run that has started.", machine=True)
+
+    def check(self) -> None:
+        if self.init_from is None and self.init != Init():
+            raise OptionError("init_from", None, "the init.* keys need a source to start from.")
+        if self.shared and len(self.tasks) < 2:
+            raise OptionError("shared", self.shared, "there must be two or more tasks to share it.")
+        for part in ("data", "loss"):
+            is_used = not self.tasks or any(getattr(task, part) is None for task in self.tasks.values())
+            if is_used and getattr(self, part) is None:
+                raise OptionError(part, None, f"choose one with {part}=NAME, or give one to every task.")
+            if not is_used and getattr(self, part) is not None:
+                raise OptionError(part, "...", f"every task has its own. Remove this one with ~{part}.")
+        if self.tasks:
+            self._check_tasks()
+
+    def _check_tasks(self) -> None:
+        if self.init.branch is not None:
+            raise OptionError("init.branch", self.init.branch, "with several tasks, give tasks.NAME.branch.")
+        for name, task in self.tasks.items():
+            if not re.fullmatch(r"[\w-]+", name):
+                raise OptionError("tasks", name, "a task's name is made of letters, digits, _ and -.")
+            if task.branch is not None and self.init_from is None:
+                raise OptionError(f"tasks.{name}.branch", task.branch, "needs init_from.")
+        given = {(task.probability is not None, task.epochs is not None) for task in self.tasks.values()}
+        if len(given) > 1 or given == {(True, True)}:
+            raise OptionError("tasks", list(self.tasks), "give all a probability, or all epochs, or neither.")
+        if all(task.probability == 0 for task in self.tasks.values()):
+            raise OptionError("tasks", list(self.tasks), "at least one probability must be above 0.")
+
+    def each_task(self) -> dict[str, TaskSettings]:
+        """With the top-level parts filled in. A run without `tasks` has one, named ""."""
+        return {
+            name: replace(
+                task,
+                data=task.data or self.data,
+                loss=task.loss or self.loss,
+                model=merged(self.model, task.model),
+            )
+            for name, task in (self.tasks or {"": TaskSettings(branch=self.init.branch)}).items()
+        }
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Section by section. A part with another `_target_` replaces the old one whole."""
+    if changes.get("_target_", base.get("_target_")) != base.get("_target_"):
+        return dict(changes)
+    result = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if both_sections else value
+    return result

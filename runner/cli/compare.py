@@ -14,12 +14,12 @@ from runner.store.run_directory import RunDirectory
 _MOST_SCORES = 4
 
 
-class _CompareOptions(Options):
+class CompareOptions(Options):
     plot: str | None = option(None, "The picture to write; null is `compare.png` in a sweep, or else here.")
 
 
-def compare(paths: list[Path], keys: dict[str, Any]) -> int:
-    options = _CompareOptions.parse(keys)
+def compare(paths: list[Path], keys: dict[str, Any], launcher: object) -> int:
+    options = CompareOptions.parse(keys)
     directories = [directory for path in paths for directory in _runs_in(path)]
     root = Path(os.path.commonpath([directory.path.parent for directory in directories]))
     runs = {str(directory.path.relative_to(root)): directory for directory in directories}

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.base.errors import InputError
+from runner.base.settings import merged
 from runner.store.provenance import Provenance
 from runner.store.run_directory import RunDirectory
 
@@ -35,22 +36,14 @@ def apply(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
     chosen = {key: value for key, value in overrides.items() if key in presets.groups()}
     for group, option in chosen.items():
         result.pop(group, None)
-        _merge(result, presets.compose_option(group, str(option)))
+        result = merged(result, presets.compose_option(group, str(option)))
     for key, value in overrides.items():
         if key not in chosen:
             *sections, name = key.split(".")
             for section in reversed(sections):
                 value, name = {name: value}, section
-            _merge(result, {name: value})
+            result = merged(result, {name: value})
     return result
-
-
-def _merge(target: dict[str, Any], values: Mapping[str, Any]) -> None:
-    for key, value in values.items():
-        if isinstance(value, dict) and isinstance(target.get(key), dict):
-            _merge(target[key], value)
-        else:
-            target[key] = value
 
 
 def for_another_start(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

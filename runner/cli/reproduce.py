@@ -12,7 +12,8 @@ from runner.store.provenance import Provenance
 from runner.store.run_directory import RunDirectory
 
 
-def reproduce(original: RunDirectory, keys: dict[str, Any], launcher: Launcher) -> int:
+def reproduce(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
+    original = RunDirectory(path)
     saved, provenance = overrides.saved_config(original), Provenance(original).record
     step = _last_saved_step(original)
     # The bits depend on the layout, so what was left to the machine is taken from the first start.

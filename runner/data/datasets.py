@@ -1,4 +1,4 @@
-"""A user's own map-style datasets, and the supervised task that serves any module and loss."""
+"""A user's own map-style datasets."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.data import default_collate
+from torch.utils._pytree import tree_leaves
 
 from runner.base.errors import InputError
 from runner.base.options import OptionError
-from runner.contracts import Arrays, Batch, Data, Draw, Forward, Progress, Source, Task, sample_losses
+from runner.contracts import Data, Source, Task
 from runner.data.loader import seed_host_generators
 from runner.data.options import DatasetsOptions
+from runner.data.supervised import Supervised
 
 _FINGERPRINT_SAMPLES = 64
 
@@ -54,12 +54,19 @@ class DatasetSource(Source):
 
 class Datasets(Data):
     def __init__(self, **options: Any) -> None:
-        parsed = DatasetsOptions.parse(options)
+        self.options = parsed = DatasetsOptions.parse(options)
         self.train = _as_source("train", parsed.train)
         self.val = None if parsed.val is None else _as_source("val", parsed.val)
+        self.test = None if parsed.test is None else _as_source("test", parsed.test)
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
-        return loss if isinstance(loss, Task) else Supervised(loss)
+        if not isinstance(loss, Task):
+            return Supervised(loss, self.options.collate, self.options.auxiliary_losses)
+        if self.options.collate or self.options.auxiliary_losses:
+            raise InputError(
+                "A Task collates and weighs for itself. Unset data.collate and data.auxiliary_losses."
+            )
+        return loss
 
 
 def _as_source(split: str, dataset: Any) -> Source:
@@ -71,63 +78,3 @@ def _as_source(split: str, dataset: Any) -> Source:
         problem = "must be a _target_ that gives a dataset with __len__ and __getitem__."
         raise OptionError(f"data.{split}", dataset, problem)
     return DatasetSource(dataset)
-
-
-class Supervised(Task):
-    """Samples are (input, target). A tuple or dict as input is spread over the model's arguments."""
-
-    objective = "loss"
-
-    def __init__(self, loss: Any) -> None:
-        self.loss = loss
-
-    def collate(self, samples: list[Any], draw: Draw) -> Batch:
-        if not isinstance(samples[0], tuple | list) or len(samples[0]) != 2:
-            raise InputError(f"data: a sample must be a pair (input, target), not {samples[0]!r:.80}.")
-        inputs, target = tree_map_only(
-            Tensor, lambda x: x.to(draw.dtype) if x.is_floating_point() else x, default_collate(samples)
-        )
-        return {"inputs": inputs, "target": target, "count": len(samples)}
-
-    def counts(self, batch: Batch) -> dict[str, float]:
-        return {"sample": batch["count"]}
-
-    def loss_weights(self, progress: Progress) -> dict[str, float]:
-        return {"sample": 1.0}
-
-    def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        return {"sample": sample_losses(self.loss, _predict(model, batch), batch["target"]).sum()}
-
-    def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        prediction, target = _predict(model, batch), batch["target"]
-        losses = sample_losses(self.loss, prediction, target).double()
-        baseline = sample_losses(self.loss, tree_map_only(Tensor, torch.zeros_like, prediction), target)
-        return {"loss": losses.sum(), "zero": baseline.double().sum(), "count": torch.ones_like(losses).sum()}
-
-    def scores(self, sums: Arrays, source: str) -> dict[str, float]:
-        return {
-            "loss": sums["loss"].item() / sums["count"],
-            "baseline/loss": sums["zero"].item() / sums["count"],
-        }
-
-    def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
-        prediction, target = _predict(model, batch), batch["target"]
-        if not (
-            isinstance(target, Tensor) and target.is_floating_point() and target.shape == prediction.shape
-        ):
-            raise InputError(
-                "optimizer=lkf needs real targets shaped like the output. Use another optimizer."
-            )
-        return list((target - prediction).reshape(len(target), -1))
-
-
-def _predict(model: Forward, batch: Batch) -> Any:
-    inputs = batch["inputs"]
-    if isinstance(inputs, Mapping):
-        output = model(**inputs)
-    else:
-        output = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
-    # The loss is taken outside autocast, in full precision.
-    return tree_map_only(
-        Tensor, lambda x: x.float() if x.dtype in (torch.half, torch.bfloat16) else x, output
-    )

@@ -51,6 +51,7 @@ class Loader(Dataset):
     dtype: torch.dtype
     batch_size: int
     batch_tokens: int | None = None
+    weighs_tokens: bool = False
     workers: int = 0
     pin_memory: bool = False
 
@@ -126,6 +127,7 @@ class Loader(Dataset):
             dtype=self.dtype,
             update_key=request.update_key,
             sample_keys=keys,
+            sample_weights=stream.splits[request.split].sizes[ids].tolist() if self.weighs_tokens else None,
         )
         batch = stream.task.collate(read_seeded(stream.splits[request.split].source, ids, keys), draw)
         return batch, stream.task.counts(batch) if training and not is_filler else {}, is_filler

@@ -11,6 +11,15 @@ class DatasetsOptions(Options):
 
     train: Any = option(REQUIRED, "A map-style dataset of (input, target), by `_target_`.", part=True)
     val: Any = option(None, "The same for validation.", part=True)
+    test: Any = option(None, "The same, scored once at the end.", part=True)
+    collate: Any = option(
+        None, "Joins a list of samples into (inputs, targets); null stacks them.", part=True
+    )
+    auxiliary_losses: dict[str, float] = option(
+        {},
+        "Weights of the losses that the model returns, as (output, {name: one value a sample}).",
+        minimum=0,
+    )
 
 
 class MixOptions(Options):

@@ -32,7 +32,7 @@ class Stream:
     """What its task calls it."""
     task: Task
     splits: dict[str, Split]
-    """`train`, and `val` if there is one."""
+    """`train`, and `val` and `test` if there are any."""
     share: float = 1
     batch_size: int | None = None
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from runner.contracts import Arrays, UpdateRule
 from runner.data.loader import Loaded
+from runner.engine.hooks import Hook
 from runner.engine.monitor import Monitor
 from runner.engine.state import RunState
 from runner.engine.stopping import Stop, Stopper
@@ -19,18 +20,20 @@ def train_epoch(
     state: RunState,
     batches: Iterator[Loaded],
     rule: UpdateRule,
+    hooks: Iterable[Hook],
     timeline: Timeline,
     monitor: Monitor,
     stopper: Stopper,
 ) -> Stop | None:
     """Updates until something else is due, the batches end, or the ranks agree to stop."""
-    monitor.resume(state)
-    for loaded in batches:
+    for loaded in monitor.resume(state, batches):
         progress = timeline.progress(state, loaded)
         outcome = rule.update(loaded.stream.task, loaded.pieces, progress)
+        for hook in hooks:
+            state.note(hook.after_update(progress, outcome) or {})
         assert loaded.request.cursor is not None
         state.cursor = loaded.request.cursor
-        monitor.after_update(state, loaded.stream, progress, outcome)
+        monitor.after_update(state, loaded, progress, outcome)
         if stop := stopper.poll(state.step):
             return stop
         if timeline.pauses_at(state):

@@ -2,47 +2,17 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
 
-from runner.contracts import UpdateRule
-from runner.data.loader import Loader
 from runner.engine import scoring
 from runner.engine.epochs import train_epoch
 from runner.engine.guards import check_weights
-from runner.engine.monitor import Monitor
-from runner.engine.state import RunState
-from runner.engine.stopping import Stop, Stopper
-from runner.engine.timeline import Timeline
-from runner.parallel.model import ShardedModel
-from runner.report.reporter import Reporter
-from runner.store.checkpoints import CheckpointWriter
+from runner.engine.run import Run
+from runner.engine.stopping import Stop
 from runner.store.files import safe_name
-from runner.store.run_directory import RunDirectory
 from runner.store.tensors import prefixed
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(kw_only=True)
-class Run:
-    """One rank's parts of a run in progress."""
-
-    state: RunState
-    model: ShardedModel
-    model_header: Mapping[str, Any]
-    rule: UpdateRule
-    loader: Loader
-    timeline: Timeline
-    stopper: Stopper
-    monitor: Monitor
-    reporter: Reporter
-    directory: RunDirectory
-    writer: CheckpointWriter
-    amendments: Sequence[Mapping[str, Any]]
-    saved_step: int | None
 
 
 def fit(run: Run) -> Stop | None:
@@ -55,9 +25,11 @@ def fit(run: Run) -> Stop | None:
             [state.total_steps, *(later["step"] for later in run.amendments[state.num_amendments :])]
         )
         with closing(run.loader.training(run.timeline.plan, state.cursor, last_step)) as batches:
-            while not stop and state.step < last_step:
+            while not stop and state.step < min(last_step, state.total_steps):
                 _inspect(run)
-                stop = train_epoch(state, batches, run.rule, run.timeline, run.monitor, run.stopper)
+                stop = train_epoch(
+                    state, batches, run.rule, run.hooks.values(), run.timeline, run.monitor, run.stopper
+                )
                 stop = _settle(run, stop)
     _save(run)
     run.writer.wait()
@@ -88,20 +60,30 @@ def _inspect(run: Run) -> None:
 
 def _validate(run: Run) -> None:
     state, started = run.state, time.perf_counter()
-    scores = scoring.score(run.model, run.loader, "val", run.stopper.signalled)
-    if scores is None:
+    if (scores := scoring.score(run.model, run.loader, "val", run.stopper.signalled)) is None:
         return
-    state.scores, state.validated_step = scores, state.step
+    num_samples = sum(len(stream.splits["val"].source) for stream in scoring.streams_with(run.loader, "val"))
+    speed = {"speed/samples_per_second": num_samples / (time.perf_counter() - started)}
+    averaged: dict[str, float] | None = {}
+    if run.average:
+        with run.average.swapped_in():
+            if (averaged := scoring.score(run.model, run.loader, "val", run.stopper.signalled)) is None:
+                return
+            run.best.consider(state, "best_ema", averaged)
+    run.best.consider(state, "best", scores)
+    state.scores = scores | {f"ema/{name}": value for name, value in (averaged or {}).items()}
+    state.validated_step = state.step
+    if run.best.is_out_of_patience(state):
+        state.total_steps = state.step
     if scores:
-        num_samples = sum(
-            len(stream.splits["val"].source) for stream in scoring.streams_with(run.loader, "val")
+        first = [prefix + name for prefix in ("", "ema/") for name in run.best.objectives]
+        run.reporter.row(
+            state.step, "val", state.scores | speed, {n: state.scores.get(n) for n in first} | scores
         )
-        speed = {"speed/samples_per_second": num_samples / (time.perf_counter() - started)}
-        headline = {name: scores.get(name) for name in scoring.objective_names(run.loader)} | scores
-        run.reporter.row(state.step, "val", scores | speed, headline)
     if run.model.world.is_main:
         _write_task_logs(run)
-        run.directory.update_summary(**summary_of(run))
+        run.directory.update_summary(**run.summary())
+        run.best.prune(state)
 
 
 def _write_task_logs(run: Run) -> None:
@@ -117,12 +99,15 @@ def _save(run: Run) -> None:
     if run.saved_step == state.step:
         return
     check_weights(model, state.step)
-    state.metrics_bytes = run.reporter.sync()
+    state.log_bytes = run.reporter.sync()
     tensors = prefixed("model", model.weights(model.world.size)) | prefixed("optimizer", run.rule.state())
-    run.writer.save(state.step, tensors, {"state": state.as_json(), "model": run.model_header})
+    for name, hook in run.hooks.items():
+        tensors |= prefixed(name, hook.state())
+    run.writer.save(state.step, tensors, {"state": state.as_json(), "model": run.blank.header()})
+    run.best.note_checkpoint(state)
     run.saved_step = state.step
     if model.world.is_main:
-        run.directory.update_summary(**summary_of(run))
+        run.directory.update_summary(**run.summary())
 
 
 def _amend(run: Run) -> None:
@@ -135,25 +120,9 @@ def _amend(run: Run) -> None:
             run.rule.reset()
         if amendment["restart_data"]:
             state.cursor = state.cursor.with_order_restarted()
-        state.total_steps = amendment["extend_to"] or state.total_steps
+        if amendment["extend_to"]:
+            state.total_steps, state.validations_since_best = amendment["extend_to"], 0
         state.clock_end = run.timeline.clock_at(state.cursor, state.total_steps)
         state.num_amendments += 1
         changes = [f"resume.{key}={value}" for key, value in amendment.items() if value and key != "step"]
         log.info("At step %d: %s", state.step, ", ".join(changes))
-
-
-def summary_of(run: Run) -> dict[str, Any]:
-    scores = run.state.scores
-    objectives = [scores[name] for name in scoring.objective_names(run.loader) if name in scores]
-    summary = {
-        "step": run.state.step,
-        "total_steps": run.state.total_steps,
-        "skipped_steps": run.state.skipped_steps,
-        "val": scores,
-        "objective": sum(objectives) / len(objectives) if objectives else None,
-        "objective_scores": scoring.objective_names(run.loader),
-    }
-    if run.monitor.seconds_per_step is not None:
-        summary["seconds_per_step"] = run.monitor.seconds_per_step
-        summary["seconds_to_first_step"] = run.monitor.seconds_to_first_step
-    return summary

@@ -13,6 +13,7 @@ from runner.contracts import Outcome, Piece, Progress, Task
 from runner.engine.guards import diagnose
 from runner.engine.loss_scaler import LossScaler
 from runner.engine.objective import Objective, seed_pass
+from runner.engine.probe import Probe
 from runner.optim.groups import ParameterGroups
 from runner.parallel.model import ShardedModel
 from runner.parallel.shares import Share
@@ -30,10 +31,12 @@ class GradientRule:
         groups: ParameterGroups,
         make: MakeOptimizer,
         training: Training,
+        probe: Probe,
     ) -> None:
-        self._model, self._share, self._groups, self._make = model, share, groups, make
-        self._max_norm = training.max_grad_norm
+        self._model, self._share, self._groups, self._make, self._probe = model, share, groups, make, probe
+        self._max_norm, self._most_nans = training.max_grad_norm, training.nan_skips
         self._scaler = LossScaler(training.precision == "fp16")
+        self._nans_in_a_row = 0
         self.reset()
 
     def reset(self) -> None:
@@ -43,28 +46,26 @@ class GradientRule:
 
     def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
         model, scale = self._model, self._scaler.scale
-        objective = self._accumulate(task, pieces, progress)
-        gradients = model.gradients()
-        figures = torch.stack([model.squared_norms(gradients).sum(), *objective.totals()])
-        # The step's one wait for the device.
-        squared_norm, *totals = model.world.sum(figures).tolist()
+        with self._probe.timing("gradients", level=1):
+            objective = self._accumulate(task, pieces, progress)
+            gradients = model.gradients()
+            figures = torch.stack([model.squared_norms(gradients).sum(), *objective.totals()])
+            # The step's one wait for the device.
+            squared_norm, *totals = model.world.sum(figures).tolist()
         values, norm = objective.values(totals), math.sqrt(squared_norm) / scale
-        applied = math.isfinite(norm)
-        if not math.isfinite(values["loss"]) or not (applied or self._scaler.back_off()):
-            raise diagnose(model, values, progress.step)
-        if applied:
-            clip = 1.0 if self._max_norm is None else min(1.0, self._max_norm / (norm + 1e-6))
-            values |= {"grad_norm": norm} | (
-                {} if self._max_norm is None else {"clipped_grad_norm": norm * clip}
-            )
-            if clip / scale != 1:
-                torch._foreach_mul_(list(gradients.values()), clip / scale)
-            self._step(progress)
+        if self._scaler.enabled:
+            values["loss_scale"] = scale
+        if math.isfinite(values["loss"] + norm):
+            self._probe.gradients(progress, gradients, scale)
+            with self._probe.timing("optimizer", level=1):
+                outcome = Outcome(values=values | self._clip(gradients, norm))
+                self._step(progress)
             self._scaler.count_clean_step()
+            self._nans_in_a_row = 0
+        else:
+            outcome = self._skip(values, progress)
         model.clear_gradients()
-        return Outcome(
-            values=values | ({"loss_scale": scale} if self._scaler.enabled else {}), applied=applied
-        )
+        return outcome
 
     def _accumulate(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Objective:
         model, world = self._model, self._model.world
@@ -73,15 +74,32 @@ class GradientRule:
             is_last = index == len(pieces) - 1
             seed_pass(world, progress, index)
             with model.accumulating(is_last):
-                sums = task.loss_sums(model, model.to_device(piece.batch))
-                # The ranks' gradients are averaged, where their sum is wanted.
-                loss = objective.add(piece, sums, self._scaler.scale * world.size)
+                with self._probe.timing("forward", level=2):
+                    sums = task.loss_sums(model, model.to_device(piece.batch))
+                    # The ranks' gradients are averaged, where their sum is wanted.
+                    loss = objective.add(piece, sums, self._scaler.scale * world.size)
                 if not loss.requires_grad:
                     raise RunError(
                         "The loss depends on no trainable parameter. Check it, and training.freeze."
                     )
-                model.backward(loss, is_last)
+                with self._probe.timing("backward", level=2):
+                    model.backward(loss, is_last)
         return objective
+
+    def _clip(self, gradients: Mapping[str, Tensor], norm: float) -> dict[str, float]:
+        """Also undoes the loss scale."""
+        clip = 1.0 if self._max_norm is None else min(1.0, self._max_norm / (norm + 1e-6))
+        if (factor := clip / self._scaler.scale) != 1:
+            torch._foreach_mul_(list(gradients.values()), factor)
+        return {"grad_norm": norm} | ({} if self._max_norm is None else {"clipped_grad_norm": norm * clip})
+
+    def _skip(self, values: dict[str, float], progress: Progress) -> Outcome:
+        if math.isfinite(values["loss"]) and self._scaler.back_off():
+            return Outcome(values=values, applied=False)
+        self._nans_in_a_row += 1
+        if self._nans_in_a_row > self._most_nans:
+            raise diagnose(self._model, values, progress.step)
+        return Outcome(values={}, applied=False, is_nan=True)
 
     @torch.no_grad()
     def _step(self, progress: Progress) -> None:
@@ -97,10 +115,9 @@ class GradientRule:
 
     def state(self) -> dict[str, Tensor]:
         saved = {}
-        if self._scaler.enabled and self._model.world.is_main:
-            saved["scaler"] = torch.tensor(
-                [self._scaler.scale, self._scaler.clean_steps], dtype=torch.float64
-            )
+        if self._model.world.is_main:
+            counters = [self._scaler.scale, self._scaler.clean_steps, self._nans_in_a_row]
+            saved["counters"] = torch.tensor(counters, dtype=torch.float64)
         for name, tensor in self._share.tensors.items():
             slots = self._optimizer.state.get(tensor, {}) if self._optimizer else {}
             for slot, value in sorted(slots.items()):
@@ -116,8 +133,8 @@ class GradientRule:
         return saved
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
-        if self._scaler.enabled:
-            self._scaler.scale, self._scaler.clean_steps = float(saved["scaler"][0]), int(saved["scaler"][1])
+        self._scaler.scale = float(saved["counters"][0])
+        self._scaler.clean_steps, self._nans_in_a_row = map(int, saved["counters"][1:])
         if not self._optimizer:
             return
         names = [name for group in self._optimizer.param_groups for name in group["param_names"]]

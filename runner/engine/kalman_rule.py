@@ -9,16 +9,18 @@ from torch import Tensor
 from runner.contracts import Measurement, Outcome, Piece, Progress, Task
 from runner.engine.guards import diagnose
 from runner.engine.objective import Objective, seed_pass
+from runner.engine.probe import Probe
 from runner.optim.kalman import LKF, entry_numbers
 from runner.parallel.devices import free_memory_bytes
-from runner.parallel.model import ShardedModel
 from runner.parallel.flat import FlatView
+from runner.parallel.model import ShardedModel
 
 
 class KalmanRule:
     """The covariances dwarf the weights, so they are dealt out over the ranks at every ZeRO stage."""
 
-    def __init__(self, model: ShardedModel, kalman: LKF) -> None:
+    def __init__(self, model: ShardedModel, kalman: LKF, probe: Probe) -> None:
+        self._probe = probe
         self._model, self._filter, world = model, kalman, model.world
         with world.host.failing_together():
             # A checkpoint holds two more copies for a moment.
@@ -37,16 +39,19 @@ class KalmanRule:
             task.measurements(progress, options.num_groups, options.group_size)
         ):
             prefactor = self._filter.prefactor(measurement.kind, progress.step / progress.total_steps)
-            error_sum, count = self._backward(measurement, pieces, progress, number)
-            gradient = self._flat.gradient()
+            with self._probe.timing("gradients", level=1):
+                error_sum, count = self._backward(measurement, pieces, progress, number)
+                gradient = self._flat.gradient()
             if not math.isfinite(error_sum + float(gradient.sum())):
                 raise diagnose(self._model, {f"{measurement.kind} residuals": error_sum}, progress.step)
+            self._probe.gradients(progress, self._model.gradients(), 1.0)
             self._model.clear_gradients()
             if count:
                 error = prefactor * error_sum / math.sqrt(count)
-                self._flat.shift_weights(
-                    self._filter.update(prefactor * gradient, error, self._model.world.sum)
-                )
+                with self._probe.timing("optimizer", level=1):
+                    self._flat.shift_weights(
+                        self._filter.update(prefactor * gradient, error, self._model.world.sum)
+                    )
         return Outcome(values=values)
 
     def _loss_for_display(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> dict[str, float]:
@@ -70,12 +75,14 @@ class KalmanRule:
             is_last, weight = index == len(pieces) - 1, 0 if piece.is_filler else 1
             seed_pass(world, progress, number, index)
             with model.accumulating(is_last):
-                residuals = measurement.residuals(model, model.to_device(piece.batch))
+                with self._probe.timing("forward", level=2):
+                    residuals = measurement.residuals(model, model.to_device(piece.batch))
                 # Unlike abs(), this has the slope +1 at zero.
                 total = torch.stack(
                     [torch.where(r < 0, -r, r).sum() / max(len(r), 1) for r in residuals]
                 ).sum()
-                model.backward(-weight * world.data_size * total, is_last)
+                with self._probe.timing("backward", level=2):
+                    model.backward(-weight * world.data_size * total, is_last)
             error_sum += weight * float(total.detach())
             count += weight * sum(len(residual) > 0 for residual in residuals)
         error_sum, num_samples = world.host.sum([error_sum, count])

@@ -1,97 +1,154 @@
-"""Turns updates into the logged rows of interval means, rates and memory."""
+"""Turns updates into the logged rows: interval means, rates, times and memory."""
 
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import psutil
 
 from runner.contracts import Outcome, Progress, UpdateRule
+from runner.data.loader import Loaded
 from runner.data.plan import Cursor
 from runner.data.stream import Stream
+from runner.engine.cost import Cost
+from runner.engine.probe import Probe
 from runner.engine.state import RunState
-from runner.engine.timeline import Timeline, is_multiple
-from runner.parallel.devices import peak_memory_bytes
+from runner.engine.timeline import Timeline
+from runner.parallel.devices import device_usage, peak_memory_bytes
 from runner.parallel.world import World
 from runner.report.reporter import Reporter
 
+log = logging.getLogger(__name__)
 
+
+@dataclass(kw_only=True)
 class Monitor:
-    """Its clock runs between `resume` and the updates that follow, so validation and saving do not count."""
+    """Its clock runs from `resume` through the updates that follow, so validation and saving do not count."""
 
-    def __init__(
-        self,
-        streams: Mapping[str, Stream],
-        timeline: Timeline,
-        reporter: Reporter,
-        rule: UpdateRule,
-        world: World,
-        started_at: float,
-    ) -> None:
-        self._streams, self._timeline, self._reporter, self._world = streams, timeline, reporter, world
-        self._rule, self._started_at = rule, started_at
-        self._tick = self._interval_seconds = self._later_seconds = 0.0
-        self._num_later_steps = 0
-        self._interval_start: Cursor | None = None
-        self._first_seconds: float | None = None
-        self.seconds_to_first_step: float | None = None
+    streams: Mapping[str, Stream]
+    timeline: Timeline
+    reporter: Reporter
+    rule: UpdateRule
+    probe: Probe
+    world: World
+    costs: Mapping[str, Cost]
+    started_at: float
+    seconds_to_first_step: float | None = None
+    _first_seconds: float = 0.0
+    _all_seconds: float = 0.0
+    _num_steps: int = 0
+    _tick: float = 0.0
+    _flops: float = 0.0
+    _interval_start: Cursor | None = None
+    _process: psutil.Process = field(default_factory=psutil.Process)
 
     @property
-    def seconds_per_step(self) -> float | None:
+    def seconds_per_step(self) -> float:
         """The mean over this start's steps, less the first, which warms everything up."""
-        return self._later_seconds / self._num_later_steps if self._num_later_steps else self._first_seconds
+        later = self._num_steps - 1
+        return (self._all_seconds - self._first_seconds) / later if later > 0 else self._first_seconds
 
-    def resume(self, state: RunState) -> None:
-        self._interval_start = self._interval_start or state.cursor
-        self._reporter.advance(state.step, state.total_steps)
+    def resume(self, state: RunState, batches: Iterator[Loaded]) -> Iterator[Loaded]:
+        """The same batches, with the wait for each one timed."""
+        if self._interval_start is None:
+            self._interval_start = state.cursor
+            self._process.cpu_percent()
+        self.reporter.advance(state.step, state.total_steps)
         self._tick = time.perf_counter()
+        while True:
+            asked_at = time.perf_counter()
+            if (loaded := next(batches, None)) is None:
+                return
+            self.probe.seconds["data"] += time.perf_counter() - asked_at
+            yield loaded
 
-    def after_update(self, state: RunState, stream: Stream, progress: Progress, outcome: Outcome) -> None:
+    def after_update(self, state: RunState, loaded: Loaded, progress: Progress, outcome: Outcome) -> None:
+        stream, ids = loaded.stream, loaded.request.ids
         self._time_step()
         state.skipped_steps += not outcome.applied
-        state.note({"loss": outcome.values["loss"]} | {stream.label(k): v for k, v in outcome.values.items()})
-        self._reporter.advance(state.step, state.total_steps)
-        if (
-            is_multiple(state.step, self._timeline.settings.logging.every_steps)
-            or state.step == state.total_steps
-        ):
+        state.nan_steps += outcome.is_nan
+        if outcome.is_nan:
+            log.warning(
+                "Step %d was not finite, and is skipped. Its samples: %s %s", state.step, stream.name, ids
+            )
+        own = {stream.label(k): v for k, v in outcome.values.items() if k.partition("/")[0] == "loss"}
+        state.note({name: value for name, value in outcome.values.items() if "/" not in name} | own)
+        if self.costs:
+            self._flops += self.costs[stream.name].flops * stream.splits["train"].sizes[ids].sum()
+        if self.timeline.settings.diagnostics.samples:
+            self.reporter.samples(state.step, stream.name, ids)
+        self.reporter.advance(state.step, state.total_steps)
+        if self.timeline.row_due(state):
             self._write_row(state, progress)
 
     def _time_step(self) -> None:
         now = time.perf_counter()
         seconds, self._tick = now - self._tick, now
-        self._interval_seconds += seconds
+        self.probe.seconds["step"] += seconds
+        self._all_seconds, self._num_steps = self._all_seconds + seconds, self._num_steps + 1
         if self.seconds_to_first_step is None:
-            self.seconds_to_first_step, self._first_seconds = time.time() - self._started_at, seconds
-        else:
-            self._later_seconds, self._num_later_steps = (
-                self._later_seconds + seconds,
-                self._num_later_steps + 1,
-            )
+            self.seconds_to_first_step, self._first_seconds = time.time() - self.started_at, seconds
 
     def _write_row(self, state: RunState, progress: Progress) -> None:
-        cursor, start, seconds = state.cursor, self._interval_start, self._interval_seconds
-        assert start is not None
-        self._interval_start, self._interval_seconds = cursor, 0.0
-        peak_bytes, state_bytes = self._world.host.max(
-            [peak_memory_bytes(self._world.device), self._rule.state_bytes()]
-        )
-        # A stream that did not train in this interval keeps its column.
-        losses = dict.fromkeys(stream.label("loss") for stream in self._streams.values())
+        cursor = state.cursor
         values = {
-            **losses,
+            **self._loss_columns(progress),
             **state.take_means(),
-            "lr": progress.lr_ratio * self._timeline.schedule.start_lr,
+            "lr": progress.lr_ratio * self.timeline.schedule.start_lr,
             "lr_ratio": progress.lr_ratio,
-            "epoch": cursor.samples / self._timeline.plan.epoch_samples,
+            "epoch": cursor.samples / self.timeline.plan.epoch_samples,
             "samples": cursor.samples,
             "tokens": cursor.tokens,
             "skipped_steps": state.skipped_steps,
-            "speed/samples_per_second": (cursor.samples - start.samples) / seconds,
-            "speed/tokens_per_second": (cursor.tokens - start.tokens) / seconds,
-            "memory/peak_mb": peak_bytes / 1e6,
-            "memory/optimizer_mb": state_bytes / 1e6,
+            "nan_steps": state.nan_steps,
+            **self._speed(cursor),
+            **self._memory(),
         }
         headline = {
             "loss": values["loss"],
             "lr": values["lr"],
             "samples/s": values["speed/samples_per_second"],
         }
-        self._reporter.row(state.step, "train", values, headline | {"skipped": state.skipped_steps or None})
+        self.reporter.row(state.step, "train", values, headline | {"skipped": state.skipped_steps or None})
+        if norms := self.probe.gradient_norms:
+            self.reporter.histogram(state.step, "gradient_norms", list(norms.values()))
+            largest = sorted(norms, key=norms.__getitem__, reverse=True)[:10]
+            log.debug("Largest gradients: %s", ", ".join(f"{name} {norms[name]:.3g}" for name in largest))
+            self.probe.gradient_norms = {}
+
+    def _loss_columns(self, progress: Progress) -> dict[str, float | None]:
+        """One of several streams keeps its columns in an interval in which it did not train."""
+        names = ["loss"]
+        for stream in self.streams.values() if len(self.streams) > 1 else ():
+            terms = stream.task.loss_weights(replace(progress, source=stream.source_name))
+            names += [stream.label("loss"), *(stream.label(f"loss/{term}") for term in terms)]
+        return dict.fromkeys(names)
+
+    def _speed(self, cursor: Cursor) -> dict[str, float]:
+        start, seconds = self._interval_start, self.probe.seconds["step"]
+        assert start is not None
+        values = {
+            "speed/samples_per_second": (cursor.samples - start.samples) / seconds,
+            "speed/tokens_per_second": (cursor.tokens - start.tokens) / seconds,
+        }
+        if self.costs:
+            values["speed/flops_per_second"] = float(self._flops) / seconds
+        self._interval_start, self._flops = cursor, 0.0
+        return values | self.probe.take(cursor.step - start.step)
+
+    def _memory(self) -> dict[str, float]:
+        """Of the rank that has the most."""
+        values = {
+            "memory/peak_mb": peak_memory_bytes(self.world.device) / 1e6,
+            "memory/optimizer_mb": self.rule.state_bytes() / 1e6,
+        }
+        if self.timeline.settings.diagnostics.system:
+            usage = {
+                "cpu_percent": self._process.cpu_percent(),
+                "ram_mb": self._process.memory_info().rss / 1e6,
+                "ram_percent": psutil.virtual_memory().percent,
+                **device_usage(self.world.device),
+            }
+            values |= {f"system/{name}": value for name, value in usage.items()}
+        return dict(zip(values, self.world.host.max(list(values.values())), strict=True))

@@ -22,13 +22,17 @@ def streams_with(loader: Loader, split: str) -> list[Stream]:
 
 
 def score(
-    model: ShardedModel, loader: Loader, split: str, interrupted: Callable[[], bool] = lambda: False
+    model: ShardedModel,
+    loader: Loader,
+    split: str,
+    interrupted: Callable[[], bool] = lambda: False,
+    num_batches: int | None = None,
 ) -> dict[str, float] | None:
     """Every stream's scores, under its name if there are several; None if it was interrupted."""
     scores: dict[str, float] = {}
     for stream in streams_with(loader, split):
         with closing(loader.scoring(stream, split)) as batches:
-            sums = val_epoch(model, batches, interrupted)
+            sums = val_epoch(model, islice(batches, num_batches), interrupted)
         if sums is None:
             return None
         scores |= {stream.label(k): float(v) for k, v in stream.task.scores(sums, stream.source_name).items()}
@@ -37,13 +41,6 @@ def score(
 
 def objective_names(loader: Loader) -> list[str]:
     return [stream.label(stream.task.objective) for stream in streams_with(loader, "val")]
-
-
-def try_validation(model: ShardedModel, loader: Loader, num_batches: int) -> None:
-    """Shows up a fault in validation before hours of training, and changes nothing."""
-    for stream in streams_with(loader, "val") if num_batches else ():
-        with closing(replace(loader, workers=0).scoring(stream, "val")) as batches:
-            val_epoch(model, islice(batches, num_batches))
 
 
 def figures(model: ShardedModel, loader: Loader) -> Iterator[tuple[str, "Figure"]]:

@@ -14,12 +14,17 @@ class RunState:
     """The run's length in the unit that schedules count."""
     cursor: Cursor = field(default_factory=Cursor)
     skipped_steps: int = 0
+    nan_steps: int = 0
     interval: dict[str, list[float]] = field(default_factory=dict)
     """Sum and count of each value since the last logged row."""
     scores: dict[str, float] = field(default_factory=dict)
     validated_step: int | None = None
+    rankings: dict[str, list[dict[str, float]]] = field(default_factory=dict)
+    """Step and score of the best validations, best first, under `best` and `best_ema`."""
+    validations_since_best: int = 0
     num_amendments: int = 0
-    metrics_bytes: int = 0
+    log_bytes: dict[str, int] = field(default_factory=dict)
+    """The length of each file of rows."""
 
     @property
     def step(self) -> int:

@@ -48,6 +48,9 @@ class Timeline:
         on_grid = state.cursor.ends_epoch if period is None else is_multiple(state.step, period)
         return (on_grid or state.step == state.total_steps) and state.validated_step != state.step
 
+    def row_due(self, state: RunState) -> bool:
+        return is_multiple(state.step, self.settings.logging.every_steps) or state.step == state.total_steps
+
     def checkpoint_due(self, state: RunState) -> bool:
         return (
             is_multiple(state.step, self.settings.checkpoint.every_steps) or state.step == state.total_steps

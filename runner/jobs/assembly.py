@@ -1,167 +1,189 @@
-"""Builds a run's objects from its settings. Config ends here."""
+"""Builds a run's parts in order: statistics, model, initial weights, freezing, sharding, optimizer, restore."""
 
-import inspect
 import logging
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
+import torchinfo
 from torch import nn
 
-from runner.base.errors import InputError
-from runner.base.keys import derive_key
-from runner.base.options import OptionError
-from runner.base.patterns import select
-from runner.base.recipes import arguments_of, build, locate
-from runner.base.settings import Settings
-from runner.contracts import Data, Recipe, UpdateRule
-from runner.data.layout import Layout
-from runner.data.loader import Loader, seed_host_generators
-from runner.data.mix import Mix
-from runner.data.plan import BatchPlan, Mode, Supply
-from runner.data.stream import Split, Stream
-from runner.engine.gradient_rule import GradientRule
-from runner.engine.kalman_rule import KalmanRule
+from runner.base.errors import import_extra
+from runner.base.recipes import build
+from runner.contracts import Draw, named_tensors
+from runner.data.loader import read_seeded
+from runner.engine import scoring
+from runner.engine.best import BestModels
+from runner.engine.cost import Cost, measure_cost
+from runner.engine.hooks import Hook, Housekeeping, Profiler, UserCallback, WeightAverage
+from runner.engine.monitor import Monitor
+from runner.engine.probe import Probe
+from runner.engine.run import Run
+from runner.engine.state import RunState
+from runner.engine.stopping import Stopper
 from runner.engine.timeline import Timeline
+from runner.jobs import models
 from runner.jobs.context import Context
-from runner.optim.groups import ParameterGroups
-from runner.optim.kalman import LKF
-from runner.optim.schedules import Schedule
-from runner.parallel.devices import is_accelerator
+from runner.jobs.rules import build_rule
+from runner.jobs.statistics import CachedStatistics
+from runner.jobs.streams import Workload
+from runner.jobs.warm_start import find_origins
+from runner.parallel.devices import move
 from runner.parallel.model import ShardedModel
-from runner.parallel.shares import share_for
+from runner.parallel.shards import local
+from runner.report.reporter import MainReporter, Reporter
+from runner.store.checkpoints import Checkpoint, CheckpointWriter, newest_checkpoint, set_aside
+from runner.store.model_file import SavedModel, check_weights
 
 log = logging.getLogger(__name__)
 
 
-def build_streams(context: Context) -> tuple[dict[str, Stream], Mode]:
+def assemble(
+    context: Context,
+    workload: Workload,
+    statistics: CachedStatistics,
+    stack: ExitStack,
+    record_start: Callable[[RunState], list[dict[str, Any]]],
+) -> Run:
+    """`record_start` is called once nothing is left to refuse, and returns the run's amendments."""
+    settings, world, directory = context.settings, context.world, context.directory
+    checkpoint, damaged = newest_checkpoint(directory.checkpoints, world.patient)
+    module, blank = _initial_module(context, workload, statistics, checkpoint)
+    costs = _costs(context, workload, module) if settings.diagnostics.cost else {}
+    model = ShardedModel(module, world, settings.training)
+    periods = tuple(filter(None, (member.task.inspect_every_steps for member in workload.members.values())))
+    timeline = Timeline(settings, workload.plan(settings), build(settings.schedule), periods)
+    probe = Probe(model, settings.diagnostics, settings.logging.every_steps)
+    rule = build_rule(settings, model, timeline.schedule, probe)
+    state = RunState.from_json(checkpoint.content["state"]) if checkpoint else timeline.first_state()
+    average = WeightAverage(model, settings.training.ema_decay) if settings.training.ema_decay else None
+    hooks = _hooks(context, model) | ({"ema": average} if average else {})
+    if checkpoint:
+        check_weights(named_tensors(module), checkpoint.tensors.within("model"))
+        model.load_weights(checkpoint.tensors.within("model"))
+        for name, part in {"optimizer": rule, **hooks}.items():
+            part.restore(checkpoint.tensors.within(name))
+    log.info("Schedule: %s", timeline.schedule.describe(state.clock_end))
+    _describe_memory(context, workload, model, costs)
+
+    loader = workload.loader(context)
+    best = BestModels(settings.best, model, blank, directory, scoring.objective_names(loader))
+    best.note_checkpoint(state)
+    _try_out(context, workload, model, best)
+    amendments, reporter = record_start(state), Reporter()
+    if world.is_main:
+        set_aside(damaged)
+        reporter = stack.enter_context(
+            closing(MainReporter(directory, settings, state.step, state.log_bytes))
+        )
+    if settings.diagnostics.profile_steps:
+        profiler = Profiler(settings.diagnostics, directory.path / "profile", world, state.step)
+        hooks["profiler"] = stack.enter_context(closing(profiler))
+    log.info("%s at step %d of %d.", "Resuming" if checkpoint else "Starting", state.step, state.total_steps)
+    shared: dict[str, Any] = {"timeline": timeline, "reporter": reporter, "rule": rule}
+    return Run(
+        **shared,
+        state=state,
+        model=model,
+        blank=blank,
+        hooks=hooks,
+        average=average,
+        best=best,
+        loader=loader,
+        stopper=Stopper(settings.training, context.signals, world.host, context.started_at),
+        monitor=Monitor(
+            **shared,
+            streams=workload.streams,
+            probe=probe,
+            world=world,
+            costs=costs,
+            started_at=context.started_at,
+        ),
+        directory=directory,
+        writer=CheckpointWriter(directory.checkpoints, settings.checkpoint.keep, world.background),
+        amendments=amendments,
+        saved_step=state.step if checkpoint else None,
+    )
+
+
+def _initial_module(
+    context: Context, workload: Workload, statistics: CachedStatistics, checkpoint: Checkpoint | None
+) -> tuple[nn.Module, SavedModel]:
+    """A run that continues no longer needs the model that it started from."""
+    settings, origins = context.settings, {}
+    if settings.init_from and not checkpoint:
+        with context.world.patient.failing_together():
+            origins = find_origins(settings, {name: member.task for name, member in workload.members.items()})
+    recipes = {name: origin.recipe for name, origin in origins.items() if origin.recipe}
+    recipes = checkpoint.content["model"]["origins"] if checkpoint else recipes
+    recipe = models.prepare_recipe(settings, workload.members, statistics, recipes)
+    module = models.build_module(context, workload.members, recipe, origins)
+    models.freeze(module, settings.training.freeze)
+    log.info("%s", torchinfo.summary(module, depth=3 + bool(settings.tasks), verbose=0))
+    return module, SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}, recipes)
+
+
+def _hooks(context: Context, model: ShardedModel) -> dict[str, Hook]:
+    training = context.settings.training
+    callbacks = enumerate(build(training.callbacks))
+    hooks: dict[str, Hook] = {f"callback_{index}": UserCallback(model, each) for index, each in callbacks}
+    if training.gc_every_steps or training.empty_cache_every_steps:
+        hooks["housekeeping"] = Housekeeping(training, context.world)
+    return hooks
+
+
+def _try_out(context: Context, workload: Workload, model: ShardedModel, best: BestModels) -> None:
+    """Shows up, before hours of training, a fault that would only come later. Changes nothing."""
     settings = context.settings
-    with context.world.patient.failing_together():
-        # A user's dataset may draw its samples, or its split, when it is made.
-        seed_host_generators(derive_key("data"))
-        data = build(settings.data)
-        if not isinstance(data, Data | Mix):
-            problem = "gives no data config. Name a dataset under train: in one with _target_: runner.data.Datasets."
-            raise OptionError("data._target_", settings.data["_target_"], problem)
-        mix = data.options if isinstance(data, Mix) else Mix(sources={"only": data}).options
-        datasets = mix.sources if isinstance(data, Mix) else {"": data}
-        task = next(iter(datasets.values())).task(build(settings.loss), datasets)
-        streams = [
-            Stream(
-                name=name if len(datasets) > 1 else "",
-                source_name=name,
-                task=task,
-                splits=_splits(dataset),
-                share=mix.ratios.get(name, 1),
-                batch_size=mix.batch_sizes.get(name),
-            )
-            for name, dataset in datasets.items()
-        ]
-    return {stream.name: stream for stream in streams}, mix.mode
+    loader = replace(workload.loader(context), workers=0)
+    if num_batches := settings.validation.sanity_batches:
+        scores = scoring.score(model, loader, "val", num_batches=num_batches) or {}
+        # A score may lack labels in these few batches.
+        if best.is_on and settings.best.score not in (None, *scores):
+            best.value(scoring.score(model, loader, "val") or {})
+    if best.is_on and not best.objectives:
+        best.value({})
+    if settings.logging.wandb_project:
+        import_extra("wandb", "wandb")
 
 
-def _splits(data: Data) -> dict[str, Split]:
-    splits = {name: Split(source) for name in ("train", "val") if (source := getattr(data, name)) is not None}
-    for name, split in splits.items():
-        if len(split.source) == 0:
-            raise InputError(f"data.{name} holds no samples.")
-    return splits
+def _costs(context: Context, workload: Workload, module: nn.Module) -> dict[str, Cost]:
+    costs = {}
+    for name, stream in workload.streams.items():
+        split = stream.splits["train"]
+        draw = Draw(
+            source=stream.source_name, training=True, dtype=context.dtype, update_key=0, sample_keys=[0]
+        )
+        batch = move(stream.task.collate(read_seeded(split.source, [0], [0]), draw), context.world.device)
+        costs[name] = measure_cost(module, partial(_loss_sums, stream.task, batch), int(split.sizes[0]))
+    return costs
 
 
-def build_loader(context: Context, streams: Mapping[str, Stream]) -> Loader:
+def _loss_sums(task: Any, batch: Any, module: nn.Module) -> Any:
+    return task.loss_sums(module, batch)
+
+
+def _describe_memory(
+    context: Context, workload: Workload, model: ShardedModel, costs: Mapping[str, Cost]
+) -> None:
     training, world = context.settings.training, context.world
-    on_accelerator = is_accelerator(world.device)
-    layout = Layout(
-        num_ranks=world.data_size,
-        micro_batch_size=training.micro_batch_size,
-        micro_batch_tokens=training.micro_batch_tokens,
-        balance=training.balance,
-    )
-    return Loader(
-        streams=streams,
-        layout=layout,
-        rank=world.data_rank,
-        seed=context.settings.seed,
-        dtype=context.dtype,
-        batch_size=training.batch_size,
-        batch_tokens=training.batch_tokens,
-        workers=2 * on_accelerator if training.workers == "auto" else training.workers,
-        pin_memory=on_accelerator,
-    )
-
-
-def build_timeline(settings: Settings, streams: Mapping[str, Stream], mode: Mode) -> Timeline:
-    supplies = {
-        name: Supply(
-            sizes=stream.splits["train"].sizes,
-            weights=stream.splits["train"].source.sampling_weights(),
-            share=stream.share,
-            batch_size=stream.batch_size,
-        )
-        for name, stream in streams.items()
-    }
-    plan = BatchPlan(supplies, settings.training, settings.seed, mode)
-    periods = tuple(filter(None, (stream.task.inspect_every_steps for stream in streams.values())))
-    return Timeline(settings, plan, build(settings.schedule), periods)
-
-
-def build_module(context: Context, streams: Mapping[str, Stream], recipe: Recipe) -> nn.Module:
-    """With its initial weights, the same on every rank, and the data's statistics."""
-    with context.world.patient.failing_together():
-        seed_host_generators(derive_key(context.settings.seed, "weights"))
-        module = build(recipe)
-        if not isinstance(module, nn.Module):
-            raise OptionError("model._target_", recipe["_target_"], "gives no torch.nn.Module.")
-        next(iter(streams.values())).task.initialise(module)
-    return module
-
-
-def freeze(module: nn.Module, patterns: list[str]) -> None:
-    parameters = dict(module.named_parameters(remove_duplicate=False))
-    for pattern in patterns:
-        for name in select(parameters, pattern, "training.freeze"):
-            parameters[name].requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise OptionError("training.freeze", patterns, "the model has no parameter left to train.")
-
-
-def build_rule(settings: Settings, model: ShardedModel, schedule: Schedule) -> UpdateRule:
-    target, options = locate(settings.optimizer["_target_"]), build(arguments_of(settings.optimizer))
-    if inspect.isclass(target) and issubclass(target, LKF):
-        kalman = target([parameter.shape for parameter in model.trainable.values()], **options)
-        megabytes = kalman.bytes_needed(model.world.size) / 1e6
+    weights = sum(local(parameter).nbytes for parameter in model.parameters.values())
+    gradients = sum(local(parameter).nbytes for parameter in model.trainable.values())
+    for name, cost in costs.items():
+        stream = workload.streams[name]
+        share = -(-(stream.batch_size or training.batch_size) // world.data_size)
+        tokens = min(share, training.micro_batch_size or share) * int(stream.splits["train"].sizes.max())
         log.info(
-            "Optimizer: LKF, %d blocks of up to %d, %.0f MB a rank",
-            len(kalman.sizes),
-            kalman.block_size,
-            megabytes,
+            "%s: %.3g FLOPs a token. Estimated for a rank: weights %.1f MB, gradients %.1f MB, activations "
+            "%.1f MB (full precision, none recomputed).",
+            stream.label("Cost"),
+            cost.flops,
+            weights / 1e6,
+            gradients / 1e6,
+            cost.activation_bytes
+            * min(tokens, training.micro_batch_tokens or tokens)
+            / world.context_size
+            / 1e6,
         )
-        return KalmanRule(model, kalman)
-    make = partial(target, lr=schedule.start_lr, **options)
-    groups = ParameterGroups(model.trainable, schedule, settings.training)
-    _describe_optimizer(make, groups, model)
-    share = share_for(model, settings.training.zero_stage, getattr(target, "elementwise", False))
-    return GradientRule(model, share, groups, make, settings.training)
-
-
-def _describe_optimizer(make: Any, groups: ParameterGroups, model: ShardedModel) -> None:
-    """From an optimizer over stand-ins of all parameters, since this rank's may hold only some."""
-    stand_ins = {
-        name: torch.empty(p.shape, dtype=p.dtype, device="meta") for name, p in model.trainable.items()
-    }
-    try:
-        optimizer = make(groups.for_optimizer(stand_ins))
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"optimizer: {make.func.__name__} refuses these parameters or options: {error}"
-        ) from error
-    routes = optimizer.routes() if hasattr(optimizer, "routes") else {}
-    kinds = Counter(route if isinstance(route, str) else "muon" for route in routes.values())
-    tally = ", ".join(f"{count} to {kind}" for kind, count in kinds.items())
-    log.info(
-        "Optimizer: %s%s", type(optimizer).__name__, f", tensors {tally} (see run.log)" if routes else ""
-    )
-    for name, route in routes.items():
-        log.debug("  %s: %s", name, route if isinstance(route, str) else "muon, {} x ({}, {})".format(*route))

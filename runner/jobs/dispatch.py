@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from runner.base.signals import SignalWatch
 from runner.config import check_config
 from runner.jobs.context import Context
-from runner.jobs.saved import evaluate, predict
+from runner.jobs.saved import evaluate, export_program, predict
 from runner.jobs.train import train
 from runner.parallel.devices import claim_device, torch_switches
 from runner.parallel.world import World
@@ -15,7 +15,12 @@ from runner.report.console import logging_to_console
 if TYPE_CHECKING:
     from runner.parallel.cluster import Cluster
 
-_JOBS: dict[str, Callable[..., Any]] = {"train": train, "evaluate": evaluate, "predict": predict}
+_JOBS: dict[str, Callable[..., Any]] = {
+    "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
+    "export": export_program,
+}
 
 
 def run_on_rank(job: Mapping[str, Any], cluster: "Cluster | None", signals: SignalWatch) -> Any:

@@ -1,46 +1,48 @@
 """Jobs on a run's saved weights. They change nothing that the run stored."""
 
-import logging
+import json
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError
 from runner.base.signals import stopped_by
 from runner.contracts import named_tensors
+from runner.data.layout import Layout
 from runner.data.loader import Loader
 from runner.engine import scoring
-from runner.jobs import assembly
+from runner.jobs import models
 from runner.jobs.context import Context
 from runner.jobs.statistics import CachedStatistics
+from runner.jobs.streams import build_workload
 from runner.parallel.model import ShardedModel
 from runner.store.files import safe_name
 from runner.store.model_file import check_weights, read_model
+from runner.store.program import write_program
 
-log = logging.getLogger(__name__)
 
-
-def _restore(context: Context, weights: str) -> tuple[ShardedModel, Loader]:
+def _restore(context: Context, source: str, weights: str, split: str) -> tuple[ShardedModel, Loader]:
     with context.world.patient.failing_together():
-        saved = read_model(Path(weights))
-    streams, _ = assembly.build_streams(context)
-    statistics = CachedStatistics(context, may_write=False)
-    recipe = next(iter(streams.values())).task.prepare(context.settings.model, statistics)
-    if changes := list(_differences(saved.recipe, recipe, "model")):
+        saved = read_model(Path(source), weights)
+    workload, statistics = build_workload(context), CachedStatistics(context, may_write=False)
+    recipe = models.prepare_recipe(context.settings, workload.members, statistics, saved.origins)
+    if changes := list(_differences(saved.recipe, json.loads(json.dumps(recipe)), "model")):
         raise InputError(
             f"These keys and data describe another model than the saved one: {'; '.join(changes)}. "
             "Leave the model's keys and data.train as they were."
         )
-    module = assembly.build_module(context, streams, recipe)
+    module = models.build_module(context, workload.members, recipe, {})
     check_weights(named_tensors(module), saved.weights)
     model = ShardedModel(module, context.world, context.settings.training)
     model.load_weights(saved.weights)
-    loader = assembly.build_loader(context, streams)
-    if not scoring.streams_with(loader, "val"):
-        raise InputError("The run has no validation data. Give some with data.val=PATH.")
+    loader = workload.loader(context)
+    if not scoring.streams_with(loader, split):
+        raise InputError(f"The run has no {split} split. Give one with data.{split}=PATH.")
     return model, loader
 
 
-def _differences(saved: Any, now: Any, key: str) -> Any:
+def _differences(saved: Any, now: Any, key: str) -> Iterator[str]:
     """Options that are newer than the saved model are no difference."""
     if isinstance(saved, dict) and isinstance(now, dict):
         for name, value in saved.items():
@@ -49,18 +51,18 @@ def _differences(saved: Any, now: Any, key: str) -> Any:
         yield f"{key} is {now}, not {saved}"
 
 
-def evaluate(context: Context, weights: str) -> dict[str, float]:
-    model, loader = _restore(context, weights)
+def evaluate(context: Context, source: str, weights: str, split: str) -> dict[str, float]:
+    model, loader = _restore(context, source, weights, split)
     signals, channel = context.signals, context.world.host
-    scores = scoring.score(model, loader, "val", lambda: bool(channel.max([signals.received])[0]))
+    scores = scoring.score(model, loader, split, lambda: bool(channel.max([signals.received])[0]))
     if scores is None:
         raise stopped_by(int(channel.max([signals.received])[0]), "Nothing was scored.")
     return scores
 
 
-def predict(context: Context, weights: str, output: str, steps: int) -> list[str]:
+def predict(context: Context, source: str, weights: str, output: str, steps: int) -> list[str]:
     """Returns the files that were written, one for each stream."""
-    model, loader = _restore(context, weights)
+    model, loader = _restore(context, source, weights, "val")
     Path(output).mkdir(parents=True, exist_ok=True)
     files = []
     with model.evaluating():
@@ -70,3 +72,20 @@ def predict(context: Context, weights: str, output: str, steps: int) -> list[str
                 stream.task.write_predictions(model, model.to_device, stream.source_name, stem, steps)
             )
     return [str(file) for file in files]
+
+
+def export_program(context: Context, source: str, weights: str, branch: str, output: str) -> None:
+    """Traces the model on the inputs that its task gives it for the first validation batch."""
+    model, loader = _restore(context, source, weights, "val")
+    streams = [
+        s for s in scoring.streams_with(loader, "val") if s.name.partition("/")[0] == branch or not branch
+    ]
+    if not streams:
+        raise InputError(f"Task {branch} has no validation data, from which the example inputs are taken.")
+    module, calls = models.branch_of(model.module, branch), []
+    hook = module.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    with model.evaluating():
+        (piece,) = next(replace(loader, layout=Layout(), workers=0).scoring(streams[0], "val")).pieces
+        streams[0].task.score_sums(model, piece.batch)
+        hook.remove()
+        write_program(module, *calls[0], Path(output))

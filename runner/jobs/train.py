@@ -3,34 +3,28 @@
 import logging
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-import torchinfo
 
 from runner.base.errors import InputError, RunError, explain
 from runner.base.options import OptionError
 from runner.base.settings import Resume
 from runner.base.signals import stopped_by
 from runner.config import refuse_changes
-from runner.contracts import named_tensors
 from runner.data.stream import Stream
-from runner.engine import scoring
-from runner.engine.fit import Run, fit, summary_of
-from runner.engine.monitor import Monitor
+from runner.engine.fit import fit
 from runner.engine.state import RunState
-from runner.engine.stopping import Stop, Stopper
-from runner.jobs import assembly
+from runner.jobs.assembly import assemble
+from runner.jobs.conclusion import conclude
 from runner.jobs.context import Context
 from runner.jobs.statistics import CachedStatistics
+from runner.jobs.streams import build_workload
 from runner.parallel.devices import device_name
-from runner.parallel.model import ShardedModel
 from runner.parallel.world import raised_by_all
 from runner.report.console import logging_to_file
-from runner.report.reporter import MainReporter, Reporter
-from runner.store.checkpoints import CheckpointWriter, newest_checkpoint, set_aside
-from runner.store.model_file import SavedModel, check_weights
 from runner.store.provenance import Provenance, record_failure
 from runner.store.run_directory import to_yaml
 
@@ -44,15 +38,25 @@ def train(context: Context) -> dict[str, Any]:
         if not world.patient.on_main(lambda: stack.enter_context(_claimed(context))):
             log.info("%s is finished already. To train on, give resume.extend_to=STEPS.", directory.path)
             return world.patient.on_main(directory.read_summary)
-        run = _assemble(context, stack)
+        log.info("Run directory: %s", directory.path)
+        _describe_layout(context)
+        workload, statistics = build_workload(context), CachedStatistics(context, may_write=True)
+        fingerprints = world.patient.on_main(partial(_check_data, context, workload.streams, statistics))
+        run = assemble(
+            context,
+            workload,
+            statistics,
+            stack,
+            lambda state: world.patient.on_main(partial(_record_start, context, state, fingerprints)),
+        )
         try:
             stop = fit(run)
         except RunError as error:
             if error.on_all_ranks:
                 run.writer.wait()
-                world.patient.on_main(lambda: directory.update_summary(**summary_of(run)))
+                world.patient.on_main(lambda: directory.update_summary(**run.summary()))
             raise
-        summary = _conclude(context, run, stop)
+        summary = conclude(context, run, workload.members, stop)
     if stop and stop.signal_number:
         consequence = (
             f"Saved at step {run.state.step}. Continue with: python -m runner resume {directory.path}"
@@ -75,7 +79,7 @@ def _claimed(context: Context) -> Iterator[bool]:
             directory.write_config(settings.as_dict())
         else:
             refuse_changes(directory.read_config(), settings)
-        if is_done(context):
+        if _is_done(context):
             yield False
             return
         try:
@@ -94,7 +98,7 @@ def _claimed(context: Context) -> Iterator[bool]:
             raise
 
 
-def is_done(context: Context) -> bool:
+def _is_done(context: Context) -> bool:
     summary, resume = context.directory.read_summary(), context.settings.resume
     return summary.get("status") == "finished" and resume.extend_to in (None, summary["step"])
 
@@ -103,56 +107,6 @@ def _refuse_amending_nothing(resume: Resume) -> None:
     for key, value in resume.as_dict().items():
         if value:
             raise OptionError(f"resume.{key}", value, "there is no run to continue in run_dir.")
-
-
-def _assemble(context: Context, stack: ExitStack) -> Run:
-    settings, world, directory = context.settings, context.world, context.directory
-    log.info("Run directory: %s", directory.path)
-    _describe_layout(context)
-    streams, mode = assembly.build_streams(context)
-    statistics = CachedStatistics(context, may_write=True)
-    fingerprints = world.patient.on_main(lambda: _check_data(context, streams, statistics))
-    recipe = next(iter(streams.values())).task.prepare(settings.model, statistics)
-    module = assembly.build_module(context, streams, recipe)
-    assembly.freeze(module, settings.training.freeze)
-    log.info("%s", torchinfo.summary(module, depth=3, verbose=0))
-
-    checkpoint, damaged = newest_checkpoint(directory.checkpoints, world.patient)
-    model = ShardedModel(module, world, settings.training)
-    timeline = assembly.build_timeline(settings, streams, mode)
-    rule = assembly.build_rule(settings, model, timeline.schedule)
-    state = RunState.from_json(checkpoint.content["state"]) if checkpoint else timeline.first_state()
-    if checkpoint:
-        check_weights(named_tensors(module), checkpoint.tensors.within("model"))
-        model.load_weights(checkpoint.tensors.within("model"))
-        rule.restore(checkpoint.tensors.within("optimizer"))
-    log.info("Schedule: %s", timeline.schedule.describe(state.clock_end))
-    loader = assembly.build_loader(context, streams)
-    scoring.try_validation(model, loader, settings.validation.sanity_batches)
-
-    amendments = world.patient.on_main(lambda: _record_start(context, state, fingerprints))
-    reporter = Reporter()
-    if world.is_main:
-        set_aside(damaged)
-        reporter = MainReporter(directory, settings.logging, state.step, state.metrics_bytes)
-    log.info(
-        "%s step %d of %d.", "Resuming at" if checkpoint else "Starting at", state.step, state.total_steps
-    )
-    return Run(
-        state=state,
-        model=model,
-        model_header=SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}).header(),
-        rule=rule,
-        loader=loader,
-        timeline=timeline,
-        stopper=Stopper(settings.training, context.signals, world.host, context.started_at),
-        monitor=Monitor(streams, timeline, reporter, rule, world, context.started_at),
-        reporter=stack.enter_context(closing(reporter)),
-        directory=directory,
-        writer=CheckpointWriter(directory.checkpoints, settings.checkpoint.keep, world.background),
-        amendments=amendments,
-        saved_step=state.step if checkpoint else None,
-    )
 
 
 def _describe_layout(context: Context) -> None:
@@ -203,32 +157,3 @@ def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, 
     provenance.started(state.step, fingerprints, layout)
     context.directory.update_summary(status="running", step=state.step)
     return amendments
-
-
-def _conclude(context: Context, run: Run, stop: Stop | None) -> dict[str, Any]:
-    directory, step = context.directory, run.state.step
-    weights = {} if stop else run.model.weights()
-    if context.settings.logging.plots and not (stop and stop.signal_number):
-        _draw(run)
-
-    def record() -> dict[str, Any]:
-        if not stop:
-            SavedModel(**run.model_header, weights=weights).write(directory.model_file)
-        run.reporter.sync()
-        Provenance(directory).stopped(step, stop.reason if stop else "finished")
-        log.info(
-            "%s at step %d: %s", f"Stopped by {stop.reason}" if stop else "Finished", step, directory.path
-        )
-        return directory.update_summary(status="stopped" if stop else "finished", **summary_of(run))
-
-    return context.world.patient.on_main(record)
-
-
-def _draw(run: Run) -> None:
-    for name, figure in scoring.figures(run.model, run.loader):
-        run.reporter.figure(run.state.step, name, figure)
-    if run.reporter.rows:
-        from runner.report.plots import learning_curves
-
-        curves = learning_curves({"": run.reporter.rows}, scoring.objective_names(run.loader))
-        run.reporter.figure(run.state.step, "learning_curve", curves)

@@ -77,6 +77,10 @@ class LKFOptions(Options):
                     "the Kalman filter has no rate, decay or clipping. Leave it unset with optimizer=lkf."
                 )
                 raise OptionError(f"training.{key}", getattr(training, key), problem)
+        if training.nan_skips:
+            raise OptionError(
+                "training.nan_skips", training.nan_skips, "the Kalman filter cannot skip a step."
+            )
         if training.precision == "fp16":
             problem = "the Kalman filter cannot skip an overflowing measurement. Use bf16 or fp32."
             raise OptionError("training.precision", "fp16", problem)

@@ -1,10 +1,12 @@
 """The device of this process, and torch's global switches."""
 
+import gc
 import os
 import resource
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -100,6 +102,40 @@ def torch_switches(training: Training, dtype: torch.dtype) -> Iterator[None]:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)
+        if training.gc_every_steps is not None and gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
         if training.detect_anomaly:
             stack.enter_context(torch.autograd.set_detect_anomaly(True))
         yield
+
+
+def empty_cache(device: torch.device) -> None:
+    if is_accelerator(device):
+        torch.accelerator.empty_cache()
+
+
+def device_usage(device: torch.device) -> dict[str, float]:
+    if not is_accelerator(device):
+        return {}
+    usage = {
+        "device_allocated_mb": torch.accelerator.memory_allocated(device) / 1e6,
+        "device_reserved_mb": torch.accelerator.memory_reserved(device) / 1e6,
+    }
+    with suppress(AttributeError, ModuleNotFoundError):  # It needs the vendor's management library.
+        usage["device_percent"] = torch.get_device_module(device).utilization(device)
+    return usage
+
+
+@contextmanager
+def recording_allocations(device: torch.device, path: Path) -> Iterator[None]:
+    """On CUDA, writes the allocator's history for PyTorch's memory viewer."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.memory._record_memory_history()
+    try:
+        yield
+        torch.cuda.memory._dump_snapshot(str(path))
+    finally:
+        torch.cuda.memory._record_memory_history(None)

@@ -11,11 +11,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.base.settings import Training
 from runner.contracts import Batch, named_tensors
+from runner.multitask import MultiTask
 from runner.parallel import devices, plans
 from runner.parallel.shards import deal, local, num_shards, shard_like, whole
 from runner.parallel.world import World
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _branches(module: nn.Module) -> list[nn.Module]:
+    return list(module.tasks.values()) if isinstance(module, MultiTask) else [module]
 
 
 def _replicated(module: nn.Module, world: World) -> DistributedDataParallel:
@@ -54,6 +59,9 @@ class ShardedModel:
             plans.split_context(module, world)
         if world.tensor_size > 1:
             plans.split_layers(module, world)
+        if training.compile:
+            for part in blocks or _branches(module):
+                part.compile()
         if world.mesh is None:
             return
         if training.zero_stage >= 2 or world.tensor_size > 1:
@@ -92,6 +100,11 @@ class ShardedModel:
     def gradients(self) -> dict[str, Tensor]:
         """This rank's shard of each gradient that there is."""
         return {name: local(p.grad) for name, p in self.trainable.items() if p.grad is not None}
+
+    def count_zeros(self, shards: Mapping[str, Tensor]) -> Tensor:
+        """This rank's part of the number of entries that are zero."""
+        parts = [(shard == 0).sum().double() * self._norm_shares[name] for name, shard in shards.items()]
+        return torch.stack(parts).sum()
 
     def squared_norms(self, shards: Mapping[str, Tensor]) -> Tensor:
         """(tensors,) float64: this rank's part of each squared norm, so that the sum over ranks is whole."""
@@ -141,3 +154,7 @@ class ShardedModel:
         with torch.no_grad():
             for name, tensor in (self.parameters | self.buffers()).items():
                 local(tensor).copy_(shard_like(saved[name], tensor))
+
+    def load_buffers(self, saved: Mapping[str, Tensor]) -> None:
+        for name, buffer in self.buffers().items():
+            buffer.copy_(saved[name])

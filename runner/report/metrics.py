@@ -1,9 +1,11 @@
-"""`metrics.jsonl`: one JSON object a line."""
+"""Files of one JSON object a line, such as `metrics.jsonl`."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
+
+from runner.store.files import to_json
 
 Row = dict[str, Any]
 
@@ -14,18 +16,15 @@ def read_rows(path: Path) -> list[Row]:
     return [json.loads(line) for line in lines if line.strip()]
 
 
-class MetricsFile:
+class RowFile:
     def __init__(self, path: Path, keep_bytes: int) -> None:
         """Drops the rows after the checkpoint from which the run continues, as they will be written again."""
-        self.path = path
         self._file = path.open("ab")
         self._file.truncate(min(keep_bytes, path.stat().st_size))
-        self.rows = read_rows(path)
 
-    def add(self, line: str) -> None:
-        self._file.write(line.encode() + b"\n")
+    def add(self, row: Row) -> None:
+        self._file.write(to_json(row).encode() + b"\n")
         self._file.flush()
-        self.rows.append(json.loads(line))
 
     def sync(self) -> int:
         """Makes the rows so far durable, and returns their length in bytes."""

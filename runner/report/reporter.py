@@ -2,16 +2,18 @@
 
 import logging
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from tqdm import tqdm
 
-from runner.base.settings import Logging
+from runner.base.errors import import_extra
+from runner.base.settings import Settings
 from runner.report.console import in_a_line
-from runner.report.metrics import MetricsFile, Row
-from runner.store.files import safe_name, to_json
+from runner.report.metrics import Row, RowFile, read_rows
+from runner.store.files import safe_name
 from runner.store.run_directory import RunDirectory
 
 if TYPE_CHECKING:
@@ -36,23 +38,38 @@ class Reporter:
     def figure(self, step: int, name: str, figure: "Figure") -> None:
         pass
 
-    def sync(self) -> int:
-        """Makes what was reported durable, and returns the length of the metrics file."""
-        return 0
+    def histogram(self, step: int, name: str, values: Sequence[float]) -> None:
+        pass
+
+    def samples(self, step: int, source: str, ids: Sequence[int]) -> None:
+        """Records which samples an update used."""
+
+    def sync(self) -> dict[str, int]:
+        """Makes what was reported durable, and returns the length of each file of rows."""
+        return {}
 
     def close(self) -> None:
         pass
 
 
 class MainReporter(Reporter):
-    def __init__(self, directory: RunDirectory, options: Logging, step: int, metrics_bytes: int) -> None:
+    def __init__(
+        self, directory: RunDirectory, settings: Settings, step: int, log_bytes: Mapping[str, int]
+    ) -> None:
         self._directory, self._stack = directory, ExitStack()
-        self._metrics = MetricsFile(directory.metrics_file, metrics_bytes)
-        self._stack.callback(self._metrics.close)
+        self._files: dict[str, RowFile] = {}
+        for name in ("metrics.jsonl", "samples.jsonl"):
+            if name == "metrics.jsonl" or settings.diagnostics.samples or (directory.path / name).exists():
+                file = RowFile(directory.path / name, log_bytes.get(name, 0))
+                self._files[name] = self._stack.enter_context(closing(file))
+        self._rows = read_rows(directory.metrics_file)
+        self._wandb: Any = None
+        if settings.logging.wandb_project:
+            self._wandb = self._stack.enter_context(_wandb_run(directory, settings))
         self._bar: Any = None
         self._total_steps = 0
         self._tensorboard: Any = None
-        if options.tensorboard:
+        if settings.logging.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             # Purging hides what a killed run logged after its last checkpoint.
@@ -61,7 +78,7 @@ class MainReporter(Reporter):
 
     @property
     def rows(self) -> list[Row]:
-        return self._metrics.rows
+        return self._rows
 
     def advance(self, step: int, total_steps: int) -> None:
         self._total_steps = total_steps
@@ -75,7 +92,10 @@ class MainReporter(Reporter):
             self._bar.update(step - self._bar.n)
 
     def row(self, step: int, split: str, values: Mapping[str, Any], headline: Mapping[str, Any]) -> None:
-        self._metrics.add(to_json({"step": step, "split": split, **values}))
+        self._rows.append({"step": step, "split": split, **values})
+        self._files["metrics.jsonl"].add(self._rows[-1])
+        if self._wandb:
+            self._wandb.log({"step": step} | {f"{split}/{k}": v for k, v in values.items() if v is not None})
         if self._tensorboard:
             for name, value in values.items():
                 if isinstance(value, int | float):
@@ -97,10 +117,30 @@ class MainReporter(Reporter):
 
             self._tensorboard.add_image(name, imread(path)[..., :3], step, dataformats="HWC")
 
-    def sync(self) -> int:
+    def histogram(self, step: int, name: str, values: Sequence[float]) -> None:
+        if self._tensorboard:
+            self._tensorboard.add_histogram(name, np.array(values), step)
+
+    def samples(self, step: int, source: str, ids: Sequence[int]) -> None:
+        self._files["samples.jsonl"].add({"step": step, "source": source, "ids": list(ids)})
+
+    def sync(self) -> dict[str, int]:
         if self._tensorboard:
             self._tensorboard.flush()
-        return self._metrics.sync()
+        return {name: file.sync() for name, file in self._files.items()}
 
     def close(self) -> None:
         self._stack.close()
+
+
+def _wandb_run(directory: RunDirectory, settings: Settings) -> Any:
+    """Each start is a run of its own, in one group, and is plotted against our step."""
+    run = import_extra("wandb", "wandb").init(
+        project=settings.logging.wandb_project,
+        group=directory.path.name,
+        dir=directory.path,
+        config=settings.as_dict(),
+        settings={"console": "off"},
+    )
+    run.define_metric("*", step_metric="step")
+    return run

@@ -1,21 +1,30 @@
 """A model on its own: whole weights, and the recipe that rebuilds it without its run or data."""
 
 import json
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from runner.base.errors import InputError
+from runner.base.errors import InputError, suggest
+from runner.base.options import OptionError
 from runner.base.recipes import build, locate, targets_in
 from runner.contracts import Recipe, named_tensors
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from runner.store.files import FORMAT, DamagedFile, refuse_newer_format, write_atomically
 from runner.store.run_directory import RunDirectory
 from runner.store.tensors import SavedTensors, snapshot
+
+MULTI_TASK = "runner.MultiTask"
+_NEEDS = {
+    "best": "They need best.keep=1 or more, and a validation.",
+    "ema": "They need training.ema_decay.",
+    "best_ema": "They need training.ema_decay and best.keep.",
+}
 
 
 @dataclass(frozen=True)
@@ -24,12 +33,33 @@ class SavedModel:
     dtype: str
     """`float32` or `float64`: torch's default while the recipe is built."""
     weights: Mapping[str, Tensor]
+    origins: Mapping[str, Recipe] = field(default_factory=dict)
+    """For each task, the recipe of the model that it started from."""
+
+    @property
+    def branches(self) -> list[str]:
+        return list(self.recipe["tasks"]) if self.recipe["_target_"] == MULTI_TASK else []
+
+    def branch(self, name: str | None, key: str) -> "SavedModel":
+        """One task's model, with the shared modules. `key` is the option that chose it."""
+        if not self.branches:
+            if name is None:
+                return self
+            raise OptionError(key, name, "the saved model has a single task. Leave this unset.")
+        if name is None or name not in self.branches:
+            raise OptionError(key, name, f"choose one of the saved tasks. {suggest(name, self.branches)}")
+        # What is shared is stored once, with the first task.
+        common = [f"tasks.{self.branches[0]}.{path}." for path in self.recipe["shared"]]
+        own = [stored for stored in self.weights if stored.startswith((f"tasks.{name}.", *common))]
+        weights = {stored.split(".", 2)[2]: self.weights[stored] for stored in own}
+        return SavedModel(self.recipe["tasks"][name], self.dtype, weights)
 
     def header(self) -> dict[str, object]:
-        return {"recipe": self.recipe, "dtype": self.dtype}
+        return {"recipe": self.recipe, "dtype": self.dtype, "origins": self.origins}
 
     def write(self, path: Path) -> None:
         metadata = {"runner": json.dumps({"format": FORMAT, **self.header()})}
+        path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, safetensors.torch.save(snapshot(self.weights), metadata))
 
     def build(self) -> nn.Module:
@@ -47,62 +77,96 @@ class SavedModel:
         return module
 
 
-def check_weights(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
-    """Refuses saved weights that are not exactly those of the model."""
-    problems = [f"{name} is missing" for name in tensors if name not in saved]
-    problems += [f"{name} is unused" for name in saved if name not in tensors]
+def mismatches(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each name that keeps saved weights from being exactly those of the model, what is wrong."""
+    problems = {name: "is missing" for name in tensors if name not in saved}
+    problems |= {name: "is unused" for name in saved if name not in tensors}
     for name, tensor in tensors.items():
         if name in saved and (shape := saved[name].shape) != tensor.shape:
-            problems.append(f"{name} has shape {tuple(shape)}, not {tuple(tensor.shape)}")
+            problems[name] = f"has shape {tuple(shape)}, not {tuple(tensor.shape)}"
+    return problems
+
+
+def refuse_mismatches(problems: Mapping[str, str], cure: str = "") -> None:
     if problems:
+        shown = "; ".join(f"{name} {problem}" for name, problem in list(problems.items())[:12])
         more = f"; and {len(problems) - 12} more" if len(problems) > 12 else ""
-        raise InputError(f"The saved weights do not fit the model: {'; '.join(problems[:12])}{more}.")
+        raise InputError(f"The saved weights do not fit the model: {shown}{more}. {cure}".strip())
 
 
-def read_model(path: Path) -> SavedModel:
-    """From a model file, a checkpoint, or a run directory, whose last weights are taken."""
+def check_weights(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
+    refuse_mismatches(mismatches(tensors, saved))
+
+
+def read_model(path: Path, weights: str = "last") -> SavedModel:
+    """From a model file, a checkpoint or a run directory; `weights` chooses among those it holds."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Name a run directory, a checkpoint or a model file.")
     if (path / "manifest.json").exists():
-        checkpoint = read_checkpoint(path)
-        return SavedModel(**checkpoint.content["model"], weights=checkpoint.tensors.within("model"))
+        return _from_checkpoint(path, weights)
     if path.is_dir():
-        return _read_last(RunDirectory(path))
+        return _from_run(RunDirectory(path), weights)
+    if weights != "last":
+        raise InputError(f"{path} holds one set of weights, so '{weights}' cannot be chosen from it.")
     tensors = SavedTensors([path])
     try:
         header = json.loads(tensors.metadata["runner"])
         refuse_newer_format(path, header["format"])
-        return SavedModel(header["recipe"], header["dtype"], tensors)
-    except (KeyError, ValueError, TypeError) as error:
+        return SavedModel(header["recipe"], header["dtype"], tensors, header["origins"])
+    except (KeyError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} holds tensors but no model recipe: runner did not write it.") from error
 
 
-def _read_last(directory: RunDirectory) -> SavedModel:
-    if directory.is_finished and directory.model_file.exists():
-        return read_model(directory.model_file)
+def _from_checkpoint(folder: Path, weights: str) -> SavedModel:
+    checkpoint = read_checkpoint(folder)
+    tensors: Mapping[str, Tensor] = checkpoint.tensors.within("model")
+    if weights != "last":
+        if weights != "ema" or not (averages := checkpoint.tensors.within("ema")):
+            raise InputError(f"{folder} has no '{weights}' weights. {_NEEDS.get(weights, '')}")
+        tensors = {**tensors, **averages}
+    return SavedModel(**checkpoint.content["model"], weights=tensors)
+
+
+def _from_run(directory: RunDirectory, weights: str) -> SavedModel:
+    if weights not in (choices := ("last", *_NEEDS)):
+        raise OptionError("weights", weights, f"not a valid choice. {suggest(weights, choices)}")
+    if weights.startswith("best"):
+        if not (ranking := directory.read_summary().get(weights)):
+            raise InputError(f"{directory.path} has no '{weights}' weights. {_NEEDS[weights]}")
+        return read_model(directory.best_file(weights, int(ranking[0]["step"])))
+    final = directory.average_file if weights == "ema" else directory.model_file
+    if directory.is_finished and final.exists():
+        return read_model(final)
     if not (checkpoints := list_checkpoints(directory.checkpoints)):
         raise InputError(f"{directory.path} holds no saved weights: neither a model nor a checkpoint.")
     try:
-        return read_model(checkpoints[-1])
+        return _from_checkpoint(checkpoints[-1], weights)
     except DamagedFile as error:
         raise DamagedFile(f"{error} Resume the run, or name an earlier checkpoint.") from error
 
 
-def load(path: Path | str, *, trust: bool = False) -> nn.Module:
+def load(
+    path: Path | str, *, weights: str = "last", branch: str | None = None, trust: bool = False
+) -> nn.Module:
     """Opens a saved model for inference in physical units: on the CPU, in evaluation mode.
 
-    `path` is a model file, a checkpoint or a run directory. A model made of classes from outside this
+    `path` is a model file, a checkpoint or a run directory, whose `weights` may also be `best`, `ema` or
+    `best_ema`. `branch` picks one task's model out of several. A model made of classes from outside this
     package needs `trust=True`, since building it imports and runs the code that the file names.
     """
-    saved = read_model(Path(path).expanduser())
-    for target in () if trust else targets_in(saved.recipe):
-        if not _is_built_in_module(target):
-            raise InputError(f"{path} would run {target}, which is no model of runner's. Pass trust=True.")
+    saved = read_model(Path(path).expanduser(), weights)
+    if branch is not None:
+        saved = saved.branch(branch, "branch")
+    if not trust and (target := foreign_target(saved.recipe)):
+        raise InputError(f"{path} would run {target}, which is no model of runner's. Pass trust=True.")
     return saved.build().eval()
 
 
-def _is_built_in_module(target: str) -> bool:
-    package, _, name = target.rpartition(".")
-    parts = package.split(".")
-    if package != "runner.data" and not (len(parts) == 3 and parts[:2] == ["runner", "domains"]):
-        return False
-    found = locate(target) if name in getattr(locate(package), "__all__", ()) else None
-    return isinstance(found, type) and issubclass(found, nn.Module)
+def foreign_target(recipe: Recipe) -> str | None:
+    """The first `_target_` that is not a public module class of this package."""
+    for target in targets_in(recipe):
+        package, _, name = target.rpartition(".")
+        is_ours = re.fullmatch(r"runner(\.domains\.\w+)?", package) and name in locate(package).__all__
+        if not (is_ours and isinstance(found := locate(target), type) and issubclass(found, nn.Module)):
+            return target
+    return None

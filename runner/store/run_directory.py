@@ -32,9 +32,14 @@ class RunDirectory:
         self.provenance_file = self.path / "provenance.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.model_file = self.path / "model.safetensors"
+        self.average_file = self.path / "model_ema.safetensors"
         self.stats_file = self.path / "stats.h5"
         self.log_file = self.path / "run.log"
         self.checkpoints = self.path / "checkpoints"
+
+    def best_file(self, kind: str, step: int) -> Path:
+        """`kind` is `best` or `best_ema`."""
+        return self.path / kind / f"step_{step:08d}.safetensors"
 
     def read_config(self) -> dict[str, Any]:
         if not self.config_file.is_file():

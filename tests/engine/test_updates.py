@@ -104,7 +104,7 @@ def test_each_precision_follows_fp32(tmp_path, precision, model):
 
 
 FAULTS = {
-    "loss": "Non-finite loss, loss/sample",
+    "loss": "Non-finite loss, loss/main",
     "gradient": "gradient of 0.weight, 0.bias",
     "weight": "weights in 0.bias",
 }

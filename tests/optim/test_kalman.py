@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 import runner
-from runner.base.settings import Training
+from runner.base.settings import Diagnostics, Training
 from runner.contracts import Measurement, Piece, Progress
-from runner.data.datasets import Supervised
+from runner.data.supervised import Supervised
 from runner.engine.kalman_rule import KalmanRule
+from runner.engine.probe import Probe
 from runner.optim.kalman import LKF, entry_numbers
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World
@@ -77,10 +78,11 @@ class Toy(nn.Module):
 
 class ToyTask(Supervised):
     def __init__(self, case):
+        super().__init__(None, None, {})
         self.case = case
 
     def loss_sums(self, model, batch):
-        return {"sample": model(batch["coord"])["energy"].sum()}
+        return {"main": model(batch["coord"])["energy"].sum()}
 
     def measurements(self, progress, num_groups, group_size):
         groups = VALUES["toy/atom_index"][progress.step]
@@ -102,14 +104,16 @@ class ToyTask(Supervised):
 def test_whole_steps_match_the_reference(case, dtype, tolerance):
     toy, total = Toy(dtype), CASES["toy"]["numb_steps"]
     options = {key: value for key, value in CASES["toy"].items() if key.startswith("kf_")} | FILTER
-    rule = KalmanRule(
-        ShardedModel(toy, World(device=CPU), Training()), LKF([p.shape for p in toy.parameters()], **options)
+    model, kalman = (
+        ShardedModel(toy, World(device=CPU), Training()),
+        LKF([p.shape for p in toy.parameters()], **options),
     )
+    rule = KalmanRule(model, kalman, Probe(model, Diagnostics(), every_steps=1))
     for step in range(total):
         labels = ("coord", "energy", "force", "clean_coord", "coord_mask")
         batch = {label: torch.tensor(VALUES[f"toy/{label}"][step], dtype=dtype) for label in labels}
         progress = Progress(step=step, total_steps=total, lr_ratio=1, source="", update_key=0)
-        rule.update(ToyTask(case), [Piece(batch, {"sample": 1}, False)], progress)
+        rule.update(ToyTask(case), [Piece(batch, {"main": 1}, False)], progress)
         for name, weight in toy.named_parameters():
             np.testing.assert_allclose(
                 weight.detach(), VALUES[f"toy/{case}/{name}"][step], atol=tolerance, rtol=0

@@ -112,7 +112,7 @@ def assert_same_bits(run_dir, reference_dir):
     """The resume promise: weights, all state and every logged value are identical."""
     ours, theirs = last_checkpoint(run_dir), last_checkpoint(reference_dir)
     torch.testing.assert_close(dict(ours.tensors), dict(theirs.tensors), atol=0, rtol=0)
-    ignored = {"metrics_bytes": 0}
+    ignored = {"log_bytes": 0}
     assert ours.content["state"] | ignored == theirs.content["state"] | ignored
     assert rows(run_dir) == rows(reference_dir)
     model = "model.safetensors"

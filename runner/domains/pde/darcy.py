@@ -74,3 +74,4 @@ class Darcy(FieldData):
         chosen = DarcyOptions.parse(options)
         self.train = DarcySource(chosen, "train", chosen.num_train)
         self.val = DarcySource(chosen, "val", chosen.num_val)
+        self.test = DarcySource(chosen, "test", chosen.num_test) if chosen.num_test else None

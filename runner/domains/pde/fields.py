@@ -210,6 +210,10 @@ class Fields(FieldData):
             )
         self.train = FileSource(train, range(_how_many("num_train", chosen.num_train, total)), chosen)
 
+        if chosen.test is not None:
+            test = _open_all("test", chosen)
+            self.test = FileSource(test, range(sum(file.count for file in test)), chosen)
+
 
 def _open_all(key: str, options: FieldsOptions) -> list[FieldFile]:
     paths = getattr(options, key)

@@ -83,6 +83,7 @@ class DarcyOptions(Options):
     resolution: int = option(16, "Points along each side of the unit square.", minimum=4, maximum=1024)
     num_train: int = option(1000, "Training samples.", minimum=1, maximum=10**8)
     num_val: int = option(128, "Validation samples.", minimum=1, maximum=10**8)
+    num_test: int = option(0, "Test samples, scored once at the end.", minimum=0, maximum=10**8)
     seed: int = option(0, "Of the coefficients; the run's own seed leaves the data alone.", minimum=0)
 
 
@@ -93,6 +94,7 @@ class FieldsOptions(Options):
     val: str | list[str] | None = option(
         None, "The same; null holds out the last samples of `train`.", path=True, machine=True
     )
+    test: str | list[str] | None = option(None, "The same, scored once at the end.", path=True, machine=True)
     num_train: int | None = option(None, "Takes the first so many; null takes all.", minimum=1)
     num_val: int | None = option(None, "The same for `val`; null is all, or a tenth of `train`.", minimum=1)
     subsample: int = option(1, "Keeps every so-manyth point along each axis, from the first.", minimum=1)

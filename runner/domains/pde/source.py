@@ -60,6 +60,11 @@ class FieldSource(Source):
 class FieldData(Data):
     train: FieldSource
     val: FieldSource
+    test: FieldSource | None = None
+
+    @property
+    def sources(self) -> list[FieldSource]:
+        return [source for source in (self.train, self.val, self.test) if source is not None]
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
         from runner.domains.pde.task import FieldTask
@@ -69,7 +74,7 @@ class FieldData(Data):
                 raise InputError(
                     f"data.sources.{name} holds no fields, so it cannot be mixed with those that do."
                 )
-            for source in (data.train, data.val):
+            for source in data.sources:
                 if not source.form.fits(self.train.form):
                     raise InputError(
                         f"data: one model cannot serve both {self.train.form} and {source.form}."

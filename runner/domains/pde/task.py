@@ -50,6 +50,7 @@ def _scale(moments: np.ndarray) -> np.ndarray:
 class FieldTask(Task):
     objective = "rel_l2"
     num_examples = 3
+    weighs_tokens = True
 
     def __init__(self, loss: Any, datasets: Mapping[str, FieldData]) -> None:
         self._loss, self._datasets = loss, datasets
@@ -58,6 +59,11 @@ class FieldTask(Task):
             raise OptionError(
                 "loss.gradient_weight", loss.options.gradient_weight, "needs a grid, not a mesh."
             )
+
+    def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
+        if keep_architecture and "network" not in origin:
+            raise InputError(f"init_from holds a {origin['_target_']}, which is no model of fields.")
+        return origin["network"] if keep_architecture else model
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         form, measure = self._form, partial(_measure, bool(self._form.grid))
@@ -70,11 +76,7 @@ class FieldTask(Task):
             key: reduce(merge_moments, (m[key] for m in measured.values())) for key in ("input", "output")
         }
         self._output_scale = _scale(self._moments["output"])
-        self._baselines = {}
-        for name, moments in measured.items():
-            data = self._datasets[name]
-            same_grid = form.grid and data.val.form.grid == data.train.form.grid
-            self._baselines[name] = moments["field" if same_grid else "output"][1]
+        self._measured = measured
         return {
             "_target_": "runner.domains.pde.Normalised",
             "network": self._with_sizes(model),
@@ -105,7 +107,7 @@ class FieldTask(Task):
     def initialise(self, model: nn.Module) -> None:
         assert isinstance(model, Normalised)
         accepted = accepted_arguments(model.network)
-        is_padded = any(np.ptp(s.sizes()) for data in self._datasets.values() for s in (data.train, data.val))
+        is_padded = any(np.ptp(s.sizes()) for data in self._datasets.values() for s in data.sources)
         for name, is_needed in (("time", self._form.has_time), ("mask", is_padded)):
             if is_needed and name not in accepted:
                 raise InputError(
@@ -125,10 +127,7 @@ class FieldTask(Task):
                 raise InputError(f"{sample.origin}: a zero solution has no relative error. Use loss=mse.")
         lengths = [len(sample.y) for sample in samples]
         lengths = lengths if min(lengths) < max(lengths) else []
-        inputs: dict[str, Any] = {
-            "x": joined([sample.x for sample in samples]),
-            "noise": list(draw.sample_keys),
-        }
+        inputs: dict[str, Any] = {"x": joined([sample.x for sample in samples])}
         if not self._form.grid:
             inputs["pos"] = joined([sample.pos for sample in samples])
         if self._form.has_time:
@@ -137,12 +136,17 @@ class FieldTask(Task):
             inputs["mask"] = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
         batch = {"inputs": inputs, "y": joined([sample.y for sample in samples]), "lengths": lengths}
         batch["scale"] = torch.as_tensor(self._output_scale, dtype=draw.dtype)
-        return (
-            batch if draw.training else batch | {"baseline": torch.from_numpy(self._baselines[draw.source])}
-        )
+        batch["weights"] = torch.tensor(draw.sample_weights or [1] * len(samples), dtype=draw.dtype)
+        if draw.training:
+            inputs["noise"] = list(draw.sample_keys)
+        else:
+            moments = self._measured[draw.source]
+            same_grid = "field" in moments and moments["field"][1].shape == samples[0].y.shape
+            batch["baseline"] = torch.from_numpy(moments["field" if same_grid else "output"][1])
+        return batch
 
     def counts(self, batch: Batch) -> dict[str, float]:
-        return {"field": len(batch["y"])}
+        return {"field": float(batch["weights"].sum())}
 
     def loss_weights(self, progress: Progress) -> dict[str, float]:
         return {"field": 1.0}
@@ -151,14 +155,12 @@ class FieldTask(Task):
         prediction, target = _predict(model, batch), batch["y"]
         if isinstance(self._loss, MSE):
             prediction, target = prediction / batch["scale"], target / batch["scale"]
-        if not batch["lengths"]:
-            return {"field": sample_losses(self._loss, prediction, target).sum()}
-        pairs = zip(_unpadded(prediction, batch), _unpadded(target, batch), strict=True)
-        return {
-            "field": torch.cat(
-                [sample_losses(self._loss, ours[None], true[None]) for ours, true in pairs]
-            ).sum()
-        }
+        if batch["lengths"]:
+            pairs = zip(_unpadded(prediction, batch), _unpadded(target, batch), strict=True)
+            losses = torch.cat([sample_losses(self._loss, ours[None], true[None]) for ours, true in pairs])
+        else:
+            losses = sample_losses(self._loss, prediction, target)
+        return {"field": losses @ batch["weights"]}
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         target = batch["y"].double()

@@ -1,0 +1,33 @@
+"""`convert`: a DeePMD-kit input as an experiment."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from runner.base.options import OptionError, Options, option
+from runner.base.recipes import locate
+from runner.store.run_directory import to_yaml
+
+
+class ConvertOptions(Options):
+    output: str | None = option(
+        None, "The file to write, in a folder `experiment`; by default under `./conf`."
+    )
+
+
+def convert(path: Path, keys: dict[str, Any], launcher: object) -> int:
+    chosen = ConvertOptions.parse(keys).output or f"conf/experiment/{path.stem}.yaml"
+    output = Path(chosen).expanduser().resolve()
+    if output.parent.name != "experiment" or output.suffix != ".yaml":
+        raise OptionError("output", chosen, "Hydra finds an experiment as FOLDER/experiment/NAME.yaml.")
+    if output.exists():
+        raise OptionError("output", chosen, "exists already. Remove it, or name another file.")
+    experiment, left_out = locate("runner.domains.atomistic.convert_deepmd")(path)
+    notes = [f"Not carried over: {' '.join(line.split())}" for line in left_out]
+    output.parent.mkdir(parents=True, exist_ok=True)
+    header = "".join(f"# {line}\n" for line in ("@package _global_", *notes))
+    # Names from the input stay text, where Hydra would evaluate them.
+    output.write_text(header + to_yaml(experiment).replace("${", "\\${"), encoding="utf-8")
+    command = ["python", "-m", "runner", "--config-dir", str(output.parents[1]), f"experiment={output.stem}"]
+    print(*notes, f"Wrote {output}. Train with:", shlex.join(command), sep="\n")
+    return 0

@@ -1,0 +1,116 @@
+"""`evaluate`, `predict` and `export`."""
+
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from runner.base.errors import InputError
+from runner.base.options import OptionError, Options, option
+from runner.cli import overrides
+from runner.experiment import Launcher
+from runner.store.files import to_json
+from runner.store.provenance import Provenance
+from runner.store.run_directory import RunDirectory
+
+
+class _WeightsChoice(Options):
+    weights: str = option(
+        "last", "`last`, `best`, `ema`, `best_ema`, or the path of a checkpoint or model file."
+    )
+
+    def locate(self, directory: RunDirectory) -> dict[str, str]:
+        if (path := Path(self.weights).expanduser()).name != self.weights or path.suffix:
+            return {"source": str(path.resolve()), "weights": "last"}
+        return {"source": str(directory.path), "weights": self.weights}
+
+
+class EvaluateOptions(_WeightsChoice):
+    split: Literal["val", "test"] = option("val", "`val` or `test`. Other data is given as data.val=PATH.")
+
+
+class PredictOptions(_WeightsChoice):
+    output: str | None = option(None, "The folder to write to; by default the run's `predictions/`.")
+    steps: int = option(1, "How many lead times a forecast rolls out.", minimum=1)
+
+
+class ExportOptions(_WeightsChoice):
+    format: Literal["safetensors", "program"] = option(
+        "safetensors", "`safetensors` for runner.load, or `program` for torch.export.load."
+    )
+    branch: str | None = option(None, "One task's model out of several.")
+    output: str | None = option(None, "The file to write; by default in the run's `export/`.")
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+def take_options(declared: type[OptionsT], keys: dict[str, Any]) -> OptionsT:
+    """Removes a verb's own keys from among the config's."""
+    return declared.parse({key: keys.pop(key) for key in declared.declared() if key in keys})
+
+
+def _config(directory: RunDirectory, keys: dict[str, Any], launcher: Launcher) -> dict[str, Any]:
+    """In one process unless asked otherwise, holding as many samples at once as a rank did in training."""
+    saved = overrides.saved_config(directory)
+    training, processes = saved["training"], Provenance(directory).record.get("processes", 1)
+    per_rank = -(-training["batch_size"] // processes) if processes > 1 else None
+    layout = {
+        "processes": "auto" if launcher.cluster else 1,
+        "micro_batch_size": training.get("micro_batch_size") or per_rank,
+        "device": "auto",
+        "compile": False,
+        "activation_checkpointing": False,
+        **dict.fromkeys(("replicas", "tensor_parallel", "context_parallel"), 1),
+    }
+    return overrides.for_another_start(saved | {"training": training | layout}, keys)
+
+
+def _alone(verb: str, config: dict[str, Any]) -> dict[str, Any]:
+    if config["training"]["processes"] != 1:
+        raise InputError(f"{verb} runs in one process. Leave out training.processes and torchrun.")
+    return config
+
+
+def evaluate(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
+    directory, options = RunDirectory(path), take_options(EvaluateOptions, keys)
+    config = _config(directory, keys, launcher)
+    print(
+        to_json(launcher.start("evaluate", config, split=options.split, **options.locate(directory))),
+        flush=True,
+    )
+    return 0
+
+
+def predict(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
+    directory, options = RunDirectory(path), take_options(PredictOptions, keys)
+    config = _alone("predict", _config(directory, keys, launcher))
+    output = str(Path(options.output or directory.path / "predictions").expanduser().resolve())
+    print(
+        *launcher.start("predict", config, output=output, steps=options.steps, **options.locate(directory)),
+        sep="\n",
+    )
+    return 0
+
+
+def export(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
+    from runner.store.model_file import read_model
+
+    directory, options = RunDirectory(path), take_options(ExportOptions, keys)
+    place, is_program = options.locate(directory), options.format == "program"
+    name = f"{options.branch or 'model'}.{'pt2' if is_program else 'safetensors'}"
+    output = Path(options.output or directory.path / "export" / name).expanduser().resolve()
+    if output.is_dir():
+        raise OptionError("output", output, "is a folder. Name a file.")
+    saved = read_model(Path(place["source"]), place["weights"])
+    saved = saved.branch(options.branch, "branch") if options.branch or is_program else saved
+    if is_program:
+        config = _config(directory, {"training.device": "cpu", **keys}, launcher)
+        if config["training"]["precision"] != "fp64":
+            config["training"]["precision"] = "fp32"
+        launcher.start(
+            "export", _alone("export", config), branch=options.branch or "", output=str(output), **place
+        )
+    else:
+        ExportOptions.parse(keys)
+        saved.write(output)
+    print(output)
+    return 0

@@ -1,0 +1,87 @@
+"""`tune`: times a few real steps of each layout, each in a fresh process so that its peak memory is its own."""
+
+import itertools
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from runner.base.errors import InputError, RunError
+from runner.base.options import Options, option
+from runner.base.signals import stopped_by
+from runner.cli import overrides
+from runner.experiment import Launcher
+from runner.report.metrics import read_rows
+from runner.store.provenance import Provenance
+from runner.store.run_directory import RunDirectory
+
+
+class TuneOptions(Options):
+    steps: int = option(6, "Steps of each trial; the first is not timed.", minimum=2)
+    memory_gb: float | None = option(
+        None, "The most that a rank may use; by default, what does not fail.", above=0
+    )
+
+
+Layout = dict[str, Any]
+
+
+class _Trials:
+    def __init__(self, arguments: list[str], options: TuneOptions, folder: Path, launcher: Launcher) -> None:
+        self._arguments, self._options, self._folder, self._launcher = arguments, options, folder, launcher
+        self._numbers = itertools.count()
+        self.seconds: dict[str, float] = {}
+        self.last: RunDirectory
+
+    def run(self, layout: Layout) -> subprocess.CompletedProcess[str]:
+        keys, options = [f"training.{key}={value}" for key, value in layout.items()], self._options
+        self.last = RunDirectory(self._folder / str(next(self._numbers)))
+        brief = [f"training.stop_at_step={options.steps}", f"logging.every_steps={options.steps}"]
+        brief += ["logging.plots=false", "logging.tensorboard=false", "logging.wandb_project=null"]
+        brief += [f"run_dir='{self.last.path}'", f"stats.file='{self._folder}/stats.h5'", "stats.mode=update"]
+        command = [sys.executable, "-m", "runner", *self._arguments, *brief, *keys]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if number := self._launcher.signals.received:
+            raise stopped_by(number, "Tuning was not finished.")
+        if done.returncode:
+            verdict = f"failed: {(done.stderr.strip().splitlines() or ['killed'])[-1][:100]}"
+        else:
+            seconds = self.last.read_summary()["seconds_per_step"]
+            gigabytes = max(row.get("memory/peak_mb", 0) for row in read_rows(self.last.metrics_file)) / 1e3
+            fits = options.memory_gb is None or gigabytes <= options.memory_gb
+            verdict = f"{seconds:.4f} s/step, {gigabytes:.2f} GB{'' if fits else ', over the limit'}"
+            self.seconds |= {" ".join(keys): seconds} if fits else {}
+        print(f"{' '.join(keys)}: {verdict}", flush=True)
+        return done
+
+
+def tune(arguments: list[str], launcher: Launcher) -> int:
+    """For each stage, with and without recomputation, halves the micro-batch until it fits."""
+    if launcher.cluster:
+        raise InputError("tune starts its own processes: use training.processes, not torchrun.")
+    own = [argument for argument in arguments if argument.partition("=")[0] in TuneOptions.declared()]
+    options, arguments = TuneOptions.parse(overrides.parse(own)), [a for a in arguments if a not in own]
+    with tempfile.TemporaryDirectory(prefix="runner-tune-") as folder:
+        trials = _Trials(arguments, options, Path(folder), launcher)
+        first = {"zero_stage": 0, "micro_batch_size": "null", "activation_checkpointing": "false"}
+        if (done := trials.run(first)).returncode == InputError.exit_status:
+            raise InputError(done.stderr.strip().removeprefix("Error: "))
+        processes = Provenance(trials.last).record.get("processes", 2)
+        share = -(-trials.last.read_config()["training"]["batch_size"] // processes)
+        sizes = ["null", *(share >> halvings for halvings in range(1, share.bit_length()))]
+        for stage, recompute in itertools.product(range(4 if processes > 1 else 1), ("false", "true")):
+            for size in sizes:
+                layout = {
+                    "zero_stage": stage,
+                    "micro_batch_size": size,
+                    "activation_checkpointing": recompute,
+                }
+                num_fitting = len(trials.seconds) if layout != first else 0
+                is_refused = layout != first and trials.run(layout).returncode == InputError.exit_status
+                if is_refused or len(trials.seconds) > num_fitting:
+                    break
+    if not trials.seconds:
+        raise RunError("No layout fits. Try more processes, a smaller model, or training.precision=bf16.")
+    print(min(trials.seconds, key=trials.seconds.__getitem__))
+    return 0

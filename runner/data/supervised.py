@@ -1,0 +1,93 @@
+"""The task that serves any module, dataset and loss."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import default_collate
+
+from runner.base.errors import InputError
+from runner.contracts import Arrays, Batch, Draw, Forward, Progress, Task, sample_losses
+
+
+class Supervised(Task):
+    """Samples are (input, target). A tuple or dict as input is spread over the model's arguments."""
+
+    objective = "loss"
+    weighs_tokens = True
+
+    def __init__(
+        self, loss: Any, collate: Callable[[list[Any]], Any] | None, auxiliary: Mapping[str, float]
+    ) -> None:
+        self._loss, self._collate, self._auxiliary = loss, collate or default_collate, auxiliary
+
+    def collate(self, samples: list[Any], draw: Draw) -> Batch:
+        pair = self._collate(samples)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(
+                f"data: a sample must be a pair (input, target), not a {type(samples[0]).__name__}."
+            )
+        inputs, target = tree_map_only(
+            Tensor, lambda x: x.to(draw.dtype) if x.is_floating_point() else x, pair
+        )
+        weights = torch.tensor(draw.sample_weights or [1] * len(samples), dtype=draw.dtype)
+        return {"inputs": inputs, "target": target, "weights": weights}
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        return dict.fromkeys(["main", *self._auxiliary], float(batch["weights"].sum()))
+
+    def loss_weights(self, progress: Progress) -> dict[str, float]:
+        return {"main": 1.0, **self._auxiliary}
+
+    def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        prediction, auxiliary = self._predict(model, batch)
+        losses = {"main": sample_losses(self._loss, prediction, batch["target"]), **auxiliary}
+        return {name: (values * batch["weights"]).sum() for name, values in losses.items()}
+
+    def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        prediction, auxiliary = self._predict(model, batch)
+        losses = {
+            "loss": sample_losses(self._loss, prediction, batch["target"]),
+            "baseline/loss": sample_losses(
+                self._loss, tree_map_only(Tensor, torch.zeros_like, prediction), batch["target"]
+            ),
+            **{f"loss/{name}": values for name, values in auxiliary.items()},
+            "count": torch.ones_like(batch["weights"]),
+        }
+        return {name: (values.double() * batch["weights"]).sum() for name, values in losses.items()}
+
+    def scores(self, sums: Arrays, source: str) -> dict[str, float]:
+        """The baseline is an output of zeros."""
+        return {name: float(total / sums["count"]) for name, total in sums.items() if name != "count"}
+
+    def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
+        prediction, target = self._predict(model, batch)[0], batch["target"]
+        if not (
+            isinstance(target, Tensor) and target.is_floating_point() and target.shape == prediction.shape
+        ):
+            raise InputError(
+                "optimizer=lkf needs real targets shaped like the output. Use another optimizer."
+            )
+        return list((target - prediction).reshape(len(target), -1))
+
+    def _predict(self, model: Forward, batch: Batch) -> tuple[Any, Mapping[str, Tensor]]:
+        inputs = batch["inputs"]
+        if isinstance(inputs, Mapping):
+            output = model(**inputs)
+        else:
+            output = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+        # The loss is taken outside autocast, in full precision.
+        output = tree_map_only(
+            Tensor, lambda x: x.float() if x.dtype in (torch.half, torch.bfloat16) else x, output
+        )
+        if not self._auxiliary:
+            return output, {}
+        losses = output[1] if isinstance(output, tuple) and isinstance(output[-1], Mapping) else {}
+        shapes = {name: tuple(values.shape) for name, values in losses.items()}
+        if shapes != (expected := dict.fromkeys(self._auxiliary, (len(batch["weights"]),))):
+            raise InputError(
+                f"data.auxiliary_losses needs the model to return (output, {expected}), not {shapes}."
+            )
+        return output[0], losses

@@ -1,0 +1,94 @@
+"""From the tasks' model configs to one module with its statistics and initial weights."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from runner.base.errors import InputError
+from runner.base.keys import derive_key
+from runner.base.options import OptionError
+from runner.base.patterns import select
+from runner.base.recipes import build
+from runner.base.settings import Settings
+from runner.config import complete_part
+from runner.contracts import Member, Recipe, Statistics
+from runner.data.loader import seed_host_generators
+from runner.jobs.context import Context
+from runner.jobs.warm_start import Origin, load_origin
+from runner.store.model_file import MULTI_TASK
+
+
+def prepare_recipe(
+    settings: Settings, members: Mapping[str, Member], statistics: Statistics, origins: Mapping[str, Recipe]
+) -> Recipe:
+    """`origins` has the recipe that each task starts from, if any."""
+    members = {name: replace(member, model=complete_part(member.model)) for name, member in members.items()}
+    for name, origin in origins.items():
+        model = members[name].task.continue_from(members[name].model, origin, settings.init.architecture)
+        members[name] = replace(members[name], model=model)
+    if "" in members:
+        return members[""].task.prepare(members[""].model, statistics)
+    for name, member in members.items():
+        member.task.join(name, members, settings.shared)
+    recipes = {name: member.task.prepare(member.model, statistics) for name, member in members.items()}
+    return {"_target_": MULTI_TASK, "tasks": recipes, "shared": settings.shared}
+
+
+def branch_of(module: nn.Module, name: str) -> nn.Module:
+    return module.get_submodule(f"tasks.{name}") if name else module
+
+
+def build_module(
+    context: Context, members: Mapping[str, Member], recipe: Recipe, origins: Mapping[str, Origin]
+) -> nn.Module:
+    """On the job's device, the same on every rank."""
+    settings = context.settings
+    with context.world.patient.failing_together():
+        seed_host_generators(derive_key(settings.seed, "weights"))
+        module = build(recipe)
+        if not isinstance(module, nn.Module):
+            raise OptionError("model._target_", recipe["_target_"], "gives no torch.nn.Module.")
+        branches = {name: branch_of(module, name) for name in members}
+        in_turn = partial(_in_turn, branches, settings.shared)
+        in_turn(lambda name: members[name].task.initialise(branches[name]), "statistics")
+        fresh: dict[str, set[str]] = {}
+
+        def load(name: str) -> None:
+            label = f"init_from, task {name}" if name else "init_from"
+            fresh[name] = load_origin(branches[name], members[name].task, origins[name], settings.init, label)
+
+        if origins:
+            in_turn(load, "starting weights")
+        module.to(context.world.device)
+        for name in fresh if settings.init.bias != "keep" else ():
+            members[name].task.fit_bias(branches[name], settings.init.bias, fresh[name])
+    return module
+
+
+def _in_turn(
+    branches: Mapping[str, nn.Module], shared: list[str], fill: Callable[[str], None], what: str
+) -> None:
+    """Fills each branch, and refuses tasks that would overwrite each other's values in a shared module."""
+    first, agreed = next(iter(branches)), {}
+    for name, branch in branches.items():
+        fill(name)
+        for path in shared:
+            for key, tensor in branch.get_submodule(path).state_dict(prefix=f"{path}.").items():
+                if key not in agreed:
+                    agreed[key] = tensor.clone()
+                if not torch.equal(agreed[key].nan_to_num(), tensor.nan_to_num()):
+                    raise InputError(
+                        f"shared: tasks {first} and {name} have different {what} for {key}. Share less."
+                    )
+
+
+def freeze(module: nn.Module, patterns: list[str]) -> None:
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        for name in select(parameters, pattern, "training.freeze"):
+            parameters[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise OptionError("training.freeze", patterns, "the model has no parameter left to train.")

@@ -1,0 +1,141 @@
+"""From the tasks' data and loss configs to the streams that the engine draws batches from."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from runner.base.errors import InputError
+from runner.base.keys import derive_key
+from runner.base.options import OptionError
+from runner.base.recipes import build
+from runner.base.settings import Settings, TaskSettings
+from runner.contracts import Data, Member, Task
+from runner.data.layout import Layout
+from runner.data.loader import Loader, seed_host_generators
+from runner.data.mix import Mix
+from runner.data.options import MixOptions
+from runner.data.plan import BatchPlan, Mode, Supply
+from runner.data.stream import Split, Stream
+from runner.jobs.context import Context
+from runner.multitask import BranchTask
+from runner.parallel.devices import is_accelerator
+
+
+@dataclass(frozen=True)
+class Workload:
+    members: dict[str, Member]
+    streams: dict[str, Stream]
+    mode: Mode
+    steps: int | None = None
+    """The run's length, if the tasks' epochs set it."""
+
+    def plan(self, settings: Settings) -> BatchPlan:
+        supplies = {
+            name: Supply(
+                sizes=stream.splits["train"].sizes,
+                weights=stream.splits["train"].source.sampling_weights(),
+                share=stream.share,
+                batch_size=stream.batch_size,
+            )
+            for name, stream in self.streams.items()
+        }
+        training = settings.training
+        if training.steps is None and training.samples is None and training.tokens is None:
+            training = replace(training, steps=self.steps)
+        return BatchPlan(supplies, training, settings.seed, self.mode)
+
+    def loader(self, context: Context) -> Loader:
+        training, world = context.settings.training, context.world
+        on_accelerator = is_accelerator(world.device)
+        layout = Layout(
+            num_ranks=world.data_size,
+            micro_batch_size=training.micro_batch_size,
+            micro_batch_tokens=training.micro_batch_tokens,
+            balance=training.balance,
+        )
+        return Loader(
+            streams=self.streams,
+            layout=layout,
+            rank=world.data_rank,
+            seed=context.settings.seed,
+            dtype=context.dtype,
+            batch_size=training.batch_size,
+            batch_tokens=training.batch_tokens,
+            weighs_tokens=training.weighting == "token",
+            workers=2 * on_accelerator if training.workers == "auto" else training.workers,
+            pin_memory=on_accelerator,
+        )
+
+
+def build_workload(context: Context) -> Workload:
+    settings, configs = context.settings, context.settings.each_task()
+    with context.world.patient.failing_together():
+        built = {name: _build_task(name, config, settings) for name, config in configs.items()}
+    if "" in built:
+        task, streams, mode = built[""]
+        return Workload({"": Member(task, configs[""].model, 1.0)}, {s.name: s for s in streams}, mode)
+    chances = {name: _chance(configs[name], streams, settings) for name, (_, streams, _) in built.items()}
+    members, all_streams, total = {}, {}, sum(chances.values())
+    for name, (task, streams, mode) in built.items():
+        if mode != "ratio":
+            raise OptionError(f"tasks.{name}.data.mode", mode, "tasks are drawn at random, so use ratio.")
+        members[name] = Member(task, configs[name].model, chances[name] / total)
+        for stream in streams:
+            share = members[name].probability * stream.share / sum(each.share for each in streams)
+            all_streams[stream.name] = replace(stream, share=share, task=cast(Task, BranchTask(task, name)))
+    by_epochs = all(config.epochs for config in configs.values())
+    return Workload(members, all_streams, "random", math.ceil(round(total, 6)) if by_epochs else None)
+
+
+def _chance(config: TaskSettings, streams: list[Stream], settings: Settings) -> float:
+    """Its probability, or else the steps that its epochs take."""
+    if config.probability is not None:
+        return config.probability
+    batches = sum(
+        math.ceil(len(s.splits["train"].source) / (s.batch_size or settings.training.batch_size))
+        for s in streams
+    )
+    return batches * (config.epochs or 1)
+
+
+def _build_task(name: str, config: TaskSettings, settings: Settings) -> tuple[Task, list[Stream], Mode]:
+    # A user's dataset may draw its samples, or its split, when it is made.
+    seed_host_generators(derive_key("data"))
+    data = build(config.data)
+    if not isinstance(data, Data | Mix):
+        problem = "is no data config. Use runner.data.Datasets, with this dataset under train."
+        raise OptionError("data._target_", config.data["_target_"], problem)
+    datasets: Mapping[str, Any] = data.options.sources if isinstance(data, Mix) else {"": data}
+    mix = data.options if isinstance(data, Mix) else MixOptions(sources={"only": data})
+    task = next(iter(datasets.values())).task(build(config.loss), datasets)
+    if settings.training.weighting == "token" and not task.weighs_tokens:
+        raise OptionError("training.weighting", "token", "this loss defines its own weighting. Use sample.")
+    for key, mode in {
+        "training.final_bias": settings.training.final_bias,
+        "init.bias": settings.init.bias,
+    }.items():
+        if mode in ("set", "change") and not task.has_output_bias:
+            raise OptionError(key, mode, "this model has no output bias to fit. Leave it unset.")
+    streams = [
+        Stream(
+            name="/".join(filter(None, [name, source if len(datasets) > 1 else ""])),
+            source_name=source,
+            task=task,
+            splits=_splits(dataset),
+            share=mix.ratios.get(source, 1),
+            batch_size=mix.batch_sizes.get(source, config.batch_size),
+        )
+        for source, dataset in datasets.items()
+    ]
+    return task, streams, mix.mode
+
+
+def _splits(data: Data) -> dict[str, Split]:
+    sources = {
+        name: source for name in ("train", "val", "test") if (source := getattr(data, name)) is not None
+    }
+    for name, source in sources.items():
+        if len(source) == 0:
+            raise InputError(f"data.{name} holds no samples.")
+    return {name: Split(source) for name, source in sources.items()}

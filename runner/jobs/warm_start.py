@@ -1,0 +1,91 @@
+"""`init_from`: finds each task's starting weights, and loads them into its new model."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from runner.base.errors import InputError
+from runner.base.patterns import select
+from runner.base.settings import Init, Settings
+from runner.contracts import Recipe, Task, named_tensors
+from runner.store import state_dicts
+from runner.store.model_file import SavedModel, foreign_target, mismatches, read_model, refuse_mismatches
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Origin:
+    recipe: Recipe | None
+    """A plain state dict has none."""
+    weights: Mapping[str, Tensor]
+    only: tuple[str, ...] | None = None
+    """For a task that is new to the source: the prefixes of the shared tensors, which alone are loaded."""
+
+
+def find_origins(settings: Settings, tasks: Mapping[str, Task]) -> dict[str, Origin]:
+    assert settings.init_from is not None
+    path = Path(settings.init_from)
+    if state_dicts.is_own_format(path):
+        saved = read_model(path, settings.init.weights)
+        origins = {name: _from_saved(saved, name, settings) for name in tasks}
+    else:
+        if settings.init.weights != "last" or any(task.branch for task in settings.each_task().values()):
+            raise InputError(
+                f"init_from={path} is another program's file: unset init.weights and any branch."
+            )
+        content = state_dicts.read_content(path)
+        origins = {
+            name: Origin(*(task.read_foreign(content) or (None, state_dicts.state_dict_in(content, path))))
+            for name, task in tasks.items()
+        }
+    for origin in origins.values() if settings.init.architecture else ():
+        if origin.recipe is None or foreign_target(origin.recipe):
+            raise InputError(f"init.architecture: {path} describes no built-in model. Give `model` yourself.")
+    return origins
+
+
+def _from_saved(saved: SavedModel, name: str, settings: Settings) -> Origin:
+    branch, only = settings.each_task()[name].branch, None
+    if name and branch is None and saved.branches:
+        is_new = name not in saved.branches
+        branch = saved.branches[0] if is_new else name
+        only = tuple(f"{path}." for path in settings.shared) if is_new else None
+    chosen = saved.branch(branch, f"tasks.{name}.branch" if name else "init.branch")
+    return Origin(chosen.recipe, chosen.weights, only)
+
+
+def load_origin(module: nn.Module, task: Task, origin: Origin, init: Init, label: str) -> set[str]:
+    """Returns the names of the tensors that keep their fresh values."""
+    tensors, saved = named_tensors(module), dict(origin.weights)
+    fresh = {name for name in tensors if origin.only is not None and not name.startswith(origin.only)}
+    if origin.recipe is None:
+        old, new = state_dicts.align_names(saved, tensors)
+        saved = {new + name.removeprefix(old): tensor for name, tensor in saved.items()}
+        # Around a bare network stands its normaliser, and tied weights are held under one name.
+        fresh |= {name for name, _ in module.named_buffers() if not name.startswith(new)}
+        saved = {n: tensor for n, tensor in saved.items() if n in tensors or n not in module.state_dict()}
+    else:
+        saved = task.adapt_weights(saved, origin.recipe, module)
+    for pattern in init.fresh:
+        fresh.update(select(tensors | saved, pattern, "init.fresh"))
+    saved = {n: t for n, t in saved.items() if n not in fresh and n.startswith(origin.only or "")}
+    problems = mismatches({name: tensor for name, tensor in tensors.items() if name not in fresh}, saved)
+    if init.strict:
+        cure = (
+            "Try init.architecture=true, init.fresh=[PATTERN] for parts to start anew, or init.strict=false."
+        )
+        refuse_mismatches(problems, cure)
+    for name, problem in problems.items():
+        log.warning("%s: %s %s", label, name, problem)
+    if not (loaded := [name for name in saved if name not in problems]):
+        raise InputError(f"{label}: none of the saved tensors would be loaded. Is it the right file?")
+    with torch.no_grad():
+        for name in loaded:
+            tensors[name].copy_(saved[name])
+    log.info("%s: %d tensors loaded, %d fresh", label, len(loaded), len(tensors) - len(loaded))
+    return tensors.keys() - set(loaded)
