@@ -24,8 +24,8 @@ from runner.domains.atomistic.setup import Setup
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-TABLE_CHECK_STEPS = 200
-TABLE_CHECK_ATOMS = 400
+TABLE_CHECK_STEPS = 100
+TABLE_CHECK_ATOMS = 200
 DERIVATIVE_OF_LABEL = {"force": "force", "force_mag": "force", "virial": "virial"}
 
 

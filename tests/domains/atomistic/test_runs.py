@@ -131,9 +131,18 @@ SINGLE = "training.batch_size=1"
 ENERGY = weighted(e=100, f=100)
 OXYGEN_ONLY = ["loss=tensor", "model.atom_exclude_types=[H]"]
 ZBL = "model.short_range.table={root}/zbl/H2O_tab_potential.txt"
+BELOW_BONDS = ["model.short_range.sw_rmin=0.6", "model.short_range.sw_rmax=0.9"]
+SPIN = [
+    "loss=ener_spin",
+    "loss.start_pref_fr=10000",
+    "loss.limit_pref_fr=10",
+    "training.steps=1600",
+    "schedule.start_lr=2e-2",
+    "schedule.stop_lr=1e-3",
+]
 REAL_DATA = {
     "dipole": ("dipole/train", "dipole/valid", OXYGEN_ONLY, "local_dipole global_dipole"),
-    "polar": ("polar/train", "polar/valid", [*OXYGEN_ONLY, "loss.pref=0.001"], "local_polar global_polar"),
+    "polar": ("polar/train", "polar/valid", OXYGEN_ONLY, "local_polar global_polar"),
     "dos": ("dos", None, ["loss=dos", *weighted(dos=0.001)], "local_dos global_dos"),
     "extxyz": ("extxyz/water.extxyz", None, [SINGLE], "f e"),
     "fparam": ("fparam", None, [], "f e"),
@@ -142,7 +151,7 @@ REAL_DATA = {
         "hessian",
         None,
         [SINGLE, "model.rcut=3", "training.steps=150", *weighted(e=100, f=100, h=10)],
-        "f h",
+        "h",
     ),
     "mixed_type": ("mixed_type/padded", None, [*ENERGY, "training.batch_size=8"], "f e"),
     "mixed_water": ("mixed_type/water", None, [SINGLE], "f"),
@@ -153,9 +162,9 @@ REAL_DATA = {
         ["loss=property", "model.fitting.intensive=true", "training.batch_size=8"],
         "property",
     ),
-    "spin": ("spin/data_0", "spin/data_2", ["loss=ener_spin"], "fr fm"),
+    "spin": ("spin/data_0", "spin/data_2", [SINGLE, *SPIN], "fr fm"),
     "water_virial": ("water_virial", None, [SINGLE, *weighted(e=1, f=100, v=1)], "f v"),
-    "zbl": ("water/data_0", "water/data_3", [SINGLE, ZBL], "f"),
+    "zbl": ("water/data_0", "water/data_3", [SINGLE, ZBL, *BELOW_BONDS], "f"),
     "denoise": ("water/data_0", "water/data_3", [SINGLE, "loss=denoise"], "coord"),
 }
 

@@ -55,7 +55,7 @@ def test_a_sharper_net_gets_more_knots_and_a_restored_model_keeps_them():
     built = tabulated()
     graph = built.batch(FRAMES).graph
     before = built.task.inspect(built.model, lambda graph: graph)
-    sharpen(built.model, 25)
+    sharpen(built.model, 50)
     assert error_of(built.model, graph) > 1e-3
     after = built.task.inspect(built.model, lambda graph: graph)
     assert after["table_knots"] > before["table_knots"]

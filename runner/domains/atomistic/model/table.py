@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from runner.domains.atomistic.graph import Graph
 from runner.domains.atomistic.model.environment import Environment, PullBack
 
-KNOT_COUNTS = (64, 128, 256, 512, 1024)
+KNOT_COUNTS = (128, 256, 512, 1024)
 
 LAGRANGE = [
     [0, -1 / 3, 1 / 2, -1 / 6],
