@@ -1,5 +1,6 @@
 """The weather data sets: a series, its splits, and what the model sees of it."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,13 +22,16 @@ from runner.domains.weather.options import GridDataOptions, SimulatedAtmosphereO
 from runner.domains.weather.options.data import FileOptions, SampleOptions
 from runner.domains.weather.task import ForecastTask
 
+SPLITS = ("train", "val", "test")
+
 
 class WeatherData(Data):
     """Subclasses open a series and call `_split`."""
 
     options: SampleOptions
     train: Forecasts
-    val: Forecasts | None
+    val: Forecasts | None = None
+    test: Forecasts | None = None
     normalisation_file: str | None = None
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
@@ -36,27 +40,26 @@ class WeatherData(Data):
                 raise InputError(f"The source '{name}' is not weather data, so it cannot be mixed with it.")
         return ForecastTask(loss, datasets)
 
-    @property
-    def _val_steps(self) -> int:
-        return self.options.val_rollout_steps or self.options.rollout_steps
+    def _steps(self, split: str) -> int:
+        o = self.options
+        return o.rollout_steps if split == "train" else o.val_rollout_steps or o.rollout_steps
 
     def _split(
-        self, series: Series, train: np.ndarray, val: np.ndarray | None, inputs: Variables, outputs: Variables
+        self, series: Series, times: Mapping[str, np.ndarray], inputs: Variables, outputs: Variables
     ) -> None:
+        """`times` holds those of `train`, and of `val` and `test` if they exist."""
         o = self.options
         self.series = series
         self.layout = Layout(inputs, outputs, series.static_names, series.grid, o.lead_hours, o.history)
-        check_roll_out(self.layout, max(o.rollout_steps, self._val_steps))
+        check_roll_out(self.layout, max(map(self._steps, SPLITS)))
         if o.masking.vertical and not inputs.atmos:
             raise OptionError(
                 "data.masking.vertical", o.masking.vertical, "this source has no levels to mask."
             )
         if not set(o.plot_levels or ()) <= set(outputs.levels):
             raise OptionError("data.plot_levels", o.plot_levels, f"the levels are {list(outputs.levels)}.")
-        self.train = Forecasts(States(series, train), o.lead_hours, o.history, o.rollout_steps)
-        self.val = (
-            None if val is None else Forecasts(States(series, val), o.lead_hours, o.history, self._val_steps)
-        )
+        for split, own in times.items():
+            setattr(self, split, Forecasts(States(series, own), o.lead_hours, o.history, self._steps(split)))
 
 
 class SimulatedAtmosphere(WeatherData):
@@ -64,10 +67,14 @@ class SimulatedAtmosphere(WeatherData):
         self.options = o = SimulatedAtmosphereOptions.parse(options)
         if o.lead_hours * HOUR < 1:
             raise OptionError("lead_hours", o.lead_hours, "must be at least a second.")
-        boundary = o.num_train + o.history + o.rollout_steps - 1
-        series = SimulatedSeries(o, boundary + o.num_val + o.history + self._val_steps - 1)
-        val = series.times[boundary:] if o.num_val else None
-        self._split(series, series.times[:boundary], val, series.variables, series.variables)
+        lengths = {
+            split: count + o.history + self._steps(split) - 1
+            for split in SPLITS
+            if (count := getattr(o, f"num_{split}"))
+        }
+        series = SimulatedSeries(o, sum(lengths.values()))
+        parts = np.split(series.times, np.cumsum(list(lengths.values()))[:-1])
+        self._split(series, dict(zip(lengths, parts, strict=True)), series.variables, series.variables)
 
 
 class FileData(WeatherData):
@@ -77,26 +84,25 @@ class FileData(WeatherData):
         o = self.options
         self.normalisation_file = o.normalisation_file
         check_lead(series, o.lead_hours)
-        is_train = within(series, "train_window", o.train_window)
+        windows = {split: window for split in SPLITS if (window := getattr(o, f"{split}_window"))}
+        inside = {split: within(series, f"{split}_window", window) for split, window in windows.items()}
         for index, interval in enumerate(o.skip_intervals):
-            is_train &= ~within(series, f"skip_intervals.{index}", interval)
-        is_val = within(series, "val_window", o.val_window) if o.val_window else None
-        if is_val is not None and (shared := series.times[is_train & is_val]).size:
-            first, last = (format_time(time, series.calendar) for time in shared[[0, -1]])
-            problem = (
-                f"training has {first} to {last} too. Move a window, or add these to data.skip_intervals."
-            )
-            raise OptionError("data.val_window", o.val_window, problem)
+            inside["train"] &= ~within(series, f"skip_intervals.{index}", interval)
+        for earlier, later in itertools.combinations(inside, 2):
+            if (shared := series.times[inside[earlier] & inside[later]]).size:
+                first, last = (format_time(time, series.calendar) for time in shared[[0, -1]])
+                owner = "training" if earlier == "train" else "validation"
+                cure = ", or add these to data.skip_intervals" if earlier == "train" else ""
+                problem = f"{owner} has {first} to {last} too. Move a window{cure}."
+                raise OptionError(f"data.{later}_window", windows[later], problem)
         inputs = _without(series, o.output_only, o.atmos_levels)
         outputs = _without(series, o.input_only, o.output_levels or o.atmos_levels)
-        self._split(
-            series, series.times[is_train], None if is_val is None else series.times[is_val], inputs, outputs
-        )
-        for key, split in (("train_window", self.train), ("val_window", self.val)):
-            if split is not None and not len(split):
+        self._split(series, {split: series.times[mask] for split, mask in inside.items()}, inputs, outputs)
+        for name, window in windows.items():
+            if not len(split := getattr(self, name)):
                 raise OptionError(
-                    f"data.{key}",
-                    getattr(o, key),
+                    f"data.{name}_window",
+                    window,
                     f"it holds no sample, which needs {len(split.offsets)} times {o.lead_hours:g} h apart. "
                     f"The data has {series.describe_times()}.",
                 )

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from runner.base.errors import InputError
 from runner.base.keys import derive_key
-from runner.contracts import Arrays, Batch, Draw, Forward, Progress, Recipe, Statistics, Task
+from runner.base.options import OptionError
+from runner.contracts import Arrays, Batch, Draw, Forward, Member, Progress, Recipe, Statistics, Task
+from runner.domains.weather import fine_tuning
 from runner.domains.weather.clock import HOUR, format_time, model_hours
 from runner.domains.weather.data import statistics as measured
 from runner.domains.weather.data.masking import draw_mask
@@ -21,10 +23,12 @@ from runner.domains.weather.forecast_file import create_forecast_file
 from runner.domains.weather.layout import field_name
 from runner.domains.weather.loss import ForecastLoss
 from runner.domains.weather.model import aurora
+from runner.domains.weather.model.esfm import ESFM
 from runner.domains.weather.model.inputs import Inputs, check_roll_out
 from runner.domains.weather.model.vocabulary import patch_size_on
 from runner.domains.weather.options import ESFMOptions
 from runner.domains.weather.scores import OBJECTIVE, finish_scores, sum_scores
+from runner.domains.weather.sharing import check_shared
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
     from runner.domains.weather.datasets import WeatherData
 
 MODEL_TARGET = "runner.domains.weather.ESFM"
+PRETRAINED_KEYS = ("aurora_file", "aurora_hub")
 
 
 class ForecastBatch(NamedTuple):
@@ -56,10 +61,33 @@ class ForecastTask(Task):
         self._loss, self._datasets = loss, dict(sorted(datasets.items()))
         self._climates: dict[str, measured.Climate] = {}
 
+    def join(self, name: str, members: Mapping[str, Member], shared: Sequence[str]) -> None:
+        ours = {key: member for key, member in members.items() if isinstance(member.task, ForecastTask)}
+        check_shared({key: _options_of(member.model) for key, member in ours.items()}, shared)
+
+    def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
+        for key in PRETRAINED_KEYS:
+            if model.get(key):
+                raise OptionError(f"model.{key}", model[key], "give either this or init_from.")
+        if origin.get("_target_") != MODEL_TARGET:
+            return super().continue_from(model, origin, keep_architecture)
+        model = origin | {"sources": {}} if keep_architecture else model
+        delta = _options_of(model).grid_deg_delta or fine_tuning.position_delta(_options_of(origin))
+        return model | {"grid_deg_delta": delta}
+
+    def adapt_weights(
+        self, weights: dict[str, Tensor], origin: Recipe, model: nn.Module
+    ) -> dict[str, Tensor]:
+        if origin.get("_target_") != MODEL_TARGET:
+            return weights
+        assert isinstance(model, ESFM)
+        given = [name for name, data in self._datasets.items() if data.normalisation_file]
+        return fine_tuning.adapt(weights, _arguments(origin), model, given)
+
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
-        if model.get("_target_") != MODEL_TARGET:
-            raise InputError(f"Weather data needs an esfm model, not {model.get('_target_')}.")
-        self._model = ESFMOptions.parse({key: value for key, value in model.items() if key != "_target_"})
+        self._model = _options_of(model)
+        if self._model.sources:
+            raise OptionError("model.sources", list(self._model.sources), "the data fills this in. Unset it.")
         self._loss.check_fit(
             [data.layout.outputs for data in self._datasets.values()], self._model.num_ensemble
         )
@@ -74,11 +102,10 @@ class ForecastTask(Task):
                 "layout": data.layout.to_json(),
                 "slots": dict(vars(slots)),
                 "labels": data.series.labels,
+                "units": data.series.units,
                 "fields_with_gaps": list(itertools.compress(data.series.variables.fields, has_gaps)),
             }
-        architecture = {
-            key: value for key, value in model.items() if key not in ("aurora_file", "aurora_hub")
-        }
+        architecture = {key: value for key, value in model.items() if key not in PRETRAINED_KEYS}
         return architecture | {"sources": sources}
 
     def initialise(self, model: nn.Module) -> None:
@@ -91,11 +118,11 @@ class ForecastTask(Task):
                 if field in data.layout.fields:
                     place = data.series.variables.fields.index(field)
                     if hasattr(buffers, "climatology"):
-                        buffers.climatology.copy_(
-                            torch.from_numpy((climate.means[:, place] - location) / scale)
-                        )
+                        buffers.climatology.copy_(torch.from_numpy(climate.means[:, place]))
                     if hasattr(buffers, "unobserved"):
                         buffers.unobserved.copy_(torch.from_numpy(climate.unobserved[place]))
+
+    def load_pretrained(self, model: nn.Module) -> None:
         if file := self._model.aurora_file or (
             self._model.aurora_hub and aurora.download(self._model.aurora_hub)
         ):
@@ -182,7 +209,7 @@ class ForecastTask(Task):
         scales = [self._climates[source].scales[field] for field in outputs.fields]
         if not sums["count"].any():
             raise InputError(
-                f"data.val_window holds no value of {', '.join(names)} to score. Move the window."
+                f"data.val_window or test_window holds no value of {', '.join(names)} to score. Move it."
             )
         return finish_scores(sums, names, scales, data.layout.lead_hours, self._model.num_ensemble)
 
@@ -227,6 +254,16 @@ class ForecastTask(Task):
                 inputs = Inputs(source, layout, torch.from_numpy(history[None]), static, hours, rows)
                 model(to_device(inputs), partial(file.write, number))
         return path
+
+
+def _arguments(model: Recipe) -> dict[str, Any]:
+    return {key: value for key, value in model.items() if key != "_target_"}
+
+
+def _options_of(model: Recipe) -> ESFMOptions:
+    if model.get("_target_") != MODEL_TARGET:
+        raise InputError(f"Weather data needs an esfm model, not {model.get('_target_')}.")
+    return ESFMOptions.parse(_arguments(model))
 
 
 def _physical(model: Forward, batch: ForecastBatch) -> Tensor:

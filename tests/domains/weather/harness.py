@@ -84,6 +84,7 @@ class Setup:
             for parameter in self.model.parameters():
                 parameter += 0.2 * torch.randn_like(parameter)
         self.task.initialise(self.model)
+        self.task.load_pretrained(self.model)
 
     def batch(self, ids, source="", training=True, update_key=1):
         data = self.datasets[source]

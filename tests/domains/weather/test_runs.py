@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,7 +12,10 @@ import torch
 import xarray as xr
 
 import runner
-from tests.domains.weather.harness import SMALL, VARIABLES, WINDOWS, saved
+from runner.base.errors import InputError
+from runner.cli.main import main
+from runner.domains.weather import SimulatedAtmosphere
+from tests.domains.weather.harness import SMALL, VARIABLES, WINDOWS, Setup, globe, grid_data, saved
 from tests.support import runs
 from tests.support.folders import real_data
 
@@ -47,6 +52,108 @@ def test_predict_writes_what_the_loaded_model_forecasts(tmp_path, whole):
     assert forecast.keys() == {"2t", "msl", "t", "z"}
     for name, values in forecast.items():
         np.testing.assert_allclose(values, written[name][0], rtol=1e-6)
+
+
+def test_fields_in_another_order_than_the_models_are_refused(whole):
+    model, state = Setup(grid_data(whole)).model, globe().isel(time=[12, 13])
+    for axis, told in (("level", "rising pressure"), ("time", "oldest first"), ("latitude", "80 to -80")):
+        with pytest.raises(InputError, match=told):
+            model.forecast(state.isel({axis: slice(None, None, -1)}), "2001-03-01T06")
+
+
+def test_the_test_window_is_scored_and_reaches_nothing_else(tmp_path, whole):
+    first, second = ["2001-03-01", "2001-03-01"], ["2001-03-02", "2001-03-02"]
+    changed = globe()
+    changed["2t"][16:] += 50
+
+    def run(name, path, **windows):
+        keys = on_grid(path, **WINDOWS | windows, **VARIABLES)
+        return runs.train(tmp_path / name, *keys, *SMALL_MODEL, "training.steps=2")
+
+    tested = run("tested", whole, val_window=first, test_window=second)
+    other = run("other", saved(changed, tmp_path / "changed.nc"), val_window=second)
+    torch.testing.assert_close(*(runs.weights(tmp_path / n) for n in ("tested", "other")), rtol=0, atol=0)
+    assert tested["test"] == run("validated", whole, val_window=second)["val"] != other["val"]
+    for window, owner in ((second, "validation"), (["2001-02-28", "2001-02-28"], "training")):
+        with pytest.raises(InputError, match=f"data.test_window.*{owner} has"):
+            grid_data(whole, test_window=window)
+
+
+def test_simulated_splits_share_no_time_and_variables_can_be_chosen():
+    sizes = {"num_train": 5, "num_val": 3, "val_rollout_steps": 2, "num_latitudes": 4, "num_longitudes": 6}
+    data = SimulatedAtmosphere(**sizes, num_test=4, surf_vars=["msl"], atmos_vars=["z"])
+    splits = (data.train, data.val, data.test)
+    assert list(map(len, splits)) == [5, 3, 4]
+    times = [np.unique([sample.times for sample in split.read(range(len(split)))]) for split in splits]
+    np.testing.assert_array_equal(np.concatenate(times), data.series.times)
+    (chosen,), (everything,) = (each.val.read([2]) for each in (data, SimulatedAtmosphere(**sizes)))
+    assert chosen.states.shape == (4, 3, 4, 6)
+    np.testing.assert_array_equal(chosen.states, everything.states[:, [1, 4, 5]])
+
+
+def test_two_tasks_share_a_backbone(tmp_path):
+    keys = ["experiment=weather", "~data", *SMALL_MODEL, "shared=[backbone]", "training.steps=6"]
+    for name, rows in (("air", 4), ("ground", 6)):
+        sizes = data_keys(f"tasks.{name}.data", num_train=8, num_val=2, num_latitudes=rows)
+        keys += [f"+data@tasks.{name}.data=atmosphere", *sizes]
+    keys += ["tasks.ground.data.atmos_vars=[]"]
+    scores = runs.train(tmp_path / "run", *keys)["val"]
+    assert {"air/rmse/t_850", "ground/rmse/2t"} <= scores.keys()
+    assert not [name for name in runs.weights(tmp_path / "run") if name.startswith("tasks.ground.backbone")]
+
+    alone = ["experiment=weather", *data_keys(num_train=8, num_val=2, num_latitudes=6, atmos_vars=[])]
+    alone += [f"init_from={tmp_path / 'run'}", "init.branch=ground", "init.architecture=true"]
+    again = runs.train(tmp_path / "alone", *alone, "training.steps=0")["val"]
+    assert again["rmse/2t"] == scores["ground/rmse/2t"]
+    with pytest.raises(InputError, match=r"tasks\.ground\.model\.window_size"):
+        runs.train(tmp_path / "unlike", *keys, "+tasks.ground.model.window_size=[2,1,1]")
+
+
+def test_an_export_needs_neither_run_nor_data(tmp_path, capfd):
+    path, run = tmp_path / "globe.nc", tmp_path / "run"
+    saved(globe(), path)
+    windows = WINDOWS | {"val_window": ["2001-03-01", "2001-03-01T12:00"]}
+    scores = runs.train(run, *on_grid(path, **windows, **VARIABLES), *SMALL_MODEL, "training.steps=3")["val"]
+    assert main(["export", str(run), "format=program"]) == 2
+    assert "makes no program" in capfd.readouterr().err
+    assert main(["export", str(run), f"output={tmp_path / 'model.safetensors'}"]) == 0
+    shutil.rmtree(run)
+    path.unlink()
+    np.savez(tmp_path / "state.npz", **{k: v.values for k, v in globe().isel(time=[12, 13]).items()})
+    script = (
+        "import numpy, runner; model = runner.load('model.safetensors'); "
+        "numpy.savez('forecast.npz', **model.forecast(numpy.load('state.npz'), '2001-03-01T06'))"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=runs.environment(), check=True)
+    forecast, truth = np.load(tmp_path / "forecast.npz"), globe().isel(time=14)
+    for field, error in (
+        ("2t", truth["2t"] - forecast["2t"][0, 0]),
+        ("t_850", truth["t"][1] - forecast["t"][0, 0, 1]),
+    ):
+        rmse = (error**2).weighted(np.cos(np.deg2rad(truth.latitude))).mean().item() ** 0.5
+        assert rmse == pytest.approx(scores[f"rmse/{field}"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_split_layers_give_one_process_gradients(tmp_path, holed):
+    def descent(name, *layout):
+        """Plain descent at rate 1 moves the weights by the gradient. A block's MLP gets none in step 1."""
+        keys = [*on_grid(holed, **WINDOWS, **VARIABLES), *SMALL_MODEL, *ENSEMBLE, "training.precision=fp64"]
+        keys += ["schedule=constant", "schedule.start_lr=1", "schedule.warmup_ratio=0", "training.steps=2"]
+        config = runs.compose(tmp_path / name, *keys, "training.max_grad_norm=null", *layout)
+        return config | {"optimizer": {"_target_": "torch.optim.SGD"}}
+
+    split = "training.tensor_parallel=2"
+    runs.train_all(
+        [descent("split", split), descent("lean", split, "training.activation_checkpointing=true")], 2
+    )
+    runner.run(descent("alone"))
+    runner.run(descent("start", "training.steps=0"))
+    start, end = (dict(runner.load(tmp_path / name).named_parameters()) for name in ("start", "alone"))
+    moves = [(end[name] - start[name]).abs().max() for name in start if ".mlp.fc" in name]
+    assert len(moves) == 24 and min(moves) > 1e-8
+    for name in ("split", "lean"):
+        runs.assert_same_result(tmp_path / name, tmp_path / "alone", 1e-10)
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """A series whose variables, levels and times are spread over any number of files."""
 
 import functools
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from runner.base.errors import InputError
 from runner.base.options import OptionError
 from runner.domains.weather.clock import format_time
 from runner.domains.weather.data.files import Files
-from runner.domains.weather.data.names import Request, resolve
+from runner.domains.weather.data.names import Request, plain_units, resolve
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.stored import StoredVariable
 from runner.domains.weather.grid import Grid
@@ -235,7 +234,7 @@ class Archive(Series):
             if part.calendar != self.calendar:
                 raise InputError(f"{part} has the {part.calendar} calendar, and other data {self.calendar}.")
             other = units.setdefault(part.factor, part) if part.units else part
-            if _plain(part.units) != _plain(other.units):
+            if plain_units(part.units) != plain_units(other.units):
                 raise InputError(f"{part} is in {part.units}, but {other} in {other.units}. Convert one.")
 
 
@@ -252,8 +251,3 @@ def _suits(part: StoredVariable, group: str) -> bool:
     if group == "atmos":
         return part.times is not None and part.grid is not None and part.levels is not None
     return part.times is not None and not part.level_dims
-
-
-def _plain(units: str) -> str:
-    """`m s**-1`, `m s-1` and `m/s` alike."""
-    return re.sub(r"-1|\W", "", units.lower())

@@ -1,5 +1,6 @@
 """The names that WeatherBench2, the CDS and CMIP use for the model's variables."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -64,3 +65,8 @@ def resolve(group: str, label: str, mapping: Mapping[str, str]) -> Request:
         if mapping.get(spelling, name) == name
     }
     return Request(group, label, name, spellings)
+
+
+def plain_units(units: str) -> str:
+    """`m s**-1`, `m s-1` and `m/s` alike."""
+    return re.sub(r"-1|\W", "", units.lower())

@@ -25,14 +25,17 @@ class SimulatedSeries(Series):
     """
 
     def __init__(self, options: SimulatedAtmosphereOptions, num_times: int) -> None:
-        self._seed, levels = options.seed, tuple(sorted(set(options.atmos_levels)))
-        self.variables = Variables(("2t", "msl"), ("t", "z") if levels else (), levels)
+        self._seed = options.seed
+        surf, atmos = (tuple(sorted(set(names))) for names in (options.surf_vars, options.atmos_vars))
+        levels = tuple(sorted(set(options.atmos_levels))) if atmos else ()
+        self.variables = Variables(surf, atmos if levels else (), levels)
+        self._places = self.variables.places_in(Variables(("2t", "msl"), ("t", "z"), levels))
         self.static_names = ("lsm",)
         self.labels = {name: name for name in self.variables.spans} | {"static_lsm": "lsm"}
         self.units = {"2t": "K", "msl": "Pa", "t": "K", "z": "m2 s-2"}
         self.times, self.calendar = START + np.arange(num_times) * round(options.lead_hours * HOUR), GREGORIAN
-        rows, spacing = options.num_latitudes, 180 / options.num_latitudes
-        self.grid = Grid(90 - spacing * (np.arange(rows) + 0.5), spacing * np.arange(2 * rows))
+        rows, columns = options.num_latitudes, options.num_longitudes or 2 * options.num_latitudes
+        self.grid = Grid(90 - 180 / rows * (np.arange(rows) + 0.5), 360 / columns * np.arange(columns))
 
         lat, self._lon = np.broadcast_arrays(np.deg2rad(self.grid.lat), np.deg2rad(self.grid.lon))
         self._warmth = np.cos(lat)
@@ -54,7 +57,7 @@ class SimulatedSeries(Series):
         sun = self._warmth * np.cos(2 * np.pi * (days % 1 - 14 / 24) + self._lon)
         surface = [temperature[0] + (1 + 5 * self._land) * sun, 101_300 + 900 * mass[0]]
         geopotential = 287 * (235 + 35 * self._warmth) * np.log(1013 / pressures) + 700 * mass
-        return np.concatenate([surface, temperature[1:], geopotential[1:]])
+        return np.concatenate([surface, temperature[1:], geopotential[1:]])[self._places]
 
     def fingerprint(self, times: np.ndarray) -> str:
         return fingerprint([self._seed, self.grid.shape, self.variables.fields, times.tolist()])

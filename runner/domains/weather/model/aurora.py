@@ -64,9 +64,7 @@ def load_aurora(model: nn.Module, saved: Mapping[str, Tensor]) -> Report:
     loaded: set[str] = set()
     unused = []
     for name, tensor in tensors.items():
-        fitted = {
-            target: _extend_history(tensor, parameters[target]) for target in _targets(name, parameters)
-        }
+        fitted = {target: extend_history(tensor, parameters[target]) for target in _targets(name, parameters)}
         fitted = {
             target: value for target, value in fitted.items() if value.shape == parameters[target].shape
         }
@@ -95,7 +93,7 @@ def _targets(name: str, parameters: Mapping[str, Tensor]) -> list[str]:
     return [name] if name in parameters else []
 
 
-def _extend_history(tensor: Tensor, parameter: Tensor) -> Tensor:
+def extend_history(tensor: Tensor, parameter: Tensor) -> Tensor:
     """Gives the added, older states weight 0: the history is oldest first, so the forecast stays the same."""
     if tensor.ndim == parameter.ndim == 5 and tensor.shape[2] < parameter.shape[2]:
         return functional.pad(tensor, (0, 0, 0, 0, parameter.shape[2] - tensor.shape[2], 0))

@@ -37,7 +37,7 @@ class ESFM(nn.Module):
         if not self.options.sources:
             raise OptionError("sources", {}, "the model needs weather data, which fills this in.")
         normalisers = {
-            _source_key(name): Normaliser(saved, self.options.anomalies)
+            source_key(name): Normaliser(saved, self.options.anomalies)
             for name, saved in self.options.sources.items()
         }
         vocabulary = Vocabulary([normaliser.layout for normaliser in normalisers.values()], self.options)
@@ -49,7 +49,7 @@ class ESFM(nn.Module):
     def normaliser(self, source: str) -> Normaliser:
         if source not in self.options.sources:
             raise InputError(f"The model has no source '{source}'. {suggest(source, self.options.sources)}")
-        return self.normalisers[_source_key(source)]  # type: ignore[return-value]
+        return self.normalisers[source_key(source)]  # type: ignore[return-value]
 
     def forward(
         self, inputs: Inputs, deliver: Callable[[int, Tensor], None] | None = None
@@ -134,7 +134,7 @@ class ESFM(nn.Module):
             )
 
 
-def _source_key(source: str) -> str:
+def source_key(source: str) -> str:
     return key_of(source or "data")
 
 

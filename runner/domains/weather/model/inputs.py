@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runner.base.errors import InputError
 from runner.domains.weather import clock
-from runner.domains.weather.grid import Grid
+from runner.domains.weather.grid import TOLERANCE_DEGREES, Grid
 from runner.domains.weather.layout import Layout
 from runner.domains.weather.model.normaliser import Normaliser
 
@@ -63,6 +63,7 @@ def inputs_from_arrays(
         if label not in fields or tuple(np.shape(fields[label])) != shape:
             given = {key: tuple(np.shape(values)) for key, values in fields.items()}
             raise InputError(f"The forecast needs '{label}' with shape {shape}, and was given {given}.")
+        _check_coordinates(label, fields[label], grid, has_levels=len(leading) == 2)
         return grid.pack(np.ma.filled(np.ma.asarray(fields[label], np.float64), np.nan))
 
     history = [read(name, layout.history)[:, None] for name in variables.surf]
@@ -77,6 +78,26 @@ def inputs_from_arrays(
         torch.from_numpy(_hours_around(time, layout, steps)[None]).to(like.device),
         torch.from_numpy(rows).to(like.device),
     )
+
+
+def _check_coordinates(label: str, field: Any, grid: Grid, has_levels: bool) -> None:
+    """An xarray field tells its own order, in which a mistake would otherwise give a plausible forecast."""
+    dims = getattr(field, "dims", ())
+    axes = [np.asarray(field.coords[dim]) if dim in field.coords else None for dim in dims]
+    for axis, name in enumerate(dims):
+        if (values := axes[axis]) is None:
+            continue
+        if axis < len(dims) - len(grid.file_shape):
+            if np.any(values[1:] <= values[:-1]):
+                order = "by rising pressure" if has_levels and axis else "oldest first"
+                raise InputError(f"'{label}' must be sorted {order}, along its axis '{name}'.")
+        elif grid.is_regular:
+            expected = (grid.file_lat, grid.file_lon)[axis - len(dims)]
+            if np.abs((values - expected + 180) % 360 - 180).max() > TOLERANCE_DEGREES:
+                raise InputError(
+                    f"The axis '{name}' of '{label}' is not the model's, which runs from {expected[0]:g} to "
+                    f"{expected[-1]:g}. Reorder the field, or give lat= and lon=."
+                )
 
 
 def _hours_around(time: Any, layout: Layout, steps: int) -> np.ndarray:

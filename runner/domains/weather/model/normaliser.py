@@ -16,7 +16,7 @@ class FieldStatistics(nn.Module):
     location: Tensor
     scale: Tensor
     climatology: Tensor
-    """(slots, H, W), normalised."""
+    """(slots, H, W) in physical units, so that it stays true beside another run's location and scale."""
     unobserved: Tensor
     """(H, W): the cells without any value in training, such as land for the sea's temperature."""
 
@@ -38,6 +38,7 @@ class Normaliser(nn.Module):
         self.layout = layout = Layout.from_json(saved["layout"])
         self.slots = Slots(**saved["slots"])
         self.labels: dict[str, str] = saved["labels"]
+        self.units: dict[str, str] = saved.get("units", {})
         self.fields_with_gaps: list[str] = saved["fields_with_gaps"]
         self.is_tied_to_grid = anomalies or bool(self.fields_with_gaps)
         self.fields = nn.ModuleDict()
@@ -80,7 +81,7 @@ class Normaliser(nn.Module):
     def climatology(self, hours: Tensor, fields: Sequence[str]) -> Tensor:
         """(...) times to (..., F, H, W), normalised."""
         slots = self.slots.of(hours)
-        return torch.stack([self[field].climatology[slots] for field in fields], -3)
+        return self.normalise(torch.stack([self[field].climatology[slots] for field in fields], -3), fields)
 
     def blank_gaps(self, values: Tensor, fields: Sequence[str]) -> Tensor:
         """(..., F, H, W) with NaN where training had no target, and the prediction means nothing."""

@@ -32,7 +32,7 @@ class SampleOptions(Options):
     lead_hours: float = option(6.0, "Hours between the inputs, and from the last to the target.", above=0)
     history: int = option(2, "States in the input.", minimum=1)
     rollout_steps: int = option(1, "Steps that training forecasts from each input.", minimum=1)
-    val_rollout_steps: int | None = option(None, "Steps that validation scores; null: the same.", minimum=1)
+    val_rollout_steps: int | None = option(None, "Steps that are scored; null: the same.", minimum=1)
     masking: MaskingOptions = option({}, "Inputs that training hides from the model.")
     climatology_seasons: int | None = option(
         None, "Parts of the year in the climatology; null: 24 from three years on, else 1.", minimum=1
@@ -51,9 +51,21 @@ class SampleOptions(Options):
 class SimulatedAtmosphereOptions(SampleOptions):
     num_train: int = option(2048, "Training samples.", minimum=1)
     num_val: int = option(64, "Validation samples, which follow them in time.", minimum=0)
-    num_latitudes: int = option(16, "Rows of the globe; it has twice as many columns.", minimum=2)
+    num_test: int = option(0, "Test samples, which follow those of validation.", minimum=0)
+    num_latitudes: int = option(16, "Rows of the globe.", minimum=2)
+    num_longitudes: int | None = option(None, "Columns of the globe; null: twice the rows.", minimum=2)
+    surf_vars: list[str] = option(["2t", "msl"], "Surface variables, out of 2t and msl.")
+    atmos_vars: list[str] = option(["t", "z"], "Variables on the levels, if there are any, out of t and z.")
     atmos_levels: list[float] = option([500.0, 850.0], "Pressure levels in hPa; may be empty.", above=0)
     seed: int = option(0, "Picks the weather, whatever the run's seed.", minimum=0)
+
+    def check(self) -> None:
+        for key in ("surf_vars", "atmos_vars"):
+            names, known = getattr(self, key), self.defaults()[key]
+            if not set(names) <= set(known):
+                raise OptionError(key, names, f"the simulated atmosphere has {' and '.join(known)}.")
+        if not (self.surf_vars or (self.atmos_vars and self.atmos_levels)):
+            raise OptionError("surf_vars", self.surf_vars, "no variable is left. Name one.")
 
 
 class FileOptions(SampleOptions):
@@ -64,6 +76,7 @@ class FileOptions(SampleOptions):
     )
     train_window: list[str] = option(REQUIRED, "First and last day of training, as 2019-03-01, in UTC.")
     val_window: list[str] | None = option(None, "First and last day of validation.")
+    test_window: list[str] | None = option(None, "First and last day of the test, scored once at the end.")
     skip_intervals: list[list[str]] = option([], "Pairs of first and last day that training leaves out.")
     surf_vars: list[str] = option([], "Surface variables, by the file's or the model's name.")
     static_vars: list[str] = option([], "Fields without time, which are inputs only.")
@@ -88,7 +101,7 @@ class FileOptions(SampleOptions):
     max_open_files: int = option(16, "Files that each process keeps open.", minimum=1, machine=True)
 
     def check(self) -> None:
-        windows = {"train_window": self.train_window, "val_window": self.val_window}
+        windows = {key: getattr(self, key) for key in ("train_window", "val_window", "test_window")}
         windows |= {f"skip_intervals.{index}": pair for index, pair in enumerate(self.skip_intervals)}
         for key, window in windows.items():
             if window is not None and len(window) != 2:
