@@ -10,7 +10,7 @@ defaults:
   - sharding: null
   - debug: null
   - optional multirun_sweeps: null
-  - override hydra/job_logging: disabled
+  - override hydra/job_logging: none
 
 hydra:
   # The run directory belongs to the runner, which makes it only once the config has passed its checks.

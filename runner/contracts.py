@@ -227,6 +227,9 @@ class Task(ABC):
     def initialise(self, model: nn.Module) -> None:  # noqa: B027
         """Writes the statistics into the buffers of a new model. Saved weights are loaded after this."""
 
+    def load_pretrained(self, model: nn.Module) -> None:  # noqa: B027
+        """Loads weights that the model's own options name: after `initialise`, if no saved ones follow."""
+
     @abstractmethod
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
         """Joins samples on the host, perhaps in a loader worker."""

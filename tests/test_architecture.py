@@ -43,7 +43,7 @@ def test_no_module_imports_a_higher_layer_or_a_domain():
 
 @pytest.mark.parametrize(
     ("pattern", "home"),
-    [(r"torch\.distributed|\bcuda\b(?!`)", "parallel"), (r"(import|from) hydra|sys\.argv", "cli")],
+    [(r"torch\.distributed|\bcuda\b(?!`)", "parallel"), (r"(import|from) (hydra|omegaconf)", "cli")],
 )
 def test_only_one_package_knows(pattern, home):
     assert {parts[0] for path, parts in SOURCES.items() if re.search(pattern, path.read_text())} - {

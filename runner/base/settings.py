@@ -156,7 +156,7 @@ class Diagnostics(Options):
     norm_depth: int = option(3, "Parts of a parameter's name that make up its module.", minimum=1)
     timers: Literal[0, 1, 2] = option(
         0,
-        "0 times the step and the wait for data; 1 also its phases; 2 also each pass. 1 and 2 wait for the device.",
+        "0 times the step and the wait for data; 1 adds phases and 2 passes, waiting for the device.",
     )
     cost: bool = option(False, "Counts FLOPs and activation memory on one sample, and logs FLOP/s.")
     system: bool = option(False, "CPU, RAM and device use.")

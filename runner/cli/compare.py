@@ -66,7 +66,7 @@ def _keys(directory: RunDirectory) -> dict[str, Any]:
 
 
 def _differing_keys(configs: list[dict[str, Any]]) -> list[str]:
-    """Where the parts themselves differ, as the optimizers do in a sweep over them, their names say it all."""
+    """Leaves out what only follows from the choice of a part, such as each optimizer's defaults."""
     keys = dict.fromkeys(key for config in configs for key in config)
     differing = [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
 

@@ -15,6 +15,7 @@ from runner.base.errors import InputError, suggest
 from runner.base.fingerprint import fingerprint
 from runner.base.recipes import built_in_targets
 from runner.base.settings import Settings
+from runner.cli.verbs import VERBS
 from runner.experiment import unique_name
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -41,8 +42,6 @@ def _by_optimizer(choices: Any, *, _root_: DictConfig) -> Any:
 
 def register() -> None:
     """Each part's defaults come from its options class, so that `conf/` need not repeat them."""
-    from runner.cli.verbs import VERBS
-
     store = ConfigStore.instance()
     defaults = {key: value for key, value in Settings.defaults().items() if value != "???"}
     store.store("settings", defaults, group="options")

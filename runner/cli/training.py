@@ -14,8 +14,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.base.errors import InputError, suggest
+from runner.base.errors import InputError, report, suggest
+from runner.base.settings import Settings
 from runner.cli import presets, sweeps
+from runner.cli.verbs import VERBS
 from runner.config import check_config
 from runner.experiment import Launcher
 
@@ -36,14 +38,17 @@ class Job:
         if hydra_config.mode == RunMode.MULTIRUN:
             folder = hydra_config.runtime.output_dir
             return sweeps.run_job(folder, partial(presets.resolved, composed), self._launcher, self._adjust)
-        config = presets.resolved(composed)
-        if config.get("run_dir") is None:
-            chosen = hydra_config.run.dir != "."
-            config["run_dir"] = (
-                hydra_config.runtime.output_dir if chosen else f"outputs/{presets.folder_name()}"
-            )
         assert self._launcher is not None
-        return self._launcher.train(config).get("objective")
+        try:
+            config = presets.resolved(composed)
+            if config.get("run_dir") is None:
+                is_chosen = hydra_config.run.dir != "."
+                folder = hydra_config.runtime.output_dir if is_chosen else f"outputs/{presets.folder_name()}"
+                config["run_dir"] = folder
+            return self._launcher.train(config).get("objective")
+        except Exception as error:
+            # Hydra would put a line of its own before the message.
+            raise SystemExit(report(error)) from None
 
 
 def run_hydra(arguments: list[str], launcher: Launcher, adjust: sweeps.Adjust | None = None) -> int:
@@ -76,8 +81,6 @@ def _explain(error: Exception, arguments: list[str]) -> str:
         return f"{group}={choice}: no such option. {suggest(choice, error.options)}"
     if isinstance(error, OverrideParseException):
         if "=" not in error.override:
-            from runner.cli.verbs import VERBS
-
             return f"'{error.override}' is neither key=value nor a verb. {suggest(error.override, VERBS)}"
         key, _, value = error.override.partition("=")
         return (
@@ -94,9 +97,8 @@ def _explain_unknown_key(key: str, override: str, arguments: list[str]) -> str:
     others = [argument for argument in arguments if "=" in argument and not argument.startswith("-")]
     overrides = [f"+{argument}" if argument == override else argument for argument in others]
     if "." not in key and (group := key.lstrip("+")) not in presets.groups():
-        from runner.base.settings import Settings
-
-        return f"{override}: unknown key. {suggest(group, dict.fromkeys([*presets.groups(), *Settings.declared()]))}"
+        known = dict.fromkeys([*presets.groups(), *Settings.declared()])
+        return f"{override}: unknown key. {suggest(group, known)}"
     try:
         with hydra.initialize_config_dir(str(presets.CONF), version_base="1.3"):
             check_config(presets.resolved(hydra.compose("config", overrides)))

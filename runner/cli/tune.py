@@ -1,4 +1,4 @@
-"""`tune`: times a few real steps of each layout, each in a fresh process so that its peak memory is its own."""
+"""`tune`: times a few real steps of each layout, in fresh processes so that peak memory is its own."""
 
 import itertools
 import subprocess

@@ -20,7 +20,7 @@ _FINGERPRINT_SAMPLES = 64
 
 
 class DatasetSource(Source):
-    """Adapts anything with `__len__` and `__getitem__`; its `sizes()` and `fingerprint()` are used, if any."""
+    """Adapts anything with `__len__` and `__getitem__`; it may add `sizes()` and `fingerprint()`."""
 
     uses_global_rng = True
 
@@ -38,7 +38,7 @@ class DatasetSource(Source):
         return np.asarray(own()) if callable(own) else super().sizes()
 
     def fingerprint(self) -> str:
-        """Without the dataset's help, a digest of its length and of the numbers in 64 evenly spaced samples."""
+        """The dataset's own, or else a digest of its length and of 64 evenly spaced samples."""
         if callable(own := getattr(self.dataset, "fingerprint", None)):
             return str(own())
         digest = hashlib.sha256(str(len(self)).encode())

@@ -25,7 +25,7 @@ def _failure(what: str, step: int) -> RunError:
     return raised_by_all(
         RunError(
             f"Non-finite {what} after {step} steps. Nothing of it was saved: the last checkpoint is good. "
-            "Try a lower schedule.start_lr, training.max_grad_norm or more precision; debug=anomaly traces it."
+            "Try a lower schedule.start_lr, clipping or more precision; debug=anomaly traces it."
         )
     )
 
@@ -37,7 +37,7 @@ def check_weights(model: ShardedModel, step: int) -> None:
 
 
 def diagnose(model: ShardedModel, losses: Mapping[str, float], step: int) -> RunError:
-    """The error for an update whose loss or gradient is not finite, blaming the earliest cause. Collective."""
+    """The error for an update that is not finite, blaming the earliest cause. Collective."""
     check_weights(model, step)
     if names := [name for name, value in losses.items() if not math.isfinite(value)]:
         return _failure(", ".join(names), step)

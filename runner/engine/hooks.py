@@ -82,7 +82,7 @@ class UserCallback(Hook):
         return {name: float(value) for name, value in (values or {}).items()}
 
     def state(self) -> dict[str, Tensor]:
-        state = getattr(self._callback, "state_dict", dict)()
+        state: dict[str, Any] = getattr(self._callback, "state_dict", dict)()
         tensors = {
             name: whole(value) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
             for name, value in state.items()

@@ -68,7 +68,7 @@ class KalmanRule:
     def _backward(
         self, measurement: Measurement, pieces: Sequence[Piece], progress: Progress, number: int
     ) -> tuple[float, float]:
-        """Leaves the gradient of the signed predictions; returns Σ mean|residual| and how many were measured."""
+        """Leaves the gradient of the signed predictions; returns Σ mean|residual| and the sample count."""
         model, world = self._model, self._model.world
         error_sum, count = 0.0, 0
         for index, piece in enumerate(pieces):

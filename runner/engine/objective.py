@@ -8,6 +8,7 @@ from torch import Tensor
 from runner.base.errors import RunError
 from runner.base.keys import derive_key
 from runner.contracts import Piece, Progress, Task
+from runner.data.loader import seed_host_generators
 from runner.parallel.devices import seed_generators
 from runner.parallel.world import World
 
@@ -50,6 +51,8 @@ class Objective:
 
 def seed_pass(world: World, progress: Progress, *place: int) -> None:
     """Keys the global generators, for dropout. Ranks that split a layer hold the same activations."""
+    # What Python and NumPy draw often chooses a path through the model, on which all ranks must agree.
+    seed_host_generators(derive_key(progress.update_key, "path", *place))
     seed_generators(
         world.device, derive_key(progress.update_key, "pass", world.rank // world.tensor_size, *place)
     )

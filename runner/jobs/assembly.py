@@ -1,4 +1,4 @@
-"""Builds a run's parts in order: statistics, model, initial weights, freezing, sharding, optimizer, restore."""
+"""Builds a run in order: statistics, model, initial weights, freezing, sharding, optimizer, restore."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -63,8 +63,9 @@ def assemble(
     if checkpoint:
         check_weights(named_tensors(module), checkpoint.tensors.within("model"))
         model.load_weights(checkpoint.tensors.within("model"))
-        for name, part in {"optimizer": rule, **hooks}.items():
-            part.restore(checkpoint.tensors.within(name))
+        rule.restore(checkpoint.tensors.within("optimizer"))
+        for name, hook in hooks.items():
+            hook.restore(checkpoint.tensors.within(name))
     log.info("Schedule: %s", timeline.schedule.describe(state.clock_end))
     _describe_memory(context, workload, model, costs)
 
@@ -119,7 +120,7 @@ def _initial_module(
     recipes = {name: origin.recipe for name, origin in origins.items() if origin.recipe}
     recipes = checkpoint.content["model"]["origins"] if checkpoint else recipes
     recipe = models.prepare_recipe(settings, workload.members, statistics, recipes)
-    module = models.build_module(context, workload.members, recipe, origins)
+    module = models.build_module(context, workload.members, recipe, None if checkpoint else origins)
     models.freeze(module, settings.training.freeze)
     log.info("%s", torchinfo.summary(module, depth=3 + bool(settings.tasks), verbose=0))
     return module, SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}, recipes)

@@ -42,9 +42,9 @@ def branch_of(module: nn.Module, name: str) -> nn.Module:
 
 
 def build_module(
-    context: Context, members: Mapping[str, Member], recipe: Recipe, origins: Mapping[str, Origin]
+    context: Context, members: Mapping[str, Member], recipe: Recipe, origins: Mapping[str, Origin] | None
 ) -> nn.Module:
-    """On the job's device, the same on every rank."""
+    """On the job's device, the same on every rank. `origins` is None if saved weights will be loaded."""
     settings = context.settings
     with context.world.patient.failing_together():
         seed_host_generators(derive_key(settings.seed, "weights"))
@@ -57,10 +57,12 @@ def build_module(
         fresh: dict[str, set[str]] = {}
 
         def load(name: str) -> None:
+            if not origins:
+                return members[name].task.load_pretrained(branches[name])
             label = f"init_from, task {name}" if name else "init_from"
             fresh[name] = load_origin(branches[name], members[name].task, origins[name], settings.init, label)
 
-        if origins:
+        if origins is not None:
             in_turn(load, "starting weights")
         module.to(context.world.device)
         for name in fresh if settings.init.bias != "keep" else ():

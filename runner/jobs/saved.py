@@ -32,7 +32,7 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
             f"These keys and data describe another model than the saved one: {'; '.join(changes)}. "
             "Leave the model's keys and data.train as they were."
         )
-    module = models.build_module(context, workload.members, recipe, {})
+    module = models.build_module(context, workload.members, recipe, None)
     check_weights(named_tensors(module), saved.weights)
     model = ShardedModel(module, context.world, context.settings.training)
     model.load_weights(saved.weights)
@@ -88,4 +88,4 @@ def export_program(context: Context, source: str, weights: str, branch: str, out
         (piece,) = next(replace(loader, layout=Layout(), workers=0).scoring(streams[0], "val")).pieces
         streams[0].task.score_sums(model, piece.batch)
         hook.remove()
-        write_program(module, *calls[0], Path(output))
+        write_program(module, calls[0][0], calls[0][1], Path(output))

@@ -76,6 +76,11 @@ def _claimed(context: Context) -> Iterator[bool]:
         is_new = not directory.config_file.exists()
         if is_new:
             _refuse_amending_nothing(settings.resume)
+            for path in (directory.metrics_file, directory.model_file, directory.checkpoints):
+                if path.exists():
+                    raise InputError(
+                        f"{path} would be overwritten, and belongs to no run. Use another run_dir."
+                    )
             directory.write_config(settings.as_dict())
         else:
             refuse_changes(directory.read_config(), settings)

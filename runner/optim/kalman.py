@@ -97,7 +97,7 @@ class LKF:
         raise OptionError(
             "optimizer.kf_blocksize",
             self.block_size,
-            f"the covariances need {needed / 1e9:.1f} GB on each rank, and {available_bytes / 1e9:.1f} GB can "
+            f"the covariances need {needed / 1e9:.1f} GB a rank, and {available_bytes / 1e9:.1f} GB can "
             f"be spared. optimizer.kf_blocksize={fitting} fits.",
         )
 

@@ -87,7 +87,7 @@ def free_memory_bytes(device: torch.device, num_local_ranks: int) -> int:
 
 @contextmanager
 def torch_switches(training: Training, dtype: torch.dtype) -> Iterator[None]:
-    """Sets torch's process-wide state for one job, and restores it, as the jobs of a sweep share a process."""
+    """Sets torch's process-wide state for one job only, as the jobs of a sweep share a process."""
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(dtype)

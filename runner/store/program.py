@@ -27,7 +27,7 @@ def write_program(
     expected = module(*arguments, **keywords)
     if not _is_plain((arguments, keywords, expected)):
         raise InputError(f"This model takes or gives more than tensors, so it makes no program. {_CURE}")
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     tree_map_only(
         Tensor, lambda x: shapes.__setitem__(x, [torch.export.Dim.AUTO] * x.ndim), (arguments, keywords)
     )

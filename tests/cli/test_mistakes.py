@@ -55,7 +55,9 @@ def test_a_mistake_is_told_briefly_and_leaves_nothing(arguments, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["runner"])
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    assert main(arguments.split()) == 2
+    # Hydra's own console handler refuses pytest's stand-in for the standard output.
+    quiet = ["hydra/hydra_logging=none"] * ("=" in arguments)
+    assert main([*arguments.split(), *quiet]) == 2
     told = capsys.readouterr().err
     assert MISTAKES[arguments] in told
     assert "Traceback" not in told

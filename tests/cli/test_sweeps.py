@@ -25,6 +25,7 @@ def test_a_preset_sweeps_and_compare_shows_what_differs(tmp_path):
     cli("multirun_sweeps=optimizers", *TINY, cwd=tmp_path)
     train(tmp_path / "alone", *TINY_DARCY, "optimizer=hybrid_muon")
     assert_same_bits(tmp_path / "sweep" / "3", tmp_path / "alone")
+    assert "Finished at step 6" in (tmp_path / "sweep" / "3" / "run.log").read_text()
     header, *table, curves = cli("compare", "sweep", cwd=tmp_path).stdout.splitlines()
     assert header.split()[:2] == ["run", "optimizer"]
     assert "seed" not in header

@@ -176,6 +176,14 @@ def test_a_changed_experiment_is_refused_and_no_byte_changes(stopped):
     assert snapshot(stopped) == before
 
 
+def test_a_folder_with_other_results_is_not_overwritten(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("mine")
+    before = snapshot(tmp_path)
+    with pytest.raises(runner.InputError, match="would be overwritten"):
+        resume(tmp_path)
+    assert snapshot(tmp_path) == before
+
+
 def test_a_finished_run_is_left_alone(unbroken):
     before = snapshot(unbroken)
     assert resume(unbroken)["status"] == "finished"

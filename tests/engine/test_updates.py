@@ -51,7 +51,8 @@ def test_equals_a_bare_loop_with_clipping_and_one_cycle(tmp_path):
 
 
 def test_parameter_groups_and_freezing_equal_a_bare_loop(tmp_path):
-    groups = "[{match:'4.bias',weight_decay:0,lr_scale:3},{match:'4',schedule:{_target_:runner.optim.Linear,start_lr:0.06,stop_lr:0}}]"
+    linear = "{_target_:runner.optim.Linear,start_lr:0.06,stop_lr:0}"
+    groups = "[{match:'4.bias',weight_decay:0,lr_scale:3},{match:'4',schedule:" + linear + "}]"
     keys = [
         f"training.parameter_groups={groups}",
         "training.freeze=['0.bias']",

@@ -10,7 +10,7 @@ REFERENCE = Path(os.environ.get("RUNNER_REFERENCE", ROOT / "tests" / "reference"
 
 
 def real_data(name):
-    """A file or folder of the public data. Without the data the test skips, unless RUNNER_DATA promised it."""
+    """A file or folder of the public data. Without it the test skips, unless RUNNER_DATA is set."""
     promised = os.environ.get("RUNNER_DATA")
     path = Path(promised or ROOT.parent / "shared" / "data").resolve() / name
     if not path.exists():

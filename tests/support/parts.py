@@ -127,3 +127,21 @@ def snapshot(folder):
     """Every file's bytes and time stamp."""
     files = [path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"]
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+class Clamp:
+    """A callback whose bound tightens with its own count of updates."""
+
+    def __init__(self):
+        self.count = 0
+
+    def after_update(self, model, progress, outcome):
+        self.count += outcome.applied
+        model[0].weight.clamp_(-0.5 / self.count, 0.5 / self.count)
+        return {"bound": 0.5 / self.count}
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = int(state["count"])

@@ -95,7 +95,7 @@ class FieldFile:
         if len(simplest) == axes + 1 and options.channel_axis:
             return simplest[1:] if options.channel_axis == "first" else simplest[:-1]
         raise InputError(
-            f"{self.path}: samples of shape {simplest} may be a grid, or a smaller one with channels. Say which: "
+            f"{self.path}: samples of shape {simplest} may or may not have channels. Say which: "
             "data.grid_axes=1, 2 or 3, and data.channel_axis=first or last if there are channels."
         )
 

@@ -1,0 +1,52 @@
+"""Times a plain PyTorch loop over a finished run's model and batches. usage: bare_loop.py RUN STEPS
+
+The batches are on the device beforehand, and there are no guards, schedule or logs. The last line is JSON.
+"""
+
+import json
+import sys
+import time
+from itertools import cycle, islice
+
+import torch
+
+from runner.base.signals import SignalWatch
+from runner.config import check_config
+from runner.contracts import Progress
+from runner.data.plan import Cursor
+from runner.jobs import models
+from runner.jobs.context import Context
+from runner.jobs.statistics import CachedStatistics
+from runner.jobs.streams import build_workload
+from runner.parallel import devices
+from runner.parallel.world import World
+from runner.store.run_directory import RunDirectory
+
+if __name__ == "__main__":
+    settings, steps = check_config(RunDirectory(sys.argv[1]).read_config()), int(sys.argv[2])
+    training, device = settings.training, devices.claim_device(settings.training.device, 0)
+    context = Context(settings, World(device=device), SignalWatch(), time.time())
+    workload = build_workload(context)
+    recipe = models.prepare_recipe(settings, workload.members, CachedStatistics(context, may_write=False), {})
+    model, task = models.build_module(context, workload.members, recipe, {}), workload.members[""].task
+    loaded = workload.loader(context).training(workload.plan(settings), Cursor(), min(steps, 16))
+    pieces = [(devices.move(each.pieces[0].batch, device), each.pieces[0].counts) for each in loaded]
+    weights = task.loss_weights(Progress(step=0, total_steps=steps, lr_ratio=1, source="", update_key=0))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    forward = torch.autocast(device.type, torch.bfloat16, enabled=training.precision == "bf16")(model)
+
+    def step(batch, counts):
+        sums = task.loss_sums(forward, batch)
+        sum(weights[term] / counts[term] * sums[term] for term in sums if counts.get(term)).backward()
+        if training.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), training.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(*pieces[0])
+    devices.synchronise(device)
+    start = time.perf_counter()
+    for piece in islice(cycle(pieces), steps - 1):
+        step(*piece)
+    devices.synchronise(device)
+    print(json.dumps({"step": (time.perf_counter() - start) / (steps - 1)}))

@@ -1,0 +1,26 @@
+# @package _global_
+# Darcy flow on two grids: one trunk, and a head for each. About a minute on two cores.
+defaults:
+  - /data@tasks.coarse.data: darcy
+  - /data@tasks.fine.data: darcy
+  - _self_
+  - override /model: transolver
+  - override /loss: relative_l2
+  - override /data: null
+  - override /optimizer: adamw
+  - override /schedule: one_cycle
+
+tasks:
+  coarse:
+    data: {resolution: 12, num_train: 800}
+    probability: 0.7
+  fine:
+    data: {resolution: 20, num_train: 200, seed: 1}
+    probability: 0.3
+shared: [network.lift, network.blocks]
+schedule:
+  start_lr: "${by_optimizer:{default: 5e-3, AdaMuon: 1e-2}}"
+training:
+  steps: 1200
+  batch_size: 4
+  max_grad_norm: "${by_optimizer:{default: 1.0, LKF: null}}"

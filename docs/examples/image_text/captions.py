@@ -1,0 +1,90 @@
+"""A small image-and-text transformer, with its data and loss. Nothing here imports the runner."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+VOCABULARY, PADDING = 12, -100
+
+
+class Captions(torch.utils.data.Dataset):
+    """A caption counts upwards from a first token, which only its image shows. Half have no image."""
+
+    def __init__(self, count, seed):
+        generator = torch.Generator().manual_seed(seed)
+        self.first = torch.randint(VOCABULARY, (count,), generator=generator)
+        self.lengths = torch.randint(3, 12, (count,), generator=generator)
+
+    def __len__(self):
+        return len(self.first)
+
+    def sizes(self):
+        """Tokens in each sample, for token budgets, weighting and balancing."""
+        return self.lengths
+
+    def __getitem__(self, index):
+        caption = (self.first[index] + torch.arange(self.lengths[index])) % VOCABULARY
+        image = functional.one_hot(self.first[index], 16).view(1, 4, 4).float() if index % 2 else None
+        return image, caption
+
+
+def collate(samples):
+    """Pads the captions. A batch without images gives the model none."""
+    captions = pad_sequence([caption for _, caption in samples], batch_first=True, padding_value=PADDING)
+    inputs = {"captions": captions}
+    if shown := [index for index, (image, _) in enumerate(samples) if image is not None]:
+        inputs |= {
+            "images": torch.stack([samples[index][0] for index in shown]),
+            "shown": torch.tensor(shown),
+        }
+    return inputs, captions
+
+
+def token_loss(logits, captions):
+    """One value for each sample: the mean cross-entropy of its real tokens."""
+    losses = functional.cross_entropy(logits.mT, captions, ignore_index=PADDING, reduction="none")
+    return losses.sum(1) / (captions != PADDING).sum(1)
+
+
+class Experts(nn.Module):
+    """Each token goes to one expert. The balance loss is taken for each sample, so that batches add up."""
+
+    def __init__(self, width, count):
+        super().__init__()
+        self.router = nn.Linear(width, count)
+        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(count))
+
+    def forward(self, x, real):
+        chances = self.router(x).softmax(-1)
+        routes = functional.one_hot(chances.argmax(-1), len(self.experts)).bool() & real[..., None]
+        result = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            if (routed := routes[..., index]).any():
+                result[routed] = (expert(x[routed]) * chances[routed][:, index, None]).to(x.dtype)
+        lengths = real.sum(1, keepdim=True)
+        shares, means = routes.sum(1).to(x.dtype) / lengths, (chances * real[..., None]).sum(1) / lengths
+        return result, len(self.experts) * (shares * means).sum(1)
+
+
+class Captioner(nn.Module):
+    def __init__(self, width, experts):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.Flatten())
+        self.projection, self.embedding = nn.Linear(64, width), nn.Embedding(VOCABULARY, width)
+        self.attention = nn.MultiheadAttention(width, num_heads=2, bias=False, batch_first=True)
+        self.experts = Experts(width, experts)
+        self.head, self.look_ahead = nn.Linear(width, VOCABULARY), nn.Linear(width, VOCABULARY)
+
+    def forward(self, captions, images=None, shown=None):
+        earlier = self.embedding(captions[:, :-1].clamp_min(0))
+        start = torch.zeros_like(earlier[:, 0])
+        if images is not None:
+            start = start.index_add(0, shown, self.projection(self.encoder(images)).to(start.dtype))
+        x = torch.cat([start[:, None], earlier], 1)
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
+        x = x + self.attention(x, x, x, attn_mask=future, need_weights=False)[0]
+        mixed, balance = self.experts(x, captions != PADDING)
+        x = x + mixed
+        look_ahead = token_loss(self.look_ahead(x[:, :-1]), captions[:, 1:])
+        return self.head(x), {"balance": balance, "look_ahead": look_ahead}

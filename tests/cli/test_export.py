@@ -1,0 +1,51 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import runner
+from tests.support.runs import TINY_DARCY, cli, environment, summary, train
+
+
+@pytest.fixture
+def run(tmp_path):
+    train(tmp_path / "run", *TINY_DARCY, "training.ema_decay=0.5", "best.keep=1", "data.num_test=2")
+    return tmp_path / "run"
+
+
+def test_exports_predict_alike_in_a_new_process_once_the_run_is_gone(run, tmp_path):
+    inputs = [7 + torch.randn(3, 6, 6, 1), 7 + torch.randn(1, 9, 5, 1)]
+    model = runner.load(run, weights="ema")
+    torch.save([(x, model(x).detach()) for x in inputs], tmp_path / "cases.pt")
+    cli("export", run, "weights=ema", "output=model.safetensors", cwd=tmp_path)
+    cli("export", run, "weights=ema", "format=program", "output=model.pt2", cwd=tmp_path)
+    shutil.rmtree(run)
+    script = """
+import sys, torch
+program = torch.export.load("model.pt2").module()
+assert "runner" not in sys.modules
+import runner
+for x, expected in torch.load("cases.pt", weights_only=True):
+    torch.testing.assert_close(program(x=x), expected)
+    assert torch.equal(runner.load("model.safetensors")(x), expected)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment(), check=True)
+
+
+def test_predictions_give_the_scores_of_the_chosen_weights(run, tmp_path):
+    path = cli("predict", run, "weights=best", cwd=tmp_path).stdout.splitlines()[-1]
+    with h5py.File(path) as file:
+        errors = [
+            np.linalg.norm(p - y) / np.linalg.norm(y)
+            for p, y in zip(file["prediction"], file["y"], strict=True)
+        ]
+    assert np.mean(errors) == pytest.approx(summary(run)["best"][0]["score"], rel=1e-5)
+    assert (
+        json.loads(cli("evaluate", run, "split=test", cwd=tmp_path).stdout.splitlines()[-1])
+        == summary(run)["test"]
+    )

@@ -1,0 +1,25 @@
+import re
+import runpy
+
+import pytest
+
+from tests.support.folders import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_config_reference_is_current():
+    script = runpy.run_path(str(ROOT / "docs" / "write_config.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run python docs/write_config.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text(encoding="utf-8")
+    ] == []
