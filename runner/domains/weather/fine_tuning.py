@@ -74,7 +74,8 @@ def _inherited_statistics(
     if (predecessor := _predecessor(before, source, ours.layout.grid, len(model.options.sources))) is None:
         logger.info("%s: no saved source matches, so all statistics come from the new data.", label)
         return {}
-    theirs, inherited, kept = before.normaliser(predecessor), {}, []
+    theirs, kept = before.normaliser(predecessor), []
+    inherited: dict[str, Tensor] = {}
     same_cells = theirs.slots == ours.slots and theirs.layout.grid.is_close(ours.layout.grid)
     keeps_climatology = same_cells and before.options.anomalies and model.options.anomalies
     for field in _common_fields(theirs, ours):

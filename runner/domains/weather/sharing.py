@@ -10,7 +10,10 @@ SHAPELESS_OPTIONS = {
         *("num_heads", "attention_dropout", "grid_deg_delta", "float32_patch_areas"),
         *("time_encoding", "day_harmonics", "year_harmonics"),
     ),
-    "backbone": ("window_size", "encoder_num_heads", "decoder_num_heads", "drop_path", "attention_dropout"),
+    "backbone": (
+        *("window_size", "window_mask_logit", "encoder_num_heads", "decoder_num_heads"),
+        *("drop_path", "attention_dropout"),
+    ),
     "decoder": (
         *("num_heads", "attention_dropout"),
         *("add_token_pos_embedding_in_decoder", "ensemble_adaln_scale_bias"),

@@ -21,14 +21,20 @@ FEWER = {"surf_vars": ["2t"], "atmos_vars": ["t"], "atmos_levels": [850]}
 LATER = {"train_window": ["2001-02-27", "2001-02-28"]}
 
 
-def continued(origin, data, **model):
+def continued(origin, data, anew=(), **model):
     """The new setup after strict loading, and its tensors before."""
     setup = Setup(data, **{"anomalies": origin.model.options.anomalies} | model)
     with torch.no_grad():
         for parameter in setup.model.parameters():
             parameter += 1
     fresh = {name: tensor.detach().clone() for name, tensor in named_tensors(setup.model).items()}
-    load_origin(setup.model, setup.task, Origin(origin.recipe, named_tensors(origin.model)), Init(), "test")
+    load_origin(
+        setup.model,
+        setup.task,
+        Origin(origin.recipe, named_tensors(origin.model)),
+        Init(fresh=list(anew)),
+        "test",
+    )
     return setup, fresh
 
 
@@ -52,6 +58,12 @@ def test_added_variables_are_fresh_and_dropped_ones_vanish(whole, aggregated, fe
 
     again, _ = continued(large, grid_data(whole, **fewer, **LATER), variable_aggregation=aggregated)
     assert_equal(named_tensors(again.model), old)
+
+
+def test_all_statistics_can_start_anew(whole):
+    origin = Setup(grid_data(whole), anomalies=True)
+    tuned, fresh = continued(origin, grid_data(whole, **LATER), anew=["normalisers"])
+    assert_equal(named_tensors(tuned.model), fresh | dict(origin.model.named_parameters()))
 
 
 def test_another_architecture_is_refused_or_told(whole, caplog):
@@ -125,6 +137,17 @@ def test_the_position_code_follows_the_origin_and_aurora_is_no_second_one(whole)
     assert task.continue_from(SMALL, origin, False) == SMALL | {"grid_deg_delta": 0.5}
     with pytest.raises(InputError, match="either this or init_from"):
         task.continue_from(SMALL | {"aurora_file": "aurora.ckpt"}, origin, True)
+
+
+def test_aurora_weights_are_read_on_the_first_start_only(tmp_path, whole):
+    bias, file = torch.arange(8.0), tmp_path / "aurora.ckpt"
+    torch.save({"encoder.pos_embed.bias": bias}, file)
+    keys = [*on_grid(whole, **WINDOWS, **VARIABLES), *SMALL_MODEL, f"model.aurora_file={file}"]
+    keys += ["training.steps=2", "training.freeze=[encoder.pos_embed]"]
+    runs.train(tmp_path / "run", *keys, "training.stop_at_step=1")
+    file.unlink()
+    assert runs.train(tmp_path / "run", *keys)["status"] == "finished"
+    assert_equal(runs.weights(tmp_path / "run")["encoder.pos_embed.bias"], bias)
 
 
 def test_runs_with_a_reversed_and_a_longer_list(tmp_path, whole):

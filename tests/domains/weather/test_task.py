@@ -178,8 +178,9 @@ def test_the_recipe_alone_forecasts_what_the_file_holds(tmp_path):
     state = dataset.isel(time=[12, 13])
     for name, values in model.forecast(state, "2001-03-01T06:00", steps=3).items():
         np.testing.assert_allclose(values, written[name][0], rtol=1e-6)
+    state = state.assign_coords(latitude=state.latitude + 1)
     with pytest.raises(InputError, match="holds a climatology"):
-        model.forecast(state, "2001-03-01T06:00", lat=state.latitude + 1, lon=state.longitude)
+        model.forecast(state, "2001-03-01T06:00", lat=state.latitude, lon=state.longitude)
 
 
 def test_station_forecasts_keep_their_names(tmp_path):
@@ -211,9 +212,7 @@ def test_a_weight_under_the_files_name_is_refused(whole):
 
 def test_the_climatology_may_take_hours_together(whole):
     buffers = Setup(grid_data(whole, climatology_hours=24), anomalies=True).model.normaliser("")["2t"]
-    np.testing.assert_allclose(
-        buffers.climatology * buffers.scale + buffers.location, [globe()["2t"][:12].mean("time")]
-    )
+    np.testing.assert_allclose(buffers.climatology, [globe()["2t"][:12].mean("time")])
 
 
 def test_masks_hide_training_inputs_only(whole):

@@ -55,6 +55,12 @@ def test_a_longer_history_starts_with_the_same_forecast(whole):
     torch.testing.assert_close(long.model(long.batch([0]).inputs), short.model(short.batch([1]).inputs))
 
 
+def test_a_stronger_window_mask_changes_no_forecast(whole):
+    setups = [Setup(grid_data(whole), window_mask_logit=logit) for logit in (-100, -1000, -1)]
+    usual, stronger, leaky = (setup.model(setup.batch([0]).inputs).members for setup in setups)
+    assert torch.equal(stronger, usual) and not torch.allclose(leaky, usual)
+
+
 def test_a_file_is_loaded_in_part_with_a_report(tmp_path, whole, caplog):
     saved = {name: parameter.detach() for name, parameter in with_usual_variables(SMALL).named_parameters()}
     torch.save(saved, tmp_path / "aurora.ckpt")

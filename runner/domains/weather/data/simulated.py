@@ -15,6 +15,7 @@ START = 946_684_800
 NUM_WAVES = 16
 WAVE_LIFE_DAYS = 3
 AXIS_TILT = np.deg2rad(20)
+CACHE_BYTES = 64e6
 
 
 class SimulatedSeries(Series):
@@ -26,6 +27,7 @@ class SimulatedSeries(Series):
 
     def __init__(self, options: SimulatedAtmosphereOptions, num_times: int) -> None:
         self._seed = options.seed
+        self._cache: dict[int, np.ndarray] = {}
         surf, atmos = (tuple(sorted(set(names))) for names in (options.surf_vars, options.atmos_vars))
         levels = tuple(sorted(set(options.atmos_levels))) if atmos else ()
         self.variables = Variables(surf, atmos if levels else (), levels)
@@ -50,6 +52,14 @@ class SimulatedSeries(Series):
         return self._land[None]
 
     def state(self, time: int) -> np.ndarray:
+        """Keeps the first states that are asked for: making them takes a tenth of a tiny model's step."""
+        if (state := self._cache.get(time)) is None:
+            state = self._simulate(time)
+            if (len(self._cache) + 1) * state.nbytes <= CACHE_BYTES:
+                self._cache[time] = state
+        return state
+
+    def _simulate(self, time: int) -> np.ndarray:
         days = (time - START) / DAY
         heat, mass = self._tracers(days)
         pressures = self._pressures[:, None, None]

@@ -50,12 +50,13 @@ class SwinBlock(nn.Module):
     def __init__(self, width: int, num_heads: int, shifted: bool, drop: float, options: ESFMOptions) -> None:
         super().__init__()
         self.window, self.is_shifted, self.drop = tuple(options.window_size), shifted, drop
+        self.mask_logit = options.window_mask_logit
         self.attn, self.norm1 = WindowAttention(width, num_heads, options), AdaLN(width, options.embed_dim)
         self.mlp, self.norm2 = FeedForward(width, options.mlp_ratio), AdaLN(width, options.embed_dim)
 
     def forward(self, x: Tensor, condition: Tensor, is_periodic: bool) -> Tensor:
         windows = plan_windows(
-            tuple(x.shape[1:4]), self.window, self.is_shifted, is_periodic, x.device, x.dtype
+            tuple(x.shape[1:4]), self.window, self.is_shifted, is_periodic, self.mask_logit, x.device, x.dtype
         )
         x = x + self._drop_path(self.norm1(self.attn(x.flatten(1, 3), windows), condition).view(x.shape))
         return x + self._drop_path(self.norm2(self.mlp(x), condition))

@@ -9,8 +9,6 @@ from torch.nn import functional
 
 from runner.domains.weather.model.encodings import constant
 
-BLOCKED_LOGIT = -100.0
-
 
 @dataclass(frozen=True)
 class Windows:
@@ -40,6 +38,7 @@ def plan_windows(
     window: tuple[int, ...],
     is_shifted: bool,
     is_periodic: bool,
+    blocked_logit: float,
     device: torch.device,
     dtype: torch.dtype,
 ) -> Windows:
@@ -53,7 +52,7 @@ def plan_windows(
         axes = map(_zones, shape, sizes, shifts, (False, False, is_periodic))
         zones = _cut(np.ravel_multi_index(np.ix_(*axes), (3, 3, 3)), sizes, padding=-1)
         is_blocked = torch.from_numpy(zones[:, None, :, None] != zones[:, None, None, :])
-        mask = is_blocked.to(device, dtype) * BLOCKED_LOGIT
+        mask = is_blocked.to(device, dtype) * blocked_logit
     places = np.argsort(order, axis=None)[: tokens.size]
     forth, back = (torch.from_numpy(indices.ravel()).to(device) for indices in (order, places))
     return Windows(order.shape[1], forth, back, mask)

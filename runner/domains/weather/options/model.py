@@ -14,6 +14,9 @@ class ESFMOptions(Options):
     patch_size: int = option(4, "Side of a token's patch in grid cells; stations always have 1.", minimum=1)
     latent_levels: int = option(4, "Token levels: one for the surface, the rest for the air.", minimum=2)
     window_size: list[int] = option([2, 6, 12], "Attention window in tokens: level, row, column.", minimum=1)
+    window_mask_logit: float = option(
+        -100.0, "Added to the logits of tokens that a shifted window keeps apart.", minimum=-1e4, below=0
+    )
     encoder_depths: list[int] = option([2, 6, 2], "Swin blocks in each stage on the way down.", minimum=1)
     encoder_num_heads: list[int] = option([4, 8, 16], "Heads in each stage on the way down.", minimum=1)
     decoder_depths: list[int] = option([2, 6, 2], "Swin blocks in each stage on the way up.", minimum=1)
