@@ -3,7 +3,8 @@
 All index work happens here, on the host, so that a model never waits for its device. Nodes are sorted by
 type, those with an output (the *centres*) first. DeePMD gives each atom a fixed number of slots and sends
 the empty ones through the network too. They are all alike, so here one stand-in pair beyond the cut-off
-counts for all empty slots of a block.
+counts for all empty slots of a block. With `keep_all_neighbours` their number may fall below zero: a pair
+that crosses the cut-off still takes the place of one stand-in, so the energy stays continuous.
 """
 
 from collections.abc import Sequence
@@ -128,6 +129,13 @@ def count_neighbours(pairs: Pairs, layout: Layout) -> np.ndarray:
     return np.bincount(groups, minlength=len(pairs.types) * num_blocks).reshape(-1, num_blocks)
 
 
+def overflows(pairs: Pairs, layout: Layout) -> bool:
+    """Whether neighbours must be dropped."""
+    if layout.options.keep_all_neighbours:
+        return False
+    return bool((count_neighbours(pairs, layout) > layout.slots).any())
+
+
 def select_pairs(pairs: Pairs, keep: np.ndarray) -> Pairs:
     return Pairs(pairs.types, pairs.centre[keep], pairs.neighbour[keep], pairs.vectors[:, keep])
 
@@ -142,7 +150,7 @@ def drop_pairs(pairs: Pairs, dropped: np.ndarray) -> Pairs:
 def _fill_slots(pairs: Pairs, layout: Layout) -> tuple[Pairs, np.ndarray]:
     """The pairs that contribute, and the (nodes, blocks) empty slots."""
     slots = layout.slots
-    if (count_neighbours(pairs, layout) > slots).any():
+    if overflows(pairs, layout):
         pairs = select_pairs(pairs, _rank_by_distance(pairs.centre, pairs) < slots.sum())
         block = _blocks(pairs, layout)
         pairs = select_pairs(

@@ -54,4 +54,4 @@ def _mean(records: Sequence[Record], key: str) -> float:
 def _total(scores: Record, terms: Sequence[Term], latest: Record) -> float:
     """The validation loss under the prefactors of the latest update."""
     lr_ratio = _number(latest, "lr_ratio")
-    return sum(term.weight(lr_ratio) * scores.get(f"loss/{term.name}", 0.0) for term in terms)
+    return sum(term.weight(lr_ratio) * (scores.get(f"loss/{term.name}") or 0.0) for term in terms)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,20 @@ from runner.domains.atomistic import sizing
 from runner.domains.atomistic.batch import fields_of
 from runner.domains.atomistic.data.frames import HESSIAN, FrameReader
 from runner.domains.atomistic.data.source import FrameSource
+from runner.domains.atomistic.inheritance import inherit
 from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.losses.terms import Loss, Term
 from runner.domains.atomistic.model.potential import Potential
 from runner.domains.atomistic.model.short_range import PairTable, read_pair_table
 from runner.domains.atomistic.neighbours import NeighbourFinder
 from runner.domains.atomistic.options.models import Dpa1Options, ModelOptions, SeAOptions
-from runner.domains.atomistic.survey import Surveyor, environment_statistics, merge_surveys, output_statistics
+from runner.domains.atomistic.survey import (
+    EXTREMES,
+    Surveyor,
+    environment_statistics,
+    merge_surveys,
+    output_statistics,
+)
 
 log = logging.getLogger(__name__)
 
@@ -45,47 +53,87 @@ class Split:
         return [term for term, count in counts if count or loss.moves_atoms]
 
 
-class Setup:
-    """Everything about a task that depends on both its model and its data."""
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What a task is given."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        loss: Loss,
-        train: Sequence[FrameSource],
-        val: Sequence[FrameSource],
-        statistics: Statistics,
-        cache_mb: float,
-    ) -> None:
-        given = _parse(recipe)
+    options: ModelOptions
+    loss: Loss
+    train: Sequence[FrameSource]
+    scored: Sequence[FrameSource]
+    """The validation and test data."""
+    cache_mb: float
+    origin: ModelOptions | None = None
+    """Of the model that it starts from."""
+    takes_architecture: bool = False
+
+
+def choose_type_map(plans: Sequence[Plan]) -> list[str]:
+    """The one that is given, or else the types of the origins followed by those new in the data."""
+    if given := [plan.options.type_map for plan in plans if plan.options.type_map]:
+        for other in given:
+            if other != given[0]:
+                raise OptionError("model.type_map", other, f"another task has {given[0]}. Give all the same.")
+        return given[0]
+    contents = sizing.Contents([source for plan in plans for source in plan.train])
+    inherited = [name for plan in plans if plan.origin for name in plan.origin.type_map or ()]
+    if not inherited:
+        return contents.type_map()
+    if bare := [frames for frames in contents.sets if frames.names is None]:
+        log.warning("%s has no type_map.raw. Its types are taken to be %s.", bare[0].path, inherited)
+    return list(
+        dict.fromkeys([*inherited, *(name for frames in contents.sets for name in frames.names or ())])
+    )
+
+
+class Setup:
+    """Everything about a task that depends on both its model and its data. `finish` completes it."""
+
+    recipe: Recipe
+    layout: Layout
+
+    def __init__(self, plan: Plan, type_map: list[str], statistics: Statistics) -> None:
+        self.plan = plan
+        loss, train, val = plan.loss, plan.train, plan.scored
         contents = sizing.Contents(train)
-        options = sizing.complete_types_and_head(given, loss, contents, statistics)
-        layout = Layout(options)
-        self.finder = NeighbourFinder(layout, cache_mb)
+        if plan.origin is None:
+            options = sizing.revise(plan.options, "model", type_map=type_map)
+        else:
+            options = inherit(plan.options, plan.origin, type_map, loss.heads, plan.takes_architecture)
+        self.options: ModelOptions = sizing.complete_head(options, loss, contents, statistics)
+        layout = Layout(self.options)
+        self.finder = NeighbourFinder(layout, plan.cache_mb)
         terms = loss.terms(layout, contents.width)
         self.train = Split([term for term in terms if any(term.weights)], layout, loss)
         self.val = Split([term for term in terms if any(term.weights) or term.is_main], layout, loss)
 
         train_surveys, val_surveys = self._survey(train, val, statistics)
         self.survey = merge_surveys(train_surveys)
-        everything = merge_surveys(train_surveys + val_surveys, ["most_neighbours", "min_distance"])
+        self.pooled = self.survey
+        """The survey that the input statistics come from: of all tasks that share them."""
+        self.extremes = merge_surveys(train_surveys + val_surveys, EXTREMES)
         sets = [frames for source in (*train, *val) for frames in source.sets]
-        sizing.check_type_names(sets, layout.type_map, given.type_map is not None)
+        sizing.check_type_names(sets, layout.type_map, bool(plan.options.type_map or plan.origin))
         self.train.terms = _trainable(self.train.terms, self.train.labelled(self.survey, loss), contents)
         self.val.terms = self.val.labelled(merge_surveys(val_surveys), loss) if val else []
         if val and not self.val.terms:
             log.warning("%s: the validation data has no label to score.", val[0].sets[0].path)
 
         self.pair_table: np.ndarray | None = None
+
+    def finish(self, shares_descriptor: bool = False) -> None:
+        """Chooses the sizes that tasks may have in common, from `pooled` and `extremes`."""
+        layout, num_frames = Layout(self.options), sum(map(len, self.plan.train))
         changes = {
-            "sel": sizing.choose_sel(layout, self.survey, everything),
-            "short_range": self._read_pair_table(layout, everything),
-            **sizing.choose_table(layout, self.survey, sum(map(len, train)), self._table_obstacle(loss)),
+            "sel": sizing.choose_sel(layout, self.pooled, self.extremes),
+            "short_range": self._read_pair_table(layout, self.extremes),
+            **sizing.choose_table(layout, self.survey, num_frames, self._table_obstacle(shares_descriptor)),
         }
-        self.options: ModelOptions = sizing.revise(options, "model", **changes)
-        self.layout = self.finder.layout = Layout(self.options)
-        self.recipe = {"_target_": recipe["_target_"], **self.options.as_dict()}
-        log.info("Types %s, sel %s, head %s", layout.type_map, self.options.sel, options.fitting.type)
+        self.options = options = sizing.revise(self.options, "model", **changes)
+        self.layout = self.finder.layout = Layout(options)
+        target = next(target for target, kind in MODELS.items() if isinstance(options, kind))
+        self.recipe = {"_target_": target, **options.as_dict()}
+        log.info("Types %s, sel %s, head %s", layout.type_map, options.sel, options.fitting.type)
         for field in layout.inputs():
             log.info("The model takes %s (%d wide) from the data", field.name, field.width)
 
@@ -100,8 +148,10 @@ class Setup:
         surveys = statistics(requests)
         return surveys[: len(train)], surveys[len(train) :]
 
-    def _table_obstacle(self, loss: Loss) -> str | None:
-        if loss.moves_atoms:
+    def _table_obstacle(self, shares_descriptor: bool) -> str | None:
+        if shares_descriptor:
+            return "a shared descriptor, as it is sized on one task's frames"
+        if self.plan.loss.moves_atoms:
             return "noisy frames, whose distances have no lower bound"
         return "a Hessian loss" if any(term.label == HESSIAN for term in self.train.terms) else None
 
@@ -118,18 +168,23 @@ class Setup:
         grid = [float(table[0, 0]), float(table[-1, 0]), len(table)]
         return sizing.revise(options, "model.short_range", table=None, grid=grid)
 
+    def observed(self) -> np.ndarray:
+        """(types,) whether the training data has each."""
+        return self.survey["nodes"][: len(self.layout.type_map)] > 0
+
     def initialise(self, model: Potential) -> None:
         environment, head = model.descriptor.environment, model.fitting
-        buffers: list[Tensor] = [environment.mean, environment.std, head.bias, head.spread]
+        buffers: list[Tensor] = [environment.mean, environment.std, head.bias, head.spread, head.observed]
         values = [
-            *environment_statistics(self.survey, self.layout),
+            *environment_statistics(self.pooled, self.layout),
             *output_statistics(self.survey, self.layout),
+            self.observed(),
         ]
         for name, standardise in head.inputs.items():
             buffers += [standardise.get_buffer("mean"), standardise.get_buffer("std")]
             values += [
-                self.survey[name][1],
-                deviation(self.survey[name]).clip(min=self.options.data_stat_protect),
+                self.pooled[name][1],
+                deviation(self.pooled[name]).clip(min=self.options.data_stat_protect),
             ]
         for buffer, value in zip(buffers, values, strict=True):
             buffer.copy_(torch.from_numpy(value))
@@ -137,7 +192,7 @@ class Setup:
             model.short_range.fill(self.pair_table)
 
 
-def _parse(recipe: Recipe) -> ModelOptions:
+def parse_model(recipe: Recipe) -> ModelOptions:
     target = recipe.get("_target_")
     if target not in MODELS:
         raise OptionError("model._target_", target, "not a model for atoms. Use model=se_a or model=dpa1.")

@@ -1,6 +1,7 @@
 """Fills in the model options that the data decides, and refuses those that do not fit it."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from runner.domains.atomistic.losses.terms import Loss
 from runner.domains.atomistic.model.heads import output_fields
 from runner.domains.atomistic.model.table import KNOT_COUNTS
 from runner.domains.atomistic.options.models import AUTO_SEL, FittingOptions, HeadType, ModelOptions
+
+log = logging.getLogger(__name__)
 
 NOT_PROPERTIES = {
     *("coord", "box", "real_atom_types", "numb_copy", "fparam", "aparam", "spin"),
@@ -65,12 +68,12 @@ class Contents:
         return list(dict.fromkeys(name for names in named for name in names))
 
 
-def complete_types_and_head(
+def complete_head(
     options: ModelOptions, loss: Loss, contents: Contents, statistics: Statistics
 ) -> ModelOptions:
-    """With the type map, the head and its sizes, and the magnetic types."""
+    """With the head and its sizes, and the magnetic types."""
     fitting = _complete_head(options.fitting, loss, contents)
-    options = revise(options, "model", type_map=options.type_map or contents.type_map(), fitting=fitting)
+    options = revise(options, "model", fitting=fitting)
     if loss.needs_spin and options.spin.use_spin is None:
         use_spin = _magnetic_types(Layout(options), contents, statistics)
         options = revise(options, "model", spin=revise(options.spin, "model.spin", use_spin=use_spin))
@@ -143,7 +146,7 @@ def _magnetic_types(layout: Layout, contents: Contents, statistics: Statistics) 
 
 def check_type_names(sets: Sequence[FrameSet], type_map: Sequence[str], was_given: bool) -> None:
     """Refuses names that no atom uses too, and bare numbers whose meaning would be a guess."""
-    has_names = any(frames.names is not None for frames in sets)
+    has_names = any(frames.names is not None for frames in sets) or not all(map(str.isdigit, type_map))
     for frames in sets:
         if frames.names is None and has_names and not was_given:
             raise InputError(
@@ -159,7 +162,7 @@ def check_type_names(sets: Sequence[FrameSet], type_map: Sequence[str], was_give
 
 
 def choose_sel(layout: Layout, train: Arrays, everything: Arrays) -> int | list[int]:
-    """Any `sel` must hold every neighbour. `auto` exceeds DeePMD's only where validation needs it to."""
+    """No neighbour may be dropped. `auto` exceeds DeePMD's only where validation needs it to."""
 
     def needed(survey: Arrays) -> np.ndarray:
         counts = survey["most_neighbours"].astype(int)
@@ -171,18 +174,23 @@ def choose_sel(layout: Layout, train: Arrays, everything: Arrays) -> int | list[
     given = layout.options.sel
     if isinstance(given, str) and (auto := AUTO_SEL.fullmatch(given)):
         factor = float(auto[1] or 1.1)
-        counts = np.maximum((needed(train) * factor).astype(int), needed(everything))
+        counts = (needed(train) * factor).astype(int)
+        counts = counts if layout.options.keep_all_neighbours else np.maximum(counts, needed(everything))
         sel = (counts.clip(min=1) + 3) // 4 * 4
     else:
         sel = layout.slots[: len(layout.type_map)]
     if (sel < needed(everything)).any():
-        enough = str(spelled(np.maximum(sel, needed(everything)))).replace(" ", "")
-        raise OptionError(
-            "model.sel",
-            given,
-            f"an atom has up to {spelled(needed(everything))} neighbours within {layout.rcut} Å, and "
-            f"dropping any makes the energy jump. Use model.sel={enough} or more.",
-        )
+        excess = f"an atom has up to {spelled(needed(everything))} neighbours within {layout.rcut} Å"
+        if not layout.options.keep_all_neighbours:
+            enough = str(spelled(np.maximum(sel, needed(everything)))).replace(" ", "")
+            raise OptionError(
+                "model.sel",
+                given,
+                f"{excess}, and dropping any makes the energy jump. Use model.sel={enough} or more for a new "
+                "model. A trained one keeps its sel: score these frames in a new run with init_from=RUN "
+                "init.architecture=true init.bias=keep training.steps=0, which uses all neighbours.",
+            )
+        log.warning("sel is %s, and %s. All are used (model.keep_all_neighbours).", spelled(sel), excess)
     return spelled(sel)
 
 

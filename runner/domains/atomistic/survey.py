@@ -44,6 +44,10 @@ MERGE: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
+EXTREMES = ("most_neighbours", "min_distance")
+GEOMETRY = (*EXTREMES, "nodes", "radial", "angular")
+
+
 def merge_surveys(surveys: Sequence[Arrays], keys: Iterable[str] = MERGE) -> Arrays:
     parts = {key: [survey[key] for survey in surveys if key in survey] for key in keys}
     return {key: functools.reduce(MERGE[key], values) for key, values in parts.items() if values}
@@ -82,8 +86,11 @@ class Surveyor:
             for field in self.layout.inputs()
             if field.name in MERGE
         }
-        labels = self._frame_labels(frames) | self._atom_labels(frames)
-        return geometry | inputs | labels | {"labelled_frames": np.array(labelled)}
+        return geometry | inputs | self.labels(frames) | {"labelled_frames": np.array(labelled)}
+
+    def labels(self, frames: Sequence[Frame]) -> Arrays:
+        """What the fit of the output bias needs."""
+        return self._frame_labels(frames) | self._atom_labels(frames)
 
     def _geometry(self, pairs: Pairs) -> Arrays:
         layout, num_types = self.layout, self.layout.num_node_types
@@ -138,7 +145,7 @@ def environment_statistics(survey: Arrays, layout: Layout) -> tuple[np.ndarray, 
     columns = []
     for filled, width in ((survey["radial"], 1), (survey["angular"], 3)):
         zeros = np.zeros_like(filled)
-        zeros[0] = survey["nodes"] * layout.slots.sum() * width - filled[0]
+        zeros[0] = (survey["nodes"] * layout.slots.sum() * width - filled[0]).clip(min=0)
         columns.append(merge_moments(filled, zeros))
     std = np.stack([deviation(moments) for moments in columns], 1).clip(min=SMALLEST_DEVIATION)
     std[survey["nodes"] == 0] = DEVIATION_WITHOUT_ATOMS
@@ -166,6 +173,26 @@ def output_statistics(survey: Arrays, layout: Layout) -> tuple[np.ndarray, np.nd
         bias[~is_known], spread[:] = survey["frame_labels"][1], deviation(survey["frame_labels"])
     # Labels that the bias explains exactly leave nothing to scale by.
     return bias, np.where(spread > RANK_TOLERANCE * np.abs(bias).max(0), spread, 1.0)
+
+
+def refit_bias(survey: Arrays, layout: Layout, bias: np.ndarray, is_free: np.ndarray) -> np.ndarray:
+    """The (types, width) `bias` with those types fitted anew that are free and have labels."""
+    bias, is_free = bias.copy(), is_free.copy()
+    if "atom_labels" in survey:
+        labelled = is_free & (survey["atom_labels"][0, :, 0] > 0)
+        bias[labelled], is_free[labelled] = survey["atom_labels"][1, labelled], False
+    if "frame_fit" in survey and layout.options.fitting.distinguish_types:
+        is_free &= survey["frame_fit"][:, : len(bias)].any(0)
+        bias[is_free] = _fit_bias(survey["frame_fit"], bias, ~is_free)[0]
+    elif "frame_fit" in survey:
+        bias[is_free] = survey["frame_labels"][1]
+    return bias
+
+
+def unexplained(survey: Arrays, bias: np.ndarray) -> float:
+    """The root mean square over frames of what the (types, width) `bias` leaves of their labels."""
+    counts, ones, labels = np.split(survey["frame_fit"], [len(bias), len(bias) + 1], axis=1)
+    return float(np.linalg.norm(labels - counts @ bias) / np.linalg.norm(ones))
 
 
 def _fit_bias(triangle: np.ndarray, bias: np.ndarray, is_known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """Training and scoring a model of atoms."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,21 +10,31 @@ import torch
 from torch import Tensor, nn
 
 from runner.base.errors import InputError
-from runner.contracts import Arrays, Draw, Forward, Measurement, Progress, Recipe, Statistics, Task
+from runner.contracts import Arrays, Draw, Forward, Measurement, Member, Progress, Recipe, Statistics, Task
 from runner.domains.atomistic.batch import Batch, Comparison, build_batch
+from runner.domains.atomistic.bias import change_bias, set_bias
+from runner.domains.atomistic.convert.checkpoint import read_checkpoint
 from runner.domains.atomistic.data.frames import FrameReader, Sample
 from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.graph import build_graph
+from runner.domains.atomistic.inheritance import reindex
 from runner.domains.atomistic.kalman import atomistic_measurements
 from runner.domains.atomistic.lcurve import format_lcurve, monitor_name
 from runner.domains.atomistic.losses.terms import Loss, Term
 from runner.domains.atomistic.model.potential import Potential
+from runner.domains.atomistic.options.models import ModelOptions
 from runner.domains.atomistic.predictions import format_prediction
-from runner.domains.atomistic.setup import Setup
+from runner.domains.atomistic.setup import MODELS, Plan, Setup, choose_type_map, parse_model
+from runner.domains.atomistic.sizing import Contents
+from runner.domains.atomistic.survey import refit_bias
+from runner.domains.atomistic.team import Team
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+log = logging.getLogger(__name__)
+
+HEADS_WITHOUT_BIAS = ("dipole", "denoise")
 TABLE_CHECK_STEPS = 100
 TABLE_CHECK_ATOMS = 200
 DERIVATIVE_OF_LABEL = {"force": "force", "force_mag": "force", "virial": "virial"}
@@ -34,13 +45,61 @@ class AtomisticTask(Task):
     setup: Setup
 
     def __init__(
-        self, loss: Loss, train: Mapping[str, FrameSource], val: Mapping[str, FrameSource], cache_mb: float
+        self,
+        loss: Loss,
+        train: Mapping[str, FrameSource],
+        val: Mapping[str, FrameSource],
+        cache_mb: float,
+        test: Sequence[FrameSource] = (),
     ) -> None:
-        self.loss, self.train, self.val, self.cache_mb = loss, train, val, cache_mb
+        self.loss, self.train, self.val, self.test, self.cache_mb = loss, train, val, test, cache_mb
+        arrays = set(Contents(list(train.values())).array_names)
+        self.has_output_bias = not set(loss.heads) & set(HEADS_WITHOUT_BIAS) or (
+            "polar" in loss.heads and bool(arrays & {"polarizability", "atom_polarizability"})
+        )
+        self._team: Team | None = None
+        self._origin: ModelOptions | None = None
+        self._takes_architecture = False
+        self._new_types: np.ndarray | None = None
+        """(types,) those in the data that the origin's head was not trained on."""
+
+    def _plan(self, model: Recipe) -> Plan:
+        return Plan(
+            options=parse_model(model),
+            loss=self.loss,
+            train=list(self.train.values()),
+            scored=[*self.val.values(), *self.test],
+            cache_mb=self.cache_mb,
+            origin=self._origin,
+            takes_architecture=self._takes_architecture,
+        )
+
+    def read_foreign(self, content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
+        return read_checkpoint(content)
+
+    def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
+        """`prepare` applies the origin, once the type map of all tasks is known."""
+        if origin.get("_target_") not in MODELS:
+            raise InputError(f"init_from holds a {origin.get('_target_')}, which is no model for atoms.")
+        self._origin, self._takes_architecture = parse_model(origin), keep_architecture
+        return model
+
+    def join(self, name: str, members: Mapping[str, Member], shared: Sequence[str]) -> None:
+        tasks = {key: each.task for key, each in members.items() if isinstance(each.task, AtomisticTask)}
+        self._name = name
+        if self._team is None:
+            plans = {key: task._plan(members[key].model) for key, task in tasks.items()}
+            team = Team(plans, {key: members[key].probability for key in tasks}, shared)
+            for task in tasks.values():
+                task._team = team
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
-        train, val = list(self.train.values()), list(self.val.values())
-        self.setup = setup = Setup(model, self.loss, train, val, statistics, self.cache_mb)
+        if self._team is None:
+            plan = self._plan(model)
+            self.setup = setup = Setup(plan, choose_type_map([plan]), statistics)
+            setup.finish()
+        else:
+            self.setup = setup = self._team.setup(self._name, statistics)
         scored = [term for term in setup.train.terms if term in setup.val.terms]
         self.objective = f"rmse_{(scored or setup.val.terms or setup.train.terms)[0].metric}"
         self.inspect_every_steps = TABLE_CHECK_STEPS if setup.options.tabulate else None
@@ -49,6 +108,38 @@ class AtomisticTask(Task):
     def initialise(self, model: nn.Module) -> None:
         assert isinstance(model, Potential)
         self.setup.initialise(model)
+
+    def adapt_weights(
+        self, weights: dict[str, Tensor], origin: Recipe, model: nn.Module
+    ) -> dict[str, Tensor]:
+        assert isinstance(model, Potential)
+        setup, options = self.setup, parse_model(origin)
+        weights = reindex(weights, options, model)
+        if setup.pair_table is not None and "short_range.coefficients" in weights:
+            weights["short_range.coefficients"] = model.state_dict()["short_range.coefficients"].clone()
+        if "fitting.observed" in weights:
+            is_added = ~np.isin(model.type_map, options.type_map or [])
+            self._new_types = setup.observed() & (is_added | (weights["fitting.observed"] == 0).numpy())
+            weights["fitting.observed"] |= torch.from_numpy(setup.observed())
+            # Beside the saved biases, an added type's must explain what they leave of the labels.
+            is_free = is_added & ~np.isin(model.type_map, list(model.options.preset_out_bias))
+            bias = refit_bias(setup.survey, setup.layout, weights["fitting.bias"].numpy(), is_free)
+            weights["fitting.bias"] = torch.from_numpy(bias)
+        return weights
+
+    def fit_bias(self, model: nn.Module, mode: str, fresh: Collection[str] = ()) -> None:
+        assert isinstance(model, Potential)
+        fitting = model.options.fitting
+        has_labels = bool({"frame_fit", "atom_labels"} & self.setup.survey.keys())
+        if fitting.type in HEADS_WITHOUT_BIAS or not fitting.shift_diag or not has_labels:
+            if mode != "auto":
+                log.warning("No output bias is fitted: this head has none, or the loss reads no label.")
+        elif mode == "set" or (mode == "auto" and any(name.startswith("fitting.nets.") for name in fresh)):
+            set_bias(model, self.setup)
+        elif mode == "auto" and self._new_types is not None and "fitting.bias" not in fresh:
+            change_bias(model, self.setup, self._new_types)
+        else:
+            change_bias(model, self.setup)
 
     def collate(self, samples: list[Sample], draw: Draw) -> Batch:
         split = self.setup.train if draw.training else self.setup.val

@@ -6,7 +6,11 @@ from typing import Any
 
 from runner.base.errors import InputError
 from runner.domains.atomistic.convert.document import Section, read_document
-from runner.domains.atomistic.convert.parts import convert_loss, convert_model
+from runner.domains.atomistic.convert.parts import LOSSES, convert_loss, convert_model, model_recipe
+from runner.domains.atomistic.convert.tasks import convert_chances, merge_training, split_models
+
+Converted = tuple[dict[str, str | None], dict[str, Any]]
+"""The choices of config groups, and the config."""
 
 WARMUP = ("warmup_steps", "warmup_ratio", "warmup_start_factor")
 SCHEDULES = {
@@ -48,28 +52,66 @@ def convert_deepmd(path: Path) -> tuple[dict[str, Any], list[str]]:
 
 
 def _convert(root: Section, folder: Path) -> dict[str, Any]:
-    groups: dict[str, str] = {"data": "atoms"}
-    config: dict[str, Any] = {}
-    training = root.section("training")
-    groups["model"], config["model"], config["training"] = convert_model(root.section("model"))
-    if table := config["model"].get("short_range", {}).get("table"):
-        config["model"]["short_range"]["table"] = _locate(table, folder)
-    groups["loss"], config["loss"] = convert_loss(root.section("loss"))
+    training, model = root.section("training"), root.section("model")
+    convert = _convert_tasks if "model_dict" in model.values else _convert_task
+    groups, config = convert(root, model, training, folder)
     groups["optimizer"], config["optimizer"] = _convert_optimizer(root.section("optimizer"), training)
     groups["schedule"], config["schedule"] = _convert_schedule(root.section("learning_rate"), training)
+    by_epochs = any("epochs" in task for task in config.get("tasks", {}).values())
+    if not (by_epochs or {"numb_steps", "numb_epoch"} & training.values.keys()):
+        raise InputError("training.numb_steps is missing.")
+    config["training"] |= _convert_training(training)
+    config |= _convert_reporting(training) | training.take_all(["seed"])
+    for section in (training, root):
+        section.close()
+    defaults = [{f"override /{group}": name} for group, name in groups.items()]
+    return {"defaults": defaults} | {key: value for key, value in config.items() if value != {}}
 
-    train, val = training.section("training_data"), training.section("validation_data")
+
+def _convert_task(root: Section, model: Section, training: Section, folder: Path) -> Converted:
+    return _convert_parts(model, root.section("loss"), training, folder)
+
+
+def _convert_parts(model: Section, loss: Section, data: Section, folder: Path) -> Converted:
+    groups: dict[str, str | None] = {"data": "atoms"}
+    config: dict[str, Any] = {}
+    groups["model"], config["model"], config["training"] = convert_model(model)
+    if table := config["model"].get("short_range", {}).get("table"):
+        config["model"]["short_range"]["table"] = _locate(table, folder)
+    groups["loss"], config["loss"] = convert_loss(loss)
+    train, val = data.section("training_data"), data.section("validation_data")
     config["data"] = {"train": _systems(train, folder)} | train.take_all(["auto_prob", "sys_probs"])
     if "sys_probs" in config["data"]:
         config["data"].pop("auto_prob", None)
     if "systems" in val.values:
         config["data"]["val"] = _systems(val, folder)
-    config["training"] |= _convert_batch(train) | _convert_length(training)
-    config |= _convert_reporting(training) | training.take_all(["seed"])
-    for section in (train, val, training, root):
+    config["training"] |= _convert_batch(train)
+    for section in (train, val):
         section.close()
-    defaults = [{f"override /{group}": name} for group, name in groups.items()]
-    return {"defaults": defaults} | {key: value for key, value in config.items() if value != {}}
+    return groups, config
+
+
+def _convert_tasks(root: Section, model: Section, training: Section, folder: Path) -> Converted:
+    models, shared = split_models(model)
+    losses, data = root.section("loss_dict"), training.section("data_dict")
+    tasks, settings = {}, {}
+    for name, own_model in models.items():
+        own_data = data.section(name)
+        groups, parts = _convert_parts(own_model, losses.section(name), own_data, folder)
+        loss = LOSSES[str(groups["loss"])].__name__.removesuffix("Options")
+        tasks[name] = {
+            "model": model_recipe(str(groups["model"]), parts["model"]),
+            "loss": {"_target_": f"runner.domains.atomistic.{loss}", **parts["loss"]},
+            "data": {"_target_": "runner.domains.atomistic.Atoms", **parts["data"]},
+        }
+        settings[name] = parts["training"]
+        own_data.close()
+    for section in (losses, data):
+        section.close()
+    convert_chances(training, tasks)
+    config = {"tasks": tasks, "shared": shared, "training": merge_training(settings, tasks, training)}
+    # Each task's model is complete, so the top-level one only has to be of the same domain.
+    return {"data": None, "model": "se_a" if groups["model"] == "se_a" else "dpa1", "loss": None}, config
 
 
 def _locate(location: str, folder: Path) -> str:
@@ -105,9 +147,7 @@ def _convert_schedule(rate: Section, training: Section) -> tuple[str, dict[str, 
     return group, defaults | options
 
 
-def _convert_length(training: Section) -> dict[str, Any]:
-    if not {"numb_steps", "numb_epoch"} & training.values.keys():
-        raise InputError("training.numb_steps is missing.")
+def _convert_training(training: Section) -> dict[str, Any]:
     return {
         TRAINING[key]: value
         for key, value in training.take_all(TRAINING).items()

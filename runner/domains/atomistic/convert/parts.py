@@ -15,6 +15,7 @@ DESCRIPTORS = {
     "dpa1": "dpa1",
     "se_atten_v2": "dpa1_v2",
 }
+SE_ATTEN_V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True, "set_davg_zero": False}
 HEADS = {head: head for head in ("ener", "dipole", "polar", "dos", "property")}
 LOSSES: dict[str, type[Options]] = {
     "ener": declared.EnerLossOptions,
@@ -27,6 +28,7 @@ OF_MODEL = ("type_map", "atom_exclude_types", "pair_exclude_types", "data_stat_p
 NOT_OF_DESCRIPTOR = {
     *OF_MODEL,
     "preset_out_bias",
+    "keep_all_neighbours",
     "tabulate",
     "tabulate_from",
     "fitting",
@@ -45,10 +47,6 @@ def _checked(kind: type[Options], values: dict[str, Any], section: str) -> dict[
 
 def convert_model(model: Section) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """The group, the model's options, and those of `training` that DeePMD keeps with the model."""
-    if "model_dict" in model.values:
-        raise InputError(
-            "model.model_dict: an input with several tasks cannot be converted. Convert each alone."
-        )
     model.choose("type", "standard", {"standard": None})
     descriptor, fitting = model.section("descriptor"), model.section("fitting_net")
     group = descriptor.choose("type", "missing", DESCRIPTORS)
@@ -70,6 +68,12 @@ def convert_model(model: Section) -> tuple[str, dict[str, Any], dict[str, Any]]:
     for section in (descriptor, fitting, spin, model):
         section.close()
     return group, _checked(kind, options, "model"), training
+
+
+def model_recipe(group: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The same model without its config group."""
+    target = f"runner.domains.atomistic.{'SeA' if group == 'se_a' else 'Dpa1'}"
+    return {"_target_": target} | (SE_ATTEN_V2 if group == "dpa1_v2" else {}) | options
 
 
 def _convert_head(fitting: Section) -> dict[str, Any]:

@@ -15,16 +15,20 @@ from runner.domains.atomistic.task import AtomisticTask
 class FrameData(Data):
     train: FrameSource
     val: FrameSource | None
+    test: FrameSource | None
 
-    def __init__(self, train: FrameSource, val: FrameSource | None, neighbour_cache_mb: float) -> None:
-        self.train, self.val, self.neighbour_cache_mb = train, val, neighbour_cache_mb
+    def __init__(
+        self, train: FrameSource, val: FrameSource | None, test: FrameSource | None, neighbour_cache_mb: float
+    ) -> None:
+        self.train, self.val, self.test, self.neighbour_cache_mb = train, val, test, neighbour_cache_mb
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
         if not isinstance(loss, Loss):
             raise InputError(f"{type(loss).__name__} is not a loss for atoms. Choose one such as loss=ener.")
         train = {name: data.train for name, data in datasets.items()}
         val = {name: data.val for name, data in datasets.items() if data.val is not None}
-        return AtomisticTask(loss, train, val, self.neighbour_cache_mb)
+        test = [data.test for data in datasets.values() if data.test is not None]
+        return AtomisticTask(loss, train, val, self.neighbour_cache_mb, test)
 
 
 class Atoms(FrameData):
@@ -35,6 +39,7 @@ class Atoms(FrameData):
         super().__init__(
             FrameSource(self._systems(self.options.train), self.options.auto_prob, self.options.sys_probs),
             FrameSource(self._systems(self.options.val)) if self.options.val else None,
+            FrameSource(self._systems(self.options.test)) if self.options.test else None,
             self.options.neighbour_cache_mb,
         )
 
@@ -51,6 +56,7 @@ class Emt(FrameData):
         super().__init__(
             self._source("train", self.options.num_train),
             self._source("val", self.options.num_val) if self.options.num_val else None,
+            self._source("test", self.options.num_test) if self.options.num_test else None,
             self.options.neighbour_cache_mb,
         )
 

@@ -26,6 +26,8 @@ class Neighbourhood(NamedTuple):
     """(centres, slots, slots) the factor on the softmax; 0 for an empty slot."""
     log_count: Tensor
     """(centres, 1, slots) logarithm of how many slots each column stands for in the softmax."""
+    is_overfull: Tensor | None
+    """(centres, 1, 1) where the first column stands for minus that many; None if that cannot happen."""
 
 
 class Attention(nn.Module):
@@ -43,7 +45,10 @@ class Attention(nn.Module):
         logits = ((self.gain * query) @ key.mT).to(around.gate.dtype)
         if self.smooth:
             logits = (logits + LOGIT_SHIFT) * around.fade - LOGIT_SHIFT
-        attended = ((logits + around.log_count).softmax(-1) * around.gate) @ value
+        shares = (logits + around.log_count).softmax(-1)
+        if around.is_overfull is not None:
+            shares = shares / (1 - 2 * shares[..., :1] * around.is_overfull)
+        attended = (shares * around.gate) @ value
         return self.norm(embedded + self.out(attended))
 
 
@@ -116,4 +121,6 @@ class Dpa1Descriptor(nn.Module):
         # the softmax of an atom without neighbours finite.
         num_filled = filled.sum(-1, keepdim=True)
         stand_in = self.num_slots - num_filled if self.options.smooth_type_embedding else num_filled == 0
-        return Neighbourhood(fade, gate, torch.cat([stand_in.to(filled.dtype), filled[..., 1:]], -1).log())
+        counts = torch.cat([stand_in.to(filled.dtype).abs(), filled[..., 1:]], -1)
+        may_overflow = self.options.keep_all_neighbours and self.options.smooth_type_embedding
+        return Neighbourhood(fade, gate, counts.log(), stand_in < 0 if may_overflow else None)

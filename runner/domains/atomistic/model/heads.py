@@ -47,6 +47,8 @@ class Head(nn.Module):
     """(types, width) float64: the labels' share of each atom."""
     spread: Tensor
     """(types, width) float64: the deviation of what that leaves."""
+    observed: Tensor
+    """(types,) 1 for those that its training data has had."""
     case_code: Tensor
 
     def __init__(self, layout: Layout, descriptor_width: int) -> None:
@@ -68,6 +70,7 @@ class Head(nn.Module):
         shape = (len(layout.type_map), self.frame_output.width)
         self.register_buffer("bias", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("spread", torch.ones(shape, dtype=torch.float64))
+        self.register_buffer("observed", torch.ones(shape[0], dtype=torch.int64))
         case_code = torch.arange(options.dim_case_embd) == options.case_index
         self.register_buffer(
             "case_code", case_code.to(torch.get_default_dtype()), persistent=bool(len(case_code))

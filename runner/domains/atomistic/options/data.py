@@ -27,6 +27,9 @@ class AtomsOptions(_FramesOptions):
         machine=True,
     )
     val: str | list[str] | None = option(None, "Validation systems, likewise.", path=True, machine=True)
+    test: str | list[str] | None = option(
+        None, "Test systems, likewise; scored once, at the end.", path=True, machine=True
+    )
     auto_prob: str = option(
         "prob_sys_size",
         "How often each system is drawn: prob_sys_size, prob_uniform, or blocks of systems as in "
@@ -55,6 +58,7 @@ class AtomsOptions(_FramesOptions):
 class EmtOptions(_FramesOptions):
     num_train: int = option(256, "Training frames.", minimum=1)
     num_val: int = option(32, "Validation frames.", minimum=0)
+    num_test: int = option(0, "Test frames; scored once, at the end.", minimum=0)
     elements: list[Literal["Al", "Ni", "Cu", "Pd", "Ag", "Pt", "Au"]] = option(
         ["Cu", "Au"], "The metals of the random fcc alloy."
     )

@@ -30,6 +30,7 @@ class FittingOptions(Options):
     default_fparam: list[float] | None = option(None, "Stands in for a missing fparam.")
     dim_case_embd: int = option(0, "Length of the one-hot input that names the task.", minimum=0)
     case_index: int = option(0, "The position of its 1.", minimum=0)
+    cases: list[str] = option([], "Filled in from the tasks: the name that each position stands for.")
     numb_dos: int | None = option(None, "dos: the number of energy bins.", minimum=1)
     fit_diag: bool = option(True, "polar: fit a diagonal matrix between the equivariant features.")
     scale: float | list[float] = option(1.0, "polar: factor on the net's output; one, or one for each type.")
@@ -101,6 +102,9 @@ class ModelOptions(Options):
         "auto",
         "Neighbour slots (se_a: for each type); auto:1.1 is the data's largest count × 1.1.",
         minimum=0,
+    )
+    keep_all_neighbours: bool | None = option(
+        None, "Use neighbours beyond sel too, which is then only a divisor; null: only after init_from."
     )
     neuron: list[int] = option([10, 20, 40], "Widths of the embedding net.", minimum=1)
     axis_neuron: int = option(4, "Columns of the embedding on the descriptor's second side.", minimum=1)

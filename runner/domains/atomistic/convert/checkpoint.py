@@ -1,0 +1,115 @@
+"""A checkpoint of DeePMD-kit's PyTorch backend as a recipe and weights."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.base.errors import InputError
+from runner.contracts import Recipe
+from runner.domains.atomistic.convert.document import Section
+from runner.domains.atomistic.convert.parts import convert_model, model_recipe
+from runner.domains.atomistic.layout import Layout
+from runner.domains.atomistic.model.table import KNOT_COUNTS
+from runner.domains.atomistic.setup import parse_model
+
+PREFIX = "model.Default.atomic_model."
+ONLY_FOR_TRAINING = {
+    *("seed", "precision", "trainable", "trainable_ln", "rcond", "info", "model_branch_alias"),
+    *("data_stat_nbatch", "data_bias_nsample", "srtab_add_bias", "finetune_head"),
+}
+REDUNDANT = re.compile(r"\._networks\.|\.compress_(info|data)\.|type_embd_data|default_fparam_tensor")
+RENAMES = [
+    (r"^descriptor\.se_atten\.filter_layers\.networks\.0\.layers", "descriptor.net"),
+    (r"^descriptor\.se_atten\.filter_layers_strip\.networks\.0\.layers", "descriptor.strip"),
+    (r"^descriptor\.se_atten\.dpa1_attention\.attention_layers", "descriptor.blocks"),
+    (r"\.attention_layer\.in_proj", ".qkv"),
+    (r"\.attention_layer\.out_proj", ".out"),
+    (r"\.attn_layer_norm", ".norm"),
+    (r"^fitting_net\.(.param)_avg", r"fitting.inputs.\1.mean"),
+    (r"^fitting_net\.case_embd", "fitting.case_code"),
+    (r"\.matrix$", ".weight"),
+    (r"\.idt$", ".dt"),
+]
+
+
+def read_checkpoint(content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
+    """None if `content` is not DeePMD-kit's."""
+    state = content.get("model", content) if isinstance(content, Mapping) else None
+    extra = state.get("_extra_state") if isinstance(state, Mapping) else None
+    if state is None or not isinstance(extra, Mapping) or "model_params" not in extra:
+        return None
+    try:
+        recipe = _recipe(extra["model_params"])
+        tensors = {name.removeprefix(PREFIX): t for name, t in state.items() if name.startswith(PREFIX)}
+        layout = Layout(parse_model(recipe))
+        observed = (extra["model_params"].get("info") or {}).get("observed_type") or layout.type_map
+        flags = torch.tensor([int(name in observed) for name in layout.type_map])
+        return recipe, _weights(tensors, layout) | {"fitting.observed": flags}
+    except KeyError as error:
+        raise InputError(f"init_from: this DeePMD-kit checkpoint lacks {error}. Version 3 is read.") from None
+    except InputError as error:
+        raise InputError(f"init_from: this DeePMD-kit checkpoint cannot be imported: {error}") from None
+
+
+def _recipe(parameters: Any) -> Recipe:
+    model = Section(parameters, "model")
+    for key in ("model_dict", "spin", "use_srtab"):
+        if model.values.get(key):
+            raise InputError(f"model.{key} is not supported. Convert its input and train anew.")
+    fitting = Section(model.values.get("fitting_net", {}), "model.fitting_net")
+    fitting.choose("type", "ener", {"ener": None})
+    if any(value is not None for value in fitting.take("atom_ener", [])):
+        raise InputError("model.fitting_net.atom_ener is not supported.")
+    group, options, _ = convert_model(model)
+    for key in (note.partition(":")[0] for note in model.notes):
+        if key.rpartition(".")[2] not in ONLY_FOR_TRAINING:
+            raise InputError(f"{key} has no counterpart here.")
+    recipe = model_recipe(group, options)
+    fades = recipe.get("tebd_input_mode") == "strip" and recipe.get("smooth_type_embedding")
+    if group != "se_a" and not (recipe.get("set_davg_zero", True) or fades):
+        raise InputError(
+            "with model.descriptor.set_davg_zero=false and no smooth, stripped type embedding, its energy "
+            "depends on the order of the atoms."
+        )
+    return recipe
+
+
+def _weights(tensors: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+    """Tensors that are not understood keep their names, and so are reported as unused."""
+    block = "descriptor.sea" if layout.blocks_by_type else "descriptor.se_atten"
+    weights = {
+        # DeePMD repeats these for every slot, and the last for three columns.
+        "descriptor.environment.mean": tensors.pop(f"{block}.mean")[:, 0, 0],
+        "descriptor.environment.std": tensors.pop(f"{block}.stddev")[:, 0, :2],
+        "fitting.bias": tensors.pop("out_bias")[0] + tensors.pop("fitting_net.bias_atom_e"),
+        "fitting.spread": tensors.pop("out_std")[0],
+    }
+    if layout.blocks_by_type:
+        weights["descriptor.table.knots"] = torch.tensor(KNOT_COUNTS[:1])
+    else:
+        table = tensors.pop("descriptor.type_embedding.embedding.embedding_net.layers.0.matrix")
+        weights["descriptor.type_embedding.weight"] = table
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(r"fitting_net\.(.param)_inv_std", name):
+            weights[f"fitting.inputs.{match[1]}.std"] = 1 / tensor
+        elif not REDUNDANT.search(name) and (ours := _our_name(name, layout)):
+            weights[ours] = tensor.T if name.endswith(".matrix") and tensor.ndim == 2 else tensor
+    return weights
+
+
+def _our_name(name: str, layout: Layout) -> str | None:
+    """None for the fitting net of a type without an output."""
+    if match := re.fullmatch(r"descriptor\.sea\.filter_layers\.networks\.(\d+)\.layers(.*)", name):
+        centres = 1 if layout.options.type_one_side else len(layout.type_map)
+        neighbour, centre = divmod(int(match[1]), centres)
+        name = f"descriptor.nets.{centre}.{neighbour}{match[2]}"
+    elif match := re.fullmatch(r"fitting_net\.filter_layers\.networks\.(\d+)\.layers(.*)", name):
+        if layout.blocks_by_type and not layout.has_output[int(match[1])]:
+            return None
+        name = f"fitting.nets.{match[1] if layout.blocks_by_type else 'all'}{match[2]}"
+    for pattern, replacement in RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name

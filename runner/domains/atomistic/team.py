@@ -1,0 +1,118 @@
+"""What several tasks settle together: the type map, `sel`, the statistics of shared parts, the case codes."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from runner.base.errors import InputError
+from runner.base.options import OptionError
+from runner.contracts import Arrays, Statistics
+from runner.domains.atomistic import sizing
+from runner.domains.atomistic.options.models import ModelOptions
+from runner.domains.atomistic.setup import Plan, Setup, choose_type_map
+from runner.domains.atomistic.survey import GEOMETRY, merge_surveys
+
+log = logging.getLogger(__name__)
+
+OF_A_TASK = {"fitting", "short_range", "atom_exclude_types", "preset_out_bias", "data_stat_protect"}
+"""The model options that a shared descriptor leaves free."""
+OF_A_FITTING_NET = ("type", "activation_function", "numb_fparam", "numb_aparam", "dim_case_embd")
+
+
+class Team:
+    def __init__(
+        self, plans: Mapping[str, Plan], chances: Mapping[str, float], shared: Sequence[str]
+    ) -> None:
+        if "fitting" in shared:
+            raise InputError(
+                "shared: 'fitting' holds each task's own output bias. Share fitting.nets and fitting.inputs."
+            )
+        self.plans, self.chances, self.shared = plans, chances, shared
+        self._setups: dict[str, Setup] = {}
+
+    def setup(self, name: str, statistics: Statistics) -> Setup:
+        """The first call surveys the data of all tasks."""
+        if not self._setups:
+            self._setups = self._settle(statistics)
+        return self._setups[name]
+
+    def _shares(self, path: str) -> bool:
+        """Whether any of that module is shared, besides a type embedding, which needs only the type map."""
+        parts = set(self.shared) - {"descriptor.type_embedding"}
+        return any(f"{part}.".startswith(f"{path}.") for part in parts)
+
+    def _settle(self, statistics: Statistics) -> dict[str, Setup]:
+        type_map = choose_type_map(list(self.plans.values()))
+        setups = {name: Setup(plan, type_map, statistics) for name, plan in self.plans.items()}
+        self._assign_cases(setups)
+        if self._shares("descriptor"):
+            _require_equal({name: _of_descriptor(s.options) for name, s in setups.items()}, "descriptor")
+            geometry = merge_surveys([setup.survey for setup in setups.values()], GEOMETRY)
+            extremes = merge_surveys([setup.extremes for setup in setups.values()])
+            for setup in setups.values():
+                setup.pooled, setup.extremes = setup.pooled | geometry, extremes
+        if self._shares("fitting.nets") or self._shares("fitting.inputs"):
+            self._pool_inputs(setups)
+        for setup in setups.values():
+            setup.finish(shares_descriptor=self._shares("descriptor"))
+        return setups
+
+    def _pool_inputs(self, setups: Mapping[str, Setup]) -> None:
+        _require_equal({name: _of_fitting_net(s.options) for name, s in setups.items()}, "fitting net")
+        weighted: list[Arrays] = [
+            {
+                key: setup.survey[key] * np.array([[self.chances[name]], [1], [self.chances[name]]])
+                for key in ("fparam", "aparam")
+                if key in setup.survey
+            }
+            for name, setup in setups.items()
+        ]
+        inputs = merge_surveys(weighted)
+        if inputs and not self._shares("fitting.inputs"):
+            raise InputError(f"shared: add fitting.inputs, which scales the shared nets' {min(inputs)}.")
+        # Weighted counts may be below 1, which `deviation` would take for too few values.
+        inputs = {key: np.stack([m[0] / m[0], m[1], m[2] / m[0]]) for key, m in inputs.items()}
+        for setup in setups.values():
+            setup.pooled = setup.pooled | inputs
+
+    def _assign_cases(self, setups: Mapping[str, Setup]) -> None:
+        """Tasks of the model that this one starts from keep their codes. The others follow by sorted name."""
+        coded = {name: setup for name, setup in setups.items() if setup.options.fitting.dim_case_embd}
+        taken = [case for setup in coded.values() for case in setup.options.fitting.cases]
+        cases = list(dict.fromkeys([*taken, *sorted(coded)]))
+        for name, setup in coded.items():
+            fitting = setup.options.fitting
+            if fitting.case_index and not fitting.cases:
+                raise OptionError("model.fitting.case_index", fitting.case_index, "tasks get theirs by name.")
+            if len(cases) > fitting.dim_case_embd and not fitting.cases:
+                problem = f"needs a position for each of the {len(cases)} tasks."
+                raise OptionError("model.fitting.dim_case_embd", fitting.dim_case_embd, problem)
+            if name in (placed := cases[: fitting.dim_case_embd]):
+                fitting = sizing.revise(fitting, "model.fitting", cases=placed, case_index=placed.index(name))
+                setup.options = sizing.revise(setup.options, "model", fitting=fitting)
+            else:
+                log.warning(
+                    "No case code is free, so task %s has that of %s.", name, cases[fitting.case_index]
+                )
+
+
+def _of_descriptor(options: ModelOptions) -> dict[str, Any]:
+    values = {key: value for key, value in options.as_dict().items() if key not in OF_A_TASK}
+    return {"_target_": type(options).__name__.removesuffix("Options")} | values
+
+
+def _of_fitting_net(options: ModelOptions) -> dict[str, Any]:
+    values = {f"fitting.{key}": getattr(options.fitting, key) for key in OF_A_FITTING_NET}
+    return values | {"data_stat_protect": options.data_stat_protect}
+
+
+def _require_equal(options: Mapping[str, Mapping[str, Any]], part: str) -> None:
+    """A shared module is built from the first task's options, so the others' would go unheeded."""
+    (first, expected), *others = options.items()
+    for name, values in others:
+        for key, value in values.items():
+            if value != expected[key]:
+                problem = f"task {first} has {expected[key]}, and they share the {part}. Give both the same."
+                raise OptionError(f"tasks.{name}.model.{key}", value, problem)
