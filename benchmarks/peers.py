@@ -55,7 +55,13 @@ REQUIREMENTS = [
     ],
 ]
 DARCY85 = ["experiment=darcy85", "training.batch_size=4", "data.num_train=32", "data.num_val=4"]
-WEATHER = ["experiment=weather"]
+# Aurora's network and variables: no climatology, no residual.
+WEATHER = [
+    *("experiment=weather", "data.num_latitudes=32", "data.num_longitudes=48"),
+    *("data.surf_vars=[2t]", "data.atmos_vars=[t]", "data.atmos_levels=[850]"),
+    *("data.num_train=128", "data.num_val=4", "training.batch_size=4"),
+    *("model.anomalies=false", "model.residual=false", "model.time_encoding=hours"),
+]
 
 
 def install(folder):

@@ -228,7 +228,7 @@ class Task(ABC):
         """Writes the statistics into the buffers of a new model. Saved weights are loaded after this."""
 
     def load_pretrained(self, model: nn.Module) -> None:  # noqa: B027
-        """Loads weights that the model's own options name: after `initialise`, if no saved ones follow."""
+        """Loads weights that the model's own options name: after `initialise`, at a first start only."""
 
     @abstractmethod
     def collate(self, samples: list[Any], draw: Draw) -> Batch:

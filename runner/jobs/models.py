@@ -57,8 +57,9 @@ def build_module(
         fresh: dict[str, set[str]] = {}
 
         def load(name: str) -> None:
+            members[name].task.load_pretrained(branches[name])
             if not origins:
-                return members[name].task.load_pretrained(branches[name])
+                return
             label = f"init_from, task {name}" if name else "init_from"
             fresh[name] = load_origin(branches[name], members[name].task, origins[name], settings.init, label)
 

@@ -75,7 +75,7 @@ def predict(context: Context, source: str, weights: str, output: str, steps: int
 
 
 def export_program(context: Context, source: str, weights: str, branch: str, output: str) -> None:
-    """Traces the model on the inputs that its task gives it for the first validation batch."""
+    """Traces the model on the inputs that its task gives it for a validation sample."""
     model, loader = _restore(context, source, weights, "val")
     streams = [
         s for s in scoring.streams_with(loader, "val") if s.name.partition("/")[0] == branch or not branch
@@ -85,7 +85,9 @@ def export_program(context: Context, source: str, weights: str, branch: str, out
     module, calls = models.branch_of(model.module, branch), []
     hook = module.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
     with model.evaluating():
-        (piece,) = next(replace(loader, layout=Layout(), workers=0).scoring(streams[0], "val")).pieces
+        # An axis of length one would be fixed at that.
+        pair = replace(loader, layout=Layout(), workers=0, batch_size=2, batch_tokens=None)
+        (piece,) = next(pair.scoring(replace(streams[0], batch_size=None), "val", [0, 0])).pieces
         streams[0].task.score_sums(model, piece.batch)
         hook.remove()
         write_program(module, calls[0][0], calls[0][1], Path(output))

@@ -72,10 +72,11 @@ def _claimed(context: Context) -> Iterator[bool]:
     is_own_folder = not directory.path.exists()
     if directory.config_file.exists():
         refuse_changes(directory.read_config(), settings)
+    else:
+        _refuse_amending_nothing(settings.resume)
     with directory.locked():
         is_new = not directory.config_file.exists()
         if is_new:
-            _refuse_amending_nothing(settings.resume)
             for path in (directory.metrics_file, directory.model_file, directory.checkpoints):
                 if path.exists():
                     raise InputError(

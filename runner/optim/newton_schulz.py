@@ -57,6 +57,21 @@ def iterate_gram(wide: Tensor, steps: Sequence[Step]) -> Tensor:
     return wide
 
 
+def iterate_entrywise(wide: Tensor, steps: Sequence[Step]) -> Tensor:
+    """The same for many tiny matrices, such as 3 x 3 kernels, with their index as the vectorised axis."""
+
+    def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        for column, row in zip(left.unbind(1), right, strict=True):
+            total.addcmul_(column[:, None], row)
+        return total
+
+    x = wide.permute(1, 2, 0).contiguous()
+    for a, b, c in steps:
+        gram = add_product(x.new_zeros(len(x), len(x), len(wide)), x, x.transpose(0, 1))
+        x = add_product(a * x, add_product(b * gram, gram, c * gram), x)
+    return x.permute(2, 0, 1)
+
+
 def orthogonalise(stacks: Sequence[Tensor], iterations: Sequence[Iteration], half: bool) -> list[Tensor]:
     """Applies to each (matrices, m, n) stack its iteration. Stacks of one shape share their products."""
     wides = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
@@ -70,7 +85,8 @@ def orthogonalise(stacks: Sequence[Tensor], iterations: Sequence[Iteration], hal
         batch /= norm.clamp_min(iteration.norm_floor) + iteration.norm_offset
         # The Gram form squares the condition number, which half precision cannot afford.
         use_gram = not half and len(iteration.steps) == 5 and short >= 64 and long >= 2 * short
-        iterate = iterate_gram if use_gram else iterate_plain
+        is_tiny = batch.is_cpu and not half and long <= 4 and len(batch) >= 256
+        iterate = iterate_gram if use_gram else iterate_entrywise if is_tiny else iterate_plain
         batch = iterate(batch.to(iteration.half_dtype if half else dtype), iteration.steps).to(dtype)
         for index, wide in zip(members, batch.split([len(wides[i]) for i in members]), strict=True):
             results[index] = wide.mT if stacks[index].shape[1] > stacks[index].shape[2] else wide

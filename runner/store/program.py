@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from runner.base.errors import InputError
 from runner.store.files import write_atomically
@@ -28,18 +28,16 @@ def write_program(
     if not _is_plain((arguments, keywords, expected)):
         raise InputError(f"This model takes or gives more than tensors, so it makes no program. {_CURE}")
     shapes: Any = torch.export.ShapesCollection()
-    tree_map_only(
-        Tensor, lambda x: shapes.__setitem__(x, [torch.export.Dim.AUTO] * x.ndim), (arguments, keywords)
-    )
+    for tensor in (leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor)):
+        shapes[tensor] = {axis: torch.export.Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1}
+    buffer = io.BytesIO()
     try:
         program = torch.export.export(module, arguments, keywords, dynamic_shapes=shapes)
         torch.testing.assert_close(program.module()(*arguments, **keywords), expected)
+        program.example_inputs = None  # They are samples of the user's data.
+        torch.export.save(program, buffer)
     except Exception as error:  # Tracing fails in as many ways as there are models.
         cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise InputError(f"torch.export cannot capture this model ({cause}). {_CURE}") from error
-    # They are samples of the user's data.
-    program.example_inputs = None
-    buffer = io.BytesIO()
-    torch.export.save(program, buffer)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, buffer.getvalue())

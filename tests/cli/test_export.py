@@ -37,6 +37,17 @@ for x, expected in torch.load("cases.pt", weights_only=True):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment(), check=True)
 
 
+def test_an_fno_program_takes_any_batch_on_its_grid(tmp_path):
+    train(
+        tmp_path, *(key for key in TINY_DARCY if not key.startswith("model.")), "model=fno", "model.modes=2"
+    )
+    program = torch.export.load(
+        cli("export", tmp_path, "format=program", cwd=tmp_path).stdout.splitlines()[-1]
+    )
+    x = 7 + torch.randn(3, 6, 6, 1)
+    torch.testing.assert_close(program.module()(x=x), runner.load(tmp_path)(x))
+
+
 def test_predictions_give_the_scores_of_the_chosen_weights(run, tmp_path):
     path = cli("predict", run, "weights=best", cwd=tmp_path).stdout.splitlines()[-1]
     with h5py.File(path) as file:

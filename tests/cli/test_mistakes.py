@@ -1,6 +1,5 @@
 """A mistake in the config stops before any work, with status 2 and a few helpful lines."""
 
-import os
 import subprocess
 import sys
 
@@ -54,10 +53,8 @@ MISTAKES = {
 def test_a_mistake_is_told_briefly_and_leaves_nothing(arguments, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["runner"])
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    # Hydra's own console handler refuses pytest's stand-in for the standard output.
-    quiet = ["hydra/hydra_logging=none"] * ("=" in arguments)
-    assert main([*arguments.split(), *quiet]) == 2
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    assert main(arguments.split()) == 2
     told = capsys.readouterr().err
     assert MISTAKES[arguments] in told
     assert "Traceback" not in told

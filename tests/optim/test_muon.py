@@ -6,7 +6,14 @@ import torch
 
 from runner import InputError
 from runner.optim import AdaMuon, HybridMuon
-from runner.optim.newton_schulz import POLAR_EXPRESS, QUINTIC, iterate_gram, iterate_plain, orthogonalise
+from runner.optim.newton_schulz import (
+    POLAR_EXPRESS,
+    QUINTIC,
+    iterate_entrywise,
+    iterate_gram,
+    iterate_plain,
+    orthogonalise,
+)
 from tests.support.folders import REFERENCE
 
 FOLDER = REFERENCE / "optimizers"
@@ -82,5 +89,7 @@ def test_the_faster_forms_equal_the_plain_iteration(iteration):
     wide /= torch.linalg.matrix_norm(wide, keepdim=True)
     plain = iterate_plain(wide, iteration.steps)
     torch.testing.assert_close(iterate_gram(wide, iteration.steps), plain, atol=1e-11, rtol=0)
+    tiny = wide[0, :, :12].reshape(-1, 3, 4)
+    torch.testing.assert_close(iterate_entrywise(tiny, iteration.steps), iterate_plain(tiny, iteration.steps))
     (half,) = orthogonalise([wide.float()], [iteration], half=True)
     assert (half - plain).norm() / plain.norm() < 0.05

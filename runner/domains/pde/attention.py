@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from runner.domains.pde import winograd
 from runner.domains.pde.options import TransolverOptions
 
 _CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
@@ -55,7 +56,7 @@ class PhysicsAttention(nn.Module):
     def forward(self, x: Tensor, grid: Sequence[int], mask: Tensor | None, uniform: Tensor | None) -> Tensor:
         """`x` is (B, N, C), `mask` (B, N), and `uniform` (B, N, H, M): the noise of Transolver++."""
         route, value = self._project(x, grid)
-        batch, heads = len(x), self.num_heads
+        batch, heads = x.shape[0], self.num_heads
         # Points are the last axis, so that the softmax over a few slices vectorises.
         logits = self._point_logits(route, uniform) if self.plus else self._logits(route)
         weights = logits.softmax(2)
@@ -74,11 +75,13 @@ class PhysicsAttention(nn.Module):
             torch.cat([layer.weight for layer in layers]),
             torch.cat([layer.bias for layer in layers]),
         )
-        if grid:
-            image = x.unflatten(1, tuple(grid)).movedim(-1, 1)
-            both = _CONVOLVE[len(grid)](image, weight, bias, padding=1).movedim(1, -1).flatten(1, -2)
-        else:
+        if not grid:
             both = functional.linear(x, weight, bias)
+        elif winograd.pays_for(image := x.unflatten(1, tuple(grid))):
+            both = winograd.convolve(image, weight, bias).flatten(1, -2)
+        else:
+            convolve = _CONVOLVE[len(grid)]
+            both = convolve(image.movedim(-1, 1), weight, bias, padding=1).movedim(1, -1).flatten(1, -2)
         return (both, both) if self.plus else both.chunk(2, -1)  # type: ignore[return-value]
 
     def _logits(self, route: Tensor) -> Tensor:
@@ -86,7 +89,7 @@ class PhysicsAttention(nn.Module):
         inverse = self.temperature.clamp(0.5, 5).reciprocal()
         weight = torch.kron(inverse.diag(), self.slice.weight)
         bias = (inverse[:, None] * self.slice.bias).view(-1, 1)
-        return torch.baddbmm(bias, weight.expand(len(route), -1, -1), route.mT).unflatten(
+        return torch.baddbmm(bias, weight.expand(route.shape[0], -1, -1), route.mT).unflatten(
             1, (self.num_heads, -1)
         )
 

@@ -55,13 +55,13 @@ class FNO(nn.Module):
 
     def forward(self, fx: Tensor) -> Tensor:
         """(B, *grid, functional_dim) to (B, *grid, out_dim)."""
-        grid = fx.shape[1:-1]
+        grid = [int(size) for size in fx.shape[1:-1]]  # This fixes the grid in an exported program.
         padding = [math.ceil(self.options.padding * size) for size in grid]
         most = min(size + extra for size, extra in zip(grid, padding, strict=True)) // 2
         if self.options.modes > most:
             problem = f"a grid of {' x '.join(map(str, grid))} has room for at most {most}."
             raise OptionError("model.modes", self.options.modes, problem)
-        positions = unit_grid(grid, fx).flip(-1).view(*grid, -1).expand(len(fx), *grid, -1)
+        positions = unit_grid(grid, fx).flip(-1).view(*grid, -1).expand(fx.shape[0], *grid, -1)
         v = self.lift(torch.cat([positions, fx], -1))
         v = functional.pad(v, [0, 0, *(side for extra in reversed(padding) for side in (0, extra))])
         for index, layer in enumerate(self.layers):

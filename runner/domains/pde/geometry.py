@@ -11,7 +11,7 @@ from runner.base.options import OptionError
 
 def unit_grid(shape: Sequence[int], like: Tensor) -> Tensor:
     """(points, axes) in the unit box, row-major, with the type and device of `like`."""
-    axes = [torch.linspace(0, 1, size, dtype=like.dtype, device=like.device) for size in shape]
+    axes = [torch.arange(size, dtype=like.dtype, device=like.device) / max(size - 1, 1) for size in shape]
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(shape))
 
 

@@ -113,7 +113,7 @@ class Transolver(nn.Module):
             pos = (places[:, :, None] - lattice).square().sum(-1).sqrt()
         elif pos is None:
             pos = unit_grid(grid, points).flip(-1)[None]
-        return pos.expand(len(points), -1, -1)
+        return pos.expand(points.shape[0], -1, -1)
 
     def _time_features(self, time: Tensor) -> Tensor:
         half = self.options.n_hidden // 2

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from runner.domains.pde import FNO, MSE, RelativeL2, Transolver
+from runner.domains.pde import FNO, MSE, RelativeL2, Transolver, winograd
 from runner.domains.pde.fno import FourierLayer
 from tests.support.folders import REFERENCE
 
@@ -50,6 +50,14 @@ def test_a_grid_may_come_whole_or_flat_with_positions_column_first():
     pos = torch.tensor([[j / 3, i / 2] for i in range(3) for j in range(4)]).expand(2, -1, -1)
     torch.testing.assert_close(model(fx).flatten(1, 2), model(fx.flatten(1, 2), pos))
     assert model(torch.randn(1, 7, 5, 1)).shape == (1, 7, 5, 2)
+
+
+@pytest.mark.parametrize("grid", [(8, 8), (5, 11)])
+def test_winograd_equals_the_plain_convolution(grid):
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, *grid, 3), (4, 3, 3, 3), (4,))]
+    plain = torch.nn.functional.conv2d(inputs[0].movedim(-1, 1), *inputs[1:], padding=1).movedim(1, -1)
+    results = [(y, torch.autograd.grad(y.sin().sum(), inputs)) for y in (winograd.convolve(*inputs), plain)]
+    torch.testing.assert_close(*results, atol=1e-11, rtol=0)
 
 
 def test_transolver_plus_repeats_in_evaluation_only():

@@ -1,0 +1,34 @@
+"""A run stored in any released format opens whole. Each sample was stopped at step 4 of 6, on two ranks."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import runner
+from runner.cli import overrides
+from runner.store.files import FORMAT
+from runner.store.run_directory import RunDirectory
+from tests.support.runs import assert_same_result, rows, weights
+
+SAMPLES = sorted((Path(__file__).parent / "formats").iterdir())
+
+
+def test_there_is_a_sample_of_each_format():
+    assert [int(sample.name) for sample in SAMPLES] == list(range(1, FORMAT + 1))
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
+def test_a_stored_run_loads_and_continues(sample, tmp_path):
+    torch.testing.assert_close(dict(runner.load(sample).state_dict()), weights(sample))
+    assert (
+        runner.load(sample, weights="best_ema")(torch.ones(1, 4, 4, 1, dtype=torch.float64)).isfinite().all()
+    )
+    config = overrides.for_another_start(RunDirectory(sample).read_config(), {"training.processes": 1})
+    shutil.copytree(sample, tmp_path / "old")
+    runner.run(config | {"run_dir": str(tmp_path / "old"), "stats": {"mode": "read"}})
+    # Initial weights are drawn differently by different versions of torch, so they are part of the sample.
+    runner.run(config | {"run_dir": str(tmp_path / "new"), "init_from": str(sample / "initial.safetensors")})
+    assert_same_result(tmp_path / "old", tmp_path / "new")
+    assert [row["step"] for row in rows(tmp_path / "old")] == [row["step"] for row in rows(tmp_path / "new")]
