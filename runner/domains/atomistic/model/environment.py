@@ -14,6 +14,23 @@ PullBack = Callable[[Tensor], Tensor]
 """Carries a gradient back through a function: its transposed Jacobian."""
 
 
+class ForForces(torch.autograd.Function):
+    """Attaches `values` to `vectors` for one backward pass, the one for forces.
+
+    The later pass is for the weights, on which the geometry does not depend; it goes on to `values` alone.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, values: Tensor, pull_back: PullBack) -> Tensor:
+        ctx.pull_back = pull_back
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        pull_back, ctx.pull_back = ctx.pull_back, None
+        return pull_back and pull_back(gradient), gradient, None
+
+
 def switch(distances: Any, start: float, end: float) -> Any:
     """Falls from 1 at `start` to 0 at `end`, with two continuous derivatives. For arrays and tensors."""
     u = ((distances - start) / (end - start)).clip(0, 1)
@@ -29,6 +46,14 @@ def to_slots(values: Tensor, graph: Graph) -> Tensor:
     """(centres, slots, width) from (width, pairs), with zeros as padding."""
     rows = functional.pad(values.T, (0, 0, 0, 1))
     return rows.index_select(0, graph.slots.flatten()).unflatten(0, graph.slots.shape)
+
+
+def from_slots(values: Tensor, graph: Graph) -> Tensor:
+    """(width, pairs) from (centres, width, slots)."""
+    num_pairs, slots = len(graph.centre), graph.slots.flatten()
+    # Each pair has one slot. The padding all lands in one spare entry.
+    places = slots.new_empty(num_pairs + 1).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
+    return values.transpose(0, 1).flatten(1).gather(1, places[:-1].expand(values.shape[1], -1))
 
 
 class Rows(NamedTuple):

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -33,6 +34,55 @@ class Linear(nn.Linear):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=(self.in_features + self.out_features) ** -0.5)
         nn.init.normal_(self.bias)
+
+
+def _add_skip(outputs: Tensor, inputs: Tensor) -> Tensor:
+    """outputs + x or outputs + (x, x), without making the latter."""
+    return (outputs.unflatten(1, (-1, inputs.shape[1])) + inputs[:, None]).flatten(1)
+
+
+def _fold(gradient: Tensor, width: int) -> Tensor:
+    """The transpose of the skip connection."""
+    return gradient if gradient.shape[1] == width else gradient[:, :width] + gradient[:, width:]
+
+
+class _TanhLayerWithSlopes(torch.autograd.Function):
+    """A layer's (rows, out) values and their slopes along one direction, given those of its inputs.
+
+    With h = tanh(Wx + b) the slope is h′ = (1 − h²) W x′. Autograd would take about twice as many passes
+    over memory for the gradients of both, and these passes are most of the cost.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, x_slope: Tensor, weight: Tensor, bias: Tensor, dt: Tensor | None, has_skip: bool
+    ) -> tuple[Tensor, Tensor]:
+        h, h_slope = functional.linear(x, weight, bias).tanh_(), functional.linear(x_slope, weight)
+        torch.ops.aten.tanh_backward(h_slope, h, grad_input=h_slope)
+        ctx.save_for_backward(x, x_slope, weight, dt, h, h_slope)
+        ctx.has_skip = has_skip
+        y, y_slope = (h, h_slope) if dt is None else (h * dt, h_slope * dt)
+        return (_add_skip(y, x), _add_skip(y_slope, x_slope)) if has_skip else (y, y_slope)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, by_y: Tensor, by_y_slope: Tensor) -> tuple[Tensor | None, ...]:
+        x, x_slope, weight, dt, h, h_slope = ctx.saved_tensors
+        by_h, by_h_slope, by_dt = by_y, by_y_slope, None
+        if dt is not None:
+            by_h, by_h_slope = by_y * dt, by_y_slope * dt
+            by_dt = (by_y * h).addcmul_(by_y_slope, h_slope).sum(0)
+        scratch = by_h_slope * h_slope
+        by_z = torch.ops.aten.tanh_backward(by_h, h).addcmul_(scratch, h, value=-2)
+        by_z_slope = torch.ops.aten.tanh_backward(by_h_slope, h, grad_input=scratch)
+        by_weight = (by_z.T @ x).addmm_(by_z_slope.T, x_slope)
+        by_x = by_x_slope = None
+        if any(ctx.needs_input_grad[:2]):
+            by_x, by_x_slope = by_z @ weight, by_z_slope @ weight
+            if ctx.has_skip:
+                by_x += _fold(by_y, x.shape[1])
+                by_x_slope += _fold(by_y_slope, x.shape[1])
+        return by_x, by_x_slope, by_weight, by_z.sum(0), by_dt, None
 
 
 class Layer(Linear):
@@ -69,6 +119,16 @@ class EmbeddingNet(nn.ModuleList):
         for layer in others:
             inputs = layer(inputs)
         return inputs
+
+    def with_slopes(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """G(s) and dG/ds as (rows, M), for a tanh net of one (rows, 1) input and without autocast."""
+        values, slopes = inputs, torch.ones_like(inputs)
+        for layer in self:
+            assert layer.activation is torch.tanh
+            values, slopes = _TanhLayerWithSlopes.apply(
+                values, slopes, layer.weight, layer.bias, layer.dt, layer.has_skip
+            )
+        return values, slopes
 
 
 class FittingNet(nn.ModuleList):

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from runner.domains.atomistic.data.frames import FrameReader, Sample, StoredFrame
 from runner.domains.atomistic.data.memory import MemorySet
-from runner.domains.atomistic.graph import Graph, build_graph, count_neighbours
+from runner.domains.atomistic.graph import Graph, build_graph, overflows
 from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.model import derivatives as derive
 from runner.domains.atomistic.model.dpa1 import Dpa1Descriptor
@@ -36,6 +36,7 @@ class Potential(nn.Module):
         self.layout = Layout(options)
         self.descriptor = descriptor(self.layout)
         self.fitting = HEADS[options.fitting.type or "ener"](self.layout, self.descriptor.width)
+        self.compiled: Callable[..., tuple[Tensor, Tensor | None] | None] | None = None
         self.short_range: ShortRange | None = None
         if options.short_range.enabled:
             self.short_range = Zbl(self.layout) if options.short_range.zbl else PairTable(self.layout)
@@ -67,16 +68,40 @@ class Potential(nn.Module):
         table = self._table_for(graph) if tabulate and "hessian" not in derivatives else None
         tabulate = table is not None and table.num_knots > 0
         is_training = torch.is_grad_enabled()
+        if not is_training:
+            self._warn_of_unseen_types(graph)
         with torch.set_grad_enabled(is_training or bool(derivatives)):
             vectors = graph.vectors.detach().requires_grad_(bool(derivatives))
-            fitted = self.fitting(self.descriptor(graph, vectors, tabulate), graph)
+            compiled = self.compiled if is_training and self.training else None
+            traced = compiled(self, graph, derivatives, tabulate) if compiled else None
+            fitted, gradient = traced or (
+                self.fit(graph, vectors, tabulate, "hessian" not in derivatives),
+                None,
+            )
             with full_precision(vectors):
-                if self.short_range is not None:
-                    fitted = self.short_range(fitted, graph, vectors)
                 outputs = self._sum_atoms(fitted, graph)
                 if derivatives:
-                    outputs |= self._differentiate(fitted, vectors, graph, derivatives, is_training)
+                    outputs |= self._differentiate(fitted, gradient, vectors, graph, derivatives, is_training)
         return outputs if is_training else {name: values.detach() for name, values in outputs.items()}
+
+    def fit(self, graph: Graph, vectors: Tensor, tabulate: bool, shortcuts: bool) -> Tensor:
+        """(centres, width) outputs without their offsets. With `shortcuts` they have no Hessian."""
+        allowed = {"shortcuts": shortcuts} if isinstance(self.descriptor, SeADescriptor) else {}
+        fitted = self.fitting(self.descriptor(graph, vectors, tabulate, **allowed), graph)
+        with full_precision(vectors):
+            return fitted if self.short_range is None else self.short_range(fitted, graph, vectors)
+
+    def compile(self) -> None:  # type: ignore[override]
+        """Compiles training passes, forces included. Evaluation stays eager."""
+        from runner.domains.atomistic.model.compiled import CompiledPass  # The compiler is slow to import.
+
+        self.compiled = CompiledPass()
+
+    def _warn_of_unseen_types(self, graph: Graph) -> None:
+        types = graph.node_type[graph.atom_node]
+        if unseen := sorted({self.type_map[t] for t in types[self.fitting.observed[types] == 0].tolist()}):
+            message = f"The model was not trained on {', '.join(unseen)}, so its predictions mean little."
+            warnings.warn(message, stacklevel=2)
 
     def _sum_atoms(self, fitted: Tensor, graph: Graph) -> dict[str, Tensor]:
         """In float64, as a total energy of 10⁴ eV leaves float32 no digits for meV."""
@@ -99,11 +124,18 @@ class Potential(nn.Module):
         }
 
     def _differentiate(
-        self, energies: Tensor, vectors: Tensor, graph: Graph, wanted: Collection[str], is_training: bool
+        self,
+        energies: Tensor,
+        gradient: Tensor | None,
+        vectors: Tensor,
+        graph: Graph,
+        wanted: Collection[str],
+        is_training: bool,
     ) -> dict[str, Tensor]:
-        (gradient,) = torch.autograd.grad(
-            energies.sum(), vectors, create_graph=is_training or "hessian" in wanted
-        )
+        if gradient is None:
+            (gradient,) = torch.autograd.grad(
+                energies.sum(), vectors, create_graph=is_training or "hessian" in wanted
+            )
         on_nodes = derive.node_forces(gradient, graph)
         outputs = {"force": derive.atom_forces(on_nodes, graph)}
         if self.layout.spin_scale is not None:
@@ -165,7 +197,7 @@ class Potential(nn.Module):
         sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
         frame = FrameReader(self.type_map, fields, self.layout.has_output).read(sample)
         finder = NeighbourFinder(self.layout, cache_mb=math.inf)
-        if (count_neighbours(finder.pairs(frame), self.layout) > self.layout.slots).any():
+        if overflows(finder.pairs(frame), self.layout):
             message = f"An atom has more neighbours than sel={self.options.sel}, so the farthest are dropped."
             warnings.warn(message, stacklevel=2)
         graph = build_graph([frame], finder, torch.float64)

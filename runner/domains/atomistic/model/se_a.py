@@ -1,13 +1,14 @@
 """The descriptor se_e2_a: an embedding net for each type, or pair of types."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from runner.domains.atomistic.graph import Graph
 from runner.domains.atomistic.layout import Layout
-from runner.domains.atomistic.model.environment import Environment, to_slots
+from runner.domains.atomistic.model.environment import Environment, ForForces, from_slots, to_slots
 from runner.domains.atomistic.model.networks import EmbeddingNet, full_precision
 from runner.domains.atomistic.model.table import EmbeddingTable
 
@@ -25,6 +26,14 @@ def contract(moments: Tensor, axis_neuron: int) -> Features:
         return Features((moments.mT @ moments[..., :axis_neuron]).flatten(1), moments[:, 1:])
 
 
+def _project(embedded: Tensor, moments: Tensor) -> Tensor:
+    """(centres, 4, slots) from (centres, slots, M) and (centres, 4, M).
+
+    In this order the gradient of `embedded` comes out in its own memory layout.
+    """
+    return (embedded @ moments.mT).mT
+
+
 class SeADescriptor(nn.Module):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
@@ -32,6 +41,7 @@ class SeADescriptor(nn.Module):
         self.axis_neuron, self.one_side = options.axis_neuron, options.type_one_side
         self.num_slots = int(layout.slots.sum())
         self.width = options.neuron[-1] * options.axis_neuron
+        self.is_tanh = options.activation_function == "tanh"
         self.environment = Environment(layout)
         self.table = EmbeddingTable(options.tabulate_from if options.tabulate else None)
         # nets[centre type, or 0 for all][neighbour type]. Companions are never centres.
@@ -43,8 +53,17 @@ class SeADescriptor(nn.Module):
             for _ in range(1 if self.one_side else len(layout.type_map))
         )
 
-    def forward(self, graph: Graph, vectors: Tensor, tabulate: bool = False) -> Features:
-        moments = self._tabulated(graph, vectors) if tabulate else self._exact(graph, vectors)
+    def forward(
+        self, graph: Graph, vectors: Tensor, tabulate: bool = False, shortcuts: bool = False
+    ) -> Features:
+        """`shortcuts` allows faster forms of the same sums, which give forces but no Hessian."""
+        is_autocast = torch.is_autocast_enabled(vectors.device.type)
+        if tabulate:
+            moments = self._tabulated(graph, vectors, shortcuts)
+        elif shortcuts and vectors.requires_grad and self.is_tanh and not is_autocast:
+            moments = self._exact_with_slopes(graph, vectors)
+        else:
+            moments = self._exact(graph, vectors)
         return contract(moments, self.axis_neuron)
 
     def _by_centre_type(self, values: Tensor, graph: Graph) -> list[tuple[Tensor, nn.ModuleList]]:
@@ -66,10 +85,40 @@ class SeADescriptor(nn.Module):
             moments.append(sum(terms[1:], terms[0]))
         return torch.cat(moments)
 
-    def _tabulated(self, graph: Graph, vectors: Tensor) -> Tensor:
+    def _exact_with_slopes(self, graph: Graph, vectors: Tensor) -> Tensor:
+        """As `_exact`. G depends on one number, so G′ comes with it, and forces need no pass back."""
+        rows, rows_pull_back = self.environment.linearise(graph, vectors)
+        shares = graph.multiplicity / self.num_slots
+        slots = to_slots(torch.cat([rows[:1], rows * shares]), graph)
+        moments, embedded = [], []
+        for part, nets in self._by_centre_type(slots, graph):
+            terms, blocks = [], []
+            for block, net in zip(part.split(graph.block_widths, dim=1), nets, strict=True):
+                both = cast(EmbeddingNet, net).with_slopes(block[..., :1].flatten(0, 1).contiguous())
+                values, slopes = (each.unflatten(0, block.shape[:2]) for each in both)
+                weighted = block[..., 1:].mT.contiguous()
+                terms.append(weighted @ values)
+                blocks.append((weighted, values, slopes))
+            moments.append(sum(terms[1:], terms[0]))
+            embedded.append(blocks)
+
+        def pull_back(gradient: Tensor) -> Tensor:
+            by_slot = []
+            for (part, _), blocks in zip(self._by_centre_type(gradient, graph), embedded, strict=True):
+                by_block = [
+                    torch.cat([(_project(slopes, part) * weighted).sum(1, True), _project(values, part)], 1)
+                    for weighted, values, slopes in blocks
+                ]
+                by_slot.append(torch.cat(by_block, 2))
+            through_nets, direct = from_slots(torch.cat(by_slot), graph).split([1, 4])
+            return rows_pull_back(direct * shares + functional.pad(through_nets, (0, 0, 0, 3)))
+
+        return ForForces.apply(vectors, torch.cat(moments), pull_back)
+
+    def _tabulated(self, graph: Graph, vectors: Tensor, shortcuts: bool) -> Tensor:
         # Forces come from differences between neighbouring knots, which half precision would drown.
         with full_precision(vectors):
-            knots, bracket = self.table(graph, vectors, self.environment)
+            knots, bracket = self.table(graph, vectors, self.environment, shortcuts)
             moments = [
                 part @ (torch.cat([net(knots) for net in nets]) / self.num_slots)
                 for part, nets in self._by_centre_type(bracket, graph)

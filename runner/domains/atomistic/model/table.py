@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.domains.atomistic.graph import Graph
-from runner.domains.atomistic.model.environment import Environment, PullBack
+from runner.domains.atomistic.model.environment import Environment, ForForces
 
 KNOT_COUNTS = (128, 256, 512, 1024)
 
@@ -22,23 +22,6 @@ LAGRANGE = [
     [0, -1 / 6, 0, 1 / 6],
 ]
 """The weights of the knots at −1, 0, 1 and 2, as polynomials in the position t."""
-
-
-class _ForForces(torch.autograd.Function):
-    """Attaches `values` to `vectors` for one backward pass, the one for forces.
-
-    The later pass is for the weights, on which the geometry does not depend; it stops here.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, vectors: Tensor, values: Tensor, pull_back: PullBack) -> Tensor:
-        ctx.pull_back = pull_back
-        return values.view_as(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
-        pull_back, ctx.pull_back = ctx.pull_back, None
-        return pull_back and pull_back(gradient), None, None
 
 
 class EmbeddingTable(nn.Module):
@@ -77,29 +60,39 @@ class EmbeddingTable(nn.Module):
     def covers(self, graph: Graph) -> bool:
         return self.min_distance is not None and graph.min_distance >= self.min_distance
 
-    def forward(self, graph: Graph, vectors: Tensor, environment: Environment) -> tuple[Tensor, Tensor]:
-        """The (knots, 1) values s_b and the (centres, 4, blocks × knots) bracket."""
+    def forward(
+        self, graph: Graph, vectors: Tensor, environment: Environment, shortcuts: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The (knots, 1) values s_b and the (centres, 4, blocks × knots) bracket.
+
+        With `shortcuts` its gradient is written out, and can be taken by `vectors` only once.
+        """
         assert self.min_distance is not None
         num_knots, device = self.num_knots, vectors.device
         lowest, highest = map(torch.asinh, environment.radial_range(self.min_distance))
         spacing = (highest - lowest) / (num_knots - 3)
         knots = torch.sinh(lowest + spacing * torch.arange(-1, num_knots - 1, device=device))
 
-        rows, rows_pull_back = environment.linearise(graph, vectors)
+        if shortcuts:
+            rows, rows_pull_back = environment.linearise(graph, vectors)
+        else:
+            rows = environment(graph, vectors).values
         root = (rows[0].square() + 1).sqrt()
         position = ((rows[0] + root).log() - lowest) / spacing
-        first_knot = position.floor().clamp(0, num_knots - 4)
+        first_knot = position.detach().floor().clamp(0, num_knots - 4)
         t = position - first_knot
         c0, c1, c2, c3 = self.lagrange.T[:, :, None]
         weights = (c0 + t * (c1 + t * (c2 + t * c3))) * graph.multiplicity
-        slopes = (c1 + t * (2 * c2 + t * (3 * c3))) * (graph.multiplicity / (root * spacing))
 
         width = len(graph.block_widths) * num_knots
         four = torch.arange(4, device=device)
         first_entry = graph.centre * (4 * width) + graph.block * num_knots + first_knot.long()
         entries = ((four[:, None] * width + four).view(16, 1) + first_entry).flatten()
-        bracket = rows.new_zeros(len(graph.slots), 4, width)
-        bracket.view(-1).scatter_add_(0, entries, (rows[:, None] * weights).flatten())
+        bracket = rows.new_zeros(len(graph.slots) * 4 * width)
+        bracket = bracket.scatter_add_(0, entries, (rows[:, None] * weights).flatten()).view(-1, 4, width)
+        if not shortcuts:
+            return knots[:, None], bracket
+        slopes = (c1 + t * (2 * c2 + t * (3 * c3))) * (graph.multiplicity / (root * spacing))
 
         def pull_back(gradient: Tensor) -> Tensor:
             touched = gradient.flatten().index_select(0, entries).view(4, 4, -1)
@@ -107,4 +100,4 @@ class EmbeddingTable(nn.Module):
             direct = (touched * weights).sum(1)
             return rows_pull_back(direct + nn.functional.pad(through_knots, (0, 0, 0, 3)))
 
-        return knots[:, None], _ForForces.apply(vectors, bracket, pull_back)
+        return knots[:, None], ForForces.apply(vectors, bracket, pull_back)
