@@ -150,8 +150,8 @@ REAL_DATA = {
     "hessian": (
         "hessian",
         None,
-        [SINGLE, "model.rcut=3", "training.steps=150", *weighted(e=100, f=100, h=10)],
-        "h",
+        [SINGLE, "model.rcut=3", "training.steps=150", *weighted(e=1, f=100, h=1)],
+        "f h",
     ),
     "mixed_type": ("mixed_type/padded", None, [*ENERGY, "training.batch_size=8"], "f e"),
     "mixed_water": ("mixed_type/water", None, [SINGLE], "f"),
