@@ -134,6 +134,8 @@ def _flatten(
         if rules and rules.machine and not with_machine_keys:
             continue
         if isinstance(value, Mapping) and value:
+            if key in ("sources", "tasks", "routes"):
+                yield f"{prefix}{key} (order)", list(value)
             yield from _flatten(value, section_class(annotation), f"{prefix}{key}.", with_machine_keys)
         else:
             yield f"{prefix}{key}", value

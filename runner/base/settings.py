@@ -279,6 +279,8 @@ class Settings(Options):
         given = {(task.probability is not None, task.epochs is not None) for task in self.tasks.values()}
         if len(given) > 1 or given == {(True, True)}:
             raise OptionError("tasks", list(self.tasks), "give all a probability, or all epochs, or neither.")
+        if given == {(False, True)} and (self.training.batch_tokens or self.training.rampup.start):
+            raise OptionError("tasks", list(self.tasks), "with batches of varying size, give probabilities.")
         if all(task.probability == 0 for task in self.tasks.values()):
             raise OptionError("tasks", list(self.tasks), "at least one probability must be above 0.")
 

@@ -62,7 +62,11 @@ def _keys(directory: RunDirectory) -> dict[str, Any]:
     if not directory.config_file.exists():
         return {}
     keys = flat_keys(directory.read_config(), with_machine_keys=True)
-    return {key.removesuffix("._target_"): value for key, value in keys.items() if key != "run_dir"}
+    return {
+        key.removesuffix("._target_"): value
+        for key, value in keys.items()
+        if key != "run_dir" and not key.endswith("(order)")
+    }
 
 
 def _differing_keys(configs: list[dict[str, Any]]) -> list[str]:

@@ -51,6 +51,14 @@ def take_options(declared: type[OptionsT], keys: dict[str, Any]) -> OptionsT:
 def _config(directory: RunDirectory, keys: dict[str, Any], launcher: Launcher) -> dict[str, Any]:
     """In one process unless asked otherwise, holding as many samples at once as a rank did in training."""
     saved = overrides.saved_config(directory)
+    if "data.val" in keys and "data" not in keys and isinstance(data := saved.get("data"), dict):
+        if "val" not in data:
+            problem = (
+                "this run's data has no such key. For files, add data=fields or data=atoms, and data.train."
+            )
+            raise OptionError("data.val", keys["data.val"], problem)
+        if "num_val" in data:  # That limit was for the run's own file.
+            data["num_val"] = None
     training, processes = saved["training"], Provenance(directory).record.get("processes", 1)
     per_rank = -(-training["batch_size"] // processes) if processes > 1 else None
     layout = {

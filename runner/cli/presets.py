@@ -17,6 +17,7 @@ from runner.base.recipes import built_in_targets
 from runner.base.settings import Settings
 from runner.cli.verbs import VERBS
 from runner.experiment import unique_name
+from runner.store.run_directory import RunDirectory
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has them inside the package, a checkout beside it.
@@ -31,8 +32,12 @@ def groups() -> dict[str, list[str]]:
 
 def folder_name() -> str:
     """New for each launch, except that a requeued SLURM job gets the one it had."""
-    job = os.environ.get("SLURM_JOB_ID")
-    return f"slurm_{job}_{fingerprint(sys.argv[1:])[:6]}" if job else unique_name()
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return unique_name()
+    name = f"slurm_{job}_{fingerprint(sys.argv[1:])[:6]}"
+    # Within one allocation, a command may well be typed twice.
+    is_repeat = "SLURM_RESTART_COUNT" not in os.environ and RunDirectory(f"outputs/{name}").is_finished
+    return unique_name() if is_repeat else name
 
 
 def _by_optimizer(choices: Any, *, _root_: DictConfig) -> Any:

@@ -55,6 +55,8 @@ def _circumstances(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         for name, value in then.get(section, {}).items():
             if (current := now[section].get(name)) != value:
                 yield f"{what} {name} has changed: {value} then, {current} now."
+    if then.get("init_from") not in (None, now.get("init_from")):
+        yield "The weights at init_from have changed."
     starts = [event for event in then["events"] if event["event"] == "start"]
     for key in ("git_commit", "device", "processes", "threads", "zero_stage", "micro_batch_size"):
         values = list(dict.fromkeys(start[key] for start in starts))

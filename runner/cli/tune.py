@@ -64,13 +64,21 @@ def tune(arguments: list[str], launcher: Launcher) -> int:
     options, arguments = TuneOptions.parse(overrides.parse(own)), [a for a in arguments if a not in own]
     with tempfile.TemporaryDirectory(prefix="runner-tune-") as folder:
         trials = _Trials(arguments, options, Path(folder), launcher)
-        first = {"zero_stage": 0, "micro_batch_size": "null", "activation_checkpointing": "false"}
+        lowest = 2 if any(argument.startswith("training.replicas=") for argument in arguments) else 0
+        first = {"zero_stage": lowest, "micro_batch_size": "null", "activation_checkpointing": "false"}
         if (done := trials.run(first)).returncode == InputError.exit_status:
             raise InputError(done.stderr.strip().removeprefix("Error: "))
-        processes = Provenance(trials.last).record.get("processes", 2)
-        share = -(-trials.last.read_config()["training"]["batch_size"] // processes)
+        training = trials.last.read_config()["training"]
+        processes = Provenance(trials.last).record.get("processes", training["processes"])
+        if processes == "auto":
+            from runner.parallel.devices import default_processes
+
+            processes = default_processes(training["device"])
+        share = -(-training["batch_size"] // processes)
         sizes = ["null", *(share >> halvings for halvings in range(1, share.bit_length()))]
-        for stage, recompute in itertools.product(range(4 if processes > 1 else 1), ("false", "true")):
+        for stage, recompute in itertools.product(
+            range(lowest, 4 if processes > 1 else 1), ("false", "true")
+        ):
             for size in sizes:
                 layout = {
                     "zero_stage": stage,

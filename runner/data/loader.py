@@ -97,11 +97,17 @@ class Loader(Dataset):
             # Without its own, the loader draws from the global generator.
             generator=torch.Generator(),
         )
-        for result in loader:
-            if isinstance(result, InputError):
-                raise result
-            request, pieces = result
-            yield Loaded(request, self.streams[request.stream], [Piece(*piece) for piece in pieces])
+        results: Any = iter(loader)
+        try:
+            for result in results:
+                if isinstance(result, InputError):
+                    raise result
+                request, pieces = result
+                yield Loaded(request, self.streams[request.stream], [Piece(*piece) for piece in pieces])
+        finally:
+            if self.workers:
+                # A traceback may keep the iterator alive, and at exit its workers would ignore SIGTERM.
+                results._shutdown_workers()
 
     def __getitem__(self, request: Request) -> Any:
         split = self.streams[request.stream].splits[request.split]

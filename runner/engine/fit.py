@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import closing
+from dataclasses import replace
 
 from runner.engine import scoring
 from runner.engine.epochs import train_epoch
@@ -60,7 +61,9 @@ def _inspect(run: Run) -> None:
 
 def _validate(run: Run) -> None:
     state, started = run.state, time.perf_counter()
-    if (scores := scoring.score(run.model, run.loader, "val", run.stopper.signalled)) is None:
+    # Read here once, what the sources cache is inherited by the workers of every later validation.
+    loader, run.has_validated = run.loader if run.has_validated else replace(run.loader, workers=0), True
+    if (scores := scoring.score(run.model, loader, "val", run.stopper.signalled)) is None:
         return
     num_samples = sum(len(stream.splits["val"].source) for stream in scoring.streams_with(run.loader, "val"))
     speed = {"speed/samples_per_second": num_samples / (time.perf_counter() - started)}
@@ -121,7 +124,10 @@ def _amend(run: Run) -> None:
         if amendment["restart_data"]:
             state.cursor = state.cursor.with_order_restarted()
         if amendment["extend_to"]:
-            state.total_steps, state.validations_since_best = amendment["extend_to"], 0
+            state.total_steps, state.validations_since_best = (
+                max(state.total_steps, amendment["extend_to"]),
+                0,
+            )
         state.clock_end = run.timeline.clock_at(state.cursor, state.total_steps)
         state.num_amendments += 1
         changes = [f"resume.{key}={value}" for key, value in amendment.items() if value and key != "step"]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.base.errors import RunError
+from runner.base.errors import InputError, RunError
 from runner.base.settings import Training
 from runner.contracts import Outcome, Piece, Progress, Task
 from runner.engine.guards import diagnose
@@ -21,6 +21,12 @@ from runner.parallel.shares import Share
 MakeOptimizer = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 _NUMBER = "#"
 """Ends the name of a slot that the optimizer keeps as a Python number."""
+
+
+def _group_values(optimizer: torch.optim.Optimizer) -> str:
+    return repr(
+        [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    )
 
 
 class GradientRule:
@@ -37,6 +43,7 @@ class GradientRule:
         self._max_norm, self._most_nans = training.max_grad_norm, training.nan_skips
         self._scaler = LossScaler(training.precision == "fp16")
         self._nans_in_a_row = 0
+        self._has_stepped = False
         self.reset()
 
     def reset(self) -> None:
@@ -106,7 +113,13 @@ class GradientRule:
         self._share.fetch()
         if self._optimizer:
             self._groups.schedule(self._optimizer, progress.clock, progress.clock_end)
+            before = None if self._has_stepped else _group_values(self._optimizer)
             self._optimizer.step()
+            if before is not None and before != _group_values(self._optimizer):
+                raise InputError(
+                    "optimizer: it keeps state in its param_groups, which cannot be saved or sharded."
+                )
+            self._has_stepped = True
         self._share.publish()
 
     def state_bytes(self) -> int:
@@ -144,6 +157,9 @@ class GradientRule:
             name, _, slot = key.rpartition("/")
             if name in places:
                 value = self._share.local_state(name, saved[key])
+                if value.shape == (tensor := self._share.tensors[name]).shape and value.ndim:
+                    # Fused optimizers walk a parameter and its state in memory order.
+                    value = torch.empty_like(tensor, dtype=value.dtype).copy_(value)
                 entry = states.setdefault(places[name], {})
                 entry[slot.removesuffix(_NUMBER)] = value.item() if slot.endswith(_NUMBER) else value
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": states})

@@ -39,6 +39,7 @@ class Run:
     writer: CheckpointWriter
     amendments: Sequence[Mapping[str, Any]]
     saved_step: int | None
+    has_validated: bool = False
 
     def summary(self) -> dict[str, Any]:
         state, names = self.state, self.best.objectives

@@ -10,7 +10,7 @@ from typing import Any
 import torchinfo
 from torch import nn
 
-from runner.base.errors import import_extra
+from runner.base.errors import InputError, import_extra
 from runner.base.recipes import build
 from runner.contracts import Draw, named_tensors
 from runner.data.loader import read_seeded
@@ -50,6 +50,11 @@ def assemble(
     """`record_start` is called once nothing is left to refuse, and returns the run's amendments."""
     settings, world, directory = context.settings, context.world, context.directory
     checkpoint, damaged = newest_checkpoint(directory.checkpoints, world.patient)
+    if not checkpoint and world.patient.on_main(directory.model_file.exists):
+        raise InputError(
+            f"{directory.path} has a model but no checkpoint to continue from. "
+            f"Start a new run from its weights, with init_from={directory.path}."
+        )
     module, blank = _initial_module(context, workload, statistics, checkpoint)
     costs = _costs(context, workload, module) if settings.diagnostics.cost else {}
     model = ShardedModel(module, world, settings.training)

@@ -17,6 +17,7 @@ from runner.engine.kalman_rule import KalmanRule
 from runner.engine.probe import Probe
 from runner.optim.groups import ParameterGroups
 from runner.optim.kalman import LKF
+from runner.optim.muon import Muon
 from runner.optim.schedules import Schedule
 from runner.parallel.model import ShardedModel
 from runner.parallel.shares import share_for
@@ -26,8 +27,17 @@ log = logging.getLogger(__name__)
 
 def build_rule(settings: Settings, model: ShardedModel, schedule: Schedule, probe: Probe) -> UpdateRule:
     target, options = locate(settings.optimizer["_target_"]), build(arguments_of(settings.optimizer))
+    complex_names = [name for name, parameter in model.trainable.items() if parameter.is_complex()]
+    if complex_names and inspect.isclass(target) and issubclass(target, LKF | Muon):
+        raise InputError(
+            f"optimizer: {complex_names[0]} is complex. Use optimizer=adamw, or store real pairs."
+        )
     if inspect.isclass(target) and issubclass(target, LKF):
-        kalman = target([parameter.shape for parameter in model.trainable.values()], **options)
+        kalman = target(
+            [parameter.shape for parameter in model.trainable.values()],
+            _owner_changes(settings, model),
+            **options,
+        )
         megabytes = kalman.bytes_needed(model.world.size) / 1e6
         log.info(
             "Optimizer: LKF, %d blocks of up to %d, %.0f MB a rank",
@@ -41,6 +51,14 @@ def build_rule(settings: Settings, model: ShardedModel, schedule: Schedule, prob
     _describe_optimizer(make, groups, model)
     share = share_for(model, settings.training.zero_stage, getattr(target, "elementwise", False))
     return GradientRule(model, share, groups, make, settings.training, probe)
+
+
+def _owner_changes(settings: Settings, model: ShardedModel) -> set[int]:
+    """A covariance block that spanned two tasks, or a task and what is shared, would move an idle head."""
+    shared = tuple(f"{path}." for path in settings.shared)
+    parts = [name.split(".", 2) for name in model.trainable] if settings.tasks else []
+    owners = [None if path.startswith(shared) else task for _, task, path in parts]
+    return {number for number in range(1, len(owners)) if owners[number] != owners[number - 1]}
 
 
 def _describe_optimizer(make: Any, groups: ParameterGroups, model: ShardedModel) -> None:

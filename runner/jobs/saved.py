@@ -1,6 +1,7 @@
 """Jobs on a run's saved weights. They change nothing that the run stored."""
 
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,8 @@ from runner.store.files import safe_name
 from runner.store.model_file import check_weights, read_model
 from runner.store.program import write_program
 
+log = logging.getLogger(__name__)
+
 
 def _restore(context: Context, source: str, weights: str, split: str) -> tuple[ShardedModel, Loader]:
     with context.world.patient.failing_together():
@@ -39,6 +42,8 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
     loader = workload.loader(context)
     if not scoring.streams_with(loader, split):
         raise InputError(f"The run has no {split} split. Give one with data.{split}=PATH.")
+    for stream in scoring.streams_with(loader, split):
+        log.info("Data, %s: %s", stream.label(split), stream.splits[split].source.describe())
     return model, loader
 
 

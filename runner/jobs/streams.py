@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from torch import nn
+
 from runner.base.errors import InputError
 from runner.base.keys import derive_key
 from runner.base.options import OptionError
@@ -71,7 +73,7 @@ class Workload:
 def build_workload(context: Context) -> Workload:
     settings, configs = context.settings, context.settings.each_task()
     with context.world.patient.failing_together():
-        built = {name: _build_task(name, config, settings) for name, config in configs.items()}
+        built = {name: _build_task(name, config, context) for name, config in configs.items()}
     if "" in built:
         task, streams, mode = built[""]
         return Workload({"": Member(task, configs[""].model, 1.0)}, {s.name: s for s in streams}, mode)
@@ -99,7 +101,8 @@ def _chance(config: TaskSettings, streams: list[Stream], settings: Settings) -> 
     return batches * (config.epochs or 1)
 
 
-def _build_task(name: str, config: TaskSettings, settings: Settings) -> tuple[Task, list[Stream], Mode]:
+def _build_task(name: str, config: TaskSettings, context: Context) -> tuple[Task, list[Stream], Mode]:
+    settings = context.settings
     # A user's dataset may draw its samples, or its split, when it is made.
     seed_host_generators(derive_key("data"))
     data = build(config.data)
@@ -108,7 +111,7 @@ def _build_task(name: str, config: TaskSettings, settings: Settings) -> tuple[Ta
         raise OptionError("data._target_", config.data["_target_"], problem)
     datasets: Mapping[str, Any] = data.options.sources if isinstance(data, Mix) else {"": data}
     mix = data.options if isinstance(data, Mix) else MixOptions(sources={"only": data})
-    task = next(iter(datasets.values())).task(build(config.loss), datasets)
+    task = next(iter(datasets.values())).task(_build_loss(config.loss, context), datasets)
     if settings.training.weighting == "token" and not task.weighs_tokens:
         raise OptionError("training.weighting", "token", "this loss defines its own weighting. Use sample.")
     for key, mode in {
@@ -129,6 +132,24 @@ def _build_task(name: str, config: TaskSettings, settings: Settings) -> tuple[Ta
         for source, dataset in datasets.items()
     ]
     return task, streams, mix.mode
+
+
+def _build_loss(recipe: Mapping[str, Any], context: Context) -> Any:
+    loss = build(recipe)
+    is_torchs = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or recipe["_target_"].startswith("torch.")
+    has_weights = getattr(loss, "weight", recipe.get("weight")) is not None
+    if is_torchs and has_weights and getattr(loss, "reduction", recipe.get("reduction", "mean")) == "mean":
+        problem = (
+            "a weighted mean divides by the weights that a piece of the batch happens to hold. Use none."
+        )
+        raise OptionError("loss.reduction", "mean", problem)
+    if isinstance(loss, nn.Module):
+        if any(parameter.requires_grad for parameter in loss.parameters()):
+            raise InputError(
+                "loss: its parameters would be neither trained nor saved. Move them to the model."
+            )
+        loss.to(context.world.device)
+    return loss
 
 
 def _splits(data: Data) -> dict[str, Split]:

@@ -1,19 +1,22 @@
 """One start of a run: claim its directory, build it, restore it, fit it, and record how it ended."""
 
+import bisect
 import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from runner.base.errors import InputError, RunError, explain
+from runner.base.fingerprint import fingerprint
 from runner.base.options import OptionError
 from runner.base.settings import Resume
 from runner.base.signals import stopped_by
-from runner.config import refuse_changes
+from runner.config import check_config, refuse_changes
 from runner.data.stream import Stream
 from runner.engine.fit import fit
 from runner.engine.state import RunState
@@ -36,6 +39,7 @@ def train(context: Context) -> dict[str, Any]:
     world, directory = context.world, context.directory
     with ExitStack() as stack:
         if not world.patient.on_main(lambda: stack.enter_context(_claimed(context))):
+            _refuse_other_files(context)
             log.info("%s is finished already. To train on, give resume.extend_to=STEPS.", directory.path)
             return world.patient.on_main(directory.read_summary)
         log.info("Run directory: %s", directory.path)
@@ -109,6 +113,19 @@ def _is_done(context: Context) -> bool:
     return summary.get("status") == "finished" and resume.extend_to in (None, summary["step"])
 
 
+def _refuse_other_files(context: Context) -> None:
+    """A finished run's scores must not pass for those of whatever data the keys point at now."""
+    saved, settings = check_config(context.directory.read_config()), context.settings
+    if (saved.data, saved.tasks) != (settings.data, settings.tasks):
+        streams, statistics = build_workload(context).streams, CachedStatistics(context, may_write=False)
+        context.world.patient.on_main(partial(_check_data, context, streams, statistics))
+
+
+def _weights_fingerprint(path: Path) -> str:
+    models = [*path.glob("model*.safetensors"), *path.glob("best*/*.safetensors")]
+    return fingerprint(None, [path] if path.is_file() else sorted(models or path.rglob("manifest.json")))
+
+
 def _refuse_amending_nothing(resume: Resume) -> None:
     for key, value in resume.as_dict().items():
         if value:
@@ -152,7 +169,8 @@ def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, 
     # The same command, run again after a pre-emption, must not amend the run a second time.
     is_repeat = bool(amendments) and resume.as_dict().items() <= amendments[-1].items() and resume.extend_to
     if resume != Resume() and not is_repeat:
-        amendments.append({"step": state.step, **resume.as_dict()})
+        # After a return to an older checkpoint, some are still to come.
+        bisect.insort(amendments, {"step": state.step, **resume.as_dict()}, key=lambda each: each["step"])
     layout = {
         "device": device_name(world.device),
         "processes": world.size,
@@ -160,6 +178,8 @@ def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, 
         "zero_stage": training.zero_stage,
         "micro_batch_size": training.micro_batch_size,
     }
+    if context.settings.init_from and "init_from" not in provenance.record:
+        provenance.record["init_from"] = _weights_fingerprint(Path(context.settings.init_from))
     provenance.started(state.step, fingerprints, layout)
     context.directory.update_summary(status="running", step=state.step)
     return amendments

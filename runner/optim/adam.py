@@ -10,7 +10,12 @@ from runner.optim.options import AdamOptions, AdamWOptions
 
 def _torch_arguments(options: AdamOptions) -> dict[str, Any]:
     betas = (options.adam_beta1, options.adam_beta2)
-    return {"betas": betas, "eps": options.eps, "weight_decay": options.weight_decay, "fused": True}
+    return {"betas": betas, "eps": options.eps, "weight_decay": options.weight_decay}
+
+
+def _fuse(optimizer: torch.optim.Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group["fused"] = not any(parameter.is_complex() for parameter in group["params"])
 
 
 class Adam(torch.optim.Adam):
@@ -19,6 +24,7 @@ class Adam(torch.optim.Adam):
 
     def __init__(self, params: ParamsT, lr: float = 1e-3, **options: Any) -> None:
         super().__init__(params, lr, **_torch_arguments(AdamOptions.parse(options)))
+        _fuse(self)
 
 
 class AdamW(torch.optim.AdamW):
@@ -26,3 +32,4 @@ class AdamW(torch.optim.AdamW):
 
     def __init__(self, params: ParamsT, lr: float = 1e-3, **options: Any) -> None:
         super().__init__(params, lr, **_torch_arguments(AdamWOptions.parse(options)))
+        _fuse(self)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,15 +17,18 @@ _DEFAULT_ENTRIES = 1 << 22
 _PENDING_UPDATES = 8
 
 
-def block_sizes(parameter_sizes: Iterable[int], limit: int) -> list[int]:
-    """Large parameters are cut into blocks of `limit`; neighbouring small ones share a block."""
+def block_sizes(parameter_sizes: Iterable[int], limit: int, breaks: Collection[int] = ()) -> list[int]:
+    """Large parameters are cut into blocks of `limit`; neighbouring small ones share a block.
+
+    The parameters numbered in `breaks` never join the block before them.
+    """
     blocks: list[int] = []
     is_open = False
-    for size in parameter_sizes:
+    for number, size in enumerate(parameter_sizes):
         if size >= limit:
             blocks += [limit] * (size // limit) + [size % limit] * (size % limit > 0)
             is_open = False
-        elif is_open and blocks[-1] + size <= limit:
+        elif is_open and number not in breaks and blocks[-1] + size <= limit:
             blocks[-1] += size
         else:
             blocks.append(size)
@@ -69,12 +72,13 @@ class _Blocks:
 class LKF:
     """Keeps the covariance blocks of one of `num_shares` shares. All shares use the same gain."""
 
-    def __init__(self, shapes: Sequence[torch.Size], **options: Any) -> None:
+    def __init__(self, shapes: Sequence[torch.Size], breaks: Collection[int] = (), **options: Any) -> None:
+        self._breaks = breaks
         self.options = LKFOptions.parse(options)
         self._parameter_sizes = [shape.numel() for shape in shapes]
         default = min(max(_DEFAULT_ENTRIES // sum(self._parameter_sizes), 32), 5120)
         self.block_size = self.options.kf_blocksize or default
-        self.sizes = block_sizes(self._parameter_sizes, self.block_size)
+        self.sizes = block_sizes(self._parameter_sizes, self.block_size, breaks)
         self.forgetting = self.options.kalman_lambda
         self._scale = 1.0
         self._num_updates = 0
@@ -82,7 +86,7 @@ class LKF:
 
     def bytes_needed(self, num_shares: int, block_size: int | None = None) -> int:
         """For the largest share."""
-        sizes = block_sizes(self._parameter_sizes, block_size or self.block_size)
+        sizes = block_sizes(self._parameter_sizes, block_size or self.block_size, self._breaks)
         totals = [0] * num_shares
         for size, share in zip(sizes, _shares(sizes, num_shares), strict=True):
             totals[share] += size * (size + _PENDING_UPDATES + 1)

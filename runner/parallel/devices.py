@@ -41,6 +41,8 @@ def claim_device(requested: str, local_rank: int) -> torch.device:
         problem = f"this node has {count} visible {kind} devices, one for each process. Start fewer."
         raise OptionError("training.processes", f"{local_rank + 1} or more", problem)
     torch.accelerator.set_device_index(local_rank)
+    torch.get_device_module(kind).init()
+    torch.accelerator.reset_peak_memory_stats()
     return torch.device(kind, local_rank)
 
 

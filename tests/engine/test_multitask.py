@@ -1,7 +1,11 @@
+import json
+from itertools import pairwise
+
 import pytest
 import torch
 
 import runner
+from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from tests.support.parts import own
 from tests.support.runs import (
     assert_same_bits,
@@ -64,6 +68,18 @@ def test_shared_weights_are_stored_once_and_each_branch_loads_whole(tmp_path):
     assert torch.equal(runner.load(tmp_path, branch="shifted", trust=True)(x), whole("shifted", x))
     with pytest.raises(runner.InputError, match=r"Did you mean 'shifted'\? Valid: sine, shifted"):
         runner.load(tmp_path, branch="shifed", trust=True)
+
+
+def test_the_kalman_filter_leaves_an_idle_head_alone(tmp_path):
+    keys = ["optimizer=lkf", "diagnostics.samples=true", "checkpoint.every_steps=1", "checkpoint.keep=null"]
+    runner.run(two_tasks(tmp_path, *keys, chances=(1, 1)))
+    trained = [json.loads(line)["source"] for line in (tmp_path / "samples.jsonl").read_text().splitlines()]
+    saved = [read_checkpoint(folder).tensors for folder in list_checkpoints(tmp_path / "checkpoints")]
+    moved = [
+        not torch.equal(a["model/tasks.sine.4.weight"], b["model/tasks.sine.4.weight"])
+        for a, b in pairwise(saved)
+    ]
+    assert moved == [name == "sine" for name in trained[1:]]
 
 
 def test_a_rare_task_keeps_its_columns_and_its_idle_head(tmp_path):

@@ -201,6 +201,9 @@ def test_changed_data_is_refused_and_moved_data_is_not(tmp_path):
         train(tmp_path / "run", *keys, f"data.train={tmp_path}/a.pt")
     assert summary(tmp_path / "run")["status"] == "stopped"
     assert train(tmp_path / "run", *keys, f"data.train={tmp_path}/b.pt")["status"] == "finished"
+    torch.save(fields | {"y": fields["y"] + 2}, tmp_path / "c.pt")
+    with pytest.raises(runner.InputError, match="The data has changed"):
+        train(tmp_path / "run", *keys, f"data.train={tmp_path}/c.pt")
 
 
 def flip_a_bit(path):
@@ -282,3 +285,27 @@ def test_the_time_limit_saves_and_stops(tmp_path, unbroken):
     assert resume(tmp_path, "training.max_minutes=1e-9")["status"] == "stopped"
     resume(tmp_path)
     assert_same_bits(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_unusual_parameters_resume(tmp_path, is_complex):
+    for name, stop in (("unbroken", "null"), ("resumed", 3), ("resumed", "null")):
+        config = compose(tmp_path / name, "training.steps=6", f"training.stop_at_step={stop}")
+        runner.run(own(config, {"_target_": "Unusual", "is_complex": is_complex}))
+    assert_same_bits(tmp_path / "resumed", tmp_path / "unbroken")
+
+
+def test_a_finished_run_without_checkpoints_is_not_started_over(tmp_path):
+    resume(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    model = (tmp_path / "model.safetensors").read_bytes()
+    with pytest.raises(runner.InputError, match="init_from="):
+        resume(tmp_path, "resume.extend_to=9")
+    assert ((tmp_path / "model.safetensors").read_bytes(), rows(tmp_path)[-1]["step"]) == (model, 6)
+
+
+def test_an_amendment_before_a_later_one_is_applied_in_its_turn(stopped):
+    resume(stopped, "resume.extend_to=8", "training.stop_at_step=4")
+    shutil.rmtree(stopped / "checkpoints" / "step_00000004")
+    assert resume(stopped, "resume.reset_optimizer=true")["step"] == 8
+    assert last_checkpoint(stopped).tensors["optimizer/network.head.out.bias/step"] == 6

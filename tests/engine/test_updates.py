@@ -1,5 +1,7 @@
 """The engine against a bare PyTorch loop, and its guards."""
 
+import multiprocessing
+
 import pytest
 import torch
 
@@ -148,3 +150,31 @@ def test_the_scaler_skips_an_overflow_but_not_a_non_finite_loss(tmp_path):
     )
     with pytest.raises(runner.RunError, match="Non-finite loss"):
         runner.run(faulty(tmp_path / "loss", "loss", "training.precision=fp16"))
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        (
+            {
+                "loss": {
+                    "_target_": "torch.nn.CrossEntropyLoss",
+                    "weight": {"_target_": "torch.ones", "_args_": [2]},
+                }
+            },
+            "loss.reduction",
+        ),
+        ({"loss": {"_target_": "torch.nn.Bilinear", "_args_": [2, 2, 1]}}, "loss"),
+        ({"optimizer": {"_target_": "tests.support.parts.CountingSGD"}}, "param_groups"),
+    ],
+)
+def test_parts_that_would_be_silently_wrong_are_refused(tmp_path, part, message):
+    with pytest.raises(runner.InputError, match=message):
+        runner.run(own(compose(tmp_path, *KEYS)) | part)
+
+
+def test_an_error_in_a_loader_worker_leaves_no_worker(tmp_path):
+    config = own(compose(tmp_path, *KEYS, "training.workers=2"), _target_="tests.support.parts.Unreadable")
+    with pytest.raises(OSError, match="the share is gone"):
+        runner.run(config)
+    assert not multiprocessing.active_children()

@@ -145,3 +145,27 @@ class Clamp:
 
     def load_state_dict(self, state):
         self.count = int(state["count"])
+
+
+class Unusual(nn.Module):
+    """One weight is complex, and one is not contiguous."""
+
+    def __init__(self, is_complex):
+        super().__init__()
+        self.transposed = nn.Parameter(torch.randn(2, 3).T)
+        self.phase = nn.Parameter(torch.randn(2, dtype=torch.cfloat if is_complex else torch.float))
+
+    def forward(self, x):
+        return x @ self.transposed + self.phase.abs()
+
+
+class Unreadable(Points):
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info():
+            raise OSError("the share is gone")
+        return super().__getitem__(index)
+
+
+class CountingSGD(torch.optim.SGD):
+    def step(self):
+        self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1

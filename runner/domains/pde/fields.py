@@ -46,6 +46,10 @@ class FieldFile:
         self._points = self._mesh_points() if is_mesh else self._grid_points()
         x_channels, self._x_first = (0, False) if self._x is None else self._channels(self._x, "input")
         y_channels, self._y_first = self._channels(self._y, "solution")
+        has_channels = any(len(a.shape) > len(self._points) + 1 for a in (self._x, self._y) if a is not None)
+        if options.channel_axis and not has_channels:
+            problem = f"the samples of {path} would be read as a grid without channels. Give data.grid_axes."
+            raise OptionError("data.channel_axis", options.channel_axis, problem)
         if self._time is not None and (self._time.shape[0], np.prod(self._time.shape[1:])) != (self.count, 1):
             raise InputError(
                 f"{path}: '{options.time_key}' is {self._time.shape}, not one time for each sample."

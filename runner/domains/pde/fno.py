@@ -38,7 +38,11 @@ class FourierLayer(nn.Module):
                 low, high = spectrum.chunk(2, axis)
                 gap = [*low.shape[:axis], v.shape[axis] - 2 * self.modes, *low.shape[axis + 1 :]]
                 spectrum = torch.cat([low, low.new_zeros(gap), high], axis)
-            mixed = torch.fft.irfftn(spectrum, s=grid, dim=axes)
+                spectrum = torch.fft.ifft(spectrum, dim=axis)
+            # The constant term of a real signal is real. CPU libraries assume so; cuFFT need not.
+            constant, waves = spectrum.split([1, self.modes - 1], -2)
+            spectrum = torch.cat([constant.real.to(spectrum.dtype), waves], -2)
+            mixed = torch.fft.irfft(spectrum, n=grid[-1], dim=-2)
         return self.pointwise(v) + mixed
 
 
