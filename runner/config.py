@@ -10,9 +10,13 @@ from runner.base.options import OptionError, Options, section_class
 from runner.base.recipes import arguments_of, is_recipe, locate, options_class
 from runner.base.settings import Settings
 
+MISSING_HEADER = "An experiment file must begin with the line `# @package _global_`."
+
 
 def check_config(config: Mapping[str, Any]) -> Settings:
     """The settings with every default filled in and every path absolute, or an `InputError`."""
+    if "experiment" in config:
+        raise InputError(MISSING_HEADER)
     settings = Settings.parse(_complete(Settings, config))
     for name in ("model", "optimizer", "schedule"):
         _require_recipe(name, getattr(settings, name))

@@ -3,7 +3,7 @@
 A model is any `nn.Module`. It, or any module inside it, may list its repeated blocks as name patterns, such
 as `repeated_blocks = ("blocks.*",)`, where `*` stands for one part of a name. Those are sharded and
 recomputed one by one, so every forward pass must call them all. A model that differentiates inside its
-forward pass (forces) lists none, and is sharded as a whole.
+forward pass (forces) sets `repeated_blocks = None`, and is sharded as a whole.
 """
 
 from abc import ABC, abstractmethod
@@ -206,6 +206,10 @@ class Task(ABC):
         Sizes that the data would decide must follow `origin` wherever its weights depend on them.
         """
         return origin if keep_architecture else model
+
+    def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
+        """The model config for scoring a saved model: what other held-out data could change stays as saved."""
+        return model
 
     def adapt_weights(
         self, weights: dict[str, Tensor], origin: Recipe, model: nn.Module

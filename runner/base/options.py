@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import functools
 import math
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -168,7 +169,13 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
             return annotation(value)
     elif type(value) is annotation:
         return value
-    raise OptionError(key, value, f"expected {describe(annotation)}.")
+    raise _wrong_type(key, value, annotation)
+
+
+def _wrong_type(key: str, value: Any, annotation: Any) -> OptionError:
+    is_quoted = isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|true|false", value)
+    hint = " This is text: remove its quotes." if is_quoted else ""
+    return OptionError(key, value, f"expected {describe(annotation)}.{hint}")
 
 
 def _convert_union(key: str, value: Any, annotation: Any) -> Any:
@@ -184,7 +191,7 @@ def _convert_union(key: str, value: Any, annotation: Any) -> Any:
     for failure in errors:
         if failure.key != key:
             raise failure
-    raise OptionError(key, value, f"expected {describe(annotation)}.")
+    raise _wrong_type(key, value, annotation)
 
 
 def _check_range(key: str, value: Any, rules: Declaration) -> None:

@@ -18,7 +18,7 @@ from runner.base.errors import InputError, report, suggest
 from runner.base.settings import Settings
 from runner.cli import presets, sweeps
 from runner.cli.verbs import VERBS
-from runner.config import check_config
+from runner.config import MISSING_HEADER, check_config
 from runner.experiment import Launcher
 
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError)
@@ -88,6 +88,8 @@ def _explain(error: Exception, arguments: list[str]) -> str:
         )
     if unknown := re.match(r"Could not override '(.*)'\.\nTo append to your config use \+(.*)", message):
         return _explain_unknown_key(unknown[1], unknown[2], arguments)
+    if "Could not override '" in message and "@experiment" in message:
+        return MISSING_HEADER
     cause = f"\n{error.__cause__}" if error.__cause__ else ""
     return "\n".join((message + cause).split("\n\nConfig search path")[0].splitlines()[:8])
 

@@ -22,13 +22,22 @@ from runner.store.model_file import MULTI_TASK
 
 
 def prepare_recipe(
-    settings: Settings, members: Mapping[str, Member], statistics: Statistics, origins: Mapping[str, Recipe]
+    settings: Settings,
+    members: Mapping[str, Member],
+    statistics: Statistics,
+    origins: Mapping[str, Recipe],
+    saved: Recipe | None = None,
 ) -> Recipe:
-    """`origins` has the recipe that each task starts from, if any."""
+    """`origins` has the recipe that each task starts from, if any; `saved` is that of a trained model."""
     members = {name: replace(member, model=complete_part(member.model)) for name, member in members.items()}
     for name, origin in origins.items():
         model = members[name].task.continue_from(members[name].model, origin, settings.init.architecture)
         members[name] = replace(members[name], model=model)
+    for name, member in members.items() if saved else ():
+        assert saved is not None
+        members[name] = replace(
+            member, model=member.task.pin_sizes(member.model, saved.get("tasks", {}).get(name, saved))
+        )
     if "" in members:
         return members[""].task.prepare(members[""].model, statistics)
     for name, member in members.items():

@@ -29,7 +29,9 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
     with context.world.patient.failing_together():
         saved = read_model(Path(source), weights)
     workload, statistics = build_workload(context), CachedStatistics(context, may_write=False)
-    recipe = models.prepare_recipe(context.settings, workload.members, statistics, saved.origins)
+    recipe = models.prepare_recipe(
+        context.settings, workload.members, statistics, saved.origins, saved.recipe
+    )
     if changes := list(_differences(saved.recipe, json.loads(json.dumps(recipe)), "model")):
         raise InputError(
             f"These keys and data describe another model than the saved one: {'; '.join(changes)}. "

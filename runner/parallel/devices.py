@@ -1,7 +1,9 @@
 """The device of this process, and torch's global switches."""
 
+import ctypes
 import gc
 import os
+import platform
 import resource
 import sys
 from collections.abc import Iterator
@@ -36,6 +38,7 @@ def default_processes(requested_device: str) -> int:
 
 def claim_device(requested: str, local_rank: int) -> torch.device:
     if (kind := device_type(requested)) == "cpu":
+        _keep_freed_memory()
         return torch.device("cpu")
     if local_rank >= (count := torch.accelerator.device_count()):
         problem = f"this node has {count} visible {kind} devices, one for each process. Start fewer."
@@ -44,6 +47,18 @@ def claim_device(requested: str, local_rank: int) -> torch.device:
     torch.get_device_module(kind).init()
     torch.accelerator.reset_peak_memory_stats()
     return torch.device(kind, local_rank)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, and faulting it in again can be a third of a step.
+
+    This lasts for the process. A user who sets glibc's own MALLOC_ variables keeps them.
+    """
+    trim_threshold, mmap_max = -1, -4
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
 
 
 def is_accelerator(device: torch.device) -> bool:

@@ -17,6 +17,8 @@ from runner.parallel.shards import deal, local, num_shards, shard_like, whole
 from runner.parallel.world import World
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_SMALLEST_UNIT_BYTES = 1 << 19
+"""A smaller block saves no memory worth its own collectives, so it is sharded with the module around it."""
 
 
 def _branches(module: nn.Module) -> list[nn.Module]:
@@ -53,6 +55,7 @@ class ShardedModel:
     def _lay_out(self, training: Training) -> None:
         module, world = self.module, self.world
         blocks = plans.find_blocks(module, training.blocks)
+        units = plans.find_blocks(module, training.blocks, _SMALLEST_UNIT_BYTES)
         if training.activation_checkpointing:
             plans.recompute(blocks)
         if world.context_size > 1:
@@ -67,7 +70,7 @@ class ShardedModel:
         if training.zero_stage >= 2 or world.tensor_size > 1:
             from runner.parallel.fsdp import FullySharded
 
-            self._fsdp = FullySharded(module, blocks, world, training.zero_stage)
+            self._fsdp = FullySharded(module, units, world, training.zero_stage)
         else:
             self._forward = _replicated(module, world)
 

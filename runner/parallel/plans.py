@@ -29,16 +29,19 @@ def _named(owner: nn.Module, pattern: str) -> list[nn.Module]:
 
 def _declared(model: nn.Module, attribute: str) -> Iterator[tuple[nn.Module, Any]]:
     for owner in model.modules():
-        plan = getattr(owner, attribute, ())
+        plan = getattr(owner, attribute, None) or ()
         for pattern in plan:
             for module in _named(owner, pattern):
                 yield module, plan[pattern] if isinstance(plan, dict) else None
 
 
-def find_blocks(model: nn.Module, patterns: Iterable[str]) -> list[nn.Module]:
-    """The blocks that the model declares and those that the config adds, inner ones first."""
-    blocks = {module for module, _ in _declared(model, "repeated_blocks")}
+def find_blocks(model: nn.Module, patterns: Iterable[str], min_bytes: int = 0) -> list[nn.Module]:
+    """The blocks of at least `min_bytes` that the model declares, and all that the config names, inner first."""
+    declared = (module for module, _ in _declared(model, "repeated_blocks"))
+    blocks = {module for module in declared if sum(p.nbytes for p in module.parameters()) >= min_bytes}
     for pattern in patterns:
+        if any(getattr(module, "repeated_blocks", ()) is None for module in model.modules()):
+            raise OptionError("training.blocks", pattern, "a model with forces cannot be cut into blocks.")
         if not (found := [module for owner in model.modules() for module in _named(owner, pattern)]):
             names = ", ".join(name for name, _ in list(model.named_modules())[1:40])
             raise InputError(
@@ -51,7 +54,9 @@ def find_blocks(model: nn.Module, patterns: Iterable[str]) -> list[nn.Module]:
 def recompute(blocks: list[nn.Module]) -> None:
     """Activation checkpointing that leaves the parameters' names alone."""
     if not blocks:
-        problem = "the model declares no repeated_blocks. Name them, as in training.blocks=['layers.*']."
+        problem = (
+            "the model has no blocks. Unless it computes forces, name some: training.blocks=['layers.*']."
+        )
         raise OptionError("training.activation_checkpointing", "true", problem)
     for block in blocks:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)

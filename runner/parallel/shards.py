@@ -16,7 +16,8 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """The entries on this rank, sharing their memory."""
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+    # `to_local` goes through autograd and DTensor's dispatch, at a hundred times the cost.
+    return tensor._local_tensor.detach() if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:

@@ -8,7 +8,7 @@ import pytest
 from runner.cli import presets
 from runner.cli.main import main
 from runner.config import check_config
-from tests.support.runs import compose, environment
+from tests.support.runs import cli, compose, environment
 
 MISTAKES = {
     "training.stpes=3": "training.stpes=3: unknown key. Did you mean 'steps'?",
@@ -18,6 +18,7 @@ MISTAKES = {
     "+trainig.steps=3": "Did you mean 'training'?",
     "optimizer=hybird_muon": "Did you mean 'hybrid_muon'?",
     "training.steps=two": "training.steps=two: expected an integer or null",
+    "training.steps='2'": "This is text: remove its quotes",
     "training.steps=2.5": "training.steps=2.5: expected an integer or null",
     "training.batch_size=true": "expected an integer",
     "training.batch_size=0": "training.batch_size=0: out of range. The smallest valid value is 1",
@@ -77,3 +78,10 @@ def test_help_and_mistakes_do_not_load_torch(argument, status, tmp_path):
 def test_every_option_composes(group):
     configs = [check_config(compose("run", f"{group}={option}")) for option in presets.groups()[group]]
     assert len({str(config) for config in configs}) == len(configs)
+
+
+@pytest.mark.parametrize("text", ["defaults:\n  - override /optimizer: adam\n", "training:\n  steps: 3\n"])
+def test_an_experiment_without_its_header_is_told_so(text, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text(text)
+    assert "# @package _global_" in cli("--config-dir", ".", "experiment=mine", cwd=tmp_path, status=2).stderr

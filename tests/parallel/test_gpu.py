@@ -15,7 +15,7 @@ OPTIMIZERS = ["adam", "adamw", "ada_muon", "hybrid_muon", "lkf"]
 
 
 def on_gpu(folder, *keys):
-    return compose(folder, *TINY_DARCY, "training.device=cuda", *keys)
+    return compose(folder, *TINY_DARCY, "training.device=cuda", "training.blocks=[blocks.*]", *keys)
 
 
 def ranks():

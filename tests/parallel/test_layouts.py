@@ -23,7 +23,7 @@ SHORT = ["validation.sanity_batches=0", "training.batch_size=5", "training.steps
 
 def darcy(*overrides):
     return lambda folder, *layout: compose(
-        folder, *TINY_DARCY, "training.precision=fp64", *overrides, *layout
+        folder, *TINY_DARCY, "training.blocks=[blocks.*]", "training.precision=fp64", *overrides, *layout
     )
 
 
@@ -40,7 +40,9 @@ CASES = {name: darcy(f"optimizer={name}") for name in OPTIMIZERS} | {
     "lkf": users("Net", "optimizer=lkf", "optimizer.kf_blocksize=9", "optimizer.num_groups=2"),
     "plus": darcy("model.plus=true"),
     "experts": users("Experts", "optimizer.weight_decay=0.5"),
-    "experts_in_block": users("ExpertsInBlock", "optimizer=hybrid_muon", "optimizer.weight_decay=0.5"),
+    "experts_in_block": users(
+        "ExpertsInBlock", "training.blocks=[block]", "optimizer=hybrid_muon", "optimizer.weight_decay=0.5"
+    ),
     "forces": users("Forces", "optimizer.weight_decay=0.5"),
     "augmented": users("Net", jitter=0.1),
     "adafactor": users("Net", optimizer={"_target_": "torch.optim.Adafactor"}),

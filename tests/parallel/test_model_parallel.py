@@ -34,6 +34,7 @@ def meshes(tmp_path_factory):
         "data=fields",
         f"data.train={path}",
         "data.num_val=3",
+        "training.blocks=[blocks.1]",
         "training.precision=fp64",
         "validation.sanity_batches=0",
     ]
