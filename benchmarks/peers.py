@@ -86,10 +86,10 @@ def cases(folder):
     if folder:
         stock, timed = water(folder), [*water(folder), "diagnostics.timers=1", "logging.every_steps=20"]
         table |= {
-            "water": (["step", "first_step", "memory"], "Adam", 30, 640, stock),
-            "water_exact": (["step"], "Adam", 30, 100, [*stock, "model.tabulate=false"]),
-            "hybrid_muon": (["update"], "HybridMuon", 5, 40, [*timed, "optimizer=hybrid_muon"]),
-            "ada_muon": (["update"], "AdaMuon", 5, 40, [*timed, "optimizer=ada_muon"]),
+            "water": (["step", "first_step", "memory"], "Adam", 20, 640, stock),
+            "water_exact": (["step"], "Adam", 20, 100, [*stock, "model.tabulate=false"]),
+            "hybrid_muon": (["update"], "HybridMuon", 4, 40, [*timed, "optimizer=hybrid_muon"]),
+            "ada_muon": (["update"], "AdaMuon", 4, 40, [*timed, "optimizer=ada_muon"]),
         }
     return table
 

@@ -109,6 +109,9 @@ class AtomisticTask(Task):
         assert isinstance(model, Potential)
         self.setup.initialise(model)
 
+    def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
+        return model | {key: saved[key] for key in ("sel", "type_map") if key in saved}
+
     def adapt_weights(
         self, weights: dict[str, Tensor], origin: Recipe, model: nn.Module
     ) -> dict[str, Tensor]:

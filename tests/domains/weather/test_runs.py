@@ -229,6 +229,7 @@ def test_a_grid_mixed_with_stations_keeps_both_promises(tmp_path):
 
     def at_stage(name, stage, *overrides):
         layout = ["training.processes=2", f"training.zero_stage={stage}", "training.micro_batch_size=2"]
+        layout.append("training.blocks=[encoder_layers.*.blocks.*,decoder_layers.*.blocks.*]")
         return mixed(tmp_path / name, *layout, *overrides)
 
     configs = [at_stage(f"stage{stage}", stage) for stage in range(4)]

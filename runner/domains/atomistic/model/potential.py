@@ -30,6 +30,8 @@ TABLE_TOLERANCE = 2.5e-4
 
 
 class Potential(nn.Module):
+    repeated_blocks = None
+
     def __init__(self, options: ModelOptions, descriptor: type[SeADescriptor | Dpa1Descriptor]) -> None:
         super().__init__()
         self.options = options
