@@ -208,7 +208,7 @@ class Task(ABC):
         return origin if keep_architecture else model
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
-        """The model config for scoring a saved model: what other held-out data could change stays as saved."""
+        """The model config for scoring a saved model: sizes that held-out data decides stay as saved."""
         return model
 
     def adapt_weights(

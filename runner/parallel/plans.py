@@ -36,7 +36,7 @@ def _declared(model: nn.Module, attribute: str) -> Iterator[tuple[nn.Module, Any
 
 
 def find_blocks(model: nn.Module, patterns: Iterable[str], min_bytes: int = 0) -> list[nn.Module]:
-    """The blocks of at least `min_bytes` that the model declares, and all that the config names, inner first."""
+    """The model's own blocks of at least `min_bytes`, and all that the config names, inner first."""
     declared = (module for module, _ in _declared(model, "repeated_blocks"))
     blocks = {module for module in declared if sum(p.nbytes for p in module.parameters()) >= min_bytes}
     for pattern in patterns:
