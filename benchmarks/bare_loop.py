@@ -25,6 +25,7 @@ from runner.store.run_directory import RunDirectory
 if __name__ == "__main__":
     settings, steps = check_config(RunDirectory(sys.argv[1]).read_config()), int(sys.argv[2])
     training, device = settings.training, devices.claim_device(settings.training.device, 0)
+    devices.keep_freed_memory(device)
     context = Context(settings, World(device=device), SignalWatch(), time.time())
     workload = build_workload(context)
     recipe = models.prepare_recipe(settings, workload.members, CachedStatistics(context, may_write=False), {})

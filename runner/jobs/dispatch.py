@@ -8,7 +8,7 @@ from runner.config import check_config
 from runner.jobs.context import Context
 from runner.jobs.saved import evaluate, export_program, predict
 from runner.jobs.train import train
-from runner.parallel.devices import claim_device, torch_switches
+from runner.parallel.devices import claim_device, keep_freed_memory, torch_switches
 from runner.parallel.world import World
 from runner.report.console import logging_to_console
 
@@ -27,6 +27,8 @@ def run_on_rank(job: Mapping[str, Any], cluster: "Cluster | None", signals: Sign
     settings = check_config(job["config"])
     training = settings.training
     world = cluster.world(training) if cluster else World(device=claim_device(training.device, 0))
+    if world.size == 1:
+        keep_freed_memory(world.device)
     context = Context(settings, world, signals, job["started_at"])
     with logging_to_console(world.is_main), torch_switches(training, context.dtype):
         return _JOBS[job["name"]](context, **job["arguments"])

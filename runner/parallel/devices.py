@@ -38,7 +38,6 @@ def default_processes(requested_device: str) -> int:
 
 def claim_device(requested: str, local_rank: int) -> torch.device:
     if (kind := device_type(requested)) == "cpu":
-        _keep_freed_memory()
         return torch.device("cpu")
     if local_rank >= (count := torch.accelerator.device_count()):
         problem = f"this node has {count} visible {kind} devices, one for each process. Start fewer."
@@ -49,13 +48,14 @@ def claim_device(requested: str, local_rank: int) -> torch.device:
     return torch.device(kind, local_rank)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory(device: torch.device) -> None:
     """glibc hands each large tensor back to the system, and faulting it in again can be a third of a step.
 
-    This lasts for the process. A user who sets glibc's own MALLOC_ variables keeps them.
+    This lasts for the process, and fragments the heap under sharding. glibc's own MALLOC_ variables win.
     """
     trim_threshold, mmap_max = -1, -4
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned and not is_accelerator(device):
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)

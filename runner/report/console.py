@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -15,8 +15,9 @@ _LOGGER = logging.getLogger("runner")
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), sys.stdout)
-        sys.stdout.flush()
+        with suppress(OSError):  # A terminal that has gone away must not end the run.
+            tqdm.write(prefix + record.getMessage(), sys.stdout)
+            sys.stdout.flush()
 
 
 @contextmanager

@@ -90,7 +90,7 @@ class RunDirectory:
         lock = FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            # The helpers of a run that was just killed take a moment to notice.
+            # The workers of a run that was just killed take a moment to notice.
             lock.acquire(timeout=2)
         except Timeout:
             raise InputError(
