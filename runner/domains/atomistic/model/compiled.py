@@ -140,7 +140,7 @@ class CompiledPass:
         device, dtype = graph.vectors.device.type, graph.vectors.dtype
         if torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
-        elif dtype == torch.float32 and device == "cuda" and torch.backends.cuda.matmul.allow_tf32:
+        elif dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest":
             dtype = torch.float16  # TF32 has as many digits.
         ours, eager = _fingerprint(outputs, weights), _fingerprint(_evaluate(model, graph, *flags), weights)
         return _mismatch(ours, eager, TOLERANCES[dtype])
