@@ -92,7 +92,9 @@ def synchronise(device: torch.device) -> None:
 def peak_memory_bytes(device: torch.device) -> int:
     if is_accelerator(device):
         return torch.accelerator.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "linux":  # Its getrusage starts from the launching process's peak.
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def free_memory_bytes(device: torch.device, num_local_ranks: int) -> int:

@@ -1,7 +1,6 @@
 """Whole runs, through the engine and the command line."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import runner
 from runner.base.errors import InputError
 from runner.cli.main import main
 from runner.domains.weather import SimulatedAtmosphere
+from runner.report.metrics import read_rows
 from tests.domains.weather.harness import SMALL, VARIABLES, WINDOWS, Setup, globe, grid_data, saved
 from tests.support import runs
 from tests.support.folders import real_data
@@ -259,12 +259,8 @@ def test_memory_does_not_grow_with_the_time_axis(tmp_path):
             "training.steps=30",
             f"run_dir={tmp_path}/run{months}",
         ]
-        with subprocess.Popen(
-            runs.command(*keys, "training.device=cpu", *runs.QUIET), env=runs.environment()
-        ) as run:
-            _, status, usage = os.wait4(run.pid, 0)
-        assert status == 0
-        peaks.append(usage.ru_maxrss * 1024)
+        runs.cli(*keys, "training.device=cpu", *runs.QUIET, cwd=tmp_path)
+        peaks.append(1e6 * read_rows(tmp_path / f"run{months}" / "metrics.jsonl")[0]["memory/peak_mb"])
     # The added months hold 43 MB, in chunks of five months. Only the cache of states may fill up.
     assert peaks[1] - peaks[0] < 20e6, peaks
 
