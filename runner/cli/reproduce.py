@@ -46,7 +46,9 @@ def reproduce(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
 
 def _last_saved_step(directory: RunDirectory) -> int | None:
     """Where an unfinished run has weights to compare with."""
-    steps = [int(path.name[5:]) for path in directory.checkpoints.glob("step_*") if path.name[5:].isdecimal()]
+    from runner.store.checkpoints import list_checkpoints
+
+    steps = [int(folder.name.removeprefix("step_")) for folder in list_checkpoints(directory.checkpoints)]
     return None if directory.is_finished else max(steps, default=None)
 
 
@@ -67,7 +69,7 @@ def _circumstances(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
 def _differences(original: RunDirectory, repeat: RunDirectory) -> Iterator[str]:
     from runner.store.model_file import read_model
 
-    then, now = (read_model(Path(directory.path)).weights for directory in (original, repeat))
+    then, now = (read_model(directory.path).weights for directory in (original, repeat))
     gaps = {}
     for name in then.keys() | now.keys():
         if name not in then or name not in now or then[name].shape != now[name].shape:

@@ -12,8 +12,9 @@ from torch import nn
 
 from runner.base.errors import InputError, import_extra
 from runner.base.recipes import build
+from runner.base.settings import Settings
 from runner.contracts import Draw, named_tensors
-from runner.data.loader import read_seeded
+from runner.data.loader import Loader, read_seeded
 from runner.engine import scoring
 from runner.engine.best import BestModels
 from runner.engine.cost import Cost, measure_cost
@@ -77,7 +78,7 @@ def assemble(
     loader = workload.loader(context)
     best = BestModels(settings.best, model, blank, directory, scoring.objective_names(loader))
     best.note_checkpoint(state)
-    _try_out(context, workload, model, best)
+    _try_out(settings, replace(loader, workers=0), model, best)
     amendments, reporter = record_start(state), Reporter()
     if world.is_main:
         set_aside(damaged)
@@ -140,10 +141,8 @@ def _hooks(context: Context, model: ShardedModel) -> dict[str, Hook]:
     return hooks
 
 
-def _try_out(context: Context, workload: Workload, model: ShardedModel, best: BestModels) -> None:
+def _try_out(settings: Settings, loader: Loader, model: ShardedModel, best: BestModels) -> None:
     """Shows up, before hours of training, a fault that would only come later. Changes nothing."""
-    settings = context.settings
-    loader = replace(workload.loader(context), workers=0)
     if num_batches := settings.validation.sanity_batches:
         scores = scoring.score(model, loader, "val", num_batches=num_batches) or {}
         # A score may lack labels in these few batches.

@@ -33,11 +33,10 @@ def prepare_recipe(
     for name, origin in origins.items():
         model = members[name].task.continue_from(members[name].model, origin, settings.init.architecture)
         members[name] = replace(members[name], model=model)
-    for name, member in members.items() if saved else ():
-        assert saved is not None
-        members[name] = replace(
-            member, model=member.task.pin_sizes(member.model, saved.get("tasks", {}).get(name, saved))
-        )
+    if saved:
+        for name, member in members.items():
+            own = saved.get("tasks", {}).get(name, saved)
+            members[name] = replace(member, model=member.task.pin_sizes(member.model, own))
     if "" in members:
         return members[""].task.prepare(members[""].model, statistics)
     for name, member in members.items():
