@@ -121,10 +121,10 @@ def test_resume_forgets_the_stop_limits_and_takes_machine_keys(tmp_path):
     assert (tmp_path / "run" / "config.yaml").read_bytes() == config
 
 
-def test_a_requeued_slurm_job_continues_its_run(tmp_path):
-    arguments, env = [*TINY_DARCY, *QUIET, "training.max_minutes=1e-9"], environment(SLURM_JOB_ID="77")
+def test_a_requeued_slurm_job_continues_its_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
     for _ in range(2):
-        cli(*arguments, cwd=tmp_path, env=env)
+        cli(*TINY_DARCY, *QUIET, "training.max_minutes=1e-9", cwd=tmp_path)
     (folder,) = (tmp_path / "outputs").iterdir()
     events = json.loads((folder / "provenance.json").read_text())["events"]
     assert [event["reason"] for event in events if event["event"] == "start"] == ["new", "resume"]

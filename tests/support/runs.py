@@ -12,12 +12,12 @@ import hydra
 import torch
 
 import runner
-from runner.base.signals import SignalWatch
 from runner.cli import overrides, presets
 from runner.config import check_config
-from runner.parallel.launch import launch
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from tests.support.folders import ROOT
+from tests.support.processes import TIMEOUT_SECONDS, run_module
+from tests.support.ranks import run_jobs
 
 QUIET = ["logging.tensorboard=false", "logging.plots=false"]
 TINY_DARCY = [
@@ -59,7 +59,7 @@ def train_all(configs, processes, may_fail=False):
         }
         for config in configs
     ]
-    results = launch("tests.support.ranks", jobs, processes, SignalWatch())
+    results = run_jobs(jobs, processes)
     assert may_fail or not [result for result in results if "exit_status" in result]
     return results
 
@@ -73,10 +73,13 @@ def environment(**more):
 
 
 def cli(*arguments, cwd, status=0, env=None):
-    """Runs `python -m runner` and checks its exit status."""
-    done = subprocess.run(
-        command(*arguments), cwd=cwd, env=env or environment(), capture_output=True, text=True
-    )
+    """Runs `python -m runner` and checks its exit status. With `env`, in an interpreter of its own."""
+    if env is None:
+        done = run_module(command(*arguments)[2:], cwd, environment())
+    else:
+        done = subprocess.run(
+            command(*arguments), cwd=cwd, env=env, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
+        )
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
     return done
 
