@@ -36,7 +36,8 @@ def test_no_module_imports_a_higher_layer_or_a_domain():
     for path, parts in SOURCES.items():
         for imported in (name.split(".")[1:] for name in imports_of(path) if name.startswith("runner.")):
             if parts[0] == "domains":
-                assert imported[0] in ("base", "contracts") or imported[:2] == list(parts[:2]), path
+                is_own = imported[:2] in (list(parts[:2]), ["domains", "precision"])
+                assert imported[0] in ("base", "contracts") or is_own, path
             else:
                 assert HEIGHT[imported[0]] <= HEIGHT[parts[0]], path
 

@@ -46,8 +46,8 @@ def options_class(target: str) -> type[Options] | None:
 
 def built_in_targets() -> Iterator[tuple[str, type[Options]]]:
     """Every public name of this package that declares options."""
-    domains = pkgutil.iter_modules(importlib.import_module("runner.domains").__path__)
-    for package in ("runner.optim", "runner.data", *(f"runner.domains.{found.name}" for found in domains)):
+    found = pkgutil.iter_modules(importlib.import_module("runner.domains").__path__, "runner.domains.")
+    for package in ("runner.optim", "runner.data", *(module.name for module in found if module.ispkg)):
         for name in getattr(importlib.import_module(package), "__all__", ()):
             if options := options_class(f"{package}.{name}"):
                 yield f"{package}.{name}", options

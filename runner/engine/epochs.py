@@ -42,7 +42,7 @@ def train_epoch(
 
 
 def val_epoch(
-    model: ShardedModel, batches: Iterable[Loaded], interrupted: Callable[[], bool] = lambda: False
+    model: ShardedModel, batches: Iterable[Loaded], interrupted: Callable[[], object] = lambda: False
 ) -> Arrays | None:
     """The task's sums over every sample once, the same on all ranks; None if it was interrupted."""
     world = model.world

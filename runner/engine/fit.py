@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from runner.engine import scoring
 from runner.engine.epochs import train_epoch
-from runner.engine.guards import check_weights
+from runner.engine.guards import refuse_non_finite_weights
 from runner.engine.run import Run
 from runner.engine.stopping import Stop
 from runner.store.files import safe_name
@@ -63,14 +63,14 @@ def _validate(run: Run) -> None:
     state, started = run.state, time.perf_counter()
     # Read here once, what the sources cache is inherited by the workers of every later validation.
     loader, run.has_validated = run.loader if run.has_validated else replace(run.loader, workers=0), True
-    if (scores := scoring.score(run.model, loader, "val", run.stopper.signalled)) is None:
+    if (scores := scoring.score(run.model, loader, "val", run.stopper.signal_number)) is None:
         return
     num_samples = sum(len(stream.splits["val"].source) for stream in scoring.streams_with(run.loader, "val"))
     speed = {"speed/samples_per_second": num_samples / (time.perf_counter() - started)}
     averaged: dict[str, float] | None = {}
     if run.average:
         with run.average.swapped_in():
-            if (averaged := scoring.score(run.model, run.loader, "val", run.stopper.signalled)) is None:
+            if (averaged := scoring.score(run.model, run.loader, "val", run.stopper.signal_number)) is None:
                 return
             run.best.consider(state, "best_ema", averaged)
     run.best.consider(state, "best", scores)
@@ -101,7 +101,7 @@ def _save(run: Run) -> None:
     state, model = run.state, run.model
     if run.saved_step == state.step:
         return
-    check_weights(model, state.step)
+    refuse_non_finite_weights(model, state.step)
     state.log_bytes = run.reporter.sync()
     tensors = prefixed("model", model.weights(model.world.size)) | prefixed("optimizer", run.rule.state())
     for name, hook in run.hooks.items():

@@ -30,7 +30,7 @@ def _failure(what: str, step: int) -> RunError:
     )
 
 
-def check_weights(model: ShardedModel, step: int) -> None:
+def refuse_non_finite_weights(model: ShardedModel, step: int) -> None:
     """Collective. Buffers may hold infinities on purpose, as masks do."""
     if names := _non_finite_names(model, model.parameters):
         raise _failure(f"weights in {names}", step)
@@ -38,7 +38,7 @@ def check_weights(model: ShardedModel, step: int) -> None:
 
 def diagnose(model: ShardedModel, losses: Mapping[str, float], step: int) -> RunError:
     """The error for an update that is not finite, blaming the earliest cause. Collective."""
-    check_weights(model, step)
+    refuse_non_finite_weights(model, step)
     if names := [name for name, value in losses.items() if not math.isfinite(value)]:
         return _failure(", ".join(names), step)
     names_or_none = _non_finite_names(model, model.gradients())

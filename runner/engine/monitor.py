@@ -22,7 +22,7 @@ from runner.report.reporter import Reporter
 log = logging.getLogger(__name__)
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Monitor:
     """Its clock runs from `resume` through the updates that follow, so validation and saving do not count."""
 

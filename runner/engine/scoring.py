@@ -25,7 +25,7 @@ def score(
     model: ShardedModel,
     loader: Loader,
     split: str,
-    interrupted: Callable[[], bool] = lambda: False,
+    interrupted: Callable[[], object] = lambda: False,
     num_batches: int | None = None,
 ) -> dict[str, float] | None:
     """Every stream's scores, under its name if there are several; None if it was interrupted."""

@@ -34,6 +34,6 @@ class Stopper:
             return Stop(f"training.stop_at_step={last_step}")
         return Stop(f"training.max_minutes={minutes:g}") if any_is_late else None
 
-    def signalled(self) -> bool:
-        """Collective."""
-        return bool(self.channel.max([self.signals.received])[0])
+    def signal_number(self) -> int:
+        """Of a stop signal that any rank has received, or 0. Collective."""
+        return int(self.channel.max([self.signals.received])[0])

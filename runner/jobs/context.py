@@ -6,6 +6,7 @@ import torch
 
 from runner.base.settings import Settings
 from runner.base.signals import SignalWatch
+from runner.engine.stopping import Stopper
 from runner.parallel.world import World
 from runner.store.run_directory import RunDirectory
 
@@ -26,3 +27,6 @@ class Context:
     @property
     def dtype(self) -> torch.dtype:
         return torch.float64 if self.settings.training.precision == "fp64" else torch.float32
+
+    def stopper(self) -> Stopper:
+        return Stopper(self.settings.training, self.signals, self.world.host, self.started_at)

@@ -9,7 +9,6 @@ from typing import Any
 
 from runner.base.errors import InputError
 from runner.base.signals import stopped_by
-from runner.contracts import named_tensors
 from runner.data.layout import Layout
 from runner.data.loader import Loader
 from runner.engine import scoring
@@ -19,7 +18,7 @@ from runner.jobs.statistics import CachedStatistics
 from runner.jobs.streams import build_workload
 from runner.parallel.model import ShardedModel
 from runner.store.files import safe_name
-from runner.store.model_file import check_weights, read_model
+from runner.store.model_file import load_weights, read_model
 from runner.store.program import write_program
 
 log = logging.getLogger(__name__)
@@ -38,9 +37,8 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
             "Leave the model's keys and data.train as they were."
         )
     module = models.build_module(context, workload.members, recipe, None)
-    check_weights(named_tensors(module), saved.weights)
+    load_weights(module, saved.weights)
     model = ShardedModel(module, context.world, context.settings.training)
-    model.load_weights(saved.weights)
     loader = workload.loader(context)
     if not scoring.streams_with(loader, split):
         raise InputError(f"The run has no {split} split. Give one with data.{split}=PATH.")
@@ -60,10 +58,9 @@ def _differences(saved: Any, now: Any, key: str) -> Iterator[str]:
 
 def evaluate(context: Context, source: str, weights: str, split: str) -> dict[str, float]:
     model, loader = _restore(context, source, weights, split)
-    signals, channel = context.signals, context.world.host
-    scores = scoring.score(model, loader, split, lambda: bool(channel.max([signals.received])[0]))
-    if scores is None:
-        raise stopped_by(int(channel.max([signals.received])[0]), "Nothing was scored.")
+    stopper = context.stopper()
+    if (scores := scoring.score(model, loader, split, stopper.signal_number)) is None:
+        raise stopped_by(stopper.signal_number(), "Nothing was scored.")
     return scores
 
 

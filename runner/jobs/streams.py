@@ -32,6 +32,11 @@ class Workload:
     steps: int | None = None
     """The run's length, if the tasks' epochs set it."""
 
+    @property
+    def inspections(self) -> tuple[int, ...]:
+        """The periods, in steps, at which tasks inspect the model. Known once they are prepared."""
+        return tuple(filter(None, (member.task.inspect_every_steps for member in self.members.values())))
+
     def plan(self, settings: Settings) -> BatchPlan:
         supplies = {
             name: Supply(

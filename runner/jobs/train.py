@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -158,6 +159,10 @@ def _check_data(
     return fingerprints
 
 
+def _is_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
 def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, str]) -> list[dict[str, Any]]:
     """Returns all amendments of the run, this start's included."""
     world, training, resume = context.world, context.settings.training, context.settings.resume
@@ -167,7 +172,8 @@ def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, 
     if resume.extend_to is not None and resume.extend_to < length:
         raise OptionError("resume.extend_to", resume.extend_to, f"the run is {length} steps long already.")
     # The same command, run again after a pre-emption, must not amend the run a second time.
-    is_repeat = bool(amendments) and resume.as_dict().items() <= amendments[-1].items() and resume.extend_to
+    is_same = bool(amendments) and resume.as_dict().items() <= amendments[-1].items()
+    is_repeat = is_same and (resume.extend_to or _is_requeued())
     if resume != Resume() and not is_repeat:
         # After a return to an older checkpoint, some are still to come.
         bisect.insort(amendments, {"step": state.step, **resume.as_dict()}, key=lambda each: each["step"])

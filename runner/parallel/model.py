@@ -13,7 +13,7 @@ from runner.base.settings import Training
 from runner.contracts import Batch, named_tensors
 from runner.multitask import MultiTask
 from runner.parallel import devices, plans
-from runner.parallel.shards import deal, local, num_shards, shard_like, whole
+from runner.parallel.shards import deal, local, num_shards, whole
 from runner.parallel.world import World
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -152,11 +152,6 @@ class ShardedModel:
     def weights(self, num_keepers: int = 1) -> dict[str, Tensor]:
         """Whole parameters and buffers, dealt out over the first ranks. Collective."""
         return self.whole_share(self.parameters, num_keepers) | (self.buffers() if self.world.is_main else {})
-
-    def load_weights(self, saved: Mapping[str, Tensor]) -> None:
-        with torch.no_grad():
-            for name, tensor in (self.parameters | self.buffers()).items():
-                local(tensor).copy_(shard_like(saved[name], tensor))
 
     def load_buffers(self, saved: Mapping[str, Tensor]) -> None:
         for name, buffer in self.buffers().items():

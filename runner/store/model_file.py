@@ -70,11 +70,12 @@ class SavedModel:
                 module = build(self.recipe)
         finally:
             torch.set_default_dtype(previous)
-        check_weights(named_tensors(module), self.weights)
-        with torch.no_grad():
-            for name, tensor in named_tensors(module).items():
-                tensor.copy_(self.weights[name])
+        load_weights(module, self.weights)
         return module
+
+
+def _shape_in(saved: Mapping[str, Tensor], name: str) -> tuple[int, ...]:
+    return saved.shape(name) if isinstance(saved, SavedTensors) else saved[name].shape
 
 
 def mismatches(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> dict[str, str]:
@@ -82,7 +83,7 @@ def mismatches(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> di
     problems = {name: "is missing" for name in tensors if name not in saved}
     problems |= {name: "is unused" for name in saved if name not in tensors}
     for name, tensor in tensors.items():
-        if name in saved and (shape := saved[name].shape) != tensor.shape:
+        if name in saved and (shape := _shape_in(saved, name)) != tensor.shape:
             problems[name] = f"has shape {tuple(shape)}, not {tuple(tensor.shape)}"
     return problems
 
@@ -94,8 +95,13 @@ def refuse_mismatches(problems: Mapping[str, str], cure: str = "") -> None:
         raise InputError(f"The saved weights do not fit the model: {shown}{more}. {cure}".strip())
 
 
-def check_weights(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
+@torch.no_grad()
+def load_weights(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """Into a whole, unsharded module, which they must fit exactly."""
+    tensors = named_tensors(module)
     refuse_mismatches(mismatches(tensors, saved))
+    for name, tensor in tensors.items():
+        tensor.copy_(saved[name])
 
 
 def read_model(path: Path, weights: str = "last") -> SavedModel:

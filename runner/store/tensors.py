@@ -40,6 +40,11 @@ class SavedTensors(Mapping[str, Tensor]):
         part._places = {n.removeprefix(prefix): at for n, at in self._places.items() if n.startswith(prefix)}
         return part
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Without reading the values."""
+        file, key = self._places[name]
+        return tuple(file.get_slice(key).get_shape())
+
     def __getitem__(self, name: str) -> Tensor:
         file, key = self._places[name]
         return file.get_tensor(key).clone()

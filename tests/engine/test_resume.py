@@ -260,6 +260,14 @@ def test_resetting_the_optimizer_restarts_its_step_count(stopped):
     assert (amendment["step"], amendment["reset_optimizer"]) == (4, True)
 
 
+@pytest.mark.parametrize(("restarts", "steps_since_reset"), [("0", 1), ("1", 2)])
+def test_a_requeued_job_does_not_reset_again(stopped, monkeypatch, restarts, steps_since_reset):
+    resume(stopped, "resume.reset_optimizer=true", "training.stop_at_step=5")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+    resume(stopped, "resume.reset_optimizer=true")
+    assert last_checkpoint(stopped).tensors["optimizer/network.head.out.bias/step"] == steps_since_reset
+
+
 def test_restarting_the_data_order_holds_across_a_further_stop(stopped, tmp_path):
     twice = shutil.copytree(stopped, tmp_path / "twice")
     resume(stopped, "resume.restart_data=true")

@@ -32,7 +32,7 @@ def build_batch(
     for term in terms:
         is_counted = np.array([has_labels(frame, term) for frame in frames])
         if term.per_atom:
-            is_counted = is_counted[atom_frame] & finder.layout.has_output[types]
+            is_counted = is_counted[atom_frame] & finder.rules.has_output[types]
             is_counted &= ~np.isnan(arrays[term.label.name][:, 0])
             if term.atom_types is not None:
                 is_counted &= np.isin(types, term.atom_types)

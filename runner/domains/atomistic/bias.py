@@ -26,7 +26,7 @@ POOR_FIT = 3.0
 def set_bias(model: Potential, setup: Setup) -> None:
     """Fits the labels. Types that the data lacks keep their bias."""
     bias, is_free = _with_presets(model)
-    _store(model, refit_bias(setup.survey, setup.layout, bias, is_free))
+    _store(model, refit_bias(setup.survey, setup.rules, bias, is_free))
 
 
 def change_bias(model: Potential, setup: Setup, new_types: np.ndarray | None = None) -> None:
@@ -34,9 +34,9 @@ def change_bias(model: Potential, setup: Setup, new_types: np.ndarray | None = N
     bias, is_free = _with_presets(model)
     _store(model, bias)
     missed, zeros = _survey_errors(model, setup), np.zeros_like(bias)
-    shift = joint = refit_bias(missed, setup.layout, zeros, is_free)
+    shift = joint = refit_bias(missed, setup.rules, zeros, is_free)
     if new_types is not None and new_types.any() and setup.options.fitting.distinguish_types:
-        shift = refit_bias(missed, setup.layout, zeros, is_free & new_types)
+        shift = refit_bias(missed, setup.rules, zeros, is_free & new_types)
         if "frame_fit" in missed and unexplained(missed, shift) > POOR_FIT * unexplained(missed, joint):
             log.warning(
                 "Only the new types' bias was fitted, which leaves an error of %.3g a frame. If this data "
@@ -51,7 +51,7 @@ def _with_presets(model: Potential) -> tuple[np.ndarray, np.ndarray]:
     bias = model.fitting.bias.cpu().numpy().copy()
     is_free = np.ones(len(bias), dtype=bool)
     for name, values in model.options.preset_out_bias.items():
-        index = model.layout.type_index("preset_out_bias", name)
+        index = model.rules.type_index("preset_out_bias", name)
         bias[index], is_free[index] = values, False
     return bias, is_free
 

@@ -44,7 +44,7 @@ class Calculator(ase_calculator.Calculator):
 
     def _inputs(self, atoms: Any) -> dict[str, Any]:
         stores = {
-            field.name: atoms.arrays if field.per_atom else atoms.info for field in self.model.layout.inputs()
+            field.name: atoms.arrays if field.per_atom else atoms.info for field in self.model.rules.inputs()
         }
         return {name: store[name] for name, store in stores.items() if name in store}
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from runner.domains.atomistic.data.frames import Frame
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.neighbours import NeighbourFinder, Pairs, companion_offsets
+from runner.domains.atomistic.type_rules import TypeRules
 
 
 class Graph(NamedTuple):
@@ -62,41 +62,41 @@ class Graph(NamedTuple):
 
 
 def build_graph(frames: Sequence[Frame], finder: NeighbourFinder, dtype: torch.dtype) -> Graph:
-    layout = finder.layout
+    rules = finder.rules
     found = [finder.pairs(frame) for frame in frames]
     node_counts = [len(pairs.types) for pairs in found]
     starts = np.cumsum([0, *node_counts[:-1]])
-    pairs, empty = _fill_slots(_join(found, starts), layout)
+    pairs, empty = _fill_slots(_join(found, starts), rules)
 
-    is_centre = layout.has_output[pairs.types]
+    is_centre = rules.has_output[pairs.types]
     order = np.lexsort((pairs.types, ~is_centre))
     rank = np.argsort(order)
     centres = order[: is_centre.sum()]
     sizes = [len(frame.types) for frame in frames]
     atoms = np.concatenate([start + np.arange(size) for start, size in zip(starts, sizes, strict=True)])
     node_frame = np.repeat(np.arange(len(frames)), node_counts)
-    inputs = _inputs(frames, layout, np.searchsorted(atoms, centres), node_frame[centres])
-    if layout.spin_scale is not None:
+    inputs = _inputs(frames, rules, np.searchsorted(atoms, centres), node_frame[centres])
+    if rules.spin_scale is not None:
         inputs["companion_node"] = rank[atoms + np.repeat(sizes, sizes)]
 
     def tensor(values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=dtype if values.dtype.kind == "f" else torch.int64)
 
-    block = _blocks(pairs, layout)
+    block = _blocks(pairs, rules)
     stand_in_centre, stand_in_block = np.indices(empty[centres].shape).reshape(2, -1)
-    stand_in_vectors = np.full((3, len(stand_in_centre)), layout.rcut)
-    slots, block_widths = _slot_table(pairs.centre, block, rank, len(centres), len(layout.slots))
+    stand_in_vectors = np.full((3, len(stand_in_centre)), rules.rcut)
+    slots, block_widths = _slot_table(pairs.centre, block, rank, len(centres), len(rules.slots))
     return Graph(
         node_type=tensor(pairs.types[order]),
         node_frame=tensor(node_frame[order]),
-        centres_of_type=tuple(np.bincount(pairs.types[centres], minlength=layout.num_node_types).tolist()),
+        centres_of_type=tuple(np.bincount(pairs.types[centres], minlength=rules.num_node_types).tolist()),
         centre=tensor(np.concatenate([rank[pairs.centre], stand_in_centre])),
         neighbour=tensor(np.concatenate([rank[pairs.neighbour], stand_in_centre])),
         block=tensor(np.concatenate([block, stand_in_block])),
         vectors=tensor(np.concatenate([pairs.vectors, stand_in_vectors], axis=1)),
         multiplicity=tensor(np.concatenate([np.ones(len(block)), empty[centres].ravel()])),
         num_real_pairs=len(block),
-        min_distance=float(pairs.distances().min(initial=layout.rcut)),
+        min_distance=float(pairs.distances().min(initial=rules.rcut)),
         slots=tensor(slots),
         block_widths=block_widths,
         atom_node=tensor(rank[atoms]),
@@ -118,22 +118,22 @@ def _join(found: Sequence[Pairs], starts: np.ndarray) -> Pairs:
     )
 
 
-def _blocks(pairs: Pairs, layout: Layout) -> np.ndarray:
-    return pairs.types[pairs.neighbour] if layout.blocks_by_type else np.zeros_like(pairs.neighbour)
+def _blocks(pairs: Pairs, rules: TypeRules) -> np.ndarray:
+    return pairs.types[pairs.neighbour] if rules.blocks_by_type else np.zeros_like(pairs.neighbour)
 
 
-def count_neighbours(pairs: Pairs, layout: Layout) -> np.ndarray:
+def count_neighbours(pairs: Pairs, rules: TypeRules) -> np.ndarray:
     """(nodes, blocks) pairs."""
-    num_blocks = layout.num_node_types if layout.blocks_by_type else 1
-    groups = pairs.centre * num_blocks + _blocks(pairs, layout)
+    num_blocks = rules.num_node_types if rules.blocks_by_type else 1
+    groups = pairs.centre * num_blocks + _blocks(pairs, rules)
     return np.bincount(groups, minlength=len(pairs.types) * num_blocks).reshape(-1, num_blocks)
 
 
-def overflows(pairs: Pairs, layout: Layout) -> bool:
+def overflows(pairs: Pairs, rules: TypeRules) -> bool:
     """Whether neighbours must be dropped."""
-    if layout.options.keep_all_neighbours:
+    if rules.options.keep_all_neighbours:
         return False
-    return bool((count_neighbours(pairs, layout) > layout.slots).any())
+    return bool((count_neighbours(pairs, rules) > rules.slots).any())
 
 
 def select_pairs(pairs: Pairs, keep: np.ndarray) -> Pairs:
@@ -147,17 +147,17 @@ def drop_pairs(pairs: Pairs, dropped: np.ndarray) -> Pairs:
     return select_pairs(pairs, ~dropped[pairs.types[pairs.centre], pairs.types[pairs.neighbour]])
 
 
-def _fill_slots(pairs: Pairs, layout: Layout) -> tuple[Pairs, np.ndarray]:
+def _fill_slots(pairs: Pairs, rules: TypeRules) -> tuple[Pairs, np.ndarray]:
     """The pairs that contribute, and the (nodes, blocks) empty slots."""
-    slots = layout.slots
-    if overflows(pairs, layout):
+    slots = rules.slots
+    if overflows(pairs, rules):
         pairs = select_pairs(pairs, _rank_by_distance(pairs.centre, pairs) < slots.sum())
-        block = _blocks(pairs, layout)
+        block = _blocks(pairs, rules)
         pairs = select_pairs(
             pairs, _rank_by_distance(pairs.centre * len(slots) + block, pairs) < slots[block]
         )
-    pairs = drop_pairs(pairs, layout.emptied | ~layout.has_output[:, None])
-    return drop_pairs(pairs, layout.silenced), slots - count_neighbours(pairs, layout)
+    pairs = drop_pairs(pairs, rules.emptied | ~rules.has_output[:, None])
+    return drop_pairs(pairs, rules.silenced), slots - count_neighbours(pairs, rules)
 
 
 def _rank_by_distance(groups: np.ndarray, pairs: Pairs) -> np.ndarray:
@@ -183,14 +183,14 @@ def _slot_table(
 
 
 def _inputs(
-    frames: Sequence[Frame], layout: Layout, centre_atom: np.ndarray, centre_frame: np.ndarray
+    frames: Sequence[Frame], rules: TypeRules, centre_atom: np.ndarray, centre_frame: np.ndarray
 ) -> dict[str, np.ndarray]:
     inputs = {}
-    for field in layout.inputs():
+    for field in rules.inputs():
         if field.name != "spin":
             rows = np.concatenate([frame.arrays[field.name] for frame in frames])
             inputs[field.name] = rows[centre_atom if field.per_atom else centre_frame]
-    if layout.spin_scale is not None:
-        inputs["companion_offset"] = np.concatenate([companion_offsets(frame, layout) for frame in frames])
-        inputs["spin_scale"] = np.concatenate([layout.spin_scale[frame.types, None] for frame in frames])
+    if rules.spin_scale is not None:
+        inputs["companion_offset"] = np.concatenate([companion_offsets(frame, rules) for frame in frames])
+        inputs["spin_scale"] = np.concatenate([rules.spin_scale[frame.types, None] for frame in frames])
     return inputs

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from runner.base.errors import InputError
 from runner.base.options import OptionError
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.model.heads import output_fields
 from runner.domains.atomistic.model.potential import Potential
 from runner.domains.atomistic.options.models import ModelOptions
 from runner.domains.atomistic.sizing import revise
+from runner.domains.atomistic.type_rules import TypeRules
 
 log = logging.getLogger(__name__)
 
@@ -79,14 +79,14 @@ def inherit(
 
 def _with_types(origin: ModelOptions, type_map: list[str]) -> ModelOptions:
     """The origin's options, with all that they say by type carried over to another type map."""
-    layout = Layout(origin)
-    old = layout.type_map
+    rules = TypeRules(origin)
+    old = rules.type_map
 
     def moved(values: Any, new_value: Any) -> list[Any]:
         return [np.asarray(values)[old.index(name)].item() if name in old else new_value for name in type_map]
 
     def named(types: Sequence[int | str]) -> list[str]:
-        return [old[layout.type_index("type_map", each)] for each in types]
+        return [old[rules.type_index("type_map", each)] for each in types]
 
     changes: dict[str, Any] = {
         key: [named(pair) for pair in getattr(origin, key) if set(named(pair)) <= set(type_map)]
@@ -94,23 +94,23 @@ def _with_types(origin: ModelOptions, type_map: list[str]) -> ModelOptions:
     }
     changes["atom_exclude_types"] = [name for name in named(origin.atom_exclude_types) if name in type_map]
     changes["preset_out_bias"] = {n: value for n, value in origin.preset_out_bias.items() if n in type_map}
-    if layout.blocks_by_type:
+    if rules.blocks_by_type:
         if dropped := [name for name in old if name not in type_map]:
             problem = f"the saved se_a has slots for {dropped}, which count even when empty. Leave it null."
             raise OptionError("model.type_map", type_map, problem)
         # A new type gets no slots of its own, which leaves the divisor as it was.
-        changes["sel"] = moved(layout.slots, 0)
+        changes["sel"] = moved(rules.slots, 0)
     if isinstance(origin.fitting.scale, list):
         changes["fitting"] = revise(origin.fitting, "model.fitting", scale=moved(origin.fitting.scale, 1.0))
-    if layout.spin_scale is not None:
-        magnetic, scale = moved(layout.spin_scale > 0, False), moved(layout.spin_scale, 0.0)
+    if rules.spin_scale is not None:
+        magnetic, scale = moved(rules.spin_scale > 0, False), moved(rules.spin_scale, 0.0)
         changes["spin"] = revise(origin.spin, "model.spin", use_spin=magnetic, virtual_scale=scale)
     return revise(origin, "model", type_map=type_map, **changes)
 
 
 def _compare(own: ModelOptions, saved: ModelOptions, keeps_head: bool, old: list[int]) -> None:
     """Refuses another descriptor. Another head is allowed, as it may be meant to start anew."""
-    ours, theirs, pairs = Layout(own), Layout(saved), np.ix_(old, old)
+    ours, theirs, pairs = TypeRules(own), TypeRules(saved), np.ix_(old, old)
     same = {key: getattr(own, key, None) == getattr(saved, key, None) for key in SHAPELESS} | {
         "sel": np.array_equal(ours.slots, theirs.slots),
         "exclude_types": np.array_equal(ours.silenced[pairs], theirs.silenced[pairs]),
@@ -141,10 +141,10 @@ def _compare(own: ModelOptions, saved: ModelOptions, keeps_head: bool, old: list
 
 def reindex(weights: dict[str, Tensor], origin: ModelOptions, model: Potential) -> dict[str, Tensor]:
     """The origin's weights in the model's order of types. A new type's keep their values in `model`."""
-    before, own = Layout(origin), model.state_dict()
+    before, own = TypeRules(origin), model.state_dict()
     types = {i: model.type_map.index(n) for i, n in enumerate(before.type_map) if n in model.type_map}
     nodes = dict(types)
-    if before.spin_scale is not None and model.layout.spin_scale is not None:
+    if before.spin_scale is not None and model.rules.spin_scale is not None:
         nodes |= {i + len(before.type_map): j + len(model.type_map) for i, j in types.items()}
     if output_fields(origin.fitting) != output_fields(model.options.fitting):
         # Equal shapes would be a coincidence. Left out, they are reported as missing.
@@ -166,26 +166,26 @@ def reindex(weights: dict[str, Tensor], origin: ModelOptions, model: Potential) 
     if before.blocks_by_type:
         inherited = set(nodes.values())
         for name, tensor in own.items():
-            if not set(_types_of_net(name, model.layout)) <= inherited:
+            if not set(_types_of_net(name, model.rules)) <= inherited:
                 result[name] = tensor.clone()
     return result
 
 
-def _net_pattern(name: str, layout: Layout) -> re.Match[str] | None:
+def _net_pattern(name: str, rules: TypeRules) -> re.Match[str] | None:
     """Matches the name of a weight in one of se_a's nets. The groups are the types that the net serves."""
-    centre = "0" if layout.options.type_one_side else r"(\d+)"
+    centre = "0" if rules.options.type_one_side else r"(\d+)"
     return re.match(rf"descriptor\.nets\.{centre}\.(\d+)\.", name) or re.match(
         r"fitting\.nets\.(\d+)\.", name
     )
 
 
-def _types_of_net(name: str, layout: Layout) -> list[int]:
-    match = _net_pattern(name, layout)
+def _types_of_net(name: str, rules: TypeRules) -> list[int]:
+    match = _net_pattern(name, rules)
     return [int(group) for group in match.groups()] if match else []
 
 
-def _renamed(name: str, layout: Layout, nodes: dict[int, int]) -> str:
-    if match := _net_pattern(name, layout):
+def _renamed(name: str, rules: TypeRules, nodes: dict[int, int]) -> str:
+    if match := _net_pattern(name, rules):
         for group in range(len(match.groups()), 0, -1):
             old = int(match[group])
             name = f"{name[: match.start(group)]}{nodes.get(old, old)}{name[match.end(group) :]}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from runner.base.errors import InputError, import_extra
 from runner.domains.atomistic.data.frames import Frame
-from runner.domains.atomistic.layout import Layout
+from runner.domains.atomistic.type_rules import TypeRules
 
 COINCIDENCE = 1e-6  # Å
 CACHE_ENTRY_BYTES = 700  # Python's own share
@@ -30,16 +30,16 @@ class Pairs(NamedTuple):
 class NeighbourFinder:
     """Keeps the lists it finds until `cache_mb` is spent. Frames come in random order, so none is evicted."""
 
-    def __init__(self, layout: Layout, cache_mb: float = 0) -> None:
-        self.layout = layout
+    def __init__(self, rules: TypeRules, cache_mb: float = 0) -> None:
+        self.rules = rules
         self._free_bytes = cache_mb * 1e6
         self._cache: dict[Hashable, tuple[np.ndarray, np.ndarray]] = {}
 
     def pairs(self, frame: Frame) -> Pairs:
         types, positions = frame.types, frame.coord
-        if self.layout.spin_scale is not None:
-            types = np.concatenate([types, types + len(self.layout.type_map)])
-            positions = np.concatenate([positions, positions + companion_offsets(frame, self.layout)])
+        if self.rules.spin_scale is not None:
+            types = np.concatenate([types, types + len(self.rules.type_map)])
+            positions = np.concatenate([positions, positions + companion_offsets(frame, self.rules)])
         found = self._cache.get(frame.key)
         if found is None:
             found = self._search(frame, types, positions)
@@ -58,7 +58,7 @@ class NeighbourFinder:
     ) -> tuple[np.ndarray, np.ndarray]:
         """(2, pairs) node indices and (3, pairs) cell shifts, in the smallest integers that hold them."""
         search = import_extra("vesin", "atomistic").NeighborList(
-            cutoff=self.layout.rcut, full_list=True, n_threads=1
+            cutoff=self.rules.rcut, full_list=True, n_threads=1
         )
         nodes, shifts, distances = search.compute(
             positions, _complete_cell(frame), list(frame.periodic), "PSd"
@@ -69,15 +69,15 @@ class NeighbourFinder:
                 raise InputError(
                     f"{frame.origin}: atoms {first} and {second} coincide. Remove one, or the frame."
                 )
-        keys = nodes[:, 0] * self.layout.num_node_types + types[nodes[:, 1]]
+        keys = nodes[:, 0] * self.rules.num_node_types + types[nodes[:, 1]]
         order = _compact(keys).argsort(kind="stable")
         return _compact(nodes).T.take(order, axis=1), _compact(shifts).T.take(order, axis=1)
 
 
-def companion_offsets(frame: Frame, layout: Layout) -> np.ndarray:
+def companion_offsets(frame: Frame, rules: TypeRules) -> np.ndarray:
     """(atoms, 3) from each atom to its companion, in Å."""
-    assert layout.spin_scale is not None
-    return layout.spin_scale[frame.types, None] * frame.arrays["spin"]
+    assert rules.spin_scale is not None
+    return rules.spin_scale[frame.types, None] * frame.arrays["spin"]
 
 
 def _complete_cell(frame: Frame) -> np.ndarray:

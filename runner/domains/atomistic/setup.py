@@ -12,13 +12,13 @@ from torch import Tensor
 from runner.base.errors import InputError
 from runner.base.moments import deviation
 from runner.base.options import OptionError
+from runner.base.recipes import arguments_of
 from runner.contracts import Arrays, Recipe, Statistics
 from runner.domains.atomistic import sizing
 from runner.domains.atomistic.batch import fields_of
 from runner.domains.atomistic.data.frames import HESSIAN, FrameReader
 from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.inheritance import inherit
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.losses.terms import Loss, Term
 from runner.domains.atomistic.model.potential import Potential
 from runner.domains.atomistic.model.short_range import PairTable, read_pair_table
@@ -31,6 +31,7 @@ from runner.domains.atomistic.survey import (
     merge_surveys,
     output_statistics,
 )
+from runner.domains.atomistic.type_rules import TypeRules
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +41,13 @@ MODELS: dict[str, type[ModelOptions]] = {
 }
 
 
-class Split:
+class SplitTerms:
     """The terms that training or validation evaluates, and the reader of their labels."""
 
-    def __init__(self, terms: Sequence[Term], layout: Layout, loss: Loss) -> None:
+    def __init__(self, terms: Sequence[Term], rules: TypeRules, loss: Loss) -> None:
         self.terms = terms
         labels = [] if loss.moves_atoms else fields_of(terms)
-        self.reader = FrameReader(layout.type_map, [*layout.inputs(), *labels], layout.has_output)
+        self.reader = FrameReader(rules.type_map, [*rules.inputs(), *labels], rules.has_output)
 
     def labelled(self, survey: Arrays, loss: Loss) -> list[Term]:
         counts = zip(self.terms, survey["labelled_frames"], strict=True)
@@ -90,7 +91,7 @@ class Setup:
     """Everything about a task that depends on both its model and its data. `finish` completes it."""
 
     recipe: Recipe
-    layout: Layout
+    rules: TypeRules
 
     def __init__(self, plan: Plan, type_map: list[str], statistics: Statistics) -> None:
         self.plan = plan
@@ -101,11 +102,11 @@ class Setup:
         else:
             options = inherit(plan.options, plan.origin, type_map, loss.heads, plan.takes_architecture)
         self.options: ModelOptions = sizing.complete_head(options, loss, contents, statistics)
-        layout = Layout(self.options)
-        self.finder = NeighbourFinder(layout, plan.cache_mb)
-        terms = loss.terms(layout, contents.width)
-        self.train = Split([term for term in terms if any(term.weights)], layout, loss)
-        self.val = Split([term for term in terms if any(term.weights) or term.is_main], layout, loss)
+        rules = TypeRules(self.options)
+        self.finder = NeighbourFinder(rules, plan.cache_mb)
+        terms = loss.terms(rules, contents.width)
+        self.train = SplitTerms([term for term in terms if any(term.weights)], rules, loss)
+        self.val = SplitTerms([term for term in terms if any(term.weights) or term.is_main], rules, loss)
 
         train_surveys, val_surveys = self._survey(train, val, statistics)
         self.survey = merge_surveys(train_surveys)
@@ -113,7 +114,7 @@ class Setup:
         """The survey that the input statistics come from: of all tasks that share them."""
         self.extremes = merge_surveys(train_surveys + val_surveys, EXTREMES)
         sets = [frames for source in (*train, *val) for frames in source.sets]
-        sizing.check_type_names(sets, layout.type_map, bool(plan.options.type_map or plan.origin))
+        sizing.check_type_names(sets, rules.type_map, bool(plan.options.type_map or plan.origin))
         self.train.terms = _trainable(self.train.terms, self.train.labelled(self.survey, loss), contents)
         self.val.terms = self.val.labelled(merge_surveys(val_surveys), loss) if val else []
         if val and not self.val.terms:
@@ -123,18 +124,18 @@ class Setup:
 
     def finish(self, shares_descriptor: bool = False) -> None:
         """Chooses the sizes that tasks may have in common, from `pooled` and `extremes`."""
-        layout, num_frames = Layout(self.options), sum(map(len, self.plan.train))
+        rules, num_frames = TypeRules(self.options), sum(map(len, self.plan.train))
         changes = {
-            "sel": sizing.choose_sel(layout, self.pooled, self.extremes),
-            "short_range": self._read_pair_table(layout, self.extremes),
-            **sizing.choose_table(layout, self.survey, num_frames, self._table_obstacle(shares_descriptor)),
+            "sel": sizing.choose_sel(rules, self.pooled, self.extremes),
+            "short_range": self._read_pair_table(rules, self.extremes),
+            **sizing.choose_table(rules, self.survey, num_frames, self._table_obstacle(shares_descriptor)),
         }
         self.options = options = sizing.revise(self.options, "model", **changes)
-        self.layout = self.finder.layout = Layout(options)
+        self.rules = self.finder.rules = TypeRules(options)
         target = next(target for target, kind in MODELS.items() if isinstance(options, kind))
         self.recipe = {"_target_": target, **options.as_dict()}
-        log.info("Types %s, sel %s, head %s", layout.type_map, options.sel, options.fitting.type)
-        for field in layout.inputs():
+        log.info("Types %s, sel %s, head %s", rules.type_map, options.sel, options.fitting.type)
+        for field in rules.inputs():
             log.info("The model takes %s (%d wide) from the data", field.name, field.width)
 
     def _survey(
@@ -155,12 +156,12 @@ class Setup:
             return "noisy frames, whose distances have no lower bound"
         return "a Hessian loss" if any(term.label == HESSIAN for term in self.train.terms) else None
 
-    def _read_pair_table(self, layout: Layout, everything: Arrays) -> Any:
+    def _read_pair_table(self, rules: TypeRules, everything: Arrays) -> Any:
         """Returns the short-range options with the table's grid in place of its path."""
-        options = layout.options.short_range
+        options = rules.options.short_range
         if options.table is None:
             return options
-        self.pair_table = table = read_pair_table(options.table, layout.type_map)
+        self.pair_table = table = read_pair_table(options.table, rules.type_map)
         if (shortest := everything["min_distance"][0]) < table[0, 0]:
             raise InputError(
                 f"{options.table}: starts at {table[0, 0]} Å, but the data reaches {shortest:.4g} Å."
@@ -170,14 +171,14 @@ class Setup:
 
     def observed(self) -> np.ndarray:
         """(types,) whether the training data has each."""
-        return self.survey["nodes"][: len(self.layout.type_map)] > 0
+        return self.survey["nodes"][: len(self.rules.type_map)] > 0
 
     def initialise(self, model: Potential) -> None:
         environment, head = model.descriptor.environment, model.fitting
         buffers: list[Tensor] = [environment.mean, environment.std, head.bias, head.spread, head.observed]
         values = [
-            *environment_statistics(self.pooled, self.layout),
-            *output_statistics(self.survey, self.layout),
+            *environment_statistics(self.pooled, self.rules),
+            *output_statistics(self.survey, self.rules),
             self.observed(),
         ]
         for name, standardise in head.inputs.items():
@@ -197,7 +198,7 @@ def parse_model(recipe: Recipe) -> ModelOptions:
     if target not in MODELS:
         raise OptionError("model._target_", target, "not a model for atoms. Use model=se_a or model=dpa1.")
     try:
-        return MODELS[target].parse({key: value for key, value in recipe.items() if key != "_target_"})
+        return MODELS[target].parse(arguments_of(recipe))
     except OptionError as error:
         raise error.within("model") from None
 

@@ -13,11 +13,11 @@ from runner.base.options import OptionError
 from runner.contracts import Arrays, Statistic, Statistics
 from runner.domains.atomistic.data.frames import Field, FrameReader, FrameSet, Sample
 from runner.domains.atomistic.data.source import FrameSource
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.losses.terms import Loss
 from runner.domains.atomistic.model.heads import output_fields
 from runner.domains.atomistic.model.table import KNOT_COUNTS
 from runner.domains.atomistic.options.models import AUTO_SEL, FittingOptions, HeadType, ModelOptions
+from runner.domains.atomistic.type_rules import TypeRules
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def complete_head(
     fitting = _complete_head(options.fitting, loss, contents)
     options = revise(options, "model", fitting=fitting)
     if loss.needs_spin and options.spin.use_spin is None:
-        use_spin = _magnetic_types(Layout(options), contents, statistics)
+        use_spin = _magnetic_types(TypeRules(options), contents, statistics)
         options = revise(options, "model", spin=revise(options.spin, "model.spin", use_spin=use_spin))
     if options.preset_out_bias and fitting.type in ("dipole", "denoise"):
         raise OptionError("model.preset_out_bias", options.preset_out_bias, "a vector has no bias.")
@@ -129,14 +129,14 @@ def _only_property(contents: Contents) -> str:
     return names[0]
 
 
-def _magnetic_types(layout: Layout, contents: Contents, statistics: Statistics) -> list[bool]:
-    reader = FrameReader(layout.type_map, [Field("spin", True, 3, required=True)], layout.has_output)
+def _magnetic_types(rules: TypeRules, contents: Contents, statistics: Statistics) -> list[bool]:
+    reader = FrameReader(rules.type_map, [Field("spin", True, 3, required=True)], rules.has_output)
 
     def measure(samples: list[Sample]) -> Arrays:
         types = [frame.types[frame.arrays["spin"].any(1)] for frame in map(reader.read, samples)]
-        return {"atoms": np.bincount(np.concatenate(types), minlength=len(layout.type_map))}
+        return {"atoms": np.bincount(np.concatenate(types), minlength=len(rules.type_map))}
 
-    settings = {"type_map": layout.type_map}
+    settings = {"type_map": rules.type_map}
     requests = [
         Statistic(name="magnetic_atoms", source=source, settings=settings, measure=measure, merge=np.add)
         for source in contents.sources
@@ -161,27 +161,27 @@ def check_type_names(sets: Sequence[FrameSet], type_map: Sequence[str], was_give
                 )
 
 
-def choose_sel(layout: Layout, train: Arrays, everything: Arrays) -> int | list[int]:
+def choose_sel(rules: TypeRules, train: Arrays, everything: Arrays) -> int | list[int]:
     """No neighbour may be dropped. `auto` exceeds DeePMD's only where validation needs it to."""
 
     def needed(survey: Arrays) -> np.ndarray:
         counts = survey["most_neighbours"].astype(int)
-        return counts.reshape(-1, len(layout.type_map)).max(0) if layout.blocks_by_type else counts
+        return counts.reshape(-1, len(rules.type_map)).max(0) if rules.blocks_by_type else counts
 
     def spelled(counts: np.ndarray) -> Any:
-        return counts.tolist() if layout.blocks_by_type else int(counts[0])
+        return counts.tolist() if rules.blocks_by_type else int(counts[0])
 
-    given = layout.options.sel
+    given = rules.options.sel
     if isinstance(given, str) and (auto := AUTO_SEL.fullmatch(given)):
         factor = float(auto[1] or 1.1)
         counts = (needed(train) * factor).astype(int)
-        counts = counts if layout.options.keep_all_neighbours else np.maximum(counts, needed(everything))
+        counts = counts if rules.options.keep_all_neighbours else np.maximum(counts, needed(everything))
         sel = (counts.clip(min=1) + 3) // 4 * 4
     else:
-        sel = layout.slots[: len(layout.type_map)]
+        sel = rules.slots[: len(rules.type_map)]
     if (sel < needed(everything)).any():
-        excess = f"an atom has up to {spelled(needed(everything))} neighbours within {layout.rcut} Å"
-        if not layout.options.keep_all_neighbours:
+        excess = f"an atom has up to {spelled(needed(everything))} neighbours within {rules.rcut} Å"
+        if not rules.options.keep_all_neighbours:
             enough = str(spelled(np.maximum(sel, needed(everything)))).replace(" ", "")
             raise OptionError(
                 "model.sel",
@@ -194,19 +194,19 @@ def choose_sel(layout: Layout, train: Arrays, everything: Arrays) -> int | list[
     return spelled(sel)
 
 
-def choose_table(layout: Layout, train: Arrays, num_frames: int, obstacle: str | None) -> dict[str, Any]:
+def choose_table(rules: TypeRules, train: Arrays, num_frames: int, obstacle: str | None) -> dict[str, Any]:
     """`tabulate` and `tabulate_from`. They follow the data set, not the cut of a batch."""
-    tabulate = layout.options.tabulate
+    tabulate = rules.options.tabulate
     if tabulate and obstacle:
         raise OptionError("model.tabulate", True, f"the table cannot serve {obstacle}. Leave it unset.")
     if tabulate is None:
-        pairs, blocks = train["radial"][0].sum(), layout.num_node_types
+        pairs, blocks = train["radial"][0].sum(), rules.num_node_types
         pays = pairs >= blocks * max(
             PAIRS_PER_BLOCK_TO_TABULATE * train["nodes"].sum(), KNOT_COUNTS[0] * num_frames
         )
-        tabulate = bool(pays and layout.blocks_by_type and not obstacle)
+        tabulate = bool(pays and rules.blocks_by_type and not obstacle)
     # Rounding down keeps the last digits of the distance out of the recipe.
     shortest = math.floor(float(train["min_distance"][0]) * 1e6) / 1e6
-    given = layout.options.tabulate_from
+    given = rules.options.tabulate_from
     start = shortest if given is None else min(given, shortest)
     return {"tabulate": tabulate, "tabulate_from": start if tabulate else None}

@@ -11,11 +11,11 @@ from runner.contracts import Arrays, Source, Statistic
 from runner.domains.atomistic.batch import has_labels
 from runner.domains.atomistic.data.frames import Frame, FrameReader, Sample
 from runner.domains.atomistic.graph import count_neighbours, drop_pairs
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.losses.terms import Term
 from runner.domains.atomistic.model.environment import switch
 from runner.domains.atomistic.model.heads import output_fields
 from runner.domains.atomistic.neighbours import NeighbourFinder, Pairs
+from runner.domains.atomistic.type_rules import TypeRules
 
 SMALLEST_DEVIATION = 0.01
 DEVIATION_WITHOUT_ATOMS = 0.1
@@ -56,24 +56,24 @@ def merge_surveys(surveys: Sequence[Arrays], keys: Iterable[str] = MERGE) -> Arr
 class Surveyor:
     def __init__(self, reader: FrameReader, finder: NeighbourFinder, terms: Sequence[Term]) -> None:
         self.reader, self.finder, self.terms = reader, finder, terms
-        self.layout = finder.layout
-        self.frame_label, self.atom_label = output_fields(self.layout.options.fitting)
+        self.rules = finder.rules
+        self.frame_label, self.atom_label = output_fields(self.rules.options.fitting)
 
     def statistic(self, name: str, source: Source) -> Statistic:
-        layout = self.layout
-        settings = layout.neighbour_settings() | {
-            "rcut_smth": layout.options.rcut_smth,
-            "env_protection": layout.protection,
-            "blocks_by_type": layout.blocks_by_type,
-            "emptied": np.argwhere(layout.emptied).tolist(),
-            "silenced": np.argwhere(layout.silenced).tolist(),
-            "has_output": layout.has_output.tolist(),
+        rules = self.rules
+        settings = rules.neighbour_settings() | {
+            "rcut_smth": rules.options.rcut_smth,
+            "env_protection": rules.protection,
+            "blocks_by_type": rules.blocks_by_type,
+            "emptied": np.argwhere(rules.emptied).tolist(),
+            "silenced": np.argwhere(rules.silenced).tolist(),
+            "has_output": rules.has_output.tolist(),
             "arrays": [
                 [f.name, f.width, np.asarray(f.default).tolist()] for f in self.reader.fields.values()
             ],
             "terms": [term.name for term in self.terms],
             "output": self.frame_label.name,
-            "intensive": layout.options.fitting.intensive,
+            "intensive": rules.options.fitting.intensive,
         }
         return Statistic(name=name, source=source, settings=settings, measure=self.measure, merge=MERGE)
 
@@ -83,7 +83,7 @@ class Surveyor:
         labelled = [sum(has_labels(frame, term) for frame in frames) for term in self.terms]
         inputs = {
             field.name: moments_of(np.concatenate([frame.arrays[field.name] for frame in frames]))
-            for field in self.layout.inputs()
+            for field in self.rules.inputs()
             if field.name in MERGE
         }
         return geometry | inputs | self.labels(frames) | {"labelled_frames": np.array(labelled)}
@@ -93,15 +93,15 @@ class Surveyor:
         return self._frame_labels(frames) | self._atom_labels(frames)
 
     def _geometry(self, pairs: Pairs) -> Arrays:
-        layout, num_types = self.layout, self.layout.num_node_types
-        most_neighbours = count_neighbours(pairs, layout).max(0)
-        pairs = drop_pairs(pairs, layout.emptied | layout.silenced)
+        rules, num_types = self.rules, self.rules.num_node_types
+        most_neighbours = count_neighbours(pairs, rules).max(0)
+        pairs = drop_pairs(pairs, rules.emptied | rules.silenced)
         distances, types = pairs.distances(), pairs.types[pairs.centre]
-        inverse = 1 / (distances + layout.protection)
-        radial = switch(distances, layout.options.rcut_smth, layout.rcut) * inverse
+        inverse = 1 / (distances + rules.protection)
+        radial = switch(distances, rules.options.rcut_smth, rules.rcut) * inverse
         return {
             "most_neighbours": most_neighbours,
-            "min_distance": np.array([distances.min(initial=layout.rcut)]),
+            "min_distance": np.array([distances.min(initial=rules.rcut)]),
             "nodes": np.bincount(pairs.types, minlength=num_types),
             "radial": _moments_by_type(radial[None], types, num_types),
             "angular": _moments_by_type(pairs.vectors * (radial * inverse), types, num_types),
@@ -111,11 +111,11 @@ class Surveyor:
         frames = [frame for frame in frames if self.frame_label.name in frame.arrays]
         if not frames:
             return {}
-        num_types = len(self.layout.type_map)
+        num_types = len(self.rules.type_map)
         labels = np.concatenate([frame.arrays[self.frame_label.name] for frame in frames])
         counts = np.stack([np.bincount(frame.types, minlength=num_types) for frame in frames])
-        counts = counts * self.layout.has_output[:num_types]
-        if self.layout.options.fitting.intensive:
+        counts = counts * self.rules.has_output[:num_types]
+        if self.rules.options.fitting.intensive:
             counts = counts / counts.sum(1, keepdims=True)
         return {
             "frame_fit": _triangle(np.hstack([counts, np.ones((len(frames), 1)), labels])),
@@ -128,8 +128,8 @@ class Surveyor:
             return {}
         labels = np.concatenate([frame.arrays[self.atom_label.name] for frame in frames])
         types = np.concatenate([frame.types for frame in frames])
-        has_output = self.layout.has_output[types]
-        by_type = [moments_of(labels[has_output & (types == t)]) for t in range(len(self.layout.type_map))]
+        has_output = self.rules.has_output[types]
+        by_type = [moments_of(labels[has_output & (types == t)]) for t in range(len(self.rules.type_map))]
         return {"atom_labels": np.stack(by_type, 1)}
 
 
@@ -140,32 +140,32 @@ def _moments_by_type(values: np.ndarray, types: np.ndarray, num_types: int) -> n
     return np.stack([count, mean, np.bincount(types, np.square(values - mean[types]).sum(0), num_types)])
 
 
-def environment_statistics(survey: Arrays, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+def environment_statistics(survey: Arrays, rules: TypeRules) -> tuple[np.ndarray, np.ndarray]:
     """The (types,) mean and (types, 2) deviations of the environment matrix, with empty slots as zeros."""
     columns = []
     for filled, width in ((survey["radial"], 1), (survey["angular"], 3)):
         zeros = np.zeros_like(filled)
-        zeros[0] = (survey["nodes"] * layout.slots.sum() * width - filled[0]).clip(min=0)
+        zeros[0] = (survey["nodes"] * rules.slots.sum() * width - filled[0]).clip(min=0)
         columns.append(merge_moments(filled, zeros))
     std = np.stack([deviation(moments) for moments in columns], 1).clip(min=SMALLEST_DEVIATION)
     std[survey["nodes"] == 0] = DEVIATION_WITHOUT_ATOMS
-    return columns[0][1] * (not layout.options.set_davg_zero), std
+    return columns[0][1] * (not rules.options.set_davg_zero), std
 
 
-def output_statistics(survey: Arrays, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+def output_statistics(survey: Arrays, rules: TypeRules) -> tuple[np.ndarray, np.ndarray]:
     """The bias of each type and the spread of what it leaves, both (types, width)."""
-    fitting = layout.options.fitting
-    shape = (len(layout.type_map), output_fields(fitting)[0].width)
+    fitting = rules.options.fitting
+    shape = (len(rules.type_map), output_fields(fitting)[0].width)
     bias, spread, is_known = np.zeros(shape), np.ones(shape), np.zeros(shape[0], dtype=bool)
     if "atom_labels" in survey:
         moments = survey["atom_labels"]
         is_known = moments[0, :, 0] > 0
         bias[is_known], spread[is_known] = moments[1, is_known], deviation(moments)[is_known]
     has_atom_labels = is_known.copy()
-    for name, values in layout.options.preset_out_bias.items():
+    for name, values in rules.options.preset_out_bias.items():
         if np.size(values) not in (1, shape[1]):
             raise OptionError(f"model.preset_out_bias.{name}", values, f"needs {shape[1]} value(s).")
-        index = layout.type_index("preset_out_bias", name)
+        index = rules.type_index("preset_out_bias", name)
         bias[index], is_known[index] = values, True
     if "frame_fit" in survey and fitting.distinguish_types:
         bias[~is_known], spread[~has_atom_labels] = _fit_bias(survey["frame_fit"], bias, is_known)
@@ -175,13 +175,13 @@ def output_statistics(survey: Arrays, layout: Layout) -> tuple[np.ndarray, np.nd
     return bias, np.where(spread > RANK_TOLERANCE * np.abs(bias).max(0), spread, 1.0)
 
 
-def refit_bias(survey: Arrays, layout: Layout, bias: np.ndarray, is_free: np.ndarray) -> np.ndarray:
+def refit_bias(survey: Arrays, rules: TypeRules, bias: np.ndarray, is_free: np.ndarray) -> np.ndarray:
     """The (types, width) `bias` with those types fitted anew that are free and have labels."""
     bias, is_free = bias.copy(), is_free.copy()
     if "atom_labels" in survey:
         labelled = is_free & (survey["atom_labels"][0, :, 0] > 0)
         bias[labelled], is_free[labelled] = survey["atom_labels"][1, labelled], False
-    if "frame_fit" in survey and layout.options.fitting.distinguish_types:
+    if "frame_fit" in survey and rules.options.fitting.distinguish_types:
         is_free &= survey["frame_fit"][:, : len(bias)].any(0)
         bias[is_free] = _fit_bias(survey["frame_fit"], bias, ~is_free)[0]
     elif "frame_fit" in survey:

@@ -126,7 +126,7 @@ class AtomisticTask(Task):
             weights["fitting.observed"] |= torch.from_numpy(setup.observed())
             # Beside the saved biases, an added type's must explain what they leave of the labels.
             is_free = is_added & ~np.isin(model.type_map, list(model.options.preset_out_bias))
-            bias = refit_bias(setup.survey, setup.layout, weights["fitting.bias"].numpy(), is_free)
+            bias = refit_bias(setup.survey, setup.rules, weights["fitting.bias"].numpy(), is_free)
             weights["fitting.bias"] = torch.from_numpy(bias)
         return weights
 
@@ -253,13 +253,13 @@ class AtomisticTask(Task):
             )
         if source not in self.val:
             raise InputError("There are no frames to predict. Give data.val.")
-        layout, path = self.setup.layout, stem.with_name(f"{stem.name}.extxyz")
-        reader = FrameReader(layout.type_map, layout.inputs(), layout.has_output)
+        rules, path = self.setup.rules, stem.with_name(f"{stem.name}.extxyz")
+        reader = FrameReader(rules.type_map, rules.inputs(), rules.has_output)
         with path.open("w", encoding="utf-8") as file, torch.no_grad():
             for index in range(len(self.val[source])):
                 frame = reader.read(self.val[source].read([index])[0])
                 outputs = model(to_device(build_graph([frame], self.setup.finder, torch.float64)))
-                file.write(format_prediction(frame, outputs, layout))
+                file.write(format_prediction(frame, outputs, rules))
         return path
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:

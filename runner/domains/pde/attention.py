@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from runner.domains.pde import winograd
 from runner.domains.pde.options import TransolverOptions
+from runner.domains.precision import full_precision
 
 _CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 _CONVOLVE = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
@@ -105,7 +106,7 @@ class PhysicsAttention(nn.Module):
         """(B, H, M, D): each slice's weighted mean of the values."""
         heads, dtype = self.num_heads, self.temperature.dtype
         # Sums over many points overflow in half precision.
-        with torch.autocast(value.device.type, enabled=False):
+        with full_precision(value):
             weights = weights.to(dtype)
             all_pairs = (
                 (weights.flatten(1, 2) @ value.to(dtype)).unflatten(2, (heads, -1)).unflatten(1, (heads, -1))

@@ -11,6 +11,7 @@ from runner.base.options import OptionError
 from runner.domains.pde.attention import MLP
 from runner.domains.pde.geometry import required, unit_grid
 from runner.domains.pde.options import FNOOptions
+from runner.domains.precision import full_precision
 
 
 class FourierLayer(nn.Module):
@@ -28,7 +29,7 @@ class FourierLayer(nn.Module):
         """(B, *grid, C) to the same."""
         grid, axes = v.shape[1:-1], tuple(range(1, v.ndim - 1))
         # Half-precision transforms exist for powers of two only.
-        with torch.autocast(v.device.type, enabled=False):
+        with full_precision(v):
             spectrum = torch.fft.rfftn(v.to(self.spectral.dtype), dim=axes)[..., : self.modes, :]
             for axis in axes[:-1]:
                 ends = spectrum.narrow(axis, 0, self.modes), spectrum.narrow(axis, -self.modes, self.modes)

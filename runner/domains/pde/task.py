@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from runner.base.errors import InputError
 from runner.base.moments import deviation, merge_moments, moments_of
 from runner.base.options import OptionError
-from runner.base.recipes import options_class
+from runner.base.recipes import arguments_of, options_class
 from runner.contracts import (
     Arrays,
     Batch,
@@ -99,7 +99,7 @@ class FieldTask(Task):
                 raise OptionError(f"model.{key}", model[key], f"the data has {form}. Use null, or {size}.")
         if declared := options_class(model["_target_"]):
             try:
-                declared.parse({key: value for key, value in (model | sizes).items() if key != "_target_"})
+                declared.parse(arguments_of(model | sizes))
             except OptionError as error:
                 raise error.within("model") from None
         return model | sizes

@@ -16,7 +16,7 @@ from runner.domains.weather.data.samples import Forecasts, States, check_lead, w
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.simulated import SimulatedSeries
 from runner.domains.weather.data.table import TABLE_SUFFIXES, read_tables
-from runner.domains.weather.layout import Layout, Variables
+from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.model.inputs import check_roll_out
 from runner.domains.weather.options import GridDataOptions, SimulatedAtmosphereOptions, StationDataOptions
 from runner.domains.weather.options.data import FileOptions, SampleOptions
@@ -50,8 +50,8 @@ class WeatherData(Data):
         """`times` holds those of `train`, and of `val` and `test` if they exist."""
         o = self.options
         self.series = series
-        self.layout = Layout(inputs, outputs, series.static_names, series.grid, o.lead_hours, o.history)
-        check_roll_out(self.layout, max(map(self._steps, SPLITS)))
+        self.form = Form(inputs, outputs, series.static_names, series.grid, o.lead_hours, o.history)
+        check_roll_out(self.form, max(map(self._steps, SPLITS)))
         if o.masking.vertical and not inputs.atmos:
             raise OptionError(
                 "data.masking.vertical", o.masking.vertical, "this source has no levels to mask."
@@ -66,7 +66,7 @@ class SimulatedAtmosphere(WeatherData):
     def __init__(self, **options: Any) -> None:
         self.options = o = SimulatedAtmosphereOptions.parse(options)
         if o.lead_hours * HOUR < 1:
-            raise OptionError("lead_hours", o.lead_hours, "must be at least a second.")
+            raise OptionError("data.lead_hours", o.lead_hours, "must be at least a second.")
         lengths = {
             split: count + o.history + self._steps(split) - 1
             for split in SPLITS
@@ -135,12 +135,18 @@ class StationData(FileData):
         if not tables:
             for key in StationDataOptions.declared().keys() - FileOptions.declared().keys():
                 if getattr(o, key) != StationDataOptions.defaults()[key]:
-                    raise OptionError(key, getattr(o, key), "this is for tables, and data.path names none.")
+                    raise OptionError(
+                        f"data.{key}", getattr(o, key), "this is for tables, and data.path names none."
+                    )
             self._split_by_windows(Archive(paths, Files(o.max_open_files, o.scratch_gb), o, stations=True))
             return
         if len(tables) < len(paths):
-            raise OptionError("path", o.path, "one source is either tables or arrays. Use data=mix for both.")
+            raise OptionError(
+                "data.path", o.path, "one source is either tables or arrays. Use data=mix for both."
+            )
         if o.atmos_vars:
-            raise OptionError("atmos_vars", o.atmos_vars, "a station table has no levels. Use surf_vars.")
+            raise OptionError(
+                "data.atmos_vars", o.atmos_vars, "a station table has no levels. Use surf_vars."
+            )
         files = Files(o.max_open_files, o.scratch_gb, {tables[0]: read_tables(tables, requests_of(o), o)})
         self._split_by_windows(Archive(tables[:1], files, o, stations=True))

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from runner.contracts import named_tensors
 from runner.domains.weather.data.names import plain_units
+from runner.domains.weather.form import Form
 from runner.domains.weather.grid import Grid
-from runner.domains.weather.layout import Layout
 from runner.domains.weather.model.aurora import extend_history
 from runner.domains.weather.model.esfm import ESFM, source_key
 from runner.domains.weather.model.layers import key_of
@@ -18,7 +18,7 @@ from runner.domains.weather.model.normaliser import Normaliser
 from runner.domains.weather.model.vocabulary import Vocabulary
 from runner.domains.weather.options import ESFMOptions
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 HARMLESS_OPTIONS = ("sources", "drop_path", "attention_dropout", "num_ensemble")
 """They may differ from the origin's without changing what a weight means."""
@@ -26,8 +26,8 @@ HARMLESS_OPTIONS = ("sources", "drop_path", "attention_dropout", "num_ensemble")
 
 def position_delta(options: ESFMOptions) -> float:
     """The `grid_deg_delta` that a model was trained with, which its data may have chosen."""
-    layouts = [Layout.from_json(source["layout"]) for source in options.sources.values()]
-    return Vocabulary(layouts, options).delta
+    forms = [Form.from_json(source["form"]) for source in options.sources.values()]
+    return Vocabulary(forms, options).delta
 
 
 def adapt(
@@ -45,7 +45,7 @@ def adapt(
     added = {name: tensors[name].detach().clone() for name in sorted((new - old) & tensors.keys())}
     for what, names in (("New for this data", added), ("Not needed for this data", old - new)):
         if names:
-            logger.info("init_from: %s (%d): %s", what, len(names), ", ".join(sorted(names)))
+            log.info("init_from: %s (%d): %s", what, len(names), ", ".join(sorted(names)))
     adapted = {
         name: extend_history(weights[name], tensors[name]) if name in tensors else weights[name]
         for name in weights
@@ -63,7 +63,7 @@ def _warn_of_other_options(before: ESFM, model: ESFM) -> None:
     pairs = {key: (getattr(before.options, key), getattr(model.options, key)) for key in keys}
     pairs["grid_deg_delta"] = before.encoder.vocabulary.delta, model.encoder.vocabulary.delta
     if changes := [f"model.{key} was {old}, not {new}" for key, (old, new) in pairs.items() if old != new]:
-        logger.warning("init_from: %s. init.architecture=true keeps the source's.", "; ".join(changes))
+        log.warning("init_from: %s. init.architecture=true keeps the source's.", "; ".join(changes))
 
 
 def _inherited_statistics(
@@ -71,12 +71,12 @@ def _inherited_statistics(
 ) -> dict[str, Tensor]:
     """The buffers of one source that its predecessor supplies. Gaps always describe the new data."""
     ours, label = model.normaliser(source), f"init_from, source {source}" if source else "init_from"
-    if (predecessor := _predecessor(before, source, ours.layout.grid, len(model.options.sources))) is None:
-        logger.info("%s: no saved source matches, so all statistics come from the new data.", label)
+    if (predecessor := _predecessor(before, source, ours.form.grid, len(model.options.sources))) is None:
+        log.info("%s: no saved source matches, so all statistics come from the new data.", label)
         return {}
     theirs, kept = before.normaliser(predecessor), []
     inherited: dict[str, Tensor] = {}
-    same_cells = theirs.slots == ours.slots and theirs.layout.grid.is_close(ours.layout.grid)
+    same_cells = theirs.slots == ours.slots and theirs.form.grid.is_close(ours.form.grid)
     keeps_climatology = same_cells and before.options.anomalies and model.options.anomalies
     for field in _common_fields(theirs, ours):
         old, new = (f"normalisers.{source_key(s)}.fields.{key_of(field)}" for s in (predecessor, source))
@@ -86,18 +86,18 @@ def _inherited_statistics(
         if not has_file:
             kept.append(field)
             inherited |= {f"{new}.{part}": weights[f"{old}.{part}"] for part in ("location", "scale")}
-        if keeps_climatology and field in ours.layout.fields:
+        if keeps_climatology and field in ours.form.fields:
             measured, saved = ours[field].climatology, weights[f"{old}.climatology"]
             inherited[f"{new}.climatology"] = torch.where(unobserved, measured, saved)
-    logger.info("%s: saved means and deviations for %s.", label, ", ".join(kept) or "no field")
+    log.info("%s: saved means and deviations for %s.", label, ", ".join(kept) or "no field")
     if model.options.anomalies and not keeps_climatology:
-        logger.info("%s: no saved climatology has these cells and times, so the new data gives it.", label)
+        log.info("%s: no saved climatology has these cells and times, so the new data gives it.", label)
     return inherited
 
 
 def _predecessor(before: ESFM, source: str, grid: Grid, num_sources: int) -> str | None:
     """The saved source of this name, or the only one on these cells, or between single sources that one."""
-    grids = {name: before.normaliser(name).layout.grid for name in before.options.sources}
+    grids = {name: before.normaliser(name).form.grid for name in before.options.sources}
     alike = [name for name in grids if grids[name].is_stations == grid.is_stations]
     if source in alike:
         return source
@@ -108,13 +108,13 @@ def _predecessor(before: ESFM, source: str, grid: Grid, num_sources: int) -> str
 
 def _common_fields(theirs: Normaliser, ours: Normaliser) -> Iterator[str]:
     """Those that both have, unless their files state different units."""
-    layout = ours.layout
+    form = ours.form
     variables = {
         field: name
-        for stack in (layout.inputs, layout.outputs)
+        for stack in (form.inputs, form.outputs)
         for field, (name, _) in zip(stack.fields, stack.members, strict=True)
     }
-    for field in layout.fields + layout.static_fields:
+    for field in form.fields + form.static_fields:
         units = {plain_units(each.units.get(variables.get(field, field), "")) for each in (theirs, ours)}
         if key_of(field) in theirs.fields and len(units - {""}) < 2:
             yield field

@@ -12,21 +12,21 @@ from torch import Tensor
 from runner.base.errors import InputError, import_extra
 from runner.domains.weather.clock import HOUR, UNITS
 from runner.domains.weather.data.series import Series
-from runner.domains.weather.layout import Layout
+from runner.domains.weather.form import Form
 
 
 class ForecastFile:
     """Variables are (time, lead_time, [member,] [level,] latitude, longitude), `time` being the start."""
 
-    def __init__(self, dataset: Any, series: Series, layout: Layout) -> None:
-        self._dataset, self._series, self._layout = dataset, series, layout
+    def __init__(self, dataset: Any, series: Series, form: Form) -> None:
+        self._dataset, self._series, self._layout = dataset, series, form
         self._variables: dict[str, Any] = {}
 
     def define(self, times: np.ndarray, steps: int, num_members: int) -> None:
-        series, layout = self._series, self._layout
+        series, form = self._series, self._layout
         self._dataset.setncatts({"Conventions": "CF-1.8", "source": "runner"})
         leads, clock = (
-            np.arange(1, steps + 1) * layout.lead_hours,
+            np.arange(1, steps + 1) * form.lead_hours,
             {"units": UNITS, "calendar": series.calendar},
         )
         valid = times[:, None] + np.rint(leads * HOUR)
@@ -39,15 +39,15 @@ class ForecastFile:
                 "member", ("member",), np.arange(num_members, dtype=np.int32), standard_name="realization"
             )
             leading.append("member")
-        if layout.outputs.atmos:
-            levels = np.array(layout.outputs.levels)
+        if form.outputs.atmos:
+            levels = np.array(form.outputs.levels)
             self._add("level", ("level",), levels, standard_name="air_pressure", units="hPa", positive="down")
         coordinates = " ".join(["valid_time", *self._add_places()])
-        for name in layout.outputs.spans:
+        for name in form.outputs.spans:
             label = re.sub(r"^\W|[/\x00-\x1f]|\s$", "_", series.labels[name])
             if label in self._dataset.variables:
                 raise InputError(f"The variable '{label}' has the name of another one in the forecast file.")
-            dims = [*leading, *["level"] * (name in layout.outputs.atmos), *series.axis_names]
+            dims = [*leading, *["level"] * (name in form.outputs.atmos), *series.axis_names]
             chunks = [1] * (len(dims) - len(series.axis_names)) + list(series.grid.file_shape)
             variable = self._dataset.createVariable(label, "f4", dims, fill_value=np.nan, chunksizes=chunks)
             variable.setncatts(
@@ -83,12 +83,12 @@ class ForecastFile:
 
 
 @contextmanager
-def create_forecast_file(path: Path, series: Series, layout: Layout) -> Iterator[ForecastFile]:
+def create_forecast_file(path: Path, series: Series, form: Form) -> Iterator[ForecastFile]:
     """The file gets its name only when it is complete."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         with import_extra("netCDF4", "weather").Dataset(partial, "w") as dataset:
-            yield ForecastFile(dataset, series, layout)
+            yield ForecastFile(dataset, series, form)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner.base.errors import suggest
 from runner.base.options import OptionError
-from runner.domains.weather.layout import Variables
+from runner.domains.weather.form import Variables
 from runner.domains.weather.options import ForecastLossOptions
 from runner.domains.weather.options.loss import ENSEMBLE_TERMS
 

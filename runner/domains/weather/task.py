@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from runner.base.errors import InputError
 from runner.base.keys import derive_key
 from runner.base.options import OptionError
+from runner.base.recipes import arguments_of
 from runner.contracts import Arrays, Batch, Draw, Forward, Member, Progress, Recipe, Statistics, Task
 from runner.domains.weather import fine_tuning
 from runner.domains.weather.clock import HOUR, format_time, model_hours
 from runner.domains.weather.data import statistics as measured
 from runner.domains.weather.data.masking import draw_mask
 from runner.domains.weather.forecast_file import create_forecast_file
-from runner.domains.weather.layout import field_name
+from runner.domains.weather.form import field_name
 from runner.domains.weather.loss import ForecastLoss
 from runner.domains.weather.model import aurora
 from runner.domains.weather.model.esfm import ESFM
@@ -82,14 +83,14 @@ class ForecastTask(Task):
             return weights
         assert isinstance(model, ESFM)
         given = [name for name, data in self._datasets.items() if data.normalisation_file]
-        return fine_tuning.adapt(weights, _arguments(origin), model, given)
+        return fine_tuning.adapt(weights, arguments_of(origin), model, given)
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         self._model = _options_of(model)
         if self._model.sources:
             raise OptionError("model.sources", list(self._model.sources), "the data fills this in. Unset it.")
         self._loss.check_fit(
-            [data.layout.outputs for data in self._datasets.values()], self._model.num_ensemble
+            [data.form.outputs for data in self._datasets.values()], self._model.num_ensemble
         )
         sources = {}
         for name, data in self._datasets.items():
@@ -99,7 +100,7 @@ class ForecastTask(Task):
             self._climates[name] = climate
             has_gaps = map(np.any, climate.unobserved)
             sources[name] = {
-                "layout": data.layout.to_json(),
+                "form": data.form.to_json(),
                 "slots": dict(vars(slots)),
                 "labels": data.series.labels,
                 "units": data.series.units,
@@ -111,11 +112,11 @@ class ForecastTask(Task):
     def initialise(self, model: nn.Module) -> None:
         for name, data in self._datasets.items():
             climate, normaliser = self._climates[name], model.normaliser(name)  # type: ignore[operator]
-            for field in data.layout.fields + data.layout.static_fields:
+            for field in data.form.fields + data.form.static_fields:
                 location, scale, buffers = climate.locations[field], climate.scales[field], normaliser[field]
                 buffers.location.fill_(location)
                 buffers.scale.fill_(scale)
-                if field in data.layout.fields:
+                if field in data.form.fields:
                     place = data.series.variables.fields.index(field)
                     if hasattr(buffers, "climatology"):
                         buffers.climatology.copy_(torch.from_numpy(climate.means[:, place]))
@@ -130,29 +131,29 @@ class ForecastTask(Task):
 
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
         data = self._datasets[draw.source]
-        layout, series = data.layout, data.series
+        form, series = data.form, data.series
         times, states = np.stack([s.times for s in samples]), np.stack([s.states for s in samples])
-        outputs = layout.outputs.places_in(series.variables)
-        history = states[:, : layout.history].take(layout.inputs.places_in(series.variables), 2)
+        outputs = form.outputs.places_in(series.variables)
+        history = states[:, : form.history].take(form.inputs.places_in(series.variables), 2)
         masking = data.options.masking
         if draw.training and (masking.spatial or masking.vertical or masking.variable):
-            patch_size = patch_size_on(layout.grid, self._model)
+            patch_size = patch_size_on(form.grid, self._model)
             for fields, key in zip(history, draw.sample_keys, strict=True):
                 fields[
                     :,
-                    draw_mask(derive_key(key, "mask"), masking, layout.inputs, layout.grid.shape, patch_size),
+                    draw_mask(derive_key(key, "mask"), masking, form.inputs, form.grid.shape, patch_size),
                 ] = np.nan
         hours = torch.from_numpy(model_hours(times, series.calendar))
-        baselines = () if draw.training else self._baselines(draw.source, states[:, : layout.history], hours)
+        baselines = () if draw.training else self._baselines(draw.source, states[:, : form.history], hours)
 
         def tensor(values: np.ndarray) -> Tensor:
             return torch.from_numpy(values).to(draw.dtype)
 
         return ForecastBatch(
-            Inputs(draw.source, layout, tensor(history), tensor(series.static()), hours, self._rows(draw)),
-            tensor(states[:, layout.history :].take(outputs, 2)),
-            torch.from_numpy(layout.grid.area_weights()),
-            times[:, layout.history - 1],
+            Inputs(draw.source, form, tensor(history), tensor(series.static()), hours, self._rows(draw)),
+            tensor(states[:, form.history :].take(outputs, 2)),
+            torch.from_numpy(form.grid.area_weights()),
+            times[:, form.history - 1],
             tuple(torch.from_numpy(values.take(outputs, 2)) for values in baselines),
         )
 
@@ -176,19 +177,19 @@ class ForecastTask(Task):
 
     def counts(self, batch: Batch) -> dict[str, float]:
         by_field = (~np.isnan(batch.target.numpy())).sum((0, 1, 3, 4))
-        spans = batch.inputs.layout.outputs.spans
+        spans = batch.inputs.form.outputs.spans
         return self._by_label(
             batch.inputs.source, {name: float(by_field[spans[name]].sum()) for name in spans}
         )
 
     def loss_weights(self, progress: Progress) -> dict[str, float]:
-        outputs = self._datasets[progress.source].layout.outputs
+        outputs = self._datasets[progress.source].form.outputs
         return self._by_label(progress.source, self._loss.variable_weights(outputs))
 
     def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         members, location, scale = model(batch.inputs)
         target, area = (batch.target - location) / scale, batch.area.to(members.dtype)
-        sums = self._loss.sums(members.flatten(0, 1), target.flatten(0, 1), area, batch.inputs.layout.outputs)
+        sums = self._loss.sums(members.flatten(0, 1), target.flatten(0, 1), area, batch.inputs.form.outputs)
         return self._by_label(batch.inputs.source, sums)
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
@@ -204,14 +205,14 @@ class ForecastTask(Task):
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
         data = self._datasets[source]
-        outputs = data.layout.outputs
+        outputs = data.form.outputs
         names = [field_name(data.series.labels[name], level) for name, level in outputs.members]
         scales = [self._climates[source].scales[field] for field in outputs.fields]
         if not sums["count"].any():
             raise InputError(
                 f"data.val_window or test_window holds no value of {', '.join(names)} to score. Move it."
             )
-        return finish_scores(sums, names, scales, data.layout.lead_hours, self._model.num_ensemble)
+        return finish_scores(sums, names, scales, data.form.lead_hours, self._model.num_ensemble)
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
         forecasts = _physical(model, batch)[:, -1].mean(1).cpu().numpy()
@@ -221,16 +222,16 @@ class ForecastTask(Task):
     def figures(self, examples: list[Any], source: str) -> "dict[str, Figure]":
         from runner.domains.weather.plots import draw_maps
 
-        series, layout = self._datasets[source].series, self._datasets[source].layout
-        levels, figures = layout.outputs.levels, {}
+        series, form = self._datasets[source].series, self._datasets[source].form
+        levels, figures = form.outputs.levels, {}
         shown = self._datasets[source].options.plot_levels or levels[len(levels) // 2 :][:1]
         for time, steps, truth, forecast in examples[:1]:
-            when = f"{steps * layout.lead_hours:g} h after {format_time(time, series.calendar)} UTC"
-            for place, (name, level) in enumerate(layout.outputs.members):
+            when = f"{steps * form.lead_hours:g} h after {format_time(time, series.calendar)} UTC"
+            for place, (name, level) in enumerate(form.outputs.members):
                 if level is None or level in shown:
                     label = field_name(series.labels[name], level)
                     maps = draw_maps(
-                        truth[place], forecast[place], layout.grid, f"{label}, {when}", series.units[name]
+                        truth[place], forecast[place], form.grid, f"{label}, {when}", series.units[name]
                     )
                     figures["map_" + re.sub(r"[^\w-]", "_", label)] = maps
         return figures
@@ -241,29 +242,25 @@ class ForecastTask(Task):
         data = self._datasets[source]
         if data.val is None:
             raise InputError("There is nothing to forecast from. Set data.val_window.")
-        check_roll_out(data.layout, steps)
-        series, layout, path = data.series, data.layout, stem.with_name(f"{stem.name}.nc")
-        offsets = np.arange(1 - layout.history, steps + 1) * round(layout.lead_hours * HOUR)
-        places, rows = layout.inputs.places_in(series.variables), torch.arange(self._model.num_ensemble)
+        check_roll_out(data.form, steps)
+        series, form, path = data.series, data.form, stem.with_name(f"{stem.name}.nc")
+        offsets = np.arange(1 - form.history, steps + 1) * round(form.lead_hours * HOUR)
+        places, rows = form.inputs.places_in(series.variables), torch.arange(self._model.num_ensemble)
         static = torch.from_numpy(series.static())
-        with create_forecast_file(path, series, layout) as file:
+        with create_forecast_file(path, series, form) as file:
             file.define(data.val.times, steps, len(rows))
             for number, times in enumerate(data.val.times[:, None] + offsets):
-                history = np.stack([series.state(time)[places] for time in times[: layout.history]])
+                history = np.stack([series.state(time)[places] for time in times[: form.history]])
                 hours = torch.from_numpy(model_hours(times[None], series.calendar))
-                inputs = Inputs(source, layout, torch.from_numpy(history[None]), static, hours, rows)
+                inputs = Inputs(source, form, torch.from_numpy(history[None]), static, hours, rows)
                 model(to_device(inputs), partial(file.write, number))
         return path
-
-
-def _arguments(model: Recipe) -> dict[str, Any]:
-    return {key: value for key, value in model.items() if key != "_target_"}
 
 
 def _options_of(model: Recipe) -> ESFMOptions:
     if model.get("_target_") != MODEL_TARGET:
         raise InputError(f"Weather data needs an esfm model, not {model.get('_target_')}.")
-    return ESFMOptions.parse(_arguments(model))
+    return ESFMOptions.parse(arguments_of(model))
 
 
 def _physical(model: Forward, batch: ForecastBatch) -> Tensor:

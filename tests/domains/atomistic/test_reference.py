@@ -115,14 +115,14 @@ def case(request, tmp_path):
 
 def test_statistics(case):
     built = case.build()
-    environment, layout = built.model.descriptor.environment, built.model.layout
+    environment, rules = built.model.descriptor.environment, built.model.rules
     ours = {"env_mean": environment.mean, "env_std": environment.std}
     for name, standardise in built.model.fitting.inputs.items():
         ours |= {f"{name}_mean": standardise.mean, f"{name}_std": standardise.std}
     expected = case.group("stat/")
-    used = np.flatnonzero(layout.has_output)
+    used = np.flatnonzero(rules.has_output)
     for name, values in zip(
-        ("out_bias", "out_std"), output_statistics(built.task.setup.survey, layout), strict=True
+        ("out_bias", "out_std"), output_statistics(built.task.setup.survey, rules), strict=True
     ):
         ours[name], expected[name] = values[used], expected[name][used]
     for name, values in expected.items():

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from runner.domains.weather import ESFM, ForecastLoss
+from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.grid import Grid
-from runner.domains.weather.layout import Layout, Variables
 from runner.domains.weather.model.aurora import load_aurora
 from tests.support.folders import REFERENCE
 
@@ -72,22 +72,22 @@ def test_model_matches(file):
     )
     history, static_names = stack(arrays, "input", inputs), names_under(arrays, "input/static")
     static = torch.from_numpy(np.stack([arrays[f"input/static/{name}"] for name in static_names])).double()
-    layout = Layout(inputs, outputs, static_names, grid, float(arrays["lead_hours"]), history.shape[1])
+    form = Form(inputs, outputs, static_names, grid, float(arrays["lead_hours"]), history.shape[1])
     slots = {"num_seasons": 1, "first_hour": 0, "every_hours": 24}
-    source = {"layout": layout.to_json(), "slots": slots, "labels": {}, "fields_with_gaps": []}
+    source = {"form": form.to_json(), "slots": slots, "labels": {}, "fields_with_gaps": []}
     model = ESFM(**{"stabilise_level_agg": False} | config, sources={"": source}).double().eval()
     weights = {name: torch.from_numpy(arrays[f"weights/{name}"]) for name in names_under(arrays, "weights")}
     assert load_aurora(model, weights) == ([], [])
 
     hours, rows = torch.from_numpy(arrays["time_hours"]), torch.arange(model.options.num_ensemble)[None]
-    tokens = model.encoder(history, static, hours, layout)
+    tokens = model.encoder(history, static, hours, form)
     results = {
         "encoder_out": tokens,
-        "backbone_out": model.backbone(tokens, layout.lead_hours, grid.is_periodic),
+        "backbone_out": model.backbone(tokens, form.lead_hours, grid.is_periodic),
     }
     for key in results.keys() & arrays.keys():
         np.testing.assert_allclose(results[key].detach().flatten(1, 3), arrays[key], atol=1e-5, rtol=0)
-    members = model.step(history, static, hours, rows, layout)
+    members = model.step(history, static, hours, rows, form)
     torch.testing.assert_close(members, stack(arrays, "output", outputs), atol=1e-5, rtol=0)
 
 

@@ -10,7 +10,7 @@ from runner.base.errors import InputError
 from runner.domains.weather import ESFM, SimulatedAtmosphere, StationData
 from runner.domains.weather.clock import DAY, Slots, model_hours
 from runner.domains.weather.data.masking import draw_mask
-from runner.domains.weather.layout import Variables
+from runner.domains.weather.form import Variables
 from runner.domains.weather.options.data import MaskingOptions
 from tests.domains.weather.harness import WINDOWS, Setup, globe, grid_data, saved
 
@@ -120,7 +120,7 @@ def test_training_draws_members_and_validation_takes_the_first(whole):
 def test_outputs_may_differ_from_inputs(whole):
     options = {"atmos_levels": [500], "output_levels": [850], "input_only": ["t"], "output_only": ["msl"]}
     setup = Setup(grid_data(whole, **options), anomalies=True, residual=True)
-    assert setup.batch([0]).inputs.layout.inputs.fields == ["2t", "t_500", "z_500"]
+    assert setup.batch([0]).inputs.form.inputs.fields == ["2t", "t_500", "z_500"]
     assert {key for key in setup.scores() if key.startswith("rmse/")} == {"rmse/2t", "rmse/msl", "rmse/z_850"}
 
 

@@ -7,8 +7,8 @@ import yaml
 
 from runner.base.errors import InputError
 from runner.domains.weather import ESFM
+from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.grid import Grid
-from runner.domains.weather.layout import Layout, Variables
 from runner.domains.weather.model.aurora import FUSED_VARIABLES, load_aurora
 from tests.domains.weather.harness import SMALL, Setup, grid_data
 from tests.support.folders import ROOT
@@ -18,9 +18,9 @@ SURF, ATMOS = FUSED_VARIABLES["surf"], FUSED_VARIABLES["atmos"]
 
 def with_usual_variables(options, history=2):
     variables = Variables(SURF[:4], ATMOS, (500.0,))
-    layout = Layout(variables, variables, SURF[4:], Grid([10, 0], [0, 10]), 6, history)
+    form = Form(variables, variables, SURF[4:], Grid([10, 0], [0, 10]), 6, history)
     slots = {"num_seasons": 1, "first_hour": 0, "every_hours": 24}
-    source = {"layout": layout.to_json(), "slots": slots, "labels": {}, "fields_with_gaps": []}
+    source = {"form": form.to_json(), "slots": slots, "labels": {}, "fields_with_gaps": []}
     options = {key: value for key, value in options.items() if key not in ("_target_", "defaults")}
     plain = {"variable_aggregation": False, "stabilise_level_agg": False, "time_encoding": "hours"}
     return ESFM(**options | plain, sources={"": source})
@@ -64,8 +64,8 @@ def test_a_stronger_window_mask_changes_no_forecast(whole):
 def test_a_file_is_loaded_in_part_with_a_report(tmp_path, whole, caplog):
     saved = {name: parameter.detach() for name, parameter in with_usual_variables(SMALL).named_parameters()}
     torch.save(saved, tmp_path / "aurora.ckpt")
-    logger = logging.getLogger("runner.domains.weather.model.aurora")
-    with caplog.at_level(logging.INFO, logger.name):
+    log = logging.getLogger("runner.domains.weather.model.aurora")
+    with caplog.at_level(logging.INFO, log.name):
         setup = Setup(grid_data(whole), aurora_file=str(tmp_path / "aurora.ckpt"))
     assert "aurora_file" not in setup.recipe
     assert torch.equal(

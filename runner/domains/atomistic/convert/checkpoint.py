@@ -11,9 +11,9 @@ from runner.base.errors import InputError
 from runner.contracts import Recipe
 from runner.domains.atomistic.convert.document import Section
 from runner.domains.atomistic.convert.parts import convert_model, model_recipe
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.model.table import KNOT_COUNTS
 from runner.domains.atomistic.setup import parse_model
+from runner.domains.atomistic.type_rules import TypeRules
 
 PREFIX = "model.Default.atomic_model."
 ONLY_FOR_TRAINING = {
@@ -44,10 +44,10 @@ def read_checkpoint(content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
     try:
         recipe = _recipe(extra["model_params"])
         tensors = {name.removeprefix(PREFIX): t for name, t in state.items() if name.startswith(PREFIX)}
-        layout = Layout(parse_model(recipe))
-        observed = (extra["model_params"].get("info") or {}).get("observed_type") or layout.type_map
-        flags = torch.tensor([int(name in observed) for name in layout.type_map])
-        return recipe, _weights(tensors, layout) | {"fitting.observed": flags}
+        rules = TypeRules(parse_model(recipe))
+        observed = (extra["model_params"].get("info") or {}).get("observed_type") or rules.type_map
+        flags = torch.tensor([int(name in observed) for name in rules.type_map])
+        return recipe, _weights(tensors, rules) | {"fitting.observed": flags}
     except KeyError as error:
         raise InputError(f"init_from: this DeePMD-kit checkpoint lacks {error}. Version 3 is read.") from None
     except InputError as error:
@@ -77,9 +77,9 @@ def _recipe(parameters: Any) -> Recipe:
     return recipe
 
 
-def _weights(tensors: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+def _weights(tensors: dict[str, Tensor], rules: TypeRules) -> dict[str, Tensor]:
     """Tensors that are not understood keep their names, and so are reported as unused."""
-    block = "descriptor.sea" if layout.blocks_by_type else "descriptor.se_atten"
+    block = "descriptor.sea" if rules.blocks_by_type else "descriptor.se_atten"
     weights = {
         # DeePMD repeats these for every slot, and the last for three columns.
         "descriptor.environment.mean": tensors.pop(f"{block}.mean")[:, 0, 0],
@@ -87,7 +87,7 @@ def _weights(tensors: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
         "fitting.bias": tensors.pop("out_bias")[0] + tensors.pop("fitting_net.bias_atom_e"),
         "fitting.spread": tensors.pop("out_std")[0],
     }
-    if layout.blocks_by_type:
+    if rules.blocks_by_type:
         weights["descriptor.table.knots"] = torch.tensor(KNOT_COUNTS[:1])
     else:
         table = tensors.pop("descriptor.type_embedding.embedding.embedding_net.layers.0.matrix")
@@ -95,21 +95,21 @@ def _weights(tensors: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
     for name, tensor in tensors.items():
         if match := re.fullmatch(r"fitting_net\.(.param)_inv_std", name):
             weights[f"fitting.inputs.{match[1]}.std"] = 1 / tensor
-        elif not REDUNDANT.search(name) and (ours := _our_name(name, layout)):
+        elif not REDUNDANT.search(name) and (ours := _our_name(name, rules)):
             weights[ours] = tensor.T if name.endswith(".matrix") and tensor.ndim == 2 else tensor
     return weights
 
 
-def _our_name(name: str, layout: Layout) -> str | None:
+def _our_name(name: str, rules: TypeRules) -> str | None:
     """None for the fitting net of a type without an output."""
     if match := re.fullmatch(r"descriptor\.sea\.filter_layers\.networks\.(\d+)\.layers(.*)", name):
-        centres = 1 if layout.options.type_one_side else len(layout.type_map)
+        centres = 1 if rules.options.type_one_side else len(rules.type_map)
         neighbour, centre = divmod(int(match[1]), centres)
         name = f"descriptor.nets.{centre}.{neighbour}{match[2]}"
     elif match := re.fullmatch(r"fitting_net\.filter_layers\.networks\.(\d+)\.layers(.*)", name):
-        if layout.blocks_by_type and not layout.has_output[int(match[1])]:
+        if rules.blocks_by_type and not rules.has_output[int(match[1])]:
             return None
-        name = f"fitting.nets.{match[1] if layout.blocks_by_type else 'all'}{match[2]}"
+        name = f"fitting.nets.{match[1] if rules.blocks_by_type else 'all'}{match[2]}"
     for pattern, replacement in RENAMES:
         name = re.sub(pattern, replacement, name)
     return name

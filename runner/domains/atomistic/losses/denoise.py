@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from runner.domains.atomistic.data.frames import Frame
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.losses.terms import Loss, StoredWidth, Term, smooth_absolute
 from runner.domains.atomistic.model.heads import output_fields
 from runner.domains.atomistic.options import DenoiseLossOptions
+from runner.domains.atomistic.type_rules import TypeRules
 
 
 class DenoiseLoss(Loss):
@@ -20,12 +20,12 @@ class DenoiseLoss(Loss):
     def __init__(self, **options: Any) -> None:
         self.options = DenoiseLossOptions.parse(options)
 
-    def terms(self, layout: Layout, stored_width: StoredWidth) -> list[Term]:
+    def terms(self, rules: TypeRules, stored_width: StoredWidth) -> list[Term]:
         term = Term(
             name="coord",
             metric="coord",
             unit="Å",
-            label=output_fields(layout.options.fitting)[1],
+            label=output_fields(rules.options.fitting)[1],
             weights=(1.0, 1.0),
             penalty=partial(smooth_absolute, beta=self.options.beta),
             is_main=True,

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from runner.domains.atomistic.data.frames import HESSIAN, Field
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.losses.terms import (
     ExtensiveTerm,
     Known,
@@ -20,6 +19,7 @@ from runner.domains.atomistic.losses.terms import (
     huber,
 )
 from runner.domains.atomistic.options.losses import EnergyTermsOptions, EnerLossOptions, EnerSpinLossOptions
+from runner.domains.atomistic.type_rules import TypeRules
 
 ENERGY = Field("energy", False, 1)
 ATOM_ENERGY = Field("atom_ener", True, 1)
@@ -129,7 +129,7 @@ class EnerLoss(_EnergyLoss):
         deltas = delta if isinstance(delta, list) else [delta] * 3
         super().__init__(self.options, deltas if self.options.use_huber else None)
 
-    def terms(self, layout: Layout, stored_width: StoredWidth) -> list[Term]:
+    def terms(self, rules: TypeRules, stored_width: StoredWidth) -> list[Term]:
         relative, use_norm = self.options.relative_f, self.options.f_use_norm
         generalised: dict[str, Any] = self._named("gf", FORCE, "", 1) | {"penalty": torch.square}
         drdq = Field("drdq", True, 3)
@@ -155,9 +155,9 @@ class EnerSpinLoss(_EnergyLoss):
         self.options = EnerSpinLossOptions.parse(options)
         super().__init__(self.options)
 
-    def terms(self, layout: Layout, stored_width: StoredWidth) -> list[Term]:
-        assert layout.spin_scale is not None
-        magnetic = tuple(layout.spin_scale.nonzero()[0].tolist())
+    def terms(self, rules: TypeRules, stored_width: StoredWidth) -> list[Term]:
+        assert rules.spin_scale is not None
+        magnetic = tuple(rules.spin_scale.nonzero()[0].tolist())
         return [
             Term(**self._named("fr", FORCE, "eV/Å", 1), is_main=True),
             Term(**self._named("fm", MAGNETIC_FORCE, "eV/μB", 1), atom_types=magnetic, is_main=True),

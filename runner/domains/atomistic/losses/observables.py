@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from runner.domains.atomistic.data.frames import Field
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.losses.terms import (
     ExtensiveTerm,
     Known,
@@ -20,6 +19,7 @@ from runner.domains.atomistic.losses.terms import (
 )
 from runner.domains.atomistic.model.heads import output_fields
 from runner.domains.atomistic.options import DosLossOptions, PropertyLossOptions, TensorLossOptions
+from runner.domains.atomistic.type_rules import TypeRules
 
 ATOM_WEIGHT = Field("atom_weight", True, 1, default=1.0)
 
@@ -38,9 +38,9 @@ class TensorLoss(Loss):
     def __init__(self, **options: Any) -> None:
         self.options = TensorLossOptions.parse(options)
 
-    def terms(self, layout: Layout, stored_width: StoredWidth) -> list[Term]:
-        options, head = self.options, layout.options.fitting.type
-        of_frame, of_atom = output_fields(layout.options.fitting)
+    def terms(self, rules: TypeRules, stored_width: StoredWidth) -> list[Term]:
+        options, head = self.options, rules.options.fitting.type
+        of_frame, of_atom = output_fields(rules.options.fitting)
         return [
             (WeightedAtomTerm if options.enable_atomic_weight else Term)(
                 name="local",
@@ -81,8 +81,8 @@ class DosLoss(Loss):
     def __init__(self, **options: Any) -> None:
         self.options = DosLossOptions.parse(options)
 
-    def terms(self, layout: Layout, stored_width: StoredWidth) -> list[Term]:
-        of_frame, of_atom = output_fields(layout.options.fitting)
+    def terms(self, rules: TypeRules, stored_width: StoredWidth) -> list[Term]:
+        of_frame, of_atom = output_fields(rules.options.fitting)
 
         def named(name: str, metric: str, label: Field) -> dict[str, Any]:
             return {"name": name, "metric": metric, "label": label, "weights": self.options.weights(name)}
@@ -121,7 +121,7 @@ class PropertyLoss(Loss):
     def __init__(self, **options: Any) -> None:
         self.options = PropertyLossOptions.parse(options)
 
-    def terms(self, layout: Layout, stored_width: StoredWidth) -> list[Term]:
+    def terms(self, rules: TypeRules, stored_width: StoredWidth) -> list[Term]:
         penalties: dict[str, Penalty] = {
             "smooth_mae": partial(smooth_absolute, beta=self.options.beta),
             "mae": torch.abs,
@@ -131,10 +131,10 @@ class PropertyLoss(Loss):
         term = PropertyTerm(
             name="property",
             metric="property",
-            label=output_fields(layout.options.fitting)[0],
+            label=output_fields(rules.options.fitting)[0],
             weights=(1.0, 1.0),
             penalty=penalties[self.options.loss_func],
-            intensive=layout.options.fitting.intensive,
+            intensive=rules.options.fitting.intensive,
             is_relative=self.options.loss_func == "mape",
             is_main=True,
         )

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from runner.domains.atomistic.data.frames import Field, Frame
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.options.models import HeadType
+from runner.domains.atomistic.type_rules import TypeRules
 
 Known = Mapping[str, Tensor]
 """A batch's labels, with `num_atoms`, `atom_frame` and the model's `spread`."""
@@ -101,7 +101,7 @@ class Loss(ABC):
     """The kind of score that the learning curve shows: rmse or mae."""
 
     @abstractmethod
-    def terms(self, layout: Layout, stored_width: StoredWidth) -> list[Term]:
+    def terms(self, rules: TypeRules, stored_width: StoredWidth) -> list[Term]:
         """All its terms, also those of weight zero. The first that has labels is a sweep's objective."""
 
     def corrupt(self, frame: Frame, key: int) -> Frame:

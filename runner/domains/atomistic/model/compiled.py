@@ -18,7 +18,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch.fx.experimental import _config as shape_config
 
 from runner.domains.atomistic.graph import Graph
-from runner.domains.atomistic.model.networks import full_precision
+from runner.domains.precision import full_precision
 
 if TYPE_CHECKING:
     from runner.domains.atomistic.model.potential import Potential

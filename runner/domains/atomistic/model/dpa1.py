@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.domains.atomistic.graph import Graph
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.model.environment import Environment, to_slots
-from runner.domains.atomistic.model.networks import EmbeddingNet, Linear, full_precision
+from runner.domains.atomistic.model.networks import EmbeddingNet, Linear
 from runner.domains.atomistic.model.se_a import Features, contract
 from runner.domains.atomistic.options import Dpa1Options
+from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.precision import full_precision
 
 LOGIT_SHIFT = 20.0
 """Smooth attention fades a logit to minus this at the cut-off."""
@@ -53,15 +54,15 @@ class Attention(nn.Module):
 
 
 class Dpa1Descriptor(nn.Module):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, rules: TypeRules) -> None:
         super().__init__()
-        options = layout.options
+        options = rules.options
         assert isinstance(options, Dpa1Options)
         self.options = options
-        self.num_slots = int(layout.slots.sum())
+        self.num_slots = int(rules.slots.sum())
         self.width = options.neuron[-1] * options.axis_neuron + options.concat_output_tebd * options.tebd_dim
-        self.environment = Environment(layout)
-        types = layout.num_node_types
+        self.environment = Environment(rules)
+        types = rules.num_node_types
         self.type_embedding = nn.Embedding(types, options.tebd_dim)
         nn.init.normal_(self.type_embedding.weight, std=(types + options.tebd_dim) ** -0.5)
 

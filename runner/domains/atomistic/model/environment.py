@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.domains.atomistic.graph import Graph
-from runner.domains.atomistic.layout import Layout
+from runner.domains.atomistic.type_rules import TypeRules
 
 PullBack = Callable[[Tensor], Tensor]
 """Carries a gradient back through a function: its transposed Jacobian."""
@@ -69,11 +69,11 @@ class Environment(nn.Module):
     std: Tensor
     """(node types, 2) of the first column and of the other three."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, rules: TypeRules) -> None:
         super().__init__()
-        self.start, self.end, self.protection = layout.options.rcut_smth, layout.rcut, layout.protection
-        self.register_buffer("mean", torch.zeros(layout.num_node_types))
-        self.register_buffer("std", torch.ones(layout.num_node_types, 2))
+        self.start, self.end, self.protection = rules.options.rcut_smth, rules.rcut, rules.protection
+        self.register_buffer("mean", torch.zeros(rules.num_node_types))
+        self.register_buffer("std", torch.ones(rules.num_node_types, 2))
 
     def _statistics(self, graph: Graph) -> Tensor:
         """(3, pairs): the mean and the two inverse deviations."""

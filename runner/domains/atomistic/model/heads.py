@@ -6,10 +6,11 @@ from torch import Tensor, nn
 from runner.base.options import OptionError
 from runner.domains.atomistic.data.frames import Field
 from runner.domains.atomistic.graph import Graph
-from runner.domains.atomistic.layout import Layout
-from runner.domains.atomistic.model.networks import FittingNet, full_precision
+from runner.domains.atomistic.model.networks import FittingNet
 from runner.domains.atomistic.model.se_a import Features
 from runner.domains.atomistic.options.models import FittingOptions
+from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.precision import full_precision
 
 
 def output_fields(fitting: FittingOptions) -> tuple[Field, Field]:
@@ -51,23 +52,23 @@ class Head(nn.Module):
     """(types,) 1 for those that its training data has had."""
     case_code: Tensor
 
-    def __init__(self, layout: Layout, descriptor_width: int) -> None:
+    def __init__(self, rules: TypeRules, descriptor_width: int) -> None:
         super().__init__()
-        self.options = options = layout.options.fitting
+        self.options = options = rules.options.fitting
         self.frame_output, self.atom_output = output_fields(options)
-        self.embedding_width = layout.options.neuron[-1]
-        extras = [field for field in layout.inputs() if field.name != "spin"]
+        self.embedding_width = rules.options.neuron[-1]
+        extras = [field for field in rules.inputs() if field.name != "spin"]
         self.inputs = nn.ModuleDict({field.name: Standardise(field.width) for field in extras})
         input_width = descriptor_width + sum(field.width for field in extras) + options.dim_case_embd
         widths = [input_width, *options.neuron, self.net_width()]
-        self.net_types = layout.has_output.nonzero()[0].tolist() if layout.blocks_by_type else None
+        self.net_types = rules.has_output.nonzero()[0].tolist() if rules.blocks_by_type else None
         self.nets = nn.ModuleDict(
             {
                 key: FittingNet(widths, options.activation_function, options.resnet_dt)
                 for key in (map(str, self.net_types) if self.net_types else ["all"])
             }
         )
-        shape = (len(layout.type_map), self.frame_output.width)
+        shape = (len(rules.type_map), self.frame_output.width)
         self.register_buffer("bias", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("spread", torch.ones(shape, dtype=torch.float64))
         self.register_buffer("observed", torch.ones(shape[0], dtype=torch.int64))
@@ -122,10 +123,10 @@ class PolarHead(Head):
 
     scale: Tensor
 
-    def __init__(self, layout: Layout, descriptor_width: int) -> None:
-        super().__init__(layout, descriptor_width)
+    def __init__(self, rules: TypeRules, descriptor_width: int) -> None:
+        super().__init__(rules, descriptor_width)
         self.register_buffer(
-            "scale", torch.tensor(layout.per_type("fitting.scale", self.options.scale).tolist())
+            "scale", torch.tensor(rules.per_type("fitting.scale", self.options.scale).tolist())
         )
 
     def net_width(self) -> int:

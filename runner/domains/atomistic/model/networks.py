@@ -1,7 +1,6 @@
 """DeePMD's residual perceptrons."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise
 from typing import Any, cast
@@ -10,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
+
+from runner.domains.precision import full_precision
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
@@ -21,11 +22,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "none": torch.positive,
 }
-
-
-def full_precision(like: Tensor) -> AbstractContextManager:
-    """Suspends autocast."""
-    return torch.autocast(like.device.type, enabled=False)
 
 
 class Linear(nn.Linear):

@@ -14,16 +14,16 @@ from torch.nn import functional
 from runner.domains.atomistic.data.frames import FrameReader, Sample, StoredFrame
 from runner.domains.atomistic.data.memory import MemorySet
 from runner.domains.atomistic.graph import Graph, build_graph, overflows
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.model import derivatives as derive
 from runner.domains.atomistic.model.dpa1 import Dpa1Descriptor
 from runner.domains.atomistic.model.heads import HEADS
-from runner.domains.atomistic.model.networks import full_precision
 from runner.domains.atomistic.model.se_a import SeADescriptor
 from runner.domains.atomistic.model.short_range import PairTable, ShortRange, Zbl
 from runner.domains.atomistic.model.table import KNOT_COUNTS, EmbeddingTable
 from runner.domains.atomistic.neighbours import NeighbourFinder
 from runner.domains.atomistic.options.models import Dpa1Options, ModelOptions, SeAOptions
+from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.precision import full_precision
 
 TABLE_TOLERANCE = 2.5e-4
 """A quarter of the promised 1e-3, which leaves room for the net to sharpen between two checks."""
@@ -35,17 +35,17 @@ class Potential(nn.Module):
     def __init__(self, options: ModelOptions, descriptor: type[SeADescriptor | Dpa1Descriptor]) -> None:
         super().__init__()
         self.options = options
-        self.layout = Layout(options)
-        self.descriptor = descriptor(self.layout)
-        self.fitting = HEADS[options.fitting.type or "ener"](self.layout, self.descriptor.width)
+        self.rules = TypeRules(options)
+        self.descriptor = descriptor(self.rules)
+        self.fitting = HEADS[options.fitting.type or "ener"](self.rules, self.descriptor.width)
         self.compiled: Callable[..., tuple[Tensor, Tensor | None] | None] | None = None
         self.short_range: ShortRange | None = None
         if options.short_range.enabled:
-            self.short_range = Zbl(self.layout) if options.short_range.zbl else PairTable(self.layout)
+            self.short_range = Zbl(self.rules) if options.short_range.zbl else PairTable(self.rules)
 
     @property
     def type_map(self) -> list[str]:
-        return self.layout.type_map
+        return self.rules.type_map
 
     @property
     def predicts_energy(self) -> bool:
@@ -140,7 +140,7 @@ class Potential(nn.Module):
             )
         on_nodes = derive.node_forces(gradient, graph)
         outputs = {"force": derive.atom_forces(on_nodes, graph)}
-        if self.layout.spin_scale is not None:
+        if self.rules.spin_scale is not None:
             outputs["force_mag"] = derive.magnetic_forces(on_nodes, graph)
         if "virial" in wanted:
             outputs["virial"] = derive.virials(gradient, vectors, on_nodes, graph)
@@ -190,16 +190,16 @@ class Potential(nn.Module):
         `symbols` are names of the type map, and `inputs` are `fparam`, `aparam` and `spin` where the model
         takes them. Without a `box` the frame is not periodic.
         """
-        fields = self.layout.inputs()
+        fields = self.rules.inputs()
         if unknown := inputs.keys() - {field.name for field in fields}:
             raise TypeError(f"This model does not take {', '.join(sorted(unknown))}.")
         names, types = np.unique(symbols, return_inverse=True)
         periodic = tuple(bool(flag) and box is not None for flag in np.broadcast_to(pbc, 3))
         stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
         sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
-        frame = FrameReader(self.type_map, fields, self.layout.has_output).read(sample)
-        finder = NeighbourFinder(self.layout, cache_mb=math.inf)
-        if overflows(finder.pairs(frame), self.layout):
+        frame = FrameReader(self.type_map, fields, self.rules.has_output).read(sample)
+        finder = NeighbourFinder(self.rules, cache_mb=math.inf)
+        if overflows(finder.pairs(frame), self.rules):
             message = f"An atom has more neighbours than sel={self.options.sel}, so the farthest are dropped."
             warnings.warn(message, stacklevel=2)
         graph = build_graph([frame], finder, torch.float64)

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.domains.atomistic.graph import Graph
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.model.environment import Environment, ForForces, from_slots, to_slots
-from runner.domains.atomistic.model.networks import EmbeddingNet, full_precision
+from runner.domains.atomistic.model.networks import EmbeddingNet
 from runner.domains.atomistic.model.table import EmbeddingTable
+from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.precision import full_precision
 
 
 class Features(NamedTuple):
@@ -29,28 +30,28 @@ def contract(moments: Tensor, axis_neuron: int) -> Features:
 def _project(embedded: Tensor, moments: Tensor) -> Tensor:
     """(centres, 4, slots) from (centres, slots, M) and (centres, 4, M).
 
-    In this order the gradient of `embedded` comes out in its own memory layout.
+    In this order the gradient of `embedded` comes out in its own memory rules.
     """
     return (embedded @ moments.mT).mT
 
 
 class SeADescriptor(nn.Module):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, rules: TypeRules) -> None:
         super().__init__()
-        options = layout.options
+        options = rules.options
         self.axis_neuron, self.one_side = options.axis_neuron, options.type_one_side
-        self.num_slots = int(layout.slots.sum())
+        self.num_slots = int(rules.slots.sum())
         self.width = options.neuron[-1] * options.axis_neuron
         self.is_tanh = options.activation_function == "tanh"
-        self.environment = Environment(layout)
+        self.environment = Environment(rules)
         self.table = EmbeddingTable(options.tabulate_from if options.tabulate else None)
         # nets[centre type, or 0 for all][neighbour type]. Companions are never centres.
         self.nets = nn.ModuleList(
             nn.ModuleList(
                 EmbeddingNet([1, *options.neuron], options.activation_function, options.resnet_dt)
-                for _ in range(layout.num_node_types)
+                for _ in range(rules.num_node_types)
             )
-            for _ in range(1 if self.one_side else len(layout.type_map))
+            for _ in range(1 if self.one_side else len(rules.type_map))
         )
 
     def forward(

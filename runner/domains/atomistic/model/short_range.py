@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from runner.base.errors import InputError, import_extra
 from runner.base.options import OptionError
 from runner.domains.atomistic.graph import Graph
-from runner.domains.atomistic.layout import Layout
 from runner.domains.atomistic.model.environment import lengths, switch
+from runner.domains.atomistic.type_rules import TypeRules
 
 COULOMB = 14.399645478  # eV Å
 ZBL_LENGTH = 0.46850  # Å
@@ -20,9 +20,9 @@ ZBL_SCREENING = ((0.18175, 3.19980), (0.50986, 0.94229), (0.28022, 0.40290), (0.
 
 
 class ShortRange(nn.Module, ABC):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, rules: TypeRules) -> None:
         super().__init__()
-        self.options, self.rcut = layout.options.short_range, layout.rcut
+        self.options, self.rcut = rules.options.short_range, rules.rcut
 
     @abstractmethod
     def pair_energies(self, distances: Tensor, first: Tensor, second: Tensor) -> Tensor:
@@ -55,13 +55,13 @@ class Zbl(ShortRange):
 
     charges: Tensor
 
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout)
+    def __init__(self, rules: TypeRules) -> None:
+        super().__init__(rules)
         numbers = import_extra("ase.data", "atomistic").atomic_numbers
-        for name in layout.type_map:
+        for name in rules.type_map:
             if not numbers.get(name):
                 raise OptionError("model.short_range.zbl", True, f"'{name}' is no element. Give a table.")
-        self.register_buffer("charges", torch.tensor([float(numbers[name]) for name in layout.type_map]))
+        self.register_buffer("charges", torch.tensor([float(numbers[name]) for name in rules.type_map]))
 
     def pair_energies(self, distances: Tensor, first: Tensor, second: Tensor) -> Tensor:
         one, other = self.charges[first], self.charges[second]
@@ -76,14 +76,14 @@ class PairTable(ShortRange):
     coefficients: Tensor
     """(types, types, intervals, 4) in powers of the position within an interval, highest first."""
 
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout)
+    def __init__(self, rules: TypeRules) -> None:
+        super().__init__(rules)
         if self.options.grid is None:
             raise OptionError(
                 "model.short_range.grid", None, "is needed to build the model without its data."
             )
         self.first, self.last, rows = self.options.grid
-        types = len(layout.type_map)
+        types = len(rules.type_map)
         self.register_buffer("coefficients", torch.zeros(types, types, int(rows) - 1, 4))
 
     def fill(self, table: np.ndarray) -> None:

@@ -13,8 +13,8 @@ from runner.domains.weather.data.files import Files
 from runner.domains.weather.data.names import Request, plain_units, resolve
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.stored import StoredVariable
+from runner.domains.weather.form import Variables, field_name
 from runner.domains.weather.grid import Grid
-from runner.domains.weather.layout import Variables, field_name
 from runner.domains.weather.options.data import FileOptions
 
 

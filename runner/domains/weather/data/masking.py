@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from runner.domains.weather.layout import Variables
+from runner.domains.weather.form import Variables
 from runner.domains.weather.options.data import MaskingOptions
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 TOLERABLE_TIMES_PER_CHUNK = 24
 
@@ -59,7 +59,7 @@ class Scratch:
         if self._num_bytes + span.nbytes > self._max_bytes:
             if length > TOLERABLE_TIMES_PER_CHUNK and not self._has_warned:
                 self._has_warned = True
-                logger.warning(
+                log.warning(
                     "%s is stored in chunks of %d times, which is slow to read at random. Raise "
                     "data.scratch_gb, or store it in chunks of one time (nccopy -c %s/1).",
                     *(name, length, dim),

@@ -8,8 +8,8 @@ import numpy as np
 
 from runner.base.fingerprint import WHOLE_FILE_BYTES, fingerprint
 from runner.domains.weather.clock import HOUR, format_time
+from runner.domains.weather.form import Variables
 from runner.domains.weather.grid import Grid
-from runner.domains.weather.layout import Variables
 
 
 class Series(ABC):

@@ -6,8 +6,8 @@ from runner.base.fingerprint import fingerprint
 from runner.base.keys import derive_key
 from runner.domains.weather.clock import DAY, GREGORIAN, HOUR
 from runner.domains.weather.data.series import Series
+from runner.domains.weather.form import Variables
 from runner.domains.weather.grid import Grid
-from runner.domains.weather.layout import Variables
 from runner.domains.weather.options import SimulatedAtmosphereOptions
 
 START = 946_684_800

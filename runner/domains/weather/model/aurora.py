@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from runner.base.errors import InputError, import_extra
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 FUSED_VARIABLES = {
     "surf": ("2t", "10u", "10v", "msl", "lsm", "z", "slt"),
@@ -77,10 +77,10 @@ def load_aurora(model: nn.Module, saved: Mapping[str, Tensor]) -> Report:
     if not loaded:
         raise InputError("No tensor of the Aurora weights fits this model. Choose the preset of their size.")
     report = Report(sorted(set(parameters) - loaded), sorted(unused))
-    logger.info("Loaded %d of %d parameters from Aurora-format weights.", len(loaded), len(parameters))
+    log.info("Loaded %d of %d parameters from Aurora-format weights.", len(loaded), len(parameters))
     for what, names in (("Missing from the weights", report.missing), ("Unused weights", report.unused)):
         if names:
-            logger.warning("%s (%d): %s", what, len(names), ", ".join(names))
+            log.warning("%s (%d): %s", what, len(names), ", ".join(names))
     return report
 
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from runner.domains.precision import full_precision
 from runner.domains.weather.model import encodings
-from runner.domains.weather.model.layers import AdaLN, condition_mlp, full_precision, linear
+from runner.domains.weather.model.layers import AdaLN, condition_mlp, linear
 from runner.domains.weather.model.windows import Windows, plan_windows
 from runner.domains.weather.options import ESFMOptions
 

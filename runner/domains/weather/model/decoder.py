@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from runner.domains.weather.layout import Layout
+from runner.domains.weather.form import Form
 from runner.domains.weather.model import encodings
 from runner.domains.weather.model.layers import AdaLN, CrossAttention, Perceiver, condition_mlp, linear
 from runner.domains.weather.model.patches import Heads
@@ -31,24 +31,24 @@ class Decoder(nn.Module):
                 self.add_module(f"ensemble_cond_mlp_{group}", condition_mlp(width))
                 self.add_module(f"ensemble_adaln_{group}", modulation)
 
-    def forward(self, tokens: Tensor, rows: Tensor, layout: Layout) -> Tensor:
+    def forward(self, tokens: Tensor, rows: Tensor, form: Form) -> Tensor:
         """(B, K, h, w, 2D) and the members' table rows, (B or 1, E), to (B, E, F, H, W)."""
         batch_size, _, height, width, depth = tokens.shape
         tokens = tokens.flatten(2, 3).transpose(0, 1)
         if self.options.add_token_pos_embedding_in_decoder:
             tokens = tokens + encodings.token_features(height, width, depth, tokens.device, tokens.dtype)
         fields = []
-        if layout.outputs.surf:
-            fields.append(self._fields("surf", tokens[:1], rows, layout))
-        if layout.outputs.atmos:
+        if form.outputs.surf:
+            fields.append(self._fields("surf", tokens[:1], rows, form))
+        if form.outputs.atmos:
             levels = encodings.value_features(
-                layout.outputs.levels, encodings.LEVEL_WAVELENGTHS, depth, tokens.device, tokens.dtype
+                form.outputs.levels, encodings.LEVEL_WAVELENGTHS, depth, tokens.device, tokens.dtype
             )
             features = self.level_decoder(self.atmos_levels_embed(levels), tokens[1:].flatten(1, 2))
-            fields.append(self._fields("atmos", features.unflatten(1, (batch_size, -1)), rows, layout))
+            fields.append(self._fields("atmos", features.unflatten(1, (batch_size, -1)), rows, form))
         return torch.cat(fields, 2)
 
-    def _fields(self, group: str, features: Tensor, rows: Tensor, layout: Layout) -> Tensor:
+    def _fields(self, group: str, features: Tensor, rows: Tensor, form: Form) -> Tensor:
         """(C, B, h·w, 2D) to (B, E, V·C, H, W)."""
         features = features[:, :, None]
         if self.options.num_ensemble > 1:
@@ -56,5 +56,5 @@ class Decoder(nn.Module):
                 getattr(self, f"ensemble_{part}_{group}") for part in ("embedding", "cond_mlp", "adaln")
             )
             features = features + modulation(features, mlp(embedding(rows))[:, :, None])
-        heads = getattr(self, f"{group}_heads{self.vocabulary.suffix(layout.grid)}")
-        return heads(features, getattr(layout.outputs, group), layout.grid)
+        heads = getattr(self, f"{group}_heads{self.vocabulary.suffix(form.grid)}")
+        return heads(features, getattr(form.outputs, group), form.grid)

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.domains.weather.layout import Layout
+from runner.domains.precision import full_precision
+from runner.domains.weather.form import Form
 from runner.domains.weather.model import encodings
 from runner.domains.weather.model.layers import (
     MLP,
     CrossAttention,
     Perceiver,
     attend,
-    full_precision,
     key_of,
     linear,
 )
@@ -83,14 +83,14 @@ class Encoder(nn.Module):
         for name, part in parts.items():
             setattr(self, f"{group}_{name}", part)
 
-    def forward(self, history: Tensor, static: Tensor, hours: Tensor, layout: Layout) -> Tensor:
+    def forward(self, history: Tensor, static: Tensor, hours: Tensor, form: Form) -> Tensor:
         """(B, T, F, H, W), (S, H, W) and (B,) to (B, K, h, w, D). K is 1 for a source without levels."""
-        suffix = self.vocabulary.suffix(layout.grid)
-        size, variables = self.vocabulary.patch_sizes[suffix], layout.inputs
-        if layout.static:
+        suffix = self.vocabulary.suffix(form.grid)
+        size, variables = self.vocabulary.patch_sizes[suffix], form.inputs
+        if form.static:
             history = torch.cat([static.expand(*history.shape[:2], -1, -1, -1), history], 2)
-        patches = cut_patches(history, layout.grid, size)
-        surf_names, num_columns = layout.static + variables.surf, patches.shape[1]
+        patches = cut_patches(history, form.grid, size)
+        surf_names, num_columns = form.static + variables.surf, patches.shape[1]
 
         surface = self.surf_level_encoding.expand(num_columns, -1)
         if surf_names:
@@ -98,12 +98,12 @@ class Encoder(nn.Module):
         with full_precision(history):
             stack = [(surface + self.surf_norm(self.surf_mlp(surface)))[None]]
         if variables.atmos:
-            stack.append(self._air(patches[len(surf_names) :], suffix, layout))
-        elif layout.outputs.atmos:
+            stack.append(self._air(patches[len(surf_names) :], suffix, form))
+        elif form.outputs.atmos:
             stack.append(self.atmos_latents[:, None].expand(-1, num_columns, -1))
 
-        tokens = torch.cat(stack).unflatten(1, (len(history), -1)) + self._place_and_time(hours, layout, size)
-        return tokens.transpose(0, 1).unflatten(2, (-(-layout.grid.shape[0] // size), -1))
+        tokens = torch.cat(stack).unflatten(1, (len(history), -1)) + self._place_and_time(hours, form, size)
+        return tokens.transpose(0, 1).unflatten(2, (-(-form.grid.shape[0] // size), -1))
 
     def _tokens(self, group: str, suffix: str, patches: Tensor, names: Sequence[str]) -> Tensor:
         """(V, N, T·P²) to (N, D)."""
@@ -120,23 +120,23 @@ class Encoder(nn.Module):
             tokens = tokens + part("variables_embed")(identities)[:, None]
         return part("vars_agg")(part("latents_vars"), part("var_attn")(tokens))[0]
 
-    def _air(self, patches: Tensor, suffix: str, layout: Layout) -> Tensor:
+    def _air(self, patches: Tensor, suffix: str, form: Form) -> Tensor:
         """(V·C, N, T·P²) to (K − 1, N, D)."""
-        names, levels = layout.inputs.atmos, layout.inputs.levels
+        names, levels = form.inputs.atmos, form.inputs.levels
         tokens = self._tokens("atmos", suffix, patches.reshape(len(names), -1, patches.shape[-1]), names)
         with full_precision(patches):
             heights = self.atmos_levels_embed(self._features(levels, encodings.LEVEL_WAVELENGTHS))
         return self.level_agg(self.atmos_latents, tokens.unflatten(0, (len(levels), -1)) + heights[:, None])
 
-    def _place_and_time(self, hours: Tensor, layout: Layout, patch_size: int) -> Tensor:
+    def _place_and_time(self, hours: Tensor, form: Form, patch_size: int) -> Tensor:
         """(B, h·w, D)."""
         like, width = self.surf_level_encoding, self.options.embed_dim
         float32 = self.options.float32_patch_areas
         with full_precision(like):
             position, scale = encodings.patch_features(
-                layout.grid, patch_size, self.vocabulary.delta, float32, width, like.device, like.dtype
+                form.grid, patch_size, self.vocabulary.delta, float32, width, like.device, like.dtype
             )
-            lead = self.lead_time_embed(self._features((layout.lead_hours,), encodings.LEAD_WAVELENGTHS))
+            lead = self.lead_time_embed(self._features((form.lead_hours,), encodings.LEAD_WAVELENGTHS))
             time = self.absolute_time_embed(encodings.time_features(hours, self.options).to(like.dtype))
             return self.pos_embed(position) + self.scale_embed(scale) + (lead + time)[:, None]
 

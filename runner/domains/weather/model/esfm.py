@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from runner.base.errors import InputError, suggest
 from runner.base.options import OptionError
-from runner.domains.weather.layout import Layout, Variables
+from runner.domains.precision import full_precision
+from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.model.backbone import Backbone
 from runner.domains.weather.model.decoder import Decoder
 from runner.domains.weather.model.encoder import Encoder
 from runner.domains.weather.model.inputs import Inputs, inputs_from_arrays, split_fields
-from runner.domains.weather.model.layers import full_precision, key_of
+from runner.domains.weather.model.layers import key_of
 from runner.domains.weather.model.normaliser import Normaliser
 from runner.domains.weather.model.vocabulary import Vocabulary
 from runner.domains.weather.options import ESFMOptions
@@ -35,12 +36,12 @@ class ESFM(nn.Module):
         super().__init__()
         self.options = ESFMOptions.parse(options)
         if not self.options.sources:
-            raise OptionError("sources", {}, "the model needs weather data, which fills this in.")
+            raise OptionError("model.sources", {}, "the model needs weather data, which fills this in.")
         normalisers = {
             source_key(name): Normaliser(saved, self.options.anomalies)
             for name, saved in self.options.sources.items()
         }
-        vocabulary = Vocabulary([normaliser.layout for normaliser in normalisers.values()], self.options)
+        vocabulary = Vocabulary([normaliser.form for normaliser in normalisers.values()], self.options)
         self.encoder = Encoder(self.options, vocabulary)
         self.backbone = Backbone(self.options)
         self.decoder = Decoder(self.options, vocabulary)
@@ -58,8 +59,8 @@ class ESFM(nn.Module):
 
         With `deliver`, none is kept: each goes there with its number, as (B, E, F, H, W) in physical units.
         """
-        normaliser, fields = self.normaliser(inputs.source), inputs.layout.outputs.fields
-        normaliser.check(inputs.layout)
+        normaliser, fields = self.normaliser(inputs.source), inputs.form.outputs.fields
+        normaliser.check(inputs.form)
         location, scale = normaliser.affine(fields)
         if deliver is None:
             return Prediction(torch.stack(list(self._roll_out(inputs, normaliser)), 1), location, scale)
@@ -95,32 +96,32 @@ class ESFM(nn.Module):
             self.eval()(inputs, lambda _, members: delivered.append(members[0].cpu()))
         finally:
             self.train(was_training)
-        return split_fields(torch.stack(delivered).numpy(), inputs.layout, normaliser.labels)
+        return split_fields(torch.stack(delivered).numpy(), inputs.form, normaliser.labels)
 
-    def step(self, history: Tensor, static: Tensor, hours: Tensor, rows: Tensor, layout: Layout) -> Tensor:
+    def step(self, history: Tensor, static: Tensor, hours: Tensor, rows: Tensor, form: Form) -> Tensor:
         """One lead time, normalised: (B, T, F, H, W), (S, H, W), (B,), (B or 1, E) to (B, E, F', H, W)."""
-        tokens = self.encoder(history, static, hours, layout)
-        tokens = self.backbone(tokens, layout.lead_hours, layout.grid.is_periodic)
+        tokens = self.encoder(history, static, hours, form)
+        tokens = self.backbone(tokens, form.lead_hours, form.grid.is_periodic)
         with full_precision(tokens):
-            members = self.decoder(tokens, rows, layout)
+            members = self.decoder(tokens, rows, form)
         if self.options.residual:
-            latest = _rearrange(history[:, -1], layout.inputs, layout.outputs)
+            latest = _rearrange(history[:, -1], form.inputs, form.outputs)
             members = members + latest.masked_fill(latest.isnan(), 0)[:, None]
         return members
 
     def _roll_out(self, inputs: Inputs, normaliser: Normaliser) -> Iterator[Tensor]:
         """Normalised (B, E, F, H, W) for each step. After the first, each member is a sample of its own."""
-        layout, hours, rows = inputs.layout, inputs.hours, inputs.rows[None]
-        batch_size, latest = len(hours), layout.history - 1
-        history = normaliser.normalise(inputs.history, layout.inputs.fields)
-        static = normaliser.normalise(inputs.static, layout.static_fields)
+        form, hours, rows = inputs.form, inputs.hours, inputs.rows[None]
+        batch_size, latest = len(hours), form.history - 1
+        history = normaliser.normalise(inputs.history, form.inputs.fields)
+        static = normaliser.normalise(inputs.static, form.static_fields)
         if self.options.anomalies:
-            history = history - normaliser.climatology(hours[:, : latest + 1], layout.inputs.fields)
+            history = history - normaliser.climatology(hours[:, : latest + 1], form.inputs.fields)
         for now in range(latest, hours.shape[1] - 1):
-            members = self.step(history, static, hours[:, now], rows, layout)
+            members = self.step(history, static, hours[:, now], rows, form)
             members = members.reshape(batch_size, -1, *members.shape[2:])
             if self.options.anomalies:
-                yield members + normaliser.climatology(inputs.hours[:, now + 1, None], layout.outputs.fields)
+                yield members + normaliser.climatology(inputs.hours[:, now + 1, None], form.outputs.fields)
             else:
                 yield members
             if now + 2 == hours.shape[1]:
@@ -128,10 +129,8 @@ class ESFM(nn.Module):
             if now == latest:
                 history, hours = (x.repeat_interleave(len(inputs.rows), 0) for x in (history, hours))
                 rows = inputs.rows.repeat(batch_size)[:, None]
-            state = normaliser.blank_gaps(members.flatten(0, 1), layout.outputs.fields)
-            history = torch.cat(
-                [history[:, 1:], _rearrange(state, layout.outputs, layout.inputs)[:, None]], 1
-            )
+            state = normaliser.blank_gaps(members.flatten(0, 1), form.outputs.fields)
+            history = torch.cat([history[:, 1:], _rearrange(state, form.outputs, form.inputs)[:, None]], 1)
 
 
 def source_key(source: str) -> str:

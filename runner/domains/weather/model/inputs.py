@@ -10,14 +10,14 @@ from torch import Tensor
 
 from runner.base.errors import InputError
 from runner.domains.weather import clock
+from runner.domains.weather.form import Form
 from runner.domains.weather.grid import TOLERANCE_DEGREES, Grid
-from runner.domains.weather.layout import Layout
 from runner.domains.weather.model.normaliser import Normaliser
 
 
 class Inputs(NamedTuple):
     source: str
-    layout: Layout
+    form: Form
     history: Tensor
     """(B, T, F, H, W) in physical units, oldest first, NaN where missing."""
     static: Tensor
@@ -28,8 +28,8 @@ class Inputs(NamedTuple):
     """(E,): each member's row of the ensemble table."""
 
 
-def check_roll_out(layout: Layout, steps: int) -> None:
-    unpredicted = [field for field in layout.inputs.fields if field not in layout.outputs.fields]
+def check_roll_out(form: Form, steps: int) -> None:
+    unpredicted = [field for field in form.inputs.fields if field not in form.outputs.fields]
     if steps > 1 and unpredicted:
         raise InputError(
             f"A forecast of {steps} steps feeds on its own output, but the input {', '.join(unpredicted)} is "
@@ -48,15 +48,15 @@ def inputs_from_arrays(
     lon: Any,
 ) -> Inputs:
     """A batch of one; see `ESFM.forecast`."""
-    layout, labels = normaliser.layout, normaliser.labels
+    form, labels = normaliser.form, normaliser.labels
     if steps < 1:
         raise InputError(f"steps={steps}: must be at least 1.")
-    check_roll_out(layout, steps)
+    check_roll_out(form, steps)
     if (lat is None) != (lon is None):
         raise InputError("Give both lat and lon, or neither.")
     if lat is not None:
-        layout = dataclasses.replace(layout, grid=Grid(lat, lon, layout.grid.is_stations))
-    grid, variables = layout.grid, layout.inputs
+        form = dataclasses.replace(form, grid=Grid(lat, lon, form.grid.is_stations))
+    grid, variables = form.grid, form.inputs
 
     def read(name: str, *leading: int) -> np.ndarray:
         label, shape = labels[name], (*leading, *grid.file_shape)
@@ -66,16 +66,16 @@ def inputs_from_arrays(
         _check_coordinates(label, fields[label], grid, has_levels=len(leading) == 2)
         return grid.pack(np.ma.filled(np.ma.asarray(fields[label], np.float64), np.nan))
 
-    history = [read(name, layout.history)[:, None] for name in variables.surf]
-    history += [read(name, layout.history, len(variables.levels)) for name in variables.atmos]
-    static = np.reshape([read(field) for field in layout.static_fields], (-1, *grid.shape))
-    like = normaliser[layout.fields[0]].scale
+    history = [read(name, form.history)[:, None] for name in variables.surf]
+    history += [read(name, form.history, len(variables.levels)) for name in variables.atmos]
+    static = np.reshape([read(field) for field in form.static_fields], (-1, *grid.shape))
+    like = normaliser[form.fields[0]].scale
     return Inputs(
         source,
-        layout,
+        form,
         torch.from_numpy(np.concatenate(history, 1)[None]).to(like),
         torch.from_numpy(static).to(like),
-        torch.from_numpy(_hours_around(time, layout, steps)[None]).to(like.device),
+        torch.from_numpy(_hours_around(time, form, steps)[None]).to(like.device),
         torch.from_numpy(rows).to(like.device),
     )
 
@@ -100,17 +100,17 @@ def _check_coordinates(label: str, field: Any, grid: Grid, has_levels: bool) -> 
                 )
 
 
-def _hours_around(time: Any, layout: Layout, steps: int) -> np.ndarray:
+def _hours_around(time: Any, form: Form, steps: int) -> np.ndarray:
     date = np.array([time if hasattr(time, "calendar") else np.datetime64(time)])
     seconds, calendar = clock.to_seconds(date)
-    offsets = np.arange(1 - layout.history, steps + 1) * round(layout.lead_hours * clock.HOUR)
+    offsets = np.arange(1 - form.history, steps + 1) * round(form.lead_hours * clock.HOUR)
     return clock.model_hours(seconds + offsets, calendar)
 
 
-def split_fields(values: np.ndarray, layout: Layout, labels: Mapping[str, str]) -> dict[str, np.ndarray]:
+def split_fields(values: np.ndarray, form: Form, labels: Mapping[str, str]) -> dict[str, np.ndarray]:
     """(steps, E, F, H, W) as (steps, E, [levels,] *file_shape) for each output variable."""
-    values = layout.grid.unpack(values)
+    values = form.grid.unpack(values)
     return {
-        labels[name]: values[:, :, span.start if name in layout.outputs.surf else span]
-        for name, span in layout.outputs.spans.items()
+        labels[name]: values[:, :, span.start if name in form.outputs.surf else span]
+        for name, span in form.outputs.spans.items()
     }

@@ -1,7 +1,6 @@
 """The layers that encoder, backbone and decoder share."""
 
 import functools
-from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +14,6 @@ def key_of(name: str) -> str:
     """Any name of a variable or source as the key of a module table, which allows no dots or attributes."""
     key = name.replace("%", "%25").replace(".", "%2E")
     return f"{key}%" if key in RESERVED_KEYS else key
-
-
-def full_precision(like: Tensor) -> AbstractContextManager[object]:
-    """Suspends autocast: a half-precision field would lose the small changes that a forecast is about."""
-    return torch.autocast(like.device.type, enabled=False)
 
 
 def linear(inputs: int, outputs: int, bias: bool = True, std: float = 0.02) -> nn.Linear:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from runner.base.errors import InputError
 from runner.domains.weather.clock import Slots
-from runner.domains.weather.layout import Layout
+from runner.domains.weather.form import Form
 from runner.domains.weather.model.layers import key_of
 
 
@@ -35,35 +35,35 @@ class Normaliser(nn.Module):
 
     def __init__(self, saved: dict[str, Any], anomalies: bool) -> None:
         super().__init__()
-        self.layout = layout = Layout.from_json(saved["layout"])
+        self.form = form = Form.from_json(saved["form"])
         self.slots = Slots(**saved["slots"])
         self.labels: dict[str, str] = saved["labels"]
         self.units: dict[str, str] = saved.get("units", {})
         self.fields_with_gaps: list[str] = saved["fields_with_gaps"]
         self.is_tied_to_grid = anomalies or bool(self.fields_with_gaps)
         self.fields = nn.ModuleDict()
-        for field in layout.fields + layout.static_fields:
-            num_slots = len(self.slots) if anomalies and field in layout.fields else 0
+        for field in form.fields + form.static_fields:
+            num_slots = len(self.slots) if anomalies and field in form.fields else 0
             has_gaps = field in self.fields_with_gaps
-            self.fields[key_of(field)] = FieldStatistics(layout.grid.shape, num_slots, has_gaps)
+            self.fields[key_of(field)] = FieldStatistics(form.grid.shape, num_slots, has_gaps)
 
     def __getitem__(self, field: str) -> Any:
         return self.fields[key_of(field)]
 
-    def check(self, layout: Layout) -> None:
+    def check(self, form: Form) -> None:
         """Refuses data that these statistics do not describe."""
-        if unknown := [f for f in layout.fields + layout.static_fields if key_of(f) not in self.fields]:
-            known = ", ".join(self.layout.fields + self.layout.static_fields)
+        if unknown := [f for f in form.fields + form.static_fields if key_of(f) not in self.fields]:
+            known = ", ".join(self.form.fields + self.form.static_fields)
             raise InputError(
                 f"The model has no statistics for {', '.join(unknown)}. It has them for {known}."
             )
-        if layout.history != self.layout.history:
-            raise InputError(f"The model takes {self.layout.history} input states, not {layout.history}.")
-        mine = self.layout.grid
-        if self.is_tied_to_grid and layout.grid != mine and not layout.grid.is_close(mine):
+        if form.history != self.form.history:
+            raise InputError(f"The model takes {self.form.history} input states, not {form.history}.")
+        mine = self.form.grid
+        if self.is_tied_to_grid and form.grid != mine and not form.grid.is_close(mine):
             raise InputError(
                 f"The model holds a climatology or gaps for {mine.describe()}, so it cannot forecast "
-                f"{layout.grid.describe()}. Train on that grid, or with model.anomalies=false."
+                f"{form.grid.describe()}. Train on that grid, or with model.anomalies=false."
             )
 
     def affine(self, fields: Sequence[str]) -> tuple[Tensor, Tensor]:
@@ -74,7 +74,7 @@ class Normaliser(nn.Module):
     def normalise(self, values: Tensor, fields: Sequence[str]) -> Tensor:
         """(..., F, H, W) in physical units to the same, normalised."""
         if not fields:
-            return values.to(self[self.layout.fields[0]].scale.dtype)
+            return values.to(self[self.form.fields[0]].scale.dtype)
         location, scale = self.affine(fields)
         return (values.to(scale.dtype) - location) / scale
 

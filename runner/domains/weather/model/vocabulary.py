@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from runner.base.errors import InputError
+from runner.domains.weather.form import Form
 from runner.domains.weather.grid import Grid
-from runner.domains.weather.layout import Layout
 from runner.domains.weather.options import ESFMOptions
 
 
@@ -15,21 +15,21 @@ def patch_size_on(grid: Grid, options: ESFMOptions) -> int:
 class Vocabulary:
     """Names are sorted, so that the order of variables and sources changes no initial weight."""
 
-    def __init__(self, layouts: Collection[Layout], options: ESFMOptions) -> None:
+    def __init__(self, forms: Collection[Form], options: ESFMOptions) -> None:
         self._options = options
         self.inputs = {
-            "surf": sorted({name for layout in layouts for name in layout.inputs.surf + layout.static}),
-            "atmos": sorted({name for layout in layouts for name in layout.inputs.atmos}),
+            "surf": sorted({name for form in forms for name in form.inputs.surf + form.static}),
+            "atmos": sorted({name for form in forms for name in form.inputs.atmos}),
         }
         self.outputs = {
-            "surf": sorted({name for layout in layouts for name in layout.outputs.surf}),
-            "atmos": sorted({name for layout in layouts for name in layout.outputs.atmos}),
+            "surf": sorted({name for form in forms for name in form.outputs.surf}),
+            "atmos": sorted({name for form in forms for name in form.outputs.atmos}),
         }
-        grids = [layout.grid for layout in layouts]
+        grids = [form.grid for form in forms]
         self.patch_sizes = dict(sorted((self._suffix(grid), patch_size_on(grid, options)) for grid in grids))
         """By the suffix that tells one set of tokenisers and heads from the others."""
         self.delta = options.grid_deg_delta or (1e-5 if all(grid.is_stations for grid in grids) else 0.01)
-        histories = {layout.history for layout in layouts}
+        histories = {form.history for form in forms}
         if len(histories) > 1:
             raise InputError(
                 f"The sources differ in `history` ({sorted(histories)}). Give them all the same."

@@ -16,7 +16,7 @@ from runner.domains.atomistic.options.models import ModelOptions, SeAOptions
 SPIN_PROTECTION = 0.01  # Å; a companion may sit on its atom.
 
 
-class Layout:
+class TypeRules:
     def __init__(self, options: ModelOptions) -> None:
         if options.type_map is None:
             raise OptionError("model.type_map", None, "is needed to build a model without its data.")

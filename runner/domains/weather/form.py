@@ -46,7 +46,7 @@ class Variables:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Form:
     """One source as the model sees it. Variables have the model's names."""
 
     inputs: Variables

@@ -1,0 +1,59 @@
+"""`diagnostics.cost`: counts the work for each token, and estimates the memory of a rank."""
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from runner.contracts import Draw
+from runner.data.loader import read_seeded
+from runner.engine.cost import Cost, measure_cost
+from runner.jobs.context import Context
+from runner.jobs.streams import Workload
+from runner.parallel.devices import move
+from runner.parallel.model import ShardedModel
+from runner.parallel.shards import local
+
+log = logging.getLogger(__name__)
+
+
+def measure_costs(context: Context, workload: Workload, module: nn.Module) -> dict[str, Cost]:
+    costs = {}
+    for name, stream in workload.streams.items():
+        split = stream.splits["train"]
+        draw = Draw(
+            source=stream.source_name, training=True, dtype=context.dtype, update_key=0, sample_keys=[0]
+        )
+        batch = move(stream.task.collate(read_seeded(split.source, [0], [0]), draw), context.world.device)
+        costs[name] = measure_cost(module, partial(_loss_sums, stream.task, batch), int(split.sizes[0]))
+    return costs
+
+
+def _loss_sums(task: Any, batch: Any, module: nn.Module) -> Any:
+    return task.loss_sums(module, batch)
+
+
+def describe_memory(
+    context: Context, workload: Workload, model: ShardedModel, costs: Mapping[str, Cost]
+) -> None:
+    training, world = context.settings.training, context.world
+    weights = sum(local(parameter).nbytes for parameter in model.parameters.values())
+    gradients = sum(local(parameter).nbytes for parameter in model.trainable.values())
+    for name, cost in costs.items():
+        stream = workload.streams[name]
+        share = -(-(stream.batch_size or training.batch_size) // world.data_size)
+        tokens = min(share, training.micro_batch_size or share) * int(stream.splits["train"].sizes.max())
+        log.info(
+            "%s: %.3g FLOPs a token. Estimated for a rank: weights %.1f MB, gradients %.1f MB, activations "
+            "%.1f MB (full precision, none recomputed).",
+            stream.label("Cost"),
+            cost.flops,
+            weights / 1e6,
+            gradients / 1e6,
+            cost.activation_bytes
+            * min(tokens, training.micro_batch_tokens or tokens)
+            / world.context_size
+            / 1e6,
+        )
