@@ -9,7 +9,7 @@ defaults:
   - experiment: darcy
   - sharding: null
   - debug: null
-  - optional multirun_sweeps: null
+  - multirun_sweeps: null
   - override hydra/job_logging: none
 
 hydra:
@@ -21,8 +21,6 @@ hydra:
     dir: outputs/${folder_name:}
   job:
     name: runner
-  searchpath:
-    - file://${presets_parent:}
   callbacks:
     plan_sweep:
       _target_: runner.cli.SweepPlanner

@@ -175,6 +175,8 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
 def _wrong_type(key: str, value: Any, annotation: Any) -> OptionError:
     is_quoted = isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|true|false", value)
     hint = " This is text: remove its quotes." if is_quoted else ""
+    if annotation is str and isinstance(value, bool | float):  # As YAML reads the element No.
+        hint = " Put it in quotes."
     return OptionError(key, value, f"expected {describe(annotation)}.{hint}")
 
 

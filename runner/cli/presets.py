@@ -2,31 +2,25 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
-from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import InputError, suggest
 from runner.base.fingerprint import fingerprint
-from runner.base.recipes import built_in_targets
-from runner.base.settings import Settings
+from runner.cli.sources import PRESETS, SWEEPS, register_sources
 from runner.cli.verbs import VERBS
 from runner.experiment import unique_name
 from runner.store.run_directory import RunDirectory
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has them inside the package, a checkout beside it.
-PRESETS = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 CONF = PRESETS / "conf"
 
 
 def groups() -> dict[str, list[str]]:
-    folders = [*sorted(path for path in CONF.iterdir() if path.is_dir()), PRESETS / "multirun_sweeps"]
+    folders = [*sorted(path for path in CONF.iterdir() if path.is_dir()), PRESETS / SWEEPS]
     return {folder.name: sorted(path.stem for path in folder.glob("*.yaml")) for folder in folders}
 
 
@@ -46,16 +40,11 @@ def _by_optimizer(choices: Any, *, _root_: DictConfig) -> Any:
 
 
 def register() -> None:
-    """Each part's defaults come from its options class, so that `conf/` need not repeat them."""
-    store = ConfigStore.instance()
-    defaults = {key: value for key, value in Settings.defaults().items() if value != "???"}
-    store.store("settings", defaults, group="options")
-    for target, options in built_in_targets():
-        store.store(target, {"_target_": target, **options.defaults()}, group="options")
+    register_sources()
     listing = "\n".join(f"{group}: {', '.join(names)}" for group, names in groups().items())
     OmegaConf.register_new_resolver("folder_name", folder_name, replace=True, use_cache=True)
     OmegaConf.register_new_resolver("by_optimizer", _by_optimizer, replace=True)
-    for name, text in {"presets_parent": str(PRESETS), "groups": listing, "verbs": ", ".join(VERBS)}.items():
+    for name, text in {"groups": listing, "verbs": ", ".join(VERBS)}.items():
         OmegaConf.register_new_resolver(name, lambda text=text: text, replace=True)
 
 
@@ -70,7 +59,7 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 
 def compose_option(group: str, option: str) -> dict[str, Any]:
     """What one option of a group adds to a config."""
-    if group in ("experiment", "multirun_sweeps"):
+    if group in ("experiment", SWEEPS):
         raise InputError(
             f"{group}={option}: a saved run keeps its experiment. Override single keys or groups."
         )

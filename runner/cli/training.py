@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import hydra
-import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
@@ -21,7 +20,7 @@ from runner.cli.verbs import VERBS
 from runner.config import MISSING_HEADER, check_config
 from runner.experiment import Launcher
 
-_CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError)
+_CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
 
 
 class Job:

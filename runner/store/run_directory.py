@@ -8,9 +8,8 @@ from typing import Any
 import yaml
 
 from runner.base.errors import InputError
+from runner.base.yaml_text import read_yaml_text
 from runner.store.files import read_json, write_atomically, write_json
-
-_MAX_CONFIG_BYTES = 4 << 20
 
 
 class _PlainDumper(yaml.SafeDumper):
@@ -45,15 +44,10 @@ class RunDirectory:
         if not self.config_file.is_file():
             raise InputError(f"{self.path} is no run directory: it has no config.yaml.")
         try:
-            if self.config_file.stat().st_size > _MAX_CONFIG_BYTES:
-                raise ValueError("it is larger than 4 MiB")
-            content = self.config_file.read_bytes()
-            if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content)):
-                raise ValueError("it has YAML aliases")
-            config = yaml.safe_load(content)
+            config = yaml.safe_load(read_yaml_text(self.config_file))
             if not isinstance(config, dict) or "training" not in config:
                 raise ValueError("it has no training section")
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
+        except (yaml.YAMLError, ValueError) as error:
             raise InputError(f"{self.config_file} is not the saved config of a run: {error}.") from error
         return config
 

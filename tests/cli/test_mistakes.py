@@ -17,6 +17,8 @@ MISTAKES = {
     "optimiser=adam": "Did you mean 'optimizer'?",
     "+trainig.steps=3": "Did you mean 'training'?",
     "optimizer=hybird_muon": "Did you mean 'hybrid_muon'?",
+    "multirun_sweeps=seed": "no such option. Did you mean 'seeds'?",
+    "experiment=potential model.type_map=[O,false]": "Put it in quotes",
     "training.steps=two": "training.steps=two: expected an integer or null",
     "training.steps='2'": "This is text: remove its quotes",
     "training.steps=2.5": "training.steps=2.5: expected an integer or null",

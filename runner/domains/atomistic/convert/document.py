@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from runner.base.errors import InputError
+from runner.base.yaml_text import read_yaml_text
 
 ALIASES = {
     "n_neuron": "neuron",
@@ -60,12 +61,9 @@ _Loader.add_implicit_resolver(
 
 def read_document(path: Path) -> Any:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        if path.suffix.lower() not in (".yaml", ".yml"):
-            return json.loads(text)
-        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
-            raise InputError(f"{path}: YAML aliases (*name) are not supported. Write the values out.")
-        return yaml.load(text, _Loader)
+        if path.suffix.lower() in (".yaml", ".yml"):
+            return yaml.load(read_yaml_text(path), _Loader)
+        return json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"{path}: cannot be read as a DeePMD input in JSON or YAML: {error}") from None
 

@@ -1,0 +1,104 @@
+"""Where Hydra finds configs: YAML files, the sweep presets, and the defaults that the options declare."""
+
+import io
+from pathlib import Path
+
+import yaml
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.base.errors import InputError
+from runner.base.recipes import options_class
+from runner.base.settings import Settings
+from runner.base.yaml_text import read_yaml_text
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has them inside the package, a checkout beside it.
+PRESETS = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+SWEEPS = "multirun_sweeps"
+
+
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Hydra's, but with limits, and errors that name the file. It may replace that only under this name."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        if not path.exists():
+            raise ConfigLoadError(f"Config not found : {path}")
+        text = read_yaml_text(path)
+        try:
+            config, header = OmegaConf.load(io.StringIO(text)), self._get_header_dict(text)
+        except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, RecursionError) as error:
+            raise InputError(f"{path} is no valid config: {' '.join(str(error).split())[:400]}") from error
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+class SweepSource(FileConfigSource):
+    """One group out of a folder that, in a checkout, holds all else too."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "sweeps"
+
+    def is_group(self, config_path: str) -> bool:
+        return config_path.strip("/") in ("", SWEEPS)
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path.startswith(f"{SWEEPS}/") and super().is_config(config_path)
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return [name for name in super().list(config_path, results_filter) if config_path or name == SWEEPS]
+
+
+class DefaultsSource(ConfigSource):
+    """`options/<_target_>` holds the defaults of a built-in part, so that `conf/` need not repeat them.
+
+    They are made on demand, since Hydra copies its whole store for every config that it composes.
+    """
+
+    @staticmethod
+    def scheme() -> str:
+        return "defaults"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        config = OmegaConf.create(self._defaults(config_path))
+        return ConfigResult(self.provider, self.full_path(), config, {"package": None})
+
+    def is_group(self, config_path: str) -> bool:
+        return False
+
+    def is_config(self, config_path: str) -> bool:
+        return bool(self._defaults(config_path))
+
+    def available(self) -> bool:
+        return True
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return []
+
+    @staticmethod
+    def _defaults(config_path: str) -> dict[str, object]:
+        group, _, name = config_path.removesuffix(".yaml").partition("/")
+        if (group, name) == ("options", "settings"):
+            return {key: value for key, value in Settings.defaults().items() if value != "???"}
+        declared = options_class(name) if group == "options" else None
+        return {"_target_": name, **declared.defaults()} if declared else {}
+
+
+class _SearchPath(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        search_path.append("runner", f"{SweepSource.scheme()}://{PRESETS}")
+        search_path.append("runner", f"{DefaultsSource.scheme()}://")
+
+
+def register_sources() -> None:
+    Plugins.instance().register(_SearchPath)
+    for source in (FileConfigSource, SweepSource, DefaultsSource):
+        SourcesRegistry.instance().types[source.scheme()] = source

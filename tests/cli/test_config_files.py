@@ -1,0 +1,66 @@
+"""A user's own config files, as editors save them and as nobody should write them."""
+
+import pytest
+import yaml
+
+from runner.base.errors import InputError
+from runner.store.run_directory import RunDirectory
+from tests.support.runs import cli
+
+CLEAN = """\
+# @package _global_
+defaults:
+  - override /optimizer: adam
+logging:
+  every_steps: &often 7
+  wandb_project: étude
+checkpoint:
+  every_steps: *often
+"""
+SAVED = {
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "CRLF": CLEAN.replace("\n", "\r\n").encode(),
+    "blanks": ("\n" + CLEAN.replace("\n", "  \n\n")).encode(),
+}
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+REFUSED = {
+    "is not UTF-8 text": CLEAN.encode("utf-16"),
+    "line 5": CLEAN.replace("  every", "\tevery").encode(),
+    "duplicate key": (CLEAN + "logging: {}\n").encode(),
+    "aliases stand for over 10000 values": BOMB.encode(),
+    "its aliases stand for": b"loop: &loop [*loop]",
+    "nested deeper than 40": b"a: " + b"[" * 50 + b"]" * 50,
+    "larger than the 4 MiB": b"#" * (5 << 20),
+    "is no valid config": b"a: !!python/object/apply:os.getpid []",
+}
+
+
+def composed(folder, content, status=0):
+    (folder / "experiment").mkdir(parents=True)
+    (folder / "experiment" / "mine.yaml").write_bytes(content)
+    return cli("--config-dir", folder, "--cfg", "job", "experiment=mine", cwd=folder, status=status)
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_any_usual_form_gives_the_clean_files_config(tmp_path, form):
+    config = yaml.safe_load(composed(tmp_path / "my conf, é=1", SAVED[form]).stdout)
+    assert config["optimizer"]["_target_"] == "runner.optim.Adam"
+    assert (config["logging"]["wandb_project"], config["checkpoint"]["every_steps"]) == ("étude", 7)
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_a_bad_file_is_named_with_the_cause(tmp_path, cause):
+    told = composed(tmp_path, REFUSED[cause], status=2).stderr
+    assert cause in told
+    assert "experiment/mine.yaml" in told
+
+
+def test_a_saved_config_has_the_same_limits(tmp_path):
+    (tmp_path / "config.yaml").write_text("training: {}\n" + BOMB)
+    with pytest.raises(InputError, match=r"config\.yaml: its aliases"):
+        RunDirectory(tmp_path).read_config()
+
+
+def test_the_sweep_presets_outlast_a_users_search_path(tmp_path):
+    keys = [f"hydra.searchpath=['file://{tmp_path}']", "multirun_sweeps=seeds"]
+    assert "MULTIRUN" in cli(*keys, "--cfg", "hydra", cwd=tmp_path).stdout
