@@ -1,16 +1,16 @@
 import os
 
+# Before NumPy and torch start their thread pools: the models are tiny, many tests start several processes,
+# and threads that spin while waiting for a busy core slow a run down tenfold.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
 import pytest
 import torch
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
-
-# The models are tiny, and many tests start several processes.
-os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

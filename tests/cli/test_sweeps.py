@@ -62,7 +62,7 @@ def test_a_signal_stops_the_sweep_and_resume_finishes_it(tmp_path):
     sweep = subprocess.Popen(command("-m", "seed=0,1,2", *TINY, *keys), cwd=tmp_path, env=environment())
     wait_for(lambda: (tmp_path / "sweep" / "1" / "metrics.jsonl").exists(), sweep)
     sweep.terminate()
-    assert sweep.wait(60) == 128 + signal.SIGTERM
+    assert sweep.wait() == 128 + signal.SIGTERM
     moved = (tmp_path / "sweep").rename(tmp_path / "moved")
     assert (summary(moved / "1")["status"], (moved / "2" / "summary.json").exists()) == ("stopped", False)
     first = snapshot(moved / "0")

@@ -51,6 +51,7 @@ def covering(pairs):
 # Every optimizer with every schedule, and so with every stage and kind of stop.
 PAIRWISE = covering(itertools.product(OPTIMIZERS, SCHEDULES))
 FEW = [PAIRWISE[index] for index in (1, 10, 19, 24, 30)]
+OTHERS = [each for each in PAIRWISE if each not in FEW]
 
 
 def configs(root, cases):
@@ -61,9 +62,7 @@ def configs(root, cases):
 
 
 @pytest.mark.parametrize("processes", [1, 3])
-@pytest.mark.parametrize(
-    "cases", [FEW, pytest.param(PAIRWISE, marks=pytest.mark.slow)], ids=["few", "pairwise"]
-)
+@pytest.mark.parametrize("cases", [FEW, pytest.param(OTHERS, marks=pytest.mark.slow)], ids=["few", "others"])
 def test_stopping_changes_no_bit(tmp_path, processes, cases):
     if processes == 1:
         for config in configs(tmp_path, cases):

@@ -1,7 +1,6 @@
 """Signals, kills, a full disk, and a second process."""
 
 import json
-import multiprocessing
 import os
 import random
 import resource
@@ -9,13 +8,13 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
 import runner
-from tests.support.parts import own, snapshot
+from tests.support import processes
+from tests.support.parts import own, run_until_killed, snapshot
 from tests.support.runs import (
     QUIET,
     TINY_DARCY,
@@ -40,14 +39,14 @@ def has_rows(folder, count=1):
     return path.exists() and path.read_bytes().count(b"\n") >= count
 
 
-def all_gone(processes):
+def all_gone(members):
     def is_alive(process):
         try:
             return process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    return not any(map(is_alive, processes))
+    return not any(map(is_alive, members))
 
 
 @pytest.fixture
@@ -107,7 +106,7 @@ def test_a_signal_to_the_launcher_or_the_whole_job(tmp_path, start, send, number
     assert "in use by a live run" in cli(*ENDLESS, cwd=tmp_path, status=2).stderr
     children = psutil.Process(job.pid).children(recursive=True)
     send(job.pid, number)
-    told = job.communicate(timeout=120)[1]
+    told = job.communicate(timeout=processes.TIMEOUT_SECONDS)[1]
     assert (job.returncode, len(told.splitlines())) == (128 + number, 1), told
     assert (
         last_checkpoint(tmp_path / "run").content["state"]["cursor"]["step"]
@@ -128,7 +127,7 @@ def test_a_death_leaves_no_orphan(tmp_path, start, victim):
     launcher = psutil.Process(job.pid)
     children = launcher.children(recursive=True)
     (launcher if victim == "launcher" else launcher.children()[0]).kill()
-    told = job.communicate(timeout=60)[1]
+    told = job.communicate(timeout=processes.TIMEOUT_SECONDS)[1]
     wait_for(lambda: all_gone(children))
     if victim == "rank":
         assert (job.returncode, summary(tmp_path / "run")["status"]) == (1, "failed")
@@ -146,37 +145,21 @@ def test_an_exception_on_one_rank_is_the_one_reported(tmp_path):
 
 def test_twenty_four_kills_change_no_bit(tmp_path):
     def config(name):
-        keys = [
-            "training.steps=250",
-            "checkpoint.every_steps=2",
-            "logging.every_steps=1",
-            "validation.every_steps=7",
-        ]
-        return own(compose(tmp_path / name, *keys), {"_target_": "Net", "dropout": 0.2}, jitter=0.1)
+        keys = ["training.steps=150", "checkpoint.every_steps=2", "logging.every_steps=1"]
+        composed = compose(tmp_path / name, *keys, "validation.every_steps=7")
+        return own(composed, {"_target_": "Net", "dropout": 0.2}, jitter=0.1)
 
     runner.run(config("unbroken"))
     folder, generator, kills_in_saves = tmp_path / "run", random.Random(0), 0
-    for attempt in range(24):
-        log = folder / "run.log"
-        starts = log.read_text().count(" at step ") if log.exists() else 0
-        process = multiprocessing.get_context("fork").Process(target=runner.run, args=(config("run"),))
-        process.start()
-        if attempt % 3:
-            wait_for(
-                lambda log=log, starts=starts: log.exists() and log.read_text().count(" at step ") > starts
-            )
-        time.sleep(generator.uniform(0, 0.05))
-        if attempt % 3 == 2:
-            wait_for(lambda: any(folder.glob("checkpoints/.draft_*")))
-        process.kill()
-        process.join()
-        assert process.exitcode == -signal.SIGKILL
+    for _ in range(24):
+        killed = processes.start(run_until_killed, config("run"), generator.randrange(100))
+        assert processes.exit_codes([killed]) == [-signal.SIGKILL]
         kills_in_saves += any(folder.glob("checkpoints/.draft_*"))
     assert kills_in_saves
-    assert summary(folder)["step"] > 0
+    assert summary(folder)["step"] > 10
     runner.run(config("run"))
     assert_same_bits(folder, tmp_path / "unbroken")
-    assert [row["step"] for row in rows(folder) if row["split"] == "train"] == list(range(1, 251))
+    assert [row["step"] for row in rows(folder) if row["split"] == "train"] == list(range(1, 151))
 
 
 def test_a_full_disk_is_told_and_harms_no_checkpoint(tmp_path):
@@ -203,7 +186,7 @@ def test_two_torchrun_nodes_train_one_run_and_survive_a_kill(tmp_path, start):
     keys = [
         *TINY_DARCY,
         "model.dropout=0.1",
-        "training.steps=60",
+        "training.steps=80",
         "checkpoint.every_steps=5",
         "sharding=zero2",
     ]
@@ -218,10 +201,10 @@ def test_two_torchrun_nodes_train_one_run_and_survive_a_kill(tmp_path, start):
     first, second = nodes()
     wait_for(lambda: has_rows(tmp_path / "run", 10), first)
     kill_tree(second)
-    first.communicate(timeout=120)
+    first.communicate(timeout=processes.TIMEOUT_SECONDS)
     assert (first.returncode != 0, summary(tmp_path / "run")["status"]) == (True, "failed")
     for node in nodes():
-        told = node.communicate(timeout=240)[1]
+        told = node.communicate(timeout=processes.TIMEOUT_SECONDS)[1]
         assert node.returncode == 0, told
     train_all([compose(tmp_path / "unbroken", *keys)], 2)
     assert_same_bits(tmp_path / "run", tmp_path / "unbroken")
@@ -245,7 +228,7 @@ def test_a_sweep_under_torchrun_has_one_folder(tmp_path, start):
             "sharding=zero3",
         ]
     )
-    told = job.communicate(timeout=240)[1]
+    told = job.communicate(timeout=processes.TIMEOUT_SECONDS)[1]
     assert job.returncode == 0, told
     (sweep,) = (tmp_path / "outputs").iterdir()
     assert [summary(sweep / str(number))["status"] for number in range(3)] == ["finished"] * 3

@@ -17,6 +17,9 @@ from tests.support.runs import (
     weights,
 )
 
+# One worker runs them all, so that the runs are made once.
+pytestmark = pytest.mark.xdist_group("layouts")
+
 OPTIMIZERS = ["adam", "adamw", "ada_muon", "hybrid_muon"]
 SHORT = ["validation.sanity_batches=0", "training.batch_size=5", "training.steps=6", "logging.every_steps=2"]
 

@@ -1,14 +1,18 @@
 """Tiny models and datasets, written as a user would write their own."""
 
+import itertools
 import os
 import random
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 from hydra.experimental.callback import Callback
 from torch import nn
+
+import runner
 
 
 class Points:
@@ -169,3 +173,16 @@ class Unreadable(Points):
 class CountingSGD(torch.optim.SGD):
     def step(self):
         self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1
+
+
+def run_until_killed(config, num_operations):
+    """Kills this process after so many operations on the run's files, however fast the machine is."""
+    count = itertools.count()
+
+    def audit(event, arguments):
+        is_on_run = event.startswith(("open", "os.", "shutil.")) and config["run_dir"] in str(arguments[:1])
+        if is_on_run and next(count) == num_operations:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(audit)
+    runner.run(config)

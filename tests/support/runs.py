@@ -124,7 +124,7 @@ def assert_same_bits(run_dir, reference_dir):
 
 def wait_for(condition, process=None):
     """Polls, while `process` lives."""
-    deadline = time.monotonic() + 240
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         assert process is None or process.poll() is None

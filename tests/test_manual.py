@@ -1,0 +1,125 @@
+"""Runs each page's commands and Python examples in turn, as typed, on stand-ins of the files they name.
+
+A training command only gets keys added that make it short. Setting up and testing are left to `.ci/run`.
+"""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+import string
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+
+from runner.cli.verbs import VERBS
+from tests.domains.atomistic.harness import random_frame, write_system
+from tests.support.folders import ROOT
+from tests.support.processes import TIMEOUT_SECONDS
+from tests.support.runs import cli, environment
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(bash|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+LEFT_TO_CI = ("python3 -m venv", "pytest", ".ci/run")
+ONE_NODE = {"NODES": "1", "GPUS": "2", "ENDPOINT": "127.0.0.1:0"}
+BRIEF = ["++training.steps=2", "++training.device=cpu", "++logging.plots=false"]
+FEW_SAMPLES = ["++data.num_train=8", "++data.num_val=4"]
+SMALLER = {
+    "darcy85": [*FEW_SAMPLES, "data.resolution=6"],
+    "darcy_multitask": [f"++tasks.{task}.{key[2:]}" for task in ("coarse", "fine") for key in FEW_SAMPLES],
+    "potential_multitask": [
+        f"++tasks.{task}.{key[2:]}" for task in ("noble", "light") for key in FEW_SAMPLES
+    ],
+    **dict.fromkeys(("darcy", "potential", "weather"), FEW_SAMPLES),
+}
+
+
+def shortened(words):
+    if words and words[0] in VERBS and words[0] != "tune":
+        return words
+    chosen = dict(word.partition("=")[::2] for word in words)
+    smaller = [] if "data" in chosen else SMALLER.get(chosen.get("experiment", "darcy"), [])
+    if chosen.get("multirun_sweeps") == "slurm":
+        smaller = [*smaller, "hydra/launcher=submitit_local", "hydra.launcher.gpus_per_node=0"]
+    return [*words, *smaller, *BRIEF]
+
+
+def write_stand_ins(folder):
+    shutil.copytree(ROOT / "docs" / "examples", folder / "docs" / "examples")
+    for split in ("train", "test"):
+        torch.save({"x": torch.rand(8, 16, 16), "y": torch.rand(8, 16, 16)}, folder / f"darcy_{split}_16.pt")
+    write_atoms(folder)
+    write_weather(folder)
+
+
+def write_atoms(folder):
+    frames = [random_frame(seed, fparam=2, aparam=(7, 1)) for seed in range(2)]
+    for split in ("train", "val"):
+        write_system(folder / "my" / split, frames)
+    water = random_frame(0)
+    water = water._replace(types=water.types % 2, arrays=water.arrays | {"box": 20 * np.eye(3)})
+    for number in range(4):
+        write_system(folder / "water" / f"data_{number}", [water], ["O", "H"])
+    shutil.copy(ROOT / "tests/domains/atomistic/checkpoints/se_e2_a.pt", folder / "model.ckpt.pt")
+    deepmd = {
+        "model": {"descriptor": {"type": "se_e2_a", "rcut": 3.0}},
+        "training": {"training_data": {"systems": "my/train"}, "numb_steps": 9},
+    }
+    (folder / "input.json").write_text(json.dumps(deepmd))
+
+
+def write_weather(folder):
+    generator = np.random.default_rng(0)
+    axes = {"valid_time": pd.date_range("2019-03-22", "2019-03-26", freq="6h")}
+    axes |= {"latitude": np.linspace(58, 50, 8), "longitude": np.linspace(-10, 2, 8)}
+    field = xr.DataArray(280 + generator.normal(size=(17, 8, 8)), axes)
+    field.to_dataset(name="t2m").to_netcdf(folder / "era5.nc")
+    rows = [
+        (name, time, 40 + number, -74, generator.normal())
+        for number, name in enumerate("ABC")
+        for time in pd.date_range("2013-10-30", "2013-11-03", freq="6h")
+    ]
+    table = pd.DataFrame(rows, columns=["station", "time", "lat", "lon", "temp"])
+    table.to_csv(folder / "stations.csv", index=False)
+
+
+def run_line(words, cwd):
+    if words[:3] == ["python", "-m", "runner"]:
+        cli(*shortened(words[3:]), cwd=cwd)
+    elif words[0] == "torchrun":
+        place = words.index("runner") + 1
+        command = [sys.executable, "-m", "torch.distributed.run", *words[1:place], *shortened(words[place:])]
+        loopback = environment(PET_LOCAL_ADDR="127.0.0.1")
+        subprocess.run(command, cwd=cwd, env=loopback, check=True, timeout=TIMEOUT_SECONDS)
+    else:
+        # A benchmark takes many minutes, so this shows only that it knows its arguments' names.
+        assert words[0] == "python" and words[1].startswith("benchmarks/"), words
+        usage = subprocess.check_output([sys.executable, ROOT / words[1], "--help"], text=True)
+        assert all(word in usage for word in words if word.startswith("--"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_the_page_runs(page, tmp_path, monkeypatch):
+    write_stand_ins(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    for language, block in BLOCK.findall(page.read_text("utf-8")):
+        if language == "python":
+            (tmp_path / "example.py").write_text(block, encoding="utf-8")
+            runpy.run_path("example.py")
+            continue
+        cwd = tmp_path
+        for line in block.replace("\\\n", " ").splitlines():
+            words = shlex.split(string.Template(line).substitute(ONE_NODE), comments=True)
+            if words[:1] == ["cd"]:
+                cwd /= words[1]
+            elif words and not line.startswith(LEFT_TO_CI):
+                run_line(words, cwd)
