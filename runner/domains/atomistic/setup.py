@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -168,6 +169,17 @@ class Setup:
             )
         grid = [float(table[0, 0]), float(table[-1, 0]), len(table)]
         return sizing.revise(options, "model.short_range", table=None, grid=grid)
+
+    @property
+    def has_bias_labels(self) -> bool:
+        return bool({"frame_fit", "atom_labels"} & self.survey.keys())
+
+    @cached_property
+    def baseline_bias(self) -> Tensor | None:
+        """The fit to the training labels. A model's own may differ by whatever its net adds on average."""
+        if not self.has_bias_labels:
+            return None
+        return torch.from_numpy(output_statistics(self.survey, self.rules)[0])
 
     def observed(self) -> np.ndarray:
         """(types,) whether the training data has each."""

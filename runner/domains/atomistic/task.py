@@ -133,8 +133,7 @@ class AtomisticTask(Task):
     def fit_bias(self, model: nn.Module, mode: str, fresh: Collection[str] = ()) -> None:
         assert isinstance(model, Potential)
         fitting = model.options.fitting
-        has_labels = bool({"frame_fit", "atom_labels"} & self.setup.survey.keys())
-        if fitting.type in HEADS_WITHOUT_BIAS or not fitting.shift_diag or not has_labels:
+        if fitting.type in HEADS_WITHOUT_BIAS or not fitting.shift_diag or not self.setup.has_bias_labels:
             if mode != "auto":
                 log.warning("No output bias is fitted: this head has none, or the loss reads no label.")
         elif mode == "set" or (mode == "auto" and any(name.startswith("fitting.nets.") for name in fresh)):
@@ -164,14 +163,14 @@ class AtomisticTask(Task):
         monitors = {monitor_name(term, self.loss.reports): 0.0 for term in terms}
         return {term.name: term.weight(progress.lr_ratio) for term in terms} | monitors
 
-    def _compare(self, model: Forward, batch: Batch, terms: Sequence[Term], tabulate: bool) -> Comparison:
+    def _compare(self, model: Forward, batch: Batch, terms: Sequence[Term], **options: Any) -> Comparison:
         derivatives = {
             DERIVATIVE_OF_LABEL[t.label.name] for t in terms if t.label.name in DERIVATIVE_OF_LABEL
         }
         for term in terms:
             if term.label.name == "hessian":
                 derivatives.add("hessian" if len(batch.rows[term.name]) else "force")
-        return Comparison(model(batch.graph, tuple(sorted(derivatives)), tabulate=tabulate), batch)
+        return Comparison(model(batch.graph, tuple(sorted(derivatives)), **options), batch)
 
     def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         comparison = self._compare(model, batch, self.setup.train.terms, tabulate=True)
@@ -183,7 +182,7 @@ class AtomisticTask(Task):
         return sums
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        comparison = self._compare(model, batch, self.setup.val.terms, tabulate=False)
+        comparison = self._compare(model, batch, self.setup.val.terms, baseline_bias=self.setup.baseline_bias)
         baseline = comparison.baseline()
         sums = {}
         for term in self.setup.val.terms:
@@ -214,7 +213,7 @@ class AtomisticTask(Task):
         return [term for term in self.setup.val.terms if term.is_main]
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
-        comparison = self._compare(model, batch, self._plotted(), tabulate=False)
+        comparison = self._compare(model, batch, self._plotted())
         examples: list[dict[str, np.ndarray]] = [{} for _ in batch.graph.sizes]
         for term in self._plotted():
             labels = term.error(batch.labels[term.label.name], comparison.known)

@@ -62,6 +62,13 @@ def test_a_resumed_run_has_the_same_bits(tiny, tmp_path, choice):
     assert (tmp_path / "resumed/lcurve.out").read_text() == (tmp_path / "whole/lcurve.out").read_text()
 
 
+def test_the_baseline_does_not_follow_a_refitted_bias(tiny, tmp_path):
+    plain = train(tmp_path / "plain", *tiny)["val"]
+    refitted = train(tmp_path / "refitted", *tiny, "training.final_bias=change")["val"]
+    assert refitted["rmse_e"] != plain["rmse_e"]
+    assert refitted["baseline/rmse_e"] == plain["baseline/rmse_e"]
+
+
 def test_micro_batches_change_nothing(tiny, tmp_path):
     train(tmp_path / "whole", *tiny, "training.precision=fp64")
     train(tmp_path / "cut", *tiny, "training.precision=fp64", "training.micro_batch_size=1")

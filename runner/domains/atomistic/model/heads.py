@@ -80,8 +80,8 @@ class Head(nn.Module):
     def net_width(self) -> int:
         return self.frame_output.width
 
-    def offsets(self) -> Tensor:
-        return self.bias
+    def offsets(self, bias: Tensor) -> Tensor:
+        return bias
 
     def read_out(self, fitted: Tensor, equivariant: Tensor, types: Tensor) -> Tensor:
         return fitted
@@ -111,8 +111,8 @@ class VectorHead(Head):
     def net_width(self) -> int:
         return self.embedding_width
 
-    def offsets(self) -> Tensor:
-        return torch.zeros_like(self.bias)
+    def offsets(self, bias: Tensor) -> Tensor:
+        return torch.zeros_like(bias)
 
     def read_out(self, fitted: Tensor, equivariant: Tensor, types: Tensor) -> Tensor:
         return (equivariant * fitted[:, None]).sum(-1)
@@ -132,9 +132,9 @@ class PolarHead(Head):
     def net_width(self) -> int:
         return self.embedding_width if self.options.fit_diag else self.embedding_width**2
 
-    def offsets(self) -> Tensor:
-        isotropic = self.bias[:, ::4].mean(1, keepdim=True) * self.options.shift_diag
-        return isotropic * torch.eye(3, device=self.bias.device).flatten()
+    def offsets(self, bias: Tensor) -> Tensor:
+        isotropic = bias[:, ::4].mean(1, keepdim=True) * self.options.shift_diag
+        return isotropic * torch.eye(3, device=bias.device).flatten()
 
     def read_out(self, fitted: Tensor, equivariant: Tensor, types: Tensor) -> Tensor:
         if self.options.fit_diag:

@@ -57,11 +57,13 @@ class Potential(nn.Module):
         derivatives: Collection[str] = ("force", "virial"),
         tabulate: bool = False,
         check_table: bool = False,
+        baseline_bias: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Outputs under the names of their labels, as (frames, width) or (atoms, width).
 
         `derivatives` chooses among force, virial and hessian, for the energy head. `tabulate` allows the
-        embedding table. `check_table` only sizes that table and returns its error.
+        embedding table. `check_table` only sizes that table and returns its error. The `baseline/` outputs
+        are those of a model that has only `baseline_bias`, (types, width), by default this one's bias.
         """
         graph = graph.to(self.descriptor.environment.mean)
         if check_table:
@@ -81,7 +83,7 @@ class Potential(nn.Module):
                 None,
             )
             with full_precision(vectors):
-                outputs = self._sum_atoms(fitted, graph)
+                outputs = self._sum_atoms(fitted, graph, baseline_bias)
                 if derivatives:
                     outputs |= self._differentiate(fitted, gradient, vectors, graph, derivatives, is_training)
         return outputs if is_training else {name: values.detach() for name, values in outputs.items()}
@@ -105,11 +107,12 @@ class Potential(nn.Module):
             message = f"The model was not trained on {', '.join(unseen)}, so its predictions mean little."
             warnings.warn(message, stacklevel=2)
 
-    def _sum_atoms(self, fitted: Tensor, graph: Graph) -> dict[str, Tensor]:
+    def _sum_atoms(self, fitted: Tensor, graph: Graph, baseline_bias: Tensor | None) -> dict[str, Tensor]:
         """In float64, as a total energy of 10⁴ eV leaves float32 no digits for meV."""
-        head = self.fitting
-        offsets = head.offsets()[graph.node_type[: len(fitted)]]
-        by_centre = torch.stack([offsets + fitted, offsets], 1)
+        head, types = self.fitting, graph.node_type[: len(fitted)]
+        offsets = head.offsets(head.bias)[types]
+        trivial = offsets if baseline_bias is None else head.offsets(baseline_bias.to(head.bias))[types]
+        by_centre = torch.stack([offsets + fitted, trivial], 1)
         by_node = functional.pad(by_centre, (0, 0, 0, 0, 0, len(graph.node_type) - len(fitted)))
         by_atom = by_node.index_select(0, graph.atom_node)
         by_frame = by_atom.new_zeros(len(graph.sizes), *by_atom.shape[1:]).index_add(
