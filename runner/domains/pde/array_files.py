@@ -1,5 +1,6 @@
 """Named arrays in MATLAB, NumPy, PyTorch and HDF5 files, with the sample axis first."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,10 +11,11 @@ import h5py
 import numpy as np
 import torch
 
+from runner.base.claims import refuse_hollow
 from runner.base.errors import InputError
 
-# Deflate shrinks nothing by more than about a thousand.
-_MOST_COMPRESSION = 2000
+_MOST_SAMPLES = 10**8
+_MOST_VALUES = 10**9
 
 
 class _LazyDataset:
@@ -23,11 +25,7 @@ class _LazyDataset:
         self._path, self._name, self._is_matlab = path, name, is_matlab
         self._opened: dict[int, h5py.Dataset] = {}
         dataset = self._dataset()
-        if (
-            not dataset.is_virtual
-            and dataset.nbytes > _MOST_COMPRESSION * dataset.id.get_storage_size() + 2**20
-        ):
-            raise ValueError(f"it claims {dataset.nbytes} bytes, which the file does not hold")
+        refuse_hollow(dataset)
         self.shape, self.dtype = dataset.shape[:: -1 if is_matlab else 1], dataset.dtype
 
     def _dataset(self) -> h5py.Dataset:
@@ -100,15 +98,23 @@ class ArrayFile:
         array = self.guarded(self._openers[name])
         if array.dtype.kind not in "biuf":
             raise InputError(f"{self.path}: '{name}' holds {array.dtype}, not real numbers.")
+        if math.prod(array.shape[:1]) > _MOST_SAMPLES or math.prod(array.shape[1:]) > _MOST_VALUES:
+            raise InputError(
+                f"{self.path}: '{name}' is {array.shape}, beyond {_MOST_SAMPLES:.0e} samples of "
+                f"{_MOST_VALUES:.0e} values. Split or subsample it."
+            )
         return array
 
     def guarded(self, read: Callable[[], Any]) -> Any:
         try:
             return read()
+        except InputError:
+            raise
         except Exception as error:  # Each library has its own errors for a file that is cut short or foreign.
+            is_pickle = "weights_only" in str(error) or "allow_pickle" in str(error)
             cause = (
-                "it holds more than tensors" if "weights_only" in str(error) else str(error) or repr(error)
+                "it holds more than tensors, and is not unpickled" if is_pickle else str(error) or repr(error)
             )
             raise InputError(
-                f"{self.path} cannot be read: {cause.splitlines()[0]}. Copy or export it again."
+                f"{self.path} cannot be read: {cause.splitlines()[0].rstrip('.')}. Copy or export it again."
             ) from error

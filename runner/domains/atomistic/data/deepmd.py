@@ -10,8 +10,11 @@ from typing import Any
 import h5py
 import numpy as np
 
+from runner.base.claims import refuse_hollow
 from runner.base.errors import InputError, suggest
 from runner.domains.atomistic.data.frames import FrameSet, StoredFrame, standard_name
+
+MOST_UNNAMED_TYPES = 256
 
 
 class SystemStore(ABC):
@@ -70,7 +73,10 @@ class Hdf5Store(SystemStore):
     @contextmanager
     def array(self, entry: str) -> Iterator[Any]:
         with _open_hdf5(self.file) as file:
-            yield file[self.group][entry]
+            if not isinstance(array := file[self.group].get(entry), h5py.Dataset):
+                raise InputError(f"{self.path}/{entry}: is no array. Export the system again.")
+            refuse_hollow(array)
+            yield array
 
     def start_of(self, array: Any) -> tuple[Path, int] | None:
         offset = array.id.get_offset()
@@ -88,9 +94,14 @@ def _open_hdf5(path: Path) -> Iterator[h5py.File]:
 
 
 def folder_stores(root: Path) -> list[SystemStore]:
-    """Every system in or below `root`, in the order of their paths."""
+    """Every system in or below `root`, in the order of their paths. Links add no second copy."""
     stores: list[SystemStore] = []
+    seen = set()
     for folder, children, files in os.walk(root, followlinks=True):
+        if (place := Path(folder).resolve()) in seen:
+            children.clear()
+            continue
+        seen.add(place)
         if "type.raw" in files:
             stores.append(FolderStore(Path(folder)))
         elif any(child.startswith("set.") for child in children):
@@ -164,6 +175,11 @@ class DeepmdSet(FrameSet):
         self.num_frames = self._count_frames()
         every_type = self._whole("real_atom_types", len(types), smallest=-1) if self.is_mixed else types[None]
         self.num_types = int(every_type.max()) + 1
+        if self.num_types > max(len(names or ()), MOST_UNNAMED_TYPES):
+            raise InputError(
+                f"{self.locate('type')}: type {self.num_types - 1} has no name. Number the types from 0, "
+                "in the order of type_map.raw."
+            )
         self.sizes = np.broadcast_to((every_type >= 0).sum(1), self.num_frames)
 
     def _count_frames(self) -> int:

@@ -13,6 +13,7 @@ from runner.base.errors import InputError, import_extra
 from runner.domains.weather.data.scratch import Scratch
 
 ARRAY_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".zarr")
+LONGEST_AXIS = 20_000_000
 CHUNK_CACHE_BYTES = 1 << 20
 """For each open variable. The library's default would fill up with a long series."""
 
@@ -80,12 +81,26 @@ def _open(path: Path) -> Any:
         with _small_chunk_cache(), warnings.catch_warnings():
             # Harmless ones about distant years, unconsolidated stores and NaN as an integer's fill value.
             warnings.simplefilter("ignore", RuntimeWarning)
-            dataset = xarray.open_dataset(path, engine=engine, cache=False, decode_timedelta=False)
-    except (OSError, ValueError, KeyError, OverflowError) as error:
+            dataset = xarray.open_dataset(
+                path, engine=engine, cache=False, decode_timedelta=False, create_default_indexes=False
+            )
+            _load_axes(path, dataset)
+    except (OSError, ValueError, KeyError, OverflowError, RuntimeError) as error:
         raise InputError(f"{path} cannot be read as NetCDF or Zarr: {error}") from error
     if engine == "netcdf4":
         _check_length(path, dataset)
     return dataset
+
+
+def _load_axes(path: Path, dataset: Any) -> None:
+    for axis, length in dataset.sizes.items():
+        if length > LONGEST_AXIS:
+            dataset.close()
+            raise InputError(
+                f"{path}: the axis {axis} has {length} entries, beyond {LONGEST_AXIS}. Split it."
+            )
+    for axis in dataset.sizes.keys() & dataset.variables.keys():
+        dataset.variables[axis].load()
 
 
 def _check_length(path: Path, dataset: Any) -> None:

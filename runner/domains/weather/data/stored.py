@@ -19,6 +19,7 @@ AXES = {
 }
 """The usual names, best first; the CF standard name; the units that only this axis has."""
 PER_HECTOPASCAL = {"pa": 100, "hpa": 1, "hectopascals": 1, "mb": 1, "mbar": 1, "millibar": 1, "millibars": 1}
+MOST_CELLS = 100_000_000
 SMALLEST_FILL_VALUE = 1e19
 """CMIP's 1e20 and NetCDF's 9.97e36 mean missing, also where the file does not declare them."""
 
@@ -116,6 +117,8 @@ class StoredVariable:
             raise InputError(f"{self} lies on a regular grid. Read it with data=grid.")
         if not stations and not is_regular and lat.ndim == 1:
             raise InputError(f"{self} lies on a list of points. Read it with data=stations.")
+        if (cells := lat.size * lon.size if is_regular else lat.size) > MOST_CELLS:
+            raise InputError(f"{self} has {cells} cells, beyond {MOST_CELLS}. Crop or coarsen it.")
         try:
             grid = Grid(lat.values, (lon if is_regular else lon.transpose(*lat.dims)).values, stations)
         except InputError as error:

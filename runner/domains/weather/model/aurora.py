@@ -50,7 +50,7 @@ def read_state_dict(path: Path) -> dict[str, Tensor]:
             f"{path} holds more than tensors, and is not unpickled. Save its state dict."
         ) from None
     except (OSError, EOFError, RuntimeError, LookupError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path} cannot be read as a state dict: {error}") from error
+        raise InputError(f"{path} cannot be read as a state dict: {error!r}") from error
     saved = saved.get("state_dict", saved) if isinstance(saved, dict) else saved
     if not isinstance(saved, dict) or not all(isinstance(value, Tensor) for value in saved.values()):
         raise InputError(f"{path} is not a state dict: expected tensors by name.")
