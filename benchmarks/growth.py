@@ -1,5 +1,6 @@
 """Time and memory at ten times the samples, mesh points, atoms and steps."""
 
+import argparse
 import json
 import sys
 import tempfile
@@ -34,29 +35,27 @@ def crystal(folder, length):
 
 
 def seconds_to_resume(run):
-    measured(
-        [
-            sys.executable,
-            "-m",
-            "runner",
-            "resume",
-            run,
-            "resume.extend_to=100000",
-            "training.max_minutes=0.25",
-        ]
-    )
+    step = json.loads((run / "summary.json").read_text())["step"] + 2
+    measured([sys.executable, "-m", "runner", "resume", run, f"resume.extend_to={step}"])
     return json.loads((run / "summary.json").read_text())["seconds_to_first_step"]
 
 
-TINY = ["data.resolution=4", "data.num_val=4", "model.n_layers=1", "model.n_hidden=8"]
+TINY = [
+    "data.resolution=4",
+    "logging.every_steps=1",
+    "data.num_val=4",
+    "model.n_layers=1",
+    "model.n_hidden=8",
+]
 CASES = {
-    "samples": (2000, lambda folder, size: (50, [f"data.num_train={size}"])),
+    "samples": (1000, lambda folder, size: (50, [f"data.num_train={size}"])),
     "mesh points": (5000, lambda folder, size: (10, mesh(folder, size))),
     "atoms": (512, lambda folder, size: (12, crystal(folder, size // 64))),
-    "steps": (500, lambda folder, size: (size, TINY)),
+    "steps": (400, lambda folder, size: (size, TINY)),
 }
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print_header("What grows", "Size", "s a step", "s to the first step", "Peak MB", "s to resume")
     for name, (small, describe) in CASES.items():
         for size in (small, 10 * small):

@@ -1,5 +1,6 @@
 """Peak memory of a rank at each ZeRO stage, and with context parallel, on models large enough to show it."""
 
+import argparse
 import os
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ BRIEF = [
 WIDE = ["model.n_hidden=512", "model.n_layers=8", "data.resolution=4", "data.num_train=8", "data.num_val=4"]
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     # So that the resident size follows the live tensors, and not what the allocator keeps.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     print_header("Model", "Layout", "Peak MB a rank")
