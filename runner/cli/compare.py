@@ -42,7 +42,8 @@ def compare(paths: list[Path], keys: dict[str, Any], launcher: object) -> int:
     for row in table:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
-    labels = {row[0]: " ".join(row[: 1 + min(len(differing), 2)]) for row in table[1:]}
+    shown = [key.rpartition(".")[2] for key in differing[:2]]
+    labels = {row[0]: "  ".join([row[0], *map("{}={}".format, shown, row[1:])]) for row in table[1:]}
     home = paths[0] if len(paths) == 1 and sweeps.read_sweep(paths[0]) else Path.cwd()
     _plot(
         {labels[_cell(name)]: run for name, run in runs.items()},

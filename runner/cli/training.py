@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import InputError, report, suggest
+from runner.base.options import OptionError
 from runner.base.settings import Settings
 from runner.cli import presets, sweeps
 from runner.cli.verbs import VERBS
@@ -44,10 +46,27 @@ class Job:
                 is_chosen = hydra_config.run.dir != "."
                 folder = hydra_config.runtime.output_dir if is_chosen else f"outputs/{presets.folder_name()}"
                 config["run_dir"] = folder
+            _check(config, hydra_config.runtime.choices)
             return self._launcher.train(config).get("objective")
         except Exception as error:
             # Hydra would put a line of its own before the message.
             raise SystemExit(report(error)) from None
+
+
+def _check(config: dict[str, Any], choices: Mapping[str, str]) -> None:
+    """Hydra merges a part that an experiment spells out into the one that the group had chosen."""
+    try:
+        check_config(config)
+    except OptionError as error:
+        group = error.key.partition(".")[0]
+        if (choice := choices.get(group)) in presets.groups().get(group, ()):
+            chosen = presets.compose_option(group, str(choice)).get(group, {})
+            if chosen.get("_target_") != config[group].get("_target_"):
+                raise InputError(
+                    f"{error}\nThe keys of {group}={choice} are merged into yours. To drop them, put "
+                    f"`- override /{group}: null` into your experiment's `defaults`."
+                ) from error
+        raise
 
 
 def run_hydra(arguments: list[str], launcher: Launcher, adjust: sweeps.Adjust | None = None) -> int:

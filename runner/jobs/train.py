@@ -3,6 +3,7 @@
 import bisect
 import logging
 import os
+import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -63,9 +64,8 @@ def train(context: Context) -> dict[str, Any]:
             raise
         summary = conclude(context, run, workload.members, stop)
     if stop and stop.signal_number:
-        consequence = (
-            f"Saved at step {run.state.step}. Continue with: python -m runner resume {directory.path}"
-        )
+        command = shlex.join(["python", "-m", "runner", "resume", str(directory.path)])
+        consequence = f"Saved at step {run.state.step}. Continue with: {command}"
         raise raised_by_all(stopped_by(stop.signal_number, consequence))
     return summary
 

@@ -50,7 +50,7 @@ def logging_to_file(path: Path) -> Iterator[None]:
         yield
 
 
-def in_a_line(values: Mapping[str, float | None], most: int = 6) -> str:
+def in_a_line(values: Mapping[str, float | None], most: int = 4) -> str:
+    """The first few that exist."""
     present = {name: value for name, value in values.items() if value is not None}
-    shown = [f"{name} {value:.4g}" for name, value in islice(present.items(), most)]
-    return "  ".join(shown + ["..."] * (len(present) > most))
+    return "  ".join(f"{name} {value:.4g}" for name, value in islice(present.items(), most))

@@ -115,7 +115,7 @@ class MainReporter(Reporter):
         if self._tensorboard:
             from matplotlib.image import imread
 
-            self._tensorboard.add_image(name, imread(path)[..., :3], step, dataformats="HWC")
+            self._tensorboard.add_image(f"plots/{name}", imread(path)[..., :3], step, dataformats="HWC")
 
     def histogram(self, step: int, name: str, values: Sequence[float]) -> None:
         if self._tensorboard:

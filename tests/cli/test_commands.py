@@ -61,7 +61,7 @@ def test_tensorboard_has_the_rows_and_pictures(finished):
         "val/speed/samples_per_second",
     }
     assert wanted <= set(events.Tags()["scalars"])
-    assert set(events.Tags()["images"]) == {"fields", "learning_curve"}
+    assert set(events.Tags()["images"]) == {"plots/fields", "plots/learning_curve"}
 
 
 def test_evaluate_repeats_the_last_scores_and_takes_other_data(finished, tmp_path):

@@ -5,7 +5,7 @@ import yaml
 
 from runner.base.errors import InputError
 from runner.store.run_directory import RunDirectory
-from tests.support.runs import cli
+from tests.support.runs import QUIET, TINY_DARCY, cli
 
 CLEAN = """\
 # @package _global_
@@ -53,6 +53,16 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, cause):
     told = composed(tmp_path, REFUSED[cause], status=2).stderr
     assert cause in told
     assert "experiment/mine.yaml" in told
+
+
+def test_a_part_spelt_out_over_a_default_one_is_told_the_cure(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    part = "loss: {_target_: torch.nn.L1Loss, reduction: none}"
+    for name, text in {"merged": part, "cured": f"defaults: [override /loss: null]\n{part}"}.items():
+        (tmp_path / "experiment" / f"{name}.yaml").write_text(f"# @package _global_\n{text}")
+    told = cli("--config-dir", ".", "experiment=merged", cwd=tmp_path, status=2).stderr
+    assert "`- override /loss: null`" in told
+    cli("--config-dir", ".", "experiment=cured", *TINY_DARCY, *QUIET, cwd=tmp_path)
 
 
 def test_a_saved_config_has_the_same_limits(tmp_path):

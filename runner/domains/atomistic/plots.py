@@ -24,7 +24,8 @@ def parity_figure(examples: Sequence[Mapping[str, np.ndarray]], terms: Sequence[
         ends = [np.nanmin(shown), np.nanmax(shown)]
         axes.plot(ends, ends, color="0.3", linewidth=0.8)
         unit = f" ({term.unit})" if term.unit else ""
-        axes.set_title(f"{term.label.name}: RMSE {rmse:.3g} {term.unit}", parse_math=False)
+        name = term.label.name + ("" if any(term.weights) else " (not trained)")
+        axes.set_title(f"{name}: RMSE {rmse:.3g} {term.unit}", parse_math=False)
         axes.set_xlabel(f"label{unit}")
         axes.set_ylabel(f"prediction{unit}")
         axes.ticklabel_format(useOffset=False)

@@ -198,16 +198,17 @@ class AtomisticTask(Task):
         return sums
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
-        scores = {}
+        """Each RMSE and its baseline come first, as the console and `compare` show only the first few."""
+        scores, details = {}, {}
         for term in self.setup.val.terms:
             if count := sums[term.name][0]:
                 squares, absolute, trivial, cost = (sums[term.name][1:] / count).tolist()
                 scores[f"rmse_{term.metric}"] = squares**0.5
-                scores[f"mae_{term.metric}"] = absolute
+                details[f"mae_{term.metric}"] = absolute
                 scores[f"baseline/rmse_{term.metric}"] = trivial**0.5
                 if any(term.weights):
-                    scores[f"loss/{term.name}"] = cost
-        return scores
+                    details[f"loss/{term.name}"] = cost
+        return scores | details
 
     def _plotted(self) -> list[Term]:
         return [term for term in self.setup.val.terms if term.is_main]
