@@ -99,3 +99,9 @@ def test_the_losses_equal_their_definitions():
     with_gradient = RelativeL2(gradient_weight=0.1, zero_boundary=True)(*pair)
     assert with_gradient.item() == pytest.approx(relative(prediction, target) + 0.1 * (rows + columns))
     assert MSE()(*pair).item() == pytest.approx(np.mean((prediction - target) ** 2))
+
+
+def test_the_temperature_learns_from_its_first_value():
+    model = Transolver(functional_dim=1, out_dim=1, grid_axes=1, n_layers=1, n_hidden=8, n_head=2)
+    model(torch.randn(2, 5, 1)).square().sum().backward()
+    assert model.blocks[0].attn.temperature.grad.all()
