@@ -32,8 +32,7 @@ def runner(folder, steps, *overrides):
     length = [f"training.steps={steps}", f"validation.every_steps={steps}", f"run_dir={folder}"]
     _, megabytes = measured([sys.executable, "-m", "runner", *overrides, *length])
     summary = json.loads((Path(folder) / "summary.json").read_text())
-    rows = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
-    last = [row for row in rows if row["split"] == "train"][-1]
+    last = training_rows(folder)[-1]
     return {
         "step": summary["seconds_per_step"],
         "first_step": summary["seconds_to_first_step"],
@@ -41,6 +40,11 @@ def runner(folder, steps, *overrides):
         "memory": megabytes,
         "rank_memory": last["memory/peak_mb"],
     }
+
+
+def training_rows(folder):
+    rows = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if row["split"] == "train"]
 
 
 def water(folder):

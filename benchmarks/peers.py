@@ -7,9 +7,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
-from measure import print_header, print_row, runner, script, water
+from measure import HERE, print_header, print_row, runner, script, training_rows, water
 
 REQUIREMENTS = [
     "torch==2.13.0",
@@ -21,6 +21,7 @@ REQUIREMENTS = [
     "--no-deps importlib-metadata tensordict pyvers cloudpickle orjson termcolor tqdm treelib nvtx psutil",
 ]
 DARCY85 = ["experiment=darcy85", "training.batch_size=4", "data.num_train=32", "data.num_val=4"]
+PAIRED = "training.callbacks=[{_target_:paired_loop.PairedLoop}]"
 # Aurora's network: no climatology, no residual.
 WEATHER = [
     *("experiment=weather", "data.num_latitudes=32", "data.num_longitudes=48"),
@@ -49,9 +50,10 @@ def cases(folder):
     table = {
         "darcy": (["step"], "darcy", 300, 300, []),
         "darcy85": (["step", "memory"], "darcy85", 4, 4, DARCY85),
+        "darcy85_micro": (["step", "memory"], "darcy85", 4, 4, [*DARCY85, "training.micro_batch_size=1"]),
         "weather": (["step"], "weather", 60, 150, [*WEATHER, "data.atmos_vars=[]"]),
         "weather_levels": (["step"], "weather", 60, 100, [*WEATHER, *ONE_LEVEL]),
-        "engine": (["step"], "bare", 500, 500, []),
+        "engine": (["step"], "bare", None, 400, [PAIRED]),
     }
     if folder:
         stock, timed = water(folder), [*water(folder), "diagnostics.timers=1", "logging.every_steps=20"]
@@ -72,7 +74,10 @@ def one_round(chosen, python, folder):
         with tempfile.TemporaryDirectory() as run:
             ours = runner(run, steps, *overrides, "training.device=cpu", "logging.plots=false")
             if other == "bare":
-                peers[other] = script(sys.executable, "bare_loop.py", run, other_steps)
+                rows = training_rows(run)
+                peers[other], ours = (
+                    {"step": mean(row[side] for row in rows)} for side in ("bare", "engine")
+                )
             elif other not in peers:
                 peers[other] = script(python, "peer_step.py", other, other_steps, folder)
         results[name] = peers[other], ours
@@ -93,6 +98,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     python, folder = install(arguments.environment.resolve()), arguments.water and arguments.water.resolve()
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
     os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count()))
     table = cases(folder)
     if unknown := set(arguments.only) - table.keys():

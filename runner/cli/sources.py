@@ -1,10 +1,14 @@
-"""Where Hydra finds configs: YAML files, the sweep presets, and the defaults that the options declare."""
+"""Where Hydra finds configs: YAML files, the sweep presets, and the defaults that the options declare.
+
+A source that replaces one of Hydra's must have its name, or Hydra refuses it in a cluster launcher's jobs.
+"""
 
 import io
 from pathlib import Path
+from typing import Self
 
 import yaml
-from hydra._internal.core_plugins import file_config_source
+from hydra._internal.core_plugins import file_config_source, structured_config_source
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
@@ -26,7 +30,7 @@ SWEEPS = "multirun_sweeps"
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Hydra's, but with limits, and errors that name the file. It may replace that only under this name."""
+    """Hydra's, but with limits, and errors that name the file."""
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
@@ -38,6 +42,13 @@ class FileConfigSource(file_config_source.FileConfigSource):
         except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, RecursionError) as error:
             raise InputError(f"{path} is no valid config: {' '.join(str(error).split())[:400]}") from error
         return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+class StructuredConfigSource(structured_config_source.StructuredConfigSource):
+    """Hydra copies its sources for each composition and each group that --help lists, store and all."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 class SweepSource(FileConfigSource):
@@ -58,10 +69,7 @@ class SweepSource(FileConfigSource):
 
 
 class DefaultsSource(ConfigSource):
-    """`options/<_target_>` holds the defaults of a built-in part, so that `conf/` need not repeat them.
-
-    They are made on demand, since Hydra copies its whole store for every config that it composes.
-    """
+    """`options/<_target_>` holds the defaults of a built-in part, so that `conf/` need not repeat them."""
 
     @staticmethod
     def scheme() -> str:
@@ -100,5 +108,5 @@ class _SearchPath(SearchPathPlugin):
 
 def register_sources() -> None:
     Plugins.instance().register(_SearchPath)
-    for source in (FileConfigSource, SweepSource, DefaultsSource):
+    for source in (FileConfigSource, StructuredConfigSource, SweepSource, DefaultsSource):
         SourcesRegistry.instance().types[source.scheme()] = source

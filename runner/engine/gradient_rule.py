@@ -97,7 +97,8 @@ class GradientRule:
         """Also undoes the loss scale."""
         clip = 1.0 if self._max_norm is None else min(1.0, self._max_norm / (norm + 1e-6))
         if (factor := clip / self._scaler.scale) != 1:
-            torch._foreach_mul_(list(gradients.values()), factor)
+            # On a CPU, a plain number would be made into a tensor for each gradient.
+            torch._foreach_mul_(list(gradients.values()), self._model.to_device(torch.tensor(factor)))
         return {"grad_norm": norm} | ({} if self._max_norm is None else {"clipped_grad_norm": norm * clip})
 
     def _skip(self, values: dict[str, float], progress: Progress) -> Outcome:

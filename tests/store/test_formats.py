@@ -1,8 +1,10 @@
 """A run stored in any released format opens whole. Each sample was stopped at step 4 of 6, on two ranks."""
 
+import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from runner.store.run_directory import RunDirectory
 from tests.support.runs import assert_same_result, rows, weights
 
 SAMPLES = sorted((Path(__file__).parent / "formats").iterdir())
+MODELS = Path(__file__).parent / "models"
 
 
 def test_there_is_a_sample_of_each_format():
@@ -32,3 +35,12 @@ def test_a_stored_run_loads_and_continues(sample, tmp_path):
     runner.run(config | {"run_dir": str(tmp_path / "new"), "init_from": str(sample / "initial.safetensors")})
     assert_same_result(tmp_path / "old", tmp_path / "new")
     assert [row["step"] for row in rows(tmp_path / "old")] == [row["step"] for row in rows(tmp_path / "new")]
+
+
+@pytest.mark.parametrize("path", sorted(MODELS.glob("*/*.safetensors")), ids=lambda path: path.stem)
+def test_a_stored_model_predicts_what_it_did(path):
+    """Beside each lie the method to call, its arguments, and what it gave when the model was written."""
+    case = json.loads(path.with_suffix(".json").read_text())
+    outputs = getattr(runner.load(path), case["method"])(**case["arguments"])
+    for name, expected in case["outputs"].items():
+        np.testing.assert_allclose(outputs[name], expected, rtol=1e-7, atol=1e-10)

@@ -138,7 +138,7 @@ SINGLE = "training.batch_size=1"
 ENERGY = weighted(e=100, f=100)
 OXYGEN_ONLY = ["loss=tensor", "model.atom_exclude_types=[H]"]
 ZBL = "model.short_range.table={root}/zbl/H2O_tab_potential.txt"
-BELOW_BONDS = ["model.short_range.sw_rmin=0.6", "model.short_range.sw_rmax=0.9"]
+FAST = ["schedule.start_lr=2e-2", "training.steps=1200"]
 SPIN = [
     "loss=ener_spin",
     "loss.start_pref_fr=10000",
@@ -161,7 +161,12 @@ REAL_DATA = {
         "f h",
     ),
     "mixed_type": ("mixed_type/padded", None, [*ENERGY, "training.batch_size=8"], "f e"),
-    "mixed_water": ("mixed_type/water", None, [SINGLE], "f"),
+    "mixed_water": (
+        "mixed_type/water",
+        None,
+        [SINGLE, *FAST, "schedule.stop_lr=1e-5", "loss.limit_pref_e=10"],
+        "f e",
+    ),
     "nopbc": ("nopbc", None, [*ENERGY, "training.batch_size=16"], "f e"),
     "property": (
         "property",
@@ -171,7 +176,12 @@ REAL_DATA = {
     ),
     "spin": ("spin/data_0", "spin/data_2", [SINGLE, *SPIN], "fr fm"),
     "water_virial": ("water_virial", None, [SINGLE, *weighted(e=1, f=100, v=1)], "f v"),
-    "zbl": ("water/data_0", "water/data_3", [SINGLE, ZBL, *BELOW_BONDS], "f"),
+    "zbl": (
+        "water/data_0",
+        "water/data_3",
+        [SINGLE, ZBL, *FAST, "schedule.stop_lr=1e-3", *weighted(e=0, f=1)],
+        "f",
+    ),
     "denoise": ("water/data_0", "water/data_3", [SINGLE, "loss=denoise"], "coord"),
 }
 
