@@ -1,8 +1,10 @@
 """A model on its own: whole weights, and the recipe that rebuilds it without its run or data."""
 
 import json
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -165,7 +167,27 @@ def load(
         saved = saved.branch(branch, "branch")
     if not trust and (target := foreign_target(saved.recipe)):
         raise InputError(f"{path} would run {target}, which is no model of runner's. Pass trust=True.")
-    return saved.build().eval()
+    with nullcontext() if trust else _within_its_weights(saved, path):
+        return saved.build().eval()
+
+
+@contextmanager
+def _within_its_weights(saved: SavedModel, path: Path | str) -> Iterator[None]:
+    """Stops building a recipe that asks for more parameters than the file holds."""
+    stored = sum(math.prod(_shape_in(saved.weights, name)) for name in saved.weights)
+    # Each task builds the shared modules before it takes over the first one's.
+    left = stored * max(len(saved.branches), 1)
+
+    def count(module: nn.Module, name: str, parameter: Tensor) -> None:
+        nonlocal left
+        if (left := left - parameter.numel()) < 0:
+            raise InputError(f"{path} describes a larger model than its weights fill. Export it again.")
+
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(count):
+            yield
+    except (RuntimeError, MemoryError) as error:
+        raise InputError(f"{path} describes a model that cannot be built ({error}).") from error
 
 
 def foreign_target(recipe: Recipe) -> str | None:
