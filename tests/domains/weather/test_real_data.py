@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 
 from runner.domains.weather import GridData, StationData
 from runner.domains.weather.data.files import Files
@@ -14,9 +15,8 @@ from tests.support.folders import real_data
 
 def era5(**options):
     windows = {"train_window": ["2019-03-01", "2019-03-24"], "val_window": ["2019-03-25", "2019-03-31"]}
-    return GridData(
-        path=str(real_data("weather/era5_t2m_uk_2019-03.nc")), surf_vars=["t2m"], **windows | options
-    )
+    path = str(real_data("weather/era5_t2m_uk_2019-03.nc"))
+    return GridData(surf_vars=["t2m"], **{"path": path} | windows | options)
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,35 @@ def test_era5_baselines(lead, sizes, persistence, climatology):
     if lead == 6:
         assert scores["persistence_mae/t2m"] == pytest.approx(1.7275, abs=5e-5)
         assert scores["persistence_acc/t2m"] == pytest.approx(0.3016, abs=5e-5)
+
+
+def mean_squared_errors(data):
+    """Each forecast's mean squared error: of the training days' mean, and of persistence."""
+    series, val = data.series, data.val
+    mean = torch.tensor(np.mean([series.state(time) for time in data.train.states.times], 0, np.float64))
+    states = torch.tensor(np.stack([sample.states for sample in val.read(range(len(val)))])).double()[None]
+    area = torch.from_numpy(series.grid.area_weights())
+    # The forecasts stand on the axis of the steps, which is not summed.
+    sums = sum_scores(mean.expand_as(states[:, :, :1]), states[:, :, 2], states[:, :, 1], mean, area)
+    return sums["mse"], sums["persistence_mse"]
+
+
+@pytest.mark.parametrize(("lead", "expected"), [(1, 2.2807), (6, 2.3259), (12, 2.3566), (24, 2.3577)])
+def test_era5_mean_climatology(lead, expected):
+    errors, persistence = mean_squared_errors(era5(lead_hours=lead))
+    assert errors.mean().sqrt().item() == pytest.approx(expected, abs=5e-5)
+    if lead == 6:
+        assert persistence.sqrt().mean().item() == pytest.approx(2.4881, abs=5e-5)
+
+
+def test_era5_baselines_on_a_crop(tmp_path):
+    with xr.open_dataset(real_data("weather/era5_t2m_uk_2019-03.nc")) as dataset:
+        dataset.isel(latitude=slice(32), longitude=slice(48)).drop_encoding().to_netcdf(tmp_path / "crop.nc")
+    data = era5(path=str(tmp_path / "crop.nc"))
+    scores = Setup(data, patch_size=8, variable_aggregation=False).scores()
+    figures = [scores["persistence_rmse/t2m"], scores["climatology_rmse/t2m"]]
+    figures.append(mean_squared_errors(data)[0].mean().sqrt().item())
+    assert figures == pytest.approx([2.8023, 1.8798, 2.3658], abs=5e-5)
 
 
 def test_ensemble_scores():
