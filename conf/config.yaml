@@ -21,6 +21,11 @@ hydra:
     dir: outputs/${folder_name:}
   job:
     name: runner
+  hydra_logging:
+    loggers:
+      # Hydra would show its note about a new font cache.
+      matplotlib:
+        level: WARNING
   callbacks:
     plan_sweep:
       _target_: runner.cli.SweepPlanner

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -65,17 +66,16 @@ def evaluate(context: Context, source: str, weights: str, split: str) -> dict[st
 
 
 def predict(context: Context, source: str, weights: str, output: str, steps: int) -> list[str]:
-    """Returns the files that were written, one for each stream."""
+    """Returns the files that were written, one for each stream. Each gets its name only when complete."""
     model, loader = _restore(context, source, weights, "val")
     Path(output).mkdir(parents=True, exist_ok=True)
     files = []
-    with model.evaluating():
+    with model.evaluating(), tempfile.TemporaryDirectory(prefix=".draft_", dir=output) as drafts:
         for stream in scoring.streams_with(loader, "val"):
-            stem = Path(output) / safe_name(stream.label("predictions"))
-            files.append(
-                stream.task.write_predictions(model, model.to_device, stream.source_name, stem, steps)
-            )
-    return [str(file) for file in files]
+            stem = Path(drafts) / safe_name(stream.label("predictions"))
+            draft = stream.task.write_predictions(model, model.to_device, stream.source_name, stem, steps)
+            files.append(str(draft.replace(Path(output) / draft.name)))
+    return files
 
 
 def export_program(context: Context, source: str, weights: str, branch: str, output: str) -> None:

@@ -1,15 +1,12 @@
 """Writes forecasts as CF NetCDF on the input's coordinates, one step at a time."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from runner.base.errors import InputError, import_extra
+from runner.base.errors import InputError
 from runner.domains.weather.clock import HOUR, UNITS
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.form import Form
@@ -19,11 +16,11 @@ class ForecastFile:
     """Variables are (time, lead_time, [member,] [level,] latitude, longitude), `time` being the start."""
 
     def __init__(self, dataset: Any, series: Series, form: Form) -> None:
-        self._dataset, self._series, self._layout = dataset, series, form
+        self._dataset, self._series, self._form = dataset, series, form
         self._variables: dict[str, Any] = {}
 
     def define(self, times: np.ndarray, steps: int, num_members: int) -> None:
-        series, form = self._series, self._layout
+        series, form = self._series, self._form
         self._dataset.setncatts({"Conventions": "CF-1.8", "source": "runner"})
         leads, clock = (
             np.arange(1, steps + 1) * form.lead_hours,
@@ -58,7 +55,7 @@ class ForecastFile:
     def write(self, start: int, step: int, members: Tensor) -> None:
         """(B, E, F, H, W) in the model's order, for the start times from number `start` on."""
         values = self._series.grid.unpack(members.cpu().numpy())
-        for name, span in self._layout.outputs.spans.items():
+        for name, span in self._form.outputs.spans.items():
             variable = self._variables[name]
             variable[start : start + len(values), step] = values[:, :, span].reshape(-1, *variable.shape[2:])
 
@@ -80,15 +77,3 @@ class ForecastFile:
         variable = self._dataset.createVariable(name, values.dtype, dims)
         variable.setncatts(attributes)
         variable[:] = values
-
-
-@contextmanager
-def create_forecast_file(path: Path, series: Series, form: Form) -> Iterator[ForecastFile]:
-    """The file gets its name only when it is complete."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with import_extra("netCDF4", "weather").Dataset(partial, "w") as dataset:
-            yield ForecastFile(dataset, series, form)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

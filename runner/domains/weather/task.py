@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.base.errors import InputError
+from runner.base.errors import InputError, import_extra
 from runner.base.keys import derive_key
 from runner.base.options import OptionError
 from runner.base.recipes import arguments_of
@@ -20,7 +20,7 @@ from runner.domains.weather import fine_tuning
 from runner.domains.weather.clock import HOUR, format_time, model_hours
 from runner.domains.weather.data import statistics as measured
 from runner.domains.weather.data.masking import draw_mask
-from runner.domains.weather.forecast_file import create_forecast_file
+from runner.domains.weather.forecast_file import ForecastFile
 from runner.domains.weather.form import field_name
 from runner.domains.weather.loss import ForecastLoss
 from runner.domains.weather.model import aurora
@@ -247,7 +247,8 @@ class ForecastTask(Task):
         offsets = np.arange(1 - form.history, steps + 1) * round(form.lead_hours * HOUR)
         places, rows = form.inputs.places_in(series.variables), torch.arange(self._model.num_ensemble)
         static = torch.from_numpy(series.static())
-        with create_forecast_file(path, series, form) as file:
+        with import_extra("netCDF4", "weather").Dataset(path, "w") as dataset:
+            file = ForecastFile(dataset, series, form)
             file.define(data.val.times, steps, len(rows))
             for number, times in enumerate(data.val.times[:, None] + offsets):
                 history = np.stack([series.state(time)[places] for time in times[: form.history]])

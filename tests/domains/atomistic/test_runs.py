@@ -87,6 +87,15 @@ def test_a_run_is_evaluated_and_predicts_unlabelled_frames(tiny, tmp_path):
     np.testing.assert_allclose(atoms.get_forces(), expected, rtol=1e-5)
 
 
+def test_a_failed_prediction_leaves_the_earlier_one(tiny, tmp_path):
+    train(tmp_path / "run", *tiny)
+    cli("predict", "run", cwd=tmp_path)
+    before = {path: path.read_bytes() for path in (tmp_path / "run/predictions").iterdir()}
+    (tmp_path / "new.xyz").write_text("2\n\nH 0 0 0\nO 0.9 0 0\n2\n\nH 0 0 0\nO 0 0 0\n")
+    cli("predict", "run", "data.val=new.xyz", cwd=tmp_path, status=2)
+    assert {path: path.read_bytes() for path in (tmp_path / "run/predictions").iterdir()} == before
+
+
 def energy_fluctuation(calculator, femtoseconds):
     atoms = ase.build.bulk("Cu", a=3.8, cubic=True).repeat((2, 1, 1))
     atoms.symbols[::3] = "Au"
