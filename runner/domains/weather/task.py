@@ -94,7 +94,7 @@ class ForecastTask(Task):
         )
         sources = {}
         for name, data in self._datasets.items():
-            slots = measured.choose_slots(data.train.states, data.options)
+            slots = measured.choose_slots(data.train.states, data.options, name)
             moments, sums = statistics(measured.requests(data.train.states, slots))
             climate = measured.Climate(data.series, slots, moments, sums, data.normalisation_file)
             self._climates[name] = climate

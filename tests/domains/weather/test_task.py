@@ -1,4 +1,5 @@
 import json
+import logging
 import time
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 import xarray as xr
 
 from runner.base.errors import InputError
-from runner.domains.weather import ESFM, SimulatedAtmosphere, StationData
+from runner.domains.weather import ESFM, GridData, SimulatedAtmosphere, StationData
 from runner.domains.weather.clock import DAY, Slots, model_hours
 from runner.domains.weather.data.masking import draw_mask
 from runner.domains.weather.form import Variables
@@ -213,6 +214,27 @@ def test_a_weight_under_the_files_name_is_refused(whole):
 def test_the_climatology_may_take_hours_together(whole):
     buffers = Setup(grid_data(whole, climatology_hours=24), anomalies=True).model.normaliser("")["2t"]
     np.testing.assert_allclose(buffers.climatology, [globe()["2t"][:12].mean("time")])
+
+
+@pytest.mark.parametrize(
+    ("days", "options", "seasons"),
+    [
+        (np.arange(0, 3650, 7), {}, 24),
+        (np.arange(0, 1000, 7), {}, 1),
+        (np.arange(0, 1500, 30), {}, 12),
+        (np.arange(0, 1500, 30), {"climatology_seasons": 20}, 20),
+        (np.arange(0, 1500, 15.5), {}, 12),
+        (np.r_[0:70:7, 3500:3570:7], {}, 1),
+    ],
+)
+def test_seasons_follow_the_time_covered_and_the_samples_in_a_year(tmp_path, caplog, days, options, seasons):
+    times = np.datetime64("2001-01-15", "ns") + (24 * days).astype("timedelta64[h]")
+    dataset = globe()[["2t"]].isel(time=[0] * len(days)).assign_coords(time=times)
+    path, window = saved(dataset, tmp_path / "sparse.nc"), ["2001-01-01", "2012-01-01"]
+    data = GridData(path=path, surf_vars=["2t"], train_window=window, lead_hours=24 * days.item(1), **options)
+    with caplog.at_level(logging.INFO, "runner.domains.weather"):
+        assert Setup(data).model.normaliser("").slots.num_seasons == seasons
+    assert f"{seasons} season(s)" in caplog.text
 
 
 def test_masks_hide_training_inputs_only(whole):

@@ -1,6 +1,7 @@
 """What one pass over the training times tells: each field's mean and deviation, and the climatology."""
 
 import json
+import logging
 import math
 from pathlib import Path
 
@@ -10,20 +11,36 @@ import torch
 from runner.base.errors import InputError
 from runner.base.moments import deviation, merge_moments, moments_of
 from runner.contracts import Arrays, Statistic
-from runner.domains.weather.clock import DAY, HOUR, Slots, model_hours
+from runner.domains.weather.clock import DAY, HOUR, YEAR_DAYS, Slots, model_hours
 from runner.domains.weather.data.samples import Sample, States
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.options.data import SampleOptions
 
+log = logging.getLogger(__name__)
+
+LONGEST_STEP_DAYS = 31
+"""A longer pause is a hole in the data, and not its pace."""
 BYTES_PER_CLIMATOLOGY_VALUE = 24
 """A count and a sum while measuring, and the mean."""
 
 
-def choose_slots(states: States, options: SampleOptions) -> Slots:
+def choose_slots(states: States, options: SampleOptions, source: str) -> Slots:
     hours = np.unique(states.times // HOUR % 24).tolist()
     every = options.climatology_hours or math.gcd(24, *(hour - hours[0] for hour in hours))
-    num_days = len(np.unique(states.times // DAY))
-    slots = Slots(options.climatology_seasons or (24 if num_days >= 3 * 360 else 1), hours[0], every)
+    num_days = _days_covered(states.times)
+    # Each time of day has its own means, so a season needs a sample at that time of day.
+    periods = np.unique((states.times // HOUR - hours[0]) // every)
+    per_year = np.bincount(periods % (24 // every)).max() * YEAR_DAYS[states.series.calendar] / num_days
+    seasons = min(24, max(1, round(per_year))) if num_days >= 3 * 360 else 1
+    slots = Slots(options.climatology_seasons or seasons, hours[0], every)
+    log.info(
+        "Climatology%s: %d season(s) and %d time(s) of day, from %d times that cover %d days.",
+        f" of {source}" if source else "",
+        slots.num_seasons,
+        24 // every,
+        len(states),
+        num_days,
+    )
     num_values = len(slots) * len(states.series.variables.fields) * math.prod(states.series.grid.shape)
     if (size := 1e-9 * BYTES_PER_CLIMATOLOGY_VALUE * num_values) > options.max_memory_gb:
         raise InputError(
@@ -32,6 +49,13 @@ def choose_slots(states: States, options: SampleOptions) -> Slots:
             "data.max_memory_gb."
         )
     return slots
+
+
+def _days_covered(times: np.ndarray) -> int:
+    """Each day with data lasts until the next; before a hole and at the end, for the usual step."""
+    steps = np.diff(np.unique(times // DAY))
+    usual = np.median(steps) if steps.size else 1
+    return int(np.where(steps <= LONGEST_STEP_DAYS, steps, usual).sum() + usual)
 
 
 def requests(states: States, slots: Slots) -> list[Statistic]:

@@ -35,7 +35,7 @@ class SampleOptions(Options):
     val_rollout_steps: int | None = option(None, "Steps that are scored; null: the same.", minimum=1)
     masking: MaskingOptions = option({}, "Inputs that training hides from the model.")
     climatology_seasons: int | None = option(
-        None, "Parts of the year in the climatology; null: 24 from three years on, else 1.", minimum=1
+        None, "Parts of the year in the climatology; null: up to 24 from three years on, else 1.", minimum=1
     )
     climatology_hours: Literal[1, 2, 3, 4, 6, 8, 12, 24] | None = option(
         None, "Hours of the day that the climatology takes together; null: none, each has its own mean."
