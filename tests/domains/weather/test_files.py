@@ -130,6 +130,21 @@ def test_fill_values_absent_levels_and_scalar_series(tmp_path):
     assert "rmse/z_850" not in scores and np.isfinite(list(scores.values())).all()
 
 
+@pytest.mark.parametrize("fill", [-999, np.nan])
+def test_a_scalar_series_is_interpolated_between_its_valid_points(tmp_path, fill):
+    saved(globe(), tmp_path / "a.nc")
+
+    def with_series(*values):
+        saved(xr.Dataset({"co2": ("time", list(values))}, {"time": globe().time[::4]}), tmp_path / "b.nc")
+        return grid_data(str(tmp_path), surf_vars=["2t", "co2"], valid_ranges={"co2": [0, 1000]})
+
+    series = with_series(400.0, fill, 408, fill, fill).series
+    expected = [*range(400, 409), *[408] * 4, *[np.nan] * 7]
+    np.testing.assert_allclose([series.state(time)[1, 0, 0] for time in series.times], expected)
+    with pytest.raises(InputError, match="'co2' has no value"):
+        Setup(with_series(*[fill] * 5))
+
+
 def test_curvilinear_grids_and_station_arrays(tmp_path):
     dataset = globe()[["2t"]].rename(latitude="y", longitude="x")
     lat, lon = xr.broadcast(dataset.y / 8 + dataset.x / 100, dataset.x / 20 - 8)

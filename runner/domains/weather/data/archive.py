@@ -35,10 +35,15 @@ def requests_of(options: FileOptions) -> list[Request]:
 
 
 class Joined:
-    """One variable at the wanted levels, joined along time. `levels` is (None,) at the surface."""
+    """One variable at the wanted levels, joined along time, and NaN outside `bounds` if there are any.
 
-    def __init__(self, parts: Sequence[StoredVariable], levels: Sequence[float | None]) -> None:
-        self._parts, self.levels = parts, levels
+    `levels` is (None,) at the surface.
+    """
+
+    def __init__(
+        self, parts: Sequence[StoredVariable], levels: Sequence[float | None], bounds: Sequence[float]
+    ) -> None:
+        self._parts, self.levels, self._bounds = parts, levels, bounds
         self._places = [_match_levels(part, levels) for part in parts]
         self.has_level = [any(row in rows for rows, _ in self._places) for row in range(len(levels))]
         entries = [
@@ -72,6 +77,8 @@ class Joined:
             values[rows] = read
         if values is None:
             raise KeyError(time)
+        if self._bounds:
+            values[(values < self._bounds[0]) | (values > self._bounds[1])] = np.nan
         return values
 
 
@@ -87,13 +94,16 @@ class Interpolated:
     """A series of single numbers, such as yearly CO₂: linear in time and the same in every cell."""
 
     def __init__(self, joined: Joined, files: Files, grid: Grid) -> None:
-        self._shape, self._times = (1, *grid.shape), joined.times
-        self._values = [joined.read(files, time).item() for time in joined.times]
+        values = np.array([joined.read(files, time).item() for time in joined.times])
+        is_valid = ~np.isnan(values)
+        self._shape, self._times, self._values = (1, *grid.shape), joined.times[is_valid], values[is_valid]
         self._reach = np.diff(joined.times).max(initial=0)
 
     def read(self, files: Files, time: int) -> np.ndarray:
-        """The first and last value hold for one more interval; beyond it the variable is missing."""
-        is_covered = self._times[0] - self._reach <= time <= self._times[-1] + self._reach
+        """The first and last valid value hold for one more interval; beyond it the variable is missing."""
+        is_covered = (
+            self._times.size and self._times[0] - self._reach <= time <= self._times[-1] + self._reach
+        )
         return np.full(self._shape, np.interp(time, self._times, self._values) if is_covered else np.nan)
 
 
@@ -114,13 +124,7 @@ class Archive(Series):
     def state(self, time: int) -> np.ndarray:
         if time in self._cache:
             return self._cache[time]
-        fields = []
-        for name, variable in self._variables.items():
-            values = variable.read(self._files, time)
-            if bounds := self._options.valid_ranges.get(self.labels[name]):
-                values[(values < bounds[0]) | (values > bounds[1])] = np.nan
-            fields.append(values)
-        state = np.concatenate(fields)
+        state = np.concatenate([variable.read(self._files, time) for variable in self._variables.values()])
         # Training reads at random, so no rule of eviction would find more than keeping the first states.
         if (len(self._cache) + 1) * state.nbytes <= self._options.cache_mb * 1e6:
             self._cache[time] = state
@@ -195,7 +199,8 @@ class Archive(Series):
             self._check_alike(parts)
             self.labels[request.name] = request.label
             self.units[request.name] = parts[0].units if parts[0].factor == 1 else "m2 s-2"
-            joined = Joined(parts, levels if request.group == "atmos" else (None,))
+            bounds = self._options.valid_ranges.get(request.label, [])
+            joined = Joined(parts, levels if request.group == "atmos" else (None,), bounds)
             lacking = [level for level, has in zip(joined.levels, joined.has_level, strict=True) if not has]
             self.absent |= {field_name(request.name, level) for level in lacking}
             if parts[0].grid is None:
