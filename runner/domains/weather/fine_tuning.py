@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.base.options import OptionError
 from runner.contracts import named_tensors
 from runner.domains.weather.data.names import plain_units
 from runner.domains.weather.form import Form
@@ -22,6 +23,36 @@ log = logging.getLogger(__name__)
 
 HARMLESS_OPTIONS = ("sources", "drop_path", "attention_dropout", "num_ensemble")
 """They may differ from the origin's without changing what a weight means."""
+ENSEMBLE_OPTIONS = ("num_ensemble", "num_max_ensembles", "ensemble_adaln_scale_bias")
+"""A model with one member has no weights that depend on them."""
+
+
+def saved_architecture(given: ESFMOptions, saved: ESFMOptions) -> dict[str, Any]:
+    """The options under `init.architecture`: the saved ones wherever the saved weights depend on them."""
+    ours, theirs = given.as_dict(), saved.as_dict()
+    options = theirs | {key: ours[key] for key in _free_options(saved)}
+    if saved.num_ensemble > 1:
+        if given.num_ensemble > saved.ensemble_rows:
+            problem = f"init_from has a table of {saved.ensemble_rows} members. Ask for no more than that."
+            raise OptionError("model.num_ensemble", given.num_ensemble, problem)
+        # One member is the default, so it asks for nothing, and it would discard the ensemble's layers.
+        options["num_ensemble"] = given.num_ensemble if given.num_ensemble > 1 else saved.num_ensemble
+        if options["num_ensemble"] != saved.num_ensemble:
+            options["num_max_ensembles"] = saved.ensemble_rows
+
+    def differences(others: dict[str, Any]) -> str:
+        keys = (key for key in options if key != "sources" and others[key] not in (None, options[key]))
+        return "; ".join(f"model.{key}={options[key]}, not {others[key]}" for key in keys)
+
+    if kept := differences(theirs):
+        log.info("init.architecture: the config overrides the saved model: %s.", kept)
+    if replaced := differences(ours):
+        log.warning("init.architecture: the saved model overrides the config: %s.", replaced)
+    return options
+
+
+def _free_options(saved: ESFMOptions) -> tuple[str, ...]:
+    return HARMLESS_OPTIONS + (ENSEMBLE_OPTIONS if saved.num_ensemble == 1 else ())
 
 
 def position_delta(options: ESFMOptions) -> float:
@@ -35,15 +66,18 @@ def adapt(
 ) -> dict[str, Tensor]:
     """The tensors for `model`, from those of `ESFM(**origin)`. The sources `given` have a normalisation file.
 
-    Only what the data decides is added or dropped, so another architecture still shows up as a mismatch.
+    Only what the data or a first ensemble decides is added or dropped, so another architecture still shows
+    up as a mismatch.
     """
     with torch.device("meta"):
-        before, after = ESFM(**origin), ESFM(**origin | {"sources": model.options.sources})
+        before = ESFM(**origin)
+        keys = ("sources", *(ENSEMBLE_OPTIONS if before.options.num_ensemble == 1 else ()))
+        after = ESFM(**origin | {key: getattr(model.options, key) for key in keys})
     _warn_of_other_options(before, model)
     old, new = ({name for name, _ in each.named_parameters()} for each in (before, after))
     tensors = named_tensors(model)
     added = {name: tensors[name].detach().clone() for name in sorted((new - old) & tensors.keys())}
-    for what, names in (("New for this data", added), ("Not needed for this data", old - new)):
+    for what, names in (("New for this data or ensemble", added), ("Not needed for this data", old - new)):
         if names:
             log.info("init_from: %s (%d): %s", what, len(names), ", ".join(sorted(names)))
     adapted = {
@@ -59,9 +93,10 @@ def adapt(
 
 def _warn_of_other_options(before: ESFM, model: ESFM) -> None:
     """Many options change what the weights mean and no shape, so strict loading cannot notice them."""
-    keys = [key for key in ESFMOptions.declared() if key not in HARMLESS_OPTIONS]
+    keys = [key for key in ESFMOptions.declared() if key not in _free_options(before.options)]
     pairs = {key: (getattr(before.options, key), getattr(model.options, key)) for key in keys}
     pairs["grid_deg_delta"] = before.encoder.vocabulary.delta, model.encoder.vocabulary.delta
+    pairs.pop("num_max_ensembles", None)  # Another number of rows is another shape.
     if changes := [f"model.{key} was {old}, not {new}" for key, (old, new) in pairs.items() if old != new]:
         log.warning("init_from: %s. init.architecture=true keeps the source's.", "; ".join(changes))
 

@@ -72,7 +72,8 @@ class ForecastTask(Task):
                 raise OptionError(f"model.{key}", model[key], "give either this or init_from.")
         if origin.get("_target_") != MODEL_TARGET:
             return super().continue_from(model, origin, keep_architecture)
-        model = origin | {"sources": {}} if keep_architecture else model
+        if keep_architecture:
+            model = origin | fine_tuning.saved_architecture(_options_of(model), _options_of(origin))
         delta = _options_of(model).grid_deg_delta or fine_tuning.position_delta(_options_of(origin))
         return model | {"grid_deg_delta": delta}
 

@@ -139,6 +139,30 @@ def test_the_position_code_follows_the_origin_and_aurora_is_no_second_one(whole)
         task.continue_from(SMALL | {"aurora_file": "aurora.ckpt"}, origin, True)
 
 
+def test_the_saved_architecture_leaves_dropout_and_members_to_the_config(tmp_path, whole, caplog):
+    keys = [*on_grid(whole, **WINDOWS, **FEWER), "training.steps=0"]
+    runs.train(tmp_path / "single", *keys, *SMALL_MODEL, "model.drop_path=0.3")
+
+    def tuned(name, origin, *more):
+        runs.train(tmp_path / name, *keys, f"init_from={tmp_path / origin}", "init.architecture=true", *more)
+        old, new = runs.weights(tmp_path / origin), runs.weights(tmp_path / name)
+        assert_equal({key: new[key] for key in old}, dict(old))
+        o = runner.load(tmp_path / name).options
+        return o.embed_dim, o.drop_path, o.attention_dropout, o.num_ensemble
+
+    more = ["model.drop_path=0.1", "model.attention_dropout=0.2", "model.num_ensemble=3"]
+    assert tuned("three", "single", *more) == (8, 0.1, 0.2, 3)
+    assert tuned("two", "three", "model.num_ensemble=2") == (8, 0, 0, 2)
+    with pytest.raises(InputError, match=r"model\.num_ensemble=4.*table of 3 members"):
+        tuned("four", "two", "model.num_ensemble=4")
+
+    data, origin = grid_data(whole), Setup(grid_data(whole), num_ensemble=2).recipe
+    with caplog.at_level(logging.WARNING, "runner.domains.weather.fine_tuning"):
+        recipe = data.task(ForecastLoss(), {"": data}).continue_from(SMALL | {"residual": True}, origin, True)
+    assert recipe["num_ensemble"] == 2
+    assert caplog.messages[-1].endswith(": model.residual=False, not True; model.num_ensemble=2, not 1.")
+
+
 def test_aurora_weights_are_read_on_the_first_start_only(tmp_path, whole):
     bias, file = torch.arange(8.0), tmp_path / "aurora.ckpt"
     torch.save({"encoder.pos_embed.bias": bias}, file)
