@@ -95,8 +95,8 @@ class FileData(WeatherData):
                 cure = ", or add these to data.skip_intervals" if earlier == "train" else ""
                 problem = f"{owner} has {first} to {last} too. Move a window{cure}."
                 raise OptionError(f"data.{later}_window", windows[later], problem)
-        inputs = _without(series, o.output_only, o.atmos_levels)
-        outputs = _without(series, o.input_only, o.output_levels or o.atmos_levels)
+        inputs = _without(series, o, o.output_only, o.atmos_levels)
+        outputs = _without(series, o, o.input_only, o.output_levels or o.atmos_levels)
         self._split(series, {split: series.times[mask] for split, mask in inside.items()}, inputs, outputs)
         for name, window in windows.items():
             if not len(split := getattr(self, name)):
@@ -108,9 +108,12 @@ class FileData(WeatherData):
                 )
 
 
-def _without(series: Series, labels: list[str], levels: list[float] | None) -> Variables:
+def _without(
+    series: Series, options: FileOptions, listed: list[str], levels: list[float] | None
+) -> Variables:
+    names = [r.name for r in requests_of(options) if r.listed in listed and r.group != "static"]
     surf, atmos = (
-        tuple(name for name in group if series.labels[name] not in labels)
+        tuple(name for name in group if name not in names)
         for group in (series.variables.surf, series.variables.atmos)
     )
     return Variables(surf, atmos, tuple(sorted(set(levels or series.variables.levels))) if atmos else ())

@@ -91,6 +91,18 @@ def test_cmip(tmp_path, calendar, days):
     assert_reads_as_globe(grid_data(path, train_window=dates[:2], val_window=dates[2:]))
 
 
+@pytest.mark.parametrize(
+    ("units", "message"),
+    [(("m", "m"), "is read in m2 s-2, but .* in m"), (("m2 s-2", "m2 s-2"), "'zg' .* is in m2 s-2 already")],
+)
+def test_a_conversion_that_the_units_contradict_is_refused(tmp_path, units, message):
+    dataset = globe()[["z"]]
+    saved(dataset.z[:8].assign_attrs(units=units[0]), tmp_path / "a.nc")
+    saved(dataset.z[8:].assign_attrs(units=units[1]).rename("zg"), tmp_path / "b.nc")
+    with pytest.raises(InputError, match=message):
+        grid_data(str(tmp_path), surf_vars=[], atmos_vars=["z"], static_vars=[])
+
+
 @pytest.mark.parametrize("scratch_gb", [0, 1e-5, 1])
 def test_chunks_of_many_times_read_the_same_with_any_room_to_unpack(tmp_path, scratch_gb):
     dataset = globe().transpose("latitude", "time", ...)

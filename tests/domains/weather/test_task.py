@@ -11,6 +11,7 @@ from runner.base.errors import InputError
 from runner.domains.weather import ESFM, GridData, SimulatedAtmosphere, StationData
 from runner.domains.weather.clock import DAY, Slots, model_hours
 from runner.domains.weather.data.masking import draw_mask
+from runner.domains.weather.data.names import GRAVITY
 from runner.domains.weather.form import Variables
 from runner.domains.weather.options.data import MaskingOptions
 from tests.domains.weather.harness import WINDOWS, Setup, globe, grid_data, saved
@@ -182,6 +183,41 @@ def test_the_recipe_alone_forecasts_what_the_file_holds(tmp_path):
     state = state.assign_coords(latitude=state.latitude + 1)
     with pytest.raises(InputError, match="holds a climatology"):
         model.forecast(state, "2001-03-01T06:00", lat=state.latitude, lon=state.longitude)
+
+
+def test_a_converted_variable_takes_the_models_name(tmp_path):
+    clean = globe()[["2t", "z"]].assign(geopotential_at_surface=globe().lsm)
+    cmip = clean[["2t"]].assign(
+        zg=(clean.z / GRAVITY).assign_attrs(units="m"), orog=clean.geopotential_at_surface / GRAVITY
+    )
+    path = saved(cmip, tmp_path / "cmip.nc")
+    listed = {"surf_vars": ["2t"], "atmos_vars": ["zg"], "static_vars": ["orog"]}
+    mapped = listed | {"variable_name_mapping": {"zg": "z", "orog": "z"}}
+    setup = Setup(grid_data(path, **mapped, valid_ranges={"zg": [400, 600]}))
+    plain = Setup(
+        grid_data(saved(clean, tmp_path / "z.nc"), surf_vars=["2t"], atmos_vars=["z"], static_vars=["z"])
+    )
+    assert setup.scores() == pytest.approx(plain.scores())
+    assert grid_data(path, **mapped, input_only=["zg"]).form.outputs.fields == ["2t"]
+    assert grid_data(path, **mapped, output_only=["zg"]).form.inputs.fields == ["2t"]
+
+    with torch.no_grad():
+        out = setup.task.write_predictions(setup.model.eval(), lambda batch: batch, "", tmp_path / "out", 1)
+    written = xr.load_dataset(out)
+    assert set(written) == {"2t", "z"} and written.z.units == "m2 s-2"
+    state = clean.isel(time=[12, 13]).rename(geopotential_at_surface="static_z")
+    np.testing.assert_allclose(
+        setup.model.forecast(state, "2001-03-01T06")["z"][:, 0], written.z[0], rtol=1e-6
+    )
+    with pytest.raises(InputError, match="needs 'z'"):
+        setup.model.forecast(cmip.isel(time=[12, 13]), "2001-03-01T06")
+    with pytest.raises(InputError, match="'z' is in m, but the model takes m2 s-2"):
+        setup.model.forecast(state.assign(z=cmip.zg[12:14]), "2001-03-01T06")
+
+    unmapped = Setup(grid_data(path, **listed)).scores()
+    assert unmapped["persistence_rmse/zg_500"] * GRAVITY == pytest.approx(
+        plain.scores()["persistence_rmse/z_500"]
+    )
 
 
 def test_station_forecasts_keep_their_names(tmp_path):

@@ -1,6 +1,8 @@
 """A series whose variables, levels and times are spread over any number of files."""
 
 import functools
+import itertools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,12 +12,14 @@ from runner.base.errors import InputError
 from runner.base.options import OptionError
 from runner.domains.weather.clock import format_time
 from runner.domains.weather.data.files import Files
-from runner.domains.weather.data.names import Request, plain_units, resolve
+from runner.domains.weather.data.names import CONVERTED_UNITS, Request, plain_units, resolve
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.stored import StoredVariable
 from runner.domains.weather.form import Variables, field_name
 from runner.domains.weather.grid import Grid
 from runner.domains.weather.options.data import FileOptions
+
+log = logging.getLogger(__name__)
 
 
 def requests_of(options: FileOptions) -> list[Request]:
@@ -28,7 +32,9 @@ def requests_of(options: FileOptions) -> list[Request]:
             for other in requests:
                 may_share = (other.group, group) == ("atmos", "static")
                 if not may_share and (other.name == request.name or other.label == request.label):
-                    problem = f"'{request.label}' and '{other.label}' of {other.group}_vars are one variable."
+                    problem = (
+                        f"'{request.listed}' and '{other.listed}' of {other.group}_vars are one variable."
+                    )
                     raise OptionError(f"data.{group}_vars", labels, f"{problem} List it once, or rename one.")
             requests.append(request)
     return requests
@@ -160,7 +166,7 @@ class Archive(Series):
             raise InputError(f"Name the variables to forecast, in data.surf_vars or data.atmos_vars. {holds}")
         for request, parts in zip(requests, found, strict=True):
             if not parts:
-                problem = f"there is no '{request.label}' {NEEDS[request.group]}."
+                problem = f"there is no '{request.listed}' {NEEDS[request.group]}."
                 raise InputError(f"data.{request.group}_vars: {problem} {holds}")
         for dim in self._options.select.keys() - axes:
             raise InputError(f"data.select.{dim}: there is no such axis. {holds}")
@@ -192,14 +198,16 @@ class Archive(Series):
         self._variables: dict[str, Joined | Interpolated] = {}
         static, times = [], []
         for request, parts in zip(requests, found, strict=True):
+            _check_conversion(request, parts)
             if request.group == "static":
                 self.labels[f"static_{request.name}"] = request.label
                 static.append(parts[0].read(self._files, 0))
                 continue
-            self._check_alike(parts)
+            self._check_alike(request, parts)
             self.labels[request.name] = request.label
-            self.units[request.name] = parts[0].units if parts[0].factor == 1 else "m2 s-2"
-            bounds = self._options.valid_ranges.get(request.label, [])
+            self.units[request.name] = next(filter(None, (_units(request, part) for part in parts)), "")
+            factor = request.spellings.get(request.listed, 1.0)
+            bounds = [bound * factor for bound in self._options.valid_ranges.get(request.listed, [])]
             joined = Joined(parts, levels if request.group == "atmos" else (None,), bounds)
             lacking = [level for level, has in zip(joined.levels, joined.has_level, strict=True) if not has]
             self.absent |= {field_name(request.name, level) for level in lacking}
@@ -232,15 +240,30 @@ class Archive(Series):
                 )
         return tuple(wanted)
 
-    def _check_alike(self, parts: list[StoredVariable]) -> None:
+    def _check_alike(self, request: Request, parts: list[StoredVariable]) -> None:
         """Files that differ in calendar or unit would join into one series without a trace."""
-        units: dict[float, StoredVariable] = {}
         for part in parts:
             if part.calendar != self.calendar:
                 raise InputError(f"{part} has the {part.calendar} calendar, and other data {self.calendar}.")
-            other = units.setdefault(part.factor, part) if part.units else part
-            if plain_units(part.units) != plain_units(other.units):
-                raise InputError(f"{part} is in {part.units}, but {other} in {other.units}. Convert one.")
+        stated = [(part, units) for part in parts if (units := _units(request, part))]
+        for (other, theirs), (part, ours) in itertools.pairwise(stated):
+            if plain_units(ours) != plain_units(theirs):
+                verb = "is" if part.factor == 1 else "is read"
+                raise InputError(f"{part} {verb} in {ours}, but {other} in {theirs}. Convert one.")
+
+
+def _units(request: Request, part: StoredVariable) -> str:
+    """Those of the values that `part` reads."""
+    return part.units if part.factor == 1 else CONVERTED_UNITS[request.name]
+
+
+def _check_conversion(request: Request, parts: list[StoredVariable]) -> None:
+    converted = [part for part in parts if part.factor != 1]
+    for part in converted:
+        if plain_units(part.units) == plain_units(_units(request, part)):
+            raise InputError(f"{part} is in {part.units} already. Rename it to '{request.name}' in the file.")
+    for part in converted[:1]:
+        log.info("'%s' is multiplied by %g, and called '%s'.", part.name, part.factor, request.label)
 
 
 NEEDS = {

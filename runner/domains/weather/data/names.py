@@ -35,6 +35,7 @@ FACTORS: dict[str, dict[tuple[str, str], float]] = {
     "static": {("orog", "z"): GRAVITY, ("sftlf", "lsm"): 0.01},
 }
 """For a name in the file that gives a model variable in other units."""
+CONVERTED_UNITS = {"z": "m2 s-2", "lsm": "1"}
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,10 @@ class Request:
     """One entry of `surf_vars`, `atmos_vars` or `static_vars`."""
 
     group: str
-    label: str
+    listed: str
     """As the config has it."""
+    label: str
+    """As scores and forecasts have it: as listed, unless that name stands for other units."""
     name: str
     """As the model has it."""
     spellings: dict[str, float]
@@ -64,7 +67,7 @@ def resolve(group: str, label: str, mapping: Mapping[str, str]) -> Request:
         for spelling in candidates
         if mapping.get(spelling, name) == name
     }
-    return Request(group, label, name, spellings)
+    return Request(group, label, name if (label, name) in FACTORS[group] else label, name, spellings)
 
 
 def plain_units(units: str) -> str:

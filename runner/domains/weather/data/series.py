@@ -18,7 +18,7 @@ class Series(ABC):
     variables: Variables
     static_names: tuple[str, ...]
     labels: dict[str, str]
-    """The config's name for each variable, and for each static one under `static_<name>`."""
+    """The name in scores and forecasts of each variable, and for each static one under `static_<name>`."""
     units: dict[str, str]
     """By variable; empty where unknown."""
     absent: frozenset[str] = frozenset()

@@ -79,7 +79,7 @@ class ESFM(nn.Module):
         lat: Any = None,
         lon: Any = None,
     ) -> dict[str, np.ndarray]:
-        """Forecasts from one state, in physical units and by the names of the data's config.
+        """Forecasts from one state, in physical units and by the names that the scores have.
 
         Each field is (history, [levels,] lat, lon), oldest first and with levels by rising pressure; a static
         one is (lat, lon), and stations have one axis for those two. `time` is that of the latest state, in

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from runner.base.errors import InputError
 from runner.domains.weather import clock
+from runner.domains.weather.data.names import plain_units
 from runner.domains.weather.form import Form
 from runner.domains.weather.grid import TOLERANCE_DEGREES, Grid
 from runner.domains.weather.model.normaliser import Normaliser
@@ -60,9 +61,12 @@ def inputs_from_arrays(
 
     def read(name: str, *leading: int) -> np.ndarray:
         label, shape = labels[name], (*leading, *grid.file_shape)
+        if not leading and label in (labels[other] for other in variables.spans):
+            label = name
         if label not in fields or tuple(np.shape(fields[label])) != shape:
             given = {key: tuple(np.shape(values)) for key, values in fields.items()}
             raise InputError(f"The forecast needs '{label}' with shape {shape}, and was given {given}.")
+        _check_units(label, fields[label], normaliser.units.get(name, ""))
         _check_coordinates(label, fields[label], grid, has_levels=len(leading) == 2)
         return grid.pack(np.ma.filled(np.ma.asarray(fields[label], np.float64), np.nan))
 
@@ -78,6 +82,14 @@ def inputs_from_arrays(
         torch.from_numpy(_hours_around(time, form, steps)[None]).to(like.device),
         torch.from_numpy(rows).to(like.device),
     )
+
+
+def _check_units(label: str, field: Any, expected: str) -> None:
+    units = str(getattr(field, "attrs", {}).get("units", ""))
+    if units and expected and plain_units(units) != plain_units(expected):
+        raise InputError(
+            f"'{label}' is in {units}, but the model takes {expected}. Convert it, and set its `units`."
+        )
 
 
 def _check_coordinates(label: str, field: Any, grid: Grid, has_levels: bool) -> None:
