@@ -103,6 +103,8 @@ class Setup:
         else:
             options = inherit(plan.options, plan.origin, type_map, loss.heads, plan.takes_architecture)
         self.options: ModelOptions = sizing.complete_head(options, loss, contents, statistics)
+        sets = [frames for source in (*train, *val) for frames in source.sets]
+        sizing.check_array_names(sets, self.options.fitting.property_name)
         rules = TypeRules(self.options)
         self.finder = NeighbourFinder(rules, plan.cache_mb)
         terms = loss.terms(rules, contents.width)
@@ -114,7 +116,6 @@ class Setup:
         self.pooled = self.survey
         """The survey that the input statistics come from: of all tasks that share them."""
         self.extremes = merge_surveys(train_surveys + val_surveys, EXTREMES)
-        sets = [frames for source in (*train, *val) for frames in source.sets]
         sizing.check_type_names(sets, rules.type_map, bool(plan.options.type_map or plan.origin))
         self.train.terms = _trainable(self.train.terms, self.train.labelled(self.survey, loss), contents)
         self.val.terms = self.val.labelled(merge_surveys(val_surveys), loss) if val else []

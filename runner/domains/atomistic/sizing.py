@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from runner.base.errors import InputError
+from runner.base.errors import InputError, suggest
 from runner.base.options import OptionError
 from runner.contracts import Arrays, Statistic, Statistics
+from runner.domains.atomistic.data.extxyz import ONLY_IN_XYZ
 from runner.domains.atomistic.data.frames import Field, FrameReader, FrameSet, Sample
 from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.losses.terms import Loss
@@ -24,6 +25,12 @@ log = logging.getLogger(__name__)
 NOT_PROPERTIES = {
     *("coord", "box", "real_atom_types", "numb_copy", "fparam", "aparam", "spin"),
     *("energy", "force", "virial", "hessian", "force_mag", "drdq"),
+}
+ARRAY_NAMES = {
+    *NOT_PROPERTIES,
+    *ONLY_IN_XYZ,
+    *("dipole", "polarizability", "dos", "atom_dipole", "atom_polarizability", "atom_dos"),
+    *("atom_ener", "atom_pref", "atom_ener_coeff", "atom_weight"),
 }
 PAIRS_PER_BLOCK_TO_TABULATE = 4
 """With fewer neighbours of each type, an atom's share of the table is more work than its pairs."""
@@ -142,6 +149,16 @@ def _magnetic_types(rules: TypeRules, contents: Contents, statistics: Statistics
         for source in contents.sources
     ]
     return (np.sum([found["atoms"] for found in statistics(requests)], axis=0) > 0).tolist()
+
+
+def check_array_names(sets: Sequence[FrameSet], property_name: str | None) -> None:
+    """Refuses keys of `data.stored_as` that nothing reads. A property may have any name."""
+    known = ARRAY_NAMES | ({property_name, f"atom_{property_name}"} if property_name else set())
+    for frames in sets:
+        for name, stored in frames.stored_as.items():
+            if name not in known:
+                problem = f"no array of that name is read. {suggest(name, sorted(known))}"
+                raise OptionError(f"data.stored_as.{name}", stored, problem)
 
 
 def check_type_names(sets: Sequence[FrameSet], type_map: Sequence[str], was_given: bool) -> None:

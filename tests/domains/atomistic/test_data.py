@@ -111,6 +111,45 @@ def test_labels_under_other_names(expected, tmp_path):
     assert_same(read_all(load(xyz, stored_as={"energy": "REF_energy", "force": "REF_forces"})), expected)
 
 
+@pytest.mark.parametrize("key", ["forces", "Forces"])
+def test_stored_as_takes_the_spellings_of_xyz(folder, expected, key):
+    np.save(folder / "set.000/dft.npy", np.load(folder / "set.000/force.npy"))
+    edit(folder, "force", np.zeros_like)
+    assert_same(read_all(load(folder, stored_as={key: "dft"})), expected)
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "message"),
+    [
+        ({"enrgy": "dft"}, r"data\.stored_as\.enrgy=dft.*Did you mean 'energy'"),
+        ({"virial": "dtf"}, r"data\.stored_as\.virial=dtf: no file.*Did you mean 'dft'"),
+        ({"stress": "dft"}, r"data\.stored_as\.stress=dft.*XYZ"),
+        ({"force": "force", "forces": "dft"}, r"data\.stored_as\.forces=dft.*already"),
+        ({"energy": "dft", "fparam": "dft"}, r"data\.stored_as\.fparam=dft.*already"),
+    ],
+)
+def test_stored_as_refuses_what_would_have_no_effect(tmp_path, stored_as, message):
+    folder = write_system(tmp_path / "system", system_frames(dft=1))
+    with pytest.raises(InputError, match=message):
+        build(load(folder, stored_as=stored_as))
+
+
+def test_stored_as_may_name_the_property_and_an_array_of_one_split(folder, tmp_path):
+    other = write_system(tmp_path / "other", system_frames(dft=2))
+    assert load(folder, val=str(other), stored_as={"virial": "dft"})
+    built = build(load(other, stored_as={"gap": "dft"}), atomistic.PropertyLoss())
+    assert built.recipe["fitting"]["property_name"] == "gap"
+
+
+@pytest.mark.parametrize(("key", "rival"), [("stress", "virial"), ("virial", "stress")])
+def test_a_named_stress_or_virial_hides_the_other(tmp_path, key, rival):
+    header = f'Lattice="2 0 0 0 2 0 0 0 2" {rival}="{"5 " * 9}"'
+    (tmp_path / "a.xyz").write_text(f'1\n{header} dft="{"1 " * 9}"\nO 0 0 0\n1\n{header}\nO 0 0 0\n')
+    labelled, unlabelled = read_all(load(tmp_path / "a.xyz", stored_as={key: "dft"}))
+    np.testing.assert_allclose(labelled.arrays["virial"], -8 if key == "stress" else 1)
+    assert "virial" not in unlabelled.arrays
+
+
 def test_padding_atoms_vanish(tmp_path):
     frames = system_frames(hessian=(21, 21))
     for index, frame in enumerate(frames):

@@ -164,11 +164,12 @@ class DeepmdSet(FrameSet):
         self.path = f"{store.path}/{folder}"
         self.periodic = ("nopbc" not in store.entries,) * 3
         # In reverse order, so that atom_x wins over atomic_x.
-        self.entries = {
-            name: entry
-            for entry in reversed(store.entries)
-            if entry.startswith(f"{folder}/") and (name := standard_name(Path(entry).stem, stored_as))
+        stems = {
+            entry: Path(entry).stem for entry in reversed(store.entries) if entry.startswith(f"{folder}/")
         }
+        self.stored_as = stored_as
+        self.stored_names = {stem: standard_name(stem, stored_as) for stem in stems.values()}
+        self.entries = {name: entry for entry, stem in stems.items() if (name := self.stored_names[stem])}
         self.first_with = dict.fromkeys(self.entries, 0)
         self._on_disk: dict[str, tuple[Path, int, np.dtype, int]] = {}
         self.is_mixed = "real_atom_types" in self.entries

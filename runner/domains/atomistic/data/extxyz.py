@@ -23,6 +23,12 @@ SPELLINGS = {
 }
 CASELESS = {*SPELLINGS, *SPELLINGS.values(), "species", "energy", "pbc", "stress", "properties"}
 WRITTEN_AS = {"force": "forces", "atom_ener": "energies"}
+ONLY_IN_XYZ = ("species", "pbc", "stress")
+RIVALS = {"stress": "virial", "virial": "stress"}
+
+
+def usual_spelling(name: str) -> str:
+    return SPELLINGS.get(name.lower(), name.lower()) if name.lower() in CASELESS else name
 
 
 class XyzSet(FrameSet):
@@ -30,6 +36,7 @@ class XyzSet(FrameSet):
 
     def __init__(self, path: Path, stored_as: dict[str, str]) -> None:
         self.path, self.stored_as = str(path), stored_as
+        self.stored_names: dict[str, str | None] = {}
         self.offsets: list[int] = []
         sizes: list[int] = []
         names: dict[str, None] = {}
@@ -52,9 +59,13 @@ class XyzSet(FrameSet):
         }
 
     def _name(self, stored: str) -> str | None:
-        if stored.lower() in CASELESS and stored not in self.stored_as.values():
-            stored = SPELLINGS.get(stored.lower(), stored.lower())
-        return standard_name(stored, self.stored_as)
+        given = self.stored_as
+        name = standard_name(stored if stored in given.values() else usual_spelling(stored), given)
+        # Stress and virial are one label, so the one that the user named hides the other.
+        if name and name not in given and RIVALS.get(name) in given:
+            name = None
+        self.stored_names[stored] = name
+        return name
 
     def _split(self, file: BinaryIO, index: int) -> tuple[str, dict[str, np.ndarray]]:
         """The next frame's second line, and its columns as (atoms, width) arrays of words."""

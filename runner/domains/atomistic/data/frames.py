@@ -1,7 +1,7 @@
 """Frames as files store them, and as models take them: checked, typed by the model's map, without padding."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -48,6 +48,10 @@ class FrameSet(ABC):
     """(frames,) real atoms."""
     first_with: dict[str, int]
     """For each array, the first frame that has it."""
+    stored_as: Mapping[str, str] = {}
+    """The names that the user gave for arrays in these files."""
+    stored_names: Mapping[str, str | None] = {}
+    """For each name in the files, the one that it goes by here."""
 
     @abstractmethod
     def load(self, index: int, names: Collection[str]) -> StoredFrame:
@@ -188,7 +192,7 @@ def _check_cell(sample: Sample, vectors: np.ndarray, num_atoms: int) -> None:
         )
 
 
-def standard_name(stored: str, stored_as: dict[str, str]) -> str | None:
+def standard_name(stored: str, stored_as: Mapping[str, str]) -> str | None:
     """The name that an array goes by here; None if `stored_as` has given that name to another array."""
     for name, spelling in stored_as.items():
         if spelling == stored:
