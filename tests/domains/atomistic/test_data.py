@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from ase.calculators.singlepoint import SinglePointCalculator
+from ase.stress import voigt_6_to_full_3x3_stress
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -148,6 +149,19 @@ def test_a_named_stress_or_virial_hides_the_other(tmp_path, key, rival):
     labelled, unlabelled = read_all(load(tmp_path / "a.xyz", stored_as={key: "dft"}))
     np.testing.assert_allclose(labelled.arrays["virial"], -8 if key == "stress" else 1)
     assert "virial" not in unlabelled.arrays
+
+
+def test_a_stress_of_six_numbers_is_in_voigt_order(tmp_path):
+    path, stored_as = tmp_path / "a.xyz", {"stress": "REF_stress"}
+    text = '1\nLattice="2 0 0 0 2 0 0 0 2" REF_stress="1 2 3 4 5 6"\nO 0 0 0\n'
+    path.write_text(text)
+    (frame,) = read_all(load(path, stored_as=stored_as))
+    np.testing.assert_allclose(
+        frame.arrays["virial"].reshape(3, 3), -8 * voigt_6_to_full_3x3_stress(range(1, 7))
+    )
+    path.write_text(text.replace(" 6", ""))
+    with pytest.raises(InputError, match=r"frame 0.*stress has 5 numbers, not 9 or 6"):
+        read_all(load(path, stored_as=stored_as))
 
 
 def test_padding_atoms_vanish(tmp_path):

@@ -25,6 +25,8 @@ CASELESS = {*SPELLINGS, *SPELLINGS.values(), "species", "energy", "pbc", "stress
 WRITTEN_AS = {"force": "forces", "atom_ener": "energies"}
 ONLY_IN_XYZ = ("species", "pbc", "stress")
 RIVALS = {"stress": "virial", "virial": "stress"}
+FROM_VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]
+"""ASE writes a stress that has another name as xx, yy, zz, yz, xz, xy."""
 
 
 def usual_spelling(name: str) -> str:
@@ -107,6 +109,10 @@ class XyzSet(FrameSet):
             periodic = _periodic(arrays.pop("pbc", np.array("box" in arrays)))
             stress = arrays.pop("stress", None)
             if stress is not None and "virial" not in arrays and "box" in arrays:
+                if stress.size == 6:
+                    stress = stress.ravel()[FROM_VOIGT]
+                elif stress.size != 9 and "virial" in names:
+                    raise ValueError(f"the stress has {stress.size} numbers, not 9 or 6")
                 arrays["virial"] = -abs(np.linalg.det(arrays["box"].reshape(3, 3))) * stress.astype(float)
         except (ValueError, TypeError, IndexError) as error:
             raise InputError(f"{self.path}, frame {index}: its second line is malformed ({error}).") from None
