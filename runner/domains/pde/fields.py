@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,6 @@ from runner.base.options import OptionError
 from runner.domains.pde.array_files import ArrayFile
 from runner.domains.pde.options import FieldsOptions
 from runner.domains.pde.source import FieldData, FieldSource, Form, Sample
-
-log = logging.getLogger(__name__)
 
 _USUAL_NAMES = {
     "input_key": ("coeff", "x", "nu"),
@@ -182,6 +179,13 @@ class FileSource(FieldSource):
     def sizes(self) -> np.ndarray:
         return np.concatenate([file.sizes() for file in self._files])[self._span.start : self._span.stop]
 
+    def stored(self) -> list[tuple[Path, range]]:
+        first, end = self._span.start, self._span.stop
+        return [
+            (file.path.resolve(), range(max(first - start, 0), min(end - start, file.count)))
+            for file, start in zip(self._files, self._starts, strict=False)
+        ]
+
     def fingerprint(self) -> str:
         reading = {
             key: getattr(self._options, key)
@@ -205,10 +209,6 @@ class Fields(FieldData):
             total -= num_val
         else:
             val = _open_all("val", chosen)
-            if shared := {file.path for file in train} & {file.path for file in val}:
-                log.warning(
-                    "%s is in both data.train and data.val. data.val=null holds samples out.", min(shared)
-                )
             self.val = FileSource(
                 val, range(_how_many("num_val", chosen.num_val, sum(f.count for f in val))), chosen
             )

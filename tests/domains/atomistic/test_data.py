@@ -200,6 +200,30 @@ def test_system_weights(tmp_path):
         load(tmp_path, sys_probs=[1.0])
 
 
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_held_out_systems_that_are_trained_on_warn(tmp_path, caplog, split):
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        for name in "ab":
+            system = write_system(tmp_path / "all" / name, system_frames())
+            file[f"{name}/type.raw"] = system_frames()[0].types
+            file.update({f"{name}/set.000/{path.name}": np.load(path) for path in system.glob("set.000/*")})
+    write_xyz(tmp_path / "a.xyz", system_frames())
+    for link, target in (("link", "all/b"), ("link.h5", "all.h5")):
+        (tmp_path / link).symlink_to(tmp_path / target)
+    for train, held_out, overlaps in (
+        ("all", "all/b", True),
+        ("all/b", "link", True),
+        ("all.h5", "link.h5#/b", True),
+        ("a.xyz", "all/../a.xyz", True),
+        ("all/a", "all/b", False),
+        ("all.h5#/a", "all.h5#/b", False),
+    ):
+        caplog.clear()
+        data = atomistic.Atoms(train=f"{tmp_path}/{train}", **{split: f"{tmp_path}/{held_out}"})
+        data.task(atomistic.EnerLoss(), {"": data})
+        assert (f"3 of the 3 frames of data.{split} are also trained on" in caplog.text) == overlaps
+
+
 def test_the_fingerprint_follows_the_content_not_the_path(folder, tmp_path):
     copy = write_system(tmp_path / "elsewhere", system_frames())
     assert load(copy).fingerprint() == load(folder).fingerprint()

@@ -7,7 +7,7 @@ import scipy.io
 import torch
 
 import runner
-from runner.domains.pde import Darcy, Fields
+from runner.domains.pde import Darcy, Fields, RelativeL2
 from runner.domains.pde.darcy import gaussian_field, solve
 from tests.support.folders import real_data
 from tests.support.runs import TINY_DARCY, assert_same_result, train
@@ -106,6 +106,27 @@ def test_ambiguous_shapes_are_refused_until_the_axes_are_given(tmp_path):
             Fields(train=str(tmp_path / "a.npz"), channel_axis=axis).train.read([0])[0].x, sample
         )
     assert Fields(train=str(tmp_path / "a.npz"), grid_axes=3).train.form.grid == (2, 5, 3)
+
+
+@pytest.mark.parametrize(
+    ("files", "sizes", "warning"),
+    [
+        ({"train": ["a"], "test": ["a"]}, {}, "5 of the 6 samples of data.test"),
+        ({"train": ["a", "b"], "val": ["link"]}, {}, "6 of the 6 samples of data.val"),
+        ({"train": ["a", "a"]}, {}, "1 of the 1 samples of data.val"),
+        ({"train": ["a", "b"], "val": ["b"]}, {"num_train": 6}, None),
+        ({"train": ["a"], "test": ["b"]}, {}, None),
+    ],
+)
+def test_held_out_samples_that_are_trained_on_warn(tmp_path, caplog, files, sizes, warning):
+    for name in "ab":
+        np.savez(tmp_path / f"{name}.npz", x=X, y=Y)
+    (tmp_path / "link.npz").symlink_to(tmp_path / "a.npz")
+    data = Fields(
+        **{key: [f"{tmp_path}/{name}.npz" for name in names] for key, names in files.items()}, **sizes
+    )
+    data.task(RelativeL2(), {"": data})
+    assert warning in caplog.text if warning else not caplog.text
 
 
 class Bomb:

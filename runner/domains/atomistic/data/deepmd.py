@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,10 @@ class SystemStore(ABC):
     def start_of(self, array: Any) -> tuple[Path, int] | None:
         """The file and the byte at which an open array starts, if it is stored plainly, row after row."""
 
+    @abstractmethod
+    def place(self, entry: str) -> Hashable:
+        """Where an entry lies, with links to files and folders followed."""
+
 
 class FolderStore(SystemStore):
     def __init__(self, folder: Path) -> None:
@@ -57,6 +61,9 @@ class FolderStore(SystemStore):
 
     def start_of(self, array: Any) -> tuple[Path, int] | None:
         return (Path(array.filename), array.offset) if array.flags.c_contiguous else None
+
+    def place(self, entry: str) -> Hashable:
+        return Path(self.path, entry).resolve()
 
 
 class Hdf5Store(SystemStore):
@@ -82,6 +89,9 @@ class Hdf5Store(SystemStore):
         offset = array.id.get_offset()
         is_plain = offset is not None and array.id.get_storage_size() == array.nbytes
         return (Path(array.file.filename), offset) if is_plain else None
+
+    def place(self, entry: str) -> Hashable:
+        return self.file.resolve(), self.group, entry
 
 
 @contextmanager
@@ -237,6 +247,9 @@ class DeepmdSet(FrameSet):
         if name in ("type", "type_map"):
             return f"{self.store.path}/{name}.raw"
         return f"{self.store.path}/{self.entries[name]}" if name in self.entries else self.path
+
+    def place(self) -> Hashable:
+        return self.store.place(self.entries["coord"])
 
     def copies(self) -> np.ndarray:
         if "numb_copy" not in self.entries:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -59,6 +59,9 @@ class XyzSet(FrameSet):
         self.first_with = {
             name: i for i in reversed(first_of_kind.values()) for name in self.load(i, ()).arrays
         }
+
+    def place(self) -> Hashable:
+        return Path(self.path).resolve()
 
     def _name(self, stored: str) -> str | None:
         given = self.stored_as

@@ -61,6 +61,10 @@ class FrameSet(ABC):
         """The file that holds an array."""
         return self.path
 
+    def place(self) -> Hashable:
+        """Equal for the same stored frames, by whichever path or link they were reached."""
+        return self
+
     def copies(self) -> np.ndarray:
         """(frames,) how often each counts in training."""
         return np.ones(len(self.sizes))
