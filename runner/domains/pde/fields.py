@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from runner.domains.pde.array_files import ArrayFile
 from runner.domains.pde.options import FieldsOptions
 from runner.domains.pde.source import FieldData, FieldSource, Form, Sample
 
+log = logging.getLogger(__name__)
+
 _USUAL_NAMES = {
     "input_key": ("coeff", "x", "nu"),
     "target_key": ("sol", "y", "tensor"),
@@ -27,6 +30,7 @@ _USUAL_NAMES = {
 class FieldFile:
     def __init__(self, path: Path, options: FieldsOptions) -> None:
         self.path, self._options, self._file = path, options, ArrayFile(path)
+        self._chosen: dict[str, str] = {}
         self._pos = self._find("position_key")
         is_mesh = self._pos is not None
         self._x, self._y = (
@@ -61,12 +65,30 @@ class FieldFile:
             (name for usual in _USUAL_NAMES[key] for name in names if name.lower() == usual), None
         )
         if name is not None and name in names:
+            self._chosen[key] = name
             return self._file.open(name)
         if given or required:
             raise OptionError(
                 f"data.{key}", given, f"{self.path} has no such array. {suggest(given or '', names)}"
             )
         return None
+
+    def warn_of_missed_input(self) -> None:
+        """A mesh needs no input but its coordinates, so an input under an unusual name is no error."""
+        chosen, names = self._chosen, self._file.names
+        unread = [name for name in names if name not in chosen.values()]
+        if (
+            unread
+            and not self._options.input_key
+            and chosen.get("input_key") in (None, chosen.get("position_key"))
+        ):
+            log.warning(
+                "%s: no input field was found, so the model sees none. The file holds %s. "
+                "If one of them is the input, select it, as in data.input_key=%s.",
+                self.path,
+                ", ".join(names),
+                unread[0],
+            )
 
     def _mesh_points(self) -> tuple[int, ...]:
         points = self._y.shape[1]
@@ -202,6 +224,7 @@ class Fields(FieldData):
     def __init__(self, **options: Any) -> None:
         chosen = FieldsOptions.parse(options)
         train = _open_all("train", chosen)
+        train[0].warn_of_missed_input()
         total = sum(file.count for file in train)
         if chosen.val is None:
             num_val = _how_many("num_val", chosen.num_val or max(total // 10, 1), total - 1)

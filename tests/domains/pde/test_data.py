@@ -129,6 +129,19 @@ def test_held_out_samples_that_are_trained_on_warn(tmp_path, caplog, files, size
     assert warning in caplog.text if warning else not caplog.text
 
 
+@pytest.mark.parametrize("positions", ["pos", "x"])
+def test_a_mesh_without_an_input_names_the_arrays_that_it_leaves_unread(tmp_path, caplog, positions):
+    arrays, keys = {positions: X[..., :2], "y": Y}, {"train": f"{tmp_path}/a.npz", "position_key": positions}
+    np.savez(tmp_path / "a.npz", **arrays)
+    Fields(**keys)
+    np.savez(tmp_path / "a.npz", **arrays, load=X)
+    assert Fields(**keys, input_key="load").train.form.input_channels == 7
+    assert not caplog.text
+    Fields(**keys)
+    assert f"holds {positions}, y, load" in caplog.text
+    assert "data.input_key=load" in caplog.text
+
+
 class Bomb:
     def __init__(self, path):
         self.path = path
