@@ -17,9 +17,10 @@ from runner.base.recipes import arguments_of
 from runner.contracts import Arrays, Recipe, Statistics
 from runner.domains.atomistic import sizing
 from runner.domains.atomistic.batch import fields_of
-from runner.domains.atomistic.data.frames import HESSIAN, FrameReader
+from runner.domains.atomistic.data.frames import HESSIAN, Field, FrameReader
 from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.inheritance import inherit
+from runner.domains.atomistic.losses.energy import ENERGY
 from runner.domains.atomistic.losses.terms import Loss, Term
 from runner.domains.atomistic.model.potential import Potential
 from runner.domains.atomistic.model.short_range import PairTable, read_pair_table
@@ -45,9 +46,11 @@ MODELS: dict[str, type[ModelOptions]] = {
 class SplitTerms:
     """The terms that training or validation evaluates, and the reader of their labels."""
 
-    def __init__(self, terms: Sequence[Term], rules: TypeRules, loss: Loss) -> None:
+    def __init__(
+        self, terms: Sequence[Term], rules: TypeRules, loss: Loss, also: Sequence[Field] = ()
+    ) -> None:
         self.terms = terms
-        labels = [] if loss.moves_atoms else fields_of(terms)
+        labels = [] if loss.moves_atoms else [*fields_of(terms), *also]
         self.reader = FrameReader(rules.type_map, [*rules.inputs(), *labels], rules.has_output)
 
     def labelled(self, survey: Arrays, loss: Loss) -> list[Term]:
@@ -108,7 +111,9 @@ class Setup:
         rules = TypeRules(self.options)
         self.finder = NeighbourFinder(rules, plan.cache_mb)
         terms = loss.terms(rules, contents.width)
-        self.train = SplitTerms([term for term in terms if any(term.weights)], rules, loss)
+        # No other label of a potential gives its bias and baseline, so energies are read even without weight.
+        for_bias = [ENERGY] if self.options.fitting.type == "ener" else []
+        self.train = SplitTerms([term for term in terms if any(term.weights)], rules, loss, for_bias)
         self.val = SplitTerms([term for term in terms if any(term.weights) or term.is_main], rules, loss)
 
         train_surveys, val_surveys = self._survey(train, val, statistics)

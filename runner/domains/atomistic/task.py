@@ -20,6 +20,7 @@ from runner.domains.atomistic.graph import build_graph
 from runner.domains.atomistic.inheritance import reindex
 from runner.domains.atomistic.kalman import atomistic_measurements
 from runner.domains.atomistic.lcurve import format_lcurve, monitor_name
+from runner.domains.atomistic.losses.energy import ATOM_ENERGY, ENERGY
 from runner.domains.atomistic.losses.terms import Loss, Term
 from runner.domains.atomistic.model.potential import Potential
 from runner.domains.atomistic.options.models import ModelOptions
@@ -135,7 +136,7 @@ class AtomisticTask(Task):
         fitting = model.options.fitting
         if fitting.type in HEADS_WITHOUT_BIAS or not fitting.shift_diag or not self.setup.has_bias_labels:
             if mode != "auto":
-                log.warning("No output bias is fitted: this head has none, or the loss reads no label.")
+                log.warning("No output bias is fitted: this head has none, or the data has no label for it.")
         elif mode == "set" or (mode == "auto" and any(name.startswith("fitting.nets.") for name in fresh)):
             set_bias(model, self.setup)
         elif mode == "auto" and self._new_types is not None and "fitting.bias" not in fresh:
@@ -205,7 +206,8 @@ class AtomisticTask(Task):
                 squares, absolute, trivial, cost = (sums[term.name][1:] / count).tolist()
                 scores[f"rmse_{term.metric}"] = squares**0.5
                 details[f"mae_{term.metric}"] = absolute
-                scores[f"baseline/rmse_{term.metric}"] = trivial**0.5
+                if self.setup.has_bias_labels or term.label not in (ENERGY, ATOM_ENERGY):
+                    scores[f"baseline/rmse_{term.metric}"] = trivial**0.5
                 if any(term.weights):
                     details[f"loss/{term.name}"] = cost
         return scores | details

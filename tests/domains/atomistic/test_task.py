@@ -137,6 +137,23 @@ def test_a_term_with_one_prefactor_of_zero_is_kept():
     assert built.task.loss_weights(progress(0.25))["e"] == 0.75
 
 
+def test_training_on_forces_alone_keeps_the_energys_bias_and_baseline():
+    frames = [random_frame(seed, 3 + seed) for seed in range(5)]
+    for frame in frames:
+        frame.arrays["energy"] -= 150 * len(frame.types)
+    forces_only = atomistic.EnerLoss(start_pref_e=0, limit_pref_e=0)
+    both, alone = build(frames), build(frames, forces_only)
+    torch.testing.assert_close(alone.model.fitting.bias, both.model.fitting.bias)
+    ours, expected = (each.scores(each.batch(frames, training=False)) for each in (alone, both))
+    assert ours["baseline/rmse_e"] == pytest.approx(expected["baseline/rmse_e"])
+    assert "e" not in alone.task.loss_weights(progress())
+
+    unlabelled = build([random_frame(0, energy=None)], forces_only, val=frames)
+    scores = unlabelled.scores(unlabelled.batch(frames, training=False))
+    assert {"rmse_e", "baseline/rmse_f"} <= scores.keys()
+    assert "baseline/rmse_e" not in scores
+
+
 def test_preset_biases_are_kept_and_the_others_fitted():
     frames = [random_frame(seed, 3 + seed) for seed in range(4)]
     for frame in frames:
