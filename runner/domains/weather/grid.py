@@ -1,5 +1,6 @@
 """Where the cells lie, and how a file's arrays map to the model's order: north to south, west to east."""
 
+import copy
 import hashlib
 import math
 from functools import cached_property
@@ -65,6 +66,21 @@ class Grid:
             np.allclose(mine, theirs, rtol=0, atol=TOLERANCE_DEGREES)
             for mine, theirs in ((self.lat, other.lat), (self.lon, other.lon))
         )
+
+    def with_coordinates(self, lat: np.ndarray, lon: np.ndarray) -> "Grid":
+        """A grid of the same kind. The same stations in another order give the same cells."""
+        other = Grid(lat, lon, self.is_stations)
+        if self.is_stations and other.file_lat.size == self.file_lat.size:
+            # Spare cells lie at the last station, so they would move with the order.
+            same = copy.copy(other)
+            is_spare = self._cells < 0
+            same.lat, same.lon = (
+                np.where(is_spare, self.lat, other.lat),
+                np.where(is_spare, self.lon, other.lon),
+            )
+            if same.is_close(self):
+                return same
+        return other
 
     def describe(self) -> str:
         if self.is_stations:

@@ -107,6 +107,8 @@ class ForecastTask(Task):
                 "units": data.series.units,
                 "fields_with_gaps": list(itertools.compress(data.series.variables.fields, has_gaps)),
             }
+            if data.series.station_names is not None:
+                sources[name]["station_names"] = data.series.station_names.tolist()
         architecture = {key: value for key, value in model.items() if key not in PRETRAINED_KEYS}
         return architecture | {"sources": sources}
 

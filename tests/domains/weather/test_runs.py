@@ -61,6 +61,63 @@ def test_fields_in_another_order_than_the_models_are_refused(whole):
             model.forecast(state.isel({axis: slice(None, None, -1)}), "2001-03-01T06")
 
 
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        (lambda state: state.assign_coords(level=[500, 700]), "500, 700 hPa, but the model takes 500, 850"),
+        (lambda state: globe().isel(time=[11, 13]), "2001-02-28T18:00, 2001-03-01T06:00, but .* 6 h apart"),
+        (lambda state: globe().isel(time=[13, 14]), "must be 2001-03-01T00:00, 2001-03-01T06:00"),
+        (lambda state: state.assign_coords(time=[0, 1]), "holds no dates"),
+        (lambda state: state.convert_calendar("noleap"), "noleap calendar"),
+        (lambda state: state.transpose("level", "time", ...), "has its time along 'time'.*axis 0"),
+    ],
+)
+def test_fields_at_other_levels_or_times_are_refused(whole, change, told):
+    model = Setup(grid_data(whole, surf_vars=[])).model
+    with pytest.raises(InputError, match=told):
+        model.forecast(change(globe().isel(time=[12, 13])), "2001-03-01T06")
+
+
+def test_fields_may_spell_their_coordinates_otherwise(whole):
+    model, state = Setup(grid_data(whole)).model, globe().isel(time=[12, 13])
+    expected = model.forecast({name: field.values for name, field in state.items()}, "2001-03-01T06")
+    state = state.assign_coords(
+        level=("level", [5e4, 8.5e4], {"units": "Pa"}), longitude=state.longitude - 360
+    )
+    state = (
+        state.rename(time="valid_time")
+        .assign_coords(step=("valid_time", [0, 1]))
+        .swap_dims(valid_time="step")
+    )
+    torch.testing.assert_close(model.forecast(state, "2001-03-01T06"), expected, rtol=0, atol=0)
+    noleap = globe().isel(time=[12, 13]).convert_calendar("noleap")
+    assert model.forecast(noleap, noleap.time.values[-1]).keys() == expected.keys()
+
+
+def test_fields_on_other_curvilinear_cells_are_refused(tmp_path):
+    dataset = globe()[["2t"]].isel(longitude=slice(5)).rename(latitude="y", longitude="x")
+    lat, lon = xr.broadcast(dataset.y / 8 + dataset.x / 100, dataset.x / 20 - 8)
+    dataset = dataset.assign_coords(lat=lat, lon=lon).drop_vars(["x", "y"])
+    path, state = saved(dataset, tmp_path / "rotated.nc"), dataset.isel(time=[12, 13])
+    model = Setup(grid_data(path, surf_vars=["2t"], atmos_vars=[], static_vars=[])).model
+    assert model.forecast(state.assign_coords(lon=state.lon.T % 360), "2001-03-01T06")["2t"].shape == (
+        1,
+        1,
+        5,
+        5,
+    )
+    moved = state.assign_coords(lon=state.lon + 1)
+    for wrong in (
+        moved,
+        moved.reset_coords(),
+        state.isel(y=slice(None, None, -1)),
+        state.transpose("time", "x", "y"),
+    ):
+        with pytest.raises(InputError, match=r"(latitude|longitude) of '2t' is not the model's"):
+            model.forecast(wrong, "2001-03-01T06")
+    model.forecast(moved, "2001-03-01T06", lat=moved.lat, lon=moved.lon)
+
+
 def test_the_test_window_is_scored_and_reaches_nothing_else(tmp_path, whole):
     first, second = ["2001-03-01", "2001-03-01"], ["2001-03-02", "2001-03-02"]
     changed = globe()

@@ -3,6 +3,7 @@ import logging
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray as xr
@@ -227,6 +228,28 @@ def test_station_forecasts_keep_their_names(tmp_path):
     written = xr.load_dataset(path)["2t"]
     assert written.dims == ("time", "lead_time", "station") and written.notnull().all()
     assert written.sel(station="e").latitude == 80
+
+
+def test_stations_in_another_order_are_refused(tmp_path):
+    setup = Setup(stations(tmp_path), anomalies=True)
+    model, now = setup.model, "2001-03-01T06"
+    table = pd.read_csv(tmp_path / "stations.csv", parse_dates=["time"])
+    places = table.groupby("station")[["latitude", "longitude"]].first()
+    frame = table.pivot(index="time", columns="station", values="2t")[12:14]
+    field = xr.DataArray(frame).assign_coords(places.to_xarray())
+    backwards = field[:, ::-1]
+    for wrong in (backwards, backwards.reset_coords(drop=True), frame.iloc[:, ::-1]):
+        with pytest.raises(InputError, match="station 'e' where the model has 'a'"):
+            model.forecast({"2t": wrong}, now)
+    with pytest.raises(InputError, match="latitude of '2t' is not the model's"):
+        model.forecast({"2t": backwards.drop_vars("station")}, now)
+
+    assert model.station_names() == list("abcde")
+    expected = model.forecast({"2t": frame.to_numpy()}, now)["2t"]
+    for right in (backwards.sel(station=model.station_names()), frame.tz_localize("UTC")):
+        np.testing.assert_array_equal(model.forecast({"2t": right}, now)["2t"], expected)
+    placed = model.forecast({"2t": backwards}, now, lat=backwards.latitude, lon=backwards.longitude)
+    np.testing.assert_array_equal(placed["2t"], expected[..., ::-1])
 
 
 def test_residuals_are_the_labelled_errors(holed):

@@ -70,7 +70,7 @@ class StoredVariable:
         self.grid, self.grid_dims = self._find_grid(lat, lon, stations)
         self.times, self.calendar = (None, None) if time is None else self._decode_times(time)
         self._time_dims = () if time is None else time.dims
-        self.levels = None if level is None or set(level.dims) & set(select) else _hectopascals(level)
+        self.levels = None if level is None or set(level.dims) & set(select) else hectopascals(level)
         self.level_dims = () if self.levels is None else level.dims
         others = [d for d in self.dims if d not in (*self.grid_dims, *self._time_dims, *self.level_dims)]
         # The old CDS splits final and preliminary data over `expver`, with one value between them.
@@ -147,7 +147,7 @@ class StoredVariable:
         )
 
 
-def _hectopascals(level: Any) -> np.ndarray | None:
+def hectopascals(level: Any) -> np.ndarray | None:
     """None for levels that are not pressures, such as a model's own."""
     values, units = np.atleast_1d(level.values), str(level.attrs.get("units", "")).lower()
     if values.dtype.kind not in "iuf" or "model" in str(level.attrs.get("long_name", "")).lower():

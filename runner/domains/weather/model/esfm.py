@@ -52,6 +52,10 @@ class ESFM(nn.Module):
             raise InputError(f"The model has no source '{source}'. {suggest(source, self.options.sources)}")
         return self.normalisers[source_key(source)]  # type: ignore[return-value]
 
+    def station_names(self, source: str = "") -> list[str]:
+        """In the order that `forecast` takes and returns; empty if the training data named none."""
+        return list(self.normaliser(source).station_names)
+
     def forward(
         self, inputs: Inputs, deliver: Callable[[int, Tensor], None] | None = None
     ) -> Prediction | None:
@@ -83,7 +87,7 @@ class ESFM(nn.Module):
 
         Each field is (history, [levels,] lat, lon), oldest first and with levels by rising pressure; a static
         one is (lat, lon), and stations have one axis for those two. `time` is that of the latest state, in
-        UTC. The coordinates are the training file's unless given.
+        UTC. The coordinates are the training file's unless given, and stations come as in `station_names`.
 
         Returns (steps, members, [levels,] lat, lon) for each variable.
         """

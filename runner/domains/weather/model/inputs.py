@@ -10,9 +10,9 @@ from torch import Tensor
 
 from runner.base.errors import InputError
 from runner.domains.weather import clock
-from runner.domains.weather.data.names import plain_units
 from runner.domains.weather.form import Form
-from runner.domains.weather.grid import TOLERANCE_DEGREES, Grid
+from runner.domains.weather.grid import Grid
+from runner.domains.weather.model.labelled import LabelledField
 from runner.domains.weather.model.normaliser import Normaliser
 
 
@@ -56,8 +56,9 @@ def inputs_from_arrays(
     if (lat is None) != (lon is None):
         raise InputError("Give both lat and lon, or neither.")
     if lat is not None:
-        form = dataclasses.replace(form, grid=Grid(lat, lon, form.grid.is_stations))
+        form = dataclasses.replace(form, grid=form.grid.with_coordinates(lat, lon))
     grid, variables = form.grid, form.inputs
+    seconds, calendar = _times_around(time, form, steps)
 
     def read(name: str, *leading: int) -> np.ndarray:
         label, shape = labels[name], (*leading, *grid.file_shape)
@@ -66,8 +67,14 @@ def inputs_from_arrays(
         if label not in fields or tuple(np.shape(fields[label])) != shape:
             given = {key: tuple(np.shape(values)) for key, values in fields.items()}
             raise InputError(f"The forecast needs '{label}' with shape {shape}, and was given {given}.")
-        _check_units(label, fields[label], normaliser.units.get(name, ""))
-        _check_coordinates(label, fields[label], grid, has_levels=len(leading) == 2)
+        if field := LabelledField.of(fields, label):
+            field.check_units(normaliser.units.get(name, ""))
+            if leading:
+                field.check_times(seconds[: form.history], calendar, form.lead_hours)
+            if name in variables.atmos:
+                field.check_levels(variables.levels)
+            field.check_stations(_stations_at(grid, normaliser))
+            field.check_places(grid)
         return grid.pack(np.ma.filled(np.ma.asarray(fields[label], np.float64), np.nan))
 
     history = [read(name, form.history)[:, None] for name in variables.surf]
@@ -79,44 +86,24 @@ def inputs_from_arrays(
         form,
         torch.from_numpy(np.concatenate(history, 1)[None]).to(like),
         torch.from_numpy(static).to(like),
-        torch.from_numpy(_hours_around(time, form, steps)[None]).to(like.device),
+        torch.from_numpy(clock.model_hours(seconds, calendar)[None]).to(like.device),
         torch.from_numpy(rows).to(like.device),
     )
 
 
-def _check_units(label: str, field: Any, expected: str) -> None:
-    units = str(getattr(field, "attrs", {}).get("units", ""))
-    if units and expected and plain_units(units) != plain_units(expected):
-        raise InputError(
-            f"'{label}' is in {units}, but the model takes {expected}. Convert it, and set its `units`."
-        )
+def _stations_at(grid: Grid, normaliser: Normaliser) -> list[str]:
+    """The names in the order of `grid`, if it has the places that the model was trained on."""
+    names, trained = normaliser.station_names, normaliser.form.grid
+    if not names or grid.file_shape != trained.file_shape or not grid.is_close(trained):
+        return []
+    return [names[int(number)] for number in grid.unpack(trained.pack(np.arange(len(names), dtype=float)))]
 
 
-def _check_coordinates(label: str, field: Any, grid: Grid, has_levels: bool) -> None:
-    """An xarray field tells its own order, in which a mistake would otherwise give a plausible forecast."""
-    dims = getattr(field, "dims", ())
-    axes = [np.asarray(field.coords[dim]) if dim in field.coords else None for dim in dims]
-    for axis, name in enumerate(dims):
-        if (values := axes[axis]) is None:
-            continue
-        if axis < len(dims) - len(grid.file_shape):
-            if np.any(values[1:] <= values[:-1]):
-                order = "by rising pressure" if has_levels and axis else "oldest first"
-                raise InputError(f"'{label}' must be sorted {order}, along its axis '{name}'.")
-        elif grid.is_regular:
-            expected = (grid.file_lat, grid.file_lon)[axis - len(dims)]
-            if np.abs((values - expected + 180) % 360 - 180).max() > TOLERANCE_DEGREES:
-                raise InputError(
-                    f"The axis '{name}' of '{label}' is not the model's, which runs from {expected[0]:g} to "
-                    f"{expected[-1]:g}. Reorder the field, or give lat= and lon=."
-                )
-
-
-def _hours_around(time: Any, form: Form, steps: int) -> np.ndarray:
+def _times_around(time: Any, form: Form, steps: int) -> tuple[np.ndarray, str]:
     date = np.array([time if hasattr(time, "calendar") else np.datetime64(time)])
     seconds, calendar = clock.to_seconds(date)
     offsets = np.arange(1 - form.history, steps + 1) * round(form.lead_hours * clock.HOUR)
-    return clock.model_hours(seconds + offsets, calendar)
+    return seconds + offsets, calendar
 
 
 def split_fields(values: np.ndarray, form: Form, labels: Mapping[str, str]) -> dict[str, np.ndarray]:

@@ -39,6 +39,7 @@ class Normaliser(nn.Module):
         self.slots = Slots(**saved["slots"])
         self.labels: dict[str, str] = saved["labels"]
         self.units: dict[str, str] = saved.get("units", {})
+        self.station_names: list[str] = saved.get("station_names", [])
         self.fields_with_gaps: list[str] = saved["fields_with_gaps"]
         self.is_tied_to_grid = anomalies or bool(self.fields_with_gaps)
         self.fields = nn.ModuleDict()

@@ -1,0 +1,126 @@
+"""Compares what an xarray or pandas field says of itself with what the model takes it for.
+
+A mistake would otherwise give a plausible forecast. Nothing is reordered: the forecast is a bare array, which
+its reader takes to be in the order of the input.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from runner.base.errors import InputError, import_extra
+from runner.domains.weather import clock
+from runner.domains.weather.data.names import plain_units
+from runner.domains.weather.data.stored import find_axis, hectopascals
+from runner.domains.weather.grid import TOLERANCE_DEGREES, Grid
+
+
+class LabelledField:
+    """One variable of an xarray Dataset, whose shape is already known to be right."""
+
+    def __init__(self, dataset: Any, label: str) -> None:
+        self._dataset, self._label, self._variable = dataset, label, dataset.variables[label]
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any], label: str) -> Self | None:
+        """None for a bare array."""
+        if hasattr(fields, "data_vars"):
+            return cls(fields, label)
+        field = fields[label]
+        if hasattr(field, "iloc"):
+            field = field.tz_convert(None) if getattr(field.index, "tz", None) else field
+            field = import_extra("xarray", "weather").DataArray(field)
+        return cls(field.to_dataset(name=label), label) if hasattr(field, "coords") else None
+
+    def check_units(self, expected: str) -> None:
+        units = str(self._variable.attrs.get("units", ""))
+        if units and expected and plain_units(units) != plain_units(expected):
+            raise InputError(
+                f"'{self._label}' is in {units}, but the model takes {expected}. Convert it, and set its "
+                "`units`."
+            )
+
+    def check_times(self, expected: np.ndarray, calendar: str, lead_hours: float) -> None:
+        if (axis := self._leading("time", 0)) is None:
+            return
+        dates = axis.values
+        if not (dates.dtype.kind == "M" or hasattr(dates[0], "calendar")):
+            raise InputError(
+                f"The first axis of '{self._label}' holds no dates. Give it some, or none at all."
+            )
+        seconds, own = clock.to_seconds(dates)
+        if own != calendar:
+            raise InputError(
+                f"'{self._label}' has the {own} calendar, and `time` the {calendar} one. Give the field's "
+                "last date as `time`."
+            )
+        if not np.array_equal(seconds, expected):
+            given, wanted = (
+                ", ".join(clock.format_time(t, own) for t in each) for each in (seconds, expected)
+            )
+            raise InputError(
+                f"'{self._label}' has the times {given}, but they must be {wanted}: oldest first, "
+                f"{lead_hours:g} h apart, and ending at `time`."
+            )
+
+    def check_levels(self, expected: Sequence[float]) -> None:
+        if (axis := self._leading("level", 1)) is None:
+            return
+        if (levels := hectopascals(axis)) is None:
+            raise InputError(f"The levels of '{self._label}' are not pressures in hPa or Pa.")
+        if not np.allclose(levels, expected, rtol=1e-5):
+            given, wanted = (", ".join(f"{level:g}" for level in each) for each in (levels, expected))
+            raise InputError(
+                f"'{self._label}' has the levels {given} hPa, but the model takes {wanted}, by "
+                "rising pressure."
+            )
+
+    def check_stations(self, expected: Sequence[str]) -> None:
+        if not expected or (axis := self._along(-1)) is None:
+            return
+        for given, wanted in zip(axis.values.astype(str).tolist(), expected, strict=True):
+            if given != wanted:
+                raise InputError(
+                    f"'{self._label}' has the station '{given}' where the model has '{wanted}'. Select "
+                    "model.station_names(), in that order."
+                )
+
+    def check_places(self, grid: Grid) -> None:
+        dims = self._variable.dims[-len(grid.file_shape) :]
+        lat = grid.file_lat[:, None] if grid.is_regular else grid.file_lat
+        for kind, word, place, expected in (
+            ("lat", "latitude", -2, lat),
+            ("lon", "longitude", -1, grid.file_lon),
+        ):
+            axis = self._find(kind)
+            if axis is None and grid.is_regular:
+                axis = self._along(place)
+            if axis is None:
+                continue
+            # Axes of length 1 for the others, so that a coordinate on the wrong axis differs too.
+            values = axis.set_dims(self._variable.dims).values
+            is_misplaced = not set(axis.dims) & set(dims)
+            if is_misplaced or (np.abs((values - expected + 180) % 360 - 180) > TOLERANCE_DEGREES).any():
+                raise InputError(
+                    f"The {word} of '{self._label}' is not the model's, which runs from {expected.flat[0]:g} "
+                    f"to {expected.flat[-1]:g}. Reorder or transpose the field, or give lat= and lon=."
+                )
+
+    def _leading(self, kind: str, place: int) -> Any:
+        """The coordinate of this kind, which must be on the axis at `place`; or else that axis' own."""
+        if (axis := self._find(kind)) is None:
+            return self._along(place)
+        if axis.dims[0] != self._variable.dims[place]:
+            raise InputError(
+                f"'{self._label}' has its {kind} along '{axis.dims[0]}', which must be axis {place} of "
+                f"{self._variable.dims}. Transpose it."
+            )
+        return axis
+
+    def _find(self, kind: str) -> Any:
+        axis = find_axis(self._dataset, self._label, kind)
+        return axis if axis is not None and axis.ndim else None
+
+    def _along(self, place: int) -> Any:
+        return self._dataset.variables.get(self._variable.dims[place])
