@@ -59,10 +59,17 @@ def test_everything_else_is_listed(tmp_path):
     assert {note.partition(":")[0] for note in converted(tmp_path)[1]} == {
         "model.data_stat_nbatch",
         "model.fitting_net.seed",
+        "model.fitting_net.atom_ener",
         "loss.start_pref_v",
         "loss.misspelt",
         "training.validation_data.numb_btch",
     }
+
+
+def test_atom_ener_beside_a_preset_bias_is_listed_as_dropped(tmp_path):
+    config, notes = converted(tmp_path, model=INPUT["model"] | {"preset_out_bias": {"energy": [-1.0, None]}})
+    assert config["model"]["preset_out_bias"] == {"O": -1.0}
+    assert any(note.startswith("model.fitting_net.atom_ener: dropped") for note in notes)
 
 
 def test_yaml_gives_the_same(tmp_path):

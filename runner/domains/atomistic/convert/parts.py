@@ -87,8 +87,14 @@ def _convert_head(fitting: Section) -> dict[str, Any]:
 def _per_type_options(model: Section, fitting: Section, options: dict[str, Any]) -> dict[str, Any]:
     """Those that DeePMD gives as lists along the type map."""
     selected = fitting.take("sel_type")
-    presets = [*model.section("preset_out_bias").values.values(), fitting.take("atom_ener")]
-    preset = next(filter(None, presets), None)
+    in_vacuum = fitting.take("atom_ener")
+    preset = next(filter(None, [*model.section("preset_out_bias").values.values(), in_vacuum]), None)
+    if isinstance(in_vacuum, list) and any(value is not None for value in in_vacuum):
+        difference = (
+            "it becomes model.preset_out_bias, which pins the bias only. DeePMD also subtracts the net's "
+            "output for an isolated atom, so that it has exactly this energy; here it does not."
+        )
+        fitting.note("atom_ener", difference if preset is in_vacuum else "dropped for model.preset_out_bias.")
     if selected is None and preset is None:
         return {}
     type_map, found = options.get("type_map"), dict[str, Any]()
