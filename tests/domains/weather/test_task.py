@@ -214,6 +214,8 @@ def test_a_converted_variable_takes_the_models_name(tmp_path):
         setup.model.forecast(cmip.isel(time=[12, 13]), "2001-03-01T06")
     with pytest.raises(InputError, match="'z' is in m, but the model takes m2 s-2"):
         setup.model.forecast(state.assign(z=cmip.zg[12:14]), "2001-03-01T06")
+    with pytest.raises(InputError, match="'static_z' is in m, but"):
+        setup.model.forecast(state.assign(static_z=cmip.orog.assign_attrs(units="m")), "2001-03-01T06")
 
     unmapped = Setup(grid_data(path, **listed)).scores()
     assert unmapped["persistence_rmse/zg_500"] * GRAVITY == pytest.approx(

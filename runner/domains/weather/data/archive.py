@@ -201,6 +201,7 @@ class Archive(Series):
             _check_conversion(request, parts)
             if request.group == "static":
                 self.labels[f"static_{request.name}"] = request.label
+                self.units[f"static_{request.name}"] = _units(request, parts[0])
                 static.append(parts[0].read(self._files, 0))
                 continue
             self._check_alike(request, parts)

@@ -20,7 +20,7 @@ class Series(ABC):
     labels: dict[str, str]
     """The name in scores and forecasts of each variable, and for each static one under `static_<name>`."""
     units: dict[str, str]
-    """By variable; empty where unknown."""
+    """With the keys of `labels`; empty where unknown."""
     absent: frozenset[str] = frozenset()
     """Fields at levels that the files do not have for their variable. They are all NaN."""
     grid: Grid
