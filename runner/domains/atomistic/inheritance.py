@@ -28,7 +28,7 @@ FROM_THE_DATA = ("numb_fparam", "numb_aparam", "numb_dos", "task_dim", "property
 ALWAYS_OWN = ("type_map", "keep_all_neighbours", "tabulate", "tabulate_from")
 OF_THE_HEAD = ("fitting", "atom_exclude_types", "preset_out_bias", "short_range")
 
-BY_TYPE = re.compile(r"fitting\.(bias|spread|observed)|short_range\.charges")
+BY_TYPE = re.compile(r"fitting\.(bias|spread|observed)")
 BY_NODE_TYPE = re.compile(r"descriptor\.(environment\.(mean|std)|type_embedding\.weight)")
 
 
@@ -45,10 +45,17 @@ def inherit(
     own = revise(given, "model", type_map=type_map)
     if architecture:
         names = [*ALWAYS_OWN, *(() if keeps_head else OF_THE_HEAD)]
-        names += ["short_range"] * (given.short_range.table is not None)
+        names += ["short_range"] * (given.short_range.zbl or given.short_range.table is not None)
+        names += ["data_stat_protect"] * (given.data_stat_protect != given.defaults()["data_stat_protect"])
+        # se_a has a fitting net for each type with an output.
+        names += ["atom_exclude_types"] * (
+            bool(given.atom_exclude_types) and not TypeRules(saved).blocks_by_type
+        )
         names += ["preset_out_bias"] * bool(given.preset_out_bias)
         names += ["spin"] * (given.spin.use_spin is not None)
         own = revise(saved, "model", **{name: getattr(own, name) for name in names})
+        if (default := given.fitting.default_fparam) is not None:
+            own = revise(own, "model", fitting=revise(own.fitting, "model.fitting", default_fparam=default))
     elif type(own) is not type(saved):
         raise InputError("init_from has another descriptor than `model`. Use init.architecture=true.")
     elif keeps_head:
@@ -74,7 +81,30 @@ def inherit(
         keep_all_neighbours=own.keep_all_neighbours is not False,
     )
     _compare(own, saved, keeps_head, [type_map.index(n) for n in origin.type_map or () if n in type_map])
+    _report_replaced(given, own)
     return own
+
+
+def _report_replaced(given: ModelOptions, own: ModelOptions) -> None:
+    """A value that was typed cannot be told from a default, so all that differ are named."""
+
+    def flat(options: ModelOptions) -> dict[str, Any]:
+        values = options.as_dict()
+        sections = {name: values.pop(name) for name in ("fitting", "spin", "short_range")}
+        return values | {f"{name}.{key}": v for name, part in sections.items() for key, v in part.items()}
+
+    wanted, used = flat(given), flat(own)
+    left_open = {"sel": "auto", "fitting.cases": [], "fitting.case_index": 0}
+    replaced = [
+        f"model.{key}={used[key]} (not {value})"
+        for key, value in wanted.items()
+        if key in used and value not in (None, used[key], left_open.get(key))
+    ]
+    if type(own) is not type(given):
+        ours, theirs = (type(each).__name__.removesuffix("Options") for each in (own, given))
+        replaced.insert(0, f"the descriptor {ours} (not {theirs})")
+    if replaced:
+        log.warning("init_from: the saved model's options replace the given ones: %s.", ", ".join(replaced))
 
 
 def _with_types(origin: ModelOptions, type_map: list[str]) -> ModelOptions:

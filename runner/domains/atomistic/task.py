@@ -119,15 +119,21 @@ class AtomisticTask(Task):
         assert isinstance(model, Potential)
         setup, options = self.setup, parse_model(origin)
         weights = reindex(weights, options, model)
-        if setup.pair_table is not None and "short_range.coefficients" in weights:
-            weights["short_range.coefficients"] = model.state_dict()["short_range.coefficients"].clone()
+        if model.short_range is not None and (model.options.short_range.zbl or setup.pair_table is not None):
+            # A pair energy learns nothing, so the given one may replace the origin's or be the first.
+            weights = {name: t for name, t in weights.items() if not name.startswith("short_range.")}
+            weights |= {n: t.clone() for n, t in model.short_range.state_dict(prefix="short_range.").items()}
         if "fitting.observed" in weights:
             is_added = ~np.isin(model.type_map, options.type_map or [])
             self._new_types = setup.observed() & (is_added | (weights["fitting.observed"] == 0).numpy())
             weights["fitting.observed"] |= torch.from_numpy(setup.observed())
             # Beside the saved biases, an added type's must explain what they leave of the labels.
             is_free = is_added & ~np.isin(model.type_map, list(model.options.preset_out_bias))
-            bias = refit_bias(setup.survey, setup.rules, weights["fitting.bias"].numpy(), is_free)
+            bias = weights["fitting.bias"].numpy()
+            for name, values in model.options.preset_out_bias.items():
+                if values != options.preset_out_bias.get(name):
+                    bias[model.rules.type_index("preset_out_bias", name)] = values
+            bias = refit_bias(setup.survey, setup.rules, bias, is_free)
             weights["fitting.bias"] = torch.from_numpy(bias)
         return weights
 

@@ -115,6 +115,51 @@ def test_options_that_would_change_the_predictions_are_refused(origins, key, tmp
         train(tmp_path / "run", *keys, f"init_from={origins}/se_a")
 
 
+def test_a_short_range_energy_can_be_added_and_exchanged(origins, tmp_path):
+    data = [*write_data(tmp_path / "data"), "init.bias=keep"]
+    np.savetxt(tmp_path / "table", np.column_stack([np.linspace(0, 3, 4), np.full((4, 6), 7.0)]))
+    table, zbl = f"model.short_range.table={tmp_path}/table", "model.short_range.zbl=true"
+    origin = origins / "se_a"
+    # ZBL's energy of two hydrogen atoms 0.3 Å apart.
+    for step, (keys, expected) in enumerate([([zbl], 16.54), ([table], 7.0), ([], 7.0), ([zbl], 16.54)]):
+        model = tuned(tmp_path / str(step), origin, *data, *keys)
+        energy = model.predict(["H", "H"], [[0, 0, 0], [0.3, 0, 0]])["energy"].item()
+        assert energy - 2 * model.fitting.bias[1].item() == pytest.approx(expected, abs=0.01)
+        origin = tmp_path / str(step) / "run"
+
+
+def test_given_options_are_honoured_or_named(origins, tmp_path):
+    keys = [
+        "model.rcut=3.4",
+        "model.sel=auto:2",
+        "model.fitting.resnet_dt=false",
+        "model.data_stat_protect=0.5",
+    ]
+    keys += ["model.atom_exclude_types=[C]", "+model.preset_out_bias.H=-3", "init.bias=keep"]
+    model = tuned(tmp_path, origins / "dpa1", *write_data(tmp_path / "data"), *keys)
+    assert (model.options.data_stat_protect, model.options.atom_exclude_types) == (0.5, ["C"])
+    assert model.fitting.bias[1] == -3
+    (line,) = [
+        line for line in (tmp_path / "run/run.log").read_text().splitlines() if "saved model's" in line
+    ]
+    for part in (
+        "Dpa1 (not SeA)",
+        "model.rcut=3.5 (not 3.4)",
+        "(not auto:2)",
+        "model.fitting.resnet_dt=True",
+    ):
+        assert part in line
+    assert "data_stat_protect" not in line
+
+
+def test_a_default_fparam_can_be_added(tmp_path):
+    write_system(tmp_path / "with", [random_frame(seed, fparam=1) for seed in range(2)])
+    data = [f"data.train={tmp_path}/with", f"data.val={tmp_path}/with"]
+    train(tmp_path / "origin", *SMALL, *SIZES, *data, "training.steps=0")
+    keys = [*write_data(tmp_path / "data"), "model.fitting.default_fparam=[0.5]"]
+    assert tuned(tmp_path, tmp_path / "origin", *keys).options.fitting.default_fparam == [0.5]
+
+
 @pytest.mark.parametrize("options", [TINY, TINY_DPA1 | V2], ids=["se_a", "dpa1_v2"])
 def test_the_energy_is_continuous_beyond_sel(options):
     built = build([random_frame(0)], model=options)

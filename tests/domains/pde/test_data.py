@@ -9,6 +9,7 @@ import torch
 import runner
 from runner.domains.pde import Darcy, Fields, RelativeL2
 from runner.domains.pde.darcy import gaussian_field, solve
+from runner.store.model_file import read_model
 from tests.support.folders import real_data
 from tests.support.runs import TINY_DARCY, assert_same_result, train
 
@@ -182,6 +183,14 @@ def test_padded_meshes_with_time_train_alike_in_any_micro_batch(tmp_path):
     train(tmp_path / "single", *keys, "training.micro_batch_size=1")
     assert_same_result(tmp_path / "single", tmp_path / "whole", 1e-11)
     assert (tmp_path / "whole" / "plots" / "fields.png").exists()
+
+
+def test_options_given_beside_a_saved_architecture_are_honoured_or_named(tmp_path):
+    train(tmp_path / "a", *TINY_DARCY, "training.steps=0")
+    keys = [f"init_from={tmp_path}/a", "init.architecture=true", "model.dropout=0.25", "model.n_layers=3"]
+    train(tmp_path / "b", *TINY_DARCY, "training.steps=0", *keys)
+    assert read_model(tmp_path / "b", "last").recipe["network"]["dropout"] == 0.25
+    assert "the given ones: model.n_layers=2 (not 3).\n" in (tmp_path / "b/run.log").read_text()
 
 
 def test_scores_count_every_sample_in_physical_units(tmp_path):
