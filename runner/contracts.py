@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Batch = Any
-"""Dicts, lists and named tuples. Their tensors are moved to the device; other leaves stay as they are."""
+"""Dicts, lists and named tuples. Leaves with a method `to` are moved to the device; the others stay."""
 
 Recipe = dict[str, Any]
 """JSON data that builds an object: a `_target_` and its arguments, which may be recipes themselves."""
@@ -302,10 +302,16 @@ class Task(ABC):
 def sample_losses(loss: Callable[[Any, Any], Tensor], prediction: Any, target: Any) -> Tensor:
     """(samples,) from any `loss(prediction, target)`.
 
-    A loss that keeps the sample axis is averaged over its other axes. One that returns a single number is
-    called for each sample in turn, since nothing says how it joined them.
+    A loss that keeps the sample axis is averaged over its other axes, without the class labels that it
+    ignores. One that returns a single number is called for each sample in turn, since nothing says how it
+    joined them.
     """
     values = loss(prediction, target)
+    has_classes = isinstance(target, Tensor) and target.dtype == torch.long and target.shape == values.shape
+    if has_classes and values.ndim > 1:
+        # How much padding a sample has depends on the others in its micro-batch.
+        ignored = getattr(loss, "ignore_index", getattr(loss, "keywords", {}).get("ignore_index", -100))
+        return values.flatten(1).sum(1) / (target != ignored).flatten(1).sum(1).clamp_min(1)
     if values.ndim:
         return values.reshape(len(values), -1).mean(1)
     count = len(tree_leaves(target)[0])

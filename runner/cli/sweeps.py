@@ -1,5 +1,6 @@
 """Sweeps: each job is a run directory, and the sweep's own folder remembers how to finish them."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -46,11 +47,17 @@ class SweepPlanner(Callback):
         folder.mkdir(parents=True, exist_ok=True)
         for directory, job in jobs:
             directory.path.mkdir(parents=True, exist_ok=True)
-            if isinstance(job, dict) and not directory.config_file.exists():
+            if isinstance(job, dict) and _is_vacant(directory) and not any(job["resume"].values()):
                 directory.write_config(job)
         if not (folder / SWEEP_FILE).exists():
             command = {"arguments": sys.argv[1:], "working_directory": str(Path.cwd())}
             write_json(folder / SWEEP_FILE, {**command, "is_planned": is_grid and _is_local(config)})
+
+
+def _is_vacant(directory: RunDirectory) -> bool:
+    """A job that failed before its first start gives way to the corrected command."""
+    never_ran = directory.read_summary().get("status") == "failed" and not directory.provenance_file.exists()
+    return never_ran or not directory.config_file.exists()
 
 
 def _is_local(config: DictConfig) -> bool:
@@ -93,14 +100,14 @@ def run_job(
     """Returns the job's objective. A failure leaves the other jobs to run; a signal ends the sweep."""
     directory = RunDirectory(folder)
     try:
-        if adjust and directory.is_finished:
-            return directory.read_summary().get("objective")
         config = (
             directory.read_config()
             if adjust and directory.config_file.exists()
             else _placed(compose(), directory)
         )
         config = (adjust(config) if adjust else config) | {"run_dir": str(directory.path)}
+        if adjust and directory.is_finished and not config.get("resume", {}).get("extend_to"):
+            return directory.read_summary().get("objective")
         return (launcher.train(config) if launcher else _train_remotely(config)).get("objective")
     except Exception as error:
         message, status = explain(error)
@@ -109,9 +116,9 @@ def run_job(
             raise SystemExit(status) from None
         if not directory.summary_file.exists():
             record_failure(directory, message)
-        raise JobFailed(
-            f"The sweep has failed jobs, the first in {directory.path}: see its run.log."
-        ) from None
+    # Hydra keeps what is raised. Chained to the error, it would keep the job's memory from the next ones.
+    gc.collect()
+    raise JobFailed(f"The sweep has failed jobs, the first in {directory.path}: see its run.log.")
 
 
 def _train_remotely(config: dict[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,8 @@ class _Trials:
         brief = [f"training.stop_at_step={options.steps}", f"logging.every_steps={options.steps}"]
         brief += ["logging.plots=false", "logging.tensorboard=false", "logging.wandb_project=null"]
         brief += [f"run_dir='{self.last.path}'", f"stats.file='{self._folder}/stats.h5'", "stats.mode=update"]
+        # The full batch is the one that has to fit.
+        brief += [f"training.rampup.{key}" for key in ("start=null", "increment=1", "samples=1")]
         command = [sys.executable, "-m", "runner", *self._arguments, *brief, *keys]
         done = subprocess.run(command, capture_output=True, text=True)
         if number := self._launcher.signals.received:

@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,8 @@ def resume(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
         launcher.train(overrides.for_another_start(overrides.saved_config(RunDirectory(path)), keys))
         return 0
     adjust = partial(overrides.for_another_start, overrides=keys)
+    # The sweep's own classes are imported from where it was started.
+    sys.path.append(sweep["working_directory"])
     if sweep["is_planned"]:
         return sweeps.finish(path, launcher, adjust)
     with suppress(OSError):

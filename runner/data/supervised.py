@@ -63,6 +63,8 @@ class Supervised(Task):
         return {name: float(total / sums["count"]) for name, total in sums.items() if name != "count"}
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
+        if self._auxiliary:
+            raise InputError("optimizer=lkf cannot follow data.auxiliary_losses. Use another optimizer.")
         prediction, target = self._predict(model, batch)[0], batch["target"]
         if not (
             isinstance(target, Tensor) and target.is_floating_point() and target.shape == prediction.shape

@@ -47,7 +47,6 @@ def val_epoch(
     """The task's sums over every sample once, the same on all ranks; None if it was interrupted."""
     world = model.world
     totals: dict[str, Tensor] = {}
-    model.agree_on_buffers()
     with model.evaluating():
         for loaded in batches:
             seed_generators(world.device, loaded.request.update_key)

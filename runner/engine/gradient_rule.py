@@ -12,7 +12,7 @@ from runner.base.settings import Training
 from runner.contracts import Outcome, Piece, Progress, Task
 from runner.engine.guards import diagnose
 from runner.engine.loss_scaler import LossScaler
-from runner.engine.objective import Objective, seed_pass
+from runner.engine.objective import Objective, seed_alike, seed_pass
 from runner.engine.probe import Probe
 from runner.optim.groups import ParameterGroups
 from runner.parallel.model import ShardedModel
@@ -53,6 +53,7 @@ class GradientRule:
 
     def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
         model, scale = self._model, self._scaler.scale
+        buffers = {name: b.clone() for name, b in model.running_buffers().items()} if self._most_nans else {}
         with self._probe.timing("gradients", level=1):
             objective = self._accumulate(task, pieces, progress)
             gradients = model.gradients()
@@ -71,6 +72,8 @@ class GradientRule:
             self._nans_in_a_row = 0
         else:
             outcome = self._skip(values, progress)
+            for name, buffer in buffers.items():
+                model.module.get_buffer(name).copy_(buffer)
         model.clear_gradients()
         return outcome
 
@@ -114,6 +117,8 @@ class GradientRule:
         self._share.fetch()
         if self._optimizer:
             self._groups.schedule(self._optimizer, progress.clock, progress.clock_end)
+            # Ranks that own different tensors draw different numbers.
+            seed_alike(self._model.world, progress, "optimizer", next(iter(self._share.tensors)))
             before = None if self._has_stepped else _group_values(self._optimizer)
             self._optimizer.step()
             if before is not None and before != _group_values(self._optimizer):

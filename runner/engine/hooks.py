@@ -1,4 +1,4 @@
-"""What follows each update: the weights' average, users' callbacks, housekeeping and the profiler."""
+"""What follows each update: shared buffers, callbacks, the weights' average, housekeeping, the profiler."""
 
 import gc
 from collections.abc import Iterator, Mapping
@@ -13,6 +13,7 @@ from torch import Tensor
 from runner.base.options import OptionError
 from runner.base.settings import Diagnostics, Training
 from runner.contracts import Outcome, Progress
+from runner.engine.objective import seed_alike
 from runner.engine.timeline import is_multiple
 from runner.parallel.devices import empty_cache, recording_allocations
 from runner.parallel.model import ShardedModel
@@ -70,13 +71,24 @@ class WeightAverage(Hook):
             shard.copy_(shard_like(saved[name], self._model.trainable[name]))
 
 
+class SharedBuffers(Hook):
+    """Batch statistics differ between ranks. All go on from those of rank 0, which are the ones saved."""
+
+    def __init__(self, model: ShardedModel) -> None:
+        self._model = model
+
+    def after_update(self, progress: Progress, outcome: Outcome) -> None:
+        self._model.world.broadcast(list(self._model.running_buffers().values()))
+
+
 class UserCallback(Hook):
-    def __init__(self, model: ShardedModel, callback: Any) -> None:
+    def __init__(self, model: ShardedModel, callback: Any, name: str) -> None:
         if not callable(getattr(callback, "after_update", None)):
             raise OptionError("training.callbacks", callback, "needs after_update(model, progress, outcome).")
-        self._model, self._callback = model, callback
+        self._model, self._callback, self._name = model, callback, name
 
     def after_update(self, progress: Progress, outcome: Outcome) -> Mapping[str, float] | None:
+        seed_alike(self._model.world, progress, self._name)
         with torch.no_grad():
             values = self._callback.after_update(self._model.module, progress, outcome)
         return {name: float(value) for name, value in (values or {}).items()}

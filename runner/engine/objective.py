@@ -49,6 +49,13 @@ class Objective:
         return {"loss": loss} | {f"loss/{term}": mean for term, mean in means.items()}
 
 
+def seed_alike(world: World, progress: Progress, *purpose: str) -> None:
+    """Keys the global generators alike on all ranks, or noise that reaches the weights would part them."""
+    key = derive_key(progress.update_key, *purpose)
+    seed_host_generators(key)
+    seed_generators(world.device, key)
+
+
 def seed_pass(world: World, progress: Progress, *place: int) -> None:
     """Keys the global generators, for dropout. Ranks that split a layer hold the same activations."""
     # What Python and NumPy draw often chooses a path through the model, on which all ranks must agree.

@@ -17,7 +17,7 @@ from runner.contracts import UpdateRule
 from runner.data.loader import Loader
 from runner.engine import scoring
 from runner.engine.best import BestModels
-from runner.engine.hooks import Hook, Housekeeping, Profiler, UserCallback, WeightAverage
+from runner.engine.hooks import Hook, Housekeeping, Profiler, SharedBuffers, UserCallback, WeightAverage
 from runner.engine.monitor import Monitor
 from runner.engine.probe import Probe
 from runner.engine.run import Run
@@ -52,7 +52,7 @@ def assemble(
     model = ShardedModel(module, world, settings.training)
     timeline = Timeline(settings, workload.plan(settings), build(settings.schedule), workload.inspections)
     probe = Probe(model, settings.diagnostics, settings.logging.every_steps)
-    rule = build_rule(settings, model, timeline.schedule, probe)
+    rule = build_rule(settings, model, timeline, probe, [member.task for member in workload.members.values()])
     average = WeightAverage(model, settings.training.ema_decay) if settings.training.ema_decay else None
     hooks = _hooks(context, model) | ({"ema": average} if average else {})
     state = _restore(checkpoint, rule, hooks) if checkpoint else timeline.first_state()
@@ -142,8 +142,12 @@ def _initial_module(
 
 def _hooks(context: Context, model: ShardedModel) -> dict[str, Hook]:
     training = context.settings.training
-    callbacks = enumerate(build(training.callbacks))
-    hooks: dict[str, Hook] = {f"callback_{index}": UserCallback(model, each) for index, each in callbacks}
+    hooks: dict[str, Hook] = {}
+    if context.world.size > 1 and model.running_buffers():
+        hooks["buffers"] = SharedBuffers(model)
+    for index, callback in enumerate(build(training.callbacks)):
+        name = f"callback_{index}"
+        hooks[name] = UserCallback(model, callback, name)
     if training.gc_every_steps or training.empty_cache_every_steps:
         hooks["housekeeping"] = Housekeeping(training, context.world)
     return hooks

@@ -3,29 +3,34 @@
 import inspect
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from runner.base.errors import InputError
+from runner.base.options import OptionError
 from runner.base.recipes import arguments_of, build, locate
 from runner.base.settings import Settings
-from runner.contracts import UpdateRule
+from runner.contracts import Progress, Task, UpdateRule
 from runner.engine.gradient_rule import GradientRule
 from runner.engine.kalman_rule import KalmanRule
 from runner.engine.probe import Probe
+from runner.engine.timeline import Timeline
 from runner.optim.groups import ParameterGroups
 from runner.optim.kalman import LKF
 from runner.optim.muon import Muon
-from runner.optim.schedules import Schedule
+from runner.optim.options import LKFOptions
 from runner.parallel.model import ShardedModel
 from runner.parallel.shares import share_for
 
 log = logging.getLogger(__name__)
 
 
-def build_rule(settings: Settings, model: ShardedModel, schedule: Schedule, probe: Probe) -> UpdateRule:
+def build_rule(
+    settings: Settings, model: ShardedModel, timeline: Timeline, probe: Probe, tasks: Sequence[Task]
+) -> UpdateRule:
     target, options = locate(settings.optimizer["_target_"]), build(arguments_of(settings.optimizer))
     complex_names = [name for name, parameter in model.trainable.items() if parameter.is_complex()]
     if complex_names and inspect.isclass(target) and issubclass(target, LKF | Muon):
@@ -38,19 +43,39 @@ def build_rule(settings: Settings, model: ShardedModel, schedule: Schedule, prob
             _owner_changes(settings, model),
             **options,
         )
+        _refuse_idle_prefactors(kalman.options, tasks)
         megabytes = kalman.bytes_needed(model.world.size) / 1e6
         log.info(
-            "Optimizer: LKF, %d blocks of up to %d, %.0f MB a rank",
+            "Optimizer: LKF, %d blocks of up to %d, %.0f MB a rank. Loss and schedule only shape the log.",
             len(kalman.sizes),
             kalman.block_size,
             megabytes,
         )
         return KalmanRule(model, kalman, probe)
-    make = partial(target, lr=schedule.start_lr, **options)
-    groups = ParameterGroups(model.trainable, schedule, settings.training)
+    make = partial(target, lr=timeline.schedule.start_lr, **options)
+    groups = ParameterGroups(model.module, timeline.schedule, settings.training)
+    _describe_own_schedules(groups, timeline)
     _describe_optimizer(make, groups, model)
     share = share_for(model, settings.training.zero_stage, getattr(target, "elementwise", False))
     return GradientRule(model, share, groups, make, settings.training, probe)
+
+
+def _refuse_idle_prefactors(options: LKFOptions, tasks: Sequence[Task]) -> None:
+    start = Progress(step=0, total_steps=1, lr_ratio=1.0, source="", update_key=0)
+    kinds = {measurement.kind for task in tasks for measurement in task.measurements(start, 1, 1)}
+    for key, value in options.as_dict().items():
+        if "_pref_" in key and value != 1 and key.rpartition("_")[2] not in kinds:
+            raise OptionError(f"optimizer.{key}", value, "this run makes no such measurement. Leave it at 1.")
+
+
+def _describe_own_schedules(groups: ParameterGroups, timeline: Timeline) -> None:
+    for index, group in enumerate(groups.groups):
+        if group.schedule is not timeline.schedule:
+            key = f"training.parameter_groups.{index}"
+            try:
+                log.info("Schedule of %s: %s", key, group.schedule.describe(timeline.first_state().clock_end))
+            except OptionError as error:
+                raise InputError(f"{key}.{error}") from error
 
 
 def _owner_changes(settings: Settings, model: ShardedModel) -> set[int]:
@@ -73,6 +98,10 @@ def _describe_optimizer(make: Any, groups: ParameterGroups, model: ShardedModel)
             f"optimizer: {make.func.__name__} refuses these parameters or options: {error}"
         ) from error
     routes = optimizer.routes() if hasattr(optimizer, "routes") else {}
+    for index, group in enumerate(groups.groups):
+        if group.weight_decay and all(routes.get(name) == "adam" for name in group.names):
+            problem = "these tensors take the adam route, which has no decay. Route them to adamw."
+            raise OptionError(f"training.parameter_groups.{index}.weight_decay", group.weight_decay, problem)
     kinds = Counter(route if isinstance(route, str) else "muon" for route in routes.values())
     tally = ", ".join(f"{count} to {kind}" for kind, count in kinds.items())
     log.info(

@@ -168,7 +168,8 @@ def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, 
     world, training, resume = context.world, context.settings.training, context.settings.resume
     provenance = Provenance(context.directory)
     amendments = provenance.record["amendments"]
-    length = max([state.total_steps, *(amendment["extend_to"] or 0 for amendment in amendments)])
+    pending = amendments[state.num_amendments :]
+    length = max([state.total_steps, *(amendment["extend_to"] or 0 for amendment in pending)])
     if resume.extend_to is not None and resume.extend_to < length:
         raise OptionError("resume.extend_to", resume.extend_to, f"the run is {length} steps long already.")
     # The same command, run again after a pre-emption, must not amend the run a second time.

@@ -1,10 +1,11 @@
 """Parameter groups, and the rate, momentum and decay that each has at a given moment."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from runner.base.patterns import select
 from runner.base.recipes import build
@@ -21,16 +22,20 @@ class Group:
 
 
 class ParameterGroups:
-    def __init__(self, names: Iterable[str], schedule: Schedule, training: Training) -> None:
+    def __init__(self, module: nn.Module, schedule: Schedule, training: Training) -> None:
+        """A shared parameter is matched by any of its names, and listed under the first."""
         self._training = training
         self.groups: list[Group] = []
-        remaining = list(names)
+        first_names = {p: name for name, p in module.named_parameters() if p.requires_grad}
+        named = module.named_parameters(remove_duplicate=False)
+        remaining = {alias: first_names[p] for alias, p in named if p.requires_grad}
         for index, rule in enumerate(training.parameter_groups):
-            chosen = select(remaining, rule.match, f"training.parameter_groups.{index}.match")
+            aliases = select(remaining, rule.match, f"training.parameter_groups.{index}.match")
+            chosen = list(dict.fromkeys(remaining[alias] for alias in aliases))
             own_schedule = build(rule.schedule) or schedule
             self.groups.append(Group(chosen, own_schedule, rule.lr_scale, rule.weight_decay))
-            remaining = [name for name in remaining if name not in chosen]
-        self.groups.append(Group(remaining, schedule))
+            remaining = {alias: name for alias, name in remaining.items() if name not in chosen}
+        self.groups.append(Group(list(dict.fromkeys(remaining.values())), schedule))
 
     def for_optimizer(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
         """torch's `param_groups` over the given share of the parameters, without the empty ones."""

@@ -77,6 +77,9 @@ class LKFOptions(Options):
                     "the Kalman filter has no rate, decay or clipping. Leave it unset with optimizer=lkf."
                 )
                 raise OptionError(f"training.{key}", getattr(training, key), problem)
+        if training.weighting == "token":
+            problem = "the Kalman filter weighs all samples alike. Use another optimizer."
+            raise OptionError("training.weighting", "token", problem)
         if training.nan_skips:
             raise OptionError(
                 "training.nan_skips", training.nan_skips, "the Kalman filter cannot skip a step."

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from runner.base.errors import suggest
 from runner.base.options import OptionError
@@ -71,10 +71,16 @@ def device_name(device: torch.device) -> str:
 
 
 def move(batch: Any, device: torch.device) -> Any:
-    """Starts copying the tensors of a batch, and does not wait."""
+    """Starts copying the tensors of a batch, and does not wait. Objects such as graphs move themselves."""
     if not is_accelerator(device):
         return batch
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+    def moved(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=True)
+        return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+    return tree_map(moved, batch)
 
 
 def seed_generators(device: torch.device, key: int) -> None:

@@ -25,6 +25,12 @@ def _branches(module: nn.Module) -> list[nn.Module]:
     return list(module.tasks.values()) if isinstance(module, MultiTask) else [module]
 
 
+def _may_follow_batches(model: nn.Module, buffer_name: str) -> bool:
+    """The built-in modules' buffers, which can be large, are the same on all ranks and rest in a pass."""
+    owner = model.get_submodule(buffer_name.rpartition(".")[0])
+    return not type(owner).__module__.startswith("runner.")
+
+
 def _replicated(module: nn.Module, world: World) -> DistributedDataParallel:
     is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
@@ -38,7 +44,8 @@ class ShardedModel:
     """Calling it runs the module under autocast. Backward passes average the gradients over the ranks."""
 
     def __init__(self, module: nn.Module, world: World, training: Training) -> None:
-        self.module, self.world = module.to(world.device), world
+        # Pretrained parts often arrive in evaluation mode.
+        self.module, self.world = module.to(world.device).train(), world
         self._autocast_dtype = _AUTOCAST.get(training.precision)
         self._fsdp: Any = None
         self._is_evaluating = False
@@ -50,6 +57,7 @@ class ShardedModel:
         self.parameters: dict[str, Tensor] = dict(module.named_parameters())
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
         self._buffer_names = [name for name in saved_names if name not in self.parameters]
+        self._running_names = [name for name in self._buffer_names if _may_follow_batches(module, name)]
         self._norm_shares = {name: num_shards(p) / world.size for name, p in self.parameters.items()}
 
     def _lay_out(self, training: Training) -> None:
@@ -70,7 +78,7 @@ class ShardedModel:
         if training.zero_stage >= 2 or world.tensor_size > 1:
             from runner.parallel.fsdp import FullySharded
 
-            self._fsdp = FullySharded(module, units, world, training.zero_stage)
+            self._fsdp = FullySharded(module, plans.self_contained(module, units), world, training.zero_stage)
         else:
             self._forward = _replicated(module, world)
 
@@ -136,9 +144,9 @@ class ShardedModel:
     def buffers(self) -> dict[str, Tensor]:
         return {name: self.module.get_buffer(name) for name in self._buffer_names}
 
-    def agree_on_buffers(self) -> None:
-        """Batch statistics differ between ranks. Those of rank 0 are the ones scored and saved."""
-        self.world.broadcast(list(self.buffers().values()))
+    def running_buffers(self) -> dict[str, Tensor]:
+        """Those that a training pass may change, such as batch statistics."""
+        return {name: self.module.get_buffer(name) for name in self._running_names}
 
     def whole_share(self, parameters: Mapping[str, Tensor], num_keepers: int) -> dict[str, Tensor]:
         """Gathers each tensor in turn, and keeps on the host those dealt to this rank. Collective."""

@@ -4,6 +4,7 @@
 modules to what happens to their output: `split` along axis 1, `sum` over the ranks, or `join` along axis 1.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
@@ -49,6 +50,20 @@ def find_blocks(model: nn.Module, patterns: Iterable[str], min_bytes: int = 0) -
             )
         blocks.update(found)
     return [module for module in reversed(list(model.modules())) if module in blocks]
+
+
+def self_contained(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    """Those that share no parameter with the rest, which would find it sharded while the block is idle."""
+    paths: dict[object, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        paths[parameter].append(name)
+    for name, module in model.named_modules(remove_duplicate=False):
+        paths[module].append(f"{name}.")
+    return [
+        block
+        for block in blocks
+        if all(name.startswith(tuple(paths[block])) for p in block.parameters() for name in paths[p])
+    ]
 
 
 def recompute(blocks: list[nn.Module]) -> None:

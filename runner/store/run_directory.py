@@ -69,6 +69,8 @@ class RunDirectory:
         summary = blank | self.read_summary() | values
         if summary["status"] != "failed":
             summary.pop("error", None)
+        if summary["status"] != "finished":
+            summary.pop("test", None)
         write_json(self.summary_file, summary)
         return self.read_summary()
 

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from runner.cli import presets
+from runner.cli import presets, sweeps
 from tests.support.parts import snapshot
 from tests.support.runs import (
     QUIET,
@@ -99,3 +99,24 @@ def test_the_job_returns_its_objective_to_hydra(tmp_path):
     callback = "+hydra.callbacks.note._target_=tests.support.parts.NoteObjective"
     done = cli("-m", "seed=3", callback, *TINY, cwd=tmp_path)
     assert f"objective {summary(tmp_path / 'sweep' / '0')['val']['rel_l2']}" in done.stdout
+
+
+def test_resume_extends_the_finished_jobs_of_a_sweep_from_another_folder(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "mine.py").write_text("from tests.support.parts import Operator\n")
+    model = ["~model", "+model={_target_:mine.Operator,bug:false}"]
+    cli("-m", "seed=0,1", *(key for key in TINY if not key.startswith("model")), *model, cwd=project)
+    cli("resume", project / "sweep", "resume.extend_to=8", cwd=tmp_path)
+    assert [summary(project / "sweep" / job)["step"] for job in "01"] == [8, 8]
+
+
+def test_a_sweep_that_failed_before_training_takes_the_corrected_command(tmp_path):
+    cli("-m", "seed=0,1", *TINY, "training.freeze=[lyft]", cwd=tmp_path, status=1)
+    cli("-m", "seed=0,1", *TINY, "training.freeze=[lift]", cwd=tmp_path)
+    assert [summary(tmp_path / "sweep" / job)["status"] for job in "01"] == ["finished", "finished"]
+
+
+def test_a_failed_job_lets_go_of_its_error_and_so_of_its_memory(tmp_path):
+    with pytest.raises(sweeps.JobFailed) as caught:
+        sweeps.run_job(tmp_path, dict, None, None)
+    assert caught.value.__context__ is None

@@ -120,7 +120,8 @@ def test_compiled_training_follows_eager(tmp_path):
 @pytest.mark.slow
 def test_tune_prints_overrides_that_run(tmp_path):
     keys = [*TINY_DARCY, "training.device=cpu", "training.batch_size=2"]
-    *trials, best = cli("tune", "steps=2", *keys, cwd=tmp_path).stdout.splitlines()
+    rampup = ["training.rampup.start=1", "training.rampup.samples=4"]
+    *trials, best = cli("tune", "steps=2", *keys, *rampup, cwd=tmp_path).stdout.splitlines()
     assert len(trials) == 2
     assert train(tmp_path / "run", *keys, *best.split())["status"] == "finished"
     refused = cli("tune", "steps=2", "memory_gb=0.001", *keys, cwd=tmp_path, status=1)

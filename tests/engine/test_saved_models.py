@@ -67,6 +67,12 @@ def test_early_stopping_counts_from_its_start_step_and_survives_a_resume(tmp_pat
     assert_same_bits(tmp_path / "resumed", tmp_path / "unbroken")
 
 
+def test_a_run_that_stopped_early_in_an_extension_can_be_extended_by_less(tmp_path):
+    keys = ["best.score=baseline/rel_l2", "best.patience=2", "validation.every_steps=1"]
+    lengths = [tiny(tmp_path, *keys, f"resume.extend_to={n}")["step"] for n in ("null", 50, 6)]
+    assert lengths == [3, 5, 6]
+
+
 def test_a_misspelt_score_is_refused_before_training(tmp_path):
     with pytest.raises(runner.InputError, match="Did you mean 'rel_l2'"):
         tiny(tmp_path / "run", "best.keep=1", "best.score=rel_2")

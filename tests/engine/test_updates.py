@@ -1,13 +1,17 @@
 """The engine against a bare PyTorch loop, and its guards."""
 
 import multiprocessing
+from functools import partial
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 import runner
 from runner.base.settings import Training
+from runner.contracts import sample_losses
 from runner.data.plan import BatchPlan, Cursor, Supply
+from runner.data.supervised import Supervised
 from tests.support.parts import Net, Points, own
 from tests.support.runs import TINY_DARCY, compose, last_checkpoint, rows, summary, train, train_all, weights
 
@@ -178,3 +182,66 @@ def test_an_error_in_a_loader_worker_leaves_no_worker(tmp_path):
     with pytest.raises(OSError, match="the share is gone"):
         runner.run(config)
     assert not multiprocessing.active_children()
+
+
+def test_a_model_built_in_evaluation_mode_trains_in_training_mode(tmp_path):
+    keys = ["training.steps=3", "training.batch_size=4"]
+    runner.run(own(compose(tmp_path / "eval", *keys), {"_target_": "Pretrained"}))
+    runner.run(
+        own(compose(tmp_path / "train", *keys), {"_target_": "Net", "dropout": 0.5, "batch_norm": True})
+    )
+    torch.testing.assert_close(weights(tmp_path / "eval"), weights(tmp_path / "train"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("ignored", [-100, 0])
+@pytest.mark.parametrize("kind", [torch.nn.CrossEntropyLoss, partial(partial, cross_entropy)])
+def test_padding_does_not_dilute_a_sequences_loss(kind, ignored):
+    logits = torch.randn(2, 4, 3, generator=torch.Generator().manual_seed(0))
+    labels = torch.tensor([[1, 2, 3], [2, ignored, ignored]])
+    expected = [cross_entropy(logits[:1], labels[:1]), cross_entropy(logits[1:, :, :1], labels[1:, :1])]
+    for reduction in ("none", "mean"):
+        loss = kind(reduction=reduction, ignore_index=ignored)
+        torch.testing.assert_close(sample_losses(loss, logits, labels), torch.stack(expected))
+
+
+def test_a_skipped_update_leaves_no_trace_in_batch_statistics(tmp_path):
+    config = compose(tmp_path, "training.steps=6", "training.batch_size=4", "training.nan_skips=2")
+    runner.run(own(config, {"_target_": "Net", "batch_norm": True}, count=12, poisoned=3))
+    assert weights(tmp_path)["1.num_batches_tracked"] == 4
+
+
+def test_a_group_matches_a_shared_parameter_by_any_name(tmp_path):
+    for name in ("again", "block.0"):
+        group = f"training.parameter_groups=[{{match:'{name}',lr_scale:3}}]"
+        runner.run(own(compose(tmp_path / name, *KEYS, group), {"_target_": "Tied"}))
+    torch.testing.assert_close(weights(tmp_path / "again"), weights(tmp_path / "block.0"), atol=0, rtol=0)
+
+
+LATE = "{_target_:runner.optim.Constant,warmup_steps:9}"
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "key", "message"),
+    [
+        ("lkf", "training.weighting=token", "weighs all samples alike"),
+        ("lkf", "optimizer.kf_limit_pref_f=2", "kf_limit_pref_f=2.0: this run makes no such measurement"),
+        ("hybrid_muon", "training.parameter_groups=[{match:bias,weight_decay:0.1}]", "has no decay"),
+        ("adamw", f"training.parameter_groups=[{{match:bias,schedule:{LATE}}}]", "0.schedule.warmup_steps=9"),
+    ],
+)
+def test_an_option_that_the_optimizer_would_ignore_is_refused(tmp_path, optimizer, key, message):
+    with pytest.raises(runner.InputError, match=message):
+        runner.run(own(compose(tmp_path, f"optimizer={optimizer}", *KEYS, key)))
+
+
+def test_the_kalman_filter_refuses_auxiliary_losses():
+    with pytest.raises(runner.InputError, match="auxiliary_losses"):
+        Supervised(torch.nn.MSELoss(), None, {"balance": 0.1}).residuals(Net(), {})
+
+
+def test_an_extended_run_drops_the_test_scores_of_its_earlier_end(tmp_path):
+    config = own(compose(tmp_path, *KEYS))
+    config["data"]["test"] = config["data"]["val"] | {"seed": 2}
+    assert "test" in runner.run(config)
+    paused = {"training": config["training"] | {"stop_at_step": 7}, "resume": {"extend_to": 9}}
+    assert "test" not in runner.run(config | paused)

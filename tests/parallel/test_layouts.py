@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import runner
+from runner.parallel import devices
 from tests.support.parts import own
 from tests.support.runs import (
     TINY_DARCY,
+    assert_same_bits,
     assert_same_result,
     compose,
     last_checkpoint,
@@ -47,11 +49,17 @@ CASES = {name: darcy(f"optimizer={name}") for name in OPTIMIZERS} | {
         "ExpertsInBlock", "training.blocks=[block]", "optimizer=hybrid_muon", "optimizer.weight_decay=0.5"
     ),
     "forces": users("Forces", "optimizer.weight_decay=0.5"),
+    "tied": users("Tied", "training.blocks=[block]"),
     "augmented": users("Net", jitter=0.1),
     "adafactor": users("Net", optimizer={"_target_": "torch.optim.Adafactor"}),
 }
 GRID = [(case, 3, stage) for case in CASES for stage in range(4)]
 GRID += [(case, 2, stage) for case in OPTIMIZERS for stage in range(4)]
+
+# Noise is drawn by whoever owns a tensor, so only these stages can match one process.
+CASES["noisy_optimizer"] = users("Net", optimizer={"_target_": "tests.support.parts.Langevin"})
+CASES["noisy_callback"] = users("Net", "training.callbacks=[{_target_:tests.support.parts.Shake}]")
+GRID += [("noisy_optimizer", 2, 0), ("noisy_callback", 2, 0), ("noisy_callback", 2, 1)]
 
 
 @pytest.fixture(scope="module")
@@ -109,3 +117,14 @@ def test_optimizer_state_shrinks_from_stage_1(runs, optimizer):
 def test_saving_memory_in_one_process_changes_nothing(runs, tmp_path, layout):
     runner.run(CASES["adamw"](tmp_path, layout))
     assert_same_result(tmp_path, runs / "adamw", 1e-12)
+
+
+def test_running_buffers_resume_to_the_same_bits_on_two_ranks(tmp_path):
+    config, pause = users("Centred", "validation.every_steps=6"), "training.stop_at_step=2"
+    train_all([config(tmp_path / "whole"), config(tmp_path / "cut", pause), config(tmp_path / "cut")], 2)
+    assert_same_bits(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_an_object_in_a_batch_moves_itself_to_the_device():
+    moved = devices.move({"graph": torch.nn.Linear(1, 1), "x": [torch.ones(1), "name"]}, torch.device("meta"))
+    assert (moved["graph"].weight.is_meta, moved["x"][0].is_meta, moved["x"][1]) == (True, True, "name")

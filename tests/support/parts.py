@@ -186,3 +186,49 @@ def run_until_killed(config, num_operations):
 
     sys.addaudithook(audit)
     runner.run(config)
+
+
+class Pretrained(Net):
+    """Arrives in evaluation mode."""
+
+    def __init__(self):
+        super().__init__(dropout=0.5, batch_norm=True)
+        self.eval()
+
+
+class Centred(Net):
+    """Its running mean enters the training pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(3))
+
+    def forward(self, x):
+        output = super().forward(x - self.mean)
+        if self.training:
+            self.mean.lerp_(x.mean(0), 0.5)
+        return output
+
+
+class Tied(nn.Module):
+    """One layer of the block also serves outside it, under a second name."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+        self.again = self.block[0]
+
+    def forward(self, x):
+        return self.again(self.block(self.again(x)))[:, :2]
+
+
+class Langevin(torch.optim.SGD):
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.add_(torch.randn_like(parameter), alpha=0.01)
+
+
+class Shake:
+    def after_update(self, model, progress, outcome):
+        model[0].weight.add_(torch.randn_like(model[0].weight), alpha=0.01)
