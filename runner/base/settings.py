@@ -194,7 +194,9 @@ Weights = Literal["last", "best", "ema", "best_ema"]
 class Init(Options):
     weights: Weights = option("last", "Which weights of a run directory to start from.")
     branch: str | None = option(None, "Which task's model, if the source has several.")
-    architecture: bool = option(False, "Takes the model's options from the source, in place of `model`.")
+    architecture: bool = option(
+        False, "Takes the options that the weights depend on from the source, not from `model`."
+    )
     strict: bool = option(True, "Refuses missing, unused or misshapen tensors; false lists them and goes on.")
     fresh: list[str] = option([], "Name patterns of tensors that start anew, such as a head's.")
     bias: Literal["auto", "keep", "set", "change"] = option(

@@ -15,8 +15,6 @@ EARTH_RADIUS_KM = 6371
 SMALLEST_AREA_KM2 = 2.23e-6
 TOLERANCE_DEGREES = 1e-4
 """Coordinates stored in single precision differ by less."""
-SEAM_RATIO = 4
-"""A neighbour this much further away than the opposite one lies beyond a seam, as between two swaths."""
 SPACING_CLASSES = {"above_1p5": 1.5, "above_0p5": 0.5, "above_0p15": 0.15, "above_0p05": 0.05, "finest": 0.0}
 
 
@@ -104,23 +102,11 @@ class Grid:
         return values.reshape(*values.shape[:-2], -1)[..., places.reshape(self.file_shape)]
 
     def area_weights(self) -> np.ndarray:
-        """(H, 1) or (H, W): cos(latitude), or a curvilinear cell's area, with mean 1; 1 for stations."""
+        """(H, 1) or (H, W): cos(latitude) with mean 1, and 1 for stations."""
         if self.is_stations:
             return np.ones_like(self.lat)
-        weights = np.cos(np.deg2rad(self.lat)).clip(min=0) if self.is_regular else self._cell_areas
+        weights = np.cos(np.deg2rad(self.lat)).clip(min=0)
         return weights / weights.mean()
-
-    @cached_property
-    def _cell_areas(self) -> np.ndarray:
-        """(H, W) on the unit sphere, found in space, where poles and the date line are nothing special."""
-        lat, lon = np.deg2rad(self.lat), np.deg2rad(self.lon)
-        points = np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
-        # A single row or column has no second side, and its cells weigh by their length.
-        down, across = (_cell_sides(points, axis) if self.shape[axis] > 1 else points for axis in (0, 1))
-        areas = np.linalg.norm(np.cross(down, across), axis=-1) if lat.size > 1 else np.ones_like(lat)
-        if not areas.any():
-            raise InputError(f"The coordinates give the {self.describe()} no area. Use data=stations.")
-        return areas
 
     def spacing_class(self) -> str:
         """The name of the range in which the distance between rows lies."""
@@ -157,17 +143,6 @@ class Grid:
             for degrees in (self.lat, self.lon)
         )
         return [cells.reshape(len(cells) // size, size, -1, size) for cells in padded]
-
-
-def _cell_sides(points: np.ndarray, axis: int) -> np.ndarray:
-    """(H, W, 3): each cell's extent along an axis, which reaches halfway to both neighbours."""
-    steps = np.diff(points.swapaxes(0, axis), axis=0)
-    before, after = np.concatenate([steps[:1], steps]), np.concatenate([steps, steps[-1:]])
-    behind, ahead = (np.linalg.norm(step, axis=-1, keepdims=True) for step in (before, after))
-    sides = np.select(
-        [ahead > SEAM_RATIO * behind, behind > SEAM_RATIO * ahead], [before, after], (before + after) / 2
-    )
-    return sides.swapaxes(0, axis)
 
 
 def _order_eastwards(lon: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:

@@ -172,26 +172,6 @@ def test_curvilinear_grids_and_station_arrays(tmp_path):
     )
 
 
-def test_curvilinear_cells_weigh_by_their_area():
-    def assert_weights(lat, lon, areas):
-        np.testing.assert_allclose(Grid(lat, lon).area_weights(), areas / areas.mean(), rtol=2e-3)
-
-    # A polar stereographic map, with the pole in one of its cells.
-    x, y = np.meshgrid(*[np.linspace(-0.4, 0.4, 401)] * 2)
-    lat, lon = 90 - 2 * np.rad2deg(np.arctan(np.hypot(x, y))), np.rad2deg(np.arctan2(y, x))
-    assert_weights(lat, lon, (1 + x**2 + y**2) ** -2)
-
-    # A regular region as matrices, whose columns jump from its eastern to its western edge.
-    lon, lat = np.meshgrid([0.0, 1, 2, 350, 351, 352], np.arange(70.0, 40, -1))
-    for part in (np.s_[:], np.s_[:1]):
-        assert_weights(lat[part], lon[part], np.cos(np.deg2rad(lat[part])))
-    assert_weights(lat[:, :1], lon[:, :1], np.ones((30, 1)))
-    cosines = np.cos(np.deg2rad(lat[:, :1]))
-    np.testing.assert_array_equal(Grid(lat[:, 0], lon[0]).area_weights(), cosines / cosines.mean())
-    with pytest.raises(InputError, match="no area"):
-        Grid(np.ones((2, 2)), np.ones((2, 2))).area_weights()
-
-
 @given(st.integers(-180, 359), st.integers(2, 30), st.booleans(), st.randoms(use_true_random=False))
 def test_a_region_stays_in_one_piece_in_any_convention_and_order(west, width, signed, random):
     eastwards = west + 10.0 * np.arange(width)

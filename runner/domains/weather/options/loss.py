@@ -17,9 +17,7 @@ class ForecastLossOptions(Options):
         1.0, "1 makes the kernel CRPS fair, 0 the plain ensemble CRPS.", minimum=0, maximum=1
     )
     stats_loss_weight: float = option(0.0, "Weight of AtmoRep's statistical loss.", minimum=0)
-    latitude_weight: bool = option(
-        True, "Weigh cells by cos(latitude), curvilinear ones by area; not stations."
-    )
+    latitude_weight: bool = option(True, "Weigh the cells of a grid by cos(latitude); never stations.")
     surf_var_weights: dict[str, float] = option(
         {"2t": 3.0, "msl": 1.5, "10u": 0.77, "10v": 0.66},
         "Weights of surface variables, by the model's name for them; others weigh 1.",
