@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Before NumPy and torch start their thread pools: the models are tiny, many tests start several processes,
@@ -16,3 +17,14 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def unchanged_root_logger():
+    """Hydra, run in this process, would leave its level and handler to whichever tests come next."""
+    root = logging.getLogger()
+    level, handlers = root.level, root.handlers[:]
+    yield
+    root.setLevel(level)
+    for handler in set(root.handlers) - set(handlers):
+        root.removeHandler(handler)
