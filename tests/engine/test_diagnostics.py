@@ -110,6 +110,11 @@ def test_weights_and_biases_offline(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(
+    torch.__version__ < "2.12",
+    raises=RuntimeError,
+    reason="torch 2.11 cannot compile fp64 attention on a CPU",
+)
 def test_compiled_training_follows_eager(tmp_path):
     keys = [*TINY_DARCY, "training.precision=fp64", "model.n_layers=1", "data.num_train=10", "data.num_val=5"]
     train(tmp_path / "eager", *keys)
