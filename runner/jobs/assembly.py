@@ -52,10 +52,13 @@ def assemble(
     model = ShardedModel(module, world, settings.training)
     timeline = Timeline(settings, workload.plan(settings), build(settings.schedule), workload.inspections)
     probe = Probe(model, settings.diagnostics, settings.logging.every_steps)
-    rule = build_rule(settings, model, timeline, probe, [member.task for member in workload.members.values()])
+    state = RunState.from_json(checkpoint.content["state"]) if checkpoint else timeline.first_state()
+    tasks = [member.task for member in workload.members.values()]
+    rule = build_rule(settings, model, timeline.schedule, state.clock_end, probe, tasks)
     average = WeightAverage(model, settings.training.ema_decay) if settings.training.ema_decay else None
     hooks = _hooks(context, model) | ({"ema": average} if average else {})
-    state = _restore(checkpoint, rule, hooks) if checkpoint else timeline.first_state()
+    if checkpoint:
+        _restore(checkpoint, rule, hooks)
     log.info("Schedule: %s", timeline.schedule.describe(state.clock_end))
     estimates.describe_memory(context, workload, model, costs)
 
@@ -99,11 +102,10 @@ def _checkpoint_to_continue(context: Context) -> tuple[Checkpoint | None, list[P
     return checkpoint, damaged
 
 
-def _restore(checkpoint: Checkpoint, rule: UpdateRule, hooks: Mapping[str, Hook]) -> RunState:
+def _restore(checkpoint: Checkpoint, rule: UpdateRule, hooks: Mapping[str, Hook]) -> None:
     rule.restore(checkpoint.tensors.within("optimizer"))
     for name, hook in hooks.items():
         hook.restore(checkpoint.tensors.within(name))
-    return RunState.from_json(checkpoint.content["state"])
 
 
 def _open_reports(

@@ -17,11 +17,11 @@ from runner.contracts import Progress, Task, UpdateRule
 from runner.engine.gradient_rule import GradientRule
 from runner.engine.kalman_rule import KalmanRule
 from runner.engine.probe import Probe
-from runner.engine.timeline import Timeline
 from runner.optim.groups import ParameterGroups
 from runner.optim.kalman import LKF
 from runner.optim.muon import Muon
 from runner.optim.options import LKFOptions
+from runner.optim.schedules import Schedule
 from runner.parallel.model import ShardedModel
 from runner.parallel.shares import share_for
 
@@ -29,7 +29,12 @@ log = logging.getLogger(__name__)
 
 
 def build_rule(
-    settings: Settings, model: ShardedModel, timeline: Timeline, probe: Probe, tasks: Sequence[Task]
+    settings: Settings,
+    model: ShardedModel,
+    schedule: Schedule,
+    clock_end: int,
+    probe: Probe,
+    tasks: Sequence[Task],
 ) -> UpdateRule:
     target, options = locate(settings.optimizer["_target_"]), build(arguments_of(settings.optimizer))
     complex_names = [name for name, parameter in model.trainable.items() if parameter.is_complex()]
@@ -52,9 +57,9 @@ def build_rule(
             megabytes,
         )
         return KalmanRule(model, kalman, probe)
-    make = partial(target, lr=timeline.schedule.start_lr, **options)
-    groups = ParameterGroups(model.module, timeline.schedule, settings.training)
-    _describe_own_schedules(groups, timeline)
+    make = partial(target, lr=schedule.start_lr, **options)
+    groups = ParameterGroups(model.module, schedule, settings.training)
+    _describe_own_schedules(groups, schedule, clock_end)
     _describe_optimizer(make, groups, model)
     share = share_for(model, settings.training.zero_stage, getattr(target, "elementwise", False))
     return GradientRule(model, share, groups, make, settings.training, probe)
@@ -68,14 +73,14 @@ def _refuse_idle_prefactors(options: LKFOptions, tasks: Sequence[Task]) -> None:
             raise OptionError(f"optimizer.{key}", value, "this run makes no such measurement. Leave it at 1.")
 
 
-def _describe_own_schedules(groups: ParameterGroups, timeline: Timeline) -> None:
+def _describe_own_schedules(groups: ParameterGroups, usual: Schedule, clock_end: int) -> None:
     for index, group in enumerate(groups.groups):
-        if group.schedule is not timeline.schedule:
+        if group.schedule is not usual:
             key = f"training.parameter_groups.{index}"
             try:
-                log.info("Schedule of %s: %s", key, group.schedule.describe(timeline.first_state().clock_end))
+                log.info("Schedule of %s: %s", key, group.schedule.describe(clock_end))
             except OptionError as error:
-                raise InputError(f"{key}.{error}") from error
+                raise error.within(key) from error
 
 
 def _owner_changes(settings: Settings, model: ShardedModel) -> set[int]:

@@ -59,6 +59,7 @@ def inputs_from_arrays(
         form = dataclasses.replace(form, grid=form.grid.with_coordinates(lat, lon))
     grid, variables = form.grid, form.inputs
     seconds, calendar = _times_around(time, form, steps)
+    stations = _stations_at(grid, normaliser)
 
     def read(name: str, *leading: int) -> np.ndarray:
         label, shape = labels[name], (*leading, *grid.file_shape)
@@ -73,7 +74,7 @@ def inputs_from_arrays(
                 field.check_times(seconds[: form.history], calendar, form.lead_hours)
             if name in variables.atmos:
                 field.check_levels(variables.levels)
-            field.check_stations(_stations_at(grid, normaliser))
+            field.check_stations(stations)
             field.check_places(grid)
         return grid.pack(np.ma.filled(np.ma.asarray(fields[label], np.float64), np.nan))
 
