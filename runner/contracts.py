@@ -26,6 +26,28 @@ from runner.base.moments import merge_moments
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+__all__ = [
+    "Arrays",
+    "Batch",
+    "Callback",
+    "Data",
+    "Draw",
+    "Forward",
+    "Measurement",
+    "Member",
+    "Outcome",
+    "Piece",
+    "Progress",
+    "Recipe",
+    "Source",
+    "Statistic",
+    "Statistics",
+    "Task",
+    "UpdateRule",
+    "named_tensors",
+    "sample_losses",
+]
+
 Batch = Any
 """Dicts, lists and named tuples. Leaves with a method `to` are moved to the device; the others stay."""
 

@@ -24,6 +24,21 @@ SOURCES = {
 }
 
 
+PRIVATE_IMPORTS = {
+    "hydra._internal.core_plugins",
+    "hydra._internal.core_plugins.basic_sweeper",
+    "hydra._internal.sources_registry",
+    "torch._dynamo",
+    "torch._dynamo.exc",
+    "torch._functorch",
+    "torch._inductor.compile_fx",
+    "torch.fx.experimental._config",
+    "torch.utils._python_dispatch",
+    "torch.utils._pytree",
+}
+"""Any release of these libraries may move them, so each is a decision."""
+
+
 def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
@@ -50,3 +65,13 @@ def test_only_one_package_knows(pattern, home):
     assert {parts[0] for path, parts in SOURCES.items() if re.search(pattern, path.read_text())} - {
         "__main__"
     } == {home}
+
+
+def test_only_the_listed_private_modules_of_torch_and_hydra_are_imported():
+    found = set()
+    for node in (node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            found |= {node.module, *(f"{node.module}.{a.name}" for a in node.names if a.name[0] == "_")}
+    assert {name for name in found if re.match(r"(torch|hydra|omegaconf)\b.*\._", name)} == PRIVATE_IMPORTS
