@@ -9,7 +9,8 @@ import numpy as np
 from torch import nn
 
 import runner
-from runner.base.errors import InputError, import_extra
+from runner.base.errors import import_extra
+from runner.contracts import InputError
 from runner.domains.atomistic.model.potential import Potential
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.base.errors import InputError
-from runner.base.options import OptionError
+from runner.contracts import InputError, OptionError
 from runner.domains.atomistic.model.heads import output_fields
 from runner.domains.atomistic.model.potential import Potential
 from runner.domains.atomistic.options.models import ModelOptions

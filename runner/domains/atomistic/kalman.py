@@ -6,9 +6,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from runner.base.errors import InputError
-from runner.base.keys import derive_key
-from runner.contracts import Forward, Measurement
+from runner.contracts import Forward, InputError, Measurement, derive_key
 from runner.domains.atomistic.batch import Batch, Comparison
 from runner.domains.atomistic.losses.terms import Term
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.base.errors import InputError, import_extra
+from runner.base.errors import import_extra
+from runner.contracts import InputError
 from runner.domains.atomistic.data.frames import Frame
 from runner.domains.atomistic.type_rules import TypeRules
 

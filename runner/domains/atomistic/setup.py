@@ -10,11 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.base.errors import InputError
-from runner.base.moments import deviation
-from runner.base.options import OptionError
 from runner.base.recipes import arguments_of
-from runner.contracts import Arrays, Recipe, Statistics
+from runner.contracts import Arrays, InputError, OptionError, Recipe, Statistics, deviation
 from runner.domains.atomistic import sizing
 from runner.domains.atomistic.batch import fields_of
 from runner.domains.atomistic.data.frames import HESSIAN, Field, FrameReader

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.base.errors import InputError, suggest
-from runner.base.options import OptionError
-from runner.contracts import Arrays, Statistic, Statistics
+from runner.base.errors import suggest
+from runner.contracts import Arrays, InputError, OptionError, Statistic, Statistics
 from runner.domains.atomistic.data.extxyz import ONLY_IN_XYZ
 from runner.domains.atomistic.data.frames import Field, FrameReader, FrameSet, Sample
 from runner.domains.atomistic.data.source import FrameSource

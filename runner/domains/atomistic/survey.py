@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from runner.base.moments import deviation, merge_moments, moments_of
-from runner.base.options import OptionError
-from runner.contracts import Arrays, Source, Statistic
+from runner.contracts import Arrays, OptionError, Source, Statistic, deviation, merge_moments, moments_of
 from runner.domains.atomistic.batch import has_labels
 from runner.domains.atomistic.data.frames import Frame, FrameReader, Sample
 from runner.domains.atomistic.graph import count_neighbours, drop_pairs

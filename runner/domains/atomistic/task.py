@@ -9,8 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.base.errors import InputError
-from runner.contracts import Arrays, Draw, Forward, Measurement, Member, Progress, Recipe, Statistics, Task
+from runner.contracts import (
+    Arrays,
+    Draw,
+    Forward,
+    InputError,
+    Measurement,
+    Member,
+    Progress,
+    Recipe,
+    Statistics,
+    Task,
+)
 from runner.domains.atomistic.batch import Batch, Comparison, build_batch
 from runner.domains.atomistic.bias import change_bias, set_bias
 from runner.domains.atomistic.convert.checkpoint import read_checkpoint

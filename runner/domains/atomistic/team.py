@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.base.errors import InputError
-from runner.base.options import OptionError
-from runner.contracts import Arrays, Statistics
+from runner.contracts import Arrays, InputError, OptionError, Statistics
 from runner.domains.atomistic import sizing
 from runner.domains.atomistic.options.models import ModelOptions
 from runner.domains.atomistic.setup import Plan, Setup, choose_type_map

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from runner.base.errors import suggest
-from runner.base.options import OptionError
+from runner.contracts import OptionError
 from runner.domains.atomistic.data.frames import Field
 from runner.domains.atomistic.options.models import ModelOptions, SeAOptions
 

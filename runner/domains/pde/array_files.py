@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from runner.base.claims import refuse_hollow
-from runner.base.errors import InputError
+from runner.contracts import InputError
 
 _MOST_SAMPLES = 10**8
 _MOST_VALUES = 10**9

@@ -8,8 +8,7 @@ import numpy as np
 from scipy.fft import idctn
 from scipy.linalg import solveh_banded
 
-from runner.base.fingerprint import fingerprint
-from runner.base.keys import derive_key
+from runner.contracts import derive_key, fingerprint
 from runner.domains.pde.options import DarcyOptions
 from runner.domains.pde.source import FieldData, FieldSource, Form, Sample
 

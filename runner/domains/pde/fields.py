@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.base.errors import InputError, suggest
-from runner.base.fingerprint import fingerprint
-from runner.base.options import OptionError
+from runner.base.errors import suggest
+from runner.contracts import InputError, OptionError, fingerprint
 from runner.domains.pde.array_files import ArrayFile
 from runner.domains.pde.options import FieldsOptions
 from runner.domains.pde.source import FieldData, FieldSource, Form, Sample

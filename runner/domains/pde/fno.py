@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.base.options import OptionError
+from runner.contracts import OptionError
 from runner.domains.pde.attention import MLP
 from runner.domains.pde.geometry import required, unit_grid
 from runner.domains.pde.options import FNOOptions

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.base.options import OptionError
+from runner.contracts import OptionError
 
 
 def unit_grid(shape: Sequence[int], like: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.base.errors import InputError
+from runner.contracts import InputError
 from runner.domains.pde.options import MSEOptions, RelativeL2Options
 
 

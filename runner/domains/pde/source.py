@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.base.errors import InputError
-from runner.contracts import Data, Source, Task
+from runner.contracts import Data, InputError, Source, Task
 
 log = logging.getLogger(__name__)
 

@@ -10,20 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.base.errors import InputError
-from runner.base.moments import deviation, merge_moments, moments_of
-from runner.base.options import OptionError
 from runner.base.recipes import arguments_of, options_class
 from runner.contracts import (
     Arrays,
     Batch,
     Draw,
     Forward,
+    InputError,
+    OptionError,
     Progress,
     Recipe,
     Statistic,
     Statistics,
     Task,
+    deviation,
+    merge_moments,
+    moments_of,
     sample_losses,
 )
 from runner.domains.pde.losses import MSE, RelativeL2

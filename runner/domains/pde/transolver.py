@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.base.keys import derive_key
+from runner.contracts import derive_key
 from runner.domains.pde.attention import MLP, PhysicsAttention
 from runner.domains.pde.geometry import required, unit_grid
 from runner.domains.pde.options import TransolverOptions

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.base.errors import InputError
-from runner.base.options import OptionError
-from runner.contracts import Data, Task
+from runner.contracts import Data, InputError, OptionError, Task
 from runner.domains.weather.clock import HOUR, format_time
 from runner.domains.weather.data.archive import Archive, requests_of
 from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, find_files

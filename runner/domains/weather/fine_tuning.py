@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.base.options import OptionError
-from runner.contracts import named_tensors
+from runner.contracts import OptionError, named_tensors
 from runner.domains.weather.data.names import plain_units
 from runner.domains.weather.form import Form
 from runner.domains.weather.grid import Grid

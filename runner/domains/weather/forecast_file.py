@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from runner.base.errors import InputError
+from runner.contracts import InputError
 from runner.domains.weather.clock import HOUR, UNITS
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.form import Form

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.base.errors import InputError
+from runner.contracts import InputError
 
 EARTH_RADIUS_KM = 6371
 SMALLEST_AREA_KM2 = 2.23e-6

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from runner.base.errors import suggest
-from runner.base.options import OptionError
+from runner.contracts import OptionError
 from runner.domains.weather.form import Variables
 from runner.domains.weather.options import ForecastLossOptions
 from runner.domains.weather.options.loss import ENSEMBLE_TERMS

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from runner.base.options import OptionError
+from runner.contracts import OptionError
 from runner.domains.weather.options import ESFMOptions
 
 SHAPELESS_OPTIONS = {

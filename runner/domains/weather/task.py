@@ -11,11 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.base.errors import InputError, import_extra
-from runner.base.keys import derive_key
-from runner.base.options import OptionError
+from runner.base.errors import import_extra
 from runner.base.recipes import arguments_of
-from runner.contracts import Arrays, Batch, Draw, Forward, Member, Progress, Recipe, Statistics, Task
+from runner.contracts import (
+    Arrays,
+    Batch,
+    Draw,
+    Forward,
+    InputError,
+    Member,
+    OptionError,
+    Progress,
+    Recipe,
+    Statistics,
+    Task,
+    derive_key,
+)
 from runner.domains.weather import fine_tuning
 from runner.domains.weather.clock import HOUR, format_time, model_hours
 from runner.domains.weather.data import statistics as measured

@@ -4,9 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from runner.base.errors import InputError, import_extra, suggest
-from runner.base.options import OptionError
-from runner.contracts import Data, Task
+from runner.base.errors import import_extra, suggest
+from runner.contracts import Data, InputError, OptionError, Task
 from runner.domains.atomistic.data.emt import EmtSet
 from runner.domains.atomistic.data.extxyz import ONLY_IN_XYZ, XyzSet, usual_spelling
 from runner.domains.atomistic.data.frames import standard_name

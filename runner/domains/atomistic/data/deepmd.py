@@ -11,7 +11,8 @@ import h5py
 import numpy as np
 
 from runner.base.claims import refuse_hollow
-from runner.base.errors import InputError, suggest
+from runner.base.errors import suggest
+from runner.contracts import InputError
 from runner.domains.atomistic.data.frames import FrameSet, StoredFrame, standard_name
 
 MOST_UNNAMED_TYPES = 256

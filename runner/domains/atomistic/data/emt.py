@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from runner.base.errors import import_extra
-from runner.base.keys import derive_key
+from runner.contracts import derive_key
 from runner.domains.atomistic.data.frames import FrameSet, StoredFrame
 from runner.domains.atomistic.options import EmtOptions
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.base.errors import InputError
+from runner.contracts import InputError
 
 Periodic = tuple[bool, ...]
 

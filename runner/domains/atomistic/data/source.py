@@ -6,10 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.base.errors import InputError
-from runner.base.fingerprint import fingerprint
-from runner.base.options import OptionError
-from runner.contracts import Source
+from runner.contracts import InputError, OptionError, Source, fingerprint
 from runner.domains.atomistic.data.deepmd import folder_stores, hdf5_stores, read_sets
 from runner.domains.atomistic.data.extxyz import XyzSet
 from runner.domains.atomistic.data.frames import FrameSet, Sample

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from runner.base.options import OptionError
+from runner.contracts import OptionError
 from runner.domains.atomistic.data.frames import Field
 from runner.domains.atomistic.graph import Graph
 from runner.domains.atomistic.model.networks import FittingNet

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.base.errors import InputError, import_extra
-from runner.base.options import OptionError
+from runner.base.errors import import_extra
+from runner.contracts import InputError, OptionError
 from runner.domains.atomistic.graph import Graph
 from runner.domains.atomistic.model.environment import lengths, switch
 from runner.domains.atomistic.type_rules import TypeRules

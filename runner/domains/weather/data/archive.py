@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.base.errors import InputError
-from runner.base.options import OptionError
+from runner.contracts import InputError, OptionError
 from runner.domains.weather.clock import format_time
 from runner.domains.weather.data.files import Files
 from runner.domains.weather.data.names import CONVERTED_UNITS, Request, plain_units, resolve

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runner.base.errors import InputError, import_extra
+from runner.base.errors import import_extra
+from runner.contracts import InputError
 from runner.domains.weather.data.scratch import Scratch
 
 ARRAY_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".zarr")

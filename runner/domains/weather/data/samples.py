@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.base.fingerprint import fingerprint
-from runner.base.options import OptionError
-from runner.contracts import Source
+from runner.contracts import OptionError, Source, fingerprint
 from runner.domains.weather.clock import HOUR, format_time, parse_span
 from runner.domains.weather.data.series import Series
 

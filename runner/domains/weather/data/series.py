@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from runner.base.fingerprint import WHOLE_FILE_BYTES, fingerprint
+from runner.base.fingerprint import WHOLE_FILE_BYTES
+from runner.contracts import fingerprint
 from runner.domains.weather.clock import HOUR, format_time
 from runner.domains.weather.form import Variables
 from runner.domains.weather.grid import Grid

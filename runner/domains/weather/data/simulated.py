@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from runner.base.fingerprint import fingerprint
-from runner.base.keys import derive_key
+from runner.contracts import derive_key, fingerprint
 from runner.domains.weather.clock import DAY, GREGORIAN, HOUR
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.form import Variables

@@ -8,9 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from runner.base.errors import InputError
-from runner.base.moments import deviation, merge_moments, moments_of
-from runner.contracts import Arrays, Statistic
+from runner.contracts import Arrays, InputError, Statistic, deviation, merge_moments, moments_of
 from runner.domains.weather.clock import DAY, HOUR, YEAR_DAYS, Slots, model_hours
 from runner.domains.weather.data.samples import Sample, States
 from runner.domains.weather.data.series import Series

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.base.errors import InputError
+from runner.contracts import InputError
 from runner.domains.weather.clock import to_seconds
 from runner.domains.weather.data.files import Files
 from runner.domains.weather.grid import Grid

@@ -10,7 +10,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from runner.base.errors import InputError, import_extra
+from runner.base.errors import import_extra
+from runner.contracts import InputError
 from runner.domains.weather.data.names import Request
 from runner.domains.weather.options import StationDataOptions
 

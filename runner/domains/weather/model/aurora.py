@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.base.errors import InputError, import_extra
+from runner.base.errors import import_extra
+from runner.contracts import InputError
 
 log = logging.getLogger(__name__)
 

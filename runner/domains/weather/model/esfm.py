@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.base.errors import InputError, suggest
-from runner.base.options import OptionError
+from runner.base.errors import suggest
+from runner.contracts import InputError, OptionError
 from runner.domains.precision import full_precision
 from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.model.backbone import Backbone

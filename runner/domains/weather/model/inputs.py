@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.base.errors import InputError
+from runner.contracts import InputError
 from runner.domains.weather import clock
 from runner.domains.weather.form import Form
 from runner.domains.weather.grid import Grid

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from runner.base.errors import InputError, import_extra
+from runner.base.errors import import_extra
+from runner.contracts import InputError
 from runner.domains.weather import clock
 from runner.domains.weather.data.names import plain_units
 from runner.domains.weather.data.stored import find_axis, hectopascals

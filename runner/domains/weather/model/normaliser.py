@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.base.errors import InputError
+from runner.contracts import InputError
 from runner.domains.weather.clock import Slots
 from runner.domains.weather.form import Form
 from runner.domains.weather.model.layers import key_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from runner.base.errors import InputError
+from runner.contracts import InputError
 from runner.domains.weather.form import Form
 from runner.domains.weather.grid import Grid
 from runner.domains.weather.options import ESFMOptions

@@ -1,0 +1,51 @@
+"""All that the engine knows of a domain, and all that a domain needs of the engine.
+
+A model is any `nn.Module`. It, or any module inside it, may list its repeated blocks as name patterns, such
+as `repeated_blocks = ("blocks.*",)`, where `*` stands for one part of a name. Those are sharded and
+recomputed one by one, so all ranks must run the same ones. A model that differentiates inside its forward
+pass (forces) sets `repeated_blocks = None`, and is sharded as a whole.
+"""
+
+from runner.base.errors import InputError
+from runner.base.fingerprint import fingerprint
+from runner.base.keys import derive_key
+from runner.base.moments import deviation, merge_moments, moments_of
+from runner.base.options import OptionError, Options, option
+from runner.contracts.data import Data, Draw, Source, Statistic, Statistics
+from runner.contracts.extras import Measurement
+from runner.contracts.fine_tuning import Member
+from runner.contracts.task import Task, sample_losses
+from runner.contracts.updates import Callback, MicroBatch, Outcome, Piece, UpdateRule
+from runner.contracts.values import Arrays, Batch, Forward, Progress, Recipe, named_tensors
+
+__all__ = [
+    "Arrays",
+    "Batch",
+    "Callback",
+    "Data",
+    "Draw",
+    "Forward",
+    "InputError",
+    "Measurement",
+    "Member",
+    "MicroBatch",
+    "OptionError",
+    "Options",
+    "Outcome",
+    "Piece",
+    "Progress",
+    "Recipe",
+    "Source",
+    "Statistic",
+    "Statistics",
+    "Task",
+    "UpdateRule",
+    "derive_key",
+    "deviation",
+    "fingerprint",
+    "merge_moments",
+    "moments_of",
+    "named_tensors",
+    "option",
+    "sample_losses",
+]  # fmt: skip

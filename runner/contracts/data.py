@@ -1,0 +1,103 @@
+"""Samples, their splits, and statistics over them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from runner.base.moments import merge_moments
+from runner.contracts.values import Arrays
+
+if TYPE_CHECKING:
+    from runner.contracts.task import Task
+
+
+class Source(ABC):
+    """Numbered samples. Stateless, blind to ranks, and lazy; it must survive a fork into loader workers."""
+
+    uses_global_rng = False
+    """Whether reading draws from the global generators, which are then seeded for each sample."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, ids: Sequence[int]) -> list[Any]:
+        """One sample for each id, in any form that the task collates."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A digest that changes with the samples and not with their path. Called once, on rank 0."""
+
+    def sizes(self) -> np.ndarray:
+        """(samples,) integers: the atoms, points or cells of each, known without reading it."""
+        return np.ones(len(self), dtype=np.int64)
+
+    def costs(self) -> np.ndarray:
+        """(samples,) the work for each, in any unit, by which batches are balanced over ranks."""
+        return self.sizes()
+
+    def sampling_weights(self) -> np.ndarray | None:
+        """(samples,) relative frequencies in training, or None to visit each sample once in a pass."""
+        return None
+
+    def describe(self) -> str:
+        """One line for the log."""
+        return f"{len(self)} samples"
+
+
+class Data(ABC):
+    """What the `data` config builds: the splits of one data set."""
+
+    train: Source
+    val: Source | None = None
+    test: Source | None = None
+    """Scored once, at the end, like `val`."""
+
+    @abstractmethod
+    def task(self, loss: Any, datasets: Mapping[str, Any]) -> "Task":
+        """The task that trains one model with `loss` on `datasets`.
+
+        `datasets` holds this object under the name "", or else all that are mixed with it, by source name.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistic:
+    """Named arrays measured on pieces of a training source and merged. They must be finite numbers."""
+
+    name: str
+    source: Source
+    settings: Mapping[str, Any]
+    """Everything besides the data that the values depend on, as JSON data: the key in the cache."""
+    measure: Callable[[list[Any]], Arrays]
+    """From some samples. A key may be left out where they have nothing to say."""
+    merge: Callable[[np.ndarray, np.ndarray], np.ndarray] | Mapping[str, Callable[..., np.ndarray]] = (
+        merge_moments
+    )
+    """Joins two values of a key: one function for all keys, or one for each."""
+    ids: Sequence[int] | None = None
+    """A fixed subset, whatever the seed and layout; None for all samples."""
+
+
+Statistics = Callable[[Sequence[Statistic]], list[Arrays]]
+"""Gives every rank the same values, from the cache or from one pass over the data."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draw:
+    """What collating needs besides the samples. The keys are seeds, the same at any layout."""
+
+    source: str
+    training: bool
+    dtype: torch.dtype
+    """Of the weights: float32 or float64."""
+    update_key: int
+    """Shared by all samples of one update. Constant in validation."""
+    sample_keys: Sequence[int]
+    """One for each sample. In validation it depends on the sample alone."""
+    sample_weights: Sequence[float] | None = None
+    """With `training.weighting=token`, each sample's size."""

@@ -1,0 +1,55 @@
+"""What few tasks need: checks of the model in training, logs in a field's format, Kalman measurements."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.base.errors import InputError
+from runner.base.keys import derive_key
+from runner.contracts.values import Batch, Forward, Progress
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One scalar observation for the Kalman filter."""
+
+    kind: str
+    """Selects the optimizer's prefactors `kf_start_pref_<kind>` and `kf_limit_pref_<kind>`, if any."""
+    residuals: Callable[[Forward, Batch], list[Tensor]]
+    """For each sample, (label − prediction) / normaliser as a vector; empty where it has no label."""
+
+
+class Extras:
+    inspect_every_steps: int | None = None
+
+    def inspect(self, model: Forward, to_device: Callable[[Batch], Batch]) -> dict[str, float]:
+        """Checks the model every `inspect_every_steps`, from step 0, and returns values to log.
+
+        It runs on all ranks with autograd off, and may adjust buffers if it does the same on each.
+        """
+        return {}
+
+    def write_logs(self, records: Sequence[Mapping[str, Any]], folder: Path) -> None:
+        """Writes the rows of `metrics.jsonl` again in the field's own format, after each validation."""
+
+    def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
+        """For each sample, label − prediction in standardised units: a vector of the labelled entries."""
+        raise InputError(f"optimizer=lkf: {type(self).__name__} gives no residuals. Use another optimizer.")
+
+    def measurements(self, progress: Progress, num_groups: int, group_size: int) -> list[Measurement]:
+        """What the Kalman filter observes in one step: by default, random groups of `residuals`."""
+        generator = np.random.default_rng(derive_key(progress.update_key, "measurements"))
+        groups = torch.from_numpy(generator.random((num_groups, group_size)))
+        return [Measurement("output", partial(self._group_residuals, group)) for group in groups]
+
+    def _group_residuals(self, fractions: Tensor, model: Forward, batch: Batch) -> list[Tensor]:
+        return [
+            residual[(fractions * len(residual)).long()] if len(residual) else residual
+            for residual in self.residuals(model, batch)
+        ]

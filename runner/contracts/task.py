@@ -1,0 +1,101 @@
+"""The task: how a model learns from, and is scored on, one kind of sample."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from runner.base.errors import InputError
+from runner.contracts.data import Draw, Statistics
+from runner.contracts.extras import Extras
+from runner.contracts.fine_tuning import FineTuning
+from runner.contracts.values import Arrays, Batch, Forward, Progress, Recipe
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Task(FineTuning, Extras, ABC):
+    """Everything is a sum over samples, so that cutting a batch into micro-batches changes nothing.
+
+    A task keeps no state that changes in training. On a batch it calls the model equally often on all ranks.
+    """
+
+    objective: str
+    """The score that a sweep minimises."""
+
+    num_examples = 0
+    """How many validation samples `figures` wants."""
+
+    weighs_tokens = False
+    """Whether it can honour `Draw.sample_weights`."""
+
+    def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
+        """Obtains the statistics and returns the whole model's recipe: sizes filled in, normaliser around."""
+        return model
+
+    def initialise(self, model: nn.Module) -> None:
+        """Writes the statistics into the buffers of a new model. Saved weights are loaded after this."""
+
+    @abstractmethod
+    def collate(self, samples: list[Any], draw: Draw) -> Batch:
+        """Joins samples on the host, perhaps in a loader worker."""
+
+    @abstractmethod
+    def counts(self, batch: Batch) -> dict[str, float]:
+        """The divisor of each loss term, from the labels of a batch on the host. Absent means 0."""
+
+    @abstractmethod
+    def loss_weights(self, progress: Progress) -> dict[str, float]:
+        """Every term's weight. The loss is Σ weight · sum / count, over the whole update."""
+
+    @abstractmethod
+    def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        """The terms as scalar sums, from one call of the model and with no wait for the device."""
+
+    @abstractmethod
+    def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        """float64 tensors that add over batches. Called in evaluation mode, with autograd off."""
+
+    @abstractmethod
+    def scores(self, sums: Arrays, source: str) -> dict[str, float]:
+        """Scores in physical units, beside those of a trivial baseline."""
+
+    def examples(self, model: Forward, batch: Batch) -> list[Any]:
+        """For each sample, what `figures` shows of it, as NumPy data."""
+        return []
+
+    def figures(self, examples: list[Any], source: str) -> "dict[str, Figure]":
+        """Pictures for `plots/` and TensorBoard, by name."""
+        return {}
+
+    def write_predictions(
+        self, model: Forward, to_device: Callable[[Batch], Batch], source: str, stem: Path, steps: int
+    ) -> Path:
+        """Predicts the validation split, `steps` ahead, into `stem` plus the format's suffix."""
+        raise InputError(f"{type(self).__name__} has no file format for predictions.")
+
+
+def sample_losses(loss: Callable[[Any, Any], Tensor], prediction: Any, target: Any) -> Tensor:
+    """(samples,) from any `loss(prediction, target)`.
+
+    A loss that keeps the sample axis is averaged over its other axes, without the class labels that it
+    ignores. One that returns a single number is called for each sample in turn, since nothing says how it
+    joined them.
+    """
+    values = loss(prediction, target)
+    has_classes = isinstance(target, Tensor) and target.dtype == torch.long and target.shape == values.shape
+    if has_classes and values.ndim > 1:
+        # How much padding a sample has depends on the others in its micro-batch.
+        ignored = getattr(loss, "ignore_index", getattr(loss, "keywords", {}).get("ignore_index", -100))
+        return values.flatten(1).sum(1) / (target != ignored).flatten(1).sum(1).clamp_min(1)
+    if values.ndim:
+        return values.reshape(len(values), -1).mean(1)
+    count = len(tree_leaves(target)[0])
+    pairs = (tree_map_only(Tensor, itemgetter(slice(i, i + 1)), (prediction, target)) for i in range(count))
+    return torch.stack([loss(*pair) for pair in pairs])
