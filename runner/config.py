@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError, suggest
-from runner.base.options import OptionError, Options, section_class
-from runner.base.recipes import arguments_of, is_recipe, locate, options_class
+from runner.base.options import OptionError, Options
+from runner.base.recipes import arguments_of, flatten, is_recipe, locate, options_class
 from runner.base.settings import Settings
 
 MISSING_HEADER = "An experiment file must begin with the line `# @package _global_`."
@@ -120,29 +121,26 @@ def _check_fit(model: Mapping[str, Any], loss: Mapping[str, Any], data: Mapping[
                     )
 
 
-def flat_keys(config: Mapping[str, Any], *, with_machine_keys: bool = False) -> dict[str, Any]:
-    """The keys of a checked config that decide the result, by dotted name; or all of them."""
-    keys = dict(_flatten(config, Settings, "", with_machine_keys))
+def flat_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of a checked config that decide the result, by dotted name."""
+    keys = {key: value for key, value, rules in flatten(config, Settings) if not (rules and rules.machine)}
     if keys.get("best.patience") is not None:  # It counts validations, which then decide the length.
         keys["validation.every_steps"] = config["validation"]["every_steps"]
     return keys
 
 
-def _flatten(
-    values: Mapping[str, Any], declared: type[Options] | None, prefix: str, with_machine_keys: bool
-) -> Iterator[tuple[str, Any]]:
-    if is_recipe(values):
-        declared = options_class(values["_target_"])
-    for key, value in values.items():
-        annotation, rules = declared.declared().get(key, (None, None)) if declared else (None, None)
-        if rules and rules.machine and not with_machine_keys:
-            continue
-        if isinstance(value, Mapping) and value:
-            if key in ("sources", "tasks", "routes"):
-                yield f"{prefix}{key} (order)", list(value)
-            yield from _flatten(value, section_class(annotation), f"{prefix}{key}.", with_machine_keys)
-        else:
-            yield f"{prefix}{key}", value
+def idle_keys(value: Any, key: str = "") -> Iterator[str]:
+    """A sentence for each option, in `Options` or in the recipes of plain data, that is set to no effect."""
+    declared = options_class(value["_target_"]) if is_recipe(value) else None
+    options = declared.parse(arguments_of(value)) if declared else value
+    if isinstance(options, Options):
+        defaults = {name: default for name, default, _ in flatten({}, type(options))}
+        for name, need in options.idle_within().items():
+            if (given := attrgetter(name)(options)) not in (None, defaults.get(name)):
+                yield f"{key}{name}={given} has no effect: it needs {need}."
+    if isinstance(value, Mapping | list):
+        for place, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from idle_keys(item, f"{key}{place}.")
 
 
 def refuse_changes(saved: Mapping[str, Any], settings: Settings) -> None:

@@ -1,5 +1,6 @@
 """Several tasks over one model: a branch for each, with some modules in common."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,11 +10,16 @@ from torch import nn
 from runner.base.errors import InputError, suggest
 from runner.contracts import Batch, Forward, Measurement, Progress, Task
 
+log = logging.getLogger(__name__)
+
 
 class MultiTask(nn.Module):
-    """`tasks[name]` is a whole model. The modules at the paths `shared` are one object in all of them."""
+    """`tasks[name]` is a whole model. The modules at the paths `shared` are one object in all of them.
 
-    def __init__(self, tasks: Mapping[str, nn.Module], shared: Sequence[str]) -> None:
+    They must have the same shapes and, with `check`, the same classes. The first task's are the ones kept.
+    """
+
+    def __init__(self, tasks: Mapping[str, nn.Module], shared: Sequence[str], check: bool = True) -> None:
         super().__init__()
         for name in tasks:
             if hasattr(nn.ModuleDict(), name):
@@ -25,6 +31,8 @@ class MultiTask(nn.Module):
             for name in others:
                 if _shapes(self._part(name, path)) != _shapes(common):
                     raise InputError(f"shared: '{path}' has other shapes in task {name} than in {first}.")
+                if check:
+                    _compare(common, self._part(name, path), path, first, name)
                 self.tasks[name].set_submodule(path, common)
 
     def _part(self, task: str, path: str) -> nn.Module:
@@ -41,7 +49,23 @@ class MultiTask(nn.Module):
 
 
 def _shapes(module: nn.Module) -> dict[str, Any]:
-    return {name: tensor.shape for name, tensor in module.state_dict().items()}
+    return {name: getattr(tensor, "shape", None) for name, tensor in module.state_dict().items()}
+
+
+def _compare(kept: nn.Module, dropped: nn.Module, path: str, first: str, task: str) -> None:
+    """Another class is another function. Another attribute, such as a dropout rate, may be harmless."""
+    ours, theirs = (dict(each.named_modules(prefix=path, remove_duplicate=False)) for each in (kept, dropped))
+    for name in ours | theirs:
+        used, wanted = (type(side.get(name)).__name__ for side in (ours, theirs))
+        if used != wanted:
+            raise InputError(
+                f"shared: {name} is a {used} in task {first}, but a {wanted} in {task}. Share less."
+            )
+        for key, value in vars(theirs[name]).items():
+            used, wanted = (getattr(v, "__name__", v) for v in (vars(ours[name]).get(key), value))
+            if isinstance(wanted, int | float | str | tuple) and str(used) != str(wanted) and key[0] != "_":
+                problem = f"{name} runs with {key}={used} of task {first}, not the {wanted} of {task}"
+                log.warning("shared: %s, which only an export of that branch alone would follow.", problem)
 
 
 class BranchTask:

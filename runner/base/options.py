@@ -1,7 +1,7 @@
 """Declares each option once, with its type, default, range and meaning, and checks values against it.
 
-The options of a built-in `_target_` named `runner.x.Name` are the class `runner.x.options.NameOptions`.
-Such modules import neither torch nor NumPy, so that a mistake is reported at once.
+A `_target_` names its options in the attribute `options_class`. Those of a built-in `runner.x.Name` are
+`runner.x.options.NameOptions`, which imports neither torch nor NumPy, so that a mistake is reported at once.
 """
 
 import copy
@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Literal, Self
 from runner.base.errors import InputError, suggest
 
 REQUIRED: Any = dataclasses.MISSING
+WHOLE_MODEL = ("*",)
 
 
 class OptionError(InputError):
@@ -48,11 +49,19 @@ class Declaration:
     """Cannot change the result, so it may differ on resume."""
     part: bool = False
     """A mapping with a `_target_`, or a mapping of such; checked and built like a top-level part."""
+    binds: tuple[str, ...] = WHOLE_MODEL
+    """Paths of the modules whose weights depend on a model's option; `()` for none, as with dropout.
+
+    `*` stands for one part of a path, and at its end for all that lies inside. "" is the model's own pass.
+    """
+    adapted: bool = False
+    """The task carries saved weights over to another value, so `init_from` need not have the same."""
 
 
 def option(default: Any, doc: str, **rules: Any) -> Any:
     """A field of an `Options` class. `doc` is one sentence, with the unit; `rules` are `Declaration`'s."""
-    metadata = {"declaration": Declaration(doc, **rules)}
+    binds = rules.pop("binds", () if rules.get("machine") else WHOLE_MODEL)
+    metadata = {"declaration": Declaration(doc, binds=(binds,) if isinstance(binds, str) else binds, **rules)}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -80,6 +89,16 @@ class Options:
     def check(self) -> None:
         """Override to refuse combinations of values, with an `OptionError`."""
 
+    def idle(self) -> dict[str, str]:
+        """Override to name the options that the others leave without effect, each with what it needs."""
+        return {}
+
+    def idle_within(self) -> dict[str, str]:
+        """Those of its sections too, by dotted key."""
+        sections = {key: value for key, value in vars(self).items() if isinstance(value, Options)}
+        inner = {f"{key}.{k}": need for key, s in sections.items() for k, need in s.idle_within().items()}
+        return self.idle() | inner
+
     def check_with(self, settings: Any) -> None:
         """Override, in an optimizer's options, to refuse what does not go with the run's other settings."""
 
@@ -87,8 +106,10 @@ class Options:
     @functools.cache
     def declared(cls) -> dict[str, tuple[Any, Declaration]]:
         """Each option's type and declaration."""
-        hints = typing.get_type_hints(cls)
-        return {f.name: (hints[f.name], f.metadata["declaration"]) for f in dataclasses.fields(cls)}
+        hints, plain = typing.get_type_hints(cls), Declaration("")
+        return {
+            f.name: (hints[f.name], f.metadata.get("declaration", plain)) for f in dataclasses.fields(cls)
+        }
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:

@@ -4,10 +4,11 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from runner.base.errors import InputError, suggest
-from runner.base.options import Options
+from runner.base.options import WHOLE_MODEL, Declaration, Options, section_class
 
 RESERVED_KEYS = ("_target_", "_partial_", "_args_")
 
@@ -34,10 +35,11 @@ def locate(target: str) -> Any:
 
 
 def options_class(target: str) -> type[Options] | None:
-    """The declared options of a built-in target, found without importing the target itself."""
+    """The declared options of a target. A built-in one's are found without importing it."""
     package, _, name = target.rpartition(".")
-    if not package.startswith("runner."):
-        return None
+    if not target.startswith("runner."):
+        declared = getattr(locate(target), "options_class", None)
+        return declared if isinstance(declared, type) and issubclass(declared, Options) else None
     try:
         return getattr(importlib.import_module(f"{package}.options"), f"{name}Options", None)
     except ModuleNotFoundError:
@@ -73,3 +75,26 @@ def targets_in(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping | list):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from targets_in(item)
+
+
+def flatten(
+    values: Mapping[str, Any], declared: type[Options] | None = None, prefix: str = ""
+) -> Iterator[tuple[str, Any, Declaration | None]]:
+    """Each value of a recipe or section, defaults included: its dotted key, and its declaration if any."""
+    declared = options_class(values["_target_"]) if is_recipe(values) else declared
+    for key, value in ({**declared.defaults(), **values} if declared else values).items():
+        annotation, rules = declared.declared().get(key, (None, None)) if declared else (None, None)
+        if isinstance(value, list) and any(map(is_recipe, value)):
+            value = dict(enumerate(value))
+        if not isinstance(value, Mapping) or not value:
+            yield f"{prefix}{key}", value, rules
+            continue
+        if key in ("sources", "tasks", "routes"):
+            yield f"{prefix}{key} (order)", list(value), rules
+        section = section_class(annotation)
+        for name, item, own in flatten(value, section, f"{prefix}{key}."):
+            if own is None or (rules and rules.machine) or (own.binds and not section):
+                own = rules  # The paths of a part inside another are not this model's.
+            elif rules and own.binds == WHOLE_MODEL:
+                own = replace(own, binds=rules.binds, adapted=own.adapted or rules.adapted)
+            yield name, item, own

@@ -104,6 +104,9 @@ class Training(Options):
     )
     detect_anomaly: bool = option(False, "Traces a NaN gradient to its operation; slow.", machine=True)
 
+    def idle(self) -> dict[str, str]:
+        return {"weight_decay_curve": "a final_weight_decay"} if self.final_weight_decay is None else {}
+
     def check(self) -> None:
         if self.samples is not None and self.tokens is not None:
             raise OptionError("tokens", self.tokens, "give the length in samples or in tokens, not both.")
@@ -165,6 +168,9 @@ class Diagnostics(Options):
         None, "[first, end): traces these steps into `profile/`.", minimum=0
     )
     profile_memory: bool = option(False, "Adds allocations to the trace and, on CUDA, a snapshot.")
+
+    def idle(self) -> dict[str, str]:
+        return {} if self.norms else {"norm_depth": "norms=true"}
 
     def check(self) -> None:
         window = self.profile_steps

@@ -1,13 +1,13 @@
 """`compare`: a table of what differs between runs, with their scores and times, and their curves."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError
 from runner.base.options import Options, option
 from runner.cli import sweeps
-from runner.config import flat_keys
 from runner.report.metrics import read_rows
 from runner.store.run_directory import RunDirectory
 
@@ -60,14 +60,15 @@ def _runs_in(path: Path) -> list[RunDirectory]:
 
 
 def _keys(directory: RunDirectory) -> dict[str, Any]:
-    if not directory.config_file.exists():
-        return {}
-    keys = flat_keys(directory.read_config(), with_machine_keys=True)
-    return {
-        key.removesuffix("._target_"): value
-        for key, value in keys.items()
-        if key != "run_dir" and not key.endswith("(order)")
-    }
+    keys = _dotted(directory.read_config()) if directory.config_file.exists() else ()
+    return {key.removesuffix("._target_"): value for key, value in keys if key != "run_dir"}
+
+
+def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Without the declarations, for which the runs' own classes would have to be imported."""
+    for key, value in values.items():
+        is_section = isinstance(value, dict) and value
+        yield from _dotted(value, f"{prefix}{key}.") if is_section else [(f"{prefix}{key}", value)]
 
 
 def _differing_keys(configs: list[dict[str, Any]]) -> list[str]:

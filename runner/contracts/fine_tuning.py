@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from runner.base.binding import with_free_options
 from runner.contracts.values import Recipe
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class FineTuning:
 
         Sizes that the data would decide must follow `origin` wherever its weights depend on them.
         """
-        return origin if keep_architecture else model
+        return with_free_options(origin, model) if keep_architecture else model
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
         """The model config for scoring a saved model: sizes that held-out data decides stay as saved."""

@@ -133,7 +133,10 @@ def _initial_module(
             origins = find_origins(settings, {name: member.task for name, member in workload.members.items()})
     recipes = {name: origin.recipe for name, origin in origins.items() if origin.recipe}
     recipes = checkpoint.content["model"]["origins"] if checkpoint else recipes
-    recipe = models.prepare_recipe(settings, workload.members, statistics, recipes)
+    saved = checkpoint.content["model"]["recipe"] if checkpoint else None
+    recipe = models.prepare_recipe(settings, workload.members, statistics, recipes, saved)
+    if not checkpoint:
+        models.warn_of_unheeded_options(settings, workload.members, recipe)
     module = models.build_module(context, workload.members, recipe, None if checkpoint else origins)
     if checkpoint:
         load_weights(module, checkpoint.tensors.within("model"))

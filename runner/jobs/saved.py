@@ -3,11 +3,10 @@
 import json
 import logging
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from runner.base.binding import ABSENT, differences
 from runner.base.errors import InputError
 from runner.base.signals import stopped_by
 from runner.data.layout import Layout
@@ -32,7 +31,9 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
     recipe = models.prepare_recipe(
         context.settings, workload.members, statistics, saved.origins, saved.recipe
     )
-    if changes := list(_differences(saved.recipe, json.loads(json.dumps(recipe)), "model")):
+    found = differences(saved.recipe, json.loads(json.dumps(recipe)))
+    # Options that are newer than the saved model are no difference.
+    if changes := [f"model.{d.key} is {d.second}, not {d.first}" for d in found if d.first != ABSENT]:
         raise InputError(
             f"These keys and data describe another model than the saved one: {'; '.join(changes)}. "
             "Leave the model's keys and data.train as they were."
@@ -46,15 +47,6 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
     for stream in scoring.streams_with(loader, split):
         log.info("Data, %s: %s", stream.label(split), stream.splits[split].source.describe())
     return model, loader
-
-
-def _differences(saved: Any, now: Any, key: str) -> Iterator[str]:
-    """Options that are newer than the saved model are no difference."""
-    if isinstance(saved, dict) and isinstance(now, dict):
-        for name, value in saved.items():
-            yield from _differences(value, now.get(name), f"{key}.{name}")
-    elif saved != now:
-        yield f"{key} is {now}, not {saved}"
 
 
 def evaluate(context: Context, source: str, weights: str, split: str) -> dict[str, float]:

@@ -42,6 +42,9 @@ class MuonOptions(_AdamFamily):
         "auto", "Of the Newton-Schulz iteration; `auto` is half on a GPU with float32 weights, else full."
     )
 
+    def idle(self) -> dict[str, str]:
+        return {"lr_adjust_coeff": "lr_adjust=0"} if self.lr_adjust > 0 else {}
+
 
 class AdaMuonOptions(MuonOptions):
     lr_adjust: float = option(10.0, MuonOptions.declared()["lr_adjust"][1].doc)
@@ -95,6 +98,10 @@ class ConstantOptions(Options):
     warmup_ratio: float = option(0.0, "Share of the run spent warming up.", minimum=0, below=1)
     warmup_start_factor: float = option(0.0, "The first rate over `start_lr`.", minimum=0, maximum=1)
 
+    def idle(self) -> dict[str, str]:
+        has_warmup = self.warmup_ratio if self.warmup_steps is None else self.warmup_steps
+        return {} if has_warmup else {"warmup_start_factor": "a warm-up"}
+
 
 class DecayOptions(ConstantOptions):
     stop_lr: float | None = option(None, "The last rate; wins over `stop_lr_ratio`.", minimum=0)
@@ -133,6 +140,9 @@ class ExpOptions(DecayOptions):
     )
     smooth: bool = option(False, "Decays at every step, without stairs.")
 
+    def idle(self) -> dict[str, str]:
+        return super().idle() | ({"decay_steps": "stairs"} if self.smooth and not self.decay_rate else {})
+
 
 class WSDOptions(DecayOptions):
     decay_phase_ratio: float = option(0.1, "Share of the run spent decaying.", above=0, maximum=1)
@@ -150,3 +160,7 @@ class OneCycleOptions(DecayOptions):
     cycle_momentum: bool = option(True, "Moves Adam's β₁ against the rate.")
     base_momentum: float = option(0.85, "β₁ at the highest rate.", minimum=0, below=1)
     max_momentum: float = option(0.95, "β₁ at both ends.", minimum=0, below=1)
+
+    def idle(self) -> dict[str, str]:
+        momenta = ("base_momentum", "max_momentum") * (not self.cycle_momentum)
+        return super().idle() | dict.fromkeys(momenta, "cycle_momentum=true")

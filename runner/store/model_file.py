@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from runner.base.binding import refuse_conflicts
 from runner.base.errors import InputError, suggest
 from runner.base.options import OptionError
 from runner.base.recipes import build, locate, targets_in
@@ -50,6 +51,9 @@ class SavedModel:
             raise OptionError(key, name, "the saved model has a single task. Leave this unset.")
         if name is None or name not in self.branches:
             raise OptionError(key, name, f"choose one of the saved tasks. {suggest(name, self.branches)}")
+        if not foreign_target(self.recipe):  # The first release let such a model be trained.
+            tasks = self.recipe["tasks"]
+            refuse_conflicts({each: tasks[each] for each in (self.branches[0], name)}, self.recipe["shared"])
         # What is shared is stored once, with the first task.
         common = [f"tasks.{self.branches[0]}.{path}." for path in self.recipe["shared"]]
         own = [stored for stored in self.weights if stored.startswith((f"tasks.{name}.", *common))]
@@ -69,11 +73,16 @@ class SavedModel:
         torch.set_default_dtype(torch.float64 if self.dtype == "float64" else torch.float32)
         try:
             with torch.random.fork_rng(devices=[]):
-                module = build(self.recipe)
+                module = build(as_stored(self.recipe))
         finally:
             torch.set_default_dtype(previous)
         load_weights(module, self.weights)
         return module
+
+
+def as_stored(recipe: Recipe) -> Recipe:
+    """For a model that has weights already: it is built as it was trained, whatever is refused today."""
+    return recipe | {"check": False} if recipe["_target_"] == MULTI_TASK else recipe
 
 
 def _shape_in(saved: Mapping[str, Tensor], name: str) -> tuple[int, ...]:
@@ -163,12 +172,15 @@ def load(
     package needs `trust=True`, since building it imports and runs the code that the file names.
     """
     saved = read_model(Path(path).expanduser(), weights)
-    if branch is not None:
+    # Built alone, a task's model would follow its own options where it was trained with the first task's.
+    is_picked = branch in saved.branches and (trust or not foreign_target(saved.recipe))
+    if branch is not None and not is_picked:
         saved = saved.branch(branch, "branch")
     if not trust and (target := foreign_target(saved.recipe)):
         raise InputError(f"{path} would run {target}, which is no model of runner's. Pass trust=True.")
     with nullcontext() if trust else _within_its_weights(saved, path):
-        return saved.build().eval()
+        module = saved.build().eval()
+    return module.get_submodule(f"tasks.{branch}") if is_picked else module
 
 
 @contextmanager

@@ -9,24 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.base.binding import differences
 from runner.contracts import InputError, OptionError
 from runner.domains.atomistic.model.heads import output_fields
 from runner.domains.atomistic.model.potential import Potential
-from runner.domains.atomistic.options.models import ModelOptions
+from runner.domains.atomistic.options.models import DESCRIPTOR, ModelOptions
 from runner.domains.atomistic.sizing import revise
 from runner.domains.atomistic.type_rules import TypeRules
 
 log = logging.getLogger(__name__)
 
-SHAPELESS = (
-    *("rcut", "rcut_smth", "activation_function", "env_protection", "smooth_type_embedding"),
-    *("attn_dotr", "normalize", "scaling_factor", "temperature"),
-)
-"""Options of the descriptor that change what its weights mean, and not their shapes."""
 FROM_THE_DATA = ("numb_fparam", "numb_aparam", "numb_dos", "task_dim", "property_name", "type")
-ALWAYS_OWN = ("type_map", "keep_all_neighbours", "tabulate", "tabulate_from")
-OF_THE_HEAD = ("fitting", "atom_exclude_types", "preset_out_bias", "short_range")
-
 BY_TYPE = re.compile(r"fitting\.(bias|spread|observed)")
 BY_NODE_TYPE = re.compile(r"descriptor\.(environment\.(mean|std)|type_embedding\.weight)")
 
@@ -43,7 +36,8 @@ def inherit(
     )
     own = revise(given, "model", type_map=type_map)
     if architecture:
-        names = [*ALWAYS_OWN, *(() if keeps_head else OF_THE_HEAD)]
+        binds = {key: rules.binds for key, (_, rules) in ModelOptions.declared().items()}
+        names = [key for key, paths in binds.items() if not paths or ("fitting" in paths and not keeps_head)]
         names += ["short_range"] * (given.short_range.zbl or given.short_range.table is not None)
         names += ["data_stat_protect"] * (given.data_stat_protect != given.defaults()["data_stat_protect"])
         # se_a has a fitting net for each type with an output.
@@ -77,33 +71,10 @@ def inherit(
         "model",
         sel=saved.sel if isinstance(own.sel, str) else own.sel,
         spin=saved.spin if own.spin.use_spin is None else own.spin,
-        keep_all_neighbours=own.keep_all_neighbours is not False,
+        keep_all_neighbours=given.keep_all_neighbours is not False,
     )
     _compare(own, saved, keeps_head, [type_map.index(n) for n in origin.type_map or () if n in type_map])
-    _report_replaced(given, own)
     return own
-
-
-def _report_replaced(given: ModelOptions, own: ModelOptions) -> None:
-    """A value that was typed cannot be told from a default, so all that differ are named."""
-
-    def flat(options: ModelOptions) -> dict[str, Any]:
-        values = options.as_dict()
-        sections = {name: values.pop(name) for name in ("fitting", "spin", "short_range")}
-        return values | {f"{name}.{key}": v for name, part in sections.items() for key, v in part.items()}
-
-    wanted, used = flat(given), flat(own)
-    left_open = {"sel": "auto", "fitting.cases": [], "fitting.case_index": 0}
-    replaced = [
-        f"model.{key}={used[key]} (not {value})"
-        for key, value in wanted.items()
-        if key in used and value not in (None, used[key], left_open.get(key))
-    ]
-    if type(own) is not type(given):
-        ours, theirs = (type(each).__name__.removesuffix("Options") for each in (own, given))
-        replaced.insert(0, f"the descriptor {ours} (not {theirs})")
-    if replaced:
-        log.warning("init_from: the saved model's options replace the given ones: %s.", ", ".join(replaced))
 
 
 def _with_types(origin: ModelOptions, type_map: list[str]) -> ModelOptions:
@@ -138,9 +109,13 @@ def _with_types(origin: ModelOptions, type_map: list[str]) -> ModelOptions:
 
 
 def _compare(own: ModelOptions, saved: ModelOptions, keeps_head: bool, old: list[int]) -> None:
-    """Refuses another descriptor. Another head is allowed, as it may be meant to start anew."""
+    """Refuses another descriptor. Options by type are compared by what they do to the `old` types."""
     ours, theirs, pairs = TypeRules(own), TypeRules(saved), np.ix_(old, old)
-    same = {key: getattr(own, key, None) == getattr(saved, key, None) for key in SHAPELESS} | {
+    same = {
+        each.key: False
+        for each in differences(own.as_recipe(), saved.as_recipe())
+        if each.rules and not each.rules.adapted and set(DESCRIPTOR) <= set(each.rules.binds)
+    } | {
         "sel": np.array_equal(ours.slots, theirs.slots),
         "exclude_types": np.array_equal(ours.silenced[pairs], theirs.silenced[pairs]),
         "pair_exclude_types": np.array_equal(ours.emptied[pairs], theirs.emptied[pairs]),
@@ -153,18 +128,11 @@ def _compare(own: ModelOptions, saved: ModelOptions, keeps_head: bool, old: list
             "Use that value, or init.architecture=true."
         )
         raise OptionError(f"model.{key}", own.as_dict()[key], problem)
-    differences = [
-        f"fitting.{key}"
-        for key in ("activation_function", "intensive", "shift_diag", "scale", "default_fparam")
-        if getattr(own.fitting, key) != getattr(saved.fitting, key)
-    ]
-    differences += ["atom_exclude_types"] * (not np.array_equal(ours.has_output[old], theirs.has_output[old]))
-    switches = [
-        (each.enabled, each.zbl, each.sw_rmin, each.sw_rmax, each.smin_alpha)
-        for each in (own.short_range, saved.short_range)
-    ]
-    differences += ["short_range"] * (switches[0] != switches[1])
-    for key in differences if keeps_head else ():
+    of_head = {
+        "fitting.scale": own.fitting.scale == saved.fitting.scale,
+        "atom_exclude_types": np.array_equal(ours.has_output[old], theirs.has_output[old]),
+    }
+    for key in (key for key, is_same in of_head.items() if keeps_head and not is_same):
         log.warning("model.%s differs from that of init_from, so its head predicts something else here.", key)
 
 

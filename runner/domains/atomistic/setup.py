@@ -136,8 +136,7 @@ class Setup:
         }
         self.options = options = sizing.revise(self.options, "model", **changes)
         self.rules = self.finder.rules = TypeRules(options)
-        target = next(target for target, kind in MODELS.items() if isinstance(options, kind))
-        self.recipe = {"_target_": target, **options.as_dict()}
+        self.recipe = options.as_recipe()
         log.info("Types %s, sel %s, head %s", rules.type_map, options.sel, options.fitting.type)
         for field in rules.inputs():
             log.info("The model takes %s (%d wide) from the data", field.name, field.width)

@@ -2,21 +2,16 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from runner.base.binding import refuse_conflicts
 from runner.contracts import Arrays, InputError, OptionError, Statistics
 from runner.domains.atomistic import sizing
-from runner.domains.atomistic.options.models import ModelOptions
 from runner.domains.atomistic.setup import Plan, Setup, choose_type_map
 from runner.domains.atomistic.survey import GEOMETRY, merge_surveys
 
 log = logging.getLogger(__name__)
-
-OF_A_TASK = {"fitting", "short_range", "atom_exclude_types", "preset_out_bias", "data_stat_protect"}
-"""The model options that a shared descriptor leaves free."""
-OF_A_FITTING_NET = ("type", "activation_function", "numb_fparam", "numb_aparam", "dim_case_embd")
 
 
 class Team:
@@ -45,8 +40,11 @@ class Team:
         type_map = choose_type_map(list(self.plans.values()))
         setups = {name: Setup(plan, type_map, statistics) for name, plan in self.plans.items()}
         self._assign_cases(setups)
+        # Statistics of unlike descriptors or inputs could not be pooled.
+        refuse_conflicts({name: setup.options.as_recipe() for name, setup in setups.items()}, self.shared)
         if self._shares("descriptor"):
-            _require_equal({name: _of_descriptor(s.options) for name, s in setups.items()}, "descriptor")
+            if len({type(setup.options) for setup in setups.values()}) > 1:
+                raise InputError("shared: the tasks' descriptors are of different kinds. Give all the same.")
             geometry = merge_surveys([setup.survey for setup in setups.values()], GEOMETRY)
             extremes = merge_surveys([setup.extremes for setup in setups.values()])
             for setup in setups.values():
@@ -58,7 +56,6 @@ class Team:
         return setups
 
     def _pool_inputs(self, setups: Mapping[str, Setup]) -> None:
-        _require_equal({name: _of_fitting_net(s.options) for name, s in setups.items()}, "fitting net")
         weighted: list[Arrays] = [
             {
                 key: setup.survey[key] * np.array([[self.chances[name]], [1], [self.chances[name]]])
@@ -94,23 +91,3 @@ class Team:
                 log.warning(
                     "No case code is free, so task %s has that of %s.", name, cases[fitting.case_index]
                 )
-
-
-def _of_descriptor(options: ModelOptions) -> dict[str, Any]:
-    values = {key: value for key, value in options.as_dict().items() if key not in OF_A_TASK}
-    return {"_target_": type(options).__name__.removesuffix("Options")} | values
-
-
-def _of_fitting_net(options: ModelOptions) -> dict[str, Any]:
-    values = {f"fitting.{key}": getattr(options.fitting, key) for key in OF_A_FITTING_NET}
-    return values | {"data_stat_protect": options.data_stat_protect}
-
-
-def _require_equal(options: Mapping[str, Mapping[str, Any]], part: str) -> None:
-    """A shared module is built from the first task's options, so the others' would go unheeded."""
-    (first, expected), *others = options.items()
-    for name, values in others:
-        for key, value in values.items():
-            if value != expected[key]:
-                problem = f"task {first} has {expected[key]}, and they share the {part}. Give both the same."
-                raise OptionError(f"tasks.{name}.model.{key}", value, problem)

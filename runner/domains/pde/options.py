@@ -4,34 +4,62 @@ from typing import Literal
 
 from runner.base.options import REQUIRED, OptionError, Options, option
 
+ATTENTION, MLP = "blocks.*.attn", "blocks.*.mlp"
+
 
 class _OperatorOptions(Options):
     kinds = ("field",)
 
-    functional_dim: int | None = option(None, "Channels of the input field; null: from the data.", minimum=0)
-    out_dim: int | None = option(None, "Channels of the output; null: from the data.", minimum=1)
-    embedding_dim: int | None = option(None, "Coordinates of a point; null: from the data.", minimum=1)
+    functional_dim: int | None = option(
+        None, "Channels of the input field; null: from the data.", minimum=0, binds="lift"
+    )
+    out_dim: int | None = option(
+        None, "Channels of the output; null: from the data.", minimum=1, binds="head"
+    )
+    embedding_dim: int | None = option(
+        None, "Coordinates of a point; null: from the data.", minimum=1, binds="lift"
+    )
     grid_axes: int | None = option(
-        None, "Axes of the grid, 0 on a mesh; null: from the data.", minimum=0, maximum=3
+        None,
+        "Axes of the grid, 0 on a mesh; null: from the data.",
+        minimum=0,
+        maximum=3,
+        binds=(ATTENTION, "layers"),
     )
 
 
 class TransolverOptions(_OperatorOptions):
-    n_layers: int = option(4, "Blocks.", minimum=1)
+    n_layers: int = option(4, "Blocks.", minimum=1, binds="blocks")
     n_hidden: int = option(256, "Width.", minimum=1)
-    n_head: int = option(8, "Heads; must divide the width.", minimum=1)
-    slice_num: int = option(32, "Slices of each head.", minimum=1)
-    mlp_ratio: int = option(4, "Width of a block's MLP over the model's.", minimum=1)
-    act: Literal["gelu", "silu", "relu", "tanh"] = option("gelu", "Activation of the lift and the MLPs.")
-    dropout: float = option(0.0, "On the output of the attention.", minimum=0, below=1)
-    structured_shape: list[int] | None = option(
-        None, "The grid of inputs that come as a flat list of points; others show their own.", minimum=1
+    n_head: int = option(8, "Heads; must divide the width.", minimum=1, binds=ATTENTION)
+    slice_num: int = option(32, "Slices of each head.", minimum=1, binds=ATTENTION)
+    mlp_ratio: int = option(4, "Width of a block's MLP over the model's.", minimum=1, binds=MLP)
+    act: Literal["gelu", "silu", "relu", "tanh"] = option(
+        "gelu", "Activation of the lift and the MLPs.", binds=("lift", MLP)
     )
-    unified_pos: bool = option(False, "Describes a point by its distances to a lattice in the unit box.")
-    ref: int = option(8, "Points along each axis of that lattice.", minimum=2)
-    time_input: bool | None = option(None, "Takes one time for each sample; null: if the data has one.")
-    plus: bool = option(False, "Transolver++: a temperature for each point, and Gumbel noise in training.")
-    init_std: float | None = option(None, "Of linear weights at the start; null is 1/√fan-in.", above=0)
+    dropout: float = option(0.0, "On the output of the attention.", minimum=0, below=1, binds=())
+    structured_shape: list[int] | None = option(
+        None,
+        "The grid of inputs that come as a flat list of points; others show their own.",
+        minimum=1,
+        binds=(),
+    )
+    unified_pos: bool = option(
+        False, "Describes a point by its distances to a lattice in the unit box.", binds="lift"
+    )
+    ref: int = option(8, "Points along each axis of that lattice.", minimum=2, binds="lift")
+    time_input: bool | None = option(
+        None, "Takes one time for each sample; null: if the data has one.", binds="time"
+    )
+    plus: bool = option(
+        False, "Transolver++: a temperature for each point, and Gumbel noise in training.", binds=ATTENTION
+    )
+    init_std: float | None = option(
+        None, "Of linear weights at the start; null is 1/√fan-in.", above=0, binds=()
+    )
+
+    def idle(self) -> dict[str, str]:
+        return {} if self.unified_pos else {"ref": "unified_pos=true"}
 
     def check(self) -> None:
         if self.n_hidden % self.n_head:
@@ -51,9 +79,11 @@ class TransolverOptions(_OperatorOptions):
 
 class FNOOptions(_OperatorOptions):
     width: int = option(16, "Channels.", minimum=1)
-    modes: int = option(6, "Frequencies kept along each axis, of each sign.", minimum=1)
-    n_layers: int = option(4, "Fourier layers.", minimum=1)
-    padding: float = option(0.1, "Zeros added to each axis, as a share of it; 0 if periodic.", minimum=0)
+    modes: int = option(6, "Frequencies kept along each axis, of each sign.", minimum=1, binds="layers.*")
+    n_layers: int = option(4, "Fourier layers.", minimum=1, binds="layers")
+    padding: float = option(
+        0.1, "Zeros added to each axis, as a share of it; 0 if periodic.", minimum=0, binds=""
+    )
 
     def check(self) -> None:
         if self.grid_axes == 0:

@@ -1,6 +1,5 @@
 """Learning the map from an input field to its solution."""
 
-import logging
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
 from pathlib import Path
@@ -35,11 +34,6 @@ from runner.domains.pde.source import FieldData, Sample
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-log = logging.getLogger(__name__)
-
-WEIGHTLESS_OPTIONS = ("dropout", "init_std", "structured_shape")
-"""No saved weight depends on them, so they can be set beside a saved architecture."""
-
 
 def _measure(on_grid: bool, samples: list[Sample]) -> Arrays:
     def pooled(fields: list[np.ndarray]) -> np.ndarray:
@@ -71,18 +65,7 @@ class FieldTask(Task):
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
         if keep_architecture and "network" not in origin:
             raise InputError(f"init_from holds a {origin['_target_']}, which is no model of fields.")
-        if not keep_architecture:
-            return model
-        saved = origin["network"]
-        if saved["_target_"] == model["_target_"]:
-            saved = saved | {key: model[key] for key in WEIGHTLESS_OPTIONS if model.get(key)}
-            keys = [key for key, value in model.items() if value not in (None, saved.get(key))]
-        else:
-            keys = ["_target_"]
-        if keys:
-            replaced = ", ".join(f"model.{key}={saved.get(key)} (not {model[key]})" for key in keys)
-            log.warning("init_from: the saved model's options replace the given ones: %s.", replaced)
-        return saved
+        return super().continue_from(model, origin.get("network", origin), keep_architecture)
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         form, measure = self._form, partial(_measure, bool(self._form.grid))

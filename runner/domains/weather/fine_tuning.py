@@ -17,41 +17,22 @@ from runner.domains.weather.model.layers import key_of
 from runner.domains.weather.model.normaliser import Normaliser
 from runner.domains.weather.model.vocabulary import Vocabulary
 from runner.domains.weather.options import ESFMOptions
+from runner.domains.weather.options.model import ENSEMBLE_OPTIONS
 
 log = logging.getLogger(__name__)
 
-HARMLESS_OPTIONS = ("sources", "drop_path", "attention_dropout", "num_ensemble")
-"""They may differ from the origin's without changing what a weight means."""
-ENSEMBLE_OPTIONS = ("num_ensemble", "num_max_ensembles", "ensemble_adaln_scale_bias")
-"""A model with one member has no weights that depend on them."""
 
-
-def saved_architecture(given: ESFMOptions, saved: ESFMOptions) -> dict[str, Any]:
-    """The options under `init.architecture`: the saved ones wherever the saved weights depend on them."""
-    ours, theirs = given.as_dict(), saved.as_dict()
-    options = theirs | {key: ours[key] for key in _free_options(saved)}
-    if saved.num_ensemble > 1:
-        if given.num_ensemble > saved.ensemble_rows:
-            problem = f"init_from has a table of {saved.ensemble_rows} members. Ask for no more than that."
-            raise OptionError("model.num_ensemble", given.num_ensemble, problem)
-        # One member is the default, so it asks for nothing, and it would discard the ensemble's layers.
-        options["num_ensemble"] = given.num_ensemble if given.num_ensemble > 1 else saved.num_ensemble
-        if options["num_ensemble"] != saved.num_ensemble:
-            options["num_max_ensembles"] = saved.ensemble_rows
-
-    def differences(others: dict[str, Any]) -> str:
-        keys = (key for key in options if key != "sources" and others[key] not in (None, options[key]))
-        return "; ".join(f"model.{key}={options[key]}, not {others[key]}" for key in keys)
-
-    if kept := differences(theirs):
-        log.info("init.architecture: the config overrides the saved model: %s.", kept)
-    if replaced := differences(ours):
-        log.warning("init.architecture: the saved model overrides the config: %s.", replaced)
-    return options
-
-
-def _free_options(saved: ESFMOptions) -> tuple[str, ...]:
-    return HARMLESS_OPTIONS + (ENSEMBLE_OPTIONS if saved.num_ensemble == 1 else ())
+def ensemble_options(given: ESFMOptions, saved: ESFMOptions) -> dict[str, Any]:
+    """Under `init.architecture`. A model with one member has no weights that depend on them."""
+    if saved.num_ensemble == 1:
+        return {key: getattr(given, key) for key in ENSEMBLE_OPTIONS}
+    if given.num_ensemble > saved.ensemble_rows:
+        problem = f"init_from has a table of {saved.ensemble_rows} members. Ask for no more than that."
+        raise OptionError("model.num_ensemble", given.num_ensemble, problem)
+    # One member is the default, so it asks for nothing, and it would discard the ensemble's layers.
+    if given.num_ensemble in (1, saved.num_ensemble):
+        return {"num_ensemble": saved.num_ensemble}
+    return {"num_max_ensembles": saved.ensemble_rows}
 
 
 def position_delta(options: ESFMOptions) -> float:
@@ -70,9 +51,8 @@ def adapt(
     """
     with torch.device("meta"):
         before = ESFM(**origin)
-        keys = ("sources", *(ENSEMBLE_OPTIONS if before.options.num_ensemble == 1 else ()))
+        keys = ("sources", *("num_ensemble", *ENSEMBLE_OPTIONS) * (before.options.num_ensemble == 1))
         after = ESFM(**origin | {key: getattr(model.options, key) for key in keys})
-    _warn_of_other_options(before, model)
     old, new = ({name for name, _ in each.named_parameters()} for each in (before, after))
     tensors = named_tensors(model)
     added = {name: tensors[name].detach().clone() for name in sorted((new - old) & tensors.keys())}
@@ -88,16 +68,6 @@ def adapt(
     for source in model.options.sources:
         adapted |= _inherited_statistics(weights, before, model, source, source in given)
     return adapted
-
-
-def _warn_of_other_options(before: ESFM, model: ESFM) -> None:
-    """Many options change what the weights mean and no shape, so strict loading cannot notice them."""
-    keys = [key for key in ESFMOptions.declared() if key not in _free_options(before.options)]
-    pairs = {key: (getattr(before.options, key), getattr(model.options, key)) for key in keys}
-    pairs["grid_deg_delta"] = before.encoder.vocabulary.delta, model.encoder.vocabulary.delta
-    pairs.pop("num_max_ensembles", None)  # Another number of rows is another shape.
-    if changes := [f"model.{key} was {old}, not {new}" for key, (old, new) in pairs.items() if old != new]:
-        log.warning("init_from: %s. init.architecture=true keeps the source's.", "; ".join(changes))
 
 
 def _inherited_statistics(

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +19,6 @@ from runner.contracts import (
     Draw,
     Forward,
     InputError,
-    Member,
     OptionError,
     Progress,
     Recipe,
@@ -40,7 +39,6 @@ from runner.domains.weather.model.inputs import Inputs, check_roll_out
 from runner.domains.weather.model.vocabulary import patch_size_on
 from runner.domains.weather.options import ESFMOptions
 from runner.domains.weather.scores import OBJECTIVE, finish_scores, sum_scores
-from runner.domains.weather.sharing import check_shared
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -73,10 +71,6 @@ class ForecastTask(Task):
         self._loss, self._datasets = loss, dict(sorted(datasets.items()))
         self._climates: dict[str, measured.Climate] = {}
 
-    def join(self, name: str, members: Mapping[str, Member], shared: Sequence[str]) -> None:
-        ours = {key: member for key, member in members.items() if isinstance(member.task, ForecastTask)}
-        check_shared({key: _options_of(member.model) for key, member in ours.items()}, shared)
-
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
         for key in PRETRAINED_KEYS:
             if model.get(key):
@@ -84,7 +78,10 @@ class ForecastTask(Task):
         if origin.get("_target_") != MODEL_TARGET:
             return super().continue_from(model, origin, keep_architecture)
         if keep_architecture:
-            model = origin | fine_tuning.saved_architecture(_options_of(model), _options_of(origin))
+            ensemble = fine_tuning.ensemble_options(_options_of(model), _options_of(origin))
+            model = (
+                super().continue_from(model, origin, True) | ensemble | {"sources": model.get("sources", {})}
+            )
         delta = _options_of(model).grid_deg_delta or fine_tuning.position_delta(_options_of(origin))
         return model | {"grid_deg_delta": delta}
 

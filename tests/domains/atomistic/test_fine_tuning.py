@@ -143,7 +143,7 @@ def test_given_options_are_honoured_or_named(origins, tmp_path):
         line for line in (tmp_path / "run/run.log").read_text().splitlines() if "saved model's" in line
     ]
     for part in (
-        "Dpa1 (not SeA)",
+        "atomistic.Dpa1 (not runner.domains.atomistic.SeA)",
         "model.rcut=3.5 (not 3.4)",
         "(not auto:2)",
         "model.fitting.resnet_dt=True",

@@ -1,7 +1,5 @@
 """Starting from a trained model: other variables, levels, grids and sources."""
 
-import logging
-
 import numpy as np
 import pytest
 import torch
@@ -66,13 +64,10 @@ def test_all_statistics_can_start_anew(whole):
     assert_equal(named_tensors(tuned.model), fresh | dict(origin.model.named_parameters()))
 
 
-def test_another_architecture_is_refused_or_told(whole, caplog):
+def test_another_architecture_is_refused(whole):
     origin = Setup(grid_data(whole, **FEWER))
     with pytest.raises(InputError, match=r"q_norm\.weight is missing"):
         continued(origin, grid_data(whole), add_qk_norm_to_swin3d=True)
-    with caplog.at_level(logging.WARNING, "runner.domains.weather.fine_tuning"):
-        continued(origin, grid_data(whole), residual=True)
-    assert "model.residual was False, not True" in caplog.messages[-1]
 
 
 def test_a_longer_history_keeps_the_forecast(whole):
@@ -139,7 +134,7 @@ def test_the_position_code_follows_the_origin_and_aurora_is_no_second_one(whole)
         task.continue_from(SMALL | {"aurora_file": "aurora.ckpt"}, origin, True)
 
 
-def test_the_saved_architecture_leaves_dropout_and_members_to_the_config(tmp_path, whole, caplog):
+def test_the_saved_architecture_leaves_dropout_and_members_to_the_config(tmp_path, whole):
     keys = [*on_grid(whole, **WINDOWS, **FEWER), "training.steps=0"]
     runs.train(tmp_path / "single", *keys, *SMALL_MODEL, "model.drop_path=0.3")
 
@@ -156,11 +151,8 @@ def test_the_saved_architecture_leaves_dropout_and_members_to_the_config(tmp_pat
     with pytest.raises(InputError, match=r"model\.num_ensemble=4.*table of 3 members"):
         tuned("four", "two", "model.num_ensemble=4")
 
-    data, origin = grid_data(whole), Setup(grid_data(whole), num_ensemble=2).recipe
-    with caplog.at_level(logging.WARNING, "runner.domains.weather.fine_tuning"):
-        recipe = data.task(ForecastLoss(), {"": data}).continue_from(SMALL | {"residual": True}, origin, True)
-    assert recipe["num_ensemble"] == 2
-    assert caplog.messages[-1].endswith(": model.residual=False, not True; model.num_ensemble=2, not 1.")
+    assert tuned("same", "two") == (8, 0, 0, 2)
+    assert "model.num_ensemble=2 (not 1)" in (tmp_path / "same" / "run.log").read_text()
 
 
 def test_aurora_weights_are_read_on_the_first_start_only(tmp_path, whole):

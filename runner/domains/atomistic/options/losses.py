@@ -53,6 +53,11 @@ class EnerLossOptions(EnergyTermsOptions):
     f_use_norm: bool = option(False, "With mae or Huber, penalise the length of each atom's force error.")
     relative_f: float | None = option(None, "Divide force errors by |force| plus this, in eV/Å.", above=0)
 
+    def idle(self) -> dict[str, str]:
+        has_forces = any(self.weights("f") + self.weights("pf"))
+        of_forces = dict.fromkeys(("f_use_norm", "relative_f") * (not has_forces), "a weight on forces")
+        return of_forces | ({} if self.use_huber else {"huber_delta": "use_huber=true"})
+
     def check(self) -> None:
         super().check()
         if isinstance(self.huber_delta, list) and len(self.huber_delta) != 3:
@@ -78,6 +83,9 @@ class TensorLossOptions(LossOptions):
     pref_atomic: float = option(1.0, "Weight of the error of each atom's.", minimum=0)
     enable_atomic_weight: bool = option(False, "Multiply each atom's error by its atom_weight.")
 
+    def idle(self) -> dict[str, str]:
+        return {} if self.pref_atomic else {"enable_atomic_weight": "a pref_atomic"}
+
 
 class DosLossOptions(LossOptions):
     start_pref_dos: float = _start(0.0, "error of a frame's density of states")
@@ -95,6 +103,9 @@ class PropertyLossOptions(LossOptions):
         "smooth_mae", "The penalty on errors in units of the labels' spread; mape is relative to the label."
     )
     beta: float = option(1.0, "Where smooth_mae turns linear, in units of the spread.", above=0)
+
+    def idle(self) -> dict[str, str]:
+        return {} if self.loss_func == "smooth_mae" else {"beta": "loss_func=smooth_mae"}
 
 
 class DenoiseLossOptions(LossOptions):

@@ -1,12 +1,18 @@
 """Options of the atomistic models. A null size is worked out from the data."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 
 from runner.base.options import OptionError, Options, option
 
 Activation = Literal["tanh", "gelu", "silu", "relu", "relu6", "softplus", "sigmoid", "none"]
 HeadType = Literal["ener", "dipole", "polar", "dos", "property", "denoise"]
+
+DESCRIPTOR = tuple(
+    f"descriptor.{part}.*" for part in ("environment", "table", "net", "nets", "strip", "blocks")
+)
+"""Bound by what changes the meaning of its weights. The type embedding depends on none of that."""
+SHAPES, NETS, INPUTS = "descriptor", "fitting.nets.*", "fitting.inputs.*"
 
 AUTO_SEL = re.compile(r"auto(?::([1-9]\d*\.?\d*))?")
 OPTIONS_OF_HEAD = {
@@ -17,23 +23,29 @@ OPTIONS_OF_HEAD = {
 
 
 class FittingOptions(Options):
-    type: HeadType | None = option(None, "What the model predicts; null follows the loss and the labels.")
-    neuron: list[int] = option([120, 120, 120], "Widths of the fitting net.", minimum=1)
-    activation_function: Activation = option("tanh", "Its activation.")
-    resnet_dt: bool = option(True, "Scale each residual branch by a trainable vector.")
+    type: HeadType | None = option(
+        None, "What the model predicts; null follows the loss and the labels.", binds=NETS
+    )
+    neuron: list[int] = option([120, 120, 120], "Widths of the fitting net.", minimum=1, binds="fitting.nets")
+    activation_function: Activation = option("tanh", "Its activation.", binds=NETS)
+    resnet_dt: bool = option(True, "Scale each residual branch by a trainable vector.", binds="fitting.nets")
     numb_fparam: int | None = option(
-        None, "Inputs per frame (fparam); 0 ignores those of the data.", minimum=0
+        None, "Inputs per frame (fparam); 0 ignores those of the data.", minimum=0, binds=(NETS, INPUTS)
     )
     numb_aparam: int | None = option(
-        None, "Inputs per atom (aparam); 0 ignores those of the data.", minimum=0
+        None, "Inputs per atom (aparam); 0 ignores those of the data.", minimum=0, binds=(NETS, INPUTS)
     )
     default_fparam: list[float] | None = option(None, "Stands in for a missing fparam.")
-    dim_case_embd: int = option(0, "Length of the one-hot input that names the task.", minimum=0)
-    case_index: int = option(0, "The position of its 1.", minimum=0)
-    cases: list[str] = option([], "Filled in from the tasks: the name that each position stands for.")
+    dim_case_embd: int = option(0, "Length of the one-hot input that names the task.", minimum=0, binds=NETS)
+    case_index: int = option(0, "The position of its 1.", minimum=0, adapted=True)
+    cases: list[str] = option(
+        [], "Filled in from the tasks: the name that each position stands for.", adapted=True
+    )
     numb_dos: int | None = option(None, "dos: the number of energy bins.", minimum=1)
     fit_diag: bool = option(True, "polar: fit a diagonal matrix between the equivariant features.")
-    scale: float | list[float] = option(1.0, "polar: factor on the net's output; one, or one for each type.")
+    scale: float | list[float] = option(
+        1.0, "polar: factor on the net's output; one, or one for each type.", adapted=True
+    )
     shift_diag: bool = option(True, "polar: add each type's mean isotropic polarisability.")
     property_name: str | None = option(None, "property: the label's name, without .npy.")
     task_dim: int | None = option(None, "property: the number of values per frame.", minimum=1)
@@ -94,41 +106,83 @@ class ModelOptions(Options):
     kinds = ("atoms",)
 
     type_map: list[str] | None = option(
-        None, "Names of the atom types; null takes the data's, as they appear."
+        None, "Names of the atom types; null takes the data's, as they appear.", adapted=True
     )
-    rcut: float = option(6.0, "Cut-off radius, in Å.", above=0)
-    rcut_smth: float = option(0.5, "Where the switch starts to fall, in Å.", minimum=0)
+    rcut: float = option(6.0, "Cut-off radius, in Å.", above=0, binds=(*DESCRIPTOR, "short_range"))
+    rcut_smth: float = option(0.5, "Where the switch starts to fall, in Å.", minimum=0, binds=DESCRIPTOR)
     sel: int | list[int] | str = option(
         "auto",
         "Neighbour slots (se_a: for each type); auto:1.1 is the data's largest count × 1.1.",
         minimum=0,
+        binds=DESCRIPTOR,
+        adapted=True,
     )
     keep_all_neighbours: bool | None = option(
-        None, "Use neighbours beyond sel too, which is then only a divisor; null: only after init_from."
+        None,
+        "Use neighbours beyond sel too, which is then only a divisor; null: only after init_from.",
+        binds=DESCRIPTOR,
+        adapted=True,
     )
-    neuron: list[int] = option([10, 20, 40], "Widths of the embedding net.", minimum=1)
-    axis_neuron: int = option(4, "Columns of the embedding on the descriptor's second side.", minimum=1)
-    activation_function: Activation = option("tanh", "Activation of the embedding net.")
-    resnet_dt: bool = option(False, "Scale each of its residual branches by a trainable vector.")
-    type_one_side: bool = option(False, "Embed by the neighbour's type alone, not the centre's too.")
-    set_davg_zero: bool = option(False, "Do not centre the environment matrix.")
-    env_protection: float = option(0.0, "Added to each distance before dividing, in Å.", minimum=0)
-    exclude_types: list[list[int | str]] = option([], "Pairs of types whose rows the descriptor zeroes.")
-    pair_exclude_types: list[list[int | str]] = option([], "Pairs of types that are not neighbours at all.")
-    atom_exclude_types: list[int | str] = option([], "Types without an output, by index or name.")
+    neuron: list[int] = option([10, 20, 40], "Widths of the embedding net.", minimum=1, binds=SHAPES)
+    axis_neuron: int = option(
+        4, "Columns of the embedding on the descriptor's second side.", minimum=1, binds=SHAPES
+    )
+    activation_function: Activation = option("tanh", "Activation of the embedding net.", binds=DESCRIPTOR)
+    resnet_dt: bool = option(
+        False, "Scale each of its residual branches by a trainable vector.", binds=SHAPES
+    )
+    type_one_side: bool = option(
+        False, "Embed by the neighbour's type alone, not the centre's too.", binds=SHAPES
+    )
+    set_davg_zero: bool = option(
+        False, "Do not centre the environment matrix.", binds="descriptor.environment"
+    )
+    env_protection: float = option(
+        0.0, "Added to each distance before dividing, in Å.", minimum=0, binds=DESCRIPTOR
+    )
+    exclude_types: list[list[int | str]] = option(
+        [], "Pairs of types whose rows the descriptor zeroes.", binds=DESCRIPTOR, adapted=True
+    )
+    pair_exclude_types: list[list[int | str]] = option(
+        [], "Pairs of types that are not neighbours at all.", binds=DESCRIPTOR, adapted=True
+    )
+    atom_exclude_types: list[int | str] = option(
+        [], "Types without an output, by index or name.", binds="fitting", adapted=True
+    )
     preset_out_bias: dict[str, float | list[float]] = option(
-        {}, "Output bias of chosen types by name, in the label's unit; the others are fitted."
+        {},
+        "Output bias of chosen types by name, in the label's unit; the others are fitted.",
+        binds="fitting",
+        adapted=True,
     )
-    data_stat_protect: float = option(0.01, "Floor of the deviation of fparam and aparam.", above=0)
+    data_stat_protect: float = option(
+        0.01, "Floor of the deviation of fparam and aparam.", above=0, binds=INPUTS
+    )
     tabulate: bool | None = option(
-        None, "Train through the embedding table; null: wherever it applies and pays. Always off in fp64."
+        None,
+        "Train through the embedding table; null: wherever it applies and pays. Always off in fp64.",
+        binds=(),
     )
     tabulate_from: float | None = option(
-        None, "Filled in from the data: the shortest distance that the table covers, in Å.", minimum=0
+        None,
+        "Filled in from the data: the shortest distance that the table covers, in Å.",
+        minimum=0,
+        binds=(),
     )
-    fitting: FittingOptions = option({}, "The head.")
-    spin: SpinOptions = option({}, "Magnetic moments as inputs.")
-    short_range: ShortRangeOptions = option({}, "A pair energy that takes over at short distances.")
+    fitting: FittingOptions = option({}, "The head.", binds="fitting")
+    spin: SpinOptions = option({}, "Magnetic moments as inputs.", binds=DESCRIPTOR, adapted=True)
+    short_range: ShortRangeOptions = option(
+        {}, "A pair energy that takes over at short distances.", binds=("fitting", "short_range")
+    )
+
+    def as_recipe(self) -> dict[str, Any]:
+        name = type(self).__name__.removesuffix("Options")
+        return {"_target_": f"runner.domains.atomistic.{name}", **self.as_dict()}
+
+    def idle(self) -> dict[str, str]:
+        has_inputs = (self.fitting.numb_fparam, self.fitting.numb_aparam) != (0, 0)
+        of_inputs = {} if has_inputs else {"data_stat_protect": "fparam or aparam"}
+        return of_inputs | ({} if self.spin.use_spin else {"spin.virtual_scale": "magnetic types"})
 
     def check(self) -> None:
         if self.rcut_smth >= self.rcut:
@@ -155,19 +209,34 @@ class SeAOptions(ModelOptions):
 
 
 class Dpa1Options(ModelOptions):
-    set_davg_zero: bool = option(True, "Do not centre the environment matrix.")
-    tebd_dim: int = option(8, "Width of the type embedding.", minimum=1)
-    tebd_input_mode: Literal["concat", "strip"] = option(
-        "concat", "Feed the types to the embedding net, or to a second net that modulates it."
+    set_davg_zero: bool = option(
+        True, "Do not centre the environment matrix.", binds="descriptor.environment"
     )
-    smooth_type_embedding: bool = option(False, "Fade attention and type terms out at the cut-off.")
-    concat_output_tebd: bool = option(True, "Append the centre's type embedding to the descriptor.")
-    attn_layer: int = option(2, "Attention blocks.", minimum=0)
-    attn: int = option(128, "Width of queries, keys and values.", minimum=1)
-    attn_dotr: bool = option(True, "Multiply attention by the cosine between the two neighbours.")
-    normalize: bool = option(True, "Scale queries, keys and values to unit length.")
-    scaling_factor: float = option(1.0, "Logits are divided by √(attn × this).", above=0)
-    temperature: float | None = option(None, "Factor on the logits, in place of that division.", above=0)
+    tebd_dim: int = option(8, "Width of the type embedding.", minimum=1, binds=SHAPES)
+    tebd_input_mode: Literal["concat", "strip"] = option(
+        "concat", "Feed the types to the embedding net, or to a second net that modulates it.", binds=SHAPES
+    )
+    smooth_type_embedding: bool = option(
+        False, "Fade attention and type terms out at the cut-off.", binds=DESCRIPTOR
+    )
+    concat_output_tebd: bool = option(
+        True, "Append the centre's type embedding to the descriptor.", binds=SHAPES
+    )
+    attn_layer: int = option(2, "Attention blocks.", minimum=0, binds=SHAPES)
+    attn: int = option(128, "Width of queries, keys and values.", minimum=1, binds=SHAPES)
+    attn_dotr: bool = option(
+        True, "Multiply attention by the cosine between the two neighbours.", binds=DESCRIPTOR
+    )
+    normalize: bool = option(True, "Scale queries, keys and values to unit length.", binds=DESCRIPTOR)
+    scaling_factor: float = option(1.0, "Logits are divided by √(attn × this).", above=0, binds=DESCRIPTOR)
+    temperature: float | None = option(
+        None, "Factor on the logits, in place of that division.", above=0, binds=DESCRIPTOR
+    )
+
+    def idle(self) -> dict[str, str]:
+        keys = ("attn", "attn_dotr", "normalize", "scaling_factor", "temperature") * (not self.attn_layer)
+        fixed = {"scaling_factor": "temperature=null"} if self.temperature else {}
+        return super().idle() | fixed | dict.fromkeys(keys, "an attn_layer")
 
     def check(self) -> None:
         super().check()

@@ -19,6 +19,20 @@ class MaskingOptions(Options):
         0.2, "Share of the area that one rectangle covers.", above=0, maximum=1
     )
 
+    def idle(self) -> dict[str, str]:
+        is_patchy = self.spatial or self.vertical
+        needs = {
+            "version": (is_patchy, "a spatial or vertical share"),
+            "prob_mask_var": (self.variable or (is_patchy and self.version == 1), "a variable share"),
+            "prob_mask_spatial": (self.spatial, "a spatial share"),
+            "prob_mask_vertical": (self.vertical, "a vertical share"),
+            "contiguous_spatial_mask_ratio": (
+                self.spatial and self.version == 3,
+                "a spatial share, version 3",
+            ),
+        }
+        return {key: need for key, (is_met, need) in needs.items() if not is_met}
+
     def check(self) -> None:
         if self.spatial + self.vertical + self.variable > 1 + 1e-9:
             raise OptionError("spatial", self.spatial, "spatial + vertical + variable must not exceed 1.")

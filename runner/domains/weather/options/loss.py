@@ -32,6 +32,10 @@ class ForecastLossOptions(Options):
     atmos_weight: float = option(1.0, "Factor on all atmospheric variables.", minimum=0)
     dataset_weight: float = option(2.0, "Factor on the whole loss.", above=0)
 
+    def idle(self) -> dict[str, str]:
+        needs = {"mae_on_ensemble_mean": "mae_weight", "almost_fair_crps_alpha": "kernel_crps_weight"}
+        return {key: f"a {weight}" for key, weight in needs.items() if not getattr(self, weight)}
+
     def check(self) -> None:
         if not any(getattr(self, key) for key in ("mae_weight", *ENSEMBLE_TERMS)):
             raise OptionError("mae_weight", self.mae_weight, "every term has weight 0. Give one a weight.")

@@ -4,62 +4,140 @@ from typing import Any, Literal
 
 from runner.base.options import OptionError, Options, option
 
+DOWN, UP = "backbone.encoder_layers", "backbone.decoder_layers"
+ENSEMBLE_OPTIONS = ("num_max_ensembles", "ensemble_adaln_scale_bias")
+
 
 class ESFMOptions(Options):
     kinds = ("weather",)
 
     embed_dim: int = option(256, "Width of the tokens; a multiple of 4.", minimum=4)
-    num_heads: int = option(8, "Heads of the Perceiver blocks and of the variable attention.", minimum=1)
-    head_dim: int = option(32, "Head size of the encoder's Perceiver blocks.", minimum=1)
-    patch_size: int = option(4, "Side of a token's patch in grid cells; stations always have 1.", minimum=1)
-    latent_levels: int = option(4, "Token levels: one for the surface, the rest for the air.", minimum=2)
-    window_size: list[int] = option([2, 6, 12], "Attention window in tokens: level, row, column.", minimum=1)
-    window_mask_logit: float = option(
-        -100.0, "Added to the logits of tokens that a shifted window keeps apart.", minimum=-1e4, below=0
+    num_heads: int = option(
+        8,
+        "Heads of the Perceiver blocks and of the variable attention.",
+        minimum=1,
+        binds=("encoder.*", "decoder.*"),
     )
-    encoder_depths: list[int] = option([2, 6, 2], "Swin blocks in each stage on the way down.", minimum=1)
-    encoder_num_heads: list[int] = option([4, 8, 16], "Heads in each stage on the way down.", minimum=1)
-    decoder_depths: list[int] = option([2, 6, 2], "Swin blocks in each stage on the way up.", minimum=1)
-    decoder_num_heads: list[int] = option([16, 8, 4], "Heads in each stage on the way up.", minimum=1)
-    mlp_ratio: float = option(4.0, "Hidden over outer width of the encoder and Swin MLPs.", minimum=0.25)
-    dec_mlp_ratio: float = option(2.0, "Hidden over outer width of the decoder's MLP.", minimum=0.25)
-    drop_path: float = option(0.2, "Rate at which the last Swin block drops a branch.", minimum=0, below=1)
-    attention_dropout: float = option(0.0, "Dropout on all attention weights.", minimum=0, below=1)
+    head_dim: int = option(32, "Head size of the encoder's Perceiver blocks.", minimum=1, binds="encoder")
+    patch_size: int = option(
+        4,
+        "Side of a token's patch in grid cells; stations always have 1.",
+        minimum=1,
+        binds=("encoder", "decoder"),
+    )
+    latent_levels: int = option(
+        4, "Token levels: one for the surface, the rest for the air.", minimum=2, binds="encoder"
+    )
+    window_size: list[int] = option(
+        [2, 6, 12], "Attention window in tokens: level, row, column.", minimum=1, binds="backbone.*"
+    )
+    window_mask_logit: float = option(
+        -100.0,
+        "Added to the logits of tokens that a shifted window keeps apart.",
+        minimum=-1e4,
+        below=0,
+        binds="backbone.*",
+    )
+    encoder_depths: list[int] = option(
+        [2, 6, 2], "Swin blocks in each stage on the way down.", minimum=1, binds=DOWN
+    )
+    encoder_num_heads: list[int] = option(
+        [4, 8, 16], "Heads in each stage on the way down.", minimum=1, binds=f"{DOWN}.*"
+    )
+    decoder_depths: list[int] = option(
+        [2, 6, 2], "Swin blocks in each stage on the way up.", minimum=1, binds=UP
+    )
+    decoder_num_heads: list[int] = option(
+        [16, 8, 4], "Heads in each stage on the way up.", minimum=1, binds=f"{UP}.*"
+    )
+    mlp_ratio: float = option(
+        4.0,
+        "Hidden over outer width of the encoder and Swin MLPs.",
+        minimum=0.25,
+        binds=("encoder", "backbone"),
+    )
+    dec_mlp_ratio: float = option(
+        2.0, "Hidden over outer width of the decoder's MLP.", minimum=0.25, binds="decoder"
+    )
+    drop_path: float = option(
+        0.2, "Rate at which the last Swin block drops a branch.", minimum=0, below=1, binds=()
+    )
+    attention_dropout: float = option(0.0, "Dropout on all attention weights.", minimum=0, below=1, binds=())
 
     variable_aggregation: bool = option(
-        True, "Join variables by attention, with a token for missing patches; or else sum them, NaN as 0."
+        True,
+        "Join variables by attention, with a token for missing patches; or else sum them, NaN as 0.",
+        binds="encoder",
     )
-    stabilise_level_agg: bool = option(True, "Normalise queries and keys in the encoder's Perceiver blocks.")
-    add_qk_norm_to_swin3d: bool = option(False, "Normalise queries and keys in the Swin blocks.")
-    add_token_pos_embedding_in_decoder: bool = option(False, "Tell the decoder each token's row and column.")
+    stabilise_level_agg: bool = option(
+        True, "Normalise queries and keys in the encoder's Perceiver blocks.", binds="encoder"
+    )
+    add_qk_norm_to_swin3d: bool = option(
+        False, "Normalise queries and keys in the Swin blocks.", binds="backbone"
+    )
+    add_token_pos_embedding_in_decoder: bool = option(
+        False, "Tell the decoder each token's row and column.", binds="decoder"
+    )
     use_resolution_specific_patch_tokenizers: bool = option(
-        False, "Keep tokenisers and output heads for each class of grid spacing."
+        False,
+        "Keep tokenisers and output heads for each class of grid spacing.",
+        binds=("encoder", "decoder"),
     )
     grid_deg_delta: float | None = option(
-        None, "Shortest wavelength of the position code in degrees; null: 0.01, stations alone 1e-5.", above=0
+        None,
+        "Shortest wavelength of the position code in degrees; null: 0.01, stations alone 1e-5.",
+        above=0,
+        binds="encoder",
     )
-    float32_patch_areas: bool = option(False, "Round the patch areas as Aurora does, for its weights.")
+    float32_patch_areas: bool = option(
+        False, "Round the patch areas as Aurora does, for its weights.", binds="encoder"
+    )
     time_encoding: Literal["hours", "minutes", "harmonics"] = option(
-        "hours", "Fourier features of the time in that unit, or harmonics of the day and the year."
+        "hours",
+        "Fourier features of the time in that unit, or harmonics of the day and the year.",
+        binds="encoder",
     )
-    day_harmonics: int = option(4, "Harmonics of the day, with time_encoding=harmonics.", minimum=1)
-    year_harmonics: int = option(1, "Harmonics of the year, with time_encoding=harmonics.", minimum=0)
+    day_harmonics: int = option(
+        4, "Harmonics of the day, with time_encoding=harmonics.", minimum=1, binds="encoder"
+    )
+    year_harmonics: int = option(
+        1, "Harmonics of the year, with time_encoding=harmonics.", minimum=0, binds="encoder"
+    )
 
-    residual: bool = option(False, "Predict the change from the latest input.")
+    residual: bool = option(False, "Predict the change from the latest input.", binds="")
     anomalies: bool = option(
-        False, "Work on departures from the training climatology, which ties the model to its grids."
+        False,
+        "Work on departures from the training climatology, which ties the model to its grids.",
+        binds="",
     )
-    num_ensemble: int = option(1, "Members of each forecast.", minimum=1)
+    num_ensemble: int = option(1, "Members of each forecast.", minimum=1, binds=())
     num_max_ensembles: int | None = option(
-        1000, "Rows of the table that training draws members from; null: num_ensemble.", minimum=1
+        1000,
+        "Rows of the table that training draws members from; null: num_ensemble.",
+        minimum=1,
+        binds="decoder",
     )
-    ensemble_adaln_scale_bias: float = option(1.0, "Constant added to the scale of each member's AdaLN.")
+    ensemble_adaln_scale_bias: float = option(
+        1.0, "Constant added to the scale of each member's AdaLN.", binds="decoder.*"
+    )
 
     aurora_file: str | None = option(
         None, "Start from this Aurora-format state dict (PyTorch or safetensors).", path=True, machine=True
     )
-    aurora_hub: str | None = option(None, "Start from this Hugging Face file, as owner/repository/file.")
-    sources: dict[str, Any] = option({}, "Variables, levels and grid of each source; comes from the data.")
+    aurora_hub: str | None = option(
+        None, "Start from this Hugging Face file, as owner/repository/file.", binds=()
+    )
+    sources: dict[str, Any] = option(
+        {},
+        "Variables, levels and grid of each source; comes from the data.",
+        binds="normalisers.*",
+        adapted=True,
+    )
+
+    def idle(self) -> dict[str, str]:
+        harmonics = ("day_harmonics", "year_harmonics") * (self.time_encoding != "harmonics")
+        ensemble = dict.fromkeys(ENSEMBLE_OPTIONS * (self.num_ensemble == 1), "num_ensemble of 2 or more")
+        return dict.fromkeys(harmonics, "time_encoding=harmonics") | ensemble
 
     def check(self) -> None:
         if self.embed_dim % 4 or self.embed_dim % self.num_heads:
