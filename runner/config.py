@@ -24,7 +24,8 @@ def check_config(config: Mapping[str, Any]) -> Settings:
     for name, task in settings.each_task().items():
         prefix = f"tasks.{name}." if name else ""
         _require_recipe(f"{prefix}data", task.data)
-        _require_recipe(f"{prefix}loss", task.loss)
+        if task.loss is not None:
+            _require_recipe(f"{prefix}loss", task.loss)
         _check_fit(_complete_within(f"{prefix}model", task.model, is_part=True), task.loss, task.data)
     optimizer = settings.optimizer
     if declared := options_class(optimizer["_target_"]):
@@ -108,9 +109,11 @@ def _kinds(recipe: Any) -> tuple[str, ...]:
     return declared.kinds if declared else ()
 
 
-def _check_fit(model: Mapping[str, Any], loss: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+def _check_fit(model: Mapping[str, Any], loss: Any, data: Mapping[str, Any]) -> None:
     mixed = data.get("sources")
     for source in mixed.values() if isinstance(mixed, Mapping) else [data]:
+        if loss is None and is_recipe(source) and source["_target_"].startswith("runner."):
+            raise OptionError("loss", None, "this data needs one. Choose it with loss=NAME.")
         for kind in _kinds(source):
             for name, part in (("model", model), ("loss", loss)):
                 if _kinds(part) and kind not in _kinds(part):
@@ -145,7 +148,9 @@ def idle_keys(value: Any, key: str = "") -> Iterator[str]:
 
 def refuse_changes(saved: Mapping[str, Any], settings: Settings) -> None:
     """Raises if `settings` describe another experiment than the `saved` config of a run."""
-    old, new = flat_keys(check_config(saved).as_dict()), flat_keys(settings.as_dict())
+    if saved == (config := settings.as_dict()):
+        return
+    old, new = flat_keys(check_config(saved).as_dict()), flat_keys(config)
     changes = [
         f"  {key}: {old.get(key, 'absent')} in the run, now {new.get(key, 'absent')}"
         for key in old | new

@@ -243,7 +243,9 @@ class Settings(Options):
         None, "The run's folder; null makes a new one under `outputs/`.", path=True, machine=True
     )
     model: Any = option(REQUIRED, "Any `nn.Module`, by `_target_`.", part=True)
-    loss: Any = option(None, "A loss or a `Task`, by `_target_`.", part=True)
+    loss: Any = option(
+        None, "A loss or a `Task`, by `_target_`; null if the data's task needs none.", part=True
+    )
     data: Any = option(None, "A `Data`, by `_target_`.", part=True)
     optimizer: Any = option(REQUIRED, "A torch optimizer or the Kalman filter, by `_target_`.", part=True)
     schedule: Any = option(REQUIRED, "The learning rate's schedule, by `_target_`.", part=True)
@@ -269,8 +271,8 @@ class Settings(Options):
             raise OptionError("shared", self.shared, "there must be two or more tasks to share it.")
         for part in ("data", "loss"):
             is_used = not self.tasks or any(getattr(task, part) is None for task in self.tasks.values())
-            if is_used and getattr(self, part) is None:
-                raise OptionError(part, None, f"choose one with {part}=NAME, or give one to every task.")
+            if is_used and part == "data" and self.data is None:
+                raise OptionError(part, None, "choose one with data=NAME, or give one to every task.")
             if not is_used and getattr(self, part) is not None:
                 raise OptionError(part, "...", f"every task has its own. Remove this one with ~{part}.")
         if self.tasks:

@@ -77,7 +77,8 @@ def run_hydra(arguments: list[str], launcher: Launcher, adjust: sweeps.Adjust | 
     def task(composed: DictConfig) -> float | None:
         return job(composed)
 
-    arguments = _flags_first(arguments)
+    # Hydra takes `group=null` in a file, but not on the command line.
+    arguments = ["~loss" if argument == "loss=null" else argument for argument in _flags_first(arguments)]
     # Hydra reads its arguments there, and lets errors through only with this variable.
     sys.argv[1:], os.environ["HYDRA_FULL_ERROR"] = arguments, "1"
     try:

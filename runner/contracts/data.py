@@ -44,6 +44,10 @@ class Source(ABC):
         """(samples,) relative frequencies in training, or None to visit each sample once in a pass."""
         return None
 
+    def sample_spans(self) -> list[tuple[str, range]]:
+        """Where its samples lie: resolved paths, and which of each one's. Held-out ones are checked by it."""
+        return []
+
     def describe(self) -> str:
         """One line for the log."""
         return f"{len(self)} samples"
@@ -101,3 +105,5 @@ class Draw:
     """One for each sample. In validation it depends on the sample alone."""
     sample_weights: Sequence[float] | None = None
     """With `training.weighting=token`, each sample's size."""
+    step: int = 0
+    """Updates before this one, for a curriculum. 0 in validation."""

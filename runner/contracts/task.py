@@ -1,7 +1,7 @@
 """The task: how a model learns from, and is scored on, one kind of sample."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,9 +54,24 @@ class Task(FineTuning, Extras, ABC):
     def loss_weights(self, progress: Progress) -> dict[str, float]:
         """Every term's weight. The loss is Σ weight · sum / count, over the whole update."""
 
-    @abstractmethod
+    def inputs(self, batch: Batch) -> Any:
+        """What the model is called with. A dict, list or plain tuple is spread over its arguments."""
+        return batch
+
+    def loss_from(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        """The terms as scalar sums, with no wait for the device."""
+        raise InputError(f"{type(self).__name__} needs a method loss_from, or else loss_sums.")
+
     def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        """The terms as scalar sums, from one call of the model and with no wait for the device."""
+        """Override this in place of those two to call the model several times, equally often on all ranks."""
+        return self.loss_from(self.call(model, batch), batch)
+
+    def call(self, model: Forward, batch: Batch) -> Any:
+        """The model's output for `inputs`."""
+        inputs = self.inputs(batch)
+        if isinstance(inputs, Mapping):
+            return model(**inputs)
+        return model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
 
     @abstractmethod
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
@@ -81,21 +96,42 @@ class Task(FineTuning, Extras, ABC):
         raise InputError(f"{type(self).__name__} has no file format for predictions.")
 
 
-def sample_losses(loss: Callable[[Any, Any], Tensor], prediction: Any, target: Any) -> Tensor:
-    """(samples,) from any `loss(prediction, target)`.
+def sample_losses(
+    loss: Callable[[Any, Any], Tensor], prediction: Any, target: Any, count: int | None = None
+) -> Tensor:
+    """(samples,) from any `loss(prediction, target)`. Another length than `count` is refused.
 
     A loss that keeps the sample axis is averaged over its other axes, without the class labels that it
     ignores. One that returns a single number is called for each sample in turn, since nothing says how it
     joined them.
     """
     values = loss(prediction, target)
+    if not values.ndim:
+        rows = (itemgetter(slice(index, index + 1)) for index in range(len(tree_leaves(target)[0])))
+        values = torch.stack([loss(*tree_map_only(Tensor, row, (prediction, target))) for row in rows])
+    if count is not None and len(values) != count:
+        raise InputError(
+            f"loss: it gives {len(values)} values for {count} samples. The first axis of the output and of "
+            "the target must be the samples. For packed samples, write a Task that counts them itself."
+        )
+    if (
+        count
+        and isinstance(prediction, Tensor)
+        and isinstance(target, Tensor)
+        and _is_outer(values, prediction, target)
+    ):
+        shapes = f"an output of {tuple(prediction.shape)} against a target of {tuple(target.shape)}"
+        raise InputError(f"loss: it broadcasts {shapes}, which compares unrelated entries. Reshape one.")
     has_classes = isinstance(target, Tensor) and target.dtype == torch.long and target.shape == values.shape
     if has_classes and values.ndim > 1:
         # How much padding a sample has depends on the others in its micro-batch.
         ignored = getattr(loss, "ignore_index", getattr(loss, "keywords", {}).get("ignore_index", -100))
         return values.flatten(1).sum(1) / (target != ignored).flatten(1).sum(1).clamp_min(1)
-    if values.ndim:
-        return values.reshape(len(values), -1).mean(1)
-    count = len(tree_leaves(target)[0])
-    pairs = (tree_map_only(Tensor, itemgetter(slice(i, i + 1)), (prediction, target)) for i in range(count))
-    return torch.stack([loss(*pair) for pair in pairs])
+    return values.reshape(len(values), -1).mean(1)
+
+
+def _is_outer(values: Tensor, prediction: Tensor, target: Tensor) -> bool:
+    """Such as (B, B) from (B, 1) and (B,), where one side's samples meet another axis of the other."""
+    lower, higher = sorted((prediction, target), key=Tensor.dim)
+    is_repeated = 0 < lower.ndim < higher.ndim and values.shape[-lower.ndim :] == lower.shape
+    return is_repeated and values.numel() > max(lower.numel(), higher.numel())

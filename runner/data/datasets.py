@@ -60,9 +60,12 @@ class Datasets(Data):
         self.test = None if parsed.test is None else _as_source("test", parsed.test)
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
+        if others := [name for name, data in datasets.items() if not isinstance(data, Datasets)]:
+            raise InputError(f"data.sources.{others[0]} is no runner.data.Datasets, as the first source is.")
+        options = {name: data.options for name, data in datasets.items()}
         if not isinstance(loss, Task):
-            return Supervised(loss, self.options.collate, self.options.auxiliary_losses)
-        if self.options.collate or self.options.auxiliary_losses:
+            return Supervised(loss, options)
+        if any(each.collate or each.auxiliary_losses for each in options.values()):
             raise InputError(
                 "A Task collates and weighs for itself. Unset data.collate and data.auxiliary_losses."
             )

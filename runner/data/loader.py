@@ -131,6 +131,7 @@ class Loader(Dataset):
             source=stream.source_name,
             training=training,
             dtype=self.dtype,
+            step=request.cursor.step - 1 if request.cursor else 0,
             update_key=request.update_key,
             sample_keys=keys,
             sample_weights=stream.splits[request.split].sizes[ids].tolist() if self.weighs_tokens else None,

@@ -21,6 +21,12 @@ class DatasetsOptions(Options):
         minimum=0,
     )
 
+    def check(self) -> None:
+        if "main" in self.auxiliary_losses:
+            raise OptionError(
+                "auxiliary_losses", "main", "that is the name of `loss` itself. Choose another."
+            )
+
 
 class MixOptions(Options):
     sources: dict[str, Any] = option(REQUIRED, "Data configs of one domain, by name.", part=True)

@@ -1,6 +1,6 @@
 """The task that serves any module, dataset and loss."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from runner.base.errors import InputError
 from runner.contracts import Arrays, Batch, Draw, Forward, Progress, Task, sample_losses
+from runner.data.options import DatasetsOptions
 
 
 class Supervised(Task):
@@ -18,13 +19,12 @@ class Supervised(Task):
     objective = "loss"
     weighs_tokens = True
 
-    def __init__(
-        self, loss: Any, collate: Callable[[list[Any]], Any] | None, auxiliary: Mapping[str, float]
-    ) -> None:
-        self._loss, self._collate, self._auxiliary = loss, collate or default_collate, auxiliary
+    def __init__(self, loss: Any, sources: Mapping[str, DatasetsOptions]) -> None:
+        self._loss, self._sources = loss, sources
+        self._auxiliary = list(dict.fromkeys(name for s in sources.values() for name in s.auxiliary_losses))
 
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
-        pair = self._collate(samples)
+        pair = (self._sources[draw.source].collate or default_collate)(samples)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InputError(
                 f"data: a sample must be a pair (input, target), not a {type(samples[0]).__name__}."
@@ -39,20 +39,25 @@ class Supervised(Task):
         return dict.fromkeys(["main", *self._auxiliary], float(batch["weights"].sum()))
 
     def loss_weights(self, progress: Progress) -> dict[str, float]:
-        return {"main": 1.0, **self._auxiliary}
+        own = self._sources[progress.source].auxiliary_losses
+        return {"main": 1.0} | {name: own.get(name, 0.0) for name in self._auxiliary}
 
-    def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        prediction, auxiliary = self._predict(model, batch)
-        losses = {"main": sample_losses(self._loss, prediction, batch["target"]), **auxiliary}
+    def inputs(self, batch: Batch) -> Any:
+        return tuple(batch["inputs"]) if isinstance(batch["inputs"], tuple | list) else batch["inputs"]
+
+    def loss_from(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        prediction, auxiliary = self._split(output, batch)
+        losses = {"main": self._losses(prediction, batch), **auxiliary}
         return {name: (values * batch["weights"]).sum() for name, values in losses.items()}
 
+    def _losses(self, prediction: Any, batch: Batch) -> Tensor:
+        return sample_losses(self._loss, prediction, batch["target"], len(batch["weights"]))
+
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        prediction, auxiliary = self._predict(model, batch)
+        prediction, auxiliary = self._split(self.call(model, batch), batch)
         losses = {
-            "loss": sample_losses(self._loss, prediction, batch["target"]),
-            "baseline/loss": sample_losses(
-                self._loss, tree_map_only(Tensor, torch.zeros_like, prediction), batch["target"]
-            ),
+            "loss": self._losses(prediction, batch),
+            "baseline/loss": self._losses(tree_map_only(Tensor, torch.zeros_like, prediction), batch),
             **{f"loss/{name}": values for name, values in auxiliary.items()},
             "count": torch.ones_like(batch["weights"]),
         }
@@ -65,7 +70,7 @@ class Supervised(Task):
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
         if self._auxiliary:
             raise InputError("optimizer=lkf cannot follow data.auxiliary_losses. Use another optimizer.")
-        prediction, target = self._predict(model, batch)[0], batch["target"]
+        prediction, target = self._split(self.call(model, batch), batch)[0], batch["target"]
         if not (
             isinstance(target, Tensor) and target.is_floating_point() and target.shape == prediction.shape
         ):
@@ -74,12 +79,7 @@ class Supervised(Task):
             )
         return list((target - prediction).reshape(len(target), -1))
 
-    def _predict(self, model: Forward, batch: Batch) -> tuple[Any, Mapping[str, Tensor]]:
-        inputs = batch["inputs"]
-        if isinstance(inputs, Mapping):
-            output = model(**inputs)
-        else:
-            output = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    def _split(self, output: Any, batch: Batch) -> tuple[Any, Mapping[str, Tensor]]:
         # The loss is taken outside autocast, in full precision.
         output = tree_map_only(
             Tensor, lambda x: x.float() if x.dtype in (torch.half, torch.bfloat16) else x, output

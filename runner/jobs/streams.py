@@ -1,6 +1,8 @@
 """From the tasks' data and loss configs to the streams that the engine draws batches from."""
 
+import logging
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -22,6 +24,8 @@ from runner.data.stream import Split, Stream
 from runner.jobs.context import Context
 from runner.multitask import BranchTask
 from runner.parallel.devices import is_accelerator
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ def build_workload(context: Context) -> Workload:
     settings, configs = context.settings, context.settings.each_task()
     with context.world.patient.failing_together():
         built = {name: _build_task(name, config, context) for name, config in configs.items()}
+    _warn_of_overlap([stream for _, streams, _ in built.values() for stream in streams])
     if "" in built:
         task, streams, mode = built[""]
         return Workload({"": Member(task, configs[""].model, 1.0)}, {s.name: s for s in streams}, mode)
@@ -116,7 +121,7 @@ def _build_task(name: str, config: TaskSettings, context: Context) -> tuple[Task
         raise OptionError("data._target_", config.data["_target_"], problem)
     datasets: Mapping[str, Any] = data.options.sources if isinstance(data, Mix) else {"": data}
     mix = data.options if isinstance(data, Mix) else MixOptions(sources={"only": data})
-    task = next(iter(datasets.values())).task(_build_loss(config.loss, context), datasets)
+    task = next(iter(datasets.values())).task(config.loss and _build_loss(config.loss, context), datasets)
     if settings.training.weighting == "token" and not task.weighs_tokens:
         raise OptionError("training.weighting", "token", "this loss defines its own weighting. Use sample.")
     for key, mode in {
@@ -165,3 +170,22 @@ def _splits(data: Data) -> dict[str, Split]:
         if len(source) == 0:
             raise InputError(f"data.{name} holds no samples.")
     return {name: Split(source) for name, source in sources.items()}
+
+
+def _warn_of_overlap(streams: list[Stream]) -> None:
+    trained = defaultdict(list)
+    for place, span in (each for s in streams for each in s.splits["train"].source.sample_spans()):
+        trained[place].append(span)
+    for stream, name in ((s, name) for s in streams for name in s.splits if name != "train"):
+        source = stream.splits[name].source
+        shared = {
+            (place, index)
+            for place, span in source.sample_spans()
+            for other in trained[place]
+            for index in range(max(span.start, other.start), min(span.stop, other.stop))
+        }
+        if shared:
+            problem = (
+                f"{len(shared)} of the {len(source)} samples of data.{stream.label(name)} are also trained on"
+            )
+            log.warning("%s, such as those of %s. Its scores will be too good.", problem, min(shared)[0])

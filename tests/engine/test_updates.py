@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 import runner
 from runner.base.settings import Training
 from runner.contracts import sample_losses
+from runner.data.options import DatasetsOptions
 from runner.data.plan import BatchPlan, Cursor, Supply
 from runner.data.supervised import Supervised
 from tests.support.parts import Net, Points, own
@@ -236,7 +237,9 @@ def test_an_option_that_the_optimizer_would_ignore_is_refused(tmp_path, optimize
 
 def test_the_kalman_filter_refuses_auxiliary_losses():
     with pytest.raises(runner.InputError, match="auxiliary_losses"):
-        Supervised(torch.nn.MSELoss(), None, {"balance": 0.1}).residuals(Net(), {})
+        Supervised(
+            torch.nn.MSELoss(), {"": DatasetsOptions(train=[], auxiliary_losses={"balance": 0.1})}
+        ).residuals(Net(), {})
 
 
 def test_an_extended_run_drops_the_test_scores_of_its_earlier_end(tmp_path):

@@ -78,7 +78,7 @@ class Toy(nn.Module):
 
 class ToyTask(Supervised):
     def __init__(self, case):
-        super().__init__(None, None, {})
+        super().__init__(None, {})
         self.case = case
 
     def loss_sums(self, model, batch):

@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 HEADS_WITHOUT_BIAS = ("dipole", "denoise")
 TABLE_CHECK_STEPS = 100
 TABLE_CHECK_ATOMS = 200
-DERIVATIVE_OF_LABEL = {"force": "force", "force_mag": "force", "virial": "virial"}
+DERIVATIVE_OF_LABEL = {"force": "force", "force_mag": "force", "virial": "virial", "hessian": "force"}
 
 
 class AtomisticTask(Task):
@@ -180,17 +180,15 @@ class AtomisticTask(Task):
         monitors = {monitor_name(term, self.loss.reports): 0.0 for term in terms}
         return {term.name: term.weight(progress.lr_ratio) for term in terms} | monitors
 
-    def _compare(self, model: Forward, batch: Batch, terms: Sequence[Term], **options: Any) -> Comparison:
-        derivatives = {
-            DERIVATIVE_OF_LABEL[t.label.name] for t in terms if t.label.name in DERIVATIVE_OF_LABEL
+    def inputs(self, batch: Batch) -> Any:
+        return {
+            "graph": batch.graph,
+            "derivatives": _derivatives(batch, self.setup.train.terms),
+            "tabulate": True,
         }
-        for term in terms:
-            if term.label.name == "hessian":
-                derivatives.add("hessian" if len(batch.rows[term.name]) else "force")
-        return Comparison(model(batch.graph, tuple(sorted(derivatives)), **options), batch)
 
-    def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        comparison = self._compare(model, batch, self.setup.train.terms, tabulate=True)
+    def loss_from(self, output: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+        comparison = Comparison(output, batch)
         sums = {}
         for term in self.setup.train.terms:
             error = comparison.error(term)
@@ -199,7 +197,10 @@ class AtomisticTask(Task):
         return sums
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        comparison = self._compare(model, batch, self.setup.val.terms, baseline_bias=self.setup.baseline_bias)
+        derivatives = _derivatives(batch, self.setup.val.terms)
+        comparison = Comparison(
+            model(batch.graph, derivatives, baseline_bias=self.setup.baseline_bias), batch
+        )
         baseline = comparison.baseline()
         sums = {}
         for term in self.setup.val.terms:
@@ -232,7 +233,7 @@ class AtomisticTask(Task):
         return [term for term in self.setup.val.terms if term.is_main]
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
-        comparison = self._compare(model, batch, self._plotted())
+        comparison = Comparison(model(batch.graph, _derivatives(batch, self._plotted())), batch)
         examples: list[dict[str, np.ndarray]] = [{} for _ in batch.graph.sizes]
         for term in self._plotted():
             labels = term.error(batch.labels[term.label.name], comparison.known)
@@ -282,7 +283,7 @@ class AtomisticTask(Task):
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
         terms = self.setup.train.terms
-        comparison = self._compare(model, batch, terms, tabulate=True)
+        comparison = Comparison(self.call(model, batch), batch)
         by_term = [
             comparison.by_frame(t, t.standardise(-comparison.error(t), comparison.known)) for t in terms
         ]
@@ -292,3 +293,11 @@ class AtomisticTask(Task):
         if self.setup.options.fitting.type not in ("ener", "denoise"):
             return super().measurements(progress, num_groups, group_size)
         return atomistic_measurements(self.setup.train.terms, progress.update_key, num_groups, group_size)
+
+
+def _derivatives(batch: Batch, terms: Sequence[Term]) -> tuple[str, ...]:
+    """A batch without Hessians is spared them."""
+    wanted = {DERIVATIVE_OF_LABEL.get(term.label.name) for term in terms}
+    if any(term.label.name == "hessian" and len(batch.rows[term.name]) for term in terms):
+        wanted.add("hessian")
+    return tuple(sorted(filter(None, wanted)))

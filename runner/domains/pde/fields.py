@@ -200,10 +200,10 @@ class FileSource(FieldSource):
     def sizes(self) -> np.ndarray:
         return np.concatenate([file.sizes() for file in self._files])[self._span.start : self._span.stop]
 
-    def stored(self) -> list[tuple[Path, range]]:
+    def sample_spans(self) -> list[tuple[str, range]]:
         first, end = self._span.start, self._span.stop
         return [
-            (file.path.resolve(), range(max(first - start, 0), min(end - start, file.count)))
+            (str(file.path.resolve()), range(max(first - start, 0), min(end - start, file.count)))
             for file, start in zip(self._files, self._starts, strict=False)
         ]
 

@@ -1,17 +1,14 @@
 """What all field data has in common."""
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runner.contracts import Data, InputError, Source, Task
-
-log = logging.getLogger(__name__)
+from runner.domains.pde.task import FieldTask
 
 
 @dataclass(frozen=True)
@@ -56,10 +53,6 @@ class FieldSource(Source):
     def sizes(self) -> np.ndarray:
         return np.broadcast_to(math.prod(self.form.grid), len(self))
 
-    def stored(self) -> list[tuple[Path, range]]:
-        """The files that its samples come from, and which of each file's they are."""
-        return []
-
     def describe(self) -> str:
         return f"{len(self)} samples on {self.form}"
 
@@ -74,8 +67,6 @@ class FieldData(Data):
         return [source for source in (self.train, self.val, self.test) if source is not None]
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
-        from runner.domains.pde.task import FieldTask
-
         for name, data in datasets.items():
             if not isinstance(data, FieldData):
                 raise InputError(
@@ -86,29 +77,4 @@ class FieldData(Data):
                     raise InputError(
                         f"data: one model cannot serve both {self.train.form} and {source.form}."
                     )
-        _warn_of_overlap(datasets)
         return loss if isinstance(loss, Task) else FieldTask(loss, datasets)
-
-
-def _warn_of_overlap(datasets: Mapping[str, FieldData]) -> None:
-    # Training takes each file's samples from its first, so one count describes them.
-    trained: dict[Path, int] = {}
-    for data in datasets.values():
-        for path, span in data.train.stored():
-            trained[path] = max(trained.get(path, 0), span.stop)
-    for data in datasets.values():
-        for split, source in (("val", data.val), ("test", data.test)):
-            if source is None:
-                continue
-            shared = [
-                (p, range(span.start, min(span.stop, trained.get(p, 0)))) for p, span in source.stored()
-            ]
-            if count := sum(len(span) for _, span in shared):
-                log.warning(
-                    "%d of the %d samples of data.%s are also trained on, such as those of %s. "
-                    "Its scores will be too good.",
-                    count,
-                    len(source),
-                    split,
-                    next(path for path, span in shared if span),
-                )

@@ -29,13 +29,14 @@ from runner.contracts import (
 )
 from runner.domains.pde.losses import MSE, RelativeL2
 from runner.domains.pde.normalised import Normalised, accepted_arguments
-from runner.domains.pde.source import FieldData, Sample
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from runner.domains.pde.source import FieldData, Sample
 
-def _measure(on_grid: bool, samples: list[Sample]) -> Arrays:
+
+def _measure(on_grid: bool, samples: list["Sample"]) -> Arrays:
     def pooled(fields: list[np.ndarray]) -> np.ndarray:
         return moments_of(np.concatenate([f.reshape(np.prod(f.shape[:-1]), f.shape[-1]) for f in fields]))
 
@@ -54,7 +55,7 @@ class FieldTask(Task):
     num_examples = 3
     weighs_tokens = True
 
-    def __init__(self, loss: Any, datasets: Mapping[str, FieldData]) -> None:
+    def __init__(self, loss: Any, datasets: Mapping[str, "FieldData"]) -> None:
         self._loss, self._datasets = loss, datasets
         self._form = next(iter(datasets.values())).train.form
         if isinstance(loss, RelativeL2) and loss.options.gradient_weight and not self._form.grid:
@@ -119,7 +120,7 @@ class FieldTask(Task):
             model.get_buffer(f"{side}_mean").copy_(torch.from_numpy(moments[1]))
             model.get_buffer(f"{side}_std").copy_(torch.from_numpy(_scale(moments)))
 
-    def collate(self, samples: list[Sample], draw: Draw) -> Batch:
+    def collate(self, samples: list["Sample"], draw: Draw) -> Batch:
         def joined(fields: list[Any]) -> Tensor:
             tensors = [torch.as_tensor(field, dtype=draw.dtype) for field in fields]
             return nn.utils.rnn.pad_sequence(tensors, batch_first=True) if lengths else torch.stack(tensors)
@@ -153,15 +154,18 @@ class FieldTask(Task):
     def loss_weights(self, progress: Progress) -> dict[str, float]:
         return {"field": 1.0}
 
-    def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        prediction, target = _predict(model, batch), batch["y"]
+    def inputs(self, batch: Batch) -> Any:
+        return batch["inputs"]
+
+    def loss_from(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        prediction, target = _checked(output, batch), batch["y"]
         if isinstance(self._loss, MSE):
             prediction, target = prediction / batch["scale"], target / batch["scale"]
         if batch["lengths"]:
             pairs = zip(_unpadded(prediction, batch), _unpadded(target, batch), strict=True)
-            losses = torch.cat([sample_losses(self._loss, ours[None], true[None]) for ours, true in pairs])
+            losses = torch.cat([sample_losses(self._loss, ours[None], true[None], 1) for ours, true in pairs])
         else:
-            losses = sample_losses(self._loss, prediction, target)
+            losses = sample_losses(self._loss, prediction, target, len(target))
         return {"field": losses @ batch["weights"]}
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
@@ -230,7 +234,10 @@ class FieldTask(Task):
 
 
 def _predict(model: Forward, batch: Batch) -> Tensor:
-    prediction = model(**batch["inputs"])
+    return _checked(model(**batch["inputs"]), batch)
+
+
+def _checked(prediction: Tensor, batch: Batch) -> Tensor:
     if prediction.shape != batch["y"].shape:
         raise InputError(
             f"model: its output is {tuple(prediction.shape)}, the solution {tuple(batch['y'].shape)}."

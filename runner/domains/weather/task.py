@@ -197,8 +197,11 @@ class ForecastTask(Task):
         outputs = self._datasets[progress.source].form.outputs
         return self._by_label(progress.source, self._loss.variable_weights(outputs))
 
-    def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        members, location, scale = model(batch.inputs)
+    def inputs(self, batch: Batch) -> Inputs:
+        return batch.inputs
+
+    def loss_from(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        members, location, scale = output
         target, area = (batch.target - location) / scale, batch.area.to(members.dtype)
         sums = self._loss.sums(members.flatten(0, 1), target.flatten(0, 1), area, batch.inputs.form.outputs)
         return self._by_label(batch.inputs.source, sums)

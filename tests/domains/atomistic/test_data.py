@@ -221,7 +221,7 @@ def test_held_out_systems_that_are_trained_on_warn(tmp_path, caplog, split):
         caplog.clear()
         data = atomistic.Atoms(train=f"{tmp_path}/{train}", **{split: f"{tmp_path}/{held_out}"})
         data.task(atomistic.EnerLoss(), {"": data})
-        assert (f"3 of the 3 frames of data.{split} are also trained on" in caplog.text) == overlaps
+        assert (f"3 of the 3 samples of data.{split} are also trained on" in caplog.text) == overlaps
 
 
 def test_the_fingerprint_follows_the_content_not_the_path(folder, tmp_path):

@@ -1,6 +1,5 @@
 """What the `data` config builds."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +12,6 @@ from runner.domains.atomistic.data.source import FrameSource, System, find_syste
 from runner.domains.atomistic.losses.terms import Loss
 from runner.domains.atomistic.options import AtomsOptions, EmtOptions
 from runner.domains.atomistic.task import AtomisticTask
-
-log = logging.getLogger(__name__)
 
 
 class FrameData(Data):
@@ -30,26 +27,16 @@ class FrameData(Data):
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
         if not isinstance(loss, Loss):
             raise InputError(f"{type(loss).__name__} is not a loss for atoms. Choose one such as loss=ener.")
+        if others := [name for name, data in datasets.items() if not isinstance(data, FrameData)]:
+            raise InputError(
+                f"data.sources.{others[0]} holds no atoms, so it cannot be mixed with those that do."
+            )
         train = {name: data.train for name, data in datasets.items()}
         val = {name: data.val for name, data in datasets.items() if data.val is not None}
         test = [data.test for data in datasets.values() if data.test is not None]
-        _warn_of_overlap(datasets)
-        return AtomisticTask(loss, train, val, self.neighbour_cache_mb, test)
-
-
-def _warn_of_overlap(datasets: Mapping[str, FrameData]) -> None:
-    trained = {frames.place() for data in datasets.values() for frames in data.train.sets}
-    for data in datasets.values():
-        for split, source in (("val", data.val), ("test", data.test)):
-            if source and (shared := [frames for frames in source.sets if frames.place() in trained]):
-                log.warning(
-                    "%d of the %d frames of data.%s are also trained on, such as those of %s. "
-                    "Its scores will be too good.",
-                    sum(len(frames.sizes) for frames in shared),
-                    len(source),
-                    split,
-                    shared[0].path,
-                )
+        return AtomisticTask(
+            loss, train, val, max(data.neighbour_cache_mb for data in datasets.values()), test
+        )
 
 
 class Atoms(FrameData):

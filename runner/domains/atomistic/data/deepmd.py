@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ class SystemStore(ABC):
         """The file and the byte at which an open array starts, if it is stored plainly, row after row."""
 
     @abstractmethod
-    def place(self, entry: str) -> Hashable:
+    def place(self, entry: str) -> str:
         """Where an entry lies, with links to files and folders followed."""
 
 
@@ -63,8 +63,8 @@ class FolderStore(SystemStore):
     def start_of(self, array: Any) -> tuple[Path, int] | None:
         return (Path(array.filename), array.offset) if array.flags.c_contiguous else None
 
-    def place(self, entry: str) -> Hashable:
-        return Path(self.path, entry).resolve()
+    def place(self, entry: str) -> str:
+        return str(Path(self.path, entry).resolve())
 
 
 class Hdf5Store(SystemStore):
@@ -91,8 +91,8 @@ class Hdf5Store(SystemStore):
         is_plain = offset is not None and array.id.get_storage_size() == array.nbytes
         return (Path(array.file.filename), offset) if is_plain else None
 
-    def place(self, entry: str) -> Hashable:
-        return self.file.resolve(), self.group, entry
+    def place(self, entry: str) -> str:
+        return f"{self.file.resolve()}#{self.group.rstrip('/')}/{entry}"
 
 
 @contextmanager
@@ -249,7 +249,7 @@ class DeepmdSet(FrameSet):
             return f"{self.store.path}/{name}.raw"
         return f"{self.store.path}/{self.entries[name]}" if name in self.entries else self.path
 
-    def place(self) -> Hashable:
+    def place(self) -> str:
         return self.store.place(self.entries["coord"])
 
     def copies(self) -> np.ndarray:

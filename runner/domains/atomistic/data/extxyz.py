@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -61,8 +61,8 @@ class XyzSet(FrameSet):
             name: i for i in reversed(first_of_kind.values()) for name in self.load(i, ()).arrays
         }
 
-    def place(self) -> Hashable:
-        return Path(self.path).resolve()
+    def place(self) -> str:
+        return str(Path(self.path).resolve())
 
     def _name(self, stored: str) -> str | None:
         given = self.stored_as

@@ -61,9 +61,9 @@ class FrameSet(ABC):
         """The file that holds an array."""
         return self.path
 
-    def place(self) -> Hashable:
-        """Equal for the same stored frames, by whichever path or link they were reached."""
-        return self
+    def place(self) -> str:
+        """Equal for the same stored frames, by whichever path or link they were reached; or empty."""
+        return ""
 
     def copies(self) -> np.ndarray:
         """(frames,) how often each counts in training."""

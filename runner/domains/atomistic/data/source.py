@@ -125,6 +125,9 @@ class FrameSource(Source):
     def sampling_weights(self) -> np.ndarray | None:
         return self._weights
 
+    def sample_spans(self) -> list[tuple[str, range]]:
+        return [(place, range(len(frames.sizes))) for frames in self.sets if (place := frames.place())]
+
     def describe(self) -> str:
         sizes = self.sizes()
         atoms = str(sizes.max()) if sizes.min() == sizes.max() else f"{sizes.min()} to {sizes.max()}"
