@@ -17,7 +17,7 @@ from runner.data.plan import Cursor
 from runner.jobs import models
 from runner.jobs.context import Context
 from runner.jobs.statistics import CachedStatistics
-from runner.jobs.streams import build_workload
+from runner.jobs.workload import build_workload
 from runner.parallel import devices
 from runner.parallel.world import World
 from runner.store.run_directory import RunDirectory

@@ -17,16 +17,16 @@ from runner.base.errors import InputError
 from runner.base.keys import derive_key
 from runner.base.signals import STOP_SIGNALS
 from runner.contracts import Draw, Piece, Source
-from runner.data.layout import Layout
 from runner.data.plan import BatchPlan, Cursor, count_within
-from runner.data.stream import Stream
+from runner.data.splitter import BatchSplitter
+from runner.data.task_data import TaskData
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One batch over all ranks."""
 
-    stream: str
+    data: str
     split: str
     ids: Sequence[int]
     update_key: int
@@ -35,17 +35,17 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class RankBatch:
     request: Request
-    stream: Stream
+    data: TaskData
     pieces: list[Piece]
     """On the host, pinned if there is an accelerator."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loader(Dataset):
-    streams: Mapping[str, Stream]
-    layout: Layout
+    task_data: Mapping[str, TaskData]
+    splitter: BatchSplitter
     rank: int
     seed: int
     dtype: torch.dtype
@@ -55,10 +55,10 @@ class Loader(Dataset):
     workers: int = 0
     pin_memory: bool = False
 
-    def training(self, plan: BatchPlan, cursor: Cursor, last_step: int) -> Generator[Loaded, None, None]:
+    def training(self, plan: BatchPlan, cursor: Cursor, last_step: int) -> Generator[RankBatch, None, None]:
         return self._load(
             Request(
-                stream=name,
+                data=name,
                 split="train",
                 ids=ids.tolist(),
                 update_key=derive_key(self.seed, "update", after.step - 1),
@@ -68,23 +68,23 @@ class Loader(Dataset):
         )
 
     def scoring(
-        self, stream: Stream, split: str, ids: Sequence[int] | None = None
-    ) -> Generator[Loaded, None, None]:
+        self, data: TaskData, split: str, ids: Sequence[int] | None = None
+    ) -> Generator[RankBatch, None, None]:
         """Each of `ids`, or of all samples, exactly once, in batches no larger than those of training."""
-        return self._load(self._scoring_requests(stream, split, ids))
+        return self._load(self._scoring_requests(data, split, ids))
 
-    def _scoring_requests(self, stream: Stream, split: str, ids: Sequence[int] | None) -> Iterator[Request]:
-        sizes = stream.splits[split].sizes
+    def _scoring_requests(self, data: TaskData, split: str, ids: Sequence[int] | None) -> Iterator[Request]:
+        sizes = data.splits[split].sizes
         waiting = range(len(sizes)) if ids is None else ids
         while waiting:
-            count = stream.batch_size or self.batch_size
-            if stream.batch_size is None and self.batch_tokens is not None:
+            count = data.batch_size or self.batch_size
+            if data.batch_size is None and self.batch_tokens is not None:
                 count = count_within(sizes, waiting, self.batch_tokens)
             key = derive_key(self.seed, split)
-            yield Request(stream=stream.name, split=split, ids=list(waiting[:count]), update_key=key)
+            yield Request(data=data.name, split=split, ids=list(waiting[:count]), update_key=key)
             waiting = waiting[count:]
 
-    def _load(self, requests: Iterable[Request]) -> Generator[Loaded, None, None]:
+    def _load(self, requests: Iterable[Request]) -> Generator[RankBatch, None, None]:
         loader = DataLoader(
             self,
             sampler=requests,
@@ -103,15 +103,15 @@ class Loader(Dataset):
                 if isinstance(result, InputError):
                     raise result
                 request, pieces = result
-                yield Loaded(request, self.streams[request.stream], [Piece(*piece) for piece in pieces])
+                yield RankBatch(request, self.task_data[request.data], [Piece(*piece) for piece in pieces])
         finally:
             if self.workers:
                 # A traceback may keep the iterator alive, and at exit its workers would ignore SIGTERM.
                 results._shutdown_workers()
 
     def __getitem__(self, request: Request) -> Any:
-        split = self.streams[request.stream].splits[request.split]
-        cut = self.layout.cut(split.sizes[request.ids], split.costs[request.ids])
+        split = self.task_data[request.data].splits[request.split]
+        cut = self.splitter.cut(split.sizes[request.ids], split.costs[request.ids])
         try:
             return request, [self._piece(request, places) for places in cut[self.rank]]
         except InputError as error:
@@ -119,25 +119,25 @@ class Loader(Dataset):
             return error
 
     def _piece(self, request: Request, places: list[int]) -> tuple[Any, dict[str, float], bool]:
-        stream, is_filler, training = self.streams[request.stream], not places, request.cursor is not None
+        data, is_filler, training = self.task_data[request.data], not places, request.cursor is not None
         # A filler repeats a sample of the same batch, so it uses no parameter that the batch leaves idle.
         places = places or [0]
         ids = [request.ids[place] for place in places]
         keys = [
-            derive_key(request.update_key, request.stream, index, place if training else 0)
+            derive_key(request.update_key, request.data, index, place if training else 0)
             for index, place in zip(ids, places, strict=True)
         ]
         draw = Draw(
-            source=stream.source_name,
+            source=data.source_name,
             training=training,
             dtype=self.dtype,
             step=request.cursor.step - 1 if request.cursor else 0,
             update_key=request.update_key,
             sample_keys=keys,
-            sample_weights=stream.splits[request.split].sizes[ids].tolist() if self.weighs_tokens else None,
+            sample_weights=data.splits[request.split].sizes[ids].tolist() if self.weighs_tokens else None,
         )
-        batch = stream.task.collate(read_seeded(stream.splits[request.split].source, ids, keys), draw)
-        return batch, stream.task.counts(batch) if training and not is_filler else {}, is_filler
+        batch = data.task.collate(read_seeded(data.splits[request.split].source, ids, keys), draw)
+        return batch, data.task.counts(batch) if training and not is_filler else {}, is_filler
 
 
 def read_seeded(source: Source, ids: Sequence[int], keys: Sequence[int]) -> list[Any]:

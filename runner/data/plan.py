@@ -31,12 +31,12 @@ class Cursor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Supply:
+class SourceInfo:
     """What the plan knows of one training source."""
 
     sizes: np.ndarray
     weights: np.ndarray | None = None
-    share: float = 1
+    ratio: float = 1
     """Batches in a turn, or a relative probability if the mode is `random`."""
     batch_size: int | None = None
 
@@ -50,17 +50,19 @@ class BatchPlan:
     An epoch is as many samples as all sources hold together.
     """
 
-    def __init__(self, supplies: Mapping[str, Supply], training: Training, seed: int, mode: Mode = "ratio"):
-        self._supplies, self._training, self._seed, self._mode = supplies, training, seed, mode
-        self._names = list(supplies)
-        self._share_ends = list(itertools.accumulate(supply.share for supply in supplies.values()))
+    def __init__(
+        self, sources: Mapping[str, SourceInfo], training: Training, seed: int, mode: Mode = "ratio"
+    ):
+        self._sources, self._training, self._seed, self._mode = sources, training, seed, mode
+        self._names = list(sources)
+        self._ratio_ends = list(itertools.accumulate(source.ratio for source in sources.values()))
         self._orders: dict[str, tuple[int, np.ndarray]] = {}
-        self.epoch_samples = sum(len(supply.sizes) for supply in supplies.values())
+        self.epoch_samples = sum(len(source.sizes) for source in sources.values())
 
     def next(self, cursor: Cursor) -> tuple[str, np.ndarray, Cursor]:
         """The source and sample ids of the update at `cursor`, and the cursor after it."""
         name, turn = self._choose_source(cursor)
-        sizes, position = self._supplies[name].sizes, cursor.positions.get(name, 0)
+        sizes, position = self._sources[name].sizes, cursor.positions.get(name, 0)
         number, offset = divmod(position, len(sizes))
         waiting = self._order(name, number)[offset:]
         ids = waiting[: self._batch_size(name, waiting, cursor.samples)]
@@ -93,7 +95,7 @@ class BatchPlan:
         samples = training.samples or math.ceil(round(training.epochs * self.epoch_samples, 6))
         if len(self._names) > 1 or training.batch_tokens or training.rampup.start:
             return self.advance(Cursor(), "samples", samples).step
-        batch_size = self._supplies[self._names[0]].batch_size or training.batch_size
+        batch_size = self._sources[self._names[0]].batch_size or training.batch_size
         passes, rest = divmod(samples, self.epoch_samples)
         return passes * math.ceil(self.epoch_samples / batch_size) + math.ceil(rest / batch_size)
 
@@ -104,11 +106,11 @@ class BatchPlan:
         return cursor
 
     def _choose_source(self, cursor: Cursor) -> tuple[str, int]:
-        ends = self._share_ends
+        ends = self._ratio_ends
         if self._mode == "random":
             draw = derive_key(self._seed, "source", cursor.turn) / 2**63 * ends[-1]
             return self._names[min(bisect.bisect_right(ends, draw), len(ends) - 1)], cursor.turn + 1
-        passes = {name: cursor.positions.get(name, 0) // len(s.sizes) for name, s in self._supplies.items()}
+        passes = {name: cursor.positions.get(name, 0) // len(s.sizes) for name, s in self._sources.items()}
         for turn in itertools.count(cursor.turn):
             name = self._names[bisect.bisect_right(ends, turn % ends[-1])]
             if self._mode == "ratio" or passes[name] == min(passes.values()):
@@ -118,11 +120,11 @@ class BatchPlan:
     def _order(self, name: str, number: int) -> np.ndarray:
         """The ids of one pass. With weights, each comes up as often as it is due, to within one."""
         if self._orders.get(name, (None,))[0] != number:
-            supply = self._supplies[name]
+            source = self._sources[name]
             generator = np.random.default_rng(derive_key(self._seed, "order", name, number))
-            order: Any = generator.permutation(len(supply.sizes))
-            if supply.weights is not None:
-                ends = np.cumsum(supply.weights[order], dtype=np.float64)
+            order: Any = generator.permutation(len(source.sizes))
+            if source.weights is not None:
+                ends = np.cumsum(source.weights[order], dtype=np.float64)
                 marks = (np.arange(len(order)) + generator.random()) / len(order) * ends[-1]
                 chosen = np.searchsorted(ends, marks, side="right").clip(max=np.argmax(ends))
                 order = generator.permutation(order[chosen])
@@ -130,10 +132,10 @@ class BatchPlan:
         return self._orders[name][1]
 
     def _batch_size(self, name: str, waiting: np.ndarray, consumed: int) -> int:
-        supply, training = self._supplies[name], self._training
-        if supply.batch_size is None and training.batch_tokens is not None:
-            return count_within(supply.sizes, waiting, training.batch_tokens)
-        full, ramp = supply.batch_size or training.batch_size, training.rampup
+        source, training = self._sources[name], self._training
+        if source.batch_size is None and training.batch_tokens is not None:
+            return count_within(source.sizes, waiting, training.batch_tokens)
+        full, ramp = source.batch_size or training.batch_size, training.rampup
         if ramp.start is None:
             return full
         num_stairs = (training.batch_size - ramp.start) // ramp.increment

@@ -21,7 +21,7 @@ KINDS = ("best", "best_ema")
 class BestModels:
     options: Best
     model: ShardedModel
-    blank: SavedModel
+    model_header: SavedModel
     directory: RunDirectory
     objectives: Sequence[str]
     _checkpointed: deque[set[Path]] = field(default_factory=lambda: deque(maxlen=2))
@@ -53,10 +53,10 @@ class BestModels:
             state.validations_since_best = 0 if ranking[:1] == [entry] else state.validations_since_best + 1
         if self.options.keep and entry in ranking:
             saved, path = (
-                replace(self.blank, weights=self.model.weights()),
+                replace(self.model_header, weights=self.model.weights()),
                 self.directory.best_file(kind, state.step),
             )
-            self.model.world.patient.on_main(lambda: saved.write(path))
+            self.model.world.untimed.on_main(lambda: saved.write(path))
 
     def is_out_of_patience(self, state: RunState) -> bool:
         return self.options.patience is not None and state.validations_since_best >= self.options.patience

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from runner.contracts import Arrays, UpdateRule
-from runner.data.loader import Loaded
+from runner.data.loader import RankBatch
 from runner.engine.hooks import Hook
 from runner.engine.monitor import Monitor
 from runner.engine.state import RunState
@@ -18,7 +18,7 @@ from runner.parallel.model import ShardedModel
 
 def train_epoch(
     state: RunState,
-    batches: Iterator[Loaded],
+    batches: Iterator[RankBatch],
     rule: UpdateRule,
     hooks: Iterable[Hook],
     timeline: Timeline,
@@ -26,14 +26,14 @@ def train_epoch(
     stopper: Stopper,
 ) -> Stop | None:
     """Updates until something else is due, the batches end, or the ranks agree to stop."""
-    for loaded in monitor.resume(state, batches):
-        progress = timeline.progress(state, loaded)
-        outcome = rule.update(loaded.stream.task, loaded.pieces, progress)
+    for rank_batch in monitor.resume(state, batches):
+        progress = timeline.progress(state, rank_batch)
+        outcome = rule.update(rank_batch.data.task, rank_batch.pieces, progress)
         for hook in hooks:
             state.note(hook.after_update(progress, outcome) or {})
-        assert loaded.request.cursor is not None
-        state.cursor = loaded.request.cursor
-        monitor.after_update(state, loaded, progress, outcome)
+        assert rank_batch.request.cursor is not None
+        state.cursor = rank_batch.request.cursor
+        monitor.after_update(state, rank_batch, progress, outcome)
         if stop := stopper.poll(state.step):
             return stop
         if timeline.pauses_at(state):
@@ -42,16 +42,16 @@ def train_epoch(
 
 
 def val_epoch(
-    model: ShardedModel, batches: Iterable[Loaded], interrupted: Callable[[], object] = lambda: False
+    model: ShardedModel, batches: Iterable[RankBatch], interrupted: Callable[[], object] = lambda: False
 ) -> Arrays | None:
     """The task's sums over every sample once, the same on all ranks; None if it was interrupted."""
     world = model.world
     totals: dict[str, Tensor] = {}
     with model.evaluating():
-        for loaded in batches:
-            seed_generators(world.device, loaded.request.update_key)
-            for piece in loaded.pieces:
-                sums = loaded.stream.task.score_sums(model, model.to_device(piece.batch))
+        for rank_batch in batches:
+            seed_generators(world.device, rank_batch.request.update_key)
+            for piece in rank_batch.pieces:
+                sums = rank_batch.data.task.score_sums(model, model.to_device(piece.batch))
                 if not piece.is_filler and world.rank % world.ranks_per_sample == 0:
                     _add(totals, sums)
             if interrupted():

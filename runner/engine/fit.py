@@ -52,11 +52,11 @@ def _settle(run: Run, stop: Stop | None = None) -> Stop | None:
 
 
 def _inspect(run: Run) -> None:
-    for stream in run.loader.streams.values():
-        if (period := stream.task.inspect_every_steps) and run.state.step % period == 0:
+    for data in run.loader.task_data.values():
+        if (period := data.task.inspect_every_steps) and run.state.step % period == 0:
             with run.model.evaluating():
-                values = stream.task.inspect(run.model, run.model.to_device)
-            run.state.note({stream.label(name): value for name, value in values.items()})
+                values = data.task.inspect(run.model, run.model.to_device)
+            run.state.note({data.label(name): value for name, value in values.items()})
 
 
 def _validate(run: Run) -> None:
@@ -65,7 +65,7 @@ def _validate(run: Run) -> None:
     loader, run.has_validated = run.loader if run.has_validated else replace(run.loader, workers=0), True
     if (scores := scoring.score(run.model, loader, "val", run.stopper.signal_number)) is None:
         return
-    num_samples = sum(len(stream.splits["val"].source) for stream in scoring.streams_with(run.loader, "val"))
+    num_samples = sum(len(data.splits["val"].source) for data in scoring.data_with(run.loader, "val"))
     speed = {"speed/samples_per_second": num_samples / (time.perf_counter() - started)}
     averaged: dict[str, float] | None = {}
     if run.average:
@@ -90,11 +90,11 @@ def _validate(run: Run) -> None:
 
 
 def _write_task_logs(run: Run) -> None:
-    for stream in run.loader.streams.values():
+    for data in run.loader.task_data.values():
         rows, folder = run.reporter.rows, run.directory.path
-        if stream.name:
-            rows, folder = [stream.own_columns(row) for row in rows], folder / "logs" / safe_name(stream.name)
-        stream.task.write_logs(rows, folder)
+        if data.name:
+            rows, folder = [data.own_columns(row) for row in rows], folder / "logs" / safe_name(data.name)
+        data.task.write_logs(rows, folder)
 
 
 def _save(run: Run) -> None:
@@ -106,7 +106,7 @@ def _save(run: Run) -> None:
     tensors = prefixed("model", model.weights(model.world.size)) | prefixed("optimizer", run.rule.state())
     for name, hook in run.hooks.items():
         tensors |= prefixed(name, hook.state())
-    run.writer.save(state.step, tensors, {"state": state.as_json(), "model": run.blank.header()})
+    run.writer.save(state.step, tensors, {"state": state.as_json(), "model": run.model_header.header()})
     run.best.note_checkpoint(state)
     run.saved_step = state.step
     if model.world.is_main:

@@ -16,7 +16,7 @@ from runner.engine.objective import Objective, seed_alike, seed_pass
 from runner.engine.probe import Probe
 from runner.optim.groups import ParameterGroups
 from runner.parallel.model import ShardedModel
-from runner.parallel.shares import Share
+from runner.parallel.optimizer_shards import OptimizerShard
 
 MakeOptimizer = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 _NUMBER = "#"
@@ -33,13 +33,13 @@ class GradientRule:
     def __init__(
         self,
         model: ShardedModel,
-        share: Share,
+        shard: OptimizerShard,
         groups: ParameterGroups,
         make: MakeOptimizer,
         training: Training,
         probe: Probe,
     ) -> None:
-        self._model, self._share, self._groups, self._make, self._probe = model, share, groups, make, probe
+        self._model, self._shard, self._groups, self._make, self._probe = model, shard, groups, make, probe
         self._max_norm, self._most_nans = training.max_grad_norm, training.nan_skips
         self._scaler = LossScaler(training.precision == "fp16")
         self._nans_in_a_row = 0
@@ -47,7 +47,7 @@ class GradientRule:
         self.reset()
 
     def reset(self) -> None:
-        groups = self._groups.for_optimizer(self._share.tensors)
+        groups = self._groups.for_optimizer(self._shard.tensors)
         # There may be more ranks than parameters to own.
         self._optimizer = self._make(groups) if groups else None
 
@@ -114,11 +114,11 @@ class GradientRule:
 
     @torch.no_grad()
     def _step(self, progress: Progress) -> None:
-        self._share.fetch()
+        self._shard.fetch()
         if self._optimizer:
             self._groups.schedule(self._optimizer, progress.clock, progress.clock_end)
             # Ranks that own different tensors draw different numbers.
-            seed_alike(self._model.world, progress, "optimizer", next(iter(self._share.tensors)))
+            seed_alike(self._model.world, progress, "optimizer", next(iter(self._shard.tensors)))
             before = None if self._has_stepped else _group_values(self._optimizer)
             self._optimizer.step()
             if before is not None and before != _group_values(self._optimizer):
@@ -126,7 +126,7 @@ class GradientRule:
                     "optimizer: it keeps state in its param_groups, which cannot be saved or sharded."
                 )
             self._has_stepped = True
-        self._share.publish()
+        self._shard.publish()
 
     def state_bytes(self) -> int:
         states = self._optimizer.state.values() if self._optimizer else ()
@@ -137,7 +137,7 @@ class GradientRule:
         if self._model.world.is_main:
             counters = [self._scaler.scale, self._scaler.clean_steps, self._nans_in_a_row]
             saved["counters"] = torch.tensor(counters, dtype=torch.float64)
-        for name, tensor in self._share.tensors.items():
+        for name, tensor in self._shard.tensors.items():
             slots = self._optimizer.state.get(tensor, {}) if self._optimizer else {}
             for slot, value in sorted(slots.items()):
                 if isinstance(value, int | float):
@@ -147,7 +147,7 @@ class GradientRule:
                     raise RunError(
                         f"The optimizer's state '{slot}' is no tensor or number: it cannot be saved."
                     )
-                if value is not None and (whole := self._share.whole_state(name, value)) is not None:
+                if value is not None and (whole := self._shard.whole_state(name, value)) is not None:
                     saved[f"{name}/{slot}"] = whole
         return saved
 
@@ -162,8 +162,8 @@ class GradientRule:
         for key in saved:
             name, _, slot = key.rpartition("/")
             if name in places:
-                value = self._share.local_state(name, saved[key])
-                if value.shape == (tensor := self._share.tensors[name]).shape and value.ndim:
+                value = self._shard.local_state(name, saved[key])
+                if value.shape == (tensor := self._shard.tensors[name]).shape and value.ndim:
                     # Fused optimizers walk a parameter and its state in memory order.
                     value = torch.empty_like(tensor, dtype=value.dtype).copy_(value)
                 entry = states.setdefault(places[name], {})

@@ -17,7 +17,7 @@ from runner.engine.objective import seed_alike
 from runner.engine.timeline import is_multiple
 from runner.parallel.devices import empty_cache, recording_allocations
 from runner.parallel.model import ShardedModel
-from runner.parallel.shards import deal, join_like, local, shard_like, whole
+from runner.parallel.shards import assign_owners, join_like, local, shard_like, whole
 from runner.parallel.world import World
 from runner.store.tensors import SavedTensors
 
@@ -62,7 +62,7 @@ class WeightAverage(Hook):
 
     def state(self) -> dict[str, Tensor]:
         parameters, world = self._model.trainable, self._model.world
-        owners = deal(parameters, world.size)
+        owners = assign_owners(parameters, world.size)
         averages = ((name, join_like(shard, parameters[name])) for name, shard in self._averages.items())
         return {name: values for name, values in averages if owners[name] == world.rank}
 

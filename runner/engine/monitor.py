@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import psutil
 
 from runner.contracts import Outcome, Progress, UpdateRule
-from runner.data.loader import Loaded
+from runner.data.loader import RankBatch
 from runner.data.plan import Cursor
-from runner.data.stream import Stream
+from runner.data.task_data import TaskData
 from runner.engine.cost import Cost
 from runner.engine.probe import Probe
 from runner.engine.state import RunState
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class Monitor:
     """Its clock runs from `resume` through the updates that follow, so validation and saving do not count."""
 
-    streams: Mapping[str, Stream]
+    task_data: Mapping[str, TaskData]
     timeline: Timeline
     reporter: Reporter
     rule: UpdateRule
@@ -49,7 +49,7 @@ class Monitor:
         later = self._num_steps - 1
         return (self._all_seconds - self._first_seconds) / later if later > 0 else self._first_seconds
 
-    def resume(self, state: RunState, batches: Iterator[Loaded]) -> Iterator[Loaded]:
+    def resume(self, state: RunState, batches: Iterator[RankBatch]) -> Iterator[RankBatch]:
         """The same batches, with the wait for each one timed."""
         if self._interval_start is None:
             self._interval_start = state.cursor
@@ -58,26 +58,28 @@ class Monitor:
         self._tick = time.perf_counter()
         while True:
             asked_at = time.perf_counter()
-            if (loaded := next(batches, None)) is None:
+            if (rank_batch := next(batches, None)) is None:
                 return
             self.probe.seconds["data"] += time.perf_counter() - asked_at
-            yield loaded
+            yield rank_batch
 
-    def after_update(self, state: RunState, loaded: Loaded, progress: Progress, outcome: Outcome) -> None:
-        stream, ids = loaded.stream, loaded.request.ids
+    def after_update(
+        self, state: RunState, rank_batch: RankBatch, progress: Progress, outcome: Outcome
+    ) -> None:
+        data, ids = rank_batch.data, rank_batch.request.ids
         self._time_step()
         state.skipped_steps += not outcome.applied
         state.nan_steps += outcome.is_nan
         if outcome.is_nan:
             log.warning(
-                "Step %d was not finite, and is skipped. Its samples: %s %s", state.step, stream.name, ids
+                "Step %d was not finite, and is skipped. Its samples: %s %s", state.step, data.name, ids
             )
-        own = {stream.label(k): v for k, v in outcome.values.items() if k.partition("/")[0] == "loss"}
+        own = {data.label(k): v for k, v in outcome.values.items() if k.partition("/")[0] == "loss"}
         state.note({name: value for name, value in outcome.values.items() if "/" not in name} | own)
         if self.costs:
-            self._flops += self.costs[stream.name].flops * stream.splits["train"].sizes[ids].sum()
+            self._flops += self.costs[data.name].flops * data.splits["train"].sizes[ids].sum()
         if self.timeline.settings.diagnostics.samples:
-            self.reporter.samples(state.step, stream.name, ids)
+            self.reporter.samples(state.step, data.name, ids)
         self.reporter.advance(state.step, state.total_steps)
         if self.timeline.row_due(state):
             self._write_row(state, progress)
@@ -118,11 +120,11 @@ class Monitor:
             self.probe.gradient_norms = {}
 
     def _loss_columns(self, progress: Progress) -> dict[str, float | None]:
-        """One of several streams keeps its columns in an interval in which it did not train."""
+        """One of several data sets keeps its columns in an interval in which it did not train."""
         names = ["loss"]
-        for stream in self.streams.values() if len(self.streams) > 1 else ():
-            terms = stream.task.loss_weights(replace(progress, source=stream.source_name))
-            names += [stream.label("loss"), *(stream.label(f"loss/{term}") for term in terms)]
+        for data in self.task_data.values() if len(self.task_data) > 1 else ():
+            terms = data.task.loss_weights(replace(progress, source=data.source_name))
+            names += [data.label("loss"), *(data.label(f"loss/{term}") for term in terms)]
         return dict.fromkeys(names)
 
     def _speed(self, cursor: Cursor) -> dict[str, float]:

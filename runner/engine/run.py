@@ -23,7 +23,7 @@ from runner.store.run_directory import RunDirectory
 class Run:
     state: RunState
     model: ShardedModel
-    blank: SavedModel
+    model_header: SavedModel
     """The model as it is saved, less the weights."""
     rule: UpdateRule
     hooks: Mapping[str, Hook]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from runner.base.settings import Settings
 from runner.contracts import Progress
-from runner.data.loader import Loaded
+from runner.data.loader import RankBatch
 from runner.data.plan import BatchPlan, Cursor
 from runner.engine.state import RunState
 from runner.optim.schedules import Schedule
@@ -31,14 +31,14 @@ class Timeline:
             return step
         return self._clock(self.plan.advance(cursor, "step", step))
 
-    def progress(self, state: RunState, loaded: Loaded) -> Progress:
+    def progress(self, state: RunState, rank_batch: RankBatch) -> Progress:
         clock = self._clock(state.cursor)
         return Progress(
             step=state.step,
             total_steps=state.total_steps,
             lr_ratio=self.schedule.rate(clock, state.clock_end) / self.schedule.start_lr,
-            source=loaded.stream.source_name,
-            update_key=loaded.request.update_key,
+            source=rank_batch.data.source_name,
+            update_key=rank_batch.request.update_key,
             clock=clock,
             clock_end=state.clock_end,
         )

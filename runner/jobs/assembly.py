@@ -27,8 +27,8 @@ from runner.jobs import estimates, models
 from runner.jobs.context import Context
 from runner.jobs.rules import build_rule
 from runner.jobs.statistics import CachedStatistics
-from runner.jobs.streams import Workload
 from runner.jobs.warm_start import find_origins
+from runner.jobs.workload import Workload
 from runner.parallel.model import ShardedModel
 from runner.report.reporter import MainReporter, Reporter
 from runner.store.checkpoints import Checkpoint, CheckpointWriter, newest_checkpoint, set_aside
@@ -47,7 +47,7 @@ def assemble(
     """`record_start` is called once nothing is left to refuse, and returns the run's amendments."""
     settings, world, directory = context.settings, context.world, context.directory
     checkpoint, damaged = _checkpoint_to_continue(context)
-    module, blank = _initial_module(context, workload, statistics, checkpoint)
+    module, model_header = _initial_module(context, workload, statistics, checkpoint)
     costs = estimates.measure_costs(context, workload, module) if settings.diagnostics.cost else {}
     model = ShardedModel(module, world, settings.training)
     timeline = Timeline(settings, workload.plan(settings), build(settings.schedule), workload.inspections)
@@ -63,7 +63,7 @@ def assemble(
     estimates.describe_memory(context, workload, model, costs)
 
     loader = workload.loader(context)
-    best = BestModels(settings.best, model, blank, directory, scoring.objective_names(loader))
+    best = BestModels(settings.best, model, model_header, directory, scoring.objective_names(loader))
     best.note_checkpoint(state)
     _try_out(settings, replace(loader, workers=0), model, best)
 
@@ -73,7 +73,7 @@ def assemble(
     return Run(
         state=state,
         model=model,
-        blank=blank,
+        model_header=model_header,
         rule=rule,
         hooks=hooks,
         average=average,
@@ -81,7 +81,9 @@ def assemble(
         loader=loader,
         timeline=timeline,
         stopper=context.stopper(),
-        monitor=Monitor(workload.streams, timeline, reporter, rule, probe, world, costs, context.started_at),
+        monitor=Monitor(
+            workload.task_data, timeline, reporter, rule, probe, world, costs, context.started_at
+        ),
         reporter=reporter,
         directory=directory,
         writer=CheckpointWriter(directory.checkpoints, settings.checkpoint.keep, world.background),
@@ -92,7 +94,7 @@ def assemble(
 
 def _checkpoint_to_continue(context: Context) -> tuple[Checkpoint | None, list[Path]]:
     """With the damaged ones that are newer."""
-    directory, channel = context.directory, context.world.patient
+    directory, channel = context.directory, context.world.untimed
     checkpoint, damaged = newest_checkpoint(directory.checkpoints, channel)
     if not checkpoint and channel.on_main(directory.model_file.exists):
         raise InputError(
@@ -129,7 +131,7 @@ def _initial_module(
     """A run that continues no longer needs the model that it started from."""
     settings, origins = context.settings, {}
     if settings.init_from and not checkpoint:
-        with context.world.patient.failing_together():
+        with context.world.untimed.failing_together():
             origins = find_origins(settings, {name: member.task for name, member in workload.members.items()})
     recipes = {name: origin.recipe for name, origin in origins.items() if origin.recipe}
     recipes = checkpoint.content["model"]["origins"] if checkpoint else recipes

@@ -40,17 +40,17 @@ def conclude(context: Context, run: Run, members: Mapping[str, Member], stop: St
         )
         return directory.update_summary(status="stopped" if stop else "finished", **run.summary(), **results)
 
-    return context.world.patient.on_main(record)
+    return context.world.untimed.on_main(record)
 
 
 def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[str, Any]:
-    directory, on_main = context.directory, context.world.patient.on_main
+    directory, on_main = context.directory, context.world.untimed.on_main
     files = {directory.model_file: run.model.weights()}
     if run.average:
         with run.average.swapped_in():
             files[directory.average_file] = {name: t.clone() for name, t in run.model.weights().items()}
     for path, weights in files.items():
-        on_main(partial(replace(run.blank, weights=weights).write, path))
+        on_main(partial(replace(run.model_header, weights=weights).write, path))
     if context.settings.training.final_bias:
         _fit_final_biases(context, run, members)
     if not (scores := scoring.score(run.model, run.loader, "test")):
@@ -61,7 +61,7 @@ def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[s
 
 def _fit_final_biases(context: Context, run: Run, members: Mapping[str, Member]) -> None:
     """Each model file gets its own bias, and the summary's scores become those of the files."""
-    directory, on_main = context.directory, context.world.patient.on_main
+    directory, on_main = context.directory, context.world.untimed.on_main
     for path in sorted(run.best.files(run.state)):
         on_main(partial(_refit, context, members, path))
     scores = {}

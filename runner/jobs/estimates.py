@@ -11,7 +11,7 @@ from runner.contracts import Draw
 from runner.data.loader import read_seeded
 from runner.engine.cost import Cost, measure_cost
 from runner.jobs.context import Context
-from runner.jobs.streams import Workload
+from runner.jobs.workload import Workload
 from runner.parallel.devices import move
 from runner.parallel.model import ShardedModel
 from runner.parallel.shards import local
@@ -21,13 +21,13 @@ log = logging.getLogger(__name__)
 
 def measure_costs(context: Context, workload: Workload, module: nn.Module) -> dict[str, Cost]:
     costs = {}
-    for name, stream in workload.streams.items():
-        split = stream.splits["train"]
+    for name, data in workload.task_data.items():
+        split = data.splits["train"]
         draw = Draw(
-            source=stream.source_name, training=True, dtype=context.dtype, update_key=0, sample_keys=[0]
+            source=data.source_name, training=True, dtype=context.dtype, update_key=0, sample_keys=[0]
         )
-        batch = move(stream.task.collate(read_seeded(split.source, [0], [0]), draw), context.world.device)
-        costs[name] = measure_cost(module, partial(_loss_sums, stream.task, batch), int(split.sizes[0]))
+        batch = move(data.task.collate(read_seeded(split.source, [0], [0]), draw), context.world.device)
+        costs[name] = measure_cost(module, partial(_loss_sums, data.task, batch), int(split.sizes[0]))
     return costs
 
 
@@ -42,13 +42,13 @@ def describe_memory(
     weights = sum(local(parameter).nbytes for parameter in model.parameters.values())
     gradients = sum(local(parameter).nbytes for parameter in model.trainable.values())
     for name, cost in costs.items():
-        stream = workload.streams[name]
-        share = -(-(stream.batch_size or training.batch_size) // world.data_size)
-        tokens = min(share, training.micro_batch_size or share) * int(stream.splits["train"].sizes.max())
+        data = workload.task_data[name]
+        per_rank = -(-(data.batch_size or training.batch_size) // world.data_size)
+        tokens = min(per_rank, training.micro_batch_size or per_rank) * int(data.splits["train"].sizes.max())
         log.info(
             "%s: %.3g FLOPs a token. Estimated for a rank: weights %.1f MB, gradients %.1f MB, activations "
             "%.1f MB (full precision, none recomputed).",
-            stream.label("Cost"),
+            data.label("Cost"),
             cost.flops,
             weights / 1e6,
             gradients / 1e6,

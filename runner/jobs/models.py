@@ -95,7 +95,7 @@ def build_module(
 ) -> nn.Module:
     """On the job's device, the same on every rank. `origins` is None if saved weights will be loaded."""
     settings = context.settings
-    with context.world.patient.failing_together():
+    with context.world.untimed.failing_together():
         seed_host_generators(derive_key(settings.seed, "weights"))
         module = build(as_stored(recipe) if origins is None else recipe)
         if not isinstance(module, nn.Module):

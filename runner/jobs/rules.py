@@ -23,7 +23,7 @@ from runner.optim.muon import Muon
 from runner.optim.options import LKFOptions
 from runner.optim.schedules import Schedule
 from runner.parallel.model import ShardedModel
-from runner.parallel.shares import share_for
+from runner.parallel.optimizer_shards import optimizer_shard
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ def build_rule(
     groups = ParameterGroups(model.module, schedule, settings.training)
     _describe_own_schedules(groups, schedule, clock_end)
     _describe_optimizer(make, groups, model)
-    share = share_for(model, settings.training.zero_stage, getattr(target, "elementwise", False))
-    return GradientRule(model, share, groups, make, settings.training, probe)
+    shard = optimizer_shard(model, settings.training.zero_stage, getattr(target, "elementwise", False))
+    return GradientRule(model, shard, groups, make, settings.training, probe)
 
 
 def _refuse_idle_prefactors(options: LKFOptions, tasks: Sequence[Task]) -> None:

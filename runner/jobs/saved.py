@@ -9,13 +9,13 @@ from pathlib import Path
 from runner.base.binding import ABSENT, differences
 from runner.base.errors import InputError
 from runner.base.signals import stopped_by
-from runner.data.layout import Layout
 from runner.data.loader import Loader
+from runner.data.splitter import BatchSplitter
 from runner.engine import scoring
 from runner.jobs import models
 from runner.jobs.context import Context
 from runner.jobs.statistics import CachedStatistics
-from runner.jobs.streams import build_workload
+from runner.jobs.workload import build_workload
 from runner.parallel.model import ShardedModel
 from runner.store.files import safe_name
 from runner.store.model_file import load_weights, read_model
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def _restore(context: Context, source: str, weights: str, split: str) -> tuple[ShardedModel, Loader]:
-    with context.world.patient.failing_together():
+    with context.world.untimed.failing_together():
         saved = read_model(Path(source), weights)
     workload, statistics = build_workload(context), CachedStatistics(context, may_write=False)
     recipe = models.prepare_recipe(
@@ -42,10 +42,10 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
     load_weights(module, saved.weights)
     model = ShardedModel(module, context.world, context.settings.training)
     loader = workload.loader(context)
-    if not scoring.streams_with(loader, split):
+    if not scoring.data_with(loader, split):
         raise InputError(f"The run has no {split} split. Give one with data.{split}=PATH.")
-    for stream in scoring.streams_with(loader, split):
-        log.info("Data, %s: %s", stream.label(split), stream.splits[split].source.describe())
+    for data in scoring.data_with(loader, split):
+        log.info("Data, %s: %s", data.label(split), data.splits[split].source.describe())
     return model, loader
 
 
@@ -58,14 +58,14 @@ def evaluate(context: Context, source: str, weights: str, split: str) -> dict[st
 
 
 def predict(context: Context, source: str, weights: str, output: str, steps: int) -> list[str]:
-    """Returns the files that were written, one for each stream. Each gets its name only when complete."""
+    """Returns the files that were written, one for each data set. Each is named only when complete."""
     model, loader = _restore(context, source, weights, "val")
     Path(output).mkdir(parents=True, exist_ok=True)
     files = []
     with model.evaluating(), tempfile.TemporaryDirectory(prefix=".draft_", dir=output) as drafts:
-        for stream in scoring.streams_with(loader, "val"):
-            stem = Path(drafts) / safe_name(stream.label("predictions"))
-            draft = stream.task.write_predictions(model, model.to_device, stream.source_name, stem, steps)
+        for data in scoring.data_with(loader, "val"):
+            stem = Path(drafts) / safe_name(data.label("predictions"))
+            draft = data.task.write_predictions(model, model.to_device, data.source_name, stem, steps)
             files.append(str(draft.replace(Path(output) / draft.name)))
     return files
 
@@ -73,17 +73,17 @@ def predict(context: Context, source: str, weights: str, output: str, steps: int
 def export_program(context: Context, source: str, weights: str, branch: str, output: str) -> None:
     """Traces the model on the inputs that its task gives it for a validation sample."""
     model, loader = _restore(context, source, weights, "val")
-    streams = [
-        s for s in scoring.streams_with(loader, "val") if s.name.partition("/")[0] == branch or not branch
+    task_data = [
+        s for s in scoring.data_with(loader, "val") if s.name.partition("/")[0] == branch or not branch
     ]
-    if not streams:
+    if not task_data:
         raise InputError(f"Task {branch} has no validation data, from which the example inputs are taken.")
     module, calls = models.branch_of(model.module, branch), []
     hook = module.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
     with model.evaluating():
         # An axis of length one would be fixed at that.
-        pair = replace(loader, layout=Layout(), workers=0, batch_size=2, batch_tokens=None)
-        (piece,) = next(pair.scoring(replace(streams[0], batch_size=None), "val", [0, 0])).pieces
-        streams[0].task.score_sums(model, piece.batch)
+        pair = replace(loader, splitter=BatchSplitter(), workers=0, batch_size=2, batch_tokens=None)
+        (piece,) = next(pair.scoring(replace(task_data[0], batch_size=None), "val", [0, 0])).pieces
+        task_data[0].task.score_sums(model, piece.batch)
         hook.remove()
         write_program(module, calls[0][0], calls[0][1], Path(output))

@@ -35,7 +35,7 @@ class CachedStatistics:
                 {name: torch.from_numpy(a) for name, a in arrays.items()} for arrays in self._get(statistics)
             ]
 
-        results = self._context.world.patient.on_main(as_tensors)
+        results = self._context.world.untimed.on_main(as_tensors)
         return [{name: tensor.numpy() for name, tensor in tensors.items()} for tensors in results]
 
     def _get(self, statistics: Sequence[Statistic]) -> list[Arrays]:

@@ -19,14 +19,14 @@ from runner.base.options import OptionError
 from runner.base.settings import Resume
 from runner.base.signals import stopped_by
 from runner.config import check_config, refuse_changes
-from runner.data.stream import Stream
+from runner.data.task_data import TaskData
 from runner.engine.fit import fit
 from runner.engine.state import RunState
 from runner.jobs.assembly import assemble
 from runner.jobs.conclusion import conclude
 from runner.jobs.context import Context
 from runner.jobs.statistics import CachedStatistics
-from runner.jobs.streams import build_workload
+from runner.jobs.workload import build_workload
 from runner.parallel.devices import device_name
 from runner.parallel.world import raised_by_all
 from runner.report.console import logging_to_file
@@ -40,27 +40,27 @@ def train(context: Context) -> dict[str, Any]:
     """Returns the run's summary."""
     world, directory = context.world, context.directory
     with ExitStack() as stack:
-        if not world.patient.on_main(lambda: stack.enter_context(_claimed(context))):
+        if not world.untimed.on_main(lambda: stack.enter_context(_claimed(context))):
             _refuse_other_files(context)
             log.info("%s is finished already. To train on, give resume.extend_to=STEPS.", directory.path)
-            return world.patient.on_main(directory.read_summary)
+            return world.untimed.on_main(directory.read_summary)
         log.info("Run directory: %s", directory.path)
         _describe_layout(context)
         workload, statistics = build_workload(context), CachedStatistics(context, may_write=True)
-        fingerprints = world.patient.on_main(partial(_check_data, context, workload.streams, statistics))
+        fingerprints = world.untimed.on_main(partial(_check_data, context, workload.task_data, statistics))
         run = assemble(
             context,
             workload,
             statistics,
             stack,
-            lambda state: world.patient.on_main(partial(_record_start, context, state, fingerprints)),
+            lambda state: world.untimed.on_main(partial(_record_start, context, state, fingerprints)),
         )
         try:
             stop = fit(run)
         except RunError as error:
             if error.on_all_ranks:
                 run.writer.wait()
-                world.patient.on_main(lambda: directory.update_summary(**run.summary()))
+                world.untimed.on_main(lambda: directory.update_summary(**run.summary()))
             raise
         summary = conclude(context, run, workload.members, stop)
     if stop and stop.signal_number:
@@ -118,8 +118,8 @@ def _refuse_other_files(context: Context) -> None:
     """A finished run's scores must not pass for those of whatever data the keys point at now."""
     saved, settings = check_config(context.directory.read_config()), context.settings
     if (saved.data, saved.tasks) != (settings.data, settings.tasks):
-        streams, statistics = build_workload(context).streams, CachedStatistics(context, may_write=False)
-        context.world.patient.on_main(partial(_check_data, context, streams, statistics))
+        task_data, statistics = build_workload(context).task_data, CachedStatistics(context, may_write=False)
+        context.world.untimed.on_main(partial(_check_data, context, task_data, statistics))
 
 
 def _weights_fingerprint(path: Path) -> str:
@@ -148,13 +148,13 @@ def _describe_layout(context: Context) -> None:
 
 
 def _check_data(
-    context: Context, streams: Mapping[str, Stream], statistics: CachedStatistics
+    context: Context, task_data: Mapping[str, TaskData], statistics: CachedStatistics
 ) -> dict[str, str]:
     fingerprints = {}
-    for stream in streams.values():
-        for name, split in stream.splits.items():
-            log.info("Data, %s: %s", stream.label(name), split.source.describe())
-            fingerprints[stream.label(name)] = statistics.fingerprint(split.source)
+    for data in task_data.values():
+        for name, split in data.splits.items():
+            log.info("Data, %s: %s", data.label(name), split.source.describe())
+            fingerprints[data.label(name)] = statistics.fingerprint(split.source)
     Provenance(context.directory).refuse_other_data(fingerprints)
     return fingerprints
 

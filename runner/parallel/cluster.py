@@ -64,7 +64,7 @@ class Cluster:
             context_group=self._group_along(by_context, 1, backend, timeout) if context > 1 else None,
             host=Channel(self._group_along(ranks.reshape(-1), 0, "gloo", timeout, "host")),
             background=Channel(self._group_along(ranks.reshape(-1), 0, "gloo", timeout, "background")),
-            patient=self.channel,
+            untimed=self.channel,
         )
 
     def leave(self) -> None:

@@ -13,7 +13,7 @@ from runner.base.settings import Training
 from runner.contracts import Batch, named_tensors
 from runner.multitask import MultiTask
 from runner.parallel import devices, plans
-from runner.parallel.shards import deal, local, num_shards, whole
+from runner.parallel.shards import assign_owners, local, num_shards, whole
 from runner.parallel.world import World
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -150,7 +150,7 @@ class ShardedModel:
 
     def whole_share(self, parameters: Mapping[str, Tensor], num_keepers: int) -> dict[str, Tensor]:
         """Gathers each tensor in turn, and keeps on the host those dealt to this rank. Collective."""
-        owners, kept = deal(parameters, num_keepers), {}
+        owners, kept = assign_owners(parameters, num_keepers), {}
         for name, parameter in parameters.items():
             values = whole(parameter)
             if owners[name] == self.world.rank:

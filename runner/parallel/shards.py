@@ -53,7 +53,7 @@ def num_shards(tensor: Any) -> int:
     return math.prod(size for size, placement in cuts if not placement.is_replicate())
 
 
-def deal(tensors: Mapping[str, torch.Tensor], num_ranks: int) -> dict[str, int]:
+def assign_owners(tensors: Mapping[str, torch.Tensor], num_ranks: int) -> dict[str, int]:
     """An owner for each tensor: largest first, each to the rank that has the least."""
     loads, owners = [(0, rank) for rank in range(num_ranks)], {}
     for name in sorted(tensors, key=lambda name: -tensors[name].numel()):

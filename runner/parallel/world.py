@@ -98,7 +98,7 @@ class World:
     host: Channel = field(default_factory=Channel)
     background: Channel = field(default_factory=Channel)
     """For the thread that writes checkpoints."""
-    patient: Channel = field(default_factory=Channel)
+    untimed: Channel = field(default_factory=Channel)
     """Without a time limit, for waiting on the work of one rank."""
 
     @property

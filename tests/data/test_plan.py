@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 
 from runner.base.moments import deviation, merge_moments, moments_of
 from runner.base.settings import Training
-from runner.data.layout import Layout
-from runner.data.plan import BatchPlan, Cursor, Supply
+from runner.data.plan import BatchPlan, Cursor, SourceInfo
+from runner.data.splitter import BatchSplitter
 
 sizes_lists = st.lists(st.integers(1, 30), min_size=1, max_size=40).map(np.array)
 
 
 def plan_of(sizes, weights=None, **training):
-    return BatchPlan({"": Supply(sizes=np.asarray(sizes), weights=weights)}, Training(**training), seed=3)
+    return BatchPlan({"": SourceInfo(sizes=np.asarray(sizes), weights=weights)}, Training(**training), seed=3)
 
 
 @given(sizes_lists, st.integers(1, 9), st.none() | st.integers(1, 60))
@@ -62,8 +62,8 @@ def test_weighted_samples_come_as_often_as_they_are_due(weights):
 
 def mixed(mode, steps):
     supplies = {
-        "a": Supply(sizes=np.ones(6), share=3, batch_size=1),
-        "b": Supply(sizes=np.ones(12), batch_size=2),
+        "a": SourceInfo(sizes=np.ones(6), ratio=3, batch_size=1),
+        "b": SourceInfo(sizes=np.ones(12), batch_size=2),
     }
     return "".join(name for name, _, _ in BatchPlan(supplies, Training(), 0, mode).batches(Cursor(), steps))
 
@@ -82,7 +82,7 @@ def test_mixing():
     st.booleans(),
 )
 def test_a_cut_holds_each_sample_once_and_keeps_its_limits(sizes, ranks, most, budget, balance):
-    layout = Layout(num_ranks=ranks, micro_batch_size=most, micro_batch_tokens=budget, balance=balance)
+    layout = BatchSplitter(num_ranks=ranks, micro_batch_size=most, micro_batch_tokens=budget, balance=balance)
     cut = layout.cut(sizes, sizes)
     assert (len(cut), len({len(pieces) for pieces in cut})) == (ranks, 1)
     pieces = [piece for pieces in cut for piece in pieces]
@@ -94,7 +94,7 @@ def test_a_cut_holds_each_sample_once_and_keeps_its_limits(sizes, ranks, most, b
 
 def test_balancing_is_longest_first_into_one_bin_a_rank():
     lengths = np.array([3, 9, 4, 1, 7, 2, 8, 5])
-    cut = Layout(num_ranks=2, balance=True).cut(lengths, lengths**2)
+    cut = BatchSplitter(num_ranks=2, balance=True).cut(lengths, lengths**2)
     assert [lengths[pieces[0]].tolist() for pieces in cut] == [[9, 5, 4, 2], [8, 7, 3, 1]]
 
 
@@ -102,7 +102,7 @@ def test_balancing_evens_out_log_normal_sizes():
     costs = np.random.default_rng(0).lognormal(4, 0.8, (200, 64)).round() ** 2
 
     def slowest_over_mean(balance):
-        layout = Layout(num_ranks=4, micro_batch_size=2, balance=balance)
+        layout = BatchSplitter(num_ranks=4, micro_batch_size=2, balance=balance)
         loads = np.array(
             [[sum(batch[p].sum() for p in pieces) for pieces in layout.cut(batch, batch)] for batch in costs]
         )

@@ -11,7 +11,7 @@ import runner
 from runner.base.settings import Training
 from runner.contracts import sample_losses
 from runner.data.options import DatasetsOptions
-from runner.data.plan import BatchPlan, Cursor, Supply
+from runner.data.plan import BatchPlan, Cursor, SourceInfo
 from runner.data.supervised import Supervised
 from tests.support.parts import Net, Points, own
 from tests.support.runs import TINY_DARCY, compose, last_checkpoint, rows, summary, train, train_all, weights
@@ -23,7 +23,7 @@ def bare_loop(folder, config, make_optimizer, before_step):
     model, data, losses = Net().double(), Points(11), []
     model.load_state_dict(weights(folder))
     optimizer = make_optimizer(model)
-    plan = BatchPlan({"": Supply(sizes=torch.ones(11).numpy())}, Training(batch_size=5), seed=0)
+    plan = BatchPlan({"": SourceInfo(sizes=torch.ones(11).numpy())}, Training(batch_size=5), seed=0)
     for step, (_, ids, _) in enumerate(plan.batches(Cursor(), 6)):
         losses.append(torch.nn.functional.mse_loss(model(data.x[ids]), data.y[ids]))
         optimizer.zero_grad()

@@ -12,15 +12,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runner.parallel.model import ShardedModel
-from runner.parallel.shards import deal, is_sharded, join_like, local, shard_like, whole
+from runner.parallel.shards import assign_owners, is_sharded, join_like, local, shard_like, whole
 
 
-class Share:
+class OptimizerShard:
     """Stage 0: every rank updates everything."""
 
     def __init__(self, model: ShardedModel) -> None:
         self._world, self._parameters = model.world, model.trainable
-        self._owners = deal(model.trainable, model.world.size)
+        self._owners = assign_owners(model.trainable, model.world.size)
         self.tensors: dict[str, Tensor] = dict(model.trainable)
 
     def fetch(self) -> None:
@@ -40,7 +40,7 @@ class Share:
         return {name: p for name, p in self._parameters.items() if p.grad is not None}
 
 
-class OwnedShare(Share):
+class OwnedShard(OptimizerShard):
     """Stage 1: each rank updates the parameters dealt to it, and sends them to the others."""
 
     def __init__(self, model: ShardedModel) -> None:
@@ -53,7 +53,7 @@ class OwnedShare(Share):
             self._world.broadcast([p for name, p in active.items() if self._owners[name] == rank], rank)
 
 
-class LocalShare(Share):
+class LocalShard(OptimizerShard):
     """Stages 2 and 3, elementwise: each rank updates its shards in place."""
 
     def __init__(self, model: ShardedModel) -> None:
@@ -77,7 +77,7 @@ class LocalShare(Share):
         return shard_like(slot, self._parameters[name]).clone() if slot.ndim else slot
 
 
-class GatheredShare(Share):
+class GatheredShard(OptimizerShard):
     """Whole tensors from any placement, with collectives for each: the way for split layers."""
 
     def __init__(self, model: ShardedModel) -> None:
@@ -104,15 +104,15 @@ class GatheredShare(Share):
             local(parameter).copy_(shard_like(values, parameter))
 
 
-class ExchangedShare(GatheredShare):
+class ExchangedShard(GatheredShard):
     """Stages 2 and 3: one all-to-all brings all rows to their owners, and one takes the results back."""
 
     def __init__(self, model: ShardedModel) -> None:
-        Share.__init__(self, model)
+        OptimizerShard.__init__(self, model)
         self._group = model.world.mesh.get_group("shard")
         self._rank, self._size = dist.get_rank(self._group), dist.get_world_size(self._group)
         # Under HSDP each replica has its own owners, and the first replica's are the ones that save.
-        self._owners = deal(model.trainable, self._size)
+        self._owners = assign_owners(model.trainable, self._size)
         self.tensors = self._empty_tensors(self._rank)
 
     def fetch(self) -> None:
@@ -161,9 +161,9 @@ class ExchangedShare(GatheredShare):
             target.copy_(values.view(target.shape))
 
 
-def share_for(model: ShardedModel, stage: int, elementwise: bool) -> Share:
+def optimizer_shard(model: ShardedModel, stage: int, elementwise: bool) -> OptimizerShard:
     if not any(map(is_sharded, model.trainable.values())):
-        return OwnedShare(model) if stage == 1 else Share(model)
+        return OwnedShard(model) if stage == 1 else OptimizerShard(model)
     if elementwise:
-        return LocalShare(model)
-    return GatheredShare(model) if model.world.tensor_size > 1 else ExchangedShare(model)
+        return LocalShard(model)
+    return GatheredShard(model) if model.world.tensor_size > 1 else ExchangedShard(model)

@@ -9,7 +9,7 @@ from runner.data.plan import count_within
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class BatchSplitter:
     num_ranks: int = 1
     micro_batch_size: int | None = None
     micro_batch_tokens: int | None = None
@@ -20,8 +20,8 @@ class Layout:
 
         All ranks get equally many micro-batches; one that is empty stands for a filler.
         """
-        shares = self._balanced(costs) if self.balance else self._in_order(len(sizes))
-        ranks = [self._micro_batches(share, sizes) for share in shares]
+        parts = self._balanced(costs) if self.balance else self._in_order(len(sizes))
+        ranks = [self._micro_batches(part, sizes) for part in parts]
         longest = max(map(len, ranks))
         return [pieces + [[] for _ in range(longest - len(pieces))] for pieces in ranks]
 
@@ -31,20 +31,20 @@ class Layout:
 
     def _balanced(self, costs: np.ndarray) -> list[list[int]]:
         """Costliest first, each to the rank with the least so far."""
-        shares: list[list[int]] = [[] for _ in range(self.num_ranks)]
+        parts: list[list[int]] = [[] for _ in range(self.num_ranks)]
         loads = [(0.0, rank) for rank in range(self.num_ranks)]
         for place in np.argsort(-costs, kind="stable").tolist():
             load, rank = loads[0]
-            shares[rank].append(place)
+            parts[rank].append(place)
             heapq.heapreplace(loads, (load + float(costs[place]), rank))
-        return shares
+        return parts
 
-    def _micro_batches(self, share: list[int], sizes: np.ndarray) -> list[list[int]]:
+    def _micro_batches(self, part: list[int], sizes: np.ndarray) -> list[list[int]]:
         pieces = []
-        while share:
-            piece = share[: self.micro_batch_size]
+        while part:
+            piece = part[: self.micro_batch_size]
             if self.micro_batch_tokens is not None:
                 piece = piece[: count_within(sizes, piece, self.micro_batch_tokens)]
             pieces.append(piece)
-            share = share[len(piece) :]
+            part = part[len(piece) :]
         return pieces

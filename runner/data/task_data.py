@@ -25,22 +25,22 @@ class Split:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stream:
+class TaskData:
     name: str
-    """Prefixes its scores; empty if it is the only stream."""
+    """Prefixes its scores; empty if the run has no other."""
     source_name: str
     """What its task calls it."""
     task: Task
     splits: dict[str, Split]
     """`train`, and `val` and `test` if there are any."""
-    share: float = 1
+    ratio: float = 1
     batch_size: int | None = None
 
     def label(self, key: str) -> str:
         return f"{self.name}/{key}" if self.name else key
 
     def own_columns(self, row: dict[str, Any]) -> dict[str, Any]:
-        """A logged row as it would be if this were the only stream."""
+        """A logged row as it would be if the run had no other data."""
         prefix = self.label("")
         shared = {key: value for key, value in row.items() if "/" not in key}
         return shared | {

@@ -1,4 +1,4 @@
-"""From the tasks' data and loss configs to the streams that the engine draws batches from."""
+"""From the tasks' data and loss configs to what the engine draws batches from."""
 
 import logging
 import math
@@ -15,12 +15,12 @@ from runner.base.options import OptionError
 from runner.base.recipes import build
 from runner.base.settings import Settings, TaskSettings
 from runner.contracts import Data, Member, Task
-from runner.data.layout import Layout
 from runner.data.loader import Loader, seed_host_generators
 from runner.data.mix import Mix
 from runner.data.options import MixOptions
-from runner.data.plan import BatchPlan, Mode, Supply
-from runner.data.stream import Split, Stream
+from runner.data.plan import BatchPlan, Mode, SourceInfo
+from runner.data.splitter import BatchSplitter
+from runner.data.task_data import Split, TaskData
 from runner.jobs.context import Context
 from runner.multitask import BranchTask
 from runner.parallel.devices import is_accelerator
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Workload:
     members: dict[str, Member]
-    streams: dict[str, Stream]
+    task_data: dict[str, TaskData]
     mode: Mode
     steps: int | None = None
     """The run's length, if the tasks' epochs set it."""
@@ -42,32 +42,32 @@ class Workload:
         return tuple(filter(None, (member.task.inspect_every_steps for member in self.members.values())))
 
     def plan(self, settings: Settings) -> BatchPlan:
-        supplies = {
-            name: Supply(
-                sizes=stream.splits["train"].sizes,
-                weights=stream.splits["train"].source.sampling_weights(),
-                share=stream.share,
-                batch_size=stream.batch_size,
+        sources = {
+            name: SourceInfo(
+                sizes=data.splits["train"].sizes,
+                weights=data.splits["train"].source.sampling_weights(),
+                ratio=data.ratio,
+                batch_size=data.batch_size,
             )
-            for name, stream in self.streams.items()
+            for name, data in self.task_data.items()
         }
         training = settings.training
         if training.steps is None and training.samples is None and training.tokens is None:
             training = replace(training, steps=self.steps)
-        return BatchPlan(supplies, training, settings.seed, self.mode)
+        return BatchPlan(sources, training, settings.seed, self.mode)
 
     def loader(self, context: Context) -> Loader:
         training, world = context.settings.training, context.world
         on_accelerator = is_accelerator(world.device)
-        layout = Layout(
+        splitter = BatchSplitter(
             num_ranks=world.data_size,
             micro_batch_size=training.micro_batch_size,
             micro_batch_tokens=training.micro_batch_tokens,
             balance=training.balance,
         )
         return Loader(
-            streams=self.streams,
-            layout=layout,
+            task_data=self.task_data,
+            splitter=splitter,
             rank=world.data_rank,
             seed=context.settings.seed,
             dtype=context.dtype,
@@ -81,37 +81,37 @@ class Workload:
 
 def build_workload(context: Context) -> Workload:
     settings, configs = context.settings, context.settings.each_task()
-    with context.world.patient.failing_together():
+    with context.world.untimed.failing_together():
         built = {name: _build_task(name, config, context) for name, config in configs.items()}
-    _warn_of_overlap([stream for _, streams, _ in built.values() for stream in streams])
+    _warn_of_overlap([data for _, task_data, _ in built.values() for data in task_data])
     if "" in built:
-        task, streams, mode = built[""]
-        return Workload({"": Member(task, configs[""].model, 1.0)}, {s.name: s for s in streams}, mode)
-    chances = {name: _chance(configs[name], streams, settings) for name, (_, streams, _) in built.items()}
-    members, all_streams, total = {}, {}, sum(chances.values())
-    for name, (task, streams, mode) in built.items():
+        task, task_data, mode = built[""]
+        return Workload({"": Member(task, configs[""].model, 1.0)}, {s.name: s for s in task_data}, mode)
+    chances = {name: _chance(configs[name], task_data, settings) for name, (_, task_data, _) in built.items()}
+    members, all_data, total = {}, {}, sum(chances.values())
+    for name, (task, task_data, mode) in built.items():
         if mode != "ratio":
             raise OptionError(f"tasks.{name}.data.mode", mode, "tasks are drawn at random, so use ratio.")
         members[name] = Member(task, configs[name].model, chances[name] / total)
-        for stream in streams:
-            share = members[name].probability * stream.share / sum(each.share for each in streams)
-            all_streams[stream.name] = replace(stream, share=share, task=cast(Task, BranchTask(task, name)))
+        for data in task_data:
+            ratio = members[name].probability * data.ratio / sum(each.ratio for each in task_data)
+            all_data[data.name] = replace(data, ratio=ratio, task=cast(Task, BranchTask(task, name)))
     by_epochs = all(config.epochs for config in configs.values())
-    return Workload(members, all_streams, "random", math.ceil(round(total, 6)) if by_epochs else None)
+    return Workload(members, all_data, "random", math.ceil(round(total, 6)) if by_epochs else None)
 
 
-def _chance(config: TaskSettings, streams: list[Stream], settings: Settings) -> float:
+def _chance(config: TaskSettings, task_data: list[TaskData], settings: Settings) -> float:
     """Its probability, or else the steps that its epochs take."""
     if config.probability is not None:
         return config.probability
     batches = sum(
         math.ceil(len(s.splits["train"].source) / (s.batch_size or settings.training.batch_size))
-        for s in streams
+        for s in task_data
     )
     return batches * (config.epochs or 1)
 
 
-def _build_task(name: str, config: TaskSettings, context: Context) -> tuple[Task, list[Stream], Mode]:
+def _build_task(name: str, config: TaskSettings, context: Context) -> tuple[Task, list[TaskData], Mode]:
     settings = context.settings
     # A user's dataset may draw its samples, or its split, when it is made.
     seed_host_generators(derive_key("data"))
@@ -130,18 +130,18 @@ def _build_task(name: str, config: TaskSettings, context: Context) -> tuple[Task
     }.items():
         if mode in ("set", "change") and not task.has_output_bias:
             raise OptionError(key, mode, "this model has no output bias to fit. Leave it unset.")
-    streams = [
-        Stream(
+    task_data = [
+        TaskData(
             name="/".join(filter(None, [name, source if len(datasets) > 1 else ""])),
             source_name=source,
             task=task,
             splits=_splits(dataset),
-            share=mix.ratios.get(source, 1),
+            ratio=mix.ratios.get(source, 1),
             batch_size=mix.batch_sizes.get(source, config.batch_size),
         )
         for source, dataset in datasets.items()
     ]
-    return task, streams, mix.mode
+    return task, task_data, mix.mode
 
 
 def _build_loss(recipe: Mapping[str, Any], context: Context) -> Any:
@@ -172,12 +172,12 @@ def _splits(data: Data) -> dict[str, Split]:
     return {name: Split(source) for name, source in sources.items()}
 
 
-def _warn_of_overlap(streams: list[Stream]) -> None:
+def _warn_of_overlap(task_data: list[TaskData]) -> None:
     trained = defaultdict(list)
-    for place, span in (each for s in streams for each in s.splits["train"].source.sample_spans()):
+    for place, span in (each for s in task_data for each in s.splits["train"].source.sample_spans()):
         trained[place].append(span)
-    for stream, name in ((s, name) for s in streams for name in s.splits if name != "train"):
-        source = stream.splits[name].source
+    for data, name in ((s, name) for s in task_data for name in s.splits if name != "train"):
+        source = data.splits[name].source
         shared = {
             (place, index)
             for place, span in source.sample_spans()
@@ -186,6 +186,6 @@ def _warn_of_overlap(streams: list[Stream]) -> None:
         }
         if shared:
             problem = (
-                f"{len(shared)} of the {len(source)} samples of data.{stream.label(name)} are also trained on"
+                f"{len(shared)} of the {len(source)} samples of data.{data.label(name)} are also trained on"
             )
             log.warning("%s, such as those of %s. Its scores will be too good.", problem, min(shared)[0])
