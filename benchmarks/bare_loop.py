@@ -16,6 +16,7 @@ from runner.contracts import Progress
 from runner.data.plan import Cursor
 from runner.jobs import models
 from runner.jobs.context import Context
+from runner.jobs.recipes import prepare_recipe
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import build_workload
 from runner.parallel import devices
@@ -28,7 +29,7 @@ if __name__ == "__main__":
     devices.keep_freed_memory(device)
     context = Context(settings, World(device=device), SignalWatch(), time.time())
     workload = build_workload(context)
-    recipe = models.prepare_recipe(settings, workload.members, CachedStatistics(context, may_write=False), {})
+    recipe = prepare_recipe(settings, workload.members, CachedStatistics(context, may_write=False), {})
     model, task = models.build_module(context, workload.members, recipe, {}), workload.members[""].task
     loaded = workload.loader(context).training(workload.plan(settings), Cursor(), min(steps, 16))
     pieces = [(devices.move(each.pieces[0].batch, device), each.pieces[0].counts) for each in loaded]

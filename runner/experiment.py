@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.base.errors import InputError, RunError
 from runner.base.options import OptionError
-from runner.base.settings import Training
+from runner.base.settings import Settings, Training
 from runner.base.signals import SignalWatch, stopped_by
 from runner.config import check_config, refuse_changes
 from runner.parallel.launch import launch, under_launcher
@@ -32,32 +32,33 @@ class Launcher:
     cluster: "Cluster | None" = None
     started_at: float | None = field(default=None, kw_only=True)
     """When the first job counts as started, if that was before this call."""
+    owns_process: bool = True
+    """False inside a user's program, whose memory allocator must stay as it is."""
 
-    def train(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        settings = check_config({**config, "run_dir": config.get("run_dir") or f"outputs/{unique_name()}"})
+    def train(self, settings: Settings) -> dict[str, Any]:
         assert settings.run_dir is not None
         directory = RunDirectory(settings.run_dir)
         if directory.config_file.exists():
             refuse_changes(directory.read_config(), settings)
         try:
-            return self.start("train", settings.as_dict())
+            return self.start("train", settings)
         except RunError as error:
             if error.exit_status == 1:
                 _record_if_abandoned(directory, str(error))
             raise
 
-    def start(self, name: str, config: Mapping[str, Any], **arguments: Any) -> Any:
-        settings = check_config(config)
+    def start(self, name: str, settings: Settings, **arguments: Any) -> Any:
         if self.signals.received and not self.cluster:
             raise stopped_by(self.signals.received, "Nothing was started.")
         started_at, self.started_at = self.started_at or time.time(), None
         job = {"name": name, "config": settings.as_dict(), "arguments": arguments, "started_at": started_at}
+        job |= {"owns_process": self.owns_process}
         count = self._count_processes(settings.training)
         if self.cluster:
             self.cluster.channel.broadcast(job)
         elif count > 1:
             return launch("runner.jobs.worker", job, count, self.signals)
-        return self._run_here(job)
+        return self._run_here(job, settings)
 
     def follow(self) -> int:
         """Runs each job that rank 0 announces, and returns the exit status that it announces last."""
@@ -70,11 +71,11 @@ class Launcher:
                     raise
         return int(job or 0)
 
-    def _run_here(self, job: Mapping[str, Any]) -> Any:
+    def _run_here(self, job: Mapping[str, Any], settings: Settings | None = None) -> Any:
         from runner.jobs.dispatch import run_on_rank
 
         try:
-            return run_on_rank(job, self.cluster, self.signals)
+            return run_on_rank(job, self.cluster, self.signals, settings)
         except Exception as error:
             if self.cluster and not getattr(error, "on_all_ranks", False):
                 raise RanksOutOfStep from error
@@ -121,5 +122,6 @@ def run(config: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(
             "runner.run starts its own processes: use training.processes, or torchrun -m runner."
         )
+    settings = check_config({**config, "run_dir": config.get("run_dir") or f"outputs/{unique_name()}"})
     with SignalWatch() as signals:
-        return Launcher(signals).train(config)
+        return Launcher(signals, owns_process=False).train(settings)

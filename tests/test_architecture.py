@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import graphlib
 import re
 
 import pytest
@@ -75,3 +76,30 @@ def test_only_the_listed_private_modules_of_torch_and_hydra_are_imported():
         elif isinstance(node, ast.ImportFrom):
             found |= {node.module, *(f"{node.module}.{a.name}" for a in node.names if a.name[0] == "_")}
     assert {name for name in found if re.match(r"(torch|hydra|omegaconf)\b.*\._", name)} == PRIVATE_IMPORTS
+
+
+def test_no_import_cycle_at_run_time():
+    """Imports inside functions count, and those under TYPE_CHECKING do not."""
+    modules = {
+        ".".join(("runner", *parts)).removesuffix(".__init__"): path for path, parts in SOURCES.items()
+    }
+
+    def imported(node):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            submodules = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (name if name in modules else node.module for name in submodules)
+        is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
+            yield from imported(child)
+
+    graph = {name: set(imported(ast.parse(path.read_text()))) for name, path in modules.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= modules.keys()
+
+
+def test_the_engine_does_no_arithmetic_on_ranks():
+    for path in (ROOT / "runner" / "engine").glob("*.py"):
+        assert not re.search(
+            r"world\.(rank|size|axes\S*) *[-+*/%]|[-+*/%] *[\w.]*world\.(rank|size|axes)", path.read_text()
+        ), path

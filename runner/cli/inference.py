@@ -5,7 +5,9 @@ from typing import Any, Literal, TypeVar
 
 from runner.base.errors import InputError
 from runner.base.options import OptionError, Options, option
+from runner.base.settings import Settings
 from runner.cli import overrides
+from runner.config import check_config
 from runner.experiment import Launcher
 from runner.store.files import to_json
 from runner.store.provenance import Provenance
@@ -72,30 +74,28 @@ def _config(directory: RunDirectory, keys: dict[str, Any], launcher: Launcher) -
     return overrides.for_another_start(saved | {"training": training | layout}, keys)
 
 
-def _alone(verb: str, config: dict[str, Any]) -> dict[str, Any]:
+def _alone(verb: str, config: dict[str, Any]) -> Settings:
     if config["training"]["processes"] != 1:
         raise InputError(f"{verb} runs in one process. Leave out training.processes and torchrun.")
-    return config
+    return check_config(config)
 
 
 def evaluate(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     directory, options = RunDirectory(path), take_options(EvaluateOptions, keys)
-    config = _config(directory, keys, launcher)
-    print(
-        to_json(launcher.start("evaluate", config, split=options.split, **options.locate(directory))),
-        flush=True,
-    )
+    settings = check_config(_config(directory, keys, launcher))
+    scores = launcher.start("evaluate", settings, split=options.split, **options.locate(directory))
+    print(to_json(scores), flush=True)
     return 0
 
 
 def predict(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     directory, options = RunDirectory(path), take_options(PredictOptions, keys)
-    config = _alone("predict", _config(directory, keys, launcher))
+    settings = _alone("predict", _config(directory, keys, launcher))
     output = str(Path(options.output or directory.path / "predictions").expanduser().resolve())
-    print(
-        *launcher.start("predict", config, output=output, steps=options.steps, **options.locate(directory)),
-        sep="\n",
+    files = launcher.start(
+        "predict", settings, output=output, steps=options.steps, **options.locate(directory)
     )
+    print(*files, sep="\n")
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from hydra import compose, initialize_config_dir
@@ -12,7 +13,6 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.base.errors import InputError, suggest
 from runner.base.fingerprint import fingerprint
 from runner.cli.sources import PRESETS, SWEEPS, register_sources
-from runner.cli.verbs import VERBS
 from runner.experiment import unique_name
 from runner.store.run_directory import RunDirectory
 
@@ -39,12 +39,13 @@ def _by_optimizer(choices: Any, *, _root_: DictConfig) -> Any:
     return choices.get(_root_.optimizer._target_.rpartition(".")[2], choices["default"])
 
 
-def register() -> None:
+def register(verbs: Iterable[str] = ()) -> None:
+    """`verbs` are for --help."""
     register_sources()
     listing = "\n".join(f"{group}: {', '.join(names)}" for group, names in groups().items())
     OmegaConf.register_new_resolver("folder_name", folder_name, replace=True, use_cache=True)
     OmegaConf.register_new_resolver("by_optimizer", _by_optimizer, replace=True)
-    for name, text in {"groups": listing, "verbs": ", ".join(VERBS)}.items():
+    for name, text in {"groups": listing, "verbs": ", ".join(verbs)}.items():
         OmegaConf.register_new_resolver(name, lambda text=text: text, replace=True)
 
 

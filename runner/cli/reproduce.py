@@ -30,7 +30,7 @@ def reproduce(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
         plan = Provenance(repeat)
         plan.record["amendments"] = provenance["amendments"]
         plan.write()
-    launcher.train(config)
+    launcher.train(settings)
 
     for line in _circumstances(provenance, Provenance(repeat).record):
         print(line)

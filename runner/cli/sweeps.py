@@ -17,6 +17,7 @@ from omegaconf import DictConfig, open_dict
 
 from runner.base.errors import InputError, RunError, explain, report
 from runner.base.options import OptionError
+from runner.base.settings import Settings
 from runner.base.signals import SignalWatch
 from runner.cli import presets
 from runner.config import check_config
@@ -108,7 +109,8 @@ def run_job(
         config = (adjust(config) if adjust else config) | {"run_dir": str(directory.path)}
         if adjust and directory.is_finished and not config.get("resume", {}).get("extend_to"):
             return directory.read_summary().get("objective")
-        return (launcher.train(config) if launcher else _train_remotely(config)).get("objective")
+        settings = check_config(config)
+        return (launcher.train(settings) if launcher else _train_remotely(settings)).get("objective")
     except Exception as error:
         message, status = explain(error)
         report(error)
@@ -121,11 +123,11 @@ def run_job(
     raise JobFailed(f"The sweep has failed jobs, the first in {directory.path}: see its run.log.")
 
 
-def _train_remotely(config: dict[str, Any]) -> dict[str, Any]:
+def _train_remotely(settings: Settings) -> dict[str, Any]:
     signals = SignalWatch()
     try:
         with signals:
-            return Launcher(signals).train(config)
+            return Launcher(signals).train(settings)
     except RunError as error:
         if error.exit_status == 128 + signal.SIGUSR2:
             # submitit warns of the time limit with this signal. Now that all is saved, its handler requeues.

@@ -46,17 +46,16 @@ class Job:
                 is_chosen = hydra_config.run.dir != "."
                 folder = hydra_config.runtime.output_dir if is_chosen else f"outputs/{presets.folder_name()}"
                 config["run_dir"] = folder
-            _check(config, hydra_config.runtime.choices)
-            return self._launcher.train(config).get("objective")
+            return self._launcher.train(_checked(config, hydra_config.runtime.choices)).get("objective")
         except Exception as error:
             # Hydra would put a line of its own before the message.
             raise SystemExit(report(error)) from None
 
 
-def _check(config: dict[str, Any], choices: Mapping[str, str]) -> None:
+def _checked(config: dict[str, Any], choices: Mapping[str, str]) -> Settings:
     """Hydra merges a part that an experiment spells out into the one that the group had chosen."""
     try:
-        check_config(config)
+        return check_config(config)
     except OptionError as error:
         group = error.key.partition(".")[0]
         if (choice := choices.get(group)) in presets.groups().get(group, ()):
@@ -71,7 +70,7 @@ def _check(config: dict[str, Any], choices: Mapping[str, str]) -> None:
 
 def run_hydra(arguments: list[str], launcher: Launcher, adjust: sweeps.Adjust | None = None) -> int:
     """`adjust` turns the saved config of a sweep's job into the one to resume it with."""
-    presets.register()
+    presets.register(VERBS)
     job = Job(launcher, adjust)
 
     def task(composed: DictConfig) -> float | None:

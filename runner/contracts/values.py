@@ -36,7 +36,6 @@ class Progress:
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The parameters and persistent buffers; one that is shared appears once, under its first name."""
-    first_names: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in module.state_dict(keep_vars=True).items():
-        first_names.setdefault(id(tensor), (name, tensor))
-    return dict(first_names.values())
+    persistent = set(map(id, module.state_dict(keep_vars=True).values()))
+    buffers = {name: buffer for name, buffer in module.named_buffers() if id(buffer) in persistent}
+    return {**dict(module.named_parameters()), **buffers}

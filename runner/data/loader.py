@@ -55,6 +55,9 @@ class Loader(Dataset):
     workers: int = 0
     pin_memory: bool = False
 
+    def data_with(self, split: str) -> list[TaskData]:
+        return [data for data in self.task_data.values() if split in data.splits]
+
     def training(self, plan: BatchPlan, cursor: Cursor, last_step: int) -> Generator[RankBatch, None, None]:
         return self._load(
             Request(

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.base.errors import InputError, RunError
+from runner.base.errors import InputError
 from runner.base.settings import Training
-from runner.contracts import Outcome, Piece, Progress, Task
+from runner.contracts import Batch, Outcome, Piece, Progress, Task
 from runner.engine.guards import diagnose
 from runner.engine.loss_scaler import LossScaler
 from runner.engine.objective import Objective, seed_alike, seed_pass
@@ -17,6 +17,7 @@ from runner.engine.probe import Probe
 from runner.optim.groups import ParameterGroups
 from runner.parallel.model import ShardedModel
 from runner.parallel.optimizer_shards import OptimizerShard
+from runner.store.tensors import can_be_saved, read_part
 
 MakeOptimizer = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 _NUMBER = "#"
@@ -27,6 +28,17 @@ def _group_values(optimizer: torch.optim.Optimizer) -> str:
     return repr(
         [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
     )
+
+
+def _refuse_unsaveable(optimizer: torch.optim.Optimizer, earlier_groups: str) -> None:
+    """After its first step, which makes its state, and not at a checkpoint hours later."""
+    if earlier_groups != _group_values(optimizer):
+        raise InputError("optimizer: it keeps state in its param_groups, which cannot be saved or sharded.")
+    for slot, value in (item for slots in optimizer.state.values() for item in slots.items()):
+        if not isinstance(value, int | float | None) and not can_be_saved(value):
+            raise InputError(
+                f"optimizer: its state '{slot}' is no plain tensor or number, so it cannot be saved."
+            )
 
 
 class GradientRule:
@@ -54,7 +66,7 @@ class GradientRule:
     def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
         model, scale = self._model, self._scaler.scale
         buffers = {name: b.clone() for name, b in model.running_buffers().items()} if self._most_nans else {}
-        with self._probe.timing("gradients", level=1):
+        with self._probe.timing("gradients"):
             objective = self._accumulate(task, pieces, progress)
             gradients = model.gradients()
             figures = torch.stack([model.squared_norms(gradients).sum(), *objective.totals()])
@@ -65,7 +77,7 @@ class GradientRule:
             values["loss_scale"] = scale
         if math.isfinite(values["loss"] + norm):
             self._probe.gradients(progress, gradients, scale)
-            with self._probe.timing("optimizer", level=1):
+            with self._probe.timing("optimizer"):
                 outcome = Outcome(values=values | self._clip(gradients, norm))
                 self._step(progress)
             self._scaler.count_clean_step()
@@ -78,22 +90,14 @@ class GradientRule:
         return outcome
 
     def _accumulate(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Objective:
-        model, world = self._model, self._model.world
-        objective = Objective(task, pieces, progress, world)
-        for index, piece in enumerate(pieces):
-            is_last = index == len(pieces) - 1
-            seed_pass(world, progress, index)
-            with model.accumulating(is_last):
-                with self._probe.timing("forward", level=2):
-                    sums = task.loss_sums(model, model.to_device(piece.batch))
-                    # The ranks' gradients are averaged, where their sum is wanted.
-                    loss = objective.add(piece, sums, self._scaler.scale * world.size)
-                if not loss.requires_grad:
-                    raise RunError(
-                        "The loss depends on no trainable parameter. Check it, and training.freeze."
-                    )
-                with self._probe.timing("backward", level=2):
-                    model.backward(loss, is_last)
+        model = self._model
+        objective = Objective(task, pieces, progress, model.world)
+
+        def loss(number: int, batch: Batch) -> Tensor:
+            seed_pass(model.world, progress, number)
+            return objective.add(number, task.loss_sums(model, batch), self._scaler.scale)
+
+        model.forward_backward(pieces, loss, self._probe.timing)
         return objective
 
     def _clip(self, gradients: Mapping[str, Tensor], norm: float) -> dict[str, float]:
@@ -121,10 +125,8 @@ class GradientRule:
             seed_alike(self._model.world, progress, "optimizer", next(iter(self._shard.tensors)))
             before = None if self._has_stepped else _group_values(self._optimizer)
             self._optimizer.step()
-            if before is not None and before != _group_values(self._optimizer):
-                raise InputError(
-                    "optimizer: it keeps state in its param_groups, which cannot be saved or sharded."
-                )
+            if before is not None:
+                _refuse_unsaveable(self._optimizer, before)
             self._has_stepped = True
         self._shard.publish()
 
@@ -143,10 +145,6 @@ class GradientRule:
                 if isinstance(value, int | float):
                     dtype = torch.float64 if isinstance(value, float) else None
                     slot, value = slot + _NUMBER, torch.tensor(value, dtype=dtype)
-                elif not isinstance(value, Tensor | None):
-                    raise RunError(
-                        f"The optimizer's state '{slot}' is no tensor or number: it cannot be saved."
-                    )
                 if value is not None and (whole := self._shard.whole_state(name, value)) is not None:
                     saved[f"{name}/{slot}"] = whole
         return saved
@@ -162,7 +160,7 @@ class GradientRule:
         for key in saved:
             name, _, slot = key.rpartition("/")
             if name in places:
-                value = self._shard.local_state(name, saved[key])
+                value = read_part(saved, key, self._shard.state_index(name))
                 if value.shape == (tensor := self._shard.tensors[name]).shape and value.ndim:
                     # Fused optimizers walk a parameter and its state in memory order.
                     value = torch.empty_like(tensor, dtype=value.dtype).copy_(value)

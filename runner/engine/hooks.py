@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ from runner.engine.objective import seed_alike
 from runner.engine.timeline import is_multiple
 from runner.parallel.devices import empty_cache, recording_allocations
 from runner.parallel.model import ShardedModel
-from runner.parallel.shards import assign_owners, join_like, local, shard_like, whole
+from runner.parallel.shards import assign_owners, join_like, local, own_index, whole
 from runner.parallel.world import World
-from runner.store.tensors import SavedTensors
+from runner.store.tensors import SavedTensors, can_be_saved
 
 
 class Hook:
@@ -68,7 +68,7 @@ class WeightAverage(Hook):
 
     def restore(self, saved: SavedTensors) -> None:
         for name, shard in self._averages.items():
-            shard.copy_(shard_like(saved[name], self._model.trainable[name]))
+            shard.copy_(saved.read(name, own_index(self._model.trainable[name])))
 
 
 class SharedBuffers(Hook):
@@ -86,19 +86,27 @@ class UserCallback(Hook):
         if not callable(getattr(callback, "after_update", None)):
             raise OptionError("training.callbacks", callback, "needs after_update(model, progress, outcome).")
         self._model, self._callback, self._name = model, callback, name
+        self.state()  # What cannot be saved is refused now, and after the first update.
 
     def after_update(self, progress: Progress, outcome: Outcome) -> Mapping[str, float] | None:
         seed_alike(self._model.world, progress, self._name)
         with torch.no_grad():
             values = self._callback.after_update(self._model.module, progress, outcome)
+        if progress.step == 0:
+            self.state()
         return {name: float(value) for name, value in (values or {}).items()}
 
     def state(self) -> dict[str, Tensor]:
         state: dict[str, Any] = getattr(self._callback, "state_dict", dict)()
-        tensors = {
-            name: whole(value) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-            for name, value in state.items()
-        }
+        tensors = {}
+        for name, value in state.items():
+            with suppress(TypeError, ValueError):
+                tensors[name] = (
+                    whole(value) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+                )
+            if not can_be_saved(tensors.get(name)):
+                problem = "this entry of its state_dict cannot be saved. Give tensors or numbers."
+                raise OptionError("training.callbacks", name, problem)
         return tensors if self._model.world.is_main else {}
 
     def restore(self, saved: SavedTensors) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from runner.contracts import Measurement, Outcome, Piece, Progress, Task
+from runner.contracts import Batch, Measurement, Outcome, Piece, Progress, Task
 from runner.engine.guards import diagnose
 from runner.engine.objective import Objective, seed_pass
 from runner.engine.probe import Probe
@@ -39,7 +39,7 @@ class KalmanRule:
             task.measurements(progress, options.num_groups, options.group_size)
         ):
             prefactor = self._filter.prefactor(measurement.kind, progress.step / progress.total_steps)
-            with self._probe.timing("gradients", level=1):
+            with self._probe.timing("gradients"):
                 error_sum, count = self._backward(measurement, pieces, progress, number)
                 gradient = self._flat.gradient()
             if not math.isfinite(error_sum + float(gradient.sum())):
@@ -48,7 +48,7 @@ class KalmanRule:
             self._model.clear_gradients()
             if count:
                 error = prefactor * error_sum / math.sqrt(count)
-                with self._probe.timing("optimizer", level=1):
+                with self._probe.timing("optimizer"):
                     self._flat.shift_weights(
                         self._filter.update(prefactor * gradient, error, self._model.world.sum)
                     )
@@ -58,8 +58,8 @@ class KalmanRule:
         model = self._model
         objective = Objective(task, pieces, progress, model.world)
         with model.evaluating():
-            for piece in pieces:
-                objective.add(piece, task.loss_sums(model, model.to_device(piece.batch)))
+            for number, piece in enumerate(pieces):
+                objective.add(number, task.loss_sums(model, model.to_device(piece.batch)))
         values = objective.values(model.world.host.sum([float(total) for total in objective.totals()]))
         if not math.isfinite(values["loss"]):
             raise diagnose(model, values, progress.step)
@@ -70,23 +70,21 @@ class KalmanRule:
     ) -> tuple[float, float]:
         """Leaves the gradient of the signed predictions; returns Σ mean|residual| and the sample count."""
         model, world = self._model, self._model.world
-        error_sum, count = 0.0, 0
-        for index, piece in enumerate(pieces):
-            is_last, weight = index == len(pieces) - 1, 0 if piece.is_filler else 1
+        totals, counts = [], []
+
+        def loss(index: int, batch: Batch) -> Tensor:
             seed_pass(world, progress, number, index)
-            with model.accumulating(is_last):
-                with self._probe.timing("forward", level=2):
-                    residuals = measurement.residuals(model, model.to_device(piece.batch))
-                # Unlike abs(), this has the slope +1 at zero.
-                total = torch.stack(
-                    [torch.where(r < 0, -r, r).sum() / max(len(r), 1) for r in residuals]
-                ).sum()
-                with self._probe.timing("backward", level=2):
-                    model.backward(-weight * world.data_size * total, is_last)
-            error_sum += weight * float(total.detach())
-            count += weight * sum(len(residual) > 0 for residual in residuals)
-        error_sum, num_samples = world.host.sum([error_sum, count])
-        return error_sum / world.ranks_per_sample, num_samples / world.ranks_per_sample
+            residuals = measurement.residuals(model, batch)
+            # Unlike abs(), this has the slope +1 at zero.
+            total = torch.stack([torch.where(r < 0, -r, r).sum() / max(len(r), 1) for r in residuals]).sum()
+            if world.leads_its_samples and not pieces[index].is_filler:
+                totals.append(total.detach())
+                counts.append(sum(len(residual) > 0 for residual in residuals))
+            return total * (0 if pieces[index].is_filler else -1)
+
+        model.forward_backward(pieces, loss, self._probe.timing)
+        error_sum, count = world.host.sum([sum(map(float, totals)), sum(counts)])
+        return error_sum, count
 
     def state_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._filter.state().values())

@@ -38,6 +38,7 @@ class Monitor:
     _first_seconds: float = 0.0
     _all_seconds: float = 0.0
     _num_steps: int = 0
+    _has_warned: bool = False
     _tick: float = 0.0
     _flops: float = 0.0
     _interval_start: Cursor | None = None
@@ -68,14 +69,15 @@ class Monitor:
     ) -> None:
         data, ids = rank_batch.data, rank_batch.request.ids
         self._time_step()
-        state.skipped_steps += not outcome.applied
-        state.nan_steps += outcome.is_nan
         if outcome.is_nan:
             log.warning(
                 "Step %d was not finite, and is skipped. Its samples: %s %s", state.step, data.name, ids
             )
         own = {data.label(k): v for k, v in outcome.values.items() if k.partition("/")[0] == "loss"}
         state.note({name: value for name, value in outcome.values.items() if "/" not in name} | own)
+        if len(own) == 1 and not self._has_warned:
+            self._has_warned = True
+            log.warning("The task counted no loss term in step %d, so it learnt nothing there.", state.step)
         if self.costs:
             self._flops += self.costs[data.name].flops * data.splits["train"].sizes[ids].sum()
         if self.timeline.settings.diagnostics.samples:

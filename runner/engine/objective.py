@@ -1,11 +1,11 @@
 """The loss of one update, Σ weight · sum / count, put together so that its pieces simply add."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from runner.base.errors import RunError
+from runner.base.errors import InputError
 from runner.base.keys import derive_key
 from runner.contracts import Piece, Progress, Task
 from runner.data.loader import seed_host_generators
@@ -16,24 +16,40 @@ from runner.parallel.world import World
 class Objective:
     def __init__(self, task: Task, pieces: Sequence[Piece], progress: Progress, world: World) -> None:
         """Collective, between hosts: the counts are known from the labels, before any forward pass."""
-        self._weights = task.loss_weights(progress)
-        own = [sum(float(piece.counts.get(term, 0)) for piece in pieces) for term in self._weights]
+        self._weights, self._pieces, self._leads = (
+            task.loss_weights(progress),
+            pieces,
+            world.leads_its_samples,
+        )
+        self._refuse_unweighted(term for piece in pieces for term, count in piece.counts.items() if count)
+        own = [sum(float(p.counts.get(term, 0)) for p in pieces) * self._leads for term in self._weights]
         self._counts = {term: n for term, n in zip(self._weights, world.host.sum(own), strict=True) if n > 0}
         self._zero = torch.zeros((), dtype=torch.float64, device=world.device)
         self._totals = dict.fromkeys(self._counts, self._zero)
 
-    def add(self, piece: Piece, sums: Mapping[str, Tensor], scale: float = 1.0) -> Tensor:
-        """Notes one piece's terms, and returns its part of the loss, times `scale`."""
-        if unweighted := sums.keys() - self._weights.keys():
-            raise RunError(f"The task gives no weight to its loss terms {', '.join(sorted(unweighted))}.")
+    def _refuse_unweighted(self, terms: Iterable[str]) -> None:
+        if names := ", ".join(sorted(set(terms) - self._weights.keys())):
+            raise InputError(
+                f"The task's loss_weights lacks the terms {names}. It has {', '.join(self._weights)}."
+            )
+
+    def add(self, number: int, sums: Mapping[str, Tensor], scale: float = 1.0) -> Tensor:
+        """Notes the terms of one micro-batch, and returns its part of the loss, times `scale`."""
+        self._refuse_unweighted(sums)
+        piece = self._pieces[number]
+        for term in self._counts:
+            if sums[term].numel() != 1 if term in sums else piece.counts.get(term):
+                raise InputError(f"The task counts the loss term {term}, but gives no scalar sum for it.")
         labelled = [term for term in self._counts if term in sums]
         if piece.is_filler or not labelled:
             # The backward pass must still run, as the other ranks wait for this one in it.
             return sum((0 * sums[term] for term in labelled or sums), self._zero)
         loss = self._zero
         for term in labelled:
-            self._totals[term] = self._totals[term] + sums[term].detach()
-            loss = loss.add(sums[term], alpha=scale * self._weights[term] / self._counts[term])
+            total = sums[term].squeeze() if sums[term].ndim else sums[term]
+            if self._leads:
+                self._totals[term] = self._totals[term] + total.detach()
+            loss = loss.add(total, alpha=scale * self._weights[term] / self._counts[term])
         return loss
 
     def totals(self) -> list[Tensor]:
@@ -60,6 +76,5 @@ def seed_pass(world: World, progress: Progress, *place: int) -> None:
     """Keys the global generators, for dropout. Ranks that split a layer hold the same activations."""
     # What Python and NumPy draw often chooses a path through the model, on which all ranks must agree.
     seed_host_generators(derive_key(progress.update_key, "path", *place))
-    seed_generators(
-        world.device, derive_key(progress.update_key, "pass", world.rank // world.tensor_size, *place)
-    )
+    rank = world.rank_along("data", "context")
+    seed_generators(world.device, derive_key(progress.update_key, "pass", rank, *place))

@@ -26,8 +26,8 @@ class Probe:
         self.gradient_norms: dict[str, float] = {}
         """By tensor, at the last logged step."""
 
-    def timing(self, name: str, level: int) -> AbstractContextManager[None]:
-        return self._timed(name) if level <= self._options.timers else _UNTIMED
+    def timing(self, name: str) -> AbstractContextManager[None]:
+        return self._timed(name) if name in self.seconds else _UNTIMED
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

@@ -15,16 +15,16 @@ from runner.base.recipes import build
 from runner.base.settings import Settings
 from runner.contracts import UpdateRule
 from runner.data.loader import Loader
-from runner.engine import scoring
 from runner.engine.best import BestModels
 from runner.engine.hooks import Hook, Housekeeping, Profiler, SharedBuffers, UserCallback, WeightAverage
+from runner.engine.loop import Run, score
 from runner.engine.monitor import Monitor
 from runner.engine.probe import Probe
-from runner.engine.run import Run
 from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.jobs import estimates, models
 from runner.jobs.context import Context
+from runner.jobs.recipes import prepare_recipe, warn_of_unheeded_options
 from runner.jobs.rules import build_rule
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.warm_start import find_origins
@@ -50,6 +50,8 @@ def assemble(
     module, model_header = _initial_module(context, workload, statistics, checkpoint)
     costs = estimates.measure_costs(context, workload, module) if settings.diagnostics.cost else {}
     model = ShardedModel(module, world, settings.training)
+    if checkpoint:
+        load_weights(model.parameters | model.buffers(), checkpoint.tensors.within("model"))
     timeline = Timeline(settings, workload.plan(settings), build(settings.schedule), workload.inspections)
     probe = Probe(model, settings.diagnostics, settings.logging.every_steps)
     state = RunState.from_json(checkpoint.content["state"]) if checkpoint else timeline.first_state()
@@ -63,7 +65,8 @@ def assemble(
     estimates.describe_memory(context, workload, model, costs)
 
     loader = workload.loader(context)
-    best = BestModels(settings.best, model, model_header, directory, scoring.objective_names(loader))
+    objectives = [data.label(data.task.objective) for data in loader.data_with("val")]
+    best = BestModels(settings.best, model, model_header, directory, objectives)
     best.note_checkpoint(state)
     _try_out(settings, replace(loader, workers=0), model, best)
 
@@ -136,13 +139,10 @@ def _initial_module(
     recipes = {name: origin.recipe for name, origin in origins.items() if origin.recipe}
     recipes = checkpoint.content["model"]["origins"] if checkpoint else recipes
     saved = checkpoint.content["model"]["recipe"] if checkpoint else None
-    recipe = models.prepare_recipe(settings, workload.members, statistics, recipes, saved)
+    recipe = prepare_recipe(settings, workload.members, statistics, recipes, saved)
     if not checkpoint:
-        models.warn_of_unheeded_options(settings, workload.members, recipe)
+        warn_of_unheeded_options(settings, workload.members, recipe)
     module = models.build_module(context, workload.members, recipe, None if checkpoint else origins)
-    if checkpoint:
-        load_weights(module, checkpoint.tensors.within("model"))
-    models.freeze(module, settings.training.freeze)
     log.info("%s", torchinfo.summary(module, depth=3 + bool(settings.tasks), verbose=0))
     return module, SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}, recipes)
 
@@ -163,10 +163,10 @@ def _hooks(context: Context, model: ShardedModel) -> dict[str, Hook]:
 def _try_out(settings: Settings, loader: Loader, model: ShardedModel, best: BestModels) -> None:
     """Shows up, before hours of training, a fault that would only come later. Changes nothing."""
     if num_batches := settings.validation.sanity_batches:
-        scores = scoring.score(model, loader, "val", num_batches=num_batches) or {}
+        scores = score(model, loader, "val", num_batches=num_batches) or {}
         # A score may lack labels in these few batches.
         if best.is_on and settings.best.score not in (None, *scores):
-            best.value(scoring.score(model, loader, "val") or {})
+            best.value(score(model, loader, "val") or {})
     if best.is_on and not best.objectives:
         best.value({})
     if settings.logging.wandb_project:

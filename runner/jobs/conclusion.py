@@ -1,21 +1,23 @@
 """What follows the last step of a start: the model files, the test split, the plots and the summary."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from runner.contracts import Member, named_tensors
-from runner.engine import scoring
-from runner.engine.run import Run
+from runner.data.loader import Loader
+from runner.engine.loop import Run, score
 from runner.engine.stopping import Stop
 from runner.jobs.context import Context
 from runner.jobs.models import branch_of
-from runner.store.model_file import read_model
+from runner.parallel.model import ShardedModel
+from runner.store.model_file import load_weights, read_model
 from runner.store.provenance import Provenance
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[s
         on_main(partial(replace(run.model_header, weights=weights).write, path))
     if context.settings.training.final_bias:
         _fit_final_biases(context, run, members)
-    if not (scores := scoring.score(run.model, run.loader, "test")):
+    if not (scores := score(run.model, run.loader, "test")):
         return {}
     run.reporter.row(run.state.step, "test", scores, scores)
     return {"test": scores}
@@ -66,11 +68,11 @@ def _fit_final_biases(context: Context, run: Run, members: Mapping[str, Member])
         on_main(partial(_refit, context, members, path))
     scores = {}
     if run.average:
-        run.model.load_buffers(on_main(partial(_refit, context, members, directory.average_file)))
+        load_weights(run.model.buffers(), on_main(partial(_refit, context, members, directory.average_file)))
         with run.average.swapped_in():
-            scores = {f"ema/{k}": v for k, v in (scoring.score(run.model, run.loader, "val") or {}).items()}
-    run.model.load_buffers(on_main(partial(_refit, context, members, directory.model_file)))
-    run.state.scores = (scoring.score(run.model, run.loader, "val") or {}) | scores
+            scores = {f"ema/{k}": v for k, v in (score(run.model, run.loader, "val") or {}).items()}
+    load_weights(run.model.buffers(), on_main(partial(_refit, context, members, directory.model_file)))
+    run.state.scores = (score(run.model, run.loader, "val") or {}) | scores
     log.info("The output bias of each saved model is fitted to the training data.")
 
 
@@ -81,14 +83,32 @@ def _refit(context: Context, members: Mapping[str, Member], path: Path) -> dict[
     for name, member in members.items():
         member.task.fit_bias(branch_of(module, name), str(context.settings.training.final_bias))
     replace(saved, weights=named_tensors(module)).write(path)
-    return {name: buffer.cpu() for name, buffer in module.named_buffers()}
+    return {name: b.cpu() for name, b in module.named_buffers() if name in saved.weights}
 
 
 def _draw(run: Run) -> None:
-    for name, figure in scoring.figures(run.model, run.loader):
+    for name, figure in _figures(run.model, run.loader):
         run.reporter.figure(run.state.step, name, figure)
     if run.reporter.rows:
         from runner.report.plots import learning_curves
 
         curves = learning_curves({"": run.reporter.rows}, run.best.objectives)
         run.reporter.figure(run.state.step, "learning_curve", curves)
+
+
+def _figures(model: ShardedModel, loader: Loader) -> Iterator[tuple[str, Any]]:
+    """Of evenly spaced validation samples. Every rank runs all of them, and the first one draws."""
+    alone = replace(
+        loader, splitter=replace(loader.splitter, num_ranks=1, micro_batch_size=1), rank=0, workers=0
+    )
+    for data in loader.data_with("val"):
+        task, last = data.task, len(data.splits["val"].source) - 1
+        ids = np.unique(np.linspace(0, last, task.num_examples).astype(int)).tolist()
+        examples: list[Any] = []
+        with model.evaluating():
+            for rank_batch in alone.scoring(data, "val", ids):
+                for piece in rank_batch.pieces:
+                    examples += task.examples(model, model.to_device(piece.batch))
+        if examples and model.world.is_main:
+            for name, figure in task.figures(examples, data.source_name).items():
+                yield data.label(name), figure

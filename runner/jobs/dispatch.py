@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from runner.base.settings import Settings
 from runner.base.signals import SignalWatch
 from runner.config import check_config
 from runner.jobs.context import Context
@@ -23,11 +24,14 @@ _JOBS: dict[str, Callable[..., Any]] = {
 }
 
 
-def run_on_rank(job: Mapping[str, Any], cluster: "Cluster | None", signals: SignalWatch) -> Any:
-    settings = check_config(job["config"])
+def run_on_rank(
+    job: Mapping[str, Any], cluster: "Cluster | None", signals: SignalWatch, settings: Settings | None = None
+) -> Any:
+    """The process that made the job has its `settings` already."""
+    settings = settings or check_config(job["config"])
     training = settings.training
     world = cluster.world(training) if cluster else World(device=claim_device(training.device, 0))
-    if world.size == 1:
+    if world.size == 1 and job.get("owns_process"):
         keep_freed_memory(world.device)
     context = Context(settings, world, signals, job["started_at"])
     with logging_to_console(world.is_main), torch_switches(training, context.dtype):

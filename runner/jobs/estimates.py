@@ -43,7 +43,7 @@ def describe_memory(
     gradients = sum(local(parameter).nbytes for parameter in model.trainable.values())
     for name, cost in costs.items():
         data = workload.task_data[name]
-        per_rank = -(-(data.batch_size or training.batch_size) // world.data_size)
+        per_rank = -(-(data.batch_size or training.batch_size) // world.axes["data"])
         tokens = min(per_rank, training.micro_batch_size or per_rank) * int(data.splits["train"].sizes.max())
         log.info(
             "%s: %.3g FLOPs a token. Estimated for a rank: weights %.1f MB, gradients %.1f MB, activations "
@@ -54,6 +54,6 @@ def describe_memory(
             gradients / 1e6,
             cost.activation_bytes
             * min(tokens, training.micro_batch_tokens or tokens)
-            / world.context_size
+            / world.axes["context"]
             / 1e6,
         )

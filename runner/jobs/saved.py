@@ -11,9 +11,10 @@ from runner.base.errors import InputError
 from runner.base.signals import stopped_by
 from runner.data.loader import Loader
 from runner.data.splitter import BatchSplitter
-from runner.engine import scoring
+from runner.engine.loop import score
 from runner.jobs import models
 from runner.jobs.context import Context
+from runner.jobs.recipes import prepare_recipe
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import build_workload
 from runner.parallel.model import ShardedModel
@@ -28,9 +29,7 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
     with context.world.untimed.failing_together():
         saved = read_model(Path(source), weights)
     workload, statistics = build_workload(context), CachedStatistics(context, may_write=False)
-    recipe = models.prepare_recipe(
-        context.settings, workload.members, statistics, saved.origins, saved.recipe
-    )
+    recipe = prepare_recipe(context.settings, workload.members, statistics, saved.origins, saved.recipe)
     found = differences(saved.recipe, json.loads(json.dumps(recipe)))
     # Options that are newer than the saved model are no difference.
     if changes := [f"model.{d.key} is {d.second}, not {d.first}" for d in found if d.first != ABSENT]:
@@ -39,12 +38,12 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
             "Leave the model's keys and data.train as they were."
         )
     module = models.build_module(context, workload.members, recipe, None)
-    load_weights(module, saved.weights)
     model = ShardedModel(module, context.world, context.settings.training)
+    load_weights(model.parameters | model.buffers(), saved.weights)
     loader = workload.loader(context)
-    if not scoring.data_with(loader, split):
+    if not loader.data_with(split):
         raise InputError(f"The run has no {split} split. Give one with data.{split}=PATH.")
-    for data in scoring.data_with(loader, split):
+    for data in loader.data_with(split):
         log.info("Data, %s: %s", data.label(split), data.splits[split].source.describe())
     return model, loader
 
@@ -52,7 +51,7 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
 def evaluate(context: Context, source: str, weights: str, split: str) -> dict[str, float]:
     model, loader = _restore(context, source, weights, split)
     stopper = context.stopper()
-    if (scores := scoring.score(model, loader, split, stopper.signal_number)) is None:
+    if (scores := score(model, loader, split, stopper.signal_number)) is None:
         raise stopped_by(stopper.signal_number(), "Nothing was scored.")
     return scores
 
@@ -63,7 +62,7 @@ def predict(context: Context, source: str, weights: str, output: str, steps: int
     Path(output).mkdir(parents=True, exist_ok=True)
     files = []
     with model.evaluating(), tempfile.TemporaryDirectory(prefix=".draft_", dir=output) as drafts:
-        for data in scoring.data_with(loader, "val"):
+        for data in loader.data_with("val"):
             stem = Path(drafts) / safe_name(data.label("predictions"))
             draft = data.task.write_predictions(model, model.to_device, data.source_name, stem, steps)
             files.append(str(draft.replace(Path(output) / draft.name)))
@@ -73,9 +72,7 @@ def predict(context: Context, source: str, weights: str, output: str, steps: int
 def export_program(context: Context, source: str, weights: str, branch: str, output: str) -> None:
     """Traces the model on the inputs that its task gives it for a validation sample."""
     model, loader = _restore(context, source, weights, "val")
-    task_data = [
-        s for s in scoring.data_with(loader, "val") if s.name.partition("/")[0] == branch or not branch
-    ]
+    task_data = [s for s in loader.data_with("val") if s.name.partition("/")[0] == branch or not branch]
     if not task_data:
         raise InputError(f"Task {branch} has no validation data, from which the example inputs are taken.")
     module, calls = models.branch_of(model.module, branch), []

@@ -18,9 +18,9 @@ from runner.base.fingerprint import fingerprint
 from runner.base.options import OptionError
 from runner.base.settings import Resume
 from runner.base.signals import stopped_by
-from runner.config import check_config, refuse_changes
+from runner.config import refuse_changes
 from runner.data.task_data import TaskData
-from runner.engine.fit import fit
+from runner.engine.loop import fit
 from runner.engine.state import RunState
 from runner.jobs.assembly import assemble
 from runner.jobs.conclusion import conclude
@@ -75,9 +75,7 @@ def _claimed(context: Context) -> Iterator[bool]:
     """Holds the directory's lock and log, on rank 0. Yields whether there is anything left to do."""
     settings, directory = context.settings, context.directory
     is_own_folder = not directory.path.exists()
-    if directory.config_file.exists():
-        refuse_changes(directory.read_config(), settings)
-    else:
+    if not directory.config_file.exists():
         _refuse_amending_nothing(settings.resume)
     with directory.locked():
         is_new = not directory.config_file.exists()
@@ -116,8 +114,8 @@ def _is_done(context: Context) -> bool:
 
 def _refuse_other_files(context: Context) -> None:
     """A finished run's scores must not pass for those of whatever data the keys point at now."""
-    saved, settings = check_config(context.directory.read_config()), context.settings
-    if (saved.data, saved.tasks) != (settings.data, settings.tasks):
+    saved, config = context.directory.read_config(), context.settings.as_dict()
+    if any(saved.get(key) != config[key] for key in ("data", "tasks")):
         task_data, statistics = build_workload(context).task_data, CachedStatistics(context, may_write=False)
         context.world.untimed.on_main(partial(_check_data, context, task_data, statistics))
 

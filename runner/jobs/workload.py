@@ -60,7 +60,7 @@ class Workload:
         training, world = context.settings.training, context.world
         on_accelerator = is_accelerator(world.device)
         splitter = BatchSplitter(
-            num_ranks=world.data_size,
+            num_ranks=world.axes["data"],
             micro_batch_size=training.micro_batch_size,
             micro_batch_tokens=training.micro_batch_tokens,
             balance=training.balance,
@@ -68,7 +68,7 @@ class Workload:
         return Loader(
             task_data=self.task_data,
             splitter=splitter,
-            rank=world.data_rank,
+            rank=world.rank_along("data"),
             seed=context.settings.seed,
             dtype=context.dtype,
             batch_size=training.batch_size,

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Variable
+from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.fsdp import fully_shard
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.base.errors import InputError
-from runner.parallel.world import World
+from runner.parallel.world import World, raised_by_all
 
 
 def _without_views(unit: nn.Module, inputs: object, output: Any) -> Any:
@@ -18,14 +20,21 @@ def _without_views(unit: nn.Module, inputs: object, output: Any) -> Any:
     return tree_map_only(Tensor, lambda x: x.clone() if x.requires_grad and x._is_view() else x, output)
 
 
+def _needing_gradients(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.requires_grad]
+
+
 class FullySharded:
     """FSDP2 packs whichever gradients a rank has into one message, and would mix up those of different ranks.
 
     So each unit's missing gradients are filled with zeros, and afterwards those that no rank produced are
-    dropped again, or idle weights would decay and drift.
+    dropped again, or idle weights would decay and drift. If the model `may_skip` blocks, the hosts compare
+    each one that they enter.
     """
 
-    def __init__(self, model: nn.Module, blocks: list[nn.Module], world: World, stage: int) -> None:
+    def __init__(
+        self, model: nn.Module, blocks: list[nn.Module], world: World, stage: int, may_skip: bool
+    ) -> None:
         self._world = world
         for name, parameter in model.named_parameters():
             if parameter.ndim == 0:
@@ -38,8 +47,45 @@ class FullySharded:
         self._assign_parameters(model)
         for unit in self._units:
             unit.register_forward_hook(_without_views)
+            if may_skip and blocks:
+                unit.register_forward_hook(self._watch_backward)
             fully_shard(unit, mesh=mesh, reshard_after_forward=stage == 3)
             unit.register_forward_pre_hook(self._watch_gathered)
+            if may_skip and blocks:
+                unit.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
+
+    def _agree(self, unit: nn.Module, needs_gradient: bool = False) -> None:
+        """FSDP2 pairs collectives by their order alone, so ranks in different blocks would swap weights."""
+        place = 2 * self._units.index(unit) + needs_gradient
+        last, first = (abs(int(each)) for each in self._world.host.max([place, -place]))
+        if first != last:
+            names = {module: f"'{name}'" for name, module in self._units[-1].named_modules() if name}
+            one, other = (
+                names.get(self._units[each // 2], "the rest of the model") for each in (first, last)
+            )
+            other = "it with an input that needs a gradient" if one == other else other
+            message = (
+                f"At stages 2 and 3 all ranks must use the same blocks, but one runs {one} and another "
+                f"{other}. Take them out of training.blocks and repeated_blocks, or use stage 0 or 1."
+            )
+            raise raised_by_all(InputError(message))
+
+    def _before_forward(self, unit: nn.Module, *inputs: Any) -> None:
+        self._agree(unit, unit is not self._units[-1] and bool(_needing_gradients(inputs)))
+
+    def _watch_backward(self, unit: nn.Module, inputs: object, output: Any) -> None:
+        if unit is self._units[-1]:
+            self._agree(unit)
+        if tensors := _needing_gradients(output):
+            register_multi_grad_hook(tensors, partial(self._enter_backward, unit), mode="any")
+
+    def _enter_backward(self, unit: nn.Module, gradient: object) -> None:
+        if unit is self._units[-1]:  # The ranks meet at the end, before FSDP2's own last reductions.
+            Variable._execution_engine.queue_callback(partial(self._agree, unit))
+        else:
+            self._agree(unit)
+            # A block that let its input through unchanged would get no gradient, and send none.
+            self._fill(unit)
 
     def _assign_parameters(self, model: nn.Module) -> None:
         """Each trainable parameter belongs to the innermost unit around it."""

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runner.parallel.model import ShardedModel
-from runner.parallel.shards import assign_owners, is_sharded, join_like, local, shard_like, whole
+from runner.parallel.shards import assign_owners, is_sharded, join_like, local, own_index, shard_like, whole
 
 
 class OptimizerShard:
@@ -33,8 +33,9 @@ class OptimizerShard:
         """A piece of optimizer state in full, if this rank is the one to save it. Collective."""
         return slot if self._owners[name] == self._world.rank else None
 
-    def local_state(self, name: str, slot: Tensor) -> Tensor:
-        return slot
+    def state_index(self, name: str) -> tuple[slice, ...]:
+        """Selects this rank's entries from a parameter's whole optimizer state."""
+        return ()
 
     def _active(self) -> dict[str, Tensor]:
         return {name: p for name, p in self._parameters.items() if p.grad is not None}
@@ -73,8 +74,8 @@ class LocalShard(OptimizerShard):
     def whole_state(self, name: str, slot: Tensor) -> Tensor | None:
         return super().whole_state(name, join_like(slot, self._parameters[name]) if slot.ndim else slot)
 
-    def local_state(self, name: str, slot: Tensor) -> Tensor:
-        return shard_like(slot, self._parameters[name]).clone() if slot.ndim else slot
+    def state_index(self, name: str) -> tuple[slice, ...]:
+        return own_index(self._parameters[name])
 
 
 class GatheredShard(OptimizerShard):
@@ -166,4 +167,4 @@ def optimizer_shard(model: ShardedModel, stage: int, elementwise: bool) -> Optim
         return OwnedShard(model) if stage == 1 else OptimizerShard(model)
     if elementwise:
         return LocalShard(model)
-    return GatheredShard(model) if model.world.tensor_size > 1 else ExchangedShard(model)
+    return GatheredShard(model) if model.world.axes["tensor"] > 1 else ExchangedShard(model)

@@ -29,7 +29,10 @@ def _named(owner: nn.Module, pattern: str) -> list[nn.Module]:
 
 
 def _declared(model: nn.Module, attribute: str) -> Iterator[tuple[nn.Module, Any]]:
-    for owner in model.modules():
+    """Not from inside a module that differentiates in its forward pass, which stays whole."""
+    whole = [owner for owner in model.modules() if getattr(owner, "repeated_blocks", ()) is None]
+    inside = {module for owner in whole for module in owner.modules() if module is not owner}
+    for owner in (owner for owner in model.modules() if owner not in inside):
         plan = getattr(owner, attribute, None) or ()
         for pattern in plan:
             for module in _named(owner, pattern):
@@ -80,16 +83,14 @@ def recompute(blocks: list[nn.Module]) -> None:
 def split_layers(model: nn.Module, world: World) -> None:
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    key, layers = "training.tensor_parallel", dict(_declared(model, "tensor_plan"))
-    if not layers:
+    key, size = "training.tensor_parallel", world.axes["tensor"]
+    if not (layers := dict(_declared(model, "tensor_plan"))):
         problem = "the model has no tensor_plan. Models with forces cannot: their gradients would be wrong."
-        raise OptionError(key, world.tensor_size, problem)
+        raise OptionError(key, size, problem)
     for layer, style in layers.items():
         width = layer.get_parameter("weight").shape[0 if style == "column" else 1]
-        if width % world.tensor_size:
-            raise OptionError(
-                key, world.tensor_size, f"must divide the width of each split layer; one is {width}."
-            )
+        if width % size:
+            raise OptionError(key, size, f"must divide the width of each split layer; one is {width}.")
         parallel_style = ColwiseParallel() if style == "column" else RowwiseParallel()
         parallelize_module(layer, world.mesh["tensor"], parallel_style, src_data_rank=None)
 
@@ -133,7 +134,7 @@ class _Context:
 def split_context(model: nn.Module, world: World) -> None:
     if not (seams := dict(_declared(model, "context_plan"))):
         problem = "the model has no context_plan. Transolver has one on meshes, not on grids."
-        raise OptionError("training.context_parallel", world.context_size, problem)
+        raise OptionError("training.context_parallel", world.axes["context"], problem)
     context = _Context(world.context_group)
     for module, action in seams.items():
         module.register_forward_hook(getattr(context, action))

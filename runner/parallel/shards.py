@@ -25,14 +25,22 @@ def whole(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
-def shard_like(values: Tensor, like: Any) -> Tensor:
-    """The entries of whole `values` that this rank holds of `like`, on its device."""
-    values = values.to(like.device)
-    if not is_sharded(like):
-        return values
-    from torch.distributed.tensor import distribute_tensor
+def own_index(tensor: Any) -> tuple[slice, ...]:
+    """Selects from the whole tensor the entries that this rank holds. The last ranks may hold none."""
+    if not is_sharded(tensor):
+        return ()
+    spans, mesh = [range(length) for length in tensor.shape], tensor.device_mesh
+    # A split layer is cut first, and each piece is then sharded.
+    for axis, placement in reversed(list(enumerate(tensor.placements))):
+        if not placement.is_replicate():
+            height, place = math.ceil(len(spans[placement.dim]) / mesh.size(axis)), mesh.get_local_rank(axis)
+            spans[placement.dim] = spans[placement.dim][place * height : (place + 1) * height]
+    return tuple(slice(span.start, span.stop) for span in spans)
 
-    return distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None).to_local()
+
+def shard_like(values: Tensor, like: Tensor) -> Tensor:
+    """The entries of whole `values` that this rank holds of `like`, on its device."""
+    return values[own_index(like)].to(like.device)
 
 
 def join_like(shard: Tensor, like: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """The ranks of one job, and the few collectives that the engine needs. Alone, each is the identity."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -89,8 +89,8 @@ class World:
     rank: int = 0
     size: int = 1
     num_local_ranks: int = 1
-    tensor_size: int = 1
-    context_size: int = 1
+    axes: Mapping[str, int] = field(default_factory=lambda: {"data": 1, "context": 1, "tensor": 1})
+    """How the ranks divide samples, points and layers, outermost first."""
     mesh: Any = None
     """Has a `shard` axis, and `replica` and `tensor` axes if they are in use. None without a launcher."""
     device_group: Any = None
@@ -105,17 +105,18 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    @property
-    def ranks_per_sample(self) -> int:
-        return self.tensor_size * self.context_size
+    def rank_along(self, *names: str) -> int:
+        """This rank's number among those that differ from it only along these axes."""
+        number, stride = 0, self.size
+        for name, length in self.axes.items():
+            stride //= length
+            number = number * length + self.rank // stride % length if name in names else number
+        return number
 
     @property
-    def data_rank(self) -> int:
-        return self.rank // self.ranks_per_sample
-
-    @property
-    def data_size(self) -> int:
-        return self.size // self.ranks_per_sample
+    def leads_its_samples(self) -> bool:
+        """Of the ranks that work on the same samples, it is the one that counts them."""
+        return self.rank_along("context", "tensor") == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Adds a device tensor over all ranks, in place."""

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import safetensors.torch
 from torch import Tensor
 
 from runner.base.errors import InputError, RunError
 from runner.store.files import FORMAT, DamagedFile, read_json, sync_folder, write_durably
-from runner.store.tensors import SavedTensors, snapshot
+from runner.store.tensors import SavedTensors, serialised, snapshot
 
 if TYPE_CHECKING:
     from runner.parallel.world import Channel
@@ -150,7 +149,6 @@ class CheckpointWriter:
 
 
 def _write_share(path: Path, tensors: dict[str, Tensor]) -> tuple[str, dict[str, Any]]:
-    data = safetensors.torch.save(tensors)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_durably(path, data)
-    return path.name, {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    digest = write_durably(path, serialised(tensors))
+    return path.name, {"bytes": path.stat().st_size, "sha256": digest}

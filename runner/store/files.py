@@ -1,9 +1,11 @@
 """Writes files so that a crash leaves the old content or the new, never a part."""
 
+import hashlib
 import json
 import math
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,16 @@ FORMAT = 1
 _MAX_JSON_BYTES = 64 << 20
 
 
-def write_durably(path: Path, content: bytes) -> None:
+def write_durably(path: Path, content: bytes | Iterable[bytes]) -> str:
+    """Returns the SHA-256 of what it wrote."""
+    digest = hashlib.sha256()
     with path.open("wb") as file:
-        file.write(content)
+        for part in [content] if isinstance(content, bytes) else content:
+            file.write(part)
+            digest.update(part)
         file.flush()
         os.fsync(file.fileno())
+    return digest.hexdigest()
 
 
 def sync_folder(folder: Path) -> None:
@@ -30,7 +37,7 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     """For a file with one writer at a time."""
     draft = path.with_name(f".{path.name}.draft")
     try:

@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -17,12 +16,14 @@ from runner.base.errors import InputError, suggest
 from runner.base.options import OptionError
 from runner.base.recipes import build, locate, targets_in
 from runner.contracts import Recipe, named_tensors
+from runner.parallel.shards import local, own_index
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from runner.store.files import FORMAT, DamagedFile, refuse_newer_format, write_atomically
 from runner.store.run_directory import RunDirectory
-from runner.store.tensors import SavedTensors, snapshot
+from runner.store.tensors import SavedTensors, can_be_saved, read_part, serialised
 
 MULTI_TASK = "runner.MultiTask"
+HALVES = (torch.float16, torch.bfloat16)
 _NEEDS = {
     "best": "They need best.keep=1 or more, and a validation.",
     "ema": "They need training.ema_decay.",
@@ -66,18 +67,45 @@ class SavedModel:
     def write(self, path: Path) -> None:
         metadata = {"runner": json.dumps({"format": FORMAT, **self.header()})}
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, safetensors.torch.save(snapshot(self.weights), metadata))
+        write_atomically(path, serialised(self.weights, metadata))
 
     def build(self) -> nn.Module:
-        previous = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64 if self.dtype == "float64" else torch.float32)
+        previous, dtype = (
+            torch.get_default_dtype(),
+            torch.float64 if self.dtype == "float64" else torch.float32,
+        )
+        torch.set_default_dtype(dtype)
         try:
             with torch.random.fork_rng(devices=[]):
                 module = build(as_stored(self.recipe))
         finally:
             torch.set_default_dtype(previous)
-        load_weights(module, self.weights)
+        halves = (name for name, tensor in named_tensors(module).items() if tensor.dtype in HALVES)
+        if any(self.weights[name].dtype == dtype for name in halves if name in self.weights):
+            widen(module, dtype)
+        load_weights(named_tensors(module), self.weights)
         return module
+
+
+def widen(module: nn.Module, dtype: torch.dtype, autocast: torch.dtype | None = None) -> None:
+    """Half precision would round updates away. Frozen matrices that have the type of `autocast` keep it."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if tensor.dtype in HALVES and not (is_frozen and tensor.ndim > 1 and tensor.dtype == autocast):
+            tensor.data = tensor.data.to(dtype)
+
+
+def refuse_unsaveable(module: nn.Module) -> None:
+    """`_metadata` describes a model, as its recipe does, so it alone may be left out."""
+    held = set(map(id, (*module.parameters(), *module.buffers())))
+    for name, value in module.state_dict(keep_vars=True).items():
+        if not name.endswith("_metadata") and id(value) not in held:
+            raise InputError(
+                f"model: its state_dict has '{name}', which cannot be saved. Keep that in a buffer."
+            )
+        if id(value) in held and not can_be_saved(value):
+            cure = "Make it dense and not lazy, and hold complex128 as real pairs."
+            raise InputError(f"model: {name}, of {value.dtype}, cannot be saved. {cure}")
 
 
 def as_stored(recipe: Recipe) -> Recipe:
@@ -107,12 +135,11 @@ def refuse_mismatches(problems: Mapping[str, str], cure: str = "") -> None:
 
 
 @torch.no_grad()
-def load_weights(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """Into a whole, unsharded module, which they must fit exactly."""
-    tensors = named_tensors(module)
+def load_weights(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
+    """They must fit exactly. Of a sharded tensor, only this rank's rows are read."""
     refuse_mismatches(mismatches(tensors, saved))
     for name, tensor in tensors.items():
-        tensor.copy_(saved[name])
+        local(tensor).copy_(read_part(saved, name, own_index(tensor)))
 
 
 def read_model(path: Path, weights: str = "last") -> SavedModel:

@@ -164,7 +164,7 @@ def test_a_free_option_that_a_shared_module_overrules_is_named(tmp_path):
 def test_a_stored_run_with_a_conflict_still_opens_and_continues(tmp_path, monkeypatch):
     config = darcy_tasks(tmp_path, ["network.blocks"], {"act": "tanh"})
     with monkeypatch.context() as as_released:
-        as_released.setattr("runner.jobs.models.refuse_conflicts", lambda *_: None)
+        as_released.setattr("runner.jobs.recipes.refuse_conflicts", lambda *_: None)
         as_released.setattr("runner.multitask._compare", lambda *_: None)
         runner.run(config)
     assert runner.run(config | {"resume": {"extend_to": 2}})["step"] == 2

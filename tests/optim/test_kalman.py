@@ -9,6 +9,7 @@ from torch import nn
 import runner
 from runner.base.settings import Diagnostics, Training
 from runner.contracts import Measurement, Piece, Progress
+from runner.data.options import DatasetsOptions
 from runner.data.supervised import Supervised
 from runner.engine.kalman_rule import KalmanRule
 from runner.engine.probe import Probe
@@ -78,7 +79,7 @@ class Toy(nn.Module):
 
 class ToyTask(Supervised):
     def __init__(self, case):
-        super().__init__(None, {})
+        super().__init__(None, {"": DatasetsOptions(train=[])})
         self.case = case
 
     def loss_sums(self, model, batch):

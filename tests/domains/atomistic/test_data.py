@@ -20,6 +20,7 @@ from runner.domains.atomistic.neighbours import NeighbourFinder
 from runner.domains.atomistic.options import SeAOptions
 from runner.domains.atomistic.type_rules import TypeRules
 from tests.domains.atomistic.harness import NAMES, TINY, build, random_frame, source_of, write_system
+from tests.support import runs
 from tests.support.folders import real_data
 
 FIELDS = [Field("energy", False, 1), Field("force", True, 3), Field("virial", False, 9)]
@@ -201,7 +202,7 @@ def test_system_weights(tmp_path):
 
 
 @pytest.mark.parametrize("split", ["val", "test"])
-def test_held_out_systems_that_are_trained_on_warn(tmp_path, caplog, split):
+def test_held_out_systems_that_are_trained_on_warn(tmp_path_factory, tmp_path, split):
     with h5py.File(tmp_path / "all.h5", "w") as file:
         for name in "ab":
             system = write_system(tmp_path / "all" / name, system_frames())
@@ -218,10 +219,11 @@ def test_held_out_systems_that_are_trained_on_warn(tmp_path, caplog, split):
         ("all/a", "all/b", False),
         ("all.h5#/a", "all.h5#/b", False),
     ):
-        caplog.clear()
-        data = atomistic.Atoms(train=f"{tmp_path}/{train}", **{split: f"{tmp_path}/{held_out}"})
-        data.task(atomistic.EnerLoss(), {"": data})
-        assert (f"3 of the 3 samples of data.{split} are also trained on" in caplog.text) == overlaps
+        keys = [f"data.train='{tmp_path}/{train}'", f"data.{split}='{tmp_path}/{held_out}'"]
+        folder = tmp_path_factory.mktemp("run")
+        runs.train(folder, "experiment=potential", "data=atoms", *keys, "training.steps=0")
+        warning = f"3 of the 3 samples of data.{split} are also trained on"
+        assert (warning in (folder / "run.log").read_text()) == overlaps
 
 
 def test_the_fingerprint_follows_the_content_not_the_path(folder, tmp_path):

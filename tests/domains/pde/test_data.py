@@ -7,7 +7,7 @@ import scipy.io
 import torch
 
 import runner
-from runner.domains.pde import Darcy, Fields, RelativeL2
+from runner.domains.pde import Darcy, Fields
 from runner.domains.pde.darcy import gaussian_field, solve
 from runner.store.model_file import read_model
 from tests.support.folders import real_data
@@ -119,15 +119,15 @@ def test_ambiguous_shapes_are_refused_until_the_axes_are_given(tmp_path):
         ({"train": ["a"], "test": ["b"]}, {}, None),
     ],
 )
-def test_held_out_samples_that_are_trained_on_warn(tmp_path, caplog, files, sizes, warning):
+def test_held_out_samples_that_are_trained_on_warn(tmp_path, files, sizes, warning):
     for name in "ab":
         np.savez(tmp_path / f"{name}.npz", x=X, y=Y)
     (tmp_path / "link.npz").symlink_to(tmp_path / "a.npz")
-    data = Fields(
-        **{key: [f"{tmp_path}/{name}.npz" for name in names] for key, names in files.items()}, **sizes
-    )
-    data.task(RelativeL2(), {"": data})
-    assert warning in caplog.text if warning else not caplog.text
+    keys = [f"data.{key}={[f'{tmp_path}/{name}.npz' for name in names]}" for key, names in files.items()]
+    keys += [f"data.{key}={size}" for key, size in sizes.items()]
+    train(tmp_path / "run", "data=fields", *keys, "training.steps=0")
+    log = (tmp_path / "run" / "run.log").read_text()
+    assert warning in log if warning else "trained on" not in log
 
 
 @pytest.mark.parametrize("positions", ["pos", "x"])
