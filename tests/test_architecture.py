@@ -16,7 +16,7 @@ LAYERS = [
     ["engine"],
     ["jobs"],
     ["experiment"],
-    ["cli"],
+    ["cli", "testing"],
     ["__main__", "__init__"],
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}

@@ -17,7 +17,7 @@ from runner.base.settings import ParameterGroup, Settings, TaskSettings
 from runner.cli import presets
 from runner.cli.verbs import VERBS
 
-PACKAGES = ["runner", "runner.optim", "runner.data"]
+PACKAGES = ["runner", "runner.optim", "runner.data", "runner.testing"]
 PACKAGES += [f"runner.domains.{name}" for name in ("pde", "atomistic", "weather")]
 
 

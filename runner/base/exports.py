@@ -1,6 +1,6 @@
 """Short public names for a package, imported on first use so that checking a config loads no torch."""
 
-import importlib
+import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,8 +9,10 @@ def lazy_exports(package: str, modules: Mapping[str, str]) -> tuple[Callable[[st
     """The `__getattr__` and `__all__` of `package`. `modules` maps each name to the submodule that has it."""
 
     def find(name: str) -> Any:
-        if name not in modules:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
+        if name in modules:
+            return getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
+        if importlib.util.find_spec(f"{package}.{name}"):
+            return importlib.import_module(f"{package}.{name}")
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return find, list(modules)

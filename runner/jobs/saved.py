@@ -25,7 +25,10 @@ from runner.store.program import write_program
 log = logging.getLogger(__name__)
 
 
-def _restore(context: Context, source: str, weights: str, split: str) -> tuple[ShardedModel, Loader]:
+def _restore(
+    context: Context, source: str, weights: str, split: str, alone: bool = False
+) -> tuple[ShardedModel, Loader]:
+    """`alone` builds the model as `runner.load` does, without its task."""
     with context.world.untimed.failing_together():
         saved = read_model(Path(source), weights)
     workload, statistics = build_workload(context), CachedStatistics(context, may_write=False)
@@ -37,7 +40,7 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
             f"These keys and data describe another model than the saved one: {'; '.join(changes)}. "
             "Leave the model's keys and data.train as they were."
         )
-    module = models.build_module(context, workload.members, recipe, None)
+    module = saved.build() if alone else models.build_module(context, workload.members, recipe, None)
     model = ShardedModel(module, context.world, context.settings.training)
     load_weights(model.parameters | model.buffers(), saved.weights)
     loader = workload.loader(context)
@@ -48,8 +51,10 @@ def _restore(context: Context, source: str, weights: str, split: str) -> tuple[S
     return model, loader
 
 
-def evaluate(context: Context, source: str, weights: str, split: str) -> dict[str, float]:
-    model, loader = _restore(context, source, weights, split)
+def evaluate(
+    context: Context, source: str, weights: str, split: str, alone: bool = False
+) -> dict[str, float]:
+    model, loader = _restore(context, source, weights, split, alone)
     stopper = context.stopper()
     if (scores := score(model, loader, split, stopper.signal_number)) is None:
         raise stopped_by(stopper.signal_number(), "Nothing was scored.")
@@ -81,6 +86,10 @@ def export_program(context: Context, source: str, weights: str, branch: str, out
         # An axis of length one would be fixed at that.
         pair = replace(loader, splitter=BatchSplitter(), workers=0, batch_size=2, batch_tokens=None)
         (piece,) = next(pair.scoring(replace(task_data[0], batch_size=None), "val", [0, 0])).pieces
-        task_data[0].task.score_sums(model, piece.batch)
+        task_data[0].task.score_sums(model, model.to_device(piece.batch))
         hook.remove()
-        write_program(module, calls[0][0], calls[0][1], Path(output))
+        # A model whose pass takes more than tensors may name a part that does not.
+        (arguments, keywords), as_program = calls[0], getattr(module, "as_program", None)
+        if as_program:
+            (module, arguments), keywords = as_program(*arguments), {}
+        write_program(module, arguments, keywords, Path(output))

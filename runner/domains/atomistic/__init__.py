@@ -7,8 +7,10 @@ __getattr__, __all__ = lazy_exports(
     {
         "Atoms": "data.datasets",
         "Emt": "data.datasets",
-        "SeA": "model.potential",
-        "Dpa1": "model.potential",
+        "SeA": "model.deepmd",
+        "Dpa1": "model.deepmd",
+        "Potential": "model.potential",
+        "Graph": "graph",
         "EnerLoss": "losses.energy",
         "EnerSpinLoss": "losses.energy",
         "TensorLoss": "losses.observables",

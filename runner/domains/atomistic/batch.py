@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from runner.domains.atomistic.data.frames import HESSIAN, Field, Frame
-from runner.domains.atomistic.graph import Graph, build_graph
+from runner.domains.atomistic.graph import BatchGraph, build_graph
 from runner.domains.atomistic.losses.terms import Known, Term
 from runner.domains.atomistic.neighbours import NeighbourFinder
 
 
 class Batch(NamedTuple):
-    graph: Graph
+    graph: BatchGraph
     labels: dict[str, Tensor]
     """float64, (frames, width) or (atoms, width), with zeros where there is no label."""
     rows: dict[str, Tensor]

@@ -11,7 +11,7 @@ import torch
 from runner.contracts import Arrays
 from runner.domains.atomistic.data.frames import Frame, Sample
 from runner.domains.atomistic.graph import build_graph
-from runner.domains.atomistic.model.potential import Potential
+from runner.domains.atomistic.model.atomic import AtomicModel
 from runner.domains.atomistic.setup import Setup
 from runner.domains.atomistic.survey import Surveyor, merge_surveys, refit_bias, unexplained
 
@@ -23,13 +23,13 @@ POOR_FIT = 3.0
 """A fit of the new types alone is reported if it leaves so many times the error of a fit of all."""
 
 
-def set_bias(model: Potential, setup: Setup) -> None:
+def set_bias(model: AtomicModel, setup: Setup) -> None:
     """Fits the labels. Types that the data lacks keep their bias."""
     bias, is_free = _with_presets(model)
     _store(model, refit_bias(setup.survey, setup.rules, bias, is_free))
 
 
-def change_bias(model: Potential, setup: Setup, new_types: np.ndarray | None = None) -> None:
+def change_bias(model: AtomicModel, setup: Setup, new_types: np.ndarray | None = None) -> None:
     """Adds the fit of what the model misses: to the (types,) mask `new_types`, or to all if it is empty."""
     bias, is_free = _with_presets(model)
     _store(model, bias)
@@ -46,7 +46,7 @@ def change_bias(model: Potential, setup: Setup, new_types: np.ndarray | None = N
     _store(model, bias + shift)
 
 
-def _with_presets(model: Potential) -> tuple[np.ndarray, np.ndarray]:
+def _with_presets(model: AtomicModel) -> tuple[np.ndarray, np.ndarray]:
     """The (types, width) bias, and the (types,) mask of those that no preset pins."""
     bias = model.fitting.bias.cpu().numpy().copy()
     is_free = np.ones(len(bias), dtype=bool)
@@ -56,11 +56,11 @@ def _with_presets(model: Potential) -> tuple[np.ndarray, np.ndarray]:
     return bias, is_free
 
 
-def _store(model: Potential, bias: np.ndarray) -> None:
+def _store(model: AtomicModel, bias: np.ndarray) -> None:
     model.fitting.bias.copy_(torch.from_numpy(bias))
 
 
-def _survey_errors(model: Potential, setup: Setup) -> Arrays:
+def _survey_errors(model: AtomicModel, setup: Setup) -> Arrays:
     surveyor = Surveyor(setup.train.reader, setup.finder, setup.train.terms)
     names = {surveyor.frame_label.name, surveyor.atom_label.name}
     survey: Arrays = {}

@@ -11,7 +11,6 @@ from torch import nn
 import runner
 from runner.base.errors import import_extra
 from runner.contracts import InputError
-from runner.domains.atomistic.model.potential import Potential
 
 if TYPE_CHECKING:
     from ase.calculators import calculator as ase_calculator
@@ -25,7 +24,7 @@ class Calculator(ase_calculator.Calculator):
     """Energy, forces and stress from a run directory, a model file or a module, always by the exact net.
 
     `names` maps chemical symbols to the model's type names where they differ. A model that takes `fparam`
-    reads it from `atoms.info`, and `aparam` or `spin` from `atoms.arrays`.
+    reads it from `atoms.info`, and `aparam` or `spin` from `atoms.arrays`. `trust` is `runner.load`'s.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
@@ -35,10 +34,11 @@ class Calculator(ase_calculator.Calculator):
         model: str | PathLike[str] | nn.Module,
         device: str | None = None,
         names: dict[str, str] | None = None,
+        trust: bool = False,
     ) -> None:
         super().__init__()
-        module = model if isinstance(model, nn.Module) else runner.load(Path(model))
-        if not (isinstance(module, Potential) and module.predicts_energy):
+        module: Any = model if isinstance(model, nn.Module) else runner.load(Path(model), trust=trust)
+        if not getattr(module, "predicts_energy", False):
             raise InputError("A calculator needs an atomistic model with the ener head.")
         self.model = module if device is None else module.to(device)
         self.names = names or {}

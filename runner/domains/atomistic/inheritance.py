@@ -11,11 +11,11 @@ from torch import Tensor
 
 from runner.base.binding import differences
 from runner.contracts import InputError, OptionError
+from runner.domains.atomistic.model.deepmd import DeepmdModel
 from runner.domains.atomistic.model.heads import output_fields
-from runner.domains.atomistic.model.potential import Potential
-from runner.domains.atomistic.options.models import DESCRIPTOR, ModelOptions
+from runner.domains.atomistic.options.models import DESCRIPTOR, DeepmdOptions
 from runner.domains.atomistic.sizing import revise
-from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.atomistic.slots import SlotRules
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ BY_NODE_TYPE = re.compile(r"descriptor\.(environment\.(mean|std)|type_embedding\
 
 
 def inherit(
-    given: ModelOptions, origin: ModelOptions, type_map: list[str], heads: Sequence[str], architecture: bool
-) -> ModelOptions:
+    given: DeepmdOptions, origin: DeepmdOptions, type_map: list[str], heads: Sequence[str], architecture: bool
+) -> DeepmdOptions:
     """Options under which the origin's weights predict what they did. `heads` are those of the loss."""
     saved = _with_types(origin, type_map)
     keeps_head = (
@@ -36,13 +36,13 @@ def inherit(
     )
     own = revise(given, "model", type_map=type_map)
     if architecture:
-        binds = {key: rules.binds for key, (_, rules) in ModelOptions.declared().items()}
+        binds = {key: rules.binds for key, (_, rules) in DeepmdOptions.declared().items()}
         names = [key for key, paths in binds.items() if not paths or ("fitting" in paths and not keeps_head)]
         names += ["short_range"] * (given.short_range.zbl or given.short_range.table is not None)
         names += ["data_stat_protect"] * (given.data_stat_protect != given.defaults()["data_stat_protect"])
         # se_a has a fitting net for each type with an output.
         names += ["atom_exclude_types"] * (
-            bool(given.atom_exclude_types) and not TypeRules(saved).blocks_by_type
+            bool(given.atom_exclude_types) and not SlotRules(saved).blocks_by_type
         )
         names += ["preset_out_bias"] * bool(given.preset_out_bias)
         names += ["spin"] * (given.spin.use_spin is not None)
@@ -77,9 +77,9 @@ def inherit(
     return own
 
 
-def _with_types(origin: ModelOptions, type_map: list[str]) -> ModelOptions:
+def _with_types(origin: DeepmdOptions, type_map: list[str]) -> DeepmdOptions:
     """The origin's options, with all that they say by type carried over to another type map."""
-    rules = TypeRules(origin)
+    rules = SlotRules(origin)
     old = rules.type_map
 
     def moved(values: Any, new_value: Any) -> list[Any]:
@@ -108,9 +108,9 @@ def _with_types(origin: ModelOptions, type_map: list[str]) -> ModelOptions:
     return revise(origin, "model", type_map=type_map, **changes)
 
 
-def _compare(own: ModelOptions, saved: ModelOptions, keeps_head: bool, old: list[int]) -> None:
+def _compare(own: DeepmdOptions, saved: DeepmdOptions, keeps_head: bool, old: list[int]) -> None:
     """Refuses another descriptor. Options by type are compared by what they do to the `old` types."""
-    ours, theirs, pairs = TypeRules(own), TypeRules(saved), np.ix_(old, old)
+    ours, theirs, pairs = SlotRules(own), SlotRules(saved), np.ix_(old, old)
     same = {
         each.key: False
         for each in differences(own.as_recipe(), saved.as_recipe())
@@ -136,9 +136,9 @@ def _compare(own: ModelOptions, saved: ModelOptions, keeps_head: bool, old: list
         log.warning("model.%s differs from that of init_from, so its head predicts something else here.", key)
 
 
-def reindex(weights: dict[str, Tensor], origin: ModelOptions, model: Potential) -> dict[str, Tensor]:
+def reindex(weights: dict[str, Tensor], origin: DeepmdOptions, model: DeepmdModel) -> dict[str, Tensor]:
     """The origin's weights in the model's order of types. A new type's keep their values in `model`."""
-    before, own = TypeRules(origin), model.state_dict()
+    before, own = SlotRules(origin), model.state_dict()
     types = {i: model.type_map.index(n) for i, n in enumerate(before.type_map) if n in model.type_map}
     nodes = dict(types)
     if before.spin_scale is not None and model.rules.spin_scale is not None:
@@ -168,7 +168,7 @@ def reindex(weights: dict[str, Tensor], origin: ModelOptions, model: Potential) 
     return result
 
 
-def _net_pattern(name: str, rules: TypeRules) -> re.Match[str] | None:
+def _net_pattern(name: str, rules: SlotRules) -> re.Match[str] | None:
     """Matches the name of a weight in one of se_a's nets. The groups are the types that the net serves."""
     centre = "0" if rules.options.type_one_side else r"(\d+)"
     return re.match(rf"descriptor\.nets\.{centre}\.(\d+)\.", name) or re.match(
@@ -176,12 +176,12 @@ def _net_pattern(name: str, rules: TypeRules) -> re.Match[str] | None:
     )
 
 
-def _types_of_net(name: str, rules: TypeRules) -> list[int]:
+def _types_of_net(name: str, rules: SlotRules) -> list[int]:
     match = _net_pattern(name, rules)
     return [int(group) for group in match.groups()] if match else []
 
 
-def _renamed(name: str, rules: TypeRules, nodes: dict[int, int]) -> str:
+def _renamed(name: str, rules: SlotRules, nodes: dict[int, int]) -> str:
     if match := _net_pattern(name, rules):
         for group in range(len(match.groups()), 0, -1):
             old = int(match[group])

@@ -1,7 +1,7 @@
 """From a model's config and the data to a complete recipe, and the statistics that the model starts from."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,23 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.base.recipes import arguments_of
-from runner.contracts import Arrays, InputError, OptionError, Recipe, Statistics, deviation
+from runner.base.recipes import build
+from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe, Statistics
 from runner.domains.atomistic import sizing
 from runner.domains.atomistic.batch import fields_of
-from runner.domains.atomistic.data.frames import HESSIAN, Field, FrameReader
+from runner.domains.atomistic.data.frames import Field, FrameReader
 from runner.domains.atomistic.data.source import FrameSource
-from runner.domains.atomistic.inheritance import inherit
 from runner.domains.atomistic.losses.energy import ENERGY
 from runner.domains.atomistic.losses.terms import Loss, Term
-from runner.domains.atomistic.model.potential import Potential
-from runner.domains.atomistic.model.short_range import PairTable, read_pair_table
 from runner.domains.atomistic.neighbours import NeighbourFinder
-from runner.domains.atomistic.options.models import Dpa1Options, ModelOptions, SeAOptions
 from runner.domains.atomistic.survey import (
     EXTREMES,
     Surveyor,
-    environment_statistics,
     merge_surveys,
     output_statistics,
 )
@@ -34,10 +29,7 @@ from runner.domains.atomistic.type_rules import TypeRules
 
 log = logging.getLogger(__name__)
 
-MODELS: dict[str, type[ModelOptions]] = {
-    "runner.domains.atomistic.SeA": SeAOptions,
-    "runner.domains.atomistic.Dpa1": Dpa1Options,
-}
+POTENTIAL = "runner.domains.atomistic.Potential"
 
 
 class SplitTerms:
@@ -59,26 +51,26 @@ class SplitTerms:
 class Plan:
     """What a task is given."""
 
-    options: ModelOptions
+    model: Recipe
     loss: Loss
     train: Sequence[FrameSource]
     scored: Sequence[FrameSource]
     """The validation and test data."""
     cache_mb: float
-    origin: ModelOptions | None = None
-    """Of the model that it starts from."""
+    origin: Recipe | None = None
+    """The model that it starts from."""
     takes_architecture: bool = False
 
 
 def choose_type_map(plans: Sequence[Plan]) -> list[str]:
     """The one that is given, or else the types of the origins followed by those new in the data."""
-    if given := [plan.options.type_map for plan in plans if plan.options.type_map]:
+    if given := [list(map(str, plan.model["type_map"])) for plan in plans if plan.model.get("type_map")]:
         for other in given:
             if other != given[0]:
                 raise OptionError("model.type_map", other, f"another task has {given[0]}. Give all the same.")
         return given[0]
     contents = sizing.Contents([source for plan in plans for source in plan.train])
-    inherited = [name for plan in plans if plan.origin for name in plan.origin.type_map or ()]
+    inherited = [name for plan in plans if plan.origin for name in plan.origin.get("type_map") or ()]
     if not inherited:
         return contents.type_map()
     if bare := [frames for frames in contents.sets if frames.names is None]:
@@ -89,23 +81,23 @@ def choose_type_map(plans: Sequence[Plan]) -> list[str]:
 
 
 class Setup:
-    """Everything about a task that depends on both its model and its data. `finish` completes it."""
+    """All about a task that depends on both its model and its data. `finish` completes it.
+
+    This one is for any network from a graph to atomic energies, which it puts into a `Potential`.
+    """
 
     recipe: Recipe
-    rules: TypeRules
+    surveyor_class = Surveyor
+    inspect_every_steps: int | None = None
 
     def __init__(self, plan: Plan, type_map: list[str], statistics: Statistics) -> None:
         self.plan = plan
         loss, train, val = plan.loss, plan.train, plan.scored
         contents = sizing.Contents(train)
-        if plan.origin is None:
-            options = sizing.revise(plan.options, "model", type_map=type_map)
-        else:
-            options = inherit(plan.options, plan.origin, type_map, loss.heads, plan.takes_architecture)
-        self.options: ModelOptions = sizing.complete_head(options, loss, contents, statistics)
+        self.rules = rules = self.first_rules(type_map, contents, statistics)
+        self.options = rules.options
         sets = [frames for source in (*train, *val) for frames in source.sets]
         sizing.check_array_names(sets, self.options.fitting.property_name)
-        rules = TypeRules(self.options)
         self.finder = NeighbourFinder(rules, plan.cache_mb)
         terms = loss.terms(rules, contents.width)
         # No other label of a potential gives its bias and baseline, so energies are read even without weight.
@@ -118,59 +110,47 @@ class Setup:
         self.pooled = self.survey
         """The survey that the input statistics come from: of all tasks that share them."""
         self.extremes = merge_surveys(train_surveys + val_surveys, EXTREMES)
-        sizing.check_type_names(sets, rules.type_map, bool(plan.options.type_map or plan.origin))
+        sizing.check_type_names(sets, rules.type_map, bool(plan.model.get("type_map") or plan.origin))
         self.train.terms = _trainable(self.train.terms, self.train.labelled(self.survey, loss), contents)
         self.val.terms = self.val.labelled(merge_surveys(val_surveys), loss) if val else []
         if val and not self.val.terms:
             log.warning("%s: the validation data has no label to score.", val[0].sets[0].path)
 
-        self.pair_table: np.ndarray | None = None
+    def first_rules(
+        self, type_map: list[str], contents: sizing.Contents, statistics: Statistics
+    ) -> TypeRules:
+        """With all that is known before the survey."""
+        plan, model = self.plan, self.plan.model
+        if "ener" not in plan.loss.heads or plan.loss.needs_spin:
+            raise InputError(
+                f"{type(plan.loss).__name__} needs model=se_a or dpa1. Yours can take loss=ener."
+            )
+        if plan.origin and plan.origin["_target_"] != POTENTIAL:
+            raise InputError(f"init_from holds a {plan.origin['_target_']}, not a potential of your own.")
+        if plan.origin and type_map[: len(saved := plan.origin["type_map"])] != saved:
+            raise OptionError(
+                "model.type_map", type_map, f"must begin with {saved}, as the saved weights do."
+            )
+        if (model.get("num_types") or len(type_map)) < len(type_map):
+            raise OptionError("model.num_types", model["num_types"], f"the types are {type_map}. Use null.")
+        sizes = {"num_types": len(type_map), "type_map": type_map}
+        network = model | {key: size for key, size in sizes.items() if model.get(key, 0) is None}
+        self.recipe = {"_target_": POTENTIAL, "network": network, "type_map": type_map}
+        return build(self.recipe).rules  # Only the built network knows its cut-off.
 
     def finish(self, shares_descriptor: bool = False) -> None:
-        """Chooses the sizes that tasks may have in common, from `pooled` and `extremes`."""
-        rules, num_frames = TypeRules(self.options), sum(map(len, self.plan.train))
-        changes = {
-            "sel": sizing.choose_sel(rules, self.pooled, self.extremes),
-            "short_range": self._read_pair_table(rules, self.extremes),
-            **sizing.choose_table(rules, self.survey, num_frames, self._table_obstacle(shares_descriptor)),
-        }
-        self.options = options = sizing.revise(self.options, "model", **changes)
-        self.rules = self.finder.rules = TypeRules(options)
-        self.recipe = options.as_recipe()
-        log.info("Types %s, sel %s, head %s", rules.type_map, options.sel, options.fitting.type)
-        for field in rules.inputs():
-            log.info("The model takes %s (%d wide) from the data", field.name, field.width)
+        log.info("Types %s, cut-off %g Å", self.rules.type_map, self.rules.rcut)
 
     def _survey(
         self, train: Sequence[FrameSource], val: Sequence[FrameSource], statistics: Statistics
     ) -> tuple[list[Arrays], list[Arrays]]:
         requests = [
-            Surveyor(split.reader, self.finder, split.terms).statistic(name, source)
+            self.surveyor_class(split.reader, self.finder, split.terms).statistic(name, source)
             for name, split, sources in (("atoms", self.train, train), ("validation_atoms", self.val, val))
             for source in sources
         ]
         surveys = statistics(requests)
         return surveys[: len(train)], surveys[len(train) :]
-
-    def _table_obstacle(self, shares_descriptor: bool) -> str | None:
-        if shares_descriptor:
-            return "a shared descriptor, as it is sized on one task's frames"
-        if self.plan.loss.moves_atoms:
-            return "noisy frames, whose distances have no lower bound"
-        return "a Hessian loss" if any(term.label == HESSIAN for term in self.train.terms) else None
-
-    def _read_pair_table(self, rules: TypeRules, everything: Arrays) -> Any:
-        """Returns the short-range options with the table's grid in place of its path."""
-        options = rules.options.short_range
-        if options.table is None:
-            return options
-        self.pair_table = table = read_pair_table(options.table, rules.type_map)
-        if (shortest := everything["min_distance"][0]) < table[0, 0]:
-            raise InputError(
-                f"{options.table}: starts at {table[0, 0]} Å, but the data reaches {shortest:.4g} Å."
-            )
-        grid = [float(table[0, 0]), float(table[-1, 0]), len(table)]
-        return sizing.revise(options, "model.short_range", table=None, grid=grid)
 
     @property
     def has_bias_labels(self) -> bool:
@@ -187,34 +167,18 @@ class Setup:
         """(types,) whether the training data has each."""
         return self.survey["nodes"][: len(self.rules.type_map)] > 0
 
-    def initialise(self, model: Potential) -> None:
-        environment, head = model.descriptor.environment, model.fitting
-        buffers: list[Tensor] = [environment.mean, environment.std, head.bias, head.spread, head.observed]
-        values = [
-            *environment_statistics(self.pooled, self.rules),
-            *output_statistics(self.survey, self.rules),
-            self.observed(),
-        ]
-        for name, standardise in head.inputs.items():
-            buffers += [standardise.get_buffer("mean"), standardise.get_buffer("std")]
-            values += [
-                self.pooled[name][1],
-                deviation(self.pooled[name]).clip(min=self.options.data_stat_protect),
-            ]
-        for buffer, value in zip(buffers, values, strict=True):
-            buffer.copy_(torch.from_numpy(value))
-        if isinstance(model.short_range, PairTable) and self.pair_table is not None:
-            model.short_range.fill(self.pair_table)
+    def initialise(self, model: Any) -> None:
+        values = (*output_statistics(self.survey, self.rules), self.observed())
+        for name, value in zip(("bias", "spread", "observed"), values, strict=True):
+            model.fitting.get_buffer(name).copy_(torch.from_numpy(value))
 
+    def reindex(self, weights: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+        """The origin's weights for the model's types, of which new ones keep their values in `model`."""
+        own = model.fitting.state_dict(prefix="fitting.")
+        return weights | {name: torch.cat([weights[name], own[name][len(weights[name]) :]]) for name in own}
 
-def parse_model(recipe: Recipe) -> ModelOptions:
-    target = recipe.get("_target_")
-    if target not in MODELS:
-        raise OptionError("model._target_", target, "not a model for atoms. Use model=se_a or model=dpa1.")
-    try:
-        return MODELS[target].parse(arguments_of(recipe))
-    except OptionError as error:
-        raise error.within("model") from None
+    def inspect(self, model: Forward, to_device: Callable[[Any], Any]) -> dict[str, float]:
+        return {}
 
 
 def _trainable(wanted: Sequence[Term], labelled: list[Term], contents: sizing.Contents) -> list[Term]:

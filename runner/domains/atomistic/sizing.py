@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +14,7 @@ from runner.domains.atomistic.data.frames import Field, FrameReader, FrameSet, S
 from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.losses.terms import Loss
 from runner.domains.atomistic.model.heads import output_fields
-from runner.domains.atomistic.model.table import KNOT_COUNTS
-from runner.domains.atomistic.options.models import AUTO_SEL, FittingOptions, HeadType, ModelOptions
+from runner.domains.atomistic.options.models import FittingOptions, HeadType, ModelOptions
 from runner.domains.atomistic.type_rules import TypeRules
 
 log = logging.getLogger(__name__)
@@ -31,8 +29,6 @@ ARRAY_NAMES = {
     *("dipole", "polarizability", "dos", "atom_dipole", "atom_polarizability", "atom_dos"),
     *("atom_ener", "atom_pref", "atom_ener_coeff", "atom_weight"),
 }
-PAIRS_PER_BLOCK_TO_TABULATE = 4
-"""With fewer neighbours of each type, an atom's share of the table is more work than its pairs."""
 
 
 def revise(options: Any, section: str, **changes: Any) -> Any:
@@ -74,9 +70,7 @@ class Contents:
         return list(dict.fromkeys(name for names in named for name in names))
 
 
-def complete_head(
-    options: ModelOptions, loss: Loss, contents: Contents, statistics: Statistics
-) -> ModelOptions:
+def complete_head(options: ModelOptions, loss: Loss, contents: Contents, statistics: Statistics) -> Any:
     """With the head and its sizes, and the magnetic types."""
     fitting = _complete_head(options.fitting, loss, contents)
     options = revise(options, "model", fitting=fitting)
@@ -175,54 +169,3 @@ def check_type_names(sets: Sequence[FrameSet], type_map: Sequence[str], was_give
                     f"{frames.locate('type_map')}, all frames: the type '{name}' is not in "
                     f"model.type_map={list(type_map)}. Add it there."
                 )
-
-
-def choose_sel(rules: TypeRules, train: Arrays, everything: Arrays) -> int | list[int]:
-    """No neighbour may be dropped. `auto` exceeds DeePMD's only where validation needs it to."""
-
-    def needed(survey: Arrays) -> np.ndarray:
-        counts = survey["most_neighbours"].astype(int)
-        return counts.reshape(-1, len(rules.type_map)).max(0) if rules.blocks_by_type else counts
-
-    def spelled(counts: np.ndarray) -> Any:
-        return counts.tolist() if rules.blocks_by_type else int(counts[0])
-
-    given = rules.options.sel
-    if isinstance(given, str) and (auto := AUTO_SEL.fullmatch(given)):
-        factor = float(auto[1] or 1.1)
-        counts = (needed(train) * factor).astype(int)
-        counts = counts if rules.options.keep_all_neighbours else np.maximum(counts, needed(everything))
-        sel = (counts.clip(min=1) + 3) // 4 * 4
-    else:
-        sel = rules.slots[: len(rules.type_map)]
-    if (sel < needed(everything)).any():
-        excess = f"an atom has up to {spelled(needed(everything))} neighbours within {rules.rcut} Å"
-        if not rules.options.keep_all_neighbours:
-            enough = str(spelled(np.maximum(sel, needed(everything)))).replace(" ", "")
-            raise OptionError(
-                "model.sel",
-                given,
-                f"{excess}, and dropping any makes the energy jump. Use model.sel={enough} or more for a new "
-                "model. A trained one keeps its sel: score these frames in a new run with init_from=RUN "
-                "init.architecture=true init.bias=keep training.steps=0, which uses all neighbours.",
-            )
-        log.warning("sel is %s, and %s. All are used (model.keep_all_neighbours).", spelled(sel), excess)
-    return spelled(sel)
-
-
-def choose_table(rules: TypeRules, train: Arrays, num_frames: int, obstacle: str | None) -> dict[str, Any]:
-    """`tabulate` and `tabulate_from`. They follow the data set, not the cut of a batch."""
-    tabulate = rules.options.tabulate
-    if tabulate and obstacle:
-        raise OptionError("model.tabulate", True, f"the table cannot serve {obstacle}. Leave it unset.")
-    if tabulate is None:
-        pairs, blocks = train["radial"][0].sum(), rules.num_node_types
-        pays = pairs >= blocks * max(
-            PAIRS_PER_BLOCK_TO_TABULATE * train["nodes"].sum(), KNOT_COUNTS[0] * num_frames
-        )
-        tabulate = bool(pays and rules.blocks_by_type and not obstacle)
-    # Rounding down keeps the last digits of the distance out of the recipe.
-    shortest = math.floor(float(train["min_distance"][0]) * 1e6) / 1e6
-    given = rules.options.tabulate_from
-    start = shortest if given is None else min(given, shortest)
-    return {"tabulate": tabulate, "tabulate_from": start if tabulate else None}

@@ -2,21 +2,18 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from runner.contracts import Arrays, OptionError, Source, Statistic, deviation, merge_moments, moments_of
 from runner.domains.atomistic.batch import has_labels
 from runner.domains.atomistic.data.frames import Frame, FrameReader, Sample
-from runner.domains.atomistic.graph import count_neighbours, drop_pairs
 from runner.domains.atomistic.losses.terms import Term
-from runner.domains.atomistic.model.environment import switch
 from runner.domains.atomistic.model.heads import output_fields
 from runner.domains.atomistic.neighbours import NeighbourFinder, Pairs
 from runner.domains.atomistic.type_rules import TypeRules
 
-SMALLEST_DEVIATION = 0.01
-DEVIATION_WITHOUT_ATOMS = 0.1
 RANK_TOLERANCE = 1e-10
 """Far above the rounding of many merges, and far below any singular value of a table of atom counts."""
 
@@ -58,13 +55,13 @@ class Surveyor:
         self.frame_label, self.atom_label = output_fields(self.rules.options.fitting)
 
     def statistic(self, name: str, source: Source) -> Statistic:
+        return Statistic(
+            name=name, source=source, settings=self.settings(), measure=self.measure, merge=MERGE
+        )
+
+    def settings(self) -> dict[str, Any]:
         rules = self.rules
-        settings = rules.neighbour_settings() | {
-            "rcut_smth": rules.options.rcut_smth,
-            "env_protection": rules.protection,
-            "blocks_by_type": rules.blocks_by_type,
-            "emptied": np.argwhere(rules.emptied).tolist(),
-            "silenced": np.argwhere(rules.silenced).tolist(),
+        return rules.neighbour_settings() | {
             "has_output": rules.has_output.tolist(),
             "arrays": [
                 [f.name, f.width, np.asarray(f.default).tolist()] for f in self.reader.fields.values()
@@ -73,11 +70,10 @@ class Surveyor:
             "output": self.frame_label.name,
             "intensive": rules.options.fitting.intensive,
         }
-        return Statistic(name=name, source=source, settings=settings, measure=self.measure, merge=MERGE)
 
     def measure(self, samples: list[Sample]) -> Arrays:
         frames = [self.reader.read(sample) for sample in samples]
-        geometry = merge_surveys([self._geometry(self.finder.pairs(frame)) for frame in frames])
+        geometry = merge_surveys([self.geometry(self.finder.pairs(frame)) for frame in frames])
         labelled = [sum(has_labels(frame, term) for frame in frames) for term in self.terms]
         inputs = {
             field.name: moments_of(np.concatenate([frame.arrays[field.name] for frame in frames]))
@@ -90,20 +86,8 @@ class Surveyor:
         """What the fit of the output bias needs."""
         return self._frame_labels(frames) | self._atom_labels(frames)
 
-    def _geometry(self, pairs: Pairs) -> Arrays:
-        rules, num_types = self.rules, self.rules.num_node_types
-        most_neighbours = count_neighbours(pairs, rules).max(0)
-        pairs = drop_pairs(pairs, rules.emptied | rules.silenced)
-        distances, types = pairs.distances(), pairs.types[pairs.centre]
-        inverse = 1 / (distances + rules.protection)
-        radial = switch(distances, rules.options.rcut_smth, rules.rcut) * inverse
-        return {
-            "most_neighbours": most_neighbours,
-            "min_distance": np.array([distances.min(initial=rules.rcut)]),
-            "nodes": np.bincount(pairs.types, minlength=num_types),
-            "radial": _moments_by_type(radial[None], types, num_types),
-            "angular": _moments_by_type(pairs.vectors * (radial * inverse), types, num_types),
-        }
+    def geometry(self, pairs: Pairs) -> Arrays:
+        return {"nodes": np.bincount(pairs.types, minlength=self.rules.num_node_types)}
 
     def _frame_labels(self, frames: Sequence[Frame]) -> Arrays:
         frames = [frame for frame in frames if self.frame_label.name in frame.arrays]
@@ -129,25 +113,6 @@ class Surveyor:
         has_output = self.rules.has_output[types]
         by_type = [moments_of(labels[has_output & (types == t)]) for t in range(len(self.rules.type_map))]
         return {"atom_labels": np.stack(by_type, 1)}
-
-
-def _moments_by_type(values: np.ndarray, types: np.ndarray, num_types: int) -> np.ndarray:
-    """(3, types) moments of the (components, pairs) values, pooling the components."""
-    count = np.bincount(types, minlength=num_types) * len(values)
-    mean = np.bincount(types, values.sum(0), num_types) / np.maximum(count, 1)
-    return np.stack([count, mean, np.bincount(types, np.square(values - mean[types]).sum(0), num_types)])
-
-
-def environment_statistics(survey: Arrays, rules: TypeRules) -> tuple[np.ndarray, np.ndarray]:
-    """The (types,) mean and (types, 2) deviations of the environment matrix, with empty slots as zeros."""
-    columns = []
-    for filled, width in ((survey["radial"], 1), (survey["angular"], 3)):
-        zeros = np.zeros_like(filled)
-        zeros[0] = (survey["nodes"] * rules.slots.sum() * width - filled[0]).clip(min=0)
-        columns.append(merge_moments(filled, zeros))
-    std = np.stack([deviation(moments) for moments in columns], 1).clip(min=SMALLEST_DEVIATION)
-    std[survey["nodes"] == 0] = DEVIATION_WITHOUT_ATOMS
-    return columns[0][1] * (not rules.options.set_davg_zero), std
 
 
 def output_statistics(survey: Arrays, rules: TypeRules) -> tuple[np.ndarray, np.ndarray]:

@@ -26,16 +26,14 @@ from runner.domains.atomistic.bias import change_bias, set_bias
 from runner.domains.atomistic.convert.checkpoint import read_checkpoint
 from runner.domains.atomistic.data.frames import FrameReader, Sample
 from runner.domains.atomistic.data.source import FrameSource
+from runner.domains.atomistic.deepmd_setup import deepmd_options
 from runner.domains.atomistic.graph import build_graph
-from runner.domains.atomistic.inheritance import reindex
 from runner.domains.atomistic.kalman import atomistic_measurements
 from runner.domains.atomistic.lcurve import format_lcurve, monitor_name
 from runner.domains.atomistic.losses.energy import ATOM_ENERGY, ENERGY
 from runner.domains.atomistic.losses.terms import Loss, Term
-from runner.domains.atomistic.model.potential import Potential
-from runner.domains.atomistic.options.models import ModelOptions
 from runner.domains.atomistic.predictions import format_prediction
-from runner.domains.atomistic.setup import MODELS, Plan, Setup, choose_type_map, parse_model
+from runner.domains.atomistic.setup import POTENTIAL, Plan, Setup
 from runner.domains.atomistic.sizing import Contents
 from runner.domains.atomistic.survey import refit_bias
 from runner.domains.atomistic.team import Team
@@ -46,8 +44,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 HEADS_WITHOUT_BIAS = ("dipole", "denoise")
-TABLE_CHECK_STEPS = 100
-TABLE_CHECK_ATOMS = 200
 DERIVATIVE_OF_LABEL = {"force": "force", "force_mag": "force", "virial": "virial", "hessian": "force"}
 
 
@@ -69,14 +65,15 @@ class AtomisticTask(Task):
             "polar" in loss.heads and bool(arrays & {"polarizability", "atom_polarizability"})
         )
         self._team: Team | None = None
-        self._origin: ModelOptions | None = None
+        self._name = ""
+        self._origin: Recipe | None = None
         self._takes_architecture = False
         self._new_types: np.ndarray | None = None
         """(types,) those in the data that the origin's head was not trained on."""
 
     def _plan(self, model: Recipe) -> Plan:
         return Plan(
-            options=parse_model(model),
+            model=model,
             loss=self.loss,
             train=list(self.train.values()),
             scored=[*self.val.values(), *self.test],
@@ -90,9 +87,9 @@ class AtomisticTask(Task):
 
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
         """`prepare` applies the origin, once the type map of all tasks is known."""
-        if origin.get("_target_") not in MODELS:
-            raise InputError(f"init_from holds a {origin.get('_target_')}, which is no model for atoms.")
-        self._origin, self._takes_architecture = parse_model(origin), keep_architecture
+        if origin["_target_"] != POTENTIAL and not deepmd_options(origin):
+            raise InputError(f"init_from holds a {origin['_target_']}, which is no model for atoms.")
+        self._origin, self._takes_architecture = origin, keep_architecture
         return model
 
     def join(self, name: str, members: Mapping[str, Member], shared: Sequence[str]) -> None:
@@ -105,50 +102,36 @@ class AtomisticTask(Task):
                 task._team = team
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
-        if self._team is None:
-            plan = self._plan(model)
-            self.setup = setup = Setup(plan, choose_type_map([plan]), statistics)
-            setup.finish()
-        else:
-            self.setup = setup = self._team.setup(self._name, statistics)
+        team = self._team or Team({"": self._plan(model)}, {}, ())
+        self.setup = setup = team.setup(self._name, statistics)
         scored = [term for term in setup.train.terms if term in setup.val.terms]
         self.objective = f"rmse_{(scored or setup.val.terms or setup.train.terms)[0].metric}"
-        self.inspect_every_steps = TABLE_CHECK_STEPS if setup.options.tabulate else None
+        self.inspect_every_steps = setup.inspect_every_steps
         return setup.recipe
 
     def initialise(self, model: nn.Module) -> None:
-        assert isinstance(model, Potential)
         self.setup.initialise(model)
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
-        return model | {key: saved[key] for key in ("sel", "type_map") if key in saved}
+        return model | {key: saved[key] for key in ("sel", "type_map") if key in saved and key in model}
 
-    def adapt_weights(
-        self, weights: dict[str, Tensor], origin: Recipe, model: nn.Module
-    ) -> dict[str, Tensor]:
-        assert isinstance(model, Potential)
-        setup, options = self.setup, parse_model(origin)
-        weights = reindex(weights, options, model)
-        if model.short_range is not None and (model.options.short_range.zbl or setup.pair_table is not None):
-            # A pair energy learns nothing, so the given one may replace the origin's or be the first.
-            weights = {name: t for name, t in weights.items() if not name.startswith("short_range.")}
-            weights |= {n: t.clone() for n, t in model.short_range.state_dict(prefix="short_range.").items()}
+    def adapt_weights(self, weights: dict[str, Tensor], origin: Recipe, model: Any) -> dict[str, Tensor]:
+        setup, weights = self.setup, self.setup.reindex(weights, model)
         if "fitting.observed" in weights:
-            is_added = ~np.isin(model.type_map, options.type_map or [])
+            is_added = ~np.isin(model.type_map, origin["type_map"])
             self._new_types = setup.observed() & (is_added | (weights["fitting.observed"] == 0).numpy())
             weights["fitting.observed"] |= torch.from_numpy(setup.observed())
             # Beside the saved biases, an added type's must explain what they leave of the labels.
             is_free = is_added & ~np.isin(model.type_map, list(model.options.preset_out_bias))
             bias = weights["fitting.bias"].numpy()
             for name, values in model.options.preset_out_bias.items():
-                if values != options.preset_out_bias.get(name):
+                if values != origin.get("preset_out_bias", {}).get(name):
                     bias[model.rules.type_index("preset_out_bias", name)] = values
             bias = refit_bias(setup.survey, setup.rules, bias, is_free)
             weights["fitting.bias"] = torch.from_numpy(bias)
         return weights
 
-    def fit_bias(self, model: nn.Module, mode: str, fresh: Collection[str] = ()) -> None:
-        assert isinstance(model, Potential)
+    def fit_bias(self, model: Any, mode: str, fresh: Collection[str] = ()) -> None:
         fitting = model.options.fitting
         if fitting.type in HEADS_WITHOUT_BIAS or not fitting.shift_diag or not self.setup.has_bias_labels:
             if mode != "auto":
@@ -249,14 +232,7 @@ class AtomisticTask(Task):
         return {} if figure is None else {"parity": figure}
 
     def inspect(self, model: Forward, to_device: Callable[[Any], Any]) -> dict[str, float]:
-        """Checks the embedding table on evenly spaced training frames, and refines it if need be."""
-        frames = []
-        for source in self.train.values():
-            count = int(np.clip(TABLE_CHECK_ATOMS // source.sizes().mean(), 1, len(source)))
-            samples = source.read(np.linspace(0, len(source) - 1, count).astype(int).tolist())
-            frames += [self.setup.train.reader.read(sample) for sample in samples]
-        graph = to_device(build_graph(frames, self.setup.finder, torch.float32))
-        return {name: float(value) for name, value in model(graph, check_table=True).items()}
+        return self.setup.inspect(model, to_device)
 
     def write_logs(self, records: Sequence[Mapping[str, Any]], folder: Path) -> None:
         text = format_lcurve(records, self.setup.train.terms, self.loss.reports)

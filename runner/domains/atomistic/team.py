@@ -1,4 +1,4 @@
-"""What several tasks settle together: the type map, `sel`, the statistics of shared parts, the case codes."""
+"""What the tasks settle together: the type map, `sel`, the statistics of shared parts, the case codes."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 from runner.base.binding import refuse_conflicts
 from runner.contracts import Arrays, InputError, OptionError, Statistics
 from runner.domains.atomistic import sizing
+from runner.domains.atomistic.deepmd_setup import DeepmdSetup, deepmd_options
 from runner.domains.atomistic.setup import Plan, Setup, choose_type_map
 from runner.domains.atomistic.survey import GEOMETRY, merge_surveys
 
@@ -38,7 +39,18 @@ class Team:
 
     def _settle(self, statistics: Statistics) -> dict[str, Setup]:
         type_map = choose_type_map(list(self.plans.values()))
-        setups = {name: Setup(plan, type_map, statistics) for name, plan in self.plans.items()}
+        kinds = {
+            name: DeepmdSetup if deepmd_options(plan.model) else Setup for name, plan in self.plans.items()
+        }
+        everyone = {name: kinds[name](plan, type_map, statistics) for name, plan in self.plans.items()}
+        setups = {name: setup for name, setup in everyone.items() if isinstance(setup, DeepmdSetup)}
+        if setups and "" not in setups:
+            self._agree(setups)
+        for setup in everyone.values():
+            setup.finish(shares_descriptor=self._shares("descriptor"))
+        return everyone
+
+    def _agree(self, setups: Mapping[str, DeepmdSetup]) -> None:
         self._assign_cases(setups)
         # Statistics of unlike descriptors or inputs could not be pooled.
         refuse_conflicts({name: setup.options.as_recipe() for name, setup in setups.items()}, self.shared)
@@ -51,11 +63,8 @@ class Team:
                 setup.pooled, setup.extremes = setup.pooled | geometry, extremes
         if self._shares("fitting.nets") or self._shares("fitting.inputs"):
             self._pool_inputs(setups)
-        for setup in setups.values():
-            setup.finish(shares_descriptor=self._shares("descriptor"))
-        return setups
 
-    def _pool_inputs(self, setups: Mapping[str, Setup]) -> None:
+    def _pool_inputs(self, setups: Mapping[str, DeepmdSetup]) -> None:
         weighted: list[Arrays] = [
             {
                 key: setup.survey[key] * np.array([[self.chances[name]], [1], [self.chances[name]]])
@@ -72,7 +81,7 @@ class Team:
         for setup in setups.values():
             setup.pooled = setup.pooled | inputs
 
-    def _assign_cases(self, setups: Mapping[str, Setup]) -> None:
+    def _assign_cases(self, setups: Mapping[str, DeepmdSetup]) -> None:
         """Tasks of the model that this one starts from keep their codes. The others follow by sorted name."""
         coded = {name: setup for name, setup in setups.items() if setup.options.fitting.dim_case_embd}
         taken = [case for setup in coded.values() for case in setup.options.fitting.cases]

@@ -4,16 +4,17 @@ A *node* is an atom or, in a spin model, an atom's companion, whose type is the 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from runner.base.errors import suggest
 from runner.contracts import OptionError
 from runner.domains.atomistic.data.frames import Field
-from runner.domains.atomistic.options.models import ModelOptions, SeAOptions
+from runner.domains.atomistic.options.models import ModelOptions
 
-SPIN_PROTECTION = 0.01  # Å; a companion may sit on its atom.
+if TYPE_CHECKING:
+    from runner.domains.atomistic.neighbours import Pairs
 
 
 class TypeRules:
@@ -23,36 +24,18 @@ class TypeRules:
         self.options = options
         self.type_map = options.type_map
         self.rcut = options.rcut
-        self.blocks_by_type = isinstance(options, SeAOptions)
         self.spin_scale = self._spin_scale()
         """(types,) Å/μB and 0 where not magnetic; None without spin."""
         copies = 1 if self.spin_scale is None else 2
         self.num_node_types = copies * len(self.type_map)
-        self.protection = options.env_protection or (SPIN_PROTECTION if copies == 2 else 0.0)
 
         self.has_output = np.arange(self.num_node_types) < len(self.type_map)
-        self.has_output[[self.type_index("atom_exclude_types", t) for t in options.atom_exclude_types]] = (
-            False
-        )
-        self.emptied = np.tile(self._pair_table("pair_exclude_types"), (copies, copies))
-        """(node types, node types): pairs whose slot counts as empty."""
-        self.silenced = np.tile(self._pair_table("exclude_types"), (copies, copies))
-        """(node types, node types): pairs that fill a slot and add nothing."""
-        if self.spin_scale is not None:
-            idle = len(self.type_map) + np.flatnonzero(self.spin_scale == 0)
-            self.emptied[idle, :] = self.emptied[:, idle] = True
+        excluded = [self.type_index("atom_exclude_types", name) for name in options.atom_exclude_types]
+        self.has_output[excluded] = False
 
-    @property
-    def slots(self) -> np.ndarray:
-        """(blocks,) slots of each atom: a block for each node type, or one for all."""
-        sel = self.options.sel
-        if isinstance(sel, str):
-            raise OptionError("model.sel", sel, "must be given as numbers to build a model without its data.")
-        if not np.sum(sel):
-            raise OptionError("model.sel", sel, "leaves no slot for any neighbour.")
-        if not self.blocks_by_type:
-            return np.array([np.sum(sel)])
-        return np.resize(self.per_type("sel", sel), self.num_node_types)
+    def arrange(self, pairs: "Pairs") -> tuple[np.ndarray, "Pairs", Any]:
+        """The model's order of the nodes, the pairs as it takes them, and its `slots` if any."""
+        return np.arange(len(pairs.types)), pairs, None
 
     def inputs(self) -> list[Field]:
         """The arrays that the model reads besides the geometry."""
@@ -82,13 +65,6 @@ class TypeRules:
         if np.ndim(values) and np.size(values) != len(self.type_map):
             raise OptionError(f"model.{key}", values, f"needs one entry for each of {self.type_map}.")
         return np.broadcast_to(values, len(self.type_map)).copy()
-
-    def _pair_table(self, key: str) -> np.ndarray:
-        table = np.zeros((len(self.type_map),) * 2, dtype=bool)
-        for pair in getattr(self.options, key):
-            first, second = (self.type_index(key, name) for name in pair)
-            table[first, second] = table[second, first] = True
-        return table
 
     def _spin_scale(self) -> np.ndarray | None:
         spin = self.options.spin

@@ -6,6 +6,7 @@ __getattr__, __all__ = lazy_exports(
     __name__,
     {
         "ESFM": "model.esfm",
+        "Forecaster": "model.forecaster",
         "ForecastLoss": "loss",
         "GridData": "datasets",
         "SimulatedAtmosphere": "datasets",

@@ -5,14 +5,16 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.contracts import OptionError, named_tensors
 from runner.domains.weather.data.names import plain_units
 from runner.domains.weather.form import Form
 from runner.domains.weather.grid import Grid
 from runner.domains.weather.model.aurora import extend_history
-from runner.domains.weather.model.esfm import ESFM, source_key
+from runner.domains.weather.model.esfm import ESFM
+from runner.domains.weather.model.forecaster import Forecaster, channels
+from runner.domains.weather.model.forecasting import ForecastModel, source_key
 from runner.domains.weather.model.layers import key_of
 from runner.domains.weather.model.normaliser import Normaliser
 from runner.domains.weather.model.vocabulary import Vocabulary
@@ -59,29 +61,49 @@ def adapt(
     for what, names in (("New for this data or ensemble", added), ("Not needed for this data", old - new)):
         if names:
             log.info("init_from: %s (%d): %s", what, len(names), ", ".join(sorted(names)))
-    adapted = {
-        name: extend_history(weights[name], tensors[name]) if name in tensors else weights[name]
-        for name in weights
-        if name not in old - new and not name.startswith("normalisers.")
+    kept = {
+        n: extend_history(w, tensors[n]) if n in tensors else w
+        for n, w in weights.items()
+        if n not in old - new
     }
-    adapted |= added | model.normalisers.state_dict(prefix="normalisers.")
-    for source in model.options.sources:
+    return _with_statistics(kept | added, before, model, given)
+
+
+def adapt_own(
+    weights: Mapping[str, Tensor],
+    origin: Mapping[str, Any],
+    model: Forecaster,
+    sources: Any,
+    given: Collection[str],
+) -> dict[str, Tensor]:
+    """The same for a user's network, whose tensors stay as they are."""
+    if (saved := channels(origin["sources"])) != channels(sources):
+        log.warning("init_from: the saved network's channels held other fields: %s.", saved)
+    return _with_statistics(weights, Forecaster(nn.Identity(), origin["sources"]), model, given)
+
+
+def _with_statistics(
+    weights: Mapping[str, Tensor], before: ForecastModel, model: ForecastModel, given: Collection[str]
+) -> dict[str, Tensor]:
+    adapted = {name: tensor for name, tensor in weights.items() if not name.startswith("normalisers.")}
+    adapted |= model.normalisers.state_dict(prefix="normalisers.")
+    for source in model.sources:
         adapted |= _inherited_statistics(weights, before, model, source, source in given)
     return adapted
 
 
 def _inherited_statistics(
-    weights: Mapping[str, Tensor], before: ESFM, model: ESFM, source: str, has_file: bool
+    weights: Mapping[str, Tensor], before: ForecastModel, model: ForecastModel, source: str, has_file: bool
 ) -> dict[str, Tensor]:
     """The buffers of one source that its predecessor supplies. Gaps always describe the new data."""
     ours, label = model.normaliser(source), f"init_from, source {source}" if source else "init_from"
-    if (predecessor := _predecessor(before, source, ours.form.grid, len(model.options.sources))) is None:
+    if (predecessor := _predecessor(before, source, ours.form.grid, len(model.sources))) is None:
         log.info("%s: no saved source matches, so all statistics come from the new data.", label)
         return {}
     theirs, kept = before.normaliser(predecessor), []
     inherited: dict[str, Tensor] = {}
     same_cells = theirs.slots == ours.slots and theirs.form.grid.is_close(ours.form.grid)
-    keeps_climatology = same_cells and before.options.anomalies and model.options.anomalies
+    keeps_climatology = same_cells and before.anomalies and model.anomalies
     for field in _common_fields(theirs, ours):
         old, new = (f"normalisers.{source_key(s)}.fields.{key_of(field)}" for s in (predecessor, source))
         unobserved = weights.get(f"{old}.unobserved", torch.tensor(False))
@@ -94,14 +116,14 @@ def _inherited_statistics(
             measured, saved = ours[field].climatology, weights[f"{old}.climatology"]
             inherited[f"{new}.climatology"] = torch.where(unobserved, measured, saved)
     log.info("%s: saved means and deviations for %s.", label, ", ".join(kept) or "no field")
-    if model.options.anomalies and not keeps_climatology:
+    if model.anomalies and not keeps_climatology:
         log.info("%s: no saved climatology has these cells and times, so the new data gives it.", label)
     return inherited
 
 
-def _predecessor(before: ESFM, source: str, grid: Grid, num_sources: int) -> str | None:
+def _predecessor(before: ForecastModel, source: str, grid: Grid, num_sources: int) -> str | None:
     """The saved source of this name, or the only one on these cells, or between single sources that one."""
-    grids = {name: before.normaliser(name).form.grid for name in before.options.sources}
+    grids = {name: before.normaliser(name).form.grid for name in before.sources}
     alike = [name for name in grids if grids[name].is_stations == grid.is_stations]
     if source in alike:
         return source

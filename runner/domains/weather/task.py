@@ -34,7 +34,7 @@ from runner.domains.weather.forecast_file import ForecastFile
 from runner.domains.weather.form import field_name
 from runner.domains.weather.loss import ForecastLoss
 from runner.domains.weather.model import aurora
-from runner.domains.weather.model.esfm import ESFM
+from runner.domains.weather.model.forecaster import wrapped
 from runner.domains.weather.model.inputs import Inputs, check_roll_out
 from runner.domains.weather.model.vocabulary import patch_size_on
 from runner.domains.weather.options import ESFMOptions
@@ -75,8 +75,8 @@ class ForecastTask(Task):
         for key in PRETRAINED_KEYS:
             if model.get(key):
                 raise OptionError(f"model.{key}", model[key], "give either this or init_from.")
-        if origin.get("_target_") != MODEL_TARGET:
-            return super().continue_from(model, origin, keep_architecture)
+        if origin["_target_"] != MODEL_TARGET or not (keep_architecture or model["_target_"] == MODEL_TARGET):
+            return super().continue_from(model, origin.get("network", origin), keep_architecture)
         if keep_architecture:
             ensemble = fine_tuning.ensemble_options(_options_of(model), _options_of(origin))
             model = (
@@ -85,14 +85,13 @@ class ForecastTask(Task):
         delta = _options_of(model).grid_deg_delta or fine_tuning.position_delta(_options_of(origin))
         return model | {"grid_deg_delta": delta}
 
-    def adapt_weights(
-        self, weights: dict[str, Tensor], origin: Recipe, model: nn.Module
-    ) -> dict[str, Tensor]:
-        if origin.get("_target_") != MODEL_TARGET:
-            return weights
-        assert isinstance(model, ESFM)
+    def adapt_weights(self, weights: dict[str, Tensor], origin: Recipe, model: Any) -> dict[str, Tensor]:
         given = [name for name, data in self._datasets.items() if data.normalisation_file]
-        return fine_tuning.adapt(weights, arguments_of(origin), model, given)
+        if origin["_target_"] != self._recipe["_target_"]:
+            return weights
+        if origin["_target_"] == MODEL_TARGET:
+            return fine_tuning.adapt(weights, arguments_of(origin), model, given)
+        return fine_tuning.adapt_own(weights, origin, model, self._recipe["sources"], given)
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         self._model = _options_of(model)
@@ -118,7 +117,9 @@ class ForecastTask(Task):
             if data.series.station_names is not None:
                 sources[name]["station_names"] = data.series.station_names.tolist()
         architecture = {key: value for key, value in model.items() if key not in PRETRAINED_KEYS}
-        return architecture | {"sources": sources}
+        is_own = model["_target_"] != MODEL_TARGET
+        self._recipe = wrapped(model, sources) if is_own else architecture | {"sources": sources}
+        return self._recipe
 
     def initialise(self, model: nn.Module) -> None:
         for name, data in self._datasets.items():
@@ -273,9 +274,8 @@ class ForecastTask(Task):
 
 
 def _options_of(model: Recipe) -> ESFMOptions:
-    if model.get("_target_") != MODEL_TARGET:
-        raise InputError(f"Weather data needs an esfm model, not {model.get('_target_')}.")
-    return ESFMOptions.parse(arguments_of(model))
+    """To the task, a user's network is like an ESFM of one member whose patches are single cells."""
+    return ESFMOptions.parse(arguments_of(model) if model["_target_"] == MODEL_TARGET else {"patch_size": 1})
 
 
 def _physical(model: Forward, batch: ForecastBatch) -> Tensor:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from runner.base.errors import InputError
 from runner.contracts import Recipe
 from runner.domains.atomistic.convert.document import Section
 from runner.domains.atomistic.convert.parts import convert_model, model_recipe
+from runner.domains.atomistic.deepmd_setup import deepmd_options
 from runner.domains.atomistic.model.table import KNOT_COUNTS
-from runner.domains.atomistic.setup import parse_model
-from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.atomistic.options.models import DeepmdOptions
+from runner.domains.atomistic.slots import SlotRules
 
 PREFIX = "model.Default.atomic_model."
 ONLY_FOR_TRAINING = {
@@ -44,7 +45,7 @@ def read_checkpoint(content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
     try:
         recipe = _recipe(extra["model_params"])
         tensors = {name.removeprefix(PREFIX): t for name, t in state.items() if name.startswith(PREFIX)}
-        rules = TypeRules(parse_model(recipe))
+        rules = SlotRules(cast(DeepmdOptions, deepmd_options(recipe)))
         observed = (extra["model_params"].get("info") or {}).get("observed_type") or rules.type_map
         flags = torch.tensor([int(name in observed) for name in rules.type_map])
         return recipe, _weights(tensors, rules) | {"fitting.observed": flags}
@@ -77,7 +78,7 @@ def _recipe(parameters: Any) -> Recipe:
     return recipe
 
 
-def _weights(tensors: dict[str, Tensor], rules: TypeRules) -> dict[str, Tensor]:
+def _weights(tensors: dict[str, Tensor], rules: SlotRules) -> dict[str, Tensor]:
     """Tensors that are not understood keep their names, and so are reported as unused."""
     block = "descriptor.sea" if rules.blocks_by_type else "descriptor.se_atten"
     weights = {
@@ -100,7 +101,7 @@ def _weights(tensors: dict[str, Tensor], rules: TypeRules) -> dict[str, Tensor]:
     return weights
 
 
-def _our_name(name: str, rules: TypeRules) -> str | None:
+def _our_name(name: str, rules: SlotRules) -> str | None:
     """None for the fitting net of a type without an output."""
     if match := re.fullmatch(r"descriptor\.sea\.filter_layers\.networks\.(\d+)\.layers(.*)", name):
         centres = 1 if rules.options.type_one_side else len(rules.type_map)

@@ -17,11 +17,11 @@ from torch._functorch import config as autograd_config
 from torch._inductor.compile_fx import compile_fx
 from torch.fx.experimental import _config as shape_config
 
-from runner.domains.atomistic.graph import Graph
+from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.precision import full_precision
 
 if TYPE_CHECKING:
-    from runner.domains.atomistic.model.potential import Potential
+    from runner.domains.atomistic.model.deepmd import DeepmdModel
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def _pair_gradient(fitted: Tensor, vectors: Tensor) -> Tensor:
     return torch.autograd.grad(fitted.sum(), vectors, create_graph=True)[0]
 
 
-def _evaluate(model: "Potential", graph: Graph, tabulate: bool, differentiate: bool) -> Outputs:
+def _evaluate(model: "DeepmdModel", graph: BatchGraph, tabulate: bool, differentiate: bool) -> Outputs:
     vectors = _watched(graph.vectors) if differentiate else graph.vectors
     # The shortcuts keep state between passes, which a traced graph cannot.
     fitted = model.fit(graph, vectors, tabulate, shortcuts=not torch.compiler.is_compiling())
@@ -101,17 +101,24 @@ class CompiledPass:
         return type(None), ()
 
     def __call__(
-        self, model: "Potential", graph: Graph, derivatives: Collection[str], tabulate: bool
+        self, model: "DeepmdModel", graph: BatchGraph, derivatives: Collection[str], tabulate: bool
     ) -> Outputs | None:
         """None if this batch is left to the eager model."""
         grid = model.options.short_range.grid
-        if self.has_failed or (grid and graph.min_distance < grid[0]):  # The eager model reports the latter.
+        if self.has_failed or (
+            grid and graph.slots.min_distance < grid[0]
+        ):  # The eager model reports the latter.
             return None
         if "hessian" in derivatives:
             self._warn("batches with Hessians run eagerly, as their second derivative cannot be traced")
             return None
         # Every value of a float would get a graph of its own.
-        arguments = model, graph._replace(min_distance=float("inf")), tabulate, bool(derivatives)
+        arguments = (
+            model,
+            graph._replace(slots=graph.slots._replace(min_distance=float("inf"))),
+            tabulate,
+            bool(derivatives),
+        )
         try:
             with _settings(may_compile=self.num_graphs < MAX_GRAPHS):
                 outputs = self._function(*arguments)
@@ -134,7 +141,7 @@ class CompiledPass:
             self._warn(f"batches that fit none of the first {MAX_GRAPHS} graphs will run eagerly")
         return compile_fx(traced, inputs)  # type: ignore[return-value]
 
-    def _check(self, outputs: Outputs, model: "Potential", graph: Graph, *flags: bool) -> str | None:
+    def _check(self, outputs: Outputs, model: "DeepmdModel", graph: BatchGraph, *flags: bool) -> str | None:
         self._num_checked = self.num_graphs
         weights: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         device, dtype = graph.vectors.device.type, graph.vectors.dtype

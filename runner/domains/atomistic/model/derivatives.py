@@ -4,19 +4,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.domains.atomistic.graph import Graph
+from runner.domains.atomistic.graph import BatchGraph
 
 HESSIAN_ROWS_AT_ONCE = 64
 
 
-def node_forces(gradient: Tensor, graph: Graph) -> Tensor:
+def node_forces(gradient: Tensor, graph: BatchGraph) -> Tensor:
     """(..., nodes, 3) from the (..., 3, pairs) gradient."""
     zeros = gradient.new_zeros(*gradient.shape[:-1], len(graph.node_type))
     as_centre = zeros.scatter_add(-1, graph.centre.expand_as(gradient), gradient)
     return (as_centre - zeros.scatter_add(-1, graph.neighbour.expand_as(gradient), gradient)).mT
 
 
-def atom_forces(on_nodes: Tensor, graph: Graph) -> Tensor:
+def atom_forces(on_nodes: Tensor, graph: BatchGraph) -> Tensor:
     """(..., atoms, 3) in eV/Å. A companion moves with its atom."""
     forces = on_nodes.index_select(-2, graph.atom_node)
     if "companion_node" in graph.inputs:
@@ -24,12 +24,12 @@ def atom_forces(on_nodes: Tensor, graph: Graph) -> Tensor:
     return forces
 
 
-def magnetic_forces(on_nodes: Tensor, graph: Graph) -> Tensor:
+def magnetic_forces(on_nodes: Tensor, graph: BatchGraph) -> Tensor:
     """(atoms, 3) −∂E/∂spin, in eV/μB."""
     return on_nodes.index_select(0, graph.inputs["companion_node"]) * graph.inputs["spin_scale"]
 
 
-def virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: Graph) -> Tensor:
+def virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: BatchGraph) -> Tensor:
     """(frames, 9) −∂E/∂strain, in eV."""
     by_pair = (gradient[:, None] * vectors.detach()).flatten(0, 1)
     by_node = by_pair.new_zeros(9, len(on_nodes)).scatter_add(1, graph.centre.expand_as(by_pair), by_pair)
@@ -44,7 +44,7 @@ def virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: Graph) -
     return -total
 
 
-def hessians(forces: Tensor, vectors: Tensor, graph: Graph, create_graph: bool) -> Tensor:
+def hessians(forces: Tensor, vectors: Tensor, graph: BatchGraph, create_graph: bool) -> Tensor:
     """(frames, (3 × largest frame)²) in eV/Å², padded with zeros. One pass gives a row of every frame."""
     by_frame = _pad_frames(forces, graph).sum(0)
 
@@ -56,7 +56,7 @@ def hessians(forces: Tensor, vectors: Tensor, graph: Graph, create_graph: bool) 
     return _pad_frames(atom_forces(node_forces(gradients, graph), graph), graph).flatten(1)
 
 
-def _pad_frames(vectors: Tensor, graph: Graph) -> Tensor:
+def _pad_frames(vectors: Tensor, graph: BatchGraph) -> Tensor:
     """(frames, ..., 3 × largest frame) from (..., atoms, 3)."""
     parts = [part.flatten(-2) for part in vectors.split(graph.sizes, dim=-2)]
     return torch.stack([functional.pad(part, (0, 3 * max(graph.sizes) - part.shape[-1])) for part in parts])

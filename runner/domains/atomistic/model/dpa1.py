@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.domains.atomistic.graph import Graph
+from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.atomistic.model.environment import Environment, to_slots
 from runner.domains.atomistic.model.networks import EmbeddingNet, Linear
 from runner.domains.atomistic.model.se_a import Features, contract
 from runner.domains.atomistic.options import Dpa1Options
-from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.atomistic.slots import SlotRules
 from runner.domains.precision import full_precision
 
 LOGIT_SHIFT = 20.0
@@ -54,7 +54,7 @@ class Attention(nn.Module):
 
 
 class Dpa1Descriptor(nn.Module):
-    def __init__(self, rules: TypeRules) -> None:
+    def __init__(self, rules: SlotRules) -> None:
         super().__init__()
         options = rules.options
         assert isinstance(options, Dpa1Options)
@@ -75,12 +75,12 @@ class Dpa1Descriptor(nn.Module):
         self.strip = embedding_net(code_width) if is_stripped else None
         self.blocks = nn.ModuleList(Attention(options) for _ in range(options.attn_layer))
 
-    def forward(self, graph: Graph, vectors: Tensor, tabulate: bool = False) -> Features:
+    def forward(self, graph: BatchGraph, vectors: Tensor, tabulate: bool = False) -> Features:
         rows = self.environment(graph, vectors)
-        weighted = rows.values * (graph.multiplicity / self.num_slots)
+        weighted = rows.values * (graph.slots.multiplicity / self.num_slots)
         columns = [rows.values[:1], weighted, rows.switch[None], vectors / rows.distances]
         radial, weighted, switch, directions = to_slots(torch.cat(columns), graph).split([1, 4, 1, 3], -1)
-        is_filled = graph.slots < graph.num_real_pairs
+        is_filled = graph.slots.table < graph.slots.num_real_pairs
 
         embedded = self._embed(graph, radial, switch, is_filled)
         if self.blocks:
@@ -91,17 +91,19 @@ class Dpa1Descriptor(nn.Module):
             features = contract(weighted.mT @ embedded.to(weighted.dtype), self.options.axis_neuron)
         if not self.options.concat_output_tebd:
             return features
-        own_code = self.type_embedding(graph.node_type[: len(graph.slots)])
+        own_code = self.type_embedding(graph.node_type[: len(graph.slots.table)])
         return features._replace(invariant=torch.cat([features.invariant, own_code], 1))
 
-    def _embed(self, graph: Graph, radial: Tensor, switch: Tensor, is_filled: Tensor) -> Tensor:
+    def _embed(self, graph: BatchGraph, radial: Tensor, switch: Tensor, is_filled: Tensor) -> Tensor:
         """(centres, slots, M). An empty slot has a neighbour code of zero."""
         table = self.type_embedding.weight
         codes = functional.pad(table, (0, 0, 0, 1))
-        neighbour_type = graph.node_type[graph.neighbour][graph.slots.clamp_max(len(graph.neighbour) - 1)]
+        neighbour_type = graph.node_type[graph.neighbour][
+            graph.slots.table.clamp_max(len(graph.neighbour) - 1)
+        ]
         code_ids = torch.where(is_filled, neighbour_type, len(table))
         if not self.options.type_one_side:
-            code_ids = code_ids + len(codes) * graph.node_type[: len(graph.slots), None]
+            code_ids = code_ids + len(codes) * graph.node_type[: len(graph.slots.table), None]
             centre_codes = table[:, None].expand(-1, len(codes), -1)
             codes = torch.cat([codes.expand(len(table), -1, -1), centre_codes], -1).flatten(0, 1)
         if self.strip is None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.domains.atomistic.graph import Graph
-from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.atomistic.graph import BatchGraph
+from runner.domains.atomistic.slots import SlotRules
 
 PullBack = Callable[[Tensor], Tensor]
 """Carries a gradient back through a function: its transposed Jacobian."""
@@ -42,15 +42,15 @@ def lengths(vectors: Tensor) -> Tensor:
     return vectors.square().sum(0).clamp_min(1e-12).sqrt()
 
 
-def to_slots(values: Tensor, graph: Graph) -> Tensor:
+def to_slots(values: Tensor, graph: BatchGraph) -> Tensor:
     """(centres, slots, width) from (width, pairs), with zeros as padding."""
     rows = functional.pad(values.T, (0, 0, 0, 1))
-    return rows.index_select(0, graph.slots.flatten()).unflatten(0, graph.slots.shape)
+    return rows.index_select(0, graph.slots.table.flatten()).unflatten(0, graph.slots.table.shape)
 
 
-def from_slots(values: Tensor, graph: Graph) -> Tensor:
+def from_slots(values: Tensor, graph: BatchGraph) -> Tensor:
     """(width, pairs) from (centres, width, slots)."""
-    num_pairs, slots = len(graph.centre), graph.slots.flatten()
+    num_pairs, slots = len(graph.centre), graph.slots.table.flatten()
     # Each pair has one slot. The padding all lands in one spare entry.
     places = slots.new_empty(num_pairs + 1).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
     return values.transpose(0, 1).flatten(1).gather(1, places[:-1].expand(values.shape[1], -1))
@@ -69,18 +69,18 @@ class Environment(nn.Module):
     std: Tensor
     """(node types, 2) of the first column and of the other three."""
 
-    def __init__(self, rules: TypeRules) -> None:
+    def __init__(self, rules: SlotRules) -> None:
         super().__init__()
         self.start, self.end, self.protection = rules.options.rcut_smth, rules.rcut, rules.protection
         self.register_buffer("mean", torch.zeros(rules.num_node_types))
         self.register_buffer("std", torch.ones(rules.num_node_types, 2))
 
-    def _statistics(self, graph: Graph) -> Tensor:
+    def _statistics(self, graph: BatchGraph) -> Tensor:
         """(3, pairs): the mean and the two inverse deviations."""
         by_node = torch.cat([self.mean[:, None], 1 / self.std], 1).index_select(0, graph.node_type)
         return by_node.T.gather(1, graph.centre.expand(3, -1))
 
-    def forward(self, graph: Graph, vectors: Tensor) -> Rows:
+    def forward(self, graph: BatchGraph, vectors: Tensor) -> Rows:
         mean, radial_scale, angular_scale = self._statistics(graph)
         distances = lengths(vectors)
         weights = switch(distances, self.start, self.end)
@@ -89,7 +89,7 @@ class Environment(nn.Module):
         angular = vectors * (weights * inverse.square() * angular_scale)
         return Rows(torch.cat([radial[None], angular]), weights, distances)
 
-    def linearise(self, graph: Graph, vectors: Tensor) -> tuple[Tensor, PullBack]:
+    def linearise(self, graph: BatchGraph, vectors: Tensor) -> tuple[Tensor, PullBack]:
         """The rows as constants, and the map from a (4, pairs) gradient to that of `vectors`."""
         vectors = vectors.detach()
         rows, weights, distances = self(graph, vectors)

@@ -5,10 +5,11 @@ from torch import Tensor, nn
 
 from runner.contracts import OptionError
 from runner.domains.atomistic.data.frames import Field
-from runner.domains.atomistic.graph import Graph
+from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.atomistic.model.networks import FittingNet
 from runner.domains.atomistic.model.se_a import Features
 from runner.domains.atomistic.options.models import FittingOptions
+from runner.domains.atomistic.slots import SlotRules
 from runner.domains.atomistic.type_rules import TypeRules
 from runner.domains.precision import full_precision
 
@@ -41,8 +42,8 @@ class Standardise(nn.Module):
         return (values - self.mean) / self.std
 
 
-class Head(nn.Module):
-    """An atom's output is `forward` plus the `offsets` of its type. This one passes the net's output on."""
+class OutputBias(nn.Module):
+    """An atom's output is what a network gives, plus the `offsets` of its type."""
 
     bias: Tensor
     """(types, width) float64: the labels' share of each atom."""
@@ -50,12 +51,28 @@ class Head(nn.Module):
     """(types, width) float64: the deviation of what that leaves."""
     observed: Tensor
     """(types,) 1 for those that its training data has had."""
+
+    def __init__(self, rules: TypeRules) -> None:
+        super().__init__()
+        self.options = rules.options.fitting
+        self.frame_output, self.atom_output = output_fields(self.options)
+        shape = (len(rules.type_map), self.frame_output.width)
+        self.register_buffer("bias", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("spread", torch.ones(shape, dtype=torch.float64))
+        self.register_buffer("observed", torch.ones(shape[0], dtype=torch.int64))
+
+    def offsets(self, bias: Tensor) -> Tensor:
+        return bias
+
+
+class Head(OutputBias):
+    """DeePMD's fitting nets. This one passes their output on."""
+
     case_code: Tensor
 
-    def __init__(self, rules: TypeRules, descriptor_width: int) -> None:
-        super().__init__()
-        self.options = options = rules.options.fitting
-        self.frame_output, self.atom_output = output_fields(options)
+    def __init__(self, rules: SlotRules, descriptor_width: int) -> None:
+        super().__init__(rules)
+        options = self.options
         self.embedding_width = rules.options.neuron[-1]
         extras = [field for field in rules.inputs() if field.name != "spin"]
         self.inputs = nn.ModuleDict({field.name: Standardise(field.width) for field in extras})
@@ -68,10 +85,6 @@ class Head(nn.Module):
                 for key in (map(str, self.net_types) if self.net_types else ["all"])
             }
         )
-        shape = (len(rules.type_map), self.frame_output.width)
-        self.register_buffer("bias", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("spread", torch.ones(shape, dtype=torch.float64))
-        self.register_buffer("observed", torch.ones(shape[0], dtype=torch.int64))
         case_code = torch.arange(options.dim_case_embd) == options.case_index
         self.register_buffer(
             "case_code", case_code.to(torch.get_default_dtype()), persistent=bool(len(case_code))
@@ -80,20 +93,19 @@ class Head(nn.Module):
     def net_width(self) -> int:
         return self.frame_output.width
 
-    def offsets(self, bias: Tensor) -> Tensor:
-        return bias
-
     def read_out(self, fitted: Tensor, equivariant: Tensor, types: Tensor) -> Tensor:
         return fitted
 
-    def forward(self, features: Features, graph: Graph) -> Tensor:
+    def forward(self, features: Features, graph: BatchGraph) -> Tensor:
         """(centres, width)"""
         inputs = features.invariant
         if self.inputs or len(self.case_code):
             extras = [standardise(graph.inputs[name]) for name, standardise in self.inputs.items()]
             inputs = torch.cat([inputs, *extras, self.case_code.expand(len(inputs), -1)], 1)
         parts = (
-            inputs.split([graph.centres_of_type[t] for t in self.net_types]) if self.net_types else [inputs]
+            inputs.split([graph.slots.centres_of_type[t] for t in self.net_types])
+            if self.net_types
+            else [inputs]
         )
         fitted = torch.cat([net(part) for net, part in zip(self.nets.values(), parts, strict=True)])
         with full_precision(fitted):
@@ -123,7 +135,7 @@ class PolarHead(Head):
 
     scale: Tensor
 
-    def __init__(self, rules: TypeRules, descriptor_width: int) -> None:
+    def __init__(self, rules: SlotRules, descriptor_width: int) -> None:
         super().__init__(rules, descriptor_width)
         self.register_buffer(
             "scale", torch.tensor(rules.per_type("fitting.scale", self.options.scale).tolist())

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.domains.atomistic.graph import Graph
+from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.atomistic.model.environment import Environment, ForForces, from_slots, to_slots
 from runner.domains.atomistic.model.networks import EmbeddingNet
 from runner.domains.atomistic.model.table import EmbeddingTable
-from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.atomistic.slots import SlotRules
 from runner.domains.precision import full_precision
 
 
@@ -36,7 +36,7 @@ def _project(embedded: Tensor, moments: Tensor) -> Tensor:
 
 
 class SeADescriptor(nn.Module):
-    def __init__(self, rules: TypeRules) -> None:
+    def __init__(self, rules: SlotRules) -> None:
         super().__init__()
         options = rules.options
         self.axis_neuron, self.one_side = options.axis_neuron, options.type_one_side
@@ -55,7 +55,7 @@ class SeADescriptor(nn.Module):
         )
 
     def forward(
-        self, graph: Graph, vectors: Tensor, tabulate: bool = False, shortcuts: bool = False
+        self, graph: BatchGraph, vectors: Tensor, tabulate: bool = False, shortcuts: bool = False
     ) -> Features:
         """`shortcuts` allows faster forms of the same sums, which give forces but no Hessian."""
         is_autocast = torch.is_autocast_enabled(vectors.device.type)
@@ -67,34 +67,34 @@ class SeADescriptor(nn.Module):
             moments = self._exact(graph, vectors)
         return contract(moments, self.axis_neuron)
 
-    def _by_centre_type(self, values: Tensor, graph: Graph) -> list[tuple[Tensor, nn.ModuleList]]:
+    def _by_centre_type(self, values: Tensor, graph: BatchGraph) -> list[tuple[Tensor, nn.ModuleList]]:
         # Types without atoms stay in, so that the same weights get a gradient in every batch.
-        parts = [values] if self.one_side else values.split(graph.centres_of_type[: len(self.nets)])
+        parts = [values] if self.one_side else values.split(graph.slots.centres_of_type[: len(self.nets)])
         return list(zip(parts, self.nets, strict=True))  # type: ignore[arg-type]
 
-    def _exact(self, graph: Graph, vectors: Tensor) -> Tensor:
+    def _exact(self, graph: BatchGraph, vectors: Tensor) -> Tensor:
         """A = Σ Rᵀ G(R₀) / S."""
         rows = self.environment(graph, vectors).values
-        slots = to_slots(torch.cat([rows[:1], rows * (graph.multiplicity / self.num_slots)]), graph)
+        slots = to_slots(torch.cat([rows[:1], rows * (graph.slots.multiplicity / self.num_slots)]), graph)
         moments = []
         for part, nets in self._by_centre_type(slots, graph):
             terms = []
-            for block, net in zip(part.split(graph.block_widths, dim=1), nets, strict=True):
+            for block, net in zip(part.split(graph.slots.block_widths, dim=1), nets, strict=True):
                 embedded = net(block[..., :1].contiguous())
                 with full_precision(block):
                     terms.append(block[..., 1:].mT.contiguous() @ embedded.to(block.dtype))
             moments.append(sum(terms[1:], terms[0]))
         return torch.cat(moments)
 
-    def _exact_with_slopes(self, graph: Graph, vectors: Tensor) -> Tensor:
+    def _exact_with_slopes(self, graph: BatchGraph, vectors: Tensor) -> Tensor:
         """As `_exact`. G depends on one number, so G′ comes with it, and forces need no pass back."""
         rows, rows_pull_back = self.environment.linearise(graph, vectors)
-        shares = graph.multiplicity / self.num_slots
+        shares = graph.slots.multiplicity / self.num_slots
         slots = to_slots(torch.cat([rows[:1], rows * shares]), graph)
         moments, embedded = [], []
         for part, nets in self._by_centre_type(slots, graph):
             terms, blocks = [], []
-            for block, net in zip(part.split(graph.block_widths, dim=1), nets, strict=True):
+            for block, net in zip(part.split(graph.slots.block_widths, dim=1), nets, strict=True):
                 both = cast(EmbeddingNet, net).with_slopes(block[..., :1].flatten(0, 1).contiguous())
                 values, slopes = (each.unflatten(0, block.shape[:2]) for each in both)
                 weighted = block[..., 1:].mT.contiguous()
@@ -116,7 +116,7 @@ class SeADescriptor(nn.Module):
 
         return ForForces.apply(vectors, torch.cat(moments), pull_back)
 
-    def _tabulated(self, graph: Graph, vectors: Tensor, shortcuts: bool) -> Tensor:
+    def _tabulated(self, graph: BatchGraph, vectors: Tensor, shortcuts: bool) -> Tensor:
         # Forces come from differences between neighbouring knots, which half precision would drown.
         with full_precision(vectors):
             knots, bracket = self.table(graph, vectors, self.environment, shortcuts)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from runner.base.errors import import_extra
 from runner.contracts import InputError, OptionError
-from runner.domains.atomistic.graph import Graph
+from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.atomistic.model.environment import lengths, switch
-from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.atomistic.slots import SlotRules
 
 COULOMB = 14.399645478  # eV Å
 ZBL_LENGTH = 0.46850  # Å
@@ -20,7 +20,7 @@ ZBL_SCREENING = ((0.18175, 3.19980), (0.50986, 0.94229), (0.28022, 0.40290), (0.
 
 
 class ShortRange(nn.Module, ABC):
-    def __init__(self, rules: TypeRules) -> None:
+    def __init__(self, rules: SlotRules) -> None:
         super().__init__()
         self.options, self.rcut = rules.options.short_range, rules.rcut
 
@@ -28,12 +28,12 @@ class ShortRange(nn.Module, ABC):
     def pair_energies(self, distances: Tensor, first: Tensor, second: Tensor) -> Tensor:
         """(pairs,) eV, from the distances and the two types."""
 
-    def forward(self, fitted: Tensor, graph: Graph, vectors: Tensor) -> Tensor:
+    def forward(self, fitted: Tensor, graph: BatchGraph, vectors: Tensor) -> Tensor:
         """(centres, 1): (1 − κ) · fitted + κ · ½ Σ U(r), with κ a switch in the soft minimum distance."""
-        options, real = self.options, slice(graph.num_real_pairs)
-        if options.grid and graph.min_distance < options.grid[0]:
+        options, real = self.options, slice(graph.slots.num_real_pairs)
+        if options.grid and graph.slots.min_distance < options.grid[0]:
             raise InputError(
-                f"Two atoms are {graph.min_distance:.3g} Å apart, but the short-range table starts at "
+                f"Two atoms are {graph.slots.min_distance:.3g} Å apart, but the short-range table starts at "
                 f"{options.grid[0]:.3g} Å."
             )
         centre, distances = graph.centre[real], lengths(vectors[:, real])
@@ -55,7 +55,7 @@ class Zbl(ShortRange):
 
     charges: Tensor
 
-    def __init__(self, rules: TypeRules) -> None:
+    def __init__(self, rules: SlotRules) -> None:
         super().__init__(rules)
         numbers = import_extra("ase.data", "atomistic").atomic_numbers
         for name in rules.type_map:
@@ -76,7 +76,7 @@ class PairTable(ShortRange):
     coefficients: Tensor
     """(types, types, intervals, 4) in powers of the position within an interval, highest first."""
 
-    def __init__(self, rules: TypeRules) -> None:
+    def __init__(self, rules: SlotRules) -> None:
         super().__init__(rules)
         if self.options.grid is None:
             raise OptionError(

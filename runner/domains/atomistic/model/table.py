@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from runner.domains.atomistic.graph import Graph
+from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.atomistic.model.environment import Environment, ForForces
 
 KNOT_COUNTS = (128, 256, 512, 1024)
@@ -57,11 +57,11 @@ class EmbeddingTable(nn.Module):
         self._num_knots = num_knots
         self.knots.fill_(num_knots)
 
-    def covers(self, graph: Graph) -> bool:
-        return self.min_distance is not None and graph.min_distance >= self.min_distance
+    def covers(self, graph: BatchGraph) -> bool:
+        return self.min_distance is not None and graph.slots.min_distance >= self.min_distance
 
     def forward(
-        self, graph: Graph, vectors: Tensor, environment: Environment, shortcuts: bool
+        self, graph: BatchGraph, vectors: Tensor, environment: Environment, shortcuts: bool
     ) -> tuple[Tensor, Tensor]:
         """The (knots, 1) values s_b and the (centres, 4, blocks × knots) bracket.
 
@@ -82,17 +82,17 @@ class EmbeddingTable(nn.Module):
         first_knot = position.detach().floor().clamp(0, num_knots - 4)
         t = position - first_knot
         c0, c1, c2, c3 = self.lagrange.T[:, :, None]
-        weights = (c0 + t * (c1 + t * (c2 + t * c3))) * graph.multiplicity
+        weights = (c0 + t * (c1 + t * (c2 + t * c3))) * graph.slots.multiplicity
 
-        width = len(graph.block_widths) * num_knots
+        width = len(graph.slots.block_widths) * num_knots
         four = torch.arange(4, device=device)
-        first_entry = graph.centre * (4 * width) + graph.block * num_knots + first_knot.long()
+        first_entry = graph.centre * (4 * width) + graph.slots.block * num_knots + first_knot.long()
         entries = ((four[:, None] * width + four).view(16, 1) + first_entry).flatten()
-        bracket = rows.new_zeros(len(graph.slots) * 4 * width)
+        bracket = rows.new_zeros(len(graph.slots.table) * 4 * width)
         bracket = bracket.scatter_add_(0, entries, (rows[:, None] * weights).flatten()).view(-1, 4, width)
         if not shortcuts:
             return knots[:, None], bracket
-        slopes = (c1 + t * (2 * c2 + t * (3 * c3))) * (graph.multiplicity / (root * spacing))
+        slopes = (c1 + t * (2 * c2 + t * (3 * c3))) * (graph.slots.multiplicity / (root * spacing))
 
         def pull_back(gradient: Tensor) -> Tensor:
             touched = gradient.flatten().index_select(0, entries).view(4, 4, -1)

@@ -103,12 +103,32 @@ class ShortRangeOptions(Options):
 
 
 class ModelOptions(Options):
+    """What every model of atoms has."""
+
     kinds = ("atoms",)
 
     type_map: list[str] | None = option(
         None, "Names of the atom types; null takes the data's, as they appear.", adapted=True
     )
     rcut: float = option(6.0, "Cut-off radius, in Å.", above=0, binds=(*DESCRIPTOR, "short_range"))
+    atom_exclude_types: list[int | str] = option(
+        [], "Types without an output, by index or name.", binds="fitting", adapted=True
+    )
+    preset_out_bias: dict[str, float | list[float]] = option(
+        {},
+        "Output bias of chosen types by name, in the label's unit; the others are fitted.",
+        binds="fitting",
+        adapted=True,
+    )
+    fitting: FittingOptions = option({}, "The head.", binds="fitting")
+    spin: SpinOptions = option({}, "Magnetic moments as inputs.", binds=DESCRIPTOR, adapted=True)
+
+    def check(self) -> None:
+        if self.type_map is not None and not 0 < len(set(self.type_map)) == len(self.type_map):
+            raise OptionError("type_map", self.type_map, "give at least one name, and each only once.")
+
+
+class DeepmdOptions(ModelOptions):
     rcut_smth: float = option(0.5, "Where the switch starts to fall, in Å.", minimum=0, binds=DESCRIPTOR)
     sel: int | list[int] | str = option(
         "auto",
@@ -146,15 +166,6 @@ class ModelOptions(Options):
     pair_exclude_types: list[list[int | str]] = option(
         [], "Pairs of types that are not neighbours at all.", binds=DESCRIPTOR, adapted=True
     )
-    atom_exclude_types: list[int | str] = option(
-        [], "Types without an output, by index or name.", binds="fitting", adapted=True
-    )
-    preset_out_bias: dict[str, float | list[float]] = option(
-        {},
-        "Output bias of chosen types by name, in the label's unit; the others are fitted.",
-        binds="fitting",
-        adapted=True,
-    )
     data_stat_protect: float = option(
         0.01, "Floor of the deviation of fparam and aparam.", above=0, binds=INPUTS
     )
@@ -169,8 +180,6 @@ class ModelOptions(Options):
         minimum=0,
         binds=(),
     )
-    fitting: FittingOptions = option({}, "The head.", binds="fitting")
-    spin: SpinOptions = option({}, "Magnetic moments as inputs.", binds=DESCRIPTOR, adapted=True)
     short_range: ShortRangeOptions = option(
         {}, "A pair energy that takes over at short distances.", binds=("fitting", "short_range")
     )
@@ -185,6 +194,7 @@ class ModelOptions(Options):
         return of_inputs | ({} if self.spin.use_spin else {"spin.virtual_scale": "magnetic types"})
 
     def check(self) -> None:
+        super().check()
         if self.rcut_smth >= self.rcut:
             raise OptionError("rcut_smth", self.rcut_smth, f"must be below rcut={self.rcut}.")
         if not self.neuron:
@@ -193,8 +203,6 @@ class ModelOptions(Options):
             raise OptionError("axis_neuron", self.axis_neuron, f"at most the last width, {self.neuron[-1]}.")
         if isinstance(self.sel, str) and not AUTO_SEL.fullmatch(self.sel):
             raise OptionError("sel", self.sel, "expected counts, auto, or auto:FACTOR with a factor from 1.")
-        if self.type_map is not None and not 0 < len(set(self.type_map)) == len(self.type_map):
-            raise OptionError("type_map", self.type_map, "give at least one name, and each only once.")
         for key in ("exclude_types", "pair_exclude_types"):
             if any(len(pair) != 2 for pair in getattr(self, key)):
                 raise OptionError(key, getattr(self, key), "expected pairs, such as [[O, H]].")
@@ -204,11 +212,11 @@ class ModelOptions(Options):
             raise OptionError("spin.use_spin", self.spin.use_spin, "cannot be combined with short_range.")
 
 
-class SeAOptions(ModelOptions):
+class SeAOptions(DeepmdOptions):
     pass
 
 
-class Dpa1Options(ModelOptions):
+class Dpa1Options(DeepmdOptions):
     set_davg_zero: bool = option(
         True, "Do not centre the environment matrix.", binds="descriptor.environment"
     )

@@ -48,7 +48,7 @@ def inputs_from_arrays(
     lat: Any,
     lon: Any,
 ) -> Inputs:
-    """A batch of one; see `ESFM.forecast`."""
+    """A batch of one; see `ForecastModel.forecast`."""
     form, labels = normaliser.form, normaliser.labels
     if steps < 1:
         raise InputError(f"steps={steps}: must be at least 1.")

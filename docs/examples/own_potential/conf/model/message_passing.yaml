@@ -1,0 +1,3 @@
+_target_: message_passing.MessagePassing
+num_types: null
+rcut: 4.5

@@ -1,0 +1,135 @@
+"""The set-up of DeePMD's models: their slots, environment statistics, embedding table and pair table."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.base.recipes import arguments_of, options_class
+from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe, Statistics, deviation
+from runner.domains.atomistic import sizing
+from runner.domains.atomistic.data.frames import HESSIAN
+from runner.domains.atomistic.graph import build_graph
+from runner.domains.atomistic.inheritance import inherit, reindex
+from runner.domains.atomistic.model.short_range import read_pair_table
+from runner.domains.atomistic.options.models import DeepmdOptions
+from runner.domains.atomistic.setup import Setup
+from runner.domains.atomistic.slot_statistics import (
+    SlotSurveyor,
+    choose_sel,
+    choose_table,
+    environment_statistics,
+)
+from runner.domains.atomistic.slots import SlotRules
+
+log = logging.getLogger(__name__)
+
+TABLE_CHECK_STEPS = 100
+TABLE_CHECK_ATOMS = 200
+
+
+def deepmd_options(recipe: Recipe) -> DeepmdOptions | None:
+    """None for any other model."""
+    declared = options_class(recipe["_target_"]) if recipe["_target_"].startswith("runner.") else None
+    try:
+        return (
+            declared.parse(arguments_of(recipe)) if declared and issubclass(declared, DeepmdOptions) else None
+        )
+    except OptionError as error:
+        raise error.within("model") from None
+
+
+class DeepmdSetup(Setup):
+    options: DeepmdOptions
+    rules: SlotRules
+    surveyor_class = SlotSurveyor
+    pair_table: np.ndarray | None = None
+
+    def first_rules(
+        self, type_map: list[str], contents: sizing.Contents, statistics: Statistics
+    ) -> SlotRules:
+        plan, options = self.plan, deepmd_options(self.plan.model)
+        assert options is not None
+        if plan.origin is None:
+            options = sizing.revise(options, "model", type_map=type_map)
+        elif origin := deepmd_options(plan.origin):
+            self._origin = origin
+            options = inherit(options, origin, type_map, plan.loss.heads, plan.takes_architecture)
+        else:
+            raise InputError(f"init_from holds a {plan.origin['_target_']}, which is neither se_a nor dpa1.")
+        return SlotRules(sizing.complete_head(options, plan.loss, contents, statistics))
+
+    def finish(self, shares_descriptor: bool = False) -> None:
+        """Chooses the sizes that tasks may have in common, from `pooled` and `extremes`."""
+        rules, num_frames = SlotRules(self.options), sum(map(len, self.plan.train))
+        changes = {
+            "sel": choose_sel(rules, self.pooled, self.extremes),
+            "short_range": self._read_pair_table(rules, self.extremes),
+            **choose_table(rules, self.survey, num_frames, self._table_obstacle(shares_descriptor)),
+        }
+        self.options = options = sizing.revise(self.options, "model", **changes)
+        self.rules = self.finder.rules = SlotRules(options)
+        self.recipe = options.as_recipe()
+        self.inspect_every_steps = TABLE_CHECK_STEPS if options.tabulate else None
+        log.info("Types %s, sel %s, head %s", rules.type_map, options.sel, options.fitting.type)
+        for field in rules.inputs():
+            log.info("The model takes %s (%d wide) from the data", field.name, field.width)
+
+    def _table_obstacle(self, shares_descriptor: bool) -> str | None:
+        if shares_descriptor:
+            return "a shared descriptor, as it is sized on one task's frames"
+        if self.plan.loss.moves_atoms:
+            return "noisy frames, whose distances have no lower bound"
+        return "a Hessian loss" if any(term.label == HESSIAN for term in self.train.terms) else None
+
+    def _read_pair_table(self, rules: SlotRules, everything: Arrays) -> Any:
+        """Returns the short-range options with the table's grid in place of its path."""
+        options = rules.options.short_range
+        if options.table is None:
+            return options
+        self.pair_table = table = read_pair_table(options.table, rules.type_map)
+        if (shortest := everything["min_distance"][0]) < table[0, 0]:
+            raise InputError(
+                f"{options.table}: starts at {table[0, 0]} Å, but the data reaches {shortest:.4g} Å."
+            )
+        grid = [float(table[0, 0]), float(table[-1, 0]), len(table)]
+        return sizing.revise(options, "model.short_range", table=None, grid=grid)
+
+    def initialise(self, model: Any) -> None:
+        super().initialise(model)
+        environment = model.descriptor.environment
+        buffers, values = (
+            [environment.mean, environment.std],
+            [*environment_statistics(self.pooled, self.rules)],
+        )
+        for name, standardise in model.fitting.inputs.items():
+            buffers += [standardise.mean, standardise.std]
+            values += [
+                self.pooled[name][1],
+                deviation(self.pooled[name]).clip(min=self.options.data_stat_protect),
+            ]
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(torch.from_numpy(value))
+        if self.pair_table is not None:
+            model.short_range.fill(self.pair_table)
+
+    def reindex(self, weights: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+        weights = reindex(weights, self._origin, model)
+        if self.options.short_range.zbl or self.pair_table is not None:
+            # A pair energy learns nothing, so the given one may replace the origin's or be the first.
+            weights = {name: t for name, t in weights.items() if not name.startswith("short_range.")}
+            weights |= {n: t.clone() for n, t in model.short_range.state_dict(prefix="short_range.").items()}
+        return weights
+
+    def inspect(self, model: Forward, to_device: Callable[[Any], Any]) -> dict[str, float]:
+        """Checks the embedding table on evenly spaced training frames, and refines it if need be."""
+        frames = []
+        for source in self.plan.train:
+            count = int(np.clip(TABLE_CHECK_ATOMS // source.sizes().mean(), 1, len(source)))
+            samples = source.read(np.linspace(0, len(source) - 1, count).astype(int).tolist())
+            frames += [self.train.reader.read(sample) for sample in samples]
+        graph = to_device(build_graph(frames, self.finder, torch.float32))
+        return {name: float(value) for name, value in model(graph, check_table=True).items()}

@@ -1,0 +1,161 @@
+"""What every model of atoms has around its network: the bias, the sums over frames, the derivatives."""
+
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from runner.domains.atomistic.data.frames import FrameReader, Sample, StoredFrame
+from runner.domains.atomistic.data.memory import MemorySet
+from runner.domains.atomistic.graph import BatchGraph, build_graph
+from runner.domains.atomistic.model import derivatives as derive
+from runner.domains.atomistic.model.heads import OutputBias
+from runner.domains.atomistic.neighbours import NeighbourFinder
+from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.precision import full_precision
+
+
+class AtomicModel(nn.Module):
+    repeated_blocks = None
+    fitting: OutputBias
+    unit: Tensor
+    """On the model's device and in its precision, which the inputs follow."""
+
+    def __init__(self, rules: TypeRules) -> None:
+        super().__init__()
+        self.rules, self.options = rules, rules.options
+        self.register_buffer("unit", torch.ones(()), persistent=False)
+
+    @property
+    def type_map(self) -> list[str]:
+        return self.rules.type_map
+
+    @property
+    def predicts_energy(self) -> bool:
+        return self.options.fitting.type in (None, "ener")
+
+    def outputs(
+        self,
+        graph: BatchGraph,
+        vectors: Tensor,
+        derivatives: Collection[str],
+        tabulate: bool,
+        is_training: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """(centres, width) without their offsets; and their sum's gradient by `vectors`, if it is at hand."""
+        raise NotImplementedError
+
+    def forward(
+        self,
+        graph: BatchGraph,
+        derivatives: Collection[str] = ("force", "virial"),
+        tabulate: bool = False,
+        baseline_bias: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """Outputs under the names of their labels, as (frames, width) or (atoms, width).
+
+        `derivatives` chooses among force, virial and hessian, for the energy head. `tabulate` allows an
+        embedding table. The `baseline/` outputs are those of a model that has only `baseline_bias`,
+        (types, width), by default this one's bias.
+        """
+        graph = graph.to(self.unit)
+        derivatives = derivatives if self.predicts_energy else ()
+        is_training = torch.is_grad_enabled()
+        if not is_training:
+            self._warn_of_unseen_types(graph)
+        with torch.set_grad_enabled(is_training or bool(derivatives)):
+            vectors = graph.vectors.detach().requires_grad_(bool(derivatives))
+            fitted, gradient = self.outputs(graph, vectors, derivatives, tabulate, is_training)
+            with full_precision(vectors):
+                outputs = self._sum_atoms(fitted, graph, baseline_bias)
+                if derivatives:
+                    outputs |= self._differentiate(fitted, gradient, vectors, graph, derivatives, is_training)
+        return outputs if is_training else {name: values.detach() for name, values in outputs.items()}
+
+    def _warn_of_unseen_types(self, graph: BatchGraph) -> None:
+        types = graph.node_type[graph.atom_node]
+        if unseen := sorted({self.type_map[t] for t in types[self.fitting.observed[types] == 0].tolist()}):
+            message = f"The model was not trained on {', '.join(unseen)}, so its predictions mean little."
+            warnings.warn(message, stacklevel=2)
+
+    def _sum_atoms(
+        self, fitted: Tensor, graph: BatchGraph, baseline_bias: Tensor | None
+    ) -> dict[str, Tensor]:
+        """In float64, as a total energy of 10⁴ eV leaves float32 no digits for meV."""
+        head, types = self.fitting, graph.node_type[: len(fitted)]
+        offsets = head.offsets(head.bias)[types]
+        trivial = offsets if baseline_bias is None else head.offsets(baseline_bias.to(head.bias))[types]
+        by_centre = torch.stack([offsets + fitted, trivial], 1)
+        by_node = functional.pad(by_centre, (0, 0, 0, 0, 0, len(graph.node_type) - len(fitted)))
+        by_atom = by_node.index_select(0, graph.atom_node)
+        by_frame = by_atom.new_zeros(len(graph.sizes), *by_atom.shape[1:]).index_add(
+            0, graph.atom_frame, by_atom
+        )
+        if head.options.intensive:
+            by_frame = by_frame / graph.num_atoms[:, None]
+        return {
+            head.frame_output.name: by_frame[:, 0],
+            head.atom_output.name: by_atom[:, 0],
+            f"baseline/{head.frame_output.name}": by_frame[:, 1].detach(),
+            f"baseline/{head.atom_output.name}": by_atom[:, 1].detach(),
+            "baseline/spread": head.spread.amax(0),
+        }
+
+    def _differentiate(
+        self,
+        energies: Tensor,
+        gradient: Tensor | None,
+        vectors: Tensor,
+        graph: BatchGraph,
+        wanted: Collection[str],
+        is_training: bool,
+    ) -> dict[str, Tensor]:
+        if gradient is None:
+            keeps = is_training or "hessian" in wanted
+            (gradient,) = torch.autograd.grad(
+                energies.sum(), vectors, create_graph=keeps, materialize_grads=True
+            )
+        on_nodes = derive.node_forces(gradient, graph)
+        outputs = {"force": derive.atom_forces(on_nodes, graph)}
+        if self.rules.spin_scale is not None:
+            outputs["force_mag"] = derive.magnetic_forces(on_nodes, graph)
+        if "virial" in wanted:
+            outputs["virial"] = derive.virials(gradient, vectors, on_nodes, graph)
+        if "hessian" in wanted:
+            outputs["hessian"] = derive.hessians(outputs["force"], vectors, graph, is_training)
+        return outputs
+
+    @torch.no_grad()
+    def predict(
+        self,
+        symbols: Sequence[str],
+        coord: Any,
+        box: Any = None,
+        pbc: bool | Sequence[bool] = True,
+        hessian: bool = False,
+        **inputs: Any,
+    ) -> dict[str, np.ndarray]:
+        """One frame's outputs in Å and eV, as (width,) or (atoms, width); a Hessian is (3N, 3N).
+
+        `symbols` are names of the type map, and `inputs` are `fparam`, `aparam` and `spin` where the model
+        takes them. Without a `box` the frame is not periodic.
+        """
+        fields = self.rules.inputs()
+        if unknown := inputs.keys() - {field.name for field in fields}:
+            raise TypeError(f"This model does not take {', '.join(sorted(unknown))}.")
+        names, types = np.unique(symbols, return_inverse=True)
+        periodic = tuple(bool(flag) and box is not None for flag in np.broadcast_to(pbc, 3))
+        stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
+        sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
+        frame = FrameReader(self.type_map, fields, self.rules.has_output).read(sample)
+        graph = build_graph([frame], NeighbourFinder(self.rules), torch.float64)
+        outputs = self(graph, ("force", "virial", "hessian") if hessian else ("force", "virial"))
+        arrays = {
+            n: values.double().cpu().numpy() for n, values in outputs.items() if not n.startswith("baseline/")
+        }
+        shapes = {self.fitting.frame_output.name: (-1,), "virial": (3, 3), "hessian": (3 * len(types), -1)}
+        return {name: values.reshape(shapes.get(name, values.shape)) for name, values in arrays.items()}

@@ -1,0 +1,51 @@
+"""Makes a forecast model of any network on (batch, channels, latitude, longitude)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.contracts import InputError, OptionError, Recipe
+from runner.domains.weather.form import Form
+from runner.domains.weather.model.forecasting import ForecastModel
+
+FORECASTER = "runner.domains.weather.Forecaster"
+
+
+class Forecaster(ForecastModel):
+    """`network` maps the normalised `channels`, with 0 where a value is missing, to the next state."""
+
+    def __init__(self, network: nn.Module, sources: Mapping[str, Any]) -> None:
+        super().__init__(sources)
+        self.network = network
+
+    def step(self, history: Tensor, static: Tensor, hours: Tensor, rows: Tensor, form: Form) -> Tensor:
+        fields = torch.cat([history.flatten(1, 2), static.expand(len(history), -1, -1, -1)], 1)
+        state = self.network(fields.masked_fill(fields.isnan(), 0))
+        expected = (len(history), len(form.outputs.fields), *form.grid.shape)
+        if (shape := tuple(getattr(state, "shape", ()))) != expected:
+            raise InputError(f"model: it maps {tuple(fields.shape)} to {shape}, where {expected} is needed.")
+        return state.to(history.dtype)[:, None]
+
+
+def channels(sources: Mapping[str, Any]) -> dict[str, list[str]]:
+    """What each channel holds: the states, oldest first, then the static fields; and the outputs."""
+    found = []
+    for name, form in ((name, Form.from_json(source["form"])) for name, source in sources.items()):
+        if form.grid.is_stations:
+            raise InputError("Stations lie on no grid, which a model of your own needs. Use an esfm model.")
+        inputs = form.inputs.fields * form.history + form.static_fields
+        found.append({"in_channels": inputs, "out_channels": form.outputs.fields})
+        if found[-1] != found[0]:
+            raise InputError(f"data.sources.{name} has {found[-1]}, another {found[0]}. Give all the same.")
+    return found[0]
+
+
+def wrapped(network: Recipe, sources: Mapping[str, Any]) -> Recipe:
+    """The recipe of a `Forecaster`, with the network's sizes filled in."""
+    sizes = {key: len(names) for key, names in channels(sources).items() if key in network}
+    for key, size in sizes.items():
+        if network[key] not in (None, size):
+            raise OptionError(f"model.{key}", network[key], f"the data has {size} channels. Use null.")
+    return {"_target_": FORECASTER, "network": network | sizes, "sources": sources}

@@ -1,0 +1,131 @@
+"""What every forecast model has around its step: normalisation and the roll-out."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.base.errors import suggest
+from runner.contracts import InputError, OptionError
+from runner.domains.weather.form import Form, Variables
+from runner.domains.weather.model.inputs import Inputs, inputs_from_arrays, split_fields
+from runner.domains.weather.model.layers import key_of
+from runner.domains.weather.model.normaliser import Normaliser
+
+
+class Prediction(NamedTuple):
+    members: Tensor
+    """(B, steps, E, F, H, W), normalised."""
+    location: Tensor
+    """(F, 1, 1), like `scale`."""
+    scale: Tensor
+
+
+class ForecastModel(nn.Module):
+    """`sources` describes each one's variables, levels and grid. Subclasses give `step`."""
+
+    def __init__(self, sources: Mapping[str, Any], anomalies: bool = False, num_members: int = 1) -> None:
+        super().__init__()
+        if not sources:
+            raise OptionError("model.sources", {}, "the model needs weather data, which fills this in.")
+        self.sources, self.anomalies, self.num_members = list(sources), anomalies, num_members
+        self.normalisers = nn.ModuleDict(
+            {source_key(n): Normaliser(s, anomalies) for n, s in sources.items()}
+        )
+
+    def normaliser(self, source: str) -> Normaliser:
+        if source not in self.sources:
+            raise InputError(f"The model has no source '{source}'. {suggest(source, self.sources)}")
+        return self.normalisers[source_key(source)]  # type: ignore[return-value]
+
+    def station_names(self, source: str = "") -> list[str]:
+        """In the order that `forecast` takes and returns; empty if the training data named none."""
+        return list(self.normaliser(source).station_names)
+
+    def forward(
+        self, inputs: Inputs, deliver: Callable[[int, Tensor], None] | None = None
+    ) -> Prediction | None:
+        """Forecasts as many steps as `inputs` has times for.
+
+        With `deliver`, none is kept: each goes there with its number, as (B, E, F, H, W) in physical units.
+        """
+        normaliser, fields = self.normaliser(inputs.source), inputs.form.outputs.fields
+        normaliser.check(inputs.form)
+        location, scale = normaliser.affine(fields)
+        if deliver is None:
+            return Prediction(torch.stack(list(self._roll_out(inputs, normaliser)), 1), location, scale)
+        for step, members in enumerate(self._roll_out(inputs, normaliser)):
+            deliver(step, normaliser.blank_gaps(members * scale + location, fields))
+        return None
+
+    @torch.no_grad()
+    def forecast(
+        self,
+        fields: Mapping[str, Any],
+        time: Any,
+        *,
+        steps: int = 1,
+        source: str = "",
+        lat: Any = None,
+        lon: Any = None,
+    ) -> dict[str, np.ndarray]:
+        """Forecasts from one state, in physical units and by the names that the scores have.
+
+        Each field is (history, [levels,] lat, lon), oldest first and with levels by rising pressure; a static
+        one is (lat, lon), and stations have one axis for those two. `time` is that of the latest state, in
+        UTC. The coordinates are the training file's unless given, and stations come as in `station_names`.
+
+        Returns (steps, members, [levels,] lat, lon) for each variable.
+        """
+        normaliser = self.normaliser(source)
+        rows = np.arange(self.num_members)
+        inputs = inputs_from_arrays(normaliser, source, fields, time, steps, rows, lat, lon)
+        delivered: list[Tensor] = []
+        was_training = self.training
+        try:
+            self.eval()(inputs, lambda _, members: delivered.append(members[0].cpu()))
+        finally:
+            self.train(was_training)
+        return split_fields(torch.stack(delivered).numpy(), inputs.form, normaliser.labels)
+
+    def step(self, history: Tensor, static: Tensor, hours: Tensor, rows: Tensor, form: Form) -> Tensor:
+        """One lead time, normalised: (B, T, F, H, W), (S, H, W), (B,), (B or 1, E) to (B, E, F', H, W)."""
+        raise NotImplementedError
+
+    def _roll_out(self, inputs: Inputs, normaliser: Normaliser) -> Iterator[Tensor]:
+        """Normalised (B, E, F, H, W) for each step. After the first, each member is a sample of its own."""
+        form, hours, rows = inputs.form, inputs.hours, inputs.rows[None]
+        batch_size, latest = len(hours), form.history - 1
+        history = normaliser.normalise(inputs.history, form.inputs.fields)
+        static = normaliser.normalise(inputs.static, form.static_fields)
+        if self.anomalies:
+            history = history - normaliser.climatology(hours[:, : latest + 1], form.inputs.fields)
+        for now in range(latest, hours.shape[1] - 1):
+            members = self.step(history, static, hours[:, now], rows, form)
+            members = members.reshape(batch_size, -1, *members.shape[2:])
+            if self.anomalies:
+                yield members + normaliser.climatology(inputs.hours[:, now + 1, None], form.outputs.fields)
+            else:
+                yield members
+            if now + 2 == hours.shape[1]:
+                return
+            if now == latest:
+                history, hours = (x.repeat_interleave(len(inputs.rows), 0) for x in (history, hours))
+                rows = inputs.rows.repeat(batch_size)[:, None]
+            state = normaliser.blank_gaps(members.flatten(0, 1), form.outputs.fields)
+            history = torch.cat([history[:, 1:], rearrange(state, form.outputs, form.inputs)[:, None]], 1)
+
+
+def source_key(source: str) -> str:
+    return key_of(source or "data")
+
+
+def rearrange(values: Tensor, given: Variables, wanted: Variables) -> Tensor:
+    """(B, F, H, W) with the wanted fields, NaN for those not given."""
+    if given == wanted:
+        return values
+    by_name = dict(zip(given.fields, values.unbind(1), strict=True))
+    missing = torch.full_like(values[:, 0], torch.nan)
+    return torch.stack([by_name.get(field, missing) for field in wanted.fields], 1)
