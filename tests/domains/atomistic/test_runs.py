@@ -10,6 +10,7 @@ import yaml
 from ase import units
 from ase.md.verlet import VelocityVerlet
 
+import runner
 from runner.domains import atomistic
 from tests.domains.atomistic.harness import random_frame, write_system
 from tests.support.folders import real_data
@@ -69,10 +70,10 @@ def test_the_baseline_does_not_follow_a_refitted_bias(tiny, tmp_path):
     assert refitted["baseline/rmse_e"] == plain["baseline/rmse_e"]
 
 
-def test_micro_batches_change_nothing(tiny, tmp_path):
-    train(tmp_path / "whole", *tiny, "training.precision=fp64")
-    train(tmp_path / "cut", *tiny, "training.precision=fp64", "training.micro_batch_size=1")
-    assert_same_result(tmp_path / "cut", tmp_path / "whole")
+@pytest.mark.slow
+@pytest.mark.parametrize("choice", ["model=se_a", "model=dpa1_v2"])
+def test_the_promises_hold(tiny, tmp_path, choice):
+    runner.testing.check(compose(tmp_path, *tiny, choice, "sharding=zero3"))
 
 
 @pytest.mark.slow

@@ -295,9 +295,7 @@ def test_a_grid_mixed_with_stations_keeps_both_promises(tmp_path):
         runs.assert_same_result(tmp_path / f"stage{stage}", tmp_path / "one")
     runs.assert_same_bits(tmp_path / "broken", tmp_path / "stage3")
 
-    runner.run(mixed(tmp_path / "stopped", "training.stop_at_step=4"))
-    runner.run(mixed(tmp_path / "stopped"))
-    runs.assert_same_bits(tmp_path / "stopped", tmp_path / "one")
+    runner.testing.check(mixed(tmp_path))
 
 
 @pytest.mark.slow
