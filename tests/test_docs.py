@@ -23,3 +23,13 @@ def test_the_readme_lists_every_page():
     assert [
         page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text(encoding="utf-8")
     ] == []
+
+
+def test_the_page_on_domains_shows_its_example_as_it_is():
+    page, folder = (ROOT / "docs" / "new-domain.md").read_text("utf-8"), ROOT / "docs/examples/own_domain"
+    code = (folder / "waves.py").read_text("utf-8")
+    assert (
+        "\n\n".join(re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+        == code[code.index("class ") :]
+    )
+    assert (folder / "conf/experiment/waves.yaml").read_text("utf-8") in page

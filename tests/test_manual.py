@@ -36,7 +36,7 @@ SMALLER = {
     "potential_multitask": [
         f"++tasks.{task}.{key[2:]}" for task in ("noble", "light") for key in FEW_SAMPLES
     ],
-    **dict.fromkeys(("darcy", "potential", "weather"), FEW_SAMPLES),
+    **dict.fromkeys(("darcy", "potential", "weather", "alloys", "convolution"), FEW_SAMPLES),
 }
 
 
@@ -97,6 +97,12 @@ def run_line(words, cwd):
         command = [sys.executable, "-m", "torch.distributed.run", *words[1:place], *shortened(words[place:])]
         loopback = environment(PET_LOCAL_ADDR="127.0.0.1")
         subprocess.run(command, cwd=cwd, env=loopback, check=True, timeout=TIMEOUT_SECONDS)
+    elif words[0] == "mv":
+        (cwd / words[1]).rename(cwd / words[2])
+    elif words[0] == "python" and not words[1].startswith("benchmarks/"):
+        subprocess.run(
+            [sys.executable, *words[1:]], cwd=cwd, env=environment(), check=True, timeout=TIMEOUT_SECONDS
+        )
     else:
         # A benchmark takes many minutes, so this shows only that it knows its arguments' names.
         assert words[0] == "python" and words[1].startswith("benchmarks/"), words
