@@ -29,6 +29,8 @@ def locate(target: str) -> Any:
         owner = getattr(error, "obj", None)
         if hasattr(owner, "__all__"):
             cure = suggest(target.rpartition(".")[2], owner.__all__)  # type: ignore[union-attr]
+        elif isinstance(error, ModuleNotFoundError) and not f"{target}.".startswith(f"{error.name}."):
+            cure = f"Install {error.name}, which its module imports."
         else:
             cure = "Its module must be installed, in the working directory or on PYTHONPATH."
         raise InputError(f"_target_ {target} cannot be imported ({error}). {cure}") from error

@@ -1,10 +1,12 @@
 """`python -m runner [key=value ...]`: Hydra composes each job's config, and the launcher runs it."""
 
+import argparse
 import os
 import re
 import sys
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import hydra
@@ -96,7 +98,10 @@ def _explain(error: Exception, arguments: list[str]) -> str:
     message = str(error).strip()
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, choice = error.missing_cfg_file.rpartition("/")
-        return f"{group}={choice}: no such option. {suggest(choice, error.options)}"
+        own = "Your own conf folder is added with --config-dir FOLDER."
+        return f"{group}={choice}: no such option. {suggest(choice, error.options)} {own}"
+    if isinstance(error, MissingConfigException) and (error.missing_cfg_file or "").startswith("options/"):
+        return f"/{error.missing_cfg_file}: that _target_ has no options_class, so it has no defaults."
     if isinstance(error, OverrideParseException):
         if "=" not in error.override:
             return f"'{error.override}' is neither key=value nor a verb. {suggest(error.override, VERBS)}"
@@ -114,8 +119,12 @@ def _explain(error: Exception, arguments: list[str]) -> str:
 
 def _explain_unknown_key(key: str, override: str, arguments: list[str]) -> str:
     """Hydra only knows that the key is absent. With it added, the config check knows the nearest one."""
-    others = [argument for argument in arguments if "=" in argument and not argument.startswith("-")]
-    overrides = [f"+{argument}" if argument == override else argument for argument in others]
+    flags = argparse.ArgumentParser(add_help=False)
+    flags.add_argument("--config-dir", "-cd", type=Path)
+    own, others = flags.parse_known_args(arguments)
+    overrides = [f"+{a}" if a == override else a for a in others if "=" in a and not a.startswith("-")]
+    if own.config_dir:
+        overrides.append(f"hydra.searchpath=['file://{own.config_dir.resolve()}']")
     if "." not in key and (group := key.lstrip("+")) not in presets.groups():
         known = dict.fromkeys([*presets.groups(), *Settings.declared()])
         return f"{override}: unknown key. {suggest(group, known)}"

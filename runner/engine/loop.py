@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.base.errors import InputError
+from runner.base.errors import InputError, suggest
 from runner.contracts import Arrays, UpdateRule
 from runner.data.loader import Loader, RankBatch
 from runner.engine.best import BestModels
@@ -186,10 +186,13 @@ def _inspect(run: Run) -> None:
 
 def _validate(run: Run) -> None:
     state, started = run.state, time.perf_counter()
+    is_first, run.has_validated = not run.has_validated, True
     # Read here once, what the sources cache is inherited by the workers of every later validation.
-    loader, run.has_validated = run.loader if run.has_validated else replace(run.loader, workers=0), True
+    loader = replace(run.loader, workers=0) if is_first else run.loader
     if (scores := score(run.model, loader, "val", run.stopper.signal_number)) is None:
         return
+    for name in (name for name in run.best.objectives if is_first and name not in scores):
+        log.warning("The task's objective '%s' is none of its scores. %s", name, suggest(name, scores))
     num_samples = sum(len(data.splits["val"].source) for data in run.loader.data_with("val"))
     speed = {"speed/samples_per_second": num_samples / (time.perf_counter() - started)}
     averaged: dict[str, float] | None = {}

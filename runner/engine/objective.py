@@ -21,21 +21,22 @@ class Objective:
             pieces,
             world.leads_its_samples,
         )
-        self._refuse_unweighted(term for piece in pieces for term, count in piece.counts.items() if count)
+        self._refuse_unweighted("counts", (term for p in pieces for term, n in p.counts.items() if n))
         own = [sum(float(p.counts.get(term, 0)) for p in pieces) * self._leads for term in self._weights]
         self._counts = {term: n for term, n in zip(self._weights, world.host.sum(own), strict=True) if n > 0}
         self._zero = torch.zeros((), dtype=torch.float64, device=world.device)
         self._totals = dict.fromkeys(self._counts, self._zero)
 
-    def _refuse_unweighted(self, terms: Iterable[str]) -> None:
+    def _refuse_unweighted(self, method: str, terms: Iterable[str]) -> None:
         if names := ", ".join(sorted(set(terms) - self._weights.keys())):
             raise InputError(
-                f"The task's loss_weights lacks the terms {names}. It has {', '.join(self._weights)}."
+                f"The task's {method} has the terms {names}, but its loss_weights only "
+                f"{', '.join(self._weights)}. They must name the same."
             )
 
     def add(self, number: int, sums: Mapping[str, Tensor], scale: float = 1.0) -> Tensor:
         """Notes the terms of one micro-batch, and returns its part of the loss, times `scale`."""
-        self._refuse_unweighted(sums)
+        self._refuse_unweighted("loss", sums)
         piece = self._pieces[number]
         for term in self._counts:
             if sums[term].numel() != 1 if term in sums else piece.counts.get(term):

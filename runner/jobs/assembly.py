@@ -15,6 +15,7 @@ from runner.base.recipes import build
 from runner.base.settings import Settings
 from runner.contracts import UpdateRule
 from runner.data.loader import Loader
+from runner.data.task_data import TaskData
 from runner.engine.best import BestModels
 from runner.engine.hooks import Hook, Housekeeping, Profiler, SharedBuffers, UserCallback, WeightAverage
 from runner.engine.loop import Run, score
@@ -65,7 +66,7 @@ def assemble(
     estimates.describe_memory(context, workload, model, costs)
 
     loader = workload.loader(context)
-    objectives = [data.label(data.task.objective) for data in loader.data_with("val")]
+    objectives = [_objective(data) for data in loader.data_with("val")]
     best = BestModels(settings.best, model, model_header, directory, objectives)
     best.note_checkpoint(state)
     _try_out(settings, replace(loader, workers=0), model, best)
@@ -93,6 +94,12 @@ def assemble(
         amendments=amendments,
         saved_step=state.step if checkpoint else None,
     )
+
+
+def _objective(data: TaskData) -> str:
+    if not hasattr(data.task, "objective"):
+        raise InputError("The task needs an attribute objective: the name of the score that sweeps minimise.")
+    return data.label(data.task.objective)
 
 
 def _checkpoint_to_continue(context: Context) -> tuple[Checkpoint | None, list[Path]]:

@@ -96,9 +96,11 @@ def _claimed(context: Context) -> Iterator[bool]:
                 log.debug("Config:\n%s", to_yaml(settings.as_dict()))
                 yield True
         except BaseException as error:
-            if is_new and isinstance(error, InputError) and not directory.provenance_file.exists():
+            is_untouched = is_new and isinstance(error, Exception) and not directory.provenance_file.exists()
+            if is_untouched:
                 # Nothing has run, so the corrected command must not be refused as another experiment.
                 directory.config_file.unlink()
+            if is_untouched and isinstance(error, InputError):
                 directory.log_file.unlink()
                 if is_own_folder:
                     shutil.rmtree(directory.path, ignore_errors=True)

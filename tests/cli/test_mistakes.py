@@ -87,3 +87,10 @@ def test_an_experiment_without_its_header_is_told_so(text, tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "mine.yaml").write_text(text)
     assert "# @package _global_" in cli("--config-dir", ".", "experiment=mine", cwd=tmp_path, status=2).stderr
+
+
+def test_a_misspelt_key_beside_an_own_experiment_gets_the_nearest_one(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text("# @package _global_\nseed: 1\n")
+    done = cli("--config-dir", ".", "experiment=mine", "training.stpes=3", cwd=tmp_path, status=2)
+    assert "Did you mean 'steps'?" in done.stderr

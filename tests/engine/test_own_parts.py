@@ -173,7 +173,7 @@ def test_a_task_of_inputs_and_loss_is_told_the_step(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("miscounted", "lacks the terms MSE. It has mse, step"),
+        ("miscounted", "counts has the terms MSE, but its loss_weights only mse, step"),
         ("omitted", "counts the loss term mse, but gives no scalar"),
         ("unsummed", "counts the loss term mse, but gives no scalar"),
         ("unsummed score", "gives 'mse' in several shapes"),
@@ -256,3 +256,18 @@ def test_built_in_data_needs_a_loss(tmp_path):
 def test_only_the_command_line_tunes_the_allocator(tmp_path, monkeypatch):
     monkeypatch.setattr("runner.jobs.dispatch.keep_freed_memory", pytest.fail)
     assert runner.run(config(tmp_path))["status"] == "finished"
+
+
+class Misspelt(Regression):
+    objective = "mes"
+
+
+def test_an_objective_that_is_no_score_is_told(tmp_path):
+    runner.run(config(tmp_path, loss=part("Misspelt")))
+    assert "objective 'mes' is none of its scores" in (tmp_path / "run.log").read_text()
+
+
+def test_a_start_that_crashed_in_the_users_code_gives_way_to_the_corrected_one(tmp_path):
+    with pytest.raises(AttributeError):
+        runner.run(config(tmp_path, model=part("Published", dtype="bloat16")))
+    assert runner.run(config(tmp_path, model=part("Published", dtype="bfloat16")))["step"] == 4
