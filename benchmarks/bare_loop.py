@@ -20,19 +20,29 @@ from runner.jobs.recipes import prepare_recipe
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import build_workload
 from runner.parallel import devices
+from runner.parallel.transfer import move
 from runner.parallel.world import World
 from runner.store.run_directory import RunDirectory
 
-if __name__ == "__main__":
-    settings, steps = check_config(RunDirectory(sys.argv[1]).read_config()), int(sys.argv[2])
-    training, device = settings.training, devices.claim_device(settings.training.device, 0)
-    devices.keep_freed_memory(device)
+
+def rebuild(run):
+    """A run's context on one device, its workload, and a new model."""
+    settings = check_config(RunDirectory(run).read_config())
+    device = devices.claim_device(settings.training.device, 0)
     context = Context(settings, World(device=device), SignalWatch(), time.time())
     workload = build_workload(context)
     recipe = prepare_recipe(settings, workload.members, CachedStatistics(context, may_write=False), {})
-    model, task = models.build_module(context, workload.members, recipe, {}), workload.members[""].task
+    return context, workload, models.build_module(context, workload.members, recipe, {}).to(device)
+
+
+if __name__ == "__main__":
+    (context, workload, model), steps = rebuild(sys.argv[1]), int(sys.argv[2])
+    settings, device, task = context.settings, context.world.device, workload.members[""].task
+    training = settings.training
+    devices.keep_freed_memory(device)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = training.tf32
     loaded = workload.loader(context).training(workload.plan(settings), Cursor(), min(steps, 16))
-    pieces = [(devices.move(each.pieces[0].batch, device), each.pieces[0].counts) for each in loaded]
+    pieces = [(move(each.pieces[0].batch, device), each.pieces[0].counts) for each in loaded]
     weights = task.loss_weights(Progress(step=0, total_steps=steps, lr_ratio=1, source="", update_key=0))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     forward = torch.autocast(device.type, torch.bfloat16, enabled=training.precision == "bf16")(model)

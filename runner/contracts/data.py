@@ -107,3 +107,5 @@ class Draw:
     """With `training.weighting=token`, each sample's size."""
     step: int = 0
     """Updates before this one, for a curriculum. 0 in validation."""
+    few_shapes: bool = False
+    """Each new shape of the model's inputs costs a CUDA graph, so padding to a few pays."""

@@ -45,11 +45,17 @@ class Extras:
     def measurements(self, progress: Progress, num_groups: int, group_size: int) -> list[Measurement]:
         """What the Kalman filter observes in one step: by default, random groups of `residuals`."""
         generator = np.random.default_rng(derive_key(progress.update_key, "measurements"))
-        groups = torch.from_numpy(generator.random((num_groups, group_size)))
+        groups = generator.random((num_groups, group_size))
         return [Measurement("output", partial(self._group_residuals, group)) for group in groups]
 
-    def _group_residuals(self, fractions: Tensor, model: Forward, batch: Batch) -> list[Tensor]:
-        return [
-            residual[(fractions * len(residual)).long()] if len(residual) else residual
-            for residual in self.residuals(model, batch)
-        ]
+    def _group_residuals(self, fractions: np.ndarray, model: Forward, batch: Batch) -> list[Tensor]:
+        return pick_rows(self.residuals(model, batch), fractions)
+
+
+def pick_rows(tensors: Sequence[Tensor], fractions: np.ndarray) -> list[Tensor]:
+    """Of each that has any, the rows at these fractions of its length, with no wait for the device."""
+    places = torch.from_numpy(np.outer([len(tensor) for tensor in tensors], fractions).astype(np.int64))
+    return [
+        tensor.index_select(0, own) if len(tensor) else tensor
+        for tensor, own in zip(tensors, places.to(tensors[0].device, non_blocking=True), strict=True)
+    ]

@@ -1,7 +1,7 @@
 """The plain values that the engine and a domain hand to each other."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ class Progress:
     clock: int = 0
     clock_end: int = 0
     """What schedules count (steps, samples or tokens): how many so far, and how many in the whole run."""
+    counts: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """The divisor of each loss term that has labels, over all ranks. Empty until the update begins."""
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

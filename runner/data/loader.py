@@ -1,5 +1,6 @@
 """Reads and collates this rank's share of each batch, ahead of time if there are workers."""
 
+import gc
 import os
 import random
 import signal
@@ -20,6 +21,10 @@ from runner.contracts import Draw, Piece, Source
 from runner.data.plan import BatchPlan, Cursor, count_within
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import TaskData
+from runner.parallel.transfer import pack
+
+_BATCHES_AHEAD = 4
+"""Shared among the workers, but each has at least one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +44,7 @@ class RankBatch:
     request: Request
     data: TaskData
     pieces: list[Piece]
-    """On the host, pinned if there is an accelerator."""
+    """On the host, and packed if they come from a worker or go to an accelerator."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +59,7 @@ class Loader(Dataset):
     weighs_tokens: bool = False
     workers: int = 0
     pin_memory: bool = False
+    few_shapes: bool = False
 
     def data_with(self, split: str) -> list[TaskData]:
         return [data for data in self.task_data.values() if split in data.splits]
@@ -97,10 +103,16 @@ class Loader(Dataset):
             multiprocessing_context="fork" if self.workers else None,
             worker_init_fn=_follow_parent,
             pin_memory=self.pin_memory,
+            prefetch_factor=max(_BATCHES_AHEAD // self.workers, 1) if self.workers else None,
             # Without its own, the loader draws from the global generator.
             generator=torch.Generator(),
         )
-        results: Any = iter(loader)
+        # CUDA aborts a forked process that collects a pinned batch from its parent's garbage.
+        gc.freeze()
+        try:
+            results: Any = iter(loader)
+        finally:
+            gc.unfreeze()
         try:
             for result in results:
                 if isinstance(result, InputError):
@@ -135,12 +147,14 @@ class Loader(Dataset):
             training=training,
             dtype=self.dtype,
             step=request.cursor.step - 1 if request.cursor else 0,
+            few_shapes=self.few_shapes and training,
             update_key=request.update_key,
             sample_keys=keys,
             sample_weights=data.splits[request.split].sizes[ids].tolist() if self.weighs_tokens else None,
         )
         batch = data.task.collate(read_seeded(data.splits[request.split].source, ids, keys), draw)
-        return batch, data.task.counts(batch) if training and not is_filler else {}, is_filler
+        counts = data.task.counts(batch) if training and not is_filler else {}
+        return pack(batch, self.pin_memory) if self.workers or self.pin_memory else batch, counts, is_filler
 
 
 def read_seeded(source: Source, ids: Sequence[int], keys: Sequence[int]) -> list[Any]:

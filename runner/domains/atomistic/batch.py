@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from runner.domains.atomistic.data.frames import HESSIAN, Field, Frame
-from runner.domains.atomistic.graph import BatchGraph, build_graph
+from runner.domains.atomistic.graph import CompactGraph
 from runner.domains.atomistic.losses.terms import Known, Term
-from runner.domains.atomistic.neighbours import NeighbourFinder
+from runner.domains.atomistic.type_rules import TypeRules
 
 
 class Batch(NamedTuple):
-    graph: BatchGraph
+    graph: CompactGraph
     labels: dict[str, Tensor]
     """float64, (frames, width) or (atoms, width), with zeros where there is no label."""
     rows: dict[str, Tensor]
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
 
 def build_batch(
-    frames: Sequence[Frame], terms: Sequence[Term], finder: NeighbourFinder, dtype: torch.dtype
+    frames: Sequence[Frame], terms: Sequence[Term], rules: TypeRules, graph: CompactGraph
 ) -> Batch:
     arrays = {field.name: _stack(frames, field) for field in fields_of(terms)}
     types = np.concatenate([frame.types for frame in frames])
@@ -32,7 +32,7 @@ def build_batch(
     for term in terms:
         is_counted = np.array([has_labels(frame, term) for frame in frames])
         if term.per_atom:
-            is_counted = is_counted[atom_frame] & finder.rules.has_output[types]
+            is_counted = is_counted[atom_frame] & rules.has_output[types]
             is_counted &= ~np.isnan(arrays[term.label.name][:, 0])
             if term.atom_types is not None:
                 is_counted &= np.isin(types, term.atom_types)
@@ -44,7 +44,7 @@ def build_batch(
     labels = {
         name: torch.from_numpy(np.where(np.isnan(values), 0, values)) for name, values in arrays.items()
     }
-    return Batch(build_graph(frames, finder, dtype), labels, rows, rows_per_frame)
+    return Batch(graph, labels, rows, rows_per_frame)
 
 
 def fields_of(terms: Sequence[Term]) -> list[Field]:
@@ -68,7 +68,7 @@ def _stack(frames: Sequence[Frame], field: Field) -> np.ndarray:
     shapes = [(len(frame.types) if field.per_atom else 1, field.width) for frame in frames]
     return np.concatenate(
         [
-            frame.arrays.get(field.name, np.full(shape, np.nan))
+            frame.arrays[field.name] if field.name in frame.arrays else np.full(shape, np.nan)
             for frame, shape in zip(frames, shapes, strict=True)
         ]
     )

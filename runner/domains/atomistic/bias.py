@@ -10,7 +10,7 @@ import torch
 
 from runner.contracts import Arrays
 from runner.domains.atomistic.data.frames import Frame, Sample
-from runner.domains.atomistic.graph import build_graph
+from runner.domains.atomistic.graph_builder import build_graph
 from runner.domains.atomistic.model.atomic import AtomicModel
 from runner.domains.atomistic.setup import Setup
 from runner.domains.atomistic.survey import Surveyor, merge_surveys, refit_bias, unexplained

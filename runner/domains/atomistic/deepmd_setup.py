@@ -12,10 +12,11 @@ from runner.base.recipes import arguments_of, options_class
 from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe, Statistics, deviation
 from runner.domains.atomistic import sizing
 from runner.domains.atomistic.data.frames import HESSIAN
-from runner.domains.atomistic.graph import build_graph
+from runner.domains.atomistic.graph_builder import build_graph
 from runner.domains.atomistic.inheritance import inherit, reindex
 from runner.domains.atomistic.model.short_range import read_pair_table
 from runner.domains.atomistic.options.models import DeepmdOptions
+from runner.domains.atomistic.padding import Padding
 from runner.domains.atomistic.setup import Setup
 from runner.domains.atomistic.slot_statistics import (
     SlotSurveyor,
@@ -72,7 +73,7 @@ class DeepmdSetup(Setup):
         }
         self.options = options = sizing.revise(self.options, "model", **changes)
         self.rules = self.finder.rules = SlotRules(options)
-        self.recipe = options.as_recipe()
+        self.recipe, self.padding = options.as_recipe(), Padding(self.rules, self.survey, num_frames)
         self.inspect_every_steps = TABLE_CHECK_STEPS if options.tabulate else None
         log.info("Types %s, sel %s, head %s", rules.type_map, options.sel, options.fitting.type)
         for field in rules.inputs():

@@ -1,20 +1,15 @@
 """Frames of any sizes as one flat list of nodes and pairs: the input of a model.
 
-All index work happens here, on the host, so that a model never waits for its device.
+Pairs outnumber nodes a hundredfold. They cross as small integers, and the device expands them.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from runner.domains.atomistic.data.frames import Frame
-from runner.domains.atomistic.neighbours import NeighbourFinder, Pairs, companion_offsets
 from runner.domains.atomistic.slots import Slots
-from runner.domains.atomistic.type_rules import TypeRules
 
 
 class Graph(NamedTuple):
@@ -35,6 +30,7 @@ class BatchGraph(NamedTuple):
 
     node_type: Tensor
     node_frame: Tensor
+    """A node that only pads the batch has the number after the last frame."""
     centre: Tensor
     neighbour: Tensor
     vectors: Tensor
@@ -51,51 +47,66 @@ class BatchGraph(NamedTuple):
     inputs: dict[str, Tensor]
     """`fparam` and `aparam` for each centre; `companion_node`, `companion_offset`, `spin_scale` by atom."""
 
-    def to(self, like: Tensor) -> "BatchGraph":
+
+class CompactGraph(NamedTuple):
+    """What the host makes of some frames. Its pairs come in *runs* that have one centre and one block."""
+
+    node_type: Tensor
+    node_frame: Tensor
+    atom_node: Tensor
+    atom_frame: Tensor
+    sizes: tuple[int, ...]
+    num_atoms: Tensor
+    inputs: dict[str, Tensor]
+    present_types: tuple[int, ...]
+    rank: Tensor
+    """(nodes,) the model's number for each node, in the order of the frames."""
+    positions: Tensor
+    """(3, nodes) float64, in the model's order."""
+    offsets: Tensor
+    """(3, images) float64: what each frame's images add to a position."""
+    ends: Tensor
+    """(2, pairs) each one's neighbour and image, counted from its run's first."""
+    run_ends: Tensor
+    runs: Tensor
+    """(3 or 6, runs) int32: first neighbour and image, centre; block, multiplicity, slot − pair number."""
+    slots: Any
+    """`Slots` without its tensors, or None."""
+
+    def expand(self, like: Tensor) -> BatchGraph:
         """On the device of `like`, and with real numbers in its precision."""
-        return tree_map_only(Tensor, lambda x: x.to(like if x.is_floating_point() else like.device), self)
+        own, device = self, like.device
+        if device != own.rank.device:
+            own = tree_map_only(Tensor, lambda tensor: tensor.to(device), own)
+        num_pairs = own.ends.shape[1]
+        numbers = torch.arange(num_pairs, device=device)
+        by_pair = _columns(own.runs.long(), torch.searchsorted(own.run_ends, numbers, right=True))
+        ends, centre = by_pair[:2] + own.ends, by_pair[2]
+        neighbour = own.rank.index_select(0, ends[0])
+        vectors = _columns(own.positions, neighbour) - _columns(own.positions, centre)
+        vectors = (vectors + _columns(own.offsets, ends[1])).to(like.dtype)
+        if slots := own.slots:
+            shape = (sum(slots.centres_of_type), sum(slots.block_widths))
+            # Pairs that only pad the batch all land in one spare entry.
+            places = (by_pair[5] + numbers).clamp_max_(shape[0] * shape[1])
+            table = numbers.new_full((shape[0] * shape[1] + 1,), num_pairs).scatter_(0, places, numbers)
+            multiplicity = by_pair[4].to(like.dtype)
+            slots = slots._replace(table=table[:-1].view(shape), block=by_pair[3], multiplicity=multiplicity)
+        return BatchGraph(
+            node_type=own.node_type,
+            node_frame=own.node_frame,
+            centre=centre,
+            neighbour=neighbour,
+            vectors=vectors,
+            slots=slots,
+            atom_node=own.atom_node,
+            atom_frame=own.atom_frame,
+            sizes=own.sizes,
+            num_atoms=own.num_atoms.to(like.dtype),
+            inputs={name: x.to(like.dtype) if x.is_floating_point() else x for name, x in own.inputs.items()},
+        )
 
 
-def build_graph(frames: Sequence[Frame], finder: NeighbourFinder, dtype: torch.dtype) -> BatchGraph:
-    rules, found = finder.rules, [finder.pairs(frame) for frame in frames]
-    node_counts, sizes = [len(pairs.types) for pairs in found], [len(frame.types) for frame in frames]
-    starts = np.cumsum([0, *node_counts[:-1]])
-    order, pairs, slots = rules.arrange(_join(found, starts))
-    rank, is_centre = np.argsort(order), rules.has_output[pairs.types]
-    atoms = np.concatenate([start + np.arange(size) for start, size in zip(starts, sizes, strict=True)])
-    node_frame = np.repeat(np.arange(len(frames)), node_counts)[order]
-    inputs = _inputs(frames, rules, np.searchsorted(atoms, order[is_centre]), node_frame[is_centre])
-    if rules.spin_scale is not None:
-        inputs["companion_node"] = rank[atoms + np.repeat(sizes, sizes)]
-    of_atoms = rank[atoms], node_frame[rank[atoms]], tuple(sizes), np.bincount(node_frame, is_centre)[:, None]
-
-    def tensor(values: np.ndarray) -> Tensor:
-        return torch.as_tensor(values, dtype=dtype if values.dtype.kind == "f" else torch.int64)
-
-    arrays = (pairs.types, node_frame, *pairs[1:], slots, *of_atoms, inputs)
-    return BatchGraph(*tree_map_only(np.ndarray, tensor, arrays))
-
-
-def _join(found: Sequence[Pairs], starts: np.ndarray) -> Pairs:
-    if len(found) == 1:
-        return found[0]
-    return Pairs(
-        np.concatenate([pairs.types for pairs in found]),
-        np.concatenate([pairs.centre + start for pairs, start in zip(found, starts, strict=True)]),
-        np.concatenate([pairs.neighbour + start for pairs, start in zip(found, starts, strict=True)]),
-        np.concatenate([pairs.vectors for pairs in found], axis=1),
-    )
-
-
-def _inputs(
-    frames: Sequence[Frame], rules: TypeRules, centre_atom: np.ndarray, centre_frame: np.ndarray
-) -> dict[str, np.ndarray]:
-    inputs = {}
-    for field in rules.inputs():
-        if field.name != "spin":
-            rows = np.concatenate([frame.arrays[field.name] for frame in frames])
-            inputs[field.name] = rows[centre_atom if field.per_atom else centre_frame]
-    if rules.spin_scale is not None:
-        inputs["companion_offset"] = np.concatenate([companion_offsets(frame, rules) for frame in frames])
-        inputs["spin_scale"] = np.concatenate([rules.spin_scale[frame.types, None] for frame in frames])
-    return inputs
+def _columns(rows: Tensor, index: Tensor) -> Tensor:
+    # On a CPU, several times as fast as index_select.
+    return rows.gather(1, index.expand(len(rows), -1))

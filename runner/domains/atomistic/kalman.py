@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from runner.contracts import Forward, InputError, Measurement, derive_key
+from runner.contracts.extras import pick_rows
 from runner.domains.atomistic.batch import Batch, Comparison
 from runner.domains.atomistic.losses.terms import Term
 
@@ -44,7 +45,4 @@ def _group(term: Term, fractions: np.ndarray, model: Forward, batch: Batch) -> l
     """The atoms that lie at `fractions` of each frame's labelled ones."""
     comparison = Comparison(model(batch.graph, ("force",), tabulate=True), batch)
     residuals = -comparison.error(term) / batch.graph.num_atoms[batch.graph.atom_frame]
-    return [
-        (rows[(fractions * len(rows)).astype(int).tolist()] if len(rows) else rows).flatten()
-        for rows in comparison.by_frame(term, residuals)
-    ]
+    return [rows.flatten() for rows in pick_rows(comparison.by_frame(term, residuals), fractions)]

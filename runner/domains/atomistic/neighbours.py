@@ -1,7 +1,7 @@
 """The pairs of one frame within the cut-off, periodic images included."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from runner.domains.atomistic.data.frames import Frame
 from runner.domains.atomistic.type_rules import TypeRules
 
 COINCIDENCE = 1e-6  # Å
-CACHE_ENTRY_BYTES = 700  # Python's own share
+CACHE_ENTRY_BYTES = 900  # Python's own share
 
 
 class Pairs(NamedTuple):
@@ -23,9 +23,26 @@ class Pairs(NamedTuple):
     neighbour: np.ndarray
     vectors: np.ndarray
     """(3, pairs) from centre to neighbour in Å, float64: exact however far the atoms lie from the cell."""
+    image: np.ndarray
+    """(pairs,) the neighbour's column of `shifts`."""
+    shifts: np.ndarray
+    """(3, images) in cells."""
 
     def distances(self) -> np.ndarray:
         return np.sqrt(np.einsum("ap,ap->p", self.vectors, self.vectors))
+
+
+class Links(NamedTuple):
+    """The pairs that a model takes, in the smallest integers that hold them. They stay in their order."""
+
+    counts: np.ndarray
+    """(nodes, blocks) pairs of each centre."""
+    ends: np.ndarray
+    """(2, pairs): the neighbour, and its column of `shifts`."""
+    shifts: np.ndarray
+    empty: np.ndarray
+    """(nodes, blocks) slots; no column for a model without slots."""
+    min_distance: float
 
 
 class NeighbourFinder:
@@ -34,30 +51,45 @@ class NeighbourFinder:
     def __init__(self, rules: TypeRules, cache_mb: float = 0) -> None:
         self.rules = rules
         self._free_bytes = cache_mb * 1e6
-        self._cache: dict[Hashable, tuple[np.ndarray, np.ndarray]] = {}
+        self._found: dict[Hashable, tuple[np.ndarray, ...]] = {}
+        self._links: dict[Hashable, Links] = {}
+
+    def nodes(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+        """(nodes,) types and (nodes, 3) positions."""
+        if self.rules.spin_scale is None:
+            return frame.types, frame.coord
+        types = np.concatenate([frame.types, frame.types + len(self.rules.type_map)])
+        return types, np.concatenate([frame.coord, frame.coord + companion_offsets(frame, self.rules)])
 
     def pairs(self, frame: Frame) -> Pairs:
-        types, positions = frame.types, frame.coord
-        if self.rules.spin_scale is not None:
-            types = np.concatenate([types, types + len(self.rules.type_map)])
-            positions = np.concatenate([positions, positions + companion_offsets(frame, self.rules)])
-        found = self._cache.get(frame.key)
-        if found is None:
+        types, positions = self.nodes(frame)
+        if (found := self._found.get(frame.key)) is None:
             found = self._search(frame, types, positions)
-            size = sum(part.nbytes for part in found) + CACHE_ENTRY_BYTES
-            if frame.key is not None and size <= self._free_bytes:
-                self._cache[frame.key] = found
-                self._free_bytes -= size
-        centre, neighbour = found[0].astype(np.int64)
+            self._keep(self._found, frame, found)
+        centre, neighbour, image = (indices.astype(np.int64) for indices in found[:3])
         vectors = positions.T.take(neighbour, axis=1) - positions.T.take(centre, axis=1)
-        if any(frame.periodic):
-            vectors += frame.box.T @ found[1].astype(np.float64)
-        return Pairs(types, centre, neighbour, vectors)
+        vectors += (frame.box.T @ found[3]).take(image, axis=1)
+        return Pairs(types, centre, neighbour, vectors, image, found[3])
 
-    def _search(
-        self, frame: Frame, types: np.ndarray, positions: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """(2, pairs) node indices and (3, pairs) cell shifts, in the smallest integers that hold them."""
+    def links(self, frame: Frame) -> Links:
+        """Only once the rules are final. In the cache they take the place of the frame's pairs."""
+        if (links := self._links.get(frame.key)) is None:
+            pairs, counts, empty = self.rules.fill(self.pairs(frame))
+            ends = _compact(np.stack([pairs.neighbour, pairs.image]))
+            shortest = float(pairs.distances().min(initial=self.rules.rcut))
+            links = Links(_compact(counts), ends, pairs.shifts, _compact(empty), shortest)
+            if frame.key in self._found:
+                self._free_bytes += _size(self._found.pop(frame.key))
+            self._keep(self._links, frame, links)
+        return links
+
+    def _keep(self, cache: dict[Hashable, Any], frame: Frame, entry: tuple[Any, ...]) -> None:
+        if frame.key is not None and _size(entry) <= self._free_bytes:
+            cache[frame.key] = entry
+            self._free_bytes -= _size(entry)
+
+    def _search(self, frame: Frame, types: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The centre, neighbour, image and shifts of `Pairs`, in the smallest integers that hold them."""
         search = import_extra("vesin", "atomistic").NeighborList(
             cutoff=self.rules.rcut, full_list=True, n_threads=1
         )
@@ -72,7 +104,10 @@ class NeighbourFinder:
                 )
         keys = nodes[:, 0] * self.rules.num_node_types + types[nodes[:, 1]]
         order = _compact(keys).argsort(kind="stable")
-        return _compact(nodes).T.take(order, axis=1), _compact(shifts).T.take(order, axis=1)
+        reach = np.abs(shifts).max(initial=0)
+        codes = _compact(np.ravel_multi_index(shifts.T + reach, (2 * reach + 1,) * 3))
+        _, firsts, image = np.unique(codes, return_index=True, return_inverse=True)
+        return *(_compact(indices).take(order) for indices in (*nodes.T, image)), _compact(shifts[firsts].T)
 
 
 def companion_offsets(frame: Frame, rules: TypeRules) -> np.ndarray:
@@ -92,3 +127,7 @@ def _complete_cell(frame: Frame) -> np.ndarray:
 
 def _compact(integers: np.ndarray) -> np.ndarray:
     return integers.astype(np.min_scalar_type(-1 - np.abs(integers).max(initial=0)))
+
+
+def _size(entry: tuple[Any, ...]) -> int:
+    return sum(getattr(part, "nbytes", 0) for part in entry) + CACHE_ENTRY_BYTES

@@ -19,6 +19,7 @@ from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.losses.energy import ENERGY
 from runner.domains.atomistic.losses.terms import Loss, Term
 from runner.domains.atomistic.neighbours import NeighbourFinder
+from runner.domains.atomistic.padding import Padding
 from runner.domains.atomistic.survey import (
     EXTREMES,
     Surveyor,
@@ -89,6 +90,7 @@ class Setup:
     recipe: Recipe
     surveyor_class = Surveyor
     inspect_every_steps: int | None = None
+    padding: Padding | None = None
 
     def __init__(self, plan: Plan, type_map: list[str], statistics: Statistics) -> None:
         self.plan = plan

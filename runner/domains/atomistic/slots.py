@@ -1,4 +1,4 @@
-"""DeePMD's neighbour slots, which the host fills for its models.
+"""DeePMD's neighbour slots, which the host counts and the device fills.
 
 Nodes are sorted by type, those with an output (the *centres*) first. DeePMD gives each atom a fixed number of
 slots and sends the empty ones through the network too. They are all alike, so here one stand-in pair beyond
@@ -7,9 +7,10 @@ zero: a pair that crosses the cut-off still takes the place of one stand-in, so 
 """
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from runner.contracts import OptionError
 from runner.domains.atomistic.neighbours import Pairs
@@ -20,13 +21,13 @@ SPIN_PROTECTION = 0.01  # Å; a companion may sit on its atom.
 
 
 class Slots(NamedTuple):
-    """Its arrays become tensors in the graph, whose real pairs come first and then the stand-ins."""
+    """The graph's real pairs come first, and then the stand-ins."""
 
-    table: Any
+    table: Tensor
     """(centres, Σ block_widths) each centre's pairs, block by block; padded with the number of pairs."""
     block_widths: tuple[int, ...]
-    block: Any
-    multiplicity: Any
+    block: Tensor
+    multiplicity: Tensor
     """(pairs,) the slots that each fills: 1 for a real pair."""
     centres_of_type: tuple[int, ...]
     """For each node type, how many centres have it."""
@@ -62,23 +63,13 @@ class SlotRules(TypeRules):
             return np.array([np.sum(sel)])
         return np.resize(self.per_type("sel", sel), self.num_node_types)
 
-    def arrange(self, pairs: Pairs) -> tuple[np.ndarray, Pairs, Slots]:
+    def fill(self, pairs: Pairs) -> tuple[Pairs, np.ndarray, np.ndarray]:
         pairs, empty = _fill_slots(pairs, self)
-        is_centre = self.has_output[pairs.types]
-        order = np.lexsort((pairs.types, ~is_centre))
-        rank, centres, block = np.argsort(order), order[: is_centre.sum()], _blocks(pairs, self)
-        stand_in_centre, stand_in_block = np.indices(empty[centres].shape).reshape(2, -1)
-        slots = Slots(
-            *_slot_table(pairs.centre, block, rank, len(centres), len(self.slots)),
-            block=np.concatenate([block, stand_in_block]),
-            multiplicity=np.concatenate([np.ones(len(block)), empty[centres].ravel()]),
-            centres_of_type=tuple(np.bincount(pairs.types[centres], minlength=self.num_node_types).tolist()),
-            num_real_pairs=len(block),
-            min_distance=float(pairs.distances().min(initial=self.rcut)),
-        )
-        ends = (np.concatenate([rank[end], stand_in_centre]) for end in (pairs.centre, pairs.neighbour))
-        vectors = np.concatenate([pairs.vectors, np.full((3, len(stand_in_centre)), self.rcut)], axis=1)
-        return order, Pairs(pairs.types[order], next(ends), next(ends), vectors), slots
+        return pairs, count_neighbours(pairs, self), empty
+
+    def order(self, types: np.ndarray) -> np.ndarray:
+        keys = types + self.num_node_types * ~self.has_output[types]
+        return keys.astype(np.min_scalar_type(2 * self.num_node_types)).argsort(kind="stable")
 
     def _pair_table(self, key: str) -> np.ndarray:
         table = np.zeros((len(self.type_map),) * 2, dtype=bool)
@@ -100,7 +91,8 @@ def count_neighbours(pairs: Pairs, rules: SlotRules) -> np.ndarray:
 
 
 def select_pairs(pairs: Pairs, keep: np.ndarray) -> Pairs:
-    return Pairs(pairs.types, pairs.centre[keep], pairs.neighbour[keep], pairs.vectors[:, keep])
+    kept = {name: getattr(pairs, name)[..., keep] for name in ("centre", "neighbour", "vectors", "image")}
+    return pairs._replace(**kept)
 
 
 def drop_pairs(pairs: Pairs, dropped: np.ndarray) -> Pairs:
@@ -128,20 +120,3 @@ def _fill_slots(pairs: Pairs, rules: SlotRules) -> tuple[Pairs, np.ndarray]:
 def _rank_by_distance(groups: np.ndarray, pairs: Pairs) -> np.ndarray:
     """(pairs,) how many of its group are nearer. `groups` is sorted."""
     return np.argsort(np.lexsort((pairs.distances(), groups))) - np.searchsorted(groups, groups)
-
-
-def _slot_table(
-    centre: np.ndarray, block: np.ndarray, rank: np.ndarray, num_centres: int, num_blocks: int
-) -> tuple[np.ndarray, tuple[int, ...]]:
-    groups = centre * num_blocks + block
-    counts = np.bincount(groups, minlength=len(rank) * num_blocks)
-    widths = counts.reshape(-1, num_blocks).max(0) + 1
-    stand_in_columns = np.cumsum(widths) - widths
-    num_stand_ins = num_centres * num_blocks
-    slots = np.full((num_centres, widths.sum()), len(groups) + num_stand_ins)
-    slots[:, stand_in_columns] = len(groups) + np.arange(num_stand_ins).reshape(-1, num_blocks)
-    # The pairs of a group are adjacent here and in the table, so one offset for each group places them all.
-    first_slot = (rank[:, None] * widths.sum() + stand_in_columns + 1).ravel()
-    pair_ids = np.arange(len(groups))
-    slots.ravel()[pair_ids + np.repeat(first_slot - (np.cumsum(counts) - counts), counts)] = pair_ids
-    return slots, tuple(widths.tolist())

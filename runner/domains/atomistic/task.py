@@ -27,7 +27,7 @@ from runner.domains.atomistic.convert.checkpoint import read_checkpoint
 from runner.domains.atomistic.data.frames import FrameReader, Sample
 from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.deepmd_setup import deepmd_options
-from runner.domains.atomistic.graph import build_graph
+from runner.domains.atomistic.graph_builder import build_graph
 from runner.domains.atomistic.kalman import atomistic_measurements
 from runner.domains.atomistic.lcurve import format_lcurve, monitor_name
 from runner.domains.atomistic.losses.energy import ATOM_ENERGY, ENERGY
@@ -149,7 +149,10 @@ class AtomisticTask(Task):
             self.loss.corrupt(split.reader.read(sample), key)
             for sample, key in zip(samples, draw.sample_keys, strict=True)
         ]
-        return build_batch(frames, split.terms, self.setup.finder, draw.dtype)
+        graph = build_graph(
+            frames, self.setup.finder, draw.dtype, self.setup.padding if draw.few_shapes else None
+        )
+        return build_batch(frames, split.terms, self.setup.rules, graph)
 
     def counts(self, batch: Batch) -> dict[str, float]:
         return {

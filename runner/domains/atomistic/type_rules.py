@@ -33,9 +33,14 @@ class TypeRules:
         excluded = [self.type_index("atom_exclude_types", name) for name in options.atom_exclude_types]
         self.has_output[excluded] = False
 
-    def arrange(self, pairs: "Pairs") -> tuple[np.ndarray, "Pairs", Any]:
-        """The model's order of the nodes, the pairs as it takes them, and its `slots` if any."""
-        return np.arange(len(pairs.types)), pairs, None
+    def fill(self, pairs: "Pairs") -> tuple["Pairs", np.ndarray, np.ndarray]:
+        """The pairs that the model takes, their (nodes, blocks) counts, and likewise its empty slots."""
+        counts = np.bincount(pairs.centre, minlength=len(pairs.types))[:, None]
+        return pairs, counts, counts[:, :0]
+
+    def order(self, types: np.ndarray) -> np.ndarray:
+        """The model's order of the nodes."""
+        return np.arange(len(types))
 
     def inputs(self) -> list[Field]:
         """The arrays that the model reads besides the geometry."""

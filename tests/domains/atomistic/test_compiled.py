@@ -35,7 +35,7 @@ def loss_and_gradients(built, frames):
 def test_shortcuts_give_the_plain_derivatives(options, tabulate):
     built = build(FRAMES, LOSS, TINY | options, dtype=torch.float32)
     model = built.model.double()
-    graph = built.batch([*FRAMES[:2], random_frame(9, 2)]).graph.to(model.descriptor.environment.mean)
+    graph = built.batch([*FRAMES[:2], random_frame(9, 2)]).graph.expand(model.descriptor.environment.mean)
 
     def derivatives(shortcuts):
         vectors = graph.vectors.detach().requires_grad_()
@@ -58,7 +58,9 @@ def one_rank(monkeypatch):
 @pytest.mark.slow
 def test_compiled_sharded_training_equals_eager_on_frames_of_any_size(one_rank, monkeypatch, caplog):
     # The same traced graphs, run without generating C++, which would take minutes.
-    monkeypatch.setattr(compiled, "compile_fx", torch._dynamo.lookup_backend("aot_eager"))
+    monkeypatch.setattr(
+        compiled, "compile_fx", lambda *given, **_: torch._dynamo.lookup_backend("aot_eager")(*given)
+    )
     small = TINY | {"neuron": [4], "type_one_side": True, "fitting": {"neuron": [5]}}
     ours, eager = build(FRAMES, LOSS, small), build(FRAMES, LOSS, small)
     ours.model.compile()
@@ -79,7 +81,7 @@ def test_compiled_sharded_training_equals_eager_on_frames_of_any_size(one_rank, 
 
 @pytest.mark.slow
 def test_a_wrong_graph_is_noticed_and_training_goes_on_eagerly(monkeypatch, caplog):
-    def without_force_training(traced, inputs):
+    def without_force_training(traced, inputs, **options):
         """Right outputs and wrong gradients: the fault that nothing else would show."""
         return lambda *given: [out.detach() + 0 * out if len(out) == 3 else out for out in traced(*given)]
 

@@ -335,8 +335,12 @@ def test_the_neighbour_cache_keeps_to_its_limit_and_changes_nothing():
     cached, uncached = NeighbourFinder(rules, cache_mb=0.005), NeighbourFinder(rules)
     for frame in frames * 2:
         np.testing.assert_equal(cached.pairs(frame), uncached.pairs(frame))
-    assert 0 < sum(part.nbytes for entry in cached._cache.values() for part in entry) <= 5000
-    assert len(cached._cache) < len(frames)
+    assert 0 < sum(part.nbytes for entry in cached._found.values() for part in entry) <= 5000
+    for frame in frames * 2:
+        np.testing.assert_equal(cached.links(frame), uncached.links(frame))
+    assert not cached._found
+    assert 0 < sum(part.nbytes for entry in cached._links.values() for part in entry[:-1]) <= 5000
+    assert len(cached._links) < len(frames)
 
 
 def test_generated_frames_do_not_depend_on_how_many_there_are():

@@ -9,7 +9,9 @@ from scipy.spatial.transform import Rotation
 from runner.base.errors import InputError
 from runner.domains import atomistic
 from runner.domains.atomistic.model.short_range import COULOMB
+from runner.parallel.transfer import move
 from tests.domains.atomistic.harness import NAMES, TINY, TINY_DPA1, V2, build, from_recipe, random_frame
+from tests.support.devices import KIND, never_waiting
 
 ROOMY = {"sel": "auto:2"}
 ZBL = {"short_range": {"zbl": True, "sw_rmin": 0.9, "sw_rmax": 1.7}}
@@ -223,18 +225,16 @@ def test_calculator_follows_changed_inputs_and_other_type_names():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", POTENTIALS)
-def test_cuda_agrees_and_never_waits(name):
+def test_the_accelerator_agrees_and_never_waits(name):
     frames = [random_frame(seed, spin=(7, 3)) for seed in range(2)]
     built = build(
         frames, model=POTENTIALS[name] | ({} if "dpa1" in name else {"tabulate": True}), dtype=torch.float32
     )
     graph = built.batch(frames).graph
     expected = built.model(graph, tabulate=True)["force"]
-    model, graph = built.model.cuda(), graph.to(expected.cuda())
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    model, graph = built.model.to(KIND), move(graph, torch.device(KIND))
+    model(graph, tabulate=True)  # Uploads the constants.
+    with never_waiting():
         forces = model(graph, tabulate=True)["force"]
         forces.square().sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(forces.cpu(), expected, rtol=1e-3, atol=1e-4)

@@ -136,7 +136,8 @@ def test_outputs(case):
         expected, is_real = case.group(f"{batch}/out/"), case.data[f"{batch}/atype"] >= 0
         outputs = built.model(graph, {"force", "virial", "hessian"} & expected.keys())
         if "descriptor" in expected:
-            outputs["descriptor"] = built.model.descriptor(graph, graph.vectors).invariant[graph.atom_node]
+            full = graph.expand(built.model.unit)
+            outputs["descriptor"] = built.model.descriptor(full, full.vectors).invariant[graph.atom_node]
         for name, values in expected.items():
             ours = outputs[OUTPUTS.get(name, name)]
             if name == "hessian":

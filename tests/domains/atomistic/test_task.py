@@ -167,7 +167,7 @@ def test_noise_follows_the_samples_key_and_its_label_undoes_it():
     frame = random_frame(0, energy=None, force=None)
     built = build([frame], atomistic.DenoiseLoss())
     first, again, other = (built.batch([frame], keys=[key]) for key in (1, 1, 2))
-    assert torch.equal(first.graph.vectors, again.graph.vectors)
+    assert torch.equal(first.graph.positions, again.graph.positions)
     assert not torch.equal(first.labels["atom_displacement"], other.labels["atom_displacement"])
     assert first.rows["coord"].tolist() == first.labels["atom_displacement"].any(1).nonzero().ravel().tolist()
     clean = built.task.setup.train.reader.read(built.task.train[""].read([0])[0])

@@ -228,7 +228,14 @@ class DeepmdSet(FrameSet):
         if name not in self._on_disk:
             return self._rows(name, index)
         file, start, dtype, width = self._on_disk[name]
-        return np.fromfile(file, dtype, width, offset=start + index * width * dtype.itemsize)
+        size, descriptor = width * dtype.itemsize, os.open(file, os.O_RDONLY)
+        try:  # Five times as fast as np.fromfile.
+            content = os.pread(descriptor, size, start + index * size)
+        finally:
+            os.close(descriptor)
+        if len(content) < size:
+            raise InputError(f"{self.locate(name)}, frame {index}: the file has been cut short. Restore it.")
+        return np.frombuffer(content, dtype)
 
     def _whole(self, name: str, width: int, smallest: int) -> np.ndarray:
         values = self._rows(name, slice(None)).reshape(self.num_frames, -1)

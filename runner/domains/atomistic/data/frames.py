@@ -156,7 +156,11 @@ class FrameReader:
             values = np.array(stored.arrays[field.name], dtype=np.float64).ravel()
         except ValueError:
             raise InputError(f"{sample.where(field.name)}: '{field.name}' is not made of numbers.") from None
-        values = self._shape(sample, field, values, stored.types >= 0, self.has_output[types])
+        rows = len(types) if field.per_atom else 1
+        if len(types) == len(stored.types) and values.size == rows * field.width > 0:
+            values = values.reshape(rows, -1)
+        else:
+            values = self._shape(sample, field, values, stored.types >= 0, self.has_output[types])
         if not np.isfinite(values).all():
             raise InputError(
                 f"{sample.where(field.name)}: '{field.name}' holds NaN or infinity. Mend or drop the frame."

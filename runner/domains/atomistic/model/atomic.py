@@ -11,9 +11,11 @@ from torch.nn import functional
 
 from runner.domains.atomistic.data.frames import FrameReader, Sample, StoredFrame
 from runner.domains.atomistic.data.memory import MemorySet
-from runner.domains.atomistic.graph import BatchGraph, build_graph
+from runner.domains.atomistic.graph import BatchGraph, CompactGraph
+from runner.domains.atomistic.graph_builder import build_graph
 from runner.domains.atomistic.model import derivatives as derive
 from runner.domains.atomistic.model.heads import OutputBias
+from runner.domains.atomistic.model.host_copy import HostCopy
 from runner.domains.atomistic.neighbours import NeighbourFinder
 from runner.domains.atomistic.type_rules import TypeRules
 from runner.domains.precision import full_precision
@@ -29,6 +31,7 @@ class AtomicModel(nn.Module):
         super().__init__()
         self.rules, self.options = rules, rules.options
         self.register_buffer("unit", torch.ones(()), persistent=False)
+        self._observed = HostCopy()
 
     @property
     def type_map(self) -> list[str]:
@@ -51,7 +54,7 @@ class AtomicModel(nn.Module):
 
     def forward(
         self,
-        graph: BatchGraph,
+        graph: CompactGraph,
         derivatives: Collection[str] = ("force", "virial"),
         tabulate: bool = False,
         baseline_bias: Tensor | None = None,
@@ -62,23 +65,23 @@ class AtomicModel(nn.Module):
         embedding table. The `baseline/` outputs are those of a model that has only `baseline_bias`,
         (types, width), by default this one's bias.
         """
-        graph = graph.to(self.unit)
         derivatives = derivatives if self.predicts_energy else ()
         is_training = torch.is_grad_enabled()
         if not is_training:
-            self._warn_of_unseen_types(graph)
+            self._warn_of_unseen_types(graph.present_types)
+        full = graph.expand(self.unit)
         with torch.set_grad_enabled(is_training or bool(derivatives)):
-            vectors = graph.vectors.detach().requires_grad_(bool(derivatives))
-            fitted, gradient = self.outputs(graph, vectors, derivatives, tabulate, is_training)
+            vectors = full.vectors.detach().requires_grad_(bool(derivatives))
+            fitted, gradient = self.outputs(full, vectors, derivatives, tabulate, is_training)
             with full_precision(vectors):
-                outputs = self._sum_atoms(fitted, graph, baseline_bias)
+                outputs = self._sum_atoms(fitted, full, baseline_bias)
                 if derivatives:
-                    outputs |= self._differentiate(fitted, gradient, vectors, graph, derivatives, is_training)
+                    outputs |= self._differentiate(fitted, gradient, vectors, full, derivatives, is_training)
         return outputs if is_training else {name: values.detach() for name, values in outputs.items()}
 
-    def _warn_of_unseen_types(self, graph: BatchGraph) -> None:
-        types = graph.node_type[graph.atom_node]
-        if unseen := sorted({self.type_map[t] for t in types[self.fitting.observed[types] == 0].tolist()}):
+    def _warn_of_unseen_types(self, types: Sequence[int]) -> None:
+        observed = self._observed.of(self.fitting.observed)
+        if unseen := sorted(self.type_map[index] for index in types if not observed[index]):
             message = f"The model was not trained on {', '.join(unseen)}, so its predictions mean little."
             warnings.warn(message, stacklevel=2)
 

@@ -89,7 +89,8 @@ def _mismatch(ours: dict[str, Tensor], eager: dict[str, Tensor], tolerance: floa
 class CompiledPass:
     """Compares each new graph with eager on its first batch, and gives up for good if they differ."""
 
-    def __init__(self) -> None:
+    def __init__(self, mode: str) -> None:
+        self._options = torch._inductor.list_mode_options(mode, dynamic=True)
         self.num_graphs = 0
         self.has_failed = False
         self._num_checked = 0
@@ -139,7 +140,7 @@ class CompiledPass:
         )
         if self.num_graphs == MAX_GRAPHS:
             self._warn(f"batches that fit none of the first {MAX_GRAPHS} graphs will run eagerly")
-        return compile_fx(traced, inputs)  # type: ignore[return-value]
+        return compile_fx(traced, inputs, config_patches=self._options)  # type: ignore[return-value]
 
     def _check(self, outputs: Outputs, model: "DeepmdModel", graph: BatchGraph, *flags: bool) -> str | None:
         self._num_checked = self.num_graphs

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.domains.atomistic.graph import BatchGraph
+from runner.domains.atomistic.graph import BatchGraph, CompactGraph
 from runner.domains.atomistic.model.atomic import AtomicModel
 from runner.domains.atomistic.model.dpa1 import Dpa1Descriptor
 from runner.domains.atomistic.model.heads import HEADS, Head
@@ -15,7 +15,7 @@ from runner.domains.atomistic.model.se_a import SeADescriptor
 from runner.domains.atomistic.model.short_range import PairTable, ShortRange, Zbl
 from runner.domains.atomistic.model.table import KNOT_COUNTS, EmbeddingTable
 from runner.domains.atomistic.options.models import DeepmdOptions, Dpa1Options, SeAOptions
-from runner.domains.atomistic.slots import SlotRules
+from runner.domains.atomistic.slots import SlotRules, Slots
 from runner.domains.precision import full_precision
 
 TABLE_TOLERANCE = 2.5e-4
@@ -31,15 +31,19 @@ class DeepmdModel(AtomicModel):
         super().__init__(SlotRules(options))
         self.descriptor = descriptor(self.rules)
         self.fitting = HEADS[options.fitting.type or "ener"](self.rules, self.descriptor.width)
+        hidden_layers = range(len(options.fitting.neuron))
+        self.autocast_layers = ["descriptor.blocks", *(f"fitting.nets.*.{index}" for index in hidden_layers)]
         self.compiled: Callable[..., tuple[Tensor, Tensor | None] | None] | None = None
         self.short_range: ShortRange | None = None
         if options.short_range.enabled:
             self.short_range = Zbl(self.rules) if options.short_range.zbl else PairTable(self.rules)
 
-    def forward(self, graph: BatchGraph, *arguments: Any, check_table: bool = False, **keywords: Any) -> Any:
+    def forward(
+        self, graph: CompactGraph, *arguments: Any, check_table: bool = False, **keywords: Any
+    ) -> Any:
         """`check_table` only sizes the embedding table, and returns its error."""
         if check_table:
-            return self._check_table(graph.to(self.unit))
+            return self._check_table(graph)
         return super().forward(graph, *arguments, **keywords)
 
     def outputs(
@@ -50,7 +54,7 @@ class DeepmdModel(AtomicModel):
         tabulate: bool,
         is_training: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        table = self._table_for(graph) if tabulate and "hessian" not in derivatives else None
+        table = self._table_for(graph.slots) if tabulate and "hessian" not in derivatives else None
         tabulate = table is not None and table.num_knots > 0
         compiled = self.compiled if is_training and self.training else None
         traced = compiled(self, graph, derivatives, tabulate) if compiled else None
@@ -63,25 +67,25 @@ class DeepmdModel(AtomicModel):
         with full_precision(vectors):
             return fitted if self.short_range is None else self.short_range(fitted, graph, vectors)
 
-    def compile(self) -> None:  # type: ignore[override]
+    def compile(self, mode: str = "default") -> None:  # type: ignore[override]
         """Compiles training passes, forces included. Evaluation stays eager."""
         from runner.domains.atomistic.model.compiled import CompiledPass  # The compiler is slow to import.
 
-        self.compiled = CompiledPass()
+        self.compiled = CompiledPass(mode)
 
-    def _table_for(self, graph: BatchGraph) -> EmbeddingTable | None:
+    def _table_for(self, slots: Slots) -> EmbeddingTable | None:
         descriptor = self.descriptor
         if isinstance(descriptor, SeADescriptor) and descriptor.environment.mean.dtype != torch.float64:
-            return descriptor.table if descriptor.table.covers(graph) else None
+            return descriptor.table if descriptor.table.covers(slots.min_distance) else None
         return None
 
-    def _check_table(self, graph: BatchGraph) -> dict[str, Tensor]:
+    def _check_table(self, graph: CompactGraph) -> dict[str, Tensor]:
         """Picks the smallest table whose forces, or a head's atomic outputs, agree with the exact ones."""
-        table = self._table_for(graph)
+        table = self._table_for(graph.slots)
         if table is None:
             return {}
         name = "force" if self.predicts_energy else self.fitting.atom_output.name
-        with torch.no_grad(), full_precision(graph.vectors):
+        with torch.no_grad(), full_precision(self.unit):
             exact = self.forward(graph, ("force",))
             size = (exact[name] - exact.get(f"baseline/{name}", 0)).norm().clamp_min(1e-30)
 

@@ -33,7 +33,7 @@ def virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: BatchGra
     """(frames, 9) −∂E/∂strain, in eV."""
     by_pair = (gradient[:, None] * vectors.detach()).flatten(0, 1)
     by_node = by_pair.new_zeros(9, len(on_nodes)).scatter_add(1, graph.centre.expand_as(by_pair), by_pair)
-    total = by_pair.new_zeros(len(graph.sizes), 9).index_add(0, graph.node_frame, by_node.T)
+    total = by_pair.new_zeros(len(graph.sizes) + 1, 9).index_add(0, graph.node_frame, by_node.T)[:-1]
     if "companion_node" in graph.inputs:
         # Strain leaves the spins alone, but the pair vectors include the companions' offsets.
         on_companions = on_nodes.index_select(0, graph.inputs["companion_node"])

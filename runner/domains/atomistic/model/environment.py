@@ -51,8 +51,8 @@ def to_slots(values: Tensor, graph: BatchGraph) -> Tensor:
 def from_slots(values: Tensor, graph: BatchGraph) -> Tensor:
     """(width, pairs) from (centres, width, slots)."""
     num_pairs, slots = len(graph.centre), graph.slots.table.flatten()
-    # Each pair has one slot. The padding all lands in one spare entry.
-    places = slots.new_empty(num_pairs + 1).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
+    # Each pair that counts has one slot. The padding all lands in one spare entry.
+    places = slots.new_zeros(num_pairs + 1).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
     return values.transpose(0, 1).flatten(1).gather(1, places[:-1].expand(values.shape[1], -1))
 
 

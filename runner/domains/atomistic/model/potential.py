@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner.contracts import InputError, OptionError
-from runner.domains.atomistic.graph import BatchGraph, Graph
+from runner.domains.atomistic.graph import BatchGraph, CompactGraph, Graph
 from runner.domains.atomistic.model.atomic import AtomicModel
 from runner.domains.atomistic.model.heads import OutputBias
 from runner.domains.atomistic.options.models import FittingOptions, ModelOptions
@@ -41,12 +41,13 @@ class Potential(AtomicModel):
             )
         return energies[:, None], None
 
-    def compile(self) -> None:  # type: ignore[override]
+    def compile(self, mode: str = "default") -> None:  # type: ignore[override]
         problem = "a compiled network cannot be differentiated twice, as training on forces needs."
         raise OptionError("training.compile", "true", problem)
 
-    def as_program(self, graph: BatchGraph, *_: Any) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    def as_program(self, compact: CompactGraph, *_: Any) -> tuple[nn.Module, tuple[Tensor, ...]]:
         """What `export format=program` traces for these arguments of `forward`."""
+        graph = compact.expand(self.unit)
         return _Energies(self), (*graph[:4], graph.vectors.T.contiguous())
 
 

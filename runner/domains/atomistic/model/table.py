@@ -5,13 +5,12 @@ gives G(s) ≈ Σ_b φ_b(s) G(s_b), so Σ_pairs R G(s) ≈ Σ_b [Σ_pairs R φ_b
 weight, and no pair passes through a net. Knots are evenly spaced in asinh(s): densest where most pairs lie.
 """
 
-from typing import Any, Self
-
 import torch
 from torch import Tensor, nn
 
 from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.atomistic.model.environment import Environment, ForForces
+from runner.domains.atomistic.model.host_copy import HostCopy
 
 KNOT_COUNTS = (128, 256, 512, 1024)
 
@@ -36,29 +35,20 @@ class EmbeddingTable(nn.Module):
         self.min_distance = min_distance
         self.register_buffer("knots", torch.tensor(KNOT_COUNTS[:1]))
         self.register_buffer("lagrange", torch.tensor(LAGRANGE), persistent=False)
-        self._num_knots: int | None = None
+        self._on_host, self._num_knots = HostCopy(), KNOT_COUNTS[0]
 
     @property
     def num_knots(self) -> int:
-        """The buffer's value, fetched from the device only after it may have changed."""
-        if self._num_knots is None:
-            self._num_knots = int(self.knots)
+        """A compiled pass takes the value that was read last."""
+        if not torch.compiler.is_compiling():
+            (self._num_knots,) = self._on_host.of(self.knots)
         return self._num_knots
 
-    def train(self, mode: bool = True) -> Self:
-        self._num_knots = None
-        return super().train(mode)
-
-    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        self._num_knots = None
-        super()._load_from_state_dict(*arguments, **keywords)
-
     def resize(self, num_knots: int) -> None:
-        self._num_knots = num_knots
         self.knots.fill_(num_knots)
 
-    def covers(self, graph: BatchGraph) -> bool:
-        return self.min_distance is not None and graph.slots.min_distance >= self.min_distance
+    def covers(self, distance: float) -> bool:
+        return self.min_distance is not None and distance >= self.min_distance
 
     def forward(
         self, graph: BatchGraph, vectors: Tensor, environment: Environment, shortcuts: bool
