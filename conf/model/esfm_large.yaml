@@ -9,3 +9,4 @@ encoder_depths: [6, 10, 8]
 encoder_num_heads: [8, 16, 32]
 decoder_depths: [8, 10, 6]
 decoder_num_heads: [32, 16, 8]
+autocast_decoder: true

@@ -2,4 +2,5 @@ defaults:
   - /options/runner.domains.weather.ESFM@_here_
   - _self_
 
-# The size of Aurora small, with the encoder of ESFM. These are the defaults of the options.
+# The size of Aurora small, with the encoder of ESFM. The options default to it.
+autocast_decoder: true

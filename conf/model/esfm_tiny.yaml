@@ -14,6 +14,7 @@ decoder_num_heads: [4, 2]
 drop_path: 0.0
 variable_aggregation: false
 num_max_ensembles: null
+autocast_decoder: true
 # The usual -100 gives denormal attention weights, which are slow on a CPU.
 window_mask_logit: -1000.0
 

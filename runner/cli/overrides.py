@@ -57,3 +57,30 @@ def saved_config(directory: RunDirectory) -> dict[str, Any]:
     if started_in := Provenance(directory).record.get("working_directory"):
         sys.path.append(started_in)
     return config | {"run_dir": str(directory.path)}
+
+
+def as_started(config: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any]:
+    """Less the presets' keys that are newer than the run in `run_dir`, so that it goes on as it began.
+
+    `given` are the command's own overrides, which stay.
+    """
+    directory, named = (
+        RunDirectory(config["run_dir"]),
+        {each.partition("=")[0].lstrip("+~") for each in given},
+    )
+    if not directory.config_file.exists():
+        return dict(config)
+
+    def older(new: Any, old: Any, prefix: str) -> Any:
+        if not isinstance(new, Mapping) or not isinstance(old, Mapping):
+            return new
+        # A saved config has every option that a built-in part had then.
+        target = str(new.get("_target_"))
+        is_whole = target.startswith("runner.") and target == old.get("_target_")
+        return {
+            key: older(value, old.get(key), f"{prefix}{key}.")
+            for key, value in new.items()
+            if key in old or not is_whole or f"{prefix}{key}" in named
+        }
+
+    return older(config, directory.read_config(), "")

@@ -3,7 +3,7 @@
 import gc
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from runner.base.options import OptionError
 from runner.base.settings import Settings
 from runner.base.signals import SignalWatch
 from runner.cli import presets
+from runner.cli.overrides import as_started
 from runner.config import check_config
 from runner.experiment import Launcher
 from runner.store.files import read_json, write_json
@@ -97,6 +98,7 @@ def run_job(
     compose: Callable[[], dict[str, Any]],
     launcher: Launcher | None,
     adjust: Adjust | None,
+    given: Sequence[str] = (),
 ) -> float | None:
     """Returns the job's objective. A failure leaves the other jobs to run; a signal ends the sweep."""
     directory = RunDirectory(folder)
@@ -104,7 +106,7 @@ def run_job(
         config = (
             directory.read_config()
             if adjust and directory.config_file.exists()
-            else _placed(compose(), directory)
+            else as_started(_placed(compose(), directory), given)
         )
         config = (adjust(config) if adjust else config) | {"run_dir": str(directory.path)}
         if adjust and directory.is_finished and not config.get("resume", {}).get("extend_to"):

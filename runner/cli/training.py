@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.base.errors import InputError, report, suggest
 from runner.base.options import OptionError
 from runner.base.settings import Settings
-from runner.cli import presets, sweeps
+from runner.cli import overrides, presets, sweeps
 from runner.cli.verbs import VERBS
 from runner.config import MISSING_HEADER, check_config
 from runner.experiment import Launcher
@@ -38,9 +38,12 @@ class Job:
 
     def __call__(self, composed: DictConfig) -> float | None:
         hydra_config = HydraConfig.get()
+        given = hydra_config.overrides.task
         if hydra_config.mode == RunMode.MULTIRUN:
             folder = hydra_config.runtime.output_dir
-            return sweeps.run_job(folder, partial(presets.resolved, composed), self._launcher, self._adjust)
+            return sweeps.run_job(
+                folder, partial(presets.resolved, composed), self._launcher, self._adjust, given
+            )
         assert self._launcher is not None
         try:
             config = presets.resolved(composed)
@@ -48,6 +51,7 @@ class Job:
                 is_chosen = hydra_config.run.dir != "."
                 folder = hydra_config.runtime.output_dir if is_chosen else f"outputs/{presets.folder_name()}"
                 config["run_dir"] = folder
+            config = overrides.as_started(config, given)
             return self._launcher.train(_checked(config, hydra_config.runtime.choices)).get("objective")
         except Exception as error:
             # Hydra would put a line of its own before the message.
@@ -122,15 +126,15 @@ def _explain_unknown_key(key: str, override: str, arguments: list[str]) -> str:
     flags = argparse.ArgumentParser(add_help=False)
     flags.add_argument("--config-dir", "-cd", type=Path)
     own, others = flags.parse_known_args(arguments)
-    overrides = [f"+{a}" if a == override else a for a in others if "=" in a and not a.startswith("-")]
+    keys = [f"+{a}" if a == override else a for a in others if "=" in a and not a.startswith("-")]
     if own.config_dir:
-        overrides.append(f"hydra.searchpath=['file://{own.config_dir.resolve()}']")
+        keys.append(f"hydra.searchpath=['file://{own.config_dir.resolve()}']")
     if "." not in key and (group := key.lstrip("+")) not in presets.groups():
         known = dict.fromkeys([*presets.groups(), *Settings.declared()])
         return f"{override}: unknown key. {suggest(group, known)}"
     try:
         with hydra.initialize_config_dir(str(presets.CONF), version_base="1.3"):
-            check_config(presets.resolved(hydra.compose("config", overrides)))
+            check_config(presets.resolved(hydra.compose("config", keys)))
     except InputError as error:
         if str(error).startswith(key.split(".")[0]):
             return str(error)

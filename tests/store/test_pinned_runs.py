@@ -50,3 +50,13 @@ def test_a_new_run_measures_the_stored_statistics(sample, tmp_path):
     buffers = {name: buffer for name, buffer in runner.load(tmp_path).named_buffers() if name in stored}
     assert buffers
     torch.testing.assert_close(buffers, {name: stored[name] for name in buffers}, atol=1e-10, rtol=1e-10)
+
+
+def test_a_stored_runs_first_command_leaves_out_the_presets_newer_keys(tmp_path):
+    stored = RunDirectory(SAMPLES[0].with_name("weather")).read_config()
+    assert "autocast_decoder" not in stored["model"]
+    shutil.copytree(SAMPLES[0].with_name("weather"), tmp_path / "run")
+    today = stored | {"run_dir": str(tmp_path / "run"), "model": stored["model"] | {"autocast_decoder": True}}
+    assert overrides.as_started(today, [])["model"] == stored["model"]
+    assert overrides.as_started(today, ["model.autocast_decoder=true"]) == today
+    assert overrides.as_started(today | {"run_dir": str(tmp_path / "new")}, [])["model"] == today["model"]

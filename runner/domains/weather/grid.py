@@ -3,7 +3,8 @@
 import copy
 import hashlib
 import math
-from functools import cached_property
+from typing import ClassVar, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -25,6 +26,17 @@ class Grid:
     arrays of one shape. Grids with the same cells in the model's order are equal.
     """
 
+    _alive: ClassVar[WeakValueDictionary[int, "Grid"]] = WeakValueDictionary()
+
+    def __new__(cls, *arguments: object, **keywords: object) -> Self:
+        cls._alive[id(grid)] = (grid := super().__new__(cls))
+        return grid
+
+    @classmethod
+    def with_digest(cls, digest: str) -> "Grid":
+        """A compiled pass can hold a digest as a constant, while each batch brings a new grid."""
+        return next(grid for grid in list(cls._alive.values()) if vars(grid).get("digest") == digest)
+
     def __init__(self, lat: np.ndarray, lon: np.ndarray, stations: bool = False) -> None:
         self.file_lat, self.file_lon = np.asarray(lat, np.float64), np.asarray(lon, np.float64)
         self.is_stations = stations
@@ -43,12 +55,12 @@ class Grid:
                 self.lon = np.unwrap(np.unwrap(self.lon, period=360, axis=0), period=360, axis=1)
         self.shape: tuple[int, ...] = np.broadcast_shapes(self.lat.shape, self.lon.shape)
         self.file_shape = self.shape if self.is_regular else self.file_lat.shape
+        self.digest = self._digest()
 
     def _all_cells(self) -> np.ndarray:
         return np.arange(self.file_lat.size).reshape(self.file_lat.shape)
 
-    @cached_property
-    def digest(self) -> str:
+    def _digest(self) -> str:
         content = repr((self.shape, self.is_stations)).encode() + self.lat.tobytes() + self.lon.tobytes()
         return hashlib.sha256(content).hexdigest()[:32]
 
@@ -76,6 +88,7 @@ class Grid:
                 np.where(is_spare, self.lat, other.lat),
                 np.where(is_spare, self.lon, other.lon),
             )
+            same.digest = same._digest()
             if same.is_close(self):
                 return same
         return other

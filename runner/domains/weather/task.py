@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 from runner.base.errors import import_extra
 from runner.base.recipes import arguments_of
@@ -53,6 +54,8 @@ class ForecastBatch(NamedTuple):
     inputs: Inputs
     target: Tensor
     """(B, steps, F, H, W) in physical units, NaN where missing."""
+    num_labels: np.ndarray
+    """(B, F): its values that are not missing."""
     area: Tensor
     """Broadcasts to (H, W)."""
     times: np.ndarray
@@ -144,26 +147,30 @@ class ForecastTask(Task):
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
         data = self._datasets[draw.source]
         form, series = data.form, data.series
-        times, states = np.stack([s.times for s in samples]), np.stack([s.states for s in samples])
-        outputs = form.outputs.places_in(series.variables)
-        history = states[:, : form.history].take(form.inputs.places_in(series.variables), 2)
+        times, outputs = (
+            np.stack([sample.times for sample in samples]),
+            form.outputs.places_in(series.variables),
+        )
+        before, after = (
+            [s.parts[span] for s in samples] for span in (np.s_[: form.history], np.s_[form.history :])
+        )
+        history = _stack(before, form.inputs.places_in(series.variables), draw.dtype)
+        target = _stack(after, outputs, draw.dtype)
         masking = data.options.masking
         if draw.training and (masking.spatial or masking.vertical or masking.variable):
             patch_size = patch_size_on(form.grid, self._model)
-            for fields, key in zip(history, draw.sample_keys, strict=True):
+            for fields, key in zip(history.numpy(), draw.sample_keys, strict=True):
                 fields[
                     :,
                     draw_mask(derive_key(key, "mask"), masking, form.inputs, form.grid.shape, patch_size),
                 ] = np.nan
         hours = torch.from_numpy(model_hours(times, series.calendar))
-        baselines = () if draw.training else self._baselines(draw.source, states[:, : form.history], hours)
-
-        def tensor(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(values).to(draw.dtype)
-
+        baselines = () if draw.training else self._baselines(draw.source, np.array(before), hours)
+        static = torch.from_numpy(series.static()).to(draw.dtype)
         return ForecastBatch(
-            Inputs(draw.source, form, tensor(history), tensor(series.static()), hours, self._rows(draw)),
-            tensor(states[:, form.history :].take(outputs, 2)),
+            Inputs(draw.source, form, history, static, hours, self._rows(draw)),
+            target,
+            np.count_nonzero(~np.isnan(target.numpy()), (1, 3, 4)),
             torch.from_numpy(form.grid.area_weights()),
             times[:, form.history - 1],
             tuple(torch.from_numpy(values.take(outputs, 2)) for values in baselines),
@@ -188,7 +195,7 @@ class ForecastTask(Task):
         return {self._datasets[source].series.labels[name]: value for name, value in values.items()}
 
     def counts(self, batch: Batch) -> dict[str, float]:
-        by_field = (~np.isnan(batch.target.numpy())).sum((0, 1, 3, 4))
+        by_field = batch.num_labels.sum(0)
         spans = batch.inputs.form.outputs.spans
         return self._by_label(
             batch.inputs.source, {name: float(by_field[spans[name]].sum()) for name in spans}
@@ -210,7 +217,10 @@ class ForecastTask(Task):
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
         members, location, scale = model(batch.inputs)
         errors = (batch.target - location) / scale - members.mean(2)
-        return [error[~target.isnan()] for error, target in zip(errors, batch.target, strict=True)]
+        # A boolean index would wait for the device, to learn how many there are.
+        counts = batch.num_labels.sum(1).tolist()
+        places = torch.nonzero_static(~batch.target.isnan().flatten(), size=sum(counts))[:, 0]
+        return list(errors.flatten().index_select(0, places).split(counts))
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         persistence, climatology = batch.baselines
@@ -271,6 +281,13 @@ class ForecastTask(Task):
                 inputs = Inputs(source, form, torch.from_numpy(history[None]), static, hours, rows)
                 model(to_device(inputs), partial(file.write, number))
         return path
+
+
+def _stack(samples: Sequence[Sequence[np.ndarray]], places: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """(B, T, F, H, W) from each sample's states, in one copy, which a worker makes in shared memory."""
+    states = [torch.from_numpy(state) for sample in samples for state in sample]
+    fields = default_collate([state[place].to(dtype) for state in states for place in places])
+    return fields.unflatten(0, (len(samples), -1, len(places)))
 
 
 def _options_of(model: Recipe) -> ESFMOptions:

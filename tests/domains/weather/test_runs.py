@@ -17,6 +17,7 @@ from runner.domains.weather import SimulatedAtmosphere
 from runner.report.metrics import read_rows
 from tests.domains.weather.harness import SMALL, VARIABLES, WINDOWS, Setup, globe, grid_data, saved
 from tests.support import runs
+from tests.support.devices import ON_DEVICE
 from tests.support.folders import real_data
 
 ERA5 = "weather/era5_t2m_uk_2019-03.nc"
@@ -33,12 +34,14 @@ def on_grid(path, **options):
     return ["experiment=weather", "data=grid", *data_keys(path=str(path), **options)]
 
 
-def test_checkpointing_and_workers_change_no_bit(tmp_path, holed):
+def test_workers_change_no_bit_and_recomputed_chunks_only_rounding(tmp_path, holed):
     keys = [*on_grid(holed, **WINDOWS, **VARIABLES, rollout_steps=2), *SMALL_MODEL, *ENSEMBLE]
-    keys += ["data.masking.spatial=0.5", "model.drop_path=0.3", "training.steps=3"]
+    keys += ["data.masking.spatial=0.5", "model.drop_path=0.3", "training.steps=3", "training.precision=fp64"]
     runs.train(tmp_path / "plain", *keys)
-    runs.train(tmp_path / "lean", *keys, "training.activation_checkpointing=true", "training.workers=1")
-    runs.assert_same_bits(tmp_path / "lean", tmp_path / "plain")
+    runs.train(tmp_path / "fed", *keys, "training.workers=1")
+    runs.assert_same_bits(tmp_path / "fed", tmp_path / "plain")
+    runs.train(tmp_path / "lean", *keys, "training.activation_checkpointing=true")
+    runs.assert_same_result(tmp_path / "lean", tmp_path / "plain")
 
 
 def test_predict_writes_what_the_loaded_model_forecasts(tmp_path, whole):
@@ -322,7 +325,7 @@ def test_memory_does_not_grow_with_the_time_axis(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_cuda_trains_like_the_cpu(tmp_path, holed, precision):
+def test_the_accelerator_trains_like_the_cpu(tmp_path, holed, precision):
     keys = [
         *on_grid(holed, **WINDOWS, **VARIABLES, rollout_steps=2),
         *SMALL_MODEL,
@@ -330,6 +333,6 @@ def test_cuda_trains_like_the_cpu(tmp_path, holed, precision):
         "training.steps=4",
     ]
     expected = runs.train(tmp_path / "cpu", *keys)["val"]
-    on_cuda = ["training.device=cuda", "training.processes=1", f"training.precision={precision}"]
-    scores = runs.train(tmp_path / "cuda", *keys, *on_cuda)["val"]
+    on_device = [ON_DEVICE, "training.processes=1", f"training.precision={precision}"]
+    scores = runs.train(tmp_path / "device", *keys, *on_device)["val"]
     torch.testing.assert_close(scores["normalised_rmse"], expected["normalised_rmse"], rtol=0.02, atol=0)

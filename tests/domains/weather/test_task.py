@@ -15,7 +15,9 @@ from runner.domains.weather.data.masking import draw_mask
 from runner.domains.weather.data.names import GRAVITY
 from runner.domains.weather.form import Variables
 from runner.domains.weather.options.data import MaskingOptions
+from runner.parallel.transfer import move
 from tests.domains.weather.harness import WINDOWS, Setup, globe, grid_data, saved
+from tests.support.devices import KIND
 
 ALL_TERMS = dict.fromkeys(["nll_weight", "crps_weight", "kernel_crps_weight", "stats_loss_weight"], 1.0)
 MASKING = {"spatial": 0.4, "vertical": 0.3, "variable": 0.3, "prob_mask_var": 0.5}
@@ -332,12 +334,13 @@ def test_seasons_and_hours_do_not_drift_in_other_calendars(calendar, year):
     assert Slots(12, 0, 6).of(torch.from_numpy(model_hours(seconds, calendar))).tolist() == [3 * 4 + 3] * 3
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_bfloat16_leaves_the_fields_in_single_precision(whole, device):
-    setup = Setup(grid_data(whole), **EVERYTHING)
+@pytest.mark.parametrize("device", ["cpu", pytest.param(KIND, id="accelerator", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("autocast_decoder", [False, True])
+def test_bfloat16_leaves_the_fields_in_single_precision(whole, device, autocast_decoder):
+    setup = Setup(grid_data(whole), autocast_decoder=autocast_decoder, **EVERYTHING)
     inputs = setup.batch([0, 1]).inputs
     expected = setup.model(inputs).members
-    inputs = type(inputs)(*(part.to(device) if torch.is_tensor(part) else part for part in inputs))
+    inputs = move(inputs, torch.device(device))
     with torch.autocast(device, torch.bfloat16):
         members = setup.model.to(device, torch.float32)(inputs).members
     members.sum().backward()

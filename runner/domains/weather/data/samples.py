@@ -15,8 +15,13 @@ from runner.domains.weather.data.series import Series
 class Sample(NamedTuple):
     times: np.ndarray
     """(N,) seconds."""
-    states: np.ndarray
-    """(N, F, H, W)."""
+    parts: Sequence[np.ndarray]
+    """(F, H, W) for each time, not copied: they may be the cache's own."""
+
+    @property
+    def states(self) -> np.ndarray:
+        """(N, F, H, W)."""
+        return np.stack(self.parts)
 
 
 class States(Source):
@@ -29,7 +34,7 @@ class States(Source):
         return len(self.times)
 
     def read(self, ids: Sequence[int]) -> list[Sample]:
-        return [Sample(self.times[[i]], self.series.state(self.times[i])[None]) for i in ids]
+        return [Sample(self.times[[i]], [self.series.state(self.times[i])]) for i in ids]
 
     def sizes(self) -> np.ndarray:
         return np.full(len(self), math.prod(self.series.grid.shape))
@@ -58,7 +63,7 @@ class Forecasts(Source):
     def read(self, ids: Sequence[int]) -> list[Sample]:
         times = self.times[list(ids), None] + self.offsets
         states = {time: self.series.state(time) for time in np.unique(times)}
-        return [Sample(row, np.stack([states[time] for time in row])) for row in times]
+        return [Sample(row, [states[time] for time in row]) for row in times]
 
     def sizes(self) -> np.ndarray:
         return np.full(len(self), math.prod(self.series.grid.shape))

@@ -61,7 +61,7 @@ def requests(states: States, slots: Slots) -> list[Statistic]:
     settings = {"fields": states.series.variables.fields}
 
     def measure_moments(samples: list[Sample]) -> Arrays:
-        return {"moments": moments_of(np.concatenate([sample.states for sample in samples]), (0, 2, 3))}
+        return {"moments": moments_of(np.stack([sample.parts[0] for sample in samples]), (0, 2, 3))}
 
     def measure_climatology(samples: list[Sample]) -> Arrays:
         sums: Arrays = {}

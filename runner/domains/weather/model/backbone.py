@@ -120,6 +120,7 @@ def _stages(widths: list[int], depths: list[int], heads: list[int], options: ESF
 class Backbone(nn.Module):
     repeated_blocks = ("encoder_layers.*.blocks.*", "decoder_layers.*.blocks.*")
     tensor_plan = {"*_layers.*.blocks.*.mlp.fc1": "column", "*_layers.*.blocks.*.mlp.fc2": "row"}  # noqa: RUF012
+    autocast_layers = ("*_layers",)
 
     def __init__(self, options: ESFMOptions) -> None:
         super().__init__()

@@ -1,21 +1,27 @@
 """From tokens to normalised fields, at any levels and for each ensemble member."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
+from runner.domains.precision import full_precision
 from runner.domains.weather.form import Form
 from runner.domains.weather.model import encodings
+from runner.domains.weather.model.columns import ColumnWise
 from runner.domains.weather.model.layers import AdaLN, CrossAttention, Perceiver, condition_mlp, linear
-from runner.domains.weather.model.patches import Heads
+from runner.domains.weather.model.patches import Heads, join_patches
 from runner.domains.weather.model.vocabulary import Vocabulary
 from runner.domains.weather.options import ESFMOptions
 
 
-class Decoder(nn.Module):
+class Decoder(ColumnWise):
     def __init__(self, options: ESFMOptions, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.options, self.vocabulary = options, vocabulary
         width, num_heads = 2 * options.embed_dim, options.num_heads
+        self.autocast_layers = ("level_decoder",) * options.autocast_decoder
         if vocabulary.outputs["atmos"]:
             attention = CrossAttention(width, num_heads, width // num_heads, False, options.attention_dropout)
             self.level_decoder = Perceiver(width, attention, options.dec_mlp_ratio)
@@ -33,28 +39,44 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, rows: Tensor, form: Form) -> Tensor:
         """(B, K, h, w, 2D) and the members' table rows, (B or 1, E), to (B, E, F, H, W)."""
-        batch_size, _, height, width, depth = tokens.shape
+        _, num_latents, height, width, depth = tokens.shape
         tokens = tokens.flatten(2, 3).transpose(0, 1)
         if self.options.add_token_pos_embedding_in_decoder:
             tokens = tokens + encodings.token_features(height, width, depth, tokens.device, tokens.dtype)
-        fields = []
+        entries = tokens.shape[1] * rows.shape[1] * (num_latents + len(form.outputs.levels)) * depth
+        patches = self.in_chunks(partial(self._columns, rows=rows, form=form), tokens, 2, entries)
+        return join_patches(
+            patches, form.grid, self.vocabulary.patch_sizes[self.vocabulary.suffix(form.grid)]
+        )
+
+    def _columns(self, tokens: Tensor, rows: Tensor, form: Form) -> Tensor:
+        """(K, B, N, 2D) to (B, E, N, F, P²)."""
+        patches = []
         if form.outputs.surf:
-            fields.append(self._fields("surf", tokens[:1], rows, form))
+            patches.append(self._patches("surf", tokens[:1], rows, form))
         if form.outputs.atmos:
             levels = encodings.value_features(
-                form.outputs.levels, encodings.LEVEL_WAVELENGTHS, depth, tokens.device, tokens.dtype
+                form.outputs.levels,
+                encodings.LEVEL_WAVELENGTHS,
+                tokens.shape[-1],
+                tokens.device,
+                tokens.dtype,
             )
-            features = self.level_decoder(self.atmos_levels_embed(levels), tokens[1:].flatten(1, 2))
-            fields.append(self._fields("atmos", features.unflatten(1, (batch_size, -1)), rows, form))
-        return torch.cat(fields, 2)
+            with full_precision(tokens):
+                queries = self.atmos_levels_embed(levels)
+            with nullcontext() if self.options.autocast_decoder else full_precision(tokens):
+                features = self.level_decoder(queries, tokens[1:].flatten(1, 2))
+            patches.append(self._patches("atmos", features.unflatten(1, tokens.shape[1:3]), rows, form))
+        return torch.cat(patches, 3)
 
-    def _fields(self, group: str, features: Tensor, rows: Tensor, form: Form) -> Tensor:
-        """(C, B, h·w, 2D) to (B, E, V·C, H, W)."""
+    def _patches(self, group: str, features: Tensor, rows: Tensor, form: Form) -> Tensor:
+        """(C, B, N, 2D) to (B, E, N, V·C, P²). Half precision would round a temperature to 0.1 K."""
         features = features[:, :, None]
-        if self.options.num_ensemble > 1:
-            embedding, mlp, modulation = (
-                getattr(self, f"ensemble_{part}_{group}") for part in ("embedding", "cond_mlp", "adaln")
-            )
-            features = features + modulation(features, mlp(embedding(rows))[:, :, None])
-        heads = getattr(self, f"{group}_heads{self.vocabulary.suffix(form.grid)}")
-        return heads(features, getattr(form.outputs, group), form.grid)
+        with full_precision(features):
+            if self.options.num_ensemble > 1:
+                embedding, mlp, modulation = (
+                    getattr(self, f"ensemble_{part}_{group}") for part in ("embedding", "cond_mlp", "adaln")
+                )
+                features = features + modulation(features, mlp(embedding(rows))[:, :, None])
+            heads = getattr(self, f"{group}_heads{self.vocabulary.suffix(form.grid)}")
+            return heads(features, getattr(form.outputs, group))

@@ -1,6 +1,7 @@
 """From normalised fields to a stack of tokens: one for the surface and a few for the air above each patch."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from runner.domains.precision import full_precision
 from runner.domains.weather.form import Form
 from runner.domains.weather.model import encodings
+from runner.domains.weather.model.columns import ColumnWise
 from runner.domains.weather.model.layers import (
     MLP,
     CrossAttention,
@@ -37,8 +39,10 @@ class VariableAttention(nn.Module):
         return self.ln2(x + self.out_proj(x))
 
 
-class Encoder(nn.Module):
+class Encoder(ColumnWise):
     """The parts of each group of variables are named `surf_…` and `atmos_…`, as in the published weights."""
+
+    autocast_layers = ("*_var_attn", "*_agg")
 
     def __init__(self, options: ESFMOptions, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -86,24 +90,28 @@ class Encoder(nn.Module):
     def forward(self, history: Tensor, static: Tensor, hours: Tensor, form: Form) -> Tensor:
         """(B, T, F, H, W), (S, H, W) and (B,) to (B, K, h, w, D). K is 1 for a source without levels."""
         suffix = self.vocabulary.suffix(form.grid)
-        size, variables = self.vocabulary.patch_sizes[suffix], form.inputs
+        size = self.vocabulary.patch_sizes[suffix]
         if form.static:
             history = torch.cat([static.expand(*history.shape[:2], -1, -1, -1), history], 2)
         patches = cut_patches(history, form.grid, size)
-        surf_names, num_columns = form.static + variables.surf, patches.shape[1]
+        columns = partial(self._columns, suffix=suffix, form=form)
+        stack = self.in_chunks(columns, patches, 1, len(patches) * self.options.embed_dim)
+        tokens = stack.unflatten(1, (len(history), -1)) + self._place_and_time(hours, form, size)
+        return tokens.transpose(0, 1).unflatten(2, (-(-form.grid.shape[0] // size), -1))
 
+    def _columns(self, patches: Tensor, suffix: str, form: Form) -> Tensor:
+        """(F, N, T·P²) to (K, N, D)."""
+        surf_names, num_columns = form.static + form.inputs.surf, patches.shape[1]
         surface = self.surf_level_encoding.expand(num_columns, -1)
         if surf_names:
             surface = surface + self._tokens("surf", suffix, patches[: len(surf_names)], surf_names)
-        with full_precision(history):
+        with full_precision(patches):
             stack = [(surface + self.surf_norm(self.surf_mlp(surface)))[None]]
-        if variables.atmos:
+        if form.inputs.atmos:
             stack.append(self._air(patches[len(surf_names) :], suffix, form))
         elif form.outputs.atmos:
             stack.append(self.atmos_latents[:, None].expand(-1, num_columns, -1))
-
-        tokens = torch.cat(stack).unflatten(1, (len(history), -1)) + self._place_and_time(hours, form, size)
-        return tokens.transpose(0, 1).unflatten(2, (-(-form.grid.shape[0] // size), -1))
+        return torch.cat(stack)
 
     def _tokens(self, group: str, suffix: str, patches: Tensor, names: Sequence[str]) -> Tensor:
         """(V, N, T·P²) to (N, D)."""
@@ -134,7 +142,7 @@ class Encoder(nn.Module):
         float32 = self.options.float32_patch_areas
         with full_precision(like):
             position, scale = encodings.patch_features(
-                form.grid, patch_size, self.vocabulary.delta, float32, width, like.device, like.dtype
+                form.grid.digest, patch_size, self.vocabulary.delta, float32, width, like.device, like.dtype
             )
             lead = self.lead_time_embed(self._features((form.lead_hours,), encodings.LEAD_WAVELENGTHS))
             time = self.absolute_time_embed(encodings.time_features(hours, self.options).to(like.dtype))

@@ -1,13 +1,11 @@
 """Fourier features of position, size, level and time. They need float64, whatever the weights have."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from runner.domains.constants import constant
 from runner.domains.weather.clock import GREGORIAN, YEAR_DAYS
 from runner.domains.weather.grid import Grid
 from runner.domains.weather.options import ESFMOptions
@@ -16,11 +14,6 @@ LEVEL_WAVELENGTHS = (0.01, 1e5)
 LEAD_WAVELENGTHS = (1 / 60, 504.0)
 SCALE_WAVELENGTHS = (1.0814085263058031e-4, 511207893.39581096)
 """For a `grid_deg_delta` of 0.01; the shortest goes with its cube."""
-
-
-def constant(make: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps the tensors that depend on no sample on their device, usable in training wherever first made."""
-    return functools.lru_cache(maxsize=128)(torch.inference_mode(False)(make))
 
 
 def fourier(values: Tensor, shortest: float, longest: float, width: int) -> Tensor:
@@ -48,7 +41,7 @@ def value_features(
 
 @constant
 def patch_features(
-    grid: Grid,
+    grid_digest: str,
     patch_size: int,
     delta: float,
     float32: bool,
@@ -57,6 +50,7 @@ def patch_features(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """(h·w, width) each: the position and the size of the patches."""
+    grid = Grid.with_digest(grid_digest)
     centres = [torch.from_numpy(degrees).flatten() for degrees in grid.patch_centres(patch_size)]
     position = torch.cat([fourier(degrees, delta, 720, width // 2) for degrees in centres], -1)
     sides = grid.patch_root_areas(patch_size, delta, float32).flatten()

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from runner.domains.precision import full_precision
 from runner.domains.weather.form import Form
 from runner.domains.weather.model.backbone import Backbone
 from runner.domains.weather.model.decoder import Decoder
@@ -29,8 +28,7 @@ class ESFM(ForecastModel):
     def step(self, history: Tensor, static: Tensor, hours: Tensor, rows: Tensor, form: Form) -> Tensor:
         tokens = self.encoder(history, static, hours, form)
         tokens = self.backbone(tokens, form.lead_hours, form.grid.is_periodic)
-        with full_precision(tokens):
-            members = self.decoder(tokens, rows, form)
+        members = self.decoder(tokens, rows, form)
         if self.options.residual:
             latest = rearrange(history[:, -1], form.inputs, form.outputs)
             members = members + latest.masked_fill(latest.isnan(), 0)[:, None]

@@ -1,7 +1,5 @@
 """The layers that encoder, backbone and decoder share."""
 
-import functools
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -9,7 +7,6 @@ from torch.nn import functional
 RESERVED_KEYS = frozenset(dir(nn.ParameterDict())) | frozenset(dir(nn.ModuleDict()))
 
 
-@functools.cache
 def key_of(name: str) -> str:
     """Any name of a variable or source as the key of a module table, which allows no dots or attributes."""
     key = name.replace("%", "%25").replace(".", "%2E")

@@ -22,6 +22,13 @@ def cut_patches(fields: Tensor, grid: Grid, size: int) -> Tensor:
     return cells.permute(2, 0, 3, 5, 1, 4, 6).flatten(4).flatten(1, 3)
 
 
+def join_patches(patches: Tensor, grid: Grid, size: int) -> Tensor:
+    """(B, E, h·w, F, size²) to (B, E, F, H, W)."""
+    height, width = grid.shape
+    cells = patches.unflatten(4, (size, size)).unflatten(2, (-(-height // size), -1))
+    return cells.permute(0, 1, 4, 2, 5, 3, 6).flatten(5).flatten(3, 4)[..., :height, :width]
+
+
 class Tokeniser(nn.Module):
     """Turns each variable's patches, (V, N, T·P²) with NaN where missing, into tokens."""
 
@@ -61,14 +68,10 @@ class Heads(nn.ModuleDict):
 
     def __init__(self, names: Sequence[str], width: int, patch_size: int) -> None:
         super().__init__({key_of(name): linear(width, patch_size**2) for name in names})
-        self._patch_size = patch_size
 
-    def forward(self, features: Tensor, names: Sequence[str], grid: Grid) -> Tensor:
-        """(C, B, E, h·w, D) to (B, E, V·C, H, W)."""
-        size, (height, width) = self._patch_size, grid.shape
+    def forward(self, features: Tensor, names: Sequence[str]) -> Tensor:
+        """(C, B, E, N, D) to (B, E, N, V·C, P²)."""
         heads = [self[key_of(name)] for name in names]
         weight, bias = (torch.cat([getattr(head, part) for head in heads]) for part in ("weight", "bias"))
-        patches = functional.linear(features, weight, bias)
-        cells = patches.unflatten(4, (len(names), size, size)).unflatten(3, (-(-height // size), -1))
-        fields = cells.permute(1, 2, 5, 0, 3, 6, 4, 7).flatten(6).flatten(4, 5).flatten(2, 3)
-        return fields[..., :height, :width]
+        patches = functional.linear(features, weight, bias).unflatten(4, (len(names), -1))
+        return patches.movedim(0, 4).flatten(3, 4)

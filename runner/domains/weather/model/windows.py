@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.domains.weather.model.encodings import constant
+from runner.domains.constants import constant
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The options of the ESFM models. The defaults are the small preset's."""
+"""The options of the ESFM models. The default sizes are the small preset's."""
 
 from typing import Any, Literal
 
@@ -82,6 +82,9 @@ class ESFMOptions(Options):
         False,
         "Keep tokenisers and output heads for each class of grid spacing.",
         binds=("encoder", "decoder"),
+    )
+    autocast_decoder: bool = option(
+        False, "The decoder's Perceiver block follows `training.precision`; its heads never do.", binds=()
     )
     grid_deg_delta: float | None = option(
         None,

@@ -1,0 +1,30 @@
+"""Encoder and decoder treat each column of the atmosphere alone, so they can work through a few at a time."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+_CHUNK_ENTRIES = 1 << 28
+"""The most in one chunk's tokens: 1 GB in float32, of which a pass holds about a dozen."""
+_RECOMPUTED_CHUNKS = 8
+
+
+class ColumnWise(nn.Module):
+    recomputes = False
+    """Set by `training.activation_checkpointing`. Large inputs are cut and recomputed without it too."""
+
+    def in_chunks(
+        self, function: Callable[[Tensor], Tensor], values: Tensor, axis: int, entries: int
+    ) -> Tensor:
+        """`function(values)`, with columns along `axis` of both, and `entries` in the tokens of each."""
+        fewest = _RECOMPUTED_CHUNKS if self.recomputes and torch.is_grad_enabled() else 1
+        count = max(math.ceil(values.shape[axis] * entries / _CHUNK_ENTRIES), fewest)
+        if count == 1:
+            return function(values)
+        if torch.is_grad_enabled():
+            function = partial(checkpoint, function, use_reentrant=False)
+        return torch.cat([function(chunk) for chunk in values.chunk(count, axis)], axis)
