@@ -40,9 +40,10 @@ class KalmanRule:
         ):
             prefactor = self._filter.prefactor(measurement.kind, progress.step / progress.total_steps)
             with self._probe.timing("gradients"):
-                error_sum, count = self._backward(measurement, pieces, progress, number)
+                own_figures = self._backward(measurement, pieces, progress, number)
                 gradient = self._flat.gradient()
-            if not math.isfinite(error_sum + float(gradient.sum())):
+                error_sum, count, checksum = self._model.finish_gradients([*own_figures, gradient.sum()])
+            if not math.isfinite(error_sum + checksum):
                 raise diagnose(self._model, {f"{measurement.kind} residuals": error_sum}, progress.step)
             self._probe.gradients(progress, self._model.gradients(), 1.0)
             self._model.clear_gradients()
@@ -60,15 +61,16 @@ class KalmanRule:
         with model.evaluating():
             for number, piece in enumerate(pieces):
                 objective.add(number, task.loss_sums(model, model.to_device(piece.batch)))
-        values = objective.values(model.world.host.sum([float(total) for total in objective.totals()]))
+        totals = objective.totals()
+        values = objective.values(model.world.sum(torch.stack(totals)).tolist() if totals else [])
         if not math.isfinite(values["loss"]):
             raise diagnose(model, values, progress.step)
         return values
 
     def _backward(
         self, measurement: Measurement, pieces: Sequence[Piece], progress: Progress, number: int
-    ) -> tuple[float, float]:
-        """Leaves the gradient of the signed predictions; returns Σ mean|residual| and the sample count."""
+    ) -> tuple[Tensor, Tensor]:
+        """Leaves the gradient of the signed predictions. Gives this rank's Σ mean|residual| and samples."""
         model, world = self._model, self._model.world
         totals, counts = [], []
 
@@ -83,8 +85,8 @@ class KalmanRule:
             return total * (0 if pieces[index].is_filler else -1)
 
         model.forward_backward(pieces, loss, self._probe.timing)
-        error_sum, count = world.host.sum([sum(map(float, totals)), sum(counts)])
-        return error_sum, count
+        zero = torch.zeros((), dtype=torch.float64, device=world.device)
+        return sum(totals, zero), zero + sum(counts)
 
     def state_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._filter.state().values())

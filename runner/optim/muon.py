@@ -4,8 +4,9 @@ Both work on whole tensors. Under sharding each tensor is brought to one rank, w
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,13 +22,37 @@ Route = str | tuple[int, int, int]
 """`adam`, `adamw`, or the view (matrices, m, n) in which a tensor is orthogonalised."""
 
 
-class Matrices(NamedTuple):
-    """One parameter on the Muon route. The tensors are (matrices, m, n)."""
+_LARGE_ENTRIES = 1 << 18
+"""Joining a larger tensor with others would cost more in copies than it saves in launches."""
 
-    gradient: Tensor
-    momentum: Tensor
-    lookahead: Tensor
-    state: dict[str, Tensor]
+
+class Matrices:
+    """Parameters on the Muon route that have one shape, joined. The tensors are (matrices, m, n)."""
+
+    def __init__(self, parameters: list[Any], states: list[dict[str, Tensor]], routes: list[Any]) -> None:
+        self.parameters, self._states, self._counts = parameters, states, [route[0] for route in routes]
+        self.gradient = _joined([p.grad.reshape(route) for p, route in zip(parameters, routes, strict=True)])
+        self.momentum = self.read("momentum", routes[0][1:])
+
+    def read(self, slot: str, shape: Sequence[int], start: float = 0) -> Tensor:
+        """(matrices, *shape) from the parameters' states. Change it in place, and then `write` it."""
+        for state, count in zip(self._states, self._counts, strict=True):
+            if slot not in state:
+                state[slot] = self.gradient.new_full((count, *shape), start)
+        return _joined([state[slot] for state in self._states])
+
+    def write(self, slot: str, values: Tensor) -> None:
+        if len(self._states) > 1:
+            torch._foreach_copy_([state[slot] for state in self._states], list(values.split(self._counts)))
+
+    def add_to_parameters(self, direction: Tensor, alpha: float) -> None:
+        parts = direction.contiguous().split(self._counts)
+        steps = [part.view(parameter.shape) for part, parameter in zip(parts, self.parameters, strict=True)]
+        torch._foreach_add_(self.parameters, steps, alpha=alpha)
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
 
 def _one_matrix(shape: Sequence[int]) -> Route:
@@ -75,8 +100,8 @@ class Muon(torch.optim.Optimizer):
     def _default_route(self, name: str, shape: torch.Size) -> Route:
         raise NotImplementedError
 
-    def _directions(self, matrices: Sequence[Matrices], half: bool) -> list[Tensor]:
-        """The step of each parameter, before the rate and the shape factor."""
+    def _directions(self, batches: list[Matrices], lookaheads: list[Tensor], half: bool) -> list[Tensor]:
+        """The step of each batch, before the rate and the shape factor."""
         raise NotImplementedError
 
     @torch.no_grad()
@@ -120,20 +145,22 @@ class Muon(torch.optim.Optimizer):
     def _step_muon(self, parameters: list[Any], group: Mapping[str, Any]) -> None:
         if not parameters:
             return
-        states = [self.state[parameter] for parameter in parameters]
-        for parameter, state in zip(parameters, states, strict=True):
-            if not state:
-                state["momentum"] = parameter.new_zeros(self._routes[parameter])
-        momenta = [state["momentum"] for state in states]
-        gradients = [parameter.grad.reshape(self._routes[parameter]) for parameter in parameters]
+        by_shape = defaultdict(list)
+        for number, parameter in enumerate(parameters):
+            apart = number if parameter.numel() > _LARGE_ENTRIES else None
+            by_shape[self._routes[parameter][1:], parameter.dtype, apart].append(parameter)
+        batches = [
+            Matrices(members, [self.state[p] for p in members], [self._routes[p] for p in members])
+            for members in by_shape.values()
+        ]
+        momenta, gradients = [batch.momentum for batch in batches], [batch.gradient for batch in batches]
         torch._foreach_lerp_(momenta, gradients, 1 - self.options.momentum)
-        lookaheads = torch._foreach_lerp(gradients, momenta, self.options.momentum)
-        matrices = list(map(Matrices, gradients, momenta, lookaheads, states))
-        directions = self._directions(matrices, self._iterates_in_half(parameters[0]))
+        lookaheads = list(torch._foreach_lerp(gradients, momenta, self.options.momentum))
+        directions = self._directions(batches, lookaheads, self._iterates_in_half(parameters[0]))
         torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-        for parameter, direction in zip(parameters, directions, strict=True):
-            factor = self._shape_factor(*direction.shape[1:])
-            parameter.add_(direction.reshape(parameter.shape), alpha=-group["lr"] * factor)
+        for batch, direction in zip(batches, directions, strict=True):
+            batch.write("momentum", batch.momentum)
+            batch.add_to_parameters(direction, -group["lr"] * self._shape_factor(*direction.shape[1:]))
 
     def _shape_factor(self, rows: int, columns: int) -> float:
         if self.options.lr_adjust > 0:
@@ -158,16 +185,17 @@ class AdaMuon(Muon):
     def _default_route(self, name: str, shape: torch.Size) -> Route:
         return _one_matrix(shape) if len(shape) >= 2 else "adam"
 
-    def _directions(self, matrices: Sequence[Matrices], half: bool) -> list[Tensor]:
-        signs = [matrix.lookahead.sign_() for matrix in matrices]
-        directions = orthogonalise(signs, [QUINTIC] * len(signs), half)
-        momentum = self.options.momentum
-        for matrix, direction in zip(matrices, directions, strict=True):
-            if "second_moment" not in matrix.state:
-                matrix.state["second_moment"] = torch.zeros_like(matrix.momentum)
-            second = matrix.state["second_moment"].mul_(momentum)
-            direction /= second.addcmul_(direction, direction, value=1 - momentum).sqrt().add_(1e-8)
-            direction *= 0.2 * math.sqrt(direction.numel()) / (torch.linalg.vector_norm(direction) + 1e-8)
+    def _directions(self, batches: list[Matrices], lookaheads: list[Tensor], half: bool) -> list[Tensor]:
+        torch._foreach_sign_(lookaheads)
+        directions = orthogonalise(lookaheads, [QUINTIC] * len(lookaheads), half)
+        seconds = [batch.read("second_moment", batch.gradient.shape[1:]) for batch in batches]
+        torch._foreach_mul_(seconds, self.options.momentum)
+        torch._foreach_addcmul_(seconds, directions, directions, value=1 - self.options.momentum)
+        for batch, direction, second in zip(batches, directions, seconds, strict=True):
+            batch.write("second_moment", second)
+            direction /= second.sqrt().add_(1e-8)
+            norm = torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True)
+            direction *= 0.2 * math.sqrt(direction[0].numel()) / (norm + 1e-8)
         return directions
 
 
@@ -193,29 +221,27 @@ class HybridMuon(Muon):
             return (1, math.prod(axes[:-1]), axes[-1])
         return (math.prod(axes[:-2]), axes[-2], axes[-1])
 
-    def _directions(self, matrices: Sequence[Matrices], half: bool) -> list[Tensor]:
-        lookaheads = [matrix.lookahead for matrix in matrices]
+    def _directions(self, batches: list[Matrices], lookaheads: list[Tensor], half: bool) -> list[Tensor]:
         iterations = [
             POLAR_EXPRESS if self.options.enable_gram and stack.shape[1] != stack.shape[2] else POLISHED
             for stack in lookaheads
         ]
         directions = orthogonalise(lookaheads, iterations, half)
         if self.options.magma_muon:
-            for direction, damping in zip(directions, self._dampings(matrices), strict=True):
+            for direction, damping in zip(directions, self._dampings(batches), strict=True):
                 direction *= damping[:, None, None]
         return directions
 
-    def _dampings(self, matrices: Sequence[Matrices]) -> Sequence[Tensor]:
-        """For each parameter, (matrices,) factors in [0.1, 1]."""
-        for matrix in matrices:
-            if "magma_score" not in matrix.state:
-                matrix.state["magma_score"] = matrix.momentum.new_full((len(matrix.momentum),), 0.5)
-        scores = [matrix.state["magma_score"] for matrix in matrices]
-        overlap = torch.cat([(matrix.momentum * matrix.gradient).sum((1, 2)) for matrix in matrices])
-        norms = torch.cat([torch.linalg.matrix_norm(matrix.momentum) for matrix in matrices])
-        norms *= torch.cat([torch.linalg.matrix_norm(matrix.gradient) for matrix in matrices])
+    def _dampings(self, batches: list[Matrices]) -> Sequence[Tensor]:
+        """For each batch, (matrices,) factors in [0.1, 1]."""
+        scores = [batch.read("magma_score", (), start=0.5) for batch in batches]
+        overlap = torch.cat([(batch.momentum * batch.gradient).sum((1, 2)) for batch in batches])
+        norms = torch.cat([torch.linalg.matrix_norm(batch.momentum) for batch in batches])
+        norms *= torch.cat([torch.linalg.matrix_norm(batch.gradient) for batch in batches])
         cosine = (overlap / norms.clamp_min(1e-12)).clamp(-1, 1)
         score = torch.cat(scores).lerp_(0.5 + torch.tanh(cosine / 4) / (2 * math.tanh(0.25)), 0.1)
         counts = [len(entry) for entry in scores]
         torch._foreach_copy_(scores, list(score.split(counts)))
+        for batch, own in zip(batches, scores, strict=True):
+            batch.write("magma_score", own)
         return (0.1 + 0.9 * score).split(counts)

@@ -6,9 +6,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 Step = tuple[float, float, float]
 """(a, b, c): a singular value s becomes a·s + b·s³ + c·s⁵."""
+
+_SMALL_SIDE, _SMALL_COUNT = 64, 8192
+"""Up to these, a stack's products take an accelerator about as long as their launches."""
 
 
 @dataclass(frozen=True)
@@ -73,14 +77,19 @@ def iterate_entrywise(wide: Tensor, steps: Sequence[Step]) -> Tensor:
 
 
 def orthogonalise(stacks: Sequence[Tensor], iterations: Sequence[Iteration], half: bool) -> list[Tensor]:
-    """Applies to each (matrices, m, n) stack its iteration. Stacks of one shape share their products."""
+    """Applies to each (matrices, m, n) stack its iteration. Stacks of one shape share their products.
+
+    On an accelerator small ones do so whatever their shapes, padded with zeros, which stay zeros.
+    """
     wides = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
     batches = defaultdict(list)
     for index, (wide, iteration) in enumerate(zip(wides, iterations, strict=True)):
-        batches[wide.shape[1:], wide.dtype, iteration].append(index)
+        is_small = not wide.is_cpu and wide.shape[2] <= _SMALL_SIDE and len(wide) <= _SMALL_COUNT
+        batches[None if is_small else wide.shape[1:], wide.dtype, iteration].append(index)
     results = list(stacks)
-    for ((short, long), dtype, iteration), members in batches.items():
-        batch = torch.cat([wides[index] for index in members])
+    for (_, dtype, iteration), members in batches.items():
+        short, long = (max(wides[index].shape[axis] for index in members) for axis in (1, 2))
+        batch = torch.cat([_padded(wides[index], short, long) for index in members])
         norm = torch.linalg.matrix_norm(batch, keepdim=True)
         batch /= norm.clamp_min(iteration.norm_floor) + iteration.norm_offset
         # The Gram form squares the condition number, which half precision cannot afford.
@@ -88,6 +97,12 @@ def orthogonalise(stacks: Sequence[Tensor], iterations: Sequence[Iteration], hal
         is_tiny = batch.is_cpu and not half and long <= 4 and len(batch) >= 256
         iterate = iterate_gram if use_gram else iterate_entrywise if is_tiny else iterate_plain
         batch = iterate(batch.to(iteration.half_dtype if half else dtype), iteration.steps).to(dtype)
-        for index, wide in zip(members, batch.split([len(wides[i]) for i in members]), strict=True):
+        for index, part in zip(members, batch.split([len(wides[i]) for i in members]), strict=True):
+            wide = part[:, : wides[index].shape[1], : wides[index].shape[2]]
             results[index] = wide.mT if stacks[index].shape[1] > stacks[index].shape[2] else wide
     return results
+
+
+def _padded(wide: Tensor, short: int, long: int) -> Tensor:
+    padding = (0, long - wide.shape[2], 0, short - wide.shape[1])
+    return functional.pad(wide, padding) if any(padding) else wide

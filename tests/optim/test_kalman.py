@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -114,7 +115,7 @@ def test_whole_steps_match_the_reference(case, dtype, tolerance):
         labels = ("coord", "energy", "force", "clean_coord", "coord_mask")
         batch = {label: torch.tensor(VALUES[f"toy/{label}"][step], dtype=dtype) for label in labels}
         progress = Progress(step=step, total_steps=total, lr_ratio=1, source="", update_key=0)
-        rule.update(ToyTask(case), [Piece(batch, {"main": 1}, False)], progress)
+        rule.update(ToyTask(case), [Piece(batch, {"main": 1}, False)], replace(progress, counts={"main": 1}))
         for name, weight in toy.named_parameters():
             np.testing.assert_allclose(
                 weight.detach(), VALUES[f"toy/{case}/{name}"][step], atol=tolerance, rtol=0
