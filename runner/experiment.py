@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.base.errors import InputError, RunError
 from runner.base.options import OptionError
-from runner.base.settings import Settings, Training
+from runner.base.settings import Settings
 from runner.base.signals import SignalWatch, stopped_by
 from runner.config import check_config, refuse_changes
 from runner.parallel.launch import launch, under_launcher
@@ -53,7 +53,7 @@ class Launcher:
         started_at, self.started_at = self.started_at or time.time(), None
         job = {"name": name, "config": settings.as_dict(), "arguments": arguments, "started_at": started_at}
         job |= {"owns_process": self.owns_process}
-        count = self._count_processes(settings.training)
+        count = self._count_processes(settings)
         if self.cluster:
             self.cluster.channel.broadcast(job)
         elif count > 1:
@@ -81,16 +81,17 @@ class Launcher:
                 raise RanksOutOfStep from error
             raise
 
-    def _count_processes(self, training: Training) -> int:
+    def _count_processes(self, settings: Settings) -> int:
+        training = settings.training
         if self.cluster:
             count = self.cluster.size
             if training.processes not in ("auto", count):
                 problem = f"the launcher started {count}. Use training.processes=auto under torchrun."
                 raise OptionError("training.processes", training.processes, problem)
         elif training.processes == "auto":
-            from runner.parallel.devices import default_processes
+            from runner.parallel.devices import count_devices
 
-            count = default_processes(training.device)
+            count = settings.usable_processes(count_devices(training.device))
         else:
             count = training.processes
         try:

@@ -11,6 +11,7 @@ from runner.base.errors import InputError, RunError
 from runner.base.options import Options, option
 from runner.base.signals import stopped_by
 from runner.cli import overrides
+from runner.config import check_config
 from runner.experiment import Launcher
 from runner.report.metrics import read_rows
 from runner.store.provenance import Provenance
@@ -70,12 +71,12 @@ def tune(arguments: list[str], launcher: Launcher) -> int:
         first = {"zero_stage": lowest, "micro_batch_size": "null", "activation_checkpointing": "false"}
         if (done := trials.run(first)).returncode == InputError.exit_status:
             raise InputError(done.stderr.strip().removeprefix("Error: "))
-        training = trials.last.read_config()["training"]
+        training = (config := trials.last.read_config())["training"]
         processes = Provenance(trials.last).record.get("processes", training["processes"])
         if processes == "auto":
-            from runner.parallel.devices import default_processes
+            from runner.parallel.devices import count_devices
 
-            processes = default_processes(training["device"])
+            processes = check_config(config).usable_processes(count_devices(training["device"]))
         share = -(-training["batch_size"] // processes)
         sizes = ["null", *(share >> halvings for halvings in range(1, share.bit_length()))]
         for stage, recompute in itertools.product(

@@ -68,10 +68,9 @@ class GradientRule:
         buffers = {name: b.clone() for name, b in model.running_buffers().items()} if self._most_nans else {}
         with self._probe.timing("gradients"):
             objective = self._accumulate(task, pieces, progress)
+            own_norm = model.squared_norms(model.gradients()).sum()
+            squared_norm, *totals = model.finish_gradients([own_norm, *objective.totals()])
             gradients = model.gradients()
-            figures = torch.stack([model.squared_norms(gradients).sum(), *objective.totals()])
-            # The step's one wait for the device.
-            squared_norm, *totals = model.world.sum(figures).tolist()
         values, norm = objective.values(totals), math.sqrt(squared_norm) / scale
         if self._scaler.enabled:
             values["loss_scale"] = scale

@@ -20,6 +20,7 @@ from runner.engine.best import BestModels
 from runner.engine.guards import refuse_non_finite_weights
 from runner.engine.hooks import Hook, WeightAverage
 from runner.engine.monitor import Monitor
+from runner.engine.objective import own_counts
 from runner.engine.state import RunState
 from runner.engine.stopping import Stop, Stopper
 from runner.engine.timeline import Timeline
@@ -66,9 +67,14 @@ def train_epoch(
     stopper: Stopper,
 ) -> Stop | None:
     """Updates until something else is due, the batches end, or the ranks agree to stop."""
-    for rank_batch in monitor.resume(state, batches):
+    for number, rank_batch in enumerate(monitor.resume(state, batches)):
+        task, pieces = rank_batch.data.task, rank_batch.pieces
         progress = timeline.progress(state, rank_batch)
-        outcome = rule.update(rank_batch.data.task, rank_batch.pieces, progress)
+        stop, counts = stopper.poll_and_sum(state.step, own_counts(task, pieces, progress, monitor.world))
+        if stop and number:  # The tasks have inspected the model for the first, which must not happen twice.
+            return stop
+        progress = replace(progress, counts={term: count for term, count in counts.items() if count > 0})
+        outcome = rule.update(task, pieces, progress)
         for hook in hooks:
             state.note(hook.after_update(progress, outcome) or {})
         assert rank_batch.request.cursor is not None
@@ -76,10 +82,8 @@ def train_epoch(
         state.skipped_steps += not outcome.applied
         state.nan_steps += outcome.is_nan
         monitor.after_update(state, rank_batch, progress, outcome)
-        if stop := stopper.poll(state.step):
-            return stop
-        if timeline.pauses_at(state):
-            break
+        if stop or timeline.pauses_at(state):
+            return stopper.poll(state.step)
     return None
 
 

@@ -13,30 +13,31 @@ from runner.parallel.devices import seed_generators
 from runner.parallel.world import World
 
 
+def own_counts(task: Task, pieces: Sequence[Piece], progress: Progress, world: World) -> dict[str, float]:
+    """This rank's part of each term's divisor. It is known from the labels, before any forward pass."""
+    weights, leads = task.loss_weights(progress), world.leads_its_samples
+    _refuse_unweighted("counts", (term for p in pieces for term, n in p.counts.items() if n), weights)
+    return {term: sum(float(piece.counts.get(term, 0)) for piece in pieces) * leads for term in weights}
+
+
+def _refuse_unweighted(method: str, terms: Iterable[str], weights: Mapping[str, float]) -> None:
+    if names := ", ".join(sorted(set(terms) - weights.keys())):
+        raise InputError(
+            f"The task's {method} has the terms {names}, but its loss_weights only {', '.join(weights)}. "
+            "They must name the same."
+        )
+
+
 class Objective:
     def __init__(self, task: Task, pieces: Sequence[Piece], progress: Progress, world: World) -> None:
-        """Collective, between hosts: the counts are known from the labels, before any forward pass."""
-        self._weights, self._pieces, self._leads = (
-            task.loss_weights(progress),
-            pieces,
-            world.leads_its_samples,
-        )
-        self._refuse_unweighted("counts", (term for p in pieces for term, n in p.counts.items() if n))
-        own = [sum(float(p.counts.get(term, 0)) for p in pieces) * self._leads for term in self._weights]
-        self._counts = {term: n for term, n in zip(self._weights, world.host.sum(own), strict=True) if n > 0}
+        self._weights, self._counts = task.loss_weights(progress), progress.counts
+        self._pieces, self._leads = pieces, world.leads_its_samples
         self._zero = torch.zeros((), dtype=torch.float64, device=world.device)
         self._totals = dict.fromkeys(self._counts, self._zero)
 
-    def _refuse_unweighted(self, method: str, terms: Iterable[str]) -> None:
-        if names := ", ".join(sorted(set(terms) - self._weights.keys())):
-            raise InputError(
-                f"The task's {method} has the terms {names}, but its loss_weights only "
-                f"{', '.join(self._weights)}. They must name the same."
-            )
-
     def add(self, number: int, sums: Mapping[str, Tensor], scale: float = 1.0) -> Tensor:
         """Notes the terms of one micro-batch, and returns its part of the loss, times `scale`."""
-        self._refuse_unweighted("loss", sums)
+        _refuse_unweighted("loss", sums, self._weights)
         piece = self._pieces[number]
         for term in self._counts:
             if sums[term].numel() != 1 if term in sums else piece.counts.get(term):

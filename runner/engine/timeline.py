@@ -58,7 +58,8 @@ class Timeline:
 
     def pauses_at(self, state: RunState) -> bool:
         inspects = any(is_multiple(state.step, period) for period in self.inspection_periods)
-        return inspects or self.validation_due(state) or self.checkpoint_due(state)
+        stops = state.step == self.settings.training.stop_at_step
+        return inspects or stops or self.validation_due(state) or self.checkpoint_due(state)
 
     def _clock(self, cursor: Cursor) -> int:
         return {"steps": cursor.step, "samples": cursor.samples, "tokens": cursor.tokens}[

@@ -12,9 +12,9 @@ from runner.data.loader import read_seeded
 from runner.engine.cost import Cost, measure_cost
 from runner.jobs.context import Context
 from runner.jobs.workload import Workload
-from runner.parallel.devices import move
 from runner.parallel.model import ShardedModel
 from runner.parallel.shards import local
+from runner.parallel.transfer import move
 
 log = logging.getLogger(__name__)
 

@@ -48,6 +48,7 @@ def train(context: Context) -> dict[str, Any]:
         _describe_layout(context)
         workload, statistics = build_workload(context), CachedStatistics(context, may_write=True)
         fingerprints = world.untimed.on_main(partial(_check_data, context, workload.task_data, statistics))
+        workload.warn_of_idle_devices(context)
         run = assemble(
             context,
             workload,

@@ -13,7 +13,7 @@ from runner.base.errors import InputError
 from runner.base.keys import derive_key
 from runner.base.options import OptionError
 from runner.base.recipes import build
-from runner.base.settings import Settings, TaskSettings
+from runner.base.settings import Settings, TaskSettings, Training
 from runner.contracts import Data, Member, Task
 from runner.data.loader import Loader, seed_host_generators
 from runner.data.mix import Mix
@@ -23,9 +23,14 @@ from runner.data.splitter import BatchSplitter
 from runner.data.task_data import Split, TaskData
 from runner.jobs.context import Context
 from runner.multitask import BranchTask
-from runner.parallel.devices import is_accelerator
+from runner.parallel.devices import count_devices, is_accelerator
+from runner.parallel.launch import count_cores
 
 log = logging.getLogger(__name__)
+
+_SAMPLES_A_WORKER = 8
+_TOKENS_A_WORKER = 4096
+_MOST_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,40 @@ class Workload:
             batch_size=training.batch_size,
             batch_tokens=training.batch_tokens,
             weighs_tokens=training.weighting == "token",
-            workers=2 * on_accelerator if training.workers == "auto" else training.workers,
+            workers=self._workers(context) if training.workers == "auto" else training.workers,
             pin_memory=on_accelerator,
+            few_shapes=training.captures_graphs,
         )
+
+    def _workers(self, context: Context) -> int:
+        """On a CPU they would take cores from the model."""
+        world, wanted = context.world, 0.0
+        if not is_accelerator(world.device):
+            return 0
+        for data in self.task_data.values():
+            samples = _samples_in_batch(data, context.settings.training) / world.axes["data"]
+            tokens = samples * data.splits["train"].sizes.mean()
+            wanted = max(wanted, samples / _SAMPLES_A_WORKER, tokens / _TOKENS_A_WORKER)
+        return max(min(math.ceil(wanted), _MOST_WORKERS, count_cores() // world.num_local_ranks - 1), 0)
+
+    def warn_of_idle_devices(self, context: Context) -> None:
+        training, world = context.settings.training, context.world
+        cure = f"Raise training.{'batch_tokens' if training.batch_tokens else 'batch_size'}"
+        for data in self.task_data.values():
+            if (samples := _samples_in_batch(data, training)) < world.axes["data"]:
+                idle = world.size - samples * world.size // world.axes["data"]
+                problem = f"a batch of {samples} leaves {idle} of {world.size} ranks idle"
+                log.warning("data.%s: %s. %s, or start fewer.", data.label("train"), problem, cure)
+        devices, is_capped = count_devices(training.device), training.processes == "auto"
+        if is_capped and world.size == context.settings.usable_processes(devices) < devices:
+            log.warning("A batch can use only %d of the %d devices. %s for more.", world.size, devices, cure)
+
+
+def _samples_in_batch(data: TaskData, training: Training) -> int:
+    """Of a usual full one."""
+    sizes = data.splits["train"].sizes
+    by_tokens = training.batch_tokens and max(int(training.batch_tokens / sizes.mean()), 1)
+    return min(data.batch_size or by_tokens or training.batch_size, len(sizes))
 
 
 def build_workload(context: Context) -> Workload:

@@ -13,7 +13,6 @@ from typing import Any
 
 import psutil
 import torch
-from torch.utils._pytree import tree_map
 
 from runner.base.errors import suggest
 from runner.base.options import OptionError
@@ -32,7 +31,8 @@ def device_type(requested: str) -> str:
     return requested
 
 
-def default_processes(requested_device: str) -> int:
+def count_devices(requested_device: str) -> int:
+    """The ranks that this machine could hold: one for each accelerator, or one on a CPU."""
     return 1 if device_type(requested_device) == "cpu" else torch.accelerator.device_count()
 
 
@@ -68,19 +68,6 @@ def is_accelerator(device: torch.device) -> bool:
 def device_name(device: torch.device) -> str:
     namer = getattr(torch.get_device_module(device), "get_device_name", None)
     return f"{device.type} ({namer(device)})" if namer else device.type
-
-
-def move(batch: Any, device: torch.device) -> Any:
-    """Starts copying the tensors of a batch, and does not wait. Objects such as graphs move themselves."""
-    if not is_accelerator(device):
-        return batch
-
-    def moved(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=True)
-        return leaf.to(device) if hasattr(leaf, "to") else leaf
-
-    return tree_map(moved, batch)
 
 
 def seed_generators(device: torch.device, key: int) -> None:
@@ -130,6 +117,11 @@ def torch_switches(training: Training, dtype: torch.dtype) -> Iterator[None]:
         if training.gc_every_steps is not None and gc.isenabled():
             stack.callback(gc.enable)
             gc.disable()
+        if training.compile:
+            from torch._dynamo import config
+
+            # Blocks of one class share this limit, and past it they would run eagerly.
+            stack.enter_context(config.patch(recompile_limit=256))
         if training.detect_anomaly:
             stack.enter_context(torch.autograd.set_detect_anomaly(True))
         yield

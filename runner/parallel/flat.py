@@ -23,16 +23,14 @@ class FlatView:
 
     def gradient(self) -> Tensor:
         """Zero where there is none. Collective."""
-        shards = [
-            torch.zeros_like(local(p)) if p.grad is None else local(p.grad) / copies
-            for p, copies in zip(self._parameters, self._copies, strict=True)
-        ]
+        shards = [torch.zeros_like(local(p)) if p.grad is None else local(p.grad) for p in self._parameters]
+        if max(self._copies) > 1:
+            shards = list(torch._foreach_div(shards, self._copies))
         flat = torch.zeros(self._size, dtype=torch.float64, device=self._world.device)
         flat[self._places] = torch.cat([shard.flatten() for shard in shards]).double()
         return self._world.sum(flat) if self._is_sharded else flat
 
     @torch.no_grad()
     def shift_weights(self, change: Tensor) -> None:
-        for parameter, shift in zip(self._parameters, change[self._places].split(self._sizes), strict=True):
-            shard = local(parameter)
-            shard.add_(shift.view(shard.shape))
+        shards, shifts = list(map(local, self._parameters)), change[self._places].split(self._sizes)
+        torch._foreach_add_(shards, [shift.view_as(s) for shift, s in zip(shifts, shards, strict=True)])

@@ -1,6 +1,6 @@
 """ZeRO stages 2 and 3, made safe for parameters that only some ranks use."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.base.errors import InputError
+from runner.parallel.half_gather import HalfGather, in_message_order
 from runner.parallel.world import World, raised_by_all
+from runner.parallel.wrapper import Wrapper
 
 
 def _without_views(unit: nn.Module, inputs: object, output: Any) -> Any:
@@ -24,7 +26,7 @@ def _needing_gradients(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.requires_grad]
 
 
-class FullySharded:
+class FullySharded(Wrapper):
     """FSDP2 packs whichever gradients a rank has into one message, and would mix up those of different ranks.
 
     So each unit's missing gradients are filled with zeros, and afterwards those that no rank produced are
@@ -33,9 +35,17 @@ class FullySharded:
     """
 
     def __init__(
-        self, model: nn.Module, blocks: list[nn.Module], world: World, stage: int, may_skip: bool
+        self,
+        model: nn.Module,
+        blocks: list[nn.Module],
+        world: World,
+        stage: int,
+        may_skip: bool,
+        rounded: Collection[Tensor],
+        autocast_dtype: torch.dtype | None,
     ) -> None:
-        self._world = world
+        """In training, the parameters in `rounded` travel as `autocast_dtype`."""
+        self._world, self._keeps_weights = world, stage < 3
         for name, parameter in model.named_parameters():
             if parameter.ndim == 0:
                 raise InputError(f"Stages 2 and 3 cannot shard the scalar {name}. Give it shape (1,).")
@@ -44,12 +54,23 @@ class FullySharded:
         self._names: dict[nn.Module, dict[str, str]] = {}
         self._gathered: dict[nn.Module, list[Tensor]] = {}
         self._used: set[str] = set()
+        self._zeros: dict[Tensor, Tensor] = {}
+        self._gathers: list[HalfGather] = []
         self._assign_parameters(model)
         for unit in self._units:
             unit.register_forward_hook(_without_views)
             if may_skip and blocks:
                 unit.register_forward_hook(self._watch_backward)
-            fully_shard(unit, mesh=mesh, reshard_after_forward=stage == 3)
+            own, gather = in_message_order(unit), None
+            is_single = all(parameter.dtype == torch.float32 for parameter in own)
+            if autocast_dtype and is_single and any(parameter in rounded for parameter in own):
+                gather = HalfGather(own, rounded, autocast_dtype, mesh["shard"].size())
+            del own
+            fully_shard(unit, mesh=mesh, reshard_after_forward=not self._keeps_weights)
+            if gather:
+                gather.shards = in_message_order(unit)
+                unit.set_custom_all_gather(gather)
+                self._gathers.append(gather)
             unit.register_forward_pre_hook(self._watch_gathered)
             if may_skip and blocks:
                 unit.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
@@ -101,28 +122,42 @@ class FullySharded:
         if unit not in self._gathered:
             self._gathered[unit] = [unit.get_parameter(path) for path in self._names[unit]]
             for parameter, name in zip(self._gathered[unit], self._names[unit].values(), strict=True):
-                parameter.register_hook(partial(self._note_gradient, unit, name))
+                self._zeros[parameter] = parameter.new_zeros(()).expand(parameter.shape)
+                parameter.register_hook(partial(self._note_gradient, unit, parameter, name))
 
-    def _note_gradient(self, unit: nn.Module, name: str, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self._used.add(name)
+    def _note_gradient(self, unit: nn.Module, parameter: Tensor, name: str, gradient: Tensor | None) -> None:
         if self._gathered[unit][0].grad is None:
             self._fill(unit)
+        if gradient is not None:
+            self._used.add(name)
+            if parameter.grad is self._zeros[parameter]:
+                parameter.grad = None
 
     def _fill(self, unit: nn.Module) -> None:
+        """The zeros take no memory and no launch, and give way to a real gradient."""
         for parameter in self._gathered[unit]:
             if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+                parameter.grad = self._zeros[parameter]
 
-    def before_backward(self) -> None:
-        self._fill(self._units[-1])
+    def forward(self, loss: Callable[[], Tensor], is_last: bool) -> Tensor:
+        root = self._units[-1]
+        for gather in self._gathers:
+            gather.is_on = True
+        if self._keeps_weights:
+            root.set_reshard_after_backward(is_last)
+            root.set_requires_gradient_sync(is_last)
+        value = loss()
+        if root in self._gathered:
+            self._fill(root)
+        return value
 
-    def drop_idle_gradients(self, parameters: Mapping[str, Tensor]) -> None:
-        used = self._world.host.max([name in self._used for name in parameters])
-        for parameter, is_used in zip(parameters.values(), used, strict=True):
-            if not is_used:
-                parameter.grad = None
-        self._used.clear()
+    def end_update(self) -> None:
+        for gather in self._gathers:
+            gather.is_on = False
+
+    def take_filled(self, names: Iterable[str]) -> list[bool]:
+        used, self._used = self._used, set()
+        return [name not in used for name in names]
 
     def reshard(self) -> None:
         """A forward pass without a backward one leaves copies gathered, which would hide later updates."""

@@ -48,11 +48,14 @@ def launch(module: str, job: Any, count: int, signals: SignalWatch) -> Any:
         return _result(folder, [worker.poll() for worker in workers])
 
 
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def _environment(rank: int, count: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
-        "OMP_NUM_THREADS": str(max(cores // count, 1)),
+        "OMP_NUM_THREADS": str(max(count_cores() // count, 1)),
         "GLOO_SOCKET_IFNAME": loopback,
         **QUIET_TORCH,
         **os.environ,

@@ -4,15 +4,16 @@ An elementwise optimizer runs on the shards. Any other gets whole tensors, each 
 distributed code and is exact at every stage.
 """
 
-import math
+import itertools
 from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from runner.parallel.model import ShardedModel
-from runner.parallel.shards import assign_owners, is_sharded, join_like, local, own_index, shard_like, whole
+from runner.parallel.shards import assign_owners, is_sharded, join, join_like, local, own_index, spread, total
 
 
 class OptimizerShard:
@@ -78,93 +79,73 @@ class LocalShard(OptimizerShard):
         return own_index(self._parameters[name])
 
 
-class GatheredShard(OptimizerShard):
-    """Whole tensors from any placement, with collectives for each: the way for split layers."""
+class ExchangedShard(OptimizerShard):
+    """Stages 2 and 3, and split layers: one all-to-all brings the pieces to their owners, and one back."""
 
     def __init__(self, model: ShardedModel) -> None:
         super().__init__(model)
-        self.tensors = self._empty_tensors(self._world.rank)
-
-    def _empty_tensors(self, rank: int) -> dict[str, Tensor]:
-        owned = {name: p for name, p in self._parameters.items() if self._owners[name] == rank}
-        return {name: torch.zeros(p.shape, dtype=p.dtype, device=p.device) for name, p in owned.items()}
-
-    def fetch(self) -> None:
-        for name, parameter in self._active().items():
-            values, gradient = whole(parameter), whole(parameter.grad)
-            if name in self.tensors:
-                self.tensors[name].copy_(values).grad = gradient.contiguous()
-
-    def publish(self) -> None:
-        for name, parameter in self._active().items():
-            values = (
-                self.tensors[name] if name in self.tensors else local(parameter).new_empty(parameter.shape)
-            )
-            values.grad = None
-            self._world.broadcast([values], self._owners[name])
-            local(parameter).copy_(shard_like(values, parameter))
-
-
-class ExchangedShard(GatheredShard):
-    """Stages 2 and 3: one all-to-all brings all rows to their owners, and one takes the results back."""
-
-    def __init__(self, model: ShardedModel) -> None:
-        OptimizerShard.__init__(self, model)
-        self._group = model.world.mesh.get_group("shard")
-        self._rank, self._size = dist.get_rank(self._group), dist.get_world_size(self._group)
+        world = model.world
         # Under HSDP each replica has its own owners, and the first replica's are the ones that save.
-        self._owners = assign_owners(model.trainable, self._size)
-        self.tensors = self._empty_tensors(self._rank)
+        is_split = world.axes["tensor"] > 1
+        axes = dict(zip(world.mesh.mesh_dim_names, world.mesh.shape, strict=True))
+        axes = axes if is_split else {"shard": axes["shard"]}
+        self._group = world.device_group if is_split else world.mesh.get_group("shard")
+        positions = [dict(zip(axes, at, strict=True)) for at in itertools.product(*map(range, axes.values()))]
+        rank, self._ranks = dist.get_rank(self._group), range(len(positions))
+        self._owners = assign_owners(model.trainable, len(positions))
+        owned = {name: p for name, p in self._parameters.items() if self._owners[name] == rank}
+        self.tensors = {name: local(p).new_zeros(p.shape) for name, p in owned.items()}
+        self._pieces = [{name: own_index(p, at) for name, p in owned.items()} for at in positions]
+        """For each rank, its entries of the tensors that this one owns."""
+        self._senders = [{name for name, p in owned.items() if _is_first_copy(p, at)} for at in positions]
+        self._sent = {name for name, p in self._parameters.items() if _is_first_copy(p, positions[rank])}
 
     def fetch(self) -> None:
         active = self._active()
-        mine = [self.tensors[name] for name in active if name in self.tensors]
-        for tensor in mine:
+        mine = {name: self.tensors[name] for name in active if name in self.tensors}
+        for tensor in mine.values():
             tensor.grad = torch.empty_like(tensor)
-        weights, gradients = self._shards(active), self._shards({name: p.grad for name, p in active.items()})
-        self._exchange(
-            [first + second for first, second in zip(weights, gradients, strict=True)],
-            self._rows(mine + [tensor.grad for tensor in mine]),
-        )
+        outgoing: list[list[Tensor]] = [[] for _ in self._ranks]
+        for name in filter(self._sent.__contains__, active):
+            outgoing[self._owners[name]] += [local(active[name]), local(active[name].grad)]
+        incoming = [
+            [
+                cast(Tensor, part)[pieces[name]]
+                for name in filter(senders.__contains__, mine)
+                for part in (mine[name], mine[name].grad)
+            ]
+            for pieces, senders in zip(self._pieces, self._senders, strict=True)
+        ]
+        self._exchange(outgoing, incoming)
 
     def publish(self) -> None:
         active = self._active()
-        mine = [self.tensors[name] for name in active if name in self.tensors]
-        self._exchange(self._rows(mine), self._shards(active))
-        for tensor in mine:
+        mine = {name: self.tensors[name] for name in active if name in self.tensors}
+        incoming: list[list[Tensor]] = [[] for _ in self._ranks]
+        for name, parameter in active.items():
+            incoming[self._owners[name]].append(local(parameter))
+        self._exchange([[t[pieces[name]] for name, t in mine.items()] for pieces in self._pieces], incoming)
+        for tensor in mine.values():
             tensor.grad = None
 
-    def _shards(self, tensors: Mapping[str, Tensor | None]) -> list[list[Tensor]]:
-        """This rank's shards, by their owner."""
-        return [
-            [local(t) for name, t in tensors.items() if self._owners[name] == r] for r in range(self._size)
-        ]
-
-    def _rows(self, tensors: list) -> list[list[Tensor]]:
-        """Views of whole tensors, by the rank that holds those rows. The last ranks may hold none."""
-        heights = [math.ceil(len(tensor) / self._size) for tensor in tensors]
-        return [
-            [
-                tensor[rank * height : (rank + 1) * height]
-                for tensor, height in zip(tensors, heights, strict=True)
-            ]
-            for rank in range(self._size)
-        ]
-
     def _exchange(self, outgoing: list[list[Tensor]], incoming: list[list[Tensor]]) -> None:
+        """Both have a list for each rank."""
         like = local(next(iter(self._parameters.values())))
-        sent = torch.cat([like.new_empty(0), *(tensor.reshape(-1) for part in outgoing for tensor in part)])
-        sent_sizes, sizes = ([sum(t.numel() for t in part) for part in side] for side in (outgoing, incoming))
+        sent_sizes, sizes = list(map(total, outgoing)), list(map(total, incoming))
         received = like.new_empty(sum(sizes))
+        sent = join(list(itertools.chain(*outgoing)), like)
         dist.all_to_all_single(received, sent, sizes, sent_sizes, self._group)
-        targets = [tensor for part in incoming for tensor in part]
-        for target, values in zip(targets, received.split([t.numel() for t in targets]), strict=True):
-            target.copy_(values.view(target.shape))
+        spread(received, list(itertools.chain(*incoming)))
+
+
+def _is_first_copy(tensor: Any, position: Mapping[str, int]) -> bool:
+    """Whether no earlier rank of the group holds the same entries."""
+    placements = dict(zip(tensor.device_mesh.mesh_dim_names, tensor.placements, strict=True))
+    cut = {name for name, placement in placements.items() if not placement.is_replicate()}
+    return not any(place for name, place in position.items() if name not in cut)
 
 
 def optimizer_shard(model: ShardedModel, stage: int, elementwise: bool) -> OptimizerShard:
     if not any(map(is_sharded, model.trainable.values())):
         return OwnedShard(model) if stage == 1 else OptimizerShard(model)
-    if elementwise:
-        return LocalShard(model)
-    return GatheredShard(model) if model.world.axes["tensor"] > 1 else ExchangedShard(model)
+    return LocalShard(model) if elementwise else ExchangedShard(model)

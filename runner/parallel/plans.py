@@ -2,10 +2,12 @@
 
 `tensor_plan` maps name patterns of linear layers to `column` or `row`. `context_plan` maps name patterns of
 modules to what happens to their output: `split` along axis 1, `sum` over the ranks, or `join` along axis 1.
+`autocast_layers` names modules whose linear layers and convolutions never run outside autocast. A module with
+`recomputes = False` does its own activation checkpointing, once that is set to True.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -69,15 +71,30 @@ def self_contained(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]
     ]
 
 
-def recompute(blocks: list[nn.Module]) -> None:
+def autocast_weights(model: nn.Module) -> set[Tensor]:
+    """Those that the model promises to use only in products under autocast."""
+    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    layers = (layer for part, _ in _declared(model, "autocast_layers") for layer in part.modules())
+    return {p for m in layers if isinstance(m, kinds) for p in (m.weight, m.bias) if p is not None}
+
+
+def recompute(model: nn.Module, blocks: list[nn.Module]) -> None:
     """Activation checkpointing that leaves the parameters' names alone."""
-    if not blocks:
+    selves: list[Any] = [module for module in model.modules() if getattr(module, "recomputes", None) is False]
+    for module in selves:
+        module.recomputes = True
+    if not blocks and not selves:
         problem = (
             "the model has no blocks. Unless it computes forces, name some: training.blocks=['layers.*']."
         )
         raise OptionError("training.activation_checkpointing", "true", problem)
     for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = partial(_recomputed, block.forward)
+
+
+def _recomputed(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """`torch.compile` skips a module whose forward is `checkpoint` itself."""
+    return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
 
 
 def split_layers(model: nn.Module, world: World) -> None:

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,15 +25,19 @@ def whole(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
-def own_index(tensor: Any) -> tuple[slice, ...]:
-    """Selects from the whole tensor the entries that this rank holds. The last ranks may hold none."""
+def own_index(tensor: Any, position: Mapping[str, int] | None = None) -> tuple[slice, ...]:
+    """Selects the entries that this rank holds, or the one at `position` along the mesh's axes.
+
+    The last ranks may hold none.
+    """
     if not is_sharded(tensor):
         return ()
     spans, mesh = [range(length) for length in tensor.shape], tensor.device_mesh
     # A split layer is cut first, and each piece is then sharded.
     for axis, placement in reversed(list(enumerate(tensor.placements))):
         if not placement.is_replicate():
-            height, place = math.ceil(len(spans[placement.dim]) / mesh.size(axis)), mesh.get_local_rank(axis)
+            height = math.ceil(len(spans[placement.dim]) / mesh.size(axis))
+            place = position[mesh.mesh_dim_names[axis]] if position else mesh.get_local_rank(axis)
             spans[placement.dim] = spans[placement.dim][place * height : (place + 1) * height]
     return tuple(slice(span.start, span.stop) for span in spans)
 
@@ -59,6 +63,22 @@ def num_shards(tensor: Any) -> int:
         return 1
     cuts = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod(size for size, placement in cuts if not placement.is_replicate())
+
+
+def total(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def join(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
+    """All their entries as one vector, which is `like` if there are none."""
+    return torch.cat([like.new_empty(0), *(tensor.reshape(-1) for tensor in tensors)])
+
+
+def spread(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+    """The inverse of `join`, in one launch."""
+    if tensors:
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        torch._foreach_copy_(list(tensors), [p.view(t.shape) for p, t in zip(parts, tensors, strict=True)])
 
 
 def assign_owners(tensors: Mapping[str, torch.Tensor], num_ranks: int) -> dict[str, int]:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runner.base.errors import RunError, error_with_status, explain
+from runner.parallel.shards import join, spread, total
 
 T = TypeVar("T")
 
@@ -128,8 +129,7 @@ class World:
         """Overwrites device tensors with those of `source`, in one message for each type."""
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if self.size > 1 else ():
             members = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
-            flat = torch.cat([member.reshape(-1) for member in members])
+            flat = join(members, members[0]) if self.rank == source else members[0].new_empty(total(members))
             dist.broadcast(flat.view(torch.uint8), source, self.device_group)
             if self.rank != source:
-                for member, values in zip(members, flat.split([m.numel() for m in members]), strict=True):
-                    member.copy_(values.view(member.shape))
+                spread(flat, members)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import runner
-from runner.parallel import devices
+from runner.parallel.transfer import move
 from tests.support.parts import own
 from tests.support.runs import (
     TINY_DARCY,
@@ -126,5 +126,5 @@ def test_running_buffers_resume_to_the_same_bits_on_two_ranks(tmp_path):
 
 
 def test_an_object_in_a_batch_moves_itself_to_the_device():
-    moved = devices.move({"graph": torch.nn.Linear(1, 1), "x": [torch.ones(1), "name"]}, torch.device("meta"))
+    moved = move({"graph": torch.nn.Linear(1, 1), "x": [torch.ones(1), "name"]}, torch.device("meta"))
     assert (moved["graph"].weight.is_meta, moved["x"][0].is_meta, moved["x"][1]) == (True, True, "name")
