@@ -21,6 +21,9 @@ class Rampup(Options):
     samples: int = option(1, "Samples consumed by the time the batch is full.", minimum=1)
 
 
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+
+
 class Training(Options):
     steps: int | None = option(None, "Length in updates; wins over the other lengths.", minimum=0)
     samples: int | None = option(None, "Length in samples; wins over `epochs`.", minimum=1)
@@ -58,7 +61,7 @@ class Training(Options):
 
     device: str = option("auto", "`cpu`, `cuda`, or `auto`: the accelerator if there is one.", machine=True)
     processes: int | Literal["auto"] = option(
-        "auto", "Workers to start; `auto` is one per visible GPU, else one.", minimum=1, machine=True
+        "auto", "Ranks to start; `auto`: the GPUs that a batch can use, else one.", minimum=1, machine=True
     )
     zero_stage: Literal[0, 1, 2, 3] = option(
         0, "Shards nothing (DDP), optimizer state, gradients too, or weights too (FSDP2).", machine=True
@@ -82,7 +85,10 @@ class Training(Options):
         False, "Recomputes each block in the backward pass, to save memory.", machine=True
     )
     workers: int | Literal["auto"] = option(
-        "auto", "Processes per rank that load ahead; `auto` is 2 on a GPU, else 0.", minimum=0, machine=True
+        "auto",
+        "Processes per rank that load ahead; `auto`: by cores and batch, and 0 on a CPU.",
+        minimum=0,
+        machine=True,
     )
     threads: int | None = option(
         None, "CPU threads per rank; null shares the cores.", minimum=1, machine=True
@@ -93,6 +99,9 @@ class Training(Options):
     max_minutes: float | None = option(None, "Saves and stops after this time.", above=0, machine=True)
     deterministic: bool = option(False, "Uses only kernels that repeat bit for bit.", machine=True)
     compile: bool = option(False, "Runs the model through `torch.compile`.", machine=True)
+    compile_mode: CompileMode = option(
+        "default", "Its `mode`; `reduce-overhead` and `max-autotune` use CUDA graphs.", machine=True
+    )
     gc_every_steps: int | None = option(
         None,
         "Collects Python's garbage at this interval only, so that ranks pause together.",
@@ -104,6 +113,10 @@ class Training(Options):
     )
     detect_anomaly: bool = option(False, "Traces a NaN gradient to its operation; slow.", machine=True)
 
+    @property
+    def captures_graphs(self) -> bool:
+        return self.compile_mode in ("reduce-overhead", "max-autotune")
+
     def idle(self) -> dict[str, str]:
         return {"weight_decay_curve": "a final_weight_decay"} if self.final_weight_decay is None else {}
 
@@ -114,6 +127,8 @@ class Training(Options):
             raise OptionError("replicas", self.replicas, "needs training.zero_stage=2 or 3.")
         if self.tensor_parallel > 1 and self.zero_stage == 1:
             raise OptionError("tensor_parallel", self.tensor_parallel, "needs training.zero_stage=0, 2 or 3.")
+        if self.compile_mode != "default" and not self.compile:
+            raise OptionError("compile_mode", self.compile_mode, "needs training.compile=true.")
         if self.processes != "auto":
             self.check_processes(self.processes)
         self._check_rampup()
@@ -294,6 +309,18 @@ class Settings(Options):
         if all(task.probability == 0 for task in self.tasks.values()):
             raise OptionError("tasks", list(self.tasks), "at least one probability must be above 0.")
 
+    def usable_processes(self, num_devices: int) -> int:
+        """As many as the largest batch has samples for."""
+        training = self.training
+        sizes = [
+            size
+            for task in self.each_task().values()
+            for size in _batch_sizes(task, num_devices if training.batch_tokens else training.batch_size)
+        ]
+        ranks_a_sample = training.tensor_parallel * training.context_parallel
+        unit = ranks_a_sample * training.replicas
+        return min(num_devices, max(max(sizes) * ranks_a_sample // unit, 1) * unit)
+
     def each_task(self) -> dict[str, TaskSettings]:
         """With the top-level parts filled in. A run without `tasks` has one, named ""."""
         return {
@@ -305,6 +332,12 @@ class Settings(Options):
             )
             for name, task in (self.tasks or {"": TaskSettings(branch=self.init.branch)}).items()
         }
+
+
+def _batch_sizes(task: TaskSettings, usual: int) -> list[int]:
+    is_mix = task.data["_target_"] == "runner.data.Mix"
+    own, sources = (task.data["batch_sizes"], task.data["sources"]) if is_mix else ({}, [""])
+    return [own.get(source, task.batch_size or usual) for source in sources]
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

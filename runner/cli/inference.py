@@ -68,6 +68,7 @@ def _config(directory: RunDirectory, keys: dict[str, Any], launcher: Launcher) -
         "micro_batch_size": training.get("micro_batch_size") or per_rank,
         "device": "auto",
         "compile": False,
+        "compile_mode": "default",
         "activation_checkpointing": False,
         **dict.fromkeys(("replicas", "tensor_parallel", "context_parallel"), 1),
     }

@@ -49,6 +49,7 @@ class FourierLayer(nn.Module):
 
 class FNO(nn.Module):
     repeated_blocks = ("layers.*",)
+    autocast_layers = ("lift", "layers", "head")
 
     def __init__(self, **options: Any) -> None:
         super().__init__()

@@ -7,12 +7,22 @@ import torch
 from torch import Tensor
 
 from runner.contracts import OptionError
+from runner.domains.constants import constant
 
 
 def unit_grid(shape: Sequence[int], like: Tensor) -> Tensor:
-    """(points, axes) in the unit box, row-major, with the type and device of `like`."""
-    axes = [torch.arange(size, dtype=like.dtype, device=like.device) / max(size - 1, 1) for size in shape]
+    """(points, axes) in the unit box, row-major, with the type and device of `like`. Not to be changed."""
+    # A traced pass may have symbolic sizes.
+    make = _unit_grid if torch.compiler.is_compiling() else _kept_unit_grid
+    return make(tuple(shape), like.dtype, like.device)
+
+
+def _unit_grid(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    axes = [torch.arange(size, dtype=dtype, device=device) / max(size - 1, 1) for size in shape]
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(shape))
+
+
+_kept_unit_grid = constant(_unit_grid)
 
 
 def required(options: Any, key: str) -> int:

@@ -43,6 +43,10 @@ class Transolver(nn.Module):
 
     repeated_blocks = ("blocks.*",)
     tensor_plan = {"blocks.*.mlp.fc1": "column", "blocks.*.mlp.fc2": "row"}  # noqa: RUF012
+    autocast_layers = (
+        *("lift", "time", "blocks.*.mlp", "head"),
+        *(f"blocks.*.attn.{name}" for name in ("route", "value", "temp", "qkv", "out")),
+    )
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -128,9 +132,23 @@ class Transolver(nn.Module):
             return self.split_points(noise[layer])
         if not self.training:
             return None
-        uniform = points.new_empty(*points.shape[:2], self.options.n_head, self.options.slice_num)
+        shape = [*points.shape[:2], self.options.n_head, self.options.slice_num]
         if noise is None:
-            return self.split_points(uniform.uniform_())
-        for sample, key in zip(uniform, noise, strict=True):
-            sample.uniform_(generator=torch.Generator(points.device).manual_seed(derive_key(key, layer)))
-        return self.split_points(uniform)
+            return self.split_points(points.new_empty(shape).uniform_())
+        return self.split_points(_keyed_uniform(list(noise), layer, shape, points.dtype, points.device))
+
+
+# No graph can hold a generator, so this is one operator to the compiler, which CUDA graphs leave out.
+@torch.library.custom_op("runner::keyed_uniform", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _keyed_uniform(
+    keys: list[int], layer: int, shape: list[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    uniform = torch.empty(shape, dtype=dtype, device=device)
+    for sample, key in zip(uniform, keys, strict=True):
+        sample.uniform_(generator=torch.Generator(device).manual_seed(derive_key(key, layer)))
+    return uniform
+
+
+_keyed_uniform.register_fake(
+    lambda _, __, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device)
+)
