@@ -7,16 +7,17 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = os.environ[
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 import pytest
-import torch
 from hypothesis import settings
+
+from runner.parallel.devices import device_type
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
+    if item.get_closest_marker("gpu") and device_type("auto") == "cpu":
+        pytest.skip("needs an accelerator")
 
 
 @pytest.fixture(autouse=True)

@@ -60,7 +60,8 @@ def train_all(configs, processes, may_fail=False):
         for config in configs
     ]
     results = run_jobs(jobs, processes)
-    assert may_fail or not [result for result in results if "exit_status" in result]
+    failures = [result for result in results if "exit_status" in result]
+    assert may_fail or not failures, failures
     return results
 
 
