@@ -32,9 +32,11 @@ def runner(folder, steps, *overrides):
     length = [f"training.steps={steps}", f"validation.every_steps={steps}", f"run_dir={folder}"]
     _, megabytes = measured([sys.executable, "-m", "runner", *overrides, *length])
     summary = json.loads((Path(folder) / "summary.json").read_text())
-    last = training_rows(folder)[-1]
+    *_, before, last = [{"step": 0, "samples": 0}, *training_rows(folder)]
+    seconds = (last["samples"] - before["samples"]) / last["speed/samples_per_second"]
     return {
         "step": summary["seconds_per_step"],
+        "late_step": seconds / (last["step"] - before["step"]),
         "first_step": summary["seconds_to_first_step"],
         "update": last.get("time/optimizer_ms", 0) / 1e3,
         "memory": megabytes,

@@ -1,4 +1,4 @@
-"""Times one peer's training, inside the peers' environment. usage: peer_step.py CASE STEPS [WATER_FOLDER]
+"""Times one peer's training, inside the peers' environment. usage: peer_step.py CASE STEPS WATER DEVICE
 
 The last line is JSON. PhysicsNeMo and Aurora get a bare loop over tensors in memory, which favours them;
 DeePMD-kit runs through its own trainer, without its neighbour scan.
@@ -53,23 +53,23 @@ def descend(model, loss, steps):
         optimizer.step()
 
 
-def physicsnemo(case, steps):
+def physicsnemo(case, steps, device):
     without_timm()
     from physicsnemo.models.transolver import Transolver
 
     side, sizes = TRANSOLVERS[case]
     model = Transolver(1, 1, embedding_dim=2, structured_shape=(side, side), use_te=False, **sizes)
-    field, target = torch.randn(2, BATCH, side**2, 1)
-    positions = torch.rand(BATCH, side**2, 2)
+    field, target = torch.randn(2, BATCH, side**2, 1, device=device)
+    positions = torch.rand(BATCH, side**2, 2, device=device)
 
     def loss():
         error = model(fx=field, embedding=positions) - target
         return (error.norm(dim=(1, 2)) / target.norm(dim=(1, 2))).mean()
 
-    descend(model, loss, steps)
+    descend(model.to(device), loss, steps)
 
 
-def aurora(steps):
+def aurora(steps, device):
     without_timm()
     from aurora import Aurora, Batch, Metadata
 
@@ -84,8 +84,9 @@ def aurora(steps):
         "atmos_levels": (850,),
     }
     metadata = Metadata(**place, time=(datetime(2019, 3, 1, tzinfo=UTC),) * BATCH)
-    fields = 280 + torch.randn(BATCH, 2, 32, 48)
+    fields = 280 + torch.randn(BATCH, 2, 32, 48, device=device)
     batch = Batch({"2t": fields}, {"lsm": torch.zeros(32, 48)}, {"t": fields[:, :, None]}, metadata)
+    batch, model = batch.to(device), model.to(device)
     descend(model, lambda: (model(batch).surf_vars["2t"] - fields[:, :1]).abs().mean(), steps)
 
 
@@ -119,16 +120,22 @@ def deepmd(optimizer, steps, water):
 
 
 if __name__ == "__main__":
-    case, steps = sys.argv[1], int(sys.argv[2])
+    case, steps, water, device = sys.argv[1], int(sys.argv[2]), *sys.argv[3:]
     starts, ends = [], []
+
+    def note_end(*_):
+        if device != "cpu":
+            torch.accelerator.synchronize()
+        ends.append(time.time())
+
     register_optimizer_step_pre_hook(lambda *_: starts.append(time.time()))
-    register_optimizer_step_post_hook(lambda *_: ends.append(time.time()))
+    register_optimizer_step_post_hook(note_end)
     if case in TRANSOLVERS:
-        physicsnemo(case, steps)
+        physicsnemo(case, steps, device)
     elif case == "weather":
-        aurora(steps)
+        aurora(steps, device)
     else:
-        deepmd(case, steps, sys.argv[3])
+        deepmd(case, steps, water)
     figures = {
         "step": statistics.median(later - earlier for earlier, later in pairwise(ends)),
         "update": statistics.median(end - start for start, end in zip(starts[1:], ends[1:], strict=True)),

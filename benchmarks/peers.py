@@ -79,7 +79,7 @@ def one_round(chosen, python, folder):
                     {"step": mean(row[side] for row in rows)} for side in ("bare", "engine")
                 )
             elif other not in peers:
-                peers[other] = script(python, "peer_step.py", other, other_steps, folder)
+                peers[other] = script(python, "peer_step.py", other, other_steps, folder, "cpu")
         results[name] = peers[other], ours
     return results
 

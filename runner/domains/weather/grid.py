@@ -29,7 +29,8 @@ class Grid:
     _alive: ClassVar[WeakValueDictionary[int, "Grid"]] = WeakValueDictionary()
 
     def __new__(cls, *arguments: object, **keywords: object) -> Self:
-        cls._alive[id(grid)] = (grid := super().__new__(cls))
+        grid = super().__new__(cls)
+        cls._alive[id(grid)] = grid
         return grid
 
     @classmethod

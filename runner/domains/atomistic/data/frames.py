@@ -153,7 +153,7 @@ class FrameReader:
                 raise InputError(f"{sample.where(field.name)}: '{field.name}' is missing, and is needed.")
             return np.full((len(types) if field.per_atom else 1, field.width), field.default)
         try:
-            values = np.array(stored.arrays[field.name], dtype=np.float64).ravel()
+            values: np.ndarray = np.array(stored.arrays[field.name], dtype=np.float64).ravel()
         except ValueError:
             raise InputError(f"{sample.where(field.name)}: '{field.name}' is not made of numbers.") from None
         rows = len(types) if field.per_atom else 1
