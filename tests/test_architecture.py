@@ -36,6 +36,7 @@ PRIVATE_IMPORTS = {
     "torch.fx.experimental._config",
     "torch.utils._python_dispatch",
     "torch.utils._pytree",
+    "torch.utils.data._utils",
 }
 """Any release of these libraries may move them, so each is a decision."""
 

@@ -3,10 +3,12 @@
 import difflib
 import errno
 import importlib
+import re
 import signal
 import sys
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from types import ModuleType
 
 
@@ -16,6 +18,8 @@ class RunError(Exception):
     exit_status = 1
     on_all_ranks = False
     """Whether every rank raises it together, so that their collectives still match."""
+    between_steps = False
+    """Whether the run's state is whole, and can be saved."""
 
 
 class InputError(RunError):
@@ -37,17 +41,38 @@ def explain(error: BaseException) -> tuple[str, int]:
         return str(error), error.exit_status
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted without saving.", 128 + signal.SIGINT
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"The disk is full ({error}). Earlier checkpoints are intact: free some space, then resume.", 1
-    return "".join(traceback.format_exception(error)).rstrip(), 1
+    return known_cause(error) or "".join(traceback.format_exception(error)).rstrip(), 1
+
+
+def known_cause(error: BaseException) -> str | None:
+    """Of a failure of the machine. Libraries in C++ tell these apart only by their words."""
+    text = str(error).strip() if isinstance(error, OSError | RuntimeError | MemoryError) else ""
+    line = text.partition("\n")[0][:300]
+    is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    if "No usable temporary directory" in text:
+        return f"The temporary folder is full ({line}). Free some space, or name another in TMPDIR."
+    if "</torch_" in text:
+        return f"Shared memory is full ({line}). Enlarge /dev/shm, or lower training.workers."
+    if is_full or re.search("No space left on device|Disk quota exceeded|File too large", text):
+        return f"The disk is full ({line}). Earlier checkpoints are intact: free some space, then resume."
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory|bad_alloc", text):
+        return (
+            f"Out of memory ({line or 'on the host'}). Lower training.micro_batch_size, or try "
+            "training.activation_checkpointing or a higher training.zero_stage: `tune` finds what fits."
+        )
+    if re.search("gloo/transport|NCCL (error|communicator)", text):
+        return f"The connection to another rank was lost ({line}). The last checkpoint is intact."
+    return None
 
 
 def report(error: BaseException) -> int:
-    """Tells the user, and returns the exit status."""
+    """Tells the user, if the terminal is still there, and returns the exit status."""
     message, status = explain(error)
-    sys.stdout.flush()
-    prefix = "Error: " if isinstance(error, RunError) and status < 128 else ""
-    print(prefix + message, file=sys.stderr, flush=True)
+    prefix = "Error: " if status < 128 and (isinstance(error, RunError) or known_cause(error)) else ""
+    with suppress(OSError):
+        print(end="", flush=True)
+    with suppress(OSError):
+        print(prefix + message, file=sys.stderr, flush=True)
     return status
 
 

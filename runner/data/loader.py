@@ -1,30 +1,26 @@
 """Reads and collates this rank's share of each batch, ahead of time if there are workers."""
 
-import gc
-import os
 import random
-import signal
-import threading
-import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import tee
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
-from runner.base.errors import InputError
+from runner.base.errors import RunError, known_cause
 from runner.base.keys import derive_key
-from runner.base.signals import STOP_SIGNALS
 from runner.contracts import Draw, Piece, Source
 from runner.data.plan import BatchPlan, Cursor, count_within
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import TaskData
+from runner.data.workers import Workers
 from runner.parallel.transfer import pack
 
-_BATCHES_AHEAD = 4
-"""Shared among the workers, but each has at least one."""
+Loaded = list[tuple[Any, ...]] | RunError
+"""The parts of each micro-batch, or why there are none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +39,19 @@ class Request:
 class RankBatch:
     request: Request
     data: TaskData
-    pieces: list[Piece]
-    """On the host, and packed if they come from a worker or go to an accelerator."""
+    loaded: Loaded
+
+    @property
+    def failure(self) -> RunError | None:
+        """It may be this rank's alone, so the loop tells the others before it raises it."""
+        return self.loaded if isinstance(self.loaded, RunError) else None
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """On the host, and packed if they come from a worker or go to an accelerator."""
+        if isinstance(self.loaded, RunError):
+            raise self.loaded
+        return [Piece(*parts) for parts in self.loaded]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +67,8 @@ class Loader(Dataset):
     workers: int = 0
     pin_memory: bool = False
     few_shapes: bool = False
+    patience: float = 1800.0
+    """Seconds to wait for a worker."""
 
     def data_with(self, split: str) -> list[TaskData]:
         return [data for data in self.task_data.values() if split in data.splits]
@@ -94,44 +103,38 @@ class Loader(Dataset):
             waiting = waiting[count:]
 
     def _load(self, requests: Iterable[Request]) -> Generator[RankBatch, None, None]:
-        loader = DataLoader(
-            self,
-            sampler=requests,
-            batch_size=None,
-            collate_fn=lambda result: result,
-            num_workers=self.workers,
-            multiprocessing_context="fork" if self.workers else None,
-            worker_init_fn=_follow_parent,
-            pin_memory=self.pin_memory,
-            prefetch_factor=max(_BATCHES_AHEAD // self.workers, 1) if self.workers else None,
-            # Without its own, the loader draws from the global generator.
-            generator=torch.Generator(),
-        )
-        # CUDA aborts a forked process that collects a pinned batch from its parent's garbage.
-        gc.freeze()
+        if not self.workers:
+            for request in requests:
+                yield RankBatch(request, self.task_data[request.data], self._pinned(self[request]))
+            return
+        requests, ahead = tee(requests)
+        workers, loaded = Workers(self, ahead, self.workers, self.pin_memory, self.patience), None
         try:
-            results: Any = iter(loader)
+            for request in requests:
+                yield RankBatch(request, self.task_data[request.data], loaded := workers.take())
         finally:
-            gc.unfreeze()
-        try:
-            for result in results:
-                if isinstance(result, InputError):
-                    raise result
-                request, pieces = result
-                yield RankBatch(request, self.task_data[request.data], [Piece(*piece) for piece in pieces])
-        finally:
-            if self.workers:
-                # A traceback may keep the iterator alive, and at exit its workers would ignore SIGTERM.
-                results._shutdown_workers()
+            workers.close(has_failed=isinstance(loaded, RunError))
 
-    def __getitem__(self, request: Request) -> Any:
-        split = self.task_data[request.data].splits[request.split]
+    def _pinned(self, loaded: Loaded) -> Loaded:
+        if isinstance(loaded, RunError) or not self.pin_memory:
+            return loaded
+        return [(batch.pin_memory(), *rest) for batch, *rest in loaded]
+
+    def __getitem__(self, request: Request) -> Loaded:
+        """An error is returned. Raised in a worker, it would come back wrapped in a traceback."""
+        data = self.task_data[request.data]
+        split = data.splits[request.split]
         cut = self.splitter.cut(split.sizes[request.ids], split.costs[request.ids])
         try:
-            return request, [self._piece(request, places) for places in cut[self.rank]]
-        except InputError as error:
-            # Raised in a worker, it would come back wrapped in a traceback.
+            return [self._piece(request, places) for places in cut[self.rank]]
+        except RunError as error:
             return error
+        except Exception as error:
+            if cause := known_cause(error) or (
+                isinstance(error, OSError) and f"{error!r} {error.filename or ''}"
+            ):
+                return RunError(f"data.{data.label(request.split)} could not be loaded. {cause}".strip())
+            raise
 
     def _piece(self, request: Request, places: list[int]) -> tuple[Any, dict[str, float], bool]:
         data, is_filler, training = self.task_data[request.data], not places, request.cursor is not None
@@ -157,6 +160,13 @@ class Loader(Dataset):
         return pack(batch, self.pin_memory) if self.workers or self.pin_memory else batch, counts, is_filler
 
 
+def fixed_subset(size: int, most: int | None) -> list[int] | None:
+    """The same whatever the seed; None for all. Evenly spaced ones could meet a period of the data."""
+    if most is None or size <= most:
+        return None
+    return sorted(np.random.default_rng(derive_key("subset")).choice(size, most, replace=False).tolist())
+
+
 def read_seeded(source: Source, ids: Sequence[int], keys: Sequence[int]) -> list[Any]:
     if not source.uses_global_rng:
         return source.read(ids)
@@ -171,16 +181,3 @@ def seed_host_generators(key: int) -> None:
     random.seed(key)
     np.random.seed(key % 2**32)
     torch.default_generator.manual_seed(key)
-
-
-def _follow_parent(worker_id: int) -> None:
-    """A worker outlives a signal to the whole job, since its rank must finish the step, but not its rank."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_when_orphaned, args=(os.getppid(),), daemon=True).start()
-
-
-def _exit_when_orphaned(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)

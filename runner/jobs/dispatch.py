@@ -3,15 +3,22 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from runner.base.errors import RunError
 from runner.base.settings import Settings
 from runner.base.signals import SignalWatch
+from runner.base.stamps import remembering
 from runner.config import check_config
 from runner.jobs.context import Context
+from runner.jobs.inspection import inspect
 from runner.jobs.saved import evaluate, export_program, predict
 from runner.jobs.train import train
 from runner.parallel.devices import claim_device, keep_freed_memory, torch_switches
+from runner.parallel.launch import abandon
+from runner.parallel.watchdog import Watchdog
 from runner.parallel.world import World
 from runner.report.console import logging_to_console
+from runner.store.provenance import record_failure
+from runner.store.run_directory import RunDirectory
 
 if TYPE_CHECKING:
     from runner.parallel.cluster import Cluster
@@ -21,6 +28,7 @@ _JOBS: dict[str, Callable[..., Any]] = {
     "evaluate": evaluate,
     "predict": predict,
     "export": export_program,
+    "inspect": inspect,
 }
 
 
@@ -29,10 +37,22 @@ def run_on_rank(
 ) -> Any:
     """The process that made the job has its `settings` already."""
     settings = settings or check_config(job["config"])
-    training = settings.training
-    world = cluster.world(training) if cluster else World(device=claim_device(training.device, 0))
-    if world.size == 1 and job.get("owns_process"):
-        keep_freed_memory(world.device)
-    context = Context(settings, world, signals, job["started_at"])
-    with logging_to_console(world.is_main), torch_switches(training, context.dtype):
-        return _JOBS[job["name"]](context, **job["arguments"])
+    training, owns_process = settings.training, job.get("owns_process", False)
+    rank, size, store = (cluster.rank, cluster.size, cluster.new_store()) if cluster else (0, 1, None)
+
+    def give_up(error: RunError, tells: bool) -> None:
+        if rank == 0 and job["name"] == "train":
+            record_failure(RunDirectory(str(settings.run_dir)), str(error))
+        abandon(error, tells)
+
+    with Watchdog(training.timeout_minutes, rank, size, store, give_up).watching(owns_process or size > 1):
+        world = cluster.world(training) if cluster else World(device=claim_device(training.device, 0))
+        if world.size == 1 and owns_process:
+            keep_freed_memory(world.device)
+        context = Context(settings, world, signals, job["started_at"])
+        with (
+            logging_to_console(world.is_main),
+            torch_switches(training, context.dtype),
+            remembering(context.index.entries),
+        ):
+            return _JOBS[job["name"]](context, **job["arguments"])

@@ -13,10 +13,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from runner.base.errors import RunError, error_with_status, explain
+from runner.base.errors import RunError, error_with_status, explain, report
 from runner.base.signals import STOP_SIGNALS, SignalWatch
 
 _GRACE_SECONDS = 3
+_served_folder: Path | None = None
 
 QUIET_TORCH = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
 """Every DDP rank would advise against the search for unused parameters, which exact resume needs."""
@@ -52,6 +53,13 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def cores_of_rank(num_local_ranks: int) -> int:
+    """SLURM may have bound each task to its own."""
+    shared = count_cores() // num_local_ranks
+    is_task = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" and "TORCHELASTIC_RUN_ID" not in os.environ
+    return int(os.environ.get("SLURM_CPUS_PER_TASK", shared)) if is_task else shared
+
+
 def _environment(rank: int, count: int) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
@@ -85,28 +93,51 @@ def _result(folder: Path, codes: list[int | None]) -> Any:
         if code and rank not in reports:
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
             raise RunError(f"Rank {rank} {how}, so the others were ended. The last checkpoint is intact.")
-    if failures := [report for report in reports.values() if report["status"]]:
-        first = min(failures, key=lambda report: report["time"])
+    if failures := [each for each in reports.values() if each["status"]]:
+        first = min(failures, key=lambda each: each["time"])
         raise error_with_status(first["message"], first["status"])
     return reports[0]["result"]
 
 
-def serve(folder: Path, work: Callable[[Any, str, SignalWatch], Any]) -> int:
+def serve(folder: Path, work: Callable[[Any, Path, SignalWatch], Any]) -> int:
     """A rank's side of `launch`: calls `work(job, rendezvous, signals)`, and returns its exit status."""
+    global _served_folder
+    _served_folder = folder
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    report: dict[str, Any] = {"status": 0}
     with SignalWatch() as signals:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         try:
             job = json.loads((folder / "job.json").read_text())
-            report["result"] = work(job, f"file://{folder / 'rendezvous'}", signals)
+            return _hand_in(folder, status=0, result=work(job, folder / "rendezvous", signals))
         except (Exception, KeyboardInterrupt) as error:
-            report["message"], report["status"] = explain(error)
-            report["time"] = time.time()
-        draft = folder / f"draft-{os.environ['RANK']}"
-        draft.write_text(json.dumps(report))
-        draft.rename(folder / f"{os.environ['RANK']}.json")
-    return report["status"]
+            message, status = explain(error)
+            return _hand_in(folder, status=status, message=message, time=time.time())
+
+
+def _hand_in(folder: Path, **outcome: Any) -> int:
+    draft = folder / f"draft-{os.environ['RANK']}"
+    draft.write_text(json.dumps(outcome))
+    draft.rename(folder / f"{os.environ['RANK']}.json")
+    return outcome["status"]
+
+
+def abandon(error: RunError, tells: bool) -> None:
+    """Ends this process from any thread, at once."""
+    if _served_folder:
+        _hand_in(_served_folder, status=error.exit_status, message=str(error), time=time.time())
+    elif tells:
+        report(error)
+    else:
+        time.sleep(1)  # Or the launcher could end the rank that tells, before it has.
+    os._exit(error.exit_status)
+
+
+def flush_output() -> None:
+    """If its reader has gone, Python would complain of that as it exits."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _exit_with_launcher() -> None:

@@ -53,6 +53,21 @@ class Channel:
         """Every rank's value, on every rank."""
         return [self.broadcast(value, source) for source in range(self.size)]
 
+    def collect(self, value: T) -> Iterator[T]:
+        """On rank 0, every rank's value in turn, so that it need hold only one. Nothing on the others."""
+        if self.rank:
+            torch.save(value, buffer := io.BytesIO())
+            dist.send(torch.tensor([buffer.tell()]), 0, self._group)
+            dist.send(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), 0, self._group)
+            return
+        yield value
+        for source in range(1, self.size):
+            dist.recv(length := torch.tensor([0]), source, self._group)
+            dist.recv(
+                torch.frombuffer(data := bytearray(int(length)), dtype=torch.uint8), source, self._group
+            )
+            yield torch.load(io.BytesIO(data), weights_only=True)
+
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """If the block raises on any rank, it raises on all. The block must hold no collective."""

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -109,7 +110,7 @@ class Operator(nn.Linear):
 
 class NoteObjective(Callback):
     def on_job_end(self, job_return, **_):
-        print("objective", job_return.return_value)
+        print("objective", job_return.return_value if job_return.status.name == "COMPLETED" else "failed")
 
 
 def own(config, model=None, loss=None, **dataset):
@@ -232,3 +233,60 @@ class Langevin(torch.optim.SGD):
 class Shake:
     def after_update(self, model, progress, outcome):
         model[0].weight.add_(torch.randn_like(model[0].weight), alpha=0.01)
+
+
+class Gate:
+    """Slows a run down until the file exists, which changes no result."""
+
+    def __init__(self, file):
+        self.file = Path(file)
+
+    def after_update(self, model, progress, outcome):
+        if not self.file.exists():
+            time.sleep(0.2)
+
+
+class Stall:
+    """Once, where the variable `STALL` says: `start`, `step`, `spin`, `freeze`, `worker` or `death`."""
+
+    def __init__(self):
+        self.now("start")
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        self.reads = getattr(self, "reads", 0) + bool(torch.utils.data.get_worker_info())
+        if self.reads == 17:
+            self.now("worker", "death")
+        return torch.full((3,), index / 40), torch.full((1,), index / 20)
+
+    def after_update(self, model, progress, outcome):
+        if progress.step == 4:
+            self.now("step", "spin", "freeze")
+
+    def now(self, *places):
+        place, _, rank = os.environ.get("STALL", "").partition(" ")
+        if place in places and rank == os.environ.get("RANK", "0"):
+            if place in ("freeze", "death"):
+                os.kill(os.getpid(), signal.SIGSTOP if place == "freeze" else signal.SIGKILL)
+            while True:
+                time.sleep(600) if place != "spin" else None
+
+
+class Tamper:
+    """Changes a file in the third step."""
+
+    def __init__(self, file, how):
+        self.file, self.how = Path(file), how
+
+    def after_update(self, model, progress, outcome):
+        if progress.step != 2 or not os.environ.get("TAMPER"):
+            return
+        content, status = self.file.read_bytes(), self.file.stat()
+        if self.how != "rewrite":
+            self.file.unlink()
+        if self.how != "remove":
+            with self.file.open("r+b" if self.how == "rewrite" else "wb") as file:
+                file.write(content[:-2] + bytes([content[-2] ^ 1]) + content[-1:])
+            os.utime(self.file, ns=(status.st_atime_ns, status.st_mtime_ns))

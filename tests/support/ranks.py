@@ -24,7 +24,7 @@ def _rank(jobs, rank, count, folder):
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)))
     with SignalWatch() as signals:
-        cluster, results = join_cluster(f"file://{folder}/rendezvous"), []
+        cluster, results = join_cluster(10, folder / "rendezvous"), []
         for job in jobs:
             try:
                 results.append(run_on_rank(job, cluster, signals))
