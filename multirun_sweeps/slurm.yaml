@@ -1,7 +1,6 @@
 # @package _global_
 # Submits each job of the command line's sweep to SLURM, one GPU each. Needs the `slurm` extra.
-# A pre-empted job saves, is requeued, and continues. With hydra.launcher.max_num_timeout=N, so does one
-# that reaches its time limit.
+# A job that is pre-empted, or reaches its time limit, saves, is requeued, and continues.
 defaults:
   - override /hydra/launcher: submitit_slurm
 
@@ -11,3 +10,4 @@ hydra:
     timeout_min: 1440
     gpus_per_node: 1
     cpus_per_task: 8
+    max_num_timeout: 100

@@ -1,6 +1,8 @@
 """Runs a resolved config, without Hydra: in this process, in workers that it starts, or under `torchrun`."""
 
+import os
 import secrets
+import signal
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +14,8 @@ from runner.base.options import OptionError
 from runner.base.settings import Settings
 from runner.base.signals import SignalWatch, stopped_by
 from runner.config import check_config, refuse_changes
-from runner.parallel.launch import launch, under_launcher
+from runner.parallel import slurm
+from runner.parallel.launch import QUIET_TORCH, launch, under_launcher
 from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
 
@@ -26,7 +29,7 @@ def unique_name() -> str:
 
 @dataclass
 class Launcher:
-    """Starts jobs. Under `torchrun`, rank 0 does, and the other ranks `follow`."""
+    """Starts jobs. Under `torchrun` or `srun`, rank 0 does, and the other ranks `follow`."""
 
     signals: SignalWatch
     cluster: "Cluster | None" = None
@@ -34,18 +37,52 @@ class Launcher:
     """When the first job counts as started, if that was before this call."""
     owns_process: bool = True
     """False inside a user's program, whose memory allocator must stay as it is."""
+    _has_advanced: bool = field(default=False, init=False)
 
     def train(self, settings: Settings) -> dict[str, Any]:
         assert settings.run_dir is not None
         directory = RunDirectory(settings.run_dir)
         if directory.config_file.exists():
             refuse_changes(directory.read_config(), settings)
+        step = directory.read_summary().get("step", 0)
         try:
-            return self.start("train", settings)
+            summary = self.start("train", settings)
         except RunError as error:
             if error.exit_status == 1:
                 _record_if_abandoned(directory, str(error))
+            self._requeue_if_due(settings, step, error.exit_status - 128)
             raise
+        self._requeue_if_due(settings, step, 0)
+        return summary
+
+    def _requeue_if_due(self, settings: Settings, first_step: int, signal_number: int) -> None:
+        """A job that was cancelled stays so, and SLURM itself requeues one that it pre-empts."""
+        if not (settings.training.requeue and slurm.job_id()):
+            return
+        summary = RunDirectory(str(settings.run_dir)).read_summary()
+        step, last_step = summary.get("step", 0), settings.training.stop_at_step
+        self._has_advanced |= step != first_step
+        is_late = (
+            not signal_number and summary["status"] == "stopped" and (last_step is None or step < last_step)
+        )
+        is_warned = signal_number in (signal.SIGUSR1, signal.SIGUSR2)
+        if not (is_late or is_warned or (signal_number == signal.SIGTERM and slurm.is_out_of_time())):
+            return
+        if slurm.is_restart() and not self._has_advanced:
+            raise RunError(
+                "training.requeue: this turn ended before its first step. Ask SLURM for more time."
+            )
+        slurm.requeue()
+        message = f"Saved at step {step}. SLURM job {slurm.job_id()} is requeued."
+        raise Requeued(message, 128 + (signal_number or signal.SIGUSR1))
+
+    def join(self, minutes: float) -> "Cluster":
+        """Meets the other ranks of `torchrun` or `srun`."""
+        os.environ.update(QUIET_TORCH | dict(os.environ))
+        from runner.parallel.cluster import join_cluster
+
+        self.cluster = join_cluster(minutes)
+        return self.cluster
 
     def start(self, name: str, settings: Settings, **arguments: Any) -> Any:
         if self.signals.received and not self.cluster:
@@ -86,7 +123,7 @@ class Launcher:
         if self.cluster:
             count = self.cluster.size
             if training.processes not in ("auto", count):
-                problem = f"the launcher started {count}. Use training.processes=auto under torchrun."
+                problem = f"the launcher started {count}. Use training.processes=auto under torchrun or srun."
                 raise OptionError("training.processes", training.processes, problem)
         elif training.processes == "auto":
             from runner.parallel.devices import count_devices
@@ -99,6 +136,12 @@ class Launcher:
         except OptionError as error:
             raise error.within("training") from None
         return count
+
+
+class Requeued(RunError):
+    def __init__(self, message: str, exit_status: int) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
 
 
 class RanksOutOfStep(BaseException):

@@ -33,3 +33,7 @@ def test_the_page_on_domains_shows_its_example_as_it_is():
         == code[code.index("class ") :]
     )
     assert (folder / "conf/experiment/waves.yaml").read_text("utf-8") in page
+
+
+def test_the_page_on_scale_shows_the_tested_job_script():
+    assert (ROOT / "docs/examples/slurm/job.sh").read_text() in (ROOT / "docs/scale.md").read_text("utf-8")

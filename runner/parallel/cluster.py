@@ -1,29 +1,41 @@
 """The processes that were launched together, and their groups. One cluster may run many jobs."""
 
 import os
+import socket
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from runner.base.errors import RunError
 from runner.base.options import OptionError
 from runner.base.settings import Training
 from runner.parallel.devices import claim_device
+from runner.parallel.slurm import LOOPBACK
+from runner.parallel.watchdog import name_ranks
 from runner.parallel.world import Channel, World
 
-# Waits on the default group are for rank 0's own work, such as statistics, which may take any time.
-# A rank that dies closes its sockets, which ends them at once.
 _PATIENCE = timedelta(days=7)
+"""Of the default group, on which ranks wait for one's own work. The watchdog tells that from a stall."""
 
 
 class Cluster:
-    def __init__(self, local_rank: int, num_local_ranks: int) -> None:
+    def __init__(self, local_rank: int, num_local_ranks: int, store: Any) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank, self.num_local_ranks = local_rank, num_local_ranks
         self.channel = Channel(dist.group.WORLD)
         self._groups: dict[object, Any] = {}
+        # A connection of its own, since the groups may wait on theirs.
+        self._store, self._num_jobs = store.clone(), 0
+
+    def new_store(self) -> dist.Store:
+        """An empty one for each job."""
+        self._num_jobs += 1
+        return dist.PrefixStore(f"job {self._num_jobs}", self._store)
 
     def world(self, training: Training) -> World:
         """Arranges the ranks as (replica, shard, tensor); neighbouring shard ranks form a context group."""
@@ -38,7 +50,8 @@ class Cluster:
             raise OptionError(
                 "training.backend", backend, "torch has no such backend here. Try null or gloo."
             )
-        timeout = timedelta(minutes=training.timeout_minutes)
+        # The watchdog comes first, as it can name the cause.
+        timeout = timedelta(minutes=2 * training.timeout_minutes + 1)
         tensor, context = training.tensor_parallel, training.context_parallel
         # DDP cannot hold split layers, so beside them FSDP2 stands in for it, with shards of one.
         replicas = self.size // tensor if tensor > 1 and training.zero_stage == 0 else training.replicas
@@ -81,8 +94,39 @@ class Cluster:
         return self._groups[key]
 
 
-def join_cluster(init_method: str = "env://") -> Cluster:
-    """Meets the other ranks that the environment describes, in `torchrun`'s variables."""
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", init_method, _PATIENCE, size, rank)
-    return Cluster(int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+def join_cluster(minutes: float, file: Path | None = None) -> Cluster:
+    """Meets the other ranks that the environment describes, in `torchrun`'s variables, or through `file`."""
+    rank, size, timeout = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), timedelta(minutes=minutes)
+    store = dist.FileStore(str(file), -1) if file else _connect(rank, timeout)
+    store = dist.PrefixStore(f"runner {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    # A launcher's store may outlive this command, and serve the next.
+    store = dist.PrefixStore(str((store.add("arrivals", 1) - 1) // size), store)
+    store.set(f"rank {rank}", "")
+    try:
+        store.wait([f"rank {other}" for other in range(size)], timeout)
+    except RuntimeError:
+        with suppress(RuntimeError):
+            if late := [other for other in range(size) if not store.check([f"rank {other}"])]:
+                raise RunError(f"{name_ranks(late)} has not started within {_limit(timeout)}.") from None
+        raise RunError(f"Not all ranks have started within {_limit(timeout)}.") from None
+    dist.init_process_group("gloo", timeout=_PATIENCE, world_size=size, rank=rank, store=store)
+    return Cluster(int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)), store)
+
+
+def _connect(rank: int, timeout: timedelta) -> dist.Store:
+    """Rank 0 serves the store, unless `torchrun` does. For one node it listens on no network."""
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        listener = socket.create_server((host, port)).detach() if serves and host == LOOPBACK else None
+        return dist.TCPStore(host, port, None, serves, timeout, False, master_listen_fd=listener)
+    except (RuntimeError, OSError) as error:
+        problem = "cannot listen" if serves else f"found no rank 0 within {_limit(timeout)}"
+        raise RunError(
+            f"Rank {rank} {problem} at {host}:{port} ({str(error).splitlines()[0]}). "
+            "MASTER_ADDR and MASTER_PORT choose another place."
+        ) from error
+
+
+def _limit(timeout: timedelta) -> str:
+    return f"training.timeout_minutes={timeout.total_seconds() / 60:g}"

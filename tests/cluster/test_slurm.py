@@ -1,0 +1,138 @@
+"""The manual's job script and the sweep preset, under a real SLURM."""
+
+import json
+
+import pytest
+
+from runner.parallel import slurm as variables
+from runner.report.metrics import read_rows
+from runner.store.run_directory import RunDirectory
+from tests.support.folders import ROOT
+from tests.support.runs import QUIET, TINY_DARCY, assert_same_bits, compose, summary, train_all
+
+SCRIPT = ROOT / "docs" / "examples" / "slurm" / "job.sh"
+
+
+def gated(folder):
+    keys = [
+        *TINY_DARCY,
+        "model.n_layers=1",
+        "model.dropout=0.1",
+        "training.steps=900",
+        "training.zero_stage=2",
+    ]
+    gate = f"training.callbacks=[{{_target_:tests.support.parts.Gate,file:'{folder}/open'}}]"
+    return [*keys, gate, "validation.every_steps=100", *QUIET, "training.device=cpu"]
+
+
+def events(run):
+    path = run / "provenance.json"
+    return json.loads(path.read_text())["events"] if path.exists() else []
+
+
+def advances(slurm, run, starts):
+    slurm.wait_for(lambda: sum(event["event"] == "start" for event in events(run)) == starts)
+    step = events(run)[-1]["step"]
+    slurm.wait_for(lambda: any(row["step"] > step + 2 for row in read_rows(run / "metrics.jsonl")))
+
+
+def reasons(run):
+    return [event["reason"] for event in events(run) if event["event"] == "stop"]
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+def test_two_tasks_outlast_pre_emption_and_the_time_limit(slurm, tmp_path):
+    job = slurm("sbatch", "--parsable", "--ntasks=2", SCRIPT, *gated(tmp_path), cwd=tmp_path)
+    slurm.wait_for(lambda: any(tmp_path.glob("outputs/*")))
+    (run,) = (tmp_path / "outputs").iterdir()
+    advances(slurm, run, 1)
+    slurm("sbatch", "--partition=high", "--ntasks=8", "--wrap=true", cwd=tmp_path)
+    slurm.release(job, 1)
+    advances(slurm, run, 2)
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=5")
+    slurm.release(job, 2, "TimeLimit=60")
+    advances(slurm, run, 3)
+    (tmp_path / "open").touch()
+    train_all([compose(tmp_path / "unbroken", *gated(tmp_path))], 2)
+    slurm.wait_for(lambda: slurm.field(job, "JobState") == "COMPLETED")
+    assert reasons(run) == ["SIGTERM", "SIGUSR1", "finished"]
+    assert {event.get("processes", 2) for event in events(run)} == {2}
+    assert list((tmp_path / "outputs").iterdir()) == [run]
+    assert_same_bits(run, tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+def test_a_limit_without_warning_requeues_and_cancelling_does_not(slurm, tmp_path):
+    def submit(name, *flags, keys=()):
+        command = ["sbatch", "--parsable", *flags, SCRIPT, *gated(tmp_path), f"run_dir={name}", *keys]
+        return slurm(*command, cwd=tmp_path)
+
+    unwarned = submit("unwarned", "--time=1", "--signal=CONT@1")
+    by_clock = submit("by_clock", "--array=3", keys=["training.max_minutes=0.4"]) + "_3"
+    cancelled = submit("cancelled")
+    advances(slurm, tmp_path / "cancelled", 1)
+    slurm("scancel", cancelled)
+    for job, name, reason in (
+        (by_clock, "by_clock", "training.max_minutes=0.4"),
+        (unwarned, "unwarned", "SIGTERM"),
+    ):
+        slurm.wait_for(lambda job=job: slurm.field(job, "Restarts") == "1")
+        slurm("scancel", job)
+        assert reasons(tmp_path / name) == [reason]
+    assert (slurm.field(cancelled, "JobState"), reasons(tmp_path / "cancelled")) == ("CANCELLED", ["SIGTERM"])
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+def test_the_tasks_of_a_submitit_job_are_one_run_that_requeues(slurm, tmp_path):
+    launcher = [
+        f"hydra.launcher.{key}" for key in ("gpus_per_node=null", "cpus_per_task=1", "tasks_per_node=2")
+    ]
+    keys = [*gated(tmp_path), "training.steps=300"]
+    command = ["python", "-m", "runner", "multirun_sweeps=slurm", *launcher, "hydra.sweep.dir=sweep", *keys]
+    with slurm.start(*command, cwd=tmp_path) as sweep:
+        try:
+            advances(slurm, run := tmp_path / "sweep" / "0", 1)
+            job = slurm("squeue", "-h", "-t", "running", "-o", "%i")
+            slurm("scancel", "--signal=USR2", job)
+            slurm.release(job, 1)
+            (tmp_path / "open").touch()
+            train_all([compose(tmp_path / "unbroken", *keys)], 2)
+            assert sweep.wait(300) == 0
+        finally:
+            sweep.kill()
+    assert (reasons(run), summary(run)["status"]) == (["SIGUSR2", "finished"], "finished")
+    assert RunDirectory(run).read_config()["training"]["processes"] == "auto"
+    assert_same_bits(run, tmp_path / "unbroken")
+
+
+def test_a_task_on_one_of_several_nodes_knows_its_place(monkeypatch):
+    step = {
+        "JOB_ID": "7",
+        "STEP_ID": "1",
+        "STEP_NUM_TASKS": "11",
+        "PROCID": "9",
+        "LOCALID": "1",
+        "NODEID": "2",
+    }
+    step |= {"STEP_NODELIST": "r[1-2]gpu[007-008,020],cpu3", "STEP_TASKS_PER_NODE": "4(x2),3"}
+    for name, value in step.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    expected = {"RANK": "9", "WORLD_SIZE": "11", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "3"}
+    assert variables.rank_variables().items() >= (expected | {"MASTER_ADDR": "r1gpu007"}).items()
+    monkeypatch.setenv("SLURM_GPUS_PER_TASK", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert variables.rank_variables()["LOCAL_RANK"] == "0"
+    monkeypatch.delenv("SLURM_STEP_NUM_TASKS")
+    monkeypatch.setenv("SLURM_NTASKS", "11")
+    assert variables.rank_variables() == {}
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+def test_tasks_with_commands_of_their_own_are_runs_of_their_own(slurm, tmp_path):
+    keys = " ".join([*TINY_DARCY, *QUIET, "seed=$SLURM_PROCID", "run_dir=run$SLURM_PROCID"])
+    slurm("srun", "--ntasks=2", "bash", "-c", f"python -m runner {keys}", cwd=tmp_path)
+    assert [events(tmp_path / f"run{task}")[0]["processes"] for task in range(2)] == [1, 1]
