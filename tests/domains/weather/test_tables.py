@@ -1,8 +1,13 @@
+import bz2
+import gzip
+import lzma
+
 import numpy as np
 import pytest
 
 from runner.base.errors import InputError
 from runner.domains.weather import StationData
+from runner.domains.weather.data import table
 
 CLEAN = """station,time,lat,lon,temp,wind
 B,2020-01-13T00:00:00Z,51.5,-0.5,1.5,3
@@ -14,8 +19,13 @@ A,2020-01-13T12:00:00Z,48.5,2.5,6.5,7
 EXPECTED = [[[-4.5, 1.5], [6, 3]], [[np.nan, 2.5], [np.nan, np.nan]], [[6.5, 3.5], [7, 5]]]
 
 
-def read(tmp_path, text, **options):
-    path = tmp_path / "reports.csv"
+@pytest.fixture(autouse=True, params=[2, 1000])
+def rows_at_once(request, monkeypatch):
+    monkeypatch.setattr(table, "ROWS_AT_ONCE", request.param)
+
+
+def read(tmp_path, text, name="reports.csv", **options):
+    path = tmp_path / name
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     options = {"surf_vars": ["wind", "temp"], "train_window": ["2020-01-13", "2020-01-13"]} | options
     return StationData(path=str(path), **options)
@@ -37,6 +47,11 @@ def read(tmp_path, text, **options):
         (CLEAN.replace("2020-01-13T", "13.01.2020 ").replace(":00Z", ""), {"time_format": "%d.%m.%Y %H:%M"}),
         (CLEAN.replace("station", "id"), {"station_column": "id"}),
         (CLEAN + CLEAN, {}),
+        (CLEAN.replace("wind\n", "wind\n,UTC,°N,°E,°C,m/s\n").encode("cp1252"), {"encoding": "cp1252"}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (gzip.compress(CLEAN.encode(), mtime=0), {"name": "reports.csv.gz"}),
+        (bz2.compress(CLEAN.encode()), {"name": "reports.csv.bz2"}),
+        (lzma.compress(CLEAN.encode()), {"name": "reports.csv.xz"}),
     ],
 )
 def test_tables_as_people_save_them(tmp_path, text, options):
@@ -70,3 +85,10 @@ def test_tables_as_people_save_them(tmp_path, text, options):
 def test_what_is_unclear_is_refused_with_its_place(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, text)
+
+
+def test_a_row_of_units_gives_them_and_a_cut_archive_is_refused(tmp_path):
+    units = read(tmp_path, CLEAN.replace("wind\n", "wind\n,,,,[degC],(m/s)\n")).series.units
+    assert units == {"temp": "degC", "wind": "m/s"}
+    with pytest.raises(InputError, match=r"cut\.csv\.gz cannot be read"):
+        read(tmp_path, gzip.compress(CLEAN.encode())[:-12], "cut.csv.gz")

@@ -151,7 +151,15 @@ class StationDataOptions(FileOptions):
     lat_column: str | None = option(None, "The column with degrees north; null: lat or latitude.")
     lon_column: str | None = option(None, "The column with degrees east; null: lon or longitude.")
     time_format: str | None = option(None, "As for strptime, such as %d.%m.%Y %H:%M; null: ISO 8601.")
+    encoding: str = option("utf-8", "Of the table's text, such as cp1252 or utf-16.")
     decimal: Literal[".", ","] = option(".", "The decimal mark of the table's numbers.")
     missing_values: list[float | str] = option(
         ["NA", "N/A", "#N/A", "NaN", "null"], "What stands for no report, besides an empty cell."
     )
+
+    def check(self) -> None:
+        super().check()
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise OptionError("encoding", self.encoding, "Python knows no such text encoding.") from None
