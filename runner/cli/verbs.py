@@ -38,6 +38,7 @@ VERBS = {
     "convert": Verb(
         "convert:convert", "Turns a DeePMD-kit input into an experiment.", "INPUT", "ConvertOptions"
     ),
+    "inspect": Verb("inspect:inspect", "Shows the data that a run would see.", "", "InspectOptions"),
     "tune": Verb(
         "tune:tune", "Times layouts for these overrides; the last line is the fastest.", "", "TuneOptions"
     ),

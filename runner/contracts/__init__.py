@@ -8,10 +8,11 @@ pass (forces) sets `repeated_blocks = None`, and is sharded as a whole.
 
 from runner.base.errors import InputError
 from runner.base.fingerprint import fingerprint
+from runner.base.heartbeat import beat
 from runner.base.keys import derive_key
 from runner.base.moments import deviation, merge_moments, moments_of
 from runner.base.options import OptionError, Options, option
-from runner.contracts.data import Data, Draw, Source, Statistic, Statistics
+from runner.contracts.data import Data, Draw, Quantity, Source, Statistic, Statistics
 from runner.contracts.extras import Measurement
 from runner.contracts.fine_tuning import Member
 from runner.contracts.task import Task, sample_losses
@@ -34,12 +35,14 @@ __all__ = [
     "Outcome",
     "Piece",
     "Progress",
+    "Quantity",
     "Recipe",
     "Source",
     "Statistic",
     "Statistics",
     "Task",
     "UpdateRule",
+    "beat",
     "derive_key",
     "deviation",
     "fingerprint",

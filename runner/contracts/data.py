@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,22 @@ from runner.contracts.values import Arrays
 
 if TYPE_CHECKING:
     from runner.contracts.task import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantity:
+    """One input or label of some samples, as `inspect` shows it."""
+
+    name: str
+    values: Mapping[int, np.ndarray]
+    """By the id of each sample that has it: numbers, with NaN for missing ones, or strings to be counted."""
+    unit: str = ""
+    stored_as: Sequence[str] = ()
+    """Its names in the files."""
+    place: Callable[[int, int], str] = lambda index, entry: f"sample {index}, entry {entry}"
+    """Where a value lies, from its sample's id and its index in the flattened array."""
+    is_screened: bool = True
+    """Whether a value far from all others is worth a warning."""
 
 
 class Source(ABC):
@@ -46,6 +63,18 @@ class Source(ABC):
 
     def sample_spans(self) -> list[tuple[str, range]]:
         """Where its samples lie: resolved paths, and which of each one's. Held-out ones are checked by it."""
+        return []
+
+    def files(self) -> Sequence[str | Path]:
+        """The files or folders that it reads. A change to any of them stops a run."""
+        return []
+
+    def quantities(self, ids: Sequence[int]) -> list[Quantity]:
+        """What these samples hold. Without it, `inspect` shows their arrays, and training screens none."""
+        return []
+
+    def doubts(self, ids: Sequence[int]) -> list[str]:
+        """A line for each likely mistake in these samples, with its place and cure."""
         return []
 
     def describe(self) -> str:

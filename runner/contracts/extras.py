@@ -36,7 +36,7 @@ class Extras:
         return {}
 
     def write_logs(self, records: Sequence[Mapping[str, Any]], folder: Path) -> None:
-        """Writes the rows of `metrics.jsonl` again in the field's own format, after each validation."""
+        """After each validation, gets all rows so far, for a log in the field's format. They only grow."""
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
         """For each sample, label − prediction in standardised units: a vector of the labelled entries."""

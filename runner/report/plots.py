@@ -1,7 +1,9 @@
-"""Learning curves."""
+"""Learning curves and histograms."""
 
+import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -20,6 +22,23 @@ def learning_curves(runs: Mapping[str, Sequence[Row]], scores: Sequence[str]) ->
         for score in scores
     }
     _draw(right, f"Validation {', '.join(scores)}" if several else "Validation", curves, ".-")
+    return figure
+
+
+def histograms(values: Mapping[str, Mapping[str, np.ndarray]]) -> Figure:
+    """A panel for each title, with a curve for each split. The scale lets a single value show."""
+    columns = min(math.ceil(math.sqrt(len(values))) + 1, len(values))
+    rows = math.ceil(len(values) / columns)
+    figure = Figure(figsize=(3.2 * columns, 2.4 * rows), layout="constrained")
+    for number, (title, splits) in enumerate(values.items(), 1):
+        axes, everything = figure.add_subplot(rows, columns, number), np.concatenate(list(splits.values()))
+        low, high = everything.min(), everything.max()
+        margin = 0.02 * (high - low) + 1e-6 * abs(high) or 0.5
+        for split, own in splits.items():
+            axes.hist(own, 50, range=(low - margin, high + margin), histtype="step", log=True, label=split)
+        axes.set_title(title, parse_math=False, fontsize="medium")
+        axes.locator_params("x", nbins=4)
+    figure.axes[0].legend(fontsize="small")
     return figure
 
 

@@ -1,0 +1,41 @@
+"""`inspect`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from runner.base.errors import InputError
+from runner.base.options import OptionError, Options, option
+from runner.base.settings import Settings, Training
+from runner.cli import overrides, training
+from runner.experiment import Launcher
+
+
+class InspectOptions(Options):
+    samples: int | None = option(
+        None, "How many of each split to read; by default up to 50,000, or 16 million tokens.", minimum=1
+    )
+    output: str = option("inspect.png", "The picture with the histograms.")
+
+    def check(self) -> None:
+        if Path(self.output).suffix.lower() not in (".png", ".pdf", ".svg"):
+            raise OptionError("output", self.output, "must end in .png, .pdf or .svg.")
+
+
+def inspect(arguments: list[str], launcher: Launcher) -> int:
+    own = [argument for argument in arguments if argument.partition("=")[0] in InspectOptions.declared()]
+    options = InspectOptions.parse(overrides.parse(own))
+    if launcher.cluster or {"-m", "--multirun"} & set(arguments):
+        raise InputError("inspect shows one config, in one process. Leave out -m, torchrun and srun.")
+
+    def show(settings: Settings) -> None:
+        given = settings.training
+        alone = Training(device="cpu", processes=1, weighting=given.weighting, batch_size=given.batch_size)
+        output = str(Path(options.output).expanduser().resolve())
+        print(
+            launcher.start(
+                "inspect", replace(settings, training=alone), samples=options.samples, output=output
+            )
+        )
+
+    others = [argument for argument in arguments if argument not in own]
+    return training.run_hydra(others, launcher, instead=show)

@@ -1,0 +1,109 @@
+"""Shows the data that a run would see, and warns a run of the worst in it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_leaves_with_path
+
+from runner.base.errors import InputError
+from runner.contracts import Quantity, Source
+from runner.data.loader import fixed_subset, read_seeded
+from runner.data.overview import Column, survey
+from runner.data.task_data import Split, TaskData
+from runner.jobs.context import Context
+from runner.jobs.workload import build_workload
+
+log = logging.getLogger(__name__)
+
+_TOKENS_INSPECTED, _TOKENS_BEFORE_TRAINING = 1 << 24, 1 << 16
+_MOST_SAMPLES, _MOST_WARNINGS, _MOST_OUTLIERS = 50_000, 5, 3
+
+
+def _ids(split: Split, tokens: int, samples: int | None = None) -> Sequence[int]:
+    most = samples or int(np.clip(tokens // max(split.sizes.mean(), 1), 2, _MOST_SAMPLES))
+    return fixed_subset(len(split.sizes), most) or range(len(split.sizes))
+
+
+def warn_of_doubtful_data(task_data: Iterable[TaskData]) -> None:
+    """A sample that cannot be read is left for the run itself to report."""
+    for data, name in ((each, name) for each in task_data for name in each.splits):
+        source, ids = data.splits[name].source, _ids(data.splits[name], _TOKENS_BEFORE_TRAINING)
+        with suppress(InputError):
+            columns = survey(source, ids, source.quantities)
+            worst = [column.describe_outlier(*column.outliers[0]) for column in columns if column.outliers]
+            for line in [*source.doubts(ids), *worst][:_MOST_WARNINGS]:
+                log.warning("data.%s: %s", data.label(name), line)
+
+
+def inspect(context: Context, samples: int | None, output: str) -> str:
+    """Returns the report, whose last line names the picture."""
+    from runner.report.plots import histograms
+
+    lines, values = [], defaultdict[str, dict[str, np.ndarray]](dict)
+    for data in build_workload(context).task_data.values():
+        for name, split in data.splits.items():
+            source, ids = split.source, _ids(split, _TOKENS_INSPECTED, samples)
+            columns = survey(source, ids, source.quantities) or survey(source, ids, partial(_leaves, source))
+            part = f", of which {len(ids)} are read" if len(ids) < len(source) else ""
+            lines += [f"{data.label(name)}: {source.describe()}{part}", *_table(columns, len(ids))]
+            for column in columns:
+                outliers = column.outliers[:_MOST_OUTLIERS]
+                lines += [f"  Outlier: {column.describe_outlier(*outlier)}" for outlier in outliers]
+                if len(column.values):
+                    title = data.label(column.first.name) + f" ({column.first.unit})" * bool(
+                        column.first.unit
+                    )
+                    values[title][name] = np.r_[
+                        column.values, np.setdiff1d([v for v, _ in outliers], column.values)
+                    ]
+            lines += [*(f"  Doubt: {doubt}" for doubt in source.doubts(ids)), ""]
+    if values and context.world.is_main:
+        Path(output).parent.mkdir(parents=True, exist_ok=True)
+        histograms(values).savefig(output, dpi=100)
+        lines.append(output)
+    return "\n".join(lines)
+
+
+def _leaves(source: Source, ids: list[int]) -> list[Quantity]:
+    """Of a source that does not describe itself: each array of its samples."""
+    found = defaultdict[str, dict[int, Any]](dict)
+    for index, sample in zip(ids, read_seeded(source, ids, ids), strict=True):
+        for path, leaf in tree_leaves_with_path(sample):
+            if isinstance(leaf, Tensor):
+                leaf = (leaf.abs() if leaf.is_complex() else leaf).detach().cpu().double().numpy()
+            if (
+                isinstance(leaf, np.ndarray | np.generic | int | float)
+                and np.asarray(leaf).dtype.kind in "biuf"
+            ):
+                found[f"sample{keystr(path)}"][index] = np.asarray(leaf, np.float64)
+    return [Quantity(name=name, values=values) for name, values in found.items()]
+
+
+def _table(columns: Sequence[Column], num_samples: int) -> list[str]:
+    rows = [["quantity", "from", "unit", "samples", "missing", "min", "median", "max"]]
+    counted = []
+    for column in columns:
+        if column.categories:
+            counts = (f"{name} {n} ({_share(n, column.num_values)})" for name, n in column.categories.items())
+            counted.append(f"  {column.first.name}: {', '.join(counts)}")
+            continue
+        ends = [value for value, _ in column.extremes]
+        figures = [min(ends), np.median(column.values), max(ends)] if ends else []
+        shares = _share(column.num_samples, num_samples), _share(column.num_missing, column.num_values)
+        names = column.first.name, ", ".join(column.stored_as), column.first.unit
+        rows.append([*names, *shares, *([f"{figure:.5g}" for figure in figures] or [""] * 3)])
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    return [*(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in rows), *counted]
+
+
+def _share(part: int, whole: int) -> str:
+    """Only all is 100%, and only none is 0%."""
+    percent = 100 * part / max(whole, 1)
+    return f"{min(percent, 99.9 if part < whole else 100):.3g}%"
