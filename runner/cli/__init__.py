@@ -2,4 +2,4 @@
 
 from runner.base.exports import lazy_exports
 
-__getattr__, __all__ = lazy_exports(__name__, {"SweepPlanner": "sweeps"})
+__getattr__, __all__ = lazy_exports(__name__, {"SweepPlanner": "planner"})

@@ -4,6 +4,7 @@ A source that replaces one of Hydra's must have its name, or Hydra refuses it in
 """
 
 import io
+import re
 from pathlib import Path
 from typing import Self
 
@@ -11,6 +12,7 @@ import yaml
 from hydra._internal.core_plugins import file_config_source, structured_config_source
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
@@ -38,10 +40,15 @@ class FileConfigSource(file_config_source.FileConfigSource):
             raise ConfigLoadError(f"Config not found : {path}")
         text = read_yaml_text(path)
         try:
-            config, header = OmegaConf.load(io.StringIO(text)), self._get_header_dict(text)
+            config, header = OmegaConf.load(io.StringIO(text)), self._get_header_dict(_without_markers(text))
         except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, RecursionError) as error:
             raise InputError(f"{path} is no valid config: {' '.join(str(error).split())[:400]}") from error
         return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+def _without_markers(text: str) -> str:
+    """Hydra's header ends at the first line that is no comment, even if that only opens the document."""
+    return re.sub(r"\A(?:\s*(?:#(?!\s*@)|%YAML).*\n)*\s*---", "", text)
 
 
 class StructuredConfigSource(structured_config_source.StructuredConfigSource):
@@ -110,3 +117,6 @@ def register_sources() -> None:
     Plugins.instance().register(_SearchPath)
     for source in (FileConfigSource, StructuredConfigSource, SweepSource, DefaultsSource):
         SourcesRegistry.instance().types[source.scheme()] = source
+    if optuna := ConfigStore.instance().repo["hydra"]["sweeper"].get("optuna.yaml"):
+        # Only its default changes, by which one trial that diverges would end the search.
+        optuna.node.max_failure_rate = 1.0

@@ -1,29 +1,25 @@
 """Sweeps: each job is a run directory, and the sweep's own folder remembers how to finish them."""
 
 import gc
+import os
 import signal
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, open_dict
+from filelock import FileLock, Timeout
 
 from runner.base.errors import InputError, RunError, explain, report
+from runner.base.fingerprint import fingerprint
 from runner.base.options import OptionError
 from runner.base.settings import Settings
-from runner.base.signals import SignalWatch
-from runner.cli import presets
+from runner.base.signals import SignalWatch, stopped_by
 from runner.cli.overrides import as_started
-from runner.config import check_config
-from runner.experiment import Launcher
-from runner.store.files import read_json, write_json
+from runner.config import check_config, flat_keys
+from runner.experiment import Launcher, RanksOutOfStep, Requeued
+from runner.parallel import slurm
+from runner.store.files import read_json
 from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
 
@@ -35,57 +31,12 @@ class JobFailed(RunError):
     """Already told, and recorded in the job's directory. Hydra raises it again once all jobs have run."""
 
 
-class SweepPlanner(Callback):
-    """Saves each job's config before the first one starts, so that `resume` does not depend on `conf/`."""
-
-    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        folder = Path(config.hydra.sweep.dir).resolve()
-        # Other sweepers choose their jobs as they go.
-        is_grid = config.hydra.sweeper._target_.endswith("BasicSweeper")
-        jobs = list(_planned_jobs(config, folder)) if is_grid else []
-        if jobs and all(isinstance(job, InputError) for _, job in jobs):
-            # Hydra turns an exception in a callback into a warning.
-            raise SystemExit(report(jobs[0][1]))
-        folder.mkdir(parents=True, exist_ok=True)
-        for directory, job in jobs:
-            directory.path.mkdir(parents=True, exist_ok=True)
-            if isinstance(job, dict) and _is_vacant(directory) and not any(job["resume"].values()):
-                directory.write_config(job)
-        if not (folder / SWEEP_FILE).exists():
-            command = {"arguments": sys.argv[1:], "working_directory": str(Path.cwd())}
-            write_json(folder / SWEEP_FILE, {**command, "is_planned": is_grid and _is_local(config)})
+def is_grid(hydra_config: Any) -> bool:
+    """Other sweepers choose their jobs as they go."""
+    return bool(hydra_config.sweeper._target_.endswith("BasicSweeper"))
 
 
-def _is_vacant(directory: RunDirectory) -> bool:
-    """A job that failed before its first start gives way to the corrected command."""
-    never_ran = directory.read_summary().get("status") == "failed" and not directory.provenance_file.exists()
-    return never_ran or not directory.config_file.exists()
-
-
-def _is_local(config: DictConfig) -> bool:
-    return bool(config.hydra.launcher._target_.endswith("BasicLauncher"))
-
-
-def _planned_jobs(config: DictConfig, folder: Path) -> Iterator[tuple[RunDirectory, Any]]:
-    """Each job's directory, with its checked config or what is wrong with it."""
-    loader = GlobalHydra.instance().config_loader()
-    axes = [f"{key}={values}" for key, values in (config.hydra.sweeper.params or {}).items()]
-    with suppress(HydraException):  # Hydra reports these itself, in a moment.
-        overrides = OverridesParser.create(loader).parse_overrides([*axes, *config.hydra.overrides.task])
-        grid = [
-            loader.load_sweep_config(config, job) for job in BasicSweeper.split_arguments(overrides, None)[0]
-        ]
-        for number, composed in enumerate(grid):
-            with open_dict(composed):
-                composed.hydra.job.id = composed.hydra.job.num = number
-            directory = RunDirectory(folder / str(composed.hydra.sweep.subdir))
-            try:
-                yield directory, check_config(_placed(presets.resolved(composed), directory)).as_dict()
-            except InputError as error:
-                yield directory, error
-
-
-def _placed(config: dict[str, Any], directory: RunDirectory) -> dict[str, Any]:
+def placed(config: dict[str, Any], directory: RunDirectory) -> dict[str, Any]:
     if config.get("run_dir") is not None:
         raise OptionError(
             "run_dir", config["run_dir"], "a sweep has many. Give its folder as hydra.sweep.dir."
@@ -99,20 +50,25 @@ def run_job(
     launcher: Launcher | None,
     adjust: Adjust | None,
     given: Sequence[str] = (),
+    is_trial: bool = False,
 ) -> float | None:
     """Returns the job's objective. A failure leaves the other jobs to run; a signal ends the sweep."""
     directory = RunDirectory(folder)
     try:
+        if is_trial and directory.config_file.exists():
+            _replay(directory, placed(compose(), directory), given)
         config = (
             directory.read_config()
             if adjust and directory.config_file.exists()
-            else as_started(_placed(compose(), directory), given)
+            else as_started(placed(compose(), directory), given)
         )
         config = (adjust(config) if adjust else config) | {"run_dir": str(directory.path)}
         if adjust and directory.is_finished and not config.get("resume", {}).get("extend_to"):
             return directory.read_summary().get("objective")
         settings = check_config(config)
         return (launcher.train(settings) if launcher else _train_remotely(settings)).get("objective")
+    except JobFailed:
+        raise
     except Exception as error:
         message, status = explain(error)
         report(error)
@@ -125,16 +81,55 @@ def run_job(
     raise JobFailed(f"The sweep has failed jobs, the first in {directory.path}: see its run.log.")
 
 
+def _replay(directory: RunDirectory, config: dict[str, Any], given: Sequence[str]) -> None:
+    """A search that is begun again draws the same trials, as long as each gives the answer that it gave."""
+    then, now = (flat_keys(check_config(each).as_dict()) for each in (directory.read_config(), config))
+    named = {each.partition("=")[0].lstrip("+~") for each in given}
+    for key in sorted(then.keys() & now.keys()):
+        if then[key] != now[key] and (key in named or key.removesuffix("._target_") in named):
+            problem = (
+                f"{directory.path} was run with {key}={then[key]}, but the sweeper now asks for {now[key]}."
+            )
+            cure = "Start the search in a new folder; `resume` of a job's own folder finishes that job."
+            raise SystemExit(report(InputError(f"{problem} {cure}")))
+    if directory.read_summary().get("status") == "failed" and directory.provenance_file.exists():
+        raise JobFailed(f"{directory.path} has failed before: see its run.log.")
+
+
 def _train_remotely(settings: Settings) -> dict[str, Any]:
     signals = SignalWatch()
     try:
         with signals:
-            return Launcher(signals).train(settings)
+            return _train_with_other_tasks(Launcher(signals), settings)
     except RunError as error:
-        if error.exit_status == 128 + signal.SIGUSR2:
+        if error.exit_status == 128 + signal.SIGUSR2 and not isinstance(error, Requeued):
             # submitit warns of the time limit with this signal. Now that all is saved, its handler requeues.
             signal.raise_signal(signal.SIGUSR2)
         raise
+
+
+def _train_with_other_tasks(launcher: Launcher, settings: Settings) -> dict[str, Any]:
+    """submitit calls the job in each task, and returns what the first one gives."""
+    if not (variables := slurm.rank_variables()):
+        return launcher.train(settings)
+    os.environ.update(variables)
+    cluster, status = launcher.join(settings.training.timeout_minutes), 0
+    try:
+        if cluster.rank == 0:
+            return launcher.train(settings)
+        if (status := launcher.follow()) > 128:
+            time.sleep(10)  # SLURM may end all tasks with the first, which has yet to requeue the job.
+            raise SystemExit(status)
+        return {}
+    except RunError as error:
+        status = error.exit_status
+        raise
+    except RanksOutOfStep as failure:
+        os._exit(report(failure.__cause__ or failure))
+    finally:
+        if cluster.rank == 0:
+            cluster.channel.broadcast(status)
+        cluster.leave()
 
 
 def job_directories(folder: Path) -> list[RunDirectory]:
@@ -148,11 +143,16 @@ def read_sweep(folder: Path) -> dict[str, Any] | None:
 
 
 def finish(folder: Path, launcher: Launcher, adjust: Adjust) -> int:
-    """Continues each planned job that is not finished."""
-    failures = []
-    for directory in job_directories(folder):
+    """Continues each planned job that is not finished. Several such commands share the jobs."""
+    failures, jobs = [], [(directory, 0) for directory in job_directories(folder)]
+    for directory, seconds in jobs:
         try:
-            run_job(directory.path, directory.read_config, launcher, adjust)
+            with FileLock(folder / f".turn_{fingerprint(str(directory.path.relative_to(folder)))}", seconds):
+                run_job(directory.path, directory.read_config, launcher, adjust)
+        except Timeout:
+            if launcher.signals.received:
+                raise stopped_by(launcher.signals.received, "Another command is running the rest.") from None
+            jobs.append((directory, 1))
         except JobFailed as failure:
             failures.append(failure)
     if failures:

@@ -4,7 +4,7 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,22 +16,29 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.base.errors import InputError, report, suggest
+from runner.base.errors import InputError, RunError, report, suggest
 from runner.base.options import OptionError
 from runner.base.settings import Settings
 from runner.cli import overrides, presets, sweeps
 from runner.cli.verbs import VERBS
 from runner.config import MISSING_HEADER, check_config
 from runner.experiment import Launcher
+from runner.store.run_directory import RunDirectory
 
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
+_EXTRAS = {"optuna": "optuna", "submitit": "slurm"}
+Action = Callable[[Settings], None]
 
 
 class Job:
     """Hydra's task function. A cluster launcher pickles it and calls it in another process."""
 
-    def __init__(self, launcher: Launcher | None, adjust: sweeps.Adjust | None):
-        self._launcher, self._adjust = launcher, adjust
+    def __init__(
+        self, launcher: Launcher | None, adjust: sweeps.Adjust | None, instead: Action | None = None
+    ):
+        self._launcher, self._adjust, self._instead = launcher, adjust, instead
+        self.failure: Exception | None = None
+        """Of a single run."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (None, self._adjust)
@@ -41,9 +48,10 @@ class Job:
         given = hydra_config.overrides.task
         if hydra_config.mode == RunMode.MULTIRUN:
             folder = hydra_config.runtime.output_dir
-            return sweeps.run_job(
-                folder, partial(presets.resolved, composed), self._launcher, self._adjust, given
-            )
+            if self._instead:
+                raise SystemExit(report(InputError("This shows one config. Leave out the sweep.")))
+            compose, is_trial = partial(presets.resolved, composed), not sweeps.is_grid(hydra_config)
+            return sweeps.run_job(folder, compose, self._launcher, self._adjust, given, is_trial)
         assert self._launcher is not None
         try:
             config = presets.resolved(composed)
@@ -51,11 +59,13 @@ class Job:
                 is_chosen = hydra_config.run.dir != "."
                 folder = hydra_config.runtime.output_dir if is_chosen else f"outputs/{presets.folder_name()}"
                 config["run_dir"] = folder
-            config = overrides.as_started(config, given)
-            return self._launcher.train(_checked(config, hydra_config.runtime.choices)).get("objective")
+            settings = _checked(overrides.as_started(config, given), hydra_config.runtime.choices)
+            return (
+                self._instead(settings) if self._instead else self._launcher.train(settings).get("objective")
+            )
         except Exception as error:
-            # Hydra would put a line of its own before the message.
-            raise SystemExit(report(error)) from None
+            self.failure = error
+            raise
 
 
 def _checked(config: dict[str, Any], choices: Mapping[str, str]) -> Settings:
@@ -74,23 +84,56 @@ def _checked(config: dict[str, Any], choices: Mapping[str, str]) -> Settings:
         raise
 
 
-def run_hydra(arguments: list[str], launcher: Launcher, adjust: sweeps.Adjust | None = None) -> int:
-    """`adjust` turns the saved config of a sweep's job into the one to resume it with."""
+def run_hydra(
+    arguments: list[str],
+    launcher: Launcher,
+    adjust: sweeps.Adjust | None = None,
+    instead: Action | None = None,
+) -> int:
+    """`adjust` turns a sweep job's saved config into the one to resume with. `instead` replaces training."""
     presets.register(VERBS)
-    job = Job(launcher, adjust)
+    job = Job(launcher, adjust, instead)
 
     def task(composed: DictConfig) -> float | None:
         return job(composed)
 
     # Hydra takes `group=null` in a file, but not on the command line.
-    arguments = ["~loss" if argument == "loss=null" else argument for argument in _flags_first(arguments)]
+    arguments = [
+        "~loss" if argument == "loss=null" else argument
+        for argument in _flags_first(_with_config_path(arguments))
+    ]
     # Hydra reads its arguments there, and lets errors through only with this variable.
     sys.argv[1:], os.environ["HYDRA_FULL_ERROR"] = arguments, "1"
     try:
         hydra.main(str(presets.CONF), "config", version_base="1.3")(task)()
-    except _CONFIG_ERRORS as error:
-        raise InputError(_explain(error, arguments)) from error
+    except (Exception, SystemExit) as error:
+        if job.failure:
+            raise job.failure from job.failure.__cause__
+        if isinstance(error, _CONFIG_ERRORS):
+            raise InputError(_explain(error, arguments)) from error
+        if "No trials are completed" in str(error):
+            raise RunError("Every trial of the search has failed: see their run.log.") from error
+        raise
     return 0
+
+
+def _with_config_path(arguments: list[str]) -> list[str]:
+    """Hydra would look for a relative path inside this package. A run's config has no `hydra` section."""
+    flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    flags.add_argument("--config-path", "-cp", type=Path)
+    if not any(argument.startswith(("--config-path", "-cp")) for argument in arguments):
+        return arguments
+    own, others = flags.parse_known_args(arguments)
+    if (directory := RunDirectory(own.config_path)).provenance_file.exists():
+        overrides.saved_config(directory)
+        usual = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none"]
+        usual += ["+hydra.callbacks.plan_sweep._target_=runner.cli.SweepPlanner"]
+        usual += ["run_dir=null"] * bool({"-m", "--multirun"} & set(others))
+        place = next((n for n, each in enumerate(others) if "=" in each and each[0] != "-"), len(others))
+        others[place:place] = [
+            key for key in usual if not any(o.startswith(key.split("=")[0] + "=") for o in others)
+        ]
+    return ["--config-path", str(directory.path), *others]
 
 
 def _flags_first(arguments: list[str]) -> list[str]:
@@ -103,6 +146,8 @@ def _explain(error: Exception, arguments: list[str]) -> str:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, choice = error.missing_cfg_file.rpartition("/")
         own = "Your own conf folder is added with --config-dir FOLDER."
+        if group.startswith("hydra/") and (extra := _EXTRAS.get(choice.partition("_")[0])):
+            return f"{group}={choice} needs an extra. In the project's folder, run: pip install '.[{extra}]'"
         return f"{group}={choice}: no such option. {suggest(choice, error.options)} {own}"
     if isinstance(error, MissingConfigException) and (error.missing_cfg_file or "").startswith("options/"):
         return f"/{error.missing_cfg_file}: that _target_ has no options_class, so it has no defaults."
