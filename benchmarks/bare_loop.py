@@ -31,7 +31,8 @@ def rebuild(run):
     device = devices.claim_device(settings.training.device, 0)
     context = Context(settings, World(device=device), SignalWatch(), time.time())
     workload = build_workload(context)
-    recipe = prepare_recipe(settings, workload.members, CachedStatistics(context, may_write=False), {})
+    statistics = CachedStatistics(context, workload.watch, may_write=False)
+    recipe = prepare_recipe(settings, workload.members, statistics, {})
     return context, workload, models.build_module(context, workload.members, recipe, {}).to(device)
 
 

@@ -49,7 +49,7 @@ def _complete_options(options: Options) -> dict[str, Any]:
     for key, (_, rules) in options.declared().items():
         value = getattr(options, key)
         if rules.path:
-            value = _absolute(key, value)
+            value = _absolute(key, value, rules.machine)
         completed[key] = _complete_within(key, value, rules.part)
     return completed
 
@@ -94,14 +94,20 @@ def _check_signature(target: str, arguments: Mapping[str, Any]) -> None:
                 raise OptionError(key, value, f"{target} has no such argument. {suggest(key, parameters)}")
 
 
-def _absolute(key: str, value: Any) -> Any:
+def _absolute(key: str, value: Any, is_data: bool) -> Any:
     if isinstance(value, list):
-        return [_absolute(key, item) for item in value]
+        return [_absolute(key, item, is_data) for item in value]
     if isinstance(value, dict):
-        return {name: _absolute(key, item) for name, item in value.items()}
+        return {name: _absolute(key, item, is_data) for name, item in value.items()}
     if value == "":
         raise OptionError(key, "''", "the path is empty.")
-    return str(Path(value).expanduser().resolve()) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    path, target = Path(value).expanduser(), Path(value).expanduser().resolve()
+    # The suffix tells the format, and a link into a cache has it where its target has none.
+    return str(
+        path.parent.resolve() / path.name if is_data and target.suffix != path.suffix != "" else target
+    )
 
 
 def _kinds(recipe: Any) -> tuple[str, ...]:
@@ -129,6 +135,8 @@ def flat_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     keys = {key: value for key, value, rules in flatten(config, Settings) if not (rules and rules.machine)}
     if keys.get("best.patience") is not None:  # It counts validations, which then decide the length.
         keys["validation.every_steps"] = config["validation"]["every_steps"]
+    if keys.get("best.patience") is not None or keys.get("best.keep"):
+        keys["validation.max_samples"] = config["validation"]["max_samples"]
     return keys
 
 

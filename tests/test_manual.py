@@ -1,6 +1,7 @@
 """Runs each page's commands and Python examples in turn, as typed, on stand-ins of the files they name.
 
-A training command only gets keys added that make it short. Setting up and testing are left to `.ci/run`.
+A training command only gets keys added that make it short. Setting up and testing are left to `.ci/run`,
+and job scripts to `tests/cluster`.
 """
 
 import json
@@ -26,7 +27,7 @@ from tests.support.runs import cli, environment
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(bash|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-LEFT_TO_CI = ("python3 -m venv", "pytest", ".ci/run")
+LEFT_TO_CI = ("python3 -m venv", "pytest", ".ci/run", "sbatch")
 ONE_NODE = {"NODES": "1", "GPUS": "2", "ENDPOINT": "127.0.0.1:0"}
 BRIEF = ["++training.steps=2", "++training.device=cpu", "++logging.plots=false"]
 FEW_SAMPLES = ["++data.num_train=8", "++data.num_val=4"]
@@ -41,7 +42,9 @@ SMALLER = {
 
 
 def shortened(words):
-    if words and words[0] in VERBS and words[0] != "tune":
+    if words and words[0] in VERBS and words[0] not in ("tune", "inspect"):
+        return words
+    if "--config-path" in words:
         return words
     chosen = dict(word.partition("=")[::2] for word in words)
     smaller = [] if "data" in chosen else SMALLER.get(chosen.get("experiment", "darcy"), [])

@@ -5,23 +5,32 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+from runner.base.heartbeat import beat
+from runner.base.stamps import PathLike, remembered
+
 WHOLE_FILE_BYTES = 1 << 30
 BLOCK_BYTES = 1 << 20
 
 
-def fingerprint(settings: object, files: Iterable[Path] = ()) -> str:
+def fingerprint(settings: object, files: Iterable[PathLike] = ()) -> str:
     """A digest of JSON-like `settings` and of the content of `files`, in their order.
 
     A file above 1 GiB is judged by its size and by 1 GiB in evenly spaced blocks of 1 MiB.
     """
+    paths = list(files)
+    return remembered(["fingerprint", settings], paths, lambda: _digest(settings, paths))
+
+
+def _digest(settings: object, files: Iterable[PathLike]) -> str:
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    for path in files:
+    for path in map(Path, files):
         size = path.stat().st_size
         digest.update(size.to_bytes(8, "little"))
         with path.open("rb") as file:
             for offset in _block_offsets(size):
                 file.seek(offset)
                 digest.update(file.read(BLOCK_BYTES))
+                beat()
     return digest.hexdigest()[:32]
 
 

@@ -94,7 +94,12 @@ class Training(Options):
         None, "CPU threads per rank; null shares the cores.", minimum=1, machine=True
     )
     backend: str | None = option(None, "Of the collectives; null follows the device.", machine=True)
-    timeout_minutes: float = option(30.0, "Longest wait for another rank.", above=0, machine=True)
+    timeout_minutes: float = option(
+        30.0, "Ends a run in which no rank or loader advances for this long.", above=0, machine=True
+    )
+    requeue: bool = option(
+        False, "Under SLURM, requeues the job after saving on a warning or a time limit.", machine=True
+    )
     stop_at_step: int | None = option(None, "Saves and stops at this step.", minimum=0, machine=True)
     max_minutes: float | None = option(None, "Saves and stops after this time.", above=0, machine=True)
     deterministic: bool = option(False, "Uses only kernels that repeat bit for bit.", machine=True)
@@ -152,12 +157,16 @@ class Training(Options):
 
 class Checkpointing(Options):
     every_steps: int | None = option(500, "Updates between checkpoints; null: on leaving only.", minimum=1)
+    every_minutes: float | None = option(None, "Also saves this long after the last checkpoint.", above=0)
     keep: int | None = option(3, "How many of the newest to keep; null keeps all.", minimum=1)
 
 
 class Validation(Options):
     every_steps: int | None = option(
         None, "Updates between validations; null: each epoch. The end is always validated.", minimum=1
+    )
+    max_samples: int | None = option(
+        None, "Validates on a fixed subset of this size during the run, and on all at its end.", minimum=1
     )
     sanity_batches: int = option(2, "Validation batches tried before training.", minimum=0)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from runner.base.errors import InputError
+from runner.base.heartbeat import beat
 from runner.base.options import OptionError
 from runner.contracts import Data, Source, Task
 from runner.data.loader import seed_host_generators
@@ -20,7 +21,7 @@ _FINGERPRINT_SAMPLES = 64
 
 
 class DatasetSource(Source):
-    """Adapts anything with `__len__` and `__getitem__`; it may add `sizes()` and `fingerprint()`."""
+    """Adapts a map-style dataset, which may add `sizes()`, `files()` and `fingerprint()`."""
 
     uses_global_rng = True
 
@@ -37,6 +38,10 @@ class DatasetSource(Source):
         own = getattr(self.dataset, "sizes", None)
         return np.asarray(own()) if callable(own) else super().sizes()
 
+    def files(self) -> list[str]:
+        own = getattr(self.dataset, "files", None)
+        return list(map(str, own())) if callable(own) else []
+
     def fingerprint(self) -> str:
         """The dataset's own, or else a digest of its length and of 64 evenly spaced samples."""
         if callable(own := getattr(self.dataset, "fingerprint", None)):
@@ -44,6 +49,7 @@ class DatasetSource(Source):
         digest = hashlib.sha256(str(len(self)).encode())
         for index in np.unique(np.linspace(0, len(self) - 1, _FINGERPRINT_SAMPLES).astype(int)).tolist():
             seed_host_generators(index)
+            beat()
             for leaf in tree_leaves(self.dataset[index]):
                 if isinstance(leaf, Tensor):
                     leaf = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()

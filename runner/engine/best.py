@@ -61,6 +61,9 @@ class BestModels:
     def is_out_of_patience(self, state: RunState) -> bool:
         return self.options.patience is not None and state.validations_since_best >= self.options.patience
 
+    def is_nearly_out_of_patience(self, state: RunState) -> bool:
+        return self.options.patience is not None and state.validations_since_best + 1 >= self.options.patience
+
     def files(self, state: RunState) -> set[Path]:
         ranked = state.rankings.items() if self.options.keep else ()
         return {

@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from runner.base.errors import InputError, suggest
+from runner.base import heartbeat
+from runner.base.errors import InputError, RunError, suggest
+from runner.base.heartbeat import beat
 from runner.contracts import Arrays, UpdateRule
-from runner.data.loader import Loader, RankBatch
+from runner.data.loader import Loader, RankBatch, fixed_subset
+from runner.data.watch import DataWatch
 from runner.engine.best import BestModels
 from runner.engine.guards import refuse_non_finite_weights
 from runner.engine.hooks import Hook, WeightAverage
 from runner.engine.monitor import Monitor
 from runner.engine.objective import own_counts
 from runner.engine.state import RunState
-from runner.engine.stopping import Stop, Stopper
+from runner.engine.stopping import Stop, Stopper, raise_together
 from runner.engine.timeline import Timeline
 from runner.parallel.devices import seed_generators
 from runner.parallel.model import ShardedModel
+from runner.report.metrics import Row
 from runner.report.reporter import Reporter
 from runner.store.checkpoints import CheckpointWriter
 from runner.store.files import safe_name
@@ -38,22 +43,37 @@ log = logging.getLogger(__name__)
 
 def fit(run: Run) -> Stop | None:
     """Returns why it stopped early, or None at the end. Either way the last step is in a checkpoint."""
-    state = run.state
-    stop = _settle(run)
+    try:
+        stop = _advance(run)
+    except RunError as error:
+        # At step 0 there is nothing to lose.
+        if error.between_steps and run.state.step not in (0, run.inspected_step):
+            _save(run)
+            run.writer.wait()
+            error.args = (f"{error}\nThe run is saved at step {run.state.step}.",)
+        raise
+    finally:
+        heartbeat.is_steady = False
+    _save(run)
+    run.writer.wait()
+    return stop
+
+
+def _advance(run: Run) -> Stop | None:
+    state, stop = run.state, _settle(run)
     while not stop and state.step < state.total_steps:
         # An amendment may change the data order, so batches are not loaded beyond it.
         last_step = min(
-            [state.total_steps, *(later["step"] for later in run.amendments[state.num_amendments :])]
+            [
+                state.total_steps,
+                *(later["step"] for later in run.provenance["amendments"][state.num_amendments :]),
+            ]
         )
         with closing(run.loader.training(run.timeline.plan, state.cursor, last_step)) as batches:
             while not stop and state.step < min(last_step, state.total_steps):
                 _inspect(run)
-                stop = train_epoch(
-                    state, batches, run.rule, run.hooks.values(), run.timeline, run.monitor, run.stopper
-                )
-                stop = _settle(run, stop)
-    _save(run)
-    run.writer.wait()
+                parts = run.rule, run.hooks.values(), run.timeline, run.monitor, run.stopper, run.watch
+                stop = _settle(run, train_epoch(state, batches, *parts))
     return stop
 
 
@@ -65,12 +85,15 @@ def train_epoch(
     timeline: Timeline,
     monitor: Monitor,
     stopper: Stopper,
+    watch: DataWatch,
 ) -> Stop | None:
     """Updates until something else is due, the batches end, or the ranks agree to stop."""
     for number, rank_batch in enumerate(monitor.resume(state, batches)):
-        task, pieces = rank_batch.data.task, rank_batch.pieces
+        task, failure = rank_batch.data.task, rank_batch.failure or watch.poll()
+        pieces = [] if failure else rank_batch.pieces
         progress = timeline.progress(state, rank_batch)
-        stop, counts = stopper.poll_and_sum(state.step, own_counts(task, pieces, progress, monitor.world))
+        counts = own_counts(task, pieces, progress, monitor.world)
+        stop, counts = stopper.poll_and_sum(state.step, counts, failure)
         if stop and number:  # The tasks have inspected the model for the first, which must not happen twice.
             return stop
         progress = replace(progress, counts={term: count for term, count in counts.items() if count > 0})
@@ -82,7 +105,9 @@ def train_epoch(
         state.skipped_steps += not outcome.applied
         state.nan_steps += outcome.is_nan
         monitor.after_update(state, rank_batch, progress, outcome)
-        if stop or timeline.pauses_at(state):
+        beat()
+        heartbeat.is_steady = True
+        if stop or stopper.wants_checkpoint or timeline.pauses_at(state):
             return stopper.poll(state.step)
     return None
 
@@ -95,6 +120,8 @@ def val_epoch(
     totals: dict[str, Tensor] = {}
     with model.evaluating():
         for rank_batch in batches:
+            beat()
+            raise_together(rank_batch.failure, world.host)
             seed_generators(world.device, rank_batch.request.update_key)
             for piece in rank_batch.pieces:
                 sums = rank_batch.data.task.score_sums(model, model.to_device(piece.batch))
@@ -114,11 +141,13 @@ def score(
     split: str,
     interrupted: Callable[[], object] = lambda: False,
     num_batches: int | None = None,
+    max_samples: int | None = None,
 ) -> dict[str, float] | None:
     """Every data set's scores, under its name if there are several; None if it was interrupted."""
     scores: dict[str, float] = {}
     for data in loader.data_with(split):
-        with closing(loader.scoring(data, split)) as batches:
+        ids = fixed_subset(len(data.splits[split].source), max_samples)
+        with closing(loader.scoring(data, split, ids)) as batches:
             sums = val_epoch(model, islice(batches, num_batches), interrupted)
         if sums is None:
             return None
@@ -140,13 +169,17 @@ class Run:
     loader: Loader
     timeline: Timeline
     stopper: Stopper
+    watch: DataWatch
     monitor: Monitor
     reporter: Reporter
     directory: RunDirectory
     writer: CheckpointWriter
-    amendments: Sequence[Mapping[str, Any]]
     saved_step: int | None
+    provenance: Mapping[str, Any]
+    """Its amendments, and what else a checkpoint keeps of it in case the file is lost."""
     has_validated: bool = False
+    inspected_step: int | None = None
+    task_rows: dict[str, list[Row]] = field(default_factory=dict)
 
     def summary(self) -> dict[str, Any]:
         state, names = self.state, self.best.objectives
@@ -169,9 +202,10 @@ class Run:
 def _settle(run: Run, stop: Stop | None = None) -> Stop | None:
     """Does what is due between two updates. A signal leaves no time to validate: resuming makes up for it."""
     state = run.state
+    beat()
     if run.timeline.validation_due(state) and not (stop and stop.signal_number):
         _validate(run)
-    if run.timeline.checkpoint_due(state):
+    if run.timeline.checkpoint_due(state) or run.stopper.wants_checkpoint:
         _save(run)
     if not run.timeline.validation_due(state):
         _amend(run)
@@ -183,62 +217,87 @@ def _settle(run: Run, stop: Stop | None = None) -> Stop | None:
 def _inspect(run: Run) -> None:
     for data in run.loader.task_data.values():
         if (period := data.task.inspect_every_steps) and run.state.step % period == 0:
+            run.inspected_step = run.state.step
             with run.model.evaluating():
                 values = data.task.inspect(run.model, run.model.to_device)
             run.state.note({data.label(name): value for name, value in values.items()})
 
 
 def _validate(run: Run) -> None:
-    state, started = run.state, time.perf_counter()
-    is_first, run.has_validated = not run.has_validated, True
-    # Read here once, what the sources cache is inherited by the workers of every later validation.
-    loader = replace(run.loader, workers=0) if is_first else run.loader
-    if (scores := score(run.model, loader, "val", run.stopper.signal_number)) is None:
+    """With a subset, models are ranked on it alone, and the last is scored on all samples besides."""
+    state, most = run.state, run.timeline.settings.validation.max_samples
+    may_end = state.step == state.total_steps or run.best.is_nearly_out_of_patience(state)
+    if (part := _scores(run, most if run.best.is_on or not may_end else None)) is None:
         return
-    for name in (name for name in run.best.objectives if is_first and name not in scores):
-        log.warning("The task's objective '%s' is none of its scores. %s", name, suggest(name, scores))
-    num_samples = sum(len(data.splits["val"].source) for data in run.loader.data_with("val"))
-    speed = {"speed/samples_per_second": num_samples / (time.perf_counter() - started)}
-    averaged: dict[str, float] | None = {}
+    # Before anything is ranked, as a signal may still drop this validation.
+    if (whole := _scores(run, None) if may_end and part.subset else part) is None:
+        return
+    run.watch.verify()
     if run.average:
         with run.average.swapped_in():
-            if (averaged := score(run.model, run.loader, "val", run.stopper.signal_number)) is None:
-                return
-            run.best.consider(state, "best_ema", averaged)
-    run.best.consider(state, "best", scores)
-    state.scores = scores | {f"ema/{name}": value for name, value in (averaged or {}).items()}
-    state.validated_step = state.step
+            run.best.consider(state, "best_ema", part.averaged)
+    run.best.consider(state, "best", part.scores)
     if run.best.is_out_of_patience(state):
         state.total_steps = state.step
+    scores, averaged, subset, speed = whole if state.step == state.total_steps else part
+    state.scores = scores | {f"ema/{name}": value for name, value in averaged.items()} | subset
+    state.validated_step = state.step
     if scores:
         first = [prefix + name for prefix in ("", "ema/") for name in run.best.objectives]
-        run.reporter.row(
-            state.step, "val", state.scores | speed, {n: state.scores.get(n) for n in first} | scores
-        )
+        headline = {name: state.scores.get(name) for name in first} | subset | scores
+        run.reporter.row(state.step, "val", state.scores | {"speed/samples_per_second": speed}, headline)
     if run.model.world.is_main:
         _write_task_logs(run)
         run.directory.update_summary(**run.summary())
         run.best.prune(state)
 
 
+class _Scores(NamedTuple):
+    scores: dict[str, float]
+    averaged: dict[str, float]
+    subset: dict[str, float]
+    """Its size, as a column of the row. Empty for all samples."""
+    samples_per_second: float
+
+
+def _scores(run: Run, most: int | None) -> _Scores | None:
+    started, is_first, run.has_validated = time.perf_counter(), not run.has_validated, True
+    scored = partial(score, run.model, split="val", interrupted=run.stopper.signal_number, max_samples=most)
+    # Read here once, what the sources cache is inherited by the workers of every later validation.
+    if (scores := scored(replace(run.loader, workers=0) if is_first else run.loader)) is None:
+        return None
+    for name in (name for name in run.best.objectives if is_first and name not in scores):
+        log.warning("The task's objective '%s' is none of its scores. %s", name, suggest(name, scores))
+    sizes = [len(data.splits["val"].source) for data in run.loader.data_with("val")]
+    count = sum(min(size, most or size) for size in sizes)
+    speed, averaged = count / (time.perf_counter() - started), cast(dict[str, float] | None, {})
+    if run.average:
+        with run.average.swapped_in():
+            averaged = scored(run.loader)
+    subset: dict[str, float] = {"subset_samples": count} if count < sum(sizes) else {}
+    return None if averaged is None else _Scores(scores, averaged, subset, speed)
+
+
 def _write_task_logs(run: Run) -> None:
     for data in run.loader.task_data.values():
-        rows, folder = run.reporter.rows, run.directory.path
-        if data.name:
-            rows, folder = [data.own_columns(row) for row in rows], folder / "logs" / safe_name(data.name)
-        data.task.write_logs(rows, folder)
+        rows, folder = run.task_rows.setdefault(data.name, []), run.directory.path
+        rows += map(data.own_columns, run.reporter.rows[len(rows) :])
+        data.task.write_logs(rows, folder / "logs" / safe_name(data.name) if data.name else folder)
 
 
 def _save(run: Run) -> None:
     state, model = run.state, run.model
+    run.stopper.note_checkpoint()
     if run.saved_step == state.step:
         return
+    run.watch.verify()
     refuse_non_finite_weights(model, state.step)
     state.log_bytes = run.reporter.sync()
     tensors = prefixed("model", model.weights(model.world.size)) | prefixed("optimizer", run.rule.state())
     for name, hook in run.hooks.items():
         tensors |= prefixed(name, hook.state())
-    run.writer.save(state.step, tensors, {"state": state.as_json(), "model": run.model_header.header()})
+    content = {"state": state.as_json(), "model": run.model_header.header(), "provenance": run.provenance}
+    run.writer.save(state.step, tensors, content)
     run.best.note_checkpoint(state)
     run.saved_step = state.step
     if model.world.is_main:
@@ -248,7 +307,7 @@ def _save(run: Run) -> None:
 def _amend(run: Run) -> None:
     """Applies the recorded `resume.*` options at their step, so that any later start repeats them."""
     state = run.state
-    for amendment in run.amendments[state.num_amendments :]:
+    for amendment in run.provenance["amendments"][state.num_amendments :]:
         if amendment["step"] > state.step:
             break
         if amendment["reset_optimizer"]:

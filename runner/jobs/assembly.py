@@ -25,6 +25,7 @@ from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.jobs import estimates, models
 from runner.jobs.context import Context
+from runner.jobs.inspection import warn_of_doubtful_data
 from runner.jobs.recipes import prepare_recipe, warn_of_unheeded_options
 from runner.jobs.rules import build_rule
 from runner.jobs.statistics import CachedStatistics
@@ -43,9 +44,9 @@ def assemble(
     workload: Workload,
     statistics: CachedStatistics,
     stack: ExitStack,
-    record_start: Callable[[RunState], list[dict[str, Any]]],
+    record_start: Callable[[RunState], dict[str, Any]],
 ) -> Run:
-    """`record_start` is called once nothing is left to refuse, and returns the run's amendments."""
+    """`record_start` is called once nothing is left to refuse, and returns the gist of the provenance."""
     settings, world, directory = context.settings, context.world, context.directory
     checkpoint, damaged = _checkpoint_to_continue(context)
     module, model_header = _initial_module(context, workload, statistics, checkpoint)
@@ -71,7 +72,9 @@ def assemble(
     best.note_checkpoint(state)
     _try_out(settings, replace(loader, workers=0), model, best)
 
-    amendments = record_start(state)
+    if not checkpoint:
+        world.untimed.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
+    provenance = record_start(state)
     reporter = _open_reports(context, state, damaged, hooks, stack)
     log.info("%s at step %d of %d.", "Resuming" if checkpoint else "Starting", state.step, state.total_steps)
     return Run(
@@ -85,13 +88,14 @@ def assemble(
         loader=loader,
         timeline=timeline,
         stopper=context.stopper(),
+        watch=workload.watch,
         monitor=Monitor(
             workload.task_data, timeline, reporter, rule, probe, world, costs, context.started_at
         ),
         reporter=reporter,
         directory=directory,
         writer=CheckpointWriter(directory.checkpoints, settings.checkpoint.keep, world.background),
-        amendments=amendments,
+        provenance=provenance,
         saved_step=state.step if checkpoint else None,
     )
 

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 def conclude(context: Context, run: Run, members: Mapping[str, Member], stop: Stop | None) -> dict[str, Any]:
     directory, step = context.directory, run.state.step
     results = {} if stop else _finish(context, run, members)
+    run.watch.verify()
     if context.settings.logging.plots and not (stop and stop.signal_number):
         _draw(run)
     ending = "stopped early by best.patience" if run.best.is_out_of_patience(run.state) else "finished"
@@ -80,9 +81,10 @@ def _refit(context: Context, members: Mapping[str, Member], path: Path) -> dict[
     """Rewrites a model file, and returns its buffers."""
     saved = read_model(path)
     module = saved.build().to(context.world.device)
-    for name, member in members.items():
-        member.task.fit_bias(branch_of(module, name), str(context.settings.training.final_bias))
-    replace(saved, weights=named_tensors(module)).write(path)
+    if not saved.has_final_bias:  # A best file may have it from a start that was killed, or was extended.
+        for name, member in members.items():
+            member.task.fit_bias(branch_of(module, name), str(context.settings.training.final_bias))
+        replace(saved, weights=named_tensors(module), has_final_bias=True).write(path)
     return {name: b.cpu() for name, b in module.named_buffers() if name in saved.weights}
 
 

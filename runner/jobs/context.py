@@ -1,6 +1,8 @@
 """What a job is given besides its settings."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -8,6 +10,7 @@ from runner.base.settings import Settings
 from runner.base.signals import SignalWatch
 from runner.engine.stopping import Stopper
 from runner.parallel.world import World
+from runner.store.index_file import IndexFile
 from runner.store.run_directory import RunDirectory
 
 
@@ -19,6 +22,11 @@ class Context:
     started_at: float
     """Seconds since 1970."""
 
+    @cached_property
+    def index(self) -> IndexFile:
+        shared = self.settings.stats.file
+        return IndexFile(Path(f"{shared}.index.json") if shared else self.directory.index_file)
+
     @property
     def directory(self) -> RunDirectory:
         assert self.settings.run_dir is not None
@@ -29,4 +37,5 @@ class Context:
         return torch.float64 if self.settings.training.precision == "fp64" else torch.float32
 
     def stopper(self) -> Stopper:
-        return Stopper(self.settings.training, self.signals, self.world.host, self.started_at)
+        training, save_minutes = self.settings.training, self.settings.checkpoint.every_minutes
+        return Stopper(training, self.signals, self.world.host, self.started_at, save_minutes)

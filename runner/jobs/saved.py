@@ -3,12 +3,16 @@
 import json
 import logging
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from runner.base.binding import ABSENT, differences
 from runner.base.errors import InputError
+from runner.base.heartbeat import beat
 from runner.base.signals import stopped_by
+from runner.contracts import Batch
 from runner.data.loader import Loader
 from runner.data.splitter import BatchSplitter
 from runner.engine.loop import score
@@ -16,22 +20,26 @@ from runner.jobs import models
 from runner.jobs.context import Context
 from runner.jobs.recipes import prepare_recipe
 from runner.jobs.statistics import CachedStatistics
-from runner.jobs.workload import build_workload
+from runner.jobs.workload import Workload, build_workload
 from runner.parallel.model import ShardedModel
-from runner.store.files import safe_name
+from runner.store.files import blaming_a_full_disk, safe_name
 from runner.store.model_file import load_weights, read_model
 from runner.store.program import write_program
+from runner.store.provenance import Provenance
 
 log = logging.getLogger(__name__)
 
 
-def _restore(
+@contextmanager
+def _restored(
     context: Context, source: str, weights: str, split: str, alone: bool = False
-) -> tuple[ShardedModel, Loader]:
+) -> Iterator[tuple[ShardedModel, Loader]]:
     """`alone` builds the model as `runner.load` does, without its task."""
     with context.world.untimed.failing_together():
         saved = read_model(Path(source), weights)
-    workload, statistics = build_workload(context), CachedStatistics(context, may_write=False)
+    workload = build_workload(context)
+    statistics = CachedStatistics(context, workload.watch, may_write=False)
+    context.world.untimed.on_main(lambda: _warn_of_changed_data(context, workload, statistics, split))
     recipe = prepare_recipe(context.settings, workload.members, statistics, saved.origins, saved.recipe)
     found = differences(saved.recipe, json.loads(json.dumps(recipe)))
     # Options that are newer than the saved model are no difference.
@@ -48,35 +56,71 @@ def _restore(
         raise InputError(f"The run has no {split} split. Give one with data.{split}=PATH.")
     for data in loader.data_with(split):
         log.info("Data, %s: %s", data.label(split), data.splits[split].source.describe())
-    return model, loader
+    with workload.watch.explaining():
+        yield model, loader
+    workload.watch.verify()
+
+
+def _warn_of_changed_data(
+    context: Context, workload: Workload, statistics: CachedStatistics, split: str
+) -> None:
+    """Other data that the command asks to have scored is no news."""
+    then, saved = Provenance(context.directory).record.get("data", {}), context.directory.read_config()
+    is_same = all(saved.get(key) == context.settings.as_dict()[key] for key in ("data", "tasks"))
+    consequences = {"train": "Baselines come from it as it is now.", split: "It is taken as it is now."}
+    for data in workload.task_data.values():
+        for name in (name for name in ("train", split)[: 1 + is_same] if data.label(name) in then):
+            if (
+                name in data.splits
+                and statistics.fingerprint(data.splits[name].source) != then[data.label(name)]
+            ):
+                log.warning(
+                    "data.%s has changed since the run started. %s", data.label(name), consequences[name]
+                )
 
 
 def evaluate(
     context: Context, source: str, weights: str, split: str, alone: bool = False
 ) -> dict[str, float]:
-    model, loader = _restore(context, source, weights, split, alone)
-    stopper = context.stopper()
-    if (scores := score(model, loader, split, stopper.signal_number)) is None:
-        raise stopped_by(stopper.signal_number(), "Nothing was scored.")
+    with _restored(context, source, weights, split, alone) as (model, loader):
+        stopper = context.stopper()
+        if (scores := score(model, loader, split, stopper.signal_number)) is None:
+            raise stopped_by(stopper.signal_number(), "Nothing was scored.")
     return scores
 
 
 def predict(context: Context, source: str, weights: str, output: str, steps: int) -> list[str]:
     """Returns the files that were written, one for each data set. Each is named only when complete."""
-    model, loader = _restore(context, source, weights, "val")
-    Path(output).mkdir(parents=True, exist_ok=True)
-    files = []
-    with model.evaluating(), tempfile.TemporaryDirectory(prefix=".draft_", dir=output) as drafts:
-        for data in loader.data_with("val"):
-            stem = Path(drafts) / safe_name(data.label("predictions"))
-            draft = data.task.write_predictions(model, model.to_device, data.source_name, stem, steps)
-            files.append(str(draft.replace(Path(output) / draft.name)))
-    return files
+
+    def to_device(batch: Batch) -> Batch:
+        beat()
+        return model.to_device(batch)
+
+    with ExitStack() as stack:
+        with _restored(context, source, weights, "val") as (model, loader), model.evaluating():
+            Path(output).mkdir(parents=True, exist_ok=True)
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".draft_", dir=output)))
+            with blaming_a_full_disk(folder):
+                drafts = [
+                    data.task.write_predictions(
+                        model,
+                        to_device,
+                        data.source_name,
+                        folder / safe_name(data.label("predictions")),
+                        steps,
+                    )
+                    for data in loader.data_with("val")
+                ]
+        return [str(draft.replace(Path(output) / draft.name)) for draft in drafts]
 
 
 def export_program(context: Context, source: str, weights: str, branch: str, output: str) -> None:
     """Traces the model on the inputs that its task gives it for a validation sample."""
-    model, loader = _restore(context, source, weights, "val")
+    with _restored(context, source, weights, "val") as (model, loader):
+        _trace(model, loader, branch, Path(output))
+
+
+def _trace(model: ShardedModel, loader: Loader, branch: str, output: Path) -> None:
     task_data = [s for s in loader.data_with("val") if s.name.partition("/")[0] == branch or not branch]
     if not task_data:
         raise InputError(f"Task {branch} has no validation data, from which the example inputs are taken.")
@@ -92,4 +136,4 @@ def export_program(context: Context, source: str, weights: str, branch: str, out
         (arguments, keywords), as_program = calls[0], getattr(module, "as_program", None)
         if as_program:
             (module, arguments), keywords = as_program(*arguments), {}
-        write_program(module, arguments, keywords, Path(output))
+        write_program(module, arguments, keywords, output)

@@ -1,4 +1,4 @@
-"""Answers a task's requests for statistics: rank 0 looks in the cache or measures, and tells the others."""
+"""Answers a task's requests for statistics: from the cache, or measured by all ranks."""
 
 import logging
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from runner.base.errors import InputError
 from runner.base.fingerprint import fingerprint
 from runner.base.signals import stopped_by
 from runner.contracts import Arrays, Source, Statistic
-from runner.data.statistics import measure_all
+from runner.data.statistics import as_arrays, as_tensors, measure_all, refuse_non_finite
+from runner.data.watch import DataWatch
 from runner.jobs.context import Context
 from runner.store.statistics_cache import Entry, StatisticsFile
 
@@ -18,8 +19,9 @@ log = logging.getLogger(__name__)
 
 
 class CachedStatistics:
-    def __init__(self, context: Context, may_write: bool) -> None:
+    def __init__(self, context: Context, watch: DataWatch, may_write: bool) -> None:
         self._context, self._options, self._may_write = context, context.settings.stats, may_write
+        self._watch = watch
         self._file = StatisticsFile(Path(self._options.file or context.directory.stats_file))
         self._fingerprints: dict[int, tuple[Source, str]] = {}
 
@@ -30,35 +32,36 @@ class CachedStatistics:
         return self._fingerprints[id(source)][1]
 
     def __call__(self, statistics: Sequence[Statistic]) -> list[Arrays]:
-        def as_tensors() -> list[dict[str, torch.Tensor]]:
-            return [
-                {name: torch.from_numpy(a) for name, a in arrays.items()} for arrays in self._get(statistics)
-            ]
+        channel, results = self._context.world.untimed, dict[int, Arrays]()
 
-        results = self._context.world.untimed.on_main(as_tensors)
-        return [{name: tensor.numpy() for name, tensor in tensors.items()} for tensors in results]
+        def look_up() -> list[int]:
+            found = self._file.read([self._entry(statistic) for statistic in statistics])
+            results.update({index: arrays for index, arrays in enumerate(found) if arrays is not None})
+            missing = [index for index in range(len(statistics)) if index not in results]
+            self._announce([statistics[index].name for index in missing])
+            return missing
 
-    def _get(self, statistics: Sequence[Statistic]) -> list[Arrays]:
-        entries = [self._entry(statistic) for statistic in statistics]
-        results = self._file.read(entries)
-        if missing := [index for index, result in enumerate(results) if result is None]:
-            names = ", ".join(entries[index].name for index in missing)
-            if self._options.mode == "read" and self._may_write:
-                lack = (
-                    "has no sound entry for this data and these settings"
-                    if self._file.path.exists()
-                    else "is absent"
-                )
-                raise InputError(
-                    f"stats.mode=read, but {self._file.path} {lack}. Missing: {names}. Use stats.mode=update."
-                )
+        def keep() -> list[dict[str, torch.Tensor]]:
+            for statistic, arrays in zip(wanted, measured, strict=True):
+                refuse_non_finite(statistic, arrays)
+            if wanted and self._may_write:
+                self._watch.refuse_changes()
+                self._file.add([self._entry(statistic) for statistic in wanted], measured)
+            results.update(zip(missing, measured, strict=True))
+            return [as_tensors(results[index]) for index in range(len(statistics))]
+
+        missing = channel.on_main(look_up)
+        wanted = [statistics[index] for index in missing]
+        measured = measure_all(wanted, self._stop_if_signalled, channel)
+        return [as_arrays(tensors) for tensors in channel.on_main(keep)]
+
+    def _announce(self, missing: Sequence[str]) -> None:
+        names, path = ", ".join(missing), self._file.path
+        if missing and self._options.mode == "read" and self._may_write:
+            lack = "has no sound entry for this data and these settings" if path.exists() else "is absent"
+            raise InputError(f"stats.mode=read, but {path} {lack}. Missing: {names}. Use stats.mode=update.")
+        if missing:
             log.info("Measuring statistics: %s", names)
-            measured = measure_all([statistics[index] for index in missing], self._stop_if_signalled)
-            if self._may_write:
-                self._file.add([entries[index] for index in missing], measured)
-            for index, arrays in zip(missing, measured, strict=True):
-                results[index] = arrays
-        return [result for result in results if result is not None]
 
     def _entry(self, statistic: Statistic) -> Entry:
         samples = "all" if statistic.ids is None else fingerprint([int(index) for index in statistic.ids])

@@ -2,7 +2,6 @@
 
 import bisect
 import logging
-import os
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
@@ -27,6 +26,7 @@ from runner.jobs.conclusion import conclude
 from runner.jobs.context import Context
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import build_workload
+from runner.parallel import slurm
 from runner.parallel.devices import device_name
 from runner.parallel.world import raised_by_all
 from runner.report.console import logging_to_file
@@ -46,7 +46,9 @@ def train(context: Context) -> dict[str, Any]:
             return world.untimed.on_main(directory.read_summary)
         log.info("Run directory: %s", directory.path)
         _describe_layout(context)
-        workload, statistics = build_workload(context), CachedStatistics(context, may_write=True)
+        workload = build_workload(context)
+        statistics = CachedStatistics(context, workload.watch, may_write=True)
+        stack.enter_context(workload.watch.explaining())
         fingerprints = world.untimed.on_main(partial(_check_data, context, workload.task_data, statistics))
         workload.warn_of_idle_devices(context)
         run = assemble(
@@ -118,9 +120,14 @@ def _is_done(context: Context) -> bool:
 def _refuse_other_files(context: Context) -> None:
     """A finished run's scores must not pass for those of whatever data the keys point at now."""
     saved, config = context.directory.read_config(), context.settings.as_dict()
-    if any(saved.get(key) != config[key] for key in ("data", "tasks")):
-        task_data, statistics = build_workload(context).task_data, CachedStatistics(context, may_write=False)
-        context.world.untimed.on_main(partial(_check_data, context, task_data, statistics))
+    try:
+        workload = build_workload(context)
+        statistics = CachedStatistics(context, workload.watch, may_write=False)
+        context.world.untimed.on_main(partial(_check_data, context, workload.task_data, statistics))
+    except InputError as error:
+        if any(saved.get(key) != config[key] for key in ("data", "tasks")):
+            raise
+        log.warning("The scores are those of the data as it was. %s", error)
 
 
 def _weights_fingerprint(path: Path) -> str:
@@ -160,14 +167,12 @@ def _check_data(
     return fingerprints
 
 
-def _is_requeued() -> bool:
-    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-
-
-def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, str]) -> list[dict[str, Any]]:
-    """Returns all amendments of the run, this start's included."""
+def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the gist of the provenance, with this start's amendment."""
     world, training, resume = context.world, context.settings.training, context.settings.resume
     provenance = Provenance(context.directory)
+    if provenance.damage:
+        log.warning("%s It is begun anew from what the newest checkpoint knows.", provenance.damage)
     amendments = provenance.record["amendments"]
     pending = amendments[state.num_amendments :]
     length = max([state.total_steps, *(amendment["extend_to"] or 0 for amendment in pending)])
@@ -175,7 +180,7 @@ def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, 
         raise OptionError("resume.extend_to", resume.extend_to, f"the run is {length} steps long already.")
     # The same command, run again after a pre-emption, must not amend the run a second time.
     is_same = bool(amendments) and resume.as_dict().items() <= amendments[-1].items()
-    is_repeat = is_same and (resume.extend_to or _is_requeued())
+    is_repeat = is_same and (resume.extend_to or slurm.is_restart())
     if resume != Resume() and not is_repeat:
         # After a return to an older checkpoint, some are still to come.
         bisect.insort(amendments, {"step": state.step, **resume.as_dict()}, key=lambda each: each["step"])
@@ -190,4 +195,8 @@ def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, 
         provenance.record["init_from"] = _weights_fingerprint(Path(context.settings.init_from))
     provenance.started(state.step, fingerprints, layout)
     context.directory.update_summary(status="running", step=state.step)
-    return amendments
+    if context.settings.stats.mode == "update":
+        context.index.save()
+    if training.requeue and not slurm.job_id():
+        log.warning("training.requeue=true has no effect: this is no SLURM job.")
+    return provenance.gist()

@@ -21,10 +21,12 @@ from runner.data.options import MixOptions
 from runner.data.plan import BatchPlan, Mode, SourceInfo
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import Split, TaskData
+from runner.data.watch import DataWatch
 from runner.jobs.context import Context
 from runner.multitask import BranchTask
 from runner.parallel.devices import count_devices, is_accelerator
-from runner.parallel.launch import count_cores
+from runner.parallel.launch import cores_of_rank
+from runner.parallel.watchdog import PATIENCE
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ class Workload:
     members: dict[str, Member]
     task_data: dict[str, TaskData]
     mode: Mode
+    watch: DataWatch
     steps: int | None = None
     """The run's length, if the tasks' epochs set it."""
 
@@ -82,6 +85,7 @@ class Workload:
             workers=self._workers(context) if training.workers == "auto" else training.workers,
             pin_memory=on_accelerator,
             few_shapes=training.captures_graphs,
+            patience=PATIENCE * 60 * training.timeout_minutes,
         )
 
     def _workers(self, context: Context) -> int:
@@ -93,7 +97,7 @@ class Workload:
             samples = _samples_in_batch(data, context.settings.training) / world.axes["data"]
             tokens = samples * data.splits["train"].sizes.mean()
             wanted = max(wanted, samples / _SAMPLES_A_WORKER, tokens / _TOKENS_A_WORKER)
-        return max(min(math.ceil(wanted), _MOST_WORKERS, count_cores() // world.num_local_ranks - 1), 0)
+        return max(min(math.ceil(wanted), _MOST_WORKERS, cores_of_rank(world.num_local_ranks) - 1), 0)
 
     def warn_of_idle_devices(self, context: Context) -> None:
         training, world = context.settings.training, context.world
@@ -119,10 +123,14 @@ def build_workload(context: Context) -> Workload:
     settings, configs = context.settings, context.settings.each_task()
     with context.world.untimed.failing_together():
         built = {name: _build_task(name, config, context) for name, config in configs.items()}
-    _warn_of_overlap([data for _, task_data, _ in built.values() for data in task_data])
+        everything = [data for _, task_data, _ in built.values() for data in task_data]
+        watch = DataWatch((s.source for data in everything for s in data.splits.values()), context.world)
+    _warn_of_overlap(everything)
     if "" in built:
         task, task_data, mode = built[""]
-        return Workload({"": Member(task, configs[""].model, 1.0)}, {s.name: s for s in task_data}, mode)
+        return Workload(
+            {"": Member(task, configs[""].model, 1.0)}, {s.name: s for s in task_data}, mode, watch
+        )
     chances = {name: _chance(configs[name], task_data, settings) for name, (_, task_data, _) in built.items()}
     members, all_data, total = {}, {}, sum(chances.values())
     for name, (task, task_data, mode) in built.items():
@@ -133,7 +141,7 @@ def build_workload(context: Context) -> Workload:
             ratio = members[name].probability * data.ratio / sum(each.ratio for each in task_data)
             all_data[data.name] = replace(data, ratio=ratio, task=cast(Task, BranchTask(task, name)))
     by_epochs = all(config.epochs for config in configs.values())
-    return Workload(members, all_data, "random", math.ceil(round(total, 6)) if by_epochs else None)
+    return Workload(members, all_data, "random", watch, math.ceil(round(total, 6)) if by_epochs else None)
 
 
 def _chance(config: TaskSettings, task_data: list[TaskData], settings: Settings) -> float:

@@ -15,9 +15,13 @@ _LOGGER = logging.getLogger("runner")
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        with suppress(OSError):  # A terminal that has gone away must not end the run.
-            tqdm.write(prefix + record.getMessage(), sys.stdout)
-            sys.stdout.flush()
+        if (console := sys.stdout) is not None:
+            encoding = getattr(console, "encoding", None) or "utf-8"
+            with suppress(OSError, ValueError):  # A terminal that has gone away must not end the run.
+                tqdm.write(
+                    (prefix + record.getMessage()).encode(encoding, "replace").decode(encoding), console
+                )
+                console.flush()
 
 
 @contextmanager
@@ -44,7 +48,7 @@ def logging_to_console(is_main: bool) -> Iterator[None]:
 
 @contextmanager
 def logging_to_file(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     with _attached(handler):
         yield

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,22 @@ Row = dict[str, Any]
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Leaves out a last line that a running or killed job has not finished."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines if line.strip()]
+    """Leaves out damaged lines, and a last one that a running or killed job has not finished."""
+    rows = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
+        with suppress(ValueError):
+            if isinstance(row := json.loads(line), dict) and {"step", "split"} <= row.keys():
+                rows.append(row)
+    return rows
 
 
 class RowFile:
     def __init__(self, path: Path, keep_bytes: int) -> None:
         """Drops the rows after the checkpoint from which the run continues, as they will be written again."""
-        self._file = path.open("ab")
-        self._file.truncate(min(keep_bytes, path.stat().st_size))
+        self._file = path.open("a+b")
+        self._file.seek(0)
+        # Up to the end of a line, even if the file was cut.
+        self._file.truncate(self._file.read(keep_bytes).rfind(b"\n") + 1)
 
     def add(self, row: Row) -> None:
         self._file.write(to_json(row).encode() + b"\n")

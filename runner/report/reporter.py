@@ -83,8 +83,9 @@ class MainReporter(Reporter):
     def advance(self, step: int, total_steps: int) -> None:
         self._total_steps = total_steps
         if self._bar is None:
+            is_hidden = sys.stdout is None or sys.stdout.closed or not sys.stdout.isatty()
             bar = tqdm(
-                initial=step, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True, leave=False
+                initial=step, unit="step", file=sys.stdout, disable=is_hidden, dynamic_ncols=True, leave=False
             )
             self._bar = self._stack.enter_context(bar)
         if not self._bar.disable:

@@ -5,11 +5,13 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runner.base.errors import InputError
+from runner.base.errors import InputError, RunError
+from runner.base.heartbeat import beat
 
 FORMAT = 1
 """Of everything that a run stores. A new value needs a migration, and a sample run among the tests."""
@@ -24,6 +26,7 @@ def write_durably(path: Path, content: bytes | Iterable[bytes]) -> str:
         for part in [content] if isinstance(content, bytes) else content:
             file.write(part)
             digest.update(part)
+            beat()
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest()
@@ -46,6 +49,21 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     finally:
         draft.unlink(missing_ok=True)
     sync_folder(path.parent)
+
+
+@contextmanager
+def blaming_a_full_disk(folder: Path) -> Iterator[None]:
+    """NetCDF and HDF5 do not say why a write failed, so the folder's files are tried with a little more."""
+    try:
+        yield
+    except Exception as error:
+        try:
+            for path in folder.iterdir():
+                with path.open("ab") as file:
+                    file.write(bytes(1 << 20))
+        except OSError as cause:
+            raise RunError(f"{folder.parent} is full ({cause.strerror}). Free some space.") from error
+        raise
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -20,7 +20,7 @@ from runner.parallel.shards import local, own_index
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from runner.store.files import FORMAT, DamagedFile, refuse_newer_format, write_atomically
 from runner.store.run_directory import RunDirectory
-from runner.store.tensors import SavedTensors, can_be_saved, read_part, serialised
+from runner.store.tensors import SavedTensors, can_be_saved, checksum, read_part, serialised
 
 MULTI_TASK = "runner.MultiTask"
 HALVES = (torch.float16, torch.bfloat16)
@@ -39,6 +39,7 @@ class SavedModel:
     weights: Mapping[str, Tensor]
     origins: Mapping[str, Recipe] = field(default_factory=dict)
     """For each task, the recipe of the model that it started from."""
+    has_final_bias: bool = False
 
     @property
     def branches(self) -> list[str]:
@@ -65,7 +66,9 @@ class SavedModel:
         return {"recipe": self.recipe, "dtype": self.dtype, "origins": self.origins}
 
     def write(self, path: Path) -> None:
-        metadata = {"runner": json.dumps({"format": FORMAT, **self.header()})}
+        marks = {"has_final_bias": True} if self.has_final_bias else {}
+        header = json.dumps({"format": FORMAT, **self.header(), **marks})
+        metadata = {"runner": header, "sha256": checksum(header, self.weights)}
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, serialised(self.weights, metadata))
 
@@ -153,10 +156,14 @@ def read_model(path: Path, weights: str = "last") -> SavedModel:
     if weights != "last":
         raise InputError(f"{path} holds one set of weights, so '{weights}' cannot be chosen from it.")
     tensors = SavedTensors([path])
+    stored = tensors.metadata.get("sha256")  # The first release wrote none.
+    if stored and "runner" in tensors.metadata and checksum(tensors.metadata["runner"], tensors) != stored:
+        raise DamagedFile(f"{path} does not match its checksum. Copy or export it again.")
     try:
         header = json.loads(tensors.metadata["runner"])
         refuse_newer_format(path, header["format"])
-        return SavedModel(header["recipe"], header["dtype"], tensors, header["origins"])
+        marked = header.get("has_final_bias", False)
+        return SavedModel(header["recipe"], header["dtype"], tensors, header["origins"], marked)
     except (KeyError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} holds tensors but no model recipe: runner did not write it.") from error
 

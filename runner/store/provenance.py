@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError
-from runner.store.files import read_json, write_json
+from runner.base.settings import Resume
+from runner.store.files import DamagedFile, read_json, write_json
 from runner.store.run_directory import RunDirectory
 
 _PACKAGES = ("runner", "torch", "numpy", "scipy", "h5py", "hydra-core", "ase", "vesin", "xarray")
@@ -39,8 +40,21 @@ class Provenance:
     def __init__(self, directory: RunDirectory) -> None:
         self._path = directory.provenance_file
         self.record: dict[str, Any] = {"amendments": [], "events": []}
-        if self._path.exists():
-            self.record = read_json(self._path)
+        self.damage = ""
+        try:
+            stored = read_json(self._path)
+            if not all(isinstance(stored.get(key), list) for key in self.record):
+                raise DamagedFile(f"{self._path} is incomplete.")
+            self.record = stored
+        except DamagedFile as error:
+            manifests = sorted(directory.checkpoints.glob("step_*/manifest.json"))
+            self.damage = str(error) if manifests or self._path.exists() else ""
+            for manifest in manifests:
+                self.record |= _gist_in(manifest)
+
+    def gist(self) -> dict[str, Any]:
+        """What a run cannot go on without."""
+        return {key: self.record[key] for key in ("amendments", "data", "working_directory", "processes")}
 
     def refuse_other_data(self, fingerprints: Mapping[str, str]) -> None:
         before = self.record.get("data", fingerprints)
@@ -67,11 +81,22 @@ class Provenance:
         self._add(event="stop", step=step, reason=reason)
 
     def write(self) -> None:
+        if self.damage and self._path.exists():
+            self._path.replace(self._path.with_name(f"{self._path.name}.damaged"))
+        self.damage = ""
         write_json(self._path, self.record)
 
     def _add(self, **event: Any) -> None:
         self.record["events"].append({"time": datetime.now().astimezone().isoformat("T", "seconds"), **event})
         self.write()
+
+
+def _gist_in(manifest: Path) -> dict[str, Any]:
+    """The first release's checkpoints have none. They know only how many amendments have had their effect."""
+    with suppress(DamagedFile, KeyError, TypeError):
+        content, past = read_json(manifest)["content"], {"step": 0, **Resume().as_dict()}
+        return content.get("provenance") or {"amendments": [past] * content["state"]["num_amendments"]}
+    return {}
 
 
 def record_failure(directory: RunDirectory, message: str) -> None:

@@ -1,7 +1,7 @@
 """The folder of one run: its config, summary and lock. Imports no torch."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import yaml
 
 from runner.base.errors import InputError
 from runner.base.yaml_text import read_yaml_text
-from runner.store.files import read_json, write_atomically, write_json
+from runner.store.files import DamagedFile, read_json, write_atomically, write_json
 
 
 class _PlainDumper(yaml.SafeDumper):
@@ -33,6 +33,7 @@ class RunDirectory:
         self.model_file = self.path / "model.safetensors"
         self.average_file = self.path / "model_ema.safetensors"
         self.stats_file = self.path / "stats.h5"
+        self.index_file = self.path / "index.json"
         self.log_file = self.path / "run.log"
         self.checkpoints = self.path / "checkpoints"
 
@@ -55,8 +56,10 @@ class RunDirectory:
         write_atomically(self.config_file, to_yaml(config).encode())
 
     def read_summary(self) -> dict[str, Any]:
-        """Empty before the first start."""
-        return read_json(self.summary_file) if self.summary_file.exists() else {}
+        """Empty before the first start, or if it is damaged: a resume then writes it anew."""
+        with suppress(DamagedFile):
+            return read_json(self.summary_file)
+        return {}
 
     def update_summary(self, **values: Any) -> dict[str, Any]:
         blank = {

@@ -1,6 +1,7 @@
 """Named tensors in safetensors files."""
 
 import functools
+import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from runner.base.heartbeat import beat
 from runner.store.files import DamagedFile
 
 
@@ -52,7 +54,21 @@ def serialised(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = 
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for name in (name for name in names if tensors[name].numel()):
-        yield tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        yield _bytes_of(tensors[name])
+
+
+def _bytes_of(tensor: Tensor) -> Any:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        digest.update(json.dumps([name, _type_name(tensor.dtype), tensor.shape]).encode())
+        digest.update(_bytes_of(tensor) if tensor.numel() else b"")
+        beat()
+    return digest.hexdigest()
 
 
 class SavedTensors(Mapping[str, Tensor]):

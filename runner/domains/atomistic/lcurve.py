@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from runner.domains.atomistic.losses.terms import Term
 
 Record = Mapping[str, Any]
 
-REMARK = "# _trn is the mean since the previous row, _val covers all validation frames; nan means no labels."
+REMARK = "# _trn is the mean since the previous row, _val covers the validated frames; nan means no labels."
 
 
 def monitor_name(term: Term, kind: str) -> str:
@@ -16,8 +17,8 @@ def monitor_name(term: Term, kind: str) -> str:
     return f"{'mse' if kind == 'rmse' else 'mae'}_{term.metric}"
 
 
-def format_lcurve(records: Sequence[Record], terms: Sequence[Term], kind: str) -> str:
-    """A row for each validation or, in a run without any, for each training record."""
+def format_lcurve(records: Sequence[Record], terms: Sequence[Term], kind: str) -> list[str]:
+    """Two lines of header, and one for each validation or, if there is none, for each training record."""
     validated = {record["step"]: record for record in records if record["split"] == "val"}
     trained = {record["step"]: record for record in records if record["split"] == "train"}
     metrics = sorted([("rmse", ""), *((f"{kind}_{term.metric}", monitor_name(term, kind)) for term in terms)])
@@ -39,7 +40,22 @@ def format_lcurve(records: Sequence[Record], terms: Sequence[Term], kind: str) -
         numbers = " ".join(f"{value:12.2e}" for value in values)
         lines.append(f"{step:7d} {numbers} {_number(latest, 'lr'):8.1e}")
         interval = []
-    return "\n".join(lines) + "\n"
+    return [f"{line}\n" for line in lines]
+
+
+class LearningCurve:
+    """Written whole by a start's first call, which drops what a killed start had added, and then extended."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._num_written, self._has_validated = path, 0, False
+
+    def write(self, records: Sequence[Record], terms: Sequence[Term], kind: str) -> None:
+        has_validated = any(record["split"] == "val" for record in records[self._num_written :])
+        start = self._num_written if has_validated == self._has_validated and self._path.exists() else 0
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a" if start else "w", encoding="utf-8") as file:
+            file.writelines(format_lcurve(records[start:], terms, kind)[2 if start else 0 :])
+        self._num_written, self._has_validated = len(records), has_validated
 
 
 def _number(record: Record, key: str) -> float:

@@ -11,6 +11,8 @@ from runner.domains.atomistic.data.frames import Frame
 from runner.domains.atomistic.type_rules import TypeRules
 
 COINCIDENCE = 1e-6  # Å
+DENSEST_MATTER = 5  # Atoms per Å³; diamond has 0.18.
+MOST_NEIGHBOURS = 1000
 CACHE_ENTRY_BYTES = 900  # Python's own share
 
 
@@ -90,6 +92,7 @@ class NeighbourFinder:
 
     def _search(self, frame: Frame, types: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
         """The centre, neighbour, image and shifts of `Pairs`, in the smallest integers that hold them."""
+        _refuse_crowding(frame, self.rules.rcut)
         search = import_extra("vesin", "atomistic").NeighborList(
             cutoff=self.rules.rcut, full_list=True, n_threads=1
         )
@@ -108,6 +111,20 @@ class NeighbourFinder:
         codes = _compact(np.ravel_multi_index(shifts.T + reach, (2 * reach + 1,) * 3))
         _, firsts, image = np.unique(codes, return_index=True, return_inverse=True)
         return *(_compact(indices).take(order) for indices in (*nodes.T, image)), _compact(shifts[firsts].T)
+
+
+def _refuse_crowding(frame: Frame, rcut: float) -> None:
+    """Before the search, which would run out of memory."""
+    count, ball = len(frame.types), 4 / 3 * np.pi * rcut**3
+    volume = (
+        abs(np.linalg.det(frame.box)) if all(frame.periodic) else (np.ptp(frame.coord, axis=0) + 1).prod()
+    )
+    neighbours = min(count / volume * ball, np.inf if any(frame.periodic) else count)
+    if count / volume > DENSEST_MATTER and neighbours > MOST_NEIGHBOURS:
+        raise InputError(
+            f"{frame.origin}: at {count / volume:.3g} atoms per Å³, each has {neighbours:.0f} neighbours. "
+            "If the coordinates are in nm, convert them to Å."
+        )
 
 
 def companion_offsets(frame: Frame, rules: TypeRules) -> np.ndarray:

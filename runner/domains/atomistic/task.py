@@ -29,7 +29,7 @@ from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.deepmd_setup import deepmd_options
 from runner.domains.atomistic.graph_builder import build_graph
 from runner.domains.atomistic.kalman import atomistic_measurements
-from runner.domains.atomistic.lcurve import format_lcurve, monitor_name
+from runner.domains.atomistic.lcurve import LearningCurve, monitor_name
 from runner.domains.atomistic.losses.energy import ATOM_ENERGY, ENERGY
 from runner.domains.atomistic.losses.terms import Loss, Term
 from runner.domains.atomistic.predictions import format_prediction
@@ -64,6 +64,7 @@ class AtomisticTask(Task):
         self.has_output_bias = not set(loss.heads) & set(HEADS_WITHOUT_BIAS) or (
             "polar" in loss.heads and bool(arrays & {"polarizability", "atom_polarizability"})
         )
+        self._curves: dict[Path, LearningCurve] = {}
         self._team: Team | None = None
         self._name = ""
         self._origin: Recipe | None = None
@@ -238,9 +239,8 @@ class AtomisticTask(Task):
         return self.setup.inspect(model, to_device)
 
     def write_logs(self, records: Sequence[Mapping[str, Any]], folder: Path) -> None:
-        text = format_lcurve(records, self.setup.train.terms, self.loss.reports)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "lcurve.out").write_text(text, encoding="utf-8")
+        curve = self._curves.setdefault(folder, LearningCurve(folder / "lcurve.out"))
+        curve.write(records, self.setup.train.terms, self.loss.reports)
 
     def write_predictions(
         self, model: Forward, to_device: Callable[[Any], Any], source: str, stem: Path, steps: int

@@ -29,7 +29,7 @@ _USUAL_NAMES = {
 class FieldFile:
     def __init__(self, path: Path, options: FieldsOptions) -> None:
         self.path, self._options, self._file = path, options, ArrayFile(path)
-        self._chosen: dict[str, str] = {}
+        self.chosen: dict[str, str] = {}
         self._pos = self._find("position_key")
         is_mesh = self._pos is not None
         self._x, self._y = (
@@ -64,7 +64,7 @@ class FieldFile:
             (name for usual in _USUAL_NAMES[key] for name in names if name.lower() == usual), None
         )
         if name is not None and name in names:
-            self._chosen[key] = name
+            self.chosen[key] = name
             return self._file.open(name)
         if given or required:
             raise OptionError(
@@ -74,7 +74,7 @@ class FieldFile:
 
     def warn_of_missed_input(self) -> None:
         """A mesh needs no input but its coordinates, so an input under an unusual name is no error."""
-        chosen, names = self._chosen, self._file.names
+        chosen, names = self.chosen, self._file.names
         unread = [name for name in names if name not in chosen.values()]
         if (
             unread
@@ -207,12 +207,19 @@ class FileSource(FieldSource):
             for file, start in zip(self._files, self._starts, strict=False)
         ]
 
+    def files(self) -> list[Path]:
+        return [file.path for file in self._files]
+
+    def stored_as(self) -> dict[str, list[str]]:
+        keys = {"x": "input_key", "y": "target_key", "pos": "position_key", "time": "time_key"}
+        return {name: [file.chosen.get(key, "") for file in self._files] for name, key in keys.items()}
+
     def fingerprint(self) -> str:
         reading = {
             key: getattr(self._options, key)
             for key in (*_USUAL_NAMES, "subsample", "grid_axes", "channel_axis")
         }
-        return fingerprint([reading, self._span.start, self._span.stop], [file.path for file in self._files])
+        return fingerprint([reading, self._span.start, self._span.stop], self.files())
 
     def describe(self) -> str:
         names = self._files[0].path.name + (f" and {len(self._files) - 1} more" if self._files[1:] else "")

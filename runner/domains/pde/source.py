@@ -1,13 +1,13 @@
 """What all field data has in common."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from runner.contracts import Data, InputError, Source, Task
+from runner.contracts import Data, InputError, Quantity, Source, Task
 from runner.domains.pde.task import FieldTask
 
 
@@ -52,6 +52,32 @@ class FieldSource(Source):
 
     def sizes(self) -> np.ndarray:
         return np.broadcast_to(math.prod(self.form.grid), len(self))
+
+    def stored_as(self) -> dict[str, list[str]]:
+        """The files' names for `x`, `y`, `pos` and `time`."""
+        return {}
+
+    def quantities(self, ids: Sequence[int]) -> list[Quantity]:
+        samples, found = dict(zip(ids, self.read(ids), strict=True)), []
+
+        def place(index: int, entry: int) -> str:
+            point = np.unravel_index(entry, samples[index].y.shape[:-1])
+            return f"{samples[index].origin}, point {', '.join(map(str, point))}"
+
+        for key, name in {"x": "input", "y": "solution", "pos": "position", "time": "time"}.items():
+            given = {index: getattr(sample, key) for index, sample in samples.items()}
+            arrays = {index: np.atleast_1d(array) for index, array in given.items() if array is not None}
+            width = max((array.shape[-1] for array in arrays.values()), default=0)
+            found += [
+                Quantity(
+                    name=f"{name} {channel}" if width > 1 else name,
+                    values={index: array[..., channel] for index, array in arrays.items()},
+                    stored_as=self.stored_as().get(key, ()),
+                    place=place,
+                )
+                for channel in range(width)
+            ]
+        return found
 
     def describe(self) -> str:
         return f"{len(self)} samples on {self.form}"

@@ -220,7 +220,8 @@ class FieldTask(Task):
         draw = Draw(
             source=source, training=False, dtype=torch.get_default_dtype(), update_key=0, sample_keys=[0]
         )
-        with h5py.File(path, "w") as file:
+        # On a full disk, HDF5's own driver crashes the process.
+        with path.open("w+b") as raw, h5py.File(raw, "w") as file:
             for index in range(len(samples)):
                 (sample,) = samples.read([index])
                 prediction = _predict(model, to_device(self.collate([sample], draw)))[0].cpu().numpy()

@@ -150,4 +150,6 @@ class StationData(FileData):
                 "data.atmos_vars", o.atmos_vars, "a station table has no levels. Use surf_vars."
             )
         files = Files(o.max_open_files, o.scratch_gb, {tables[0]: read_tables(tables, requests_of(o), o)})
-        self._split_by_windows(Archive(tables[:1], files, o, stations=True))
+        series = Archive(tables[:1], files, o, stations=True)
+        series.paths = tables
+        self._split_by_windows(series)

@@ -180,7 +180,8 @@ def _convert_reporting(training: Section) -> dict[str, Any]:
     every_steps = training.take("disp_freq", 1000)
     return {
         "logging": {"every_steps": every_steps} | training.take_all(["tensorboard"]),
-        "validation": {"every_steps": every_steps},
+        # DeePMD validates often, on a few batches.
+        "validation": {"every_steps": every_steps, "max_samples": max(every_steps // 4, 32)},
         "checkpoint": {
             "every_steps": training.take("save_freq", 1000),
             "keep": training.take("max_ckpt_keep", 5),

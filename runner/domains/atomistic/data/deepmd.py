@@ -12,6 +12,7 @@ import numpy as np
 
 from runner.base.claims import refuse_hollow
 from runner.base.errors import suggest
+from runner.base.stamps import remembered
 from runner.contracts import InputError
 from runner.domains.atomistic.data.frames import FrameSet, StoredFrame, standard_name
 
@@ -23,6 +24,7 @@ class SystemStore(ABC):
 
     path: str
     entries: list[str]
+    files: list[str]
 
     @abstractmethod
     def words(self, entry: str) -> list[str]: ...
@@ -41,10 +43,15 @@ class SystemStore(ABC):
 
 
 class FolderStore(SystemStore):
-    def __init__(self, folder: Path) -> None:
-        self.path = str(folder)
-        found = [*folder.iterdir(), *folder.glob("set.*/*.npy")]
-        self.entries = sorted(p.relative_to(folder).as_posix() for p in found if not p.name.startswith("."))
+    def __init__(self, folder: str, names: list[str]) -> None:
+        """Paths are strings here, as thousands of systems would spend seconds on making `Path`s."""
+        self.path, names = folder, [name for name in names if not name.startswith(".")]
+        sets = [name for name in names if name.startswith("set.") and os.path.isdir(f"{folder}/{name}")]  # noqa: PTH112
+        found = ((name, file) for name in sets for file in os.listdir(f"{folder}/{name}"))  # noqa: PTH208
+        arrays = [f"{name}/{file}" for name, file in found if file.endswith(".npy") and file[0] != "."]
+        self.entries = sorted([*names, *arrays])
+        self.read_entries = [e for e in self.entries if e in ("type.raw", "type_map.raw") or "/" in e]
+        self.files = [f"{folder}/{entry}" for entry in self.read_entries]
 
     def words(self, entry: str) -> list[str]:
         try:
@@ -64,15 +71,13 @@ class FolderStore(SystemStore):
         return (Path(array.filename), array.offset) if array.flags.c_contiguous else None
 
     def place(self, entry: str) -> str:
-        return str(Path(self.path, entry).resolve())
+        return os.path.realpath(f"{self.path}/{entry}")
 
 
 class Hdf5Store(SystemStore):
-    def __init__(self, file: Path, group: h5py.Group) -> None:
-        self.file, self.group = file, group.name
-        self.path = f"{file}#{group.name.rstrip('/')}"
-        sets = [name for name in group if name.startswith("set.")]
-        self.entries = sorted([*group, *(f"{name}/{entry}" for name in sets for entry in group[name])])
+    def __init__(self, file: Path, group: str, entries: list[str]) -> None:
+        self.file, self.group, self.entries, self.files = file, group, entries, [str(file)]
+        self.path = f"{file}#{group.rstrip('/')}"
 
     def words(self, entry: str) -> list[str]:
         with self.array(entry) as array:
@@ -104,17 +109,16 @@ def _open_hdf5(path: Path) -> Iterator[h5py.File]:
         raise InputError(f"{path}: not a whole HDF5 file ({error}).") from None
 
 
-def folder_stores(root: Path) -> list[SystemStore]:
+def folder_stores(root: Path) -> list[FolderStore]:
     """Every system in or below `root`, in the order of their paths. Links add no second copy."""
-    stores: list[SystemStore] = []
-    seen = set()
+    stores, seen = [], set()
     for folder, children, files in os.walk(root, followlinks=True):
-        if (place := Path(folder).resolve()) in seen:
+        if (place := os.path.realpath(folder)) in seen:
             children.clear()
             continue
         seen.add(place)
         if "type.raw" in files:
-            stores.append(FolderStore(Path(folder)))
+            stores.append(FolderStore(folder, children + files))
         elif any(child.startswith("set.") for child in children):
             raise InputError(f"{folder}: has set.* folders but no type.raw.")
         children[:] = sorted(child for child in children if not child.startswith(("set.", ".")))
@@ -123,17 +127,32 @@ def folder_stores(root: Path) -> list[SystemStore]:
 
 def hdf5_stores(path: Path, group: str) -> list[SystemStore]:
     """Every system in or below one group of the file."""
+    systems = remembered(["hdf5 systems", group], [path], lambda: _hdf5_systems(path, group))
+    return [Hdf5Store(path, name, entries) for name, entries in systems]
+
+
+def _hdf5_systems(path: Path, group: str) -> list[Any]:
+    def entries(system: h5py.Group) -> list[str]:
+        sets = [name for name in system if name.startswith("set.")]
+        return sorted([*system, *(f"{name}/{entry}" for name in sets for entry in system[name])])
+
     with _open_hdf5(path) as file:
         if group not in file or not isinstance(top := file[group], h5py.Group):
             raise InputError(f"{path}: has no group '{group}'. {suggest(group, file)}")
         names = ["."]
         top.visit(names.append)
         groups = [top[name] for name in sorted(names) if not name.endswith(".npy")]
-        return [Hdf5Store(path, g) for g in groups if isinstance(g, h5py.Group) and "type.raw" in g]
+        return [[g.name, entries(g)] for g in groups if isinstance(g, h5py.Group) and "type.raw" in g]
 
 
 def read_sets(store: SystemStore, stored_as: dict[str, str]) -> list["DeepmdSet"]:
     """The sets of one system, in the order of their names."""
+    settings = ["deepmd", store.path, store.entries, stored_as]
+    types, names, counts = remembered(settings, store.files, lambda: _index(store, stored_as))
+    return [DeepmdSet(store, folder, np.array(types), names, stored_as, each) for folder, each in counts]
+
+
+def _index(store: SystemStore, stored_as: dict[str, str]) -> list[Any]:
     types = _integers(store.words("type.raw"), f"{store.path}/type.raw", smallest=0)
     names = store.words("type_map.raw") if "type_map.raw" in store.entries else None
     if names is not None and not 0 < len(set(names)) == len(names):
@@ -144,7 +163,7 @@ def read_sets(store: SystemStore, stored_as: dict[str, str]) -> list["DeepmdSet"
     sets = [DeepmdSet(store, folder, types, names, stored_as) for folder in folders]
     if len({frames.is_mixed for frames in sets}) > 1:
         raise InputError(f"{store.path}: real_atom_types.npy must be in all sets or in none.")
-    return sets
+    return [types.tolist(), names, [[folder, s.counts] for folder, s in zip(folders, sets, strict=True)]]
 
 
 def _integers(values: Any, where: str, smallest: int) -> np.ndarray:
@@ -170,13 +189,17 @@ class DeepmdSet(FrameSet):
         types: np.ndarray,
         names: list[str] | None,
         stored_as: dict[str, str],
+        counts: list[Any] | None = None,
     ) -> None:
+        """`counts` are those that it had before: of frames, of types, and of each frame's atoms."""
         self.store, self.types, self.names = store, types, names
         self.path = f"{store.path}/{folder}"
         self.periodic = ("nopbc" not in store.entries,) * 3
         # In reverse order, so that atom_x wins over atomic_x.
         stems = {
-            entry: Path(entry).stem for entry in reversed(store.entries) if entry.startswith(f"{folder}/")
+            entry: entry[len(folder) + 1 :].rsplit(".", 1)[0]
+            for entry in reversed(store.entries)
+            if entry.startswith(f"{folder}/")
         }
         self.stored_as = stored_as
         self.stored_names = {stem: standard_name(stem, stored_as) for stem in stems.values()}
@@ -184,7 +207,12 @@ class DeepmdSet(FrameSet):
         self.first_with = dict.fromkeys(self.entries, 0)
         self._on_disk: dict[str, tuple[Path, int, np.dtype, int]] = {}
         self.is_mixed = "real_atom_types" in self.entries
-        self.num_frames = self._count_frames()
+        self.counts = counts or self._count()
+        self.num_frames, self.num_types, sizes = self.counts
+        self.sizes = np.full(self.num_frames, sizes)
+
+    def _count(self) -> list[Any]:
+        types, names, self.num_frames = self.types, self.names, self._count_frames()
         every_type = self._whole("real_atom_types", len(types), smallest=-1) if self.is_mixed else types[None]
         self.num_types = int(every_type.max()) + 1
         if self.num_types > max(len(names or ()), MOST_UNNAMED_TYPES):
@@ -192,7 +220,7 @@ class DeepmdSet(FrameSet):
                 f"{self.locate('type')}: type {self.num_types - 1} has no name. Number the types from 0, "
                 "in the order of type_map.raw."
             )
-        self.sizes = np.broadcast_to((every_type >= 0).sum(1), self.num_frames)
+        return [self.num_frames, self.num_types, (every_type >= 0).sum(1).tolist()]
 
     def _count_frames(self) -> int:
         if "coord" not in self.entries:

@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from runner.base.errors import import_extra
-from runner.contracts import InputError
+from runner.base.stamps import remembered
+from runner.contracts import InputError, beat
 from runner.domains.atomistic.data.frames import Frame, FrameSet, StoredFrame, standard_name
 
 PROPERTIES = re.compile(r"""(?:^|\s)properties\s*=\s*["']?([^\s"']+)""", re.IGNORECASE)
@@ -40,26 +41,36 @@ class XyzSet(FrameSet):
     def __init__(self, path: Path, stored_as: dict[str, str]) -> None:
         self.path, self.stored_as = str(path), stored_as
         self.stored_names: dict[str, str | None] = {}
-        self.offsets: list[int] = []
+        index = remembered(["xyz", stored_as], [path], self._index)
+        self.offsets, self.sizes = np.array(index["offsets"]), np.array(index["sizes"])
+        self.stored_names, self.first_with = dict(index["stored_names"]), index["first_with"]
+        self._adopt(index["names"])
+
+    def _adopt(self, names: list[str]) -> None:
+        self.names, self.num_types = names, len(names)
+        self._type_of = {name: index for index, name in enumerate(names)}
+
+    def _index(self) -> dict[str, Any]:
+        offsets: list[int] = []
         sizes: list[int] = []
         names: dict[str, None] = {}
         first_of_kind: dict[tuple[str, ...], int] = {}
-        with path.open("rb") as file:
+        with Path(self.path).open("rb") as file:
             while line := file.readline():
                 if line.strip():
-                    self.offsets.append(file.tell() - len(line))
-                    file.seek(self.offsets[-1])
+                    beat()
+                    offsets.append(file.seek(file.tell() - len(line)))
                     header, columns = self._split(file, len(sizes))
                     names |= dict.fromkeys(columns["species"][:, 0].tolist())
                     first_of_kind.setdefault((*KEY.findall(header), *columns), len(sizes))
                     sizes.append(len(columns["species"]))
         if not sizes:
-            raise InputError(f"{path}: holds no frames.")
-        self.names, self.num_types, self.sizes = list(names), len(names), np.array(sizes)
-        self._type_of = {name: index for index, name in enumerate(names)}
-        self.first_with = {
-            name: i for i in reversed(first_of_kind.values()) for name in self.load(i, ()).arrays
-        }
+            raise InputError(f"{self.path}: holds no frames.")
+        self.offsets = np.array(offsets)
+        self._adopt(list(names))
+        first_with = {name: i for i in reversed(first_of_kind.values()) for name in self.load(i, ()).arrays}
+        found = {"names": list(names), "stored_names": self.stored_names, "first_with": first_with}
+        return found | {"offsets": offsets, "sizes": sizes}
 
     def place(self) -> str:
         return str(Path(self.path).resolve())

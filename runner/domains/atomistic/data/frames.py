@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runner.base.heartbeat import beat
 from runner.contracts import InputError
 
 Periodic = tuple[bool, ...]
@@ -106,6 +107,7 @@ class FrameReader:
         self.has_output = has_output
 
     def read(self, sample: Sample) -> Frame:
+        beat()
         stored = sample.frames.load(sample.number, self.fields)
         real = stored.types >= 0
         types = self._remap(sample, stored.types[real])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.contracts import InputError, OptionError, Source, fingerprint
+from runner.contracts import InputError, OptionError, Quantity, Source, fingerprint
 from runner.domains.atomistic.data.deepmd import folder_stores, hdf5_stores, read_sets
 from runner.domains.atomistic.data.extxyz import XyzSet
 from runner.domains.atomistic.data.frames import FrameSet, Sample
@@ -21,7 +21,7 @@ class System(NamedTuple):
     sets: Sequence[FrameSet]
     identity: object
     """With the content of `files`, all that its frames depend on, as JSON data."""
-    files: Sequence[Path] = ()
+    files: Sequence[str] = ()
 
 
 def find_systems(location: str, stored_as: dict[str, str]) -> list[System]:
@@ -34,18 +34,15 @@ def find_systems(location: str, stored_as: dict[str, str]) -> list[System]:
         raise InputError(f"{path}: no such file or folder.")
     systems = []
     if path.is_dir():
-        for store in folder_stores(path):
-            entries = [e for e in store.entries if e in ("type.raw", "type_map.raw") or "/" in e]
-            identity = [entries, "nopbc" in store.entries, stored_as]
-            systems.append(
-                System(read_sets(store, stored_as), identity, [Path(store.path, e) for e in entries])
-            )
+        for folder in folder_stores(path):
+            identity = [folder.read_entries, "nopbc" in folder.entries, stored_as]
+            systems.append(System(read_sets(folder, stored_as), identity, folder.files))
     elif path.suffix.lower() in HDF5_SUFFIXES:
         for store in hdf5_stores(path, group or "/"):
             identity = [store.path.rpartition("#")[2], stored_as]
-            systems.append(System(read_sets(store, stored_as), identity, [] if systems else [path]))
+            systems.append(System(read_sets(store, stored_as), identity, [] if systems else store.files))
     elif path.suffix.lower() in XYZ_SUFFIXES:
-        systems.append(System([XyzSet(path, stored_as)], stored_as, [path]))
+        systems.append(System([XyzSet(path, stored_as)], stored_as, [str(path)]))
     else:
         raise InputError(
             f"{path}: expected a folder or a file ending in {', '.join(HDF5_SUFFIXES + XYZ_SUFFIXES)}."
@@ -115,9 +112,21 @@ class FrameSource(Source):
         owners = np.searchsorted(self._starts, ids, side="right") - 1
         return [Sample(self.sets[k], int(i - self._starts[k])) for k, i in zip(owners, ids, strict=True)]
 
+    def files(self) -> list[str]:
+        return [file for system in self.systems for file in system.files]
+
     def fingerprint(self) -> str:
-        files = [file for system in self.systems for file in system.files]
-        return fingerprint([system.identity for system in self.systems], files)
+        return fingerprint([system.identity for system in self.systems], self.files())
+
+    def quantities(self, ids: Sequence[int]) -> list[Quantity]:
+        from runner.domains.atomistic.data import overview
+
+        return overview.quantities(dict(zip(ids, self.read(ids), strict=True)))
+
+    def doubts(self, ids: Sequence[int]) -> list[str]:
+        from runner.domains.atomistic.data import overview
+
+        return list(overview.doubts(self.sets, self.read(ids)))
 
     def sizes(self) -> np.ndarray:
         return np.concatenate([frames.sizes for frames in self.sets]).astype(np.int64)

@@ -1,16 +1,20 @@
 """A series whose variables, levels and times are spread over any number of files."""
 
 import functools
+import hashlib
 import itertools
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from runner.base.stamps import remembered
 from runner.contracts import InputError, OptionError
 from runner.domains.weather.clock import format_time
-from runner.domains.weather.data.files import Files
+from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files
 from runner.domains.weather.data.names import CONVERTED_UNITS, Request, plain_units, resolve
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.stored import StoredVariable
@@ -115,8 +119,10 @@ class Interpolated:
 class Archive(Series):
     """Its times are those that every variable on the grid has."""
 
+    stored_as: dict[str, str]
+
     def __init__(self, paths: Sequence[Path], files: Files, options: FileOptions, stations: bool) -> None:
-        self._files, self._options = files, options
+        self._files, self._options, self.paths = files, options, paths
         self._cache: dict[int, np.ndarray] = {}
         requests = requests_of(options)
         try:
@@ -138,28 +144,36 @@ class Archive(Series):
     def static(self) -> np.ndarray:
         return self._static
 
+    def fingerprint(self, times: np.ndarray) -> str:
+        # A store's chunks can change while its folder does not.
+        files = [] if any(path.is_dir() for path in self.paths) else self.paths
+        options = self._options.as_dict()
+        reading = {
+            key: options[key] for key, (_, rules) in self._options.declared().items() if not rules.machine
+        }
+        settings = ["series", reading, hashlib.sha256(times.tobytes()).hexdigest()]
+        return remembered(settings, files, partial(super().fingerprint, times))
+
     def _find_parts(
         self, paths: Sequence[Path], requests: list[Request], stations: bool
     ) -> list[list[StoredVariable]]:
         found: list[list[StoredVariable]] = [[] for _ in requests]
         contents: dict[str, None] = {}
         axes: set[str] = set()
-        grids: dict[bytes, Grid] = {}
+        grids: dict[str | None, Grid | None] = {None: None}
+        settings = ["variables", [(r.group, r.spellings) for r in requests], self._options.select, stations]
         for path in paths:
-            dataset = self._files[path]
-            contents |= {f"{name} ({', '.join(v.dims)})": None for name, v in dataset.data_vars.items()}
-            axes.update(dataset.dims)
-            for request, parts in zip(requests, found, strict=True):
-                candidates = (
-                    StoredVariable(dataset, path, name, self._options.select, stations, factor)
-                    for name, factor in request.spellings.items()
-                    if name in dataset.variables
-                )
-                if part := next((part for part in candidates if _suits(part, request.group)), None):
-                    if part.grid is not None:
-                        key = part.grid.file_lat.tobytes() + part.grid.file_lon.tobytes()
-                        part.grid = grids.setdefault(key, part.grid)
-                    parts.append(part)
+            index = partial(self._index, path, requests, stations)
+            held, dims, entries = remembered(settings, [path] if _is_array_file(path) else [], index)
+            contents |= dict.fromkeys(held)
+            axes.update(dims)
+            for entry, parts in ((e, parts) for e, parts in zip(entries, found, strict=True) if e):
+                if entry["grid"] not in grids:
+                    first = StoredVariable(
+                        self._files[path], path, entry["name"], self._options.select, stations
+                    )
+                    grids[entry["grid"]] = first.grid
+                parts.append(StoredVariable.from_json(entry, path, grids[entry["grid"]]))
         holds = f"{paths[0]}{' with the other files' if len(paths) > 1 else ''} holds: {'; '.join(contents)}."
         if all(request.group == "static" for request in requests):
             raise InputError(f"Name the variables to forecast, in data.surf_vars or data.atmos_vars. {holds}")
@@ -171,6 +185,19 @@ class Archive(Series):
             raise InputError(f"data.select.{dim}: there is no such axis. {holds}")
         return found
 
+    def _index(self, path: Path, requests: list[Request], stations: bool) -> list[Any]:
+        """What the file holds, its axes, and for each request the variable that serves it, or None."""
+        dataset, entries = self._files[path], []
+        for request in requests:
+            candidates = (
+                StoredVariable(dataset, path, name, self._options.select, stations, factor)
+                for name, factor in request.spellings.items()
+                if name in dataset.variables
+            )
+            entries.append(next((part.as_json() for part in candidates if _suits(part, request.group)), None))
+        held = [f"{name} ({', '.join(variable.dims)})" for name, variable in dataset.data_vars.items()]
+        return [held, list(dataset.dims), entries]
+
     def _adopt_axes(self, parts: list[StoredVariable]) -> None:
         """The first variable on a grid decides the coordinates that forecasts are written on."""
         first = next((part for part in parts if part.grid is not None and part.times is not None), None)
@@ -181,7 +208,7 @@ class Archive(Series):
         if self.grid.is_stations and len(self.axis_names) == 1 and self.axis_names[0] in dataset.variables:
             self.station_names = dataset[self.axis_names[0]].values.astype(str)
         for part in parts:
-            if part.grid is not None and not part.grid.is_close(self.grid):
+            if part.grid and part.grid != self.grid and not part.grid.is_close(self.grid):
                 raise InputError(
                     f"{part} lies on {part.grid.describe()}, but {first} on {self.grid.describe()}. "
                     "One source has one grid: use data=mix for several."
@@ -193,7 +220,7 @@ class Archive(Series):
             [parts for r, parts in zip(requests, found, strict=True) if r.group == "atmos"]
         )
         self.variables, self.static_names = Variables(names["surf"], names["atmos"], levels), names["static"]
-        self.labels, self.units = {}, {}
+        self.labels, self.units, self.stored_as = {}, {}, {}
         self._variables: dict[str, Joined | Interpolated] = {}
         static, times = [], []
         for request, parts in zip(requests, found, strict=True):
@@ -201,10 +228,11 @@ class Archive(Series):
             if request.group == "static":
                 self.labels[f"static_{request.name}"] = request.label
                 self.units[f"static_{request.name}"] = _units(request, parts[0])
+                self.stored_as[f"static_{request.name}"] = parts[0].name
                 static.append(parts[0].read(self._files, 0))
                 continue
             self._check_alike(request, parts)
-            self.labels[request.name] = request.label
+            self.labels[request.name], self.stored_as[request.name] = request.label, parts[0].name
             self.units[request.name] = next(filter(None, (_units(request, part) for part in parts)), "")
             factor = request.spellings.get(request.listed, 1.0)
             bounds = [bound * factor for bound in self._options.valid_ranges.get(request.listed, [])]
@@ -250,6 +278,10 @@ class Archive(Series):
             if plain_units(ours) != plain_units(theirs):
                 verb = "is" if part.factor == 1 else "is read"
                 raise InputError(f"{part} {verb} in {ours}, but {other} in {theirs}. Convert one.")
+
+
+def _is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in ARRAY_SUFFIXES and path.is_file()
 
 
 def _units(request: Request, part: StoredVariable) -> str:

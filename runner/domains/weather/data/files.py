@@ -29,7 +29,7 @@ def find_files(patterns: str | Sequence[str], suffixes: Sequence[str]) -> list[P
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         path = Path(pattern).expanduser()
         if path.is_dir() and not is_zarr(path):
-            matches = [file for file in path.iterdir() if file.suffix.lower() in suffixes]
+            matches = [file for file in path.iterdir() if file.name.lower().endswith(tuple(suffixes))]
             matches = [file for file in matches if not file.name.startswith(".")]
         else:
             matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path))]  # noqa: PTH207

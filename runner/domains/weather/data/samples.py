@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from runner.contracts import OptionError, Source, fingerprint
+from runner.contracts import OptionError, Quantity, Source, fingerprint
 from runner.domains.weather.clock import HOUR, format_time, parse_span
 from runner.domains.weather.data.series import Series
 
@@ -70,6 +71,39 @@ class Forecasts(Source):
 
     def fingerprint(self) -> str:
         return fingerprint([self.states.fingerprint(), self.offsets.tolist()])
+
+    def files(self) -> Sequence[Path]:
+        return self.series.paths
+
+    def quantities(self, ids: Sequence[int]) -> list[Quantity]:
+        """Each time of the split counts once, with the last sample whose input reaches it."""
+        series, every = self.series, self.states.times
+        edges = np.r_[0, every.searchsorted(self.times[1:]), len(every)]
+        times = {index: every[edges[index] : edges[index + 1]] for index in ids}
+        states = {
+            i: series.grid.unpack(np.stack(list(map(series.state, own)), 1)) for i, own in times.items()
+        }
+        static = series.grid.unpack(series.static()) if 0 in ids and series.static_names else None
+
+        def place(index: int, entry: int) -> str:
+            step, cell = divmod(entry, math.prod(series.grid.file_shape))
+            return f"{series.describe_cell(cell)} on {format_time(times[index][step], series.calendar)}"
+
+        def quantity(name: str, key: str, values: dict[int, np.ndarray]) -> Quantity:
+            stored_as = [series.stored_as.get(key, "")]
+            return Quantity(
+                name=name, values=values, unit=series.units.get(key, ""), stored_as=stored_as, place=place
+            )
+
+        found = [
+            quantity(series.variables.fields[row], key, {index: own[row] for index, own in states.items()})
+            for key, span in series.variables.spans.items()
+            for row in range(span.start, span.stop)
+        ]
+        for row, key in enumerate(f"static_{name}" for name in series.static_names):
+            values = dict.fromkeys(ids, np.empty(0)) | ({} if static is None else {0: static[row]})
+            found.append(quantity(key, key, values))
+        return found
 
     def describe(self) -> str:
         first, last = (format_time(time, self.series.calendar) for time in self.times[[0, -1]])

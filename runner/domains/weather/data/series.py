@@ -3,11 +3,13 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from runner.base.fingerprint import WHOLE_FILE_BYTES
-from runner.contracts import fingerprint
+from runner.contracts import beat, fingerprint
 from runner.domains.weather.clock import HOUR, format_time
 from runner.domains.weather.form import Variables
 from runner.domains.weather.grid import Grid
@@ -22,6 +24,9 @@ class Series(ABC):
     """The name in scores and forecasts of each variable, and for each static one under `static_<name>`."""
     units: dict[str, str]
     """With the keys of `labels`; empty where unknown."""
+    stored_as: Mapping[str, str] = {}
+    """With the keys of `labels`, the names in the files."""
+    paths: Sequence[Path] = ()
     absent: frozenset[str] = frozenset()
     """Fields at levels that the files do not have for their variable. They are all NaN."""
     grid: Grid
@@ -47,8 +52,17 @@ class Series(ABC):
         digest = hashlib.sha256(times.tobytes() + self.static().tobytes())
         for time in times[np.linspace(0, len(times) - 1, count).round().astype(int)]:
             digest.update(self.state(time).tobytes())
+            beat()
         names = [self.variables.fields, self.static_names]
         return fingerprint([digest.hexdigest(), names, self.grid.digest, self.calendar])
+
+    def describe_cell(self, cell: int) -> str:
+        """By its index in the file's own flattened order."""
+        grid = self.grid
+        if self.station_names is not None:
+            return f"station {self.station_names[cell]}"
+        row, column = divmod(cell, grid.file_lon.size) if grid.is_regular else (cell, cell)
+        return f"{grid.file_lat.flat[row]:g}°N {grid.file_lon.flat[column]:g}°E"
 
     def describe_times(self) -> str:
         first, last = (format_time(time, self.calendar) for time in self.times[[0, -1]])

@@ -1,8 +1,9 @@
 """One variable in one file: its axes, found by name or CF attribute and never by position."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -76,6 +77,24 @@ class StoredVariable:
         # The old CDS splits final and preliminary data over `expver`, with one value between them.
         self._versions = tuple(dim for dim in others if dim == "expver" and dim not in select)
         self._fixed = {dim: self._pick(dataset, dim, select) for dim in others if dim not in self._versions}
+
+    def as_json(self) -> dict[str, Any]:
+        """With a digest in place of the grid, which many files share."""
+        digest = None
+        if grid := self.grid:
+            content = str(grid.file_shape).encode() + grid.file_lat.tobytes() + grid.file_lon.tobytes()
+            digest = hashlib.sha256(content).hexdigest()
+        arrays = {key: value.tolist() for key, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return vars(self) | arrays | {"path": None, "grid": digest}
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any], path: Path, grid: Grid | None) -> Self:
+        part = cls.__new__(cls)
+        for key, value in values.items():
+            restore = np.array if key in ("times", "levels") else tuple
+            setattr(part, key, restore(value) if isinstance(value, list) else value)
+        part.path, part.grid = path, grid
+        return part
 
     def __str__(self) -> str:
         return f"'{self.name}' in {self.path}"
