@@ -118,7 +118,8 @@ def _kinds(recipe: Any) -> tuple[str, ...]:
 def _check_fit(model: Mapping[str, Any], loss: Any, data: Mapping[str, Any]) -> None:
     mixed = data.get("sources")
     for source in mixed.values() if isinstance(mixed, Mapping) else [data]:
-        if loss is None and is_recipe(source) and source["_target_"].startswith("runner."):
+        is_ours = is_recipe(source) and source["_target_"].startswith("runner.")
+        if loss is None and is_ours and (options_class(source["_target_"]) or Options).needs_loss:
             raise OptionError("loss", None, "this data needs one. Choose it with loss=NAME.")
         for kind in _kinds(source):
             for name, part in (("model", model), ("loss", loss)):

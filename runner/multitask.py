@@ -71,7 +71,7 @@ def _compare(kept: nn.Module, dropped: nn.Module, path: str, first: str, task: s
 class BranchTask:
     """Stands in for a task, and hands it its own branch wherever the engine hands over the whole model."""
 
-    _TAKE_THE_MODEL = ("loss_sums", "score_sums", "examples", "inspect", "write_predictions")
+    _TAKE_THE_MODEL = ("call", "loss_sums", "score_sums", "examples", "inspect", "write_predictions")
 
     def __init__(self, task: Task, branch: str) -> None:
         self._task, self._branch = task, branch

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from runner.base.settings import merged
+from runner.base.settings import UNSPLIT, merged
 from runner.base.signals import SignalWatch
 from runner.config import check_config
 from runner.experiment import Launcher, run
@@ -69,7 +69,8 @@ def _comparisons(config: Mapping[str, Any], steps: int, folder: Path) -> Iterato
 def _shortened(config: Mapping[str, Any], steps: int) -> dict[str, Any]:
     training = {
         **{"steps": steps, "precision": "fp64", "device": "cpu", "compile": False},
-        **dict.fromkeys(("processes", "replicas", "tensor_parallel", "context_parallel"), 1),
+        "processes": 1,
+        **UNSPLIT,
         **dict.fromkeys(("micro_batch_size", "micro_batch_tokens", "stop_at_step", "max_minutes")),
     }
     logging = {"every_steps": 1, "tensorboard": False, "plots": False}

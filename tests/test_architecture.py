@@ -35,6 +35,7 @@ PRIVATE_IMPORTS = {
     "torch._inductor.compile_fx",
     "torch.fx.experimental._config",
     "torch.utils._python_dispatch",
+    "torch.utils._python_dispatch._get_current_dispatch_mode",
     "torch.utils._pytree",
     "torch.utils.data._utils",
 }

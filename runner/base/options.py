@@ -75,6 +75,8 @@ class Options:
 
     kinds: ClassVar[tuple[str, ...]] = ()
     """The kind of data that a data part gives, or the kinds that a model or loss fits. Empty fits all."""
+    needs_loss: ClassVar[bool] = True
+    """Whether a built-in data part is refused with `loss=null`."""
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)

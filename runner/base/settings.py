@@ -1,5 +1,6 @@
 """The config keys that belong to no model, loss, optimizer or data."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,6 +21,10 @@ class Rampup(Options):
     increment: int = option(1, "Samples added to the batch at each stair.", minimum=1)
     samples: int = option(1, "Samples consumed by the time the batch is full.", minimum=1)
 
+
+MESH_KEYS = ("replicas", "tensor_parallel", "context_parallel", "pipeline_parallel", "expert_parallel")
+UNSPLIT: dict[str, Any] = dict.fromkeys(MESH_KEYS, 1) | {"pipeline_split": None}
+"""The keys of `training` for a model that one process can run."""
 
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
@@ -45,7 +50,9 @@ class Training(Options):
         None, "The optimizer's weight decay moves to this value over the run.", minimum=0
     )
     weight_decay_curve: Literal["linear", "cosine"] = option("linear", "How it moves there.")
-    weighting: Literal["sample", "token"] = option("sample", "What weighs the same in the loss.")
+    weighting: Literal["sample", "token", "label"] = option(
+        "sample", "What weighs the same in the loss: samples, their tokens, or their labelled entries."
+    )
     nan_skips: int = option(0, "Non-finite updates in a row to skip before stopping.", minimum=0)
     ema_decay: float | None = option(
         None,
@@ -56,7 +63,9 @@ class Training(Options):
     final_bias: Literal["set", "change"] | None = option(
         None, "Fits the output bias of each saved model to the training data at the end."
     )
-    callbacks: list[Any] = option([], "Objects whose `after_update` is called, by `_target_`.", part=True)
+    callbacks: list[Any] = option(
+        [], "Objects with `before_step` or `after_update`, by `_target_`.", part=True
+    )
     freeze: list[str] = option([], "Name patterns of parameters that do not train.")
 
     device: str = option("auto", "`cpu`, `cuda`, or `auto`: the accelerator if there is one.", machine=True)
@@ -71,6 +80,15 @@ class Training(Options):
     )
     tensor_parallel: int = option(1, "Ranks that split the model's wide layers.", minimum=1, machine=True)
     context_parallel: int = option(1, "Ranks that split each sample's points.", minimum=1, machine=True)
+    pipeline_parallel: int = option(
+        1, "Stages that the model's layers are dealt to, each on ranks of its own.", minimum=1, machine=True
+    )
+    pipeline_split: list[int] | None = option(
+        None, "Modules of the plan in each stage; null balances their weights.", minimum=1, machine=True
+    )
+    expert_parallel: int = option(
+        1, "Data-parallel ranks that the model's experts are dealt to.", minimum=1, machine=True
+    )
     micro_batch_size: int | None = option(
         None, "The most samples that a rank holds at once.", minimum=1, machine=True
     )
@@ -122,6 +140,15 @@ class Training(Options):
     def captures_graphs(self) -> bool:
         return self.compile_mode in ("reduce-overhead", "max-autotune")
 
+    @property
+    def smallest_world(self) -> int:
+        return math.prod(getattr(self, key) for key in MESH_KEYS)
+
+    @property
+    def places_parameters(self) -> bool:
+        """Whether some ranks hold nothing of a parameter."""
+        return self.pipeline_parallel > 1 or self.expert_parallel > 1
+
     def idle(self) -> dict[str, str]:
         return {"weight_decay_curve": "a final_weight_decay"} if self.final_weight_decay is None else {}
 
@@ -137,10 +164,24 @@ class Training(Options):
         if self.processes != "auto":
             self.check_processes(self.processes)
         self._check_rampup()
+        self._check_placement()
+
+    def _check_placement(self) -> None:
+        if self.pipeline_split is not None and len(self.pipeline_split) != self.pipeline_parallel:
+            problem = (
+                f"needs a number for each of the training.pipeline_parallel={self.pipeline_parallel} stages."
+            )
+            raise OptionError("pipeline_split", self.pipeline_split, problem)
+        if self.compile and self.places_parameters:
+            raise OptionError("compile", "true", "does not go with pipeline_parallel or expert_parallel.")
+        if self.expert_parallel > 1 and self.replicas * self.tensor_parallel * self.context_parallel > 1:
+            problem = "does not go with replicas, tensor_parallel or context_parallel."
+            raise OptionError("expert_parallel", self.expert_parallel, problem)
 
     def check_processes(self, count: int) -> None:
-        if count % (unit := self.replicas * self.tensor_parallel * self.context_parallel):
-            problem = f"must be a multiple of replicas × tensor_parallel × context_parallel = {unit}."
+        if count % self.smallest_world:
+            names = " × ".join(key for key in MESH_KEYS if getattr(self, key) > 1)
+            problem = f"must be a multiple of {names} = {self.smallest_world}."
             raise OptionError("processes", count, problem)
 
     def _check_rampup(self) -> None:
@@ -303,6 +344,8 @@ class Settings(Options):
             self._check_tasks()
 
     def _check_tasks(self) -> None:
+        if (stages := self.training.pipeline_parallel) > 1:
+            raise OptionError("training.pipeline_parallel", stages, "a pipeline serves one task.")
         if self.init.branch is not None:
             raise OptionError("init.branch", self.init.branch, "with several tasks, give tasks.NAME.branch.")
         for name, task in self.tasks.items():
@@ -326,8 +369,8 @@ class Settings(Options):
             for task in self.each_task().values()
             for size in _batch_sizes(task, num_devices if training.batch_tokens else training.batch_size)
         ]
-        ranks_a_sample = training.tensor_parallel * training.context_parallel
-        unit = ranks_a_sample * training.replicas
+        ranks_a_sample = training.tensor_parallel * training.context_parallel * training.pipeline_parallel
+        unit = training.smallest_world
         return min(num_devices, max(max(sizes) * ranks_a_sample // unit, 1) * unit)
 
     def each_task(self) -> dict[str, TaskSettings]:

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from runner.base.assets import keeping_assets
 from runner.base.errors import InputError
 from runner.base.options import OptionError, Options, option
-from runner.base.settings import Settings
+from runner.base.settings import UNSPLIT, Settings
 from runner.cli import overrides
 from runner.config import check_config
 from runner.experiment import Launcher
@@ -35,12 +36,14 @@ class PredictOptions(_WeightsChoice):
 
 
 class ExportOptions(_WeightsChoice):
-    format: Literal["safetensors", "program"] = option(
-        "safetensors", "`safetensors` for runner.load, or `program` for torch.export.load."
+    format: Literal["safetensors", "program", "transformers"] = option(
+        "safetensors", "`safetensors` for runner.load, `program` for torch.export.load, or `transformers`."
     )
     branch: str | None = option(None, "One task's model out of several.")
-    output: str | None = option(None, "The file to write; by default in the run's `export/`.")
+    output: str | None = option(None, "The file or folder to write; by default in the run's `export/`.")
 
+
+_SUFFIXES = {"safetensors": ".safetensors", "program": ".pt2", "transformers": ""}
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -70,7 +73,7 @@ def _config(directory: RunDirectory, keys: dict[str, Any], launcher: Launcher) -
         "compile": False,
         "compile_mode": "default",
         "activation_checkpointing": False,
-        **dict.fromkeys(("replicas", "tensor_parallel", "context_parallel"), 1),
+        **UNSPLIT,
     }
     return overrides.for_another_start(saved | {"training": training | layout}, keys)
 
@@ -101,16 +104,21 @@ def predict(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
 
 
 def export(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
-    from runner.store.model_file import read_model
+    from runner.store.model_file import read_model, write_pretrained
 
     directory, options = RunDirectory(path), take_options(ExportOptions, keys)
     place, is_program = options.locate(directory), options.format == "program"
-    name = f"{options.branch or 'model'}.{'pt2' if is_program else 'safetensors'}"
+    name = (options.branch or "model") + _SUFFIXES[options.format]
     output = Path(options.output or directory.path / "export" / name).expanduser().resolve()
-    if output.is_dir():
+    if options.format == "transformers":
+        if options.output and output.exists() and (output.is_file() or any(output.iterdir())):
+            raise OptionError("output", output, "is in use. Name a new or empty folder.")
+    elif output.is_dir():
         raise OptionError("output", output, "is a folder. Name a file.")
     saved = read_model(Path(place["source"]), place["weights"])
-    saved = saved.branch(options.branch, "branch") if options.branch or is_program else saved
+    saved = (
+        saved.branch(options.branch, "branch") if options.branch or options.format != "safetensors" else saved
+    )
     if is_program:
         config = _config(directory, {"training.device": "cpu", **keys}, launcher)
         if config["training"]["precision"] != "fp64":
@@ -118,6 +126,10 @@ def export(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
         launcher.start(
             "export", _alone("export", config), branch=options.branch or "", output=str(output), **place
         )
+    elif options.format == "transformers":
+        ExportOptions.parse(keys)
+        with keeping_assets(directory.assets, may_write=False):
+            write_pretrained(saved.build(), output)
     else:
         ExportOptions.parse(keys)
         saved.write(output)

@@ -6,6 +6,7 @@ recomputed one by one, so all ranks must run the same ones. A model that differe
 pass (forces) sets `repeated_blocks = None`, and is sharded as a whole.
 """
 
+from runner.base.assets import kept
 from runner.base.errors import InputError
 from runner.base.fingerprint import fingerprint
 from runner.base.heartbeat import beat
@@ -13,6 +14,7 @@ from runner.base.keys import derive_key
 from runner.base.moments import deviation, merge_moments, moments_of
 from runner.base.options import OptionError, Options, option
 from runner.contracts.data import Data, Draw, Quantity, Source, Statistic, Statistics
+from runner.contracts.deferred import load_lazily
 from runner.contracts.extras import Measurement
 from runner.contracts.fine_tuning import Member
 from runner.contracts.task import Task, sample_losses
@@ -46,6 +48,8 @@ __all__ = [
     "derive_key",
     "deviation",
     "fingerprint",
+    "kept",
+    "load_lazily",
     "merge_moments",
     "moments_of",
     "named_tensors",

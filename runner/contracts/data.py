@@ -134,6 +134,8 @@ class Draw:
     """One for each sample. In validation it depends on the sample alone."""
     sample_weights: Sequence[float] | None = None
     """With `training.weighting=token`, each sample's size."""
+    weighs_labels: bool = False
+    """With `training.weighting=label`: each labelled entry weighs the same, whichever sample has it."""
     step: int = 0
     """Updates before this one, for a curriculum. 0 in validation."""
     few_shapes: bool = False

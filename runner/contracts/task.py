@@ -35,6 +35,9 @@ class Task(FineTuning, Extras, ABC):
     weighs_tokens = False
     """Whether it can honour `Draw.sample_weights`."""
 
+    weighs_labels = False
+    """Whether it can honour `Draw.weighs_labels`."""
+
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         """Obtains the statistics and returns the whole model's recipe: sizes filled in, normaliser around."""
         return model
@@ -91,9 +94,12 @@ class Task(FineTuning, Extras, ABC):
 
     def write_predictions(
         self, model: Forward, to_device: Callable[[Batch], Batch], source: str, stem: Path, steps: int
-    ) -> Path:
-        """Predicts the validation split, `steps` ahead, into `stem` plus the format's suffix."""
-        raise InputError(f"{type(self).__name__} has no file format for predictions.")
+    ) -> Path | None:
+        """Predicts the validation split, `steps` ahead, into `stem` plus the format's suffix.
+
+        None leaves it to the engine, which writes what `call` returns for each sample.
+        """
+        return None
 
 
 def sample_losses(
@@ -107,6 +113,11 @@ def sample_losses(
     """
     values = loss(prediction, target)
     if not values.ndim:
+        if any(isinstance(leaf, Tensor) and not leaf.ndim for leaf in tree_leaves(prediction)):
+            raise InputError(
+                "loss: it gives one number, and the model's output holds one that belongs to no sample. "
+                "Give one value for each sample, or use loss=null for the model's own mean loss."
+            )
         rows = (itemgetter(slice(index, index + 1)) for index in range(len(tree_leaves(target)[0])))
         values = torch.stack([loss(*tree_map_only(Tensor, row, (prediction, target))) for row in rows])
     if count is not None and len(values) != count:
@@ -125,9 +136,12 @@ def sample_losses(
     has_classes = isinstance(target, Tensor) and target.dtype == torch.long and target.shape == values.shape
     if has_classes and values.ndim > 1:
         # How much padding a sample has depends on the others in its micro-batch.
-        ignored = getattr(loss, "ignore_index", getattr(loss, "keywords", {}).get("ignore_index", -100))
-        return values.flatten(1).sum(1) / (target != ignored).flatten(1).sum(1).clamp_min(1)
+        return values.flatten(1).sum(1) / (target != ignored_class(loss)).flatten(1).sum(1).clamp_min(1)
     return values.reshape(len(values), -1).mean(1)
+
+
+def ignored_class(loss: object) -> int:
+    return getattr(loss, "ignore_index", getattr(loss, "keywords", {}).get("ignore_index", -100))
 
 
 def _is_outer(values: Tensor, prediction: Tensor, target: Tensor) -> bool:

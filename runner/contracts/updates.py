@@ -37,6 +37,8 @@ class Callback(Protocol):
     """Called on every rank after each update. With `state_dict` and `load_state_dict`, it is checkpointed.
 
     Its state is a flat dict of tensors, the same on all ranks. At stages 2 and 3, parameters are DTensors.
+    It may have `before_step(model, progress)` too, or instead, which sees and may change the whole batch's
+    gradients, clipped and unscaled, before the optimizer does.
     """
 
     def after_update(

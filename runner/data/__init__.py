@@ -3,5 +3,5 @@
 from runner.base.exports import lazy_exports
 
 __getattr__, __all__ = lazy_exports(
-    __name__, {"Datasets": "datasets", "DatasetSource": "datasets", "Mix": "mix"}
+    __name__, {"Datasets": "datasets", "DatasetSource": "datasets", "Mix": "mix", "Shards": "shards"}
 )

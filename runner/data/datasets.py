@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+from torch.utils.data import IterableDataset
 
 from runner.base.errors import InputError
 from runner.base.heartbeat import beat
@@ -15,6 +16,7 @@ from runner.base.options import OptionError
 from runner.contracts import Data, Source, Task
 from runner.data.loader import seed_host_generators
 from runner.data.options import DatasetsOptions
+from runner.data.own_loss import OwnLoss
 from runner.data.supervised import Supervised
 
 _FINGERPRINT_SAMPLES = 64
@@ -69,11 +71,15 @@ class Datasets(Data):
         if others := [name for name, data in datasets.items() if not isinstance(data, Datasets)]:
             raise InputError(f"data.sources.{others[0]} is no runner.data.Datasets, as the first source is.")
         options = {name: data.options for name, data in datasets.items()}
+        if loss is None:
+            return OwnLoss(options)
+        if any(each.label_shift is not None for each in options.values()):
+            raise InputError("data.label_shift describes the model's own loss. Unset it, or use loss=null.")
         if not isinstance(loss, Task):
             return Supervised(loss, options)
-        if any(each.collate or each.auxiliary_losses for each in options.values()):
+        if any(each.collate or each.auxiliary_losses or each.target != "labels" for each in options.values()):
             raise InputError(
-                "A Task collates and weighs for itself. Unset data.collate and data.auxiliary_losses."
+                "A Task collates and weighs for itself. Unset data.collate, target and auxiliary_losses."
             )
         return loss
 
@@ -81,9 +87,14 @@ class Datasets(Data):
 def _as_source(split: str, dataset: Any) -> Source:
     if isinstance(dataset, Source):
         return dataset
+    if isinstance(dataset, IterableDataset) and type(dataset).__getitem__ is IterableDataset.__getitem__:
+        problem = "a stream can be neither resumed nor dealt to ranks exactly. Use runner.data.Shards."
+        raise OptionError(f"data.{split}", type(dataset).__name__, problem)
     if isinstance(dataset, str | dict) or not (
         hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     ):
-        problem = "must be a _target_ that gives a dataset with __len__ and __getitem__."
+        problem = (
+            "must be a _target_ that gives a dataset with __len__ and __getitem__, or runner.data.Shards."
+        )
         raise OptionError(f"data.{split}", dataset, problem)
     return DatasetSource(dataset)

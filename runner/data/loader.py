@@ -63,7 +63,7 @@ class Loader(Dataset):
     dtype: torch.dtype
     batch_size: int
     batch_tokens: int | None = None
-    weighs_tokens: bool = False
+    weighting: str = "sample"
     workers: int = 0
     pin_memory: bool = False
     few_shapes: bool = False
@@ -145,6 +145,7 @@ class Loader(Dataset):
             derive_key(request.update_key, request.data, index, place if training else 0)
             for index, place in zip(ids, places, strict=True)
         ]
+        split = data.splits[request.split]
         draw = Draw(
             source=data.source_name,
             training=training,
@@ -153,9 +154,10 @@ class Loader(Dataset):
             few_shapes=self.few_shapes and training,
             update_key=request.update_key,
             sample_keys=keys,
-            sample_weights=data.splits[request.split].sizes[ids].tolist() if self.weighs_tokens else None,
+            sample_weights=split.sizes[ids].tolist() if self.weighting == "token" else None,
+            weighs_labels=self.weighting == "label",
         )
-        batch = data.task.collate(read_seeded(data.splits[request.split].source, ids, keys), draw)
+        batch = data.task.collate(read_seeded(split.source, ids, keys), draw)
         counts = data.task.counts(batch) if training and not is_filler else {}
         return pack(batch, self.pin_memory) if self.workers or self.pin_memory else batch, counts, is_filler
 

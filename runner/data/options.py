@@ -8,12 +8,17 @@ from runner.base.options import REQUIRED, OptionError, Options, option
 
 class DatasetsOptions(Options):
     kinds = ("datasets",)
+    needs_loss = False
 
-    train: Any = option(REQUIRED, "A map-style dataset of (input, target), by `_target_`.", part=True)
+    train: Any = option(
+        REQUIRED, "A map-style dataset, or `Shards`, of pairs or dicts, by `_target_`.", part=True
+    )
     val: Any = option(None, "The same for validation.", part=True)
     test: Any = option(None, "The same, scored once at the end.", part=True)
-    collate: Any = option(
-        None, "Joins a list of samples into (inputs, targets); null stacks them.", part=True
+    collate: Any = option(None, "Joins a list of samples into one pair or dict; null stacks them.", part=True)
+    target: str = option("labels", "The entry of a dict sample that holds its target.")
+    label_shift: int | None = option(
+        None, "Leading labels that the model's own loss skips; null: 1 for causal transformers.", minimum=0
     )
     auxiliary_losses: dict[str, float] = option(
         {},
@@ -26,6 +31,17 @@ class DatasetsOptions(Options):
             raise OptionError(
                 "auxiliary_losses", "main", "that is the name of `loss` itself. Choose another."
             )
+
+
+class ShardsOptions(Options):
+    files: str | list[str] = option(
+        REQUIRED, "The shards: paths, or patterns with `*`.", path=True, machine=True
+    )
+    read: Any = option(REQUIRED, "A function that yields the samples of one path, by `_target_`.", part=True)
+    counts: int | list[int] | None = option(
+        None, "Samples in each shard but the last, or a list for all; null reads all to count.", minimum=0
+    )
+    at_once: int = option(4, "Shards that are held, and whose samples are shuffled together.", minimum=1)
 
 
 class MixOptions(Options):

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -30,6 +31,33 @@ class Cursor:
         return replace(self, turn=0, positions={})
 
 
+class ShardOrder:
+    """Shuffles the shards, and the samples within each few, so that no pass is ever listed whole."""
+
+    def __init__(self, counts: np.ndarray, at_once: int) -> None:
+        self._counts, self._starts, self._at_once = counts, np.cumsum(counts) - counts, at_once
+        self._windows = lru_cache(1)(self._windows_of)
+        self._ids = lru_cache(2)(self._ids_of)
+
+    def take(self, key: int, offset: int, count: int) -> np.ndarray:
+        """`count` ids from `offset` on, or the rest, of the pass that `key` shuffles."""
+        ends, parts = self._windows(key)[1], []
+        while count > 0 and offset < ends[-1]:
+            window = int(ends.searchsorted(offset, "right"))
+            parts.append(self._ids(key, window)[offset - ends[window] :][:count])
+            offset, count = offset + len(parts[-1]), count - len(parts[-1])
+        return np.concatenate(parts)
+
+    def _windows_of(self, key: int) -> tuple[np.ndarray, np.ndarray]:
+        order = np.random.default_rng(key).permutation(len(self._counts))
+        return order, np.add.reduceat(self._counts[order], range(0, len(order), self._at_once)).cumsum()
+
+    def _ids_of(self, key: int, window: int) -> np.ndarray:
+        shards = self._windows(key)[0][window * self._at_once :][: self._at_once]
+        ids = np.concatenate([self._starts[shard] + np.arange(self._counts[shard]) for shard in shards])
+        return np.random.default_rng(derive_key(key, window)).permutation(ids)
+
+
 @dataclass(frozen=True, kw_only=True)
 class SourceInfo:
     """What the plan knows of one training source."""
@@ -39,6 +67,7 @@ class SourceInfo:
     ratio: float = 1
     """Batches in a turn, or a relative probability if the mode is `random`."""
     batch_size: int | None = None
+    shards: ShardOrder | None = None
 
 
 Mode = Literal["ratio", "once", "random"]
@@ -64,7 +93,11 @@ class BatchPlan:
         name, turn = self._choose_source(cursor)
         sizes, position = self._sources[name].sizes, cursor.positions.get(name, 0)
         number, offset = divmod(position, len(sizes))
-        waiting = self._order(name, number)[offset:]
+        if shards := self._sources[name].shards:
+            most = self._sources[name].batch_size or self._training.batch_tokens or self._training.batch_size
+            waiting = shards.take(derive_key(self._seed, "order", name, number), offset, most)
+        else:
+            waiting = self._order(name, number)[offset:]
         ids = waiting[: self._batch_size(name, waiting, cursor.samples)]
         samples = cursor.samples + len(ids)
         return (

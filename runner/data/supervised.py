@@ -6,34 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import default_collate
 
 from runner.base.errors import InputError
 from runner.contracts import Arrays, Batch, Draw, Forward, Progress, Task, sample_losses
+from runner.contracts.task import ignored_class
 from runner.data.options import DatasetsOptions
+from runner.data.samples import count_labels, join
 
 
 class Supervised(Task):
-    """Samples are (input, target). A tuple or dict as input is spread over the model's arguments."""
+    """Samples are pairs or dicts. A tuple or dict as input is spread over the model's arguments."""
 
     objective = "loss"
-    weighs_tokens = True
+    weighs_tokens = weighs_labels = True
 
     def __init__(self, loss: Any, sources: Mapping[str, DatasetsOptions]) -> None:
         self._loss, self._sources = loss, sources
         self._auxiliary = list(dict.fromkeys(name for s in sources.values() for name in s.auxiliary_losses))
 
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
-        pair = (self._sources[draw.source].collate or default_collate)(samples)
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise InputError(
-                f"data: a sample must be a pair (input, target), not a {type(samples[0]).__name__}."
-            )
-        inputs, target = tree_map_only(
-            Tensor, lambda x: x.to(draw.dtype) if x.is_floating_point() else x, pair
-        )
+        inputs, target = join(samples, self._sources[draw.source], draw.dtype, hides_target=True)
         weights = torch.tensor(draw.sample_weights or [1] * len(samples), dtype=draw.dtype)
-        return {"inputs": inputs, "target": target, "weights": weights}
+        if draw.weighs_labels:
+            weights = count_labels(target, ignored_class(self._loss)).to(draw.dtype)
+        batch = {"inputs": inputs, "target": target, "weights": weights}
+        return batch | {"has_unlabelled": True} if draw.weighs_labels and not weights.all() else batch
 
     def counts(self, batch: Batch) -> dict[str, float]:
         return dict.fromkeys(["main", *self._auxiliary], float(batch["weights"].sum()))
@@ -51,7 +48,9 @@ class Supervised(Task):
         return {name: (values * batch["weights"]).sum() for name, values in losses.items()}
 
     def _losses(self, prediction: Any, batch: Batch) -> Tensor:
-        return sample_losses(self._loss, prediction, batch["target"], len(batch["weights"]))
+        losses = sample_losses(self._loss, prediction, batch["target"], len(batch["weights"]))
+        # The mean of a sample without labels may be NaN.
+        return losses.where(batch["weights"] > 0, 0) if "has_unlabelled" in batch else losses
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         prediction, auxiliary = self._split(self.call(model, batch), batch)

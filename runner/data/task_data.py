@@ -20,6 +20,11 @@ class Split:
         return np.asarray(self.source.sizes())
 
     @cached_property
+    def usual_size(self) -> float:
+        """The mean, of a part if there are millions."""
+        return float(self.sizes[:: len(self.sizes) // 1_000_000 + 1].mean())
+
+    @cached_property
     def costs(self) -> np.ndarray:
         return np.asarray(self.source.costs(), dtype=np.float64)
 

@@ -52,11 +52,8 @@ class BestModels:
         if kind == "best":
             state.validations_since_best = 0 if ranking[:1] == [entry] else state.validations_since_best + 1
         if self.options.keep and entry in ranking:
-            saved, path = (
-                replace(self.model_header, weights=self.model.weights()),
-                self.directory.best_file(kind, state.step),
-            )
-            self.model.world.untimed.on_main(lambda: saved.write(path))
+            path = self.directory.best_file(kind, state.step)
+            self.model.lend_weights(lambda weights: replace(self.model_header, weights=weights).write(path))
 
     def is_out_of_patience(self, state: RunState) -> bool:
         return self.options.patience is not None and state.validations_since_best >= self.options.patience

@@ -50,7 +50,9 @@ class GradientRule:
         make: MakeOptimizer,
         training: Training,
         probe: Probe,
+        before_step: Sequence[Callable[[Progress], None]] = (),
     ) -> None:
+        self._before_step = before_step
         self._model, self._shard, self._groups, self._make, self._probe = model, shard, groups, make, probe
         self._max_norm, self._most_nans = training.max_grad_norm, training.nan_skips
         self._scaler = LossScaler(training.precision == "fp16")
@@ -78,6 +80,8 @@ class GradientRule:
             self._probe.gradients(progress, gradients, scale)
             with self._probe.timing("optimizer"):
                 outcome = Outcome(values=values | self._clip(gradients, norm))
+                for call in self._before_step:
+                    call(progress)
                 self._step(progress)
             self._scaler.count_clean_step()
             self._nans_in_a_row = 0
@@ -102,7 +106,7 @@ class GradientRule:
     def _clip(self, gradients: Mapping[str, Tensor], norm: float) -> dict[str, float]:
         """Also undoes the loss scale."""
         clip = 1.0 if self._max_norm is None else min(1.0, self._max_norm / (norm + 1e-6))
-        if (factor := clip / self._scaler.scale) != 1:
+        if (factor := clip / self._scaler.scale) != 1 and gradients:
             # On a CPU, a plain number would be made into a tensor for each gradient.
             torch._foreach_mul_(list(gradients.values()), self._model.to_device(torch.tensor(factor)))
         return {"grad_norm": norm} | ({} if self._max_norm is None else {"clipped_grad_norm": norm * clip})

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -14,10 +15,8 @@ from runner.parallel.world import raised_by_all
 
 def _non_finite_names(model: ShardedModel, tensors: Mapping[str, Tensor]) -> str:
     """Collective."""
-    if not tensors:
-        return ""
-    flags = torch.stack([~local(tensor).isfinite().all() for tensor in tensors.values()]).tolist()
-    names = [name for name, flag in zip(tensors, model.world.host.max(flags), strict=True) if flag]
+    flags = [~local(tensor).isfinite().all() for tensor in tensors.values()]
+    names = model.flagged(set(compress(tensors, torch.stack(flags).tolist() if flags else [])))
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
@@ -40,6 +39,10 @@ def diagnose(model: ShardedModel, losses: Mapping[str, float], step: int) -> Run
     """The error for an update that is not finite, blaming the earliest cause. Collective."""
     refuse_non_finite_weights(model, step)
     if names := [name for name, value in losses.items() if not math.isfinite(value)]:
-        return _failure(", ".join(names), step)
+        error = _failure(", ".join(names), step)
+        if not step and model.world.axes["pipeline"] > 1:
+            cause = "In a pipeline, clone a module's output for the next module if it is also used later."
+            error.args = (f"{error} {cause}",)
+        return error
     names_or_none = _non_finite_names(model, model.gradients())
     return _failure(f"gradient of {names_or_none}" if names_or_none else "gradient norm", step)

@@ -17,7 +17,7 @@ from runner.engine.objective import seed_alike
 from runner.engine.timeline import is_multiple
 from runner.parallel.devices import empty_cache, recording_allocations
 from runner.parallel.model import ShardedModel
-from runner.parallel.shards import assign_owners, join_like, local, own_index, whole
+from runner.parallel.shards import local, own_index, whole
 from runner.parallel.world import World
 from runner.store.tensors import SavedTensors, can_be_saved
 
@@ -48,23 +48,25 @@ class WeightAverage(Hook):
         return [local(parameter).detach() for parameter in self._model.trainable.values()]
 
     def after_update(self, progress: Progress, outcome: Outcome) -> None:
-        if outcome.applied:
+        if outcome.applied and self._averages:
             torch._foreach_lerp_(list(self._averages.values()), self._live(), 1 - self._decay)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        live = [shard.clone() for shard in self._live()]
-        torch._foreach_copy_(self._live(), list(self._averages.values()))
+        self._swap()
         try:
             yield
         finally:
-            torch._foreach_copy_(self._live(), live)
+            self._swap()
+
+    def _swap(self) -> None:
+        for live, average in zip(self._live(), self._averages.values(), strict=True):
+            spare = live.clone()
+            live.copy_(average)
+            average.copy_(spare)
 
     def state(self) -> dict[str, Tensor]:
-        parameters, world = self._model.trainable, self._model.world
-        owners = assign_owners(parameters, world.size)
-        averages = ((name, join_like(shard, parameters[name])) for name, shard in self._averages.items())
-        return {name: values for name, values in averages if owners[name] == world.rank}
+        return self._model.share_of(self._averages)
 
     def restore(self, saved: SavedTensors) -> None:
         for name, shard in self._averages.items():
@@ -78,23 +80,35 @@ class SharedBuffers(Hook):
         self._model = model
 
     def after_update(self, progress: Progress, outcome: Outcome) -> None:
-        self._model.world.broadcast(list(self._model.running_buffers().values()))
+        self._model.share_running_buffers()
 
 
 class UserCallback(Hook):
     def __init__(self, model: ShardedModel, callback: Any, name: str) -> None:
-        if not callable(getattr(callback, "after_update", None)):
-            raise OptionError("training.callbacks", callback, "needs after_update(model, progress, outcome).")
+        self.sees_gradients = callable(getattr(callback, "before_step", None))
+        if not self.sees_gradients and not callable(getattr(callback, "after_update", None)):
+            problem = "needs after_update(model, progress, outcome), or before_step(model, progress)."
+            raise OptionError("training.callbacks", callback, problem)
+        self._values: Mapping[str, float] = {}
         self._model, self._callback, self._name = model, callback, name
         self.state()  # What cannot be saved is refused now, and after the first update.
 
-    def after_update(self, progress: Progress, outcome: Outcome) -> Mapping[str, float] | None:
-        seed_alike(self._model.world, progress, self._name)
+    def _call(self, method: str, purpose: str, progress: Progress, *more: Outcome) -> Mapping[str, float]:
+        seed_alike(self._model.world, progress, purpose)
         with torch.no_grad():
-            values = self._callback.after_update(self._model.module, progress, outcome)
+            return getattr(self._callback, method, lambda *_: {})(self._model.module, progress, *more) or {}
+
+    def before_step(self, progress: Progress) -> None:
+        self._values = self._call("before_step", f"{self._name} before", progress)
+
+    def after_update(self, progress: Progress, outcome: Outcome) -> Mapping[str, float] | None:
+        values, self._values = (
+            {**self._values, **self._call("after_update", self._name, progress, outcome)},
+            {},
+        )
         if progress.step == 0:
             self.state()
-        return {name: float(value) for name, value in (values or {}).items()}
+        return {name: float(value) for name, value in values.items()}
 
     def state(self) -> dict[str, Tensor]:
         state: dict[str, Any] = getattr(self._callback, "state_dict", dict)()

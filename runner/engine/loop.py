@@ -25,6 +25,7 @@ from runner.engine.guards import refuse_non_finite_weights
 from runner.engine.hooks import Hook, WeightAverage
 from runner.engine.monitor import Monitor
 from runner.engine.objective import own_counts
+from runner.engine.saving import SavedWeights
 from runner.engine.state import RunState
 from runner.engine.stopping import Stop, Stopper, raise_together
 from runner.engine.timeline import Timeline
@@ -174,6 +175,7 @@ class Run:
     reporter: Reporter
     directory: RunDirectory
     writer: CheckpointWriter
+    weights: SavedWeights
     saved_step: int | None
     provenance: Mapping[str, Any]
     """Its amendments, and what else a checkpoint keeps of it in case the file is lost."""
@@ -293,11 +295,13 @@ def _save(run: Run) -> None:
     run.watch.verify()
     refuse_non_finite_weights(model, state.step)
     state.log_bytes = run.reporter.sync()
-    tensors = prefixed("model", model.weights(model.world.size)) | prefixed("optimizer", run.rule.state())
+    run.writer.wait()  # So that the host never holds two checkpoints.
+    tensors, frozen = run.weights.take()
+    tensors |= prefixed("optimizer", run.rule.state())
     for name, hook in run.hooks.items():
         tensors |= prefixed(name, hook.state())
     content = {"state": state.as_json(), "model": run.model_header.header(), "provenance": run.provenance}
-    run.writer.save(state.step, tensors, content)
+    run.writer.save(state.step, tensors, content, frozen)
     run.best.note_checkpoint(state)
     run.saved_step = state.step
     if model.world.is_main:

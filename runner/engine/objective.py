@@ -78,5 +78,5 @@ def seed_pass(world: World, progress: Progress, *place: int) -> None:
     """Keys the global generators, for dropout. Ranks that split a layer hold the same activations."""
     # What Python and NumPy draw often chooses a path through the model, on which all ranks must agree.
     seed_host_generators(derive_key(progress.update_key, "path", *place))
-    rank = world.rank_along("data", "context")
+    rank = world.rank_along("pipeline", "data", "context")
     seed_generators(world.device, derive_key(progress.update_key, "pass", rank, *place))

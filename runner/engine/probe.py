@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import torch
 from torch import Tensor
 
 from runner.base.settings import Diagnostics
@@ -43,19 +42,15 @@ class Probe:
         if not self._options.norms or (step % self._every_steps and step != progress.total_steps):
             return
         weights = {name: local(parameter).detach() for name, parameter in model.parameters.items()}
-        parts = [
-            model.squared_norms(shards) / scale**2,
-            model.squared_norms(weights),
-            model.count_zeros(shards)[None],
-        ]
-        *squares, zeros = model.world.sum(torch.cat(parts)).tolist()
-        self.gradient_norms = {name: square**0.5 for name, square in zip(shards, squares, strict=False)}
+        self.gradient_norms = {name: norm / scale for name, norm in model.norms(shards).items()}
+        norms = {"grad_norm": self.gradient_norms, "weight_norm": model.norms(weights)}
         totals: dict[str, float] = defaultdict(float)
-        kinds = ["grad_norm"] * len(shards) + ["weight_norm"] * len(weights)
-        for kind, name, square in zip(kinds, [*shards, *weights], squares, strict=True):
-            module = ".".join(name.split(".")[:-1][: self._options.norm_depth]) or name
-            totals[f"{kind}/{module}"] += square
-        totals["weight_norm"] = sum(squares[len(shards) :])
+        for kind, by_name in norms.items():
+            for name, norm in by_name.items():
+                module = ".".join(name.split(".")[:-1][: self._options.norm_depth]) or name
+                totals[f"{kind}/{module}"] += norm**2
+        totals["weight_norm"] = sum(norm**2 for norm in norms["weight_norm"].values())
+        zeros = model.world.sum(model.count_zeros(shards)).item()
         self._norms = {name: total**0.5 for name, total in totals.items()} | {"grad_zeros": round(zeros)}
 
     def take(self, num_steps: int) -> dict[str, float]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torchinfo
-from torch import nn
 
 from runner.base.errors import InputError, import_extra
 from runner.base.recipes import build
@@ -17,15 +16,17 @@ from runner.contracts import UpdateRule
 from runner.data.loader import Loader
 from runner.data.task_data import TaskData
 from runner.engine.best import BestModels
+from runner.engine.cost import Cost
 from runner.engine.hooks import Hook, Housekeeping, Profiler, SharedBuffers, UserCallback, WeightAverage
 from runner.engine.loop import Run, score
 from runner.engine.monitor import Monitor
 from runner.engine.probe import Probe
+from runner.engine.saving import SavedWeights
 from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.jobs import estimates, models
 from runner.jobs.context import Context
-from runner.jobs.inspection import warn_of_doubtful_data
+from runner.jobs.inspection import warn_of_doubtful_data, warn_unless_own_losses_add
 from runner.jobs.recipes import prepare_recipe, warn_of_unheeded_options
 from runner.jobs.rules import build_rule
 from runner.jobs.statistics import CachedStatistics
@@ -34,7 +35,7 @@ from runner.jobs.workload import Workload
 from runner.parallel.model import ShardedModel
 from runner.report.reporter import MainReporter, Reporter
 from runner.store.checkpoints import Checkpoint, CheckpointWriter, newest_checkpoint, set_aside
-from runner.store.model_file import SavedModel, load_weights
+from runner.store.model_file import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -49,18 +50,16 @@ def assemble(
     """`record_start` is called once nothing is left to refuse, and returns the gist of the provenance."""
     settings, world, directory = context.settings, context.world, context.directory
     checkpoint, damaged = _checkpoint_to_continue(context)
-    module, model_header = _initial_module(context, workload, statistics, checkpoint)
-    costs = estimates.measure_costs(context, workload, module) if settings.diagnostics.cost else {}
-    model = ShardedModel(module, world, settings.training)
-    if checkpoint:
-        load_weights(model.parameters | model.buffers(), checkpoint.tensors.within("model"))
+    model, model_header, costs = _initial_model(context, workload, statistics, checkpoint)
     timeline = Timeline(settings, workload.plan(settings), build(settings.schedule), workload.inspections)
     probe = Probe(model, settings.diagnostics, settings.logging.every_steps)
     state = RunState.from_json(checkpoint.content["state"]) if checkpoint else timeline.first_state()
     tasks = [member.task for member in workload.members.values()]
-    rule = build_rule(settings, model, timeline.schedule, state.clock_end, probe, tasks)
+    hooks = _hooks(context, model)
+    before_step = [h.before_step for h in hooks.values() if isinstance(h, UserCallback) and h.sees_gradients]
+    rule = build_rule(settings, model, timeline.schedule, state.clock_end, probe, tasks, before_step)
     average = WeightAverage(model, settings.training.ema_decay) if settings.training.ema_decay else None
-    hooks = _hooks(context, model) | ({"ema": average} if average else {})
+    hooks |= {"ema": average} if average else {}
     if checkpoint:
         _restore(checkpoint, rule, hooks)
     log.info("Schedule: %s", timeline.schedule.describe(state.clock_end))
@@ -73,6 +72,7 @@ def assemble(
     _try_out(settings, replace(loader, workers=0), model, best)
 
     if not checkpoint:
+        warn_unless_own_losses_add(model, loader)
         world.untimed.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
     provenance = record_start(state)
     reporter = _open_reports(context, state, damaged, hooks, stack)
@@ -94,7 +94,10 @@ def assemble(
         ),
         reporter=reporter,
         directory=directory,
-        writer=CheckpointWriter(directory.checkpoints, settings.checkpoint.keep, world.background),
+        writer=CheckpointWriter(
+            directory.checkpoints, settings.checkpoint.keep, world.background, checkpoint
+        ),
+        weights=SavedWeights(model, checkpoint),
         provenance=provenance,
         saved_step=state.step if checkpoint else None,
     )
@@ -139,9 +142,9 @@ def _open_reports(
     return reporter
 
 
-def _initial_module(
+def _initial_model(
     context: Context, workload: Workload, statistics: CachedStatistics, checkpoint: Checkpoint | None
-) -> tuple[nn.Module, SavedModel]:
+) -> tuple[ShardedModel, SavedModel, dict[str, Cost]]:
     """A run that continues no longer needs the model that it started from."""
     settings, origins = context.settings, {}
     if settings.init_from and not checkpoint:
@@ -153,9 +156,12 @@ def _initial_module(
     recipe = prepare_recipe(settings, workload.members, statistics, recipes, saved)
     if not checkpoint:
         warn_of_unheeded_options(settings, workload.members, recipe)
-    module = models.build_module(context, workload.members, recipe, None if checkpoint else origins)
+    module, deferred = models.build_module(context, workload.members, recipe, None if checkpoint else origins)
     log.info("%s", torchinfo.summary(module, depth=3 + bool(settings.tasks), verbose=0))
-    return module, SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}, recipes)
+    costs = estimates.measure_costs(context, workload, module) if settings.diagnostics.cost else {}
+    weights = checkpoint.tensors.within("model") if checkpoint else None
+    model = ShardedModel(module, context.world, settings.training, deferred, weights)
+    return model, SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}, recipes), costs
 
 
 def _hooks(context: Context, model: ShardedModel) -> dict[str, Hook]:

@@ -47,13 +47,13 @@ def conclude(context: Context, run: Run, members: Mapping[str, Member], stop: St
 
 
 def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[str, Any]:
-    directory, on_main = context.directory, context.world.untimed.on_main
-    files = {directory.model_file: run.model.weights()}
+    def write(path: Path) -> None:
+        run.model.lend_weights(lambda weights: replace(run.model_header, weights=weights).write(path))
+
+    write(context.directory.model_file)
     if run.average:
         with run.average.swapped_in():
-            files[directory.average_file] = {name: t.clone() for name, t in run.model.weights().items()}
-    for path, weights in files.items():
-        on_main(partial(replace(run.model_header, weights=weights).write, path))
+            write(context.directory.average_file)
     if context.settings.training.final_bias:
         _fit_final_biases(context, run, members)
     if not (scores := score(run.model, run.loader, "test")):

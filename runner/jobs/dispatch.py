@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from runner.base.assets import keeping_assets
 from runner.base.errors import RunError
 from runner.base.settings import Settings
 from runner.base.signals import SignalWatch
@@ -51,6 +52,7 @@ def run_on_rank(
             keep_freed_memory(world.device)
         context = Context(settings, world, signals, job["started_at"])
         with (
+            keeping_assets(context.directory.assets, may_write=job["name"] == "train"),
             logging_to_console(world.is_main),
             torch_switches(training, context.dtype),
             remembering(context.index.entries),

@@ -1,9 +1,11 @@
 """Shows the data that a run would see, and warns a run of the worst in it."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,13 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from runner.base.errors import InputError
 from runner.contracts import Quantity, Source
-from runner.data.loader import fixed_subset, read_seeded
+from runner.data.loader import Loader, fixed_subset, read_seeded
 from runner.data.overview import Column, survey
+from runner.data.splitter import BatchSplitter
 from runner.data.task_data import Split, TaskData
 from runner.jobs.context import Context
 from runner.jobs.workload import build_workload
+from runner.parallel.model import ShardedModel
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +31,7 @@ _MOST_SAMPLES, _MOST_WARNINGS, _MOST_OUTLIERS = 50_000, 5, 3
 
 
 def _ids(split: Split, tokens: int, samples: int | None = None) -> Sequence[int]:
-    most = samples or int(np.clip(tokens // max(split.sizes.mean(), 1), 2, _MOST_SAMPLES))
+    most = samples or int(np.clip(tokens // max(split.usual_size, 1), 2, _MOST_SAMPLES))
     return fixed_subset(len(split.sizes), most) or range(len(split.sizes))
 
 
@@ -40,6 +44,26 @@ def warn_of_doubtful_data(task_data: Iterable[TaskData]) -> None:
             worst = [column.describe_outlier(*column.outliers[0]) for column in columns if column.outliers]
             for line in [*source.doubts(ids), *worst][:_MOST_WARNINGS]:
                 log.warning("data.%s: %s", data.label(name), line)
+
+
+def warn_unless_own_losses_add(model: ShardedModel, loader: Loader) -> None:
+    """Tries two samples together and apart. Collective."""
+    for data in (data for data in loader.task_data.values() if getattr(data.task, "may_not_add", False)):
+        ids, sums = [0, min(1, len(data.splits["train"].source) - 1)], []
+        for size in (2, 1):
+            splitter = BatchSplitter(micro_batch_size=size)
+            alone = replace(loader, splitter=splitter, rank=0, workers=0)
+            (pair,) = alone.scoring(replace(data, batch_size=2), "train", ids)
+            with model.evaluating():
+                terms = [data.task.loss_sums(model, model.to_device(piece.batch)) for piece in pair.pieces]
+            sums.append(sum(float(term["main"]) for term in terms))
+        if not math.isclose(*sums, rel_tol=5e-3):
+            log.warning(
+                "loss=null: two samples sum to %.4g together and to %.4g apart, so the result depends on the "
+                "micro-batches. The loss must be a mean over class labels, samples, or, with "
+                "training.weighting=token, sizes().",
+                *sums,
+            )
 
 
 def inspect(context: Context, samples: int | None, output: str) -> str:

@@ -1,6 +1,7 @@
 """From the recipe to one module with its statistics and initial weights."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -12,11 +13,12 @@ from runner.base.options import OptionError
 from runner.base.patterns import select
 from runner.base.recipes import build
 from runner.contracts import Member, Recipe, named_tensors
+from runner.contracts.deferred import Deferred
 from runner.data.loader import seed_host_generators
 from runner.jobs.context import Context
 from runner.jobs.recipes import recipe_of, warn_of_other_options
 from runner.jobs.warm_start import Origin, load_origin
-from runner.parallel.model import AUTOCAST
+from runner.parallel.layout import AUTOCAST, is_spread
 from runner.store.model_file import as_stored, refuse_unsaveable, widen
 
 
@@ -26,17 +28,22 @@ def branch_of(module: nn.Module, name: str) -> nn.Module:
 
 def build_module(
     context: Context, members: Mapping[str, Member], recipe: Recipe, origins: Mapping[str, Origin] | None
-) -> nn.Module:
-    """On the job's device, the same on every rank. `origins` is None if saved weights will be loaded."""
-    settings = context.settings
-    with context.world.untimed.failing_together():
+) -> tuple[nn.Module, Deferred]:
+    """The same on every rank. `origins` is None if saved weights will be loaded.
+
+    It is whole and on the job's device, unless it will be spread over the ranks and need not run before that.
+    """
+    settings, deferred = context.settings, Deferred()
+    fits_bias = origins and any(member.task.has_output_bias for member in members.values())
+    is_whole = fits_bias or settings.diagnostics.cost or not is_spread(context.world, settings.training)
+    with context.world.untimed.failing_together(), nullcontext() if is_whole else deferred:
         seed_host_generators(derive_key(settings.seed, "weights"))
         module = build(as_stored(recipe) if origins is None else recipe)
         if not isinstance(module, nn.Module):
             raise OptionError("model._target_", recipe["_target_"], "gives no torch.nn.Module.")
         refuse_unsaveable(module)
         _freeze(module, settings.training.freeze)
-        widen(module, context.dtype, AUTOCAST.get(settings.training.precision))
+        widen(module, context.dtype, AUTOCAST.get(settings.training.precision), deferred)
         branches = {name: branch_of(module, name) for name in members}
         in_turn = partial(_in_turn, branches, settings.shared)
         in_turn(lambda name: members[name].task.initialise(branches[name]), "statistics")
@@ -54,10 +61,11 @@ def build_module(
 
         if origins is not None:
             in_turn(load, "starting weights")
-        module.to(context.world.device)
+        if is_whole:
+            module.to(context.world.device)
         for name in fresh if settings.init.bias != "keep" else ():
             members[name].task.fit_bias(branches[name], settings.init.bias, fresh[name])
-    return module
+    return module, deferred
 
 
 def _in_turn(

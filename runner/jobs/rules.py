@@ -3,11 +3,9 @@
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
-
-import torch
 
 from runner.base.errors import InputError
 from runner.base.options import OptionError
@@ -35,14 +33,18 @@ def build_rule(
     clock_end: int,
     probe: Probe,
     tasks: Sequence[Task],
+    before_step: Sequence[Callable[[Progress], None]],
 ) -> UpdateRule:
     target, options = locate(settings.optimizer["_target_"]), build(arguments_of(settings.optimizer))
-    complex_names = [name for name, parameter in model.trainable.items() if parameter.is_complex()]
+    complex_names = [name for name in model.aliases.values() if model.blanks[name].is_complex()]
     if complex_names and inspect.isclass(target) and issubclass(target, LKF | Muon):
         raise InputError(
             f"optimizer: {complex_names[0]} is complex. Use optimizer=adamw, or store real pairs."
         )
     if inspect.isclass(target) and issubclass(target, LKF):
+        if before_step or settings.training.places_parameters:
+            what = "a callback's before_step" if before_step else "pipeline_parallel or expert_parallel"
+            raise InputError(f"optimizer=lkf does not go with {what}. Use another optimizer.")
         kalman = target(
             [parameter.shape for parameter in model.trainable.values()],
             _owner_changes(settings, model),
@@ -58,11 +60,11 @@ def build_rule(
         )
         return KalmanRule(model, kalman, probe)
     make = partial(target, lr=schedule.start_lr, **options)
-    groups = ParameterGroups(model.module, schedule, settings.training)
+    groups = ParameterGroups(model.aliases, schedule, settings.training)
     _describe_own_schedules(groups, schedule, clock_end)
     _describe_optimizer(make, groups, model)
     shard = optimizer_shard(model, settings.training.zero_stage, getattr(target, "elementwise", False))
-    return GradientRule(model, shard, groups, make, settings.training, probe)
+    return GradientRule(model, shard, groups, make, settings.training, probe, before_step)
 
 
 def _refuse_idle_prefactors(options: LKFOptions, tasks: Sequence[Task]) -> None:
@@ -93,9 +95,7 @@ def _owner_changes(settings: Settings, model: ShardedModel) -> set[int]:
 
 def _describe_optimizer(make: Any, groups: ParameterGroups, model: ShardedModel) -> None:
     """From an optimizer over stand-ins of all parameters, since this rank's may hold only some."""
-    stand_ins = {
-        name: torch.empty(p.shape, dtype=p.dtype, device="meta") for name, p in model.trainable.items()
-    }
+    stand_ins = {name: model.blanks[name].detach() for name in model.aliases.values()}
     try:
         optimizer = make(groups.for_optimizer(stand_ins))
     except (TypeError, ValueError) as error:

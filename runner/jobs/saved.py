@@ -18,12 +18,13 @@ from runner.data.splitter import BatchSplitter
 from runner.engine.loop import score
 from runner.jobs import models
 from runner.jobs.context import Context
+from runner.jobs.outputs import write_outputs
 from runner.jobs.recipes import prepare_recipe
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import Workload, build_workload
 from runner.parallel.model import ShardedModel
 from runner.store.files import blaming_a_full_disk, safe_name
-from runner.store.model_file import load_weights, read_model
+from runner.store.model_file import read_model
 from runner.store.program import write_program
 from runner.store.provenance import Provenance
 
@@ -48,9 +49,10 @@ def _restored(
             f"These keys and data describe another model than the saved one: {'; '.join(changes)}. "
             "Leave the model's keys and data.train as they were."
         )
-    module = saved.build() if alone else models.build_module(context, workload.members, recipe, None)
-    model = ShardedModel(module, context.world, context.settings.training)
-    load_weights(model.parameters | model.buffers(), saved.weights)
+    module, deferred = (
+        (saved.build(), None) if alone else models.build_module(context, workload.members, recipe, None)
+    )
+    model = ShardedModel(module, context.world, context.settings.training, deferred, saved.weights)
     loader = workload.loader(context)
     if not loader.data_with(split):
         raise InputError(f"The run has no {split} split. Give one with data.{split}=PATH.")
@@ -101,16 +103,11 @@ def predict(context: Context, source: str, weights: str, output: str, steps: int
             Path(output).mkdir(parents=True, exist_ok=True)
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".draft_", dir=output)))
             with blaming_a_full_disk(folder):
-                drafts = [
-                    data.task.write_predictions(
-                        model,
-                        to_device,
-                        data.source_name,
-                        folder / safe_name(data.label("predictions")),
-                        steps,
-                    )
-                    for data in loader.data_with("val")
-                ]
+                drafts = []
+                for data in loader.data_with("val"):
+                    stem = folder / safe_name(data.label("predictions"))
+                    draft = data.task.write_predictions(model, to_device, data.source_name, stem, steps)
+                    drafts.append(draft or write_outputs(model, loader, data, stem, steps))
         return [str(draft.replace(Path(output) / draft.name)) for draft in drafts]
 
 

@@ -2,18 +2,18 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from runner.base.errors import InputError
 from runner.base.patterns import select
 from runner.base.settings import Init, Settings
-from runner.contracts import Recipe, Task, named_tensors
+from runner.contracts import Recipe, Task, load_lazily, named_tensors
 from runner.store import state_dicts
 from runner.store.model_file import SavedModel, foreign_target, mismatches, read_model, refuse_mismatches
+from runner.store.tensors import unread
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ def find_origins(settings: Settings, tasks: Mapping[str, Task]) -> dict[str, Ori
     path = Path(settings.init_from)
     if state_dicts.is_own_format(path):
         saved = read_model(path, settings.init.weights)
+        saved = replace(saved, weights=unread(saved.weights))
         origins = {name: _from_saved(saved, name, settings) for name in tasks}
     else:
         if settings.init.weights != "last" or any(task.branch for task in settings.each_task().values()):
@@ -68,7 +69,8 @@ def load_origin(module: nn.Module, task: Task, origin: Origin, init: Init, label
         saved = {new + name.removeprefix(old): tensor for name, tensor in saved.items()}
         # Around a bare network stands its normaliser, and tied weights are held under one name.
         fresh |= {name for name, _ in module.named_buffers() if not name.startswith(new)}
-        saved = {n: tensor for n, tensor in saved.items() if n in tensors or n not in module.state_dict()}
+        paths = module.state_dict(keep_vars=True)
+        saved = {n: tensor for n, tensor in saved.items() if n in tensors or n not in paths}
     else:
         saved = task.adapt_weights(saved, origin.recipe, module)
     for pattern in init.fresh:
@@ -84,8 +86,7 @@ def load_origin(module: nn.Module, task: Task, origin: Origin, init: Init, label
         log.warning("%s: %s %s", label, name, problem)
     if not (loaded := [name for name in saved if name not in problems]):
         raise InputError(f"{label}: none of the saved tensors would be loaded. Is it the right file?")
-    with torch.no_grad():
-        for name in loaded:
-            tensors[name].copy_(saved[name])
+    for name in loaded:
+        load_lazily(tensors[name], saved[name])
     log.info("%s: %d tensors loaded, %d fresh", label, len(loaded), len(tensors) - len(loaded))
     return tensors.keys() - set(loaded)

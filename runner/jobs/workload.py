@@ -19,6 +19,7 @@ from runner.data.loader import Loader, seed_host_generators
 from runner.data.mix import Mix
 from runner.data.options import MixOptions
 from runner.data.plan import BatchPlan, Mode, SourceInfo
+from runner.data.shards import Shards
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import Split, TaskData
 from runner.data.watch import DataWatch
@@ -56,6 +57,7 @@ class Workload:
                 weights=data.splits["train"].source.sampling_weights(),
                 ratio=data.ratio,
                 batch_size=data.batch_size,
+                shards=source.order if isinstance(source := data.splits["train"].source, Shards) else None,
             )
             for name, data in self.task_data.items()
         }
@@ -81,7 +83,7 @@ class Workload:
             dtype=context.dtype,
             batch_size=training.batch_size,
             batch_tokens=training.batch_tokens,
-            weighs_tokens=training.weighting == "token",
+            weighting=training.weighting,
             workers=self._workers(context) if training.workers == "auto" else training.workers,
             pin_memory=on_accelerator,
             few_shapes=training.captures_graphs,
@@ -95,7 +97,7 @@ class Workload:
             return 0
         for data in self.task_data.values():
             samples = _samples_in_batch(data, context.settings.training) / world.axes["data"]
-            tokens = samples * data.splits["train"].sizes.mean()
+            tokens = samples * data.splits["train"].usual_size
             wanted = max(wanted, samples / _SAMPLES_A_WORKER, tokens / _TOKENS_A_WORKER)
         return max(min(math.ceil(wanted), _MOST_WORKERS, cores_of_rank(world.num_local_ranks) - 1), 0)
 
@@ -114,9 +116,9 @@ class Workload:
 
 def _samples_in_batch(data: TaskData, training: Training) -> int:
     """Of a usual full one."""
-    sizes = data.splits["train"].sizes
-    by_tokens = training.batch_tokens and max(int(training.batch_tokens / sizes.mean()), 1)
-    return min(data.batch_size or by_tokens or training.batch_size, len(sizes))
+    split = data.splits["train"]
+    by_tokens = training.batch_tokens and max(int(training.batch_tokens / split.usual_size), 1)
+    return min(data.batch_size or by_tokens or training.batch_size, len(split.sizes))
 
 
 def build_workload(context: Context) -> Workload:
@@ -166,8 +168,9 @@ def _build_task(name: str, config: TaskSettings, context: Context) -> tuple[Task
     datasets: Mapping[str, Any] = data.options.sources if isinstance(data, Mix) else {"": data}
     mix = data.options if isinstance(data, Mix) else MixOptions(sources={"only": data})
     task = next(iter(datasets.values())).task(config.loss and _build_loss(config.loss, context), datasets)
-    if settings.training.weighting == "token" and not task.weighs_tokens:
-        raise OptionError("training.weighting", "token", "this loss defines its own weighting. Use sample.")
+    weighting = settings.training.weighting
+    if not {"token": task.weighs_tokens, "label": task.weighs_labels}.get(weighting, True):
+        raise OptionError("training.weighting", weighting, "this loss defines its own weighting. Use sample.")
     for key, mode in {
         "training.final_bias": settings.training.final_bias,
         "init.bias": settings.init.bias,

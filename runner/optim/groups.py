@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from runner.base.patterns import select
 from runner.base.recipes import build
@@ -22,16 +21,14 @@ class Group:
 
 
 class ParameterGroups:
-    def __init__(self, module: nn.Module, schedule: Schedule, training: Training) -> None:
-        """A shared parameter is matched by any of its names, and listed under the first."""
+    def __init__(self, aliases: Mapping[str, str], schedule: Schedule, training: Training) -> None:
+        """A parameter is matched by any of its paths, and listed under the name that `aliases` gives them."""
         self._training = training
         self.groups: list[Group] = []
-        first_names = {p: name for name, p in module.named_parameters() if p.requires_grad}
-        named = module.named_parameters(remove_duplicate=False)
-        remaining = {alias: first_names[p] for alias, p in named if p.requires_grad}
+        remaining = dict(aliases)
         for index, rule in enumerate(training.parameter_groups):
-            aliases = select(remaining, rule.match, f"training.parameter_groups.{index}.match")
-            chosen = list(dict.fromkeys(remaining[alias] for alias in aliases))
+            paths = select(remaining, rule.match, f"training.parameter_groups.{index}.match")
+            chosen = list(dict.fromkeys(remaining[path] for path in paths))
             own_schedule = build(rule.schedule) or schedule
             self.groups.append(Group(chosen, own_schedule, rule.lr_scale, rule.weight_decay))
             remaining = {alias: name for alias, name in remaining.items() if name not in chosen}

@@ -4,6 +4,7 @@ import os
 import socket
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from runner.base.settings import Training
 from runner.parallel.devices import claim_device
 from runner.parallel.slurm import LOOPBACK
 from runner.parallel.watchdog import name_ranks
-from runner.parallel.world import Channel, World
+from runner.parallel.world import AXES, Channel, World
 
 _PATIENCE = timedelta(days=7)
 """Of the default group, on which ranks wait for one's own work. The watchdog tells that from a stall."""
@@ -38,7 +39,7 @@ class Cluster:
         return dist.PrefixStore(f"job {self._num_jobs}", self._store)
 
     def world(self, training: Training) -> World:
-        """Arranges the ranks as (replica, shard, tensor); neighbouring shard ranks form a context group."""
+        """Arranges the ranks as (stage, data, context, tensor)."""
         try:
             training.check_processes(self.size)
         except OptionError as error:
@@ -52,31 +53,45 @@ class Cluster:
             )
         # The watchdog comes first, as it can name the cause.
         timeout = timedelta(minutes=2 * training.timeout_minutes + 1)
-        tensor, context = training.tensor_parallel, training.context_parallel
-        # DDP cannot hold split layers, so beside them FSDP2 stands in for it, with shards of one.
-        replicas = self.size // tensor if tensor > 1 and training.zero_stage == 0 else training.replicas
-        ranks = np.arange(self.size).reshape(replicas, -1, tensor)
-        axes = {"replica": 0, "shard": 1, "tensor": 2}
-        names = tuple(name for name, axis in axes.items() if ranks.shape[axis] > 1 or name == "shard")
-        mesh = dist.DeviceMesh.from_group(
-            [self._group_along(ranks, axes[name], backend, timeout) for name in names],
-            device.type,
-            mesh=torch.from_numpy(ranks).reshape([ranks.shape[axes[name]] for name in names]),
-            mesh_dim_names=names,
+        stages, context, tensor = (
+            training.pipeline_parallel,
+            training.context_parallel,
+            training.tensor_parallel,
         )
-        by_context = ranks.reshape(-1, context, tensor)
+        ranks = np.arange(self.size).reshape(stages, -1, context, tensor)
+        everyone = ranks.reshape(-1)
         return World(
             device=device,
             rank=self.rank,
             size=self.size,
             num_local_ranks=self.num_local_ranks,
-            axes=dict(zip(("data", "context", "tensor"), by_context.shape, strict=True)),
-            mesh=mesh,
-            device_group=self._group_along(ranks.reshape(-1), 0, backend, timeout),
-            context_group=self._group_along(by_context, 1, backend, timeout) if context > 1 else None,
-            host=Channel(self._group_along(ranks.reshape(-1), 0, "gloo", timeout, "host")),
-            background=Channel(self._group_along(ranks.reshape(-1), 0, "gloo", timeout, "background")),
+            axes=dict(zip(AXES, ranks.shape, strict=True)),
+            device_group=self._group_along(everyone, 0, backend, timeout),
+            context_group=self._group_along(ranks, 2, backend, timeout) if context > 1 else None,
+            host=Channel(self._group_along(everyone, 0, "gloo", timeout, "host")),
+            background=Channel(self._group_along(everyone, 0, "gloo", timeout, "background")),
             untimed=self.channel,
+            divide=partial(self._part, device, backend, timeout),
+        )
+
+    def _part(
+        self, device: torch.device, backend: str, timeout: timedelta, ranks: np.ndarray
+    ) -> World | None:
+        axes = {"replica": 1, "shard": 2, "tensor": 3}
+        axes = {name: axis for name, axis in axes.items() if ranks.shape[axis] > 1 or name == "shard"}
+        groups = [self._group_along(ranks, axis, backend, timeout) for axis in axes.values()]
+        parts = ranks.reshape(len(ranks), -1)
+        whole, host = (
+            self._group_along(parts, 1, backend, timeout),
+            self._group_along(parts, 1, "gloo", timeout, "host"),
+        )
+        if self.rank not in ranks:
+            return None
+        ((part, rank),) = np.argwhere(parts == self.rank).tolist()
+        members = torch.tensor(parts[part]).reshape([ranks.shape[axis] for axis in axes.values()])
+        mesh = dist.DeviceMesh.from_group(groups, device.type, mesh=members, mesh_dim_names=tuple(axes))
+        return World(
+            device=device, rank=rank, size=parts.shape[1], mesh=mesh, device_group=whole, host=Channel(host)
         )
 
     def leave(self) -> None:

@@ -1,7 +1,8 @@
 """ZeRO stages 0 and 1."""
 
 import inspect
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -79,3 +80,24 @@ class Replicated(Wrapper):
     def end_update(self) -> None:
         for parameter in self._idle:
             parameter.grad = None
+
+
+class Averaged(Wrapper):
+    """For pipelines and experts. DDP needs each backward pass to follow its forward pass, on one group."""
+
+    def __init__(self, holders: Mapping[str, World], module: nn.Module) -> None:
+        self._trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self._holders, self._used = holders, set[str]()
+
+    def end_update(self) -> None:
+        self._used = {name for name, parameter in self._trainable.items() if parameter.grad is not None}
+        gradients = defaultdict(list)
+        for name, parameter in self._trainable.items():
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradients[self._holders[name]].append(parameter.grad)
+        for world, members in gradients.items():
+            world.add(members)
+            torch._foreach_div_(members, world.size)
+
+    def take_used(self) -> set[str]:
+        return self._used

@@ -1,6 +1,6 @@
 """ZeRO stages 2 and 3, made safe for parameters that only some ranks use."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -43,13 +43,14 @@ class FullySharded(Wrapper):
         may_skip: bool,
         rounded: Collection[Tensor],
         autocast_dtype: torch.dtype | None,
+        own_meshes: Mapping[nn.Module, Any],
     ) -> None:
-        """In training, the parameters in `rounded` travel as `autocast_dtype`."""
+        """In training, the parameters in `rounded` travel as `autocast_dtype`. Experts have `own_meshes`."""
         self._world, self._keeps_weights = world, stage < 3
         for name, parameter in model.named_parameters():
             if parameter.ndim == 0:
                 raise InputError(f"Stages 2 and 3 cannot shard the scalar {name}. Give it shape (1,).")
-        mesh = world.mesh[tuple(name for name in world.mesh.mesh_dim_names if name != "tensor")]
+        usual = world.mesh[tuple(name for name in world.mesh.mesh_dim_names if name != "tensor")]
         self._units: list[Any] = [*blocks, model]
         self._names: dict[nn.Module, dict[str, str]] = {}
         self._gathered: dict[nn.Module, list[Tensor]] = {}
@@ -61,7 +62,7 @@ class FullySharded(Wrapper):
             unit.register_forward_hook(_without_views)
             if may_skip and blocks:
                 unit.register_forward_hook(self._watch_backward)
-            own, gather = in_message_order(unit), None
+            own, gather, mesh = in_message_order(unit), None, own_meshes.get(unit, usual)
             is_single = all(parameter.dtype == torch.float32 for parameter in own)
             if autocast_dtype and is_single and any(parameter in rounded for parameter in own):
                 gather = HalfGather(own, rounded, autocast_dtype, mesh["shard"].size())
@@ -140,24 +141,25 @@ class FullySharded(Wrapper):
                 parameter.grad = self._zeros[parameter]
 
     def forward(self, loss: Callable[[], Tensor], is_last: bool) -> Tensor:
-        root = self._units[-1]
         for gather in self._gathers:
             gather.is_on = True
+        return loss()
+
+    def before_backward(self, is_last: bool) -> None:
+        root = self._units[-1]
         if self._keeps_weights:
             root.set_reshard_after_backward(is_last)
             root.set_requires_gradient_sync(is_last)
-        value = loss()
         if root in self._gathered:
             self._fill(root)
-        return value
 
     def end_update(self) -> None:
         for gather in self._gathers:
             gather.is_on = False
 
-    def take_filled(self, names: Iterable[str]) -> list[bool]:
+    def take_used(self) -> set[str]:
         used, self._used = self._used, set()
-        return [name not in used for name in names]
+        return used
 
     def reshard(self) -> None:
         """A forward pass without a backward one leaves copies gathered, which would hide later updates."""

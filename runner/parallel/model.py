@@ -1,31 +1,30 @@
 """A model laid out over the ranks, behind one interface for every ZeRO stage."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from runner.base.errors import RunError
+from runner.base.heartbeat import beat
 from runner.base.settings import Training
 from runner.contracts import Batch, Piece, named_tensors
-from runner.multitask import MultiTask
-from runner.parallel import plans
-from runner.parallel.ddp import Replicated
-from runner.parallel.shards import assign_owners, is_sharded, local, num_shards, whole
+from runner.contracts.deferred import Deferred
+from runner.parallel.layout import AUTOCAST, InitialValues, hollow, is_spread, lay_out
+from runner.parallel.pipeline import Pipeline
+from runner.parallel.shards import assign_owners, is_sharded, join_like, local, num_shards, whole
 from runner.parallel.transfer import move
 from runner.parallel.world import World
-from runner.parallel.wrapper import Wrapper
-
-AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_SMALLEST_UNIT_BYTES = 1 << 19
-"""A smaller block saves no memory worth its own collectives, so it is sharded with the module around it."""
+from runner.store.model_file import load_weights
+from runner.store.tensors import LazyTensors
 
 
-def _branches(module: nn.Module) -> list[nn.Module]:
-    return list(module.tasks.values()) if isinstance(module, MultiTask) else [module]
+def _aliases(module: nn.Module) -> dict[str, str]:
+    names = {parameter: name for name, parameter in module.named_parameters() if parameter.requires_grad}
+    return {path: names[p] for path, p in module.named_parameters(remove_duplicate=False) if p in names}
 
 
 def _is_built_in(module: nn.Module) -> bool:
@@ -35,56 +34,57 @@ def _is_built_in(module: nn.Module) -> bool:
 class ShardedModel:
     """Calling it runs the module under autocast."""
 
-    def __init__(self, module: nn.Module, world: World, training: Training) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        world: World,
+        training: Training,
+        deferred: Deferred | None = None,
+        saved: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """`deferred` is what `module` was built under. With `saved`, its own values do not matter."""
         # Pretrained parts often arrive in evaluation mode.
-        self.module, self.world = module.to(world.device).train(), world
+        self.module, self.world = module.train(), world
         self._autocast_dtype = AUTOCAST.get(training.precision)
-        self._is_captured = training.captures_graphs
+        self._is_captured, self._is_spread = training.captures_graphs, is_spread(world, training)
         self._constant = lru_cache(maxsize=64)(self._upload)
-        tensors = named_tensors(module)
-        for tensor in tensors.values():
+        self.blanks = {name: hollow(tensor) for name, tensor in named_tensors(module).items()}
+        """All parameters and persistent buffers of the whole model, on the meta device."""
+        self.aliases = _aliases(module)
+        """For each path of a trainable parameter in the whole model, its name."""
+        self._trainable_names = list(dict.fromkeys(self.aliases.values()))
+        self._buffer_names = [name for name, _ in module.named_buffers() if name in self.blanks]
+        initial = InitialValues(module, world, deferred or Deferred()) if self._is_spread else None
+        module._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(world.device))
+        for tensor in (tensor for tensor in named_tensors(module).values() if not tensor.is_meta):
             world.broadcast([tensor])
-        self._buffer_names = [name for name, _ in module.named_buffers() if name in tensors]
+        self._placement, self._wrapper = placement, _ = lay_out(module, world, training)
+        # Taken once, since FSDP2 puts gathered copies in their place during a pass.
+        self._held = placement.held()
+        if saved is not None:
+            load_weights(self._held | self.buffers(), saved, self.blanks)
+        elif initial:
+            initial.write_to(self._held)
+        self._pipeline = Pipeline(module, placement.stages, world) if placement.stages else None
+        self.parameters = {name: p for name, p in self._held.items() if placement.is_home(name)}
+        """Those that this rank has a part in updating and saving."""
+        self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        self.holders = {placement.names[path]: holders for path, holders in placement.holders.items()}
+        """For each of them, the ranks that have it."""
+        self._norm_shares = {n: num_shards(p) / self.holders[n].size for n, p in self.parameters.items()}
         # The built-in modules' buffers, which can be large, are the same on all ranks and rest in a pass.
         owners = {name: module.get_submodule(name.rpartition(".")[0]) for name in self._buffer_names}
-        self._running_names = [name for name, owner in owners.items() if not _is_built_in(owner)]
-        del tensors  # Or sharding would free nothing.
-        self._wrapper = self._lay_out(training)
-        # Taken once, since FSDP2 puts gathered copies in their place during a pass.
-        self.parameters: dict[str, Tensor] = dict(module.named_parameters())
-        self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        self._norm_shares = {name: num_shards(p) / world.size for name, p in self.parameters.items()}
-
-    def _lay_out(self, training: Training) -> Wrapper:
-        module, world = self.module, self.world
-        blocks = plans.find_blocks(module, training.blocks)
-        units = plans.find_blocks(module, training.blocks, _SMALLEST_UNIT_BYTES)
-        if training.activation_checkpointing:
-            plans.recompute(module, blocks)
-        if world.axes["context"] > 1:
-            plans.split_context(module, world)
-        if world.axes["tensor"] > 1:
-            plans.split_layers(module, world)
-        uses_fsdp = world.mesh is not None and (training.zero_stage >= 2 or world.axes["tensor"] > 1)
-        if training.compile:
-            # Equal blocks compile once, but a graph should capture as much of the pass as it can.
-            is_whole = self._is_captured and not uses_fsdp and world.axes["context"] == 1
-            for part in _branches(module) if is_whole or not blocks else blocks:
-                part.compile(mode=training.compile_mode)
-        if not uses_fsdp:
-            return Wrapper() if world.mesh is None else Replicated(module, world)
-        from runner.parallel.fsdp import FullySharded
-
-        units = plans.self_contained(module, units)
-        rounded, dtype = plans.autocast_weights(module), self._autocast_dtype
-        may_skip = not all(type(m).__module__.startswith(("runner.", "torch.")) for m in module.modules())
-        return FullySharded(module, units, world, training.zero_stage, may_skip, rounded, dtype)
+        self._running_names = [
+            name for name, owner in owners.items() if not _is_built_in(owner) and owner not in placement.away
+        ]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        call = partial(self.module, *arguments, **keywords)
+        call = partial(self._pipeline.call, call) if self._pipeline else call
         if self._autocast_dtype is None:
-            return self.module(*arguments, **keywords)
+            return call()
         with torch.autocast(self.world.device.type, self._autocast_dtype):
-            return self.module(*arguments, **keywords)
+            return call()
 
     def to_device(self, batch: Batch) -> Batch:
         return move(batch, self.world.device)
@@ -102,21 +102,35 @@ class ShardedModel:
 
         Collective, and to be followed by `finish_gradients`.
         """
-        # The wrappers average the ranks' gradients, where their sum is wanted.
-        num_ranks = self.world.axes["data"]
-        for number, piece in enumerate(pieces):
-            is_last = number == len(pieces) - 1
+        last = len(pieces) - 1
+
+        def forward(number: int) -> Tensor:
             if self._is_captured:
                 torch.compiler.cudagraph_mark_step_begin()
             with timing("forward"):
-                total = self._wrapper.forward(partial(loss, number, self.to_device(piece.batch)), is_last)
+                batch = self.to_device(pieces[number].batch)
+                total = self._wrapper.forward(partial(loss, number, batch), number == last)
             if not total.requires_grad:
                 raise RunError("The loss depends on no trainable parameter. Check it, and training.freeze.")
+            return total
+
+        def backward(number: int, tensors: list[Tensor], gradients: list[Tensor]) -> None:
+            self._wrapper.before_backward(number == last)
             with timing("backward"):
-                total.backward(torch.full_like(total, num_ranks))
-            if self._is_captured and not is_last:
+                torch.autograd.backward(tensors, gradients)
+            if self._is_captured and number != last:
                 self._keep_gradients()
+
+        # The wrappers average the ranks' gradients, where their sum is wanted.
+        num_ranks = self.world.axes["data"]
+        self._placement.refresh_copies(self._held)
+        if self._pipeline:
+            self._pipeline.run(len(pieces), forward, backward, num_ranks)
+        else:
+            for number in range(len(pieces)):
+                backward(number, [total := forward(number)], [torch.full_like(total, num_ranks)])
         self._wrapper.end_update()
+        self._placement.gather_gradients(self._held)
 
     def _keep_gradients(self) -> None:
         """A graph's next replay overwrites its outputs, which autograd may have taken as they are."""
@@ -127,13 +141,16 @@ class ShardedModel:
 
     def finish_gradients(self, figures: Sequence[Tensor]) -> list[float]:
         """Drops those that no rank produced, and adds float64 scalars over the ranks: one wait for both."""
-        values, filled = torch.stack(list(figures)), self._wrapper.take_filled(self.trainable)
-        if filled:
-            values = torch.cat([values, self._constant(tuple(filled))])
+        values, paths = torch.stack(list(figures)), self._wrapper.take_used()
+        if paths is not None:
+            used = {self._placement.names[path] for path in paths}
+            values = torch.cat(
+                [values, self._constant(tuple(name in used for name in self._trainable_names))]
+            )
         sums = self.world.sum(values).tolist()
-        for parameter, num_filled in zip(self.trainable.values(), sums[len(figures) :], strict=False):
-            if num_filled == self.world.size:
-                parameter.grad = None
+        for name, num_users in zip(self._trainable_names, sums[len(figures) :], strict=False):
+            if not num_users and name in self.trainable:
+                self.trainable[name].grad = None
         return sums[: len(figures)]
 
     def clear_gradients(self) -> None:
@@ -147,20 +164,38 @@ class ShardedModel:
     def count_zeros(self, shards: Mapping[str, Tensor]) -> Tensor:
         """This rank's part of the number of entries that are zero."""
         parts = [(shard == 0).sum().double() * self._norm_shares[name] for name, shard in shards.items()]
-        return torch.stack(parts).sum()
+        return torch.stack([self._constant((0.0,))[0], *parts]).sum()
 
     def squared_norms(self, shards: Mapping[str, Tensor]) -> Tensor:
         """(tensors,) float64: this rank's part of each squared norm, so that the sum over ranks is whole."""
+        if not shards:
+            return self._constant(())
         squares = torch.stack(torch._foreach_norm(list(shards.values()))).double().square()
         if self.world.size == 1:
             return squares
         return squares * self._constant(tuple(self._norm_shares[name] for name in shards))
+
+    def norms(self, shards: Mapping[str, Tensor]) -> dict[str, float]:
+        """Of the whole tensors, also those that only other ranks have. Collective."""
+        own = dict(zip(shards, self.squared_norms(shards).tolist(), strict=True))
+        sums = self.world.host.sum([x for name in self.blanks for x in (name in own, own.get(name, 0))])
+        return {
+            n: square**0.5
+            for n, count, square in zip(self.blanks, sums[::2], sums[1::2], strict=True)
+            if count
+        }
+
+    def flagged(self, names: Collection[str]) -> list[str]:
+        """The tensors that any rank names. Collective."""
+        flags = self.world.host.max([name in names for name in self.blanks])
+        return [name for name, flag in zip(self.blanks, flags, strict=True) if flag]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Evaluation mode without autograd. Every rank must call the model equally often."""
         modes = {module: module.training for module in self.module.modules()}
         self.module.eval()
+        self._placement.refresh_copies(self._held)
         with torch.no_grad():
             yield
         self.module.train()
@@ -175,11 +210,65 @@ class ShardedModel:
         """Those that a training pass may change, such as batch statistics."""
         return {name: self.module.get_buffer(name) for name in self._running_names}
 
-    def weights(self, num_keepers: int = 1) -> dict[str, Tensor]:
-        """Whole parameters, spread over the hosts of the first ranks, and buffers on rank 0. Collective."""
-        owners, kept = assign_owners(self.parameters, num_keepers), {}
-        for name, parameter in self.parameters.items():
-            values = whole(parameter)
-            if owners[name] == self.world.rank:
-                kept[name] = values.cpu()
-        return kept | (self.buffers() if self.world.is_main else {})
+    def share_running_buffers(self) -> None:
+        self._placement.stage.broadcast(list(self.running_buffers().values()))
+
+    def by_holders(self, names: Collection[str]) -> dict[World, dict[str, Tensor]]:
+        groups: dict[World, dict[str, Tensor]] = {}
+        for name in names:
+            groups.setdefault(self.holders[name], {})[name] = self.parameters[name]
+        return groups
+
+    def share_of(self, shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From shards like those of the parameters, the whole tensors that this rank saves. Collective."""
+        kept = {}
+        for holders, parameters in self.by_holders(shards).items():
+            owners = assign_owners(parameters, holders.size)
+            for name, parameter in parameters.items():
+                values = join_like(shards[name].detach(), parameter)
+                if owners[name] == holders.rank:
+                    kept[name] = values.cpu()
+                beat()
+        return kept
+
+    def own_buffers(self) -> dict[str, Tensor]:
+        """Those that this rank saves."""
+        own = self._placement.own_buffers if self._placement.stage.is_main else ()
+        return {name: buffer for name, buffer in self.buffers().items() if name in own}
+
+    @cached_property
+    def _sources(self) -> dict[str, int]:
+        """For each tensor, the first rank that has it at home."""
+        own = {*self.parameters, *self.own_buffers()}
+        firsts = self.world.host.max(
+            [-self.world.rank if name in own else -self.world.size for name in self.blanks]
+        )
+        return {name: -int(rank) for name, rank in zip(self.blanks, firsts, strict=True)}
+
+    def lend_weights(self, use: Callable[[Mapping[str, Tensor]], None]) -> None:
+        """Calls `use` on rank 0 with all weights and buffers, each gathered when it is read. Collective."""
+        channel, tensors = self.world.untimed, self.parameters | self.buffers()
+        if not self._is_spread:
+            return channel.on_main(partial(use, tensors))
+        sources = self._sources
+
+        def fetch(name: str) -> Tensor:
+            values = whole(tensors[name]) if name in tensors else None
+            if sources[name]:
+                values = (
+                    values
+                    if self.world.rank == sources[name]
+                    else hollow(self.blanks[name], self.world.device)
+                )
+                self.world.broadcast([cast(Tensor, values)], sources[name])
+            return cast(Tensor, values)
+
+        with channel.failing_together():
+            if self.world.is_main:
+                try:
+                    use(LazyTensors(self.blanks, lambda name: fetch(channel.broadcast(name))))
+                finally:
+                    channel.broadcast("")
+            while not self.world.is_main and (name := channel.broadcast("")):
+                fetch(name)
+        return None

@@ -5,7 +5,7 @@ distributed code and is exact at every stage.
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, cast
 
 import torch
@@ -14,15 +14,16 @@ from torch import Tensor
 
 from runner.parallel.model import ShardedModel
 from runner.parallel.shards import assign_owners, is_sharded, join, join_like, local, own_index, spread, total
+from runner.parallel.world import World
 
 
 class OptimizerShard:
     """Stage 0: every rank updates everything."""
 
-    def __init__(self, model: ShardedModel) -> None:
-        self._world, self._parameters = model.world, model.trainable
-        self._owners = assign_owners(model.trainable, model.world.size)
-        self.tensors: dict[str, Tensor] = dict(model.trainable)
+    def __init__(self, world: World, parameters: Mapping[str, Tensor]) -> None:
+        self._world, self._parameters = world, parameters
+        self._owners = assign_owners(parameters, world.size)
+        self.tensors: dict[str, Tensor] = dict(parameters)
 
     def fetch(self) -> None:
         """Gives `tensors` their current values and gradients."""
@@ -31,8 +32,8 @@ class OptimizerShard:
         """Brings the updated `tensors` back into the model."""
 
     def whole_state(self, name: str, slot: Tensor) -> Tensor | None:
-        """A piece of optimizer state in full, if this rank is the one to save it. Collective."""
-        return slot if self._owners[name] == self._world.rank else None
+        """A piece of optimizer state in full and on the host, if this rank saves it. Collective."""
+        return slot.cpu() if self._owners[name] == self._world.rank else None
 
     def state_index(self, name: str) -> tuple[slice, ...]:
         """Selects this rank's entries from a parameter's whole optimizer state."""
@@ -45,8 +46,8 @@ class OptimizerShard:
 class OwnedShard(OptimizerShard):
     """Stage 1: each rank updates the parameters dealt to it, and sends them to the others."""
 
-    def __init__(self, model: ShardedModel) -> None:
-        super().__init__(model)
+    def __init__(self, world: World, parameters: Mapping[str, Tensor]) -> None:
+        super().__init__(world, parameters)
         self.tensors = {name: p for name, p in self.tensors.items() if self._owners[name] == self._world.rank}
 
     def publish(self) -> None:
@@ -58,8 +59,8 @@ class OwnedShard(OptimizerShard):
 class LocalShard(OptimizerShard):
     """Stages 2 and 3, elementwise: each rank updates its shards in place."""
 
-    def __init__(self, model: ShardedModel) -> None:
-        super().__init__(model)
+    def __init__(self, world: World, parameters: Mapping[str, Tensor]) -> None:
+        super().__init__(world, parameters)
         self.tensors = {name: local(parameter).detach() for name, parameter in self.tensors.items()}
 
     def fetch(self) -> None:
@@ -82,17 +83,16 @@ class LocalShard(OptimizerShard):
 class ExchangedShard(OptimizerShard):
     """Stages 2 and 3, and split layers: one all-to-all brings the pieces to their owners, and one back."""
 
-    def __init__(self, model: ShardedModel) -> None:
-        super().__init__(model)
-        world = model.world
+    def __init__(self, world: World, parameters: Mapping[str, Tensor]) -> None:
+        super().__init__(world, parameters)
         # Under HSDP each replica has its own owners, and the first replica's are the ones that save.
-        is_split = world.axes["tensor"] > 1
+        is_split = "tensor" in world.mesh.mesh_dim_names
         axes = dict(zip(world.mesh.mesh_dim_names, world.mesh.shape, strict=True))
         axes = axes if is_split else {"shard": axes["shard"]}
         self._group = world.device_group if is_split else world.mesh.get_group("shard")
         positions = [dict(zip(axes, at, strict=True)) for at in itertools.product(*map(range, axes.values()))]
         rank, self._ranks = dist.get_rank(self._group), range(len(positions))
-        self._owners = assign_owners(model.trainable, len(positions))
+        self._owners = assign_owners(parameters, len(positions))
         owned = {name: p for name, p in self._parameters.items() if self._owners[name] == rank}
         self.tensors = {name: local(p).new_zeros(p.shape) for name, p in owned.items()}
         self._pieces = [{name: own_index(p, at) for name, p in owned.items()} for at in positions]
@@ -145,7 +145,30 @@ def _is_first_copy(tensor: Any, position: Mapping[str, int]) -> bool:
     return not any(place for name, place in position.items() if name not in cut)
 
 
+class JoinedShard(OptimizerShard):
+    """Over parameters that different ranks hold, as experts and the rest of a model."""
+
+    def __init__(self, parts: Mapping[OptimizerShard, Collection[str]]) -> None:
+        self._parts, self._part_of = list(parts), {name: part for part in parts for name in parts[part]}
+        self.tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+
+    def fetch(self) -> None:
+        for part in self._parts:
+            part.fetch()
+
+    def publish(self) -> None:
+        for part in self._parts:
+            part.publish()
+
+    def whole_state(self, name: str, slot: Tensor) -> Tensor | None:
+        return self._part_of[name].whole_state(name, slot)
+
+    def state_index(self, name: str) -> tuple[slice, ...]:
+        return self._part_of[name].state_index(name)
+
+
 def optimizer_shard(model: ShardedModel, stage: int, elementwise: bool) -> OptimizerShard:
-    if not any(map(is_sharded, model.trainable.values())):
-        return OwnedShard(model) if stage == 1 else OptimizerShard(model)
-    return LocalShard(model) if elementwise else ExchangedShard(model)
+    kind: type[OptimizerShard] = OwnedShard if stage == 1 else OptimizerShard
+    if any(map(is_sharded, model.trainable.values())):
+        kind = LocalShard if elementwise else ExchangedShard
+    return JoinedShard({kind(world, own): own for world, own in model.by_holders(model.trainable).items()})

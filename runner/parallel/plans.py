@@ -2,12 +2,13 @@
 
 `tensor_plan` maps name patterns of linear layers to `column` or `row`. `context_plan` maps name patterns of
 modules to what happens to their output: `split` along axis 1, `sum` over the ranks, or `join` along axis 1.
+`pipeline_plan` names modules in the order of their calls, and `expert_plan` lists of experts.
 `autocast_layers` names modules whose linear layers and convolutions never run outside autocast. A module with
 `recomputes = False` does its own activation checkpointing, once that is set to True.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -30,7 +31,7 @@ def _named(owner: nn.Module, pattern: str) -> list[nn.Module]:
     ]
 
 
-def _declared(model: nn.Module, attribute: str) -> Iterator[tuple[nn.Module, Any]]:
+def declared_in(model: nn.Module, attribute: str) -> Iterator[tuple[nn.Module, Any]]:
     """Not from inside a module that differentiates in its forward pass, which stays whole."""
     whole = [owner for owner in model.modules() if getattr(owner, "repeated_blocks", ()) is None]
     inside = {module for owner in whole for module in owner.modules() if module is not owner}
@@ -43,7 +44,7 @@ def _declared(model: nn.Module, attribute: str) -> Iterator[tuple[nn.Module, Any
 
 def find_blocks(model: nn.Module, patterns: Iterable[str], min_bytes: int = 0) -> list[nn.Module]:
     """The model's own blocks of at least `min_bytes`, and all that the config names, inner first."""
-    declared = (module for module, _ in _declared(model, "repeated_blocks"))
+    declared = (module for module, _ in declared_in(model, "repeated_blocks"))
     blocks = {module for module in declared if sum(p.nbytes for p in module.parameters()) >= min_bytes}
     for pattern in patterns:
         if any(getattr(module, "repeated_blocks", ()) is None for module in model.modules()):
@@ -74,7 +75,7 @@ def self_contained(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]
 def autocast_weights(model: nn.Module) -> set[Tensor]:
     """Those that the model promises to use only in products under autocast."""
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    layers = (layer for part, _ in _declared(model, "autocast_layers") for layer in part.modules())
+    layers = (layer for part, _ in declared_in(model, "autocast_layers") for layer in part.modules())
     return {p for m in layers if isinstance(m, kinds) for p in (m.weight, m.bias) if p is not None}
 
 
@@ -88,6 +89,10 @@ def recompute(model: nn.Module, blocks: list[nn.Module]) -> None:
             "the model has no blocks. Unless it computes forces, name some: training.blocks=['layers.*']."
         )
         raise OptionError("training.activation_checkpointing", "true", problem)
+    for module in model.modules():
+        # A published model's key-value cache would be appended to twice.
+        if getattr(getattr(module, "config", None), "use_cache", None) is True:
+            module.config.use_cache = False  # type: ignore[union-attr]
     for block in blocks:
         block.forward = partial(_recomputed, block.forward)
 
@@ -97,19 +102,25 @@ def _recomputed(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any
     return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
 
 
-def split_layers(model: nn.Module, world: World) -> None:
+def split_layers(model: nn.Module, mesh: Any, away: Collection[nn.Module]) -> None:
+    """`away` are the modules of other pipeline stages."""
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    key, size = "training.tensor_parallel", world.axes["tensor"]
-    if not (layers := dict(_declared(model, "tensor_plan"))):
+    key, size = "training.tensor_parallel", mesh.size()
+    if not (layers := dict(declared_in(model, "tensor_plan"))):
         problem = "the model has no tensor_plan. Models with forces cannot: their gradients would be wrong."
         raise OptionError(key, size, problem)
-    for layer, style in layers.items():
+    heads = {
+        child: getattr(parent, "head_dim", 1) for parent in model.modules() for child in parent.children()
+    }
+    for layer, style in ((layer, style) for layer, style in layers.items() if layer not in away):
         width = layer.get_parameter("weight").shape[0 if style == "column" else 1]
         if width % size:
             raise OptionError(key, size, f"must divide the width of each split layer; one is {width}.")
+        if width // size % heads[layer]:
+            raise OptionError(key, size, f"must divide the {width // heads[layer]} heads of a split layer.")
         parallel_style = ColwiseParallel() if style == "column" else RowwiseParallel()
-        parallelize_module(layer, world.mesh["tensor"], parallel_style, src_data_rank=None)
+        parallelize_module(layer, mesh, parallel_style, src_data_rank=None)
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -149,7 +160,7 @@ class _Context:
 
 
 def split_context(model: nn.Module, world: World) -> None:
-    if not (seams := dict(_declared(model, "context_plan"))):
+    if not (seams := dict(declared_in(model, "context_plan"))):
         problem = "the model has no context_plan. Transolver has one on meshes, not on grids."
         raise OptionError("training.context_parallel", world.axes["context"], problem)
     context = _Context(world.context_group)

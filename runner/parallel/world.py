@@ -4,8 +4,10 @@ import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,6 +16,8 @@ from runner.base.errors import RunError, error_with_status, explain
 from runner.parallel.shards import join, spread, total
 
 T = TypeVar("T")
+AXES = ("pipeline", "data", "context", "tensor")
+_BUCKET_BYTES = 1 << 26
 
 
 class Channel:
@@ -44,9 +48,9 @@ class Channel:
         if self.rank == source:
             torch.save(value, buffer)
         length = torch.tensor([buffer.tell()])
-        dist.broadcast(length, source, self._group)
+        dist.broadcast(length, group=self._group, group_src=source)
         data = buffer.getbuffer() if self.rank == source else bytearray(int(length))
-        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), source, self._group)
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), group=self._group, group_src=source)
         return value if self.rank == source else torch.load(io.BytesIO(data), weights_only=True)
 
     def gather(self, value: T) -> list[T]:
@@ -99,16 +103,16 @@ def raised_by_all(error: RunError) -> RunError:
     return error
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class World:
     device: torch.device
     rank: int = 0
     size: int = 1
     num_local_ranks: int = 1
-    axes: Mapping[str, int] = field(default_factory=lambda: {"data": 1, "context": 1, "tensor": 1})
-    """How the ranks divide samples, points and layers, outermost first."""
+    axes: Mapping[str, int] = field(default_factory=lambda: dict.fromkeys(AXES, 1))
+    """How the ranks divide stages, samples, points and layers, outermost first."""
     mesh: Any = None
-    """Has a `shard` axis, and `replica` and `tensor` axes if they are in use. None without a launcher."""
+    """Of a part: a `shard` axis, and `replica` and `tensor` axes if they are in use."""
     device_group: Any = None
     context_group: Any = None
     host: Channel = field(default_factory=Channel)
@@ -116,6 +120,8 @@ class World:
     """For the thread that writes checkpoints."""
     untimed: Channel = field(default_factory=Channel)
     """Without a time limit, for waiting on the work of one rank."""
+    divide: Callable[[np.ndarray], "World | None"] = lambda ranks: None
+    """From ranks as (parts, replicas, shards, split layers), this rank's part, if any. Collective."""
 
     @property
     def is_main(self) -> bool:
@@ -132,7 +138,16 @@ class World:
     @property
     def leads_its_samples(self) -> bool:
         """Of the ranks that work on the same samples, it is the one that counts them."""
-        return self.rank_along("context", "tensor") == 0
+        return self.rank_along("context", "tensor") == 0 and self.is_last_stage
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.rank_along("pipeline") == self.axes["pipeline"] - 1
+
+    def across(self, stages: Sequence[int]) -> "World | None":
+        """This rank and its like in those stages of the pipeline, if it is in one of them. Collective."""
+        ranks = np.arange(self.size).reshape(self.axes["pipeline"], -1)
+        return self.divide(ranks[list(stages)].T[:, None, :, None])
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Adds a device tensor over all ranks, in place."""
@@ -140,11 +155,22 @@ class World:
             dist.all_reduce(tensor, group=self.device_group)
         return tensor
 
+    def add(self, tensors: Sequence[Tensor]) -> None:
+        """The same for many, in messages of bounded size."""
+        ends = accumulate(tensor.nbytes for tensor in tensors)
+        buckets = [(tensor.dtype, end // _BUCKET_BYTES) for tensor, end in zip(tensors, ends, strict=True)]
+        for bucket in dict.fromkeys(buckets) if self.size > 1 else ():
+            members = [tensor for tensor, own in zip(tensors, buckets, strict=True) if own == bucket]
+            if total(members):
+                spread(self.sum(join(members, members[0])), members)
+
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Overwrites device tensors with those of `source`, in one message for each type."""
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if self.size > 1 else ():
             members = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
+            if not total(members):
+                continue
             flat = join(members, members[0]) if self.rank == source else members[0].new_empty(total(members))
-            dist.broadcast(flat.view(torch.uint8), source, self.device_group)
+            dist.broadcast(flat.view(torch.uint8), group=self.device_group, group_src=source)
             if self.rank != source:
                 spread(flat, members)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +14,15 @@ from torch import Tensor
 
 from runner.base.errors import InputError, RunError
 from runner.store.files import FORMAT, DamagedFile, read_json, sync_folder, write_durably
-from runner.store.tensors import SavedTensors, serialised, snapshot
+from runner.store.tensors import LazyTensors, SavedTensors, serialised, snapshot
 
 if TYPE_CHECKING:
     from runner.parallel.world import Channel
 
 log = logging.getLogger(__name__)
+
+FROZEN = "frozen"
+"""The folder, beside the checkpoints, with the weights that they have in common."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class Checkpoint:
     content: dict[str, Any]
     """The JSON data that was saved beside the tensors."""
     tensors: SavedTensors
+    frozen: dict[str, Any]
+    """The entries of the files in `FROZEN` that it needs."""
+    frozen_names: Set[str]
+    """The tensors that come from those."""
 
 
 def _digest(content: Any) -> str:
@@ -38,7 +45,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / "manifest.json")
     if manifest.pop("sha256", None) != _digest(manifest):
         raise DamagedFile(f"{folder / 'manifest.json'} does not match its checksum.")
-    if any(Path(name).name != name for name in manifest["files"]):
+    if any(Path(name).name != name for name in [*manifest["files"], *manifest.get(FROZEN, ())]):
         raise DamagedFile(f"{folder / 'manifest.json'} names a file outside its folder.")
     return manifest
 
@@ -46,12 +53,15 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 def _damage(folder: Path, rank: int = 0, num_ranks: int = 1) -> str | None:
     """What is wrong with the manifest or with this rank's share of the files, if anything."""
     try:
-        for name, expected in list(_read_manifest(folder)["files"].items())[rank::num_ranks]:
-            if (size := (folder / name).stat().st_size) != expected["bytes"]:
-                return f"{folder / name} has {size} bytes, not {expected['bytes']}."
-            with (folder / name).open("rb") as file:
+        manifest = _read_manifest(folder)
+        files = {folder.parent / FROZEN / name: entry for name, entry in manifest.get(FROZEN, {}).items()}
+        files |= {folder / name: entry for name, entry in manifest["files"].items()}
+        for path, expected in list(files.items())[rank::num_ranks]:
+            if (size := path.stat().st_size) != expected["bytes"]:
+                return f"{path} has {size} bytes, not {expected['bytes']}."
+            with path.open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
-                    return f"{folder / name} does not match its checksum."
+                    return f"{path} does not match its checksum."
     except (DamagedFile, FileNotFoundError) as error:
         return str(error)
     return None
@@ -59,7 +69,10 @@ def _damage(folder: Path, rank: int = 0, num_ranks: int = 1) -> str | None:
 
 def _open(folder: Path) -> Checkpoint:
     manifest = _read_manifest(folder)
-    return Checkpoint(folder, manifest["content"], SavedTensors(folder / name for name in manifest["files"]))
+    frozen, own = manifest.get(FROZEN, {}), [folder / name for name in manifest["files"]]
+    tensors = SavedTensors([*(folder.parent / FROZEN / name for name in frozen), *own])
+    frozen_names = tensors.keys() - SavedTensors(own).keys() if frozen else set()
+    return Checkpoint(folder, manifest["content"], tensors, frozen, frozen_names)
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -87,7 +100,7 @@ def newest_checkpoint(root: Path, channel: "Channel") -> tuple[Checkpoint | None
         damaged.append(root / name)
     if damaged:
         raise InputError(
-            f"Every checkpoint in {root} is damaged. Restore one, or move them away to start over."
+            f"Every checkpoint in {root} is damaged. {damage} Restore one, or move them away to start over."
         )
     return None, []
 
@@ -103,15 +116,24 @@ def set_aside(damaged: list[Path]) -> None:
 class CheckpointWriter:
     """Writes in the background, one checkpoint at a time. A failure is raised by the next call."""
 
-    def __init__(self, root: Path, keep: int | None, channel: "Channel") -> None:
+    def __init__(self, root: Path, keep: int | None, channel: "Channel", last: Checkpoint | None) -> None:
         self._root, self._keep, self._channel = root, keep, channel
+        self._frozen = last.frozen if last else {}
         self._pending: Future[None] | None = None
 
-    def save(self, step: int, tensors: Mapping[str, Tensor], content: Mapping[str, Any]) -> None:
-        """Takes this rank's share of the tensors, and rank 0's `content`."""
+    def save(
+        self,
+        step: int,
+        tensors: dict[str, Tensor],
+        content: Mapping[str, Any],
+        frozen: dict[str, Tensor] | None,
+    ) -> None:
+        """Takes over this rank's tensors, and rank 0's `content`. `frozen` is needed only once."""
         self.wait()
-        executor = ThreadPoolExecutor(1, "checkpoint")
-        self._pending = executor.submit(self._write, step, snapshot(tensors), json.loads(json.dumps(content)))
+        executor, frozen = ThreadPoolExecutor(1, "checkpoint"), frozen and snapshot(frozen)
+        self._pending = executor.submit(
+            self._write, step, snapshot(tensors), json.loads(json.dumps(content)), frozen
+        )
         executor.shutdown(wait=False)
 
     def wait(self) -> None:
@@ -119,18 +141,43 @@ class CheckpointWriter:
         if pending:
             pending.result()
 
-    def _write(self, step: int, tensors: dict[str, Tensor], content: dict[str, Any]) -> None:
+    def _write(
+        self, step: int, tensors: dict[str, Tensor], content: dict[str, Any], frozen: dict[str, Tensor] | None
+    ) -> None:
         channel, draft = self._channel, self._root / f".draft_{step:08d}"
         channel.on_main(self._remove_leftovers)
         try:
-            with channel.failing_together():
-                entry = _write_share(draft / f"rank_{channel.rank:04d}.safetensors", tensors)
-            files = dict(channel.gather(entry))
-            manifest = {"format": FORMAT, "step": step, "files": files, "content": content}
-            channel.on_main(lambda: self._publish(draft, manifest))
+            if frozen is not None:
+                self._frozen = self._write_shares(draft, frozen)
+                channel.on_main(lambda: self._publish_frozen(draft))
+            manifest = {
+                "format": FORMAT,
+                "step": step,
+                "files": self._write_shares(draft, tensors),
+                "content": content,
+            }
+            channel.on_main(
+                lambda: self._publish(draft, manifest | ({FROZEN: self._frozen} if self._frozen else {}))
+            )
         except (RunError, OSError):
             shutil.rmtree(draft, ignore_errors=True)
             raise
+
+    def _write_shares(self, folder: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        """Frees each tensor once it is written."""
+        with self._channel.failing_together():
+            folder.mkdir(parents=True, exist_ok=True)
+            path = folder / f"rank_{self._channel.rank:04d}.safetensors"
+            blanks = {name: tensor.to("meta") for name, tensor in tensors.items()}
+            digest = write_durably(path, serialised(LazyTensors(blanks, tensors.pop)))
+            entry = {"bytes": path.stat().st_size, "sha256": digest}
+        return dict(self._channel.gather((path.name, entry)))
+
+    def _publish_frozen(self, draft: Path) -> None:
+        """One that is there already was left by a start whose checkpoints are gone."""
+        sync_folder(draft)
+        shutil.rmtree(self._root / FROZEN, ignore_errors=True)
+        draft.rename(self._root / FROZEN)
 
     def _remove_leftovers(self) -> None:
         for folder in [*self._root.glob(".draft_*"), *self._root.glob(".old_*")]:
@@ -146,9 +193,3 @@ class CheckpointWriter:
             # Renamed first, so that a crash leaves no half-deleted checkpoint under a valid name.
             old.rename(old.with_name(f".old_{old.name}"))
         self._remove_leftovers()
-
-
-def _write_share(path: Path, tensors: dict[str, Tensor]) -> tuple[str, dict[str, Any]]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    digest = write_durably(path, serialised(tensors))
-    return path.name, {"bytes": path.stat().st_size, "sha256": digest}

@@ -1,26 +1,29 @@
 """A model on its own: whole weights, and the recipe that rebuilds it without its run or data."""
 
 import json
-import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from runner.base.binding import refuse_conflicts
 from runner.base.errors import InputError, suggest
+from runner.base.heartbeat import beat
 from runner.base.options import OptionError
 from runner.base.recipes import build, locate, targets_in
 from runner.contracts import Recipe, named_tensors
+from runner.contracts.deferred import Deferred
 from runner.parallel.shards import local, own_index
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
-from runner.store.files import FORMAT, DamagedFile, refuse_newer_format, write_atomically
+from runner.store.files import FORMAT, DamagedFile, blaming_a_full_disk, refuse_newer_format, write_atomically
 from runner.store.run_directory import RunDirectory
-from runner.store.tensors import SavedTensors, can_be_saved, checksum, read_part, serialised
+from runner.store.tensors import SavedTensors, can_be_saved, checksum, read_part, serialised, unread
 
 MULTI_TASK = "runner.MultiTask"
 HALVES = (torch.float16, torch.bfloat16)
@@ -84,18 +87,35 @@ class SavedModel:
         finally:
             torch.set_default_dtype(previous)
         halves = (name for name, tensor in named_tensors(module).items() if tensor.dtype in HALVES)
-        if any(self.weights[name].dtype == dtype for name in halves if name in self.weights):
+        if any(unread(self.weights)[name].dtype == dtype for name in halves if name in self.weights):
             widen(module, dtype)
         load_weights(named_tensors(module), self.weights)
         return module
 
 
-def widen(module: nn.Module, dtype: torch.dtype, autocast: torch.dtype | None = None) -> None:
+def write_pretrained(module: Any, folder: Path) -> None:
+    """The folder is named only when complete, and replaces an earlier one."""
+    if not hasattr(module, "save_pretrained"):
+        raise OptionError("format", "transformers", "this model has no save_pretrained. Use safetensors.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".draft_", dir=folder.parent) as scratch, blaming_a_full_disk(folder):
+        module.save_pretrained(draft := f"{scratch}/new")
+        if folder.exists():
+            folder.rename(f"{scratch}/old")
+        Path(draft).rename(folder)
+
+
+def widen(
+    module: nn.Module,
+    dtype: torch.dtype,
+    autocast: torch.dtype | None = None,
+    deferred: Deferred | None = None,
+) -> None:
     """Half precision would round updates away. Frozen matrices that have the type of `autocast` keep it."""
     for tensor in (*module.parameters(), *module.buffers()):
         is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
         if tensor.dtype in HALVES and not (is_frozen and tensor.ndim > 1 and tensor.dtype == autocast):
-            tensor.data = tensor.data.to(dtype)
+            (deferred or Deferred()).cast(tensor, dtype)
 
 
 def refuse_unsaveable(module: nn.Module) -> None:
@@ -116,16 +136,12 @@ def as_stored(recipe: Recipe) -> Recipe:
     return recipe | {"check": False} if recipe["_target_"] == MULTI_TASK else recipe
 
 
-def _shape_in(saved: Mapping[str, Tensor], name: str) -> tuple[int, ...]:
-    return saved.shape(name) if isinstance(saved, SavedTensors) else saved[name].shape
-
-
 def mismatches(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> dict[str, str]:
     """For each name that keeps saved weights from being exactly those of the model, what is wrong."""
     problems = {name: "is missing" for name in tensors if name not in saved}
     problems |= {name: "is unused" for name in saved if name not in tensors}
     for name, tensor in tensors.items():
-        if name in saved and (shape := _shape_in(saved, name)) != tensor.shape:
+        if name in saved and (shape := unread(saved)[name].shape) != tensor.shape:
             problems[name] = f"has shape {tuple(shape)}, not {tuple(tensor.shape)}"
     return problems
 
@@ -138,11 +154,14 @@ def refuse_mismatches(problems: Mapping[str, str], cure: str = "") -> None:
 
 
 @torch.no_grad()
-def load_weights(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
-    """They must fit exactly. Of a sharded tensor, only this rank's rows are read."""
-    refuse_mismatches(mismatches(tensors, saved))
+def load_weights(
+    tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor], whole: Mapping[str, Tensor] | None = None
+) -> None:
+    """They must fit exactly, or the `whole` model that they are part of. Only this rank's rows are read."""
+    refuse_mismatches(mismatches(whole or tensors, saved))
     for name, tensor in tensors.items():
         local(tensor).copy_(read_part(saved, name, own_index(tensor)))
+        beat()
 
 
 def read_model(path: Path, weights: str = "last") -> SavedModel:
@@ -172,9 +191,9 @@ def _from_checkpoint(folder: Path, weights: str) -> SavedModel:
     checkpoint = read_checkpoint(folder)
     tensors: Mapping[str, Tensor] = checkpoint.tensors.within("model")
     if weights != "last":
-        if weights != "ema" or not (averages := checkpoint.tensors.within("ema")):
+        if weights != "ema" or not checkpoint.tensors.within("ema"):
             raise InputError(f"{folder} has no '{weights}' weights. {_NEEDS.get(weights, '')}")
-        tensors = {**tensors, **averages}
+        tensors = checkpoint.tensors.within("model", "ema")
     return SavedModel(**checkpoint.content["model"], weights=tensors)
 
 
@@ -220,9 +239,9 @@ def load(
 @contextmanager
 def _within_its_weights(saved: SavedModel, path: Path | str) -> Iterator[None]:
     """Stops building a recipe that asks for more parameters than the file holds."""
-    stored = sum(math.prod(_shape_in(saved.weights, name)) for name in saved.weights)
-    # Each task builds the shared modules before it takes over the first one's.
-    left = stored * max(len(saved.branches), 1)
+    stored = sum(tensor.numel() for tensor in unread(saved.weights).values())
+    # Each task builds the shared modules before it takes over the first one's. Tying does so twice over.
+    left = 3 * stored * max(len(saved.branches), 1)
 
     def count(module: nn.Module, name: str, parameter: Tensor) -> None:
         nonlocal left

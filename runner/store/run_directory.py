@@ -34,6 +34,7 @@ class RunDirectory:
         self.average_file = self.path / "model_ema.safetensors"
         self.stats_file = self.path / "stats.h5"
         self.index_file = self.path / "index.json"
+        self.assets = self.path / "assets"
         self.log_file = self.path / "run.log"
         self.checkpoints = self.path / "checkpoints"
 

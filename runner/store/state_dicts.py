@@ -1,5 +1,7 @@
 """Weights that another program saved."""
 
+import json
+import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,23 @@ from runner.store.tensors import SavedTensors
 
 
 def is_own_format(path: Path) -> bool:
-    return not path.is_file() or (_is_safetensors(path) and "runner" in SavedTensors([path]).metadata)
+    if not path.is_file():
+        return not _published_files(path)
+    return _is_safetensors(path) and "runner" in SavedTensors([path]).metadata
+
+
+def _published_files(path: Path) -> list[Path]:
+    """Of a folder that `save_pretrained` wrote, or of the index of its shards."""
+    index = path / "model.safetensors.index.json" if path.is_dir() else path
+    if index.name.endswith(".index.json") and index.exists():
+        try:
+            return [
+                index.parent / name
+                for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            ]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{index} is no index of weights ({error!r}). Download it again.") from error
+    return [path / "model.safetensors"] if (path / "config.json").exists() else []
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -21,10 +39,11 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def read_content(path: Path) -> Any:
-    if _is_safetensors(path):
-        return dict(SavedTensors([path]))
+    """Tensors are mapped from their files, where the format allows."""
+    if (files := _published_files(path)) or _is_safetensors(path):
+        return SavedTensors(files or [path]).unread
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # torch has many errors for a file that is cut short or foreign.
         cause = "it holds objects other than tensors" if "weights_only" in str(error) else repr(error)
         raise InputError(f"init_from={path} cannot be read: {cause}. Save a plain state dict.") from error

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,39 @@ from torch.nn.parameter import is_lazy
 from runner.base.heartbeat import beat
 from runner.store.files import DamagedFile
 
+_LARGE_BYTES = 1 << 18
 
-def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies on the host, which training can no longer change."""
+
+def snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the host, which training cannot change. It empties `tensors`, to hold each only once."""
     layout = torch.contiguous_format
     return {
-        name: tensor.detach().to("cpu", copy=True, memory_format=layout) for name, tensor in tensors.items()
+        name: tensors.pop(name).detach().to("cpu", copy=True, memory_format=layout) for name in list(tensors)
     }
+
+
+class LazyTensors(Mapping[str, Tensor]):
+    """Fetches each tensor when it is asked for, so that no rank holds them all."""
+
+    def __init__(self, unread: Mapping[str, Tensor], fetch: Callable[[str], Tensor]) -> None:
+        self.unread, self._fetch = unread, fetch
+        """Tensors of the same shapes and types, which take no memory."""
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._fetch(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.unread
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.unread)
+
+    def __len__(self) -> int:
+        return len(self.unread)
+
+
+def unread(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    return tensors.unread if isinstance(tensors, LazyTensors) else tensors
 
 
 @functools.cache
@@ -41,10 +67,11 @@ def can_be_saved(value: object) -> bool:
 
 def serialised(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> Iterator[Any]:
     """A safetensors file in parts, a tensor at a time. The library's own writers give no hold on the file."""
-    names, end = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name)), 0
+    blanks = unread(tensors)
+    names, end = sorted(blanks, key=lambda name: (-blanks[name].element_size(), name)), 0
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     for name in names:
-        tensor, start, end = tensors[name], end, end + tensors[name].nbytes
+        tensor, start, end = blanks[name], end, end + blanks[name].nbytes
         header[name] = {
             "dtype": _type_name(tensor.dtype),
             "shape": tensor.shape,
@@ -53,7 +80,7 @@ def serialised(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = 
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
-    for name in (name for name in names if tensors[name].numel()):
+    for name in (name for name in names if blanks[name].numel()):
         yield _bytes_of(tensors[name])
 
 
@@ -71,47 +98,48 @@ def checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-class SavedTensors(Mapping[str, Tensor]):
-    """Reads each tensor when it is asked for, so that no rank holds them all."""
+class _File:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._path, self._inode, self.opened = path, path.stat().st_ino, safe_open(path, "pt")
+            names = self.opened.keys()
+            self.mapped = {name: self.opened.get_tensor(name) for name in names}
+        except (OSError, SafetensorError) as error:
+            raise DamagedFile(f"{path} is no readable safetensors file ({error}).") from error
 
-    def __init__(self, paths: Iterable[Path] = ()) -> None:
-        self._places: dict[str, tuple[Any, str]] = {}
-        self.metadata: dict[str, str] = {}
-        for path in paths:
-            try:
-                file = safe_open(path, "pt")
-            except (OSError, SafetensorError) as error:
-                raise DamagedFile(f"{path} is no readable safetensors file ({error}).") from error
-            names = file.keys()
-            self._places |= {name: (file, name) for name in names}
-            self.metadata |= file.metadata() or {}
+    def read(self, key: str, index: tuple[slice, ...]) -> Tensor:
+        tensor = self.mapped[key]
+        # What is read stays resident as long as its mapping, so a large tensor gets one of its own.
+        with suppress(OSError, SafetensorError):
+            if tensor.nbytes > _LARGE_BYTES:
+                again = safe_open(self._path, "pt")
+                tensor = again.get_tensor(key) if self._path.stat().st_ino == self._inode else tensor
+        return (tensor[index] if tensor.ndim else tensor).clone()
 
-    def within(self, folder: str) -> "SavedTensors":
-        """Those named `folder/...`, without that prefix."""
-        part, prefix = SavedTensors(), f"{folder}/"
-        part._places = {n.removeprefix(prefix): at for n, at in self._places.items() if n.startswith(prefix)}
-        return part
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        """Without reading the values."""
-        file, key = self._places[name]
-        return tuple(file.get_slice(key).get_shape())
+class SavedTensors(LazyTensors):
+    """Its `unread` tensors are mapped from the files, and so have the values too. A later file wins."""
+
+    def __init__(self, paths: Iterable[Path] = (), places: Mapping[str, tuple[_File, str]] = {}) -> None:
+        self._places, self.metadata = dict(places), dict[str, str]()
+        for file in map(_File, paths):
+            self._places |= {name: (file, name) for name in file.mapped}
+            self.metadata |= file.opened.metadata() or {}
+        self.unread = {name: file.mapped[key] for name, (file, key) in self._places.items()}
+
+    def within(self, *folders: str) -> "SavedTensors":
+        """Those named `folder/...`, without that prefix. A later folder wins."""
+        pairs = ((f"{folder}/", name) for folder in folders for name in self._places)
+        return SavedTensors(
+            (), {n.removeprefix(start): self._places[n] for start, n in pairs if n.startswith(start)}
+        )
 
     def read(self, name: str, index: tuple[slice, ...]) -> Tensor:
         file, key = self._places[name]
-        return (file.get_slice(key)[index] if index and self.shape(name) else file.get_tensor(key)).clone()
+        return file.read(key, index)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.read(name, ())
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._places
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)
 
 
 def read_part(saved: Mapping[str, Tensor], name: str, index: tuple[slice, ...]) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 
 import runner
 from tests.support.devices import KIND, ON_DEVICE, num_ranks
+from tests.support.layouts import LAYOUTS, assert_layouts_are_exact
 from tests.support.presets import DOMAINS, TINY
 from tests.support.runs import (
     assert_same_bits,
@@ -43,6 +44,13 @@ def test_fp64_equals_the_cpu(tmp_path, model):
         # Its ε of 1e-20 makes full steps of the weather model's gradients that are only rounding noise.
         is_noisy = (model, optimizer) == ("weather", "hybrid_muon")
         assert_same_result(tmp_path / f"{optimizer}{stage}", tmp_path / optimizer, 2e-3 if is_noisy else 1e-8)
+
+
+def test_pipelines_and_experts_equal_one_process_and_resume(tmp_path):
+    if num_ranks() < 2:
+        pytest.skip("needs two devices")
+    count = min(torch.accelerator.device_count(), 4)
+    assert_layouts_are_exact(tmp_path, LAYOUTS[count], count, ON_DEVICE, "training.deterministic=true")
 
 
 @pytest.mark.parametrize("domain", DOMAINS)

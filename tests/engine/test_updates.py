@@ -14,7 +14,17 @@ from runner.data.options import DatasetsOptions
 from runner.data.plan import BatchPlan, Cursor, SourceInfo
 from runner.data.supervised import Supervised
 from tests.support.parts import Net, Points, own
-from tests.support.runs import TINY_DARCY, compose, last_checkpoint, rows, summary, train, train_all, weights
+from tests.support.runs import (
+    TINY_DARCY,
+    assert_same_result,
+    compose,
+    last_checkpoint,
+    rows,
+    summary,
+    train,
+    train_all,
+    weights,
+)
 
 
 def bare_loop(folder, config, make_optimizer, before_step):
@@ -180,7 +190,7 @@ def test_parts_that_would_be_silently_wrong_are_refused(tmp_path, part, message)
 
 def test_an_error_in_a_loader_worker_leaves_no_worker(tmp_path):
     config = own(compose(tmp_path, *KEYS, "training.workers=2"), _target_="tests.support.parts.Unreadable")
-    with pytest.raises(OSError, match="the share is gone"):
+    with pytest.raises(runner.RunError, match="the share is gone"):
         runner.run(config)
     assert not multiprocessing.active_children()
 
@@ -248,3 +258,18 @@ def test_an_extended_run_drops_the_test_scores_of_its_earlier_end(tmp_path):
     assert "test" in runner.run(config)
     paused = {"training": config["training"] | {"stop_at_step": 7}, "resume": {"extend_to": 9}}
     assert "test" not in runner.run(config | paused)
+
+
+def test_a_callback_sees_and_changes_the_gradient_before_the_step(tmp_path):
+    def config(name, *more):
+        keys = ["training.callbacks=[{_target_: tests.support.parts.GradientMask}]", "logging.every_steps=1"]
+        keys += ["training.steps=2", "optimizer.weight_decay=0", "training.max_grad_norm=0.1"]
+        return own(compose(tmp_path / name, *keys, "training.precision=fp64", *more))
+
+    runner.run(config("start", "training.steps=0"))
+    runner.run(config("alone", "training.micro_batch_size=1"))
+    train_all([config(str(stage), f"training.zero_stage={stage}") for stage in (1, 3)], 2)
+    for name in ("alone", "1", "3"):
+        assert rows(tmp_path / name)[0]["seen_norm"] == pytest.approx(0.1, rel=1e-4)
+        assert torch.equal(weights(tmp_path / name)["0.weight"], weights(tmp_path / "start")["0.weight"])
+        assert_same_result(tmp_path / name, tmp_path / "alone")

@@ -33,6 +33,8 @@ def test_a_hit_reads_no_training_data_whatever_the_seed_and_batch(cache, tmp_pat
     monkeypatch.setattr(
         DarcySource, "read", lambda source, ids: sizes_read.add(len(source)) or read(source, ids)
     )
+    # The look at a few samples before a first step is no statistic.
+    monkeypatch.setattr(DarcySource, "quantities", lambda source, ids: [])
     train(
         tmp_path / "warm",
         *TINY_DARCY,

@@ -152,6 +152,22 @@ class Clamp:
         self.count = int(state["count"])
 
 
+class GradientMask:
+    """Logs the norm of the gradient that it sees, and keeps the first layer still."""
+
+    def before_step(self, model, progress):
+        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+        model[0].weight.grad.zero_()
+        return {"seen_norm": float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)}
+
+
+class Teacher:
+    """Moves a frozen weight."""
+
+    def after_update(self, model, progress, outcome):
+        model[0].bias.add_(0.1 * (progress.step == 2))
+
+
 class Unusual(nn.Module):
     """One weight is complex, and one is not contiguous."""
 

@@ -61,7 +61,7 @@ def train_all(configs, processes, may_fail=False):
     ]
     results = run_jobs(jobs, processes)
     failures = [result for result in results if "exit_status" in result]
-    assert may_fail or not failures, failures
+    assert may_fail or not failures, list({str(each): 0 for each in failures})
     return results
 
 

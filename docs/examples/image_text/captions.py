@@ -47,33 +47,43 @@ def token_loss(logits, captions):
     return losses.sum(1) / (captions != PADDING).sum(1)
 
 
-class Experts(nn.Module):
+class Experts(nn.ModuleList):
+    """This call is all that `training.expert_parallel` needs. Every expert runs, if only on no token."""
+
+    def forward(self, tokens, choices):
+        order, counts = choices.argsort(stable=True), functional.one_hot(choices, len(self)).sum(0)
+        parts = tokens[order].split(counts.tolist())
+        return torch.cat([expert(part) for expert, part in zip(self, parts, strict=True)])[order.argsort()]
+
+
+class Mixture(nn.Module):
     """Each token goes to one expert. The balance loss is taken for each sample, so that batches add up."""
+
+    expert_plan = ("experts",)
 
     def __init__(self, width, count):
         super().__init__()
         self.router = nn.Linear(width, count)
-        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(count))
+        self.experts = Experts(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(count))
 
     def forward(self, x, real):
-        chances = self.router(x).softmax(-1)
-        routes = functional.one_hot(chances.argmax(-1), len(self.experts)).bool() & real[..., None]
+        chances = self.router(x).softmax(-1) * real[..., None]
+        chance, choices = chances.max(-1)
         result = torch.zeros_like(x)
-        for index, expert in enumerate(self.experts):
-            if (routed := routes[..., index]).any():
-                result[routed] = (expert(x[routed]) * chances[routed][:, index, None]).to(x.dtype)
-        lengths = real.sum(1, keepdim=True)
-        shares, means = routes.sum(1).to(x.dtype) / lengths, (chances * real[..., None]).sum(1) / lengths
-        return result, len(self.experts) * (shares * means).sum(1)
+        result[real] = (self.experts(x[real], choices[real]) * chance[real][:, None]).to(x.dtype)
+        routes, lengths = functional.one_hot(choices, len(self.experts)) * real[..., None], real.sum(1)
+        return result, len(self.experts) * (routes.sum(1) * chances.sum(1)).sum(1) / lengths**2
 
 
 class Captioner(nn.Module):
+    pipeline_plan = ("encoder", "attention", "experts", "look_ahead", "head")
+
     def __init__(self, width, experts):
         super().__init__()
         self.encoder = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.Flatten())
         self.projection, self.embedding = nn.Linear(64, width), nn.Embedding(VOCABULARY, width)
         self.attention = nn.MultiheadAttention(width, num_heads=2, bias=False, batch_first=True)
-        self.experts = Experts(width, experts)
+        self.experts = Mixture(width, experts)
         self.head, self.look_ahead = nn.Linear(width, VOCABULARY), nn.Linear(width, VOCABULARY)
 
     def forward(self, captions, images=None, shown=None):

@@ -23,7 +23,9 @@ class FourierLayer(nn.Module):
         self.pointwise = nn.Linear(width, width)
         frequencies = [2 * modes] * (num_axes - 1) + [modes]
         # Real and imaginary parts, since loss scaling and Muon know no complex numbers.
-        self.spectral = nn.Parameter(torch.rand(*frequencies, 2, width, width) / width**2)
+        self.spectral = nn.Parameter(torch.empty(*frequencies, 2, width, width))
+        with torch.no_grad():
+            self.spectral.uniform_().div_(width**2)
 
     def forward(self, v: Tensor) -> Tensor:
         """(B, *grid, C) to the same."""

@@ -42,6 +42,7 @@ class Transolver(nn.Module):
     """No weight depends on the number of points, so a trained model runs on any grid or mesh."""
 
     repeated_blocks = ("blocks.*",)
+    pipeline_plan = ("lift", "blocks.*", "head")
     tensor_plan = {"blocks.*.mlp.fc1": "column", "blocks.*.mlp.fc2": "row"}  # noqa: RUF012
     autocast_layers = (
         *("lift", "time", "blocks.*.mlp", "head"),
