@@ -18,7 +18,7 @@ from runner.cli import presets
 from runner.cli.verbs import VERBS
 
 PACKAGES = ["runner", "runner.optim", "runner.data", "runner.testing"]
-PACKAGES += [f"runner.domains.{name}" for name in ("pde", "atomistic", "weather")]
+PACKAGES += [f"runner.domains.{name}" for name in ("pde", "atomistic", "weather", "language")]
 
 
 def keys_of(options, prefix=""):
@@ -31,7 +31,7 @@ def signature_of(function):
     """Without annotations, which a caller does not depend on."""
     parameters = inspect.signature(function).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters]
-    return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
+    return re.sub(r"<function (\S+) at \w+>", r"\1", str(inspect.Signature(bare)))
 
 
 def contract_signatures():

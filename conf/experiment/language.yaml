@@ -1,0 +1,18 @@
+# @package _global_
+# Fine-tunes a causal language model. It needs model.name and data.train.
+defaults:
+  - override /model: causal_lm
+  - override /loss: null
+  - override /data: texts
+  - override /optimizer: adamw
+  - override /schedule: cosine
+
+schedule:
+  start_lr: 5e-5
+  warmup_ratio: 0.03
+training:
+  batch_size: 8
+  weighting: label
+  max_grad_norm: 1.0
+logging:
+  every_steps: 10

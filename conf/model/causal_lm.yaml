@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.domains.language.CausalLM@_here_

@@ -1,0 +1,20 @@
+# @package _global_
+defaults:
+  - override /model: null
+  - override /loss: null
+  - override /data: null
+
+model: {_target_: published.Captioner, encoder: facebook/dinov2-small, decoder: distilbert/distilgpt2}
+data:
+  _target_: runner.data.Datasets
+  train: {_target_: published.Squares, count: 400, seed: 0, tokenizer: "${model.decoder}"}
+  val: {_target_: published.Squares, count: 16, seed: 1, tokenizer: "${model.decoder}"}
+  collate: {_target_: published.collate, _partial_: true}
+  # The image comes first, so every token of a caption is predicted.
+  label_shift: 0
+schedule:
+  start_lr: 3e-3
+training:
+  steps: 50
+  batch_size: 8
+  freeze: [encoder, decoder]

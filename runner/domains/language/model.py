@@ -1,0 +1,115 @@
+"""A causal model of transformers, with the plans that it declares and perhaps with adapters."""
+
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.base.errors import import_extra, suggest
+from runner.contracts import InputError, OptionError, load_lazily, named_tensors
+from runner.domains.language import published
+from runner.domains.language.options import CausalLMOptions, Lora
+from runner.domains.language.published import transformers
+
+_STYLES = {"colwise": "column", "rowwise": "row"}
+
+
+class CausalLM(nn.Module):
+    """`model` is transformers' own, so `model.generate` works."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        self.options = parsed = CausalLMOptions.parse(options)
+        if "model_type" not in parsed.config:
+            raise InputError("CausalLM gets its config and weights from the task of data=texts. Use that.")
+        self.model = _blank(parsed) if parsed.pretrained else _built(parsed, torch.get_default_dtype())
+        if parsed.lora.rank:
+            _add_adapters(self.model, parsed.lora)
+        paths = {module: path for path, module in self.named_modules()}
+        kinds = {kind for module in paths for kind in getattr(module, "_no_split_modules", None) or ()}
+        self.repeated_blocks = tuple(path for module, path in paths.items() if type(module).__name__ in kinds)
+        ends = paths[self.model.get_input_embeddings()], paths[self.model.get_output_embeddings()]
+        self.pipeline_plan = (ends[0], *self.repeated_blocks, ends[1])
+        plan = self.model.config.base_model_tp_plan or {}
+        if set(plan.values()) <= _STYLES.keys() and not parsed.lora.rank:
+            self.tensor_plan = {f"{paths[self.model.base_model]}.{k}": _STYLES[v] for k, v in plan.items()}
+
+    def forward(
+        self, input_ids: Tensor, position_ids: Tensor | None = None, places: Tensor | None = None
+    ) -> Tensor:
+        """Logits (rows, length, vocabulary), or (places, vocabulary) at `places` of the flattened rows.
+
+        A new sample, which does not see the earlier ones, begins wherever `position_ids` returns to 0.
+        """
+
+        def choose(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            return inputs[0].flatten(0, 1).index_select(0, places)[None]  # type: ignore[arg-type]
+
+        head = self.model.get_output_embeddings()
+        positions = {} if position_ids is None else {"position_ids": position_ids}
+        with nullcontext() if places is None else head.register_forward_pre_hook(choose):
+            logits = self.model(input_ids=input_ids, use_cache=False, **positions).logits
+        return logits if places is None else logits.squeeze(0)
+
+    def load_published(self) -> None:
+        weights = published.weights_of(self.options.name, published.config_from(self.options.config))
+        for name, tensor in named_tensors(self.model).items():
+            if ".lora_" not in name:
+                load_lazily(tensor, weights[name.replace(".base_layer.", ".")])
+
+    @torch.no_grad()
+    def save_pretrained(self, folder: str | Path) -> None:
+        """With the tokenizer, and the adapters merged into their layers."""
+        weights = {k.replace(".base_layer.", "."): v for k, v in self.model.state_dict().items()}
+        for path, layer in self.model.named_modules():
+            if hasattr(layer, "get_delta_weight"):
+                weights[f"{path}.weight"] = weights[f"{path}.weight"] + layer.get_delta_weight("default")
+        with suppress(OSError, InputError):
+            files = published.files_of(self.options.name)
+            self.model.generation_config = transformers.GenerationConfig.from_pretrained(files)
+        transformers.logging.disable_progress_bar()
+        self.model.save_pretrained(folder, state_dict={k: v for k, v in weights.items() if ".lora_" not in k})
+        published.tokenizer_of(self.options.tokenizer or self.options.name).save_pretrained(folder)
+
+
+def _built(options: CausalLMOptions, dtype: torch.dtype) -> Any:
+    config = published.config_from(options.config)
+    for key, value in vars(config).items() if options.dropout is not None else ():
+        if "drop" in key and type(value) in (int, float):
+            setattr(config, key, options.dropout)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+
+
+def _blank(options: CausalLMOptions) -> Any:
+    """Nothing is drawn for weights that will be loaded. Under adapters they keep a half precision."""
+    stored = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(options.config.get("dtype", ""))
+    with import_extra("transformers.initialization", "language").no_init_weights():
+        model = _built(options, stored if stored and options.lora.rank else torch.get_default_dtype())
+    model.tie_weights()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+    return model
+
+
+def _add_adapters(model: Any, lora: Lora) -> None:
+    peft = import_extra("peft", "language")
+    layers = {path: layer for path, layer in model.named_modules() if _is_linear(layer)}
+    layers = {path: layer for path, layer in layers.items() if layer is not model.get_output_embeddings()}
+    for end in (end for end in lora.layers if not any(f".{path}".endswith(f".{end}") for path in layers)):
+        names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
+        raise OptionError("model.lora.layers", end, f"no such layer. {suggest(end, names)}")
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha or 2 * (lora.rank or 0),
+        lora_dropout=lora.dropout,
+        target_modules=lora.layers or "all-linear",
+        fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in layers.values()),
+    )
+    peft.inject_adapter_in_model(config, model)
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear | transformers.Conv1D)

@@ -1,0 +1,25 @@
+"""Lays samples of unequal length out in rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def lay_out(lengths: Sequence[int], packs: bool) -> tuple[np.ndarray, int, int]:
+    """Where each sample starts in the flattened rows, and their number and width.
+
+    Packed rows are about as wide as the longest sample: in one long row, attention would cost much more.
+    """
+    full = sum(lengths) // max(lengths)
+    choices = [len(lengths), *((min(full + 1, len(lengths)), full) if packs else ())]
+    return min((_dealt(lengths, count) for count in choices), key=lambda layout: layout[1] * layout[2])
+
+
+def _dealt(lengths: Sequence[int], num_rows: int) -> tuple[np.ndarray, int, int]:
+    """Longest first, each to the emptiest row."""
+    filled, rows, columns = np.zeros(num_rows, int), np.zeros(len(lengths), int), np.zeros(len(lengths), int)
+    for place in np.argsort(np.negative(lengths), kind="stable"):
+        row = rows[place] = filled.argmin()
+        columns[place] = filled[row]
+        filled[row] += lengths[place]
+    return rows * filled.max() + columns, num_rows, int(filled.max())

@@ -1,0 +1,83 @@
+"""What is fetched from the hub or a folder. All but the weights is kept with the run."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runner.base.errors import import_extra, suggest
+from runner.contracts import InputError, OptionError, kept
+
+transformers = import_extra("transformers", "language")
+
+
+def _opened(kind: str, name: str | Path, **options: Any) -> Any:
+    """Code that comes with a model is never run."""
+    try:
+        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError, RuntimeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} cannot be opened: {reason} Name a model of the hub, or a folder."
+        ) from error
+
+
+def tokenizer_of(name: str) -> Any:
+    def fetch(folder: Path) -> None:
+        tokenizer = _opened("AutoTokenizer", name)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(f"{name} has no tokenizer. Name one with data.tokenizer.")
+        tokenizer.save_pretrained(folder)
+
+    return _opened("AutoTokenizer", kept({"tokenizer": name}, fetch))
+
+
+def files_of(name: str) -> Path:
+    """A folder with the model's config, and its settings for generation if it has any."""
+
+    def fetch(folder: Path) -> None:
+        _opened("AutoConfig", name).save_pretrained(folder)
+        with suppress(OSError, ValueError):
+            transformers.GenerationConfig.from_pretrained(name).save_pretrained(folder)
+
+    return kept({"config": name}, fetch)
+
+
+def config_from(entries: Mapping[str, Any]) -> Any:
+    """Without the entries by which a model file could make transformers fetch code."""
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        is_unsafe = lambda key: key.startswith("_") or key.endswith(("_implementation", "auto_map"))  # noqa: E731
+        return {key: plain(item) for key, item in value.items() if not is_unsafe(str(key))}
+
+    try:
+        config = transformers.AutoConfig.for_model(**plain(entries))
+    except Exception as error:  # Its validators raise errors of their own.
+        raise InputError(f"model.config: {str(error)[:300]}") from error
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise InputError(f"model.name: a {config.model_type} is no causal language model.")
+    return config
+
+
+def whole_config(name: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON data. With a `model_type` among the `changes`, nothing is taken from `name`."""
+    entries = {} if "model_type" in changes else _opened("AutoConfig", files_of(name)).to_dict()
+    known = config_from(entries or {"model_type": changes["model_type"]})
+    for key in (key for key in changes if not hasattr(known, key) and "transformers_version" not in changes):
+        raise OptionError(f"model.config.{key}", changes[key], f"unknown. {suggest(key, known.to_dict())}")
+    changes = {known.attribute_map.get(key, key): value for key, value in changes.items()}
+    return json.loads(json.dumps(config_from(entries | changes).to_dict()))
+
+
+def weights_of(name: str, config: Any) -> dict[str, Any]:
+    """They stay mapped from their files."""
+    transformers.logging.disable_progress_bar()
+    model, report = _opened(
+        "AutoModelForCausalLM", name, config=config, dtype="auto", output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{name} has no weights for {', '.join(missing[:5])}. Try model.pretrained=false.")
+    return model.state_dict(keep_vars=True)

@@ -1,0 +1,157 @@
+"""Predicting the next token."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.contracts import (
+    Arrays,
+    Batch,
+    Draw,
+    Forward,
+    InputError,
+    OptionError,
+    Progress,
+    Recipe,
+    Statistic,
+    Statistics,
+    Task,
+)
+from runner.domains.language import packing, published
+from runner.domains.language.model import CausalLM
+
+_MODEL = "runner.domains.language.CausalLM"
+_BASELINE_SAMPLES = 4096
+
+Samples = list[tuple[np.ndarray, int]]
+
+
+class NextToken(Task):
+    objective = "loss"
+    weighs_tokens = weighs_labels = True
+    inspect_every_steps = sys.maxsize
+
+    def __init__(self, datasets: Mapping[str, Any]) -> None:
+        self._datasets, self._surprisals = datasets, dict[str, np.ndarray]()
+
+    def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
+        return model | {"config": saved["config"] | model["config"]} if saved["_target_"] == _MODEL else model
+
+    def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
+        first = next(iter(self._datasets.values()))
+        requests = [_token_counts(data.train, first.vocabulary) for data in self._datasets.values()]
+        for name, measured in zip(self._datasets, statistics(requests), strict=True):
+            self._surprisals[name] = -np.log((measured["counts"] + 1) / (measured["counts"] + 1).sum())
+        if model["_target_"] != _MODEL:
+            return model
+        entries = published.whole_config(model["name"], model["config"])
+        config = published.config_from(entries).get_text_config()
+        if config.vocab_size < first.vocabulary:
+            problem = f"has {first.vocabulary} tokens, and the model only {config.vocab_size}. Use its own."
+            raise OptionError("data.tokenizer", first.options.tokenizer, problem)
+        length = max(data.options.max_length for data in self._datasets.values())
+        if 0 < (most := getattr(config, "max_position_embeddings", None) or 0) < length:
+            raise OptionError("data.max_length", length, f"the model has only {most} positions.")
+        return model | {"config": entries, "tokenizer": model["tokenizer"] or first.options.tokenizer}
+
+    def load_pretrained(self, model: nn.Module) -> None:
+        if isinstance(model, CausalLM) and model.options.pretrained:
+            model.load_published()
+
+    def collate(self, samples: Samples, draw: Draw) -> Batch:
+        batch = _joined(samples, self._datasets[draw.source].options.packing)
+        num_labels = np.array([len(tokens) - skip for tokens, skip in samples])
+        shares = num_labels if draw.weighs_labels else np.array(draw.sample_weights or [1] * len(samples))
+        return batch | {
+            "weights": torch.from_numpy(np.repeat(shares / num_labels, num_labels)).to(draw.dtype),
+            "count": float(shares.sum()),
+            "baseline": float(self._surprisals[draw.source][batch["labels"].numpy()].sum()),
+        }
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        return {"main": batch["count"]}
+
+    def loss_weights(self, progress: Progress) -> dict[str, float]:
+        return {"main": 1.0}
+
+    def inputs(self, batch: Batch) -> Any:
+        return batch["inputs"]
+
+    def loss_from(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        return {"main": (_losses(output, batch) * batch["weights"]).sum()}
+
+    def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        total = _losses(self.call(model, batch), batch).double().sum()
+        known = {"baseline": batch["baseline"], "count": len(batch["labels"])}
+        return {"loss": total} | {name: torch.full_like(total, value) for name, value in known.items()}
+
+    def scores(self, sums: Arrays, source: str) -> dict[str, float]:
+        """Over labelled tokens, whatever the weighting. The baseline knows only how frequent each is."""
+        means = {"": sums["loss"] / sums["count"], "baseline/": sums["baseline"] / sums["count"]}
+        losses = {f"{prefix}loss": float(mean) for prefix, mean in means.items()}
+        return losses | {f"{prefix}perplexity": float(np.exp(mean)) for prefix, mean in means.items()}
+
+    def inspect(self, model: Forward, to_device: Callable[[Batch], Batch]) -> dict[str, float]:
+        """Some models pay no heed to the borders between packed samples."""
+        if any(data.options.packing for data in self._datasets.values()):
+            rows = [{"input_ids": torch.tensor([[first, first, 3, 4]])} for first in (1, 2)]
+            borders = {"position_ids": torch.tensor([[0, 1, 0, 1]]), "places": torch.tensor([2, 3])}
+            one, other = (model(**to_device(row | borders)) for row in rows)
+            if (one - other).abs().max() > torch.finfo(one.dtype).eps ** 0.5 * one.float().std():
+                raise OptionError("data.packing", "true", "this model lets packed samples see each other.")
+        return {}
+
+    def write_predictions(
+        self, model: Forward, to_device: Callable[[Batch], Batch], source: str, stem: Path, steps: int
+    ) -> Path:
+        """A line for each sample, with its labelled tokens and the loss of each."""
+        if steps != 1:
+            raise InputError("steps: predict scores the given text. To generate, export format=transformers.")
+        held_out, path = self._datasets[source].val, stem.with_name(f"{stem.name}.jsonl")
+        with path.open("w", encoding="utf-8") as file:
+            for index in range(len(held_out)):
+                batch = to_device(_joined(held_out.read([index]), packs=False))
+                losses = _losses(self.call(model, batch), batch)
+                print(json.dumps({"tokens": batch["labels"].tolist(), "loss": losses.tolist()}), file=file)
+        return path
+
+
+def _joined(samples: Samples, packs: bool) -> Batch:
+    """Padding follows its row's samples, so causal attention needs no mask for it."""
+    starts, num_rows, width = packing.lay_out([len(tokens) for tokens, _ in samples], packs)
+    ids, is_start, places = np.zeros(num_rows * width, np.int64), np.zeros(num_rows * width, bool), []
+    for start, (tokens, skip) in zip(starts, samples, strict=True):
+        ids[start : start + len(tokens)], is_start[start : start + len(tokens) + 1 : len(tokens)] = (
+            tokens,
+            True,
+        )
+        places.append(start + np.arange(skip - 1, len(tokens) - 1))
+    inputs = {"input_ids": ids.reshape(num_rows, width), "places": np.concatenate(places)}
+    if num_rows < len(samples):
+        counter = np.arange(len(ids))
+        inputs["position_ids"] = (counter - np.maximum.accumulate(counter * is_start)).reshape(
+            num_rows, width
+        )
+    labels = torch.from_numpy(ids[inputs["places"] + 1])
+    return {"inputs": {name: torch.from_numpy(values) for name, values in inputs.items()}, "labels": labels}
+
+
+def _losses(logits: Tensor, batch: Batch) -> Tensor:
+    """(labels,), in at least single precision."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return nn.functional.cross_entropy(logits, batch["labels"], reduction="none")
+
+
+def _token_counts(source: Any, vocabulary: int) -> Statistic:
+    def measure(samples: Samples) -> Arrays:
+        labels = np.concatenate([tokens[skip:] for tokens, skip in samples])
+        return {"counts": np.bincount(labels, minlength=vocabulary)}
+
+    ids = range(0, len(source), -(-len(source) // _BASELINE_SAMPLES))
+    return Statistic(name="tokens", source=source, settings={}, measure=measure, merge=np.add, ids=ids)
