@@ -131,3 +131,14 @@ def test_tune_prints_overrides_that_run(tmp_path):
     assert train(tmp_path / "run", *keys, *best.split())["status"] == "finished"
     refused = cli("tune", "steps=2", "memory_gb=0.001", *keys, cwd=tmp_path, status=1)
     assert refused.stdout.count("over the limit") == 4
+
+
+@pytest.mark.slow
+def test_tune_tries_the_splits_that_the_model_has(tmp_path):
+    keys = [*TINY_DARCY, "training.device=cpu", "training.batch_size=1", "training.processes=2"]
+    trials = cli("tune", "steps=2", *keys, cwd=tmp_path).stdout.splitlines()[:-1]
+    timed = {
+        key: ["s/step" in line for line in trials if f"{key}_parallel=2" in line]
+        for key in ("tensor", "context", "pipeline")
+    }
+    assert timed == {"tensor": [True, True], "context": [False], "pipeline": [True, True]}
