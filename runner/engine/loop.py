@@ -302,6 +302,8 @@ def _save(run: Run) -> None:
         tensors |= prefixed(name, hook.state())
     content = {"state": state.as_json(), "model": run.model_header.header(), "provenance": run.provenance}
     run.writer.save(state.step, tensors, content, frozen)
+    if model.is_short_of_host_memory:  # The copy that is being written would add to a step's peak.
+        run.writer.wait()
     run.best.note_checkpoint(state)
     run.saved_step = state.step
     if model.world.is_main:

@@ -13,6 +13,7 @@ from runner.base.heartbeat import beat
 from runner.base.settings import Training
 from runner.contracts import Batch, Piece, named_tensors
 from runner.contracts.deferred import Deferred
+from runner.parallel.devices import is_accelerator
 from runner.parallel.layout import AUTOCAST, InitialValues, hollow, is_spread, lay_out
 from runner.parallel.pipeline import Pipeline
 from runner.parallel.shards import assign_owners, is_sharded, join_like, local, num_shards, whole
@@ -47,6 +48,7 @@ class ShardedModel:
         self.module, self.world = module.train(), world
         self._autocast_dtype = AUTOCAST.get(training.precision)
         self._is_captured, self._is_spread = training.captures_graphs, is_spread(world, training)
+        self.is_short_of_host_memory = self._is_spread and not is_accelerator(world.device)
         self._constant = lru_cache(maxsize=64)(self._upload)
         self.blanks = {name: hollow(tensor) for name, tensor in named_tensors(module).items()}
         """All parameters and persistent buffers of the whole model, on the meta device."""
