@@ -35,19 +35,22 @@ def find_origins(settings: Settings, tasks: Mapping[str, Task]) -> dict[str, Ori
         saved = replace(saved, weights=unread(saved.weights))
         origins = {name: _from_saved(saved, name, settings) for name in tasks}
     else:
-        if settings.init.weights != "last" or any(task.branch for task in settings.each_task().values()):
-            raise InputError(
-                f"init_from={path} is another program's file: unset init.weights and any branch."
-            )
+        if settings.init.weights != "last":
+            raise InputError(f"init_from={path} is another program's file: unset init.weights.")
         content = state_dicts.read_content(path)
-        origins = {
-            name: Origin(*(task.read_foreign(content) or (None, state_dicts.state_dict_in(content, path))))
-            for name, task in tasks.items()
-        }
+        origins = {name: _from_foreign(content, name, task, settings) for name, task in tasks.items()}
     for origin in origins.values() if settings.init.architecture else ():
         if origin.recipe is None or foreign_target(origin.recipe):
             raise InputError(f"init.architecture: {path} describes no built-in model. Give `model` yourself.")
     return origins
+
+
+def _from_foreign(content: object, name: str, task: Task, settings: Settings) -> Origin:
+    if found := task.read_foreign(content):
+        return _from_saved(SavedModel(found[0], "", found[1]), name, settings)
+    if settings.each_task()[name].branch:
+        raise InputError(f"init_from={settings.init_from} is a plain state dict: unset any branch.")
+    return Origin(None, state_dicts.state_dict_in(content, Path(str(settings.init_from))))
 
 
 def _from_saved(saved: SavedModel, name: str, settings: Settings) -> Origin:

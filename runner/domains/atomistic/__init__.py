@@ -9,6 +9,8 @@ __getattr__, __all__ = lazy_exports(
         "Emt": "data.datasets",
         "SeA": "model.deepmd",
         "Dpa1": "model.deepmd",
+        "Dpa3": "model.deepmd",
+        "Mace": "model.mace",
         "Potential": "model.potential",
         "Graph": "graph",
         "EnerLoss": "losses.energy",

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,14 +12,18 @@ from runner.base.recipes import arguments_of, options_class
 from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe, Statistics, deviation
 from runner.domains.atomistic import sizing
 from runner.domains.atomistic.data.frames import HESSIAN
+from runner.domains.atomistic.edges import rules_of
 from runner.domains.atomistic.graph_builder import build_graph
 from runner.domains.atomistic.inheritance import inherit, reindex
 from runner.domains.atomistic.model.short_range import read_pair_table
+from runner.domains.atomistic.options import Dpa3Options
 from runner.domains.atomistic.options.models import DeepmdOptions
 from runner.domains.atomistic.padding import Padding
-from runner.domains.atomistic.setup import Setup
+from runner.domains.atomistic.setup import Plan, Setup
 from runner.domains.atomistic.slot_statistics import (
+    EdgeSurveyor,
     SlotSurveyor,
+    choose_edge_sel,
     choose_sel,
     choose_table,
     environment_statistics,
@@ -46,7 +50,7 @@ def deepmd_options(recipe: Recipe) -> DeepmdOptions | None:
 class DeepmdSetup(Setup):
     options: DeepmdOptions
     rules: SlotRules
-    surveyor_class = SlotSurveyor
+    surveyor_class: type[SlotSurveyor] = SlotSurveyor
     pair_table: np.ndarray | None = None
 
     def first_rules(
@@ -60,24 +64,30 @@ class DeepmdSetup(Setup):
             self._origin = origin
             options = inherit(options, origin, type_map, plan.loss.heads, plan.takes_architecture)
         else:
-            raise InputError(f"init_from holds a {plan.origin['_target_']}, which is neither se_a nor dpa1.")
-        return SlotRules(sizing.complete_head(options, plan.loss, contents, statistics))
+            raise InputError(
+                f"init_from holds a {plan.origin['_target_']}, which is none of DeePMD's models."
+            )
+        return rules_of(sizing.complete_head(options, plan.loss, contents, statistics))
 
     def finish(self, shares_descriptor: bool = False) -> None:
         """Chooses the sizes that tasks may have in common, from `pooled` and `extremes`."""
-        rules, num_frames = SlotRules(self.options), sum(map(len, self.plan.train))
-        changes = {
-            "sel": choose_sel(rules, self.pooled, self.extremes),
-            "short_range": self._read_pair_table(rules, self.extremes),
-            **choose_table(rules, self.survey, num_frames, self._table_obstacle(shares_descriptor)),
+        rules = rules_of(self.options)
+        changes = self._sizes(rules, shares_descriptor) | {
+            "short_range": self._read_pair_table(rules, self.extremes)
         }
         self.options = options = sizing.revise(self.options, "model", **changes)
-        self.rules = self.finder.rules = SlotRules(options)
-        self.recipe, self.padding = options.as_recipe(), Padding(self.rules, self.survey, num_frames)
-        self.inspect_every_steps = TABLE_CHECK_STEPS if options.tabulate else None
+        self.rules = self.finder.rules = rules_of(options)
+        self.recipe = options.as_recipe()
         log.info("Types %s, sel %s, head %s", rules.type_map, options.sel, options.fitting.type)
         for field in rules.inputs():
             log.info("The model takes %s (%d wide) from the data", field.name, field.width)
+
+    def _sizes(self, rules: SlotRules, shares_descriptor: bool) -> dict[str, Any]:
+        num_frames, sel = sum(map(len, self.plan.train)), choose_sel(rules, self.pooled, self.extremes)
+        table = choose_table(rules, self.survey, num_frames, self._table_obstacle(shares_descriptor))
+        self.padding = Padding(rules, self.survey, num_frames)
+        self.inspect_every_steps = TABLE_CHECK_STEPS if table["tabulate"] else None
+        return {"sel": sel, **table}
 
     def _table_obstacle(self, shares_descriptor: bool) -> str | None:
         if shares_descriptor:
@@ -134,3 +144,25 @@ class DeepmdSetup(Setup):
             frames += [self.train.reader.read(sample) for sample in samples]
         graph = to_device(build_graph(frames, self.finder, torch.float32))
         return {name: float(value) for name, value in model(graph, check_table=True).items()}
+
+
+class Dpa3Setup(DeepmdSetup):
+    surveyor_class = EdgeSurveyor
+
+    def first_rules(
+        self, type_map: list[str], contents: sizing.Contents, statistics: Statistics
+    ) -> SlotRules:
+        rules = super().first_rules(type_map, contents, statistics)
+        keeps_all = rules.options.keep_all_neighbours is not False
+        return rules_of(sizing.revise(rules.options, "model", keep_all_neighbours=keeps_all))
+
+    def _sizes(self, rules: SlotRules, shares_descriptor: bool) -> dict[str, Any]:
+        return choose_edge_sel(cast(Dpa3Options, rules.options), self.pooled, self.extremes)
+
+
+def setup_for(plan: Plan) -> type[Setup]:
+    if not (options := deepmd_options(plan.model)):
+        return Setup
+    is_inherited = plan.origin and plan.takes_architecture
+    options = deepmd_options(plan.origin) if plan.origin and is_inherited else options
+    return Dpa3Setup if isinstance(options, Dpa3Options) else DeepmdSetup

@@ -36,7 +36,7 @@ class BatchGraph(NamedTuple):
     vectors: Tensor
     """(3, pairs) in Å."""
     slots: Slots
-    """None except for DeePMD's models."""
+    """`Edges` for DPA-3, and None for a model that is not DeePMD's."""
     atom_node: Tensor
     """(atoms,) the node of each atom, in the order of the frames."""
     atom_frame: Tensor
@@ -45,7 +45,8 @@ class BatchGraph(NamedTuple):
     num_atoms: Tensor
     """(frames, 1) atoms with an output: the N of the formulas."""
     inputs: dict[str, Tensor]
-    """`fparam` and `aparam` for each centre; `companion_node`, `companion_offset`, `spin_scale` by atom."""
+    """`fparam` and `aparam` for each centre; `companion_node`, `companion_offset`, `spin_scale` by atom;
+    `charge_spin` by frame."""
 
 
 class CompactGraph(NamedTuple):
@@ -71,7 +72,7 @@ class CompactGraph(NamedTuple):
     runs: Tensor
     """(3 or 6, runs) int32: first neighbour and image, centre; block, multiplicity, slot − pair number."""
     slots: Any
-    """`Slots` without its tensors, or None."""
+    """`Slots` without its tensors, `Edges`, or None."""
 
     def expand(self, like: Tensor) -> BatchGraph:
         """On the device of `like`, and with real numbers in its precision."""
@@ -85,7 +86,7 @@ class CompactGraph(NamedTuple):
         neighbour = own.rank.index_select(0, ends[0])
         vectors = _columns(own.positions, neighbour) - _columns(own.positions, centre)
         vectors = (vectors + _columns(own.offsets, ends[1])).to(like.dtype)
-        if slots := own.slots:
+        if isinstance(slots := own.slots, Slots):
             shape = (sum(slots.centres_of_type), sum(slots.block_widths))
             # Pairs that only pad the batch all land in one spare entry.
             places = (by_pair[5] + numbers).clamp_max_(shape[0] * shape[1])

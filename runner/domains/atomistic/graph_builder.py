@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from runner.domains.atomistic.data.frames import Frame
+from runner.domains.atomistic.edges import EdgeRules, Edges, charge_and_spin_rows
 from runner.domains.atomistic.graph import CompactGraph
 from runner.domains.atomistic.neighbours import NeighbourFinder, companion_offsets
 from runner.domains.atomistic.padding import Padding, Spare
@@ -34,20 +35,23 @@ def build_graph(
 
     run_lengths, ends = counts.ravel(), [each.ends for each in links]
     runs = np.stack([first_node[frame_of], first_image[frame_of], rank]).repeat(counts.shape[1], 1)
-    slots = None
-    if isinstance(rules, SlotRules):
+    slots: Slots | Edges | None = None
+    known = {
+        "centres_of_type": tuple(np.bincount(types[centres], minlength=rules.num_node_types).tolist()),
+        "num_real_pairs": int(counts.sum()) + spare.num_pairs,
+        "min_distance": min(each.min_distance for each in links),
+    }
+    if isinstance(rules, EdgeRules):
+        short = np.concatenate([each.empty[:, 0] for each in links], dtype=np.int64)
+        slots = Edges.of(run_lengths, short, order, **known)
+    elif isinstance(rules, SlotRules):
         empty = np.concatenate([*(each.empty for each in links), np.zeros_like(counts[:num_spare])])
         widths = (counts.max(0) if spare.widths is None else spare.widths) + 1
         run_lengths, runs = _with_slots(
             runs, counts, empty, widths, centres, first_image[-1], spare.num_pairs
         )
         ends.append(np.zeros((2, spare.num_pairs + len(centres) * len(widths)), np.int8))
-        slots = Slots(
-            *(None, tuple(widths.tolist()), None, None),  # type: ignore[arg-type]
-            centres_of_type=tuple(np.bincount(types[centres], minlength=rules.num_node_types).tolist()),
-            num_real_pairs=int(counts.sum()) + spare.num_pairs,
-            min_distance=min(each.min_distance for each in links),
-        )
+        slots = Slots(None, tuple(widths.tolist()), None, None, **known)  # type: ignore[arg-type]
 
     atoms = np.concatenate([start + np.arange(size) for start, size in zip(first_node, sizes, strict=False)])
     # A spare centre borrows the inputs of the last atom.
@@ -111,7 +115,9 @@ def _inputs(
 ) -> dict[str, np.ndarray]:
     inputs = {}
     for field in rules.inputs():
-        if field.name != "spin":
+        if field.name == "charge_spin":
+            inputs[field.name] = charge_and_spin_rows(frames)
+        elif field.name != "spin":
             rows = np.concatenate([frame.arrays[field.name] for frame in frames])
             inputs[field.name] = rows[centre_atom if field.per_atom else centre_frame]
     if rules.spin_scale is not None:

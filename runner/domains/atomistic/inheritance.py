@@ -13,6 +13,7 @@ from runner.base.binding import differences
 from runner.contracts import InputError, OptionError
 from runner.domains.atomistic.model.deepmd import DeepmdModel
 from runner.domains.atomistic.model.heads import output_fields
+from runner.domains.atomistic.options import Dpa3Options
 from runner.domains.atomistic.options.models import DESCRIPTOR, DeepmdOptions
 from runner.domains.atomistic.sizing import revise
 from runner.domains.atomistic.slots import SlotRules
@@ -36,7 +37,7 @@ def inherit(
     )
     own = revise(given, "model", type_map=type_map)
     if architecture:
-        binds = {key: rules.binds for key, (_, rules) in DeepmdOptions.declared().items()}
+        binds = {key: rules.binds for key, (_, rules) in saved.declared().items() if key in own.declared()}
         names = [key for key, paths in binds.items() if not paths or ("fitting" in paths and not keeps_head)]
         names += ["short_range"] * (given.short_range.zbl or given.short_range.table is not None)
         names += ["data_stat_protect"] * (given.data_stat_protect != given.defaults()["data_stat_protect"])
@@ -73,6 +74,18 @@ def inherit(
         spin=saved.spin if own.spin.use_spin is None else own.spin,
         keep_all_neighbours=given.keep_all_neighbours is not False,
     )
+    if isinstance(own, Dpa3Options) and isinstance(saved, Dpa3Options):
+        # Its usual a_sel does drop edges, and the weights have learnt with that.
+        keeps_all = (
+            saved.keep_all_neighbours if given.keep_all_neighbours is None else own.keep_all_neighbours
+        )
+        own = revise(
+            own,
+            "model",
+            a_sel=saved.a_sel if isinstance(own.a_sel, str) else own.a_sel,
+            keep_all_neighbours=keeps_all,
+            default_chg_spin=own.default_chg_spin or saved.default_chg_spin,
+        )
     _compare(own, saved, keeps_head, [type_map.index(n) for n in origin.type_map or () if n in type_map])
     return own
 
@@ -170,7 +183,7 @@ def reindex(weights: dict[str, Tensor], origin: DeepmdOptions, model: DeepmdMode
 
 def _net_pattern(name: str, rules: SlotRules) -> re.Match[str] | None:
     """Matches the name of a weight in one of se_a's nets. The groups are the types that the net serves."""
-    centre = "0" if rules.options.type_one_side else r"(\d+)"
+    centre = "0" if getattr(rules.options, "type_one_side", False) else r"(\d+)"
     return re.match(rf"descriptor\.nets\.{centre}\.(\d+)\.", name) or re.match(
         r"fitting\.nets\.(\d+)\.", name
     )

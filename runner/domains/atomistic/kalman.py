@@ -1,4 +1,4 @@
-"""What the Kalman filter observes of a potential: energies, and forces on small groups of atoms."""
+"""What the Kalman filter observes of a potential: energies, and forces on all atoms or on small groups."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,12 +19,7 @@ def atomistic_measurements(
     terms: Sequence[Term], key: int, num_groups: int, group_size: int
 ) -> list[Measurement]:
     """The energy first, then each group of atoms."""
-    for term in terms:
-        if term.name != "e" and term.name not in GROUP_KINDS:
-            raise InputError(
-                f"optimizer=lkf measures only energies and forces, not the loss term '{term.name}'. "
-                "Set its prefactors to 0, or use another optimizer."
-            )
+    _refuse_other_terms(terms)
     generator = np.random.default_rng(derive_key(key, "measurements"))
     measurements = [Measurement("e", partial(_energies, term)) for term in terms if term.name == "e"]
     for fractions in generator.random((num_groups, group_size)):
@@ -34,6 +29,27 @@ def atomistic_measurements(
             if term.name in GROUP_KINDS
         ]
     return measurements
+
+
+def whole_measurements(terms: Sequence[Term]) -> list[Measurement]:
+    """All forces twice, and then the energy."""
+    _refuse_other_terms(terms)
+    forces = [Measurement(term.name, partial(_all_atoms, term)) for term in terms if term.name in GROUP_KINDS]
+    return 2 * forces + [Measurement("e", partial(_energies, term)) for term in terms if term.name == "e"]
+
+
+def _refuse_other_terms(terms: Sequence[Term]) -> None:
+    for term in terms:
+        if term.name != "e" and term.name not in GROUP_KINDS:
+            raise InputError(
+                f"optimizer=lkf measures only energies and forces, not the loss term '{term.name}'. "
+                "Set its prefactors to 0, or use another optimizer."
+            )
+
+
+def _all_atoms(term: Term, model: Forward, batch: Batch) -> list[Tensor]:
+    comparison = Comparison(model(batch.graph, ("force",), tabulate=True), batch)
+    return [rows.flatten() for rows in comparison.by_frame(term, -comparison.error(term))]
 
 
 def _energies(term: Term, model: Forward, batch: Batch) -> list[Tensor]:

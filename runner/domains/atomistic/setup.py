@@ -91,6 +91,7 @@ class Setup:
     surveyor_class = Surveyor
     inspect_every_steps: int | None = None
     padding: Padding | None = None
+    has_measured_divisor = False
 
     def __init__(self, plan: Plan, type_map: list[str], statistics: Statistics) -> None:
         self.plan = plan
@@ -125,7 +126,7 @@ class Setup:
         plan, model = self.plan, self.plan.model
         if "ener" not in plan.loss.heads or plan.loss.needs_spin:
             raise InputError(
-                f"{type(plan.loss).__name__} needs model=se_a or dpa1. Yours can take loss=ener."
+                f"{type(plan.loss).__name__} needs model=se_a, dpa1 or dpa3. Yours can take loss=ener."
             )
         if plan.origin and plan.origin["_target_"] != POTENTIAL:
             raise InputError(f"init_from holds a {plan.origin['_target_']}, not a potential of your own.")
@@ -141,6 +142,12 @@ class Setup:
         return build(self.recipe).rules  # Only the built network knows its cut-off.
 
     def finish(self, shares_descriptor: bool = False) -> None:
+        if (network := self.recipe["network"]).get("avg_num_neighbors", 0) is None:
+            measured = round(max(float(self.survey["pairs"][0] / self.survey["nodes"].sum()), 1), 6)
+            saved = self.plan.origin["network"].get("avg_num_neighbors") if self.plan.origin else None
+            network["avg_num_neighbors"] = saved or measured
+            self.has_measured_divisor = not saved
+            log.info("model.avg_num_neighbors is %g", saved or measured)
         log.info("Types %s, cut-off %g Å", self.rules.type_map, self.rules.rcut)
 
     def _survey(

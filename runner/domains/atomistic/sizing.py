@@ -20,7 +20,7 @@ from runner.domains.atomistic.type_rules import TypeRules
 log = logging.getLogger(__name__)
 
 NOT_PROPERTIES = {
-    *("coord", "box", "real_atom_types", "numb_copy", "fparam", "aparam", "spin"),
+    *("coord", "box", "real_atom_types", "numb_copy", "fparam", "aparam", "spin", "charge_spin"),
     *("energy", "force", "virial", "hessian", "force_mag", "drdq"),
 }
 ARRAY_NAMES = {

@@ -2,15 +2,17 @@
 
 import logging
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from runner.contracts import Arrays, OptionError, deviation, merge_moments
+from runner.domains.atomistic.edges import EdgeRules
 from runner.domains.atomistic.model.environment import switch
 from runner.domains.atomistic.model.table import KNOT_COUNTS
 from runner.domains.atomistic.neighbours import Pairs
-from runner.domains.atomistic.options.models import AUTO_SEL
+from runner.domains.atomistic.options import Dpa3Options
+from runner.domains.atomistic.options.models import AUTO_SEL, EmbeddingOptions
 from runner.domains.atomistic.slots import SlotRules, count_neighbours, drop_pairs
 from runner.domains.atomistic.survey import Surveyor
 
@@ -51,6 +53,21 @@ class SlotSurveyor(Surveyor):
         }
 
 
+class EdgeSurveyor(SlotSurveyor):
+    """`most_neighbours` has those within `a_rcut` as a second entry."""
+
+    rules: EdgeRules
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"a_rcut": self.rules.options.a_rcut}
+
+    def geometry(self, pairs: Pairs) -> Arrays:
+        found, short = super().geometry(pairs), pairs.centre[pairs.distances() < self.rules.options.a_rcut]
+        return found | {
+            "most_neighbours": np.append(found["most_neighbours"], np.bincount(short).max(initial=0))
+        }
+
+
 def _moments_by_type(values: np.ndarray, types: np.ndarray, num_types: int) -> np.ndarray:
     """(3, types) moments of the (components, pairs) values, pooling the components."""
     count = np.bincount(types, minlength=num_types) * len(values)
@@ -67,7 +84,10 @@ def environment_statistics(survey: Arrays, rules: SlotRules) -> tuple[np.ndarray
         columns.append(merge_moments(filled, zeros))
     std = np.stack([deviation(moments) for moments in columns], 1).clip(min=SMALLEST_DEVIATION)
     std[survey["nodes"] == 0] = DEVIATION_WITHOUT_ATOMS
-    return columns[0][1] * (not rules.options.set_davg_zero), std
+    if isinstance(options := rules.options, EmbeddingOptions):
+        return columns[0][1] * (not options.set_davg_zero), std
+    fixed = cast(Dpa3Options, options).fix_stat_std
+    return np.zeros(len(std)), np.full_like(std, fixed) if fixed else std
 
 
 def choose_sel(rules: SlotRules, train: Arrays, everything: Arrays) -> int | list[int]:
@@ -103,9 +123,27 @@ def choose_sel(rules: SlotRules, train: Arrays, everything: Arrays) -> int | lis
     return spelled(sel)
 
 
+def choose_edge_sel(options: Dpa3Options, train: Arrays, everything: Arrays) -> dict[str, int]:
+    """`sel` and `a_sel`."""
+    chosen = {}
+    for place, key in enumerate(("sel", "a_sel")):
+        given, most = getattr(options, key), int(everything["most_neighbours"][place])
+        if isinstance(given, str) and (auto := AUTO_SEL.fullmatch(given)):
+            given = (max(int(train["most_neighbours"][place] * float(auto[1] or 1.1)), 1) + 3) // 4 * 4
+        if given < most and options.keep_all_neighbours is False:
+            log.warning(
+                "model.%s is %d, and an atom has up to %d such neighbours. The farthest are dropped, as "
+                "DeePMD-kit does, so the energy can jump. model.keep_all_neighbours=true uses all.",
+                *(key, given, most),
+            )
+        chosen[key] = given
+    return chosen
+
+
 def choose_table(rules: SlotRules, train: Arrays, num_frames: int, obstacle: str | None) -> dict[str, Any]:
     """`tabulate` and `tabulate_from`. They follow the data set, not the cut of a batch."""
-    tabulate = rules.options.tabulate
+    options = cast(EmbeddingOptions, rules.options)
+    tabulate = options.tabulate
     if tabulate and obstacle:
         raise OptionError("model.tabulate", True, f"the table cannot serve {obstacle}. Leave it unset.")
     if tabulate is None:
@@ -116,6 +154,6 @@ def choose_table(rules: SlotRules, train: Arrays, num_frames: int, obstacle: str
         tabulate = bool(pays and rules.blocks_by_type and not obstacle)
     # Rounding down keeps the last digits of the distance out of the recipe.
     shortest = math.floor(float(train["min_distance"][0]) * 1e6) / 1e6
-    given = rules.options.tabulate_from
+    given = options.tabulate_from
     start = shortest if given is None else min(given, shortest)
     return {"tabulate": tabulate, "tabulate_from": start if tabulate else None}

@@ -29,6 +29,7 @@ MERGE: dict[str, Callable[..., np.ndarray]] = {
     "min_distance": np.minimum,
     "labelled_frames": np.add,
     "nodes": np.add,
+    "pairs": np.add,
     "radial": merge_moments,
     "angular": merge_moments,
     "fparam": merge_moments,
@@ -87,7 +88,8 @@ class Surveyor:
         return self._frame_labels(frames) | self._atom_labels(frames)
 
     def geometry(self, pairs: Pairs) -> Arrays:
-        return {"nodes": np.bincount(pairs.types, minlength=self.rules.num_node_types)}
+        nodes = np.bincount(pairs.types, minlength=self.rules.num_node_types)
+        return {"nodes": nodes, "pairs": np.array([len(pairs.centre)])}
 
     def _frame_labels(self, frames: Sequence[Frame]) -> Arrays:
         frames = [frame for frame in frames if self.frame_label.name in frame.arrays]

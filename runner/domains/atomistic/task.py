@@ -16,6 +16,7 @@ from runner.contracts import (
     InputError,
     Measurement,
     Member,
+    OptionError,
     Progress,
     Recipe,
     Statistics,
@@ -28,7 +29,7 @@ from runner.domains.atomistic.data.frames import FrameReader, Sample
 from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.deepmd_setup import deepmd_options
 from runner.domains.atomistic.graph_builder import build_graph
-from runner.domains.atomistic.kalman import atomistic_measurements
+from runner.domains.atomistic.kalman import atomistic_measurements, whole_measurements
 from runner.domains.atomistic.lcurve import LearningCurve, monitor_name
 from runner.domains.atomistic.losses.energy import ATOM_ENERGY, ENERGY
 from runner.domains.atomistic.losses.terms import Loss, Term
@@ -68,7 +69,7 @@ class AtomisticTask(Task):
         self._team: Team | None = None
         self._name = ""
         self._origin: Recipe | None = None
-        self._takes_architecture = False
+        self._takes_architecture = self._starts_from_state_dict = False
         self._new_types: np.ndarray | None = None
         """(types,) those in the data that the origin's head was not trained on."""
 
@@ -84,7 +85,9 @@ class AtomisticTask(Task):
         )
 
     def read_foreign(self, content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
-        return read_checkpoint(content)
+        found = read_checkpoint(content)
+        self._starts_from_state_dict = found is None
+        return found
 
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
         """`prepare` applies the origin, once the type map of all tasks is known."""
@@ -105,6 +108,10 @@ class AtomisticTask(Task):
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         team = self._team or Team({"": self._plan(model)}, {}, ())
         self.setup = setup = team.setup(self._name, statistics)
+        if self._starts_from_state_dict and setup.has_measured_divisor:
+            raise OptionError(
+                "model.avg_num_neighbors", None, "a state dict lacks it. Give the one it was trained with."
+            )
         scored = [term for term in setup.train.terms if term in setup.val.terms]
         self.objective = f"rmse_{(scored or setup.val.terms or setup.train.terms)[0].metric}"
         self.inspect_every_steps = setup.inspect_every_steps
@@ -114,7 +121,9 @@ class AtomisticTask(Task):
         self.setup.initialise(model)
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
-        return model | {key: saved[key] for key in ("sel", "type_map") if key in saved and key in model}
+        return model | {
+            key: saved[key] for key in ("sel", "a_sel", "type_map") if key in saved and key in model
+        }
 
     def adapt_weights(self, weights: dict[str, Tensor], origin: Recipe, model: Any) -> dict[str, Tensor]:
         setup, weights = self.setup, self.setup.reindex(weights, model)
@@ -272,6 +281,11 @@ class AtomisticTask(Task):
         if self.setup.options.fitting.type not in ("ener", "denoise"):
             return super().measurements(progress, num_groups, group_size)
         return atomistic_measurements(self.setup.train.terms, progress.update_key, num_groups, group_size)
+
+    def whole_measurements(self) -> list[Measurement]:
+        if self.setup.options.fitting.type not in ("ener", "denoise"):
+            return super().whole_measurements()
+        return whole_measurements(self.setup.train.terms)
 
 
 def _derivatives(batch: Batch, terms: Sequence[Term]) -> tuple[str, ...]:

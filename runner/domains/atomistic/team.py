@@ -8,7 +8,7 @@ import numpy as np
 from runner.base.binding import refuse_conflicts
 from runner.contracts import Arrays, InputError, OptionError, Statistics
 from runner.domains.atomistic import sizing
-from runner.domains.atomistic.deepmd_setup import DeepmdSetup, deepmd_options
+from runner.domains.atomistic.deepmd_setup import DeepmdSetup, setup_for
 from runner.domains.atomistic.setup import Plan, Setup, choose_type_map
 from runner.domains.atomistic.survey import GEOMETRY, merge_surveys
 
@@ -39,10 +39,7 @@ class Team:
 
     def _settle(self, statistics: Statistics) -> dict[str, Setup]:
         type_map = choose_type_map(list(self.plans.values()))
-        kinds = {
-            name: DeepmdSetup if deepmd_options(plan.model) else Setup for name, plan in self.plans.items()
-        }
-        everyone = {name: kinds[name](plan, type_map, statistics) for name, plan in self.plans.items()}
+        everyone = {name: setup_for(plan)(plan, type_map, statistics) for name, plan in self.plans.items()}
         setups = {name: setup for name, setup in everyone.items() if isinstance(setup, DeepmdSetup)}
         if setups and "" not in setups:
             self._agree(setups)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from runner.base import recipes
 from runner.contracts import Draw, Progress
 from runner.domains import atomistic
 from runner.domains.atomistic.data.frames import Sample, StoredFrame
@@ -17,6 +18,25 @@ from runner.domains.atomistic.task import AtomisticTask
 NAMES = ["O", "H", "C"]
 TINY = {"rcut": 3.5, "neuron": [4, 8], "axis_neuron": 2, "fitting": {"neuron": [6, 6]}}
 TINY_DPA1 = TINY | {"_target_": "runner.domains.atomistic.Dpa1", "attn": 5, "tebd_dim": 3, "attn_layer": 1}
+TINY_DPA3 = {
+    **{
+        "_target_": "runner.domains.atomistic.Dpa3",
+        "rcut": 3.5,
+        "rcut_smth": 3.0,
+        "a_rcut": 2.4,
+        "a_rcut_smth": 2.0,
+    },
+    **{"n_dim": 6, "e_dim": 5, "a_dim": 4, "nlayers": 3, "axis_neuron": 2, "update_residual": 0.5},
+    **{"activation_function": "silut:1.0", "fitting": {"neuron": [6, 6]}},
+}
+POLYNOMIAL = {"use_exp_switch": False, "rcut_smth": 0.5, "a_rcut_smth": 0.5}
+TINY_MACE = {
+    "_target_": "runner.domains.atomistic.Mace",
+    "rcut": 3.5,
+    "hidden_irreps": "2x0e+2x1o",
+    "max_ell": 1,
+}
+TINY_MACE |= {"type_map": None, "avg_num_neighbors": None, "correlation": 2, "radial_MLP": [4]}
 V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True, "set_davg_zero": False}
 
 
@@ -101,10 +121,10 @@ def build(train, loss=None, model=TINY, val=None, dtype=torch.float64):
 
 
 def from_recipe(recipe, dtype=torch.float64):
-    options = dict(recipe)
+    target = "runner.domains.atomistic." + recipe["_target_"].rpartition(".")[2]
     with default_dtype(dtype), torch.random.fork_rng():
         torch.manual_seed(0)
-        return getattr(atomistic, options.pop("_target_").rpartition(".")[2])(**options)
+        return recipes.build(recipe | {"_target_": target})
 
 
 def random_frame(seed, num_atoms=7, periodic=(True, True, True), **labels):

@@ -31,7 +31,7 @@ def test_an_imported_model_has_the_errors_of_dp_test(name, tmp_path):
     ("section", "key", "value"),
     [
         ("descriptor", "use_econf_tebd", True),
-        ("descriptor", "type", "dpa3"),
+        ("descriptor", "type", "dpa2"),
         ("fitting_net", "atom_ener", [1.0]),
         ("fitting_net", "type", "dipole"),
     ],
@@ -41,3 +41,12 @@ def test_an_option_without_a_counterpart_is_refused_by_name(section, key, value)
     content["model"]["_extra_state"]["model_params"][section][key] = value
     with pytest.raises(InputError, match=rf"model\.{section}\.{key}"):
         read_checkpoint(content)
+
+
+@pytest.mark.parametrize("num_types", [3, 4, 8])
+def test_a_type_table_has_the_skip_of_the_layer_that_it_is_stored_as(num_types):
+    content = torch.load(FOLDER / "se_atten_v2.pt", weights_only=True)
+    (key,) = (name for name in content["model"] if name.endswith("embedding_net.layers.0.matrix"))
+    content["model"][key] = torch.zeros(num_types, 8)
+    expected = {3: torch.zeros(3, 8), 4: torch.eye(4).repeat(1, 2), 8: torch.eye(8)}[num_types]
+    assert torch.equal(read_checkpoint(content)[1]["descriptor.type_embedding.weight"], expected)

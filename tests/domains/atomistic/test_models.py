@@ -10,7 +10,18 @@ from runner.base.errors import InputError
 from runner.domains import atomistic
 from runner.domains.atomistic.model.short_range import COULOMB
 from runner.parallel.transfer import move
-from tests.domains.atomistic.harness import NAMES, TINY, TINY_DPA1, V2, build, from_recipe, random_frame
+from tests.domains.atomistic.harness import (
+    NAMES,
+    POLYNOMIAL,
+    TINY,
+    TINY_DPA1,
+    TINY_DPA3,
+    TINY_MACE,
+    V2,
+    build,
+    from_recipe,
+    random_frame,
+)
 from tests.support.devices import KIND, never_waiting
 
 ROOMY = {"sel": "auto:2"}
@@ -20,6 +31,15 @@ POTENTIALS = {
     "dpa1": TINY_DPA1,
     "dpa1_v2": TINY_DPA1 | V2,
     "dpa1_centred": TINY_DPA1 | {"set_davg_zero": False, "exclude_types": [["O", "C"]]},
+    "dpa3": TINY_DPA3,
+    "dpa3_sequential": TINY_DPA3
+    | POLYNOMIAL
+    | {"sequential_update": True, "a_compress_use_split": False}
+    | ZBL,
+    "dpa3_averaged": TINY_DPA3 | {"update_style": "res_avg", "spin": {"use_spin": [True, False, True]}},
+    "dpa3_plain": TINY_DPA3
+    | {"update_style": "res_incr", "update_angle": False, "atom_exclude_types": ["C"]},
+    "mace": TINY_MACE,
     "zbl": TINY | ZBL,
     "spin": TINY | {"spin": {"use_spin": [True, False, True]}},
 }
@@ -31,7 +51,8 @@ class Probe:
 
     def __init__(self, options, loss=None, **labels):
         frame = random_frame(1, spin=(7, 3), **labels)
-        self.model = build([frame, random_frame(2, spin=(7, 3), **labels)], loss, options | ROOMY).model
+        options = options if options is TINY_MACE else options | ROOMY
+        self.model = build([frame, random_frame(2, spin=(7, 3), **labels)], loss, options).model
         self.given = {
             "symbols": np.array(NAMES)[frame.types],
             "coord": frame.arrays["coord"],
@@ -124,7 +145,7 @@ def test_an_open_axis_equals_a_wide_gap(probe):
     close(slab["force"], wide["force"])
 
 
-@pytest.mark.parametrize("name", ["se_a", "dpa1_v2", "zbl"])
+@pytest.mark.parametrize("name", ["se_a", "dpa1_v2", "zbl", "dpa3_sequential", "mace"])
 def test_energy_is_continuous_at_the_cut_off(name):
     model = Probe(POTENTIALS[name]).model
 
@@ -140,11 +161,12 @@ def test_a_prediction_beyond_sel_warns():
         model.predict(["O", "H", "H"], [[0, 0, 0], [1, 0, 0], [0, 1.1, 0]])
 
 
-def test_tensors_rotate_with_the_frame():
-    dipole = Probe(TINY, atomistic.TensorLoss(), dipole=3)
+@pytest.mark.parametrize(("one", "other"), [(TINY, TINY_DPA1), (TINY_DPA3, TINY_DPA3)])
+def test_tensors_rotate_with_the_frame(one, other):
+    dipole = Probe(one, atomistic.TensorLoss(), dipole=3)
     close(dipole.rotated()["atom_dipole"], dipole.outputs["atom_dipole"] @ ROTATION.T)
     polar = Probe(
-        TINY_DPA1 | {"fitting": {"neuron": [4], "fit_diag": False}}, atomistic.TensorLoss(), polarizability=9
+        other | {"fitting": {"neuron": [4], "fit_diag": False}}, atomistic.TensorLoss(), polarizability=9
     )
     expected = ROTATION @ polar.outputs["polarizability"].reshape(3, 3) @ ROTATION.T
     close(polar.rotated()["polarizability"], expected.ravel())

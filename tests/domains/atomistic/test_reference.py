@@ -11,11 +11,11 @@ import torch
 
 from runner.domains import atomistic
 from runner.domains.atomistic.convert.document import Section
-from runner.domains.atomistic.convert.parts import convert_loss, convert_model
+from runner.domains.atomistic.convert.parts import convert_loss, convert_model, model_recipe
 from runner.domains.atomistic.data.frames import StoredFrame
 from runner.domains.atomistic.data.source import FrameSource, find_systems, system_probabilities
 from runner.domains.atomistic.survey import output_statistics
-from tests.domains.atomistic.harness import V2, build, source_of
+from tests.domains.atomistic.harness import build, source_of
 from tests.support.folders import REFERENCE, real_data
 
 pytestmark = pytest.mark.reference
@@ -37,6 +37,9 @@ OUTPUTS = {
     "global_polar": "polarizability",
 }
 RENAMES = [
+    (r"^layers", "descriptor.blocks"),
+    (r"^(edge_embd|angle_embd|mix_cs_mlp)", r"descriptor.\1"),
+    (r"^(chg|spin)_embedding", r"descriptor.\1_embedding.weight"),
     (r"embed\.n(\d+)", r"descriptor.nets.0.\1"),
     (r"embed\.c(\d+)_n(\d+)", r"descriptor.nets.\1.\2"),
     (r"^embed", "descriptor.net"),
@@ -51,7 +54,7 @@ RENAMES = [
 ]
 
 
-def assert_close(actual, expected, what, tolerance=1e-9):
+def assert_close(actual, expected, what, tolerance=1e-10):
     actual = actual.detach().numpy() if isinstance(actual, torch.Tensor) else np.asarray(actual)
     limit = tolerance * max(1, np.abs(expected).max())
     np.testing.assert_allclose(actual.ravel(), np.ravel(expected), rtol=0, atol=limit, err_msg=what)
@@ -90,8 +93,7 @@ class Case:
             np.savetxt(self.scratch / "table.txt", self.data["table"])
             self.config["model"]["use_srtab"] = str(self.scratch / "table.txt")
         group, options, _ = convert_model(Section(self.config["model"]))
-        options = (V2 if group == "dpa1_v2" else {}) | options
-        options["_target_"] = "runner.domains.atomistic." + ("SeA" if group == "se_a" else "Dpa1")
+        options = model_recipe(group, options)
         options["fitting"]["case_index"] = int(self.data.get("case_index", 0))
         losses = self.config["losses"]
         kind, loss = convert_loss(Section(losses[loss_name or next(iter(losses))]))
@@ -185,6 +187,8 @@ def test_losses_and_metrics(case):
                 | _deepmd_metrics(built, batch, options, scores)
             )
             for metric, value in expected.items():
+                if metric.startswith("l2_"):  # The squares of others.
+                    continue
                 assert_close(ours[metric], value, f"{batch_name}/{name}/{metric}")
 
 

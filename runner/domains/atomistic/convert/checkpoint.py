@@ -1,5 +1,6 @@
 """A checkpoint of DeePMD-kit's PyTorch backend as a recipe and weights."""
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any, cast
@@ -13,15 +14,18 @@ from runner.domains.atomistic.convert.document import Section
 from runner.domains.atomistic.convert.parts import convert_model, model_recipe
 from runner.domains.atomistic.deepmd_setup import deepmd_options
 from runner.domains.atomistic.model.table import KNOT_COUNTS
+from runner.domains.atomistic.options import Dpa1Options, Dpa3Options, SeAOptions
 from runner.domains.atomistic.options.models import DeepmdOptions
 from runner.domains.atomistic.slots import SlotRules
 
-PREFIX = "model.Default.atomic_model."
+log = logging.getLogger(__name__)
+
 ONLY_FOR_TRAINING = {
     *("seed", "precision", "trainable", "trainable_ln", "rcond", "info", "model_branch_alias"),
-    *("data_stat_nbatch", "data_bias_nsample", "srtab_add_bias", "finetune_head"),
+    *("data_stat_nbatch", "data_bias_nsample", "srtab_add_bias", "finetune_head", "use_tebd_bias"),
 }
-REDUNDANT = re.compile(r"\._networks\.|\.compress_(info|data)\.|type_embd_data|default_fparam_tensor")
+REDUNDANT = re.compile(r"\._networks\.|\.compress_(info|data)\.|type_embd_data|default_(fparam|chg_spin)")
+TABLE = ".embedding.embedding_net.layers.0"
 RENAMES = [
     (r"^descriptor\.se_atten\.filter_layers\.networks\.0\.layers", "descriptor.net"),
     (r"^descriptor\.se_atten\.filter_layers_strip\.networks\.0\.layers", "descriptor.strip"),
@@ -29,6 +33,8 @@ RENAMES = [
     (r"\.attention_layer\.in_proj", ".qkv"),
     (r"\.attention_layer\.out_proj", ".out"),
     (r"\.attn_layer_norm", ".norm"),
+    (r"^descriptor\.repflows\.layers", "descriptor.blocks"),
+    (r"^descriptor\.repflows", "descriptor"),
     (r"^fitting_net\.(.param)_avg", r"fitting.inputs.\1.mean"),
     (r"^fitting_net\.case_embd", "fitting.case_code"),
     (r"\.matrix$", ".weight"),
@@ -43,21 +49,63 @@ def read_checkpoint(content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
     if state is None or not isinstance(extra, Mapping) or "model_params" not in extra:
         return None
     try:
-        recipe = _recipe(extra["model_params"])
-        tensors = {name.removeprefix(PREFIX): t for name, t in state.items() if name.startswith(PREFIX)}
-        rules = SlotRules(cast(DeepmdOptions, deepmd_options(recipe)))
-        observed = (extra["model_params"].get("info") or {}).get("observed_type") or rules.type_map
-        flags = torch.tensor([int(name in observed) for name in rules.type_map])
-        return recipe, _weights(tensors, rules) | {"fitting.observed": flags}
+        parameters = extra["model_params"]
+        if parameters.get("model_dict"):
+            return _branches(state, parameters["model_dict"])
+        return _branch(state, "Default", parameters)
     except KeyError as error:
         raise InputError(f"init_from: this DeePMD-kit checkpoint lacks {error}. Version 3 is read.") from None
     except InputError as error:
         raise InputError(f"init_from: this DeePMD-kit checkpoint cannot be imported: {error}") from None
 
 
+def _branch(state: Mapping[str, Any], name: str, parameters: Any) -> tuple[Recipe, dict[str, Tensor]]:
+    recipe, prefix = _recipe(parameters), f"model.{name}.atomic_model."
+    tensors = {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
+    rules = SlotRules(cast(DeepmdOptions, deepmd_options(recipe)))
+    observed = (parameters.get("info") or {}).get("observed_type") or rules.type_map
+    flags = torch.tensor([int(each in observed) for each in rules.type_map])
+    return recipe, _weights(tensors, rules) | {"fitting.observed": flags}
+
+
+def _branches(state: Mapping[str, Any], sections: Mapping[str, Any]) -> tuple[Recipe, dict[str, Tensor]]:
+    """Each branch is whole, and is there under each of its aliases too."""
+    found, refusals = {}, {}
+    for name, parameters in sections.items():
+        try:
+            found[name] = _branch(state, name, parameters)
+        except InputError as error:
+            refusals[name] = error
+    if not found:
+        raise next(iter(refusals.values()))
+    for name, refusal in refusals.items():
+        log.warning("init_from: the branch %s cannot be imported: %s", name, refusal)
+    codes = {
+        n: int(w["fitting.case_code"].argmax()) for n, (_, w) in found.items() if "fitting.case_code" in w
+    }
+    owners = {code: name for name, code in codes.items()}
+    cases = [owners.get(code, f"case_{code}") for code in range(max(owners, default=-1) + 1)]
+    for name, code in codes.items():
+        found[name][0]["fitting"] |= {"case_index": code, "cases": cases}
+    for name in list(found):
+        found |= {
+            alias: found[name]
+            for alias in sections[name].get("model_branch_alias") or ()
+            if alias not in found
+        }
+    recipe = {
+        "_target_": "runner.MultiTask",
+        "tasks": {n: each[0] for n, each in found.items()},
+        "shared": [],
+    }
+    return recipe, {
+        f"tasks.{name}.{key}": t for name, (_, weights) in found.items() for key, t in weights.items()
+    }
+
+
 def _recipe(parameters: Any) -> Recipe:
     model = Section(parameters, "model")
-    for key in ("model_dict", "spin", "use_srtab"):
+    for key in ("spin", "use_srtab"):
         if model.values.get(key):
             raise InputError(f"model.{key} is not supported. Convert its input and train anew.")
     fitting = Section(model.values.get("fitting_net", {}), "model.fitting_net")
@@ -70,7 +118,7 @@ def _recipe(parameters: Any) -> Recipe:
             raise InputError(f"{key} has no counterpart here.")
     recipe = model_recipe(group, options)
     fades = recipe.get("tebd_input_mode") == "strip" and recipe.get("smooth_type_embedding")
-    if group != "se_a" and not (recipe.get("set_davg_zero", True) or fades):
+    if group.startswith("dpa1") and not (recipe.get("set_davg_zero", True) or fades):
         raise InputError(
             "with model.descriptor.set_davg_zero=false and no smooth, stripped type embedding, its energy "
             "depends on the order of the atoms."
@@ -80,7 +128,8 @@ def _recipe(parameters: Any) -> Recipe:
 
 def _weights(tensors: dict[str, Tensor], rules: SlotRules) -> dict[str, Tensor]:
     """Tensors that are not understood keep their names, and so are reported as unused."""
-    block = "descriptor.sea" if rules.blocks_by_type else "descriptor.se_atten"
+    kinds = {SeAOptions: "sea", Dpa1Options: "se_atten", Dpa3Options: "repflows"}
+    block = f"descriptor.{kinds[type(rules.options)]}"
     weights = {
         # DeePMD repeats these for every slot, and the last for three columns.
         "descriptor.environment.mean": tensors.pop(f"{block}.mean")[:, 0, 0],
@@ -90,9 +139,12 @@ def _weights(tensors: dict[str, Tensor], rules: SlotRules) -> dict[str, Tensor]:
     }
     if rules.blocks_by_type:
         weights["descriptor.table.knots"] = torch.tensor(KNOT_COUNTS[:1])
-    else:
-        table = tensors.pop("descriptor.type_embedding.embedding.embedding_net.layers.0.matrix")
-        weights["descriptor.type_embedding.weight"] = table
+    for name in [name for name in tensors if name.endswith(f"{TABLE}.matrix")]:
+        table, bias = tensors.pop(name), tensors.pop(name.replace(".matrix", ".bias"), 0)
+        # It is a layer on one-hot rows, with the skip that its widths allow.
+        skips = table.shape[1] // len(table) if table.shape[1] in (len(table), 2 * len(table)) else 0
+        skip = torch.eye(len(table)).repeat(1, skips) if skips else 0
+        weights[name.replace(f"{TABLE}.matrix", ".weight")] = table + bias + skip
     for name, tensor in tensors.items():
         if match := re.fullmatch(r"fitting_net\.(.param)_inv_std", name):
             weights[f"fitting.inputs.{match[1]}.std"] = 1 / tensor
@@ -104,7 +156,7 @@ def _weights(tensors: dict[str, Tensor], rules: SlotRules) -> dict[str, Tensor]:
 def _our_name(name: str, rules: SlotRules) -> str | None:
     """None for the fitting net of a type without an output."""
     if match := re.fullmatch(r"descriptor\.sea\.filter_layers\.networks\.(\d+)\.layers(.*)", name):
-        centres = 1 if rules.options.type_one_side else len(rules.type_map)
+        centres = 1 if cast(SeAOptions, rules.options).type_one_side else len(rules.type_map)
         neighbour, centre = divmod(int(match[1]), centres)
         name = f"descriptor.nets.{centre}.{neighbour}{match[2]}"
     elif match := re.fullmatch(r"fitting_net\.filter_layers\.networks\.(\d+)\.layers(.*)", name):

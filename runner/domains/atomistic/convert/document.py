@@ -20,6 +20,8 @@ ALIASES = {
     "auto_prob_style": "auto_prob",
     "sys_weights": "sys_probs",
     "numb_batch": "numb_btch",
+    "edge_use_dist": "edge_init_use_dist",
+    "use_env_envelope": "use_exp_switch",
     **dict.fromkeys(("stop_batch", "num_step", "num_steps", "numb_step"), "numb_steps"),
     **dict.fromkeys(("num_epoch", "num_epochs", "numb_epochs"), "numb_epoch"),
 }
@@ -36,6 +38,7 @@ NO_EFFECT: dict[str, Any] = {
 }
 """Options without a counterpart, and the value at which they do nothing."""
 REASONS = {
+    "use_tebd_bias": "the type embedding is a plain table, which can learn the same.",
     "seed": "the run's one seed decides all weights.",
     "data_stat_nbatch": "statistics use all frames.",
     "data_bias_nsample": "statistics use all frames.",

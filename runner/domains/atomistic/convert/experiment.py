@@ -134,7 +134,7 @@ def _convert_optimizer(optimizer: Section, training: Section) -> tuple[str, dict
     )
     options = training.take_all(keys) | optimizer.take_all(keys)
     optimizer.close()
-    return group, options
+    return group, options | ({"rule": "deepmd"} if group == "lkf" else {})
 
 
 def _convert_schedule(rate: Section, training: Section) -> tuple[str, dict[str, Any]]:

@@ -14,7 +14,17 @@ DESCRIPTORS = {
     "se_atten": "dpa1",
     "dpa1": "dpa1",
     "se_atten_v2": "dpa1_v2",
+    "dpa3": "dpa3",
 }
+CLASSES = {"se_a": "SeA", "dpa1": "Dpa1", "dpa1_v2": "Dpa1", "dpa3": "Dpa3"}
+DPA3_DEFAULTS = {
+    **{"a_dim": 64, "a_compress_rate": 0, "a_compress_e_rate": 1, "activation_function": "silu"},
+    **dict.fromkeys(
+        ("a_compress_use_split", "smooth_edge_update", "edge_init_use_dist", "use_exp_switch"), False
+    ),
+    "keep_all_neighbours": False,
+}
+"""DeePMD's, where they are not those of its stock example."""
 SE_ATTEN_V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True, "set_davg_zero": False}
 HEADS = {head: head for head in ("ener", "dipole", "polar", "dos", "property")}
 LOSSES: dict[str, type[Options]] = {
@@ -50,10 +60,9 @@ def convert_model(model: Section) -> tuple[str, dict[str, Any], dict[str, Any]]:
     model.choose("type", "standard", {"standard": None})
     descriptor, fitting = model.section("descriptor"), model.section("fitting_net")
     group = descriptor.choose("type", "missing", DESCRIPTORS)
-    kind = declared.SeAOptions if group == "se_a" else declared.Dpa1Options
-    options = model.take_all(OF_MODEL) | descriptor.take_all(
-        k for k in kind.declared() if k not in NOT_OF_DESCRIPTOR
-    )
+    kind = getattr(declared, f"{CLASSES[group]}Options")
+    options = model.take_all(OF_MODEL) | (_convert_repflow(descriptor) if group == "dpa3" else {})
+    options |= descriptor.take_all(key for key in kind.declared() if key not in NOT_OF_DESCRIPTOR)
     if descriptor.take("stripped_type_embedding"):
         options["tebd_input_mode"] = "strip"
     options["fitting"] = _convert_head(fitting)
@@ -72,8 +81,25 @@ def convert_model(model: Section) -> tuple[str, dict[str, Any], dict[str, Any]]:
 
 def model_recipe(group: str, options: dict[str, Any]) -> dict[str, Any]:
     """The same model without its config group."""
-    target = f"runner.domains.atomistic.{'SeA' if group == 'se_a' else 'Dpa1'}"
+    target = f"runner.domains.atomistic.{CLASSES[group]}"
     return {"_target_": target} | (SE_ATTEN_V2 if group == "dpa1_v2" else {}) | options
+
+
+def _convert_repflow(descriptor: Section) -> dict[str, Any]:
+    repflow = descriptor.section("repflow")
+    for key in ("e_rcut", "e_rcut_smth", "e_sel", "a_rcut", "a_rcut_smth", "a_sel"):
+        if key not in repflow.values:
+            raise InputError(f"{repflow.key(key)} is missing.")
+    factor = repflow.take("sel_reduce_factor", 10)
+    options = DPA3_DEFAULTS | {key: repflow.take(f"e_{key}") for key in ("rcut", "rcut_smth", "sel")}
+    options |= repflow.take_all(declared.Dpa3Options.declared())
+    options |= {"sel_reduce_factor": factor} if repflow.take("use_dynamic_sel") else {}
+    options |= {"fix_stat_std": 0.3} if repflow.take("skip_stat") else {}
+    # These choose between ways to compute the same.
+    repflow.take("optim_update")
+    descriptor.take("use_loc_mapping")
+    repflow.close()
+    return options
 
 
 def _convert_head(fitting: Section) -> dict[str, Any]:

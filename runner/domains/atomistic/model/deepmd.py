@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.contracts import OptionError
+from runner.domains.atomistic.edges import rules_of
 from runner.domains.atomistic.graph import BatchGraph, CompactGraph
 from runner.domains.atomistic.model.atomic import AtomicModel
 from runner.domains.atomistic.model.dpa1 import Dpa1Descriptor
+from runner.domains.atomistic.model.dpa3 import Dpa3Descriptor
 from runner.domains.atomistic.model.heads import HEADS, Head
-from runner.domains.atomistic.model.se_a import SeADescriptor
+from runner.domains.atomistic.model.se_a import Features, SeADescriptor
 from runner.domains.atomistic.model.short_range import PairTable, ShortRange, Zbl
 from runner.domains.atomistic.model.table import KNOT_COUNTS, EmbeddingTable
+from runner.domains.atomistic.options import Dpa3Options
 from runner.domains.atomistic.options.models import DeepmdOptions, Dpa1Options, SeAOptions
 from runner.domains.atomistic.slots import SlotRules, Slots
 from runner.domains.precision import full_precision
@@ -27,8 +31,8 @@ class DeepmdModel(AtomicModel):
     rules: SlotRules
     fitting: Head
 
-    def __init__(self, options: DeepmdOptions, descriptor: type[SeADescriptor | Dpa1Descriptor]) -> None:
-        super().__init__(SlotRules(options))
+    def __init__(self, options: DeepmdOptions, descriptor: Callable[[Any], Any]) -> None:
+        super().__init__(rules_of(options))
         self.descriptor = descriptor(self.rules)
         self.fitting = HEADS[options.fitting.type or "ener"](self.rules, self.descriptor.width)
         hidden_layers = range(len(options.fitting.neuron))
@@ -62,10 +66,12 @@ class DeepmdModel(AtomicModel):
 
     def fit(self, graph: BatchGraph, vectors: Tensor, tabulate: bool, shortcuts: bool) -> Tensor:
         """(centres, width) outputs without their offsets. With `shortcuts` they have no Hessian."""
-        allowed = {"shortcuts": shortcuts} if isinstance(self.descriptor, SeADescriptor) else {}
-        fitted = self.fitting(self.descriptor(graph, vectors, tabulate, **allowed), graph)
+        fitted = self.fitting(self.describe(graph, vectors, tabulate, shortcuts), graph)
         with full_precision(vectors):
             return fitted if self.short_range is None else self.short_range(fitted, graph, vectors)
+
+    def describe(self, graph: BatchGraph, vectors: Tensor, tabulate: bool, shortcuts: bool) -> Features:
+        return self.descriptor(graph, vectors)
 
     def compile(self, mode: str = "default") -> None:  # type: ignore[override]
         """Compiles training passes, forces included. Evaluation stays eager."""
@@ -107,9 +113,26 @@ class SeA(DeepmdModel):
     def __init__(self, **options: Any) -> None:
         super().__init__(SeAOptions.parse(options), SeADescriptor)
 
+    def describe(self, graph: BatchGraph, vectors: Tensor, tabulate: bool, shortcuts: bool) -> Features:
+        return self.descriptor(graph, vectors, tabulate, shortcuts=shortcuts)
+
 
 class Dpa1(DeepmdModel):
     """DeePMD's se_atten and se_atten_v2."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(Dpa1Options.parse(options), Dpa1Descriptor)
+
+
+class Dpa3(DeepmdModel):
+    """DeePMD's dpa3."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(Dpa3Options.parse(options), Dpa3Descriptor)
+        self.autocast_layers.remove("descriptor.blocks")  # A bias is also used on its own there.
+
+    def describe(self, graph: BatchGraph, vectors: Tensor, tabulate: bool, shortcuts: bool) -> Features:
+        return self.descriptor(graph, vectors, shortcuts, self.fitting.is_scalar)
+
+    def compile(self, mode: str = "default") -> None:  # type: ignore[override]
+        raise OptionError("training.compile", "true", "does not serve model=dpa3. Leave it off.")

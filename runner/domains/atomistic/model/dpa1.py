@@ -75,7 +75,7 @@ class Dpa1Descriptor(nn.Module):
         self.strip = embedding_net(code_width) if is_stripped else None
         self.blocks = nn.ModuleList(Attention(options) for _ in range(options.attn_layer))
 
-    def forward(self, graph: BatchGraph, vectors: Tensor, tabulate: bool = False) -> Features:
+    def forward(self, graph: BatchGraph, vectors: Tensor) -> Features:
         rows = self.environment(graph, vectors)
         weighted = rows.values * (graph.slots.multiplicity / self.num_slots)
         columns = [rows.values[:1], weighted, rows.switch[None], vectors / rows.distances]

@@ -69,12 +69,13 @@ class Head(OutputBias):
     """DeePMD's fitting nets. This one passes their output on."""
 
     case_code: Tensor
+    is_scalar = True
 
     def __init__(self, rules: SlotRules, descriptor_width: int) -> None:
         super().__init__(rules)
         options = self.options
-        self.embedding_width = rules.options.neuron[-1]
-        extras = [field for field in rules.inputs() if field.name != "spin"]
+        self.embedding_width = rules.options.embedding_width
+        extras = [field for field in rules.inputs() if field.name in ("fparam", "aparam")]
         self.inputs = nn.ModuleDict({field.name: Standardise(field.width) for field in extras})
         input_width = descriptor_width + sum(field.width for field in extras) + options.dim_case_embd
         widths = [input_width, *options.neuron, self.net_width()]
@@ -120,6 +121,8 @@ class PropertyHead(Head):
 class VectorHead(Head):
     """A combination of the equivariant features: a dipole, or the move that undoes noise."""
 
+    is_scalar = False
+
     def net_width(self) -> int:
         return self.embedding_width
 
@@ -134,6 +137,7 @@ class PolarHead(Head):
     """scale · Vᵀ O V + β I. The scale leaves β alone, so the first guess is the labels' mean at any scale."""
 
     scale: Tensor
+    is_scalar = False
 
     def __init__(self, rules: SlotRules, descriptor_width: int) -> None:
         super().__init__(rules, descriptor_width)

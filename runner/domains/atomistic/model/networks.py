@@ -1,7 +1,6 @@
 """DeePMD's residual perceptrons."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, cast
 
@@ -10,18 +9,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from runner.domains.atomistic.model.activations import activation_named
 from runner.domains.precision import full_precision
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "tanh": torch.tanh,
-    "gelu": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-    "relu": functional.relu,
-    "relu6": functional.relu6,
-    "softplus": functional.softplus,
-    "sigmoid": torch.sigmoid,
-    "none": torch.positive,
-}
 
 
 class Linear(nn.Linear):
@@ -29,7 +18,8 @@ class Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=(self.in_features + self.out_features) ** -0.5)
-        nn.init.normal_(self.bias)
+        if self.bias is not None:
+            nn.init.normal_(self.bias)
 
 
 def _add_skip(outputs: Tensor, inputs: Tensor) -> Tensor:
@@ -86,7 +76,7 @@ class Layer(Linear):
 
     def __init__(self, in_features: int, out_features: int, activation: str, resnet_dt: bool) -> None:
         super().__init__(in_features, out_features)
-        self.activation = ACTIVATIONS[activation]
+        self.activation = activation_named(activation)
         self.has_skip = out_features in (in_features, 2 * in_features)
         self.dt = (
             nn.Parameter(0.1 + 0.001 * torch.randn(out_features)) if resnet_dt and self.has_skip else None

@@ -1,6 +1,7 @@
 """Makes a potential of any network from a graph to the energy of each atom."""
 
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from runner.contracts import InputError, OptionError
 from runner.domains.atomistic.graph import BatchGraph, CompactGraph, Graph
 from runner.domains.atomistic.model.atomic import AtomicModel
 from runner.domains.atomistic.model.heads import OutputBias
+from runner.domains.atomistic.model.recompute import recomputing
 from runner.domains.atomistic.options.models import FittingOptions, ModelOptions
 from runner.domains.atomistic.type_rules import TypeRules
 
@@ -18,12 +20,19 @@ class Potential(AtomicModel):
 
     def __init__(self, network: Any, type_map: list[str]) -> None:
         if not isinstance(network, nn.Module) or getattr(network, "rcut", None) is None:
-            problem = "a model for atoms is a module with an attribute rcut, in Å. Or use model=se_a or dpa1."
+            problem = "a model for atoms is a module with an attribute rcut, in Å. Or use model=se_a."
             raise OptionError("model._target_", type(network).__name__, problem)
         fitting = FittingOptions(type="ener", numb_fparam=0, numb_aparam=0)
         rcut = float(network.rcut)  # type: ignore[arg-type]
         super().__init__(TypeRules(ModelOptions(type_map=type_map, rcut=rcut, fitting=fitting)))
         self.network, self.fitting = network, OutputBias(self.rules)
+        patterns = getattr(network, "repeated_blocks", None) or ()
+        self._layers = [
+            layer
+            for path, layer in network.named_modules()
+            if any(path.count(".") == each.count(".") and fnmatchcase(path, each) for each in patterns)
+        ]
+        self.recomputes = False if self._layers else None
 
     def outputs(
         self,
@@ -33,7 +42,8 @@ class Potential(AtomicModel):
         tabulate: bool,
         is_training: bool,
     ) -> tuple[Tensor, None]:
-        energies = self.network(Graph(*graph[:4], vectors.T.contiguous()))
+        with recomputing(self._layers if self.recomputes and "hessian" not in derivatives else ()):
+            energies = self.network(Graph(*graph[:4], vectors.T.contiguous()))
         if (shape := getattr(energies, "shape", None)) != graph.node_type.shape:
             given = type(energies).__name__ if shape is None else tuple(shape)
             raise InputError(

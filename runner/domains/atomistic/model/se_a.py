@@ -10,6 +10,7 @@ from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.atomistic.model.environment import Environment, ForForces, from_slots, to_slots
 from runner.domains.atomistic.model.networks import EmbeddingNet
 from runner.domains.atomistic.model.table import EmbeddingTable
+from runner.domains.atomistic.options import SeAOptions
 from runner.domains.atomistic.slots import SlotRules
 from runner.domains.precision import full_precision
 
@@ -39,6 +40,7 @@ class SeADescriptor(nn.Module):
     def __init__(self, rules: SlotRules) -> None:
         super().__init__()
         options = rules.options
+        assert isinstance(options, SeAOptions)
         self.axis_neuron, self.one_side = options.axis_neuron, options.type_one_side
         self.num_slots = int(rules.slots.sum())
         self.width = options.neuron[-1] * options.axis_neuron

@@ -9,6 +9,7 @@ from runner.domains.atomistic.options.losses import (
     PropertyLossOptions,
     TensorLossOptions,
 )
+from runner.domains.atomistic.options.message_passing import Dpa3Options, MaceOptions
 from runner.domains.atomistic.options.models import Dpa1Options, SeAOptions
 
 __all__ = [
@@ -16,9 +17,11 @@ __all__ = [
     "DenoiseLossOptions",
     "DosLossOptions",
     "Dpa1Options",
+    "Dpa3Options",
     "EmtOptions",
     "EnerLossOptions",
     "EnerSpinLossOptions",
+    "MaceOptions",
     "PropertyLossOptions",
     "SeAOptions",
     "TensorLossOptions",

@@ -1,15 +1,16 @@
 """Options of the atomistic models. A null size is worked out from the data."""
 
 import re
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+from runner.base.errors import suggest
 from runner.base.options import OptionError, Options, option
 
 Activation = Literal["tanh", "gelu", "silu", "relu", "relu6", "softplus", "sigmoid", "none"]
 HeadType = Literal["ener", "dipole", "polar", "dos", "property", "denoise"]
 
 DESCRIPTOR = tuple(
-    f"descriptor.{part}.*" for part in ("environment", "table", "net", "nets", "strip", "blocks")
+    f"descriptor.{part}.*" for part in ("environment", "table", "net", "nets", "strip", "blocks", "edge_embd")
 )
 """Bound by what changes the meaning of its weights. The type embedding depends on none of that."""
 SHAPES, NETS, INPUTS = "descriptor", "fitting.nets.*", "fitting.inputs.*"
@@ -20,6 +21,13 @@ OPTIONS_OF_HEAD = {
     "polar": ("fit_diag", "scale", "shift_diag"),
     "property": ("property_name", "task_dim", "intensive", "distinguish_types"),
 }
+SILUT = re.compile(r"(?:silut|custom_silu)(?::(\d+\.?\d*))?")
+
+
+def check_activation(name: str) -> None:
+    if name not in get_args(Activation) and not SILUT.fullmatch(name):
+        choices = suggest(name, [*get_args(Activation), "silut:3.0"])
+        raise OptionError("activation_function", name, f"not a valid choice. {choices}")
 
 
 class FittingOptions(Options):
@@ -27,7 +35,7 @@ class FittingOptions(Options):
         None, "What the model predicts; null follows the loss and the labels.", binds=NETS
     )
     neuron: list[int] = option([120, 120, 120], "Widths of the fitting net.", minimum=1, binds="fitting.nets")
-    activation_function: Activation = option("tanh", "Its activation.", binds=NETS)
+    activation_function: str = option("tanh", "Its activation: one of se_a's, or `silut:T`.", binds=NETS)
     resnet_dt: bool = option(True, "Scale each residual branch by a trainable vector.", binds="fitting.nets")
     numb_fparam: int | None = option(
         None, "Inputs per frame (fparam); 0 ignores those of the data.", minimum=0, binds=(NETS, INPUTS)
@@ -53,6 +61,7 @@ class FittingOptions(Options):
     distinguish_types: bool = option(True, "property: fit a bias for each type, not one for all.")
 
     def check(self) -> None:
+        check_activation(self.activation_function)
         defaults = self.defaults()
         for head, names in OPTIONS_OF_HEAD.items():
             for name in names:
@@ -143,19 +152,8 @@ class DeepmdOptions(ModelOptions):
         binds=DESCRIPTOR,
         adapted=True,
     )
-    neuron: list[int] = option([10, 20, 40], "Widths of the embedding net.", minimum=1, binds=SHAPES)
     axis_neuron: int = option(
         4, "Columns of the embedding on the descriptor's second side.", minimum=1, binds=SHAPES
-    )
-    activation_function: Activation = option("tanh", "Activation of the embedding net.", binds=DESCRIPTOR)
-    resnet_dt: bool = option(
-        False, "Scale each of its residual branches by a trainable vector.", binds=SHAPES
-    )
-    type_one_side: bool = option(
-        False, "Embed by the neighbour's type alone, not the centre's too.", binds=SHAPES
-    )
-    set_davg_zero: bool = option(
-        False, "Do not centre the environment matrix.", binds="descriptor.environment"
     )
     env_protection: float = option(
         0.0, "Added to each distance before dividing, in Å.", minimum=0, binds=DESCRIPTOR
@@ -169,20 +167,14 @@ class DeepmdOptions(ModelOptions):
     data_stat_protect: float = option(
         0.01, "Floor of the deviation of fparam and aparam.", above=0, binds=INPUTS
     )
-    tabulate: bool | None = option(
-        None,
-        "Train through the embedding table; null: wherever it applies and pays. Always off in fp64.",
-        binds=(),
-    )
-    tabulate_from: float | None = option(
-        None,
-        "Filled in from the data: the shortest distance that the table covers, in Å.",
-        minimum=0,
-        binds=(),
-    )
     short_range: ShortRangeOptions = option(
         {}, "A pair energy that takes over at short distances.", binds=("fitting", "short_range")
     )
+
+    @property
+    def embedding_width(self) -> int:
+        """Of the equivariant features."""
+        raise NotImplementedError
 
     def as_recipe(self) -> dict[str, Any]:
         name = type(self).__name__.removesuffix("Options")
@@ -197,10 +189,6 @@ class DeepmdOptions(ModelOptions):
         super().check()
         if self.rcut_smth >= self.rcut:
             raise OptionError("rcut_smth", self.rcut_smth, f"must be below rcut={self.rcut}.")
-        if not self.neuron:
-            raise OptionError("neuron", self.neuron, "give at least one width.")
-        if self.axis_neuron > self.neuron[-1]:
-            raise OptionError("axis_neuron", self.axis_neuron, f"at most the last width, {self.neuron[-1]}.")
         if isinstance(self.sel, str) and not AUTO_SEL.fullmatch(self.sel):
             raise OptionError("sel", self.sel, "expected counts, auto, or auto:FACTOR with a factor from 1.")
         for key in ("exclude_types", "pair_exclude_types"):
@@ -212,11 +200,47 @@ class DeepmdOptions(ModelOptions):
             raise OptionError("spin.use_spin", self.spin.use_spin, "cannot be combined with short_range.")
 
 
-class SeAOptions(DeepmdOptions):
+class EmbeddingOptions(DeepmdOptions):
+    neuron: list[int] = option([10, 20, 40], "Widths of the embedding net.", minimum=1, binds=SHAPES)
+    activation_function: Activation = option("tanh", "Activation of the embedding net.", binds=DESCRIPTOR)
+    resnet_dt: bool = option(
+        False, "Scale each of its residual branches by a trainable vector.", binds=SHAPES
+    )
+    type_one_side: bool = option(
+        False, "Embed by the neighbour's type alone, not the centre's too.", binds=SHAPES
+    )
+    set_davg_zero: bool = option(
+        False, "Do not centre the environment matrix.", binds="descriptor.environment"
+    )
+    tabulate: bool | None = option(
+        None,
+        "Train through the embedding table; null: wherever it applies and pays. Always off in fp64.",
+        binds=(),
+    )
+    tabulate_from: float | None = option(
+        None,
+        "Filled in from the data: the shortest distance that the table covers, in Å.",
+        minimum=0,
+        binds=(),
+    )
+
+    @property
+    def embedding_width(self) -> int:
+        return self.neuron[-1]
+
+    def check(self) -> None:
+        super().check()
+        if not self.neuron:
+            raise OptionError("neuron", self.neuron, "give at least one width.")
+        if self.axis_neuron > self.neuron[-1]:
+            raise OptionError("axis_neuron", self.axis_neuron, f"at most the last width, {self.neuron[-1]}.")
+
+
+class SeAOptions(EmbeddingOptions):
     pass
 
 
-class Dpa1Options(DeepmdOptions):
+class Dpa1Options(EmbeddingOptions):
     set_davg_zero: bool = option(
         True, "Do not centre the environment matrix.", binds="descriptor.environment"
     )

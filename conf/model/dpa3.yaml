@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.domains.atomistic.Dpa3@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.domains.atomistic.Mace@_here_
