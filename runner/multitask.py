@@ -74,15 +74,20 @@ class BranchTask:
     _TAKE_THE_MODEL = ("call", "loss_sums", "score_sums", "examples", "inspect", "write_predictions")
 
     def __init__(self, task: Task, branch: str) -> None:
-        self._task, self._branch = task, branch
+        self._task, self.branch = task, branch
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._task, name)
         return partial(self._on_branch, attribute) if name in self._TAKE_THE_MODEL else attribute
 
     def measurements(self, progress: Progress, num_groups: int, group_size: int) -> list[Measurement]:
-        own = self._task.measurements(progress, num_groups, group_size)
+        return self._measured_on_branch(self._task.measurements(progress, num_groups, group_size))
+
+    def whole_measurements(self) -> list[Measurement]:
+        return self._measured_on_branch(self._task.whole_measurements())
+
+    def _measured_on_branch(self, own: list[Measurement]) -> list[Measurement]:
         return [Measurement(each.kind, partial(self._on_branch, each.residuals)) for each in own]
 
     def _on_branch(self, method: Callable[..., Any], model: Forward, *arguments: Batch) -> Any:
-        return method(partial(model, self._branch), *arguments)
+        return method(partial(model, self.branch), *arguments)

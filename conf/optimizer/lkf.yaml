@@ -1,2 +1,5 @@
 defaults:
   - /options/runner.optim.LKF@_here_
+  - _self_
+
+rule: auto

@@ -43,10 +43,14 @@ class Extras:
         raise InputError(f"optimizer=lkf: {type(self).__name__} gives no residuals. Use another optimizer.")
 
     def measurements(self, progress: Progress, num_groups: int, group_size: int) -> list[Measurement]:
-        """What the Kalman filter observes in one step: by default, random groups of `residuals`."""
+        """What DeePMD's Kalman rule observes in one step: by default, random groups of `residuals`."""
         generator = np.random.default_rng(derive_key(progress.update_key, "measurements"))
         groups = generator.random((num_groups, group_size))
         return [Measurement("output", partial(self._group_residuals, group)) for group in groups]
+
+    def whole_measurements(self) -> list[Measurement]:
+        """What the `scaled` rule observes in a step, each of all outputs. The kind `e` is a frame's total."""
+        return [Measurement("output", self.residuals)] * 2
 
     def _group_residuals(self, fractions: np.ndarray, model: Forward, batch: Batch) -> list[Tensor]:
         return pick_rows(self.residuals(model, batch), fractions)

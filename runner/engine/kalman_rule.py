@@ -1,7 +1,10 @@
 """The Kalman filter's update: several measurements in turn, each from a new forward pass."""
 
+import logging
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +18,48 @@ from runner.parallel.devices import free_memory_bytes
 from runner.parallel.flat import FlatView
 from runner.parallel.model import ShardedModel
 
+log = logging.getLogger(__name__)
+
+_STRETCH, _DIVERGED = 20, 4.0
+
+
+class Reading(NamedTuple):
+    """Of one measurement, over all ranks."""
+
+    gradient: Tensor
+    """Flat, of minus the `total`."""
+    total: float
+    """The sum over samples of their mean absolute residual."""
+    num_samples: float
+    num_residuals: float
+
+
+class _Trend:
+    """Warns when the mean of a stretch of residuals is far above that of the best stretch."""
+
+    def __init__(self) -> None:
+        self._stretch, self._best = list[float](), math.inf
+
+    def add(self, size: float, kind: str, step: int) -> None:
+        self._stretch.append(size)
+        if len(self._stretch) < _STRETCH:
+            return
+        mean, self._stretch = sum(self._stretch) / _STRETCH, []
+        if mean > _DIVERGED * self._best:
+            log.warning(
+                "The Kalman filter diverges at step %d: the residuals of '%s' have grown from %.3g to %.3g. "
+                "Try a larger batch, or another optimizer.",
+                *(step, kind, self._best, mean),
+            )
+            self._best = math.inf
+        self._best = min(self._best, mean)
+
 
 class KalmanRule:
-    """The covariances dwarf the weights, so they are dealt out over the ranks at every ZeRO stage."""
+    """DeePMD's. The covariances dwarf the weights, so the ranks share them at every ZeRO stage."""
 
     def __init__(self, model: ShardedModel, kalman: LKF, probe: Probe) -> None:
-        self._probe = probe
+        self._probe, self._trends = probe, defaultdict[tuple[str, str], _Trend](_Trend)
         self._model, self._filter, world = model, kalman, model.world
         with world.host.failing_together():
             # A checkpoint holds two more copies for a moment.
@@ -34,26 +73,38 @@ class KalmanRule:
 
     def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
         values = self._loss_for_display(task, pieces, progress)
-        options = self._filter.options
+        options, data = self._filter.options, self._data_name(task, progress)
         for number, measurement in enumerate(
             task.measurements(progress, options.num_groups, options.group_size)
         ):
             prefactor = self._filter.prefactor(measurement.kind, progress.step / progress.total_steps)
-            with self._probe.timing("gradients"):
-                own_figures = self._backward(measurement, pieces, progress, number)
-                gradient = self._flat.gradient()
-                error_sum, count, checksum = self._model.finish_gradients([*own_figures, gradient.sum()])
-            if not math.isfinite(error_sum + checksum):
-                raise diagnose(self._model, {f"{measurement.kind} residuals": error_sum}, progress.step)
-            self._probe.gradients(progress, self._model.gradients(), 1.0)
-            self._model.clear_gradients()
+            gradient, total, count, _ = self._measure(measurement, pieces, progress, number, data)
             if count:
-                error = prefactor * error_sum / math.sqrt(count)
+                error = prefactor * total / math.sqrt(count)
                 with self._probe.timing("optimizer"):
                     self._flat.shift_weights(
                         self._filter.update(prefactor * gradient, error, self._model.world.sum)
                     )
         return Outcome(values=values)
+
+    @staticmethod
+    def _data_name(task: Task, progress: Progress) -> str:
+        return f"{getattr(task, 'branch', '')}/{progress.source}"
+
+    def _measure(
+        self, measurement: Measurement, pieces: Sequence[Piece], progress: Progress, number: int, data: str
+    ) -> Reading:
+        with self._probe.timing("gradients"):
+            own_figures = self._backward(measurement, pieces, progress, number)
+            gradient = self._flat.gradient()
+            total, *counts, checksum = self._model.finish_gradients([*own_figures, gradient.sum()])
+        if not math.isfinite(total + checksum):
+            raise diagnose(self._model, {f"{measurement.kind} residuals": total}, progress.step)
+        self._probe.gradients(progress, self._model.gradients(), 1.0)
+        self._model.clear_gradients()
+        if counts[0]:
+            self._trends[data, measurement.kind].add(total / counts[0], measurement.kind, progress.step)
+        return Reading(gradient, total, *counts)
 
     def _loss_for_display(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> dict[str, float]:
         model = self._model
@@ -69,10 +120,10 @@ class KalmanRule:
 
     def _backward(
         self, measurement: Measurement, pieces: Sequence[Piece], progress: Progress, number: int
-    ) -> tuple[Tensor, Tensor]:
-        """Leaves the gradient of the signed predictions. Gives this rank's Σ mean|residual| and samples."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Leaves the gradient of the signed predictions. Gives this rank's part of a `Reading`'s figures."""
         model, world = self._model, self._model.world
-        totals, counts = [], []
+        totals, lengths = [], list[int]()
 
         def loss(index: int, batch: Batch) -> Tensor:
             seed_pass(world, progress, number, index)
@@ -81,12 +132,12 @@ class KalmanRule:
             total = torch.stack([torch.where(r < 0, -r, r).sum() / max(len(r), 1) for r in residuals]).sum()
             if world.leads_its_samples and not pieces[index].is_filler:
                 totals.append(total.detach())
-                counts.append(sum(len(residual) > 0 for residual in residuals))
+                lengths.extend(len(residual) for residual in residuals if len(residual))
             return total * (0 if pieces[index].is_filler else -1)
 
         model.forward_backward(pieces, loss, self._probe.timing)
         zero = torch.zeros((), dtype=torch.float64, device=world.device)
-        return sum(totals, zero), zero + sum(counts)
+        return sum(totals, zero), zero + len(lengths), zero + sum(lengths)
 
     def state_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._filter.state().values())

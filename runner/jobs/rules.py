@@ -15,6 +15,7 @@ from runner.contracts import Progress, Task, UpdateRule
 from runner.engine.gradient_rule import GradientRule
 from runner.engine.kalman_rule import KalmanRule
 from runner.engine.probe import Probe
+from runner.engine.scaled_kalman_rule import ScaledKalmanRule
 from runner.optim.groups import ParameterGroups
 from runner.optim.kalman import LKF
 from runner.optim.muon import Muon
@@ -53,12 +54,13 @@ def build_rule(
         _refuse_idle_prefactors(kalman.options, tasks)
         megabytes = kalman.bytes_needed(model.world.size) / 1e6
         log.info(
-            "Optimizer: LKF, %d blocks of up to %d, %.0f MB a rank. Loss and schedule only shape the log.",
+            "Optimizer: LKF, rule %s, %d blocks of up to %d, %.0f MB a rank. It follows no schedule.",
+            kalman.options.rule,
             len(kalman.sizes),
             kalman.block_size,
             megabytes,
         )
-        return KalmanRule(model, kalman, probe)
+        return (ScaledKalmanRule if kalman.options.rule == "scaled" else KalmanRule)(model, kalman, probe)
     make = partial(target, lr=schedule.start_lr, **options)
     groups = ParameterGroups(model.aliases, schedule, settings.training)
     _describe_own_schedules(groups, schedule, clock_end)

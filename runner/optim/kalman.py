@@ -1,10 +1,10 @@
-"""The layer-wise extended Kalman filter, with the update rule of DeePMD-kit."""
+"""The layer-wise extended Kalman filter: its covariances, and what a measurement does to them."""
 
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from runner.optim.options import LKFOptions
 _BYTES_PER_ENTRY = 8
 _DEFAULT_ENTRIES = 1 << 22
 _PENDING_UPDATES = 8
+_FIRST_SCALE = {"deepmd": 1.0, "scaled": 0.01}
 
 
 def block_sizes(parameter_sizes: Iterable[int], limit: int, breaks: Collection[int] = ()) -> list[int]:
@@ -106,7 +107,7 @@ class LKF:
         )
 
     def allocate(self, device: torch.device, share: int = 0, num_shares: int = 1) -> None:
-        """Starts this share's covariances as the identity."""
+        """Starts this share's covariances as a multiple of the identity."""
         starts = [0, *itertools.accumulate(self.sizes)]
         by_size = defaultdict(list)
         for number, owner in enumerate(_shares(self.sizes, num_shares)):
@@ -116,7 +117,8 @@ class LKF:
             _Blocks(numbers, [starts[number] for number in numbers], size, device)
             for size, numbers in by_size.items()
         ]
-        self.forgetting, self._scale, self._num_updates = self.options.kalman_lambda, 1.0, 0
+        self.forgetting, self._num_updates = self.options.kalman_lambda, 0
+        self._scale = _FIRST_SCALE[self.options.rule]
 
     def prefactor(self, kind: str, fraction: float) -> float:
         """The weight of a measurement, `fraction` of the way through the run."""
@@ -131,12 +133,17 @@ class LKF:
         for blocks in self._groups:
             gain[blocks.entries] = blocks.times(gradient[blocks.entries][:, None])[:, 0]
         gain = sum_shares(gain) * self._scale
-        weight = 1 / (len(self.sizes) * self.forgetting + gradient @ gain)
-        correction = gain * (weight / self._scale).sqrt()
+        is_scaled, nue = self.options.rule == "scaled", cast(float, self.options.kalman_nue)
+        weight = 1 / ((1 if is_scaled else len(self.sizes)) * self.forgetting + gradient @ gain)
         for blocks in self._groups:
-            blocks.subtract_square(correction[blocks.entries][:, None], self._num_updates % _PENDING_UPDATES)
+            rows, own_weight = gain[blocks.entries][:, None], weight
+            if is_scaled:  # With one denominator for all, a block would hardly learn what it has seen.
+                own_weight = 1 / (self.forgetting + rows @ gradient[blocks.entries][:, :, None])
+            blocks.subtract_square(
+                rows * (own_weight / self._scale).sqrt(), self._num_updates % _PENDING_UPDATES
+            )
         self._scale /= self.forgetting
-        self.forgetting = self.options.kalman_nue * self.forgetting + 1 - self.options.kalman_nue
+        self.forgetting = nue * self.forgetting + 1 - nue
         self._num_updates += 1
         return gain * (weight * error)
 

@@ -60,6 +60,9 @@ class HybridMuonOptions(MuonOptions):
 
 
 class LKFOptions(Options):
+    rule: Literal["auto", "scaled", "deepmd"] = option(
+        "deepmd", "`optimizer=lkf` has `auto`: `scaled`, unless prefactors or groups ask for DeePMD's rule."
+    )
     kf_blocksize: int | None = option(
         None, "Side of a covariance block; null picks one from the parameter count.", minimum=1
     )
@@ -68,9 +71,21 @@ class LKFOptions(Options):
     kf_start_pref_f: float = option(1.0, "Prefactor of force measurements at the start.", above=0)
     kf_limit_pref_f: float = option(1.0, "Prefactor of force measurements at the end.", above=0)
     kalman_lambda: float = option(0.98, "Forgetting factor at the start.", above=0, maximum=1)
-    kalman_nue: float = option(0.9987, "How slowly the forgetting factor approaches 1.", above=0, maximum=1)
+    kalman_nue: float | None = option(
+        None, "How slowly it approaches 1; null is 0.995, or 0.9987 in DeePMD's rule.", above=0, maximum=1
+    )
     num_groups: int = option(4, "Random groups of outputs measured in each step.", minimum=1)
     group_size: int = option(6, "Atoms or outputs in a group.", minimum=1)
+
+    def check(self) -> None:
+        of_deepmd = [key for key in self.declared() if "_pref_" in key or "group" in key]
+        changed = [key for key in of_deepmd if getattr(self, key) != self.defaults()[key]]
+        if changed and self.rule == "scaled":
+            raise OptionError(changed[0], getattr(self, changed[0]), "needs optimizer.rule=deepmd.")
+        if self.rule == "auto":
+            object.__setattr__(self, "rule", "deepmd" if changed else "scaled")
+        if self.kalman_nue is None:
+            object.__setattr__(self, "kalman_nue", 0.995 if self.rule == "scaled" else 0.9987)
 
     def check_with(self, settings: Settings) -> None:
         training = settings.training
@@ -80,9 +95,9 @@ class LKFOptions(Options):
                     "the Kalman filter has no rate, decay or clipping. Leave it unset with optimizer=lkf."
                 )
                 raise OptionError(f"training.{key}", getattr(training, key), problem)
-        if training.weighting == "token":
+        if training.weighting != "sample":
             problem = "the Kalman filter weighs all samples alike. Use another optimizer."
-            raise OptionError("training.weighting", "token", problem)
+            raise OptionError("training.weighting", training.weighting, problem)
         if training.nan_skips:
             raise OptionError(
                 "training.nan_skips", training.nan_skips, "the Kalman filter cannot skip a step."

@@ -13,7 +13,7 @@ class FlatView:
     def __init__(self, model: ShardedModel, places: Sequence[Tensor]) -> None:
         """`places` has, for each trainable parameter, the index of each of its entries in the vector."""
         self._world, self._parameters = model.world, list(model.trainable.values())
-        self._size = sum(parameter.numel() for parameter in self._parameters)
+        self.size = sum(parameter.numel() for parameter in self._parameters)
         own = [shard_like(*pair).flatten() for pair in zip(places, self._parameters, strict=True)]
         self._places, self._sizes = torch.cat(own), [len(entries) for entries in own]
         self._is_sharded = any(map(is_sharded, self._parameters))
@@ -26,7 +26,7 @@ class FlatView:
         shards = [torch.zeros_like(local(p)) if p.grad is None else local(p.grad) for p in self._parameters]
         if max(self._copies) > 1:
             shards = list(torch._foreach_div(shards, self._copies))
-        flat = torch.zeros(self._size, dtype=torch.float64, device=self._world.device)
+        flat = torch.zeros(self.size, dtype=torch.float64, device=self._world.device)
         flat[self._places] = torch.cat([shard.flatten() for shard in shards]).double()
         return self._world.sum(flat) if self._is_sharded else flat
 
