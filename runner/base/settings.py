@@ -109,7 +109,10 @@ class Training(Options):
         machine=True,
     )
     threads: int | None = option(
-        None, "CPU threads per rank; null shares the cores.", minimum=1, machine=True
+        None,
+        "CPU threads per rank; null takes the cores that are free at the first start.",
+        minimum=1,
+        machine=True,
     )
     backend: str | None = option(None, "Of the collectives; null follows the device.", machine=True)
     timeout_minutes: float = option(

@@ -13,12 +13,13 @@ from runner.jobs.context import Context
 from runner.jobs.inspection import inspect
 from runner.jobs.saved import evaluate, export_program, predict
 from runner.jobs.train import train
-from runner.parallel.devices import claim_device, keep_freed_memory, torch_switches
+from runner.parallel.devices import claim_device, is_accelerator, keep_freed_memory, torch_switches
 from runner.parallel.launch import abandon
+from runner.parallel.threads import choose_threads
 from runner.parallel.watchdog import Watchdog
 from runner.parallel.world import World
 from runner.report.console import logging_to_console
-from runner.store.provenance import record_failure
+from runner.store.provenance import Provenance, record_failure
 from runner.store.run_directory import RunDirectory
 
 if TYPE_CHECKING:
@@ -31,6 +32,13 @@ _JOBS: dict[str, Callable[..., Any]] = {
     "export": export_program,
     "inspect": inspect,
 }
+
+
+def _threads(context: Context, job: str) -> int | None:
+    if context.world.size > 1 or is_accelerator(context.world.device):
+        return None
+    first = Provenance(context.directory).record if job == "train" else {}
+    return choose_threads(first.get("threads") if first.get("processes") == 1 else None)
 
 
 def run_on_rank(
@@ -54,7 +62,7 @@ def run_on_rank(
         with (
             keeping_assets(context.directory.assets, may_write=job["name"] == "train"),
             logging_to_console(world.is_main),
-            torch_switches(training, context.dtype),
+            torch_switches(training, context.dtype, training.threads or _threads(context, job["name"])),
             remembering(context.index.entries),
         ):
             return _JOBS[job["name"]](context, **job["arguments"])

@@ -98,14 +98,14 @@ def free_memory_bytes(device: torch.device, num_local_ranks: int) -> int:
 
 
 @contextmanager
-def torch_switches(training: Training, dtype: torch.dtype) -> Iterator[None]:
+def torch_switches(training: Training, dtype: torch.dtype, threads: int | None) -> Iterator[None]:
     """Sets torch's process-wide state for one job only, as the jobs of a sweep share a process."""
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(dtype)
-        if training.threads is not None:
+        if threads is not None:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(training.threads)
+            torch.set_num_threads(threads)
         backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
         for backend in backends:
             stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)

@@ -1,0 +1,21 @@
+"""How many CPU threads a lone process takes. One that waits for a busy core holds up all the others."""
+
+import os
+
+import psutil
+import torch
+
+_SAMPLE_SECONDS = 0.1
+
+
+def choose_threads(at_first_start: int | None) -> int | None:
+    """None leaves it to torch. A run keeps its number, on which its rounding depends."""
+    usual = torch.get_num_threads()
+    if usual == 1 or "OMP_NUM_THREADS" in os.environ:
+        return None
+    if at_first_start:
+        return min(at_first_start, usual)
+    loads = psutil.cpu_percent(_SAMPLE_SECONDS, percpu=True)
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
+    busy = sum(load for core, load in enumerate(loads) if core in own) / 100
+    return max(usual - round(busy), 1)
