@@ -15,6 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import numpy as np
 import psutil
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -24,6 +25,12 @@ TRANSOLVERS = {
     "darcy85": (85, {"n_layers": 4, "n_hidden": 128, "n_head": 4, "slice_num": 64, "mlp_ratio": 4}),
 }
 BATCH = 4
+STOCK_REPFLOW = {
+    **{"n_dim": 128, "e_dim": 64, "a_dim": 32, "nlayers": 6, "axis_neuron": 4},
+    **{"e_rcut": 6.0, "e_rcut_smth": 5.3, "e_sel": 120, "a_rcut": 4.0, "a_rcut_smth": 3.5, "a_sel": 30},
+    **{"a_compress_rate": 1, "a_compress_e_rate": 2, "a_compress_use_split": True},
+    **{"smooth_edge_update": True, "edge_init_use_dist": True, "use_exp_switch": True},
+}
 
 
 def without_timm():
@@ -94,6 +101,11 @@ def deepmd(optimizer, steps, water):
     descriptor = {"type": "se_e2_a", "sel": [46, 92], "rcut": 6.0, "rcut_smth": 0.5, "type_one_side": True}
     descriptor |= {"neuron": [25, 50, 100], "axis_neuron": 16, "precision": "float32"}
     fitting = {"neuron": [240] * 3, "resnet_dt": True, "precision": "float32"}
+    rate = {"type": "exp", "start_lr": 1e-3, "stop_lr": 1e-5 if optimizer == "scored" else 5e-4}
+    if optimizer == "dpa3":
+        optimizer, activation = "Adam", {"activation_function": "silut:10.0"}
+        descriptor = {"type": "dpa3", "repflow": STOCK_REPFLOW, "precision": "float32"} | activation
+        fitting |= activation
     data = {"systems": [f"{water}/data_{number}" for number in range(3)], "batch_size": 1}
     document = {
         "model": {
@@ -102,8 +114,8 @@ def deepmd(optimizer, steps, water):
             "descriptor": descriptor,
             "fitting_net": fitting,
         },
-        "learning_rate": {"type": "exp", "start_lr": 1e-3, "stop_lr": 5e-4},
-        "optimizer": {"type": optimizer},
+        "learning_rate": rate,
+        "optimizer": {"type": optimizer.replace("scored", "Adam")},
         "loss": {"type": "ener"},
         "training": {"training_data": data, "numb_steps": steps, "disp_freq": 10**6, "save_freq": 10**6},
     }
@@ -117,11 +129,28 @@ def deepmd(optimizer, steps, water):
         os.chdir(folder)
         Path("input.json").write_text(json.dumps(document))
         main(["--pt", "train", "input.json", "--skip-neighbor-stat"])
+        return errors_on(Path(water) / "data_3") if optimizer == "scored" else {}
+
+
+def errors_on(system):
+    from deepmd.infer import DeepPot
+
+    sets, types = sorted(system.glob("set.*")), np.loadtxt(system / "type.raw", dtype=int)
+    coord, box, energy, force = (
+        np.concatenate([np.load(each / f"{name}.npy") for each in sets])
+        for name in ("coord", "box", "energy", "force")
+    )
+    energies, forces, _ = DeepPot("model.ckpt.pt", auto_batch_size=len(types)).eval(coord, box, types)
+    errors = {
+        "rmse_e": (energies.ravel() - energy.ravel()) / len(types),
+        "rmse_f": forces.ravel() - force.ravel(),
+    }
+    return {name: float(np.sqrt(np.mean(error**2))) for name, error in errors.items()}
 
 
 if __name__ == "__main__":
     case, steps, water, device = sys.argv[1], int(sys.argv[2]), *sys.argv[3:]
-    starts, ends = [], []
+    starts, ends, scores = [], [], {}
 
     def note_end(*_):
         if device != "cpu":
@@ -135,8 +164,8 @@ if __name__ == "__main__":
     elif case == "weather":
         aurora(steps, device)
     else:
-        deepmd(case, steps, water)
-    figures = {
+        scores = deepmd(case, steps, water)
+    figures = scores | {
         "step": statistics.median(later - earlier for earlier, later in pairwise(ends)),
         "update": statistics.median(end - start for start, end in zip(starts[1:], ends[1:], strict=True)),
         "first_step": ends[0] - psutil.Process().create_time(),

@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import mean, median
+from unittest.mock import patch
 
 from measure import HERE, print_header, print_row, runner, script, training_rows, water
 
@@ -21,6 +22,8 @@ REQUIREMENTS = [
     "--no-deps importlib-metadata tensordict pyvers cloudpickle orjson termcolor tqdm treelib nvtx psutil",
 ]
 DARCY85 = ["experiment=darcy85", "training.batch_size=4", "data.num_train=32", "data.num_val=4"]
+# What the runner tells glibc by itself, here for both sides. It halves the peer's DPA-3 step.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 PAIRED = "training.callbacks=[{_target_:paired_loop.PairedLoop}]"
 # Aurora's network: no climatology, no residual.
 WEATHER = [
@@ -57,9 +60,18 @@ def cases(folder):
     }
     if folder:
         stock, timed = water(folder), [*water(folder), "diagnostics.timers=1", "logging.every_steps=20"]
+        dpa3 = [*stock, "model=dpa3", "data.val=null"]
         table |= {
             "water": (["step", "first_step", "memory"], "Adam", 20, 320, stock),
             "water_exact": (["step"], "Adam", 20, 60, [*stock, "model.tabulate=false"]),
+            "dpa3": (["step", "memory"], "dpa3", 4, 4, dpa3),
+            "dpa3_recomputed": (
+                ["step", "memory"],
+                "dpa3",
+                4,
+                4,
+                [*dpa3, "training.activation_checkpointing=true"],
+            ),
             "hybrid_muon": (["update"], "HybridMuon", 4, 40, [*timed, "optimizer=hybrid_muon"]),
             "ada_muon": (["update"], "AdaMuon", 4, 40, [*timed, "optimizer=ada_muon"]),
         }
@@ -71,7 +83,8 @@ def one_round(chosen, python, folder):
     results, peers = {}, {}
     for name, (_, other, other_steps, steps, overrides) in chosen.items():
         print(f"Timing {name}", file=sys.stderr)
-        with tempfile.TemporaryDirectory() as run:
+        allocator = KEEP_FREED_MEMORY if other == "dpa3" else {}
+        with tempfile.TemporaryDirectory() as run, patch.dict(os.environ, allocator):
             ours = runner(run, steps, *overrides, "training.device=cpu", "logging.plots=false")
             if other == "bare":
                 rows = training_rows(run)

@@ -2,6 +2,8 @@ defaults:
   - options/settings@_global_
   - _self_
   - model: transolver
+  # An experiment's sizes for whichever model is chosen.
+  - optional sizes@model: ${oc.select:sizes,none}/${oc.select:model,none}
   - loss: relative_l2
   - data: darcy
   - optimizer: adamw

@@ -1,23 +1,24 @@
 # @package _global_
-# A small potential for Cu-Au alloys that ASE's EMT labels: about a minute on two cores.
+# A small potential for Cu-Au alloys that ASE's EMT labels: under a minute on one core.
 defaults:
+  - /sizes: potential
+  - _self_
   - override /model: se_a
   - override /loss: ener
   - override /data: emt
-  - override /optimizer: adam
-  - override /schedule: exp
+  - override /optimizer: hybrid_muon
+  - override /schedule: wsd
 
-# Only keys that every atomistic model has.
 model:
   rcut: 4.5
-  neuron: [8, 16, 32]
-  type_one_side: true
-  fitting:
-    neuron: [32, 32]
 schedule:
-  start_lr: 2e-2
+  start_lr: "${by_optimizer:{default: 2e-2, HybridMuon: 4e-2}}"
+  stop_lr_ratio: 1e-3
+  warmup_ratio: 0.03
+  decay_phase_ratio: 0.6
+  decay_type: linear
 training:
-  epochs: 24
+  epochs: "${by_optimizer:{default: 40, LKF: 12}}"
   batch_size: 4
 validation:
   every_steps: 100

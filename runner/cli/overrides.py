@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.base.errors import InputError
 from runner.base.settings import merged
-from runner.store.provenance import Provenance
+from runner.store.provenance import PRESETS_EDITION, Provenance
 from runner.store.run_directory import RunDirectory
 
 
@@ -60,7 +60,7 @@ def saved_config(directory: RunDirectory) -> dict[str, Any]:
 
 
 def as_started(config: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any]:
-    """Less the presets' keys that are newer than the run in `run_dir`, so that it goes on as it began.
+    """Without what the presets have gained or changed since the run in `run_dir` began.
 
     `given` are the command's own overrides, which stay.
     """
@@ -83,4 +83,28 @@ def as_started(config: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any
             if key in old or not is_whole or f"{prefix}{key}" in named
         }
 
-    return older(config, directory.read_config(), "")
+    saved, first = directory.read_config(), Provenance(directory).record
+    config = older(config, saved, "")
+    if "command" not in first or first.get("presets", 1) == PRESETS_EDITION:
+        return config
+    return _with_changes_only(saved, config, {*given} ^ {word for word in first["command"] if "=" in word})
+
+
+def _with_changes_only(saved: dict[str, Any], config: dict[str, Any], changes: set[str]) -> dict[str, Any]:
+    """The `saved` config, with `config`'s values where the command differs from the run's first."""
+    keys = {change.partition("=")[0].lstrip("+~") for change in changes} | {"run_dir"}
+    if "experiment" in keys or any("@" in key for key in keys):
+        return config
+    keys |= {"training.zero_stage"} if "sharding" in keys else set()
+    result = copy.deepcopy(saved)
+    for *sections, last in (key.split(".") for key in keys):
+        new, old = config, result
+        for section in sections:
+            new, old = (each[section] if isinstance(each.get(section), dict) else {} for each in (new, old))
+        old |= {last: new[last]} if last in new else {}
+    if any(result.get(key) != config.get(key) for key in ("model", "loss", "optimizer", "schedule")):
+        print(
+            "This run is older than today's presets, and keeps the values that it began with.",
+            file=sys.stderr,
+        )
+    return result

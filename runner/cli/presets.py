@@ -20,7 +20,10 @@ CONF = PRESETS / "conf"
 
 
 def groups() -> dict[str, list[str]]:
-    folders = [*sorted(path for path in CONF.iterdir() if path.is_dir()), PRESETS / SWEEPS]
+    folders = [
+        *sorted(path for path in CONF.iterdir() if path.is_dir() and path.name != "sizes"),
+        PRESETS / SWEEPS,
+    ]
     return {folder.name: sorted(path.stem for path in folder.glob("*.yaml")) for folder in folders}
 
 

@@ -16,6 +16,8 @@ from runner.store.files import DamagedFile, read_json, write_json
 from runner.store.run_directory import RunDirectory
 
 _PACKAGES = ("runner", "torch", "numpy", "scipy", "h5py", "hydra-core", "ase", "vesin", "xarray")
+PRESETS_EDITION = 2
+"""Raised when a value in `conf/` changes. A run without one has the first."""
 
 
 def versions() -> dict[str, str]:
@@ -70,6 +72,7 @@ class Provenance:
         context = {
             "versions": versions(),
             "git_commit": git_commit(),
+            "presets": PRESETS_EDITION,
             "command": sys.orig_argv,
             "working_directory": str(Path.cwd()),
             **layout,

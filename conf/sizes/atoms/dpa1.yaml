@@ -1,0 +1,2 @@
+defaults:
+  - /sizes/atoms/se_a@_here_

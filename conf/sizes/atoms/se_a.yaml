@@ -1,0 +1,6 @@
+keep_all_neighbours: true
+neuron: [16, 32, 64]
+axis_neuron: 8
+type_one_side: true
+fitting:
+  neuron: [64, 64, 64]

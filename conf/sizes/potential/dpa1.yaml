@@ -1,0 +1,2 @@
+defaults:
+  - /sizes/potential/se_a@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /sizes/water/se_a@_here_

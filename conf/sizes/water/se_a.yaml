@@ -1,0 +1,6 @@
+sel: [46, 92]
+neuron: [25, 50, 100]
+axis_neuron: 16
+type_one_side: true
+fitting:
+  neuron: [240, 240, 240]
