@@ -21,6 +21,7 @@ import xarray as xr
 
 from runner.cli.verbs import VERBS
 from tests.domains.atomistic.harness import random_frame, write_system
+from tests.domains.language.harness import skip_without_the_hub
 from tests.support.folders import ROOT
 from tests.support.processes import TIMEOUT_SECONDS
 from tests.support.runs import cli, environment
@@ -30,6 +31,10 @@ BLOCK = re.compile(r"^```(bash|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 LEFT_TO_CI = ("python3 -m venv", "pytest", ".ci/run", "sbatch")
 ONE_NODE = {"NODES": "1", "GPUS": "2", "ENDPOINT": "127.0.0.1:0"}
 BRIEF = ["++training.steps=2", "++training.device=cpu", "++logging.plots=false"]
+NEEDS_THE_HUB = {
+    "language.md": ["distilbert/distilgpt2"],
+    "own-model.md": ["distilbert/distilgpt2", "facebook/dinov2-small"],
+}
 FEW_SAMPLES = ["++data.num_train=8", "++data.num_val=4"]
 SMALLER = {
     "darcy85": [*FEW_SAMPLES, "data.resolution=6"],
@@ -57,6 +62,8 @@ def write_stand_ins(folder):
     shutil.copytree(ROOT / "docs" / "examples", folder / "docs" / "examples")
     for split in ("train", "test"):
         torch.save({"x": torch.rand(8, 16, 16), "y": torch.rand(8, 16, 16)}, folder / f"darcy_{split}_16.pt")
+    for split in ("train", "val"):
+        (folder / f"{split}.txt").write_text("A class is called to make an object. " * 5)
     write_atoms(folder)
     write_weather(folder)
 
@@ -118,6 +125,8 @@ def run_line(words, cwd):
     "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
 )
 def test_the_page_runs(page, tmp_path, monkeypatch):
+    if page.name in NEEDS_THE_HUB:
+        skip_without_the_hub(*NEEDS_THE_HUB[page.name])
     write_stand_ins(tmp_path)
     monkeypatch.chdir(tmp_path)
     for language, block in BLOCK.findall(page.read_text("utf-8")):
