@@ -64,7 +64,7 @@ def cases(folder):
         table |= {
             "water": (["step", "first_step", "memory"], "Adam", 20, 320, stock),
             "water_exact": (["step"], "Adam", 20, 60, [*stock, "model.tabulate=false"]),
-            "dpa3": (["step", "memory"], "dpa3", 4, 4, dpa3),
+            "dpa3": (["step", "memory"], "dpa3", 4, 16, dpa3),
             "dpa3_recomputed": (
                 ["step", "memory"],
                 "dpa3",

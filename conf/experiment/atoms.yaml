@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe for your own frames: two minutes on one core. Give data.train and data.val.
+# The recipe for your own frames: two or three minutes on one core. Give data.train and data.val.
 defaults:
   - /sizes: atoms
   - _self_

@@ -1,6 +1,7 @@
 """How many CPU threads a lone process takes. One that waits for a busy core holds up all the others."""
 
 import os
+import time
 
 import psutil
 import torch
@@ -15,7 +16,9 @@ def choose_threads(at_first_start: int | None) -> int | None:
         return None
     if at_first_start:
         return min(at_first_start, usual)
+    before = time.process_time()
     loads = psutil.cpu_percent(_SAMPLE_SECONDS, percpu=True)
     own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(loads))
     busy = sum(load for core, load in enumerate(loads) if core in own) / 100
-    return max(usual - round(busy), 1)
+    busy -= (time.process_time() - before) / _SAMPLE_SECONDS  # Its own threads may still be spinning.
+    return max(usual - max(round(busy), 0), 1)

@@ -112,7 +112,7 @@ def test_it_is_fine_tuned_on_its_own_order_of_types(trained, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "kept"), weights(trained), atol=0, rtol=0)
     runner.run(potential(tmp_path / "more", *start, "data.elements=[Ag,Cu]", "init.fresh=[embedding]"))
     assert runner.load(tmp_path / "more", trust=True).type_map == ["Cu", "Au", "Ag"]
-    with pytest.raises(runner.InputError, match="neither se_a nor dpa1"):
+    with pytest.raises(runner.InputError, match="none of DeePMD's models"):
         runner.run(compose(tmp_path / "other", *FEW_FRAMES, *start))
 
 

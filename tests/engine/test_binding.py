@@ -290,6 +290,8 @@ def test_an_option_without_effect_is_named(tmp_path, keys):
 
 @pytest.mark.parametrize("experiment", presets.groups()["experiment"])
 def test_no_preset_sets_an_option_without_effect(experiment, tmp_path):
-    config = compose(tmp_path, f"experiment={experiment}", *["data.train=a"] * (experiment == "water"))
+    required = ["data.train=a"] * (experiment in ("water", "atoms", "language"))
+    required += ["model.name=a", "data.tokenizer=a"] * (experiment == "language")
+    config = compose(tmp_path, f"experiment={experiment}", *required)
     settings = check_config(config)
     assert [*idle_keys(settings), *idle_keys(settings.as_dict())] == []

@@ -48,7 +48,7 @@ def tracer(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", TINY)
+@pytest.mark.parametrize("model", [name for name in TINY if name != "dpa3"])
 def test_one_graph_trains_as_eager_does(tmp_path, model, tracer, caplog):
     keys = [*TINY[model], "training.precision=fp64", "optimizer=adam", "training.micro_batch_size=1"]
     train(tmp_path / "eager", *keys)

@@ -52,7 +52,7 @@ def test_options_are_carried_over(tmp_path):
         "steps": 400,
     }
     assert config["schedule"] == {"start_lr": 0.002, "stop_lr": 1e-7, "decay_steps": 50}
-    assert (config["optimizer"], config["seed"]) == ({"kf_blocksize": 64}, 10)
+    assert (config["optimizer"], config["seed"]) == ({"kf_blocksize": 64, "rule": "deepmd"}, 10)
 
 
 def test_everything_else_is_listed(tmp_path):
@@ -88,7 +88,7 @@ def test_selected_types_become_exclusions(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": {"descriptor": {"type": "dpa3"}}}, r"model\.descriptor\.type=dpa3 is not supported"),
+        ({"model": {"descriptor": {"type": "dpa2"}}}, r"model\.descriptor\.type=dpa2 is not supported"),
         ({"model": {"descriptor": {"type": "se_a", "rcut": "far"}}}, r"model\.rcut=far"),
         ({"loss": []}, "loss must be a mapping"),
         ({"training": {"numb_steps": 1}}, r"training\.training_data\.systems"),

@@ -17,6 +17,8 @@ from tests.support.folders import real_data
 from tests.support.runs import assert_same_bits, assert_same_result, cli, compose, summary, train, train_all
 
 OPTIMIZERS = ["adam", "adamw", "ada_muon", "hybrid_muon", "lkf"]
+REPFLOW = {"e_rcut": 3.0, "e_rcut_smth": 2.0, "e_sel": 9, "a_rcut": 2.0, "a_rcut_smth": 1.5, "a_sel": 4}
+REPFLOW |= {"n_dim": 4, "e_dim": 4, "a_dim": 2, "nlayers": 2}
 SMALL = ["experiment=potential", "model.neuron=[4,8]", "model.fitting.neuron=[7,7]", "model.axis_neuron=2"]
 
 
@@ -117,12 +119,20 @@ def test_dynamics_conserve_energy_to_second_order(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_converted_input_trains(tmp_path):
+@pytest.mark.parametrize(
+    "descriptor",
+    [
+        {"type": "se_atten_v2", "rcut": 3.0, "neuron": [4], "attn": 4, "trainable": False},
+        {"type": "dpa3", "repflow": REPFLOW},
+    ],
+    ids=["dpa1", "dpa3"],
+)
+def test_a_converted_input_trains(tmp_path, descriptor):
     write_system(tmp_path / "data", [random_frame(seed) for seed in range(2)])
     deepmd = {
         "model": {
             "type_map": ["H", "C", "O"],
-            "descriptor": {"type": "se_atten_v2", "rcut": 3.0, "neuron": [4], "attn": 4, "trainable": False},
+            "descriptor": descriptor,
             "fitting_net": {"neuron": [4], "atom_ener": [-0.5]},
         },
         "training": {
