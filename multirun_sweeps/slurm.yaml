@@ -2,7 +2,7 @@
 # Submits each job of the command line's sweep to SLURM, one GPU each. Needs the `slurm` extra.
 # A job that is pre-empted, or reaches its time limit, saves, is requeued, and continues.
 defaults:
-  - override /hydra/launcher: submitit_slurm
+  - override /hydra/launcher: requeuing_slurm
 
 hydra:
   mode: MULTIRUN
@@ -10,4 +10,3 @@ hydra:
     timeout_min: 1440
     gpus_per_node: 1
     cpus_per_task: 8
-    max_num_timeout: 100

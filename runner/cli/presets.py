@@ -21,7 +21,7 @@ CONF = PRESETS / "conf"
 
 def groups() -> dict[str, list[str]]:
     folders = [
-        *sorted(path for path in CONF.iterdir() if path.is_dir() and path.name != "sizes"),
+        *sorted(path for path in CONF.iterdir() if path.is_dir() and path.name not in ("sizes", "hydra")),
         PRESETS / SWEEPS,
     ]
     return {folder.name: sorted(path.stem for path in folder.glob("*.yaml")) for folder in folders}

@@ -13,7 +13,7 @@ def rank_variables() -> dict[str, str]:
     """`torchrun`'s variables for a task of `srun` or submitit. Empty unless there are several tasks."""
     given = os.environ
     if given.get("SUBMITIT_EXECUTOR") == "local":
-        size, rank = given["SUBMITIT_LOCAL_NTASKS"], given["SUBMITIT_LOCAL_GLOBALRANK"]
+        size, rank = given["SUBMITIT_LOCAL_NTASKS"], given.get("SUBMITIT_LOCAL_GLOBALRANK", "0")
         job, step, host, local_rank, local_size = given["SUBMITIT_LOCAL_JOB_ID"], "0", LOOPBACK, rank, size
     # A batch script has SLURM_NTASKS too, and of an interactive step's tasks only one has the terminal.
     elif "SLURM_STEP_NUM_TASKS" in given and "SLURM_PTY_PORT" not in given:
