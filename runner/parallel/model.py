@@ -56,6 +56,9 @@ class ShardedModel:
         """For each path of a trainable parameter in the whole model, its name."""
         self._trainable_names = list(dict.fromkeys(self.aliases.values()))
         self._buffer_names = [name for name, _ in module.named_buffers() if name in self.blanks]
+        # The built-in modules' buffers, which can be large, are the same on all ranks and rest in a pass.
+        owners = {name: module.get_submodule(name.rpartition(".")[0]) for name in self._buffer_names}
+        foreign = {name: owner for name, owner in owners.items() if not _is_built_in(owner)}
         initial = InitialValues(module, world, deferred or Deferred()) if self._is_spread else None
         module._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(world.device))
         for tensor in (tensor for tensor in named_tensors(module).values() if not tensor.is_meta):
@@ -74,11 +77,7 @@ class ShardedModel:
         self.holders = {placement.names[path]: holders for path, holders in placement.holders.items()}
         """For each of them, the ranks that have it."""
         self._norm_shares = {n: num_shards(p) / self.holders[n].size for n, p in self.parameters.items()}
-        # The built-in modules' buffers, which can be large, are the same on all ranks and rest in a pass.
-        owners = {name: module.get_submodule(name.rpartition(".")[0]) for name in self._buffer_names}
-        self._running_names = [
-            name for name, owner in owners.items() if not _is_built_in(owner) and owner not in placement.away
-        ]
+        self._running_names = [name for name, owner in foreign.items() if owner not in placement.away]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         call = partial(self.module, *arguments, **keywords)

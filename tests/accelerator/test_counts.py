@@ -48,7 +48,8 @@ def assert_lean(step, launches):
 
 @pytest.mark.parametrize(("preset", "launches"), [("darcy", 312), ("potential", 437), ("weather", 770)])
 def test_a_step_on_one_device(tmp_path, preset, launches):
-    assert_lean(last_steps(tmp_path, {"run": [f"experiment={preset}", *FEW]}, 1)["run"], launches)
+    keys = [f"experiment={preset}", *FEW, *["optimizer=adam"] * (preset == "potential")]
+    assert_lean(last_steps(tmp_path, {"run": keys}, 1)["run"], launches)
 
 
 def test_a_step_of_water(tmp_path):

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-VOCABULARY, PADDING = 12, -100
+VOCABULARY, PADDING = 12, -100  # Which cross_entropy ignores.
 
 
 class Captions(torch.utils.data.Dataset):
@@ -43,8 +43,8 @@ def collate(samples):
 
 def token_loss(logits, captions):
     """One value for each sample: the mean cross-entropy of its real tokens."""
-    losses = functional.cross_entropy(logits.mT, captions, ignore_index=PADDING, reduction="none")
-    return losses.sum(1) / (captions != PADDING).sum(1)
+    losses = functional.cross_entropy(logits.flatten(0, 1), captions.flatten(), reduction="none")
+    return losses.view_as(captions).sum(1) / (captions != PADDING).sum(1)
 
 
 class Experts(nn.ModuleList):

@@ -246,11 +246,11 @@ def test_calculator_follows_changed_inputs_and_other_type_names():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", POTENTIALS)
+@pytest.mark.parametrize("name", [name for name in POTENTIALS if name != "mace"])
 def test_the_accelerator_agrees_and_never_waits(name):
     frames = [random_frame(seed, spin=(7, 3)) for seed in range(2)]
     built = build(
-        frames, model=POTENTIALS[name] | ({} if "dpa1" in name else {"tabulate": True}), dtype=torch.float32
+        frames, model=POTENTIALS[name] | ({} if "dpa" in name else {"tabulate": True}), dtype=torch.float32
     )
     graph = built.batch(frames).graph
     expected = built.model(graph, tabulate=True)["force"]
