@@ -5,7 +5,7 @@ import logging
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -60,10 +60,13 @@ def train(context: Context) -> dict[str, Any]:
         )
         try:
             stop = fit(run)
-        except RunError as error:
-            if error.on_all_ranks:
+        except Exception as error:
+            if getattr(error, "on_all_ranks", False):
                 run.writer.wait()
                 world.untimed.on_main(lambda: directory.update_summary(**run.summary()))
+            elif world.size == 1:  # The lock must outlast a checkpoint that is still being written.
+                with suppress(RunError, OSError):
+                    run.writer.wait()
             raise
         summary = conclude(context, run, workload.members, stop)
     if stop and stop.signal_number:
