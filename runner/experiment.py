@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.base.errors import InputError, RunError
 from runner.base.options import OptionError
+from runner.base.recipes import as_old_as
 from runner.base.settings import Settings
 from runner.base.signals import SignalWatch, stopped_by
 from runner.config import check_config, refuse_changes
@@ -166,6 +167,9 @@ def run(config: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(
             "runner.run starts its own processes: use training.processes, or torchrun -m runner."
         )
-    settings = check_config({**config, "run_dir": config.get("run_dir") or f"outputs/{unique_name()}"})
+    config = {**config, "run_dir": config.get("run_dir") or f"outputs/{unique_name()}"}
+    if (directory := RunDirectory(str(config["run_dir"]))).config_file.exists():
+        config = as_old_as(config, directory.config_as_stored())
+    settings = check_config(config)
     with SignalWatch() as signals:
         return Launcher(signals, owns_process=False).train(settings)

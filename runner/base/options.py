@@ -56,6 +56,8 @@ class Declaration:
     """
     adapted: bool = False
     """The task carries saved weights over to another value, so `init_from` need not have the same."""
+    formerly: Any = None
+    """What a run means that was stored before a part had this option, if that is not the default."""
 
 
 def option(default: Any, doc: str, **rules: Any) -> Any:
@@ -75,6 +77,8 @@ class Options:
 
     kinds: ClassVar[tuple[str, ...]] = ()
     """The kind of data that a data part gives, or the kinds that a model or loss fits. Empty fits all."""
+    without_training: ClassVar[Mapping[str, Any] | None] = None
+    """The values with which a data part has no training split. Its task must then `adopt` a trained model."""
     needs_loss: ClassVar[bool] = True
     """Whether a built-in data part is refused with `loss=null`."""
 

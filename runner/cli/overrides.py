@@ -2,10 +2,11 @@
 
 import copy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from runner.base.errors import InputError
+from runner.base.recipes import as_old_as
 from runner.base.settings import merged
 from runner.store.provenance import PRESETS_EDITION, Provenance
 from runner.store.run_directory import RunDirectory
@@ -26,6 +27,10 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
         if override.is_sweep_override() or override.is_delete():
             raise InputError(f"{override.input_line}: give one value. A list is written [a,b].")
     return {override.key_or_group: override.value() for override in overrides}
+
+
+def keys_of(arguments: Iterable[str]) -> set[str]:
+    return {argument.partition("=")[0].lstrip("+~") for argument in arguments}
 
 
 def apply(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,10 +69,7 @@ def as_started(config: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any
 
     `given` are the command's own overrides, which stay.
     """
-    directory, named = (
-        RunDirectory(config["run_dir"]),
-        {each.partition("=")[0].lstrip("+~") for each in given},
-    )
+    directory, named = RunDirectory(config["run_dir"]), keys_of(given)
     if not directory.config_file.exists():
         return dict(config)
 
@@ -83,8 +85,8 @@ def as_started(config: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any
             if key in old or not is_whole or f"{prefix}{key}" in named
         }
 
-    saved, first = directory.read_config(), Provenance(directory).record
-    config = older(config, saved, "")
+    stored, first = directory.config_as_stored(), Provenance(directory).record
+    config, saved = as_old_as(older(config, stored, ""), stored), directory.read_config()
     if "command" not in first or first.get("presets", 1) == PRESETS_EDITION:
         return config
     return _with_changes_only(saved, config, {*given} ^ {word for word in first["command"] if "=" in word})
@@ -92,7 +94,7 @@ def as_started(config: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any
 
 def _with_changes_only(saved: dict[str, Any], config: dict[str, Any], changes: set[str]) -> dict[str, Any]:
     """The `saved` config, with `config`'s values where the command differs from the run's first."""
-    keys = {change.partition("=")[0].lstrip("+~") for change in changes} | {"run_dir"}
+    keys = keys_of(changes) | {"run_dir"}
     if "experiment" in keys or any("@" in key for key in keys):
         return config
     keys |= {"training.zero_stage"} if "sharding" in keys else set()

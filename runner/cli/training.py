@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import InputError, RunError, report, suggest
 from runner.base.options import OptionError
+from runner.base.recipes import former_values
 from runner.base.settings import Settings
 from runner.cli import overrides, presets, sweeps
 from runner.cli.verbs import VERBS
@@ -129,6 +130,8 @@ def _with_config_path(arguments: list[str]) -> list[str]:
         usual = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none"]
         usual += ["+hydra.callbacks.plan_sweep._target_=runner.cli.SweepPlanner"]
         usual += ["run_dir=null"] * bool({"-m", "--multirun"} & set(others))
+        for path, value in former_values(directory.config_as_stored()):
+            usual += [f"+{'.'.join(path)}={value}"] * (".".join(path) not in overrides.keys_of(others))
         place = next((n for n, each in enumerate(others) if "=" in each and each[0] != "-"), len(others))
         others[place:place] = [
             key for key in usual if not any(o.startswith(key.split("=")[0] + "=") for o in others)

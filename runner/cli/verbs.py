@@ -24,11 +24,14 @@ VERBS = {
         "reproduce:reproduce", "Repeats a run from its saved config, into run_dir=NEW, and compares."
     ),
     "evaluate": Verb(
-        "inference:evaluate", "Scores saved weights; the last line is JSON.", options="EvaluateOptions"
+        "inference:evaluate",
+        "Scores a run or a model file; the last line is JSON.",
+        options="EvaluateOptions",
     ),
     "predict": Verb(
         "inference:predict",
-        "Writes predictions for data.val in its field's format.",
+        "Writes predictions for data.val in its field's format. Several potentials form a committee.",
+        "RUN...",
         options="PredictOptions",
     ),
     "export": Verb("inference:export", "Writes a self-contained model.", options="ExportOptions"),

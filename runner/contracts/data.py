@@ -86,6 +86,7 @@ class Data(ABC):
     """What the `data` config builds: the splits of one data set."""
 
     train: Source
+    """None only with the values of its options' `without_training`."""
     val: Source | None = None
     test: Source | None = None
     """Scored once, at the end, like `val`."""

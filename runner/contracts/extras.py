@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.base.errors import InputError
 from runner.base.keys import derive_key
+from runner.contracts.data import Statistics
 from runner.contracts.values import Batch, Forward, Progress
 
 
@@ -27,6 +28,8 @@ class Measurement:
 
 class Extras:
     inspect_every_steps: int | None = None
+    usual_steps = 1
+    """What `write_predictions` gets if the command names no `steps`."""
 
     def inspect(self, model: Forward, to_device: Callable[[Batch], Batch]) -> dict[str, float]:
         """Checks the model every `inspect_every_steps`, from step 0, and returns values to log.
@@ -34,6 +37,14 @@ class Extras:
         It runs on all ranks with autograd off, and may adjust buffers if it does the same on each.
         """
         return {}
+
+    def adopt(self, model: nn.Module, statistics: Statistics | None) -> None:
+        """In place of `prepare`, for a trained model and no training data. `predict` gives no statistics."""
+        raise InputError(f"{type(self).__name__} needs its training data. Give data.train.")
+
+    def consult(self, others: Sequence[nn.Module]) -> None:
+        """Before `write_predictions`: further trained models, which form a committee with its own."""
+        raise InputError(f"{type(self).__name__} predicts with one model at a time. Name one run.")
 
     def write_logs(self, records: Sequence[Mapping[str, Any]], folder: Path) -> None:
         """After each validation, gets all rows so far, for a log in the field's format. They only grow."""

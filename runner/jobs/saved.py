@@ -3,16 +3,17 @@
 import json
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from runner.base.binding import ABSENT, differences
 from runner.base.errors import InputError
 from runner.base.heartbeat import beat
 from runner.base.signals import stopped_by
-from runner.contracts import Batch
+from runner.contracts import Batch, Recipe
 from runner.data.loader import Loader
 from runner.data.splitter import BatchSplitter
 from runner.engine.loop import score
@@ -24,8 +25,8 @@ from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import Workload, build_workload
 from runner.parallel.model import ShardedModel
 from runner.store.files import blaming_a_full_disk, safe_name
-from runner.store.model_file import read_model
-from runner.store.program import write_program
+from runner.store.model_file import SavedModel, read_model
+from runner.store.program import write_onnx, write_program
 from runner.store.provenance import Provenance
 
 log = logging.getLogger(__name__)
@@ -33,25 +34,22 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def _restored(
-    context: Context, source: str, weights: str, split: str, alone: bool = False
+    context: Context, source: str, weights: str, split: str, alone: bool = False, scores: bool = True
 ) -> Iterator[tuple[ShardedModel, Loader]]:
     """`alone` builds the model as `runner.load` does, without its task."""
     with context.world.untimed.failing_together():
         saved = read_model(Path(source), weights)
-    workload = build_workload(context)
+    workload = build_workload(context, needs_training=False)
     statistics = CachedStatistics(context, workload.watch, may_write=False)
-    context.world.untimed.on_main(lambda: _warn_of_changed_data(context, workload, statistics, split))
-    recipe = prepare_recipe(context.settings, workload.members, statistics, saved.origins, saved.recipe)
-    found = differences(saved.recipe, json.loads(json.dumps(recipe)))
-    # Options that are newer than the saved model are no difference.
-    if changes := [f"model.{d.key} is {d.second}, not {d.first}" for d in found if d.first != ABSENT]:
-        raise InputError(
-            f"These keys and data describe another model than the saved one: {'; '.join(changes)}. "
-            "Leave the model's keys and data.train as they were."
-        )
-    module, deferred = (
-        (saved.build(), None) if alone else models.build_module(context, workload.members, recipe, None)
-    )
+    if workload.has_training:
+        context.world.untimed.on_main(lambda: _warn_of_changed_data(context, workload, statistics, split))
+        recipe = _same_recipe(context, workload, statistics, saved)
+    if alone or not workload.has_training:
+        module, deferred = saved.build(), None
+    else:
+        module, deferred = models.build_module(context, workload.members, recipe, None)
+    if not workload.has_training:
+        workload.members[""].task.adopt(module, statistics if scores else None)
     model = ShardedModel(module, context.world, context.settings.training, deferred, saved.weights)
     loader = workload.loader(context)
     if not loader.data_with(split):
@@ -61,6 +59,20 @@ def _restored(
     with workload.watch.explaining():
         yield model, loader
     workload.watch.verify()
+
+
+def _same_recipe(
+    context: Context, workload: Workload, statistics: CachedStatistics, saved: SavedModel
+) -> Recipe:
+    recipe = prepare_recipe(context.settings, workload.members, statistics, saved.origins, saved.recipe)
+    found = differences(saved.recipe, json.loads(json.dumps(recipe)))
+    # Options that are newer than the saved model are no difference.
+    if changes := [f"model.{d.key} is {d.second}, not {d.first}" for d in found if d.first != ABSENT]:
+        raise InputError(
+            f"These keys and data describe another model than the saved one: {'; '.join(changes)}. "
+            "Leave the model's keys and data.train as they were."
+        )
+    return recipe
 
 
 def _warn_of_changed_data(
@@ -91,33 +103,46 @@ def evaluate(
     return scores
 
 
-def predict(context: Context, source: str, weights: str, output: str, steps: int) -> list[str]:
-    """Returns the files that were written, one for each data set. Each is named only when complete."""
+def predict(
+    context: Context, source: str, weights: str, output: str, steps: int | None, others: Sequence[str] = ()
+) -> list[str]:
+    """Returns the files that were written, one for each data set. Each is named only when complete.
+
+    `others` are the further members of a committee.
+    """
+    members = [read_model(Path(each), weights).build().eval().to(context.world.device) for each in others]
 
     def to_device(batch: Batch) -> Batch:
         beat()
         return model.to_device(batch)
 
     with ExitStack() as stack:
-        with _restored(context, source, weights, "val") as (model, loader), model.evaluating():
+        with _restored(context, source, weights, "val", scores=False) as (model, loader), model.evaluating():
             Path(output).mkdir(parents=True, exist_ok=True)
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".draft_", dir=output)))
             with blaming_a_full_disk(folder):
                 drafts = []
                 for data in loader.data_with("val"):
-                    stem = folder / safe_name(data.label("predictions"))
-                    draft = data.task.write_predictions(model, to_device, data.source_name, stem, steps)
-                    drafts.append(draft or write_outputs(model, loader, data, stem, steps))
+                    if members:
+                        data.task.consult(members)
+                    stem, ahead = (
+                        folder / safe_name(data.label("predictions")),
+                        steps or data.task.usual_steps,
+                    )
+                    draft = data.task.write_predictions(model, to_device, data.source_name, stem, ahead)
+                    drafts.append(draft or write_outputs(model, loader, data, stem, ahead))
         return [str(draft.replace(Path(output) / draft.name)) for draft in drafts]
 
 
-def export_program(context: Context, source: str, weights: str, branch: str, output: str) -> None:
+def export_program(
+    context: Context, source: str, weights: str, branch: str, output: str, as_onnx: bool = False
+) -> None:
     """Traces the model on the inputs that its task gives it for a validation sample."""
-    with _restored(context, source, weights, "val") as (model, loader):
-        _trace(model, loader, branch, Path(output))
+    with _restored(context, source, weights, "val", scores=False) as (model, loader):
+        _trace(model, loader, branch, partial(write_onnx if as_onnx else write_program, path=Path(output)))
 
 
-def _trace(model: ShardedModel, loader: Loader, branch: str, output: Path) -> None:
+def _trace(model: ShardedModel, loader: Loader, branch: str, write: Callable[..., None]) -> None:
     task_data = [s for s in loader.data_with("val") if s.name.partition("/")[0] == branch or not branch]
     if not task_data:
         raise InputError(f"Task {branch} has no validation data, from which the example inputs are taken.")
@@ -133,4 +158,4 @@ def _trace(model: ShardedModel, loader: Loader, branch: str, output: Path) -> No
         (arguments, keywords), as_program = calls[0], getattr(module, "as_program", None)
         if as_program:
             (module, arguments), keywords = as_program(*arguments), {}
-        write_program(module, arguments, keywords, output)
+        write(module, arguments, keywords)

@@ -50,6 +50,10 @@ class Workload:
         """The periods, in steps, at which tasks inspect the model. Known once they are prepared."""
         return tuple(filter(None, (member.task.inspect_every_steps for member in self.members.values())))
 
+    @property
+    def has_training(self) -> bool:
+        return all("train" in data.splits for data in self.task_data.values())
+
     def plan(self, settings: Settings) -> BatchPlan:
         sources = {
             name: SourceInfo(
@@ -93,7 +97,7 @@ class Workload:
     def _workers(self, context: Context) -> int:
         """On a CPU they would take cores from the model."""
         world, wanted = context.world, 0.0
-        if not is_accelerator(world.device):
+        if not is_accelerator(world.device) or not self.has_training:
             return 0
         for data in self.task_data.values():
             samples = _samples_in_batch(data, context.settings.training) / world.axes["data"]
@@ -121,13 +125,16 @@ def _samples_in_batch(data: TaskData, training: Training) -> int:
     return min(data.batch_size or by_tokens or training.batch_size, len(split.sizes))
 
 
-def build_workload(context: Context) -> Workload:
+def build_workload(context: Context, needs_training: bool = True) -> Workload:
     settings, configs = context.settings, context.settings.each_task()
     with context.world.untimed.failing_together():
         built = {name: _build_task(name, config, context) for name, config in configs.items()}
         everything = [data for _, task_data, _ in built.values() for data in task_data]
         watch = DataWatch((s.source for data in everything for s in data.splits.values()), context.world)
-    _warn_of_overlap(everything)
+    if all("train" in data.splits for data in everything):
+        _warn_of_overlap(everything)
+    elif needs_training or len(everything) > 1:
+        raise OptionError("data.train", None, "only one model's `evaluate` and `predict` do without it.")
     if "" in built:
         task, task_data, mode = built[""]
         return Workload(

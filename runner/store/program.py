@@ -1,6 +1,8 @@
-"""A `torch.export` program, which runs with torch alone."""
+"""A `torch.export` program, which runs with torch alone, and the same in ONNX."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from runner.base.errors import InputError
+from runner.base.errors import InputError, import_extra
 from runner.store.files import write_atomically
 
-_CURE = "Export it without format=program, and open that with runner.load."
+_CURE = "Export it without format, and open that with runner.load."
 
 
 def _is_plain(value: Any) -> bool:
@@ -23,6 +25,38 @@ def _is_plain(value: Any) -> bool:
 def write_program(
     module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], path: Path
 ) -> None:
+    program, buffer = _captured(module, arguments, keywords), io.BytesIO()
+    with _blaming_the_model("torch.export"):
+        program.example_inputs = None  # They are samples of the user's data.
+        torch.export.save(program, buffer)
+    _write(path, buffer.getvalue())
+
+
+def write_onnx(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], path: Path) -> None:
+    """It is checked on the example, in onnxruntime."""
+    runtime, _ = (import_extra(name, "onnx") for name in ("onnxruntime", "onnxscript"))
+    # Read by modules that have a second form for ONNX, as torch's own flag is set only once they are traced.
+    for part in (part for part in module.modules() if hasattr(part, "for_onnx")):
+        part.for_onnx = True  # type: ignore[assignment]
+    program = _captured(module, arguments, keywords)
+    with _blaming_the_model("ONNX"):
+        converted = torch.onnx.export(program, output_names=["output"], verbose=False)
+        content = converted.model_proto.SerializeToString()  # type: ignore[union-attr]
+        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        given = [leaf.numpy() for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor)]
+        names = [
+            node.name for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
+        ]
+        feed = dict(zip(names, given, strict=True))
+        found = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})
+        for ours, theirs in zip(tree_leaves(module(*arguments, **keywords)), found, strict=True):
+            torch.testing.assert_close(
+                torch.from_numpy(theirs), ours, rtol=0, atol=1e-4 * float(ours.abs().max())
+            )
+    _write(path, content)
+
+
+def _captured(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Each axis of the inputs stays free unless the model fixes it. The program is checked on the example."""
     expected = module(*arguments, **keywords)
     if not _is_plain((arguments, keywords, expected)):
@@ -30,14 +64,21 @@ def write_program(
     shapes: Any = torch.export.ShapesCollection()
     for tensor in (leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor)):
         shapes[tensor] = {axis: torch.export.Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1}
-    buffer = io.BytesIO()
-    try:
+    with _blaming_the_model("torch.export"):
         program = torch.export.export(module, arguments, keywords, dynamic_shapes=shapes)
         torch.testing.assert_close(program.module()(*arguments, **keywords), expected)
-        program.example_inputs = None  # They are samples of the user's data.
-        torch.export.save(program, buffer)
+    return program
+
+
+@contextmanager
+def _blaming_the_model(tool: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # Tracing fails in as many ways as there are models.
         cause = (str(error).strip() or repr(error)).splitlines()[0]
-        raise InputError(f"torch.export cannot capture this model ({cause}). {_CURE}") from error
+        raise InputError(f"{tool} cannot capture this model ({cause}). {_CURE}") from error
+
+
+def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, buffer.getvalue())
+    write_atomically(path, content)

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from runner.base.errors import InputError
+from runner.base.recipes import as_old_as
 from runner.base.yaml_text import read_yaml_text
 from runner.store.files import DamagedFile, read_json, write_atomically, write_json
 
@@ -43,6 +44,11 @@ class RunDirectory:
         return self.path / kind / f"step_{step:08d}.safetensors"
 
     def read_config(self) -> dict[str, Any]:
+        """With the meaning that it had, where it lacks a key of today."""
+        stored = self.config_as_stored()
+        return as_old_as(stored, stored)
+
+    def config_as_stored(self) -> dict[str, Any]:
         if not self.config_file.is_file():
             raise InputError(f"{self.path} is no run directory: it has no config.yaml.")
         try:

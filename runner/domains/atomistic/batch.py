@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.domains.atomistic.data.frames import HESSIAN, Field, Frame
+from runner.domains.atomistic.data.frames import HESSIAN, WEIGHTS, Field, Frame
 from runner.domains.atomistic.graph import CompactGraph
 from runner.domains.atomistic.losses.terms import Known, Term
 from runner.domains.atomistic.type_rules import TypeRules
@@ -16,7 +16,9 @@ from runner.domains.atomistic.type_rules import TypeRules
 class Batch(NamedTuple):
     graph: CompactGraph
     labels: dict[str, Tensor]
-    """float64, (frames, width) or (atoms, width), with zeros where there is no label."""
+    """float64, (frames, width) or (atoms, width), with zeros where there is no label.
+
+    If any frame has a weight, `weight/TERM` has that of each row."""
     rows: dict[str, Tensor]
     """For each term, the frames or atoms that it counts."""
     rows_per_frame: dict[str, tuple[int, ...]]
@@ -44,6 +46,9 @@ def build_batch(
     labels = {
         name: torch.from_numpy(np.where(np.isnan(values), 0, values)) for name, values in arrays.items()
     }
+    for term in terms if any(field.name in frame.arrays for frame in frames for field in WEIGHTS) else ():
+        weights = np.array([frame.weight(term.label.name) for frame in frames], dtype=np.float64)
+        labels[f"weight/{term.name}"] = torch.from_numpy(weights[atom_frame] if term.per_atom else weights)
     return Batch(graph, labels, rows, rows_per_frame)
 
 
@@ -105,7 +110,19 @@ class Comparison:
         return self.labelled(term, values).split(self.batch.rows_per_frame[term.name])
 
     def cost(self, term: Term, error: Tensor) -> Tensor:
-        return self.labelled(term, term.cost(error, self.known)).sum()
+        costs, weights = term.cost(error, self.known), self.known.get(f"weight/{term.name}")
+        return self.labelled(term, costs if weights is None else costs * weights).sum()
+
+    def residuals(self, term: Term) -> Tensor:
+        """(all rows, components) label − prediction, whose square has the row's weight."""
+        residuals, weights = -self.error(term), self.known.get(f"weight/{term.name}")
+        return residuals if weights is None else residuals * weights.sqrt()[:, None]
+
+    def by_group(self, term: Term, error: Tensor, groups: Tensor, count: int) -> Tensor:
+        """(count, 2) labelled rows and the sum of their squared errors, from the group of each row."""
+        squares = self.labelled(term, term.pool(error.square(), self.known))
+        both = torch.stack([torch.ones_like(squares), squares], 1)
+        return both.new_zeros(count, 2).index_add(0, self.labelled(term, groups), both)
 
     def moment(self, term: Term, error: Tensor, kind: str) -> Tensor:
         """The sum behind the score `kind`: of squared errors for rmse, of absolute ones for mae."""

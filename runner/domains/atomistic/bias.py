@@ -50,7 +50,7 @@ def _with_presets(model: AtomicModel) -> tuple[np.ndarray, np.ndarray]:
     """The (types, width) bias, and the (types,) mask of those that no preset pins."""
     bias = model.fitting.bias.cpu().numpy().copy()
     is_free = np.ones(len(bias), dtype=bool)
-    for name, values in model.options.preset_out_bias.items():
+    for name, values in model.options.pinned_bias.items():
         index = model.rules.type_index("preset_out_bias", name)
         bias[index], is_free[index] = values, False
     return bias, is_free
@@ -73,8 +73,10 @@ def _survey_errors(model: AtomicModel, setup: Setup) -> Arrays:
 
 
 def _labelled_frames(setup: Setup, names: set[str]) -> Iterator[Frame]:
-    sets = [frames for source in setup.plan.train for frames in source.sets if names & set(frames.first_with)]
-    stride = math.ceil(sum(len(frames.sizes) for frames in sets) / FRAMES_TO_PREDICT)
-    for frames in sets:
-        for index in range(0, len(frames.sizes), stride):
-            yield setup.train.reader.read(Sample(frames, index))
+    every = [
+        pair for source in setup.plan.train for pair in source.by_set() if names & set(pair[0].first_with)
+    ]
+    stride = math.ceil(sum(len(numbers) for _, numbers in every) / FRAMES_TO_PREDICT)
+    for frames, numbers in every:
+        for number in numbers[::stride].tolist():
+            yield setup.train.reader.read(Sample(frames, number))

@@ -29,6 +29,7 @@ from runner.domains.atomistic.slot_statistics import (
     environment_statistics,
 )
 from runner.domains.atomistic.slots import SlotRules
+from runner.domains.atomistic.vacuum import choose_vacuum_energies
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,16 @@ class DeepmdSetup(Setup):
             raise InputError(
                 f"init_from holds a {plan.origin['_target_']}, which is none of DeePMD's models."
             )
-        return rules_of(sizing.complete_head(options, plan.loss, contents, statistics))
+        options = sizing.revise(options, "model", vacuum_energies=None)
+        options = sizing.complete_head(options, plan.loss, contents, statistics)
+        given = plan.model.get("vacuum_energies")
+        vacuum_energies = choose_vacuum_energies(rules_of(options), given, plan.train, plan.origin)
+        for name, field in (("fparam", "numb_fparam"), ("aparam", "numb_aparam")):
+            is_unasked = plan.model.get("fitting", {}).get(field) is None
+            if is_unasked and name in contents.array_names and not getattr(options.fitting, field):
+                cure = f"give model.fitting.{field} and init.fresh=[fitting], without init.architecture"
+                log.warning("The data's %s is ignored, as init_from took none. To use it, %s.", name, cure)
+        return rules_of(sizing.revise(options, "model", vacuum_energies=vacuum_energies))
 
     def finish(self, shares_descriptor: bool = False) -> None:
         """Chooses the sizes that tasks may have in common, from `pooled` and `extremes`."""
@@ -83,7 +93,8 @@ class DeepmdSetup(Setup):
             log.info("The model takes %s (%d wide) from the data", field.name, field.width)
 
     def _sizes(self, rules: SlotRules, shares_descriptor: bool) -> dict[str, Any]:
-        num_frames, sel = sum(map(len, self.plan.train)), choose_sel(rules, self.pooled, self.extremes)
+        num_frames = sum(map(len, self.plan.train))
+        sel = choose_sel(rules, self.pooled, self.extremes, self.plan.is_trained)
         table = choose_table(rules, self.survey, num_frames, self._table_obstacle(shares_descriptor))
         self.padding = Padding(rules, self.survey, num_frames)
         self.inspect_every_steps = TABLE_CHECK_STEPS if table["tabulate"] else None

@@ -46,7 +46,7 @@ class BatchGraph(NamedTuple):
     """(frames, 1) atoms with an output: the N of the formulas."""
     inputs: dict[str, Tensor]
     """`fparam` and `aparam` for each centre; `companion_node`, `companion_offset`, `spin_scale` by atom;
-    `charge_spin` by frame."""
+    `charge_spin` by frame; `lone_node` by type, which is the number of centres for a type that has none."""
 
 
 class CompactGraph(NamedTuple):

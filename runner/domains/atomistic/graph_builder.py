@@ -22,7 +22,9 @@ def build_graph(
     types, positions = zip(*map(finder.nodes, frames), strict=True)
     sizes, node_counts = [len(frame.types) for frame in frames], [len(each) for each in types]
     types, counts = np.concatenate(types), np.concatenate([each.counts for each in links], dtype=np.int64)
-    spare = padding.plan(types, counts) if padding else Spare(types[:0], 0, None)
+    lone, first_lone = rules.lone_types, len(types)
+    spare = padding.plan(np.concatenate([types, lone]), counts) if padding else Spare(types[:0], 0, None)
+    spare = spare._replace(types=np.concatenate([lone, spare.types]))
     # From here on the spare nodes are one more frame, whose only image lies beyond the cut-off.
     node_counts.append(num_spare := len(spare.types))
     types, counts = np.concatenate([types, spare.types]), np.pad(counts, [(0, num_spare), (0, 0)])
@@ -42,10 +44,10 @@ def build_graph(
         "min_distance": min(each.min_distance for each in links),
     }
     if isinstance(rules, EdgeRules):
-        short = np.concatenate([each.empty[:, 0] for each in links], dtype=np.int64)
+        short = np.pad(np.concatenate([each.empty[:, 0] for each in links], dtype=np.int64), (0, num_spare))
         slots = Edges.of(run_lengths, short, order, **known)
     elif isinstance(rules, SlotRules):
-        empty = np.concatenate([*(each.empty for each in links), np.zeros_like(counts[:num_spare])])
+        empty = np.concatenate([*(each.empty for each in links), np.tile(rules.slots, (num_spare, 1))])
         widths = (counts.max(0) if spare.widths is None else spare.widths) + 1
         run_lengths, runs = _with_slots(
             runs, counts, empty, widths, centres, first_image[-1], spare.num_pairs
@@ -59,6 +61,9 @@ def build_graph(
     inputs = _inputs(frames, rules, centre_atom, frame_of[atoms][centre_atom])
     if rules.spin_scale is not None:
         inputs["companion_node"] = rank[atoms + np.repeat(sizes, sizes)]
+    if len(lone):
+        inputs["lone_node"] = np.full(rules.num_node_types, len(centres))
+        inputs["lone_node"][lone] = rank[first_lone : first_lone + len(lone)]
     num_atoms = np.bincount(frame_of[centres])[: len(frames), None]
     positions = np.concatenate([*positions, np.zeros((num_spare, 3))])
     return CompactGraph(

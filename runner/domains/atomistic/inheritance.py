@@ -107,6 +107,7 @@ def _with_types(origin: DeepmdOptions, type_map: list[str]) -> DeepmdOptions:
     }
     changes["atom_exclude_types"] = [name for name in named(origin.atom_exclude_types) if name in type_map]
     changes["preset_out_bias"] = {n: value for n, value in origin.preset_out_bias.items() if n in type_map}
+    changes["vacuum_energies"] = None  # The set-up decides them.
     if rules.blocks_by_type:
         if dropped := [name for name in old if name not in type_map]:
             problem = f"the saved se_a has slots for {dropped}, which count even when empty. Leave it null."

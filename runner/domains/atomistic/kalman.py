@@ -49,16 +49,16 @@ def _refuse_other_terms(terms: Sequence[Term]) -> None:
 
 def _all_atoms(term: Term, model: Forward, batch: Batch) -> list[Tensor]:
     comparison = Comparison(model(batch.graph, ("force",), tabulate=True), batch)
-    return [rows.flatten() for rows in comparison.by_frame(term, -comparison.error(term))]
+    return [rows.flatten() for rows in comparison.by_frame(term, comparison.residuals(term))]
 
 
 def _energies(term: Term, model: Forward, batch: Batch) -> list[Tensor]:
     comparison = Comparison(model(batch.graph, (), tabulate=True), batch)
-    return [rows.flatten() for rows in comparison.by_frame(term, -comparison.error(term))]
+    return [rows.flatten() for rows in comparison.by_frame(term, comparison.residuals(term))]
 
 
 def _group(term: Term, fractions: np.ndarray, model: Forward, batch: Batch) -> list[Tensor]:
     """The atoms that lie at `fractions` of each frame's labelled ones."""
     comparison = Comparison(model(batch.graph, ("force",), tabulate=True), batch)
-    residuals = -comparison.error(term) / batch.graph.num_atoms[batch.graph.atom_frame]
+    residuals = comparison.residuals(term) / batch.graph.num_atoms[batch.graph.atom_frame]
     return [rows.flatten() for rows in pick_rows(comparison.by_frame(term, residuals), fractions)]

@@ -26,8 +26,9 @@ def parity_figure(examples: Sequence[Mapping[str, np.ndarray]], terms: Sequence[
         unit = f" ({term.unit})" if term.unit else ""
         name = term.label.name + ("" if any(term.weights) else " (not trained)")
         axes.set_title(f"{name}: RMSE {rmse:.3g} {term.unit}", parse_math=False)
-        axes.set_xlabel(f"label{unit}")
-        axes.set_ylabel(f"prediction{unit}")
+        shift = " − baseline" * (term.label.name == "energy")
+        axes.set_xlabel(f"label{shift}{unit}")
+        axes.set_ylabel(f"prediction{shift}{unit}")
         axes.ticklabel_format(useOffset=False)
         axes.locator_params(nbins=4)
     figure.suptitle(f"{len(examples)} validation frames", fontsize="medium")

@@ -14,7 +14,7 @@ from runner.base.recipes import build
 from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe, Statistics
 from runner.domains.atomistic import sizing
 from runner.domains.atomistic.batch import fields_of
-from runner.domains.atomistic.data.frames import Field, FrameReader
+from runner.domains.atomistic.data.frames import WEIGHTS, Field, FrameReader
 from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.losses.energy import ENERGY
 from runner.domains.atomistic.losses.terms import Loss, Term
@@ -27,6 +27,7 @@ from runner.domains.atomistic.survey import (
     output_statistics,
 )
 from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.atomistic.vacuum import choose_vacuum_energies
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class SplitTerms:
         self, terms: Sequence[Term], rules: TypeRules, loss: Loss, also: Sequence[Field] = ()
     ) -> None:
         self.terms = terms
-        labels = [] if loss.moves_atoms else [*fields_of(terms), *also]
+        labels = [field for field in (*fields_of(terms), *also) if field in WEIGHTS or not loss.moves_atoms]
         self.reader = FrameReader(rules.type_map, [*rules.inputs(), *labels], rules.has_output)
 
     def labelled(self, survey: Arrays, loss: Loss) -> list[Term]:
@@ -61,6 +62,8 @@ class Plan:
     origin: Recipe | None = None
     """The model that it starts from."""
     takes_architecture: bool = False
+    is_trained: bool = False
+    """Whether the model's sizes are settled, whatever the frames."""
 
 
 def choose_type_map(plans: Sequence[Plan]) -> list[str]:
@@ -105,7 +108,8 @@ class Setup:
         terms = loss.terms(rules, contents.width)
         # No other label of a potential gives its bias and baseline, so energies are read even without weight.
         for_bias = [ENERGY] if self.options.fitting.type == "ener" else []
-        self.train = SplitTerms([term for term in terms if any(term.weights)], rules, loss, for_bias)
+        weights = [field for field in WEIGHTS if field.name in contents.array_names]
+        self.train = SplitTerms([t for t in terms if any(t.weights)], rules, loss, [*for_bias, *weights])
         self.val = SplitTerms([term for term in terms if any(term.weights) or term.is_main], rules, loss)
 
         train_surveys, val_surveys = self._survey(train, val, statistics)
@@ -118,6 +122,17 @@ class Setup:
         self.val.terms = self.val.labelled(merge_surveys(val_surveys), loss) if val else []
         if val and not self.val.terms:
             log.warning("%s: the validation data has no label to score.", val[0].sets[0].path)
+        for source in train if weights else ():
+            names = {
+                s
+                for own in source.sets
+                for s, name in own.stored_names.items()
+                if Field(str(name), False, 1) in weights
+            }
+            log.info("The loss is weighted by %s", ", ".join(sorted(names)))
+        for split, sources, kind in ((self.train, train, "training"), (self.val, val, "held-out")):
+            for source in sources if split.terms and not loss.moves_atoms else ():
+                _warn_of_unlabelled(source, split.terms, kind)
 
     def first_rules(
         self, type_map: list[str], contents: sizing.Contents, statistics: Statistics
@@ -139,7 +154,10 @@ class Setup:
         sizes = {"num_types": len(type_map), "type_map": type_map}
         network = model | {key: size for key, size in sizes.items() if model.get(key, 0) is None}
         self.recipe = {"_target_": POTENTIAL, "network": network, "type_map": type_map}
-        return build(self.recipe).rules  # Only the built network knows its cut-off.
+        rules = build(self.recipe).rules  # Only the built network knows its cut-off.
+        if vacuum_energies := choose_vacuum_energies(rules, None, plan.train, plan.origin):
+            self.recipe["vacuum_energies"] = vacuum_energies
+        return TypeRules(sizing.revise(rules.options, "model", vacuum_energies=vacuum_energies))
 
     def finish(self, shares_descriptor: bool = False) -> None:
         if (network := self.recipe["network"]).get("avg_num_neighbors", 0) is None:
@@ -170,7 +188,7 @@ class Setup:
         """The fit to the training labels. A model's own may differ by whatever its net adds on average."""
         if not self.has_bias_labels:
             return None
-        return torch.from_numpy(output_statistics(self.survey, self.rules)[0])
+        return torch.from_numpy(output_statistics(self.survey, self.rules, pins=False)[0])
 
     def observed(self) -> np.ndarray:
         """(types,) whether the training data has each."""
@@ -188,6 +206,34 @@ class Setup:
 
     def inspect(self, model: Forward, to_device: Callable[[Any], Any]) -> dict[str, float]:
         return {}
+
+
+class TrainedSetup(Setup):
+    """For a trained model without its training data. The scored frames stand in for that."""
+
+    def __init__(self, plan: Plan, rules: TypeRules, statistics: Statistics | None) -> None:
+        self.plan, self.rules, self.options, self.survey = plan, rules, rules.options, {}
+        if self.options.fitting.type not in plan.loss.heads:
+            raise InputError(
+                f"{type(plan.loss).__name__} does not score the {self.options.fitting.type} head."
+            )
+        self.finder, contents = NeighbourFinder(rules, plan.cache_mb), sizing.Contents(plan.scored)
+        terms = [t for t in plan.loss.terms(rules, contents.width) if any(t.weights) or t.is_main]
+        self.train = self.val = SplitTerms(terms if statistics else [], rules, plan.loss)
+        if statistics:
+            self.survey = merge_surveys(self._survey([], plan.scored, statistics)[1])
+            self.val.terms = self.val.labelled(self.survey, plan.loss)
+            if not self.val.terms:
+                raise InputError(contents.missing("label to score").replace("the training data", "it"))
+            for source in () if plan.loss.moves_atoms else plan.scored:
+                _warn_of_unlabelled(source, self.val.terms, "held-out")
+
+
+def _warn_of_unlabelled(source: FrameSource, terms: Sequence[Term], kind: str) -> None:
+    labels = dict.fromkeys(term.label.name for term in terms)
+    if (bare := source.of_kind(lambda own: not labels.keys() & set(own.arrays))).any():
+        count = f"{bare.sum()} of {len(source)} {kind} frames have no {' or '.join(labels)}"
+        log.warning("%s, and count for nothing: %s.", count, source.name(bare))
 
 
 def _trainable(wanted: Sequence[Term], labelled: list[Term], contents: sizing.Contents) -> list[Term]:

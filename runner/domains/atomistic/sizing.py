@@ -10,7 +10,7 @@ import numpy as np
 from runner.base.errors import suggest
 from runner.contracts import Arrays, InputError, OptionError, Statistic, Statistics
 from runner.domains.atomistic.data.extxyz import ONLY_IN_XYZ
-from runner.domains.atomistic.data.frames import Field, FrameReader, FrameSet, Sample
+from runner.domains.atomistic.data.frames import WEIGHTS, Field, FrameReader, FrameSet, Sample
 from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.losses.terms import Loss
 from runner.domains.atomistic.model.heads import output_fields
@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 NOT_PROPERTIES = {
     *("coord", "box", "real_atom_types", "numb_copy", "fparam", "aparam", "spin", "charge_spin"),
-    *("energy", "force", "virial", "hessian", "force_mag", "drdq"),
+    *("energy", "force", "virial", "hessian", "force_mag", "drdq", "config_type"),
+    *(field.name for field in WEIGHTS),
 }
 ARRAY_NAMES = {
     *NOT_PROPERTIES,

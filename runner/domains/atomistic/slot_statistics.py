@@ -90,7 +90,7 @@ def environment_statistics(survey: Arrays, rules: SlotRules) -> tuple[np.ndarray
     return np.zeros(len(std)), np.full_like(std, fixed) if fixed else std
 
 
-def choose_sel(rules: SlotRules, train: Arrays, everything: Arrays) -> int | list[int]:
+def choose_sel(rules: SlotRules, train: Arrays, everything: Arrays, is_trained: bool) -> int | list[int]:
     """No neighbour may be dropped. `auto` exceeds DeePMD's only where validation needs it to."""
 
     def needed(survey: Arrays) -> np.ndarray:
@@ -110,16 +110,12 @@ def choose_sel(rules: SlotRules, train: Arrays, everything: Arrays) -> int | lis
         sel = rules.slots[: len(rules.type_map)]
     if (sel < needed(everything)).any():
         excess = f"an atom has up to {spelled(needed(everything))} neighbours within {rules.rcut} Å"
-        if not rules.options.keep_all_neighbours:
+        if rules.options.keep_all_neighbours:
+            log.warning("sel is %s, and %s. All are used (model.keep_all_neighbours).", spelled(sel), excess)
+        elif not is_trained:
             enough = str(spelled(np.maximum(sel, needed(everything)))).replace(" ", "")
-            raise OptionError(
-                "model.sel",
-                given,
-                f"{excess}, and dropping any makes the energy jump. Use model.sel={enough} or more for a new "
-                "model. A trained one keeps its sel: score these frames in a new run with init_from=RUN "
-                "init.architecture=true init.bias=keep training.steps=0, which uses all neighbours.",
-            )
-        log.warning("sel is %s, and %s. All are used (model.keep_all_neighbours).", spelled(sel), excess)
+            cure = f"Use model.sel={enough} or more, or model.keep_all_neighbours=true."
+            raise OptionError("model.sel", given, f"{excess}, and dropping any makes the energy jump. {cure}")
     return spelled(sel)
 
 

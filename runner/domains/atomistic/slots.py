@@ -107,7 +107,10 @@ def _fill_slots(pairs: Pairs, rules: SlotRules) -> tuple[Pairs, np.ndarray]:
     slots = rules.slots
     if not rules.options.keep_all_neighbours and (count_neighbours(pairs, rules) > slots).any():
         message = f"An atom has more neighbours than sel={rules.options.sel}, so the farthest are dropped."
-        warnings.warn(message, stacklevel=2)
+        cure = (
+            "init_from=MODEL init.architecture=true init.bias=keep training.steps=0 makes one that uses all."
+        )
+        warnings.warn(f"{message} A run with {cure}", stacklevel=2)
         pairs = select_pairs(pairs, _rank_by_distance(pairs.centre, pairs) < slots.sum())
         block = _blocks(pairs, rules)
         pairs = select_pairs(

@@ -117,8 +117,8 @@ class Surveyor:
         return {"atom_labels": np.stack(by_type, 1)}
 
 
-def output_statistics(survey: Arrays, rules: TypeRules) -> tuple[np.ndarray, np.ndarray]:
-    """The bias of each type and the spread of what it leaves, both (types, width)."""
+def output_statistics(survey: Arrays, rules: TypeRules, pins: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """Each type's bias and the spread of what it leaves, both (types, width). `pins` keeps given ones."""
     fitting = rules.options.fitting
     shape = (len(rules.type_map), output_fields(fitting)[0].width)
     bias, spread, is_known = np.zeros(shape), np.ones(shape), np.zeros(shape[0], dtype=bool)
@@ -127,7 +127,7 @@ def output_statistics(survey: Arrays, rules: TypeRules) -> tuple[np.ndarray, np.
         is_known = moments[0, :, 0] > 0
         bias[is_known], spread[is_known] = moments[1, is_known], deviation(moments)[is_known]
     has_atom_labels = is_known.copy()
-    for name, values in rules.options.preset_out_bias.items():
+    for name, values in rules.options.pinned_bias.items() if pins else ():
         if np.size(values) not in (1, shape[1]):
             raise OptionError(f"model.preset_out_bias.{name}", values, f"needs {shape[1]} value(s).")
         index = rules.type_index("preset_out_bias", name)

@@ -31,10 +31,12 @@ from runner.domains.atomistic.deepmd_setup import deepmd_options
 from runner.domains.atomistic.graph_builder import build_graph
 from runner.domains.atomistic.kalman import atomistic_measurements, whole_measurements
 from runner.domains.atomistic.lcurve import LearningCurve, monitor_name
-from runner.domains.atomistic.losses.energy import ATOM_ENERGY, ENERGY
+from runner.domains.atomistic.losses.energy import ENERGY
 from runner.domains.atomistic.losses.terms import Loss, Term
+from runner.domains.atomistic.model.atomic import AtomicModel
 from runner.domains.atomistic.predictions import format_prediction
-from runner.domains.atomistic.setup import POTENTIAL, Plan, Setup
+from runner.domains.atomistic.scores import Scorer
+from runner.domains.atomistic.setup import POTENTIAL, Plan, Setup, TrainedSetup
 from runner.domains.atomistic.sizing import Contents
 from runner.domains.atomistic.survey import refit_bias
 from runner.domains.atomistic.team import Team
@@ -44,13 +46,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+MOST_PLOTTED_FRAMES = 20_000
 HEADS_WITHOUT_BIAS = ("dipole", "denoise")
 DERIVATIVE_OF_LABEL = {"force": "force", "force_mag": "force", "virial": "virial", "hessian": "force"}
 
 
 class AtomisticTask(Task):
-    num_examples = 64
     setup: Setup
+    scorer: Scorer
 
     def __init__(
         self,
@@ -69,7 +72,9 @@ class AtomisticTask(Task):
         self._team: Team | None = None
         self._name = ""
         self._origin: Recipe | None = None
-        self._takes_architecture = self._starts_from_state_dict = False
+        self._takes_architecture = self._starts_from_state_dict = self._is_trained = False
+        self._committee: Sequence[nn.Module] = ()
+        self.num_examples = min(max(map(len, val.values()), default=0), MOST_PLOTTED_FRAMES)
         self._new_types: np.ndarray | None = None
         """(types,) those in the data that the origin's head was not trained on."""
 
@@ -82,6 +87,7 @@ class AtomisticTask(Task):
             cache_mb=self.cache_mb,
             origin=self._origin,
             takes_architecture=self._takes_architecture,
+            is_trained=self._is_trained,
         )
 
     def read_foreign(self, content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
@@ -114,13 +120,27 @@ class AtomisticTask(Task):
             )
         scored = [term for term in setup.train.terms if term in setup.val.terms]
         self.objective = f"rmse_{(scored or setup.val.terms or setup.train.terms)[0].metric}"
-        self.inspect_every_steps = setup.inspect_every_steps
+        self.inspect_every_steps, self.scorer = setup.inspect_every_steps, Scorer(setup)
         return setup.recipe
+
+    def adopt(self, model: Any, statistics: Statistics | None) -> None:
+        if not isinstance(model, AtomicModel):
+            raise InputError(f"{type(model).__name__} is no model for atoms. Choose other data.")
+        self.setup = TrainedSetup(self._plan({}), model.rules, statistics)
+        self.scorer = Scorer(self.setup)
+
+    def consult(self, others: Sequence[nn.Module]) -> None:
+        if self.setup.options.fitting.type != "ener" or not all(
+            getattr(m, "predicts_energy", 0) for m in others
+        ):
+            raise InputError("A committee is made of models of atoms with the ener head.")
+        self._committee = others
 
     def initialise(self, model: nn.Module) -> None:
         self.setup.initialise(model)
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
+        self._is_trained = True
         return model | {
             key: saved[key] for key in ("sel", "a_sel", "type_map") if key in saved and key in model
         }
@@ -132,10 +152,11 @@ class AtomisticTask(Task):
             self._new_types = setup.observed() & (is_added | (weights["fitting.observed"] == 0).numpy())
             weights["fitting.observed"] |= torch.from_numpy(setup.observed())
             # Beside the saved biases, an added type's must explain what they leave of the labels.
-            is_free = is_added & ~np.isin(model.type_map, list(model.options.preset_out_bias))
+            is_free = is_added & ~np.isin(model.type_map, list(model.options.pinned_bias))
             bias = weights["fitting.bias"].numpy()
-            for name, values in model.options.preset_out_bias.items():
-                if values != origin.get("preset_out_bias", {}).get(name):
+            pinned = origin.get("preset_out_bias", {}) | (origin.get("vacuum_energies") or {})
+            for name, values in model.options.pinned_bias.items():
+                if values != pinned.get(name):
                     bias[model.rules.type_index("preset_out_bias", name)] = values
             bias = refit_bias(setup.survey, setup.rules, bias, is_free)
             weights["fitting.bias"] = torch.from_numpy(bias)
@@ -162,7 +183,8 @@ class AtomisticTask(Task):
         graph = build_graph(
             frames, self.setup.finder, draw.dtype, self.setup.padding if draw.few_shapes else None
         )
-        return build_batch(frames, split.terms, self.setup.rules, graph)
+        batch = build_batch(frames, split.terms, self.setup.rules, graph)
+        return batch if draw.training else batch._replace(labels=batch.labels | self.scorer.groups(samples))
 
     def counts(self, batch: Batch) -> dict[str, float]:
         return {
@@ -194,45 +216,25 @@ class AtomisticTask(Task):
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         derivatives = _derivatives(batch, self.setup.val.terms)
-        comparison = Comparison(
-            model(batch.graph, derivatives, baseline_bias=self.setup.baseline_bias), batch
-        )
-        baseline = comparison.baseline()
-        sums = {}
-        for term in self.setup.val.terms:
-            error = comparison.error(term)
-            parts = [
-                error.new_tensor(len(batch.rows[term.name])),
-                comparison.moment(term, error, "rmse"),
-                comparison.moment(term, error, "mae"),
-                baseline.moment(term, baseline.error(term), "rmse"),
-                comparison.cost(term, error),
-            ]
-            sums[term.name] = torch.stack(parts)
-        return sums
+        outputs = model(batch.graph, derivatives, baseline_bias=self.setup.baseline_bias)
+        return self.scorer.sums(Comparison(outputs, batch))
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
-        """Each RMSE and its baseline come first, as the console and `compare` show only the first few."""
-        scores, details = {}, {}
-        for term in self.setup.val.terms:
-            if count := sums[term.name][0]:
-                squares, absolute, trivial, cost = (sums[term.name][1:] / count).tolist()
-                scores[f"rmse_{term.metric}"] = squares**0.5
-                details[f"mae_{term.metric}"] = absolute
-                if self.setup.has_bias_labels or term.label not in (ENERGY, ATOM_ENERGY):
-                    scores[f"baseline/rmse_{term.metric}"] = trivial**0.5
-                if any(term.weights):
-                    details[f"loss/{term.name}"] = cost
-        return scores | details
+        return self.scorer.scores(sums)
 
     def _plotted(self) -> list[Term]:
         return [term for term in self.setup.val.terms if term.is_main]
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
-        comparison = Comparison(model(batch.graph, _derivatives(batch, self._plotted())), batch)
+        derivatives = _derivatives(batch, self._plotted())
+        comparison = Comparison(
+            model(batch.graph, derivatives, baseline_bias=self.setup.baseline_bias), batch
+        )
         examples: list[dict[str, np.ndarray]] = [{} for _ in batch.graph.sizes]
         for term in self._plotted():
             labels = term.error(batch.labels[term.label.name], comparison.known)
+            if term.label == ENERGY:  # Beside the differences between compositions, no error would show.
+                labels = -comparison.baseline().error(term)
             both = torch.stack([labels, labels + comparison.error(term)], -1)
             for example, rows in zip(examples, comparison.by_frame(term, both), strict=True):
                 example[term.name] = rows.flatten(0, 1).T.cpu().numpy()
@@ -263,17 +265,17 @@ class AtomisticTask(Task):
         rules, path = self.setup.rules, stem.with_name(f"{stem.name}.extxyz")
         reader = FrameReader(rules.type_map, rules.inputs(), rules.has_output)
         with path.open("w", encoding="utf-8") as file, torch.no_grad():
-            for index in range(len(self.val[source])):
-                frame = reader.read(self.val[source].read([index])[0])
+            for sample in self.val[source].read(range(len(self.val[source]))):
+                frame, given = reader.read(sample), sample.frames.written(sample.number)
                 outputs = model(to_device(build_graph([frame], self.setup.finder, torch.float64)))
-                file.write(format_prediction(frame, outputs, rules))
+                file.write(format_prediction(frame, given, outputs, rules, self._committee))
         return path
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
         terms = self.setup.train.terms
         comparison = Comparison(self.call(model, batch), batch)
         by_term = [
-            comparison.by_frame(t, t.standardise(-comparison.error(t), comparison.known)) for t in terms
+            comparison.by_frame(t, t.standardise(comparison.residuals(t), comparison.known)) for t in terms
         ]
         return [torch.cat([rows.flatten() for rows in parts]) for parts in zip(*by_term, strict=True)]
 

@@ -32,6 +32,9 @@ class TypeRules:
         self.has_output = np.arange(self.num_node_types) < len(self.type_map)
         excluded = [self.type_index("atom_exclude_types", name) for name in options.atom_exclude_types]
         self.has_output[excluded] = False
+        lone = np.array([self.type_index("vacuum_energies", n) for n in options.vacuum_energies or ()], int)
+        self.lone_types = lone[self.has_output[lone]]
+        """Those of which each batch gets a lone atom, whose output is subtracted from all of its type."""
 
     def fill(self, pairs: "Pairs") -> tuple["Pairs", np.ndarray, np.ndarray]:
         """The pairs that the model takes, their (nodes, blocks) counts, and likewise its empty slots."""

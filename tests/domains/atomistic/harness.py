@@ -10,9 +10,10 @@ import torch
 from runner.base import recipes
 from runner.contracts import Draw, Progress
 from runner.domains import atomistic
+from runner.domains.atomistic.data.finding import System
 from runner.domains.atomistic.data.frames import Sample, StoredFrame
 from runner.domains.atomistic.data.memory import MemorySet
-from runner.domains.atomistic.data.source import FrameSource, System
+from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.task import AtomisticTask
 
 NAMES = ["O", "H", "C"]
@@ -37,6 +38,16 @@ TINY_MACE = {
     "max_ell": 1,
 }
 TINY_MACE |= {"type_map": None, "avg_num_neighbors": None, "correlation": 2, "radial_MLP": [4]}
+TINY_RUN = [
+    *(
+        "experiment=potential",
+        "data=atoms",
+        "training.precision=fp64",
+        "training.steps=3",
+        "training.batch_size=2",
+    ),
+    *("model.rcut=3.5", "model.neuron=[4,8]", "model.axis_neuron=2", "model.fitting.neuron=[6]"),
+]
 V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True, "set_davg_zero": False}
 
 
@@ -151,3 +162,21 @@ def write_system(folder, frames, names=NAMES):
             folder / "set.000" / f"{name}.npy", np.stack([frame.arrays[name].ravel() for frame in frames])
         )
     return folder
+
+
+def xyz(frames, keys="", names=NAMES):
+    """Extended XYZ, with further `keys` in each frame."""
+
+    def words(values):
+        return " ".join(f"{value:.17e}" for value in np.ravel(values))
+
+    lines = []
+    for types, periodic, arrays in frames:
+        own = [f'Lattice="{words(arrays["box"])}"'] * any(periodic) + [
+            "Properties=species:S:1:pos:R:3:forces:R:3"
+        ]
+        own += [f'{name}="{words(arrays[name])}"' for name in ("energy", "virial") if name in arrays]
+        rows = np.hstack([arrays["coord"], arrays["force"]])
+        lines += [str(len(types)), " ".join([*own, keys])]
+        lines += [f"{names[kind]} {words(row)}" for kind, row in zip(types, rows, strict=True)]
+    return "\n".join([*lines, ""])

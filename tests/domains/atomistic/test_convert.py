@@ -62,7 +62,6 @@ def test_everything_else_is_listed(tmp_path):
         "model.fitting_net.atom_ener",
         "loss.start_pref_v",
         "loss.misspelt",
-        "training.validation_data.numb_btch",
     }
 
 
@@ -70,6 +69,14 @@ def test_atom_ener_beside_a_preset_bias_is_listed_as_dropped(tmp_path):
     config, notes = converted(tmp_path, model=INPUT["model"] | {"preset_out_bias": {"energy": [-1.0, None]}})
     assert config["model"]["preset_out_bias"] == {"O": -1.0}
     assert any(note.startswith("model.fitting_net.atom_ener: dropped") for note in notes)
+
+
+def test_averaging_the_final_bias_and_the_size_of_validation_carry_over(tmp_path):
+    more = {"enable_ema": True, "ema_decay": 0.99, "change_bias_after_training": True}
+    more["validation_data"] = {"systems": ["val"], "batch_size": 2, "numb_btch": 3}
+    config, _ = converted(tmp_path, training=INPUT["training"] | more)
+    assert (config["training"]["ema_decay"], config["training"]["final_bias"]) == (0.99, "change")
+    assert config["validation"]["max_samples"] == 6
 
 
 def test_yaml_gives_the_same(tmp_path):
@@ -90,6 +97,14 @@ def test_selected_types_become_exclusions(tmp_path):
     [
         ({"model": {"descriptor": {"type": "dpa2"}}}, r"model\.descriptor\.type=dpa2 is not supported"),
         ({"model": {"descriptor": {"type": "se_a", "rcut": "far"}}}, r"model\.rcut=far"),
+        (
+            {"model": INPUT["model"] | {"modifier": {"type": "dipole_charge"}}},
+            r"model\.modifier has no counterpart",
+        ),
+        (
+            {"model": {"descriptor": {"type": "se_atten", "attn_mask": True}}},
+            r"model\.descriptor\.attn_mask has no",
+        ),
         ({"loss": []}, "loss must be a mapping"),
         ({"training": {"numb_steps": 1}}, r"training\.training_data\.systems"),
     ],

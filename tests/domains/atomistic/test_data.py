@@ -109,7 +109,7 @@ def test_labels_under_other_names(expected, tmp_path):
         xyz.read_text().replace("forces", "REF_forces").replace("energy=", "energy=0.0 REF_energy=")
     )
     with pytest.raises(InputError, match=r"no 'force'.*REF_forces.*data\.stored_as"):
-        build(load(xyz))
+        build(load(xyz, conventions=False))
     assert_same(read_all(load(xyz, stored_as={"energy": "REF_energy", "force": "REF_forces"})), expected)
 
 

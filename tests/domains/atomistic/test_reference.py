@@ -12,8 +12,10 @@ import torch
 from runner.domains import atomistic
 from runner.domains.atomistic.convert.document import Section
 from runner.domains.atomistic.convert.parts import convert_loss, convert_model, model_recipe
+from runner.domains.atomistic.data.conventions import Reading
+from runner.domains.atomistic.data.finding import find_systems
 from runner.domains.atomistic.data.frames import StoredFrame
-from runner.domains.atomistic.data.source import FrameSource, find_systems, system_probabilities
+from runner.domains.atomistic.data.source import FrameSource, system_probabilities
 from runner.domains.atomistic.survey import output_statistics
 from tests.domains.atomistic.harness import build, source_of
 from tests.support.folders import REFERENCE, real_data
@@ -227,7 +229,7 @@ def real():
 
 def real_source(names, **sampling):
     return FrameSource(
-        [s for name in names for s in find_systems(str(real_data(f"deepmd/{name}")), {})], **sampling
+        [s for name in names for s in find_systems(str(real_data(f"deepmd/{name}")), Reading())], **sampling
     )
 
 

@@ -20,10 +20,6 @@ from runner.domains.atomistic.slots import SlotRules
 
 log = logging.getLogger(__name__)
 
-ONLY_FOR_TRAINING = {
-    *("seed", "precision", "trainable", "trainable_ln", "rcond", "info", "model_branch_alias"),
-    *("data_stat_nbatch", "data_bias_nsample", "srtab_add_bias", "finetune_head", "use_tebd_bias"),
-}
 REDUNDANT = re.compile(r"\._networks\.|\.compress_(info|data)\.|type_embd_data|default_(fparam|chg_spin)")
 TABLE = ".embedding.embedding_net.layers.0"
 RENAMES = [
@@ -113,12 +109,8 @@ def _recipe(parameters: Any) -> Recipe:
     if any(value is not None for value in fitting.take("atom_ener", [])):
         raise InputError("model.fitting_net.atom_ener is not supported.")
     group, options, _ = convert_model(model)
-    for key in (note.partition(":")[0] for note in model.notes):
-        if key.rpartition(".")[2] not in ONLY_FOR_TRAINING:
-            raise InputError(f"{key} has no counterpart here.")
     recipe = model_recipe(group, options)
-    fades = recipe.get("tebd_input_mode") == "strip" and recipe.get("smooth_type_embedding")
-    if group.startswith("dpa1") and not (recipe.get("set_davg_zero", True) or fades):
+    if isinstance(parsed := deepmd_options(recipe), Dpa1Options) and parsed.types_empty_slots:
         raise InputError(
             "with model.descriptor.set_davg_zero=false and no smooth, stripped type embedding, its energy "
             "depends on the order of the atoms."

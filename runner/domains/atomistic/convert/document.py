@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +42,6 @@ REASONS = {
     "seed": "the run's one seed decides all weights.",
     "data_stat_nbatch": "statistics use all frames.",
     "data_bias_nsample": "statistics use all frames.",
-    "numb_btch": "validation uses validation.max_samples frames, and all at the end.",
-    "batch_size": "validation uses batches like training's.",
     "disp_file": "the learning curve is lcurve.out in the run directory.",
     "save_ckpt": "checkpoints go to the run directory.",
     "stat_file": "the cache has another format; see stats.file.",
@@ -106,8 +104,11 @@ class Section:
     def note(self, option: str, reason: str) -> None:
         self.notes.append(f"{self.key(option)}: {reason}")
 
-    def close(self) -> None:
-        """Notes every option that is left and would have had an effect."""
+    def close(self, harmless: Container[str] | None = None) -> None:
+        """Notes each option that is left and would have had an effect. Refuses those not `harmless`."""
         for option, value in self.values.items():
             if value not in ([], {}) and value != NO_EFFECT.get(option):
+                if harmless is not None and option not in harmless:
+                    problem = "has no counterpart here, and the model would be another without it"
+                    raise InputError(f"{self.key(option)} {problem}. If that is wanted, remove it.")
                 self.note(option, REASONS.get(option, "there is no such option here."))

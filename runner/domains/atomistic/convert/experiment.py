@@ -35,7 +35,9 @@ TRAINING = {
     "numb_epoch": "epochs",
     "gradient_max_norm": "max_grad_norm",
     "zero_stage": "zero_stage",
+    "enable_tf32": "tf32",
 }
+USUAL_EMA_DECAY = 0.999
 
 
 def convert_deepmd(path: Path) -> tuple[dict[str, Any], list[str]]:
@@ -61,7 +63,7 @@ def _convert(root: Section, folder: Path) -> dict[str, Any]:
     if not (by_epochs or {"numb_steps", "numb_epoch"} & training.values.keys()):
         raise InputError("training.numb_steps is missing.")
     config["training"] |= _convert_training(training)
-    config |= _convert_reporting(training) | training.take_all(["seed"])
+    config |= _convert_reporting(training, config.pop("validation_frames")) | training.take_all(["seed"])
     for section in (training, root):
         section.close()
     defaults = [{f"override /{group}": name} for group, name in groups.items()]
@@ -86,6 +88,7 @@ def _convert_parts(model: Section, loss: Section, data: Section, folder: Path) -
     if "systems" in val.values:
         config["data"]["val"] = _systems(val, folder)
     config["training"] |= _convert_batch(train)
+    config["validation_frames"] = _validation_frames(val)
     for section in (train, val):
         section.close()
     return groups, config
@@ -94,7 +97,7 @@ def _convert_parts(model: Section, loss: Section, data: Section, folder: Path) -
 def _convert_tasks(root: Section, model: Section, training: Section, folder: Path) -> Converted:
     models, shared = split_models(model)
     losses, data = root.section("loss_dict"), training.section("data_dict")
-    tasks, settings = {}, {}
+    tasks, settings, frames = {}, {}, 1
     for name, own_model in models.items():
         own_data = data.section(name)
         groups, parts = _convert_parts(own_model, losses.section(name), own_data, folder)
@@ -104,12 +107,17 @@ def _convert_tasks(root: Section, model: Section, training: Section, folder: Pat
             "loss": {"_target_": f"runner.domains.atomistic.{loss}", **parts["loss"]},
             "data": {"_target_": "runner.domains.atomistic.Atoms", **parts["data"]},
         }
-        settings[name] = parts["training"]
+        settings[name], frames = parts["training"], max(frames, parts["validation_frames"])
         own_data.close()
     for section in (losses, data):
         section.close()
     convert_chances(training, tasks)
-    config = {"tasks": tasks, "shared": shared, "training": merge_training(settings, tasks, training)}
+    config: dict[str, Any] = {
+        "tasks": tasks,
+        "shared": shared,
+        "training": merge_training(settings, tasks, training),
+    }
+    config["validation_frames"] = frames
     # Each task's model is complete, so the top-level one only has to be of the same domain.
     return {"data": None, "model": "se_a" if groups["model"] == "se_a" else "dpa1", "loss": None}, config
 
@@ -148,11 +156,19 @@ def _convert_schedule(rate: Section, training: Section) -> tuple[str, dict[str, 
 
 
 def _convert_training(training: Section) -> dict[str, Any]:
-    return {
-        TRAINING[key]: value
-        for key, value in training.take_all(TRAINING).items()
-        if value or key == "numb_steps"
-    }
+    given, decay = training.take_all(TRAINING), training.take("ema_decay", USUAL_EMA_DECAY)
+    options = {TRAINING[key]: value for key, value in given.items() if value or key == "numb_steps"}
+    options |= {"ema_decay": decay} if training.take("enable_ema") else {}
+    return options | ({"final_bias": "change"} if training.take("change_bias_after_training") else {})
+
+
+def _validation_frames(val: Section) -> int:
+    """DeePMD scores numb_btch batches. One that is sized by atoms counts as that many frames, its most."""
+    batches, size = val.take("numb_btch", 1), val.take("batch_size", "auto")
+    sizes = [int(number) for number in re.findall(r"\d+", str(size))] or [32]
+    if not isinstance(batches, int):
+        raise InputError(f"{val.key('numb_btch')} must be a whole number.")
+    return max(batches * max(sizes), 1)
 
 
 def _convert_batch(data: Section) -> dict[str, Any]:
@@ -176,12 +192,12 @@ def _convert_batch(data: Section) -> dict[str, Any]:
     return {"batch_tokens": int(rule[2])}
 
 
-def _convert_reporting(training: Section) -> dict[str, Any]:
+def _convert_reporting(training: Section, validation_frames: int) -> dict[str, Any]:
     every_steps = training.take("disp_freq", 1000)
     return {
         "logging": {"every_steps": every_steps} | training.take_all(["tensorboard"]),
         # DeePMD validates often, on a few batches.
-        "validation": {"every_steps": every_steps, "max_samples": max(every_steps // 4, 32)},
+        "validation": {"every_steps": every_steps, "max_samples": validation_frames},
         "checkpoint": {
             "every_steps": training.take("save_freq", 1000),
             "keep": training.take("max_ckpt_keep", 5),

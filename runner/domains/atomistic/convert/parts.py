@@ -35,9 +35,16 @@ LOSSES: dict[str, type[Options]] = {
     "property": declared.PropertyLossOptions,
 }
 OF_MODEL = ("type_map", "atom_exclude_types", "pair_exclude_types", "data_stat_protect")
+ONLY_FOR_TRAINING = {
+    *("seed", "precision", "trainable", "trainable_ln", "rcond", "info", "model_branch_alias"),
+    *("data_stat_nbatch", "data_bias_nsample", "srtab_add_bias", "finetune_head", "use_tebd_bias"),
+    *("compress", "sw_rmin", "sw_rmax", "smin_alpha"),
+}
+"""Any other option of a model that has no counterpart would make it another model."""
 NOT_OF_DESCRIPTOR = {
     *OF_MODEL,
     "preset_out_bias",
+    "vacuum_energies",
     "keep_all_neighbours",
     "tabulate",
     "tabulate_from",
@@ -75,7 +82,7 @@ def convert_model(model: Section) -> tuple[str, dict[str, Any], dict[str, Any]]:
     options |= _per_type_options(model, fitting, options)
     training = _precision_and_freezing(descriptor, fitting)
     for section in (descriptor, fitting, spin, model):
-        section.close()
+        section.close(harmless=ONLY_FOR_TRAINING)
     return group, _checked(kind, options, "model"), training
 
 
@@ -98,7 +105,7 @@ def _convert_repflow(descriptor: Section) -> dict[str, Any]:
     # These choose between ways to compute the same.
     repflow.take("optim_update")
     descriptor.take("use_loc_mapping")
-    repflow.close()
+    repflow.close(harmless=ONLY_FOR_TRAINING)
     return options
 
 
@@ -117,8 +124,8 @@ def _per_type_options(model: Section, fitting: Section, options: dict[str, Any])
     preset = next(filter(None, [*model.section("preset_out_bias").values.values(), in_vacuum]), None)
     if isinstance(in_vacuum, list) and any(value is not None for value in in_vacuum):
         difference = (
-            "it becomes model.preset_out_bias, which pins the bias only. DeePMD also subtracts the net's "
-            "output for an isolated atom, so that it has exactly this energy; here it does not."
+            "it becomes model.preset_out_bias, which pins the bias as DeePMD's TensorFlow backend does. "
+            "For an isolated atom to have exactly this energy, use model.vacuum_energies."
         )
         fitting.note("atom_ener", difference if preset is in_vacuum else "dropped for model.preset_out_bias.")
     if selected is None and preset is None:

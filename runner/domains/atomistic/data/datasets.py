@@ -1,17 +1,26 @@
 """What the `data` config builds."""
 
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from runner.base.errors import import_extra, suggest
-from runner.contracts import Data, InputError, OptionError, Task
+from runner.contracts import Data, InputError, OptionError, Task, derive_key
+from runner.domains.atomistic.data.conventions import Reading, usual_spelling
 from runner.domains.atomistic.data.emt import EmtSet
-from runner.domains.atomistic.data.extxyz import ONLY_IN_XYZ, XyzSet, usual_spelling
+from runner.domains.atomistic.data.extxyz import ONLY_IN_XYZ
+from runner.domains.atomistic.data.finding import System, find_systems
 from runner.domains.atomistic.data.frames import standard_name
-from runner.domains.atomistic.data.source import FrameSource, System, find_systems
+from runner.domains.atomistic.data.listed import ListedSet
+from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.losses.terms import Loss
 from runner.domains.atomistic.options import AtomsOptions, EmtOptions
 from runner.domains.atomistic.task import AtomisticTask
+
+log = logging.getLogger(__name__)
 
 
 class FrameData(Data):
@@ -20,7 +29,7 @@ class FrameData(Data):
     test: FrameSource | None
 
     def __init__(
-        self, train: FrameSource, val: FrameSource | None, test: FrameSource | None, neighbour_cache_mb: float
+        self, train: Any, val: FrameSource | None, test: FrameSource | None, neighbour_cache_mb: float
     ) -> None:
         self.train, self.val, self.test, self.neighbour_cache_mb = train, val, test, neighbour_cache_mb
 
@@ -31,7 +40,7 @@ class FrameData(Data):
             raise InputError(
                 f"data.sources.{others[0]} holds no atoms, so it cannot be mixed with those that do."
             )
-        train = {name: data.train for name, data in datasets.items()}
+        train = {name: data.train for name, data in datasets.items() if data.train is not None}
         val = {name: data.val for name, data in datasets.items() if data.val is not None}
         test = [data.test for data in datasets.values() if data.test is not None]
         return AtomisticTask(
@@ -40,22 +49,63 @@ class FrameData(Data):
 
 
 class Atoms(FrameData):
-    """Frames from DeePMD folders, HDF5 or extended XYZ."""
+    """Frames from files: DeePMD-kit's layouts, extended XYZ, MD17's arrays, and whatever ASE reads."""
 
     def __init__(self, **options: Any) -> None:
-        self.options = AtomsOptions.parse(options)
-        self._stored_as = _with_standard_keys(self.options.stored_as)
-        super().__init__(
-            FrameSource(self._systems(self.options.train), self.options.auto_prob, self.options.sys_probs),
-            FrameSource(self._systems(self.options.val)) if self.options.val else None,
-            FrameSource(self._systems(self.options.test)) if self.options.test else None,
-            self.options.neighbour_cache_mb,
-        )
-        self._check_stored_as()
+        self.options = own = AtomsOptions.parse(options)
+        self._stored_as = _with_standard_keys(own.stored_as)
+        self._reading = Reading(self._stored_as, own.energy_unit, own.length_unit, own.conventions)
+        train, val, test = None, self._scored("val", own.val), self._scored("test", own.test)
+        if own.train:
+            everything = self._find(own.train, self._reading)
+            usable = self._usable("train", everything)
+            held_out = self._held_out(everything, usable)
+            train = FrameSource(everything.systems, own.auto_prob, own.sys_probs, usable & ~held_out)
+            val = FrameSource(everything.systems, chosen=held_out) if own.val_fraction else val
+        super().__init__(train, val, test, own.neighbour_cache_mb)
+        if own.train:
+            self._check_stored_as()
 
-    def _systems(self, paths: str | list[str]) -> list[System]:
-        paths = [paths] if isinstance(paths, str) else paths
-        return [system for path in paths for system in find_systems(path, self._stored_as)]
+    @staticmethod
+    def _find(paths: str | list[str], reading: Reading) -> FrameSource:
+        listed = [paths] if isinstance(paths, str) else paths
+        return FrameSource([system for path in listed for system in find_systems(path, reading)])
+
+    def _scored(self, split: str, paths: str | list[str] | None) -> FrameSource | None:
+        """Frames from elsewhere need not use the names that the training files have."""
+        if not paths:
+            return None
+        source, reading = self._find(paths, self._reading), self._reading
+        held = {name for frames in source.sets for name in frames.stored_names}
+        if reading.conventions and reading.stored_as and not held & set(reading.stored_as.values()):
+            source = self._find(paths, replace(reading, stored_as={}))
+            if usual := [
+                name for name in reading.stored_as if any(name in s.first_with for s in source.sets)
+            ]:
+                log.warning(
+                    "data.%s has none of data.stored_as, so its own %s is read.", split, " and ".join(usual)
+                )
+        return FrameSource(source.systems, chosen=self._usable(split, source))
+
+    def _usable(self, split: str, source: FrameSource) -> np.ndarray:
+        """(frames,) mask."""
+        doubtful = np.concatenate([np.isin(numbers, own.unconverged) for own, numbers in source.by_set()])
+        skips = self.options.skip_unconverged
+        if doubtful.any():
+            fate = "They are left out." if skips else "data.skip_unconverged=true leaves them out."
+            count = f"{doubtful.sum()} of {len(source)} frames are unconverged, having used all of NELM"
+            log.warning("data.%s: %s: %s. %s", split, count, source.name(doubtful), fate)
+        return ~(doubtful & skips)
+
+    def _held_out(self, source: FrameSource, usable: np.ndarray) -> np.ndarray:
+        """Isolated atoms always stay, for they are no samples of the data."""
+        held_out, fraction = np.zeros_like(usable), self.options.val_fraction
+        if fraction:
+            candidates = np.flatnonzero(usable & ~source.isolated_atoms())
+            if (count := max(round(fraction * len(candidates)), 1)) >= len(candidates):
+                raise OptionError("data.val_fraction", fraction, f"leaves none of {len(candidates)} frames.")
+            held_out[np.random.default_rng(derive_key("held out")).permutation(candidates)[:count]] = True
+        return held_out
 
     def _check_stored_as(self) -> None:
         """One file of any split suffices, as each frame may have its own set of labels."""
@@ -65,7 +115,7 @@ class Atoms(FrameData):
             if not holders:
                 held = sorted({each for frames in sets for each in frames.stored_names})
                 raise OptionError(f"data.stored_as.{key}", stored, f"no file has it. {suggest(stored, held)}")
-            if name in ONLY_IN_XYZ and not all(isinstance(frames, XyzSet) for frames in holders):
+            if name in ONLY_IN_XYZ and not all(isinstance(frames, ListedSet) for frames in holders):
                 raise OptionError(f"data.stored_as.{key}", stored, f"'{name}' is read from XYZ files only.")
 
 

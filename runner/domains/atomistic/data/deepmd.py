@@ -1,4 +1,4 @@
-"""DeePMD-kit's systems, as folders of .npy files or as their mirror in HDF5. No file is held open."""
+"""DeePMD-kit's systems: folders of .npy or .raw files, or their mirror in HDF5. No file is held open."""
 
 import os
 from abc import ABC, abstractmethod
@@ -14,6 +14,7 @@ from runner.base.claims import refuse_hollow
 from runner.base.errors import suggest
 from runner.base.stamps import remembered
 from runner.contracts import InputError
+from runner.domains.atomistic.data.conventions import Reading, converted
 from runner.domains.atomistic.data.frames import FrameSet, StoredFrame, standard_name
 
 MOST_UNNAMED_TYPES = 256
@@ -74,6 +75,30 @@ class FolderStore(SystemStore):
         return os.path.realpath(f"{self.path}/{entry}")
 
 
+class RawStore(FolderStore):
+    """A system that has only text files, with a frame on each line. It is one set, held in memory."""
+
+    def __init__(self, folder: str, names: list[str]) -> None:
+        super().__init__(folder, names)
+        tables = [name for name in self.entries if name.endswith(".raw") and name not in self.read_entries]
+        self.entries += [f"./{name}" for name in tables]
+        self.read_entries += tables
+        self.files += [f"{folder}/{name}" for name in tables]
+        self._tables: dict[str, np.ndarray] = {}
+
+    @contextmanager
+    def array(self, entry: str) -> Iterator[Any]:
+        if entry not in self._tables:
+            try:
+                self._tables[entry] = np.loadtxt(Path(self.path, entry), ndmin=2, encoding="utf-8-sig")
+            except (OSError, ValueError) as error:
+                raise InputError(f"{Path(self.path, entry)}: not a table of numbers ({error}).") from None
+        yield self._tables[entry]
+
+    def start_of(self, array: Any) -> None:
+        return None
+
+
 class Hdf5Store(SystemStore):
     def __init__(self, file: Path, group: str, entries: list[str]) -> None:
         self.file, self.group, self.entries, self.files = file, group, entries, [str(file)]
@@ -118,7 +143,8 @@ def folder_stores(root: Path) -> list[FolderStore]:
             continue
         seen.add(place)
         if "type.raw" in files:
-            stores.append(FolderStore(folder, children + files))
+            is_raw = "coord.raw" in files and not any(child.startswith("set.") for child in children)
+            stores.append((RawStore if is_raw else FolderStore)(folder, children + files))
         elif any(child.startswith("set.") for child in children):
             raise InputError(f"{folder}: has set.* folders but no type.raw.")
         children[:] = sorted(child for child in children if not child.startswith(("set.", ".")))
@@ -145,22 +171,22 @@ def _hdf5_systems(path: Path, group: str) -> list[Any]:
         return [[g.name, entries(g)] for g in groups if isinstance(g, h5py.Group) and "type.raw" in g]
 
 
-def read_sets(store: SystemStore, stored_as: dict[str, str]) -> list["DeepmdSet"]:
+def read_sets(store: SystemStore, reading: Reading) -> list["DeepmdSet"]:
     """The sets of one system, in the order of their names."""
-    settings = ["deepmd", store.path, store.entries, stored_as]
-    types, names, counts = remembered(settings, store.files, lambda: _index(store, stored_as))
-    return [DeepmdSet(store, folder, np.array(types), names, stored_as, each) for folder, each in counts]
+    settings = ["deepmd", store.path, store.entries, reading.stored_as]
+    types, names, counts = remembered(settings, store.files, lambda: _index(store, reading))
+    return [DeepmdSet(store, folder, np.array(types), names, reading, each) for folder, each in counts]
 
 
-def _index(store: SystemStore, stored_as: dict[str, str]) -> list[Any]:
+def _index(store: SystemStore, reading: Reading) -> list[Any]:
     types = _integers(store.words("type.raw"), f"{store.path}/type.raw", smallest=0)
     names = store.words("type_map.raw") if "type_map.raw" in store.entries else None
     if names is not None and not 0 < len(set(names)) == len(names):
         raise InputError(f"{store.path}/type_map.raw: expected distinct names, found {names}.")
     folders = [entry for entry in store.entries if entry.startswith("set.") and "/" not in entry]
-    if not folders:
+    if not (folders := ["."] if isinstance(store, RawStore) else folders):
         raise InputError(f"{store.path}: has no set.* folder, so no frames.")
-    sets = [DeepmdSet(store, folder, types, names, stored_as) for folder in folders]
+    sets = [DeepmdSet(store, folder, types, names, reading) for folder in folders]
     if len({frames.is_mixed for frames in sets}) > 1:
         raise InputError(f"{store.path}: real_atom_types.npy must be in all sets or in none.")
     return [types.tolist(), names, [[folder, s.counts] for folder, s in zip(folders, sets, strict=True)]]
@@ -188,12 +214,12 @@ class DeepmdSet(FrameSet):
         folder: str,
         types: np.ndarray,
         names: list[str] | None,
-        stored_as: dict[str, str],
+        reading: Reading,
         counts: list[Any] | None = None,
     ) -> None:
         """`counts` are those that it had before: of frames, of types, and of each frame's atoms."""
         self.store, self.types, self.names = store, types, names
-        self.path = f"{store.path}/{folder}"
+        self.path = f"{store.path}/{folder}".removesuffix("/.")
         self.periodic = ("nopbc" not in store.entries,) * 3
         # In reverse order, so that atom_x wins over atomic_x.
         stems = {
@@ -201,8 +227,8 @@ class DeepmdSet(FrameSet):
             for entry in reversed(store.entries)
             if entry.startswith(f"{folder}/")
         }
-        self.stored_as = stored_as
-        self.stored_names = {stem: standard_name(stem, stored_as) for stem in stems.values()}
+        self.stored_as, self._factors = reading.stored_as, reading.factors({})
+        self.stored_names = {stem: standard_name(stem, self.stored_as) for stem in stems.values()}
         self.entries = {name: entry for entry, stem in stems.items() if (name := self.stored_names[stem])}
         self.first_with = dict.fromkeys(self.entries, 0)
         self._on_disk: dict[str, tuple[Path, int, np.dtype, int]] = {}
@@ -275,14 +301,15 @@ class DeepmdSet(FrameSet):
         wanted = {"coord", *names, *(["box"] if self.periodic[0] else [])}
         arrays = {name: self._row(name, index) for name in sorted(wanted & self.entries.keys())}
         types = self._row("real_atom_types", index).ravel().astype(np.int64) if self.is_mixed else self.types
-        return StoredFrame(types, self.periodic, arrays)
+        return StoredFrame(types, self.periodic, converted(arrays, self._factors))
 
     def locate(self, name: str) -> str:
         if name == "type" and self.is_mixed:
             name = "real_atom_types"
         if name in ("type", "type_map"):
             return f"{self.store.path}/{name}.raw"
-        return f"{self.store.path}/{self.entries[name]}" if name in self.entries else self.path
+        entry = self.entries.get(name, "").removeprefix("./")
+        return f"{self.store.path}/{entry}" if entry else self.path
 
     def place(self) -> str:
         return self.store.place(self.entries["coord"])

@@ -1,5 +1,7 @@
 """Frames as files store them, and as models take them: checked, typed by the model's map, without padding."""
 
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +14,7 @@ from runner.contracts import InputError
 
 Periodic = tuple[bool, ...]
 
+PER_ATOM = re.compile(r"coord|force(?!_weight).*|spin|aparam|drdq|atom_.*")
 SMALLEST_CELL_HEIGHT = 0.01  # Å
 SMALLEST_ATOM_VOLUME = 0.01  # Å³
 
@@ -38,6 +41,25 @@ class StoredFrame(NamedTuple):
     """`coord`, `box` if periodic, and others, in any shape."""
 
 
+WEIGHTS = [Field(f"{name}_weight", False, 1) for name in ("frame", "energy", "force", "virial")]
+"""Factors on the loss: of a whole frame, and of one of its labels."""
+
+
+class Kind(NamedTuple):
+    """What some frames of a set have in common."""
+
+    config_type: str
+    arrays: Sequence[str]
+
+
+class Written(NamedTuple):
+    """All that a file says of a frame besides its geometry, under the file's names and in eV and Å."""
+
+    keys: dict[str, np.ndarray]
+    columns: dict[str, np.ndarray]
+    """(atoms, width)"""
+
+
 class FrameSet(ABC):
     """Frames that are stored together."""
 
@@ -53,10 +75,29 @@ class FrameSet(ABC):
     """The names that the user gave for arrays in these files."""
     stored_names: Mapping[str, str | None] = {}
     """For each name in the files, the one that it goes by here."""
+    unconverged: Sequence[int] = ()
+    """The frames whose calculation ran out of iterations."""
 
     @abstractmethod
     def load(self, index: int, names: Collection[str]) -> StoredFrame:
         """One frame, with those of the arrays `names` that it has."""
+
+    def kinds(self) -> tuple[Sequence[Kind], np.ndarray]:
+        """With the (frames,) kind of each."""
+        return [Kind("", list(self.first_with))], np.broadcast_to(0, len(self.sizes))
+
+    def written(self, index: int) -> Written:
+        stored = self.load(index, names := self.first_with.keys() - {"real_atom_types", "hessian"})
+        arrays = {
+            name: stored.arrays[name] for name in sorted(names - {"coord", "box"}) if name in stored.arrays
+        }
+        count, is_real = len(stored.types), stored.types >= 0
+        columns = {
+            name: np.reshape(arrays.pop(name), (count, -1))[is_real]
+            for name in list(arrays)
+            if PER_ATOM.fullmatch(name) and arrays[name].size % count == 0
+        }
+        return Written(arrays, columns)
 
     def locate(self, name: str) -> str:
         """The file that holds an array."""
@@ -80,6 +121,10 @@ class Sample(NamedTuple):
     def where(self, array: str) -> str:
         return f"{self.frames.locate(array)}, frame {self.number}"
 
+    def config_type(self) -> str:
+        kinds, kind_of = self.frames.kinds()
+        return kinds[kind_of[self.number]].config_type
+
 
 @dataclass(frozen=True, kw_only=True)
 class Frame:
@@ -96,6 +141,10 @@ class Frame:
     """float64, (atoms, width) or (1, width). A label that the frame lacks is absent."""
     key: Hashable | None = None
     """Identifies the geometry in the neighbour cache."""
+
+    def weight(self, label: str) -> float:
+        names = ("frame_weight", f"{label}_weight")
+        return math.prod(self.arrays[name].item() for name in names if name in self.arrays)
 
 
 class FrameReader:
@@ -122,7 +171,7 @@ class FrameReader:
             for name, field in self.fields.items()
             if name in stored.arrays or field.required or field.default is not None
         }
-        return Frame(
+        frame = Frame(
             origin=sample.where("coord"),
             types=types,
             coord=self._array(sample, stored, Field("coord", True, 3, required=True), types),
@@ -131,6 +180,19 @@ class FrameReader:
             arrays=arrays,
             key=sample,
         )
+        if any(field.name in arrays for field in WEIGHTS):
+            self._drop_weightless(frame)
+        return frame
+
+    def _drop_weightless(self, frame: Frame) -> None:
+        """A label of weight 0 is as good as none, for the output bias too."""
+        if negative := [f.name for f in WEIGHTS if f.name in frame.arrays and frame.arrays[f.name] < 0]:
+            raise InputError(f"{frame.origin}: its {negative[0]} is negative. Use 0 to leave it out.")
+        labels = [
+            n for n, f in self.fields.items() if not f.required and f.default is None and f not in WEIGHTS
+        ]
+        for name in [name for name in labels if name in frame.arrays and not frame.weight(name)]:
+            del frame.arrays[name]
 
     def _remap(self, sample: Sample, types: np.ndarray) -> np.ndarray:
         names = sample.frames.names

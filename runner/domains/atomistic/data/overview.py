@@ -10,7 +10,7 @@ import numpy as np
 from scipy.spatial import ConvexHull, KDTree, QhullError
 
 from runner.contracts import Quantity
-from runner.domains.atomistic.data.frames import FrameSet, Sample
+from runner.domains.atomistic.data.frames import PER_ATOM, WEIGHTS, FrameSet, Sample
 
 _EXCESS = "energy per atom above its kind"
 UNITS = {
@@ -21,8 +21,10 @@ UNITS = {
     "stress": "eV/Å³",
     "volume per atom": "Å³",
 }
-_UNSCREENED = ("energy per atom", "atoms", "coord", "box", "nearest distance", "volume per atom")
-_PER_ATOM = re.compile(r"coord|force.*|spin|aparam|atom_.*")
+_UNSCREENED = (
+    *("energy per atom", "atoms", "coord", "box", "nearest distance", "volume per atom"),
+    *(field.name for field in WEIGHTS),
+)
 _LOOKALIKES = {"energy": "ener|^e$", "force": "force|^f$", "virial": "viri|stress"}
 _LARGEST_STRESS = 1.0  # eV/Å³, or 160 GPa
 _SHORTEST_BOND = 0.3  # Å
@@ -39,7 +41,7 @@ def _arrays(sample: Sample) -> dict[str, np.ndarray]:
     for name, given in stored.arrays.items():
         with suppress(ValueError):
             values = np.asarray(given, np.float64)
-            is_per_atom = _PER_ATOM.fullmatch(name) and values.size % len(is_real) == 0
+            is_per_atom = PER_ATOM.fullmatch(name) and values.size % len(is_real) == 0
             found[name] = values.reshape(len(is_real), -1)[is_real] if is_per_atom else values
     count, box = max(is_real.sum(), 1), found.get("box", np.empty(0))
     if all(stored.periodic) and box.size == 9 and (volume := abs(np.linalg.det(box.reshape(3, 3)))) > 0:
@@ -116,6 +118,16 @@ def doubts(sets: Sequence[FrameSet], samples: Sequence[Sample]) -> Iterator[str]
     for found in (found for found in spellings.values() if len(found) > 1):
         named = " and ".join(f"'{name}' in {path}" for name, path in found.items())
         yield f"{named} are different types. If they are one element, spell them alike."
+    for label in _LOOKALIKES:
+        names = {
+            s.lower(): frames.path
+            for frames in sets
+            for s, own in frames.stored_names.items()
+            if own == label
+        }
+        if {name.startswith("ref_") for name in names} == {True, False}:
+            named = " and ".join(f"'{name}' in {path}" for name, path in names.items())
+            yield f"{named} are both read as the {label}. Check that one method made them."
     chosen = np.random.default_rng(0).permutation(len(samples))[:_DOUBTED_FRAMES]
     looked_at = {samples[place]: _arrays(samples[place]) for place in sorted(chosen)}
     yield from _labels_under_other_names(looked_at)
@@ -126,7 +138,7 @@ def doubts(sets: Sequence[FrameSet], samples: Sequence[Sample]) -> Iterator[str]
 def _labels_under_other_names(frames: Mapping[Sample, Mapping[str, np.ndarray]]) -> Iterator[str]:
     held = [set(map(_stored_name, arrays)) for arrays in frames.values()]
     for label, pattern in _LOOKALIKES.items():
-        lacking = [names - {"atom_ener", "force_mag"} for names in held if label not in names]
+        lacking = [names - {"atom_ener", "force_mag", *_UNSCREENED} for names in held if label not in names]
         others = Counter(
             name for names in lacking for name in sorted(names) if re.search(pattern, name.lower())
         )

@@ -1,58 +1,13 @@
 """Systems of frames as one numbered source, and how often training draws each."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from runner.contracts import InputError, OptionError, Quantity, Source, fingerprint
-from runner.domains.atomistic.data.deepmd import folder_stores, hdf5_stores, read_sets
-from runner.domains.atomistic.data.extxyz import XyzSet
-from runner.domains.atomistic.data.frames import FrameSet, Sample
-
-HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
-XYZ_SUFFIXES = (".xyz", ".extxyz")
-
-
-class System(NamedTuple):
-    """The unit that is weighted: a DeePMD system, or an XYZ file."""
-
-    sets: Sequence[FrameSet]
-    identity: object
-    """With the content of `files`, all that its frames depend on, as JSON data."""
-    files: Sequence[str] = ()
-
-
-def find_systems(location: str, stored_as: dict[str, str]) -> list[System]:
-    """The systems in a folder, an XYZ file, an HDF5 file or one group of it (`file.hdf5#/group`)."""
-    path, group = Path(location).expanduser(), "/"
-    if not path.exists() and "#" in location:
-        file, _, group = location.rpartition("#")
-        path = Path(file).expanduser()
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder.")
-    systems = []
-    if path.is_dir():
-        for folder in folder_stores(path):
-            identity = [folder.read_entries, "nopbc" in folder.entries, stored_as]
-            systems.append(System(read_sets(folder, stored_as), identity, folder.files))
-    elif path.suffix.lower() in HDF5_SUFFIXES:
-        for store in hdf5_stores(path, group or "/"):
-            identity = [store.path.rpartition("#")[2], stored_as]
-            systems.append(System(read_sets(store, stored_as), identity, [] if systems else store.files))
-    elif path.suffix.lower() in XYZ_SUFFIXES:
-        systems.append(System([XyzSet(path, stored_as)], stored_as, [str(path)]))
-    else:
-        raise InputError(
-            f"{path}: expected a folder or a file ending in {', '.join(HDF5_SUFFIXES + XYZ_SUFFIXES)}."
-        )
-    if not systems:
-        raise InputError(
-            f"{location}: holds no frames. A system is a folder or group with type.raw and set.*; "
-            "XYZ and HDF5 files must be named themselves."
-        )
-    return systems
+from runner.domains.atomistic.data.finding import System
+from runner.domains.atomistic.data.frames import FrameSet, Kind, Sample
 
 
 def system_probabilities(sizes: np.ndarray, auto_prob: str, sys_probs: Sequence[float] | None) -> np.ndarray:
@@ -76,7 +31,7 @@ def system_probabilities(sizes: np.ndarray, auto_prob: str, sys_probs: Sequence[
         if not members.start < members.stop <= len(sizes) or shares[members].any():
             problem = f"blocks must be disjoint ranges of the {len(sizes)} systems."
             raise OptionError("data.auto_prob", auto_prob, problem)
-        shares[members] = float(weight) * sizes[members] / sizes[members].sum()
+        shares[members] = float(weight) * sizes[members] / max(sizes[members].sum(), 1)
     if not shares.any():
         raise OptionError("data.auto_prob", auto_prob, "needs a block of positive weight.")
     return shares / shares.sum()
@@ -88,35 +43,67 @@ class FrameSource(Source):
         systems: Sequence[System],
         auto_prob: str = "prob_sys_size",
         sys_probs: Sequence[float] | None = None,
+        chosen: np.ndarray | None = None,
     ) -> None:
+        """`chosen` is a mask over all frames of the systems."""
         self.systems = systems
         self.sets = [frames for system in systems for frames in system.sets]
         self._starts = np.cumsum([0, *(len(frames.sizes) for frames in self.sets)])
+        self._chosen = np.ones(self._starts[-1], dtype=bool) if chosen is None else chosen
+        self._places = np.flatnonzero(self._chosen)
         self._weights = self._frame_weights(auto_prob, sys_probs)
 
     def _frame_weights(self, auto_prob: str, sys_probs: Sequence[float] | None) -> np.ndarray | None:
         copies = [np.concatenate([frames.copies() for frames in system.sets]) for system in self.systems]
-        sizes = np.array([counts.sum() for counts in copies])
-        if not sizes.all():
-            raise InputError(
-                f"{self.systems[int(sizes.argmin())].sets[0].path}: numb_copy is 0 for every frame."
-            )
-        shares = system_probabilities(sizes, auto_prob, sys_probs) / sizes
-        weights = np.concatenate([share * counts for share, counts in zip(shares, copies, strict=True)])
+        for system in (
+            system for system, counts in zip(self.systems, copies, strict=True) if not counts.any()
+        ):
+            raise InputError(f"{system.sets[0].path}: numb_copy is 0 for every frame.")
+        if not len(self):
+            return None
+        owners = np.repeat(np.arange(len(copies)), list(map(len, copies)))[self._places]
+        counts = np.concatenate(copies)[self._places]
+        sizes = np.bincount(owners, counts, len(copies))
+        weights = (system_probabilities(sizes, auto_prob, sys_probs) / sizes.clip(min=1))[owners] * counts
         return None if np.allclose(weights, weights[0], rtol=1e-12, atol=0) else weights
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return len(self._places)
 
     def read(self, ids: Sequence[int]) -> list[Sample]:
-        owners = np.searchsorted(self._starts, ids, side="right") - 1
-        return [Sample(self.sets[k], int(i - self._starts[k])) for k, i in zip(owners, ids, strict=True)]
+        places = self._places[np.asarray(ids, dtype=np.int64)]
+        owners = np.searchsorted(self._starts, places, side="right") - 1
+        return [Sample(self.sets[k], int(i - self._starts[k])) for k, i in zip(owners, places, strict=True)]
+
+    def by_set(self) -> Iterator[tuple[FrameSet, np.ndarray]]:
+        """Each set, with the numbers of those of its frames that belong here."""
+        for frames, ends in zip(self.sets, itertools.pairwise(self._starts), strict=True):
+            yield frames, np.flatnonzero(self._chosen[slice(*ends)])
+
+    def of_kind(self, is_wanted: Callable[[Kind], bool]) -> np.ndarray:
+        """(frames,) mask."""
+        every = [frames.kinds() for frames in self.sets]
+        return np.concatenate([np.array(list(map(is_wanted, kinds)))[of] for kinds, of in every])[
+            self._places
+        ]
+
+    def isolated_atoms(self) -> np.ndarray:
+        """(frames,) mask of those that give an element's energy in vacuum."""
+        return self.of_kind(lambda kind: kind.config_type.lower() == "isolatedatom") & (self.sizes() == 1)
+
+    def name(self, mask: np.ndarray) -> str:
+        """The first few of the (frames,) mask, for a message."""
+        samples = self.read(np.flatnonzero(mask)[:5].tolist())
+        by_file = itertools.groupby(samples, lambda sample: sample.frames.locate("coord"))
+        places = [f"{path}, frame {', '.join(str(s.number) for s in own)}" for path, own in by_file]
+        return "; ".join(places) + ", …" * int(mask.sum() > len(samples))
 
     def files(self) -> list[str]:
         return [file for system in self.systems for file in system.files]
 
     def fingerprint(self) -> str:
-        return fingerprint([system.identity for system in self.systems], self.files())
+        part = [] if self._chosen.all() else [np.packbits(self._chosen).tobytes().hex()]
+        return fingerprint([system.identity for system in self.systems] + part, self.files())
 
     def quantities(self, ids: Sequence[int]) -> list[Quantity]:
         from runner.domains.atomistic.data import overview
@@ -129,13 +116,18 @@ class FrameSource(Source):
         return list(overview.doubts(self.sets, self.read(ids)))
 
     def sizes(self) -> np.ndarray:
-        return np.concatenate([frames.sizes for frames in self.sets]).astype(np.int64)
+        return np.concatenate([frames.sizes for frames in self.sets]).astype(np.int64)[self._places]
 
     def sampling_weights(self) -> np.ndarray | None:
         return self._weights
 
     def sample_spans(self) -> list[tuple[str, range]]:
-        return [(place, range(len(frames.sizes))) for frames in self.sets if (place := frames.place())]
+        return [
+            (place, range(run[0], run[-1] + 1))
+            for frames, numbers in self.by_set()
+            if len(numbers) and (place := frames.place())
+            for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+        ]
 
     def describe(self) -> str:
         sizes = self.sizes()

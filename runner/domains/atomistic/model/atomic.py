@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.domains.atomistic.data.frames import FrameReader, Sample, StoredFrame
+from runner.base.recipes import locate
+from runner.contracts import Recipe
+from runner.domains.atomistic.data.frames import Frame, FrameReader, Sample, StoredFrame
 from runner.domains.atomistic.data.memory import MemorySet
 from runner.domains.atomistic.graph import BatchGraph, CompactGraph
 from runner.domains.atomistic.graph_builder import build_graph
@@ -19,6 +22,9 @@ from runner.domains.atomistic.model.host_copy import HostCopy
 from runner.domains.atomistic.neighbours import NeighbourFinder
 from runner.domains.atomistic.type_rules import TypeRules
 from runner.domains.precision import full_precision
+
+LOSSES = {"ener": "Ener", "spin": "EnerSpin", "dipole": "Tensor", "polar": "Tensor"}
+LOSSES |= {head: head.capitalize() for head in ("dos", "property", "denoise")}
 
 
 class AtomicModel(nn.Module):
@@ -41,6 +47,25 @@ class AtomicModel(nn.Module):
     def predicts_energy(self) -> bool:
         return self.options.fitting.type in (None, "ener")
 
+    def usage(self) -> dict[str, Recipe]:
+        """The data and the loss with which a model file is scored."""
+        head = "spin" if self.rules.spin_scale is not None else self.options.fitting.type or "ener"
+        package = "runner.domains.atomistic"
+        return {
+            "data": {"_target_": f"{package}.Atoms"},
+            "loss": {"_target_": f"{package}.{LOSSES[head]}Loss"},
+        }
+
+    def export_lammps(
+        self, model_file: bytes, path: Path, inputs: dict[str, list[float]]
+    ) -> tuple[bytes, str]:
+        return locate("runner.domains.atomistic.export.for_lammps:export")(self, model_file, path, inputs)
+
+    def export_deepmd(
+        self, model_file: bytes, path: Path, inputs: dict[str, list[float]]
+    ) -> tuple[bytes, str]:
+        return locate("runner.domains.atomistic.export.for_deepmd:export")(self, path)
+
     def outputs(
         self,
         graph: BatchGraph,
@@ -52,6 +77,26 @@ class AtomicModel(nn.Module):
         """(centres, width) without their offsets; and their sum's gradient by `vectors`, if it is at hand."""
         raise NotImplementedError
 
+    def above_vacuum(self, fitted: Tensor, graph: BatchGraph) -> Tensor:
+        """`outputs` less those of a lone atom, for the types that have a vacuum energy."""
+        if "lone_node" not in graph.inputs:
+            return fitted
+        rows = graph.inputs["lone_node"].index_select(0, graph.node_type[: len(fitted)])
+        return fitted - functional.pad(fitted, (0, 0, 0, 1)).index_select(0, rows)
+
+    @torch.no_grad()
+    def folded_bias(self) -> Tensor:
+        """(types, width) for programs that add a bias to `outputs` and know nothing of `above_vacuum`."""
+        bias, lone = self.fitting.bias.clone(), self.rules.lone_types
+        if len(lone):
+            atom = Frame(
+                origin="", types=lone[:1], coord=np.zeros((1, 3)), box=np.eye(3), periodic=(False,) * 3
+            )
+            graph = build_graph([atom], NeighbourFinder(self.rules), torch.float64).expand(self.unit)
+            fitted = self.outputs(graph, graph.vectors, (), False, False)[0]
+            bias -= functional.pad(fitted, (0, 0, 0, 1))[graph.inputs["lone_node"]]
+        return bias
+
     def forward(
         self,
         graph: CompactGraph,
@@ -61,25 +106,26 @@ class AtomicModel(nn.Module):
     ) -> dict[str, Tensor]:
         """Outputs under the names of their labels, as (frames, width) or (atoms, width).
 
-        `derivatives` chooses among force, virial and hessian, for the energy head. `tabulate` allows an
-        embedding table. The `baseline/` outputs are those of a model that has only `baseline_bias`,
+        `derivatives` chooses among force, virial, atom_virial and hessian, for the energy head. `tabulate`
+        allows an embedding table.
+        The `baseline/` outputs are those of a model that has only `baseline_bias`,
         (types, width), by default this one's bias.
         """
         derivatives = derivatives if self.predicts_energy else ()
         is_training = torch.is_grad_enabled()
         if not is_training:
-            self._warn_of_unseen_types(graph.present_types)
+            self.warn_of_unseen_types(graph.present_types)
         full = graph.expand(self.unit)
         with torch.set_grad_enabled(is_training or bool(derivatives)):
             vectors = full.vectors.detach().requires_grad_(bool(derivatives))
             fitted, gradient = self.outputs(full, vectors, derivatives, tabulate, is_training)
             with full_precision(vectors):
-                outputs = self._sum_atoms(fitted, full, baseline_bias)
+                outputs = self._sum_atoms(self.above_vacuum(fitted, full), full, baseline_bias)
                 if derivatives:
                     outputs |= self._differentiate(fitted, gradient, vectors, full, derivatives, is_training)
         return outputs if is_training else {name: values.detach() for name, values in outputs.items()}
 
-    def _warn_of_unseen_types(self, types: Sequence[int]) -> None:
+    def warn_of_unseen_types(self, types: Sequence[int]) -> None:
         observed = self._observed.of(self.fitting.observed)
         if unseen := sorted(self.type_map[index] for index in types if not observed[index]):
             message = f"The model was not trained on {', '.join(unseen)}, so its predictions mean little."
@@ -128,6 +174,8 @@ class AtomicModel(nn.Module):
             outputs["force_mag"] = derive.magnetic_forces(on_nodes, graph)
         if "virial" in wanted:
             outputs["virial"] = derive.virials(gradient, vectors, on_nodes, graph)
+        if "atom_virial" in wanted:
+            outputs["atom_virial"] = derive.atom_virials(gradient, vectors, on_nodes, graph)
         if "hessian" in wanted:
             outputs["hessian"] = derive.hessians(outputs["force"], vectors, graph, is_training)
         return outputs
@@ -140,6 +188,7 @@ class AtomicModel(nn.Module):
         box: Any = None,
         pbc: bool | Sequence[bool] = True,
         hessian: bool = False,
+        atom_virial: bool = False,
         **inputs: Any,
     ) -> dict[str, np.ndarray]:
         """One frame's outputs in Å and eV, as (width,) or (atoms, width); a Hessian is (3N, 3N).
@@ -156,7 +205,7 @@ class AtomicModel(nn.Module):
         sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
         frame = FrameReader(self.type_map, fields, self.rules.has_output).read(sample)
         graph = build_graph([frame], NeighbourFinder(self.rules), torch.float64)
-        outputs = self(graph, ("force", "virial", "hessian") if hessian else ("force", "virial"))
+        outputs = self(graph, ("force", "virial", *["hessian"] * hessian, *["atom_virial"] * atom_virial))
         arrays = {
             n: values.double().cpu().numpy() for n, values in outputs.items() if not n.startswith("baseline/")
         }

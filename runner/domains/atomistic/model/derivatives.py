@@ -44,6 +44,18 @@ def virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: BatchGra
     return -total
 
 
+def atom_virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: BatchGraph) -> Tensor:
+    """(atoms, 9) in eV. The two ends of a pair share its virial equally, as in LAMMPS."""
+    halves = (gradient[:, None] * vectors.detach()).flatten(0, 1).T / 2
+    by_node = halves.new_zeros(len(on_nodes), 9).index_add(0, graph.centre, halves)
+    by_node = by_node.index_add(0, graph.neighbour, halves)
+    total = by_node[graph.atom_node]
+    if (companions := graph.inputs.get("companion_node")) is not None:
+        moments = on_nodes[companions][:, :, None] * graph.inputs["companion_offset"][:, None]
+        total = total + by_node[companions] + moments.flatten(1)
+    return -total
+
+
 def hessians(forces: Tensor, vectors: Tensor, graph: BatchGraph, create_graph: bool) -> Tensor:
     """(frames, (3 × largest frame)²) in eV/Å², padded with zeros. One pass gives a row of every frame."""
     by_frame = _pad_frames(forces, graph).sum(0)

@@ -1,6 +1,8 @@
 """The MACE package's model, as a network for `Potential`."""
 
 import os
+import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ class Mace(nn.Module):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self.options = parsed = MaceOptions.parse(options)
-        self.rcut, self._is_checked = parsed.rcut, False
+        self.rcut, self.num_hops, self._is_checked = parsed.rcut, parsed.num_interactions, False
         elements = sorted(_atomic_numbers("elements", parsed.elements or parsed.type_map))
         self.register_buffer("numbers", torch.tensor(_atomic_numbers("type_map", parsed.type_map)), False)
         modules = _import_mace()
@@ -103,7 +105,8 @@ def _import_mace() -> Any:
     """Importing it lets `torch.load` unpickle by default, which its e3nn needs only at that moment."""
     key = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
     was_set = key in os.environ
-    modules = import_extra("mace.modules", "mace")
+    with redirect_stdout(sys.stderr):  # It prints a remark, and commands' output is read by programs.
+        modules = import_extra("mace.modules", "mace")
     if not was_set:
         os.environ.pop(key, None)
     return modules

@@ -18,13 +18,16 @@ from runner.domains.atomistic.type_rules import TypeRules
 class Potential(AtomicModel):
     """`network` has a cut-off `rcut` in Å, and maps a `Graph` to (atoms,) energies in eV, less the bias."""
 
-    def __init__(self, network: Any, type_map: list[str]) -> None:
+    def __init__(
+        self, network: Any, type_map: list[str], vacuum_energies: dict[str, float | None] | None = None
+    ) -> None:
         if not isinstance(network, nn.Module) or getattr(network, "rcut", None) is None:
             problem = "a model for atoms is a module with an attribute rcut, in Å. Or use model=se_a."
             raise OptionError("model._target_", type(network).__name__, problem)
         fitting = FittingOptions(type="ener", numb_fparam=0, numb_aparam=0)
         rcut = float(network.rcut)  # type: ignore[arg-type]
-        super().__init__(TypeRules(ModelOptions(type_map=type_map, rcut=rcut, fitting=fitting)))
+        options = ModelOptions(type_map=type_map, rcut=rcut, fitting=fitting, vacuum_energies=vacuum_energies)
+        super().__init__(TypeRules(options))
         self.network, self.fitting = network, OutputBias(self.rules)
         patterns = getattr(network, "repeated_blocks", None) or ()
         self._layers = [
@@ -64,11 +67,14 @@ class Potential(AtomicModel):
 class _Energies(nn.Module):
     """From the tensors of a `Graph` to float64 (atoms,) energies, with the bias."""
 
+    bias: Tensor
+
     def __init__(self, potential: Potential) -> None:
         super().__init__()
-        self.network, self.fitting = potential.network, potential.fitting
+        self.network = potential.network
+        self.register_buffer("bias", potential.folded_bias())
 
     def forward(
         self, types: Tensor, frame: Tensor, centre: Tensor, neighbour: Tensor, vectors: Tensor
     ) -> Tensor:
-        return self.fitting.bias[types, 0] + self.network(Graph(types, frame, centre, neighbour, vectors))
+        return self.bias[types, 0] + self.network(Graph(types, frame, centre, neighbour, vectors))

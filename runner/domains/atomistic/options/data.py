@@ -1,11 +1,22 @@
 """Options of the atomistic data sets."""
 
 import re
+from types import MappingProxyType
 from typing import Literal
 
+from runner.base.errors import suggest
 from runner.base.options import REQUIRED, OptionError, Options, option
 
 AUTO_PROB = re.compile(r"prob_uniform|prob_sys_size(;\d+:\d+:(\d+\.?\d*|\.\d+))*")
+
+ENERGY_UNITS = {
+    **{"ev": 1.0, "mev": 1e-3, "kcal/mol": 0.04336410424180094, "kj/mol": 0.010364269656262175},
+    **dict.fromkeys(("hartree", "ha", "eh"), 27.211386245988),
+    **dict.fromkeys(("ry", "rydberg"), 13.605693122994),
+}
+"""In eV, by CODATA 2018."""
+LENGTH_UNITS = {**dict.fromkeys(("angstrom", "ang", "a", "å"), 1.0), "bohr": 0.529177210903, "nm": 10.0}
+"""In Å."""
 
 
 class _FramesOptions(Options):
@@ -20,15 +31,20 @@ class _FramesOptions(Options):
 
 
 class AtomsOptions(_FramesOptions):
-    train: str | list[str] = option(
+    without_training = MappingProxyType({"train": None, "val_fraction": 0.0})
+
+    train: str | list[str] | None = option(
         REQUIRED,
-        "Training systems: folders (searched recursively), HDF5 files or extended XYZ files.",
+        "Training frames: files, folders (searched recursively) or shell patterns.",
         path=True,
         machine=True,
     )
     val: str | list[str] | None = option(None, "Validation systems, likewise.", path=True, machine=True)
     test: str | list[str] | None = option(
         None, "Test systems, likewise; scored once, at the end.", path=True, machine=True
+    )
+    val_fraction: float = option(
+        0.0, "In place of val, this share of the training frames is held out.", minimum=0, below=1
     )
     auto_prob: str = option(
         "prob_sys_size",
@@ -42,8 +58,22 @@ class AtomsOptions(_FramesOptions):
         {}, "Arrays that the files hold under other names, such as {energy: REF_energy, force: REF_forces}."
     )
 
+    energy_unit: str | None = option(
+        None, "Of files that declare none: eV, meV, Hartree, Ry, kcal/mol or kJ/mol; null is the format's."
+    )
+    length_unit: str | None = option(None, "Likewise: Angstrom, Bohr or nm.")
+    conventions: bool = option(
+        True, "Heed MACE's and NEP's keys, weights, isolated atoms and declared units.", formerly=False
+    )
+    skip_unconverged: bool = option(False, "Leave out VASP's steps that used all of NELM.")
+
     def check(self) -> None:
-        if self.train == []:
+        if self.val and self.val_fraction:
+            raise OptionError("val_fraction", self.val_fraction, "data.val is given too. Give one of them.")
+        for key, known in (("energy_unit", ENERGY_UNITS), ("length_unit", LENGTH_UNITS)):
+            if (unit := getattr(self, key)) and unit.lower() not in known:
+                raise OptionError(key, unit, f"not a known unit. {suggest(unit, known)}")
+        if not (self.train or (self.train is None and (self.val or self.test))):
             raise OptionError("train", self.train, "give at least one path.")
         if not AUTO_PROB.fullmatch(self.auto_prob):
             raise OptionError(

@@ -129,8 +129,20 @@ class ModelOptions(Options):
         binds="fitting",
         adapted=True,
     )
+    vacuum_energies: dict[str, float | None] | None = option(
+        None,
+        "The exact energy of a lone atom by type, in eV; null takes the data's IsolatedAtom frames.",
+        binds="fitting.bias",
+        adapted=True,
+    )
     fitting: FittingOptions = option({}, "The head.", binds="fitting")
     spin: SpinOptions = option({}, "Magnetic moments as inputs.", binds=DESCRIPTOR, adapted=True)
+
+    @property
+    def pinned_bias(self) -> dict[str, Any]:
+        """A vacuum energy of null is the bias too, but one that is fitted."""
+        given = {name: energy for name, energy in (self.vacuum_energies or {}).items() if energy is not None}
+        return self.preset_out_bias | given
 
     def check(self) -> None:
         if self.type_map is not None and not 0 < len(set(self.type_map)) == len(self.type_map):
@@ -264,6 +276,11 @@ class Dpa1Options(EmbeddingOptions):
     temperature: float | None = option(
         None, "Factor on the logits, in place of that division.", above=0, binds=DESCRIPTOR
     )
+
+    @property
+    def types_empty_slots(self) -> bool:
+        """Whether the type of an empty slot matters, which in DeePMD-kit is that of atom 0."""
+        return not (self.set_davg_zero or (self.tebd_input_mode == "strip" and self.smooth_type_embedding))
 
     def idle(self) -> dict[str, str]:
         keys = ("attn", "attn_dotr", "normalize", "scaling_factor", "temperature") * (not self.attn_layer)

@@ -1,0 +1,22 @@
+"""Several potentials as one: their mean, and how far they disagree."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+
+def combine(members: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The mean of their outputs for a frame, with `energy_deviation` (1,) and `force_deviation` (atoms, 1).
+
+    A deviation is the root mean square over the members of the distance from the mean, as in DeePMD-kit.
+    """
+    if len(members) == 1:
+        return dict(members[0])
+    stacks = {
+        name: np.stack([np.reshape(each[name], first.shape) for each in members])
+        for name, first in members[0].items()
+    }
+    return {name: stack.mean(0) for name, stack in stacks.items()} | {
+        "energy_deviation": stacks["energy"].std(0),
+        "force_deviation": np.sqrt(stacks["force"].var(0).sum(1, keepdims=True)),
+    }

@@ -1,0 +1,170 @@
+"""What the names and units in other programs' files mean."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from runner.domains.atomistic.data.frames import standard_name
+from runner.domains.atomistic.options.data import ENERGY_UNITS, LENGTH_UNITS
+
+SPELLINGS = {
+    "pos": "coord",
+    "positions": "coord",
+    "lattice": "box",
+    "forces": "force",
+    "virials": "virial",
+    "energies": "atom_ener",
+}
+CASELESS = {*SPELLINGS, *SPELLINGS.values(), "species", "energy", "pbc", "stress", "properties"}
+OF_MACE_AND_NEP = {
+    **{f"ref_{name}": SPELLINGS.get(name, name) for name in ("energy", "forces", "force", "stress")},
+    **{f"ref_{name}": SPELLINGS.get(name, name) for name in ("virials", "virial", "dipole", "hessian")},
+    **dict.fromkeys(("config_weight", "weight"), "frame_weight"),
+    **dict.fromkeys(("config_stress_weight", "config_virials_weight"), "virial_weight"),
+    "config_energy_weight": "energy_weight",
+    "config_forces_weight": "force_weight",
+    "config_type": "config_type",
+}
+RIVALS = {"stress": "virial", "virial": "stress"}
+UNIT_KEY = re.compile(r"(energy|length|force|stress|virial)[-_]units?", re.IGNORECASE)
+POWERS = {
+    **dict.fromkeys(("coord", "box"), (0, 1)),
+    **dict.fromkeys(("energy", "atom_ener", "virial", "force_mag"), (1, 0)),
+    **{"force": (1, -1), "hessian": (1, -2), "stress": (1, -3)},
+}
+"""Of the energy unit and of the length unit. Other arrays are taken as they are."""
+PRESSURE_UNITS = {"gpa": 1 / 160.21766208, "kbar": 1 / 1602.1766208, "bar": 1 / 1602176.6208}
+FROM_VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]
+"""A stress of six numbers is xx, yy, zz, yz, xz, xy, as in ASE."""
+AGREEMENT = 0.02
+"""Two labels of one stress may be this far apart, as each is rounded."""
+
+
+def usual_spelling(name: str) -> str:
+    return SPELLINGS.get(name.lower(), name.lower()) if name.lower() in CASELESS else name
+
+
+def numbers(values: Any) -> np.ndarray:
+    """As float64, Fortran's 1.0D+00 too. What is no number stays, for whoever needs it to refuse."""
+    values = np.asarray(values)
+    if values.dtype.kind not in "OU":
+        return values
+    for convert in (float, lambda word: float(str(word).upper().replace("D", "E"))):
+        try:
+            return np.array(list(map(convert, values.ravel().tolist()))).reshape(values.shape)
+        except (ValueError, TypeError):
+            continue
+    return values
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The options of `Atoms` that decide what a file's frames are."""
+
+    stored_as: dict[str, str] = field(default_factory=dict)
+    energy_unit: str | None = None
+    length_unit: str | None = None
+    conventions: bool = True
+
+    def identity(self, has_conventions: bool = True) -> Any:
+        """For fingerprints, which stay what they were before there were units and conventions."""
+        others = [self.energy_unit, self.length_unit, has_conventions and self.conventions]
+        return [self.stored_as, *others] if any(others) else self.stored_as
+
+    def name(self, stored: str) -> str | None:
+        """The name that an array goes by here; None if the user has named another in its place."""
+        given = self.stored_as
+        spelled = stored if stored in given.values() else usual_spelling(stored)
+        alias = (
+            OF_MACE_AND_NEP.get(stored.lower())
+            if self.conventions and spelled not in given.values()
+            else None
+        )
+        name = standard_name(spelled, given) if alias is None else None if alias in given else alias
+        # Stress and virial are one label, so the one that the user named hides the other.
+        return None if name and name not in given and RIVALS.get(name) in given else name
+
+    def factors(self, keys: Mapping[str, Any]) -> dict[str, float]:
+        """What turns each array into eV and Å, where it is not 1. A frame's own `keys` come first."""
+        matches = [(UNIT_KEY.fullmatch(key), unit) for key, unit in keys.items() if self.conventions]
+        declared = {match[1].lower(): str(unit) for match, unit in matches if match}
+        if not (declared or self.energy_unit or self.length_unit):
+            return {}
+        energy = _factor("energy", declared.pop("energy", self.energy_unit or "eV"))
+        length = _factor("coord", declared.pop("length", self.length_unit or "angstrom"))
+        factors = {name: energy**first * length**second for name, (first, second) in POWERS.items()}
+        factors |= {name: _factor(name, unit) for name, unit in declared.items()}
+        return {name: factor for name, factor in factors.items() if factor != 1}
+
+    def arrays(
+        self, groups: Iterable[Mapping[str, Any]], wanted: Collection[str], factors: Mapping[str, float]
+    ) -> dict[str, np.ndarray]:
+        """A frame's keys and columns under their names here, the `wanted` ones as numbers in eV and Å.
+
+        Raises a ValueError if those contradict each other.
+        """
+        wanted = {"coord", "box", *wanted, *["stress"] * ("virial" in wanted)}
+        arrays: dict[str, np.ndarray] = {}
+        for group in groups:
+            origins: dict[str, str] = {}
+            for stored, values in group.items():
+                if (name := self.name(stored)) is None or (self.conventions and UNIT_KEY.fullmatch(name)):
+                    continue
+                values = numbers(values) if name in wanted else values
+                if self.conventions and name in wanted and name in origins:
+                    _refuse_unless_equal(name, origins[name], stored, arrays[name], values)
+                origins[name], arrays[name] = stored, values
+        arrays = converted(arrays, {name: factors[name] for name in wanted & factors.keys()})
+        if (stress := arrays.pop("stress", None)) is not None and "box" in arrays:
+            virial = _virial(stress, arrays["box"]) if "virial" in wanted else stress
+            if self.conventions and "virial" in wanted and "virial" in arrays:
+                _refuse_unless_near(arrays["virial"], virial)
+            arrays.setdefault("virial", virial)
+        return arrays
+
+
+def converted(arrays: dict[str, np.ndarray], factors: Mapping[str, float]) -> dict[str, np.ndarray]:
+    present = [name for name in factors if name in arrays and arrays[name].dtype.kind in "fiu"]
+    return arrays | {name: arrays[name].astype(np.float64) * factors[name] for name in present}
+
+
+def _factor(name: str, unit: str) -> float:
+    energy, length = POWERS[name]
+    text = unit.lower().replace(" ", "")
+    quotient = re.fullmatch(r"(.+)/(\D+?)(?:\^|\*\*)?([23³]?)", text)
+    if not length:
+        found = ENERGY_UNITS.get(text)
+    elif not energy:
+        found = LENGTH_UNITS.get(text)
+    elif quotient and quotient[1] in ENERGY_UNITS and quotient[2] in LENGTH_UNITS:
+        is_right = int(quotient[3].replace("³", "3") or 1) == -length
+        found = ENERGY_UNITS[quotient[1]] * LENGTH_UNITS[quotient[2]] ** length if is_right else None
+    else:
+        found = PRESSURE_UNITS.get(text) if name == "stress" else None
+    if found is None:
+        raise ValueError(f"'{unit}' is no known unit of {name}. Write it like hartree/bohr, eV or GPa")
+    return found
+
+
+def _virial(stress: np.ndarray, box: np.ndarray) -> np.ndarray:
+    if stress.size not in (6, 9):
+        raise ValueError(f"the stress has {stress.size} numbers, not 9 or 6")
+    full = stress.ravel()[FROM_VOIGT] if stress.size == 6 else stress.ravel()
+    return -abs(np.linalg.det(box.astype(float).reshape(3, 3))) * full.astype(float)
+
+
+def _refuse_unless_equal(name: str, first: str, second: str, one: np.ndarray, other: np.ndarray) -> None:
+    if not np.array_equal(one, other):
+        raise ValueError(f"'{first}' and '{second}' differ. Choose one with +data.stored_as.{name}={second}")
+
+
+def _refuse_unless_near(virial: np.ndarray, from_stress: np.ndarray) -> None:
+    given = virial.astype(float).ravel()
+    if given.size == 9 and np.abs(given - from_stress).max() > AGREEMENT * np.abs(given).max() + 1e-3:
+        raise ValueError(
+            f"its virial is not −volume × stress: {given[0]:.6g} against {from_stress[0]:.6g} eV for xx. "
+            "Choose one with +data.stored_as.virial=virial or +data.stored_as.stress=stress"
+        )

@@ -1,0 +1,110 @@
+"""Sets whose frames each have their own atoms and labels, so that one pass must list them."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from runner.base.errors import import_extra
+from runner.contracts import InputError, beat
+from runner.domains.atomistic.data.conventions import Reading, numbers
+from runner.domains.atomistic.data.frames import FrameSet, Kind, StoredFrame, Written
+
+GEOMETRY = ("species", "coord", "box", "pbc", "properties", "Z")
+
+
+class ListedSet(FrameSet):
+    """A subclass gives each frame as it is `stored`, and hands the `catalogue` of them all to `adopt`."""
+
+    def __init__(self, path: str, reading: Reading) -> None:
+        self.path, self.reading, self.stored_as = path, reading, reading.stored_as
+
+    def stored(self, index: int) -> Written:
+        """With the geometry, and in the file's units."""
+        raise NotImplementedError
+
+    def factors(self, keys: Mapping[str, Any]) -> dict[str, float]:
+        return self.reading.factors({key: values.flat[0] for key, values in keys.items() if values.size == 1})
+
+    def catalogue(self, frames: Iterable[Written]) -> dict[str, Any]:
+        """As JSON data."""
+        names: dict[str, None] = {}
+        layouts: dict[tuple[str, ...], int] = {}
+        kinds: list[Kind] = []
+        sizes, kind_of, stored_names = [], [], dict[str, str | None]()
+        for index, frame in enumerate(frames):
+            beat()
+            for stored in (stored for group in frame for stored in group if stored not in stored_names):
+                stored_names[stored] = self.reading.name(stored)
+            labels = [v for key, v in frame.keys.items() if stored_names[key] == "config_type"]
+            config_type = " ".join(map(str, labels[0].flat)) if labels and self.reading.conventions else ""
+            if (layout := (config_type, *frame.keys, *frame.columns)) not in layouts:
+                layouts[layout] = len(kinds)
+                kinds.append(
+                    Kind(config_type, list(self._arrays(frame, index, ()).keys() - {"species", "pbc"}))
+                )
+            symbols = self._symbols(frame, index)
+            names |= dict.fromkeys(symbols)
+            sizes.append(len(symbols))
+            kind_of.append(layouts[layout])
+        if not sizes:
+            raise InputError(f"{self.path}: holds no frames.")
+        listed = [[kind.config_type, sorted(kind.arrays)] for kind in kinds]
+        return {"names": list(names), "stored": stored_names, "sizes": sizes, "kinds": listed, "of": kind_of}
+
+    def adopt(self, catalogue: Mapping[str, Any]) -> None:
+        self.names, self.stored_names = catalogue["names"], catalogue["stored"]
+        self._type_of = {name: index for index, name in enumerate(catalogue["names"])}
+        self.num_types, self.sizes = len(self._type_of), np.array(catalogue["sizes"])
+        self._kinds = kinds, kind_of = [Kind(*kind) for kind in catalogue["kinds"]], np.array(catalogue["of"])
+        firsts = np.unique(kind_of, return_index=True)[1].tolist()
+        self.first_with = {
+            n: i for kind, i in zip(kinds[::-1], firsts[::-1], strict=True) for n in kind.arrays
+        }
+
+    def kinds(self) -> tuple[Sequence[Kind], np.ndarray]:
+        return self._kinds
+
+    def load(self, index: int, names: Collection[str]) -> StoredFrame:
+        frame = self.stored(index)
+        arrays = self._arrays(frame, index, names)
+        types = np.array([self._type_of[name] for name in self._symbols(frame, index)])
+        flags = [str(flag).lower() for flag in np.ravel(arrays.pop("pbc", "box" in arrays))]
+        if len(flags) not in (1, 3) or not set(flags) <= {"t", "true", "1", "f", "false", "0"}:
+            raise InputError(f'{self.path}, frame {index}: pbc must be three flags, such as "T T F".')
+        arrays.pop("species", None)
+        return StoredFrame(types, tuple(flag[0] in "t1" for flag in flags * (3 // len(flags))), arrays)
+
+    def written(self, index: int) -> Written:
+        frame = self.stored(index)
+        factors = self.factors(frame.keys)
+
+        def without_geometry(group: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+            named = ((stored, self.reading.name(stored), values) for stored, values in group.items())
+            return {
+                stored: numbers(values) * factors[name] if name in factors else values
+                for stored, name, values in named
+                if name not in GEOMETRY and not (factors and stored.lower().endswith(("unit", "units")))
+            }
+
+        return Written(*map(without_geometry, frame))
+
+    def _arrays(self, frame: Written, index: int, names: Collection[str]) -> dict[str, np.ndarray]:
+        try:
+            arrays = self.reading.arrays(frame, names, self.factors(frame.keys))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{self.path}, frame {index}: {error}.") from None
+        return {name: values for name, values in arrays.items() if name not in ("properties", "Z")}
+
+    def _symbols(self, frame: Written, index: int) -> list[str]:
+        named = {self.reading.name(stored): values for stored, values in frame.columns.items()}
+        if "coord" not in named or not named.keys() & {"species", "Z"}:
+            raise InputError(f"{self.path}, frame {index}: Properties must declare species and pos.")
+        if "species" in named:
+            return named["species"][:, 0].tolist()
+        symbols = {
+            str(n): name for n, name in enumerate(import_extra("ase.data", "atomistic").chemical_symbols)
+        }
+        if unknown := set(found := list(map(str, named["Z"].flat))) - symbols.keys():
+            raise InputError(f"{self.path}, frame {index}: {min(unknown)} is no atomic number.")
+        return [symbols[number] for number in found]

@@ -1,0 +1,77 @@
+"""The file and the input lines for LAMMPS's `pair_style mliap unified`."""
+
+import math
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.contracts import InputError, OptionError
+from runner.domains.atomistic.export.pair_list import OnPairList
+from runner.domains.atomistic.lammps import Unified
+from runner.domains.atomistic.model.potential import Potential
+
+MOST_HOPS = 16
+DENSITY, SKIN = 0.2, 2.0
+"""Atoms per Å³, more than diamond has; and LAMMPS's margin on its lists, in Å."""
+USUAL_LIST = 2000
+
+
+def export(model: Any, model_file: bytes, path: Path, given: dict[str, list[float]]) -> tuple[bytes, str]:
+    if not model.predicts_energy:
+        raise InputError(
+            f"format=lammps needs a potential, and this model has the {model.options.fitting.type} head."
+        )
+    inputs, rcut = _fixed_inputs(model, given), model.rules.rcut
+    hops = count_hops(model) if isinstance(model, Potential) else getattr(model.options, "nlayers", 1)
+    longest = 1000 * math.ceil(DENSITY * 4 / 3 * math.pi * (hops * rcut + SKIN) ** 3 / 1000)
+    lines = [
+        "units metal",
+        "newton on",
+        "# After the atoms are read. Name the element of each of your atom types, in their order.",
+        *[f"neigh_modify one {longest} page {20 * longest}"] * (longest > USUAL_LIST),
+        f'pair_style mliap unified "{path}" 0',
+        f"pair_coeff * * {' '.join(model.type_map)}",
+    ]
+    return pickle.dumps(Unified(model_file, model.type_map, rcut, hops, inputs), protocol=4), "\n".join(lines)
+
+
+def _fixed_inputs(model: Any, given: dict[str, list[float]]) -> dict[str, list[float]]:
+    fields, inputs = {field.name: field for field in model.rules.inputs()}, {}
+    for name in given.keys() - fields.keys():
+        raise OptionError(f"inputs.{name}", given[name], "the model does not take it.")
+    for name, field in fields.items():
+        if field.per_atom:
+            raise InputError(f"This model takes {name} for each atom, which pair_style mliap cannot give it.")
+        inputs[name] = given.get(name) or list(field.default or ())
+        if len(inputs[name]) != field.width:
+            problem = (
+                f"the model takes {field.width} value(s) of {name}. Give them as 'inputs={{{name}:[…]}}'."
+            )
+            raise OptionError("inputs", given, problem)
+    return inputs
+
+
+def count_hops(model: Potential) -> int:
+    """How many pairs away an atom can matter. NaN spreads along a chain whatever the weights are."""
+    if declared := getattr(model.network, "num_hops", None):
+        return int(declared)
+    potential, links, hops = OnPairList(model, 1, {}), np.arange(MOST_HOPS + 1), 1
+    centre, neighbour = np.concatenate([links, links + 1]), np.concatenate([links + 1, links])
+    nodes, observed = np.arange(MOST_HOPS + 2), np.flatnonzero(model.fitting.observed.numpy())
+    for kind in observed:
+        for length in (0.2, 0.6):
+            vectors = np.outer(neighbour - centre, [length * model.rules.rcut, 0, 0])
+            spoilt = np.where((centre + neighbour == 1)[:, None], np.nan, vectors)
+            types = np.full(len(nodes), kind)
+            clean, changed = (
+                potential.evaluate(types, nodes, centre, neighbour, v)[0] for v in (vectors, spoilt)
+            )
+            hops = max(hops, int(np.flatnonzero(clean != changed).max(initial=1)))
+    if hops > MOST_HOPS:
+        raise InputError(
+            f"model: an atom's energy seems to depend on atoms more than {MOST_HOPS} cut-offs away, which "
+            "LAMMPS cannot list. If it does not, give the network its layers of messages as num_hops."
+        )
+    return hops

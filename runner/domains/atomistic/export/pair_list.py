@@ -1,0 +1,167 @@
+"""Evaluates a potential on another program's list of pairs, which knows only some atoms of the system.
+
+That program *owns* some atoms and lists, for each, all others within `hops` cut-offs. Those may be copies of
+atoms that it does not own. It wants the energy of each owned atom, and the derivative of their sum by each
+listed vector.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
+
+from runner.domains.atomistic.data.frames import Frame
+from runner.domains.atomistic.graph_builder import build_graph
+from runner.domains.atomistic.neighbours import NeighbourFinder, Pairs
+from runner.domains.atomistic.slots import SlotRules
+
+PAIRS_AT_ONCE = {"cpu": 12_000, "accelerator": 2_000_000}
+"""On a CPU the activations of so many stay in the cache, and the cost of an atom does not grow with size."""
+
+
+class _Given(NeighbourFinder):
+    def __init__(self, rules: Any, pairs: Pairs) -> None:
+        super().__init__(rules)
+        self._pairs = pairs
+
+    def pairs(self, frame: Frame) -> Pairs:
+        return self._pairs
+
+
+class OnPairList:
+    def __init__(self, model: Any, hops: int, inputs: Mapping[str, Any]) -> None:
+        self.model, self.hops = model.requires_grad_(False), hops
+        self.inputs = {name: np.array([values], dtype=np.float64) for name, values in inputs.items()}
+        self._bias = model.folded_bias()[:, 0].cpu().numpy()
+        self._reads_own_pairs = isinstance(model.rules, SlotRules)
+        """Other networks may gather at either end of a pair."""
+
+    def __call__(
+        self,
+        types: np.ndarray,
+        owned: np.ndarray,
+        centre: np.ndarray,
+        neighbour: np.ndarray,
+        vectors: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """float64 (owned,) energies and (pairs, 3) derivatives. The pairs come in the order of `owned`."""
+        types, owned, centre, neighbour = (
+            each.astype(np.int64) for each in (types, owned, centre, neighbour)
+        )
+        self.model.warn_of_unseen_types(np.unique(types[owned]).tolist())
+        method = self._in_pieces if self.hops == 1 and self._reads_own_pairs else self._with_surroundings
+        energies, gradients = method(types, owned, centre, neighbour, vectors)
+        return energies + self._bias[types[owned]] * self.model.rules.has_output[types[owned]], gradients
+
+    def _in_pieces(
+        self,
+        types: np.ndarray,
+        owned: np.ndarray,
+        centre: np.ndarray,
+        neighbour: np.ndarray,
+        vectors: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Only a neighbour's type matters, so one node of each type stands for them all."""
+        place = np.zeros(len(types), dtype=np.int64)
+        place[owned] = np.arange(len(owned))
+        rows, (present, kinds) = place[centre], np.unique(types, return_inverse=True)
+        most = PAIRS_AT_ONCE["cpu" if self.model.unit.is_cpu else "accelerator"]
+        size = max(most * len(owned) // max(len(centre), 1), 1)
+        energies, gradients = np.zeros(len(owned)), np.zeros(vectors.shape)
+        for start in range(0, len(owned), size):
+            atoms, pairs = owned[start : start + size], slice(*np.searchsorted(rows, [start, start + size]))
+            nodes, ends = np.concatenate([types[atoms], present]), len(atoms) + kinds[neighbour[pairs]]
+            energies[start : start + size], gradients[pairs] = self.evaluate(
+                nodes, np.arange(len(atoms)), rows[pairs] - start, ends, vectors[pairs]
+            )
+        return energies, gradients
+
+    def _with_surroundings(
+        self,
+        types: np.ndarray,
+        owned: np.ndarray,
+        centre: np.ndarray,
+        neighbour: np.ndarray,
+        vectors: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Rebuilds the pairs among the copies too, and passes their derivatives on to listed pairs."""
+        count = len(types)
+        listed = csr_array((np.arange(1, len(centre) + 1), (centre, neighbour)), shape=(count, count))
+        positions = _positions(listed, centre, neighbour, vectors, 2 * self.model.rules.rcut)
+        first, second = KDTree(positions).query_pairs(self.model.rules.rcut, output_type="ndarray").T
+        first, second = np.concatenate([first, second]), np.concatenate([second, first])
+        anchor = _anchors(count, owned, first, second, self.hops - 1)
+        # Whichever end has an anchor, that owned atom lists both.
+        anchors = (
+            anchor[first]
+            if self._reads_own_pairs
+            else np.where(anchor[first] < 0, anchor[second], anchor[first])
+        )
+        first, second, anchors = (each[anchors >= 0] for each in (first, second, anchors))
+        nodes = np.unique(np.concatenate([owned, first, second]))
+        counted, starts, ends = (np.searchsorted(nodes, each) for each in (owned, first, second))
+        edges = (positions[second] - positions[first])[:, :3]
+        energies, by_edge = self.evaluate(types[nodes], counted, starts, ends, edges)
+        gradients = np.zeros((len(centre) + 1, 3))  # Row 0 takes an anchor's pair with itself.
+        for end, sign in ((second, 1), (first, -1)) if len(first) else ():
+            np.add.at(gradients, listed[anchors, end], sign * by_edge)
+        return energies, gradients[1:]
+
+    def evaluate(
+        self,
+        types: np.ndarray,
+        counted: np.ndarray,
+        centre: np.ndarray,
+        neighbour: np.ndarray,
+        vectors: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The energies of the `counted` nodes without their bias, and their sum's derivative by `vectors`."""
+        model, rules = self.model, self.model.rules
+        keys = centre * rules.num_node_types + types[neighbour]
+        order = keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")
+        # All nodes lie at the origin, and each pair has an image of its own, which is its vector.
+        pairs = Pairs(types, centre[order], neighbour[order], vectors[order].T, order, vectors.T)
+        coord, box = np.zeros((len(types), 3)), np.eye(3)
+        frame = Frame(origin="", types=types, coord=coord, box=box, periodic=(False,) * 3, arrays=self.inputs)
+        finder = _Given(rules, pairs)
+        compact = build_graph([frame], finder, torch.float64)
+        graph = compact.expand(model.unit)
+        with torch.enable_grad():
+            moved = graph.vectors.requires_grad_()
+            fitted = model.outputs(graph, moved, ("force",), False, False)[0][:, 0]
+            padded = torch.nn.functional.pad(fitted, (0, len(graph.node_type) - len(fitted)))
+            energies = padded[graph.atom_node[torch.from_numpy(counted).to(moved.device)]]
+            total = energies.sum() + 0 * moved.sum()
+            (gradient,) = torch.autograd.grad(total, moved)
+        kept = compact.ends[1, : compact.slots.num_real_pairs if compact.slots else None].numpy()
+        gradients = np.zeros(vectors.shape)
+        gradients[kept] = gradient[:, : len(kept)].T.cpu().numpy()
+        return energies.detach().double().cpu().numpy(), gradients
+
+
+def _positions(
+    listed: Any, centre: np.ndarray, neighbour: np.ndarray, vectors: np.ndarray, gap: float
+) -> np.ndarray:
+    """(atoms, 4). Groups that share no pair have unrelated origins, and the last axis keeps them apart."""
+    groups = connected_components(listed, directed=False)[1]
+    positions, is_known = np.zeros((len(groups), 3)), np.zeros(len(groups), dtype=bool)
+    is_known[np.unique(groups, return_index=True)[1]] = True
+    while not is_known.all():
+        for known, other, sign in ((centre, neighbour, 1), (neighbour, centre, -1)):
+            (new,) = (is_known[known] & ~is_known[other]).nonzero()
+            positions[other[new]], is_known[other[new]] = positions[known[new]] + sign * vectors[new], True
+    return np.column_stack([positions, gap * groups])
+
+
+def _anchors(count: int, owned: np.ndarray, first: np.ndarray, second: np.ndarray, hops: int) -> np.ndarray:
+    """For each atom, an owned one that is at most `hops` pairs away, or else −1."""
+    anchor = np.full(count, -1)
+    anchor[owned] = owned
+    for _ in range(hops):
+        (new,) = ((anchor[first] >= 0) & (anchor[second] < 0)).nonzero()
+        anchor[second[new]] = anchor[first[new]]
+    return anchor

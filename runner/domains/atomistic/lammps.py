@@ -1,0 +1,75 @@
+"""What LAMMPS's `pair_style mliap unified` unpickles. Exported files name this class and its arguments.
+
+Nothing here imports torch before the first step, which must prepare for that.
+"""
+
+import ctypes
+import importlib.util
+import os
+import sys
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+
+class Unified:
+    ndescriptors = nparams = 1
+
+    def __init__(
+        self, model_file: bytes, type_map: list[str], rcut: float, hops: int, inputs: dict[str, list[float]]
+    ) -> None:
+        """An atom's energy depends on atoms up to `hops` cut-offs away, so LAMMPS must list all of those."""
+        self._arguments = model_file, type_map, rcut, hops, inputs
+        self.element_types, self.rcutfac = type_map, hops * rcut / 2
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments
+
+    @cached_property
+    def _potential(self) -> Any:
+        _bind_torch_to_its_own_blas()
+        import torch
+
+        import runner
+        from runner.domains.atomistic.export.pair_list import OnPairList
+
+        model_file, _, _, hops, inputs = self._arguments
+        torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))  # As LAMMPS itself does.
+        with TemporaryDirectory() as folder:
+            Path(folder, "model.safetensors").write_bytes(model_file)
+            model = runner.load(Path(folder, "model.safetensors"), trust=True)
+        if accelerator := torch.accelerator.current_accelerator(check_available=True):
+            rank = os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0
+            model.to(torch.device(accelerator.type, int(rank) % torch.accelerator.device_count()))
+        return OnPairList(model, hops, inputs)
+
+    def compute_descriptors(self, data: Any) -> None:
+        """LAMMPS calls this and `compute_gradients` for models that it differentiates itself."""
+
+    compute_gradients = compute_descriptors
+
+    def compute_forces(self, data: Any) -> None:
+        if not data.nlistatoms:
+            if data.eflag:
+                data.energy = 0.0
+            return
+        none = np.zeros(0, dtype=np.int64)
+        pairs = (data.pair_i, data.pair_j, data.rij) if data.npairs else (none, none, np.zeros((0, 3)))
+        energies, gradients = self._potential(
+            *map(np.asarray, (data.elems, data.iatoms[: data.nlistatoms], *pairs))
+        )
+        if data.eflag:
+            data.eatoms, data.energy = energies, float(energies.sum())
+        if data.npairs:
+            data.update_pair_forces(gradients)
+
+
+def _bind_torch_to_its_own_blas() -> None:
+    """Otherwise the OpenBLAS that LAMMPS has loaded answers some of its calls, and crashes."""
+    spec = importlib.util.find_spec("torch")
+    if "torch" not in sys.modules and spec and spec.origin and hasattr(os, "RTLD_DEEPBIND"):
+        for library in Path(spec.origin).parent.glob("lib/libtorch_cpu.so"):
+            ctypes.CDLL(str(library), os.RTLD_NOW | os.RTLD_DEEPBIND)
