@@ -1,4 +1,4 @@
-"""Atom-steps a second in LAMMPS for the water model: our export, and the same weights in pair_style deepmd."""
+"""Atom-steps a second in LAMMPS: our export of the water model, and the same weights in pair_style deepmd."""
 
 import argparse
 import os
@@ -73,7 +73,13 @@ def main():
     )
     imports = os.pathsep.join([str(HERE.parent), *(entry for entry in sys.path if "site-packages" in entry)])
     ours = {"before": "", "pair": "pair_style mliap unified run/export/model.pkl 0\npair_coeff * * O H"}
-    sides = {"Runner": (arguments.lmp, {"PYTHONPATH": imports}, ours)}
+    sides = {
+        "Runner": (
+            arguments.lmp,
+            {"PYTHONPATH": imports, "PATH": f"{arguments.lmp.parent}:{os.environ['PATH']}"},
+            ours,
+        )
+    }
     if arguments.plugin:
         theirs = {
             "before": f"plugin load {arguments.plugin}",

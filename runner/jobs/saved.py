@@ -131,6 +131,9 @@ def predict(
                     )
                     draft = data.task.write_predictions(model, to_device, data.source_name, stem, ahead)
                     drafts.append(draft or write_outputs(model, loader, data, stem, ahead))
+        for earlier in (Path(output) / draft.name for draft in drafts if draft.is_dir()):
+            if earlier.is_dir():  # Only an empty folder can be replaced.
+                earlier.rename(folder / f".{earlier.name}")
         return [str(draft.replace(Path(output) / draft.name)) for draft in drafts]
 
 

@@ -35,9 +35,6 @@ def write_program(
 def write_onnx(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], path: Path) -> None:
     """It is checked on the example, in onnxruntime."""
     runtime, _ = (import_extra(name, "onnx") for name in ("onnxruntime", "onnxscript"))
-    # Read by modules that have a second form for ONNX, as torch's own flag is set only once they are traced.
-    for part in (part for part in module.modules() if hasattr(part, "for_onnx")):
-        part.for_onnx = True  # type: ignore[assignment]
     program = _captured(module, arguments, keywords)
     with _blaming_the_model("ONNX"):
         converted = torch.onnx.export(program, output_names=["output"], verbose=False)

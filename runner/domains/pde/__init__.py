@@ -11,6 +11,8 @@ __getattr__, __all__ = lazy_exports(
         "RelativeL2": "losses",
         "MSE": "losses",
         "Darcy": "darcy",
+        "Burgers": "burgers",
         "Fields": "fields",
+        "Trajectories": "fields",
     },
 )

@@ -1,8 +1,13 @@
-"""Named arrays in MATLAB, NumPy, PyTorch and HDF5 files, with the sample axis first."""
+"""Named arrays in MATLAB, NumPy, PyTorch, HDF5 and VTK files."""
 
+import contextlib
+import functools
+import io
 import math
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,90 +17,51 @@ import numpy as np
 import torch
 
 from runner.base.claims import refuse_hollow
-from runner.contracts import InputError
+from runner.base.errors import import_extra
+from runner.base.stamps import Stamp, remembered, stamp
+from runner.contracts import InputError, beat
 
+MESH_SUFFIXES = (".vtu", ".vtk")
 _MOST_SAMPLES = 10**8
-_MOST_VALUES = 10**9
+_MOST_VALUES = 10**11
+_OF_A_SAMPLE = re.compile(r"(\d+)/(.+)")
+
+Openers = dict[str, Callable[[], Any]]
 
 
-class _LazyDataset:
-    """Reads one sample at a time. MATLAB stores all axes in reverse."""
+@dataclass(frozen=True)
+class LazyArray:
+    """Like any array here, it is indexed by a tuple with an entry for each axis."""
 
-    def __init__(self, path: Path, name: str, is_matlab: bool) -> None:
-        self._path, self._name, self._is_matlab = path, name, is_matlab
-        self._opened: dict[int, h5py.Dataset] = {}
-        dataset = self._dataset()
-        refuse_hollow(dataset)
-        self.shape, self.dtype = dataset.shape[:: -1 if is_matlab else 1], dataset.dtype
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[tuple[Any, ...]], Any]
 
-    def _dataset(self) -> h5py.Dataset:
-        # A handle does not survive the fork into a loader worker.
-        if os.getpid() not in self._opened:
-            self._opened[os.getpid()] = h5py.File(self._path, "r", locking=False)[self._name]
-        return self._opened[os.getpid()]
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return self._dataset()[..., index].T if self._is_matlab else self._dataset()[index]
-
-
-def _hdf5(path: Path) -> dict[str, Callable[[], Any]]:
-    with path.open("rb") as raw:
-        is_matlab = raw.read(6) == b"MATLAB"
-    names: list[str] = []
-    with h5py.File(path, "r", locking=False) as file:
-        file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
-    return {name: partial(_LazyDataset, path, name, is_matlab) for name in names}
-
-
-def _matlab(path: Path) -> dict[str, Callable[[], Any]]:
-    from scipy.io import loadmat, whosmat
-
-    def read(name: str) -> np.ndarray:
-        return loadmat(path, variable_names=[name], appendmat=False)[name]
-
-    return {name: partial(read, name) for name, _, _ in whosmat(path, appendmat=False)}
-
-
-def _numpy(path: Path) -> dict[str, Callable[[], Any]]:
-    def read(name: str) -> np.ndarray:
-        with np.load(path, allow_pickle=False) as archive:
-            return archive[name]
-
-    with np.load(path, allow_pickle=False) as archive:
-        return {name: partial(read, name) for name in archive.files}
-
-
-def _pytorch(path: Path) -> dict[str, Callable[[], Any]]:
-    content = torch.load(path, map_location="cpu", weights_only=True)
-    if not isinstance(content, Mapping):
-        raise ValueError("it holds no dict of tensors")
-    return {
-        str(name): value.detach().numpy for name, value in content.items() if isinstance(value, torch.Tensor)
-    }
-
-
-_READERS = {".mat": _matlab, ".npz": _numpy, ".pt": _pytorch, ".pth": _pytorch}
-_READERS |= dict.fromkeys((".h5", ".hdf5"), _hdf5)
+    def __getitem__(self, index: Any) -> Any:
+        return self.read(index)
 
 
 class ArrayFile:
-    """HDF5, which includes MATLAB v7.3, stays on disk. Of the others, the wanted arrays are read whole."""
+    """HDF5, which includes MATLAB v7.3, and `.npy` stay on disk. Other arrays are read whole."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        if not path.is_file():
-            raise InputError(
-                f"{path} {'is a folder' if path.exists() else 'does not exist'}. Name a data file."
-            )
-        reader = _hdf5 if h5py.is_hdf5(path) else _READERS.get(path.suffix.lower())
-        if reader is None:
-            raise InputError(f"{path} is of no known format. Fields are read from {', '.join(_READERS)}.")
-        self._openers = self.guarded(partial(reader, path))
-        self.names = list(self._openers)
+    def __init__(
+        self,
+        path: Path,
+        openers: Openers,
+        files: Sequence[Path] = (),
+        number: int | None = None,
+        attributes: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> None:
+        self.path, self._openers, self.names, self.files = path, openers, list(openers), files or [path]
+        self.number = number
+        """Its place among the samples of its file, if its arrays are those of just one."""
+        self.attributes = attributes or {}
+        """HDF5's, by the name of their group or array."""
 
     def open(self, name: str) -> Any:
-        """Has `shape` and `dtype`, and gives a sample by its index."""
-        array = self.guarded(self._openers[name])
+        """Has `shape` and `dtype`."""
+        with guarded(self.path):
+            array = self._openers[name]()
         if array.dtype.kind not in "biuf":
             raise InputError(f"{self.path}: '{name}' holds {array.dtype}, not real numbers.")
         if math.prod(array.shape[:1]) > _MOST_SAMPLES or math.prod(array.shape[1:]) > _MOST_VALUES:
@@ -105,16 +71,170 @@ class ArrayFile:
             )
         return array
 
-    def guarded(self, read: Callable[[], Any]) -> Any:
-        try:
-            return read()
-        except InputError:
-            raise
-        except Exception as error:  # Each library has its own errors for a file that is cut short or foreign.
-            is_pickle = "weights_only" in str(error) or "allow_pickle" in str(error)
-            cause = (
-                "it holds more than tensors, and is not unpickled" if is_pickle else str(error) or repr(error)
+
+@contextlib.contextmanager
+def guarded(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    # Each library has its own errors for a file that is cut short or foreign, and meshio exits.
+    except (Exception, SystemExit) as error:
+        is_pickle = "weights_only" in str(error) or "allow_pickle" in str(error)
+        cause = "it holds more than tensors, and is not unpickled" if is_pickle else str(error) or repr(error)
+        raise InputError(
+            f"{path} cannot be read: {cause.splitlines()[0].rstrip('.')}. Copy or export it again."
+        ) from error
+
+
+def open_all(paths: Sequence[Path]) -> list[ArrayFile]:
+    """The `.npy` files of one folder are the arrays of one file, named without their suffix."""
+    files = [file for path in paths for file in _within(path)]
+    opened = []
+    for file in files:
+        beat()
+        with guarded(file):
+            if file.suffix.lower() != ".npy":
+                opened += _open(file)
+            elif (group := [f for f in files if f.suffix.lower() == ".npy" and f.parent == file.parent])[
+                0
+            ] is file:
+                openers = {f.stem: partial(np.lib.format.open_memmap, f, mode="r") for f in group}
+                opened.append(ArrayFile(file.parent, dict(openers), group))
+    return opened
+
+
+def _within(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Name a data file, or a folder of them.")
+    known = (*_READERS, ".npy")
+    if files := sorted(
+        f for f in path.iterdir() if f.suffix.lower() in known and f.name[0] != "." and f.is_file()
+    ):
+        return files
+    raise InputError(f"{path} is a folder without data. Fields are read from {', '.join(known)}.")
+
+
+def _open(path: Path) -> list[ArrayFile]:
+    reader = _hdf5 if h5py.is_hdf5(path) else _READERS.get(path.suffix.lower())
+    if reader is None:
+        raise InputError(f"{path} is of no known format. Fields are read from {', '.join(_READERS)}, .npy.")
+    return reader(path)
+
+
+@functools.lru_cache(maxsize=128)
+def _handle(path: Path, _: Stamp | None, process: int) -> h5py.File:
+    """A handle does not survive the fork into a loader worker."""
+    return h5py.File(path, "r", locking=False)
+
+
+def _hdf5(path: Path) -> list[ArrayFile]:
+    """MATLAB stores all axes in reverse. Numbered groups, as in PDEBench, are samples of one array."""
+    with path.open("rb") as raw:
+        is_matlab, version = raw.read(6) == b"MATLAB", stamp(path)
+
+    @functools.lru_cache(maxsize=8)
+    def dataset(name: str, process: int) -> h5py.Dataset:
+        return _handle(path, version, process)[name]
+
+    def lazy(name: str) -> LazyArray:
+        refuse_hollow(own := dataset(name, os.getpid()))
+        if is_matlab:
+            return LazyArray(
+                own.shape[::-1], own.dtype, lambda index: dataset(name, os.getpid())[index[::-1]].T
             )
-            raise InputError(
-                f"{self.path} cannot be read: {cause.splitlines()[0].rstrip('.')}. Copy or export it again."
-            ) from error
+        return LazyArray(own.shape, own.dtype, lambda index: dataset(name, os.getpid())[index])
+
+    def stacked(members: list[str]) -> LazyArray:
+        first = lazy(members[0])
+
+        def read(index: tuple[Any, ...]) -> Any:
+            if (own := dataset(name := members[index[0]], os.getpid())).shape != first.shape:
+                raise InputError(f"{path}: '{name}' is {own.shape}, but '{members[0]}' {first.shape}.")
+            return own[index[1:]]
+
+        return LazyArray((len(members), *first.shape), first.dtype, read)
+
+    openers: Openers = {}
+    by_sample: dict[str, list[str]] = {}
+    with h5py.File(path, "r", locking=False) as file:
+        attributes = {"": dict(file.attrs)}
+
+        def visit(name: str, item: Any) -> None:
+            if (match := _OF_A_SAMPLE.fullmatch(name)) and isinstance(item, h5py.Dataset):
+                by_sample.setdefault(match[2], []).append(name)
+            elif isinstance(item, h5py.Dataset):
+                openers[name] = partial(lazy, name)
+            if not (is_matlab or name[0].isdecimal()):
+                attributes[name] = dict(item.attrs)
+
+        file.visititems(visit)
+    for name, members in by_sample.items():
+        openers[name] = partial(stacked, sorted(members, key=lambda member: int(member.partition("/")[0])))
+    numbers = {name: value for name, value in attributes[""].items() if np.asarray(value).dtype.kind in "iuf"}
+    openers |= {name: partial(np.asarray, value) for name, value in numbers.items() if name not in openers}
+    return [ArrayFile(path, openers, attributes=attributes)]
+
+
+def _matlab(path: Path) -> list[ArrayFile]:
+    from scipy.io import loadmat, whosmat
+
+    @functools.cache
+    def read(name: str) -> np.ndarray:
+        return loadmat(path, variable_names=[name], appendmat=False)[name]
+
+    return [ArrayFile(path, {name: partial(read, name) for name, _, _ in whosmat(path, appendmat=False)})]
+
+
+def _numpy(path: Path) -> list[ArrayFile]:
+    @functools.cache
+    def read(name: str) -> np.ndarray:
+        with np.load(path, allow_pickle=False) as archive:
+            return archive[name]
+
+    with np.load(path, allow_pickle=False) as archive:
+        return [ArrayFile(path, {name: partial(read, name) for name in archive.files})]
+
+
+def _pytorch(path: Path) -> list[ArrayFile]:
+    def openers(content: Any) -> Openers:
+        if not isinstance(content, Mapping):
+            raise ValueError("it holds no dict of tensors, nor a list of such")
+        return {
+            str(key): value.detach().numpy
+            for key, value in content.items()
+            if isinstance(value, torch.Tensor)
+        }
+
+    content = torch.load(path, map_location="cpu", weights_only=True)
+    if isinstance(content, list) and content:
+        return [ArrayFile(path, openers(sample), number=number) for number, sample in enumerate(content)]
+    return [ArrayFile(path, openers(content))]
+
+
+@functools.lru_cache(maxsize=2)
+def read_mesh(path: Path, _: Stamp | None) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return import_extra("meshio", "meshes").read(path, path.suffix.lower()[1:])
+
+
+def _mesh(path: Path) -> list[ArrayFile]:
+    """`points` and the point data. The file is parsed again for each sample, so that none is held."""
+
+    def arrays() -> dict[str, np.ndarray]:
+        mesh = read_mesh(path, stamp(path))
+        return {**mesh.point_data, "points": mesh.points}
+
+    def lazy(name: str, shape: list[int], dtype: str) -> LazyArray:
+        return LazyArray(tuple(shape), np.dtype(dtype), lambda index: arrays()[name][index])
+
+    listed = remembered(
+        "mesh", [path], lambda: [[n, list(a.shape), a.dtype.str] for n, a in arrays().items()]
+    )
+    return [ArrayFile(path, {entry[0]: partial(lazy, *entry) for entry in listed}, number=0)]
+
+
+_READERS = {".mat": _matlab, ".npz": _numpy, ".pt": _pytorch, ".pth": _pytorch}
+_READERS |= dict.fromkeys((".h5", ".hdf5"), _hdf5) | dict.fromkeys(MESH_SUFFIXES, _mesh)

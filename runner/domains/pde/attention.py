@@ -88,7 +88,7 @@ class PhysicsAttention(nn.Module):
     def _logits(self, route: Tensor) -> Tensor:
         """(B, H, M, N), from one product with a block-diagonal matrix that holds the temperatures."""
         # It starts on the lower bound, where torch 2.14's clamp gives no gradient, and earlier ones all.
-        bounded = self.temperature.detach().clamp(0.5, 5)
+        bounded = self.temperature.detach().clamp(0.5, 5.0)
         inverse = torch.where(bounded == self.temperature, self.temperature, bounded).reciprocal()
         weight = torch.kron(inverse.diag(), self.slice.weight)
         bias = (inverse[:, None] * self.slice.bias).view(-1, 1)

@@ -70,7 +70,7 @@ class DarcySource(FieldSource):
 
 class Darcy(FieldData):
     def __init__(self, **options: Any) -> None:
-        chosen = DarcyOptions.parse(options)
+        self.options = chosen = DarcyOptions.parse(options)
         self.train = DarcySource(chosen, "train", chosen.num_train)
         self.val = DarcySource(chosen, "val", chosen.num_val)
         self.test = DarcySource(chosen, "test", chosen.num_test) if chosen.num_test else None

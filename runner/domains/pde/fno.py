@@ -8,10 +8,38 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.contracts import OptionError
+from runner.domains.constants import constant
 from runner.domains.pde.attention import MLP
 from runner.domains.pde.geometry import required, unit_grid
 from runner.domains.pde.options import FNOOptions
 from runner.domains.precision import full_precision
+
+
+def _transforms(
+    grid: tuple[int, ...], modes: int, dtype: torch.dtype, device: torch.device
+) -> list[tuple[Tensor, Tensor]]:
+    """For each axis from the last: the Fourier transform to the kept frequencies and back, as real matrices.
+
+    So few frequencies are kept that these products beat a fast transform, and any runtime has them.
+    """
+    pairs: list[tuple[Tensor, Tensor]] = []
+    for size in reversed(grid):
+        frequencies = torch.arange(modes, device=device)
+        frequencies = torch.cat([frequencies, frequencies - modes]) if pairs else frequencies
+        angles = (frequencies[:, None] * torch.arange(size, device=device) % size).to(dtype) * (
+            2 * math.pi / size
+        )
+        cos, sin = angles.cos(), angles.sin()
+        if pairs:
+            forward = torch.cat([torch.stack([cos, sin], 2), torch.stack([-sin, cos], 2)]).flatten(1)
+            pairs.append((forward, forward.T / size))
+        else:  # The signal is real, so each wave stands for its mirror image too.
+            forward = torch.cat([cos, -sin])
+            pairs.append((forward, forward.T * (1 + (frequencies > 0)).repeat(2) / size))
+    return pairs
+
+
+_kept_transforms = constant(_transforms)
 
 
 class FourierLayer(nn.Module):
@@ -29,24 +57,26 @@ class FourierLayer(nn.Module):
 
     def forward(self, v: Tensor) -> Tensor:
         """(B, *grid, C) to the same."""
-        grid, axes = v.shape[1:-1], tuple(range(1, v.ndim - 1))
-        # Half-precision transforms exist for powers of two only.
+        grid, width = [int(size) for size in v.shape[1:-1]], v.shape[-1]
+        # The sums over a whole axis would lose too much in half precision.
         with full_precision(v):
-            spectrum = torch.fft.rfftn(v.to(self.spectral.dtype), dim=axes)[..., : self.modes, :]
-            for axis in axes[:-1]:
-                ends = spectrum.narrow(axis, 0, self.modes), spectrum.narrow(axis, -self.modes, self.modes)
-                spectrum = torch.cat(ends, axis)
-            spectrum = torch.einsum("b...i,...io->b...o", spectrum, torch.complex(*self.spectral.unbind(-3)))
-            for axis in axes[:-1]:
-                low, high = spectrum.chunk(2, axis)
-                gap = [*low.shape[:axis], v.shape[axis] - 2 * self.modes, *low.shape[axis + 1 :]]
-                spectrum = torch.cat([low, low.new_zeros(gap), high], axis)
-                spectrum = torch.fft.ifft(spectrum, dim=axis)
-            # The constant term of a real signal is real. CPU libraries assume so; cuFFT need not.
-            constant, waves = spectrum.split([1, self.modes - 1], -2)
-            spectrum = torch.cat([constant.real.to(spectrum.dtype), waves], -2)
-            mixed = torch.fft.irfft(spectrum, n=grid[-1], dim=-2)
-        return self.pointwise(v) + mixed
+            spectrum, columns, shapes = v.to(self.spectral.dtype), width, []
+            transforms = (_transforms if torch.compiler.is_compiling() else _kept_transforms)(
+                tuple(grid), self.modes, spectrum.dtype, v.device
+            )
+            # From the last axis to the first. Each product takes the real and imaginary parts from just after
+            # its axis, and puts them just before it.
+            for forward, _ in transforms:
+                spectrum = forward @ spectrum.reshape(-1, forward.shape[1], columns)
+                shapes.append((-1, len(forward), columns))
+                columns *= len(forward) // 2
+            real, imaginary = self.spectral.flatten(0, -4).unbind(1)
+            weights = torch.cat([torch.cat([real, imaginary], 2), torch.cat([-imaginary, real], 2)], 1)
+            by_frequency = spectrum.view(-1, 2, len(weights), width).permute(2, 0, 1, 3).flatten(2)
+            spectrum = (by_frequency @ weights).unflatten(2, (2, width)).permute(1, 2, 0, 3)
+            for (_, inverse), shape in zip(transforms[::-1], shapes[::-1], strict=True):
+                spectrum = inverse @ spectrum.reshape(shape)
+        return self.pointwise(v) + spectrum.view(v.shape)
 
 
 class FNO(nn.Module):

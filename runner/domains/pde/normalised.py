@@ -6,26 +6,70 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner.contracts import Recipe
+from runner.domains.pde.geometry import unit_grid
+
 
 def accepted_arguments(network: Any) -> set[str]:
-    return set(inspect.signature(network.forward).parameters)
+    """Of a module, or of its class. PhysicsNeMo's Transolver calls its positions `embedding`."""
+    names = set(inspect.signature(network.forward).parameters) if hasattr(network, "forward") else set()
+    return names | ({"pos"} if "embedding" in names else set())
 
 
 class Normalised(nn.Module):
-    """One mean and deviation for each channel. `network` gets those of the extras that it names."""
+    """One mean and deviation for each channel. `network` gets those of the extras that it names.
+
+    `coordinates` is the width of the positions if they are normalised, which `scales_time` says of the time.
+    A network that takes no `pos` gets those of a curved grid as channels, with `appends_positions`.
+    A model of trajectories has a `history`: its first input channels are so many frames, oldest first,
+    `time_subsample` stored frames apart. With `predict_change` the network gives the step from the last one.
+    """
 
     input_mean: Tensor
     input_std: Tensor
     output_mean: Tensor
     output_std: Tensor
+    position_mean: Tensor
+    position_std: Tensor
+    """One for all coordinates, so that shapes stay what they are."""
+    time_mean: Tensor
+    time_std: Tensor
 
-    def __init__(self, network: nn.Module, input_channels: int, output_channels: int) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        input_channels: int,
+        output_channels: int,
+        *,
+        coordinates: int = 0,
+        scales_time: bool = False,
+        appends_positions: bool = False,
+        channels_first: bool = False,
+        history: int = 0,
+        predict_change: bool = False,
+        time_subsample: int = 1,
+    ) -> None:
         super().__init__()
-        self.network = network
-        self._accepted = accepted_arguments(network)
-        for name, channels in (("input", input_channels), ("output", output_channels)):
-            self.register_buffer(f"{name}_mean", torch.zeros(channels))
-            self.register_buffer(f"{name}_std", torch.ones(channels))
+        self.network, self._accepted = network, accepted_arguments(network)
+        self.coordinates, self.scales_time, self.appends_positions = (
+            coordinates,
+            scales_time,
+            appends_positions,
+        )
+        self.channels_first, self.history = channels_first, history
+        self.predict_change, self.time_subsample = predict_change, time_subsample
+        widths = {"input": input_channels, "output": output_channels}
+        widths |= ({"position": coordinates} if coordinates else {}) | ({"time": 1} if scales_time else {})
+        for name, width in widths.items():
+            self.register_buffer(f"{name}_mean", torch.zeros(width))
+            self.register_buffer(f"{name}_std", torch.ones(1 if name == "position" else width))
+
+    def usage(self) -> dict[str, Recipe]:
+        """The data and the loss with which a model file is scored."""
+        stepping = {key: getattr(self, key) for key in ("history", "predict_change", "time_subsample")}
+        data = {"_target_": "runner.domains.pde.Trajectories", **stepping}
+        loss = {"_target_": "runner.domains.pde.RelativeL2"}
+        return {"data": data if self.history else {"_target_": "runner.domains.pde.Fields"}, "loss": loss}
 
     def forward(
         self,
@@ -35,12 +79,27 @@ class Normalised(nn.Module):
         mask: Tensor | None = None,
         noise: Any = None,
     ) -> Tensor:
-        """`x` is (B, *grid, channels) or, on a mesh, (B, points, channels); so is the result."""
+        """`x` is (B, *grid, channels) or, on a mesh, (B, points, channels); so are `pos` and the result."""
+        if pos is not None and self.coordinates:
+            pos = (pos - self.position_mean) / self.position_std
+        if time is not None and self.scales_time:
+            time = (time - self.time_mean) / self.time_std
+        inputs = (x - self.input_mean) / self.input_std
+        if self.appends_positions and pos is not None:
+            inputs = torch.cat([inputs, pos], -1)
         given = {"pos": pos, "time": time, "mask": mask, "noise": noise}
         extras = {
             name: value for name, value in given.items() if value is not None and name in self._accepted
         }
-        return (
-            self.network((x - self.input_mean) / self.input_std, **extras) * self.output_std
-            + self.output_mean
-        )
+        output = self._call_network(inputs, extras) * self.output_std + self.output_mean
+        width = len(self.output_mean)
+        return output + x.narrow(-1, (self.history - 1) * width, width) if self.predict_change else output
+
+    def _call_network(self, inputs: Tensor, extras: dict[str, Any]) -> Tensor:
+        if "embedding" in self._accepted:
+            points, pos = inputs.shape[1:-1], extras.pop("pos", None)
+            pos = unit_grid(points, inputs).expand(len(inputs), -1, -1) if pos is None else pos.flatten(1, -2)
+            return self.network(inputs.flatten(1, -2), embedding=pos, **extras).unflatten(1, points)
+        if self.channels_first:
+            return self.network(inputs.movedim(-1, 1), **extras).movedim(1, -1)
+        return self.network(inputs, **extras)

@@ -1,9 +1,15 @@
 """Options of the PDE models, losses and data."""
 
+import re
+from types import MappingProxyType
 from typing import Literal
 
 from runner.base.options import REQUIRED, OptionError, Options, option
 
+Symmetry = Literal[
+    "transpose", "transpose_yz", "flip_x", "flip_y", "flip_z", "mirror_x", "mirror_y", "mirror_z"
+]
+AXES = re.compile(r"[ntxyzpc]*")
 ATTENTION, MLP = "blocks.*.attn", "blocks.*.mlp"
 
 
@@ -97,6 +103,9 @@ class RelativeL2Options(Options):
         0.0, "Of the same error in the derivatives along each grid axis.", minimum=0
     )
     zero_boundary: bool = option(False, "Sets the prediction's boundary to zero before taking derivatives.")
+    equal_channels: bool = option(
+        True, "A field of several channels is standardised first, so that they weigh alike.", formerly=False
+    )
 
     def check(self) -> None:
         if self.zero_boundary and not self.gradient_weight:
@@ -107,31 +116,99 @@ class MSEOptions(Options):
     kinds = ("field", "datasets")
 
 
-class DarcyOptions(Options):
+class FieldDataOptions(Options):
     kinds = ("field",)
 
-    resolution: int = option(16, "Points along each side of the unit square.", minimum=4, maximum=1024)
+    channels_first: bool = option(False, "Your own model and loss take (samples, channels, *points).")
+    symmetries: list[Symmetry] = option(
+        [], "Those that hold, to augment with. `flip` reverses an axis, and `mirror` keeps its first point."
+    )
+    vectors: list[list[str]] = option([], "Channels that turn with the axes, such as [[Vx, Vy]].")
+
+    def idle(self) -> dict[str, str]:
+        return {} if self.symmetries else {"vectors": "symmetries"}
+
+
+class _GeneratedOptions(FieldDataOptions):
     num_train: int = option(1000, "Training samples.", minimum=1, maximum=10**8)
     num_val: int = option(128, "Validation samples.", minimum=1, maximum=10**8)
     num_test: int = option(0, "Test samples, scored once at the end.", minimum=0, maximum=10**8)
-    seed: int = option(0, "Of the coefficients; the run's own seed leaves the data alone.", minimum=0)
+    seed: int = option(0, "Of the samples; the run's own seed leaves the data alone.", minimum=0)
 
 
-class FieldsOptions(Options):
-    kinds = ("field",)
+class DarcyOptions(_GeneratedOptions):
+    resolution: int = option(16, "Points along each side of the unit square.", minimum=4, maximum=1024)
 
-    train: str | list[str] = option(REQUIRED, "`.mat`, `.npz`, `.pt` or HDF5 files.", path=True, machine=True)
+
+class SteppingOptions(Options):
+    history: int = option(1, "Frames that the model is given.", minimum=1)
+    rollout_steps: int = option(1, "Frames that training predicts, each from its own last ones.", minimum=1)
+    predict_change: bool = option(True, "The network gives the change since the last frame.")
+    time_subsample: int = option(1, "Keeps every so-manyth frame, from the first.", minimum=1)
+
+
+class BurgersOptions(_GeneratedOptions, SteppingOptions):
+    resolution: int = option(32, "Points on the periodic unit interval.", minimum=8, maximum=8192)
+    frames: int = option(17, "Of a trajectory, from time 0 to 1.", minimum=2, maximum=10**4)
+    viscosity: float = option(0.02, "ν in u_t + u u_x = ν u_xx.", minimum=0.005)
+
+
+class FilesOptions(FieldDataOptions):
+    """A key names an array or a list of them. `NAME:4` takes one channel of it, and `NAME:0:2` a range."""
+
+    without_training = MappingProxyType({"train": None, "num_train": None, "num_val": None})
+
+    train: str | list[str] | None = option(
+        REQUIRED,
+        "`.mat`, `.npz`, `.pt`, HDF5, `.npy`, `.vtu` or `.vtk` files, or folders of them.",
+        path=True,
+        machine=True,
+    )
     val: str | list[str] | None = option(
-        None, "The same; null holds out the last samples of `train`.", path=True, machine=True
+        None, "The same; null holds out samples of `train`.", path=True, machine=True
     )
     test: str | list[str] | None = option(None, "The same, scored once at the end.", path=True, machine=True)
     num_train: int | None = option(None, "Takes the first so many; null takes all.", minimum=1)
     num_val: int | None = option(None, "The same for `val`; null is all, or a tenth of `train`.", minimum=1)
+    held_out: Literal["last", "next", "first"] | None = option(
+        None, "Which of `train` are held out; `next` follow the training ones. null: `last`, or the layout's."
+    )
     subsample: int = option(1, "Keeps every so-manyth point along each axis, from the first.", minimum=1)
-    input_key: str | None = option(None, "The input's array; null tries `coeff`, `x`, `nu`.")
-    target_key: str | None = option(None, "The solution's array; null tries `sol`, `y`, `tensor`.")
-    position_key: str | None = option(None, "Coordinates, which make the data a mesh; null tries `pos`.")
+    input_key: str | list[str] | None = option(None, "The input's arrays; null tries `coeff`, `x`, `nu`.")
+    target_key: str | list[str] | None = option(None, "The solution's; null tries `sol`, `y`, `tensor`.")
+    position_key: str | list[str] | None = option(
+        None, "Coordinates of a mesh or a curved grid; null tries `pos`, `vertices`, `points`."
+    )
+    parameter_key: str | list[str] | None = option(None, "Values for a whole sample: inputs at every point.")
     mask_key: str | None = option(None, "Marks the real points of padded meshes; null tries `mask`.")
+    axes: str | dict[str, str] = option(
+        {},
+        "By array, or for the solution's: a letter for each axis. n samples, t time, x y z a grid, "
+        "p a mesh's points, c channels.",
+    )
+    normalise_coordinates: bool = option(
+        True, "The model sees positions and times less their mean, over their spread.", formerly=False
+    )
+
+    def check(self) -> None:
+        if self.train is None and not (self.val or self.test):
+            raise OptionError("train", None, "name at least one file.")
+        for name, axes in {"": self.axes}.items() if isinstance(self.axes, str) else self.axes.items():
+            single = axes.replace("c", "")
+            if not AXES.fullmatch(axes) or len(set(single)) < len(single):
+                problem = "expected letters of n, t, x, y, z, p and c, such as nxyc. Only c may repeat."
+                raise OptionError(f"axes.{name}".rstrip("."), axes, problem)
+
+    def idle(self) -> dict[str, str]:
+        return super().idle() | ({"held_out": "val=null"} if self.val else {})
+
+
+class FieldsOptions(FilesOptions):
     time_key: str | None = option(None, "One time for each sample, if the model is to take it.")
     grid_axes: int | None = option(None, "Needed when the shapes alone do not tell.", minimum=1, maximum=3)
     channel_axis: Literal["first", "last"] | None = option(None, "Likewise: where the channels are.")
+
+
+class TrajectoriesOptions(FilesOptions, SteppingOptions):
+    input_key: str | list[str] | None = option(None, "Fields that are constant in time, as further inputs.")
+    target_key: str | list[str] | None = option(None, "The fields that evolve; null follows the layout.")

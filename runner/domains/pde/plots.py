@@ -6,32 +6,97 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 Example = tuple[np.ndarray, np.ndarray, np.ndarray | None]
-"""Truth and prediction, (*points, channels), and the positions of a mesh."""
+"""Truth and prediction, (frames, *points, channels), and the positions of a mesh or a curved grid."""
+
+MOST_CHANNELS = 12
 
 
-def comparison(examples: Sequence[Example]) -> Figure:
-    """A row for each example's first channel. Truth and prediction share their colours."""
-    figure = Figure(figsize=(10, 2.7 * len(examples)), layout="constrained")
-    for row, (truth, prediction, pos) in zip(
-        figure.subplots(len(examples), 3, squeeze=False), examples, strict=True
+def comparison(examples: Sequence[Example], names: Sequence[str]) -> Figure:
+    """The last frame."""
+    rows = [(name, truth[-1], ours[-1], pos) for name, truth, ours, pos in _by_channel(examples, names)]
+    steps = len(examples[0][0])
+    return _panels(rows, f"after {steps} steps" if steps > 1 else "")
+
+
+def space_and_time(examples: Sequence[Example], names: Sequence[str]) -> Figure:
+    """Along the first axis, through the middle of the others. A mesh's points are in the order of x."""
+
+    def line(field: np.ndarray, pos: np.ndarray | None) -> np.ndarray:
+        middle = field[:, :, *(size // 2 for size in field.shape[2:])]
+        return middle[:, pos[:, 0].argsort()] if pos is not None and pos.ndim == 2 else middle
+
+    rows = [
+        (name, line(truth, pos), line(ours, pos), None)
+        for name, truth, ours, pos in _by_channel(examples, names)
+    ]
+    figure = _panels(rows, "space along the page, time upwards")
+    for axes in (axes for axes in figure.axes if axes.images):
+        axes.set_aspect("auto")
+    return figure
+
+
+def error_by_step(examples: Sequence[tuple[np.ndarray, ...]], names: Sequence[str]) -> Figure:
+    """Each example ends with the last frame that the model was given."""
+    axes = (figure := Figure(figsize=(6, 4), layout="constrained")).subplots()
+    for number, name in enumerate(names[:MOST_CHANNELS]):
+        for side, label, style in ((1, name, "-"), (3, f"{name}, persistence", "--")):
+            pairs = [(own[0][..., number], own[side][..., number]) for own in examples]
+            errors = np.ma.masked_invalid(
+                [_norms(ours - truth) / _norms(truth) for truth, ours in pairs]
+            ).mean(0)
+            axes.plot(range(1, len(errors) + 1), errors, style, marker=".", color=f"C{number}", label=label)
+    axes.set(
+        xlabel="step",
+        ylabel="relative L2 error",
+        yscale="log",
+        title=f"{len(examples)} validation trajectories",
+    )
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    for text in axes.legend(fontsize="small").get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def _norms(frames: np.ndarray) -> np.ndarray:
+    return np.ma.masked_equal(np.linalg.norm(frames.reshape(len(frames), -1), axis=1), 0).filled(np.nan)
+
+
+def _by_channel(examples: Sequence[Example], names: Sequence[str]) -> list[tuple[Any, ...]]:
+    """Every channel, of as many examples as keep the picture short."""
+    return [
+        (name, truth[..., number], ours[..., number], pos)
+        for truth, ours, pos in examples[: max(3 // len(names), 1)]
+        for number, name in enumerate(names[:MOST_CHANNELS])
+    ]
+
+
+def _panels(rows: Sequence[tuple[Any, ...]], heading: str) -> Figure:
+    """Truth and prediction share their colours."""
+    figure = Figure(figsize=(10, 2.7 * len(rows)), layout="constrained")
+    for row, (name, truth, prediction, pos) in zip(
+        figure.subplots(len(rows), 3, squeeze=False), rows, strict=True
     ):
-        truth, prediction = truth[..., 0], prediction[..., 0]
-        error = prediction - truth
+        error = np.nan_to_num(prediction - truth, posinf=0, neginf=0)
         shared = {"vmin": truth.min(), "vmax": truth.max(), "cmap": "viridis"}
         signed = {"vmin": -abs(error).max(), "vmax": abs(error).max(), "cmap": "RdBu_r"}
         panels = {"truth": (truth, shared), "prediction": (prediction, shared), "error": (error, signed)}
         for axes, (title, (values, colours)) in zip(row, panels.items(), strict=True):
-            axes.set_title(title)
+            axes.set_title(f"{name}: {title}", parse_math=False)
             if (drawn := _draw(axes, values, pos, colours)) is not None:
                 axes.set(xticks=[], yticks=[])
                 figure.colorbar(drawn, ax=axes)
+    if heading:
+        figure.suptitle(heading, fontsize="medium")
     return figure
 
 
 def _draw(axes: Axes, values: np.ndarray, pos: np.ndarray | None, colours: dict[str, Any]) -> Any:
     """A 3-D grid shows its middle plane, and a mesh its first two coordinates."""
+    if pos is not None:
+        values, pos = values.ravel(), pos.reshape(values.size, -1)
     if pos is not None and pos.shape[1] > 1:
         return axes.scatter(
             pos[:, 0], pos[:, 1], c=values, s=min(40, 2e4 / len(pos)), linewidths=0, **colours

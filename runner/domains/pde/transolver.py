@@ -82,11 +82,11 @@ class Transolver(nn.Module):
     ) -> Tensor:
         """Maps (B, *grid, channels) or (B, N, channels) to the same shape with `out_dim` channels.
 
-        `pos` is (B, N, coordinates), by default those of the grid, last axis first. `time` is (B,). `mask` is
+        `pos` is shaped likewise, and by default is the grid's, last axis first. `time` is (B,). `mask` is
         (B, N), false at the padding of a mesh. `noise`, for Transolver++, is a seed for each sample or the
         uniform numbers themselves, (layers, B, N, heads, slices); evaluation draws none.
         """
-        grid = self._grid(fx)
+        grid, pos = self._grid(fx), None if pos is None else pos.flatten(1, -2)
         points = fx.flatten(1, -2)
         x = self.lift(self.split_points(torch.cat([self._position_features(points, pos, grid), points], -1)))
         if self.options.time_input:

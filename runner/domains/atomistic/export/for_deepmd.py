@@ -106,6 +106,12 @@ class _Writer:
             "descriptor": descriptor_settings,
             "fitting_net": fitting_settings,
         }
+        for part in (
+            descriptor_settings,
+            fitting_settings,
+        ):  # An input file may leave these out, but not null.
+            for key in [key for key, value in part.items() if value is None]:
+                del part[key]
         if rules.spin_scale is not None:
             spin = {"use_spin": (rules.spin_scale > 0).tolist(), "virtual_scale": rules.spin_scale.tolist()}
             whole, script = (

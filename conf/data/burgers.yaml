@@ -1,0 +1,2 @@
+defaults:
+  - /options/runner.domains.pde.Burgers@_here_

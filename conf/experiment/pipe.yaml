@@ -1,0 +1,23 @@
+# @package _global_
+# A benchmark of the Transolver paper, with its sizes and its split. It wants a GPU.
+# data.train is the folder of Pipe_X.npy, Pipe_Y.npy and Pipe_Q.npy.
+defaults:
+  - override /model: transolver_paper
+  - override /loss: relative_l2
+  - override /data: fields
+  - override /optimizer: adamw
+  - override /schedule: one_cycle
+
+data:
+  position_key: [Pipe_X, Pipe_Y]
+  target_key: Pipe_Q:0
+  input_key: []
+  axes: ncxy
+  num_train: 1000
+  num_val: 200
+  held_out: next
+schedule:
+  start_lr: 1e-3
+training:
+  epochs: 500
+  batch_size: 4

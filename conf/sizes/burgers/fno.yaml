@@ -1,0 +1,4 @@
+width: 24
+n_layers: 3
+modes: 8
+padding: 0

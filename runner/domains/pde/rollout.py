@@ -1,0 +1,129 @@
+"""Learning one step of a trajectory, and rolling it out."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.contracts import Arrays, Batch, Forward, OptionError, Recipe, Statistic, derive_key
+from runner.domains.pde.scores import scores_of
+from runner.domains.pde.task import FieldTask, checked, pooled
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from runner.domains.pde.source import FieldData, FieldSource, Sample
+
+MOST_MEASURED_WINDOWS = 4096
+
+
+class TrajectoryTask(FieldTask):
+    num_examples = 8
+    usual_steps = 0
+    """To the end of the trajectory."""
+
+    def __init__(self, loss: Any, datasets: Mapping[str, "FieldData"]) -> None:
+        super().__init__(loss, datasets)
+        self.objective, self._history = f"rollout/{self.objective}", self._data.for_model["history"]
+
+    def _wrapping(self, model: Recipe) -> dict[str, Any]:
+        stepping = {key: self._data.for_model[key] for key in ("history", "predict_change", "time_subsample")}
+        if (
+            self._origin
+            and (saved := self._origin.get("predict_change", False)) != stepping["predict_change"]
+        ):
+            problem = f"the weights of init_from were trained with {str(saved).lower()}."
+            raise OptionError("data.predict_change", stepping["predict_change"], problem)
+        return super()._wrapping(model) | stepping
+
+    def _statistic(self, source: "FieldSource") -> Statistic:
+        count = min(len(source), MOST_MEASURED_WINDOWS)
+        ids = np.sort(np.random.default_rng(derive_key("windows")).choice(len(source), count, replace=False))
+        settings = {"history": self._history}
+        return Statistic(
+            name="trajectories", source=source, settings=settings, measure=self._measure, ids=ids.tolist()
+        )
+
+    def _measure(self, samples: list["Sample"]) -> Arrays:
+        """All given frames have the same statistics, so that a frame means the same in each place."""
+        frames = pooled([sample.y[: self._history + 1] for sample in samples])
+        change = pooled([sample.y[self._history] - sample.y[self._history - 1] for sample in samples])
+        inputs = np.hstack([np.tile(frames, self._history), pooled([sample.x for sample in samples])])
+        return {"input": inputs, "output": frames, "change": change}
+
+    def _split(self, sample: "Sample") -> tuple[np.ndarray, np.ndarray]:
+        later = sample.y[self._history :]
+        wanted = later.transpose(*range(1, later.ndim - 1), 0, -1)
+        return np.concatenate([*sample.y[: self._history], sample.x], -1), wanted
+
+    def _times(self, sample: "Sample") -> np.ndarray:
+        return sample.ticks["t"][self._history :]
+
+    def _steps(self, model: Forward, batch: Batch, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each step's input and prediction."""
+        inputs, width = dict(batch["inputs"]), batch["y"].shape[-1]
+        for _ in range(count):
+            yield (given := inputs["x"]), (frame := checked(model(**inputs), batch))
+            past, constant = given.tensor_split([self._history * width], -1)
+            inputs["x"] = torch.cat([past[..., width:], frame.to(given.dtype), constant], -1)
+
+    def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        steps = enumerate(self._steps(model, batch, batch["y"].shape[1]))
+        return {
+            "field": torch.stack(
+                [self._frame_loss(frame, given, batch, n) for n, (given, frame) in steps]
+            ).mean()
+        }
+
+    def _predict(self, model: Forward, batch: Batch, count: int | None = None) -> Tensor:
+        return torch.stack(
+            [frame for _, frame in self._steps(model, batch, count or batch["y"].shape[1] or 1)], 1
+        )
+
+    def _baseline(self, batch: Batch) -> Tensor:
+        width = batch["y"].shape[-1]
+        return batch["inputs"]["x"].narrow(-1, (self._history - 1) * width, width)[:, None]
+
+    def scores(self, sums: Arrays, source: str) -> dict[str, float]:
+        if not sums:
+            raise OptionError(
+                "data.history", self._history, "these trajectories have no later frame to score."
+            )
+        sides = [scores_of(sums, side, self._names) for side in ("model/", "baseline/")]
+        return {
+            f"{prefix}/{key}": theirs[key]
+            for ours, trivial in zip(*sides, strict=True)
+            for key in ours
+            for prefix, theirs in (("rollout", ours), ("persistence", trivial))
+        }
+
+    def examples(self, model: Forward, batch: Batch) -> list[Any]:
+        """With the last given frame."""
+        starts = self._baseline(batch)[:, 0].cpu().numpy()
+        return [
+            (*own, start[: own[0].shape[1]])
+            for own, start in zip(super().examples(model, batch), starts, strict=True)
+        ]
+
+    def figures(self, examples: list[Any], source: str) -> "dict[str, Figure]":
+        from runner.domains.pde.plots import comparison, error_by_step, space_and_time
+
+        shown = [example[:3] for example in examples[:3]]
+        pictures = {
+            "fields": comparison(shown, self._names),
+            "space_time": space_and_time(shown, self._names),
+        }
+        return pictures | {"error_by_step": error_by_step(examples, self._names)}
+
+    def _arrays(self, model: Forward, batch: Batch, sample: "Sample", steps: int) -> dict[str, np.ndarray]:
+        given, truth = np.split(sample.y, [self._history])
+        if not (steps := steps or len(truth)):
+            raise OptionError(
+                "steps", None, "these trajectories end with the given frames. Say how far to go."
+            )
+        arrays = {"given": given, "prediction": self._predict(model, batch, steps)[0].cpu().numpy()}
+        return arrays | {
+            name: values for name, values in (("x", sample.x), ("y", truth[:steps])) if values.size
+        }

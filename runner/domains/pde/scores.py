@@ -1,0 +1,66 @@
+"""Errors of fields, as sums over samples. Each is taken for every frame and channel, and then averaged."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.contracts import Arrays
+
+VARIANCE_FLOOR = 1e-7
+"""The Well's."""
+
+
+def error_sums(prediction: Tensor, target: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
+    """From (B, frames, *points, C) fields, and the (B, points) mask of padded meshes."""
+    target = target.double().flatten(2, -2)
+    real = torch.ones_like(target[:, :1, :, :1]) if mask is None else mask[:, None, :, None].double()
+    error = (prediction.flatten(2, -2) - target) * real
+    squares, norms, points = error.square().sum(2), (target * real).square().sum(2), real.sum(2)
+    mean = (target * real).sum(2, keepdim=True) / points[:, None]
+    variance = ((target - mean) * real).square().sum(2) / (points - 1).clamp_min(1)
+
+    def relative(*axes: int) -> Tensor:
+        """Its sum and its count, leaving out fields that are all zero."""
+        top, bottom = (each.sum(axes) if axes else each for each in (squares, norms))
+        return torch.stack([torch.where(bottom > 0, (top / bottom).sqrt(), 0), (bottom > 0).double()]).sum(1)
+
+    def with_count(values: Tensor, counts: Tensor) -> Tensor:
+        return torch.stack(torch.broadcast_tensors(values, counts)).sum(1)
+
+    return {
+        "rel_l2": relative(1, 2),
+        "by_step": relative(2),
+        "by_channel": relative(1),
+        "nrmse": relative(),
+        "vrmse": with_count((squares / points / (variance + VARIANCE_FLOOR)).sqrt(), torch.ones_like(points)),
+        "squares": with_count(squares, points),
+    }
+
+
+def scores_of(
+    sums: Arrays, prefix: str, channels: Sequence[str]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """The scores of the whole field, and those of each channel and step, from the sums under `prefix`."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        means = {
+            key[len(prefix) :]: pair[0] / pair[1] for key, pair in sums.items() if key.startswith(prefix)
+        }
+    counted = sums[f"{prefix}nrmse"][1] > 0
+    whole = {
+        "rel_l2": means["rel_l2"],
+        "rmse": np.sqrt(means["squares"].mean()),
+        "nrmse": means["nrmse"][counted].mean() if counted.any() else np.nan,
+        "vrmse": means["vrmse"].mean(),
+    }
+    parts = {}
+    for number, name in enumerate(channels if len(channels) > 1 else ()):
+        parts[f"rel_l2/{name}"] = means["by_channel"][number]
+        parts[f"rmse/{name}"] = np.sqrt(means["squares"][:, number].mean())
+        parts[f"vrmse/{name}"] = means["vrmse"][:, number].mean()
+    steps = means["by_step"] if len(means["by_step"]) > 1 else ()
+    parts |= {f"rel_l2/step_{step}": value for step, value in enumerate(steps, 1)}
+    return {key: float(value) for key, value in whole.items()}, {
+        key: float(value) for key, value in parts.items()
+    }
