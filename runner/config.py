@@ -101,7 +101,7 @@ def _absolute(key: str, value: Any, is_data: bool) -> Any:
         return {name: _absolute(key, item, is_data) for name, item in value.items()}
     if value == "":
         raise OptionError(key, "''", "the path is empty.")
-    if not isinstance(value, str):
+    if not isinstance(value, str) or "://" in value:
         return value
     path, target = Path(value).expanduser(), Path(value).expanduser().resolve()
     # The suffix tells the format, and a link into a cache has it where its target has none.

@@ -220,6 +220,16 @@ class Logging(Options):
     tensorboard: bool = option(True, "Writes `tensorboard/`.")
     plots: bool = option(True, "Draws `plots/` at the end.")
     wandb_project: str | None = option(None, "Also logs to this Weights & Biases project.")
+    wandb_entity: str | None = option(None, "Its team or user; null: your own.")
+    wandb_name: str | None = option(None, "The name that it shows.")
+    wandb_id: str | None = option(
+        None, "Continues the run of this id; null: each start is a run, in one group."
+    )
+    wandb_images: bool = option(True, "Sends it the plots too.")
+
+    def idle(self) -> dict[str, str]:
+        keys = ("wandb_entity", "wandb_name", "wandb_id", "wandb_images")
+        return {} if self.wandb_project else dict.fromkeys(keys, "a wandb_project")
 
 
 class Diagnostics(Options):

@@ -1,7 +1,6 @@
 """The config under which saved weights are used: a run's own, or one made for a model file."""
 
 import glob
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -92,9 +91,9 @@ def _without_needless_training(
     if not (data and declared and declared.without_training) or keys.get("data.train"):
         return config
     paths = {key: data.get(key) for key, (_, rules) in declared.declared().items() if rules.path}
-    is_other = any(f"data.{key}" in keys for key in paths)
+    is_other = any(f"data.{key}" in keys for key in paths) or keys.get("data.val_window", "") is None
     is_at_hand = "data" not in keys and not is_file and _exists(data.get("train", data.get("path")))
-    if is_at_hand and not (is_other and (not scores or data.get("val_fraction"))):
+    if is_at_hand and not (is_other and (not scores or data.get("val_fraction") or "path" in paths)):
         return config
     if not is_other and not _exists(data.get("val")):
         key = "data.path" if "path" in paths else "data.val"
@@ -102,8 +101,6 @@ def _without_needless_training(
         raise OptionError(key, None, f"give the files to use.{gone}")
     for key in (key for key in keys if key.partition(".")[0] == "model"):
         raise OptionError(key, keys[key], "a saved model keeps its options. Leave this out.")
-    if scores:
-        print("Without the training data, a fitted baseline comes from the scored data.", file=sys.stderr)
     lost = {key: None for key in ("val", "test") if paths.get(key) and f"data.{key}" not in keys and is_other}
     given = {key: data[key] for key in declared.without_training if f"data.{key}" in keys}
     return config | {"data": data | dict(declared.without_training) | lost | given}

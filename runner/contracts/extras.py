@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from runner.base.errors import InputError
 from runner.base.keys import derive_key
 from runner.contracts.data import Statistics
 from runner.contracts.values import Batch, Forward, Progress
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class Extras:
     def consult(self, others: Sequence[nn.Module]) -> None:
         """Before `write_predictions`: further trained models, which form a committee with its own."""
         raise InputError(f"{type(self).__name__} predicts with one model at a time. Name one run.")
+
+    def score_figures(self, scores: Mapping[str, float], source: str) -> "dict[str, Figure]":
+        """Like `figures`, from the last validation's scores."""
+        return {}
 
     def write_logs(self, records: Sequence[Mapping[str, Any]], folder: Path) -> None:
         """After each validation, gets all rows so far, for a log in the field's format. They only grow."""

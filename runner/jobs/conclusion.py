@@ -91,6 +91,11 @@ def _refit(context: Context, members: Mapping[str, Member], path: Path) -> dict[
 def _draw(run: Run) -> None:
     for name, figure in _figures(run.model, run.loader):
         run.reporter.figure(run.state.step, name, figure)
+    for data in run.loader.data_with("val") if run.state.scores and run.model.world.is_main else ():
+        for name, figure in data.task.score_figures(
+            data.own_columns(run.state.scores), data.source_name
+        ).items():
+            run.reporter.figure(run.state.step, data.label(name), figure)
     if run.reporter.rows:
         from runner.report.plots import learning_curves
 

@@ -49,6 +49,8 @@ def _restored(
     else:
         module, deferred = models.build_module(context, workload.members, recipe, None)
     if not workload.has_training:
+        if scores:
+            log.warning("Without the training data, a fitted baseline comes from the scored data.")
         workload.members[""].task.adopt(module, statistics if scores else None)
     model = ShardedModel(module, context.world, context.settings.training, deferred, saved.weights)
     loader = workload.loader(context)

@@ -64,6 +64,7 @@ class MainReporter(Reporter):
                 self._files[name] = self._stack.enter_context(closing(file))
         self._rows = read_rows(directory.metrics_file)
         self._wandb: Any = None
+        self._sends_images = settings.logging.wandb_images
         if settings.logging.wandb_project:
             self._wandb = self._stack.enter_context(_wandb_run(directory, settings))
         self._bar: Any = None
@@ -113,6 +114,8 @@ class MainReporter(Reporter):
         path = self._directory.path / "plots" / f"{safe_name(name)}.png"
         path.parent.mkdir(exist_ok=True)
         figure.savefig(path, dpi=110)
+        if self._wandb and self._sends_images:
+            self._wandb.log({"step": step, f"plots/{name}": import_extra("wandb", "wandb").Image(str(path))})
         if self._tensorboard:
             from matplotlib.image import imread
 
@@ -135,9 +138,13 @@ class MainReporter(Reporter):
 
 
 def _wandb_run(directory: RunDirectory, settings: Settings) -> Any:
-    """Each start is a run of its own, in one group, and is plotted against our step."""
+    """It is plotted against our step, which may go back on a resume where its own may not."""
     run = import_extra("wandb", "wandb").init(
         project=settings.logging.wandb_project,
+        entity=settings.logging.wandb_entity,
+        name=settings.logging.wandb_name,
+        id=settings.logging.wandb_id,
+        resume="allow" if settings.logging.wandb_id else None,
         group=directory.path.name,
         dir=directory.path,
         config=settings.as_dict(),

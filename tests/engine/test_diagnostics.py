@@ -101,12 +101,16 @@ def test_weights_and_biases_offline(tmp_path):
         *TINY_DARCY,
         *QUIET,
         "run_dir=run",
-        "logging.wandb_project=test",
+        *("logging.wandb_project=test", "logging.wandb_entity=our_team", "logging.wandb_name=first_try"),
+        *("logging.wandb_id=abc123", "logging.plots=true"),
         cwd=tmp_path,
         env=environment(**offline, **homes),
     )
     (record,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
-    assert b"val/rel_l2" in record.read_bytes()
+    assert all(text in record.read_bytes() for text in (b"val/rel_l2", b"our_team", b"first_try"))
+    assert record.name == "run-abc123.wandb" and list(
+        record.parent.glob("files/media/images/plots/fields*.png")
+    )
 
 
 @pytest.mark.slow

@@ -67,6 +67,8 @@ class Scorer:
                     scores[f"baseline/rmse_{term.metric}"] = trivial**0.5
                 if any(term.weights):
                     details[f"loss/{term.name}"] = cost
+                    # With the prefactors of the end, so that the steps of a run compare.
+                    details["loss"] = details.get("loss", 0) + term.weight(0) * cost
             for kind, names in (("element", self.setup.rules.type_map), ("config_type", self.config_types)):
                 rows = zip(names, sums.get(f"{kind}/{term.name}", ()), strict=False)
                 by_group |= {f"{kind}/{n}/rmse_{term.metric}": float(s / c) ** 0.5 for n, (c, s) in rows if c}

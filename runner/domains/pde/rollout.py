@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner.contracts import Arrays, Batch, Forward, OptionError, Recipe, Statistic, derive_key
 from runner.domains.pde.scores import scores_of
-from runner.domains.pde.task import FieldTask, checked, pooled
+from runner.domains.pde.task import FieldTask, checked, mean_loss, pooled
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -69,13 +69,15 @@ class TrajectoryTask(FieldTask):
             past, constant = given.tensor_split([self._history * width], -1)
             inputs["x"] = torch.cat([past[..., width:], frame.to(given.dtype), constant], -1)
 
+    def _loss_and_prediction(self, model: Forward, batch: Batch) -> tuple[Tensor, Tensor]:
+        steps = list(self._steps(model, batch, batch["y"].shape[1]))
+        losses = [
+            self._frame_loss(frame, given, batch, number) for number, (given, frame) in enumerate(steps)
+        ]
+        return torch.stack(losses).mean(), torch.stack([frame for _, frame in steps], 1)
+
     def loss_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        steps = enumerate(self._steps(model, batch, batch["y"].shape[1]))
-        return {
-            "field": torch.stack(
-                [self._frame_loss(frame, given, batch, n) for n, (given, frame) in steps]
-            ).mean()
-        }
+        return {"field": self._loss_and_prediction(model, batch)[0]}
 
     def _predict(self, model: Forward, batch: Batch, count: int | None = None) -> Tensor:
         return torch.stack(
@@ -97,7 +99,7 @@ class TrajectoryTask(FieldTask):
             for ours, trivial in zip(*sides, strict=True)
             for key in ours
             for prefix, theirs in (("rollout", ours), ("persistence", trivial))
-        }
+        } | mean_loss(sums)
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
         """With the last given frame."""

@@ -151,8 +151,9 @@ class FieldTask(Task):
         if model.coordinates and not form.has_positions:
             raise OptionError("data.position_key", None, "the model was trained with positions. Name them.")
         self._names, self._moments = self._names or [f"y_{number}" for number in range(outputs)], {}
-        if statistics and not model.history:
-            self._measured = {"": statistics([self._statistic(self._data.sources[0])])[0]}
+        if statistics and (not model.history or len(self._data.sources[0].read([0])[0].y) > model.history):
+            self._moments = statistics([self._statistic(self._data.sources[0])])[0]
+            self._measured = {"": self._moments}
 
     def initialise(self, model: nn.Module) -> None:
         assert isinstance(model, Normalised)
@@ -282,13 +283,18 @@ class FieldTask(Task):
     def _baseline(self, batch: Batch) -> Tensor:
         return batch["baseline"]
 
+    def _loss_and_prediction(self, model: Forward, batch: Batch) -> tuple[Tensor, Tensor]:
+        output = self.call(model, batch)
+        return self.loss_from(output, batch)["field"], output[:, None]
+
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         target, mask = batch["y"], batch["inputs"].get("mask")
-        sides = {"model": self._predict(model, batch)}
-        if not target.numel() or not (self._measured or self._data.for_model["history"]):
+        if not target.numel() or not self._measured:
+            self._predict(model, batch)  # An export traces this call.
             return {}
-        sides["baseline"] = self._baseline(batch).expand(target.shape)
-        return {
+        loss, prediction = self._loss_and_prediction(model, batch)
+        sides = {"model": prediction, "baseline": self._baseline(batch).expand(target.shape)}
+        return {"loss": torch.stack([loss.double(), batch["weights"].sum().double()])} | {
             f"{side}/{k}": v for side, own in sides.items() for k, v in error_sums(own, target, mask).items()
         }
 
@@ -300,7 +306,7 @@ class FieldTask(Task):
         scores: dict[str, float] = {}
         for keys in (("nrmse",) if parts else (), ("rel_l2", "rmse"), ("vrmse",) if parts else ()):
             scores |= {key: ours[key] for key in keys} | {f"baseline/{key}": trivial[key] for key in keys}
-        return scores | parts | {f"baseline/{key}": value for key, value in others.items()}
+        return scores | parts | {f"baseline/{key}": value for key, value in others.items()} | mean_loss(sums)
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
         residuals = (batch["y"] - self._predict(model, batch)) / batch["scale"]
@@ -342,6 +348,12 @@ class FieldTask(Task):
             raise OptionError("steps", steps, "this model does not roll out. Leave it out.")
         arrays = {"x": sample.x, "prediction": self._predict(model, batch)[0, 0].cpu().numpy()}
         return arrays | ({"y": sample.y} if sample.y.size else {})
+
+
+def mean_loss(sums: Arrays) -> dict[str, float]:
+    """Left out where a solution is zero, and so has no relative error."""
+    total, count = sums["loss"]
+    return {} if np.isinf(total) else {"loss": float(total / count)}
 
 
 def checked(prediction: Tensor, batch: Batch) -> Tensor:

@@ -1,15 +1,18 @@
 """Time as whole seconds since 1970-01-01 UTC, counted in the calendar of the data."""
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from runner.base.errors import import_extra
 
 HOUR, DAY = 3600, 86400
+MONTH_HOURS = 730.5
 UNITS = "seconds since 1970-01-01 00:00:00"
 GREGORIAN = "proleptic_gregorian"
 YEAR_DAYS = {GREGORIAN: 365.2425, "julian": 365.25, "noleap": 365, "all_leap": 366, "360_day": 360}
@@ -46,6 +49,20 @@ def format_time(seconds: Any, calendar: str) -> str:
     return text.removesuffix(":00")
 
 
+def dates_of(seconds: Any, calendar: str) -> np.ndarray:
+    """cftime dates, flat."""
+    return import_extra("cftime", "weather").num2date(np.ravel(seconds), UNITS, calendar)
+
+
+def mid_month(seconds: np.ndarray, calendar: str, later: Any = 0) -> np.ndarray:
+    """The 16th of each time's month, or of so many months later. It stands for the whole month."""
+    cftime = import_extra("cftime", "weather")
+    months = np.reshape([12 * d.year + d.month - 1 for d in dates_of(seconds, calendar)], np.shape(seconds))
+    distinct, places = np.unique(months := (months + later).astype(np.int64), return_inverse=True)
+    dates = [cftime.datetime(m // 12, m % 12 + 1, 16, calendar=calendar) for m in distinct.tolist()]
+    return np.array(cftime.date2num(dates, UNITS, calendar), np.int64)[places].reshape(months.shape)
+
+
 def model_hours(seconds: np.ndarray, calendar: str) -> np.ndarray:
     """float64 hours since 1970 of the Gregorian times with the same season and time of day."""
     days, rest = np.divmod(seconds, DAY)
@@ -60,12 +77,43 @@ class Slots:
     first_hour: int
     every_hours: int
     """Divides 24."""
+    harmonics: int = 0
+    """If any, a table has the coefficients of a smooth year in place of each season's mean."""
 
     def __len__(self) -> int:
-        return self.num_seasons * (24 // self.every_hours)
+        return self.num_seasons * self.times_of_day
+
+    @property
+    def times_of_day(self) -> int:
+        return 24 // self.every_hours
+
+    @property
+    def num_rows(self) -> int:
+        """Of a table."""
+        return (2 * self.harmonics + 1) * self.times_of_day if self.harmonics else len(self)
+
+    def as_json(self) -> dict[str, int]:
+        """Without harmonics as in the first release, whose caches and models it must find."""
+        return {key: value for key, value in asdict(self).items() if value or key != "harmonics"}
 
     def of(self, hours: Tensor) -> Tensor:
         """The slot of each time, given by `model_hours`."""
         hour = (hours.floor().long() - self.first_hour) % 24
         season = (hours // 24 / YEAR_DAYS[GREGORIAN] * self.num_seasons).floor().long() % self.num_seasons
-        return season * (24 // self.every_hours) + hour // self.every_hours
+        return season * self.times_of_day + hour // self.every_hours
+
+    def waves(self, hours: Tensor) -> Tensor:
+        """(...) to (..., 2 · harmonics + 1): one, then the cosine and the sine of each harmonic."""
+        terms = torch.arange(2 * self.harmonics + 1, device=hours.device)
+        years = hours[..., None] / (24 * YEAR_DAYS[GREGORIAN])
+        return torch.cos(
+            2 * math.pi * (years * ((terms + 1) // 2) - (terms > 0) * (1 - terms % 2).to(years) / 4)
+        )
+
+    def look_up(self, table: Tensor, hours: Tensor) -> Tensor:
+        """The climatology (..., *cells) at the times (...), from a table (rows, *cells)."""
+        if not self.harmonics:
+            return table[self.of(hours)]
+        by_term = table.unflatten(0, (-1, self.times_of_day))[:, self.of(hours) % self.times_of_day]
+        waves = self.waves(hours).to(table.dtype).movedim(-1, 0)
+        return (by_term * waves.reshape(*waves.shape, *[1] * (table.ndim - 1))).sum(0)

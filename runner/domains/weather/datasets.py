@@ -1,15 +1,20 @@
 """The weather data sets: a series, its splits, and what the model sees of it."""
 
 import itertools
+import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from runner.base.errors import suggest
 from runner.contracts import Data, InputError, OptionError, Task
-from runner.domains.weather.clock import HOUR, format_time
+from runner.domains.weather.areas import cell_areas, region_masks
+from runner.domains.weather.clock import HOUR, MONTH_HOURS, format_time, parse_span
 from runner.domains.weather.data.archive import Archive, requests_of
-from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, find_files
+from runner.domains.weather.data.climatology_file import ClimatologyFile
+from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, find_files, holds_arrays
 from runner.domains.weather.data.samples import Forecasts, States, check_lead, within
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.simulated import SimulatedSeries
@@ -19,6 +24,8 @@ from runner.domains.weather.model.inputs import check_roll_out
 from runner.domains.weather.options import GridDataOptions, SimulatedAtmosphereOptions, StationDataOptions
 from runner.domains.weather.options.data import FileOptions, SampleOptions
 from runner.domains.weather.task import ForecastTask
+
+log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 
@@ -31,6 +38,7 @@ class WeatherData(Data):
     val: Forecasts | None = None
     test: Forecasts | None = None
     normalisation_file: str | None = None
+    climatology_file: ClimatologyFile | None = None
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
         for name, data in datasets.items():
@@ -47,9 +55,14 @@ class WeatherData(Data):
     ) -> None:
         """`times` holds those of `train`, and of `val` and `test` if they exist."""
         o = self.options
-        self.series = series
-        self.form = Form(inputs, outputs, series.static_names, series.grid, o.lead_hours, o.history)
+        self.series, months = series, series.lead_months
+        hours = months * MONTH_HOURS or o.lead_hours
+        self.form = Form(inputs, outputs, series.static_names, series.grid, hours, o.history, months)
         check_roll_out(self.form, max(map(self._steps, SPLITS)))
+        areas = cell_areas(series.grid) if series.areas is None else series.areas
+        self.area = areas / areas[areas > 0].mean() if o.areas == "cells" else series.grid.area_weights()
+        """Broadcasts to (H, W)."""
+        self.regions = region_masks(series.grid, o.regions or [])
         if o.masking.vertical and not inputs.atmos:
             raise OptionError(
                 "data.masking.vertical", o.masking.vertical, "this source has no levels to mask."
@@ -57,7 +70,16 @@ class WeatherData(Data):
         if not set(o.plot_levels or ()) <= set(outputs.levels):
             raise OptionError("data.plot_levels", o.plot_levels, f"the levels are {list(outputs.levels)}.")
         for split, own in times.items():
-            setattr(self, split, Forecasts(States(series, own), o.lead_hours, o.history, self._steps(split)))
+            starts = None if split == "train" else o.start_hours
+            setattr(self, split, Forecasts(States(series, own), self.form, self._steps(split), starts))
+
+    def bounds(self) -> dict[str, list[float | None]]:
+        """By the model's names."""
+        names = {self.series.labels[name]: name for name in self.form.outputs.spans}
+        for label in self.options.bounds.keys() - names.keys():
+            problem = f"no variable of this name is predicted. {suggest(label, names)}"
+            raise OptionError(f"data.bounds.{label}", self.options.bounds[label], problem)
+        return {names[label]: pair for label, pair in self.options.bounds.items()}
 
 
 class SimulatedAtmosphere(WeatherData):
@@ -81,10 +103,11 @@ class FileData(WeatherData):
     def _split_by_windows(self, series: Series) -> None:
         o = self.options
         self.normalisation_file = o.normalisation_file
-        check_lead(series, o.lead_hours)
+        if o.needs_windows and not series.lead_months:
+            check_lead(series, o.lead_hours)
         windows = {split: window for split in SPLITS if (window := getattr(o, f"{split}_window"))}
         inside = {split: within(series, f"{split}_window", window) for split, window in windows.items()}
-        for index, interval in enumerate(o.skip_intervals):
+        for index, interval in enumerate(o.skip_intervals if o.train_window else ()):
             inside["train"] &= ~within(series, f"skip_intervals.{index}", interval)
         for earlier, later in itertools.combinations(inside, 2):
             if (shared := series.times[inside[earlier] & inside[later]]).size:
@@ -96,14 +119,50 @@ class FileData(WeatherData):
         inputs = _without(series, o, o.output_only, o.atmos_levels)
         outputs = _without(series, o, o.input_only, o.output_levels or o.atmos_levels)
         self._split(series, {split: series.times[mask] for split, mask in inside.items()}, inputs, outputs)
-        for name, window in windows.items():
+        if not o.needs_windows:
+            self._keep_what_is_there()
+        for name, window in windows.items() if o.needs_windows else ():
             if not len(split := getattr(self, name)):
                 raise OptionError(
                     f"data.{name}_window",
                     window,
-                    f"it holds no sample, which needs {len(split.offsets)} times {o.lead_hours:g} h apart. "
+                    f"it holds no sample, which needs {o.history + split.steps} times {self.form.describe_lead()} apart"
+                    f"{' and a start at data.start_hours' * bool(o.start_hours and name != 'train')}. "
                     f"The data has {series.describe_times()}.",
                 )
+        if o.climatology_file and self.val is not None and self.val.steps:
+            self.climatology_file = ClimatologyFile(o, series, outputs)
+
+    def _keep_what_is_there(self) -> None:
+        """Files that reach back to the validation window give its samples. Others give their latest states."""
+        series, form, window = self.series, self.form, self.options.val_window
+        for split in SPLITS:
+            setattr(self, split, getattr(self, split, None) or None)
+        first_day = parse_span(window[0], series.calendar)[1] if window else 0
+        if self.val and (self.train or series.times[0] <= first_day + form.lead_hours * HOUR):
+            return
+        if self.val:
+            log.warning("The files begin after data.val_window does, so only their latest states are used.")
+        self.train = self.test = None  # type: ignore[assignment]
+        # A file with forcings for the time to come is empty there in the other variables.
+        own = [series.variables.fields.index(f) for f in form.inputs.fields if f not in form.forcings.fields]
+        starts = Forecasts(States(series, series.times), form, 0, self.options.start_hours).times
+        known = (
+            time for time in series.times[::-1] if not own or not np.isnan(series.state(time)[own]).all()
+        )
+        latest = next(known, series.times[-1])
+        if self.options.start_hours:
+            latest = starts[starts <= latest].max(initial=series.times[0])
+        if latest not in starts:
+            raise InputError(
+                f"data.path: a forecast from {format_time(latest, series.calendar)} needs {form.history} states "
+                f"{form.describe_lead()} apart. The data has {series.describe_times()}."
+            )
+        self.val = Forecasts(States(series, form.times_around(latest, 0, series.calendar)), form, 0)
+
+    def _files(self, in_memory: dict[Any, Any] | None = None) -> Files:
+        o = self.options
+        return Files(o.max_open_files, o.scratch_gb, in_memory, o.time_axis, o.time_units)
 
 
 def _without(
@@ -114,16 +173,17 @@ def _without(
         tuple(name for name in group if name not in names)
         for group in (series.variables.surf, series.variables.atmos)
     )
-    return Variables(surf, atmos, tuple(sorted(set(levels or series.variables.levels))) if atmos else ())
+    present = {*(levels or series.variables.levels)} & {*series.variables.levels}
+    return Variables(surf, atmos, tuple(sorted(present)) if atmos else ())
 
 
 class GridData(FileData):
-    """Fields on a regular or curvilinear grid, in NetCDF files or Zarr stores."""
+    """Fields on a regular or curvilinear grid, in NetCDF or GRIB files or Zarr stores."""
 
     def __init__(self, **options: Any) -> None:
         self.options = o = GridDataOptions.parse(options)
         paths = find_files(o.path, ARRAY_SUFFIXES)
-        self._split_by_windows(Archive(paths, Files(o.max_open_files, o.scratch_gb), o, stations=False))
+        self._split_by_windows(Archive(paths, self._files(), o, stations=False))
 
 
 class StationData(FileData):
@@ -132,14 +192,14 @@ class StationData(FileData):
     def __init__(self, **options: Any) -> None:
         self.options = o = StationDataOptions.parse(options)
         paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES)
-        tables = [path for path in paths if not path.is_dir() and path.suffix.lower() not in ARRAY_SUFFIXES]
+        tables = [Path(path) for path in paths if not holds_arrays(path)]
         if not tables:
             for key in StationDataOptions.declared().keys() - FileOptions.declared().keys():
                 if getattr(o, key) != StationDataOptions.defaults()[key]:
                     raise OptionError(
                         f"data.{key}", getattr(o, key), "this is for tables, and data.path names none."
                     )
-            self._split_by_windows(Archive(paths, Files(o.max_open_files, o.scratch_gb), o, stations=True))
+            self._split_by_windows(Archive(paths, self._files(), o, stations=True))
             return
         if len(tables) < len(paths):
             raise OptionError(
@@ -149,7 +209,7 @@ class StationData(FileData):
             raise OptionError(
                 "data.atmos_vars", o.atmos_vars, "a station table has no levels. Use surf_vars."
             )
-        files = Files(o.max_open_files, o.scratch_gb, {tables[0]: read_tables(tables, requests_of(o), o)})
+        files = self._files({tables[0]: read_tables(tables, requests_of(o), o)})
         series = Archive(tables[:1], files, o, stations=True)
         series.paths = tables
         self._split_by_windows(series)

@@ -28,6 +28,9 @@ def ensemble_options(given: ESFMOptions, saved: ESFMOptions) -> dict[str, Any]:
     """Under `init.architecture`. A model with one member has no weights that depend on them."""
     if saved.num_ensemble == 1:
         return {key: getattr(given, key) for key in ENSEMBLE_OPTIONS}
+    if saved.use_legacy_tails and given.num_ensemble not in (1, saved.num_ensemble):
+        problem = f"init_from has heads for {saved.num_ensemble} members. Ask for as many."
+        raise OptionError("model.num_ensemble", given.num_ensemble, problem)
     if given.num_ensemble > saved.ensemble_rows:
         problem = f"init_from has a table of {saved.ensemble_rows} members. Ask for no more than that."
         raise OptionError("model.num_ensemble", given.num_ensemble, problem)

@@ -7,7 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from runner.contracts import InputError
-from runner.domains.weather.clock import HOUR, UNITS
+from runner.domains.weather.clock import UNITS
+from runner.domains.weather.data.names import SYNONYMS
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.form import Form
 
@@ -15,8 +16,18 @@ from runner.domains.weather.form import Form
 class ForecastFile:
     """Variables are (time, lead_time, [member,] [level,] latitude, longitude), `time` being the start."""
 
-    def __init__(self, dataset: Any, series: Series, form: Form) -> None:
-        self._dataset, self._series, self._form = dataset, series, form
+    def __init__(self, dataset: Any, series: Series, form: Form, for_weatherbench: bool) -> None:
+        self._dataset, self._series, self._form, self._axes = dataset, series, form, series.axis_names
+        self._lead, self._member, self._labels = "lead_time", "member", series.labels
+        if for_weatherbench:
+            self._lead, self._member = "prediction_timedelta", "number"
+            self._axes = ("latitude", "longitude") if series.grid.is_regular else self._axes
+            for group in ("surf", "atmos"):
+                self._labels = self._labels | {
+                    name: max(SYNONYMS[group][name], key=len)
+                    for name in getattr(form.outputs, group)
+                    if name in SYNONYMS[group]
+                }
         self._variables: dict[str, Any] = {}
 
     def define(self, times: np.ndarray, steps: int, num_members: int) -> None:
@@ -26,26 +37,29 @@ class ForecastFile:
             np.arange(1, steps + 1) * form.lead_hours,
             {"units": UNITS, "calendar": series.calendar},
         )
-        valid = times[:, None] + np.rint(leads * HOUR)
+        valid, leading = (
+            form.times_around(times, steps, series.calendar)[:, form.history :],
+            ["time", self._lead],
+        )
         self._add("time", ("time",), times.astype(float), standard_name="forecast_reference_time", **clock)
-        self._add("lead_time", ("lead_time",), leads, standard_name="forecast_period", units="hours")
-        self._add("valid_time", ("time", "lead_time"), valid, standard_name="time", **clock)
-        leading = ["time", "lead_time"]
+        # xarray decodes a span only with this attribute.
+        as_span = {"standard_name": "forecast_period", "units": "hours", "dtype": "timedelta64[ns]"}
+        self._add(self._lead, (self._lead,), leads, **as_span)
+        self._add("valid_time", tuple(leading), valid.astype(float), standard_name="time", **clock)
         if num_members > 1:
-            self._add(
-                "member", ("member",), np.arange(num_members, dtype=np.int32), standard_name="realization"
-            )
-            leading.append("member")
+            members = np.arange(num_members, dtype=np.int32)
+            self._add(self._member, (self._member,), members, standard_name="realization")
+            leading.append(self._member)
         if form.outputs.atmos:
             levels = np.array(form.outputs.levels)
             self._add("level", ("level",), levels, standard_name="air_pressure", units="hPa", positive="down")
         coordinates = " ".join(["valid_time", *self._add_places()])
         for name in form.outputs.spans:
-            label = re.sub(r"^\W|[/\x00-\x1f]|\s$", "_", series.labels[name])
+            label = re.sub(r"^\W|[/\x00-\x1f]|\s$", "_", self._labels[name])
             if label in self._dataset.variables:
                 raise InputError(f"The variable '{label}' has the name of another one in the forecast file.")
-            dims = [*leading, *["level"] * (name in form.outputs.atmos), *series.axis_names]
-            chunks = [1] * (len(dims) - len(series.axis_names)) + list(series.grid.file_shape)
+            dims = [*leading, *["level"] * (name in form.outputs.atmos), *self._axes]
+            chunks = [1] * (len(dims) - len(self._axes)) + list(series.grid.file_shape)
             variable = self._dataset.createVariable(label, "f4", dims, fill_value=np.nan, chunksizes=chunks)
             variable.setncatts(
                 {"coordinates": coordinates} | ({"units": u} if (u := series.units[name]) else {})
@@ -61,7 +75,7 @@ class ForecastFile:
 
     def _add_places(self) -> list[str]:
         """Returns the names of the coordinates that are not axes."""
-        grid, dims = self._series.grid, self._series.axis_names
+        grid, dims = self._series.grid, self._axes
         names = dims if grid.is_regular else ("latitude", "longitude")
         lat_dims, lon_dims = (dims[:1], dims[1:]) if grid.is_regular else (dims, dims)
         self._add(names[0], lat_dims, grid.file_lat, standard_name="latitude", units="degrees_north")

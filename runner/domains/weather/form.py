@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from runner.domains.weather.clock import HOUR, mid_month
 from runner.domains.weather.grid import Grid
 
 
@@ -55,6 +56,27 @@ class Form:
     grid: Grid
     lead_hours: float
     history: int
+    lead_months: int = 0
+    """If set, steps are calendar months, of which `lead_hours` is the mean length."""
+
+    def times_around(self, latest: np.ndarray, steps: int, calendar: str) -> np.ndarray:
+        """(...) seconds of the latest input to (..., history + steps)."""
+        counts = np.arange(1 - self.history, steps + 1)
+        if self.lead_months:
+            return mid_month(latest[..., None], calendar, counts * self.lead_months)
+        return latest[..., None] + counts * round(self.lead_hours * HOUR)
+
+    def describe_lead(self, steps: int = 1) -> str:
+        return f"{steps * self.lead_months} mo" if self.lead_months else f"{steps * self.lead_hours:g} h"
+
+    @cached_property
+    def forcings(self) -> Variables:
+        """The inputs that are not predicted, and so are read at each step of a roll-out."""
+        surf, atmos = (
+            tuple(name for name in names if name not in self.outputs.spans)
+            for names in (self.inputs.surf, self.inputs.atmos)
+        )
+        return Variables(surf, atmos, self.inputs.levels if atmos else ())
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -66,7 +88,7 @@ class Form:
             "stations": self.grid.is_stations,
             "lead_hours": self.lead_hours,
             "history": self.history,
-        }
+        } | ({"lead_months": self.lead_months} if self.lead_months else {})
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
@@ -75,7 +97,8 @@ class Form:
             for key in ("inputs", "outputs")
         )
         grid = Grid(saved["lat"], saved["lon"], saved["stations"])
-        return cls(inputs, outputs, tuple(saved["static"]), grid, saved["lead_hours"], saved["history"])
+        timing = saved["lead_hours"], saved["history"], saved.get("lead_months", 0)
+        return cls(inputs, outputs, tuple(saved["static"]), grid, *timing)
 
     @cached_property
     def fields(self) -> list[str]:

@@ -1,14 +1,16 @@
 """The forecast loss: errors of normalised fields, for one member or an ensemble."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from runner.base.errors import suggest
-from runner.contracts import OptionError
+from runner.contracts import OptionError, sample_losses
 from runner.domains.weather.form import Variables
 from runner.domains.weather.options import ForecastLossOptions
 from runner.domains.weather.options.loss import ENSEMBLE_TERMS
@@ -42,6 +44,22 @@ class ForecastLoss:
                 if name not in names and name not in ForecastLossOptions.defaults()[key]:
                     problem = f"the model predicts no variable of this name. {suggest(name, names)}"
                     raise OptionError(f"loss.{key}.{name}", weight, problem)
+        levels = sorted({f"{level:g}" for variables in outputs for level in variables.levels})
+        if (given := self.options.level_weights) and (
+            not levels or (isinstance(given, dict) and given.keys() - levels)
+        ):
+            raise OptionError(
+                "loss.level_weights", given, f"the predicted levels are {', '.join(levels) or 'none'}."
+            )
+
+    def counts(self, num_labels: np.ndarray, variables: Variables) -> dict[str, float]:
+        """From the (B, steps, F) values that are not missing."""
+        return {name: float(num_labels[..., span].sum()) for name, span in variables.spans.items()}
+
+    def _level_weights(self, levels: Sequence[float]) -> list[float]:
+        if isinstance(given := self.options.level_weights, dict):
+            return [given.get(f"{level:g}", 1) for level in levels]
+        return [level * len(levels) / sum(levels) for level in levels]
 
     def variable_weights(self, variables: Variables) -> dict[str, float]:
         """The factor on each variable's mean."""
@@ -55,6 +73,9 @@ class ForecastLoss:
         is_missing = target.isnan()
         weights = area * ~is_missing if self.options.latitude_weight else ~is_missing
         by_field = (self._pointwise(members, target.masked_fill(is_missing, 0)) * weights).sum((0, 2, 3))
+        if self.options.level_weights and variables.atmos:
+            factors = [1] * len(variables.surf) + self._level_weights(variables.levels) * len(variables.atmos)
+            by_field = torch.stack([own * factor for own, factor in zip(by_field, factors, strict=True)])
         return {name: by_field[span].sum() for name, span in variables.spans.items()}
 
     def _pointwise(self, members: Tensor, target: Tensor) -> Tensor:
@@ -64,6 +85,8 @@ class ForecastLoss:
         if o.mae_weight:
             absolute = error.abs() if o.mae_on_ensemble_mean else (members - target[:, None]).abs().mean(1)
             terms.append(o.mae_weight * absolute)
+        if o.mse_weight:
+            terms.append(o.mse_weight * error.square())
         if o.kernel_crps_weight:
             terms.append(o.kernel_crps_weight * kernel_crps(members, target, o.almost_fair_crps_alpha))
         if o.nll_weight or o.crps_weight or o.stats_loss_weight:
@@ -78,3 +101,40 @@ class ForecastLoss:
             if o.stats_loss_weight:
                 terms.append(o.stats_loss_weight * ((1 - bell).square() + spread.sqrt()))
         return sum(terms[1:], terms[0])
+
+
+class OwnLoss:
+    """Gives a user's `loss(prediction, target)`, on normalised (N, F, H, W), the methods of `ForecastLoss`.
+
+    It also gets `members`, (N, E, F, H, W), and `weights`, like the target, if it names them.
+    """
+
+    TERM = "forecast"
+
+    def __init__(self, loss: Any) -> None:
+        self._loss = loss
+        self._takes = list(inspect.signature(getattr(loss, "forward", loss)).parameters)[2:]
+
+    def check_fit(self, outputs: Sequence[Variables], num_members: int) -> None:
+        """It fits any."""
+
+    def counts(self, num_labels: np.ndarray, variables: Variables) -> dict[str, float]:
+        return {self.TERM: float(num_labels.any(-1).sum())}
+
+    def variable_weights(self, variables: Variables) -> dict[str, float]:
+        return {self.TERM: 1.0}
+
+    def sums(self, members: Tensor, target: Tensor, area: Tensor, variables: Variables) -> dict[str, Tensor]:
+        """A missing target and its prediction are both 0. A loss for each point is averaged by area."""
+        is_missing = target.isnan()
+        members, weights = members.masked_fill(is_missing[:, None], 0), area * ~is_missing
+        totals = weights.mean((1, 2, 3), keepdim=True)
+        given = {"members": members, "weights": weights / totals.masked_fill(totals == 0, 1)}
+
+        def loss(prediction: Tensor, own: dict[str, Tensor]) -> Tensor:
+            values = self._loss(prediction, own["target"], **{k: own[k] for k in given if k in self._takes})
+            is_pointwise = values.shape == prediction.shape and "weights" not in self._takes
+            return values * own["weights"] if is_pointwise else values
+
+        losses = sample_losses(loss, members.mean(1), given | {"target": target.nan_to_num()}, len(target))
+        return {self.TERM: torch.where(totals.flatten() > 0, losses, 0).sum()}

@@ -1,7 +1,7 @@
 """Scores in physical units, as sums over forecasts that add across batches and ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -53,8 +53,13 @@ def sum_scores(
     return {key: values.sum(0) for key, values in sums.items()}
 
 
+def lead_suffix(leads: Callable[[int], str], step: int) -> str:
+    """`leads` describes so many steps, as in `12 h`."""
+    return f"/{leads(step + 1).replace(' ', '')}" if step else ""
+
+
 def finish_scores(
-    sums: Arrays, names: Sequence[str], scales: Sequence[float], lead_hours: float, num_members: int
+    sums: Arrays, names: Sequence[str], scales: Sequence[float], leads: Callable[[int], str], num_members: int
 ) -> dict[str, float]:
     """`<score>/<field>` for the first step, with `/<hours>h` added for later ones. Roots are taken last."""
     scores: dict[str, float] = {}
@@ -69,7 +74,6 @@ def finish_scores(
             values["spread"] = math.sqrt(means["variance"])
             if rmse:
                 values["spread_skill"] = math.sqrt(1 + 1 / num_members) * values["spread"] / rmse
-        lead = f"/{(step + 1) * lead_hours:g}h" if step else ""
-        scores |= {f"{key}/{names[place]}{lead}": value for key, value in values.items()}
+        scores |= {f"{key}/{names[place]}{lead_suffix(leads, step)}": value for key, value in values.items()}
         normalised.append(rmse / scales[place])
     return ({OBJECTIVE: float(np.mean(normalised))} if normalised else {}) | scores

@@ -1,9 +1,8 @@
 """Trains one forecast model on any number of weather sources."""
 
 import itertools
-import re
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from runner.base.errors import import_extra
 from runner.base.recipes import arguments_of
 from runner.contracts import (
     Arrays,
@@ -28,15 +26,16 @@ from runner.contracts import (
     derive_key,
 )
 from runner.domains.weather import fine_tuning
-from runner.domains.weather.clock import HOUR, format_time, model_hours
+from runner.domains.weather.clock import model_hours
 from runner.domains.weather.data import statistics as measured
 from runner.domains.weather.data.masking import draw_mask
-from runner.domains.weather.forecast_file import ForecastFile
+from runner.domains.weather.data.samples import States
+from runner.domains.weather.forecasts import adopt_model, write_forecasts
 from runner.domains.weather.form import field_name
-from runner.domains.weather.loss import ForecastLoss
+from runner.domains.weather.loss import ForecastLoss, OwnLoss
 from runner.domains.weather.model import aurora
 from runner.domains.weather.model.forecaster import wrapped
-from runner.domains.weather.model.inputs import Inputs, check_roll_out
+from runner.domains.weather.model.inputs import Inputs
 from runner.domains.weather.model.vocabulary import patch_size_on
 from runner.domains.weather.options import ESFMOptions
 from runner.domains.weather.scores import OBJECTIVE, finish_scores, sum_scores
@@ -46,7 +45,10 @@ if TYPE_CHECKING:
 
     from runner.domains.weather.datasets import WeatherData
 
+log = logging.getLogger(__name__)
+
 MODEL_TARGET = "runner.domains.weather.ESFM"
+STATION_EXAMPLES = 120
 PRETRAINED_KEYS = ("aurora_file", "aurora_hub")
 
 
@@ -55,13 +57,15 @@ class ForecastBatch(NamedTuple):
     target: Tensor
     """(B, steps, F, H, W) in physical units, NaN where missing."""
     num_labels: np.ndarray
-    """(B, F): its values that are not missing."""
+    """(B, steps, F): its values that are not missing."""
     area: Tensor
     """Broadcasts to (H, W)."""
     times: np.ndarray
     """(B,) seconds of the latest input."""
     baselines: tuple[Tensor, ...]
     """In validation: persistence and climatology, which broadcast to the target."""
+    regions: dict[str, Tensor]
+    """In validation: (H, W) masks."""
 
 
 class ForecastTask(Task):
@@ -69,9 +73,12 @@ class ForecastTask(Task):
     num_examples = 1
 
     def __init__(self, loss: Any, datasets: Mapping[str, "WeatherData"]) -> None:
-        if not isinstance(loss, ForecastLoss):
-            raise InputError(f"Weather data needs loss=forecast, not {type(loss).__name__}.")
-        self._loss, self._datasets = loss, dict(sorted(datasets.items()))
+        if not callable(loss) and not isinstance(loss, ForecastLoss):
+            raise InputError(f"Weather data needs loss=forecast or a function, not {type(loss).__name__}.")
+        self._loss = loss if isinstance(loss, ForecastLoss) else OwnLoss(loss)
+        self._datasets = dict(sorted(datasets.items()))
+        if any(data.form.grid.is_stations for data in datasets.values()):
+            self.num_examples = STATION_EXAMPLES
         self._climates: dict[str, measured.Climate] = {}
 
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
@@ -105,24 +112,42 @@ class ForecastTask(Task):
         )
         sources = {}
         for name, data in self._datasets.items():
-            slots = measured.choose_slots(data.train.states, data.options, name)
-            moments, sums = statistics(measured.requests(data.train.states, slots))
-            climate = measured.Climate(data.series, slots, moments, sums, data.normalisation_file)
-            self._climates[name] = climate
+            climate = self._measure(name, data.train.states, statistics)
             has_gaps = map(np.any, climate.unobserved)
             sources[name] = {
                 "form": data.form.to_json(),
-                "slots": dict(vars(slots)),
+                "slots": climate.slots.as_json(),
                 "labels": data.series.labels,
                 "units": data.series.units,
                 "fields_with_gaps": list(itertools.compress(data.series.variables.fields, has_gaps)),
             }
+            if bounds := data.bounds():
+                sources[name]["bounds"] = bounds
             if data.series.station_names is not None:
                 sources[name]["station_names"] = data.series.station_names.tolist()
         architecture = {key: value for key, value in model.items() if key not in PRETRAINED_KEYS}
         is_own = model["_target_"] != MODEL_TARGET
         self._recipe = wrapped(model, sources) if is_own else architecture | {"sources": sources}
         return self._recipe
+
+    def _measure(self, name: str, states: States, statistics: Statistics) -> measured.Climate:
+        data = self._datasets[name]
+        slots = measured.choose_slots(states, data.options, name)
+        moments, sums = statistics(measured.requests(states, slots))
+        self._climates[name] = measured.Climate(states, slots, moments, sums, data.normalisation_file)
+        return self._climates[name]
+
+    def adopt(self, model: Any, statistics: Statistics | None) -> None:
+        ((name, data),) = self._datasets.items()
+        normaliser, self._model = (
+            adopt_model(model, data),
+            getattr(model, "options", _options_of({"_target_": ""})),
+        )
+        if statistics:
+            if data.val is None or not data.val.steps:
+                raise OptionError("data.val_window", None, "give days to score that the files hold.")
+            scales = self._measure(name, data.val.states, statistics).scales
+            scales |= {field: normaliser[field].scale.item() for field in data.form.outputs.fields}
 
     def initialise(self, model: nn.Module) -> None:
         for name, data in self._datasets.items():
@@ -143,19 +168,28 @@ class ForecastTask(Task):
             self._model.aurora_hub and aurora.download(self._model.aurora_hub)
         ):
             aurora.load_aurora(model, aurora.read_state_dict(Path(file)))
+            for name, data in self._datasets.items():
+                aurora.use_statistics(model.normaliser(name), bool(data.normalisation_file))  # type: ignore[operator]
+            for key in (key for key in ("anomalies", "residual") if getattr(self._model, key)):
+                log.warning(
+                    "Aurora was trained without model.%s, so its weights forecast something else.", key
+                )
 
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
         data = self._datasets[draw.source]
         form, series = data.form, data.series
-        times, outputs = (
-            np.stack([sample.times for sample in samples]),
-            form.outputs.places_in(series.variables),
-        )
+        growth, outputs = data.options.rollout_growth, form.outputs.places_in(series.variables)
+        end = form.history + 1 + draw.step // growth if growth and draw.training else None
+        times = np.stack([sample.times[:end] for sample in samples])
         before, after = (
-            [s.parts[span] for s in samples] for span in (np.s_[: form.history], np.s_[form.history :])
+            [s.parts[span] for s in samples] for span in (np.s_[: form.history], np.s_[form.history : end])
         )
         history = _stack(before, form.inputs.places_in(series.variables), draw.dtype)
-        target = _stack(after, outputs, draw.dtype)
+        target, forcing = _stack(after, outputs, draw.dtype), None
+        if form.forcings.fields and len(after[0]) > 1:
+            forcing = _stack(
+                [own[:-1] for own in after], form.forcings.places_in(series.variables), draw.dtype
+            )
         masking = data.options.masking
         if draw.training and (masking.spatial or masking.vertical or masking.variable):
             patch_size = patch_size_on(form.grid, self._model)
@@ -165,15 +199,16 @@ class ForecastTask(Task):
                     draw_mask(derive_key(key, "mask"), masking, form.inputs, form.grid.shape, patch_size),
                 ] = np.nan
         hours = torch.from_numpy(model_hours(times, series.calendar))
-        baselines = () if draw.training else self._baselines(draw.source, np.array(before), hours)
+        baselines = () if draw.training else self._baselines(draw.source, np.array(before), times, outputs)
         static = torch.from_numpy(series.static()).to(draw.dtype)
         return ForecastBatch(
-            Inputs(draw.source, form, history, static, hours, self._rows(draw)),
+            Inputs(draw.source, form, history, static, hours, self._rows(draw), forcing),
             target,
-            np.count_nonzero(~np.isnan(target.numpy()), (1, 3, 4)),
-            torch.from_numpy(form.grid.area_weights()),
+            np.count_nonzero(~np.isnan(target.numpy()), (3, 4)),
+            torch.from_numpy(data.area),
             times[:, form.history - 1],
-            tuple(torch.from_numpy(values.take(outputs, 2)) for values in baselines),
+            tuple(map(torch.from_numpy, baselines)),
+            {} if draw.training else {name: torch.from_numpy(mask) for name, mask in data.regions.items()},
         )
 
     def _rows(self, draw: Draw) -> Tensor:
@@ -183,27 +218,36 @@ class ForecastTask(Task):
         generator = np.random.default_rng(derive_key(draw.update_key, "members"))
         return torch.from_numpy(np.sort(generator.choice(self._model.ensemble_rows, size, replace=False)))
 
-    def _baselines(self, source: str, history: np.ndarray, hours: Tensor) -> tuple[np.ndarray, ...]:
+    def _baselines(
+        self, source: str, history: np.ndarray, times: np.ndarray, places: list[int]
+    ) -> tuple[np.ndarray, ...]:
         """Persistence is each cell's latest input, or else its climatology, so it covers all cells."""
-        climate = self._climates[source]
-        persistence = climatology = climate.means[climate.slots.of(hours[:, history.shape[1] :]).numpy()]
-        for state in history.swapaxes(0, 1):
+        data, later = self._datasets[source], times[:, history.shape[1] :]
+        climatology = (
+            self._climates[source]
+            .at(torch.from_numpy(model_hours(later, data.series.calendar)))
+            .take(places, 2)
+        )
+        if data.climatology_file:
+            climatology = np.where(np.isnan(given := data.climatology_file.at(later)), climatology, given)
+        persistence = climatology
+        for state in history.take(places, 2).swapaxes(0, 1):
             persistence = np.where(np.isnan(state[:, None]), persistence, state[:, None])
         return persistence, climatology
 
     def _by_label(self, source: str, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {self._datasets[source].series.labels[name]: value for name, value in values.items()}
+        return {self._datasets[source].series.labels.get(name, name): value for name, value in values.items()}
 
     def counts(self, batch: Batch) -> dict[str, float]:
-        by_field = batch.num_labels.sum(0)
-        spans = batch.inputs.form.outputs.spans
         return self._by_label(
-            batch.inputs.source, {name: float(by_field[spans[name]].sum()) for name in spans}
+            batch.inputs.source, self._loss.counts(batch.num_labels, batch.inputs.form.outputs)
         )
 
     def loss_weights(self, progress: Progress) -> dict[str, float]:
-        outputs = self._datasets[progress.source].form.outputs
-        return self._by_label(progress.source, self._loss.variable_weights(outputs))
+        return self._weights(progress.source)
+
+    def _weights(self, source: str) -> dict[str, float]:
+        return self._by_label(source, self._loss.variable_weights(self._datasets[source].form.outputs))
 
     def inputs(self, batch: Batch) -> Inputs:
         return batch.inputs
@@ -218,68 +262,73 @@ class ForecastTask(Task):
         members, location, scale = model(batch.inputs)
         errors = (batch.target - location) / scale - members.mean(2)
         # A boolean index would wait for the device, to learn how many there are.
-        counts = batch.num_labels.sum(1).tolist()
+        counts = batch.num_labels.sum((1, 2)).tolist()
         places = torch.nonzero_static(~batch.target.isnan().flatten(), size=sum(counts))[:, 0]
         return list(errors.flatten().index_select(0, places).split(counts))
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        persistence, climatology = batch.baselines
-        return sum_scores(
-            _physical(model, batch), batch.target.double(), persistence, climatology, batch.area
-        )
+        """Keys are `<region>/<score>`, and `/<term>` for the sum and the count of each loss term."""
+        output, counts = model(batch.inputs), self.counts(batch)
+        sums = {
+            f"/{term}": torch.stack(
+                [total.double(), torch.full_like(total, counts[term], dtype=torch.float64)]
+            )
+            for term, total in self.loss_from(output, batch).items()
+        }
+        members, target = _physical(output), batch.target.double()
+        for region, area in {
+            "": batch.area,
+            **{f"{n}/": batch.area * m for n, m in batch.regions.items()},
+        }.items():
+            sums |= {region + k: v for k, v in sum_scores(members, target, *batch.baselines, area).items()}
+        return sums
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
         data = self._datasets[source]
-        outputs = data.form.outputs
+        outputs, scores = data.form.outputs, dict[str, float]()
         names = [field_name(data.series.labels[name], level) for name, level in outputs.members]
         scales = [self._climates[source].scales[field] for field in outputs.fields]
         if not sums["count"].any():
             raise InputError(
                 f"data.val_window or test_window holds no value of {', '.join(names)} to score. Move it."
             )
-        return finish_scores(sums, names, scales, data.form.lead_hours, self._model.num_ensemble)
+        keys = [key for key in sums if "/" not in key]
+        for region in ("", *(f"{name}/" for name in data.regions)):
+            own = {key: sums[region + key] for key in keys}
+            finished = finish_scores(own, names, scales, data.form.describe_lead, self._model.num_ensemble)
+            scores |= {region + key: value for key, value in finished.items()}
+        weights = self._weights(source)
+        means = {term: float(np.divide(*sums[f"/{term}"])) for term in weights if sums[f"/{term}"][1]}
+        loss = sum(weights[term] * mean for term, mean in means.items())
+        return scores | {"loss": loss} | {f"loss/{term}": mean for term, mean in means.items()}
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
-        forecasts = _physical(model, batch)[:, -1].mean(1).cpu().numpy()
-        steps = itertools.repeat(batch.target.shape[1])
-        return list(zip(batch.times, steps, batch.target[:, -1].cpu().numpy(), forecasts, strict=False))
+        """The start, the truth and the forecast of the last step. Of a grid, only the first sample's."""
+        data = self._datasets[batch.inputs.source]
+        if not data.form.grid.is_stations and data.val is not None and batch.times[0] != data.val.times[0]:
+            return []
+        forecasts = _physical(model(batch.inputs))[:, -1].mean(1).cpu().numpy()
+        return list(zip(batch.times, batch.target[:, -1].cpu().numpy(), forecasts, strict=True))
 
     def figures(self, examples: list[Any], source: str) -> "dict[str, Figure]":
-        from runner.domains.weather.plots import draw_maps
+        from runner.domains.weather.pictures import of_examples
 
-        series, form = self._datasets[source].series, self._datasets[source].form
-        levels, figures = form.outputs.levels, {}
-        shown = self._datasets[source].options.plot_levels or levels[len(levels) // 2 :][:1]
-        for time, steps, truth, forecast in examples[:1]:
-            when = f"{steps * form.lead_hours:g} h after {format_time(time, series.calendar)} UTC"
-            for place, (name, level) in enumerate(form.outputs.members):
-                if level is None or level in shown:
-                    label = field_name(series.labels[name], level)
-                    maps = draw_maps(
-                        truth[place], forecast[place], form.grid, f"{label}, {when}", series.units[name]
-                    )
-                    figures["map_" + re.sub(r"[^\w-]", "_", label)] = maps
-        return figures
+        data = self._datasets[source]
+        places = data.form.outputs.places_in(data.series.variables)
+        return of_examples(data, examples, self._climates[source].unobserved[places])
+
+    def score_figures(self, scores: Mapping[str, float], source: str) -> "dict[str, Figure]":
+        from runner.domains.weather.pictures import of_scores
+
+        return of_scores(self._datasets[source], scores, self._model.num_ensemble)
 
     def write_predictions(
         self, model: Forward, to_device: Callable[[Batch], Batch], source: str, stem: Path, steps: int
     ) -> Path:
-        data = self._datasets[source]
-        if data.val is None:
-            raise InputError("There is nothing to forecast from. Set data.val_window.")
-        check_roll_out(data.form, steps)
-        series, form, path = data.series, data.form, stem.with_name(f"{stem.name}.nc")
-        offsets = np.arange(1 - form.history, steps + 1) * round(form.lead_hours * HOUR)
-        places, rows = form.inputs.places_in(series.variables), torch.arange(self._model.num_ensemble)
-        static = torch.from_numpy(series.static())
-        with import_extra("netCDF4", "weather").Dataset(path, "w") as dataset:
-            file = ForecastFile(dataset, series, form)
-            file.define(data.val.times, steps, len(rows))
-            for number, times in enumerate(data.val.times[:, None] + offsets):
-                history = np.stack([series.state(time)[places] for time in times[: form.history]])
-                hours = torch.from_numpy(model_hours(times[None], series.calendar))
-                inputs = Inputs(source, form, torch.from_numpy(history[None]), static, hours, rows)
-                model(to_device(inputs), partial(file.write, number))
+        path = stem.with_name(f"{stem.name}.nc")
+        write_forecasts(
+            model, to_device, source, self._datasets[source], self._model.num_ensemble, steps, path
+        )
         return path
 
 
@@ -295,7 +344,7 @@ def _options_of(model: Recipe) -> ESFMOptions:
     return ESFMOptions.parse(arguments_of(model) if model["_target_"] == MODEL_TARGET else {"patch_size": 1})
 
 
-def _physical(model: Forward, batch: ForecastBatch) -> Tensor:
+def _physical(output: Any) -> Tensor:
     """(B, steps, E, F, H, W) in float64."""
-    members, location, scale = model(batch.inputs)
+    members, location, scale = output
     return members.double() * scale.double() + location.double()

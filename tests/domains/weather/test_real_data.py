@@ -83,7 +83,7 @@ def test_ensemble_scores():
     states = torch.tensor(np.array([[series.state(time) for series in members] for time in members[0].times]))
     truth, area = states[:, :1], torch.from_numpy(members[0].grid.area_weights())
     sums = sum_scores(states[:, None, 1:], truth, truth + 1, truth + 2, area)
-    scores = finish_scores({key: value.numpy() for key, value in sums.items()}, ["z"], [1], 12, 9)
+    scores = finish_scores({key: value.numpy() for key, value in sums.items()}, ["z"], [1], str, 9)
     expected = {"rmse/z": 10.4056, "spread/z": 14.7828, "spread_skill/z": 1.4975, "crps/z": 5.1579}
     assert {key: scores[key] for key in expected} == pytest.approx(expected, abs=5e-5)
 
@@ -99,7 +99,7 @@ def test_station_persistence():
 def test_negative_scale_factors():
     path = real_data("weather/eraint_uvz.nc")
     files = Files(1, 0)
-    dataset = files[path]
+    (dataset,) = files[path]
     z = StoredVariable(dataset, path, "z", {"month": 1})
     row, column = z.grid.lat.ravel().tolist().index(45), z.grid.lon.ravel().tolist().index(0)
     assert z.read(files, 0)[z.levels.tolist().index(500), row, column] == pytest.approx(54726.157, abs=1e-3)
@@ -109,7 +109,7 @@ def test_negative_scale_factors():
 def test_weatherbench_axis_order():
     path = real_data("weather/era5_tl31_19590102T00.nc")
     files = Files(1, 0)
-    dataset = files[path]
+    (dataset,) = files[path]
     t = StoredVariable(dataset, path, "temperature", {})
     np.testing.assert_array_equal(t.read(files, 0), dataset.temperature.values.swapaxes(1, 2)[:, ::-1])
     assert t.times.astype("datetime64[s]").tolist() == [np.datetime64("1959-01-02T00:00:00")]

@@ -13,8 +13,9 @@ import numpy as np
 
 from runner.base.stamps import remembered
 from runner.contracts import InputError, OptionError
-from runner.domains.weather.clock import format_time
-from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files
+from runner.domains.weather.clock import DAY, HOUR, MONTH_HOURS, mid_month
+from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, Place
+from runner.domains.weather.data.joined import Interpolated, Joined
 from runner.domains.weather.data.names import CONVERTED_UNITS, Request, plain_units, resolve
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.stored import StoredVariable
@@ -43,92 +44,26 @@ def requests_of(options: FileOptions) -> list[Request]:
     return requests
 
 
-class Joined:
-    """One variable at the wanted levels, joined along time, and NaN outside `bounds` if there are any.
-
-    `levels` is (None,) at the surface.
-    """
-
-    def __init__(
-        self, parts: Sequence[StoredVariable], levels: Sequence[float | None], bounds: Sequence[float]
-    ) -> None:
-        self._parts, self.levels, self._bounds = parts, levels, bounds
-        self._places = [_match_levels(part, levels) for part in parts]
-        self.has_level = [any(row in rows for rows, _ in self._places) for row in range(len(levels))]
-        entries = [
-            np.stack([part.times, np.full(len(part.times), number), np.arange(len(part.times))])
-            for number, part in enumerate(parts)
-            if self._places[number][0] and part.times is not None
-        ]
-        index = np.concatenate(entries, 1)
-        self._times, self._numbers, self._indices = index[:, index[0].argsort(kind="stable")]
-        self.times = functools.reduce(
-            np.intersect1d, map(self._times_at, np.flatnonzero(self.has_level).tolist())
-        )
-
-    def _times_at(self, row: int) -> np.ndarray:
-        has_row = np.array([row in rows for rows, _ in self._places])[self._numbers]
-        times, numbers = self._times[has_row], self._numbers[has_row]
-        for place in np.flatnonzero(np.diff(times) == 0)[:1]:
-            first, second = (self._parts[number] for number in numbers[place : place + 2])
-            when = format_time(times[place], str(first.calendar))
-            raise InputError(f"The time {when} comes twice: for {first} and in {second.path}. Keep one.")
-        return times
-
-    def read(self, files: Files, time: int) -> np.ndarray:
-        """(levels, H, W)."""
-        values = None
-        for entry in range(*np.searchsorted(self._times, [time, time + 1])):
-            part, (rows, levels) = self._parts[self._numbers[entry]], self._places[self._numbers[entry]]
-            read = part.read(files, int(self._indices[entry]), levels)
-            if values is None:
-                values = np.full((len(self.levels), *read.shape[1:]), np.nan, read.dtype)
-            values[rows] = read
-        if values is None:
-            raise KeyError(time)
-        if self._bounds:
-            values[(values < self._bounds[0]) | (values > self._bounds[1])] = np.nan
-        return values
-
-
-def _match_levels(part: StoredVariable, wanted: Sequence[float | None]) -> tuple[list[int], list[int] | None]:
-    """The places of the levels that both have: among the wanted ones, and in the file."""
-    if wanted[0] is None or part.levels is None:
-        return [0], None
-    in_file, rows = np.nonzero(np.isclose(part.levels[:, None], np.array(wanted, float), rtol=1e-5))
-    return rows.tolist(), in_file.tolist()
-
-
-class Interpolated:
-    """A series of single numbers, such as yearly CO₂: linear in time and the same in every cell."""
-
-    def __init__(self, joined: Joined, files: Files, grid: Grid) -> None:
-        values = np.array([joined.read(files, time).item() for time in joined.times])
-        is_valid = ~np.isnan(values)
-        self._shape, self._times, self._values = (1, *grid.shape), joined.times[is_valid], values[is_valid]
-        self._reach = np.diff(joined.times).max(initial=0)
-
-    def read(self, files: Files, time: int) -> np.ndarray:
-        """The first and last valid value hold for one more interval; beyond it the variable is missing."""
-        is_covered = (
-            self._times.size and self._times[0] - self._reach <= time <= self._times[-1] + self._reach
-        )
-        return np.full(self._shape, np.interp(time, self._times, self._values) if is_covered else np.nan)
-
-
 class Archive(Series):
     """Its times are those that every variable on the grid has."""
 
     stored_as: dict[str, str]
 
-    def __init__(self, paths: Sequence[Path], files: Files, options: FileOptions, stations: bool) -> None:
-        self._files, self._options, self.paths = files, options, paths
+    def __init__(self, paths: Sequence[Place], files: Files, options: FileOptions, stations: bool) -> None:
+        self._files, self._options = files, options
+        self.paths = [path for path in paths if isinstance(path, Path)]
+        self._is_local = len(self.paths) == len(paths)
         self._cache: dict[int, np.ndarray] = {}
         requests = requests_of(options)
         try:
-            parts = self._find_parts(paths, requests, stations)
-            self._adopt_axes([part for found in parts for part in found])
+            found = self._find_parts(paths, requests, stations)
+            requests, parts = list(itertools.compress(requests, found)), list(filter(None, found))
+            self._adopt_axes(everything := [part for own in parts for part in own])
+            self._count_in_months(
+                [own for r, own in zip(requests, parts, strict=True) if r.group != "static"]
+            )
             self._join(requests, parts)
+            self._find_areas(paths, everything, stations)
         finally:
             files.close()
 
@@ -141,12 +76,23 @@ class Archive(Series):
             self._cache[time] = state
         return state
 
+    def fields(self, time: int, variables: Variables) -> np.ndarray:
+        parts = []
+        for name in variables.spans:
+            try:
+                values = self._variables[name].read(self._files, time)
+            except KeyError:
+                values = np.full((len(self.variables.levels) or 1, *self.grid.shape), np.nan)
+            levels = map(self.variables.levels.index, variables.levels) if name in variables.atmos else [0]
+            parts.append(values[list(levels)])
+        return np.concatenate(parts)
+
     def static(self) -> np.ndarray:
         return self._static
 
     def fingerprint(self, times: np.ndarray) -> str:
         # A store's chunks can change while its folder does not.
-        files = [] if any(path.is_dir() for path in self.paths) else self.paths
+        files = self.paths if self._is_local and not any(map(Path.is_dir, self.paths)) else []
         options = self._options.as_dict()
         reading = {
             key: options[key] for key, (_, rules) in self._options.declared().items() if not rules.machine
@@ -155,48 +101,95 @@ class Archive(Series):
         return remembered(settings, files, partial(super().fingerprint, times))
 
     def _find_parts(
-        self, paths: Sequence[Path], requests: list[Request], stations: bool
+        self, paths: Sequence[Place], requests: list[Request], stations: bool
     ) -> list[list[StoredVariable]]:
         found: list[list[StoredVariable]] = [[] for _ in requests]
         contents: dict[str, None] = {}
         axes: set[str] = set()
         grids: dict[str | None, Grid | None] = {None: None}
         settings = ["variables", [(r.group, r.spellings) for r in requests], self._options.select, stations]
+        settings += [self._options.time_axis, self._options.time_units]
         for path in paths:
             index = partial(self._index, path, requests, stations)
-            held, dims, entries = remembered(settings, [path] if _is_array_file(path) else [], index)
+            held, dims, entries = remembered(settings, _if_array_file(path), index)
             contents |= dict.fromkeys(held)
             axes.update(dims)
             for entry, parts in ((e, parts) for e, parts in zip(entries, found, strict=True) if e):
                 if entry["grid"] not in grids:
-                    first = StoredVariable(
-                        self._files[path], path, entry["name"], self._options.select, stations
-                    )
+                    dataset = self._files[path][entry["group"]]
+                    first = StoredVariable(dataset, path, entry["name"], self._options.select, stations)
                     grids[entry["grid"]] = first.grid
+                entry = entry if self._options.cf_valid_range else entry | {"valid_range": ()}
                 parts.append(StoredVariable.from_json(entry, path, grids[entry["grid"]]))
         holds = f"{paths[0]}{' with the other files' if len(paths) > 1 else ''} holds: {'; '.join(contents)}."
         if all(request.group == "static" for request in requests):
             raise InputError(f"Name the variables to forecast, in data.surf_vars or data.atmos_vars. {holds}")
         for request, parts in zip(requests, found, strict=True):
-            if not parts:
+            if not parts and (self._options.needs_windows or request.listed not in self._options.output_only):
                 problem = f"there is no '{request.listed}' {NEEDS[request.group]}."
                 raise InputError(f"data.{request.group}_vars: {problem} {holds}")
         for dim in self._options.select.keys() - axes:
             raise InputError(f"data.select.{dim}: there is no such axis. {holds}")
+        if self._options.time_axis and self._options.time_axis not in axes:
+            raise InputError(f"data.time_axis: there is no '{self._options.time_axis}'. {holds}")
         return found
 
-    def _index(self, path: Path, requests: list[Request], stations: bool) -> list[Any]:
+    def _index(self, path: Place, requests: list[Request], stations: bool) -> list[Any]:
         """What the file holds, its axes, and for each request the variable that serves it, or None."""
-        dataset, entries = self._files[path], []
+        datasets, entries = self._files[path], []
         for request in requests:
             candidates = (
-                StoredVariable(dataset, path, name, self._options.select, stations, factor)
+                StoredVariable(dataset, path, name, self._options.select, stations, factor, group)
                 for name, factor in request.spellings.items()
+                for group, dataset in enumerate(datasets)
                 if name in dataset.variables
             )
             entries.append(next((part.as_json() for part in candidates if _suits(part, request.group)), None))
-        held = [f"{name} ({', '.join(variable.dims)})" for name, variable in dataset.data_vars.items()]
-        return [held, list(dataset.dims), entries]
+        held = [
+            f"{name} ({', '.join(own.dims)})" for each in datasets for name, own in each.data_vars.items()
+        ]
+        times = [name for each in datasets for name in each.variables if name == self._options.time_axis]
+        return [held, [dim for each in datasets for dim in each.dims] + times, entries]
+
+    def _count_in_months(self, variables: list[list[StoredVariable]]) -> None:
+        hours, months = self._options.lead_hours, self._options.lead_months
+        count = round(hours / MONTH_HOURS) if months is None else months
+        if not count or (months is None and not 28 * count <= hours * HOUR / DAY <= 31 * count):
+            return
+        parts = [part for own in variables for part in own if part.grid]
+        for own in variables:
+            times = np.unique(np.concatenate([np.ravel(part.times) for part in own]))
+            is_monthly = len(np.unique(mid_month(times, self.calendar))) == len(times)
+            is_even = len(times) > 2 and not (np.diff(times) % round(hours * HOUR)).any()
+            if own[0].grid and months and not is_monthly:
+                raise OptionError("data.lead_months", months, f"{own[0]} has several times in a month.")
+            if own[0].grid and not months and (is_even or not is_monthly):
+                return
+        self.lead_months = count
+        for part in parts:
+            part.times = mid_month(np.ravel(part.times), self.calendar)
+
+    def _find_areas(self, paths: Sequence[Place], parts: list[StoredVariable], stations: bool) -> None:
+        """CMIP keeps those that `cell_measures` names in a file of their own."""
+        named = next((part for part in parts if part.area_name), None)
+        if named is None or self._options.areas != "cells":
+            return
+        name, used = str(named.area_name), {part.path for part in parts}
+        for path in [named.path, *(path for path in paths if path not in used)]:
+            for group, dataset in enumerate(self._files[path]):
+                if name in dataset.variables:
+                    areas = StoredVariable(dataset, path, name, self._options.select, stations, group=group)
+                    self._check_grid(areas, named)
+                    self.areas = np.nan_to_num(areas.read(self._files, 0)[0].astype(np.float64))
+                    return
+        log.info("No file has the cell areas '%s', so they come from the coordinates.", name)
+
+    def _check_grid(self, part: StoredVariable, first: StoredVariable) -> None:
+        if part.grid and part.grid != self.grid and not part.grid.is_close(self.grid):
+            raise InputError(
+                f"{part} lies on {part.grid.describe()}, but {first} on {self.grid.describe()}. "
+                "One source has one grid: use data=mix for several."
+            )
 
     def _adopt_axes(self, parts: list[StoredVariable]) -> None:
         """The first variable on a grid decides the coordinates that forecasts are written on."""
@@ -204,15 +197,11 @@ class Archive(Series):
         if first is None or first.grid is None:
             raise InputError(f"{parts[0]} has no latitude and longitude, and no other variable has them.")
         self.grid, self.axis_names, self.calendar = first.grid, first.grid_dims, str(first.calendar)
-        dataset = self._files[first.path]
+        dataset = self._files[first.path][first.group]
         if self.grid.is_stations and len(self.axis_names) == 1 and self.axis_names[0] in dataset.variables:
             self.station_names = dataset[self.axis_names[0]].values.astype(str)
         for part in parts:
-            if part.grid and part.grid != self.grid and not part.grid.is_close(self.grid):
-                raise InputError(
-                    f"{part} lies on {part.grid.describe()}, but {first} on {self.grid.describe()}. "
-                    "One source has one grid: use data=mix for several."
-                )
+            self._check_grid(part, first)
 
     def _join(self, requests: list[Request], found: list[list[StoredVariable]]) -> None:
         names = {g: tuple(r.name for r in requests if r.group == g) for g in ("surf", "atmos", "static")}
@@ -255,7 +244,10 @@ class Archive(Series):
         held = [np.unique(np.concatenate([np.ravel(part.levels) for part in parts])) for parts in variables]
         everywhere = sorted({float(level) for levels in held for level in levels})
         inputs = self._options.atmos_levels or everywhere
-        wanted = sorted({*inputs, *(self._options.output_levels or ())})
+        outputs = self._options.output_levels or []
+        if not self._options.needs_windows:
+            outputs = [level for level in outputs if np.isclose(everywhere, level, rtol=1e-5).any()]
+        wanted = sorted({*inputs, *outputs})
         listing = f"The files hold {', '.join(f'{level:g}' for level in everywhere)} hPa."
         for level in wanted:
             if not np.isclose(everywhere, level, rtol=1e-5).any():
@@ -280,8 +272,10 @@ class Archive(Series):
                 raise InputError(f"{part} {verb} in {ours}, but {other} in {theirs}. Convert one.")
 
 
-def _is_array_file(path: Path) -> bool:
-    return path.suffix.lower() in ARRAY_SUFFIXES and path.is_file()
+def _if_array_file(path: Place) -> list[Path]:
+    return (
+        [path] if isinstance(path, Path) and path.suffix.lower() in ARRAY_SUFFIXES and path.is_file() else []
+    )
 
 
 def _units(request: Request, part: StoredVariable) -> str:

@@ -1,8 +1,11 @@
-"""Finds NetCDF files and Zarr stores, and keeps a few of them open in each process."""
+"""Finds NetCDF and GRIB files and Zarr stores, and keeps a few of them open in each process."""
 
 import glob
+import logging
 import os
+import re
 import warnings
+import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,89 +14,157 @@ from typing import Any
 
 from runner.base.errors import import_extra
 from runner.contracts import InputError
+from runner.domains.weather.data import anemoi
 from runner.domains.weather.data.scratch import Scratch
+from runner.domains.weather.data.times import with_valid_times
 
-ARRAY_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".zarr")
+log = logging.getLogger(__name__)
+
+Place = Path | str
+"""A URL stays text."""
+
+GRIB_SUFFIXES = (".grib", ".grib1", ".grib2", ".grb", ".grb2")
+ARRAY_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".zarr", ".zip", *GRIB_SUFFIXES)
 LONGEST_AXIS = 20_000_000
 CHUNK_CACHE_BYTES = 1 << 20
 """For each open variable. The library's default would fill up with a long series."""
 
 
+_ZARR_MARKERS = (".zgroup", ".zmetadata", "zarr.json")
+
+
 def is_zarr(path: Path) -> bool:
-    return any((path / marker).exists() for marker in (".zgroup", ".zmetadata", "zarr.json"))
+    return any((path / marker).exists() for marker in _ZARR_MARKERS)
 
 
-def find_files(patterns: str | Sequence[str], suffixes: Sequence[str]) -> list[Path]:
+def holds_arrays(place: Place) -> bool:
+    return isinstance(place, str) or place.is_dir() or place.suffix.lower() in ARRAY_SUFFIXES
+
+
+def find_files(patterns: str | Sequence[str], suffixes: Sequence[str], key: str = "data.path") -> list[Place]:
     """The files that paths, folders and glob patterns name. A folder gives those with one of `suffixes`."""
-    found: list[Path] = []
+    found: list[Place] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if "://" in pattern:
+            found.append(pattern)
+            continue
         path = Path(pattern).expanduser()
         if path.is_dir() and not is_zarr(path):
             matches = [file for file in path.iterdir() if file.name.lower().endswith(tuple(suffixes))]
             matches = [file for file in matches if not file.name.startswith(".")]
+            matches = _without_packed_copies(matches)
         else:
             matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path))]  # noqa: PTH207
         if not matches:
             problem = f"holds no {', '.join(suffixes)} file" if path.is_dir() else "does not exist"
-            raise InputError(f"data.path: {path} {problem}.")
+            raise InputError(f"{key}: {path} {problem}.")
         found += sorted(matches)
     if not found:
         raise InputError("data.path is empty. Name at least one file.")
     return list(dict.fromkeys(found))
 
 
+def _without_packed_copies(files: list[Path]) -> list[Path]:
+    """A download often lies beside what was made of it, so a folder's NetCDF, Zarr or tables come first."""
+    later = [file for file in files if file.suffix.lower() in (".zip", *GRIB_SUFFIXES)]
+    if later and (first := [file for file in files if file not in later]):
+        log.warning(
+            "data.path: %s and %d more are not read. To add them, list them.", later[0], len(later) - 1
+        )
+        return first
+    return files
+
+
 class Files:
     """Open datasets by path. A handle is never used in another process than the one that opened it."""
 
-    def __init__(self, max_open: int, scratch_gb: float, in_memory: dict[Path, Any] | None = None) -> None:
-        self._max_open, self._in_memory = max_open, in_memory or {}
-        self._open: OrderedDict[Path, Any] = OrderedDict()
+    def __init__(
+        self,
+        max_open: int,
+        scratch_gb: float,
+        in_memory: dict[Place, Any] | None = None,
+        time_axis: str | None = None,
+        time_units: str | None = None,
+    ) -> None:
+        self._max_open, self._in_memory, self._time = max_open, in_memory or {}, (time_axis, time_units)
+        self._open: OrderedDict[Place, list[Any]] = OrderedDict()
         self._pid = os.getpid()
         self.scratch = Scratch(scratch_gb * 1e9)
 
-    def __getitem__(self, path: Path) -> Any:
+    def __getitem__(self, path: Place) -> list[Any]:
+        """Several where a file's variables do not fit one xarray Dataset, as in GRIB."""
         if path in self._in_memory:
-            return self._in_memory[path]
+            return [self._in_memory[path]]
         if self._pid != os.getpid():
             self.close()
             self._pid = os.getpid()
         if path not in self._open:
-            if len(self._open) >= self._max_open:
-                self._open.popitem(last=False)[1].close()
-            self._open[path] = _open(path)
+            self.close(self._max_open - 1)
+            self._open[path] = _open(path, *self._time)
         self._open.move_to_end(path)
         return self._open[path]
 
-    def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1].close()
+    def close(self, keep: int = 0) -> None:
+        while len(self._open) > keep:
+            for dataset in self._open.popitem(last=False)[1]:
+                dataset.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_open": OrderedDict()}
 
 
-def _open(path: Path) -> Any:
+def _open(path: Place, time_axis: str | None, time_units: str | None) -> list[Any]:
     """Lazily, with packed integers, fill values and times decoded."""
-    xarray = import_extra("xarray", "weather")
-    engine = "zarr" if path.is_dir() else "netcdf4"
-    if path.is_dir():
-        import_extra("zarr", "weather")
     try:
         with _small_chunk_cache(), warnings.catch_warnings():
             # Harmless ones about distant years, unconsolidated stores and NaN as an integer's fill value.
             warnings.simplefilter("ignore", RuntimeWarning)
-            dataset = xarray.open_dataset(
-                path, engine=engine, cache=False, decode_timedelta=False, create_default_indexes=False
-            )
-            _load_axes(path, dataset)
-    except (OSError, ValueError, KeyError, OverflowError, RuntimeError) as error:
-        raise InputError(f"{path} cannot be read as NetCDF or Zarr: {error}") from error
-    if engine == "netcdf4":
-        _check_length(path, dataset)
-    return dataset
+            warnings.simplefilter("ignore", FutureWarning)
+            datasets = _datasets(path)
+            for dataset in datasets:
+                _load_axes(path, dataset)
+                with_valid_times(dataset, time_axis, time_units)
+            return datasets
+    except InputError:
+        raise
+    except Exception as error:  # ecCodes, zip files and each protocol have errors of their own.
+        raise InputError(f"{path} cannot be read as NetCDF, Zarr or GRIB: {error}") from error
 
 
-def _load_axes(path: Path, dataset: Any) -> None:
+def _datasets(path: Place) -> list[Any]:
+    xarray = import_extra("xarray", "weather")
+    settings = {"cache": False, "decode_timedelta": False, "create_default_indexes": False}
+    if isinstance(path, str) and not re.search(r"\.(zarr|zip)\b", path):
+        return [xarray.open_dataset(path.removeprefix("file://"), engine="netcdf4", **settings)]
+    if isinstance(path, str) or path.is_dir():
+        return _stored(str(path), None, settings)
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start == b"GRIB" or path.suffix.lower() in GRIB_SUFFIXES:
+        # The index would lie beside the data, and a message that is cut short would be skipped.
+        strict = {"indexpath": "", "errors": "raise"}
+        return import_extra("cfgrib", "grib").open_datasets(path, strict, cache=False, decode_timedelta=False)
+    if start.startswith(b"PK"):
+        with zipfile.ZipFile(path) as packed:
+            roots = [name for name in packed.namelist() if name.rpartition("/")[2] in _ZARR_MARKERS]
+        if not roots:
+            raise InputError(f"{path} holds no Zarr store. Unpack it.")
+        store = import_extra("zarr.storage", "weather").ZipStore(path, mode="r")
+        return _stored(
+            store, min(roots, key=lambda name: name.count("/")).rpartition("/")[0] or None, settings
+        )
+    _check_length(path, dataset := xarray.open_dataset(path, engine="netcdf4", **settings))
+    return [dataset]
+
+
+def _stored(store: Any, root: str | None, settings: dict[str, Any]) -> list[Any]:
+    group = import_extra("zarr", "weather").open_group(store, mode="r", path=root)
+    if anemoi.is_anemoi(group):
+        return anemoi.datasets(group)
+    return [import_extra("xarray", "weather").open_dataset(store, engine="zarr", group=root, **settings)]
+
+
+def _load_axes(path: Place, dataset: Any) -> None:
     for axis, length in dataset.sizes.items():
         if length > LONGEST_AXIS:
             dataset.close()

@@ -1,5 +1,6 @@
 """Cuts a series into splits and samples, by time stamp: a gap drops samples and never shifts them."""
 
+import logging
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,8 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.contracts import OptionError, Quantity, Source, fingerprint
-from runner.domains.weather.clock import HOUR, format_time, parse_span
+from runner.domains.weather.clock import DAY, HOUR, format_time, mid_month, parse_span
 from runner.domains.weather.data.series import Series
+from runner.domains.weather.form import Form
+
+log = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
@@ -51,18 +55,23 @@ class States(Source):
 class Forecasts(Source):
     """The samples whose history and targets all lie in one split."""
 
-    def __init__(self, states: States, lead_hours: float, history: int, steps: int) -> None:
-        self.states, self.series = states, states.series
-        self.offsets = np.arange(1 - history, steps + 1) * round(lead_hours * HOUR)
-        times = states.times
-        self.times = times[np.all([np.isin(times + offset, times) for offset in self.offsets], 0)]
+    def __init__(
+        self, states: States, form: Form, steps: int, start_hours: Sequence[int] | None = None
+    ) -> None:
+        self.states, self.series, self.steps = states, states.series, steps
+        self._form, self._start_hours, times = form, start_hours, states.times
+        is_chosen = True if start_hours is None else np.isin(times % (24 * HOUR) / HOUR, start_hours)
+        self.times = times[np.isin(self._around(times), times).all(1) & is_chosen]
         """The time of each sample's latest input."""
+
+    def _around(self, times: np.ndarray) -> np.ndarray:
+        return self._form.times_around(times, self.steps, self.series.calendar)
 
     def __len__(self) -> int:
         return len(self.times)
 
     def read(self, ids: Sequence[int]) -> list[Sample]:
-        times = self.times[list(ids), None] + self.offsets
+        times = self._around(self.times[list(ids)])
         states = {time: self.series.state(time) for time in np.unique(times)}
         return [Sample(row, [states[time] for time in row]) for row in times]
 
@@ -70,7 +79,8 @@ class Forecasts(Source):
         return np.full(len(self), math.prod(self.series.grid.shape))
 
     def fingerprint(self) -> str:
-        return fingerprint([self.states.fingerprint(), self.offsets.tolist()])
+        offsets = np.arange(1 - self._form.history, self.steps + 1) * round(self._form.lead_hours * HOUR)
+        return fingerprint([self.states.fingerprint(), offsets.tolist(), *(self._start_hours or ())])
 
     def files(self) -> Sequence[Path]:
         return self.series.paths
@@ -112,7 +122,7 @@ class Forecasts(Source):
 
 
 def within(series: Series, key: str, window: Sequence[str]) -> np.ndarray:
-    """(times,) booleans. Both ends belong to the window, and a date means its whole day."""
+    """(times,) booleans. Both ends belong to the window, and a date means its whole day or month."""
     spans = []
     for text in window:
         try:
@@ -124,11 +134,18 @@ def within(series: Series, key: str, window: Sequence[str]) -> np.ndarray:
         raise OptionError(
             f"data.{key}", window, f"it ends before it starts. The data has {series.describe_times()}."
         )
+    if series.lead_months:
+        start, end = mid_month(np.array([start, end]), series.calendar)
     return (start <= series.times) & (series.times <= end)
 
 
 def check_lead(series: Series, lead_hours: float) -> None:
-    lead = round(lead_hours * HOUR)
-    if not lead or not np.isin(series.times + lead, series.times).any():
-        problem = f"no two times lie that far apart. The data has {series.describe_times()}."
-        raise OptionError("data.lead_hours", lead_hours, problem)
+    lead, times = round(lead_hours * HOUR), series.times
+    is_monthly = len(times) > 1 and 28 * DAY <= np.median(np.diff(times)) <= 31 * DAY
+    cure = f"The data has {series.describe_times()}." + " For months, give data.lead_months=1." * bool(
+        is_monthly
+    )
+    if not lead or not (has_next := np.isin(times + lead, times)).any():
+        raise OptionError("data.lead_hours", lead_hours, f"no two times lie that far apart. {cure}")
+    if (share := has_next[times + lead <= times[-1]].mean()) < 2 / 3:
+        log.warning("Only %.0f%% of the times have another %g h later. %s", 100 * share, lead_hours, cure)

@@ -36,10 +36,18 @@ class Series(ABC):
     times: np.ndarray
     """Increasing int64 seconds in `calendar`."""
     calendar: str
+    lead_months: int = 0
+    """If set, each time is the 16th of its month."""
+    areas: np.ndarray | None = None
+    """(H, W), where the files give them."""
 
     @abstractmethod
     def state(self, time: int) -> np.ndarray:
         """(F, H, W) in physical units, NaN where missing. Not to be changed in place."""
+
+    def fields(self, time: int, variables: Variables) -> np.ndarray:
+        """Some of a state's. They may be known at a time at which others are not."""
+        return self.state(time)[variables.places_in(self.variables)]
 
     @abstractmethod
     def static(self) -> np.ndarray:

@@ -7,17 +7,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from runner.contracts import Arrays, InputError, Statistic, deviation, merge_moments, moments_of
+from runner.contracts import Arrays, InputError, OptionError, Statistic, deviation, merge_moments, moments_of
 from runner.domains.weather.clock import DAY, HOUR, YEAR_DAYS, Slots, model_hours
 from runner.domains.weather.data.samples import Sample, States
-from runner.domains.weather.data.series import Series
-from runner.domains.weather.options.data import SampleOptions
+from runner.domains.weather.options.data import FileOptions, SampleOptions
 
 log = logging.getLogger(__name__)
 
 LONGEST_STEP_DAYS = 31
 """A longer pause is a hole in the data, and not its pace."""
+MONTHS, USUAL_HARMONICS = 12, 3
+FEWEST_MONTHS = (8, 11)
+"""With data, for one harmonic and for more. Beyond that a fit would invent the missing seasons."""
 BYTES_PER_CLIMATOLOGY_VALUE = 24
 """A count and a sum while measuring, and the mean."""
 
@@ -31,22 +34,42 @@ def choose_slots(states: States, options: SampleOptions, source: str) -> Slots:
     per_year = np.bincount(periods % (24 // every)).max() * YEAR_DAYS[states.series.calendar] / num_days
     seasons = min(24, max(1, round(per_year))) if num_days >= 3 * 360 else 1
     slots = Slots(options.climatology_seasons or seasons, hours[0], every)
-    log.info(
-        "Climatology%s: %d season(s) and %d time(s) of day, from %d times that cover %d days.",
-        f" of {source}" if source else "",
-        slots.num_seasons,
-        24 // every,
-        len(states),
-        num_days,
+    hours_of = torch.from_numpy(model_hours(states.times, states.series.calendar))
+    months = len(Slots(MONTHS, 0, 24).of(hours_of).unique())
+    smooth = Slots(MONTHS, hours[0], every, options.climatology_harmonics or USUAL_HARMONICS)
+    is_open = options.climatology_harmonics is None and not options.climatology_seasons and seasons == 1
+    if options.climatology_harmonics and months < FEWEST_MONTHS[0]:
+        problem = f"training has data in {months} months of the year, and a fit needs {FEWEST_MONTHS[0]}."
+        raise OptionError("data.climatology_harmonics", options.climatology_harmonics, problem)
+    fits = months >= FEWEST_MONTHS[0] and _gigabytes(smooth, states) <= options.max_memory_gb
+    slots = smooth if options.climatology_harmonics or (is_open and fits) else slots
+    label = f" of {source}" if source else ""
+    year = (
+        f"up to {slots.harmonics} annual harmonic(s)" if slots.harmonics else f"{slots.num_seasons} season(s)"
     )
-    num_values = len(slots) * len(states.series.variables.fields) * math.prod(states.series.grid.shape)
-    if (size := 1e-9 * BYTES_PER_CLIMATOLOGY_VALUE * num_values) > options.max_memory_gb:
+    log.info(
+        "Climatology%s: %s and %d time(s) of day, from %d times that cover %d days.",
+        *(label, year, slots.times_of_day, len(states), num_days),
+    )
+    is_simulated, has_file = not isinstance(options, FileOptions), getattr(options, "climatology_file", None)
+    if slots.num_seasons == 1 and months > 2 and not (is_simulated or has_file):
+        log.warning(
+            "The climatology%s has no seasons, so they count as skill in the ACC and against it. Give "
+            "data.climatology_file, or train on a whole year and set data.climatology_harmonics.",
+            label,
+        )
+    if (size := _gigabytes(slots, states)) > options.max_memory_gb:
         raise InputError(
             f"The climatology ({slots.num_seasons} seasons, {24 // every} times of day) needs {size:.1f} "
             "GB in each process. Coarsen data.climatology_seasons or data.climatology_hours, or raise "
             "data.max_memory_gb."
         )
     return slots
+
+
+def _gigabytes(slots: Slots, states: States) -> float:
+    cells = len(states.series.variables.fields) * math.prod(states.series.grid.shape)
+    return 1e-9 * BYTES_PER_CLIMATOLOGY_VALUE * len(slots) * cells
 
 
 def _days_covered(times: np.ndarray) -> int:
@@ -79,7 +102,7 @@ def requests(states: States, slots: Slots) -> list[Statistic]:
         Statistic(
             name="climatology",
             source=states,
-            settings=settings | vars(slots),
+            settings=settings | slots.as_json(),
             measure=measure_climatology,
             merge=np.add,
         ),
@@ -89,7 +112,8 @@ def requests(states: States, slots: Slots) -> list[Statistic]:
 class Climate:
     """The statistics of one source, in physical units."""
 
-    def __init__(self, series: Series, slots: Slots, moments: Arrays, sums: Arrays, file: str | None) -> None:
+    def __init__(self, states: States, slots: Slots, moments: Arrays, sums: Arrays, file: str | None) -> None:
+        series = states.series
         fields = series.variables.fields
         static = [f"static_{name}" for name in series.static_names]
         measured = np.concatenate([moments["moments"], moments_of(series.static(), (1, 2))], 1)
@@ -110,10 +134,38 @@ class Climate:
         self.unobserved: np.ndarray = count == 0
         """(F, H, W)."""
         overall = np.where(count > 0, total / np.maximum(count, 1), measured[1, : len(fields), None, None])
-        self.means = np.repeat(overall[None], len(slots), 0)
-        """(slots, F, H, W). An empty entry has its cell's mean over all times, or else its field's."""
-        for key, (count, total) in sums.items():
-            np.divide(total, count, out=self.means[int(key.removeprefix("slot_"))], where=count > 0)
+        self.means = np.repeat(overall[None], slots.num_rows, 0)
+        """(rows, F, H, W). An empty entry has its cell's mean over all times, or else its field's."""
+        by_slot = {int(key.removeprefix("slot_")): own for key, own in sums.items()}
+        if slots.harmonics:
+            self._fit_harmonics(by_slot, torch.from_numpy(model_hours(states.times, series.calendar)))
+        for slot, (count, total) in () if slots.harmonics else by_slot.items():
+            np.divide(total, count, out=self.means[slot], where=count > 0)
+
+    def at(self, hours: Tensor) -> np.ndarray:
+        """(...) times by `model_hours` to (..., F, H, W)."""
+        return self.slots.look_up(torch.from_numpy(self.means), hours).numpy()
+
+    def _fit_harmonics(self, sums: dict[int, np.ndarray], hours: Tensor) -> None:
+        """Least squares to the months' means, for each time of day and row of cells in turn."""
+        slots = self.slots
+        waves, slot_of = slots.waves(hours).numpy(), slots.of(hours).numpy()
+        table = self.means.reshape(waves.shape[1], slots.times_of_day, *self.means.shape[1:])
+        table[1:], order = 0, (np.arange(len(table)) + 1) // 2
+        for time_of_day in {slot % slots.times_of_day for slot in sums}:
+            own = [slot for slot in sorted(sums) if slot % slots.times_of_day == time_of_day]
+            design = np.stack([waves[slot_of == slot].mean(0) for slot in own])
+            for row in np.ndindex(table.shape[2:4]):
+                count, total = np.stack([sums[slot][:, *row] for slot in own], -1)
+                months = np.count_nonzero(count, -1, keepdims=True)
+                is_fitted = months >= np.array([1, *FEWEST_MONTHS])[order.clip(max=2)]
+                used = design * is_fitted[:, None]
+                normal = (
+                    used.transpose(0, 2, 1) @ (used * count[..., None])
+                    + np.eye(len(order)) * ~is_fitted[:, None]
+                )
+                fitted = np.linalg.solve(normal, used.transpose(0, 2, 1) @ total[..., None])[..., 0]
+                np.copyto(table[:, time_of_day, *row], fitted.T, where=is_fitted.T)
 
     def _adopt(self, path: Path, fields: list[str]) -> None:
         try:

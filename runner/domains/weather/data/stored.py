@@ -1,15 +1,15 @@
 """One variable in one file: its axes, found by name or CF attribute and never by position."""
 
 import hashlib
+import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from runner.contracts import InputError
 from runner.domains.weather.clock import to_seconds
-from runner.domains.weather.data.files import Files
+from runner.domains.weather.data.files import Files, Place
 from runner.domains.weather.grid import Grid
 
 AXES = {
@@ -20,6 +20,7 @@ AXES = {
 }
 """The usual names, best first; the CF standard name; the units that only this axis has."""
 PER_HECTOPASCAL = {"pa": 100, "hpa": 1, "hectopascals": 1, "mb": 1, "mbar": 1, "millibar": 1, "millibars": 1}
+NAME_THE_TIME = "A time that is not CF's needs data.time_axis and data.time_units."
 MOST_CELLS = 100_000_000
 SMALLEST_FILL_VALUE = 1e19
 """CMIP's 1e20 and NetCDF's 9.97e36 mean missing, also where the file does not declare them."""
@@ -32,7 +33,7 @@ def find_axis(dataset: Any, name: str, axis: str) -> Any:
     candidates = {
         key: variable
         for key, variable in dataset.variables.items()
-        if key != name and set(variable.dims) <= dims and variable.ndim <= (2 if units else 1)
+        if key != name and set(variable.dims) <= dims and variable.ndim <= (1 if axis == "level" else 2)
     }
     found = [v for wanted in usual for key, v in candidates.items() if str(key).lower() == wanted]
     found += [
@@ -57,20 +58,27 @@ class StoredVariable:
     def __init__(
         self,
         dataset: Any,
-        path: Path,
+        path: Place,
         name: str,
         select: Mapping[str, Any],
         stations: bool = False,
         factor: float = 1.0,
+        group: int = 0,
     ) -> None:
-        self.path, self.name, self.factor = path, name, factor
+        """`dataset` is number `group` of the file's."""
+        self.path, self.name, self.factor, self.group = path, name, factor, group
         variable = dataset.variables[name]
         self.units = str(variable.attrs.get("units", ""))
+        self.valid_range = _valid_range(variable)
+        measure = re.search(r"area:\s*(\S+)", str(variable.attrs.get("cell_measures", "")))
+        self.area_name = measure[1] if measure else None
         self.dims: tuple[str, ...] = variable.dims
         lat, lon, time, level = (find_axis(dataset, name, axis) for axis in AXES)
         self.grid, self.grid_dims = self._find_grid(lat, lon, stations)
+        if time is not None and time.ndim > 1:
+            time = time.isel({dim: self._pick(dataset, dim, select) for dim in time.dims if dim in select})
         self.times, self.calendar = (None, None) if time is None else self._decode_times(time)
-        self._time_dims = () if time is None else time.dims
+        self._time_dims, self._time_shape = ((), ()) if time is None else (time.dims, time.shape)
         self.levels = None if level is None or set(level.dims) & set(select) else hectopascals(level)
         self.level_dims = () if self.levels is None else level.dims
         others = [d for d in self.dims if d not in (*self.grid_dims, *self._time_dims, *self.level_dims)]
@@ -88,7 +96,7 @@ class StoredVariable:
         return vars(self) | arrays | {"path": None, "grid": digest}
 
     @classmethod
-    def from_json(cls, values: Mapping[str, Any], path: Path, grid: Grid | None) -> Self:
+    def from_json(cls, values: Mapping[str, Any], path: Place, grid: Grid | None) -> Self:
         part = cls.__new__(cls)
         for key, value in values.items():
             restore = np.array if key in ("times", "levels") else tuple
@@ -99,15 +107,20 @@ class StoredVariable:
     def __str__(self) -> str:
         return f"'{self.name}' in {self.path}"
 
-    def read(self, files: Files, index: int, levels: list[int] | None = None) -> np.ndarray:
-        """(levels or 1, H, W) at the `index`th time; (1, 1, 1) for a series of single numbers."""
-        where: dict[str, Any] = dict(self._fixed)
+    def read(self, files: Files, index: int, levels: list[int] | None = None, **picked: int) -> np.ndarray:
+        """(levels or 1, H, W) at the `index`th time; (1, 1, 1) for a series of single numbers.
+
+        `picked` replaces the places that `select` chose.
+        """
+        where: dict[str, Any] = self._fixed | picked
         if levels is not None and levels != list(range(np.size(self.levels))):
             where |= dict.fromkeys(self.level_dims, levels)
         try:
-            part = files[self.path].variables[self.name]
-            for dim in self._time_dims:
-                part = files.scratch.at_time(part, str(self), dim, index)
+            part = files[self.path][self.group].variables[self.name]
+            if len(self._time_dims) == 1:
+                part = files.scratch.at_time(part, str(self), self._time_dims[0], index)
+            elif self._time_dims:
+                where |= zip(self._time_dims, np.unravel_index(index, self._time_shape), strict=True)
             part = part.isel(where) if where else part
             values = part.values
         except (OSError, RuntimeError, ValueError) as error:
@@ -115,6 +128,8 @@ class StoredVariable:
         values = values.transpose(part.get_axis_num((*self._versions, *self.level_dims, *self.grid_dims)))
         values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
         values = np.where(np.abs(values) < SMALLEST_FILL_VALUE, values, np.nan)
+        if self.valid_range:
+            values[(values < self.valid_range[0]) | (values > self.valid_range[1])] = np.nan
         if self._versions:
             values = np.take_along_axis(values, np.isnan(values).argmin(0)[None], 0)
         if self.grid is None:
@@ -145,10 +160,10 @@ class StoredVariable:
         return grid, lat.dims + lon.dims if is_regular else lat.dims
 
     def _decode_times(self, time: Any) -> tuple[np.ndarray, str]:
-        dates = np.atleast_1d(time.values)
+        dates = np.ravel(time.values)
         if not dates.size or not (dates.dtype.kind == "M" or hasattr(dates[0], "calendar")):
             raise InputError(
-                f"{self}: the time axis holds no dates. It needs units like 'hours since 1900-1-1'."
+                f"{self}: the time axis holds no dates. It needs units like 'hours since 1900-1-1'. {NAME_THE_TIME}"
             )
         if dates.dtype.kind == "M" and np.isnat(dates).any():
             raise InputError(f"{self}: the time axis has missing entries.")
@@ -163,7 +178,32 @@ class StoredVariable:
         shown = ", ".join(map(str, choices[:12])) + (", …" if len(choices) > 12 else "")
         raise InputError(
             f"{self} has the axis '{dim}' with the values {shown}. Choose one with +data.select.{dim}=VALUE."
+            + f" {NAME_THE_TIME}" * (find_axis(dataset, self.name, "time") is None)
         )
+
+
+def _valid_range(variable: Any) -> tuple[float, ...]:
+    """Unpacked, if there is one. CF has it in packed units, but floats beside integers are unpacked ones."""
+    attrs, packing = variable.attrs, variable.encoding
+    given = [*np.ravel(attrs.get("valid_range", [None, None])), None][:2]
+    given = [attrs.get(key, own) for key, own in zip(("valid_min", "valid_max"), given, strict=True)]
+    numbers = {
+        side: np.ravel(own)[0] for side, own in enumerate(given) if np.asarray(own).dtype.kind in "iuf"
+    }
+    if not numbers:
+        return ()
+    stored = np.dtype(packing.get("dtype", variable.dtype))
+    scale, offset = float(packing.get("scale_factor", 1)), float(packing.get("add_offset", 0))
+    bounds = np.array([-np.inf, np.inf])
+    for side, number in numbers.items():
+        is_unsigned = str(packing.get("_Unsigned")).lower() == "true" and number.dtype.kind == "i"
+        bounds[side] = int(number) % 256**stored.itemsize if is_unsigned else number
+    if stored.kind == "f":
+        return tuple(sorted((bounds.astype(stored) * scale + offset).tolist()))
+    if (scale, offset) != (1, 0) and any(number.dtype.kind == "f" for number in numbers.values()):
+        bounds = np.sort((bounds - offset) / scale)
+    # Half a count of room, since unpacking rounds.
+    return tuple(sorted(((bounds + np.array([-0.5, 0.5])) * scale + offset).tolist()))
 
 
 def hectopascals(level: Any) -> np.ndarray | None:

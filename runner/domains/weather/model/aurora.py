@@ -1,7 +1,10 @@
 """Loads state dicts in Aurora's format, of which ESFM's is an extension."""
 
+import json
 import logging
+import math
 import pickle
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +16,7 @@ from torch.nn import functional
 
 from runner.base.errors import import_extra
 from runner.contracts import InputError
+from runner.domains.weather.model.normaliser import Normaliser
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +26,7 @@ FUSED_VARIABLES = {
 }
 """Their order in the older files, which have one tensor for all."""
 NUM_FUSED_OUTPUTS = {"surf": 4, "atmos": 5}
+_ADAPTER = re.compile(r"(.+)\.lora_(\w+)\.loras\.(\d+)\.lora_A")
 
 
 class Report(NamedTuple):
@@ -61,7 +66,7 @@ def read_state_dict(path: Path) -> dict[str, Tensor]:
 def load_aurora(model: nn.Module, saved: Mapping[str, Tensor]) -> Report:
     """Copies what fits into the parameters of `model`, and logs the rest."""
     parameters = dict(model.named_parameters())
-    tensors = _unfuse({name.removeprefix("net."): tensor for name, tensor in saved.items()})
+    tensors = _merge_lora(_unfuse({name.removeprefix("net."): tensor for name, tensor in saved.items()}))
     loaded: set[str] = set()
     unused = []
     for name, tensor in tensors.items():
@@ -83,6 +88,41 @@ def load_aurora(model: nn.Module, saved: Mapping[str, Tensor]) -> Report:
         if names:
             log.warning("%s (%d): %s", what, len(names), ", ".join(names))
     return report
+
+
+def use_statistics(normaliser: Normaliser, has_file: bool) -> None:
+    """Gives the fields Aurora's mean and deviation, unless the user gave others, and names those without."""
+    known = json.loads(Path(__file__).with_name("aurora_statistics.json").read_text())
+    others = []
+    for field in normaliser.form.fields + normaliser.form.static_fields:
+        key, own = field.removeprefix("static_"), normaliser[field]
+        if key not in known["scales"] or field == "z":  # Its `z` is the static one.
+            others.append(field)
+            continue
+        pairs = (own.location, known["locations"][key]), (own.scale, known["scales"][key])
+        if has_file and not all(math.isclose(buffer.item(), value, rel_tol=1e-4) for buffer, value in pairs):
+            others.append(field)
+        for buffer, value in () if has_file else pairs:
+            buffer.fill_(value)
+    if not has_file:
+        log.info(
+            "The normalisation is Aurora's, for SI units. For other weights, give data.normalisation_file."
+        )
+    if others:
+        origin = "data.normalisation_file" if has_file else "the training data"
+        log.warning("The normalisation of %s is not Aurora's: it comes from %s.", ", ".join(others), origin)
+
+
+def _merge_lora(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """W + B A: Aurora's rank and its alpha are equal."""
+    matches = list(filter(None, map(_ADAPTER.fullmatch, tensors)))
+    for match in matches:
+        name, partner = f"{match[1]}.{match[2]}.weight", f"{match[0][:-1]}B"
+        if match[3] == "0" and name in tensors and partner in tensors:
+            tensors[name] = tensors[name] + tensors.pop(partner) @ tensors.pop(match[0])
+    if any(match[3] != "0" for match in matches):
+        log.warning("These weights have a LoRA for each step of a roll-out. The first is used for all.")
+    return tensors
 
 
 def _targets(name: str, parameters: Mapping[str, Tensor]) -> list[str]:

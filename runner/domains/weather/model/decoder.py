@@ -31,7 +31,9 @@ class Decoder(ColumnWise):
                 continue
             for suffix, size in vocabulary.patch_sizes.items():
                 self.add_module(f"{group}_heads{suffix}", Heads(names, width, size))
-            if options.num_ensemble > 1:
+                for member in range(1, options.num_ensemble) if options.use_legacy_tails else ():
+                    self.add_module(f"{group}_heads{suffix}_member_{member}", Heads(names, width, size))
+            if options.num_ensemble > 1 and not options.use_legacy_tails:
                 modulation = AdaLN(width, width, options.ensemble_adaln_scale_bias, std=0.02)
                 self.add_module(f"ensemble_embedding_{group}", nn.Embedding(options.ensemble_rows, width))
                 self.add_module(f"ensemble_cond_mlp_{group}", condition_mlp(width))
@@ -73,10 +75,17 @@ class Decoder(ColumnWise):
         """(C, B, N, 2D) to (B, E, N, V·C, P²). Half precision would round a temperature to 0.1 K."""
         features = features[:, :, None]
         with full_precision(features):
-            if self.options.num_ensemble > 1:
+            if self.options.num_ensemble > 1 and not self.options.use_legacy_tails:
                 embedding, mlp, modulation = (
                     getattr(self, f"ensemble_{part}_{group}") for part in ("embedding", "cond_mlp", "adaln")
                 )
                 features = features + modulation(features, mlp(embedding(rows))[:, :, None])
-            heads = getattr(self, f"{group}_heads{self.vocabulary.suffix(form.grid)}")
-            return heads(features, getattr(form.outputs, group))
+            heads, names = f"{group}_heads{self.vocabulary.suffix(form.grid)}", getattr(form.outputs, group)
+            patches = getattr(self, heads)(features, names)
+            if not self.options.use_legacy_tails:
+                return patches
+            others = [
+                getattr(self, f"{heads}_member_{member}") for member in range(1, self.options.num_ensemble)
+            ]
+            members = torch.cat([patches, *(own(features, names) for own in others)], 1)
+            return members.take_along_dim(rows[..., None, None, None], 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.base.errors import suggest
-from runner.contracts import InputError, OptionError
+from runner.contracts import InputError, OptionError, Recipe
 from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.model.inputs import Inputs, inputs_from_arrays, split_fields
 from runner.domains.weather.model.layers import key_of
@@ -44,6 +44,34 @@ class ForecastModel(nn.Module):
         """In the order that `forecast` takes and returns; empty if the training data named none."""
         return list(self.normaliser(source).station_names)
 
+    def usage(self) -> dict[str, Recipe]:
+        """The data and the loss with which a model file is used."""
+        if len(self.sources) > 1:
+            raise InputError("This model has several sources. Use runner.load, and its forecast(source=...).")
+        normaliser = self.normaliser(self.sources[0])
+        form, labels = normaliser.form, normaliser.labels
+        inputs, outputs = form.inputs, form.outputs
+
+        def listed(names: Any) -> list[str]:
+            return sorted({labels[name] for name in names})
+
+        renamed = {label: name.removeprefix("static_") for name, label in labels.items()}
+        data = {
+            "_target_": f"runner.domains.weather.{'StationData' if form.grid.is_stations else 'GridData'}",
+            "train_window": None,
+            "surf_vars": listed(inputs.surf + outputs.surf),
+            "atmos_vars": listed(inputs.atmos + outputs.atmos),
+            "static_vars": listed(form.static_fields),
+            "atmos_levels": list(inputs.levels or outputs.levels) or None,
+            "output_levels": list(outputs.levels) or None,
+            "input_only": listed(form.forcings.spans),
+            "output_only": listed(outputs.spans.keys() - inputs.spans.keys()),
+            "variable_name_mapping": {label: name for label, name in renamed.items() if label != name},
+            "history": form.history,
+            **({"lead_months": form.lead_months} if form.lead_months else {"lead_hours": form.lead_hours}),
+        }
+        return {"data": data, "loss": {"_target_": "runner.domains.weather.ForecastLoss"}}
+
     def forward(
         self, inputs: Inputs, deliver: Callable[[int, Tensor], None] | None = None
     ) -> Prediction | None:
@@ -57,7 +85,8 @@ class ForecastModel(nn.Module):
         if deliver is None:
             return Prediction(torch.stack(list(self._roll_out(inputs, normaliser)), 1), location, scale)
         for step, members in enumerate(self._roll_out(inputs, normaliser)):
-            deliver(step, normaliser.blank_gaps(members * scale + location, fields))
+            physical = normaliser.bound(members * scale + location, inputs.form.outputs, False)
+            deliver(step, normaliser.blank_gaps(physical, fields))
         return None
 
     @torch.no_grad()
@@ -74,8 +103,9 @@ class ForecastModel(nn.Module):
         """Forecasts from one state, in physical units and by the names that the scores have.
 
         Each field is (history, [levels,] lat, lon), oldest first and with levels by rising pressure; a static
-        one is (lat, lon), and stations have one axis for those two. `time` is that of the latest state, in
-        UTC. The coordinates are the training file's unless given, and stations come as in `station_names`.
+        one is (lat, lon), and stations have one axis for those two. A forcing has `steps` − 1 further times.
+        `time` is that of the latest state, in UTC.
+        The coordinates are the training file's unless given, and stations come as in `station_names`.
 
         Returns (steps, members, [levels,] lat, lon) for each variable.
         """
@@ -105,17 +135,31 @@ class ForecastModel(nn.Module):
         for now in range(latest, hours.shape[1] - 1):
             members = self.step(history, static, hours[:, now], rows, form)
             members = members.reshape(batch_size, -1, *members.shape[2:])
+            later, usual = inputs.hours[:, now + 1, None], None
             if self.anomalies:
-                yield members + normaliser.climatology(inputs.hours[:, now + 1, None], form.outputs.fields)
-            else:
-                yield members
+                usual = normaliser.climatology(later, form.outputs.fields)
+            yield (
+                state := normaliser.bound(members if usual is None else members + usual, form.outputs, True)
+            )
             if now + 2 == hours.shape[1]:
                 return
+            if normaliser.bounds:
+                members = state if usual is None else state - usual
             if now == latest:
                 history, hours = (x.repeat_interleave(len(inputs.rows), 0) for x in (history, hours))
                 rows = inputs.rows.repeat(batch_size)[:, None]
-            state = normaliser.blank_gaps(members.flatten(0, 1), form.outputs.fields)
-            history = torch.cat([history[:, 1:], rearrange(state, form.outputs, form.inputs)[:, None]], 1)
+            state = rearrange(
+                normaliser.blank_gaps(members.flatten(0, 1), form.outputs.fields), form.outputs, form.inputs
+            )
+            if inputs.forcing is not None:
+                forcing = normaliser.normalise(inputs.forcing[:, now - latest], form.forcings.fields)
+                if self.anomalies:
+                    forcing = forcing - normaliser.climatology(later[:, 0], form.forcings.fields)
+                forcing = rearrange(
+                    forcing.repeat_interleave(len(inputs.rows), 0), form.forcings, form.inputs
+                )
+                state = torch.where(forcing.isnan(), state, forcing)
+            history = torch.cat([history[:, 1:], state[:, None]], 1)
 
 
 def source_key(source: str) -> str:

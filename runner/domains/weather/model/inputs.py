@@ -27,14 +27,18 @@ class Inputs(NamedTuple):
     """(B, T + steps) float64, by `clock.model_hours`: the times of the history, then of the forecasts."""
     rows: Tensor
     """(E,): each member's row of the ensemble table."""
+    forcing: Tensor | None = None
+    """(B, steps − 1, F, H, W): the form's forcings at the time of each forecast but the last."""
 
 
 def check_roll_out(form: Form, steps: int) -> None:
-    unpredicted = [field for field in form.inputs.fields if field not in form.outputs.fields]
+    unpredicted = [
+        field for field in form.inputs.fields if field not in form.outputs.fields + form.forcings.fields
+    ]
     if steps > 1 and unpredicted:
         raise InputError(
             f"A forecast of {steps} steps feeds on its own output, but the input {', '.join(unpredicted)} is "
-            "not predicted. Forecast one step, or change data.input_only and data.output_levels."
+            "not predicted. Forecast one step, or change data.output_levels."
         )
 
 
@@ -71,15 +75,18 @@ def inputs_from_arrays(
         if field := LabelledField.of(fields, label):
             field.check_units(normaliser.units.get(name, ""))
             if leading:
-                field.check_times(seconds[: form.history], calendar, form.lead_hours)
+                field.check_times(seconds[: leading[0]], calendar, form)
             if name in variables.atmos:
                 field.check_levels(variables.levels)
             field.check_stations(stations)
             field.check_places(grid)
         return grid.pack(np.ma.filled(np.ma.asarray(fields[label], np.float64), np.nan))
 
-    history = [read(name, form.history)[:, None] for name in variables.surf]
-    history += [read(name, form.history, len(variables.levels)) for name in variables.atmos]
+    lengths = {name: form.history + (steps - 1) * (name in form.forcings.spans) for name in variables.spans}
+    given = {name: read(name, lengths[name])[:, None] for name in variables.surf}
+    given |= {name: read(name, lengths[name], len(variables.levels)) for name in variables.atmos}
+    history = [values[: form.history] for values in given.values()]
+    forcing = [given[name][form.history :] for name in form.forcings.spans if steps > 1]
     static = np.reshape([read(field) for field in form.static_fields], (-1, *grid.shape))
     like = normaliser[form.fields[0]].scale
     return Inputs(
@@ -89,6 +96,7 @@ def inputs_from_arrays(
         torch.from_numpy(static).to(like),
         torch.from_numpy(clock.model_hours(seconds, calendar)[None]).to(like.device),
         torch.from_numpy(rows).to(like.device),
+        torch.from_numpy(np.concatenate(forcing, 1)[None]).to(like) if forcing else None,
     )
 
 
@@ -103,8 +111,7 @@ def _stations_at(grid: Grid, normaliser: Normaliser) -> list[str]:
 def _times_around(time: Any, form: Form, steps: int) -> tuple[np.ndarray, str]:
     date = np.array([time if hasattr(time, "calendar") else np.datetime64(time)])
     seconds, calendar = clock.to_seconds(date)
-    offsets = np.arange(1 - form.history, steps + 1) * round(form.lead_hours * clock.HOUR)
-    return seconds + offsets, calendar
+    return form.times_around(seconds[0], steps, calendar), calendar
 
 
 def split_fields(values: np.ndarray, form: Form, labels: Mapping[str, str]) -> dict[str, np.ndarray]:

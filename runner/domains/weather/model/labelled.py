@@ -14,6 +14,7 @@ from runner.contracts import InputError
 from runner.domains.weather import clock
 from runner.domains.weather.data.names import plain_units
 from runner.domains.weather.data.stored import find_axis, hectopascals
+from runner.domains.weather.form import Form
 from runner.domains.weather.grid import TOLERANCE_DEGREES, Grid
 
 
@@ -42,7 +43,7 @@ class LabelledField:
                 "`units`."
             )
 
-    def check_times(self, expected: np.ndarray, calendar: str, lead_hours: float) -> None:
+    def check_times(self, expected: np.ndarray, calendar: str, form: Form) -> None:
         if (axis := self._leading("time", 0)) is None:
             return
         dates = axis.values
@@ -56,13 +57,13 @@ class LabelledField:
                 f"'{self._label}' has the {own} calendar, and `time` the {calendar} one. Give the field's "
                 "last date as `time`."
             )
-        if not np.array_equal(seconds, expected):
+        if not np.array_equal(clock.mid_month(seconds, own) if form.lead_months else seconds, expected):
             given, wanted = (
                 ", ".join(clock.format_time(t, own) for t in each) for each in (seconds, expected)
             )
             raise InputError(
                 f"'{self._label}' has the times {given}, but they must be {wanted}: oldest first, "
-                f"{lead_hours:g} h apart, and ending at `time`."
+                f"{form.describe_lead()} apart, and the last input at `time`."
             )
 
     def check_levels(self, expected: Sequence[float]) -> None:

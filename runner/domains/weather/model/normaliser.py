@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from runner.contracts import InputError
 from runner.domains.weather.clock import Slots
-from runner.domains.weather.form import Form
+from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.model.layers import key_of
 
 
@@ -16,7 +16,7 @@ class FieldStatistics(nn.Module):
     location: Tensor
     scale: Tensor
     climatology: Tensor
-    """(slots, H, W) in physical units, so that it stays true beside another run's location and scale."""
+    """(rows, H, W) in physical units, so that it stays true beside another run's location and scale."""
     unobserved: Tensor
     """(H, W): the cells without any value in training, such as land for the sea's temperature."""
 
@@ -41,10 +41,11 @@ class Normaliser(nn.Module):
         self.units: dict[str, str] = saved.get("units", {})
         self.station_names: list[str] = saved.get("station_names", [])
         self.fields_with_gaps: list[str] = saved["fields_with_gaps"]
+        self.bounds: dict[str, list[float | None]] = saved.get("bounds", {})
         self.is_tied_to_grid = anomalies or bool(self.fields_with_gaps)
         self.fields = nn.ModuleDict()
         for field in form.fields + form.static_fields:
-            num_slots = len(self.slots) if anomalies and field in form.fields else 0
+            num_slots = self.slots.num_rows if anomalies and field in form.fields else 0
             has_gaps = field in self.fields_with_gaps
             self.fields[key_of(field)] = FieldStatistics(form.grid.shape, num_slots, has_gaps)
 
@@ -81,8 +82,21 @@ class Normaliser(nn.Module):
 
     def climatology(self, hours: Tensor, fields: Sequence[str]) -> Tensor:
         """(...) times to (..., F, H, W), normalised."""
-        slots = self.slots.of(hours)
-        return self.normalise(torch.stack([self[field].climatology[slots] for field in fields], -3), fields)
+        means = [self.slots.look_up(self[field].climatology, hours) for field in fields]
+        return self.normalise(torch.stack(means, -3), fields)
+
+    def bound(self, values: Tensor, variables: Variables, is_normalised: bool) -> Tensor:
+        """(..., F, H, W) within the bounds. The gradient passes, so that a dry cell can learn to rain."""
+        if not self.bounds:
+            return values
+        parts = list(values.detach().unbind(-3))
+        for place, (field, (name, _)) in enumerate(zip(variables.fields, variables.members, strict=True)):
+            limits: Any = self.bounds.get(name, [None, None])
+            if is_normalised:
+                limits = [b if b is None else (b - self[field].location) / self[field].scale for b in limits]
+            if any(limit is not None for limit in limits):
+                parts[place] = parts[place].clamp(*limits)
+        return torch.stack(parts, -3) + (values - values.detach())
 
     def blank_gaps(self, values: Tensor, fields: Sequence[str]) -> Tensor:
         """(..., F, H, W) with NaN where training had no target, and the prediction means nothing."""

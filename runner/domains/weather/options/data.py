@@ -1,8 +1,11 @@
 """The options of the weather data sets."""
 
+from types import MappingProxyType
 from typing import Literal
 
 from runner.base.options import REQUIRED, OptionError, Options, option
+
+Region = Literal["tropics", "extra_tropics", "northern_hemisphere", "southern_hemisphere", "europe"]
 
 
 class MaskingOptions(Options):
@@ -46,10 +49,35 @@ class SampleOptions(Options):
     lead_hours: float = option(6.0, "Hours between the inputs, and from the last to the target.", above=0)
     history: int = option(2, "States in the input.", minimum=1)
     rollout_steps: int = option(1, "Steps that training forecasts from each input.", minimum=1)
+    rollout_growth: int | None = option(
+        None, "Training starts with one step, and adds one after every so many updates.", minimum=1
+    )
     val_rollout_steps: int | None = option(None, "Steps that are scored; null: the same.", minimum=1)
+    bounds: dict[str, list[float | None]] = option(
+        {}, "[lowest, highest] forecast by variable; null is open."
+    )
+    areas: Literal["cells", "cosine"] = option(
+        "cells", "Weights of the loss and the scores: true areas, or cos(latitude).", formerly="cosine"
+    )
+    regions: list[Region] | dict[str, list[float]] | None = option(
+        None, "Also scored apart: WeatherBench 2's, or your own as {NAME: [south, north, west, east]}."
+    )
+    start_hours: list[int] | None = option(
+        None, "Only forecasts that start at these hours UTC are scored and written.", minimum=0, maximum=23
+    )
+    forecast_layout: Literal["cf", "weatherbench2"] = option(
+        "cf", "The names of axes and variables in the file that `predict` writes.", machine=True
+    )
     masking: MaskingOptions = option({}, "Inputs that training hides from the model.")
     climatology_seasons: int | None = option(
         None, "Parts of the year in the climatology; null: up to 24 from three years on, else 1.", minimum=1
+    )
+    climatology_harmonics: int | None = option(
+        None,
+        "Annual harmonics in their place; null: 3 for less than three years that cover the seasons.",
+        minimum=0,
+        maximum=5,
+        formerly=0,
     )
     climatology_hours: Literal[1, 2, 3, 4, 6, 8, 12, 24] | None = option(
         None, "Hours of the day that the climatology takes together; null: none, each has its own mean."
@@ -60,6 +88,21 @@ class SampleOptions(Options):
     max_memory_gb: float = option(
         16.0, "Refuse a climatology or a station table that needs more, in GB.", above=0, machine=True
     )
+
+    def idle(self) -> dict[str, str]:
+        return {"rollout_growth": "rollout_steps of 2 or more"} if self.rollout_steps == 1 else {}
+
+    def check(self) -> None:
+        if self.climatology_seasons and self.climatology_harmonics:
+            raise OptionError(
+                "climatology_harmonics", self.climatology_harmonics, "unset climatology_seasons."
+            )
+        for name, pair in self.bounds.items():
+            if len(pair) != 2 or (pair[0] is not None and pair[1] is not None and pair[0] >= pair[1]):
+                raise OptionError(f"bounds.{name}", pair, "expected [lowest, highest], such as [0, null].")
+        for name, box in self.regions.items() if isinstance(self.regions, dict) else ():
+            if len(box) not in (2, 4) or not -90 <= box[0] <= box[1] <= 90:
+                raise OptionError(f"regions.{name}", box, "expected [south, north, west, east] in degrees.")
 
 
 class SimulatedAtmosphereOptions(SampleOptions):
@@ -72,8 +115,10 @@ class SimulatedAtmosphereOptions(SampleOptions):
     atmos_vars: list[str] = option(["t", "z"], "Variables on the levels, if there are any, out of t and z.")
     atmos_levels: list[float] = option([500.0, 850.0], "Pressure levels in hPa; may be empty.", above=0)
     seed: int = option(0, "Picks the weather, whatever the run's seed.", minimum=0)
+    climatology_harmonics: int | None = option(0, "This atmosphere has no seasons.", minimum=0, maximum=5)
 
     def check(self) -> None:
+        super().check()
         for key in ("surf_vars", "atmos_vars"):
             names, known = getattr(self, key), self.defaults()[key]
             if not set(names) <= set(known):
@@ -85,10 +130,27 @@ class SimulatedAtmosphereOptions(SampleOptions):
 class FileOptions(SampleOptions):
     """What grids and stations have in common."""
 
+    without_training = MappingProxyType({"needs_windows": False})
+
     path: str | list[str] = option(
-        REQUIRED, "Files, Zarr stores, folders of them or glob patterns.", path=True, machine=True
+        REQUIRED, "Files, Zarr stores, folders of them, glob patterns or URLs.", path=True, machine=True
     )
-    train_window: list[str] = option(REQUIRED, "First and last day of training, as 2019-03-01, in UTC.")
+    needs_windows: bool = option(
+        True, "Off, files that lack the windows give their latest states. `predict data.path=` turns it off."
+    )
+    lead_months: int | None = option(
+        None,
+        "Calendar months in place of `lead_hours`; null: if that is months on monthly data.",
+        minimum=0,
+        formerly=0,
+    )
+    time_axis: str | None = option(None, "The variable with the times, in files that have no CF time.")
+    time_units: str | None = option(
+        None, "Its units, as `hours since 1996-01-05`, or since a variable's text."
+    )
+    train_window: list[str] | None = option(
+        REQUIRED, "First and last day of training, as 2019-03-01, in UTC."
+    )
     val_window: list[str] | None = option(None, "First and last day of validation.")
     test_window: list[str] | None = option(None, "First and last day of the test, scored once at the end.")
     skip_intervals: list[list[str]] = option([], "Pairs of first and last day that training leaves out.")
@@ -101,9 +163,15 @@ class FileOptions(SampleOptions):
     output_only: list[str] = option([], "Those of the variables that the model is not shown.")
     variable_name_mapping: dict[str, str] = option({}, "The model's name for each name in the file.")
     valid_ranges: dict[str, list[float]] = option({}, "[lowest, highest] by variable; the rest is missing.")
+    cf_valid_range: bool = option(
+        True, "Values outside a file's own valid range are missing.", formerly=False
+    )
     select: dict[str, int | float | str] = option({}, "The value to read on other axes, as {number: 0}.")
     normalisation_file: str | None = option(
         None, "JSON with `locations` and `scales` to use in place of measured ones.", path=True, machine=True
+    )
+    climatology_file: str | None = option(
+        None, "The climatology of the scores, by `dayofyear` and `hour`.", path=True, machine=True
     )
     cache_mb: float = option(8.0, "Memory in each process for states already read.", minimum=0, machine=True)
     scratch_gb: float = option(
@@ -114,7 +182,15 @@ class FileOptions(SampleOptions):
     )
     max_open_files: int = option(16, "Files that each process keeps open.", minimum=1, machine=True)
 
+    def idle(self) -> dict[str, str]:
+        return super().idle() | ({"lead_hours": "lead_months=null"} if self.lead_months else {})
+
     def check(self) -> None:
+        super().check()
+        if self.train_window is None and self.needs_windows:
+            raise OptionError("train_window", None, "expected two dates, as [2019-03-01,2019-03-24].")
+        if self.time_units and not self.time_axis:
+            raise OptionError("time_units", self.time_units, "name its variable in time_axis.")
         windows = {key: getattr(self, key) for key in ("train_window", "val_window", "test_window")}
         windows |= {f"skip_intervals.{index}": pair for index, pair in enumerate(self.skip_intervals)}
         for key, window in windows.items():

@@ -1,5 +1,7 @@
 """The options of `loss=forecast`."""
 
+from typing import Literal
+
 from runner.base.options import OptionError, Options, option
 
 ENSEMBLE_TERMS = ("nll_weight", "crps_weight", "kernel_crps_weight", "stats_loss_weight")
@@ -9,6 +11,7 @@ class ForecastLossOptions(Options):
     kinds = ("weather",)
 
     mae_weight: float = option(1.0, "Weight of the mean absolute error.", minimum=0)
+    mse_weight: float = option(0.0, "Weight of the squared error of the mean.", minimum=0)
     mae_on_ensemble_mean: bool = option(True, "Take the absolute error of the mean, or else of each member.")
     nll_weight: float = option(0.0, "Weight of the Gaussian negative log-likelihood.", minimum=0)
     crps_weight: float = option(0.0, "Weight of the Gaussian CRPS.", minimum=0)
@@ -17,7 +20,7 @@ class ForecastLossOptions(Options):
         1.0, "1 makes the kernel CRPS fair, 0 the plain ensemble CRPS.", minimum=0, maximum=1
     )
     stats_loss_weight: float = option(0.0, "Weight of AtmoRep's statistical loss.", minimum=0)
-    latitude_weight: bool = option(True, "Weigh the cells of a grid by cos(latitude); never stations.")
+    latitude_weight: bool = option(True, "Weigh the cells by `data.areas`.")
     surf_var_weights: dict[str, float] = option(
         {"2t": 3.0, "msl": 1.5, "10u": 0.77, "10v": 0.66},
         "Weights of surface variables, by the model's name for them; others weigh 1.",
@@ -28,6 +31,9 @@ class ForecastLossOptions(Options):
         "Weights of atmospheric variables, by the model's name for them; others weigh 1.",
         minimum=0,
     )
+    level_weights: Literal["pressure"] | dict[str, float] | None = option(
+        None, "In proportion to the pressure, or by level in hPa, where others weigh 1.", minimum=0
+    )
     surf_weight: float = option(0.25, "Factor on all surface variables.", minimum=0)
     atmos_weight: float = option(1.0, "Factor on all atmospheric variables.", minimum=0)
     dataset_weight: float = option(2.0, "Factor on the whole loss.", above=0)
@@ -37,5 +43,5 @@ class ForecastLossOptions(Options):
         return {key: f"a {weight}" for key, weight in needs.items() if not getattr(self, weight)}
 
     def check(self) -> None:
-        if not any(getattr(self, key) for key in ("mae_weight", *ENSEMBLE_TERMS)):
+        if not any(getattr(self, key) for key in ("mae_weight", "mse_weight", *ENSEMBLE_TERMS)):
             raise OptionError("mae_weight", self.mae_weight, "every term has weight 0. Give one a weight.")

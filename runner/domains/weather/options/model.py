@@ -5,7 +5,7 @@ from typing import Any, Literal
 from runner.base.options import OptionError, Options, option
 
 DOWN, UP = "backbone.encoder_layers", "backbone.decoder_layers"
-ENSEMBLE_OPTIONS = ("num_max_ensembles", "ensemble_adaln_scale_bias")
+ENSEMBLE_OPTIONS = ("num_max_ensembles", "ensemble_adaln_scale_bias", "use_legacy_tails")
 
 
 class ESFMOptions(Options):
@@ -123,6 +123,7 @@ class ESFMOptions(Options):
     ensemble_adaln_scale_bias: float = option(
         1.0, "Constant added to the scale of each member's AdaLN.", binds="decoder.*"
     )
+    use_legacy_tails: bool = option(False, "Each member has its own heads, and no table.", binds="decoder")
 
     aurora_file: str | None = option(
         None, "Start from this Aurora-format state dict (PyTorch or safetensors).", path=True, machine=True
@@ -140,6 +141,7 @@ class ESFMOptions(Options):
     def idle(self) -> dict[str, str]:
         harmonics = ("day_harmonics", "year_harmonics") * (self.time_encoding != "harmonics")
         ensemble = dict.fromkeys(ENSEMBLE_OPTIONS * (self.num_ensemble == 1), "num_ensemble of 2 or more")
+        ensemble |= dict.fromkeys(ENSEMBLE_OPTIONS[:2] * self.use_legacy_tails, "use_legacy_tails=false")
         return dict.fromkeys(harmonics, "time_encoding=harmonics") | ensemble
 
     def check(self) -> None:
@@ -169,4 +171,4 @@ class ESFMOptions(Options):
 
     @property
     def ensemble_rows(self) -> int:
-        return self.num_max_ensembles or self.num_ensemble
+        return self.num_ensemble if self.use_legacy_tails else self.num_max_ensembles or self.num_ensemble

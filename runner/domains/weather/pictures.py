@@ -1,0 +1,88 @@
+"""Chooses what the plots of one source show."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from runner.domains.weather.clock import DAY, format_time
+from runner.domains.weather.form import field_name
+from runner.domains.weather.plots import draw_curves, draw_maps
+from runner.domains.weather.scores import BASELINES, lead_suffix
+
+if TYPE_CHECKING:
+    from runner.domains.weather.datasets import WeatherData
+
+MOST_STATIONS = 5
+
+
+class _Shown(NamedTuple):
+    place: int
+    label: str
+    units: str
+
+
+def _shown(data: "WeatherData") -> list[_Shown]:
+    outputs, series = data.form.outputs, data.series
+    levels = data.options.plot_levels or outputs.levels[len(outputs.levels) // 2 :][:1]
+    return [
+        _Shown(place, field_name(series.labels[name], level), series.units[name])
+        for place, (name, level) in enumerate(outputs.members)
+        if level is None or level in levels
+    ]
+
+
+def of_examples(data: "WeatherData", examples: Sequence[Any], unobserved: np.ndarray) -> dict[str, Figure]:
+    """Each example has its start, and truth and forecast (F, H, W) of the last step."""
+    assert data.val is not None
+    form, series, figures = data.form, data.series, {}
+    times, truth, forecast = map(np.array, zip(*examples, strict=True))
+    forecast = np.where(unobserved, np.nan, forecast)
+    lead, start = form.describe_lead(data.val.steps), format_time(times[0], series.calendar)
+    for place, label, units in _shown(data):
+        stem, title = re.sub(r"[^\w-]", "_", label), f"{label}, {lead} after {start} UTC"
+        figures[f"map_{stem}"] = draw_maps(truth[0, place], forecast[0, place], form.grid, title, units)
+        if form.grid.is_stations:
+            sides = {"observed": truth[:, place], f"forecast, {lead} ahead": forecast[:, place]}
+            sides = {name: form.grid.unpack(own).reshape(len(times), -1) for name, own in sides.items()}
+            days = (form.times_around(times, data.val.steps, series.calendar)[:, -1] - times[0]) / DAY
+            panels = {
+                series.describe_cell(cell): (
+                    f"{label} {units}",
+                    {n: (days, own[:, cell]) for n, own in sides.items()},
+                )
+                for cell in np.isnan(sides["observed"]).sum(0).argsort(kind="stable")[:MOST_STATIONS]
+            }
+            figures[f"series_{stem}"] = draw_curves(panels, f"days after {start} UTC", from_zero=False)
+    return figures
+
+
+def of_scores(data: "WeatherData", scores: Mapping[str, float], num_members: int) -> dict[str, Figure]:
+    assert data.val is not None
+    form, steps = data.form, range(data.val.steps)
+
+    def curve(score: str, label: str) -> Any:
+        keys = (f"{score}/{label}{lead_suffix(form.describe_lead, step)}" for step in steps)
+        return np.array([scores.get(key, np.nan) for key in keys], float)
+
+    leads = [(step + 1) * (form.lead_months or form.lead_hours) for step in steps]
+    by_lead: dict[str, Any] = {}
+    by_spread: dict[str, Any] = {}
+    for _, label, units in _shown(data):
+        errors = {"model": curve("rmse", label)} | {name: curve(f"{name}_rmse", label) for name in BASELINES}
+        by_lead[label] = f"RMSE {units}", {name: (leads, own) for name, own in errors.items()}
+        spread = curve("spread", label) * math.sqrt(1 + 1 / num_members)
+        diagonal = [0, np.nan_to_num([spread, errors["model"]]).max()]
+        by_spread[label] = (
+            f"RMSE {units}",
+            {"each lead": (spread, errors["model"]), "calibrated": (diagonal, diagonal)},
+        )
+    figures = {
+        "score_by_lead": draw_curves(by_lead, f"lead time in {'months' if form.lead_months else 'hours'}")
+    }
+    return figures | (
+        {"spread_and_error": draw_curves(by_spread, "spread · √(1 + 1/members)")} if num_members > 1 else {}
+    )
