@@ -20,6 +20,7 @@ REQUIREMENTS = [
     # Their full requirements are gigabytes of GPU libraries that the timed models do not use.
     "--no-deps microsoft-aurora==2.0.1 nvidia-physicsnemo==2.3.0 warp-lang jaxtyping wadler_lindig zipp",
     "--no-deps importlib-metadata tensordict pyvers cloudpickle orjson termcolor tqdm treelib nvtx psutil",
+    "--no-deps neuraloperator==2.0.0 tensorly tensorly-torch opt-einsum ruamel.yaml zencfg",
 ]
 DARCY85 = ["experiment=darcy85", "training.batch_size=4", "data.num_train=32", "data.num_val=4"]
 # What the runner tells glibc by itself, here for both sides. It halves the peer's DPA-3 step.

@@ -7,7 +7,7 @@ import numpy as np
 from runner.contracts import OptionError
 from runner.domains.weather.grid import TOLERANCE_DEGREES, Grid
 
-REGIONS = {
+REGIONS: dict[str, list[list[float]]] = {
     "tropics": [[-20, 20]],
     "extra_tropics": [[20, 90], [-90, -20]],
     "northern_hemisphere": [[20, 90]],
@@ -19,7 +19,7 @@ _FEWEST_IN_A_RING = 12
 
 
 def cell_areas(grid: Grid) -> np.ndarray:
-    """Broadcasts to (H, W), in any unit. Stations count alike, unless they are the rings of a reduced grid."""
+    """Broadcasts to (H, W), in any unit. Stations count alike, but for the rings of a reduced grid."""
     if grid.is_regular:
         widths = np.gradient(grid.lon[0]) if grid.shape[1] > 1 else np.ones(1)
         bands = _bands(grid.lat[::-1, 0], grid.is_periodic)[::-1, None]

@@ -126,7 +126,8 @@ class FileData(WeatherData):
                 raise OptionError(
                     f"data.{name}_window",
                     window,
-                    f"it holds no sample, which needs {o.history + split.steps} times {self.form.describe_lead()} apart"
+                    f"it holds no sample, which needs {o.history + split.steps} times "
+                    f"{self.form.describe_lead()} apart"
                     f"{' and a start at data.start_hours' * bool(o.start_hours and name != 'train')}. "
                     f"The data has {series.describe_times()}.",
                 )
@@ -134,7 +135,7 @@ class FileData(WeatherData):
             self.climatology_file = ClimatologyFile(o, series, outputs)
 
     def _keep_what_is_there(self) -> None:
-        """Files that reach back to the validation window give its samples. Others give their latest states."""
+        """Files that reach back to the validation window give its samples, and others their last states."""
         series, form, window = self.series, self.form, self.options.val_window
         for split in SPLITS:
             setattr(self, split, getattr(self, split, None) or None)
@@ -155,8 +156,8 @@ class FileData(WeatherData):
             latest = starts[starts <= latest].max(initial=series.times[0])
         if latest not in starts:
             raise InputError(
-                f"data.path: a forecast from {format_time(latest, series.calendar)} needs {form.history} states "
-                f"{form.describe_lead()} apart. The data has {series.describe_times()}."
+                f"data.path: a forecast from {format_time(latest, series.calendar)} needs "
+                f"{form.history} states {form.describe_lead()} apart. The data has {series.describe_times()}."
             )
         self.val = Forecasts(States(series, form.times_around(latest, 0, series.calendar)), form, 0)
 

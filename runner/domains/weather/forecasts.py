@@ -44,7 +44,8 @@ def adopt_model(model: nn.Module, data: "WeatherData") -> Normaliser:
     for name, units in series.units.items():
         if units and (expected := normaliser.units.get(name)) and plain_units(units) != plain_units(expected):
             raise InputError(
-                f"data.path: '{series.labels[name]}' is in {units}, but the model takes {expected}. Convert it."
+                f"data.path: '{series.labels[name]}' is in {units}, but the model takes {expected}. "
+                "Convert it."
             )
     if data.options.bounds and data.options.bounds != {
         normaliser.labels[n]: b for n, b in normaliser.bounds.items()

@@ -1,7 +1,8 @@
 """Maps, scores against the lead time, and series at stations."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -39,7 +40,7 @@ def _draw(axes: Axes, values: np.ndarray, grid: Grid, title: str, **colours: obj
     return axes.pcolormesh(lon, lat, values, shading="nearest", rasterized=True, **colours)  # type: ignore[arg-type]
 
 
-Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]
+Curves = Mapping[str, tuple[Any, Any]]
 MOST_PANELS = 12
 _STYLES = {"persistence": "--", "climatology": ":", "calibrated": ":"}
 

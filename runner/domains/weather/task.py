@@ -275,12 +275,18 @@ class ForecastTask(Task):
             )
             for term, total in self.loss_from(output, batch).items()
         }
-        members, target = _physical(output), batch.target.double()
+        members, target, (persistence, climatology) = (
+            _physical(output),
+            batch.target.double(),
+            batch.baselines,
+        )
         for region, area in {
             "": batch.area,
             **{f"{n}/": batch.area * m for n, m in batch.regions.items()},
         }.items():
-            sums |= {region + k: v for k, v in sum_scores(members, target, *batch.baselines, area).items()}
+            sums |= {
+                region + k: v for k, v in sum_scores(members, target, persistence, climatology, area).items()
+            }
         return sums
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:

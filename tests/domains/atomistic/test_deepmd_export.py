@@ -1,4 +1,4 @@
-"""Both ways between here and DeePMD-kit, which is RUNNER_DEEPMD: the Python of an environment that has it."""
+"""Both ways between here and DeePMD-kit."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from runner.domains import atomistic
 from runner.domains.atomistic.export import for_deepmd
 from tests.domains.atomistic import harness
 from tests.domains.atomistic.harness import TINY_RUN, random_frame, write_system
+from tests.support.peers import peers_python
 from tests.support.runs import cli, train
 
 ELEMENTS = ["O", "H", "C", "N", "S", "F", "P", "B"]
@@ -61,8 +62,7 @@ def frames_of(count, **labels):
 
 
 def dp(folder, lines):
-    if not (python := os.environ.get("RUNNER_DEEPMD")):
-        pytest.skip("needs DeePMD-kit (set RUNNER_DEEPMD)")
+    python = peers_python()
     (folder / "commands").write_text("\n".join(lines))
     script, environment = Path(__file__).with_name("deepmd_side.py"), os.environ | {"PYTHONPATH": ""}
     done = subprocess.run(

@@ -51,6 +51,13 @@ def globe(missing=0.0):
     return xr.Dataset(fields | {"lsm": noise(surface[1:], 0.5)}, coordinates)
 
 
+def band_areas(latitude):
+    """WeatherBench 2's weights for a globe, in either order."""
+    rising = np.sort(latitude.values)
+    edges = np.deg2rad([-90, *(rising[1:] + rising[:-1]) / 2, 90])
+    return xr.DataArray(np.diff(np.sin(edges)), {"latitude": rising}).sel(latitude=latitude)
+
+
 def saved(dataset, path, **settings):
     dataset.to_netcdf(path, **settings)
     return str(path)

@@ -258,7 +258,7 @@ def test_given_statistics_replace_measured_ones(tmp_path, whole):
         ({"train_window": ["2001-02-26", "2001-02-30"]}, "no such date"),
         ({"train_window": ["26/02/2001", "2001-02-28"]}, "write it as"),
         ({"select": {"member": 0}}, "no such axis"),
-        ({"input_only": ["msl"], "rollout_steps": 2}, "the input msl is not predicted"),
+        ({"output_levels": [500], "rollout_steps": 2}, "the input t_850, z_850 is not predicted"),
         ({"max_memory_gb": 1e-6}, "climatology .* needs"),
     ],
 )

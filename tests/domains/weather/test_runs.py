@@ -15,7 +15,16 @@ from runner.base.errors import InputError
 from runner.cli.main import main
 from runner.domains.weather import SimulatedAtmosphere
 from runner.report.metrics import read_rows
-from tests.domains.weather.harness import SMALL, VARIABLES, WINDOWS, Setup, globe, grid_data, saved
+from tests.domains.weather.harness import (
+    SMALL,
+    VARIABLES,
+    WINDOWS,
+    Setup,
+    band_areas,
+    globe,
+    grid_data,
+    saved,
+)
 from tests.support import runs
 from tests.support.devices import ON_DEVICE
 from tests.support.folders import real_data
@@ -190,7 +199,7 @@ def test_an_export_needs_neither_run_nor_data(tmp_path, capfd):
         ("2t", truth["2t"] - forecast["2t"][0, 0]),
         ("t_850", truth["t"][1] - forecast["t"][0, 0, 1]),
     ):
-        rmse = (error**2).weighted(np.cos(np.deg2rad(truth.latitude))).mean().item() ** 0.5
+        rmse = (error**2).weighted(band_areas(truth.latitude)).mean().item() ** 0.5
         assert rmse == pytest.approx(scores[f"rmse/{field}"], rel=1e-4)
 
 

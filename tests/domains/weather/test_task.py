@@ -16,7 +16,7 @@ from runner.domains.weather.data.names import GRAVITY
 from runner.domains.weather.form import Variables
 from runner.domains.weather.options.data import MaskingOptions
 from runner.parallel.transfer import move
-from tests.domains.weather.harness import WINDOWS, Setup, globe, grid_data, saved
+from tests.domains.weather.harness import WINDOWS, Setup, band_areas, globe, grid_data, saved
 from tests.support.devices import KIND
 
 ALL_TERMS = dict.fromkeys(["nll_weight", "crps_weight", "kernel_crps_weight", "stats_loss_weight"], 1.0)
@@ -72,9 +72,7 @@ def test_scores_equal_the_plain_formulas(holed):
 
     def mean(values):
         return (
-            values.where(truth.notnull())
-            .weighted(np.cos(np.deg2rad(truth.latitude)))
-            .mean(["latitude", "longitude"])
+            values.where(truth.notnull()).weighted(band_areas(truth.latitude)).mean(["latitude", "longitude"])
         )
 
     ours, theirs = forecast - climate, truth - climate
@@ -173,7 +171,7 @@ def test_the_recipe_alone_forecasts_what_the_file_holds(tmp_path):
     error = written.t2m.isel(lead_time=0).mean("member").swap_dims(time="valid_time") - dataset.t2m.rename(
         time="valid_time"
     )
-    squares = (error**2).weighted(np.cos(np.deg2rad(error.latitude))).mean(["latitude", "longitude"])
+    squares = (error**2).weighted(band_areas(error.latitude)).mean(["latitude", "longitude"])
     assert squares.mean().item() ** 0.5 == pytest.approx(setup.scores()["rmse/t2m"], abs=1e-4)
 
     model = ESFM(
@@ -283,7 +281,7 @@ def test_the_climatology_may_take_hours_together(whole):
     ("days", "options", "seasons"),
     [
         (np.arange(0, 3650, 7), {}, 24),
-        (np.arange(0, 1000, 7), {}, 1),
+        (np.arange(0, 1000, 7), {"climatology_harmonics": 0}, 1),
         (np.arange(0, 1500, 30), {}, 12),
         (np.arange(0, 1500, 30), {"climatology_seasons": 20}, 20),
         (np.arange(0, 1500, 15.5), {}, 12),

@@ -12,6 +12,7 @@ from runner.domains.weather.grid import Grid
 from runner.domains.weather.model.aurora import FUSED_VARIABLES, load_aurora
 from tests.domains.weather.harness import SMALL, Setup, grid_data
 from tests.support.folders import ROOT
+from tests.support.peers import with_peers
 
 SURF, ATMOS = FUSED_VARIABLES["surf"], FUSED_VARIABLES["atmos"]
 
@@ -71,7 +72,7 @@ def test_a_file_is_loaded_in_part_with_a_report(tmp_path, whole, caplog):
     assert torch.equal(
         setup.model.encoder.surf_token_embeds.bias["msl"].float(), saved["encoder.surf_token_embeds.bias"]
     )
-    _, missing, unused = caplog.messages
+    _, missing, unused, _ = caplog.messages
     assert "encoder.nan_token" in missing and "decoder.surf_heads.10u.weight" in unused
 
 
@@ -87,3 +88,32 @@ def test_other_files_are_refused(tmp_path, whole, content, message):
     torch.save(content, tmp_path / "other.pt")
     with pytest.raises(InputError, match=message):
         Setup(grid_data(whole), aurora_file=str(tmp_path / "other.pt"))
+
+
+def test_auroras_weights_run_on_auroras_statistics_or_say_otherwise(tmp_path, whole, caplog):
+    torch.save(dict(with_usual_variables(SMALL).named_parameters()), weights := tmp_path / "aurora.ckpt")
+    renamed = {"variable_name_mapping": {"msl": "other"}}
+    fields = Setup(grid_data(whole, **renamed), aurora_file=str(weights)).model.normaliser("")
+    assert [fields["2t"].location.item(), fields["2t"].scale.item()] == pytest.approx([278.514, 21.22036])
+    assert "normalisation of other is not Aurora's: it comes from the training data" in caplog.text
+    (path := tmp_path / "own.json").write_text('{"locations": {"2t": 280}, "scales": {"2t": 2}}')
+    data = grid_data(whole, surf_vars=["2t"], atmos_vars=[], static_vars=[], normalisation_file=str(path))
+    assert Setup(data, aurora_file=str(weights)).model.normaliser("")["2t"].scale == 2
+    assert "normalisation of 2t is not Aurora's: it comes from data.normalisation_file" in caplog.text
+
+
+def test_lora_weights_are_added():
+    model, layer = with_usual_variables(SMALL), "backbone.encoder_layers.0.blocks.0.attn"
+    saved = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    down, up = torch.randn(2, 8), torch.randn(24, 2)
+    adapters = {f"{layer}.lora_qkv.loras.0.lora_A": down, f"{layer}.lora_qkv.loras.0.lora_B": up}
+    assert load_aurora(model, saved | adapters) == ([], [])
+    torch.testing.assert_close(
+        model.get_parameter(f"{layer}.qkv.weight"), saved[f"{layer}.qkv.weight"] + up @ down
+    )
+
+
+@pytest.mark.slow
+def test_the_forecast_is_auroras_on_a_globe_without_the_south_pole(tmp_path):
+    gaps = with_peers("tests.domains.weather.aurora_side", tmp_path)
+    assert gaps["globe"] < 1e-4 < min(gaps["both poles"], gaps["region"])

@@ -161,7 +161,8 @@ def _stored(store: Any, root: str | None, settings: dict[str, Any]) -> list[Any]
     group = import_extra("zarr", "weather").open_group(store, mode="r", path=root)
     if anemoi.is_anemoi(group):
         return anemoi.datasets(group)
-    return [import_extra("xarray", "weather").open_dataset(store, engine="zarr", group=root, **settings)]
+    nested = {"group": root, "consolidated": False} if root else {}
+    return [import_extra("xarray", "weather").open_dataset(store, engine="zarr", **nested, **settings)]
 
 
 def _load_axes(path: Place, dataset: Any) -> None:

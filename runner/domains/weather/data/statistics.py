@@ -155,8 +155,8 @@ class Climate:
         for time_of_day in {slot % slots.times_of_day for slot in sums}:
             own = [slot for slot in sorted(sums) if slot % slots.times_of_day == time_of_day]
             design = np.stack([waves[slot_of == slot].mean(0) for slot in own])
-            for row in np.ndindex(table.shape[2:4]):
-                count, total = np.stack([sums[slot][:, *row] for slot in own], -1)
+            for field, row in np.ndindex(table.shape[2:4]):
+                count, total = np.stack([sums[slot][:, field, row] for slot in own], -1)
                 months = np.count_nonzero(count, -1, keepdims=True)
                 is_fitted = months >= np.array([1, *FEWEST_MONTHS])[order.clip(max=2)]
                 used = design * is_fitted[:, None]
@@ -165,7 +165,7 @@ class Climate:
                     + np.eye(len(order)) * ~is_fitted[:, None]
                 )
                 fitted = np.linalg.solve(normal, used.transpose(0, 2, 1) @ total[..., None])[..., 0]
-                np.copyto(table[:, time_of_day, *row], fitted.T, where=is_fitted.T)
+                np.copyto(table[:, time_of_day, field, row], fitted.T, where=is_fitted.T)
 
     def _adopt(self, path: Path, fields: list[str]) -> None:
         try:

@@ -50,7 +50,8 @@ def find_axis(dataset: Any, name: str, axis: str) -> Any:
 class StoredVariable:
     """Reads (levels, H, W) in the model's order, one time at a time."""
 
-    times: np.ndarray | None
+    times: Any
+    """Seconds, or None."""
     calendar: str | None
     levels: Any
     """In hPa, or None."""
@@ -78,7 +79,8 @@ class StoredVariable:
         if time is not None and time.ndim > 1:
             time = time.isel({dim: self._pick(dataset, dim, select) for dim in time.dims if dim in select})
         self.times, self.calendar = (None, None) if time is None else self._decode_times(time)
-        self._time_dims, self._time_shape = ((), ()) if time is None else (time.dims, time.shape)
+        self._time_dims: tuple[str, ...] = () if time is None else time.dims
+        self._time_shape: tuple[int, ...] = () if time is None else time.shape
         self.levels = None if level is None or set(level.dims) & set(select) else hectopascals(level)
         self.level_dims = () if self.levels is None else level.dims
         others = [d for d in self.dims if d not in (*self.grid_dims, *self._time_dims, *self.level_dims)]
@@ -163,7 +165,8 @@ class StoredVariable:
         dates = np.ravel(time.values)
         if not dates.size or not (dates.dtype.kind == "M" or hasattr(dates[0], "calendar")):
             raise InputError(
-                f"{self}: the time axis holds no dates. It needs units like 'hours since 1900-1-1'. {NAME_THE_TIME}"
+                f"{self}: the time axis holds no dates. It needs units like 'hours since 1900-1-1'. "
+                + NAME_THE_TIME
             )
         if dates.dtype.kind == "M" and np.isnat(dates).any():
             raise InputError(f"{self}: the time axis has missing entries.")
@@ -185,7 +188,7 @@ class StoredVariable:
 def _valid_range(variable: Any) -> tuple[float, ...]:
     """Unpacked, if there is one. CF has it in packed units, but floats beside integers are unpacked ones."""
     attrs, packing = variable.attrs, variable.encoding
-    given = [*np.ravel(attrs.get("valid_range", [None, None])), None][:2]
+    given: list[Any] = [*np.ravel(attrs.get("valid_range", [None, None])), None][:2]
     given = [attrs.get(key, own) for key, own in zip(("valid_min", "valid_max"), given, strict=True)]
     numbers = {
         side: np.ravel(own)[0] for side, own in enumerate(given) if np.asarray(own).dtype.kind in "iuf"

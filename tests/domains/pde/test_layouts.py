@@ -1,0 +1,221 @@
+"""Each collection's layout, made small, gives the samples of its plain form."""
+
+import h5py
+import meshio
+import numpy as np
+import pytest
+import scipy.io
+import torch
+
+import runner
+from runner.base.errors import InputError
+from runner.base.recipes import build
+from runner.domains.pde import Fields, Trajectories
+from tests.domains.pde.test_data import write_hdf5
+from tests.support import runs
+from tests.support.folders import real_data
+
+U = np.random.default_rng(0).random((10, 7, 4, 4, 3))
+"""(trajectories, times, x, y, channels)."""
+SMALL = ["model.n_layers=1", "model.n_hidden=8", "model.n_head=2", "model.slice_num=3", "training.steps=2"]
+
+
+def everything(source, part="y"):
+    return np.array([getattr(sample, part) for sample in source.read(range(len(source)))])
+
+
+def the_well(path):
+    with h5py.File(path, "w") as file:
+        file.create_group("dimensions").attrs["spatial_dims"] = ["x", "y"]
+        file.update(
+            {
+                "dimensions/time": np.arange(7) / 2,
+                "dimensions/x": np.arange(4.0),
+                "dimensions/y": np.arange(4.0),
+            }
+        )
+        groups = {
+            "t0_fields": {"pressure": (U[..., 0], 1, 1), "depth": (U[0, 0, :, :1, 0], 0, 0)},
+            "t1_fields": {"velocity": (U[..., 1:], 1, 1)},
+            "t2_fields": {},
+            "scalars": {"reynolds": (np.arange(10.0), 1, 0)},
+        }
+        for group, arrays in groups.items():
+            file.create_group(group).attrs["field_names"] = list(arrays)
+            for name, (values, by_sample, by_time) in arrays.items():
+                file[group][name] = values
+                file[group][name].attrs.update(sample_varying=bool(by_sample), time_varying=bool(by_time))
+
+
+LINE = U[:, :, :, 0, :1]
+TRAJECTORIES = {
+    "burgers.pt": (
+        lambda path: torch.save(
+            {"x": torch.tensor(LINE[:, 0, :, 0]), "y": torch.tensor(LINE[..., 0]), "visc": torch.ones(1, 1)},
+            path,
+        ),
+        LINE,
+        -1,
+    ),
+    "navier_stokes.mat": (
+        lambda path: scipy.io.savemat(path, {"u": np.moveaxis(U[..., 0], 1, -1)}),
+        U[..., :1],
+        -1,
+    ),
+    "navier_stokes_v73.mat": (
+        lambda path: write_hdf5(path, b"MATLAB 7.3", u=np.moveaxis(U[..., 0], 1, -1).T),
+        U[..., :1],
+        -1,
+    ),
+    "advection.hdf5": (
+        lambda path: write_hdf5(path, tensor=LINE[..., 0], **{"t-coordinate": np.arange(8)}),
+        LINE,
+        0,
+    ),
+    "compressible.hdf5": (
+        lambda path: write_hdf5(path, Vx=U[..., 2], density=U[..., 0], pressure=U[..., 1]),
+        U,
+        0,
+    ),
+    "shallow_water.h5": (
+        lambda path: write_hdf5(
+            path,
+            **{f"{n:04}/{k}": v for n in range(10) for k, v in (("data", U[n]), ("grid/x", np.arange(4)))},
+        ),
+        U,
+        0,
+    ),
+    "well.hdf5": (the_well, U, -1),
+}
+
+
+@pytest.mark.parametrize("name", TRAJECTORIES)
+def test_trajectories_are_split_whole_and_cut_into_windows(tmp_path, name):
+    write, plain, held_out = TRAJECTORIES[name]
+    write(tmp_path / name)
+    data = Trajectories(train=str(tmp_path / name), history=2, rollout_steps=2)
+    np.testing.assert_array_equal(everything(data.val), plain[[held_out]])
+    windows = [each[start : start + 4] for each in np.delete(plain, held_out, 0) for start in range(4)]
+    np.testing.assert_array_equal(everything(data.train), windows)
+    coarse = Trajectories(train=str(tmp_path / name), time_subsample=3, subsample=2)
+    np.testing.assert_array_equal(
+        everything(coarse.val)[0], plain[held_out][(np.s_[::3], *[np.s_[::2]] * (plain.ndim - 3))]
+    )
+
+
+def test_the_wells_constant_fields_and_scalars_are_inputs(tmp_path):
+    the_well(tmp_path / "well.hdf5")
+    data = Trajectories(train=str(tmp_path / "well.hdf5"))
+    assert (data.form.input_names, data.form.output_names) == (
+        ["depth", "reynolds"],
+        ["pressure", "velocity_0", "velocity_1"],
+    )
+    np.testing.assert_array_equal(
+        everything(data.val, "x")[0], np.stack(np.broadcast_arrays(U[0, 0, :, :1, 0], np.full((4, 4), 9)), -1)
+    )
+
+
+def test_an_unknown_time_axis_is_refused_until_it_is_named(tmp_path):
+    np.save(tmp_path / "flow.npy", U.transpose(4, 2, 3, 1, 0))
+    with pytest.raises(InputError, match=r"time axis is not known.*data\.axes"):
+        Trajectories(train=str(tmp_path / "flow.npy"))
+    np.testing.assert_array_equal(everything(Trajectories(train=str(tmp_path), axes="cxytn").val), U[-1:])
+
+
+CURVED, Q, POINTS = U[:, 0, ..., :2], U[:, :5, ..., 2], U[:, :, 0, 0]
+PRESETS = {
+    "elasticity": (
+        {
+            "Random_UnitCell_XY_10": POINTS[..., :2].transpose(1, 2, 0),
+            "Random_UnitCell_sigma_10": POINTS[..., 2].T,
+        },
+        POINTS[8:, :, :2],
+        POINTS[8:, :, 2:],
+    ),
+    "airfoil": (
+        {"NACA_Cylinder_X": CURVED[..., 0], "NACA_Cylinder_Y": CURVED[..., 1], "NACA_Cylinder_Q": Q},
+        CURVED[5:7],
+        Q[5:7, 4, ..., None],
+    ),
+    "pipe": (
+        {"Pipe_X": CURVED[..., 0], "Pipe_Y": CURVED[..., 1], "Pipe_Q": Q[:, :3]},
+        CURVED[5:7],
+        Q[5:7, 0, ..., None],
+    ),
+    "plasticity": (
+        {"input": U[:, 0, :, 0, 0], "output": np.moveaxis(U, 1, 3)},
+        None,
+        U[8:].reshape(14, 4, 4, 3),
+    ),
+    "navier_stokes": (
+        {"u": np.tile(np.moveaxis(U[..., 0], 1, -1), 2)},
+        None,
+        np.tile(U[8:, ..., :1], (1, 2, 1, 1, 1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_papers_presets_read_their_files_and_train(tmp_path, name):
+    arrays, positions, solutions = PRESETS[name]
+    if positions is None:
+        scipy.io.savemat(path := tmp_path / "data.mat", arrays)
+    else:
+        (path := tmp_path / "data").mkdir()
+        for key, values in arrays.items():
+            np.save(path / key, values)
+    keys = [f"experiment={name}", f"data.train={path}", "data.num_train=5", "data.num_val=2", *SMALL]
+    val = build(runs.compose("", *keys)["data"]).val
+    np.testing.assert_array_equal(everything(val), solutions)
+    assert positions is None or (everything(val, "pos") == positions).all()
+    if name == "plasticity":
+        assert everything(val, "time")[:7] == pytest.approx(np.linspace(0, 1, 7))
+        assert (everything(val, "x")[0] == U[8, 0, :, :1, :1]).all()
+    assert runs.train(tmp_path / "run", *keys)["objective"] > 0
+
+
+def test_coordinates_are_not_taken_for_an_input_and_its_solution(tmp_path):
+    np.savez(tmp_path / "foil.npz", X=CURVED[..., 0], Y=CURVED[..., 1], Q=Q[:, 0])
+    with pytest.raises(InputError, match=r"data\.position_key=\[X,Y\]"):
+        Fields(train=str(tmp_path / "foil.npz"))
+
+
+def write_meshes(folder, suffix=".vtu", solved=True):
+    folder.mkdir()
+    for number in range(4):
+        points = U[number, : 4 + number, 0, 0]
+        arrays = {"load": points[:, 0]} | ({"stress": points[:, 1:] ** 2} if solved else {})
+        meshio.write(
+            folder / f"part_{number}{suffix}", meshio.Mesh(points, [("triangle", [[0, 1, 2]])], arrays)
+        )
+    return folder
+
+
+def test_a_file_for_each_mesh_is_predicted_into_copies_without_solutions_or_training_data(tmp_path):
+    keys = [
+        "data=fields",
+        f"data.train={write_meshes(tmp_path / 'solved')}",
+        "data.input_key=load",
+        "data.target_key=stress",
+    ]
+    runs.train(tmp_path / "run", *keys, *SMALL)
+    (tmp_path / "solved").rename(tmp_path / "gone")
+    runs.cli("predict", "run", f"data.val={write_meshes(tmp_path / 'new', solved=False)}", cwd=tmp_path)
+    mesh = meshio.read(tmp_path / "run/predictions/predictions/part_2.vtu")
+    given = [torch.tensor(each[None]).float() for each in (mesh.point_data["load"][:, None], mesh.points)]
+    expected = runner.load(tmp_path / "run")(*given)[0].detach()
+    np.testing.assert_allclose(mesh.point_data["prediction"], expected, rtol=1e-5)
+    assert mesh.cells_dict["triangle"].tolist() == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "shape"),
+    [("mini_car.pt", "press", (3586, 1)), ("notch_stress_fixed.vtk", "Nodal Stress", (3537, 6))],
+)
+def test_real_meshes_train(tmp_path, name, key, shape):
+    path = str(real_data(f"fields/{name}"))
+    assert Fields(train=path, target_key=key).train.read([0])[0].y.shape == shape
+    keys = ["data=fields", f"data.train={path}", f"data.target_key={key}", "data.input_key=[]", *SMALL]
+    runs.train(tmp_path, *keys, "training.steps=20", "logging.every_steps=10")
+    first, last = (row["loss"] for row in runs.rows(tmp_path) if row["split"] == "train")
+    assert last < first

@@ -1,0 +1,213 @@
+"""Forecasts from the latest states, forcings, bounds, and what training may ask for."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+
+import runner
+from runner.contracts import Draw
+from runner.testing import check
+from tests.domains.weather.harness import VARIABLES, WINDOWS, Setup, band_areas, globe, grid_data, saved
+from tests.domains.weather.test_runs import ENSEMBLE, SMALL_MODEL, on_grid
+from tests.support import runs
+from tests.support.devices import ON_DEVICE
+
+FORCED = {"input_only": ["msl"], "rollout_steps": 3, "bounds": {"2t": [279.5, None]}}
+LEGACY = [*ENSEMBLE, "model.use_legacy_tails=true"]
+
+
+def forced(path, **options):
+    keys = on_grid(path, **WINDOWS, **VARIABLES, input_only=["msl"], rollout_steps=3, **options)
+    return [*keys, "+data.bounds={2t:[279.5,null]}", *SMALL_MODEL, "training.steps=4"]
+
+
+def tomorrow(dataset):
+    return dataset.assign_coords(time=dataset.time + np.timedelta64(9000, "D"))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, whole):
+    folder = tmp_path_factory.mktemp("forecasts")
+    keys = [
+        *on_grid(whole, **WINDOWS, **VARIABLES, output_only=["z"], val_rollout_steps=2),
+        *SMALL_MODEL,
+        *ENSEMBLE,
+    ]
+    runs.train(
+        folder / "run", *keys, "training.steps=2", "logging.plots=true", "best.keep=1", "best.score=loss"
+    )
+    runs.cli("export", "run", "output=model.safetensors", cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("source", ["run", "model.safetensors"])
+@pytest.mark.parametrize("latest", [globe().isel(time=[-2, -1]), tomorrow(globe().drop_vars("z"))])
+def test_one_command_forecasts_from_the_latest_states(tmp_path, run, source, latest):
+    path = saved(latest, tmp_path / "latest.nc")
+    runs.cli("predict", run / source, f"data.path={path}", "steps=4", "output=out", cwd=tmp_path)
+    written = xr.load_dataset(tmp_path / "out/predictions.nc")
+    assert written.time.values == latest.time.values[-1] and written.lead_time.dtype.kind == "m"
+    assert (written.time + written.lead_time == written.valid_time).all()
+    model = runner.load(run / "model.safetensors")
+    for name, values in model.forecast(latest.isel(time=[-2, -1]), latest.time.values[-1], steps=4).items():
+        np.testing.assert_allclose(written[name][0], values, rtol=1e-6)
+
+
+def test_a_moved_archive_still_gives_the_validation_days_also_in_weatherbench_2s_layout(tmp_path, run):
+    path = saved(globe(), tmp_path / "moved.nc")
+    runs.cli(
+        "predict",
+        run / "run",
+        f"data.path={path}",
+        "data.forecast_layout=weatherbench2",
+        "output=.",
+        cwd=tmp_path,
+    )
+    field = xr.load_dataset(tmp_path / "predictions.nc")["2m_temperature"]
+    assert field.dims[:3] == ("time", "prediction_timedelta", "number") and len(field) == 5
+    assert field.prediction_timedelta == np.timedelta64(6, "h")
+    runs.cli("predict", run / "run", "data.val_window=null", "output=.", cwd=tmp_path)
+    assert xr.load_dataset(tmp_path / "predictions.nc").time.values == globe().time.values[-1]
+
+
+def test_a_model_file_is_scored_without_its_training_data(tmp_path, run):
+    path = saved(globe().isel(time=slice(12, None)), tmp_path / "val.nc")
+    keys = [f"data.path={path}", "data.val_window=[2001-03-01,2001-03-02]", "data.val_rollout_steps=2"]
+    done = runs.cli("evaluate", run / "model.safetensors", *keys, cwd=tmp_path)
+    scores = json.loads(done.stdout[done.stdout.index("{") :])
+    for key in ("rmse/2t", "crps/z_500/12h", "persistence_rmse/msl", "normalised_rmse"):
+        assert scores[key] == pytest.approx(runs.summary(run / "run")["val"][key], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("latest", "message"),
+    [
+        (globe().isel(time=[-3, -1]), "needs 2 states 6 h apart"),
+        (globe().isel(time=[-2, -1], level=[0]), "but the model's 2t, msl, t_500, t_850"),
+        (globe().isel(time=[-2, -1], latitude=slice(4)), "cannot forecast 4×7 cells"),
+    ],
+)
+def test_states_that_do_not_fit_are_refused(tmp_path, run, latest, message):
+    path = saved(latest, tmp_path / "latest.nc")
+    assert message in runs.cli("predict", run / "run", f"data.path={path}", cwd=tmp_path, status=2).stderr
+
+
+def test_the_validation_loss_chooses_the_best_model_and_scores_are_drawn(run):
+    summary = runs.summary(run / "run")
+    assert summary["best"][0]["score"] == summary["val"]["loss"]
+    assert {"score_by_lead", "spread_and_error", "map_2t"} <= {path.stem for path in run.glob("run/plots/*")}
+
+
+@pytest.mark.parametrize("anomalies", [False, True])
+def test_a_roll_out_reads_its_forcing_at_each_step_and_feeds_on_bounded_states(whole, anomalies):
+    setup, dataset = Setup(grid_data(whole, **FORCED), anomalies=anomalies), globe()
+    members, location, scale = setup.model(setup.batch([0]).inputs)
+    given = {name: dataset[name].values[: 4 if name == "msl" else 2] for name in ("2t", "msl", "t", "z")}
+    at_once = setup.model.forecast(given | {"lsm": dataset.lsm}, dataset.time.values[1], steps=3)
+    np.testing.assert_allclose(at_once["2t"], (members * scale + location)[0, :, :, 0].detach())
+    assert at_once["2t"].min() == 279.5
+    for step in range(3):
+        one = setup.model.forecast(dataset.isel(time=[step, step + 1]), dataset.time.values[step + 1])
+        for name, values in one.items():
+            np.testing.assert_allclose(values[0], at_once[name][step])
+            dataset[name][step + 2] = values[0, 0]
+
+
+def test_predict_takes_the_forcings_to_come_from_the_file(tmp_path, whole):
+    runs.train(tmp_path / "run", *forced(whole))
+    dataset = tomorrow(globe()).isel(time=slice(4))
+    past = saved(dataset.drop_vars("msl").isel(time=[0, 1]), tmp_path / "past.nc")
+    padded = dataset.assign({name: dataset[name][:2] for name in ("2t", "t", "z")})
+    given = {name: dataset[name] if name in ("msl", "lsm") else dataset[name][:2] for name in dataset}
+    expected = runner.load(tmp_path / "run").forecast(given, dataset.time.values[1], steps=3)["2t"]
+    for paths in (
+        f"[{past},{saved(dataset[['msl']], tmp_path / 'msl.nc')}]",
+        saved(padded, tmp_path / "one.nc"),
+    ):
+        runs.cli("predict", "run", f"data.path={paths}", "steps=3", "output=.", cwd=tmp_path)
+        np.testing.assert_allclose(
+            xr.load_dataset(tmp_path / "predictions.nc")["2t"][0], expected[:, 0], rtol=1e-6
+        )
+    refusal = runs.cli("predict", "run", f"data.path={paths}", "steps=4", cwd=tmp_path, status=2).stderr
+    assert "'msl' is not predicted, and has no value at" in refusal
+
+
+def test_the_roll_out_lengthens_with_the_step(whole):
+    data = grid_data(whole, rollout_steps=3, rollout_growth=2)
+    setup, keys = Setup(data), {"source": "", "dtype": torch.float64, "update_key": 0, "sample_keys": [0]}
+    batches = [
+        setup.task.collate(data.train.read([0]), Draw(training=True, step=n, **keys)) for n in range(8)
+    ]
+    assert [batch.target.shape[1] for batch in batches] == [1, 1, 2, 2, 3, 3, 3, 3]
+    assert setup.batch([0], training=False).target.shape[1] == 3
+
+
+@pytest.mark.slow
+def test_a_growing_forced_roll_out_with_a_loss_of_ones_own_keeps_the_promises(holed):
+    config = runs.compose("", *forced(holed, rollout_growth=2), "data.regions=[tropics]", *LEGACY)
+    check(config | {"loss": {"_target_": "torch.nn.HuberLoss", "reduction": "none"}})
+
+
+def test_legacy_tails_give_each_member_its_own_heads(whole):
+    setup = Setup(grid_data(whole, rollout_steps=2), num_ensemble=3, use_legacy_tails=True)
+    assert not any("ensemble" in name for name, _ in setup.model.named_parameters())
+    before = setup.model(setup.batch([0, 1]).inputs).members
+    with torch.no_grad():
+        setup.model.decoder.surf_heads_member_2["2t"].bias += 1
+    moved = (setup.model(setup.batch([0, 1]).inputs).members - before).abs().amax((0, 3, 4, 5)) > 0
+    assert moved.tolist() == [[False, False, True]] * 2
+
+
+@pytest.mark.parametrize(("levels", "factors"), [("pressure", [500 / 675, 850 / 675]), ({850: 3}, [1, 3])])
+def test_the_squared_error_with_weights_for_levels_is_the_validation_loss(whole, levels, factors):
+    options = {"mae_weight": 0, "mse_weight": 1, "level_weights": levels, "atmos_var_weights": {"t": 5}}
+    setup = Setup(grid_data(whole, surf_vars=[], atmos_vars=["t"]), options)
+    batch, area = setup.batch(range(6), training=False), band_areas(globe().latitude).values[:, None]
+    members, location, scale = setup.model(batch.inputs)
+    squares = ((batch.target - location) / scale - members[:, :, 0]).detach().numpy() ** 2
+    expected = 2 * 5 * (squares * area / area.mean() * np.reshape(factors, (2, 1, 1))).mean()
+    assert setup.scores()["loss"] == pytest.approx(expected)
+
+
+def weighted_squares(prediction, target, weights):
+    return ((prediction - target).square() * weights).mean()
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"_target_": "torch.nn.MSELoss", "reduction": "none"},
+        {"_target_": f"{__name__}.weighted_squares", "_partial_": True},
+    ],
+)
+def test_a_loss_of_ones_own_trains_like_the_built_in_one(tmp_path, whole, own):
+    keys = [
+        *on_grid(whole, **WINDOWS, surf_vars=["2t"]),
+        *SMALL_MODEL,
+        "training.steps=3",
+        "training.precision=fp64",
+    ]
+    runs.train(
+        tmp_path / "ours", *keys, "loss.mae_weight=0", "loss.mse_weight=1", "loss.surf_var_weights={2t:2}"
+    )
+    runner.run(runs.compose(tmp_path / "own", *keys) | {"loss": own})
+    torch.testing.assert_close(
+        runs.weights(tmp_path / "own"), runs.weights(tmp_path / "ours"), atol=1e-8, rtol=0
+    )
+
+
+@pytest.mark.gpu
+def test_a_forced_bounded_roll_out_on_the_device_follows_the_cpu(tmp_path, holed):
+    keys = [
+        *forced(holed),
+        *LEGACY,
+        "loss.level_weights=pressure",
+        "data.regions=[tropics]",
+        "training.precision=fp64",
+    ]
+    runs.train(tmp_path / "cpu", *keys)
+    runs.train(tmp_path / "device", *keys, ON_DEVICE)
+    runs.assert_same_result(tmp_path / "device", tmp_path / "cpu", 1e-7)
