@@ -7,10 +7,12 @@ defaults:
   - override /loss: relative_l2
   - override /data: burgers
   - override /optimizer: hybrid_muon
-  - override /schedule: one_cycle
+  - override /schedule: cosine
 
 schedule:
-  start_lr: "${by_optimizer:{default: 2e-2, HybridMuon: 2e-2}}"
+  start_lr: 1e-2
+  warmup_ratio: 0.03
+  stop_lr_ratio: 1e-4
 training:
   steps: 3000
   batch_size: 32

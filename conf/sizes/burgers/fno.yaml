@@ -1,4 +1,4 @@
-width: 24
+width: 16
 n_layers: 3
 modes: 8
 padding: 0
