@@ -66,7 +66,9 @@ def main():
     print_header("Seed", "Runner", "neuraloperator", "Updates (s)", "Our command (s)")
     for seed in range(arguments.seeds):
         error, updates, whole = ours(*files, seed)
-        rows.append((error, script(python, "operators.py", "peer", updates, *files, seed)["error"], updates, whole))
+        rows.append(
+            (error, script(python, "operators.py", "peer", updates, *files, seed)["error"], updates, whole)
+        )
         print_row(seed, *rows[-1])
     print_row("median", *map(median, zip(*rows, strict=True)))
 

@@ -2,11 +2,12 @@ defaults:
   - options/settings@_global_
   - _self_
   - model: transolver
-  # An experiment's sizes for whichever model is chosen.
+  # An experiment's sizes for whichever model, and below for whichever optimizer, is chosen.
   - optional sizes@model: ${oc.select:sizes,none}/${oc.select:model,none}
   - loss: relative_l2
   - data: darcy
   - optimizer: adamw
+  - optional sizes@optimizer: ${oc.select:sizes,none}/${oc.select:optimizer,none}
   - schedule: one_cycle
   - experiment: darcy
   - sharding: null

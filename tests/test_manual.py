@@ -1,10 +1,11 @@
 """Runs each page's commands and Python examples in turn, as typed, on stand-ins of the files they name.
 
 A training command only gets keys added that make it short. Setting up and testing are left to `.ci/run`,
-and job scripts to `tests/cluster`.
+and job scripts to `tests/cluster`. LAMMPS is run only with RUNNER_LAMMPS.
 """
 
 import json
+import os
 import re
 import runpy
 import shlex
@@ -13,6 +14,7 @@ import string
 import subprocess
 import sys
 
+import ase.io
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,8 +23,11 @@ import xarray as xr
 
 from runner.cli.verbs import VERBS
 from tests.domains.atomistic.harness import random_frame, write_system
+from tests.domains.atomistic.test_lammps import triclinic
 from tests.domains.language.harness import skip_without_the_hub
+from tests.domains.pde.test_layouts import write_meshes
 from tests.support.folders import ROOT
+from tests.support.lammps import run_lammps
 from tests.support.processes import TIMEOUT_SECONDS
 from tests.support.runs import cli, environment
 
@@ -42,7 +47,9 @@ SMALLER = {
     "potential_multitask": [
         f"++tasks.{task}.{key[2:]}" for task in ("noble", "light") for key in FEW_SAMPLES
     ],
-    **dict.fromkeys(("darcy", "potential", "weather", "alloys", "convolution"), FEW_SAMPLES),
+    **dict.fromkeys(
+        ("darcy", "potential", "weather", "alloys", "convolution", "burgers", "residual"), FEW_SAMPLES
+    ),
 }
 
 
@@ -62,6 +69,8 @@ def write_stand_ins(folder):
     shutil.copytree(ROOT / "docs" / "examples", folder / "docs" / "examples")
     for split in ("train", "test"):
         torch.save({"x": torch.rand(8, 16, 16), "y": torch.rand(8, 16, 16)}, folder / f"darcy_{split}_16.pt")
+        torch.save({"x": torch.rand(4, 16), "y": torch.rand(4, 3, 16)}, folder / f"burgers_{split}_16.pt")
+    write_meshes(folder / "meshes")
     for split in ("train", "val"):
         (folder / f"{split}.txt").write_text("A class is called to make an object. " * 5)
     write_atoms(folder)
@@ -72,6 +81,10 @@ def write_atoms(folder):
     frames = [random_frame(seed, fparam=2, aparam=(7, 1)) for seed in range(2)]
     for split in ("train", "val"):
         write_system(folder / "my" / split, frames)
+    liquid = triclinic()
+    liquid.info["energy_xtb"], liquid.arrays["forces_xtb"] = -1.0, np.zeros((len(liquid), 3))
+    for name, count in (("xtb_train_200", 10), ("xtb_test", 1), ("liquid", 1)):
+        ase.io.write(folder / f"solvent_{name}.xyz", [liquid] * count)
     water = random_frame(0)
     water = water._replace(types=water.types % 2, arrays=water.arrays | {"box": 20 * np.eye(3)})
     for number in range(4):
@@ -90,6 +103,7 @@ def write_weather(folder):
     axes |= {"latitude": np.linspace(58, 50, 8), "longitude": np.linspace(-10, 2, 8)}
     field = xr.DataArray(280 + generator.normal(size=(17, 8, 8)), axes)
     field.to_dataset(name="t2m").to_netcdf(folder / "era5.nc")
+    field[-2:].to_dataset(name="t2m").to_netcdf(folder / "latest.nc")
     rows = [
         (name, time, 40 + number, -74, generator.normal())
         for number, name in enumerate("ABC")
@@ -107,6 +121,9 @@ def run_line(words, cwd):
         command = [sys.executable, "-m", "torch.distributed.run", *words[1:place], *shortened(words[place:])]
         loopback = environment(PET_LOCAL_ADDR="127.0.0.1")
         subprocess.run(command, cwd=cwd, env=loopback, check=True, timeout=TIMEOUT_SECONDS)
+    elif words[0] == "lmp":
+        if os.environ.get("RUNNER_LAMMPS"):
+            run_lammps(cwd, *words[1:], "-var", "steps", "2")
     elif words[0] == "mv":
         (cwd / words[1]).rename(cwd / words[2])
     elif words[0] == "python" and not words[1].startswith("benchmarks/"):

@@ -13,6 +13,6 @@ schedule:
   start_lr: "${by_optimizer:{default: 1e-2, HybridMuon: 3e-2}}"
 training:
   steps: 1500
-  batch_size: 16
+  batch_size: 8
 validation:
   every_steps: 500

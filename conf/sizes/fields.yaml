@@ -1,2 +1,2 @@
 # @package _global_
-# Choosing this brings in fields/MODEL.yaml, if the model has one.
+# Choosing this brings in fields/MODEL.yaml and fields/OPTIMIZER.yaml, where they exist.

@@ -1,8 +1,6 @@
-"""The export for `pair_style mliap unified`. RUNNER_LAMMPS is the folder with a real lmp and mpiexec."""
+"""The export for `pair_style mliap unified`."""
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import ase
@@ -18,8 +16,7 @@ from runner.domains.atomistic.export import for_lammps, pair_list
 from runner.store.model_file import SavedModel
 from tests.domains.atomistic import harness
 from tests.domains.atomistic.harness import NAMES, random_frame, xyz
-from tests.support.folders import ROOT
-from tests.support.processes import TIMEOUT_SECONDS
+from tests.support.lammps import run_lammps
 from tests.support.runs import cli
 
 BAR = 1.6021765e6
@@ -150,7 +147,7 @@ run 30
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", MODELS)
 def test_real_lammps_equals_the_calculator_and_conserves_energy(name, ranks, tmp_path):
-    if not (programs := os.environ.get("RUNNER_LAMMPS")):
+    if not os.environ.get("RUNNER_LAMMPS"):
         pytest.skip("needs conda-forge's LAMMPS (set RUNNER_LAMMPS)")
     made, atoms = built(name, tmp_path), triclinic()
     SavedModel(made.recipe, "float64", made.model.state_dict()).write(tmp_path / "model.safetensors")
@@ -159,19 +156,7 @@ def test_real_lammps_equals_the_calculator_and_conserves_energy(name, ranks, tmp
     ).stdout.splitlines()
     ase.io.write(tmp_path / "atoms.data", atoms, "lammps-data", specorder=made.model.type_map, masses=True)
     (tmp_path / "in.lmp").write_text("\n".join([*lines[:2], "read_data atoms.data", *lines[2:], RUN]))
-    launcher = [f"{programs}/mpiexec", "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,sm"]
-    paths = {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), *(p for p in sys.path if p.endswith("site-packages"))])
-    }
-    done = subprocess.run(
-        [*launcher, "-n", str(ranks), f"{programs}/lmp", "-in", "in.lmp"],
-        cwd=tmp_path,
-        env=os.environ | paths | {"PATH": f"{programs}:{os.environ['PATH']}", "OMPI_MCA_pml": "ob1"},
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT_SECONDS,
-    )
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    run_lammps(tmp_path, "-in", "in.lmp", ranks=ranks)
     atoms.calc = Calculator(made.model)
     (energy, *pressure), by_atom = (
         np.loadtxt(tmp_path / "totals.txt"),
