@@ -1,6 +1,8 @@
 """A run stored in any released format opens whole. Each sample was stopped at step 4 of 6, on two ranks."""
 
 import json
+import pickletools
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -44,3 +46,17 @@ def test_a_stored_model_predicts_what_it_did(path):
     outputs = getattr(runner.load(path), case["method"])(**case["arguments"])
     for name, expected in case["outputs"].items():
         np.testing.assert_allclose(outputs[name], expected, rtol=1e-7, atol=1e-10)
+
+
+@pytest.mark.parametrize("path", sorted(MODELS.glob("*/*.pkl")), ids=lambda path: path.stem)
+def test_a_stored_lammps_file_names_a_class_that_still_takes_its_arguments(path):
+    """The pickle is only taken apart: the class, the model file, its types, cut-off and hops."""
+    values = [
+        value for op, value, _ in pickletools.genops(path.read_bytes()) if op.name not in ("PROTO", "FRAME")
+    ]
+    module, name, model_file, *type_map, rcut, hops = (value for value in values if value is not None)
+    potential = pkgutil.resolve_name(f"{module}:{name}")(model_file, type_map, rcut, hops, {})._potential
+    case = json.loads(path.with_suffix(".json").read_text())
+    np.testing.assert_allclose(
+        potential.model.predict(**case["arguments"])["force"], case["outputs"]["force"], rtol=1e-7
+    )

@@ -1,4 +1,4 @@
-"""Ten fp64 steps of four presets, made narrower, give what they gave in the release that stored them.
+"""Ten fp64 steps of several presets, made narrower, give what they gave in the release that stored them.
 
 `runs/FORMAT/NAME/` was stopped at steps 0 and 5. Beside it lie the losses, scores and model of the whole run.
 """
@@ -22,7 +22,7 @@ each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: samp
 
 
 def config_of(sample, run_dir, **keys):
-    if sample.name == "potential":
+    if sample.name.startswith("potential"):
         keys |= {f"data.{split}": str(sample.parent / f"alloy_{split}.xyz") for split in ("train", "val")}
     return overrides.for_another_start(RunDirectory(sample).read_config(), {"run_dir": str(run_dir), **keys})
 
@@ -38,7 +38,7 @@ def test_a_stored_run_goes_on_as_it_did(sample, step, tmp_path):
     losses = [row["loss"] for row in rows(run) if row["split"] == "train"]
     assert len(losses) == 10
     assert losses == pytest.approx(expected["losses"], rel=1e-10, abs=0)
-    assert scores == pytest.approx(expected["val"], rel=1e-9)
+    assert {name: scores[name] for name in expected["val"]} == pytest.approx(expected["val"], rel=1e-9)
     ours, theirs = load_file(run / "model.safetensors"), load_file(sample.with_suffix(".safetensors"))
     torch.testing.assert_close(ours, theirs, atol=1e-10, rtol=0)
 

@@ -1,0 +1,227 @@
+seed: 0
+run_dir: /runs/potential_dpa3
+model:
+  _target_: runner.domains.atomistic.Dpa3
+  type_map: null
+  rcut: 4.5
+  atom_exclude_types: []
+  preset_out_bias: {}
+  vacuum_energies:
+    Cu: 3.5
+  fitting:
+    type: null
+    neuron:
+    - 4
+    - 4
+    activation_function: tanh
+    resnet_dt: true
+    numb_fparam: null
+    numb_aparam: null
+    default_fparam: null
+    dim_case_embd: 0
+    case_index: 0
+    cases: []
+    numb_dos: null
+    fit_diag: true
+    scale: 1.0
+    shift_diag: true
+    property_name: null
+    task_dim: null
+    intensive: false
+    distinguish_types: true
+  spin:
+    use_spin: null
+    virtual_scale: 0.3
+  rcut_smth: 0.5
+  sel: auto
+  keep_all_neighbours: null
+  axis_neuron: 4
+  env_protection: 0.0
+  exclude_types: []
+  pair_exclude_types: []
+  data_stat_protect: 0.01
+  short_range:
+    table: null
+    zbl: false
+    sw_rmin: 0.8
+    sw_rmax: 1.0
+    smin_alpha: 0.1
+    grid: null
+  a_rcut: 3.2
+  a_rcut_smth: 0.5
+  a_sel: auto
+  sel_reduce_factor: 10.0
+  nlayers: 2
+  n_dim: 4
+  e_dim: 4
+  a_dim: 2
+  a_compress_rate: 1
+  a_compress_e_rate: 2
+  a_compress_use_split: true
+  n_multi_edge_message: 1
+  update_angle: true
+  update_style: res_residual
+  update_residual: 0.1
+  update_residual_init: const
+  sequential_update: false
+  smooth_edge_update: true
+  edge_init_use_dist: false
+  use_exp_switch: false
+  fix_stat_std: 0.3
+  activation_function: silut:10.0
+  concat_output_tebd: false
+  add_chg_spin_ebd: false
+  default_chg_spin: null
+loss:
+  _target_: runner.domains.atomistic.EnerLoss
+  start_pref_e: 0.02
+  limit_pref_e: 1.0
+  start_pref_v: 0.0
+  limit_pref_v: 0.0
+  start_pref_ae: 0.0
+  limit_pref_ae: 0.0
+  loss_func: mse
+  intensive_ener_virial: false
+  enable_atom_ener_coeff: false
+  start_pref_f: 1000.0
+  limit_pref_f: 1.0
+  start_pref_pf: 0.0
+  limit_pref_pf: 0.0
+  start_pref_h: 0.0
+  limit_pref_h: 0.0
+  start_pref_gf: 0.0
+  limit_pref_gf: 0.0
+  use_huber: false
+  huber_delta: 0.01
+  f_use_norm: false
+  relative_f: null
+data:
+  _target_: runner.domains.atomistic.Atoms
+  neighbour_cache_mb: 1024.0
+  train: /runs/alloy_train.xyz
+  val: /runs/alloy_val.xyz
+  test: null
+  val_fraction: 0.0
+  auto_prob: prob_sys_size
+  sys_probs: null
+  stored_as: {}
+  energy_unit: null
+  length_unit: null
+  conventions: true
+  skip_unconverged: false
+optimizer:
+  _target_: runner.optim.Adam
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  eps: 1.0e-08
+  weight_decay: 0.0
+schedule:
+  _target_: runner.optim.WSD
+  start_lr: 0.02
+  warmup_steps: null
+  warmup_ratio: 0.03
+  warmup_start_factor: 0.0
+  stop_lr: null
+  stop_lr_ratio: 0.001
+  decay_phase_ratio: 0.6
+  decay_type: linear
+tasks: {}
+shared: []
+init_from: null
+init:
+  weights: last
+  branch: null
+  architecture: false
+  strict: true
+  fresh: []
+  bias: auto
+best:
+  keep: 0
+  score: null
+  mode: min
+  start_step: 0
+  patience: null
+training:
+  steps: 10
+  samples: null
+  tokens: null
+  epochs: 40.0
+  clock: steps
+  batch_size: 2
+  batch_tokens: null
+  rampup:
+    start: null
+    increment: 1
+    samples: 1
+  precision: fp64
+  tf32: false
+  max_grad_norm: null
+  parameter_groups: []
+  final_weight_decay: null
+  weight_decay_curve: linear
+  weighting: sample
+  nan_skips: 0
+  ema_decay: null
+  final_bias: null
+  callbacks: []
+  freeze: []
+  device: cpu
+  processes: auto
+  zero_stage: 0
+  replicas: 1
+  tensor_parallel: 1
+  context_parallel: 1
+  pipeline_parallel: 1
+  pipeline_split: null
+  expert_parallel: 1
+  micro_batch_size: null
+  micro_batch_tokens: null
+  balance: false
+  blocks: []
+  activation_checkpointing: false
+  workers: auto
+  threads: null
+  backend: null
+  timeout_minutes: 30.0
+  requeue: false
+  stop_at_step: 0
+  max_minutes: null
+  deterministic: false
+  compile: false
+  compile_mode: default
+  gc_every_steps: null
+  empty_cache_every_steps: null
+  detect_anomaly: false
+checkpoint:
+  every_steps: 500
+  every_minutes: null
+  keep: 3
+validation:
+  every_steps: 100
+  max_samples: null
+  sanity_batches: 2
+logging:
+  every_steps: 1
+  tensorboard: false
+  plots: false
+  wandb_project: null
+  wandb_entity: null
+  wandb_name: null
+  wandb_id: null
+  wandb_images: true
+diagnostics:
+  norms: false
+  norm_depth: 3
+  timers: 0
+  cost: false
+  system: false
+  samples: false
+  profile_steps: null
+  profile_memory: false
+stats:
+  mode: update
+  file: null
+resume:
+  reset_optimizer: false
+  restart_data: false
+  extend_to: null
