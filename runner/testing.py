@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from runner.base.settings import UNSPLIT, merged
+from runner.base.settings import merged
 from runner.base.signals import SignalWatch
+from runner.base.training import UNSPLIT
 from runner.config import check_config
 from runner.experiment import Launcher, run
 from runner.report.metrics import read_rows

@@ -13,7 +13,8 @@ from typing import Any
 from runner import contracts
 from runner.base.options import section_class
 from runner.base.recipes import built_in_targets
-from runner.base.settings import ParameterGroup, Settings, TaskSettings
+from runner.base.settings import Settings, TaskSettings
+from runner.base.training import ParameterGroup
 from runner.cli import presets
 from runner.cli.verbs import VERBS
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from runner.base.errors import InputError
 from runner.base.options import OptionError, Options, option
-from runner.base.settings import Settings, Training
+from runner.base.settings import Settings
+from runner.base.training import Training
 from runner.cli import overrides, training
 from runner.experiment import Launcher
 

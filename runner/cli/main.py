@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from runner.base.errors import report
-from runner.base.settings import Training
 from runner.base.signals import SignalWatch
+from runner.base.training import Training
 from runner.experiment import Launcher, RanksOutOfStep
 from runner.parallel import slurm
 from runner.parallel.launch import flush_output, under_launcher

@@ -8,7 +8,7 @@ from typing import Any
 from runner.base.errors import InputError
 from runner.base.options import OptionError, Options, option
 from runner.base.recipes import is_recipe, options_class
-from runner.base.settings import UNSPLIT
+from runner.base.training import UNSPLIT
 from runner.cli import overrides
 from runner.experiment import Launcher
 from runner.store.provenance import Provenance

@@ -15,7 +15,7 @@ from runner.base.fingerprint import fingerprint
 from runner.base.options import OptionError
 from runner.base.settings import Settings
 from runner.base.signals import SignalWatch, stopped_by
-from runner.cli.overrides import as_started
+from runner.cli.overrides import as_started, keys_of
 from runner.config import check_config, flat_keys
 from runner.experiment import Launcher, RanksOutOfStep, Requeued
 from runner.parallel import slurm
@@ -84,7 +84,7 @@ def run_job(
 def _replay(directory: RunDirectory, config: dict[str, Any], given: Sequence[str]) -> None:
     """A search that is begun again draws the same trials, as long as each gives the answer that it gave."""
     then, now = (flat_keys(check_config(each).as_dict()) for each in (directory.read_config(), config))
-    named = {each.partition("=")[0].lstrip("+~") for each in given}
+    named = keys_of(given)
     for key in sorted(then.keys() & now.keys()):
         if then[key] != now[key] and (key in named or key.removesuffix("._target_") in named):
             problem = (

@@ -11,8 +11,8 @@ from typing import Any
 
 from runner.base.errors import InputError, RunError
 from runner.base.options import Options, option
-from runner.base.settings import Training
 from runner.base.signals import stopped_by
+from runner.base.training import Training
 from runner.cli import overrides
 from runner.config import check_config
 from runner.experiment import Launcher

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from runner.base.errors import InputError
-from runner.base.settings import Training
+from runner.base.training import Training
 from runner.contracts import Batch, Outcome, Piece, Progress, Task
 from runner.engine.guards import diagnose
 from runner.engine.loss_scaler import LossScaler

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from runner.base.options import OptionError
-from runner.base.settings import Diagnostics, Training
+from runner.base.settings import Diagnostics
+from runner.base.training import Training
 from runner.contracts import Outcome, Progress
 from runner.engine.objective import seed_alike
 from runner.engine.timeline import is_multiple

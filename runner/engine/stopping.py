@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from runner.base.errors import InputError, RunError
-from runner.base.settings import Training
 from runner.base.signals import SignalWatch
+from runner.base.training import Training
 from runner.parallel.world import Channel
 
 

@@ -13,7 +13,8 @@ from runner.base.errors import InputError
 from runner.base.keys import derive_key
 from runner.base.options import OptionError
 from runner.base.recipes import build
-from runner.base.settings import Settings, TaskSettings, Training
+from runner.base.settings import Settings, TaskSettings
+from runner.base.training import Training
 from runner.contracts import Data, Member, Task
 from runner.data.loader import Loader, seed_host_generators
 from runner.data.mix import Mix

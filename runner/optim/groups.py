@@ -8,7 +8,7 @@ import torch
 
 from runner.base.patterns import select
 from runner.base.recipes import build
-from runner.base.settings import Training
+from runner.base.training import Training
 from runner.optim.schedules import Schedule, cosine_between, linear_between
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from runner.base.errors import RunError
 from runner.base.options import OptionError
-from runner.base.settings import Training
+from runner.base.training import Training
 from runner.parallel.devices import claim_device
 from runner.parallel.slurm import LOOPBACK
 from runner.parallel.watchdog import name_ranks

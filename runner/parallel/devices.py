@@ -16,7 +16,7 @@ import torch
 
 from runner.base.errors import suggest
 from runner.base.options import OptionError
-from runner.base.settings import Training
+from runner.base.training import Training
 
 
 def device_type(requested: str) -> str:

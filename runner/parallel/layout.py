@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.base.heartbeat import beat
-from runner.base.settings import Training
+from runner.base.training import Training
 from runner.contracts.deferred import Deferred, Fill
 from runner.multitask import MultiTask
 from runner.parallel import plans

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from runner.base.errors import RunError
 from runner.base.heartbeat import beat
-from runner.base.settings import Training
+from runner.base.training import Training
 from runner.contracts import Batch, Piece, named_tensors
 from runner.contracts.deferred import Deferred
 from runner.parallel.devices import is_accelerator

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten, trees
 
 from runner.base.errors import InputError
 from runner.base.options import OptionError
-from runner.base.settings import Training
+from runner.base.training import Training
 from runner.parallel import plans
 from runner.parallel.world import World
 

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import runner
-from runner.base.settings import Diagnostics, Training
+from runner.base.settings import Diagnostics
+from runner.base.training import Training
 from runner.contracts import Measurement, Piece, Progress
 from runner.data.options import DatasetsOptions
 from runner.data.supervised import Supervised

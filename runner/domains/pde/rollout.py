@@ -9,7 +9,8 @@ from torch import Tensor
 
 from runner.contracts import Arrays, Batch, Forward, OptionError, Recipe, Statistic, derive_key
 from runner.domains.pde.scores import scores_of
-from runner.domains.pde.task import FieldTask, checked, mean_loss, pooled
+from runner.domains.pde.setup import pooled
+from runner.domains.pde.task import FieldTask, checked, mean_loss
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

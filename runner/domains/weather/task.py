@@ -1,55 +1,38 @@
 """Trains one forecast model on any number of weather sources."""
 
-import itertools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import default_collate
 
-from runner.base.recipes import arguments_of
 from runner.contracts import (
     Arrays,
     Batch,
     Draw,
     Forward,
     InputError,
-    OptionError,
     Progress,
-    Recipe,
-    Statistics,
-    Task,
     derive_key,
 )
-from runner.domains.weather import fine_tuning
 from runner.domains.weather.clock import model_hours
-from runner.domains.weather.data import statistics as measured
 from runner.domains.weather.data.masking import draw_mask
-from runner.domains.weather.data.samples import States
-from runner.domains.weather.forecasts import adopt_model, write_forecasts
+from runner.domains.weather.forecasts import write_forecasts
 from runner.domains.weather.form import field_name
-from runner.domains.weather.loss import ForecastLoss, OwnLoss
-from runner.domains.weather.model import aurora
-from runner.domains.weather.model.forecaster import wrapped
 from runner.domains.weather.model.inputs import Inputs
 from runner.domains.weather.model.vocabulary import patch_size_on
-from runner.domains.weather.options import ESFMOptions
 from runner.domains.weather.scores import OBJECTIVE, finish_scores, sum_scores
+from runner.domains.weather.setup import ForecastSetup
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from runner.domains.weather.datasets import WeatherData
 
-log = logging.getLogger(__name__)
-
-MODEL_TARGET = "runner.domains.weather.ESFM"
 STATION_EXAMPLES = 120
-PRETRAINED_KEYS = ("aurora_file", "aurora_hub")
 
 
 class ForecastBatch(NamedTuple):
@@ -68,112 +51,14 @@ class ForecastBatch(NamedTuple):
     """In validation: (H, W) masks."""
 
 
-class ForecastTask(Task):
+class ForecastTask(ForecastSetup):
     objective = OBJECTIVE
     num_examples = 1
 
     def __init__(self, loss: Any, datasets: Mapping[str, "WeatherData"]) -> None:
-        if not callable(loss) and not isinstance(loss, ForecastLoss):
-            raise InputError(f"Weather data needs loss=forecast or a function, not {type(loss).__name__}.")
-        self._loss = loss if isinstance(loss, ForecastLoss) else OwnLoss(loss)
-        self._datasets = dict(sorted(datasets.items()))
+        super().__init__(loss, datasets)
         if any(data.form.grid.is_stations for data in datasets.values()):
             self.num_examples = STATION_EXAMPLES
-        self._climates: dict[str, measured.Climate] = {}
-
-    def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
-        for key in PRETRAINED_KEYS:
-            if model.get(key):
-                raise OptionError(f"model.{key}", model[key], "give either this or init_from.")
-        if origin["_target_"] != MODEL_TARGET or not (keep_architecture or model["_target_"] == MODEL_TARGET):
-            return super().continue_from(model, origin.get("network", origin), keep_architecture)
-        if keep_architecture:
-            ensemble = fine_tuning.ensemble_options(_options_of(model), _options_of(origin))
-            model = (
-                super().continue_from(model, origin, True) | ensemble | {"sources": model.get("sources", {})}
-            )
-        delta = _options_of(model).grid_deg_delta or fine_tuning.position_delta(_options_of(origin))
-        return model | {"grid_deg_delta": delta}
-
-    def adapt_weights(self, weights: dict[str, Tensor], origin: Recipe, model: Any) -> dict[str, Tensor]:
-        given = [name for name, data in self._datasets.items() if data.normalisation_file]
-        if origin["_target_"] != self._recipe["_target_"]:
-            return weights
-        if origin["_target_"] == MODEL_TARGET:
-            return fine_tuning.adapt(weights, arguments_of(origin), model, given)
-        return fine_tuning.adapt_own(weights, origin, model, self._recipe["sources"], given)
-
-    def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
-        self._model = _options_of(model)
-        if self._model.sources:
-            raise OptionError("model.sources", list(self._model.sources), "the data fills this in. Unset it.")
-        self._loss.check_fit(
-            [data.form.outputs for data in self._datasets.values()], self._model.num_ensemble
-        )
-        sources = {}
-        for name, data in self._datasets.items():
-            climate = self._measure(name, data.train.states, statistics)
-            has_gaps = map(np.any, climate.unobserved)
-            sources[name] = {
-                "form": data.form.to_json(),
-                "slots": climate.slots.as_json(),
-                "labels": data.series.labels,
-                "units": data.series.units,
-                "fields_with_gaps": list(itertools.compress(data.series.variables.fields, has_gaps)),
-            }
-            if bounds := data.bounds():
-                sources[name]["bounds"] = bounds
-            if data.series.station_names is not None:
-                sources[name]["station_names"] = data.series.station_names.tolist()
-        architecture = {key: value for key, value in model.items() if key not in PRETRAINED_KEYS}
-        is_own = model["_target_"] != MODEL_TARGET
-        self._recipe = wrapped(model, sources) if is_own else architecture | {"sources": sources}
-        return self._recipe
-
-    def _measure(self, name: str, states: States, statistics: Statistics) -> measured.Climate:
-        data = self._datasets[name]
-        slots = measured.choose_slots(states, data.options, name)
-        moments, sums = statistics(measured.requests(states, slots))
-        self._climates[name] = measured.Climate(states, slots, moments, sums, data.normalisation_file)
-        return self._climates[name]
-
-    def adopt(self, model: Any, statistics: Statistics | None) -> None:
-        ((name, data),) = self._datasets.items()
-        normaliser, self._model = (
-            adopt_model(model, data),
-            getattr(model, "options", _options_of({"_target_": ""})),
-        )
-        if statistics:
-            if data.val is None or not data.val.steps:
-                raise OptionError("data.val_window", None, "give days to score that the files hold.")
-            scales = self._measure(name, data.val.states, statistics).scales
-            scales |= {field: normaliser[field].scale.item() for field in data.form.outputs.fields}
-
-    def initialise(self, model: nn.Module) -> None:
-        for name, data in self._datasets.items():
-            climate, normaliser = self._climates[name], model.normaliser(name)  # type: ignore[operator]
-            for field in data.form.fields + data.form.static_fields:
-                location, scale, buffers = climate.locations[field], climate.scales[field], normaliser[field]
-                buffers.location.fill_(location)
-                buffers.scale.fill_(scale)
-                if field in data.form.fields:
-                    place = data.series.variables.fields.index(field)
-                    if hasattr(buffers, "climatology"):
-                        buffers.climatology.copy_(torch.from_numpy(climate.means[:, place]))
-                    if hasattr(buffers, "unobserved"):
-                        buffers.unobserved.copy_(torch.from_numpy(climate.unobserved[place]))
-
-    def load_pretrained(self, model: nn.Module) -> None:
-        if file := self._model.aurora_file or (
-            self._model.aurora_hub and aurora.download(self._model.aurora_hub)
-        ):
-            aurora.load_aurora(model, aurora.read_state_dict(Path(file)))
-            for name, data in self._datasets.items():
-                aurora.use_statistics(model.normaliser(name), bool(data.normalisation_file))  # type: ignore[operator]
-            for key in (key for key in ("anomalies", "residual") if getattr(self._model, key)):
-                log.warning(
-                    "Aurora was trained without model.%s, so its weights forecast something else.", key
-                )
 
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
         data = self._datasets[draw.source]
@@ -343,11 +228,6 @@ def _stack(samples: Sequence[Sequence[np.ndarray]], places: Sequence[int], dtype
     states = [torch.from_numpy(state) for sample in samples for state in sample]
     fields = default_collate([state[place].to(dtype) for state in states for place in places])
     return fields.unflatten(0, (len(samples), -1, len(places)))
-
-
-def _options_of(model: Recipe) -> ESFMOptions:
-    """To the task, a user's network is like an ESFM of one member whose patches are single cells."""
-    return ESFMOptions.parse(arguments_of(model) if model["_target_"] == MODEL_TARGET else {"patch_size": 1})
 
 
 def _physical(output: Any) -> Tensor:
