@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -50,7 +52,9 @@ def _restored(
         module, deferred = models.build_module(context, workload.members, recipe, None)
     if not workload.has_training:
         if scores:
-            log.warning("Without the training data, a fitted baseline comes from the scored data.")
+            log.warning(
+                "Without the training data, a fitted baseline comes from the scored data, or is left out."
+            )
         workload.members[""].task.adopt(module, statistics if scores else None)
     model = ShardedModel(module, context.world, context.settings.training, deferred, saved.weights)
     loader = workload.loader(context)
@@ -133,10 +137,16 @@ def predict(
                     )
                     draft = data.task.write_predictions(model, to_device, data.source_name, stem, ahead)
                     drafts.append(draft or write_outputs(model, loader, data, stem, ahead))
-        for earlier in (Path(output) / draft.name for draft in drafts if draft.is_dir()):
-            if earlier.is_dir():  # Only an empty folder can be replaced.
-                earlier.rename(folder / f".{earlier.name}")
-        return [str(draft.replace(Path(output) / draft.name)) for draft in drafts]
+        return [str(_published(draft, Path(output) / draft.name)) for draft in drafts]
+
+
+def _published(draft: Path, path: Path) -> Path:
+    """A folder that exists keeps its other files."""
+    return (
+        shutil.copytree(draft, path, copy_function=os.replace, dirs_exist_ok=True)
+        if draft.is_dir()
+        else draft.replace(path)
+    )
 
 
 def export_program(

@@ -28,14 +28,19 @@ def of_trajectories(file: ArrayFile) -> Convention:
         axes = dict.fromkeys(states, _with_grid("nt", file, "density"))
         return Convention({"target_key": states}, axes, "first", [states[2:]] if states[2:] else [])
     if "tensor" in names:
-        return Convention({"target_key": ["tensor"]}, {"tensor": _with_grid("nt", file, "tensor")}, "first")
+        return Convention({"target_key": ["tensor"]}, _if_plainly_a_grid("nt", file, "tensor"), "first")
     if "data" in names and "grid/x" in names:
         return Convention({"target_key": ["data"]}, {"data": _with_grid("nt", file, "data", "c")}, "first")
     if {"x", "y"} <= set(names):
         start, shape = file.open("x").shape, file.open("y").shape
         return Convention(
             {"target_key": ["y"]},
-            {"y": _with_grid("nt", file, "y")} if shape[:1] + shape[2:] == start else {},
+            _if_plainly_a_grid("nt", file, "y") if shape[:1] + shape[2:] == start else {},
+        )
+    if "x" in names and not {"u", "y"} & set(names) and len(file.open("x").shape) > 1:
+        return Convention(
+            {"target_key": ["x"]},
+            _if_plainly_a_grid("n", file, "x") if len(file.open("x").shape) == 2 else {},
         )
     if "u" in names:
         return Convention({"target_key": ["u"]}, _time_first_or_last(file))
@@ -44,6 +49,12 @@ def of_trajectories(file: ArrayFile) -> Convention:
 
 def _with_grid(before: str, file: ArrayFile, name: str, after: str = "") -> str:
     return before + "xyz"[: max(len(file.open(name).shape) - len(before + after), 1)] + after
+
+
+def _if_plainly_a_grid(before: str, file: ArrayFile, name: str) -> dict[str, str]:
+    """An axis of up to three entries may as well hold channels."""
+    is_plain = min(file.open(name).shape[len(before) :], default=0) > 3
+    return {name: _with_grid(before, file, name)} if is_plain else {}
 
 
 def _time_first_or_last(file: ArrayFile) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from typing import Any
 from urllib.parse import unquote
 
@@ -119,7 +120,10 @@ class Layout:
     def _given_axes(self) -> dict[str, str]:
         given, own = self._options.axes, {}
         if isinstance(given, str):
-            own = {name: given for name, _ in self._chosen["target_key"]}
+            inputs = [
+                each for each in self._chosen["input_key"] if len(self._arrays[each[0]].shape) == len(given)
+            ]
+            own = {name: given for name, _ in self._chosen["target_key"] or inputs}
         for name, axes in () if isinstance(given, str) else given.items():
             if (found := self._find(name)) in self._arrays:
                 own[found] = axes
@@ -145,6 +149,8 @@ class Layout:
                     raise InputError(f"{self.path}: the axis {axis} has {sizes}. Check data.axes.")
                 if axis != "c":
                     self.sizes[axis], first_with[axis] = max(size, known), name
+        if self.evolves and self._options.train is None and self._chosen["target_key"][0][0] in self._given:
+            self.sizes.setdefault("t", 1)  # The start of a roll-out.
         if self.evolves and "t" not in self.sizes:
             shape = self._arrays[name := self._chosen["target_key"][0][0]].shape
             example = _NAME_THE_AXES.format(name, ("nt" + "xyzc")[: len(shape)])
@@ -178,6 +184,11 @@ class Layout:
                 return {"n": count, "p": points[0]}
         else:
             points = self._grid(min((shape[1:] for shape in fields[::-1]), key=len), grid_axes, channel_axis)
+        if not (points or positions):
+            name = min(self._arrays, key=lambda name: len(self._arrays[name].shape))
+            raise InputError(
+                f"{self.path}: '{name}' is no field of each sample. Name the input in data.input_key."
+            )
         if not 0 < len(points) == (grid_axes or len(points)) <= 3:
             raise InputError(
                 f"{self.path}: the positions are {positions[0]}. {_NAME_THE_AXES.format('pos', 'npc')}"
@@ -212,12 +223,13 @@ class Layout:
         choice = "last" if key == "position_key" else getattr(self._options, "channel_axis", None)
         points = "t" * (key == "target_key" and "t" in self.sizes) + self.points
         if key in ("parameter_key", "time_key"):
-            is_one = all(size == 1 for size in shape)
-            groups = [
+            is_alone = key == "parameter_key" and len(shape) == 1 and self.sizes.get("n", 1) == 1
+            groups = [["nt"]] if key == "time_key" and "t" in self.sizes else []
+            groups += [
                 [lead, lead + "c"],
-                ["c" * len(shape)] * (is_one or (key == "parameter_key" and len(shape) == 1)),
+                ["c" * len(shape)] * (is_alone or all(size == 1 for size in shape)),
             ]
-            groups += [["t", "ct", "nt"]] if key == "time_key" and "t" in self.sizes else []
+            groups += [["t", "ct"]] if key == "time_key" and "t" in self.sizes else []
         else:
             last, first = [points + "c"] * (choice != "first"), ["c" + points] * (choice != "last")
             groups = [[lead + each for each in (points, *last, *first)]]
@@ -274,11 +286,18 @@ class Layout:
                 )
         # Runs that are older than `normalise_coordinates` began without this check.
         is_guess = options.normalise_coordinates and not (options.input_key or options.target_key)
-        if is_guess and self.unread and [v.name for key in read for v in own[key]] == ["X", "Y"]:
+        is_guess = is_guess and [v.name for key in read for v in own[key]] == ["X", "Y"]
+        for name in filter(self._is_a_field, self.unread if is_guess else ()):
             raise InputError(
-                f"{self.path}: X and Y may be coordinates, as {', '.join(self.unread)} would go unread. "
-                f"Give 'data.position_key=[X,Y]' data.target_key={self.unread[0]}, or data.input_key=X."
+                f"{self.path}: X and Y may be coordinates, as {name} would go unread. "
+                f"Give 'data.position_key=[X,Y]' data.target_key={name}, or data.input_key=X."
             )
+
+    def _is_a_field(self, name: str) -> bool:
+        try:
+            return not Counter(self.sizes.values()) - Counter(self.file.open(name).shape)
+        except InputError:
+            return False
 
     def warn_of_missed_input(self) -> None:
         """A mesh needs no input but its coordinates, so an input under an unusual name is no error."""

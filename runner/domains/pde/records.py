@@ -1,6 +1,7 @@
 """A file's samples or trajectories, its *records*, and a source over those of several files."""
 
 import bisect
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -49,15 +50,21 @@ class Records:
 
     @cached_property
     def _ticks(self) -> dict[str, np.ndarray]:
-        """PDEBench has one more time than frames. An array for each sample repeats the first one's."""
-        ticks, file = {}, self.layout.file
+        """PDEBench has one more time than frames. Without any, a grid fills the unit box."""
+        ticks, file = dict[str, np.ndarray](), self.layout.file
         for axis, step in self._steps.items():
-            size = self.layout.sizes.get(axis, 0)
-            for array in map(file.open, conventions.tick_names(file, axis)):
-                if array.shape and 0 <= array.shape[-1] - size <= (axis == "t") and size:
-                    ticks[axis] = np.array(array[(*[0] * (len(array.shape) - 1), ALL)], np.float64)[
-                        :size:step
-                    ]
+            if not (size := self.layout.sizes.get(axis)) or axis == "p":
+                continue
+            values = None if axis == "t" else np.linspace(0, 1, size)
+            for name in conventions.tick_names(file, axis):
+                with contextlib.suppress(InputError):  # It may be a date, or any other note.
+                    shape = (array := file.open(name)).shape
+                    along = len(shape) - 1 - (len(shape) == 2 and shape[1] == 1)
+                    if shape and 0 <= shape[along] - size <= (axis == "t"):
+                        values = np.array(
+                            array[tuple(ALL if n == along else 0 for n in range(len(shape)))], float
+                        )
+            ticks |= {} if values is None else {axis: values[:size:step]}
         return ticks
 
     def sample(self, index: int, frames: range) -> Sample:
@@ -88,6 +95,8 @@ class Records:
         y, time, number = joined(own["target_key"], len(frames)), None, layout.file.number or index
         if own["time_key"]:
             time = own["time_key"][0].read(index, cuts).item()
+        elif self.form.has_time and "t" in self._ticks:
+            time = float(self._ticks["t"][frames.start])
         elif self.form.has_time:
             time = frames.start / max(self.num_frames - 1, 1)
         ticks = self._ticks | (
@@ -126,6 +135,7 @@ class Windows(FieldSource):
             *itertools.accumulate(map(lambda own, n: len(own) * n, self._spans, self._per_record)),
         ]
         for file in files:
+            self.form.refuse_other_order(file.form, str(file.path))
             if file.form != self.form:
                 raise InputError(
                     f"{file.path} holds {file.form}, but {files[0].path} {self.form}. "

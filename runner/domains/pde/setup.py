@@ -1,5 +1,6 @@
 """Fits an operator to its data: sizes, statistics, and the normaliser around it."""
 
+import logging
 from collections.abc import Mapping
 from functools import reduce
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,8 @@ from runner.domains.pde.sizing import with_sizes
 
 if TYPE_CHECKING:
     from runner.domains.pde.source import FieldData, FieldSource, Sample
+
+log = logging.getLogger(__name__)
 
 _OF_COORDINATES = ("coordinates", "scales_time")
 
@@ -87,6 +90,10 @@ class OperatorSetup(Task):
             raise OptionError(
                 "data.channels_first", "true", "the built-in models take channels last. Unset it."
             )
+        if model.get("unified_pos") and form.is_curved:
+            raise OptionError(
+                "model.unified_pos", "true", "it would hide the curved grid's positions. Unset it."
+            )
         requests = [self._statistic(data.train) for data in self._datasets.values()]
         for fields in requests[:] if wrapping.keys() & _OF_COORDINATES else ():
             own = {"source": fields.source, "ids": fields.ids, "measure": self._measure_coordinates}
@@ -114,6 +121,22 @@ class OperatorSetup(Task):
                 raise OptionError(
                     f"data.{key}", given[key], f"the model was trained with {getattr(model, key)}."
                 )
+        if model.history and given["time_subsample"] != model.time_subsample:
+            log.warning(
+                "The model was trained with data.time_subsample=%d, not %d. Its step must be the same time.",
+                *(model.time_subsample, given["time_subsample"]),
+            )
+        sizes, options = getattr(model.network, "options", None), self._data.options
+        geometry = {
+            "grid_axes": len(form.grid),
+            "embedding_dim": form.coordinates,
+            "time_input": form.has_time,
+        }
+        for key in (key for key, size in geometry.items() if getattr(sizes, key, None) not in (None, size)):
+            cure = "Give data.axes, and the solution too if only that shows the grid or the times."
+            raise InputError(f"data: it has {form}, but the model {key}={getattr(sizes, key)}. {cure}")
+        if form.is_curved and not model.coordinates and getattr(options, "normalise_coordinates", False):
+            raise InputError("data: the model was trained without positions. Give 'data.position_key=[]'.")
         outputs = len(model.output_mean)
         inputs = len(model.input_mean) - model.history * outputs
         if form.input_channels != inputs or form.output_channels not in (

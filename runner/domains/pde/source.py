@@ -58,6 +58,17 @@ class Form:
             f"{domain}, {self.input_channels} -> {self.output_channels} channels{', timed' * self.has_time}"
         )
 
+    def refuse_other_order(self, other: "Form", where: str) -> None:
+        for key, ours, theirs in (
+            ("input", self.input_names, other.input_names),
+            ("target", self.output_names, other.output_names),
+        ):
+            if list(ours) != list(theirs) and sorted(ours) == sorted(theirs):
+                raise InputError(
+                    f"{where} has the channels {theirs}, and other data {ours}. "
+                    f"List the arrays in data.{key}_key."
+                )
+
     def fits(self, other: "Form") -> bool:
         """Whether one model serves both."""
         return len(self.grid) == len(other.grid) and replace(self, grid=other.grid) == other
@@ -130,6 +141,7 @@ class FieldData(Data):
                     f"data.sources.{name}: one model serves all sources. Give them the same {key}."
                 )
             for source in data.sources:
+                self.form.refuse_other_order(source.form, source.describe())
                 if not source.form.fits(self.form):
                     raise InputError(f"data: one model cannot serve both {self.form} and {source.form}.")
         kind = TrajectoryTask if isinstance(self.options, SteppingOptions) else FieldTask

@@ -39,7 +39,11 @@ class FieldTask(OperatorSetup):
     def __init__(self, loss: Any, datasets: Mapping[str, "FieldData"]) -> None:
         super().__init__(datasets)
         self._loss, form = loss, self._form
-        self._symmetries = {name: Symmetries(data.options, data.form) for name, data in datasets.items()}
+        self._symmetries = {
+            name: Symmetries(data.options, data.form)
+            for name, data in datasets.items()
+            if data.train is not None
+        }
         if isinstance(loss, RelativeL2) and loss.options.gradient_weight and not form.grid:
             raise OptionError(
                 "loss.gradient_weight", loss.options.gradient_weight, "needs a grid, not a mesh."

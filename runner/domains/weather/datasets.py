@@ -28,6 +28,8 @@ from runner.domains.weather.task import ForecastTask
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
+_OF_TABLES = sorted(StationDataOptions.declared().keys() - FileOptions.declared().keys())
+_READING = ("valid_ranges", "variable_name_mapping", "select", "time_axis", "time_units", *_OF_TABLES)
 
 
 class WeatherData(Data):
@@ -59,10 +61,7 @@ class WeatherData(Data):
         hours = months * MONTH_HOURS or o.lead_hours
         self.form = Form(inputs, outputs, series.static_names, series.grid, hours, o.history, months)
         check_roll_out(self.form, max(map(self._steps, SPLITS)))
-        areas = cell_areas(series.grid) if series.areas is None else series.areas
-        self.area = areas / areas[areas > 0].mean() if o.areas == "cells" else series.grid.area_weights()
-        """Broadcasts to (H, W)."""
-        self.regions = region_masks(series.grid, o.regions or [])
+        self.weigh_cells()
         if o.masking.vertical and not inputs.atmos:
             raise OptionError(
                 "data.masking.vertical", o.masking.vertical, "this source has no levels to mask."
@@ -72,6 +71,25 @@ class WeatherData(Data):
         for split, own in times.items():
             starts = None if split == "train" else o.start_hours
             setattr(self, split, Forecasts(States(series, own), self.form, self._steps(split), starts))
+
+    def weigh_cells(self) -> None:
+        o, series = self.options, self.series
+        areas = cell_areas(series.grid) if series.areas is None else series.areas
+        self.area = areas / areas[areas > 0].mean() if o.areas == "cells" else series.grid.area_weights()
+        """Broadcasts to (H, W)."""
+        self.regions = region_masks(series.grid, o.regions or [])
+
+    def reading(self) -> dict[str, Any]:
+        """The options, other than defaults, that a model file needs to read further files like these."""
+        given, usual = self.options.as_dict(), self.options.defaults()
+        reading = {key: given[key] for key in _READING if key in given and given[key] != usual[key]}
+        if "valid_ranges" in reading:  # By the names and in the units that the model has.
+            reading["valid_ranges"] = {
+                r.label: [bound * r.spellings.get(r.listed, 1) for bound in given["valid_ranges"][r.listed]]
+                for r in requests_of(self.options)  # type: ignore[arg-type]
+                if r.listed in given["valid_ranges"]
+            }
+        return reading
 
     def bounds(self) -> dict[str, list[float | None]]:
         """By the model's names."""
@@ -131,20 +149,33 @@ class FileData(WeatherData):
                     f"{' and a start at data.start_hours' * bool(o.start_hours and name != 'train')}. "
                     f"The data has {series.describe_times()}.",
                 )
-        if o.climatology_file and self.val is not None and self.val.steps:
+        if o.climatology_file and any(split and split.steps for split in (self.val, self.test)):
             self.climatology_file = ClimatologyFile(o, series, outputs)
 
     def _keep_what_is_there(self) -> None:
         """Files that reach back to the validation window give its samples, and others their last states."""
-        series, form, window = self.series, self.form, self.options.val_window
+        series, form, o = self.series, self.form, self.options
+
+        def reaches_back(window: list[str] | None) -> bool:
+            return bool(
+                window
+                and series.times[0] <= parse_span(window[0], series.calendar)[1] + form.lead_hours * HOUR
+            )
+
         for split in SPLITS:
             setattr(self, split, getattr(self, split, None) or None)
-        first_day = parse_span(window[0], series.calendar)[1] if window else 0
-        if self.val and (self.train or series.times[0] <= first_day + form.lead_hours * HOUR):
+        # A model file has no windows, so one beside it is the user's own.
+        uses_window = self.val and (self.train or reaches_back(o.val_window) or o.train_window is None)
+        if not (uses_window and reaches_back(o.train_window)):
+            self.train = None  # type: ignore[assignment]
+        if uses_window:
             return
-        if self.val:
-            log.warning("The files begin after data.val_window does, so only their latest states are used.")
-        self.train = self.test = None  # type: ignore[assignment]
+        if o.val_window and o.train_window is None:
+            raise OptionError(
+                "data.val_window", o.val_window, f"it holds no sample of the {series.describe_times()}."
+            )
+        if o.val_window:
+            log.info("The files do not cover data.val_window, so their latest states are used.")
         # A file with forcings for the time to come is empty there in the other variables.
         own = [series.variables.fields.index(f) for f in form.inputs.fields if f not in form.forcings.fields]
         starts = Forecasts(States(series, series.times), form, 0, self.options.start_hours).times
@@ -153,7 +184,11 @@ class FileData(WeatherData):
         )
         latest = next(known, series.times[-1])
         if self.options.start_hours:
-            latest = starts[starts <= latest].max(initial=series.times[0])
+            if not (earlier := starts[starts <= latest]).size:
+                raise OptionError(
+                    "data.start_hours", o.start_hours, "the files have no such start. Give null."
+                )
+            latest = earlier[-1]
         if latest not in starts:
             raise InputError(
                 f"data.path: a forecast from {format_time(latest, series.calendar)} needs "
@@ -195,7 +230,7 @@ class StationData(FileData):
         paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES)
         tables = [Path(path) for path in paths if not holds_arrays(path)]
         if not tables:
-            for key in StationDataOptions.declared().keys() - FileOptions.declared().keys():
+            for key in _OF_TABLES if o.needs_windows else ():
                 if getattr(o, key) != StationDataOptions.defaults()[key]:
                     raise OptionError(
                         f"data.{key}", getattr(o, key), "this is for tables, and data.path names none."

@@ -1,5 +1,6 @@
 """Forecasts from a user's files with a trained model."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,7 @@ from runner.base.errors import import_extra
 from runner.contracts import Batch, Forward, InputError, OptionError
 from runner.domains.weather.clock import format_time, model_hours
 from runner.domains.weather.data.names import plain_units
+from runner.domains.weather.data.stations import AtStations
 from runner.domains.weather.forecast_file import ForecastFile
 from runner.domains.weather.model.forecasting import ForecastModel
 from runner.domains.weather.model.inputs import Inputs, check_roll_out
@@ -51,8 +53,19 @@ def adopt_model(model: nn.Module, data: "WeatherData") -> Normaliser:
         normaliser.labels[n]: b for n, b in normaliser.bounds.items()
     }:
         raise OptionError("data.bounds", data.options.bounds, "a saved model keeps its own. Leave this out.")
+    if normaliser.is_tied_to_grid and normaliser.station_names and series.station_names is not None:
+        data.series = series = AtStations(series, normaliser.station_names, saved.grid)
+        data.form = replace(ours, grid=saved.grid)
+        data.weigh_cells()
+        for split in filter(None, (data.val, data.test)):
+            split.series = split.states.series = series
     if data.val is not None and not data.val.steps:
-        data.form = replace(ours, outputs=saved.outputs)
+        is_empty = np.array(
+            [np.isnan(series.fields(time, saved.inputs)).all((1, 2)) for time in data.val.states.times]
+        )
+        if empty := ", ".join(itertools.compress(saved.inputs.fields, np.ravel(is_empty.any(0)))):
+            log.warning("One of the latest states has no value of %s. The forecast does without it.", empty)
+        data.form = replace(data.form, outputs=saved.outputs)
         series.labels, series.units = normaliser.labels | series.labels, normaliser.units | series.units
     normaliser.check(data.form)
     return normaliser

@@ -19,6 +19,7 @@ from runner.contracts import (
     Task,
 )
 from runner.domains.weather import fine_tuning
+from runner.domains.weather.clock import Slots
 from runner.domains.weather.data import statistics as measured
 from runner.domains.weather.data.samples import States
 from runner.domains.weather.forecasts import adopt_model
@@ -45,6 +46,13 @@ class ForecastSetup(Task):
         self._loss = loss if isinstance(loss, ForecastLoss) else OwnLoss(loss)
         self._datasets = dict(sorted(datasets.items()))
         self._climates: dict[str, measured.Climate] = {}
+        self._saved: Mapping[str, Any] | None = None
+        self._lacks_climatology = False
+
+    def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
+        """Other files may be read in another way, and the model stays the same."""
+        self._saved = saved.get("sources", {})
+        return model
 
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
         for key in PRETRAINED_KEYS:
@@ -77,7 +85,12 @@ class ForecastSetup(Task):
         )
         sources = {}
         for name, data in self._datasets.items():
-            climate = self._measure(name, data.train.states, statistics)
+            climate = self._measure(
+                name,
+                states := data.train.states,
+                measured.choose_slots(states, data.options, name),
+                statistics,
+            )
             has_gaps = map(np.any, climate.unobserved)
             sources[name] = {
                 "form": data.form.to_json(),
@@ -86,6 +99,8 @@ class ForecastSetup(Task):
                 "units": data.series.units,
                 "fields_with_gaps": list(itertools.compress(data.series.variables.fields, has_gaps)),
             }
+            if reading := data.reading() if self._saved is None else self._saved.get(name, {}).get("reading"):
+                sources[name]["reading"] = reading
             if bounds := data.bounds():
                 sources[name]["bounds"] = bounds
             if data.series.station_names is not None:
@@ -95,9 +110,8 @@ class ForecastSetup(Task):
         self._recipe = wrapped(model, sources) if is_own else architecture | {"sources": sources}
         return self._recipe
 
-    def _measure(self, name: str, states: States, statistics: Statistics) -> measured.Climate:
+    def _measure(self, name: str, states: States, slots: Slots, statistics: Statistics) -> measured.Climate:
         data = self._datasets[name]
-        slots = measured.choose_slots(states, data.options, name)
         moments, sums = statistics(measured.requests(states, slots))
         self._climates[name] = measured.Climate(states, slots, moments, sums, data.normalisation_file)
         return self._climates[name]
@@ -108,11 +122,19 @@ class ForecastSetup(Task):
             adopt_model(model, data),
             getattr(model, "options", _options_of({"_target_": ""})),
         )
-        if statistics:
-            if data.val is None or not data.val.steps:
-                raise OptionError("data.val_window", None, "give days to score that the files hold.")
-            scales = self._measure(name, data.val.states, statistics).scales
-            scales |= {field: normaliser[field].scale.item() for field in data.form.outputs.fields}
+        if not statistics:
+            return
+        if (scored := next((own for own in (data.val, data.test) if own and own.steps), None)) is None:
+            raise OptionError(
+                "data.val_window", None, "give days to score, which the files hold from the first on."
+            )
+        climate = self._measure(name, scored.states, Slots(1, 0, 24), statistics)
+        climate.scales |= {field: normaliser[field].scale.item() for field in data.form.outputs.fields}
+        # One that is fitted to the scored days would know their weather, and not their season.
+        self._lacks_climatology = not (model.anomalies or data.climatology_file)
+        if model.anomalies:
+            tables = [normaliser[field].climatology for field in data.series.variables.fields]
+            climate.slots, climate.means = normaliser.slots, torch.stack(tables, 1).double().cpu().numpy()
 
     def initialise(self, model: nn.Module) -> None:
         for name, data in self._datasets.items():

@@ -1,5 +1,6 @@
 """Trains one forecast model on any number of weather sources."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +16,7 @@ from runner.contracts import (
     Draw,
     Forward,
     InputError,
+    OptionError,
     Progress,
     derive_key,
 )
@@ -63,6 +65,10 @@ class ForecastTask(ForecastSetup):
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
         data = self._datasets[draw.source]
         form, series = data.form, data.series
+        if len(samples[0].times) == form.history:
+            raise OptionError(
+                "data.val_window", None, "give days to score, which the files hold from the first on."
+            )
         growth, outputs = data.options.rollout_growth, form.outputs.places_in(series.variables)
         end = form.history + 1 + draw.step // growth if growth and draw.training else None
         times = np.stack([sample.times[:end] for sample in samples])
@@ -187,7 +193,11 @@ class ForecastTask(ForecastSetup):
         for region in ("", *(f"{name}/" for name in data.regions)):
             own = {key: sums[region + key] for key in keys}
             finished = finish_scores(own, names, scales, data.form.describe_lead, self._model.num_ensemble)
-            scores |= {region + key: value for key, value in finished.items()}
+            scores |= {
+                region + key: value
+                for key, value in finished.items()
+                if not (self._lacks_climatology and re.match(r"\w*(acc|climatology)", key))
+            }
         weights = self._weights(source)
         means = {term: float(np.divide(*sums[f"/{term}"])) for term in weights if sums[f"/{term}"][1]}
         loss = sum(weights[term] * mean for term, mean in means.items())

@@ -135,7 +135,9 @@ def test_its_checkpoints_give_its_forces(tmp_path):
         (tmp_path / f"{case}.json").write_text(json.dumps(document))
         write_system(tmp_path / case, frames, ELEMENTS[:count])
         lines += [f"--pt train {case}.json --skip-neighbor-stat", f"test -m {case}.pt -s {case} -d {case}"]
-    dp(tmp_path, lines)
+    # Its training leaves a setting behind that `dp test` cannot run with.
+    dp(tmp_path, lines[::2])
+    dp(tmp_path, lines[1::2])
     for name, count in cases:
         place = tmp_path / f"{name}_{count}"
         start = [f"init_from={place}.pt", "init.architecture=true", "init.bias=keep", "training.steps=0"]

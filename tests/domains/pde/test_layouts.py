@@ -199,13 +199,15 @@ def test_a_file_for_each_mesh_is_predicted_into_copies_without_solutions_or_trai
         "data.target_key=stress",
     ]
     runs.train(tmp_path / "run", *keys, *SMALL)
+    (note := tmp_path / "run/predictions/predictions/notes.txt").parent.mkdir(parents=True)
+    note.write_text("mine")
     (tmp_path / "solved").rename(tmp_path / "gone")
     runs.cli("predict", "run", f"data.val={write_meshes(tmp_path / 'new', solved=False)}", cwd=tmp_path)
     mesh = meshio.read(tmp_path / "run/predictions/predictions/part_2.vtu")
     given = [torch.tensor(each[None]).float() for each in (mesh.point_data["load"][:, None], mesh.points)]
     expected = runner.load(tmp_path / "run")(*given)[0].detach()
     np.testing.assert_allclose(mesh.point_data["prediction"], expected, rtol=1e-5)
-    assert mesh.cells_dict["triangle"].tolist() == [[0, 1, 2]]
+    assert mesh.cells_dict["triangle"].tolist() == [[0, 1, 2]] and note.read_text() == "mine"
 
 
 @pytest.mark.parametrize(
@@ -219,3 +221,62 @@ def test_real_meshes_train(tmp_path, name, key, shape):
     runs.train(tmp_path, *keys, "training.steps=20", "logging.every_steps=10")
     first, last = (row["loss"] for row in runs.rows(tmp_path) if row["split"] == "train")
     assert last < first
+
+
+@pytest.mark.parametrize(
+    "times", [np.arange(7.0) ** 2, np.arange(7.0)[:, None] ** 2, np.tile(np.arange(7.0) ** 2, (10, 1))]
+)
+def test_times_are_the_files_and_a_subsampled_grid_keeps_its_spacing(tmp_path, times):
+    np.savez(tmp_path / "timed.npz", x=U[:, 0, :, 0, 0], y=LINE[..., 0], t=times, time="a date")
+    val = Fields(train=str(tmp_path / "timed.npz"), axes="ntx", subsample=2).val
+    assert everything(val, "time").tolist() == [0, 1, 4, 9, 16, 25, 36]
+    assert val.read([0])[0].ticks["x"] == pytest.approx([0, 2 / 3])
+
+
+@pytest.mark.parametrize(
+    ("kind", "arrays", "options", "message"),
+    [
+        (Trajectories, {"tensor": U[:, :, 0]}, {}, "Name its axes"),
+        (
+            Fields,
+            {"x": Q[:, 0], "y": Q[:, 1], "re": np.ones(12)},
+            {"parameter_key": "re"},
+            "does not fit n=10",
+        ),
+        (Fields, {"x": np.arange(4), "sol": Q[:, 0, 0]}, {}, "'x' is no field of each sample"),
+    ],
+)
+def test_a_doubtful_reading_is_refused(tmp_path, kind, arrays, options, message):
+    np.savez(tmp_path / "data.npz", **arrays)
+    with pytest.raises(InputError, match=message):
+        kind(train=str(tmp_path / "data.npz"), **options)
+
+
+def test_files_with_their_channels_in_another_order_are_refused(tmp_path):
+    for name, order in (("a.h5", ["pressure", "heat"]), ("b.h5", ["heat", "pressure"])):
+        the_well(tmp_path / name)
+        with h5py.File(tmp_path / name, "a") as file:
+            file["t0_fields"].copy("pressure", "heat")
+            file["t0_fields"].attrs["field_names"] = order
+    with pytest.raises(InputError, match=r"List the arrays in data\.target_key"):
+        Trajectories(train=str(tmp_path))
+    assert len(Trajectories(train=str(tmp_path), target_key=["heat", "pressure"]).val) == 2
+
+
+def test_a_model_takes_only_data_of_its_geometry_and_says_when_its_step_differs(tmp_path):
+    np.savez(tmp_path / "line.npz", x=LINE[:, 0, :, 0], y=LINE[..., 0])
+    np.savez(tmp_path / "start.npz", x=LINE[:, 0, :, 0])
+    np.savez(tmp_path / "plane.npz", tensor=U[..., 0])
+    runs.train(
+        tmp_path / "run",
+        "data=trajectories",
+        f"data.train={tmp_path}/line.npz",
+        "data.time_subsample=2",
+        *SMALL,
+    )
+    done = runs.cli("predict", "run", "data=trajectories", "data.val=start.npz", "steps=2", cwd=tmp_path)
+    assert "trained with data.time_subsample=2, not 1" in done.stdout
+    assert (
+        "but the model grid_axes=1"
+        in runs.cli("predict", "run", "data.val=plane.npz", cwd=tmp_path, status=2).stderr
+    )

@@ -52,9 +52,9 @@ def test_scores_and_predictions_are_those_of_a_roll_out_by_hand(tmp_path):
         }
         assert {key: scores[f"{side}/{key}"] for key in expected} == pytest.approx(expected)
     assert {"space_time.png", "error_by_step.png"} < {path.name for path in tmp_path.glob("run/plots/*")}
-    write_hdf5(tmp_path / "flow.h5", u=U[7:, :2])
+    write_hdf5(tmp_path / "start.h5", u=U[7:, :2])
     runs.cli(
-        "predict", "run/model.safetensors", "data.val=flow.h5", "data.axes=ntxyc", "steps=8", cwd=tmp_path
+        "predict", "run/model.safetensors", "data.val=start.h5", "data.axes=ntxyc", "steps=8", cwd=tmp_path
     )
     with h5py.File(tmp_path / "predictions/predictions.h5") as file:
         np.testing.assert_allclose(file["prediction"], rolled, atol=1e-9)
@@ -106,7 +106,7 @@ def test_persistence_on_the_real_burgers_files(tmp_path):
         f"data.{key}={real_data(f'fields/burgers_{name}_16.pt')}"
         for key, name in (("train", "train"), ("val", "test"))
     ]
-    scores = runs.train(tmp_path, "experiment=burgers", "data=trajectories", *paths, "training.steps=100")[
+    scores = runs.train(tmp_path, "experiment=burgers", "data=trajectories", *paths, "training.steps=300")[
         "val"
     ]
     assert [scores["persistence/rel_l2"], scores["persistence/rel_l2/step_16"]] == pytest.approx(

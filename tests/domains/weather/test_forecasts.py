@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray as xr
@@ -11,7 +12,7 @@ import runner
 from runner.contracts import Draw
 from runner.testing import check
 from tests.domains.weather.harness import VARIABLES, WINDOWS, Setup, band_areas, globe, grid_data, saved
-from tests.domains.weather.test_runs import ENSEMBLE, SMALL_MODEL, on_grid
+from tests.domains.weather.test_runs import ENSEMBLE, SMALL_MODEL, data_keys, on_grid
 from tests.support import runs
 from tests.support.devices import ON_DEVICE
 
@@ -78,7 +79,7 @@ def test_a_model_file_is_scored_without_its_training_data(tmp_path, run):
     keys = [f"data.path={path}", "data.val_window=[2001-03-01,2001-03-02]", "data.val_rollout_steps=2"]
     done = runs.cli("evaluate", run / "model.safetensors", *keys, cwd=tmp_path)
     scores = json.loads(done.stdout[done.stdout.index("{") :])
-    for key in ("rmse/2t", "crps/z_500/12h", "persistence_rmse/msl", "normalised_rmse"):
+    for key in ("rmse/2t", "crps/z_500/12h", "persistence_rmse/msl", "normalised_rmse", "acc/2t"):
         assert scores[key] == pytest.approx(runs.summary(run / "run")["val"][key], rel=1e-4)
 
 
@@ -211,3 +212,42 @@ def test_a_forced_bounded_roll_out_on_the_device_follows_the_cpu(tmp_path, holed
     runs.train(tmp_path / "cpu", *keys)
     runs.train(tmp_path / "device", *keys, ON_DEVICE)
     runs.assert_same_result(tmp_path / "device", tmp_path / "cpu", 1e-7)
+
+
+def test_a_model_file_cleans_new_reports_as_its_run_did_and_knows_its_stations(tmp_path):
+    times, generator = pd.date_range("2001-02-26", periods=20, freq="6h"), np.random.default_rng(0)
+    rows = [
+        (name, time, number, 0, generator.normal()) for number, name in enumerate("ABC") for time in times
+    ]
+    table = pd.DataFrame(rows, columns=["station", "time", "lat", "lon", "temp"])
+    table.to_csv(tmp_path / "all.csv", index=False)
+    keys = data_keys(path=str(tmp_path / "all.csv"), **WINDOWS, surf_vars=["temp"], missing_values=[-999])
+    runs.train(
+        tmp_path / "run",
+        "experiment=weather",
+        "data=stations",
+        *keys,
+        *SMALL_MODEL,
+        "model.anomalies=false",
+        "training.steps=1",
+    )
+    table.loc[19, "temp"] = -999
+    table.drop(range(20, 40)).to_csv(tmp_path / "new.csv", index=False)
+    done = runs.cli("predict", "run/model.safetensors", "data.path=new.csv", "output=.", cwd=tmp_path)
+    assert "1 stations have no reports, such as B" in done.stdout
+    latest = table.temp.to_numpy().reshape(3, 20)[:, -2:].T.copy()
+    latest[:, 1] = latest[1, 0] = np.nan
+    expected = runner.load(tmp_path / "run").forecast({"temp": latest}, times[-1])["temp"][0, 0]
+    np.testing.assert_allclose(xr.load_dataset(tmp_path / "predictions.nc").temp[0, 0], expected, rtol=1e-6)
+    keys = ["data.path=all.csv", "data.test_window=[2001-03-01,2001-03-02]", "split=test"]
+    scores = runs.cli("evaluate", "run/model.safetensors", *keys, cwd=tmp_path).stdout.splitlines()[-1]
+    assert "rmse/temp" in scores and "acc" not in scores and "climatology" not in scores
+
+
+def test_an_empty_field_in_the_latest_states_is_named(tmp_path, run):
+    latest = globe().isel(time=[-2, -1])
+    latest.t[1, 1] = np.nan
+    done = runs.cli(
+        "predict", run / "run", f"data.path={saved(latest, tmp_path / 'a.nc')}", "output=.", cwd=tmp_path
+    )
+    assert "has no value of t_850" in done.stdout

@@ -99,6 +99,11 @@ def test_forecast_steps_lie_at_their_valid_times(tmp_path, whole, has_valid_time
     late = grid_data(path, **SURFACE, select={"step": 12}, lead_hours=12).series
     assert late.times.tolist() == field.time[1::2].values.astype("M8[s]").astype(int).tolist()
     np.testing.assert_array_equal(late.state(late.times[2])[0], field[5])
+    starts = [saved(folded[number], tmp_path / f"start_{number}.nc") for number in range(10)]
+    assert (
+        grid_data(starts, **SURFACE, select={"step": 12}, lead_hours=12).series.times.tolist()
+        == late.times.tolist()
+    )
 
 
 @pytest.mark.parametrize(

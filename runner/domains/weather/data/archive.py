@@ -54,6 +54,7 @@ class Archive(Series):
         self.paths = [path for path in paths if isinstance(path, Path)]
         self._is_local = len(self.paths) == len(paths)
         self._cache: dict[int, np.ndarray] = {}
+        self._holders: dict[str, Place] = {}
         requests = requests_of(options)
         try:
             found = self._find_parts(paths, requests, stations)
@@ -63,7 +64,7 @@ class Archive(Series):
                 [own for r, own in zip(requests, parts, strict=True) if r.group != "static"]
             )
             self._join(requests, parts)
-            self._find_areas(paths, everything, stations)
+            self._find_areas(everything, stations)
         finally:
             files.close()
 
@@ -113,6 +114,7 @@ class Archive(Series):
             index = partial(self._index, path, requests, stations)
             held, dims, entries = remembered(settings, _if_array_file(path), index)
             contents |= dict.fromkeys(held)
+            self._holders |= {each.partition(" (")[0]: path for each in held}
             axes.update(dims)
             for entry, parts in ((e, parts) for e, parts in zip(entries, found, strict=True) if e):
                 if entry["grid"] not in grids:
@@ -128,9 +130,9 @@ class Archive(Series):
             if not parts and (self._options.needs_windows or request.listed not in self._options.output_only):
                 problem = f"there is no '{request.listed}' {NEEDS[request.group]}."
                 raise InputError(f"data.{request.group}_vars: {problem} {holds}")
-        for dim in self._options.select.keys() - axes:
+        for dim in self._options.select.keys() - axes if self._options.needs_windows else ():
             raise InputError(f"data.select.{dim}: there is no such axis. {holds}")
-        if self._options.time_axis and self._options.time_axis not in axes:
+        if self._options.needs_windows and self._options.time_axis not in (None, *axes):
             raise InputError(f"data.time_axis: there is no '{self._options.time_axis}'. {holds}")
         return found
 
@@ -169,13 +171,13 @@ class Archive(Series):
         for part in parts:
             part.times = mid_month(np.ravel(part.times), self.calendar)
 
-    def _find_areas(self, paths: Sequence[Place], parts: list[StoredVariable], stations: bool) -> None:
+    def _find_areas(self, parts: list[StoredVariable], stations: bool) -> None:
         """CMIP keeps those that `cell_measures` names in a file of their own."""
         named = next((part for part in parts if part.area_name), None)
         if named is None or self._options.areas != "cells":
             return
-        name, used = str(named.area_name), {part.path for part in parts}
-        for path in [named.path, *(path for path in paths if path not in used)]:
+        name = str(named.area_name)
+        for path in (named.path, self._holders.get(name, named.path)):
             for group, dataset in enumerate(self._files[path]):
                 if name in dataset.variables:
                     areas = StoredVariable(dataset, path, name, self._options.select, stations, group=group)

@@ -76,7 +76,7 @@ class StoredVariable:
         self.dims: tuple[str, ...] = variable.dims
         lat, lon, time, level = (find_axis(dataset, name, axis) for axis in AXES)
         self.grid, self.grid_dims = self._find_grid(lat, lon, stations)
-        if time is not None and time.ndim > 1:
+        if time is not None:
             time = time.isel({dim: self._pick(dataset, dim, select) for dim in time.dims if dim in select})
         self.times, self.calendar = (None, None) if time is None else self._decode_times(time)
         self._time_dims: tuple[str, ...] = () if time is None else time.dims

@@ -56,13 +56,13 @@ class ForecastModel(nn.Module):
             return sorted({labels[name] for name in names})
 
         renamed = {label: name.removeprefix("static_") for name, label in labels.items()}
-        data = {
+        data: Recipe = {
             "_target_": f"runner.domains.weather.{'StationData' if form.grid.is_stations else 'GridData'}",
             "train_window": None,
             "surf_vars": listed(inputs.surf + outputs.surf),
             "atmos_vars": listed(inputs.atmos + outputs.atmos),
             "static_vars": listed(form.static_fields),
-            "atmos_levels": list(inputs.levels or outputs.levels) or None,
+            "atmos_levels": list(inputs.levels) or None,
             "output_levels": list(outputs.levels) or None,
             "input_only": listed(form.forcings.spans),
             "output_only": listed(outputs.spans.keys() - inputs.spans.keys()),
@@ -70,6 +70,8 @@ class ForecastModel(nn.Module):
             "history": form.history,
             **({"lead_months": form.lead_months} if form.lead_months else {"lead_hours": form.lead_hours}),
         }
+        mapping = data["variable_name_mapping"] | normaliser.reading.get("variable_name_mapping", {})
+        data |= normaliser.reading | {"variable_name_mapping": mapping}
         return {"data": data, "loss": {"_target_": "runner.domains.weather.ForecastLoss"}}
 
     def forward(

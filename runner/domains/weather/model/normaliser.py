@@ -42,6 +42,7 @@ class Normaliser(nn.Module):
         self.station_names: list[str] = saved.get("station_names", [])
         self.fields_with_gaps: list[str] = saved["fields_with_gaps"]
         self.bounds: dict[str, list[float | None]] = saved.get("bounds", {})
+        self.reading: dict[str, Any] = saved.get("reading", {})
         self.is_tied_to_grid = anomalies or bool(self.fields_with_gaps)
         self.fields = nn.ModuleDict()
         for field in form.fields + form.static_fields:
@@ -65,7 +66,7 @@ class Normaliser(nn.Module):
         if self.is_tied_to_grid and form.grid != mine and not form.grid.is_close(mine):
             raise InputError(
                 f"The model holds a climatology or gaps for {mine.describe()}, so it cannot forecast "
-                f"{form.grid.describe()}. Train on that grid, or with model.anomalies=false."
+                f"{form.grid.describe()}. Give its cells, or train on the new ones."
             )
 
     def affine(self, fields: Sequence[str]) -> tuple[Tensor, Tensor]:
