@@ -65,7 +65,8 @@ def run_verb(name: str, arguments: list[str], launcher: Launcher) -> int:
     names = [
         a
         for index, a in enumerate(arguments)
-        if "=" not in a or (Path(a).exists() and (not index or "." in verb.paths))
+        if ("=" not in a and not (index and a.startswith("~") and "/" not in a))
+        or (Path(a).exists() and (not index or "." in verb.paths))
     ]
     if not names or (len(names) > 1 and "..." not in verb.paths):
         raise InputError(f"Usage: {usage}")

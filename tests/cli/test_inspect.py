@@ -42,7 +42,7 @@ def crystals(change=lambda number, atoms: None):
 
 def renamed(number, atoms):
     if number % 10:
-        atoms.info["REF_energy"] = atoms.info.pop("energy")
+        atoms.info["DFT_energy"] = atoms.info.pop("energy")
 
 
 def in_kbar(number, atoms):
@@ -66,7 +66,7 @@ def unconverged(number, atoms):
     ("change", "told"),
     [
         (unconverged, "frame 4, far from the rest"),
-        (renamed, "90% of the frames have no 'energy', but 'REF_energy'"),
+        (renamed, "90% of the frames have no 'energy', but 'DFT_energy'"),
         (in_kbar, "kbar"),
         (without_cell, "frame 7 has no periodic cell"),
         (lambda number, atoms: without_cell(7, atoms), "its atoms fill a box"),
@@ -85,10 +85,10 @@ def test_atoms_are_shown_with_their_origins_types_and_spellings(tmp_path):
     ase.io.write(tmp_path / "3fa9c1", crystals(renamed), format="extxyz")
     (tmp_path / "3fa9c1").write_text((tmp_path / "3fa9c1").read_text().replace("Cu ", "CU ", 64))
     (tmp_path / "train.xyz").symlink_to(tmp_path / "3fa9c1")
-    keys = ["data.train=train.xyz", "+data.stored_as.energy=REF_energy", "output=pictures/a.svg"]
+    keys = ["data.train=train.xyz", "+data.stored_as.energy=DFT_energy", "output=pictures/a.svg"]
     lines = cli("inspect", *ATOMS, *keys, cwd=tmp_path).stdout.splitlines()
     table = {line.split("  ")[1]: " ".join(line.split()) for line in lines if line.startswith("  ")}
-    assert table["energy per atom"].startswith("energy per atom REF_energy eV 90% 0% -3.")
+    assert table["energy per atom"].startswith("energy per atom DFT_energy eV 90% 0% -3.")
     assert {"types: CU 64 (10%), Cu 576 (90%)", "cells: periodic 20 (100%)"} <= table.keys()
     assert any("'CU' in" in line and "are different types" in line for line in lines)
     assert (tmp_path / lines[-1]).stat().st_size
