@@ -26,15 +26,16 @@ fix move all nve
 run 1
 run {steps}
 """
-SIZES = {"2 2 2": 10, "4 4 5": 2}
-"""Copies of 192 atoms, and the steps that are timed."""
+CASES = [("2 2 2", 10, 1), ("2 2 2", 10, 4), ("4 4 5", 2, 4)]
+"""Copies of 192 atoms, the steps that are timed, and ranks. One rank cannot hold LAMMPS's largest lists."""
 
 
-def rate(program, environment, folder, **parts):
+def rate(program, environment, folder, ranks, **parts):
     (folder / "in.lmp").write_text(INPUT.format(**parts))
-    done = subprocess.run(
-        [program, "-in", "in.lmp"], cwd=folder, env=environment, capture_output=True, text=True
-    )
+    launcher = [program.with_name("mpiexec"), "--allow-run-as-root", "--oversubscribe", "-n", str(ranks)]
+    local = {"OMPI_MCA_btl": "self,sm", "OMPI_MCA_pml": "ob1"}
+    command = [*launcher * (ranks > 1), program, "-in", "in.lmp"]
+    done = subprocess.run(command, cwd=folder, env=environment | local, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stdout[-2000:] + done.stderr[-2000:])
     seconds, steps, atoms = re.findall(r"Loop time of (\S+) .* for (\d+) steps with (\d+)", done.stdout)[-1]
@@ -92,17 +93,19 @@ def main():
         )
     with tempfile.TemporaryDirectory() as name:
         prepare(folder := Path(name), arguments)
-        print_header("Atoms", *sides)
-        for copies, steps in SIZES.items():
+        print_header("Atoms", "Ranks", *sides)
+        for copies, steps, ranks in CASES:
             rounds = [
                 [
-                    rate(lmp, os.environ | threads | own, folder, copies=copies, steps=steps, **parts)
-                    for lmp, own, parts in sides.values()
+                    rate(lmp, os.environ | threads | own, folder, ranks, copies=copies, steps=steps, **parts)
+                    for lmp, own, parts in list(sides.values())[: None if ranks == 1 else 1]
                 ]
                 for _ in range(arguments.rounds)
             ]
             print_row(
-                rounds[0][0][0], *(median(each[1] for each in side) for side in zip(*rounds, strict=True))
+                rounds[0][0][0],
+                ranks,
+                *(median(each[1] for each in side) for side in zip(*rounds, strict=True)),
             )
 
 

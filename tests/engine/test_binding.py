@@ -16,6 +16,7 @@ from runner.cli import presets
 from runner.config import check_config, idle_keys
 from runner.contracts import Options, option
 from runner.store.model_file import read_model
+from tests.domains.pde.test_layouts import PRESETS as PAPER_PRESETS
 from tests.domains.weather.harness import SMALL
 from tests.support.parts import own
 from tests.support.runs import TINY_DARCY, cli, compose, train, weights
@@ -40,6 +41,7 @@ OTHER_VALUES = {
     "pair_exclude_types": [["Cu", "Au"]],
     "atom_exclude_types": [0],
     "preset_out_bias": {"Cu": -1.0},
+    "vacuum_energies": {"Cu": -1.0},
     "default_fparam": [0.5],
     "use_spin": [True, False],
     "structured_shape": [6, 6],
@@ -290,7 +292,8 @@ def test_an_option_without_effect_is_named(tmp_path, keys):
 
 @pytest.mark.parametrize("experiment", presets.groups()["experiment"])
 def test_no_preset_sets_an_option_without_effect(experiment, tmp_path):
-    required = ["data.train=a"] * (experiment in ("water", "atoms", "language"))
+    has_files = ("water", "atoms", "language", "fields", *PAPER_PRESETS)
+    required = ["data.train=a"] * (experiment in has_files)
     required += ["model.name=a", "data.tokenizer=a"] * (experiment == "language")
     config = compose(tmp_path, f"experiment={experiment}", *required)
     settings = check_config(config)
