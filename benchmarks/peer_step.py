@@ -76,15 +76,23 @@ def physicsnemo(case, steps, device):
     descend(model.to(device), loss, steps)
 
 
-def aurora(steps, device):
-    without_timm()
-    from aurora import Aurora, Batch, Metadata
+def tiny_aurora(**options):
+    from aurora import Aurora
 
     sizes = {"embed_dim": 32, "num_heads": 2, "window_size": (2, 4, 4), "patch_size": 4, "latent_levels": 4}
     sizes |= {"encoder_depths": (2, 2), "encoder_num_heads": (2, 4)}
     sizes |= {"decoder_depths": (2, 2), "decoder_num_heads": (4, 2)}
     # It cannot run without a static and an atmospheric variable.
-    model = Aurora(surf_vars=("2t",), static_vars=("lsm",), atmos_vars=("t",), use_lora=False, **sizes)
+    return Aurora(
+        surf_vars=("2t",), static_vars=("lsm",), atmos_vars=("t",), use_lora=False, **sizes, **options
+    )
+
+
+def aurora(steps, device):
+    without_timm()
+    from aurora import Batch, Metadata
+
+    model = tiny_aurora()
     place = {
         "lat": torch.linspace(58, 50.25, 32),
         "lon": torch.linspace(10, 21.75, 48),
