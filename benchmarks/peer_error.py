@@ -53,7 +53,8 @@ def darcy(seconds, *paths):
     from physicsnemo.models.transolver import Transolver
 
     train, test = (
-        [torch.load(path, weights_only=True)[key].float().view(-1, 256, 1) for key in "xy"] for path in paths
+        [torch.load(path, weights_only=True)[key].float().reshape(-1, 256, 1) for key in "xy"]
+        for path in paths
     )
     (x_spread, x_mean), (y_spread, y_mean) = map(torch.std_mean, train)
     model = Transolver(

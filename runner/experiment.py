@@ -151,7 +151,7 @@ class RanksOutOfStep(BaseException):
 
 def _record_if_abandoned(directory: RunDirectory, message: str) -> None:
     """Rank 0 may have been killed, or have seen no more than a lost connection."""
-    if directory.config_file.exists():
+    if directory.config_file.exists() or directory.summary_file.exists():
         with suppress(InputError), directory.locked():
             if directory.read_summary().get("error") != message:
                 record_failure(directory, message)

@@ -102,7 +102,14 @@ def assert_layouts_are_exact(
             folder / f"{name}-{model}-{optimizer}", f"optimizer={optimizer}", *common, *own_keys
         )
 
-    cases = [(n, model, o, layout) for n, (model, *layout) in enumerate(layouts) for o in optimizers]
+    # Two ranks try every optimizer in each layout, so on more they take turns.
+    cases = [
+        (number, model, optimizer, layout)
+        for number, (model, *layout) in enumerate(layouts)
+        for optimizer in (
+            optimizers if processes == 2 else [optimizers[(number + processes) % len(optimizers)]]
+        )
+    ]
     starts = [("whole", []), ("resumed", ["stop_at_step=2"]), ("resumed", []), ("moved", ["stop_at_step=3"])]
     train_all(
         [config(f"{name}{n}", *case, *layout, *stop) for n, *case, layout in cases for name, stop in starts],

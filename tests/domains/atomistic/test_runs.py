@@ -47,7 +47,9 @@ def test_three_ranks_give_the_weights_of_one(tiny, tmp_path):
     def sharded(name, optimizer, stage, *more):
         return config(f"{name}{stage}", optimizer, "training.processes=3", f"sharding={stage}", *more)
 
-    cases = [(optimizer, stage) for optimizer in OPTIMIZERS for stage in ("ddp", "zero1", "zero2", "zero3")]
+    # tests/parallel has every optimizer at every stage. Stage 3 is the one that treats force models apart.
+    stages = ["ddp", "zero1", "zero2", "zero1", "ddp"]
+    cases = [*zip(OPTIMIZERS, stages, strict=True), *((optimizer, "zero3") for optimizer in OPTIMIZERS)]
     train_all([config("one", optimizer) for optimizer in OPTIMIZERS], 1)
     starts = [("whole",), ("resumed", "training.stop_at_step=3"), ("resumed",)]
     train_all([sharded(name, *case, *more) for case in cases for name, *more in starts], 3)

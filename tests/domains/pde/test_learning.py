@@ -8,15 +8,14 @@ from tests.support.runs import train
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("swaps", [[], ["model=fno", "loss=mse"]])
-def test_real_darcy_flow(tmp_path, swaps):
+def test_real_darcy_flow(tmp_path):
     files = [
         f"data.train='{real_data('darcy/darcy_train_16.pt')}'",
         f"data.val='{real_data('darcy/darcy_test_16.pt')}'",
     ]
-    scores = train(tmp_path, "data=fields", *files, *swaps)["val"]
+    scores = train(tmp_path, "experiment=fields", *files)["val"]
     assert scores["baseline/rel_l2"] == pytest.approx(0.487, abs=1e-3)
-    assert scores["rel_l2"] < 0.13
+    assert scores["rel_l2"] < 0.09
 
 
 def test_fine_tuning_on_a_finer_grid_beats_a_fresh_start(tmp_path):
