@@ -22,7 +22,11 @@ def cases(data):
         f"data.train={data}/atoms/solvent_xtb_train_200.xyz",
         f"data.val={data}/atoms/solvent_xtb_test.xyz",
     ]
-    solvent += ["+data.stored_as.energy=energy_xtb", "+data.stored_as.force=forces_xtb"]
+    solvent += [
+        "+data.stored_as.energy=energy_xtb",
+        "+data.stored_as.force=forces_xtb",
+        "data.conventions=false",
+    ]
     return {
         "water": on_water,
         "solvent": ["experiment=atoms", *solvent],
