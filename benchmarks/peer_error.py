@@ -82,10 +82,8 @@ def era5(seconds, path):
 
     def errors(hours):
         times = tuple(datetime(2019, 3, 1, tzinfo=UTC) + timedelta(hours=hour) for hour in hours.tolist())
-        given, place = (
-            torch.stack([fields[hours - 6], fields[hours]], 1),
-            Metadata(lat, lon + 20, times, (850,)),
-        )
+        given = torch.stack([fields[hours - 6], fields[hours]], 1)
+        place = Metadata(lat, lon + 20, times, (850,))
         batch = Batch({"2t": given}, {"lsm": torch.zeros(32, 48)}, {"t": given[:, :, None]}, place)
         return model(batch).surf_vars["2t"][:, 0] - fields[hours + 6]
 

@@ -42,10 +42,8 @@ class BestModels:
         """Ranks the weights that are in the model now. A tie goes to the earlier step. Collective."""
         if not self.is_on or state.step < self.options.start_step:
             return
-        entry, sign = (
-            {"step": state.step, "score": self.value(scores)},
-            1 if self.options.mode == "min" else -1,
-        )
+        entry = {"step": state.step, "score": self.value(scores)}
+        sign = 1 if self.options.mode == "min" else -1
         entries = state.rankings.get(kind, []) + [entry] * math.isfinite(entry["score"])
         ranking = sorted(entries, key=lambda each: sign * each["score"])[: max(self.options.keep, 1)]
         state.rankings[kind] = ranking

@@ -103,10 +103,8 @@ class UserCallback(Hook):
         self._values = self._call("before_step", f"{self._name} before", progress)
 
     def after_update(self, progress: Progress, outcome: Outcome) -> Mapping[str, float] | None:
-        values, self._values = (
-            {**self._values, **self._call("after_update", self._name, progress, outcome)},
-            {},
-        )
+        values = {**self._values, **self._call("after_update", self._name, progress, outcome)}
+        self._values = {}
         if progress.step == 0:
             self.state()
         return {name: float(value) for name, value in values.items()}

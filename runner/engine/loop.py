@@ -321,10 +321,8 @@ def _amend(run: Run) -> None:
         if amendment["restart_data"]:
             state.cursor = state.cursor.with_order_restarted()
         if amendment["extend_to"]:
-            state.total_steps, state.validations_since_best = (
-                max(state.total_steps, amendment["extend_to"]),
-                0,
-            )
+            state.total_steps = max(state.total_steps, amendment["extend_to"])
+            state.validations_since_best = 0
         state.clock_end = run.timeline.clock_at(state.cursor, state.total_steps)
         state.num_amendments += 1
         changes = [f"resume.{key}={value}" for key, value in amendment.items() if value and key != "step"]

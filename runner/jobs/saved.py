@@ -131,10 +131,8 @@ def predict(
                 for data in loader.data_with("val"):
                     if members:
                         data.task.consult(members)
-                    stem, ahead = (
-                        folder / safe_name(data.label("predictions")),
-                        steps or data.task.usual_steps,
-                    )
+                    stem = folder / safe_name(data.label("predictions"))
+                    ahead = steps or data.task.usual_steps
                     draft = data.task.write_predictions(model, to_device, data.source_name, stem, ahead)
                     drafts.append(draft or write_outputs(model, loader, data, stem, ahead))
         return [str(_published(draft, Path(output) / draft.name)) for draft in drafts]

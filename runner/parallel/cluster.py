@@ -53,11 +53,9 @@ class Cluster:
             )
         # The watchdog comes first, as it can name the cause.
         timeout = timedelta(minutes=2 * training.timeout_minutes + 1)
-        stages, context, tensor = (
-            training.pipeline_parallel,
-            training.context_parallel,
-            training.tensor_parallel,
-        )
+        stages = training.pipeline_parallel
+        context = training.context_parallel
+        tensor = training.tensor_parallel
         ranks = np.arange(self.size).reshape(stages, -1, context, tensor)
         everyone = ranks.reshape(-1)
         return World(
@@ -81,10 +79,8 @@ class Cluster:
         axes = {name: axis for name, axis in axes.items() if ranks.shape[axis] > 1 or name == "shard"}
         groups = [self._group_along(ranks, axis, backend, timeout) for axis in axes.values()]
         parts = ranks.reshape(len(ranks), -1)
-        whole, host = (
-            self._group_along(parts, 1, backend, timeout),
-            self._group_along(parts, 1, "gloo", timeout, "host"),
-        )
+        whole = self._group_along(parts, 1, backend, timeout)
+        host = self._group_along(parts, 1, "gloo", timeout, "host")
         if self.rank not in ranks:
             return None
         ((part, rank),) = np.argwhere(parts == self.rank).tolist()

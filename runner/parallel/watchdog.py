@@ -39,13 +39,11 @@ class Watchdog:
         self, minutes: float, rank: int, size: int, store: Any, give_up: Callable[[RunError, bool], None]
     ) -> None:
         """`give_up(error, tells)` ends the process. Of the ranks that know of each other, one tells."""
-        self._minutes, self._rank, self._size, self._store, self._give_up = (
-            minutes,
-            rank,
-            size,
-            store,
-            give_up,
-        )
+        self._minutes = minutes
+        self._rank = rank
+        self._size = size
+        self._store = store
+        self._give_up = give_up
         self._tick = min(minutes * 60 / 50, 5.0)
         self._thread = threading.current_thread()
         self._is_over, self._is_stalled, self._has_all_stacks = (threading.Event() for _ in range(3))

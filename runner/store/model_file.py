@@ -76,10 +76,8 @@ class SavedModel:
         write_atomically(path, serialised(self.weights, metadata))
 
     def build(self) -> nn.Module:
-        previous, dtype = (
-            torch.get_default_dtype(),
-            torch.float64 if self.dtype == "float64" else torch.float32,
-        )
+        previous = torch.get_default_dtype()
+        dtype = torch.float64 if self.dtype == "float64" else torch.float32
         torch.set_default_dtype(dtype)
         try:
             with torch.random.fork_rng(devices=[]):

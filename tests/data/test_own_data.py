@@ -87,10 +87,8 @@ def test_an_own_loss_that_is_no_mean_is_warned_of(tmp_path):
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_weighting_by_label_is_the_mean_over_labelled_tokens(tmp_path, reduction):
-    loss, keys = (
-        {"_target_": "torch.nn.CrossEntropyLoss", "reduction": reduction},
-        ["training.weighting=label"],
-    )
+    loss = {"_target_": "torch.nn.CrossEntropyLoss", "reduction": reduction}
+    keys = ["training.weighting=label"]
     scores = runner.run(tokens(tmp_path / "start", "Tagger", loss, *keys, "training.steps=0"))["val"]
     runner.run(tokens(tmp_path / "run", "Tagger", loss, *keys, "training.micro_batch_size=2"))
     model, batch = runner.load(tmp_path / "start", trust=True), whole_batch()

@@ -209,10 +209,8 @@ def test_a_forecast_model_gets_channels_the_roll_out_and_files(tmp_path):
 
 
 def test_a_forecast_model_trains_on_gaps_and_its_mistakes_are_named(tmp_path):
-    path, conv = (
-        saved(globe(missing=0.2), tmp_path / "holed.nc"),
-        {"_target_": "torch.nn.Conv2d", "kernel_size": 3},
-    )
+    path = saved(globe(missing=0.2), tmp_path / "holed.nc")
+    conv = {"_target_": "torch.nn.Conv2d", "kernel_size": 3}
     keys = ["training.steps=2", "data.masking.spatial=0.5"]
     assert runner.run(forecaster(tmp_path / "run", path, *keys, **conv, padding=1))["objective"] > 0
     with pytest.raises(runner.InputError, match=r"to \(4, 6, 3, 5\), where \(4, 6, 5, 7\) is needed"):

@@ -87,11 +87,9 @@ def test_a_run_continues_at_another_layout(tmp_path):
             *keys,
         )
 
-    optimizers, stop, sharded = (
-        ["adamw", "hybrid_muon", "lkf"],
-        "training.stop_at_step=4",
-        "training.zero_stage=3",
-    )
+    optimizers = ["adamw", "hybrid_muon", "lkf"]
+    stop = "training.stop_at_step=4"
+    sharded = "training.zero_stage=3"
     for optimizer in optimizers:
         runner.run(config(optimizer, "unbroken"))
         runner.run(config(optimizer, "grown", stop))

@@ -107,10 +107,8 @@ class ToyTask(Supervised):
 def test_whole_steps_match_the_reference(case, dtype, tolerance):
     toy, total = Toy(dtype), CASES["toy"]["numb_steps"]
     options = {key: value for key, value in CASES["toy"].items() if key.startswith("kf_")} | FILTER
-    model, kalman = (
-        ShardedModel(toy, World(device=CPU), Training()),
-        LKF([p.shape for p in toy.parameters()], **options),
-    )
+    model = ShardedModel(toy, World(device=CPU), Training())
+    kalman = LKF([p.shape for p in toy.parameters()], **options)
     rule = KalmanRule(model, kalman, Probe(model, Diagnostics(), every_steps=1))
     for step in range(total):
         labels = ("coord", "energy", "force", "clean_coord", "coord_mask")

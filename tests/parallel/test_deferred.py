@@ -17,11 +17,9 @@ class Peculiar(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.table, self.first, self.second = (
-            nn.Embedding(5, 3, padding_idx=1),
-            nn.Linear(3, 3),
-            nn.Linear(3, 3),
-        )
+        self.table = nn.Embedding(5, 3, padding_idx=1)
+        self.first = nn.Linear(3, 3)
+        self.second = nn.Linear(3, 3)
         nn.init.orthogonal_(self.first.weight)
         self.second.weight.data.mul_(self.first.bias.sum().item())
         nn.init.trunc_normal_(self.second.bias)

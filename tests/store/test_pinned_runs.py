@@ -64,10 +64,8 @@ def test_a_stored_runs_first_command_leaves_out_the_presets_newer_keys(tmp_path)
 
 def test_a_stored_runs_first_command_keeps_the_presets_values_of_its_day(tmp_path):
     sample = SAMPLES[0].with_name("potential")
-    run, record = (
-        shutil.copytree(sample, tmp_path / "run"),
-        json.loads((sample / "provenance.json").read_text()),
-    )
+    run = shutil.copytree(sample, tmp_path / "run")
+    record = json.loads((sample / "provenance.json").read_text())
     first = ["experiment=potential", "data=atoms", "training.steps=10"]
     (run / "provenance.json").write_text(json.dumps(record | {"command": ["python", "-m", "runner", *first]}))
     data = [f"data.{split}={sample.parent}/alloy_{split}.xyz" for split in ("train", "val")]

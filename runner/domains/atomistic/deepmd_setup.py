@@ -123,10 +123,8 @@ class DeepmdSetup(Setup):
     def initialise(self, model: Any) -> None:
         super().initialise(model)
         environment = model.descriptor.environment
-        buffers, values = (
-            [environment.mean, environment.std],
-            [*environment_statistics(self.pooled, self.rules)],
-        )
+        buffers = [environment.mean, environment.std]
+        values = [*environment_statistics(self.pooled, self.rules)]
         for name, standardise in model.fitting.inputs.items():
             buffers += [standardise.mean, standardise.std]
             values += [

@@ -45,10 +45,8 @@ class EdgeRules(SlotRules):
         """The last has each node's short edges, in place of empty slots."""
         options, distances = self.options, pairs.distances()
         order = np.lexsort((distances, pairs.centre))
-        pairs, is_short = (
-            select_pairs(pairs, order),
-            (distances[order] < options.a_rcut) & options.update_angle,
-        )
+        pairs = select_pairs(pairs, order)
+        is_short = (distances[order] < options.a_rcut) & options.update_angle
         is_kept = ~(self.emptied | self.silenced)[pairs.types[pairs.centre], pairs.types[pairs.neighbour]]
         if options.keep_all_neighbours is False:
             rank = np.arange(len(order)) - np.searchsorted(pairs.centre, pairs.centre)

@@ -43,10 +43,8 @@ class Scorer:
             ]
             sums[term.name] = torch.stack(parts)
             if term.is_main and term.per_atom:
-                types, count = (
-                    graph.node_type.index_select(0, graph.atom_node),
-                    len(self.setup.rules.type_map),
-                )
+                types = graph.node_type.index_select(0, graph.atom_node)
+                count = len(self.setup.rules.type_map)
                 sums[f"element/{term.name}"] = comparison.by_group(term, error, types, count)
             if term.is_main and (groups := batch.labels.get("config_type")) is not None:
                 groups = groups.index_select(0, graph.atom_frame) if term.per_atom else groups

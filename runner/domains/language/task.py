@@ -127,10 +127,8 @@ def _joined(samples: Samples, packs: bool) -> Batch:
     starts, num_rows, width = packing.lay_out([len(tokens) for tokens, _ in samples], packs)
     ids, is_start, places = np.zeros(num_rows * width, np.int64), np.zeros(num_rows * width, bool), []
     for start, (tokens, skip) in zip(starts, samples, strict=True):
-        ids[start : start + len(tokens)], is_start[start : start + len(tokens) + 1 : len(tokens)] = (
-            tokens,
-            True,
-        )
+        ids[start : start + len(tokens)] = tokens
+        is_start[start : start + len(tokens) + 1 : len(tokens)] = True
         places.append(start + np.arange(skip - 1, len(tokens) - 1))
     inputs = {"input_ids": ids.reshape(num_rows, width), "places": np.concatenate(places)}
     if num_rows < len(samples):

@@ -23,10 +23,8 @@ class TextSource(Source):
             raise InputError(f"{path} is no file. Name .txt or .jsonl files.")
         self._paths, self._fingerprint = paths, fingerprint([settings, [p.suffix for p in paths]], paths)
         folder = kept({"tokens": self._fingerprint}, lambda folder: self._write(reader, folder))
-        self._tokens, self._index = (
-            np.memmap(folder / "tokens", "<i4", "r"),
-            np.memmap(folder / "index", _ENTRY, "r"),
-        )
+        self._tokens = np.memmap(folder / "tokens", "<i4", "r")
+        self._index = np.memmap(folder / "index", _ENTRY, "r")
 
     def _write(self, reader: Reader, folder: Path) -> None:
         with (folder / "tokens").open("wb") as tokens, (folder / "index").open("wb") as index:

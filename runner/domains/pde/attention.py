@@ -20,11 +20,9 @@ _CONVOLVE = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 class MLP(nn.Module):
     def __init__(self, inputs: int, hidden: int, outputs: int, activation: nn.Module) -> None:
         super().__init__()
-        self.fc1, self.activation, self.fc2 = (
-            nn.Linear(inputs, hidden),
-            activation,
-            nn.Linear(hidden, outputs),
-        )
+        self.fc1 = nn.Linear(inputs, hidden)
+        self.activation = activation
+        self.fc2 = nn.Linear(hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(self.activation(self.fc1(x)))
@@ -72,10 +70,8 @@ class PhysicsAttention(nn.Module):
 
     def _project(self, x: Tensor, grid: Sequence[int]) -> tuple[Tensor, Tensor]:
         layers: list = [self.route] if self.plus else [self.route, self.value]
-        weight, bias = (
-            torch.cat([layer.weight for layer in layers]),
-            torch.cat([layer.bias for layer in layers]),
-        )
+        weight = torch.cat([layer.weight for layer in layers])
+        bias = torch.cat([layer.bias for layer in layers])
         if not grid:
             both = functional.linear(x, weight, bias)
         elif winograd.pays_for(image := x.unflatten(1, tuple(grid))):

@@ -82,10 +82,8 @@ class Layout:
         for entry in [given] if isinstance(given, str) else given:
             name, channels = self._find(entry), ALL
             if name is None and (match := _CHANNELS.fullmatch(entry)):
-                name, channels = (
-                    self._find(match[1]),
-                    slice(int(match[2]), int(match[3] or int(match[2]) + 1)),
-                )
+                name = self._find(match[1])
+                channels = slice(int(match[2]), int(match[3] or int(match[2]) + 1))
             if name is not None:
                 chosen.append((name, channels))
             elif key != "target_key" or self._options.train is not None or self.evolves:

@@ -51,11 +51,9 @@ class Normalised(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self._accepted = network, accepted_arguments(network)
-        self.coordinates, self.scales_time, self.appends_positions = (
-            coordinates,
-            scales_time,
-            appends_positions,
-        )
+        self.coordinates = coordinates
+        self.scales_time = scales_time
+        self.appends_positions = appends_positions
         self.channels_first, self.history = channels_first, history
         self.predict_change, self.time_subsample = predict_change, time_subsample
         widths = {"input": input_channels, "output": output_channels}

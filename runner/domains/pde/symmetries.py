@@ -50,10 +50,8 @@ class Symmetries:
         if len(axes) == 2:
             field, turn[list(axes)] = field.swapaxes(*places).copy(), turn[list(axes[::-1])]
         else:
-            field, turn[axes] = (
-                np.roll(np.flip(field, places), int(name.startswith("mirror")), places),
-                -turn[axes],
-            )
+            field = np.roll(np.flip(field, places), int(name.startswith("mirror")), places)
+            turn[axes] = -turn[axes]
         for group in groups:
             field[..., group] = (
                 field[..., group] @ (turn if len(group) == len(turn) else np.kron(turn, turn)).T

@@ -33,14 +33,10 @@ class ForecastFile:
     def define(self, times: np.ndarray, steps: int, num_members: int) -> None:
         series, form = self._series, self._form
         self._dataset.setncatts({"Conventions": "CF-1.8", "source": "runner"})
-        leads, clock = (
-            np.arange(1, steps + 1) * form.lead_hours,
-            {"units": UNITS, "calendar": series.calendar},
-        )
-        valid, leading = (
-            form.times_around(times, steps, series.calendar)[:, form.history :],
-            ["time", self._lead],
-        )
+        leads = np.arange(1, steps + 1) * form.lead_hours
+        clock = {"units": UNITS, "calendar": series.calendar}
+        valid = form.times_around(times, steps, series.calendar)[:, form.history :]
+        leading = ["time", self._lead]
         self._add("time", ("time",), times.astype(float), standard_name="forecast_reference_time", **clock)
         # xarray decodes a span only with this attribute.
         as_span = {"standard_name": "forecast_period", "units": "hours", "dtype": "timedelta64[ns]"}

@@ -85,10 +85,8 @@ class Grid:
             # Spare cells lie at the last station, so they would move with the order.
             same = copy.copy(other)
             is_spare = self._cells < 0
-            same.lat, same.lon = (
-                np.where(is_spare, self.lat, other.lat),
-                np.where(is_spare, self.lon, other.lon),
-            )
+            same.lat = np.where(is_spare, self.lat, other.lat)
+            same.lon = np.where(is_spare, self.lon, other.lon)
             same.digest = same._digest()
             if same.is_close(self):
                 return same

@@ -118,10 +118,8 @@ class ForecastSetup(Task):
 
     def adopt(self, model: Any, statistics: Statistics | None) -> None:
         ((name, data),) = self._datasets.items()
-        normaliser, self._model = (
-            adopt_model(model, data),
-            getattr(model, "options", _options_of({"_target_": ""})),
-        )
+        normaliser = adopt_model(model, data)
+        self._model = getattr(model, "options", _options_of({"_target_": ""}))
         if not statistics:
             return
         if (scored := next((own for own in (data.val, data.test) if own and own.steps), None)) is None:

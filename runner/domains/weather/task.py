@@ -166,11 +166,9 @@ class ForecastTask(ForecastSetup):
             )
             for term, total in self.loss_from(output, batch).items()
         }
-        members, target, (persistence, climatology) = (
-            _physical(output),
-            batch.target.double(),
-            batch.baselines,
-        )
+        members = _physical(output)
+        target = batch.target.double()
+        persistence, climatology = batch.baselines
         for region, area in {
             "": batch.area,
             **{f"{n}/": batch.area * m for n, m in batch.regions.items()},

@@ -254,10 +254,8 @@ def test_vacuum_energies_last_through_training_and_fine_tuning(tmp_path):
 def test_the_baseline_ignores_a_pinned_bias(tmp_path):
     (path := tmp_path / "a.xyz").write_text(xyz(FRAMES))
     keys = [*TINY_RUN, f"data.train={path}", f"data.val={path}", "training.steps=0"]
-    plain, pinned = (
-        train(tmp_path / "a", *keys),
-        train(tmp_path / "b", *keys, "model.preset_out_bias={H:9,O:9,C:9}"),
-    )
+    plain = train(tmp_path / "a", *keys)
+    pinned = train(tmp_path / "b", *keys, "model.preset_out_bias={H:9,O:9,C:9}")
     assert pinned["val"]["baseline/rmse_e"] == plain["val"]["baseline/rmse_e"]
 
 

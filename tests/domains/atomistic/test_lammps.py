@@ -158,10 +158,8 @@ def test_real_lammps_equals_the_calculator_and_conserves_energy(name, ranks, tmp
     (tmp_path / "in.lmp").write_text("\n".join([*lines[:2], "read_data atoms.data", *lines[2:], RUN]))
     run_lammps(tmp_path, "-in", "in.lmp", ranks=ranks)
     atoms.calc = Calculator(made.model)
-    (energy, *pressure), by_atom = (
-        np.loadtxt(tmp_path / "totals.txt"),
-        np.loadtxt(tmp_path / "atoms.dump", skiprows=9),
-    )
+    energy, *pressure = np.loadtxt(tmp_path / "totals.txt")
+    by_atom = np.loadtxt(tmp_path / "atoms.dump", skiprows=9)
     stresses = by_atom[:, [5, 6, 7, 10, 9, 8]] / BAR / atoms.get_volume()
     pairs = [(energy, atoms.get_potential_energy()), (-np.array(pressure) / BAR, atoms.get_stress())]
     pairs += [(by_atom[:, 1:4], atoms.get_forces()), (by_atom[:, 4], atoms.get_potential_energies())]

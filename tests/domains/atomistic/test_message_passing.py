@@ -60,10 +60,8 @@ def test_a_recomputed_layer_keeps_only_its_inputs_and_their_gradients():
 
 @pytest.mark.parametrize("name", ["silu", "silut:0.5", "custom_silu"])
 def test_the_quick_activation_has_the_plain_ones_derivatives(name):
-    x, quick = (
-        torch.linspace(-5, 5, 24, dtype=torch.float64, requires_grad=True),
-        activation_named(name, True),
-    )
+    x = torch.linspace(-5, 5, 24, dtype=torch.float64, requires_grad=True)
+    quick = activation_named(name, True)
     torch.testing.assert_close(quick(x), activation_named(name)(x))
     assert torch.autograd.gradcheck(quick, x) and torch.autograd.gradgradcheck(quick, x)
 
@@ -95,10 +93,8 @@ def test_a_charge_outside_the_table_is_refused():
     [("single", "Default", None), ("multitask", "water_a", "water_a"), ("multitask", "water_b", "Liquid")],
 )
 def test_deepmds_checkpoints_give_its_errors_and_forces(tmp_path, file, branch, asked):
-    water, stored = (
-        real_data("deepmd/water/data_3"),
-        json.loads((CHECKPOINTS / f"dpa3_{file}.json").read_text("utf-8")),
-    )
+    water = real_data("deepmd/water/data_3")
+    stored = json.loads((CHECKPOINTS / f"dpa3_{file}.json").read_text("utf-8"))
     keys = [f"init_from={CHECKPOINTS}/dpa3_{file}.pt", f"init.branch={asked or 'null'}"]
     scores = train(tmp_path, *IMPORT, *keys, f"data.train={water}", f"data.val={water}")["val"]
     expected, ours = stored["branches"][branch], runner.load(tmp_path).predict(**stored["frame"])

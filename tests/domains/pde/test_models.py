@@ -61,10 +61,8 @@ def test_winograd_equals_the_plain_convolution(grid):
 
 
 def test_transolver_plus_repeats_in_evaluation_only():
-    model, fx = (
-        Transolver(grid_axes=3, plus=True, unified_pos=True, ref=2, **SMALL),
-        torch.randn(1, 3, 4, 2, 1),
-    )
+    model = Transolver(grid_axes=3, plus=True, unified_pos=True, ref=2, **SMALL)
+    fx = torch.randn(1, 3, 4, 2, 1)
     assert not torch.equal(model(fx), model(fx))
     assert torch.equal(model.eval()(fx), model(fx))
 

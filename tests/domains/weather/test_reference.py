@@ -35,10 +35,8 @@ def test_loss_matches_with_finite_gradients(case):
     arrays = np.load(FOLDER / "losses.npz")
     surf, atmos = names_under(arrays, "target/surf"), names_under(arrays, "target/atmos")
     variables = Variables(surf, atmos, tuple(range(arrays[f"target/atmos/{atmos[0]}"].shape[1])))
-    members, target = (
-        stack(arrays, "members", variables).requires_grad_(),
-        stack(arrays, case["target"], variables),
-    )
+    members = stack(arrays, "members", variables).requires_grad_()
+    target = stack(arrays, case["target"], variables)
     area = torch.from_numpy(Grid(arrays["lat"], np.arange(target.shape[-1])).area_weights())
     weights = {key: value for key, value in LOSSES.items() if key != "cases"}
     loss = ForecastLoss(**weights, **case["options"], latitude_weight=case["latitude_weight"])

@@ -104,10 +104,8 @@ class Md17Set(ListedSet):
         super().__init__(str(path), replace(reading, energy_unit=reading.energy_unit or "kcal/mol"))
         try:
             with np.load(path, allow_pickle=False) as file:
-                held, self._arrays_by_name = (
-                    list(file),
-                    {MD17_NAMES[k]: file[k] for k in file if k in MD17_NAMES},
-                )
+                held = list(file)
+                self._arrays_by_name = {MD17_NAMES[k]: file[k] for k in file if k in MD17_NAMES}
         except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"{path}: not a whole .npz file of numbers ({error}).") from None
         arrays = self._arrays_by_name

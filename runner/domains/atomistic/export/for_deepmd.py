@@ -114,10 +114,8 @@ class _Writer:
                 del part[key]
         if rules.spin_scale is not None:
             spin = {"use_spin": (rules.spin_scale > 0).tolist(), "virtual_scale": rules.spin_scale.tolist()}
-            whole, script = (
-                {"type": "spin_ener", "backbone_model": whole, "spin": spin},
-                script | {"spin": spin},
-            )
+            whole = {"type": "spin_ener", "backbone_model": whole, "spin": spin}
+            script |= {"spin": spin}
         return {"software": "runner", "model": whole, "model_def_script": script, "@variables": {}}
 
     def _by_node(self, rows: Tensor, filler: float) -> Tensor:

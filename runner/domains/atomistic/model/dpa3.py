@@ -54,19 +54,15 @@ class Layer(nn.Module):
         self.node_edge_linear = Linear(2 * n + e, options.n_multi_edge_message * n)
         self.edge_self_linear = Linear(2 * n + e, e)
         self.n_residual = self._gates(2 + options.n_multi_edge_message, n)
-        self.e_residual, self.a_residual = (
-            self._gates(1 + options.update_angle, e),
-            self._gates(options.update_angle, a),
-        )
+        self.e_residual = self._gates(1 + options.update_angle, e)
+        self.a_residual = self._gates(options.update_angle, a)
         if options.update_angle:
             node, edge = options.compressed_widths
             self.edge_angle_linear1, self.edge_angle_linear2 = Linear(a + node + 2 * edge, e), Linear(e, e)
             self.angle_self_linear = Linear(a + node + 2 * edge, a)
             if options.a_compress_rate and not options.a_compress_use_split:
-                self.a_compress_n_linear, self.a_compress_e_linear = (
-                    Linear(n, node, False),
-                    Linear(e, edge, False),
-                )
+                self.a_compress_n_linear = Linear(n, node, False)
+                self.a_compress_e_linear = Linear(e, edge, False)
 
     def _gates(self, count: int, width: int) -> nn.ParameterList:
         draw = torch.randn if self.options.update_residual_init == "norm" else torch.ones

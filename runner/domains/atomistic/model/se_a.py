@@ -31,7 +31,7 @@ def contract(moments: Tensor, axis_neuron: int) -> Features:
 def _project(embedded: Tensor, moments: Tensor) -> Tensor:
     """(centres, 4, slots) from (centres, slots, M) and (centres, 4, M).
 
-    In this order the gradient of `embedded` comes out in its own memory rules.
+    In this order the gradient of `embedded` comes out in its own memory layout.
     """
     return (embedded @ moments.mT).mT
 
