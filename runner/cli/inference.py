@@ -108,7 +108,7 @@ def export(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     saved = read_model(Path(place["source"]), place["weights"])
     saved = saved.branch(options.branch, "branch") if options.branch or kind != "safetensors" else saved
     if kind not in _TRACED:
-        ExportOptions.parse(keys)
+        ExportOptions.parse(keys)  # Only tracing reads data, so any key that is left is unknown.
     if kind in _TRACED:
         config = config_for(path, {"training.device": "cpu", **keys}, launcher, scores=False)
         if config["training"]["precision"] != "fp64":
@@ -137,6 +137,5 @@ def _export_by_model(saved: "SavedModel", options: ExportOptions, output: Path) 
     with TemporaryDirectory() as scratch:
         saved.write(model_file := Path(scratch, "model.safetensors"))
         content, advice = exporter(model_file.read_bytes(), output, options.inputs)
-    output.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(output, content)
     print(advice)

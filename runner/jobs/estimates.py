@@ -45,6 +45,7 @@ def describe_memory(
         data = workload.task_data[name]
         per_rank = -(-(data.batch_size or training.batch_size) // world.axes["data"])
         tokens = min(per_rank, training.micro_batch_size or per_rank) * int(data.splits["train"].sizes.max())
+        held = min(tokens, training.micro_batch_tokens or tokens) / world.axes["context"]
         log.info(
             "%s: %.3g FLOPs a token. Estimated for a rank: weights %.1f MB, gradients %.1f MB, activations "
             "%.1f MB (full precision, none recomputed).",
@@ -52,8 +53,5 @@ def describe_memory(
             cost.flops,
             weights / 1e6,
             gradients / 1e6,
-            cost.activation_bytes
-            * min(tokens, training.micro_batch_tokens or tokens)
-            / world.axes["context"]
-            / 1e6,
+            cost.activation_bytes * held / 1e6,
         )

@@ -40,10 +40,6 @@ class Cluster:
 
     def world(self, training: Training) -> World:
         """Arranges the ranks as (stage, data, context, tensor)."""
-        try:
-            training.check_processes(self.size)
-        except OptionError as error:
-            raise error.within("training") from None
         with self.channel.failing_together():
             device = claim_device(training.device, self.local_rank)
         backend = training.backend or dist.get_default_backend_for_device(device)

@@ -42,6 +42,7 @@ def sync_folder(folder: Path) -> None:
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     """For a file with one writer at a time."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     try:
         write_durably(draft, content)

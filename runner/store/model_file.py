@@ -72,7 +72,6 @@ class SavedModel:
         marks = {"has_final_bias": True} if self.has_final_bias else {}
         header = json.dumps({"format": FORMAT, **self.header(), **marks})
         metadata = {"runner": header, "sha256": checksum(header, self.weights)}
-        path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, serialised(self.weights, metadata))
 
     def build(self) -> nn.Module:

@@ -29,7 +29,7 @@ def write_program(
     with _blaming_the_model("torch.export"):
         program.example_inputs = None  # They are samples of the user's data.
         torch.export.save(program, buffer)
-    _write(path, buffer.getvalue())
+    write_atomically(path, buffer.getvalue())
 
 
 def write_onnx(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], path: Path) -> None:
@@ -50,7 +50,7 @@ def write_onnx(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str
             torch.testing.assert_close(
                 torch.from_numpy(theirs), ours, rtol=0, atol=1e-4 * float(ours.abs().max())
             )
-    _write(path, content)
+    write_atomically(path, content)
 
 
 def _captured(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -74,8 +74,3 @@ def _blaming_the_model(tool: str) -> Iterator[None]:
     except Exception as error:  # Tracing fails in as many ways as there are models.
         cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise InputError(f"{tool} cannot capture this model ({cause}). {_CURE}") from error
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, content)

@@ -23,9 +23,9 @@ def choose_vacuum_energies(
     origin: Recipe | None,
 ) -> dict[str, float | None] | None:
     """A type that the origin pinned and this data does not has null, so that its bias can be fitted anew."""
-    obstacles = [field.name for field in rules.inputs()] + [f"the {rules.options.fitting.type} head"] * (
-        rules.options.fitting.type != "ener"
-    )
+    obstacles = [field.name for field in rules.inputs()]
+    if (head := rules.options.fitting.type) != "ener":
+        obstacles.append(f"the {head} head")
     if given is not None:
         if given and obstacles:
             raise OptionError("model.vacuum_energies", given, f"cannot be combined with {obstacles[0]}.")

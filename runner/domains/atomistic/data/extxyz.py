@@ -67,9 +67,6 @@ class XyzSet(ListedSet):
         with self._open() as file:
             return self.catalogue(frames(file)) | {"offsets": offsets}
 
-    def place(self) -> str:
-        return str(Path(self.path).resolve())
-
     def stored(self, index: int) -> Written:
         with self._open() as file:
             file.seek(self.offsets[index])

@@ -1,6 +1,7 @@
 """Sets whose frames each have their own atoms and labels, so that one pass must list them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ class ListedSet(FrameSet):
     def stored(self, index: int) -> Written:
         """With the geometry, and in the file's units."""
         raise NotImplementedError
+
+    def place(self) -> str:
+        return str(Path(self.path).resolve())
 
     def factors(self, keys: Mapping[str, Any]) -> dict[str, float]:
         return self.reading.factors({key: values.flat[0] for key, values in keys.items() if values.size == 1})

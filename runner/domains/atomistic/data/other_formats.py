@@ -70,9 +70,6 @@ class AseSet(ListedSet):
     def stored(self, index: int) -> Written:
         return self._frames[index]
 
-    def place(self) -> str:
-        return str(Path(self.path).resolve())
-
 
 def _read_with_ase(path: Path, kind: str) -> Iterator[Any]:
     if kind != "db":
@@ -130,9 +127,6 @@ class Md17Set(ListedSet):
         keys |= {"energy": np.ravel(arrays["energy"][index])} if "energy" in arrays else {}
         columns = {name: arrays[name][index] for name in ("coord", "force") if name in arrays}
         return Written(keys, {"Z": arrays["Z"].astype(int).reshape(-1, 1)} | columns)
-
-    def place(self) -> str:
-        return str(Path(self.path).resolve())
 
 
 class LmdbSet(ListedSet):

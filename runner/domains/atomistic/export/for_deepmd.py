@@ -106,10 +106,8 @@ class _Writer:
             "descriptor": descriptor_settings,
             "fitting_net": fitting_settings,
         }
-        for part in (
-            descriptor_settings,
-            fitting_settings,
-        ):  # An input file may leave these out, but not null.
+        # An input file may leave these out, but not null.
+        for part in (descriptor_settings, fitting_settings):
             for key in [key for key, value in part.items() if value is None]:
                 del part[key]
         if rules.spin_scale is not None:

@@ -106,9 +106,8 @@ class CompiledPass:
     ) -> Outputs | None:
         """None if this batch is left to the eager model."""
         grid = model.options.short_range.grid
-        if self.has_failed or (
-            grid and graph.slots.min_distance < grid[0]
-        ):  # The eager model reports the latter.
+        is_below_table = grid and graph.slots.min_distance < grid[0]  # The eager model reports that.
+        if self.has_failed or is_below_table:
             return None
         if "hessian" in derivatives:
             self._warn("batches with Hessians run eagerly, as their second derivative cannot be traced")

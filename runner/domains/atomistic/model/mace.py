@@ -31,16 +31,9 @@ class Mace(nn.Module):
         self.register_buffer("numbers", torch.tensor(_atomic_numbers("type_map", parsed.type_map)), False)
         modules = _import_mace()
         irreps = import_extra("e3nn.o3", "mace").Irreps
-        for key in (
-            key
-            for key in ("interaction_first", "interaction")
-            if getattr(parsed, key) not in modules.interaction_classes
-        ):
-            raise OptionError(
-                f"model.{key}",
-                getattr(parsed, key),
-                suggest(getattr(parsed, key), modules.interaction_classes),
-            )
+        for key in ("interaction_first", "interaction"):
+            if (name := getattr(parsed, key)) not in modules.interaction_classes:
+                raise OptionError(f"model.{key}", name, suggest(name, modules.interaction_classes))
         same = (
             "num_bessel",
             "num_polynomial_cutoff",
