@@ -72,6 +72,7 @@ def refuse_conflicts(recipes: Mapping[str, Mapping[str, Any]], shared: Sequence[
     for name, (network, _) in others if shared else ():
         for each in differences(expected, network):
             # An undeclared argument may bind anything or nothing, so `MultiTask` compares the modules.
-            for path in (path for path in shared if each.rules and each.binds_module(path, prefix)):
-                problem = f"task {first} has {each.first}, and they share '{path}'. Give both the same."
-                raise OptionError(f"tasks.{name}.model.{each.key}", each.second, problem)
+            for path in shared:
+                if each.rules and each.binds_module(path, prefix):
+                    problem = f"task {first} has {each.first}, and they share '{path}'. Give both the same."
+                    raise OptionError(f"tasks.{name}.model.{each.key}", each.second, problem)

@@ -99,8 +99,9 @@ def _without_needless_training(
         key = "data.path" if "path" in paths else "data.val"
         gone = "" if is_file or "data" in keys else " The run's own are no longer there."
         raise OptionError(key, None, f"give the files to use.{gone}")
-    for key in (key for key in keys if key.partition(".")[0] == "model"):
-        raise OptionError(key, keys[key], "a saved model keeps its options. Leave this out.")
+    for key in keys:
+        if key.partition(".")[0] == "model":
+            raise OptionError(key, keys[key], "a saved model keeps its options. Leave this out.")
     lost = {key: None for key in ("val", "test") if paths.get(key) and f"data.{key}" not in keys and is_other}
     given = {key: data[key] for key in declared.without_training if f"data.{key}" in keys}
     return config | {"data": data | dict(declared.without_training) | lost | given}

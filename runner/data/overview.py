@@ -86,7 +86,8 @@ def survey(source: Source, ids: Sequence[int], read: Callable[[list[int]], list[
     pieces = list(pieces_of(source, ids))
     for piece in pieces:
         beat()
-        for quantity in (quantity for quantity in read(piece) if quantity.values):
-            column = columns.setdefault(quantity.name, Column(quantity))
-            column.add(quantity, math.ceil(_KEPT_VALUES / len(pieces)))
+        for quantity in read(piece):
+            if quantity.values:
+                column = columns.setdefault(quantity.name, Column(quantity))
+                column.add(quantity, math.ceil(_KEPT_VALUES / len(pieces)))
     return list(columns.values())

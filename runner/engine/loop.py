@@ -268,8 +268,9 @@ def _scores(run: Run, most: int | None) -> _Scores | None:
     # Read here once, what the sources cache is inherited by the workers of every later validation.
     if (scores := scored(replace(run.loader, workers=0) if is_first else run.loader)) is None:
         return None
-    for name in (name for name in run.best.objectives if is_first and name not in scores):
-        log.warning("The task's objective '%s' is none of its scores. %s", name, suggest(name, scores))
+    for name in run.best.objectives:
+        if is_first and name not in scores:
+            log.warning("The task's objective '%s' is none of its scores. %s", name, suggest(name, scores))
     sizes = [len(data.splits["val"].source) for data in run.loader.data_with("val")]
     count = sum(min(size, most or size) for size in sizes)
     speed, averaged = count / (time.perf_counter() - started), cast(dict[str, float] | None, {})

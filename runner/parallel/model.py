@@ -61,8 +61,9 @@ class ShardedModel:
         foreign = {name: owner for name, owner in owners.items() if not _is_built_in(owner)}
         initial = InitialValues(module, world, deferred or Deferred()) if self._is_spread else None
         module._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(world.device))
-        for tensor in (tensor for tensor in named_tensors(module).values() if not tensor.is_meta):
-            world.broadcast([tensor])
+        for tensor in named_tensors(module).values():
+            if not tensor.is_meta:
+                world.broadcast([tensor])
         self._placement, self._wrapper = placement, _ = lay_out(module, world, training)
         # Taken once, since FSDP2 puts gathered copies in their place during a pass.
         self._held = placement.held()

@@ -102,8 +102,9 @@ def _send(
     if world.rank != source:
         outputs = [_Output(**entry | {"leaves": list(map(blank, entry["leaves"]))}) for entry in header]
         tensors = [tensor for output in outputs for tensor in output.sent()]
-        for output in (output for output in outputs if output.is_spent):
-            _spend(output)
+        for output in outputs:
+            if output.is_spent:
+                _spend(output)
     world.broadcast(tensors, source)
     return list(outputs)
 

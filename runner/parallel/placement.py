@@ -94,9 +94,11 @@ class Placement:
         ranks = np.arange(world.size).reshape(world.axes["pipeline"], -1, count)
         exchange = cast(World, world.divide(ranks.reshape(-1, 1, count, 1)))
         self.expert_copies = cast(World, world.divide(ranks.swapaxes(1, 2).reshape(-1, 1, ranks.shape[1], 1)))
-        for each in (each for each in experts.find_experts(self._model, count) if each not in self.away):
-            self.experts.append(each)
-            self.away |= {module for expert in experts.deal(each, exchange) for module in expert.modules()}
+        for each in experts.find_experts(self._model, count):
+            if each not in self.away:
+                self.experts.append(each)
+                for expert in experts.deal(each, exchange):
+                    self.away.update(expert.modules())
 
     def held(self) -> dict[str, Tensor]:
         return {self.names[path]: parameter for path, parameter in self._model.named_parameters()}

@@ -126,8 +126,9 @@ class Watchdog:
             self._store.set(str(self._rank), self._stacks.setdefault(self._rank, self._stack()))
             self._store.add("beats", _ALARM)
             while missing := set(range(self._size)) - self._stacks.keys():
-                for rank in (rank for rank in missing if self._store.check([str(rank)])):
-                    self._stacks[rank] = self._store.get(str(rank)).decode()
+                for rank in missing:
+                    if self._store.check([str(rank)]):
+                        self._stacks[rank] = self._store.get(str(rank)).decode()
                 time.sleep(self._tick / 4)
             self._has_all_stacks.set()
 

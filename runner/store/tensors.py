@@ -80,8 +80,9 @@ def serialised(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = 
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
-    for name in (name for name in names if blanks[name].numel()):
-        yield _bytes_of(tensors[name])
+    for name in names:
+        if blanks[name].numel():
+            yield _bytes_of(tensors[name])
 
 
 def _bytes_of(tensor: Tensor) -> Any:

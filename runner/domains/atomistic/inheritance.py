@@ -136,18 +136,22 @@ def _compare(own: DeepmdOptions, saved: DeepmdOptions, keeps_head: bool, old: li
     }
     if ours.spin_scale is not None and theirs.spin_scale is not None:
         same["spin"] = np.array_equal(ours.spin_scale[old], theirs.spin_scale[old])
-    for key in (key for key, is_same in same.items() if not is_same):
-        problem = (
-            f"the saved weights were trained with {saved.as_dict()[key]}, and would predict something else. "
-            "Use that value, or init.architecture=true."
-        )
-        raise OptionError(f"model.{key}", own.as_dict()[key], problem)
+    for key, is_same in same.items():
+        if not is_same:
+            problem = (
+                f"the saved weights were trained with {saved.as_dict()[key]}, and would predict something "
+                "else. Use that value, or init.architecture=true."
+            )
+            raise OptionError(f"model.{key}", own.as_dict()[key], problem)
     of_head = {
         "fitting.scale": own.fitting.scale == saved.fitting.scale,
         "atom_exclude_types": np.array_equal(ours.has_output[old], theirs.has_output[old]),
     }
-    for key in (key for key, is_same in of_head.items() if keeps_head and not is_same):
-        log.warning("model.%s differs from that of init_from, so its head predicts something else here.", key)
+    for key, is_same in of_head.items():
+        if keeps_head and not is_same:
+            log.warning(
+                "model.%s differs from that of init_from, so its head predicts something else here.", key
+            )
 
 
 def reindex(weights: dict[str, Tensor], origin: DeepmdOptions, model: DeepmdModel) -> dict[str, Tensor]:

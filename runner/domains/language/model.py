@@ -98,9 +98,10 @@ def _add_adapters(model: Any, lora: Lora) -> None:
     peft = import_extra("peft", "language")
     layers = {path: layer for path, layer in model.named_modules() if _is_linear(layer)}
     layers = {path: layer for path, layer in layers.items() if layer is not model.get_output_embeddings()}
-    for end in (end for end in lora.layers if not any(f".{path}".endswith(f".{end}") for path in layers)):
-        names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
-        raise OptionError("model.lora.layers", end, f"no such layer. {suggest(end, names)}")
+    for end in lora.layers:
+        if not any(f".{path}".endswith(f".{end}") for path in layers):
+            names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
+            raise OptionError("model.lora.layers", end, f"no such layer. {suggest(end, names)}")
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * (lora.rank or 0),

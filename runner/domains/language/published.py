@@ -66,8 +66,11 @@ def whole_config(name: str, changes: Mapping[str, Any]) -> dict[str, Any]:
     """As JSON data. With a `model_type` among the `changes`, nothing is taken from `name`."""
     entries = {} if "model_type" in changes else _opened("AutoConfig", files_of(name)).to_dict()
     known = config_from(entries or {"model_type": changes["model_type"]})
-    for key in (key for key in changes if not hasattr(known, key) and "transformers_version" not in changes):
-        raise OptionError(f"model.config.{key}", changes[key], f"unknown. {suggest(key, known.to_dict())}")
+    for key in changes:
+        if not hasattr(known, key) and "transformers_version" not in changes:
+            raise OptionError(
+                f"model.config.{key}", changes[key], f"unknown. {suggest(key, known.to_dict())}"
+            )
     changes = {known.attribute_map.get(key, key): value for key, value in changes.items()}
     return json.loads(json.dumps(config_from(entries | changes).to_dict()))
 

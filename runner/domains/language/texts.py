@@ -19,8 +19,9 @@ class TextSource(Source):
     """A sample is its tokens, and how many of the first have no label."""
 
     def __init__(self, paths: list[Path], reader: Reader, settings: Mapping[str, Any]) -> None:
-        for path in (path for path in paths if not path.is_file()):
-            raise InputError(f"{path} is no file. Name .txt or .jsonl files.")
+        for path in paths:
+            if not path.is_file():
+                raise InputError(f"{path} is no file. Name .txt or .jsonl files.")
         self._paths, self._fingerprint = paths, fingerprint([settings, [p.suffix for p in paths]], paths)
         folder = kept({"tokens": self._fingerprint}, lambda folder: self._write(reader, folder))
         self._tokens = np.memmap(folder / "tokens", "<i4", "r")

@@ -109,11 +109,12 @@ class Layout:
         chosen = {key for key, names in self._chosen.items() if names}
         is_wanted = {"target_key": needs_solution or self.evolves}
         is_wanted["input_key"] = not self.evolves and not chosen & {"position_key", "parameter_key"}
-        for key in (key for key in ("input_key", "target_key") if is_wanted[key] and key not in chosen):
-            given = getattr(self._options, key)
-            raise OptionError(
-                f"data.{key}", given, f"{self.path} has no such array. {suggest('', self.file.names)}"
-            )
+        for key in ("input_key", "target_key"):
+            if is_wanted[key] and key not in chosen:
+                given = getattr(self._options, key)
+                raise OptionError(
+                    f"data.{key}", given, f"{self.path} has no such array. {suggest('', self.file.names)}"
+                )
 
     def _given_axes(self) -> dict[str, str]:
         given, own = self._options.axes, {}
@@ -278,10 +279,11 @@ class Layout:
         if own["time_key"] and len(own["time_key"][0].channel_names) > 1:
             raise InputError(f"{self.path}: {own['time_key'][0]} is not one time for each sample.")
         for key in ("input_key", "parameter_key", "position_key") if self.evolves else ():
-            for variable in (variable for variable in own[key] if "t" in variable.axes):
-                raise OptionError(
-                    f"data.{key}", variable.name, "it changes in time. Add it to data.target_key."
-                )
+            for variable in own[key]:
+                if "t" in variable.axes:
+                    raise OptionError(
+                        f"data.{key}", variable.name, "it changes in time. Add it to data.target_key."
+                    )
         # Runs that are older than `normalise_coordinates` began without this check.
         is_guess = options.normalise_coordinates and not (options.input_key or options.target_key)
         is_guess = is_guess and [v.name for key in read for v in own[key]] == ["X", "Y"]

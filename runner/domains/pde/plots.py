@@ -33,8 +33,9 @@ def space_and_time(examples: Sequence[Example], names: Sequence[str]) -> Figure:
         for name, truth, ours, pos in _by_channel(examples, names)
     ]
     figure = _panels(rows, "space along the page, time upwards")
-    for axes in (axes for axes in figure.axes if axes.images):
-        axes.set_aspect("auto")
+    for axes in figure.axes:
+        if axes.images:
+            axes.set_aspect("auto")
     return figure
 
 

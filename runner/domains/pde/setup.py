@@ -132,9 +132,10 @@ class OperatorSetup(Task):
             "embedding_dim": form.coordinates,
             "time_input": form.has_time,
         }
-        for key in (key for key, size in geometry.items() if getattr(sizes, key, None) not in (None, size)):
-            cure = "Give data.axes, and the solution too if only that shows the grid or the times."
-            raise InputError(f"data: it has {form}, but the model {key}={getattr(sizes, key)}. {cure}")
+        for key, size in geometry.items():
+            if getattr(sizes, key, None) not in (None, size):
+                cure = "Give data.axes, and the solution too if only that shows the grid or the times."
+                raise InputError(f"data: it has {form}, but the model {key}={getattr(sizes, key)}. {cure}")
         if form.is_curved and not model.coordinates and getattr(options, "normalise_coordinates", False):
             raise InputError("data: the model was trained without positions. Give 'data.position_key=[]'.")
         outputs = len(model.output_mean)

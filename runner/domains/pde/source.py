@@ -136,10 +136,11 @@ class FieldData(Data):
                 raise InputError(
                     f"data.sources.{name} holds no fields, so it cannot be mixed with those that do."
                 )
-            for key in (key for key, value in self.for_model.items() if data.for_model[key] != value):
-                raise InputError(
-                    f"data.sources.{name}: one model serves all sources. Give them the same {key}."
-                )
+            for key, value in self.for_model.items():
+                if data.for_model[key] != value:
+                    raise InputError(
+                        f"data.sources.{name}: one model serves all sources. Give them the same {key}."
+                    )
             for source in data.sources:
                 self.form.refuse_other_order(source.form, source.describe())
                 if not source.form.fits(self.form):

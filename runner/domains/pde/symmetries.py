@@ -40,8 +40,9 @@ class Symmetries:
 
     def __call__(self, sample: "Sample", key: int) -> "Sample":
         x, y = sample.x, sample.y
-        for name in (name for bit, name in enumerate(self._names) if key >> bit & 1):
-            x, y = (self._apply(name, *pair) for pair in zip((x, y), self._groups, strict=True))
+        for bit, name in enumerate(self._names):
+            if key >> bit & 1:
+                x, y = (self._apply(name, *pair) for pair in zip((x, y), self._groups, strict=True))
         return sample if y is sample.y else replace(sample, x=x, y=y)
 
     def _apply(self, name: str, field: np.ndarray, groups: list[list[int]]) -> np.ndarray:

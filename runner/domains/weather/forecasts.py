@@ -110,7 +110,8 @@ def _lacking_forcing(data: "WeatherData", times: np.ndarray) -> str:
     series, forcings = data.series, data.form.forcings
     for time in times if forcings.fields else ():
         values = series.fields(time, forcings)
-        for name in (name for name, span in forcings.spans.items() if np.isnan(values[span]).all()):
-            when = format_time(time, series.calendar)
-            return f"The input '{series.labels[name]}' is not predicted, and has no value at {when}."
+        for name, span in forcings.spans.items():
+            if np.isnan(values[span]).all():
+                when = format_time(time, series.calendar)
+                return f"The input '{series.labels[name]}' is not predicted, and has no value at {when}."
     return ""

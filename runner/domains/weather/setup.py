@@ -155,10 +155,11 @@ class ForecastSetup(Task):
             aurora.load_aurora(model, aurora.read_state_dict(Path(file)))
             for name, data in self._datasets.items():
                 aurora.use_statistics(model.normaliser(name), bool(data.normalisation_file))  # type: ignore[operator]
-            for key in (key for key in ("anomalies", "residual") if getattr(self._model, key)):
-                log.warning(
-                    "Aurora was trained without model.%s, so its weights forecast something else.", key
-                )
+            for key in ("anomalies", "residual"):
+                if getattr(self._model, key):
+                    log.warning(
+                        "Aurora was trained without model.%s, so its weights forecast something else.", key
+                    )
 
 
 def _options_of(model: Recipe) -> ESFMOptions:

@@ -115,9 +115,10 @@ def doubts(sets: Sequence[FrameSet], samples: Sequence[Sample]) -> Iterator[str]
     for frames in sets:
         for name in frames.names or ():
             spellings[name.casefold()].setdefault(name, frames.locate("type_map"))
-    for found in (found for found in spellings.values() if len(found) > 1):
-        named = " and ".join(f"'{name}' in {path}" for name, path in found.items())
-        yield f"{named} are different types. If they are one element, spell them alike."
+    for found in spellings.values():
+        if len(found) > 1:
+            named = " and ".join(f"'{name}' in {path}" for name, path in found.items())
+            yield f"{named} are different types. If they are one element, spell them alike."
     for label in _LOOKALIKES:
         names = {
             s.lower(): frames.path

@@ -55,10 +55,9 @@ class FrameSource(Source):
 
     def _frame_weights(self, auto_prob: str, sys_probs: Sequence[float] | None) -> np.ndarray | None:
         copies = [np.concatenate([frames.copies() for frames in system.sets]) for system in self.systems]
-        for system in (
-            system for system, counts in zip(self.systems, copies, strict=True) if not counts.any()
-        ):
-            raise InputError(f"{system.sets[0].path}: numb_copy is 0 for every frame.")
+        for system, counts in zip(self.systems, copies, strict=True):
+            if not counts.any():
+                raise InputError(f"{system.sets[0].path}: numb_copy is 0 for every frame.")
         if not len(self):
             return None
         owners = np.repeat(np.arange(len(copies)), list(map(len, copies)))[self._places]
