@@ -26,9 +26,10 @@ hydra:
     name: runner
   hydra_logging:
     loggers:
-      # Hydra would show its note about a new font cache.
-      matplotlib:
-        level: WARNING
+      # Hydra would show their notes about a new font cache, and about each request to a model hub.
+      matplotlib: {level: WARNING}
+      httpx: {level: WARNING}
+      httpx2: {level: WARNING}
   callbacks:
     plan_sweep:
       _target_: runner.cli.SweepPlanner

@@ -42,6 +42,13 @@ def test_distilgpt2_learns_at_stage_3(tmp_path, keys):
         assert stored < 0.05 * (run / "model.safetensors").stat().st_size
 
 
+def test_requests_to_the_hub_stay_off_the_console(tmp_path):
+    skip_without_the_hub(NAME)
+    write_lines(tmp_path / "train.jsonl", "specialnames", 4)
+    keys = ["experiment=language", f"model.name={NAME}", "data.train=train.jsonl"]
+    assert "HTTP" not in cli("inspect", *keys, cwd=tmp_path).stdout
+
+
 def test_the_published_example_learns_in_a_pipeline(tmp_path):
     skip_without_the_hub(NAME, "facebook/dinov2-small")
     keys = ["training.pipeline_parallel=2", "training.pipeline_split=[1,8]", "training.processes=2"]
