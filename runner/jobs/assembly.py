@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torchinfo
+from torch import nn
 
 from runner.base.errors import InputError, import_extra
 from runner.base.recipes import build
@@ -157,11 +158,19 @@ def _initial_model(
     if not checkpoint:
         warn_of_unheeded_options(settings, workload.members, recipe)
     module, deferred = models.build_module(context, workload.members, recipe, None if checkpoint else origins)
-    log.info("%s", torchinfo.summary(module, depth=3 + bool(settings.tasks), verbose=0))
+    log.info("%s", _layer_table(module, depth=3 + bool(settings.tasks)))
     costs = estimates.measure_costs(context, workload, module) if settings.diagnostics.cost else {}
     weights = checkpoint.tensors.within("model") if checkpoint else None
     model = ShardedModel(module, context.world, settings.training, deferred, weights)
     return model, SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}, recipes), costs
+
+
+def _layer_table(module: nn.Module, depth: int) -> str:
+    table = torchinfo.summary(module, depth=depth, verbose=0)
+    # Its own totals count a tied weight once for each layer that uses it.
+    table.total_params = sum(parameter.numel() for parameter in module.parameters())
+    table.trainable_params = sum(p.numel() for p in module.parameters() if p.requires_grad)
+    return str(table)
 
 
 def _hooks(context: Context, model: ShardedModel) -> dict[str, Hook]:

@@ -31,6 +31,12 @@ def test_the_first_loss_and_the_exports_are_those_of_transformers(hub, pairs, tm
     torch.testing.assert_close(runner.load(run)(ids), theirs)
 
 
+def test_a_tied_weight_is_counted_once(hub, pairs, tmp_path, capsys):
+    runner.run(config(tmp_path, hub["gpt2"], pairs[0], "training.steps=0"))
+    count = transformers.AutoModelForCausalLM.from_pretrained(hub["gpt2"]).num_parameters()
+    assert f"Total params: {count:,}\nTrainable params: {count:,}\n" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("weighting", ["sample", "token", "label"])
 def test_each_weighting_is_its_mean(hub, pairs, tmp_path, weighting):
     path, records = pairs
