@@ -9,6 +9,9 @@ from matplotlib.figure import Figure
 
 from runner.report.metrics import Row
 
+_WIDE_RANGE = 3
+"""Over a smaller ratio a logarithmic axis shows no more, and its labels are hard to read."""
+
 
 def learning_curves(runs: Mapping[str, Sequence[Row]], scores: Sequence[str]) -> Figure:
     """The training loss beside the given validation scores, for one run or several."""
@@ -52,7 +55,8 @@ def _draw(axes: Axes, title: str, curves: Mapping[str, Mapping[int, float]], sty
     axes.set_title(title, parse_math=False)
     axes.set_xlabel("step")
     axes.grid(alpha=0.3, which="both")
-    if curves and all(value > 0 for curve in curves.values() for value in curve.values()):
+    values = [value for curve in curves.values() for value in curve.values()]
+    if values and 0 < _WIDE_RANGE * min(values) < max(values):
         axes.set_yscale("log")
     if any(curves):
         for text in axes.legend(lines, list(curves), fontsize="small").get_texts():
