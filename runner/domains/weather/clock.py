@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -110,10 +111,13 @@ class Slots:
             2 * math.pi * (years * ((terms + 1) // 2) - (terms > 0) * (1 - terms % 2).to(years) / 4)
         )
 
-    def look_up(self, table: Tensor, hours: Tensor) -> Tensor:
-        """The climatology (..., *cells) at the times (...), from a table (rows, *cells)."""
+    def look_up(self, tables: Sequence[Tensor], hours: Tensor) -> list[Tensor]:
+        """The climatology (..., *cells) at the times (...), from each of some tables (rows, *cells)."""
+        slots = self.of(hours)
         if not self.harmonics:
-            return table[self.of(hours)]
-        by_term = table.unflatten(0, (-1, self.times_of_day))[:, self.of(hours) % self.times_of_day]
-        waves = self.waves(hours).to(table.dtype).movedim(-1, 0)
-        return (by_term * waves.reshape(*waves.shape, *[1] * (table.ndim - 1))).sum(0)
+            return [table[slots] for table in tables]
+        time_of_day = slots % self.times_of_day
+        waves = self.waves(hours).to(tables[0].dtype).movedim(-1, 0)
+        waves = waves.reshape(*waves.shape, *[1] * (tables[0].ndim - 1))
+        by_term = (table.unflatten(0, (-1, self.times_of_day)) for table in tables)
+        return [(terms[:, time_of_day] * waves).sum(0) for terms in by_term]

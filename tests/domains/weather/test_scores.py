@@ -117,9 +117,8 @@ def test_the_seasons_of_two_years_are_no_skill(tmp_path):
     clean = Setup(GridData(**seasons(tmp_path / "b.nc", np.arange(800), 0)), anomalies=True)
     assert clean.scores()["climatology_rmse/2t"] < 1e-9
     batch = clean.batch([0], training=False)
-    stored = clean.model.normaliser("").slots.look_up(
-        clean.model.normaliser("")["2t"].climatology, batch.inputs.hours[:, -1]
-    )
+    normaliser = clean.model.normaliser("")
+    (stored,) = normaliser.slots.look_up([normaliser["2t"].climatology], batch.inputs.hours[:, -1])
     np.testing.assert_allclose(stored, batch.baselines[1][:, 0, 0])
     assert 280 < stored[0, -1, 0] < 300
 

@@ -144,7 +144,7 @@ class Climate:
 
     def at(self, hours: Tensor) -> np.ndarray:
         """(...) times by `model_hours` to (..., F, H, W)."""
-        return self.slots.look_up(torch.from_numpy(self.means), hours).numpy()
+        return self.slots.look_up([torch.from_numpy(self.means)], hours)[0].numpy()
 
     def _fit_harmonics(self, sums: dict[int, np.ndarray], hours: Tensor) -> None:
         """Least squares to the months' means, for each time of day and row of cells in turn."""

@@ -83,7 +83,7 @@ class Normaliser(nn.Module):
 
     def climatology(self, hours: Tensor, fields: Sequence[str]) -> Tensor:
         """(...) times to (..., F, H, W), normalised."""
-        means = [self.slots.look_up(self[field].climatology, hours) for field in fields]
+        means = self.slots.look_up([self[field].climatology for field in fields], hours)
         return self.normalise(torch.stack(means, -3), fields)
 
     def bound(self, values: Tensor, variables: Variables, is_normalised: bool) -> Tensor:
