@@ -71,8 +71,6 @@ def write_stand_ins(folder):
         torch.save({"x": torch.rand(8, 16, 16), "y": torch.rand(8, 16, 16)}, folder / f"darcy_{split}_16.pt")
         torch.save({"x": torch.rand(4, 16), "y": torch.rand(4, 3, 16)}, folder / f"burgers_{split}_16.pt")
     write_meshes(folder / "meshes")
-    for split in ("train", "val"):
-        (folder / f"{split}.txt").write_text("A class is called to make an object. " * 5)
     write_atoms(folder)
     write_weather(folder)
 
