@@ -37,30 +37,11 @@ def inherit(
     )
     own = revise(given, "model", type_map=type_map)
     if architecture:
-        binds = {key: rules.binds for key, (_, rules) in saved.declared().items() if key in own.declared()}
-        names = [key for key, paths in binds.items() if not paths or ("fitting" in paths and not keeps_head)]
-        names += ["short_range"] * (given.short_range.zbl or given.short_range.table is not None)
-        names += ["data_stat_protect"] * (given.data_stat_protect != given.defaults()["data_stat_protect"])
-        # se_a has a fitting net for each type with an output.
-        names += ["atom_exclude_types"] * (
-            bool(given.atom_exclude_types) and not SlotRules(saved).blocks_by_type
-        )
-        names += ["preset_out_bias"] * bool(given.preset_out_bias)
-        names += ["spin"] * (given.spin.use_spin is not None)
-        own = revise(saved, "model", **{name: getattr(own, name) for name in names})
-        if (default := given.fitting.default_fparam) is not None:
-            own = revise(own, "model", fitting=revise(own.fitting, "model.fitting", default_fparam=default))
+        own = _with_architecture(own, saved, given, keeps_head)
     elif type(own) is not type(saved):
         raise InputError("init_from has another descriptor than `model`. Use init.architecture=true.")
     elif keeps_head:
-        sizes = {
-            key: getattr(saved.fitting, key) for key in FROM_THE_DATA if getattr(own.fitting, key) is None
-        }
-        if own.fitting.default_fparam:
-            sizes.pop("numb_fparam", None)
-        if own.fitting.dim_case_embd == saved.fitting.dim_case_embd:
-            sizes |= {"cases": saved.fitting.cases, "case_index": saved.fitting.case_index}
-        own = revise(own, "model", fitting=revise(own.fitting, "model.fitting", **sizes))
+        own = _with_head_sizes(own, saved)
 
     has_new_types = not set(type_map) <= set(origin.type_map or ())
     if has_new_types and origin.spin.use_spin and given.spin.use_spin is None:
@@ -88,6 +69,34 @@ def inherit(
         )
     _compare(own, saved, keeps_head, [type_map.index(n) for n in origin.type_map or () if n in type_map])
     return own
+
+
+def _with_architecture(
+    own: DeepmdOptions, saved: DeepmdOptions, given: DeepmdOptions, keeps_head: bool
+) -> DeepmdOptions:
+    """The saved options, but for those that bind no weight which is kept, and what `given` adds to them."""
+    binds = {key: rules.binds for key, (_, rules) in saved.declared().items() if key in own.declared()}
+    names = [key for key, paths in binds.items() if not paths or ("fitting" in paths and not keeps_head)]
+    names += ["short_range"] * (given.short_range.zbl or given.short_range.table is not None)
+    names += ["data_stat_protect"] * (given.data_stat_protect != given.defaults()["data_stat_protect"])
+    # se_a has a fitting net for each type with an output.
+    names += ["atom_exclude_types"] * (bool(given.atom_exclude_types) and not SlotRules(saved).blocks_by_type)
+    names += ["preset_out_bias"] * bool(given.preset_out_bias)
+    names += ["spin"] * (given.spin.use_spin is not None)
+    own = revise(saved, "model", **{name: getattr(own, name) for name in names})
+    if (default := given.fitting.default_fparam) is not None:
+        own = revise(own, "model", fitting=revise(own.fitting, "model.fitting", default_fparam=default))
+    return own
+
+
+def _with_head_sizes(own: DeepmdOptions, saved: DeepmdOptions) -> DeepmdOptions:
+    """Takes from the saved head what `own` would leave to the data."""
+    sizes = {key: getattr(saved.fitting, key) for key in FROM_THE_DATA if getattr(own.fitting, key) is None}
+    if own.fitting.default_fparam:
+        sizes.pop("numb_fparam", None)
+    if own.fitting.dim_case_embd == saved.fitting.dim_case_embd:
+        sizes |= {"cases": saved.fitting.cases, "case_index": saved.fitting.case_index}
+    return revise(own, "model", fitting=revise(own.fitting, "model.fitting", **sizes))
 
 
 def _with_types(origin: DeepmdOptions, type_map: list[str]) -> DeepmdOptions:
