@@ -11,7 +11,7 @@ from itertools import cycle, islice
 import torch
 
 from runner.base.signals import SignalWatch
-from runner.config import check_config
+from runner.config.check import check_config
 from runner.contracts import Progress
 from runner.data.plan import Cursor
 from runner.jobs import models
@@ -43,7 +43,7 @@ if __name__ == "__main__":
     devices.keep_freed_memory(device)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = training.tf32
     loaded = workload.loader(context).training(workload.plan(settings), Cursor(), min(steps, 16))
-    pieces = [(move(each.pieces[0].batch, device), each.pieces[0].counts) for each in loaded]
+    pieces = [(move(each.micro_batches[0].batch, device), each.micro_batches[0].counts) for each in loaded]
     weights = task.loss_weights(Progress(step=0, total_steps=steps, lr_ratio=1, source="", update_key=0))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     forward = torch.autocast(device.type, torch.bfloat16, enabled=training.precision == "bf16")(model)

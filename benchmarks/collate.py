@@ -42,7 +42,7 @@ def main():
                 pass
             before, own_before, frames = cpu_seconds(), time.process_time(), 0
             for batch in islice(batches, arguments.batches):
-                move(batch.pieces[0].batch, context.world.device)
+                move(batch.micro_batches[0].batch, context.world.device)
                 frames += len(batch.request.ids)
             seconds = cpu_seconds() - before, time.process_time() - own_before
         print_row(workers, *(1e3 * each / frames for each in seconds))

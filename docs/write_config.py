@@ -4,9 +4,9 @@ import json
 import typing
 from pathlib import Path
 
-from runner.base.options import describe, section_class
-from runner.base.recipes import built_in_targets
-from runner.base.settings import Settings
+from runner.config.options import describe, section_class
+from runner.config.recipes import built_in_targets
+from runner.config.settings import Settings
 
 PAGE = Path(__file__).with_name("config.md")
 INTRODUCTION = """# Config reference

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from runner.base.errors import InputError, RunError
-from runner.base.options import OptionError
-from runner.base.recipes import as_old_as
-from runner.base.settings import Settings
 from runner.base.signals import SignalWatch, stopped_by
-from runner.config import check_config, refuse_changes
-from runner.parallel import slurm
-from runner.parallel.launch import QUIET_TORCH, launch, under_launcher
+from runner.config.check import check_config, refuse_changes
+from runner.config.options import OptionError
+from runner.config.settings import Settings
+from runner.launch import slurm
+from runner.launch.processes import QUIET_TORCH, launch, under_launcher
 from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
+from runner.store.upgrade import upgraded_if_saved
 
 if TYPE_CHECKING:
     from runner.parallel.cluster import Cluster
@@ -167,9 +167,7 @@ def run(config: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(
             "runner.run starts its own processes: use training.processes, or torchrun -m runner."
         )
-    config = {**config, "run_dir": config.get("run_dir") or f"outputs/{unique_name()}"}
-    if (directory := RunDirectory(str(config["run_dir"]))).config_file.exists():
-        config = as_old_as(config, directory.config_as_stored())
-    settings = check_config(config)
+    run_dir = config.get("run_dir") or f"outputs/{unique_name()}"
+    settings = check_config(upgraded_if_saved(config) | {"run_dir": run_dir})
     with SignalWatch() as signals:
         return Launcher(signals, owns_process=False).train(settings)

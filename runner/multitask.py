@@ -1,7 +1,7 @@
 """Several tasks over one model: a branch for each, with some modules in common."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,46 +14,62 @@ log = logging.getLogger(__name__)
 
 
 class MultiTask(nn.Module):
-    """`tasks[name]` is a whole model. The modules at the paths `shared` are one object in all of them.
+    """One model for several tasks. `tasks[name]` is a task's whole model, which is called its branch.
 
-    They must have the same shapes and, with `check`, the same classes. The first task's are the ones kept.
+    The modules at the paths `shared` become one object in all branches: the first task's. Their tensors must
+    have the same shapes in each.
     """
 
-    def __init__(self, tasks: Mapping[str, nn.Module], shared: Sequence[str], check: bool = True) -> None:
+    def __init__(self, tasks: Mapping[str, nn.Module], shared: Sequence[str]) -> None:
         super().__init__()
         for name in tasks:
             if hasattr(nn.ModuleDict(), name):
                 raise InputError(f"tasks.{name}: torch's modules use this name themselves. Choose another.")
         self.tasks = nn.ModuleDict(tasks)
-        first, *others = tasks
-        for path in shared:
-            common = self._part(first, path)
-            for name in others:
-                if _shapes(self._part(name, path)) != _shapes(common):
-                    raise InputError(f"shared: '{path}' has other shapes in task {name} than in {first}.")
-                if check:
-                    _compare(common, self._part(name, path), path, first, name)
-                self.tasks[name].set_submodule(path, common)
-
-    def _part(self, task: str, path: str) -> nn.Module:
-        parts = dict(self.tasks[task].named_modules(remove_duplicate=False))
-        if not path or path not in parts:
-            paths = [name for name in parts if name and name.count(".") <= path.count(".") + 1]
-            raise InputError(
-                f"shared: the model of task {task} has no module '{path}'. {suggest(path, paths)}"
-            )
-        return parts[path]
+        for path, name, kept, _ in _shared_pairs(tasks, shared):
+            tasks[name].set_submodule(path, kept)
 
     def forward(self, task: str, /, *arguments: Any, **keywords: Any) -> Any:
+        """Calls the branch of `task` with the other arguments."""
         return self.tasks[task](*arguments, **keywords)
+
+
+def _shared_pairs(
+    tasks: Mapping[str, nn.Module], shared: Sequence[str]
+) -> Iterator[tuple[str, str, nn.Module, nn.Module]]:
+    """Yields each shared path, each task but the first, the first task's module there, and this task's."""
+    first, *others = tasks
+    for path in shared:
+        kept = _submodule(tasks, first, path)
+        for name in others:
+            dropped = _submodule(tasks, name, path)
+            if _shapes(dropped) != _shapes(kept):
+                raise InputError(f"shared: '{path}' has other shapes in task {name} than in {first}.")
+            yield path, name, kept, dropped
+
+
+def _submodule(tasks: Mapping[str, nn.Module], task: str, path: str) -> nn.Module:
+    modules = dict(tasks[task].named_modules(remove_duplicate=False))
+    if not path or path not in modules:
+        paths = [name for name in modules if name and name.count(".") <= path.count(".") + 1]
+        raise InputError(f"shared: the model of task {task} has no module '{path}'. {suggest(path, paths)}")
+    return modules[path]
 
 
 def _shapes(module: nn.Module) -> dict[str, Any]:
     return {name: getattr(tensor, "shape", None) for name, tensor in module.state_dict().items()}
 
 
+def compare_shared_modules(tasks: Mapping[str, nn.Module], shared: Sequence[str]) -> None:
+    """Refuses to share modules of different classes, and warns of attributes that differ.
+
+    Another class computes another function. Another attribute, such as a dropout rate, may be harmless.
+    """
+    for path, task, kept, dropped in _shared_pairs(tasks, shared):
+        _compare(kept, dropped, path, next(iter(tasks)), task)
+
+
 def _compare(kept: nn.Module, dropped: nn.Module, path: str, first: str, task: str) -> None:
-    """Another class is another function. Another attribute, such as a dropout rate, may be harmless."""
     ours, theirs = (dict(each.named_modules(prefix=path, remove_duplicate=False)) for each in (kept, dropped))
     for name in ours | theirs:
         used, wanted = (type(side.get(name)).__name__ for side in (ours, theirs))
@@ -71,7 +87,15 @@ def _compare(kept: nn.Module, dropped: nn.Module, path: str, first: str, task: s
 class BranchTask:
     """Stands in for a task, and hands it its own branch wherever the engine hands over the whole model."""
 
-    _TAKE_THE_MODEL = ("call", "loss_sums", "score_sums", "examples", "inspect", "write_predictions")
+    _TAKE_THE_MODEL = (
+        "call",
+        "loss_sums",
+        "score_sums",
+        "examples",
+        "check_at_start",
+        "inspect",
+        "write_predictions",
+    )
 
     def __init__(self, task: Task, branch: str) -> None:
         self._task, self.branch = task, branch

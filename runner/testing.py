@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from runner.base.settings import merged
 from runner.base.signals import SignalWatch
-from runner.base.training import UNSPLIT
-from runner.config import check_config
+from runner.config.check import check_config
+from runner.config.settings import merged
+from runner.config.training import UNSPLIT
 from runner.experiment import Launcher, run
 from runner.report.metrics import read_rows
 from runner.store.model_file import read_model
 from runner.store.run_directory import RunDirectory
+from runner.store.upgrade import upgraded_if_saved
 
 __all__ = ["check"]
 
@@ -35,6 +36,7 @@ def check(config: Mapping[str, Any], steps: int = 6) -> None:
     the config's ZeRO stage), resumed = unbroken, loaded = trained. Your classes must be in a module that
     another process can import.
     """
+    config = upgraded_if_saved(config)
     with tempfile.TemporaryDirectory(prefix="runner-check-") as folder:
         found = {name: next(gaps, None) for name, gaps in _comparisons(config, steps, Path(folder))}
     if failures := [f"{name} fails: {gap}. {_CURES[name]}" for name, gap in found.items() if gap]:

@@ -10,7 +10,9 @@ from tests.support.folders import ROOT
 
 LAYERS = [
     ["base"],
-    ["contracts", "config"],
+    ["config"],
+    ["contracts"],
+    ["launch"],
     ["multitask"],
     ["parallel", "optim", "data", "store", "report"],
     ["engine"],
@@ -55,7 +57,7 @@ def test_no_module_imports_a_higher_layer_or_a_domain():
         for imported in (name.split(".")[1:] for name in imports_of(path) if name.startswith("runner.")):
             if parts[0] == "domains":
                 is_own = imported[:2] in (list(parts[:2]), ["domains", "precision"], ["domains", "constants"])
-                assert imported[0] in ("base", "contracts") or is_own, path
+                assert imported[0] in ("base", "config", "contracts") or is_own, path
             else:
                 assert HEIGHT[imported[0]] <= HEIGHT[parts[0]], path
 

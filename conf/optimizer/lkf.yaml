@@ -1,5 +1,2 @@
 defaults:
   - /options/runner.optim.LKF@_here_
-  - _self_
-
-rule: auto

@@ -1,1 +1,1 @@
-"""What every layer may use: errors, options, keys and statistics. Nothing here imports torch."""
+"""Small tools that every package may use: errors, seeds, fingerprints and signals. Imports no torch."""

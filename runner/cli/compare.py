@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError
-from runner.base.options import Options, option
 from runner.cli import sweeps
+from runner.config.options import Options, option
 from runner.report.metrics import read_rows
 from runner.store.run_directory import RunDirectory
 

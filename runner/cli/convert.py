@@ -4,8 +4,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from runner.base.options import OptionError, Options, option
-from runner.base.recipes import locate
+from runner.config.options import OptionError, Options, option
+from runner.config.recipes import locate
 from runner.store.run_directory import to_yaml
 
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from runner.base.assets import keeping_assets
 from runner.base.errors import InputError
-from runner.base.options import OptionError, Options, option
-from runner.base.settings import Settings
 from runner.cli import overrides
 from runner.cli.saved import WeightsChoice, config_for
-from runner.config import check_config
+from runner.config.check import check_config
+from runner.config.options import OptionError, Options, option
+from runner.config.settings import Settings
 from runner.experiment import Launcher
 from runner.store.files import to_json, write_atomically
 from runner.store.run_directory import RunDirectory
@@ -130,12 +130,16 @@ def export(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
 
 
 def _export_by_model(saved: "SavedModel", options: ExportOptions, output: Path) -> None:
-    """The model's method `export_FORMAT` gives the file's content, and what to tell the user."""
-    exporter = getattr(saved.build().eval(), f"export_{options.format}", None)
-    if exporter is None:
+    from runner.config.recipes import locate
+    from runner.contracts import Exportable
+
+    model = saved.build().eval()
+    if not isinstance(model, Exportable):
         raise OptionError("format", options.format, "is for models of atoms. Use safetensors or program.")
+    chosen = model.export_formats[options.format]
     with TemporaryDirectory() as scratch:
         saved.write(model_file := Path(scratch, "model.safetensors"))
-        content, advice = exporter(model_file.read_bytes(), output, options.inputs)
+        own = chosen.options.parse({"inputs": options.inputs} if options.inputs else {})
+        content, advice = locate(chosen.writer)(model, model_file.read_bytes(), output, own)
     write_atomically(output, content)
     print(advice)

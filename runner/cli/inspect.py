@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.base.errors import InputError
-from runner.base.options import OptionError, Options, option
-from runner.base.settings import Settings
-from runner.base.training import Training
 from runner.cli import overrides, training
+from runner.config.options import OptionError, Options, option
+from runner.config.settings import Settings
+from runner.config.training import Training
 from runner.experiment import Launcher
 
 

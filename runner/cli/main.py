@@ -15,10 +15,10 @@ import psutil
 
 from runner.base.errors import report
 from runner.base.signals import SignalWatch
-from runner.base.training import Training
+from runner.config.training import Training
 from runner.experiment import Launcher, RanksOutOfStep
-from runner.parallel import slurm
-from runner.parallel.launch import flush_output, under_launcher
+from runner.launch import slurm
+from runner.launch.processes import flush_output, under_launcher
 
 
 def script() -> int:

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from runner.base.errors import InputError
-from runner.base.recipes import as_old_as
-from runner.base.settings import merged
-from runner.store.provenance import PRESETS_EDITION, Provenance
+from runner.config.settings import merged
+from runner.store.provenance import Provenance
 from runner.store.run_directory import RunDirectory
 
 
@@ -62,51 +61,3 @@ def saved_config(directory: RunDirectory) -> dict[str, Any]:
     if started_in := Provenance(directory).record.get("working_directory"):
         sys.path.append(started_in)
     return config | {"run_dir": str(directory.path)}
-
-
-def as_started(config: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any]:
-    """Without what the presets have gained or changed since the run in `run_dir` began.
-
-    `given` are the command's own overrides, which stay.
-    """
-    directory, named = RunDirectory(config["run_dir"]), keys_of(given)
-    if not directory.config_file.exists():
-        return dict(config)
-
-    def older(new: Any, old: Any, prefix: str) -> Any:
-        if not isinstance(new, Mapping) or not isinstance(old, Mapping):
-            return new
-        # A saved config has every option that a built-in part had then.
-        target = str(new.get("_target_"))
-        is_whole = target.startswith("runner.") and target == old.get("_target_")
-        return {
-            key: older(value, old.get(key), f"{prefix}{key}.")
-            for key, value in new.items()
-            if key in old or not is_whole or f"{prefix}{key}" in named
-        }
-
-    stored, first = directory.config_as_stored(), Provenance(directory).record
-    config, saved = as_old_as(older(config, stored, ""), stored), directory.read_config()
-    if "command" not in first or first.get("presets", 1) == PRESETS_EDITION:
-        return config
-    return _with_changes_only(saved, config, {*given} ^ {word for word in first["command"] if "=" in word})
-
-
-def _with_changes_only(saved: dict[str, Any], config: dict[str, Any], changes: set[str]) -> dict[str, Any]:
-    """The `saved` config, with `config`'s values where the command differs from the run's first."""
-    keys = keys_of(changes) | {"run_dir"}
-    if "experiment" in keys or any("@" in key for key in keys):
-        return config
-    keys |= {"training.zero_stage"} if "sharding" in keys else set()
-    result = copy.deepcopy(saved)
-    for *sections, last in (key.split(".") for key in keys):
-        new, old = config, result
-        for section in sections:
-            new, old = (each[section] if isinstance(each.get(section), dict) else {} for each in (new, old))
-        old |= {last: new[last]} if last in new else {}
-    if any(result.get(key) != config.get(key) for key in ("model", "loss", "optimizer", "schedule")):
-        print(
-            "This run is older than today's presets, and keeps the values that it began with.",
-            file=sys.stderr,
-        )
-    return result

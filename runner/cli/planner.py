@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from runner.base.errors import InputError, report
 from runner.cli import presets, sweeps
-from runner.config import check_config
+from runner.config.check import check_config
 from runner.store.files import write_json
 from runner.store.run_directory import RunDirectory
 

@@ -15,6 +15,7 @@ from runner.base.fingerprint import fingerprint
 from runner.cli.sources import PRESETS, SWEEPS, register_sources
 from runner.experiment import unique_name
 from runner.store.run_directory import RunDirectory
+from runner.store.upgrade import upgraded_if_saved
 
 CONF = PRESETS / "conf"
 
@@ -56,7 +57,7 @@ def resolved(config: DictConfig) -> dict[str, Any]:
     """The job's config as plain data."""
     job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     try:
-        return OmegaConf.to_container(job, resolve=True)  # type: ignore[return-value]
+        return upgraded_if_saved(OmegaConf.to_container(job, resolve=True))  # type: ignore[arg-type]
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
 

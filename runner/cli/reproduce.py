@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.base.errors import InputError
 from runner.cli import overrides
-from runner.config import check_config, refuse_changes
+from runner.config.check import check_config, refuse_changes
 from runner.experiment import Launcher, unique_name
 from runner.store.provenance import Provenance
 from runner.store.run_directory import RunDirectory

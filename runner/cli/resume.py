@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runner.base.options import OptionError
 from runner.cli import overrides, sweeps, training
-from runner.config import check_config
+from runner.config.check import check_config
+from runner.config.options import OptionError
 from runner.experiment import Launcher
 from runner.store.run_directory import RunDirectory
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError
-from runner.base.options import OptionError, Options, option
-from runner.base.recipes import is_recipe, options_class
-from runner.base.training import UNSPLIT
 from runner.cli import overrides
+from runner.config.options import OptionError, Options, option
+from runner.config.recipes import is_recipe, options_class
+from runner.config.training import UNSPLIT
 from runner.experiment import Launcher
 from runner.store.provenance import Provenance
 from runner.store.run_directory import RunDirectory

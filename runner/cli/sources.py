@@ -21,9 +21,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import InputError
-from runner.base.recipes import options_class
-from runner.base.settings import Settings
 from runner.base.yaml_text import read_yaml_text
+from runner.config.recipes import options_class
+from runner.config.settings import Settings
+from runner.store.run_directory import RunDirectory, to_yaml
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has them inside the package, a checkout beside it.
@@ -38,7 +39,9 @@ class FileConfigSource(file_config_source.FileConfigSource):
         path = Path(self.path, self._normalize_file_name(config_path))
         if not path.exists():
             raise ConfigLoadError(f"Config not found : {path}")
-        text = read_yaml_text(path)
+        directory = RunDirectory(path.parent)
+        is_of_a_run = path.name == directory.config_file.name and directory.provenance_file.exists()
+        text = to_yaml(directory.read_config()) if is_of_a_run else read_yaml_text(path)
         try:
             config, header = OmegaConf.load(io.StringIO(text)), self._get_header_dict(_without_markers(text))
         except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, RecursionError) as error:

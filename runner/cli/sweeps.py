@@ -12,13 +12,13 @@ from filelock import FileLock, Timeout
 
 from runner.base.errors import InputError, RunError, explain, report
 from runner.base.fingerprint import fingerprint
-from runner.base.options import OptionError
-from runner.base.settings import Settings
 from runner.base.signals import SignalWatch, stopped_by
-from runner.cli.overrides import as_started, keys_of
-from runner.config import check_config, flat_keys
+from runner.cli.overrides import keys_of
+from runner.config.check import check_config, flat_keys
+from runner.config.options import OptionError
+from runner.config.settings import Settings
 from runner.experiment import Launcher, RanksOutOfStep, Requeued
-from runner.parallel import slurm
+from runner.launch import slurm
 from runner.store.files import read_json
 from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
@@ -60,7 +60,7 @@ def run_job(
         config = (
             directory.read_config()
             if adjust and directory.config_file.exists()
-            else as_started(placed(compose(), directory), given)
+            else placed(compose(), directory)
         )
         config = (adjust(config) if adjust else config) | {"run_dir": str(directory.path)}
         if adjust and directory.is_finished and not config.get("resume", {}).get("extend_to"):
@@ -139,7 +139,7 @@ def job_directories(folder: Path) -> list[RunDirectory]:
 
 
 def read_sweep(folder: Path) -> dict[str, Any] | None:
-    return read_json(folder / SWEEP_FILE) if (folder / SWEEP_FILE).exists() else None
+    return read_json(folder / SWEEP_FILE, "sweep") if (folder / SWEEP_FILE).exists() else None
 
 
 def finish(folder: Path, launcher: Launcher, adjust: Adjust) -> int:

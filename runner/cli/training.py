@@ -17,12 +17,11 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import InputError, RunError, report, suggest
-from runner.base.options import OptionError
-from runner.base.recipes import former_values
-from runner.base.settings import Settings
 from runner.cli import overrides, presets, sweeps
 from runner.cli.verbs import VERBS
-from runner.config import MISSING_HEADER, check_config
+from runner.config.check import MISSING_HEADER, check_config
+from runner.config.options import OptionError
+from runner.config.settings import Settings
 from runner.experiment import Launcher
 from runner.store.run_directory import RunDirectory
 
@@ -60,7 +59,7 @@ class Job:
                 is_chosen = hydra_config.run.dir != "."
                 folder = hydra_config.runtime.output_dir if is_chosen else f"outputs/{presets.folder_name()}"
                 config["run_dir"] = folder
-            settings = _checked(overrides.as_started(config, given), hydra_config.runtime.choices)
+            settings = _checked(config, hydra_config.runtime.choices)
             return (
                 self._instead(settings) if self._instead else self._launcher.train(settings).get("objective")
             )
@@ -130,8 +129,6 @@ def _with_config_path(arguments: list[str]) -> list[str]:
         usual = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none"]
         usual += ["+hydra.callbacks.plan_sweep._target_=runner.cli.SweepPlanner"]
         usual += ["run_dir=null"] * bool({"-m", "--multirun"} & set(others))
-        for path, value in former_values(directory.config_as_stored()):
-            usual += [f"+{'.'.join(path)}={value}"] * (".".join(path) not in overrides.keys_of(others))
         place = next((n for n, each in enumerate(others) if "=" in each and each[0] != "-"), len(others))
         others[place:place] = [
             key for key in usual if not any(o.startswith(key.split("=")[0] + "=") for o in others)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError, RunError
-from runner.base.options import Options, option
 from runner.base.signals import stopped_by
-from runner.base.training import Training
 from runner.cli import overrides
-from runner.config import check_config
+from runner.config.check import check_config
+from runner.config.options import Options, option
+from runner.config.training import Training
 from runner.experiment import Launcher
 from runner.report.metrics import read_rows
 from runner.store.provenance import Provenance

@@ -12,13 +12,15 @@ from runner.base.fingerprint import fingerprint
 from runner.base.heartbeat import beat
 from runner.base.keys import derive_key
 from runner.base.moments import deviation, merge_moments, moments_of
-from runner.base.options import OptionError, Options, option
-from runner.contracts.data import Data, Draw, Quantity, Source, Statistic, Statistics
-from runner.contracts.deferred import load_lazily
+from runner.config.export_format import ExportFormat
+from runner.config.options import OptionError, Options, option
+from runner.contracts.data import Data, Draw, Purpose, Quantity, Source, Statistic, Statistics
 from runner.contracts.extras import Measurement
 from runner.contracts.fine_tuning import Member
+from runner.contracts.lazy_loading import load_lazily
+from runner.contracts.protocols import ElementwiseOptimizer, Exportable, SelfDescribing, Traceable
 from runner.contracts.task import Task, sample_losses
-from runner.contracts.updates import Callback, MicroBatch, Outcome, Piece, UpdateRule
+from runner.contracts.updates import Callback, MicroBatch, Outcome, UpdateRule
 from runner.contracts.values import Arrays, Batch, Forward, Progress, Recipe, named_tensors
 
 __all__ = [
@@ -27,6 +29,9 @@ __all__ = [
     "Callback",
     "Data",
     "Draw",
+    "ElementwiseOptimizer",
+    "ExportFormat",
+    "Exportable",
     "Forward",
     "InputError",
     "Measurement",
@@ -35,14 +40,16 @@ __all__ = [
     "OptionError",
     "Options",
     "Outcome",
-    "Piece",
     "Progress",
+    "Purpose",
     "Quantity",
     "Recipe",
+    "SelfDescribing",
     "Source",
     "Statistic",
     "Statistics",
     "Task",
+    "Traceable",
     "UpdateRule",
     "beat",
     "derive_key",

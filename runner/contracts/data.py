@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -82,8 +82,15 @@ class Source(ABC):
         return f"{len(self)} samples"
 
 
+Purpose = Literal["training", "scoring", "predicting"]
+"""Why data is opened: to train or `inspect`, to `evaluate`, or to `predict` or `export`, without labels."""
+
+
 class Data(ABC):
     """What the `data` config builds: the splits of one data set."""
+
+    takes_purpose: ClassVar[bool] = False
+    """Whether the constructor takes the keyword `purpose`, a `Purpose`, besides the keys of its config."""
 
     train: Source
     """None only with the values of its options' `without_training`."""

@@ -34,6 +34,12 @@ class Extras:
     usual_steps = 1
     """What `write_predictions` gets if the command names no `steps`."""
 
+    def check_at_start(self, model: Forward, to_device: Callable[[Batch], Batch]) -> None:
+        """Tests the model before a run trains or resumes, and raises an `InputError` if it is unsuitable.
+
+        It runs on all ranks, in evaluation mode and with autograd off.
+        """
+
     def inspect(self, model: Forward, to_device: Callable[[Batch], Batch]) -> dict[str, float]:
         """Checks the model every `inspect_every_steps`, from step 0, and returns values to log.
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from runner.base.binding import with_free_options
+from runner.config.binding import with_free_options
 from runner.contracts.values import Recipe
 
 if TYPE_CHECKING:

@@ -38,6 +38,9 @@ class Task(FineTuning, Extras, ABC):
     weighs_labels = False
     """Whether it can honour `Draw.weighs_labels`."""
 
+    may_not_add = False
+    """Whether the loss might not be a sum over samples. The engine then tests that before it trains."""
+
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         """Obtains the statistics and returns the whole model's recipe: sizes filled in, normaliser around."""
         return model

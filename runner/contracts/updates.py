@@ -11,15 +11,15 @@ from runner.contracts.values import Batch, Progress
 
 
 @dataclass(frozen=True)
-class Piece:
-    """One micro-batch. A filler keeps an idle rank in step with the others, and weighs nothing."""
+class MicroBatch:
+    """The samples that one rank processes at once.
+
+    A rank that has no samples left runs a dummy batch of weight zero, so that its collectives still match.
+    """
 
     batch: Batch
     counts: Mapping[str, float]
-    is_filler: bool
-
-
-MicroBatch = Piece
+    is_dummy: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +50,8 @@ class Callback(Protocol):
 class UpdateRule(Protocol):
     """Turns one batch into new weights."""
 
-    def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
-        """Called on all ranks with equally many pieces."""
+    def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
+        """Called on all ranks with equally many micro_batches."""
 
     def state_bytes(self) -> int:
         """The memory that this rank's state takes."""

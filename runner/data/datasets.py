@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from runner.base.errors import InputError
 from runner.base.heartbeat import beat
-from runner.base.options import OptionError
+from runner.config.options import OptionError
 from runner.contracts import Data, Source, Task
 from runner.data.loader import seed_host_generators
 from runner.data.options import DatasetsOptions

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from runner.base.errors import RunError, known_cause
 from runner.base.keys import derive_key
-from runner.contracts import Draw, Piece, Source
+from runner.contracts import Draw, MicroBatch, Source
 from runner.data.plan import BatchPlan, Cursor, count_within
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import TaskData
@@ -47,11 +47,11 @@ class RankBatch:
         return self.loaded if isinstance(self.loaded, RunError) else None
 
     @property
-    def pieces(self) -> list[Piece]:
+    def micro_batches(self) -> list[MicroBatch]:
         """On the host, and packed if they come from a worker or go to an accelerator."""
         if isinstance(self.loaded, RunError):
             raise self.loaded
-        return [Piece(*parts) for parts in self.loaded]
+        return [MicroBatch(*parts) for parts in self.loaded]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +137,7 @@ class Loader(Dataset):
             raise
 
     def _piece(self, request: Request, places: list[int]) -> tuple[Any, dict[str, float], bool]:
-        data, is_filler, training = self.task_data[request.data], not places, request.cursor is not None
+        data, is_dummy, training = self.task_data[request.data], not places, request.cursor is not None
         # A filler repeats a sample of the same batch, so it uses no parameter that the batch leaves idle.
         places = places or [0]
         ids = [request.ids[place] for place in places]
@@ -158,8 +158,8 @@ class Loader(Dataset):
             weighs_labels=self.weighting == "label",
         )
         batch = data.task.collate(read_seeded(split.source, ids, keys), draw)
-        counts = data.task.counts(batch) if training and not is_filler else {}
-        return pack(batch, self.pin_memory) if self.workers or self.pin_memory else batch, counts, is_filler
+        counts = data.task.counts(batch) if training and not is_dummy else {}
+        return pack(batch, self.pin_memory) if self.workers or self.pin_memory else batch, counts, is_dummy
 
 
 def fixed_subset(size: int, most: int | None) -> list[int] | None:

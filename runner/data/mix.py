@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runner.base.options import OptionError
+from runner.config.options import OptionError
 from runner.contracts import Data
 from runner.data.options import MixOptions
 

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from runner.base.errors import suggest
-from runner.base.options import REQUIRED, OptionError, Options, option
+from runner.config.options import REQUIRED, OptionError, Options, option
 
 
 class DatasetsOptions(Options):

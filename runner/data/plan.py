@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from runner.base.keys import derive_key
-from runner.base.training import Training
+from runner.config.training import Training
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
 from runner.base.errors import InputError, suggest
-from runner.base.options import OptionError
+from runner.config.options import OptionError
 from runner.data.options import DatasetsOptions
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from runner.base.errors import InputError
 from runner.base.fingerprint import fingerprint
 from runner.base.heartbeat import beat
-from runner.base.options import OptionError
 from runner.base.stamps import remembered
+from runner.config.options import OptionError
 from runner.contracts import Source
 from runner.data.loader import seed_host_generators
 from runner.data.options import ShardsOptions

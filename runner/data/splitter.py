@@ -23,7 +23,7 @@ class BatchSplitter:
         parts = self._balanced(costs) if self.balance else self._in_order(len(sizes))
         ranks = [self._micro_batches(part, sizes) for part in parts]
         longest = max(map(len, ranks))
-        return [pieces + [[] for _ in range(longest - len(pieces))] for pieces in ranks]
+        return [micro_batches + [[] for _ in range(longest - len(micro_batches))] for micro_batches in ranks]
 
     def _in_order(self, count: int) -> list[list[int]]:
         ends = [-(-count * rank // self.num_ranks) for rank in range(self.num_ranks + 1)]
@@ -40,11 +40,11 @@ class BatchSplitter:
         return parts
 
     def _micro_batches(self, part: list[int], sizes: np.ndarray) -> list[list[int]]:
-        pieces = []
+        micro_batches = []
         while part:
-            piece = part[: self.micro_batch_size]
+            micro_batch = part[: self.micro_batch_size]
             if self.micro_batch_tokens is not None:
-                piece = piece[: count_within(sizes, piece, self.micro_batch_tokens)]
-            pieces.append(piece)
-            part = part[len(piece) :]
-        return pieces
+                micro_batch = micro_batch[: count_within(sizes, micro_batch, self.micro_batch_tokens)]
+            micro_batches.append(micro_batch)
+            part = part[len(micro_batch) :]
+        return micro_batches

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from runner.base.errors import suggest
-from runner.base.options import OptionError
-from runner.base.settings import Best
+from runner.config.options import OptionError
+from runner.config.settings import Best
 from runner.engine.state import RunState
 from runner.parallel.model import ShardedModel
 from runner.store.model_file import SavedModel

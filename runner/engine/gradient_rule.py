@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from runner.base.errors import InputError
-from runner.base.training import Training
-from runner.contracts import Batch, Outcome, Piece, Progress, Task
+from runner.config.training import Training
+from runner.contracts import Batch, MicroBatch, Outcome, Progress, Task
 from runner.engine.guards import diagnose
 from runner.engine.loss_scaler import LossScaler
 from runner.engine.objective import Objective, seed_alike, seed_pass
@@ -65,11 +65,11 @@ class GradientRule:
         # There may be more ranks than parameters to own.
         self._optimizer = self._make(groups) if groups else None
 
-    def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
+    def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
         model, scale = self._model, self._scaler.scale
         buffers = {name: b.clone() for name, b in model.running_buffers().items()} if self._most_nans else {}
         with self._probe.timing("gradients"):
-            objective = self._accumulate(task, pieces, progress)
+            objective = self._accumulate(task, micro_batches, progress)
             own_norm = model.squared_norms(model.gradients()).sum()
             squared_norm, *totals = model.finish_gradients([own_norm, *objective.totals()])
             gradients = model.gradients()
@@ -92,15 +92,15 @@ class GradientRule:
         model.clear_gradients()
         return outcome
 
-    def _accumulate(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Objective:
+    def _accumulate(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Objective:
         model = self._model
-        objective = Objective(task, pieces, progress, model.world)
+        objective = Objective(task, micro_batches, progress, model.world)
 
         def loss(number: int, batch: Batch) -> Tensor:
             seed_pass(model.world, progress, number)
             return objective.add(number, task.loss_sums(model, batch), self._scaler.scale)
 
-        model.forward_backward(pieces, loss, self._probe.timing)
+        model.forward_backward(micro_batches, loss, self._probe.timing)
         return objective
 
     def _clip(self, gradients: Mapping[str, Tensor], norm: float) -> dict[str, float]:

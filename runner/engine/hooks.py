@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.base.options import OptionError
-from runner.base.settings import Diagnostics
-from runner.base.training import Training
+from runner.config.options import OptionError
+from runner.config.settings import Diagnostics
+from runner.config.training import Training
 from runner.contracts import Outcome, Progress
 from runner.engine.objective import seed_alike
 from runner.engine.timeline import is_multiple

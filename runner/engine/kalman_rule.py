@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runner.contracts import Batch, Measurement, Outcome, Piece, Progress, Task
+from runner.contracts import Batch, Measurement, MicroBatch, Outcome, Progress, Task
 from runner.engine.guards import diagnose
 from runner.engine.objective import Objective, seed_pass
 from runner.engine.probe import Probe
@@ -71,14 +71,14 @@ class KalmanRule:
         world = self._model.world
         self._filter.allocate(world.device, world.rank, world.size)
 
-    def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
-        values = self._loss_for_display(task, pieces, progress)
+    def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
+        values = self._loss_for_display(task, micro_batches, progress)
         options, data = self._filter.options, self._data_name(task, progress)
         for number, measurement in enumerate(
             task.measurements(progress, options.num_groups, options.group_size)
         ):
             prefactor = self._filter.prefactor(measurement.kind, progress.step / progress.total_steps)
-            gradient, total, count, _ = self._measure(measurement, pieces, progress, number, data)
+            gradient, total, count, _ = self._measure(measurement, micro_batches, progress, number, data)
             if count:
                 error = prefactor * total / math.sqrt(count)
                 with self._probe.timing("optimizer"):
@@ -92,10 +92,15 @@ class KalmanRule:
         return f"{getattr(task, 'branch', '')}/{progress.source}"
 
     def _measure(
-        self, measurement: Measurement, pieces: Sequence[Piece], progress: Progress, number: int, data: str
+        self,
+        measurement: Measurement,
+        micro_batches: Sequence[MicroBatch],
+        progress: Progress,
+        number: int,
+        data: str,
     ) -> Reading:
         with self._probe.timing("gradients"):
-            own_figures = self._backward(measurement, pieces, progress, number)
+            own_figures = self._backward(measurement, micro_batches, progress, number)
             gradient = self._flat.gradient()
             total, *counts, checksum = self._model.finish_gradients([*own_figures, gradient.sum()])
         if not math.isfinite(total + checksum):
@@ -106,12 +111,14 @@ class KalmanRule:
             self._trends[data, measurement.kind].add(total / counts[0], measurement.kind, progress.step)
         return Reading(gradient, total, *counts)
 
-    def _loss_for_display(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> dict[str, float]:
+    def _loss_for_display(
+        self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress
+    ) -> dict[str, float]:
         model = self._model
-        objective = Objective(task, pieces, progress, model.world)
+        objective = Objective(task, micro_batches, progress, model.world)
         with model.evaluating():
-            for number, piece in enumerate(pieces):
-                objective.add(number, task.loss_sums(model, model.to_device(piece.batch)))
+            for number, micro_batch in enumerate(micro_batches):
+                objective.add(number, task.loss_sums(model, model.to_device(micro_batch.batch)))
         totals = objective.totals()
         values = objective.values(model.world.sum(torch.stack(totals)).tolist() if totals else [])
         if not math.isfinite(values["loss"]):
@@ -119,7 +126,7 @@ class KalmanRule:
         return values
 
     def _backward(
-        self, measurement: Measurement, pieces: Sequence[Piece], progress: Progress, number: int
+        self, measurement: Measurement, micro_batches: Sequence[MicroBatch], progress: Progress, number: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Leaves the gradient of the signed predictions. Gives this rank's part of a `Reading`'s figures."""
         model, world = self._model, self._model.world
@@ -130,12 +137,12 @@ class KalmanRule:
             residuals = measurement.residuals(model, batch)
             # Unlike abs(), this has the slope +1 at zero.
             total = torch.stack([torch.where(r < 0, -r, r).sum() / max(len(r), 1) for r in residuals]).sum()
-            if world.leads_its_samples and not pieces[index].is_filler:
+            if world.leads_its_samples and not micro_batches[index].is_dummy:
                 totals.append(total.detach())
                 lengths.extend(len(residual) for residual in residuals if len(residual))
-            return total * (0 if pieces[index].is_filler else -1)
+            return total * (0 if micro_batches[index].is_dummy else -1)
 
-        model.forward_backward(pieces, loss, self._probe.timing)
+        model.forward_backward(micro_batches, loss, self._probe.timing)
         zero = torch.zeros((), dtype=torch.float64, device=world.device)
         return sum(totals, zero), zero + len(lengths), zero + sum(lengths)
 

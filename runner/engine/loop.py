@@ -91,14 +91,14 @@ def train_epoch(
     """Updates until something else is due, the batches end, or the ranks agree to stop."""
     for number, rank_batch in enumerate(monitor.resume(state, batches)):
         task, failure = rank_batch.data.task, rank_batch.failure or watch.poll()
-        pieces = [] if failure else rank_batch.pieces
+        micro_batches = [] if failure else rank_batch.micro_batches
         progress = timeline.progress(state, rank_batch)
-        counts = own_counts(task, pieces, progress, monitor.world)
+        counts = own_counts(task, micro_batches, progress, monitor.world)
         stop, counts = stopper.poll_and_sum(state.step, counts, failure)
         if stop and number:  # The tasks have inspected the model for the first, which must not happen twice.
             return stop
         progress = replace(progress, counts={term: count for term, count in counts.items() if count > 0})
-        outcome = rule.update(task, pieces, progress)
+        outcome = rule.update(task, micro_batches, progress)
         for hook in hooks:
             state.note(hook.after_update(progress, outcome) or {})
         assert rank_batch.request.cursor is not None
@@ -124,9 +124,9 @@ def val_epoch(
             beat()
             raise_together(rank_batch.failure, world.host)
             seed_generators(world.device, rank_batch.request.update_key)
-            for piece in rank_batch.pieces:
-                sums = rank_batch.data.task.score_sums(model, model.to_device(piece.batch))
-                if not piece.is_filler and world.leads_its_samples:
+            for micro_batch in rank_batch.micro_batches:
+                sums = rank_batch.data.task.score_sums(model, model.to_device(micro_batch.batch))
+                if not micro_batch.is_dummy and world.leads_its_samples:
                     _add(totals, sums)
             if interrupted():
                 return None

@@ -1,4 +1,4 @@
-"""The loss of one update, Σ weight · sum / count, put together so that its pieces simply add."""
+"""The loss of one update, Σ weight · sum / count, put together so that its micro_batches simply add."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -7,17 +7,22 @@ from torch import Tensor
 
 from runner.base.errors import InputError
 from runner.base.keys import derive_key
-from runner.contracts import Piece, Progress, Task
+from runner.contracts import MicroBatch, Progress, Task
 from runner.data.loader import seed_host_generators
 from runner.parallel.devices import seed_generators
 from runner.parallel.world import World
 
 
-def own_counts(task: Task, pieces: Sequence[Piece], progress: Progress, world: World) -> dict[str, float]:
+def own_counts(
+    task: Task, micro_batches: Sequence[MicroBatch], progress: Progress, world: World
+) -> dict[str, float]:
     """This rank's part of each term's divisor. It is known from the labels, before any forward pass."""
     weights, leads = task.loss_weights(progress), world.leads_its_samples
-    _refuse_unweighted("counts", (term for p in pieces for term, n in p.counts.items() if n), weights)
-    return {term: sum(float(piece.counts.get(term, 0)) for piece in pieces) * leads for term in weights}
+    _refuse_unweighted("counts", (term for p in micro_batches for term, n in p.counts.items() if n), weights)
+    return {
+        term: sum(float(micro_batch.counts.get(term, 0)) for micro_batch in micro_batches) * leads
+        for term in weights
+    }
 
 
 def _refuse_unweighted(method: str, terms: Iterable[str], weights: Mapping[str, float]) -> None:
@@ -29,21 +34,23 @@ def _refuse_unweighted(method: str, terms: Iterable[str], weights: Mapping[str, 
 
 
 class Objective:
-    def __init__(self, task: Task, pieces: Sequence[Piece], progress: Progress, world: World) -> None:
+    def __init__(
+        self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress, world: World
+    ) -> None:
         self._weights, self._counts = task.loss_weights(progress), progress.counts
-        self._pieces, self._leads = pieces, world.leads_its_samples
+        self._micro_batches, self._leads = micro_batches, world.leads_its_samples
         self._zero = torch.zeros((), dtype=torch.float64, device=world.device)
         self._totals = dict.fromkeys(self._counts, self._zero)
 
     def add(self, number: int, sums: Mapping[str, Tensor], scale: float = 1.0) -> Tensor:
         """Notes the terms of one micro-batch, and returns its part of the loss, times `scale`."""
         _refuse_unweighted("loss", sums, self._weights)
-        piece = self._pieces[number]
+        micro_batch = self._micro_batches[number]
         for term in self._counts:
-            if sums[term].numel() != 1 if term in sums else piece.counts.get(term):
+            if sums[term].numel() != 1 if term in sums else micro_batch.counts.get(term):
                 raise InputError(f"The task counts the loss term {term}, but gives no scalar sum for it.")
         labelled = [term for term in self._counts if term in sums]
-        if piece.is_filler or not labelled:
+        if micro_batch.is_dummy or not labelled:
             # The backward pass must still run, as the other ranks wait for this one in it.
             return sum((0 * sums[term] for term in labelled or sums), self._zero)
         loss = self._zero

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from runner.contracts import Outcome, Piece, Progress, Task
+from runner.contracts import MicroBatch, Outcome, Progress, Task
 from runner.engine.kalman_rule import KalmanRule, Reading
 
 _GAIN = 10.0
@@ -26,11 +26,14 @@ class ScaledKalmanRule(KalmanRule):
         self._figures: dict[str, float] = {}
         """For each data set, the running mean of each kind of residual, and the share of a step to take."""
 
-    def update(self, task: Task, pieces: Sequence[Piece], progress: Progress) -> Outcome:
+    def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
         sizes, figures, data = dict[str, float](), self._figures, self._data_name(task, progress)
         trust = figures.get(f"{data}/trust", _FIRST_TRUST)
         for number, measurement in enumerate(task.whole_measurements()):
-            reading, kind = self._measure(measurement, pieces, progress, number, data), measurement.kind
+            reading, kind = (
+                self._measure(measurement, micro_batches, progress, number, data),
+                measurement.kind,
+            )
             if not reading.total:
                 continue
             size, key = reading.total / reading.num_samples, f"{data}/usual/{kind}"

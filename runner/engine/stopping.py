@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from runner.base.errors import InputError, RunError
 from runner.base.signals import SignalWatch
-from runner.base.training import Training
+from runner.config.training import Training
 from runner.parallel.world import Channel
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runner.base.settings import Settings
+from runner.config.settings import Settings
 from runner.contracts import Progress
 from runner.data.loader import RankBatch
 from runner.data.plan import BatchPlan, Cursor

@@ -11,8 +11,8 @@ import torchinfo
 from torch import nn
 
 from runner.base.errors import InputError, import_extra
-from runner.base.recipes import build
-from runner.base.settings import Settings
+from runner.config.recipes import build
+from runner.config.settings import Settings
 from runner.contracts import UpdateRule
 from runner.data.loader import Loader
 from runner.data.task_data import TaskData
@@ -188,6 +188,9 @@ def _hooks(context: Context, model: ShardedModel) -> dict[str, Hook]:
 
 def _try_out(settings: Settings, loader: Loader, model: ShardedModel, best: BestModels) -> None:
     """Shows up, before hours of training, a fault that would only come later. Changes nothing."""
+    with model.evaluating():
+        for data in loader.task_data.values():
+            data.task.check_at_start(model, model.to_device)
     if num_batches := settings.validation.sanity_batches:
         scores = score(model, loader, "val", num_batches=num_batches) or {}
         # A score may lack labels in these few batches.

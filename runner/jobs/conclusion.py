@@ -114,8 +114,8 @@ def _figures(model: ShardedModel, loader: Loader) -> Iterator[tuple[str, Any]]:
         examples: list[Any] = []
         with model.evaluating():
             for rank_batch in alone.scoring(data, "val", ids):
-                for piece in rank_batch.pieces:
-                    examples += task.examples(model, model.to_device(piece.batch))
+                for micro_batch in rank_batch.micro_batches:
+                    examples += task.examples(model, model.to_device(micro_batch.batch))
         if examples and model.world.is_main:
             for name, figure in task.figures(examples, data.source_name).items():
                 yield data.label(name), figure

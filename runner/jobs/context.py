@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from runner.base.settings import Settings
 from runner.base.signals import SignalWatch
+from runner.config.settings import Settings
 from runner.engine.stopping import Stopper
 from runner.parallel.world import World
 from runner.store.index_file import IndexFile

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 from runner.base.assets import keeping_assets
 from runner.base.errors import RunError
-from runner.base.settings import Settings
 from runner.base.signals import SignalWatch
 from runner.base.stamps import remembering
-from runner.config import check_config
+from runner.config.check import check_config
+from runner.config.settings import Settings
 from runner.jobs.context import Context
 from runner.jobs.inspection import inspect
 from runner.jobs.saved import evaluate, export_program, predict
 from runner.jobs.train import train
+from runner.launch.processes import abandon
+from runner.launch.threads import choose_threads
+from runner.launch.watchdog import Watchdog
 from runner.parallel.devices import claim_device, is_accelerator, keep_freed_memory, torch_switches
-from runner.parallel.launch import abandon
-from runner.parallel.threads import choose_threads
-from runner.parallel.watchdog import Watchdog
 from runner.parallel.world import World
 from runner.report.console import logging_to_console
 from runner.store.provenance import Provenance, record_failure

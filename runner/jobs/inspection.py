@@ -48,14 +48,17 @@ def warn_of_doubtful_data(task_data: Iterable[TaskData]) -> None:
 
 def warn_unless_own_losses_add(model: ShardedModel, loader: Loader) -> None:
     """Tries two samples together and apart. Collective."""
-    for data in (data for data in loader.task_data.values() if getattr(data.task, "may_not_add", False)):
+    for data in (data for data in loader.task_data.values() if data.task.may_not_add):
         ids, sums = [0, min(1, len(data.splits["train"].source) - 1)], []
         for size in (2, 1):
             splitter = BatchSplitter(micro_batch_size=size)
             alone = replace(loader, splitter=splitter, rank=0, workers=0)
             (pair,) = alone.scoring(replace(data, batch_size=2), "train", ids)
             with model.evaluating():
-                terms = [data.task.loss_sums(model, model.to_device(piece.batch)) for piece in pair.pieces]
+                terms = [
+                    data.task.loss_sums(model, model.to_device(micro_batch.batch))
+                    for micro_batch in pair.micro_batches
+                ]
             sums.append(sum(float(term["main"]) for term in terms))
         if not math.isclose(*sums, rel_tol=5e-3):
             log.warning(

@@ -9,17 +9,18 @@ from torch import nn
 
 from runner.base.errors import InputError
 from runner.base.keys import derive_key
-from runner.base.options import OptionError
 from runner.base.patterns import select
-from runner.base.recipes import build
+from runner.config.options import OptionError
+from runner.config.recipes import build
 from runner.contracts import Member, Recipe, named_tensors
-from runner.contracts.deferred import Deferred
 from runner.data.loader import seed_host_generators
 from runner.jobs.context import Context
 from runner.jobs.recipes import recipe_of, warn_of_other_options
 from runner.jobs.warm_start import Origin, load_origin
+from runner.multitask import MultiTask, compare_shared_modules
+from runner.parallel.deferred import Deferred
 from runner.parallel.layout import AUTOCAST, is_spread
-from runner.store.model_file import as_stored, refuse_unsaveable, widen
+from runner.store.model_file import MULTI_TASK, refuse_unsaveable, widen
 
 
 def branch_of(module: nn.Module, name: str) -> nn.Module:
@@ -38,7 +39,7 @@ def build_module(
     is_whole = fits_bias or settings.diagnostics.cost or not is_spread(context.world, settings.training)
     with context.world.untimed.failing_together(), nullcontext() if is_whole else deferred:
         seed_host_generators(derive_key(settings.seed, "weights"))
-        module = build(as_stored(recipe) if origins is None else recipe)
+        module = build(recipe) if origins is None else _build_new(recipe)
         if not isinstance(module, nn.Module):
             raise OptionError("model._target_", recipe["_target_"], "gives no torch.nn.Module.")
         refuse_unsaveable(module)
@@ -66,6 +67,15 @@ def build_module(
         for name in fresh if settings.init.bias != "keep" else ():
             members[name].task.fit_bias(branches[name], settings.init.bias, fresh[name])
     return module, deferred
+
+
+def _build_new(recipe: Recipe) -> object:
+    """Builds the model of a new run. A saved model is built as it was trained, without this comparison."""
+    if recipe["_target_"] != MULTI_TASK:
+        return build(recipe)
+    tasks = build(recipe["tasks"])
+    compare_shared_modules(tasks, recipe["shared"])
+    return MultiTask(tasks, recipe["shared"])
 
 
 def _in_turn(

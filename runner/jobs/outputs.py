@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from runner.base.heartbeat import beat
-from runner.base.options import OptionError
+from runner.config.options import OptionError
 from runner.data.loader import Loader
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import TaskData
@@ -29,8 +29,10 @@ def write_outputs(model: ShardedModel, loader: Loader, data: TaskData, stem: Pat
     path, count = stem.with_name(f"{stem.name}.h5"), len(data.splits["val"].source)
     shapes = defaultdict[str, dict[int, tuple[int, ...]]](dict)
     with h5py.File(path, "w") as file:
-        for index, piece in enumerate(piece for batch in singly for piece in batch.pieces):
-            for name, values in _arrays(data.task.call(model, model.to_device(piece.batch))).items():
+        for index, micro_batch in enumerate(
+            micro_batch for batch in singly for micro_batch in batch.micro_batches
+        ):
+            for name, values in _arrays(data.task.call(model, model.to_device(micro_batch.batch))).items():
                 shapes[name][index] = values.shape
                 _append(file, name, values)
             beat()

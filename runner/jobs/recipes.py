@@ -6,11 +6,11 @@ from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
-from runner.base.binding import ABSENT, NETWORK, differences, refuse_conflicts, unwrapped, with_free_options
 from runner.base.errors import InputError
-from runner.base.recipes import is_recipe, targets_in
-from runner.base.settings import Settings
-from runner.config import complete_part, idle_keys
+from runner.config.binding import ABSENT, NETWORK, differences, refuse_conflicts, unwrapped
+from runner.config.check import complete_part, idle_keys
+from runner.config.recipes import is_recipe, targets_in
+from runner.config.settings import Settings
 from runner.contracts import Member, Recipe, Statistics
 from runner.store.model_file import MULTI_TASK
 
@@ -30,8 +30,6 @@ def prepare_recipe(
         model = complete_part(member.model)
         if name in origins:
             model = member.task.continue_from(model, origins[name], settings.init.architecture)
-        if saved and name in origins and settings.init.architecture:
-            model = with_free_options(model, _network(recipe_of(saved, name), model)[0])
         model = member.task.pin_sizes(model, recipe_of(saved, name)) if saved else model
         members[name] = replace(member, model=model)
     for name in filter(None, members):

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from runner.base.errors import InputError
-from runner.base.options import OptionError
-from runner.base.recipes import arguments_of, build, locate
-from runner.base.settings import Settings
+from runner.config.options import OptionError
+from runner.config.recipes import arguments_of, build, locate
+from runner.config.settings import Settings
 from runner.contracts import Progress, Task, UpdateRule
 from runner.engine.gradient_rule import GradientRule
 from runner.engine.kalman_rule import KalmanRule

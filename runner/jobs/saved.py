@@ -11,10 +11,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from runner.base.binding import ABSENT, differences
 from runner.base.errors import InputError
 from runner.base.heartbeat import beat
 from runner.base.signals import stopped_by
+from runner.config.binding import differences
 from runner.contracts import Batch, Recipe
 from runner.data.loader import Loader
 from runner.data.splitter import BatchSplitter
@@ -41,7 +41,7 @@ def _restored(
     """`alone` builds the model as `runner.load` does, without its task."""
     with context.world.untimed.failing_together():
         saved = read_model(Path(source), weights)
-    workload = build_workload(context, needs_training=False)
+    workload = build_workload(context, "scoring" if scores else "predicting")
     statistics = CachedStatistics(context, workload.watch, may_write=False)
     if workload.has_training:
         context.world.untimed.on_main(lambda: _warn_of_changed_data(context, workload, statistics, split))
@@ -72,8 +72,7 @@ def _same_recipe(
 ) -> Recipe:
     recipe = prepare_recipe(context.settings, workload.members, statistics, saved.origins, saved.recipe)
     found = differences(saved.recipe, json.loads(json.dumps(recipe)))
-    # Options that are newer than the saved model are no difference.
-    if changes := [f"model.{d.key} is {d.second}, not {d.first}" for d in found if d.first != ABSENT]:
+    if changes := [f"model.{d.key} is {d.second}, not {d.first}" for d in found]:
         raise InputError(
             f"These keys and data describe another model than the saved one: {'; '.join(changes)}. "
             "Leave the model's keys and data.train as they were."
@@ -164,8 +163,10 @@ def _trace(model: ShardedModel, loader: Loader, branch: str, write: Callable[...
     with model.evaluating():
         # An axis of length one would be fixed at that.
         pair = replace(loader, splitter=BatchSplitter(), workers=0, batch_size=2, batch_tokens=None)
-        (piece,) = next(pair.scoring(replace(task_data[0], batch_size=None), "val", [0, 0])).pieces
-        task_data[0].task.score_sums(model, model.to_device(piece.batch))
+        (micro_batch,) = next(
+            pair.scoring(replace(task_data[0], batch_size=None), "val", [0, 0])
+        ).micro_batches
+        task_data[0].task.score_sums(model, model.to_device(micro_batch.batch))
         hook.remove()
         # A model whose pass takes more than tensors may name a part that does not.
         (arguments, keywords), as_program = calls[0], getattr(module, "as_program", None)

@@ -2,7 +2,6 @@
 
 import bisect
 import logging
-import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,10 +13,10 @@ import torch
 
 from runner.base.errors import InputError, RunError, explain
 from runner.base.fingerprint import fingerprint
-from runner.base.options import OptionError
-from runner.base.settings import Resume
 from runner.base.signals import stopped_by
-from runner.config import refuse_changes
+from runner.config.check import refuse_changes, resume_command
+from runner.config.options import OptionError
+from runner.config.settings import Resume
 from runner.data.task_data import TaskData
 from runner.engine.loop import fit
 from runner.engine.state import RunState
@@ -26,7 +25,7 @@ from runner.jobs.conclusion import conclude
 from runner.jobs.context import Context
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import build_workload
-from runner.parallel import slurm
+from runner.launch import slurm
 from runner.parallel.devices import device_name
 from runner.parallel.world import raised_by_all
 from runner.report.console import logging_to_file
@@ -70,8 +69,7 @@ def train(context: Context) -> dict[str, Any]:
             raise
         summary = conclude(context, run, workload.members, stop)
     if stop and stop.signal_number:
-        command = shlex.join(["python", "-m", "runner", "resume", str(directory.path)])
-        consequence = f"Saved at step {run.state.step}. Continue with: {command}"
+        consequence = f"Saved at step {run.state.step}. Continue with: {resume_command(directory.path)}"
         raise raised_by_all(stopped_by(stop.signal_number, consequence))
     return summary
 

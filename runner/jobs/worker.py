@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.signals import SignalWatch
-from runner.parallel.launch import flush_output, serve
+from runner.launch.processes import flush_output, serve
 
 
 def _work(job: Any, rendezvous: Path, signals: SignalWatch) -> Any:

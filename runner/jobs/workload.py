@@ -11,11 +11,11 @@ from torch import nn
 
 from runner.base.errors import InputError
 from runner.base.keys import derive_key
-from runner.base.options import OptionError
-from runner.base.recipes import build
-from runner.base.settings import Settings, TaskSettings
-from runner.base.training import Training
-from runner.contracts import Data, Member, Task
+from runner.config.options import OptionError
+from runner.config.recipes import build, is_recipe, locate
+from runner.config.settings import Settings, TaskSettings
+from runner.config.training import Training
+from runner.contracts import Data, Member, Purpose, Task
 from runner.data.loader import Loader, seed_host_generators
 from runner.data.mix import Mix
 from runner.data.options import MixOptions
@@ -25,10 +25,10 @@ from runner.data.splitter import BatchSplitter
 from runner.data.task_data import Split, TaskData
 from runner.data.watch import DataWatch
 from runner.jobs.context import Context
+from runner.launch.processes import cores_of_rank
+from runner.launch.watchdog import PATIENCE
 from runner.multitask import BranchTask
 from runner.parallel.devices import count_devices, is_accelerator
-from runner.parallel.launch import cores_of_rank
-from runner.parallel.watchdog import PATIENCE
 
 log = logging.getLogger(__name__)
 
@@ -126,15 +126,15 @@ def _samples_in_batch(data: TaskData, training: Training) -> int:
     return min(data.batch_size or by_tokens or training.batch_size, len(split.sizes))
 
 
-def build_workload(context: Context, needs_training: bool = True) -> Workload:
+def build_workload(context: Context, purpose: Purpose = "training") -> Workload:
     settings, configs = context.settings, context.settings.each_task()
     with context.world.untimed.failing_together():
-        built = {name: _build_task(name, config, context) for name, config in configs.items()}
+        built = {name: _build_task(name, config, context, purpose) for name, config in configs.items()}
         everything = [data for _, task_data, _ in built.values() for data in task_data]
         watch = DataWatch((s.source for data in everything for s in data.splits.values()), context.world)
     if all("train" in data.splits for data in everything):
         _warn_of_overlap(everything)
-    elif needs_training or len(everything) > 1:
+    elif purpose == "training" or len(everything) > 1:
         raise OptionError("data.train", None, "only one model's `evaluate` and `predict` do without it.")
     if "" in built:
         task, task_data, mode = built[""]
@@ -165,11 +165,23 @@ def _chance(config: TaskSettings, task_data: list[TaskData], settings: Settings)
     return batches * (config.epochs or 1)
 
 
-def _build_task(name: str, config: TaskSettings, context: Context) -> tuple[Task, list[TaskData], Mode]:
+def _with_purpose(value: Any, purpose: Purpose) -> Any:
+    """Adds the argument `purpose` to each data recipe whose class takes it, also inside a mix."""
+    if not isinstance(value, Mapping):
+        return value
+    target = locate(value["_target_"]) if is_recipe(value) else None
+    if isinstance(target, type) and issubclass(target, Data) and target.takes_purpose:
+        return {**value, "purpose": purpose}
+    return {key: _with_purpose(item, purpose) for key, item in value.items()}
+
+
+def _build_task(
+    name: str, config: TaskSettings, context: Context, purpose: Purpose
+) -> tuple[Task, list[TaskData], Mode]:
     settings = context.settings
     # A user's dataset may draw its samples, or its split, when it is made.
     seed_host_generators(derive_key("data"))
-    data = build(config.data)
+    data = build(_with_purpose(config.data, purpose))
     if not isinstance(data, Data | Mix):
         problem = "is no data config. Use runner.data.Datasets, with this dataset under train."
         raise OptionError("data._target_", config.data["_target_"], problem)

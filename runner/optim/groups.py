@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from runner.base.patterns import select
-from runner.base.recipes import build
-from runner.base.training import Training
+from runner.config.recipes import build
+from runner.config.training import Training
 from runner.optim.schedules import Schedule, cosine_between, linear_between
 
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from runner.base.options import OptionError
+from runner.config.options import OptionError
 from runner.optim.options import LKFOptions
 
 _BYTES_PER_ENTRY = 8

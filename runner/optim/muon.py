@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from runner.base.options import OptionError
 from runner.base.patterns import matches, select
+from runner.config.options import OptionError
 from runner.optim.newton_schulz import POLAR_EXPRESS, POLISHED, QUINTIC, orthogonalise
 from runner.optim.options import AdaMuonOptions, HybridMuonOptions, MuonOptions
 

@@ -2,8 +2,8 @@
 
 from typing import ClassVar, Literal
 
-from runner.base.options import OptionError, Options, option
-from runner.base.settings import Settings
+from runner.config.options import OptionError, Options, option
+from runner.config.settings import Settings
 
 
 class _AdamFamily(Options):
@@ -61,7 +61,7 @@ class HybridMuonOptions(MuonOptions):
 
 class LKFOptions(Options):
     rule: Literal["auto", "scaled", "deepmd"] = option(
-        "deepmd", "`optimizer=lkf` has `auto`: `scaled`, unless prefactors or groups ask for DeePMD's rule."
+        "auto", "The update rule; `auto` is `scaled`, unless prefactors or groups ask for DeePMD's."
     )
     kf_blocksize: int | None = option(
         None, "Side of a covariance block; null picks one from the parameter count.", minimum=1

@@ -3,7 +3,7 @@
 import math
 from typing import Any, ClassVar, Generic, TypeVar
 
-from runner.base.options import OptionError
+from runner.config.options import OptionError
 from runner.optim import options as declared
 
 OptionsT = TypeVar("OptionsT", bound=declared.ConstantOptions)

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 
 from runner.base.errors import RunError
-from runner.base.options import OptionError
-from runner.base.training import Training
+from runner.config.options import OptionError
+from runner.config.training import Training
+from runner.launch.slurm import LOOPBACK
+from runner.launch.watchdog import name_ranks
 from runner.parallel.devices import claim_device
-from runner.parallel.slurm import LOOPBACK
-from runner.parallel.watchdog import name_ranks
 from runner.parallel.world import AXES, Channel, World
 
 _PATIENCE = timedelta(days=7)

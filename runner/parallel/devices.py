@@ -15,8 +15,8 @@ import psutil
 import torch
 
 from runner.base.errors import suggest
-from runner.base.options import OptionError
-from runner.base.training import Training
+from runner.config.options import OptionError
+from runner.config.training import Training
 
 
 def device_type(requested: str) -> str:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from runner.base.options import OptionError
+from runner.config.options import OptionError
 from runner.parallel import plans
 from runner.parallel.world import World
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from runner.base.heartbeat import beat
-from runner.base.training import Training
-from runner.contracts.deferred import Deferred, Fill
+from runner.config.training import Training
 from runner.multitask import MultiTask
 from runner.parallel import plans
 from runner.parallel.ddp import Averaged, Replicated
+from runner.parallel.deferred import Deferred, Fill
 from runner.parallel.placement import Placement, replace_parameters
 from runner.parallel.shards import local, own_index
 from runner.parallel.world import World

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from runner.base.errors import RunError
 from runner.base.heartbeat import beat
-from runner.base.training import Training
-from runner.contracts import Batch, Piece, named_tensors
-from runner.contracts.deferred import Deferred
+from runner.config.training import Training
+from runner.contracts import Batch, MicroBatch, named_tensors
+from runner.parallel.deferred import Deferred
 from runner.parallel.devices import is_accelerator
 from runner.parallel.layout import AUTOCAST, InitialValues, hollow, is_spread, lay_out
 from runner.parallel.pipeline import Pipeline
@@ -96,7 +96,7 @@ class ShardedModel:
 
     def forward_backward(
         self,
-        pieces: Sequence[Piece],
+        micro_batches: Sequence[MicroBatch],
         loss: Callable[[int, Batch], Tensor],
         timing: Callable[[str], AbstractContextManager[Any]],
     ) -> None:
@@ -104,13 +104,13 @@ class ShardedModel:
 
         Collective, and to be followed by `finish_gradients`.
         """
-        last = len(pieces) - 1
+        last = len(micro_batches) - 1
 
         def forward(number: int) -> Tensor:
             if self._is_captured:
                 torch.compiler.cudagraph_mark_step_begin()
             with timing("forward"):
-                batch = self.to_device(pieces[number].batch)
+                batch = self.to_device(micro_batches[number].batch)
                 total = self._wrapper.forward(partial(loss, number, batch), number == last)
             if not total.requires_grad:
                 raise RunError("The loss depends on no trainable parameter. Check it, and training.freeze.")
@@ -127,9 +127,9 @@ class ShardedModel:
         num_ranks = self.world.axes["data"]
         self._placement.refresh_copies(self._held)
         if self._pipeline:
-            self._pipeline.run(len(pieces), forward, backward, num_ranks)
+            self._pipeline.run(len(micro_batches), forward, backward, num_ranks)
         else:
-            for number in range(len(pieces)):
+            for number in range(len(micro_batches)):
                 backward(number, [total := forward(number)], [torch.full_like(total, num_ranks)])
         self._wrapper.end_update()
         self._placement.gather_gradients(self._held)

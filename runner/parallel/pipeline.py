@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten, treespec_dumps, treespec_loads
 
 from runner.base.errors import InputError
-from runner.base.options import OptionError
-from runner.base.training import Training
+from runner.config.options import OptionError
+from runner.config.training import Training
 from runner.parallel import plans
 from runner.parallel.world import World
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.base.training import Training
+from runner.config.training import Training
 from runner.parallel import experts
 from runner.parallel.pipeline import assign_stages
 from runner.parallel.shards import local

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from runner.base.errors import InputError
-from runner.base.options import OptionError
+from runner.config.options import OptionError
 from runner.parallel.world import World
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from runner.base.errors import import_extra
-from runner.base.settings import Settings
+from runner.config.settings import Settings
 from runner.report.console import in_a_line
 from runner.report.metrics import Row, RowFile, read_rows
 from runner.store.files import safe_name

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from runner.base.errors import InputError, RunError
-from runner.store.files import FORMAT, DamagedFile, read_json, sync_folder, write_durably
+from runner.store.files import DamagedFile, read_json, sync_folder, write_durably
 from runner.store.tensors import LazyTensors, SavedTensors, serialised, snapshot
+from runner.store.upgrade import FORMAT
 
 if TYPE_CHECKING:
     from runner.parallel.world import Channel
@@ -41,11 +42,13 @@ def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = read_json(folder / "manifest.json")
-    if manifest.pop("sha256", None) != _digest(manifest):
-        raise DamagedFile(f"{folder / 'manifest.json'} does not match its checksum.")
-    if any(Path(name).name != name for name in [*manifest["files"], *manifest.get(FROZEN, ())]):
+def _matches_its_checksum(manifest: dict[str, Any]) -> bool:
+    return manifest.get("sha256") == _digest({key: v for key, v in manifest.items() if key != "sha256"})
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / "manifest.json", "manifest", _matches_its_checksum)
+    if any(Path(name).name != name for name in [*manifest["files"], *manifest[FROZEN]]):
         raise DamagedFile(f"{folder / 'manifest.json'} names a file outside its folder.")
     return manifest
 
@@ -53,8 +56,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 def _damage(folder: Path, rank: int = 0, num_ranks: int = 1) -> str | None:
     """What is wrong with the manifest or with this rank's share of the files, if anything."""
     try:
-        manifest = _read_manifest(folder)
-        files = {folder.parent / FROZEN / name: entry for name, entry in manifest.get(FROZEN, {}).items()}
+        manifest = read_manifest(folder)
+        files = {folder.parent / FROZEN / name: entry for name, entry in manifest[FROZEN].items()}
         files |= {folder / name: entry for name, entry in manifest["files"].items()}
         for path, expected in list(files.items())[rank::num_ranks]:
             if (size := path.stat().st_size) != expected["bytes"]:
@@ -68,8 +71,8 @@ def _damage(folder: Path, rank: int = 0, num_ranks: int = 1) -> str | None:
 
 
 def _open(folder: Path) -> Checkpoint:
-    manifest = _read_manifest(folder)
-    frozen, own = manifest.get(FROZEN, {}), [folder / name for name in manifest["files"]]
+    manifest = read_manifest(folder)
+    frozen, own = manifest[FROZEN], [folder / name for name in manifest["files"]]
     tensors = SavedTensors([*(folder.parent / FROZEN / name for name in frozen), *own])
     frozen_names = tensors.keys() - SavedTensors(own).keys() if frozen else set()
     return Checkpoint(folder, manifest["content"], tensors, frozen, frozen_names)
@@ -154,11 +157,10 @@ class CheckpointWriter:
                 "format": FORMAT,
                 "step": step,
                 "files": self._write_shares(draft, tensors),
+                FROZEN: self._frozen,
                 "content": content,
             }
-            channel.on_main(
-                lambda: self._publish(draft, manifest | ({FROZEN: self._frozen} if self._frozen else {}))
-            )
+            channel.on_main(lambda: self._publish(draft, manifest))
         except (RunError, OSError):
             shutil.rmtree(draft, ignore_errors=True)
             raise

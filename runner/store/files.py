@@ -5,16 +5,14 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError, RunError
 from runner.base.heartbeat import beat
-
-FORMAT = 1
-"""Of everything that a run stores. A new value needs a migration, and a sample run among the tests."""
+from runner.store.upgrade import FORMAT, Kind, upgraded
 
 _MAX_JSON_BYTES = 64 << 20
 
@@ -88,20 +86,21 @@ class DamagedFile(InputError):
     """A stored file that is missing, cut short or altered."""
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(
+    path: Path, kind: Kind, is_intact: Callable[[dict[str, Any]], bool] | None = None
+) -> dict[str, Any]:
+    """Reads a JSON file that a run stored, and upgrades it to today's format.
+
+    `is_intact` tests the content as it was stored, for a file that holds its own checksum.
+    """
     try:
         with path.open("rb") as file:
-            value = json.loads(file.read(_MAX_JSON_BYTES))
-        version = int(value["format"])
+            stored = json.loads(file.read(_MAX_JSON_BYTES))
+        if int(stored["format"]) <= FORMAT and is_intact and not is_intact(stored):
+            raise DamagedFile(f"{path} does not match its checksum.")
+        return upgraded(kind, stored, path)
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedFile(f"{path} cannot be read ({error!r}).") from error
-    refuse_newer_format(path, version)
-    return value
-
-
-def refuse_newer_format(path: Path, version: int) -> None:
-    if version > FORMAT:
-        raise InputError(f"{path} has format {version}, and this runner reads up to {FORMAT}. Upgrade it.")
 
 
 def safe_name(text: str) -> str:

@@ -9,7 +9,8 @@ from filelock import FileLock
 
 from runner.base.errors import InputError
 from runner.base.fingerprint import fingerprint
-from runner.store.files import FORMAT, read_json, to_json, write_atomically
+from runner.store.files import read_json, to_json, write_atomically
+from runner.store.upgrade import FORMAT
 
 
 class IndexFile:
@@ -22,7 +23,7 @@ class IndexFile:
 
     def _read(self) -> dict[str, Any]:
         with suppress(InputError, KeyError):
-            stored = read_json(self._path)
+            stored = read_json(self._path, "index")
             if stored["sha256"] == fingerprint(stored["entries"]):
                 return stored["entries"]
         return {}

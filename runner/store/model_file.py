@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.base.binding import refuse_conflicts
 from runner.base.errors import InputError, suggest
 from runner.base.heartbeat import beat
-from runner.base.options import OptionError
-from runner.base.recipes import build, locate, targets_in
+from runner.config.binding import refuse_conflicts
+from runner.config.options import OptionError
+from runner.config.recipes import build, locate, targets_in
 from runner.contracts import Recipe, named_tensors
-from runner.contracts.deferred import Deferred
+from runner.parallel.deferred import Deferred
 from runner.parallel.shards import local, own_index
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
-from runner.store.files import FORMAT, DamagedFile, blaming_a_full_disk, refuse_newer_format, write_atomically
+from runner.store.files import DamagedFile, blaming_a_full_disk, write_atomically
 from runner.store.run_directory import RunDirectory
 from runner.store.tensors import SavedTensors, can_be_saved, checksum, read_part, serialised, unread
+from runner.store.upgrade import FORMAT, upgraded
 
 MULTI_TASK = "runner.MultiTask"
 HALVES = (torch.float16, torch.bfloat16)
@@ -56,7 +57,8 @@ class SavedModel:
             raise OptionError(key, name, "the saved model has a single task. Leave this unset.")
         if name is None or name not in self.branches:
             raise OptionError(key, name, f"choose one of the saved tasks. {suggest(name, self.branches)}")
-        if not foreign_target(self.recipe):  # The first release let such a model be trained.
+        if not foreign_target(self.recipe):
+            # Built alone, the branch would follow its own options where it was trained with the first task's.
             tasks = self.recipe["tasks"]
             refuse_conflicts({each: tasks[each] for each in (self.branches[0], name)}, self.recipe["shared"])
         # What is shared is stored once, with the first task.
@@ -69,8 +71,7 @@ class SavedModel:
         return {"recipe": self.recipe, "dtype": self.dtype, "origins": self.origins}
 
     def write(self, path: Path) -> None:
-        marks = {"has_final_bias": True} if self.has_final_bias else {}
-        header = json.dumps({"format": FORMAT, **self.header(), **marks})
+        header = json.dumps({"format": FORMAT, **self.header(), "has_final_bias": self.has_final_bias})
         metadata = {"runner": header, "sha256": checksum(header, self.weights)}
         write_atomically(path, serialised(self.weights, metadata))
 
@@ -80,7 +81,7 @@ class SavedModel:
         torch.set_default_dtype(dtype)
         try:
             with torch.random.fork_rng(devices=[]):
-                module = build(as_stored(self.recipe))
+                module = build(self.recipe)
         finally:
             torch.set_default_dtype(previous)
         halves = (name for name, tensor in named_tensors(module).items() if tensor.dtype in HALVES)
@@ -128,11 +129,6 @@ def refuse_unsaveable(module: nn.Module) -> None:
             raise InputError(f"model: {name}, of {value.dtype}, cannot be saved. {cure}")
 
 
-def as_stored(recipe: Recipe) -> Recipe:
-    """For a model that has weights already: it is built as it was trained, whatever is refused today."""
-    return recipe | {"check": False} if recipe["_target_"] == MULTI_TASK else recipe
-
-
 def mismatches(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> dict[str, str]:
     """For each name that keeps saved weights from being exactly those of the model, what is wrong."""
     problems = {name: "is missing" for name in tensors if name not in saved}
@@ -171,17 +167,27 @@ def read_model(path: Path, weights: str = "last") -> SavedModel:
         return _from_run(RunDirectory(path), weights)
     if weights != "last":
         raise InputError(f"{path} holds one set of weights, so '{weights}' cannot be chosen from it.")
+    return _from_file(path)
+
+
+def _from_file(path: Path) -> SavedModel:
     tensors = SavedTensors([path])
-    stored = tensors.metadata.get("sha256")  # The first release wrote none.
-    if stored and "runner" in tensors.metadata and checksum(tensors.metadata["runner"], tensors) != stored:
-        raise DamagedFile(f"{path} does not match its checksum. Copy or export it again.")
+    metadata = dict(tensors.metadata)
     try:
-        header = json.loads(tensors.metadata["runner"])
-        refuse_newer_format(path, header["format"])
-        marked = header.get("has_final_bias", False)
-        return SavedModel(header["recipe"], header["dtype"], tensors, header["origins"], marked)
+        text = metadata.pop("runner")
+        # The checksum covers the header, so it is stored beside it.
+        header = upgraded("model", json.loads(text) | metadata, path)
+        saved = SavedModel(
+            header["recipe"], header["dtype"], tensors, header["origins"], header["has_final_bias"]
+        )
+        is_intact = header["sha256"] is None or header["sha256"] == checksum(text, tensors)
     except (KeyError, ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} holds tensors but no model recipe: runner did not write it.") from error
+        if "runner" not in tensors.metadata:
+            raise InputError(f"{path} holds tensors but no model recipe: runner did not write it.") from error
+        is_intact = False
+    if not is_intact:
+        raise DamagedFile(f"{path} does not match its checksum. Copy or export it again.")
+    return saved
 
 
 def _from_checkpoint(folder: Path, weights: str) -> SavedModel:

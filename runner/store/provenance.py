@@ -11,13 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError
-from runner.base.settings import Resume
 from runner.store.files import DamagedFile, read_json, write_json
 from runner.store.run_directory import RunDirectory
 
 _PACKAGES = ("runner", "torch", "numpy", "scipy", "h5py", "hydra-core", "ase", "vesin", "xarray")
-PRESETS_EDITION = 2
-"""Raised when a value in `conf/` changes. A run without one has the first."""
 
 
 def versions() -> dict[str, str]:
@@ -44,7 +41,7 @@ class Provenance:
         self.record: dict[str, Any] = {"amendments": [], "events": []}
         self.damage = ""
         try:
-            stored = read_json(self._path)
+            stored = read_json(self._path, "provenance")
             if not all(isinstance(stored.get(key), list) for key in self.record):
                 raise DamagedFile(f"{self._path} is incomplete.")
             self.record = stored
@@ -72,7 +69,6 @@ class Provenance:
         context = {
             "versions": versions(),
             "git_commit": git_commit(),
-            "presets": PRESETS_EDITION,
             "command": sys.orig_argv,
             "working_directory": str(Path.cwd()),
             **layout,
@@ -95,10 +91,8 @@ class Provenance:
 
 
 def _gist_in(manifest: Path) -> dict[str, Any]:
-    """The first release's checkpoints have none. They know only how many amendments have had their effect."""
     with suppress(DamagedFile, KeyError, TypeError):
-        content, past = read_json(manifest)["content"], {"step": 0, **Resume().as_dict()}
-        return content.get("provenance") or {"amendments": [past] * content["state"]["num_amendments"]}
+        return read_json(manifest, "manifest")["content"]["provenance"]
     return {}
 
 

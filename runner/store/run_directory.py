@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from runner.base.errors import InputError
-from runner.base.recipes import as_old_as
 from runner.base.yaml_text import read_yaml_text
 from runner.store.files import DamagedFile, read_json, write_atomically, write_json
+from runner.store.upgrade import FORMAT, upgraded
 
 
 class _PlainDumper(yaml.SafeDumper):
@@ -44,28 +44,24 @@ class RunDirectory:
         return self.path / kind / f"step_{step:08d}.safetensors"
 
     def read_config(self) -> dict[str, Any]:
-        """With the meaning that it had, where it lacks a key of today."""
-        stored = self.config_as_stored()
-        return as_old_as(stored, stored)
-
-    def config_as_stored(self) -> dict[str, Any]:
+        """Returns the saved config, upgraded to today's format."""
         if not self.config_file.is_file():
             raise InputError(f"{self.path} is no run directory: it has no config.yaml.")
         try:
             config = yaml.safe_load(read_yaml_text(self.config_file))
             if not isinstance(config, dict) or "training" not in config:
                 raise ValueError("it has no training section")
-        except (yaml.YAMLError, ValueError) as error:
+            return upgraded("config", config, self.config_file)
+        except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(f"{self.config_file} is not the saved config of a run: {error}.") from error
-        return config
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        write_atomically(self.config_file, to_yaml(config).encode())
+        write_atomically(self.config_file, to_yaml({"format": FORMAT, **config}).encode())
 
     def read_summary(self) -> dict[str, Any]:
         """Empty before the first start, or if it is damaged: a resume then writes it anew."""
         with suppress(DamagedFile):
-            return read_json(self.summary_file)
+            return read_json(self.summary_file, "summary")
         return {}
 
     def update_summary(self, **values: Any) -> dict[str, Any]:

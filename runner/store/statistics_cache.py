@@ -19,7 +19,8 @@ from filelock import FileLock
 from runner.base.errors import InputError
 from runner.base.fingerprint import fingerprint
 from runner.contracts import Arrays
-from runner.store.files import FORMAT, refuse_newer_format, safe_name, write_atomically
+from runner.store.files import safe_name, write_atomically
+from runner.store.upgrade import FORMAT, refuse_unknown_format
 
 log = logging.getLogger(__name__)
 _MAX_ENTRY_BYTES = 16 << 30
@@ -101,7 +102,7 @@ class StatisticsFile:
     def _check_ownership(self, file: h5py.File) -> None:
         if "runner_format" not in file.attrs:
             raise InputError(f"stats.file={self.path} is another program's file. Choose a new path.")
-        refuse_newer_format(self.path, int(file.attrs["runner_format"]))
+        refuse_unknown_format(int(file.attrs["runner_format"]), self.path)
 
 
 def _read_group(file: h5py.File, name: str) -> Arrays | None:

@@ -7,7 +7,7 @@ import pytest
 
 from runner.cli import presets
 from runner.cli.main import main
-from runner.config import check_config
+from runner.config.check import check_config
 from tests.support.runs import cli, compose, environment
 
 MISTAKES = {

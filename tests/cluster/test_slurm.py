@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from runner.parallel import slurm as variables
+from runner.launch import slurm as variables
 from runner.report.metrics import read_rows
 from runner.store.run_directory import RunDirectory
 from tests.support.folders import ROOT

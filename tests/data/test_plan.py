@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.base.moments import deviation, merge_moments, moments_of
-from runner.base.training import Training
+from runner.config.training import Training
 from runner.data.plan import BatchPlan, Cursor, SourceInfo
 from runner.data.splitter import BatchSplitter
 

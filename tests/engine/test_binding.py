@@ -6,14 +6,15 @@ from types import NoneType
 
 import pytest
 import torch
+import yaml
 from torch import nn
 
 import runner
-from runner.base.options import OptionError, section_class
-from runner.base.recipes import arguments_of, options_class
-from runner.base.settings import merged
 from runner.cli import presets
-from runner.config import check_config, idle_keys
+from runner.config.check import check_config, idle_keys
+from runner.config.options import OptionError, section_class
+from runner.config.recipes import arguments_of, options_class
+from runner.config.settings import merged
 from runner.contracts import Options, option
 from runner.store.model_file import read_model
 from tests.domains.pde.test_layouts import PRESETS as PAPER_PRESETS
@@ -258,8 +259,10 @@ def test_a_free_option_follows_the_config_and_a_stored_run_keeps_its_own(tmp_pat
     # The first release took the origin's rate where the config had none.
     train(tmp_path / "old", *keys, "model.dropout=0.25", "training.stop_at_step=2")
     config = tmp_path / "old" / "config.yaml"
-    config.write_text(config.read_text().replace("dropout: 0.25", "dropout: 0.0"))
-    train(tmp_path / "old", *keys)
+    stored = yaml.safe_load(config.read_text().replace("dropout: 0.25", "dropout: 0.0"))
+    del stored["format"], stored["training"]["pipeline_parallel"]
+    config.write_text(yaml.safe_dump(stored))
+    cli("resume", "old", cwd=tmp_path)
     assert runner.load(tmp_path / "old").network.options.dropout == 0.25
     assert json.loads(cli("evaluate", "old", cwd=tmp_path).stdout.splitlines()[-1])
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from runner.base.options import OptionError
+from runner.config.options import OptionError
 from runner.domains.atomistic.model import compiled
 from tests.domains.atomistic.harness import random_frame, write_system
 from tests.support.presets import TINY

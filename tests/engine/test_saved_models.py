@@ -141,7 +141,7 @@ def test_a_model_file_cannot_make_load_run_other_code(tmp_path):
         "pathlib.Path.touch",
         "runner.run",
         "runner.domains.pde.Fields",
-        "runner.base.recipes.build",
+        "runner.config.recipes.build",
     ):
         SavedModel(
             {"_target_": "runner.MultiTask", "tasks": {"a": {"_target_": target}}}, "float32", {}

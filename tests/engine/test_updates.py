@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import runner
-from runner.base.training import Training
+from runner.config.training import Training
 from runner.contracts import sample_losses
 from runner.data.options import DatasetsOptions
 from runner.data.plan import BatchPlan, Cursor, SourceInfo

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import runner
-from runner.base.settings import Diagnostics
-from runner.base.training import Training
-from runner.contracts import Measurement, Piece, Progress
+from runner.config.settings import Diagnostics
+from runner.config.training import Training
+from runner.contracts import Measurement, MicroBatch, Progress
 from runner.data.options import DatasetsOptions
 from runner.data.supervised import Supervised
 from runner.engine.kalman_rule import KalmanRule
@@ -114,7 +114,9 @@ def test_whole_steps_match_the_reference(case, dtype, tolerance):
         labels = ("coord", "energy", "force", "clean_coord", "coord_mask")
         batch = {label: torch.tensor(VALUES[f"toy/{label}"][step], dtype=dtype) for label in labels}
         progress = Progress(step=step, total_steps=total, lr_ratio=1, source="", update_key=0)
-        rule.update(ToyTask(case), [Piece(batch, {"main": 1}, False)], replace(progress, counts={"main": 1}))
+        rule.update(
+            ToyTask(case), [MicroBatch(batch, {"main": 1}, False)], replace(progress, counts={"main": 1})
+        )
         for name, weight in toy.named_parameters():
             np.testing.assert_allclose(
                 weight.detach(), VALUES[f"toy/{case}/{name}"][step], atol=tolerance, rtol=0

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import runner
-from runner.config import check_config
+from runner.config.check import check_config
 from runner.engine.kalman_rule import _Trend
 from tests.support.parts import Points, own
 from tests.support.runs import compose, train, weights

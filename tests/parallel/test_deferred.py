@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from runner.base.recipes import build
-from runner.contracts.deferred import Deferred
+from runner.config.recipes import build
+from runner.parallel.deferred import Deferred
 from runner.store.model_file import read_model
 from tests.support.layouts import Tied
 from tests.support.presets import TINY

@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from runner.parallel.threads import choose_threads
+from runner.launch.threads import choose_threads
 from tests.support.runs import TINY_DARCY, train
 
 

@@ -12,8 +12,8 @@ import torch
 
 import runner
 from runner.cli import overrides
-from runner.store.files import FORMAT
 from runner.store.run_directory import RunDirectory
+from runner.store.upgrade import FORMAT
 from tests.support.runs import assert_same_result, rows, weights
 
 SAMPLES = sorted((Path(__file__).parent / "formats").iterdir())

@@ -13,7 +13,7 @@ import torch
 
 import runner
 from runner.cli import overrides, presets
-from runner.config import check_config
+from runner.config.check import check_config
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from tests.support.folders import ROOT
 from tests.support.processes import TIMEOUT_SECONDS, run_module

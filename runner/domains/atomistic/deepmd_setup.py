@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.base.recipes import arguments_of, options_class
+from runner.config.recipes import arguments_of, options_class
 from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe, Statistics, deviation
 from runner.domains.atomistic import sizing
 from runner.domains.atomistic.data.frames import HESSIAN

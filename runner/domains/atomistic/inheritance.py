@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.base.binding import differences
+from runner.config.binding import differences
 from runner.contracts import InputError, OptionError
 from runner.domains.atomistic.model.deepmd import DeepmdModel
 from runner.domains.atomistic.model.heads import output_fields

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.base.recipes import build
+from runner.config.recipes import build
 from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe, Statistics
 from runner.domains.atomistic import sizing
 from runner.domains.atomistic.batch import fields_of

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from runner.base.binding import refuse_conflicts
+from runner.config.binding import refuse_conflicts
 from runner.contracts import Arrays, InputError, OptionError, Statistics
 from runner.domains.atomistic import sizing
 from runner.domains.atomistic.deepmd_setup import DeepmdSetup, setup_for

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from runner.base.options import REQUIRED, OptionError, Options, option
+from runner.config.options import REQUIRED, OptionError, Options, option
 
 
 def _anchor(options: Options, key: str) -> None:

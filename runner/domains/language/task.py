@@ -1,7 +1,6 @@
 """Predicting the next token."""
 
 import json
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,6 @@ Samples = list[tuple[np.ndarray, int]]
 class NextToken(Task):
     objective = "loss"
     weighs_tokens = weighs_labels = True
-    inspect_every_steps = sys.maxsize
 
     def __init__(self, datasets: Mapping[str, Any]) -> None:
         self._datasets, self._surprisals = datasets, dict[str, np.ndarray]()
@@ -97,15 +95,14 @@ class NextToken(Task):
         losses = {f"{prefix}loss": float(mean) for prefix, mean in means.items()}
         return losses | {f"{prefix}perplexity": float(np.exp(mean)) for prefix, mean in means.items()}
 
-    def inspect(self, model: Forward, to_device: Callable[[Batch], Batch]) -> dict[str, float]:
-        """Some models pay no heed to the borders between packed samples."""
+    def check_at_start(self, model: Forward, to_device: Callable[[Batch], Batch]) -> None:
+        """Refuses packing if the model's attention crosses the borders between packed samples."""
         if any(data.options.packing for data in self._datasets.values()):
             rows = [{"input_ids": torch.tensor([[first, first, 3, 4]])} for first in (1, 2)]
             borders = {"position_ids": torch.tensor([[0, 1, 0, 1]]), "places": torch.tensor([2, 3])}
             one, other = (model(**to_device(row | borders)) for row in rows)
             if (one - other).abs().max() > torch.finfo(one.dtype).eps ** 0.5 * one.float().std():
                 raise OptionError("data.packing", "true", "this model lets packed samples see each other.")
-        return {}
 
     def write_predictions(
         self, model: Forward, to_device: Callable[[Batch], Batch], source: str, stem: Path, steps: int

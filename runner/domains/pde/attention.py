@@ -48,7 +48,7 @@ class PhysicsAttention(nn.Module):
         self.slice = nn.Linear(size, slices)
         self.qkv = nn.Linear(size, 3 * size, bias=False)
         self.out = nn.Linear(width, width)
-        self.dropout = nn.Dropout(options.dropout)
+        self.dropout = nn.Dropout(options.dropout or 0.0)
         # Where the points of a sample are split over ranks, their sums are joined here.
         self.sum_points = nn.Identity()
 

@@ -19,7 +19,7 @@ _FIRST_KEYS = (
     *("subsample", "grid_axes", "channel_axis"),
 )
 _LATER_KEYS = ("parameter_key", "axes", "time_subsample")
-"""They enter a fingerprint only if they are set, so that stored runs keep theirs."""
+"""These keys enter the fingerprint only if they are set: an unset option stays out of a digest."""
 
 
 class _FromFiles(FieldData):

@@ -98,7 +98,7 @@ class Layout:
             return [name for name in self.convention.keys.get(key, ()) if name not in taken]
         if key == "mask_key" and not self._chosen["position_key"]:
             return []
-        # Only `pos` made a mesh of any file in the first release.
+        # In a file that stacks its samples, only `pos` marks a mesh. Any other name may be a field there.
         usual = _USUAL_NAMES.get(key, ())[: 1 if key == "position_key" and self.file.number is None else None]
         found = [name for each in usual for name in names if name.lower() == each][:1]
         others = [name for name in names if name not in taken]
@@ -284,8 +284,7 @@ class Layout:
                     raise OptionError(
                         f"data.{key}", variable.name, "it changes in time. Add it to data.target_key."
                     )
-        # Runs that are older than `normalise_coordinates` began without this check.
-        is_guess = options.normalise_coordinates and not (options.input_key or options.target_key)
+        is_guess = options.refuse_ambiguous_xy and not (options.input_key or options.target_key)
         is_guess = is_guess and [v.name for key in read for v in own[key]] == ["X", "Y"]
         for name in filter(self._is_a_field, self.unread if is_guess else ()):
             raise InputError(

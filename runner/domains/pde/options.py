@@ -4,7 +4,7 @@ import re
 from types import MappingProxyType
 from typing import Literal
 
-from runner.base.options import REQUIRED, OptionError, Options, option
+from runner.config.options import REQUIRED, OptionError, Options, option
 
 Symmetry = Literal[
     "transpose", "transpose_yz", "flip_x", "flip_y", "flip_z", "mirror_x", "mirror_y", "mirror_z"
@@ -43,7 +43,13 @@ class TransolverOptions(_OperatorOptions):
     act: Literal["gelu", "silu", "relu", "tanh"] = option(
         "gelu", "Activation of the lift and the MLPs.", binds=("lift", MLP)
     )
-    dropout: float = option(0.0, "On the output of the attention.", minimum=0, below=1, binds=())
+    dropout: float | None = option(
+        0.0,
+        "On the output of the attention; null: 0, or the saved rate with `init.architecture`.",
+        minimum=0,
+        below=1,
+        binds=(),
+    )
     structured_shape: list[int] | None = option(
         None,
         "The grid of inputs that come as a flat list of points; others show their own.",
@@ -104,7 +110,7 @@ class RelativeL2Options(Options):
     )
     zero_boundary: bool = option(False, "Sets the prediction's boundary to zero before taking derivatives.")
     equal_channels: bool = option(
-        True, "A field of several channels is standardised first, so that they weigh alike.", formerly=False
+        True, "A field of several channels is standardised first, so that they weigh alike."
     )
 
     def check(self) -> None:
@@ -187,7 +193,11 @@ class FilesOptions(FieldDataOptions):
         "p a mesh's points, c channels.",
     )
     normalise_coordinates: bool = option(
-        True, "The model sees positions and times less their mean, over their spread.", formerly=False
+        True, "The model sees positions and times less their mean, over their spread."
+    )
+
+    refuse_ambiguous_xy: bool = option(
+        True, "Refuses to take arrays X and Y for input and target if they may be coordinates.", machine=True
     )
 
     def check(self) -> None:

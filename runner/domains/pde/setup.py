@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from runner.base.recipes import locate
+from runner.config.recipes import locate
 from runner.contracts import (
     Arrays,
     InputError,

@@ -3,7 +3,7 @@
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from runner.base.recipes import arguments_of, locate, options_class
+from runner.config.recipes import arguments_of, locate, options_class
 from runner.contracts import OptionError, Recipe
 
 if TYPE_CHECKING:

@@ -94,7 +94,7 @@ class Slots:
         return (2 * self.harmonics + 1) * self.times_of_day if self.harmonics else len(self)
 
     def as_json(self) -> dict[str, int]:
-        """Without harmonics as in the first release, whose caches and models it must find."""
+        """Returns the slots as JSON data. It goes into digests, and an unset option stays out of a digest."""
         return {key: value for key, value in asdict(self).items() if value or key != "harmonics"}
 
     def of(self, hours: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.base.recipes import arguments_of
+from runner.config.recipes import arguments_of
 from runner.contracts import (
     InputError,
     OptionError,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from runner.base import recipes
+from runner.config import recipes
 from runner.contracts import Draw, Progress
 from runner.domains import atomistic
 from runner.domains.atomistic.data.finding import System

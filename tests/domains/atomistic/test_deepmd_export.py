@@ -94,7 +94,7 @@ def test_dp_test_gives_our_predictions(tmp_path):
         frames, dtype = frames_of(count, **labels), torch.float32 if name == "single" else torch.float64
         built = harness.build(harness.source_of(frames, ELEMENTS[:count]), loss(), model, dtype=dtype)
         models[name] = built.model, frames
-        (tmp_path / f"{name}.dp").write_bytes(for_deepmd.export(built.model, Path("a.dp"))[0])
+        (tmp_path / f"{name}.dp").write_bytes(for_deepmd.export(built.model, b"", Path("a.dp"), None)[0])
         write_system(tmp_path / name, frames, ELEMENTS[:count])
         lines += [f"convert-backend {name}.dp {name}.pth", f"test -m {name}.pth -s {name} -d {name}"]
     dp(tmp_path, [*lines, "model-devi -m se_a_4.pth dpa1_v2_4.pth -s se_a_4 -o devi.out"])
@@ -122,7 +122,7 @@ def test_its_checkpoints_give_its_forces(tmp_path):
     for name, count in cases:
         case, frames = f"{name}_{count}", frames_of(count)
         model = harness.build(harness.source_of(frames, ELEMENTS[:count]), model=MODELS[name]).model
-        (tmp_path / "a.dp").write_bytes(for_deepmd.export(model, Path("a.dp"))[0])
+        (tmp_path / "a.dp").write_bytes(for_deepmd.export(model, b"", Path("a.dp"), None)[0])
         with h5py.File(tmp_path / "a.dp") as file:
             script = json.loads(file.attrs["json"])["model_def_script"]
         training = {"training_data": {"systems": [case], "batch_size": 1}, "numb_steps": 1, "save_ckpt": case}
@@ -159,7 +159,7 @@ def test_its_checkpoints_give_its_forces(tmp_path):
 )
 def test_what_it_cannot_express_is_refused_by_name(model, loss, named):
     with pytest.raises(InputError, match=named):
-        for_deepmd.export(harness.build(frames_of(3), loss(), model).model, Path("a.dp"))
+        for_deepmd.export(harness.build(frames_of(3), loss(), model).model, b"", Path("a.dp"), None)
 
 
 def test_the_command_writes_every_weight(tmp_path):

@@ -294,7 +294,7 @@ def test_a_run_from_before_the_conventions_goes_on_without_them(tmp_path):
     train(tmp_path / "unbroken", *keys, "data.conventions=false")
     train(tmp_path / "old", *keys, "data.conventions=false", "training.stop_at_step=1")
     config = yaml.safe_load((stored := tmp_path / "old" / "config.yaml").read_text())
-    del config["data"]["conventions"]
+    del config["format"], config["training"]["pipeline_parallel"], config["data"]["conventions"]
     stored.write_text(yaml.safe_dump(config))
     cli("resume", "old", "training.stop_at_step=2", cwd=tmp_path)
     runner.run(config | {"training": config["training"] | {"stop_at_step": None}})

@@ -13,6 +13,7 @@ from ase.neighborlist import neighbor_list
 from runner.contracts import InputError
 from runner.domains.atomistic import Atoms, Calculator, Potential
 from runner.domains.atomistic.export import for_lammps, pair_list
+from runner.domains.atomistic.options.exports import LammpsOptions
 from runner.store.model_file import SavedModel
 from tests.domains.atomistic import harness
 from tests.domains.atomistic.harness import NAMES, random_frame, xyz
@@ -112,9 +113,9 @@ def test_the_reach_of_an_own_network_is_measured():
 def test_inputs_are_fixed_or_refused():
     frames = [random_frame(0, fparam=2)]
     with pytest.raises(InputError, match=r"takes 2 value\(s\) of fparam"):
-        for_lammps.export(harness.build(frames).model, b"", Path("a"), {})
+        for_lammps.export(harness.build(frames).model, b"", Path("a"), LammpsOptions())
     with pytest.raises(InputError, match="aparam for each atom"):
-        for_lammps.export(harness.build([random_frame(0, aparam=7)]).model, b"", Path("a"), {})
+        for_lammps.export(harness.build([random_frame(0, aparam=7)]).model, b"", Path("a"), LammpsOptions())
     model = harness.build(frames).model
     wanted = model.predict(["O"], [[0, 0, 0]], fparam=[1, 2])["energy"]
     none, lone = np.zeros(0, int), np.array([model.type_map.index("O")])

@@ -9,7 +9,7 @@ import torch
 
 import runner
 from runner.base.errors import InputError
-from runner.base.recipes import build
+from runner.config.recipes import build
 from runner.domains.pde import Fields, Trajectories
 from tests.domains.pde.test_data import write_hdf5
 from tests.support import runs

@@ -7,7 +7,7 @@ import xarray as xr
 
 import runner
 from runner.base.errors import InputError
-from runner.base.settings import Init
+from runner.config.settings import Init
 from runner.contracts import named_tensors
 from runner.domains.weather import ForecastLoss
 from runner.jobs.warm_start import Origin, load_origin

@@ -3,7 +3,7 @@
 from typing import Any
 
 from runner.base.errors import InputError
-from runner.base.options import OptionError, Options
+from runner.config.options import OptionError, Options
 from runner.domains.atomistic import options as declared
 from runner.domains.atomistic.convert.document import Section
 from runner.domains.atomistic.options.models import OPTIONS_OF_HEAD, FittingOptions

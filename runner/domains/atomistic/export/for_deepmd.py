@@ -33,7 +33,7 @@ PLAIN_TABLE = {"use_econf_tebd": False, "use_tebd_bias": False}
 LAYER_NORM = {"trainable_ln": True, "ln_eps": 1e-5}
 
 
-def export(model: Any, path: Path) -> tuple[bytes, str]:
+def export(model: Any, model_file: bytes, path: Path, options: object) -> tuple[bytes, str]:
     _refuse_what_it_lacks(model)
     if path.suffix != ".dp":
         raise InputError(f"output={path}: DeePMD-kit knows the format by the name. End it in .dp.")

@@ -11,6 +11,7 @@ from runner.contracts import InputError, OptionError
 from runner.domains.atomistic.export.pair_list import OnPairList
 from runner.domains.atomistic.lammps import Unified
 from runner.domains.atomistic.model.potential import Potential
+from runner.domains.atomistic.options.exports import LammpsOptions
 
 MOST_HOPS = 16
 DENSITY, SKIN = 0.2, 2.0
@@ -18,12 +19,12 @@ DENSITY, SKIN = 0.2, 2.0
 USUAL_LIST = 2000
 
 
-def export(model: Any, model_file: bytes, path: Path, given: dict[str, list[float]]) -> tuple[bytes, str]:
+def export(model: Any, model_file: bytes, path: Path, options: LammpsOptions) -> tuple[bytes, str]:
     if not model.predicts_energy:
         raise InputError(
             f"format=lammps needs a potential, and this model has the {model.options.fitting.type} head."
         )
-    inputs, rcut = _fixed_inputs(model, given), model.rules.rcut
+    inputs, rcut = _fixed_inputs(model, options.inputs), model.rules.rcut
     hops = count_hops(model) if isinstance(model, Potential) else getattr(model.options, "nlayers", 1)
     longest = 1000 * math.ceil(DENSITY * 4 / 3 * math.pi * (hops * rcut + SKIN) ** 3 / 1000)
     lines = [

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.base.recipes import locate
 from runner.contracts import Recipe
 from runner.domains.atomistic.data.frames import Frame, FrameReader, Sample, StoredFrame
 from runner.domains.atomistic.data.memory import MemorySet
@@ -20,6 +18,7 @@ from runner.domains.atomistic.model import derivatives as derive
 from runner.domains.atomistic.model.heads import OutputBias
 from runner.domains.atomistic.model.host_copy import HostCopy
 from runner.domains.atomistic.neighbours import NeighbourFinder
+from runner.domains.atomistic.options.exports import EXPORT_FORMATS
 from runner.domains.atomistic.type_rules import TypeRules
 from runner.domains.precision import full_precision
 
@@ -29,6 +28,7 @@ LOSSES |= {head: head.capitalize() for head in ("dos", "property", "denoise")}
 
 class AtomicModel(nn.Module):
     repeated_blocks = None
+    export_formats = EXPORT_FORMATS
     fitting: OutputBias
     unit: Tensor
     """On the model's device and in its precision, which the inputs follow."""
@@ -55,16 +55,6 @@ class AtomicModel(nn.Module):
             "data": {"_target_": f"{package}.Atoms"},
             "loss": {"_target_": f"{package}.{LOSSES[head]}Loss"},
         }
-
-    def export_lammps(
-        self, model_file: bytes, path: Path, inputs: dict[str, list[float]]
-    ) -> tuple[bytes, str]:
-        return locate("runner.domains.atomistic.export.for_lammps:export")(self, model_file, path, inputs)
-
-    def export_deepmd(
-        self, model_file: bytes, path: Path, inputs: dict[str, list[float]]
-    ) -> tuple[bytes, str]:
-        return locate("runner.domains.atomistic.export.for_deepmd:export")(self, path)
 
     def outputs(
         self,

@@ -1,6 +1,7 @@
 """The options of the atomistic parts. Names and defaults are DeePMD-kit's wherever it has the option."""
 
 from runner.domains.atomistic.options.data import AtomsOptions, EmtOptions
+from runner.domains.atomistic.options.exports import EXPORT_FORMATS
 from runner.domains.atomistic.options.losses import (
     DenoiseLossOptions,
     DosLossOptions,
@@ -13,6 +14,7 @@ from runner.domains.atomistic.options.message_passing import Dpa3Options, MaceOp
 from runner.domains.atomistic.options.models import Dpa1Options, SeAOptions
 
 __all__ = [
+    "EXPORT_FORMATS",
     "AtomsOptions",
     "DenoiseLossOptions",
     "DosLossOptions",

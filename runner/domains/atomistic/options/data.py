@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Literal
 
 from runner.base.errors import suggest
-from runner.base.options import REQUIRED, OptionError, Options, option
+from runner.config.options import REQUIRED, OptionError, Options, option
 
 AUTO_PROB = re.compile(r"prob_uniform|prob_sys_size(;\d+:\d+:(\d+\.?\d*|\.\d+))*")
 
@@ -63,7 +63,7 @@ class AtomsOptions(_FramesOptions):
     )
     length_unit: str | None = option(None, "Likewise: Angstrom, Bohr or nm.")
     conventions: bool = option(
-        True, "Heed MACE's and NEP's keys, weights, isolated atoms and declared units.", formerly=False
+        True, "Heed MACE's and NEP's keys, weights, isolated atoms and declared units."
     )
     skip_unconverged: bool = option(False, "Leave out VASP's steps that used all of NELM.")
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from runner.base.options import OptionError, Options, option
+from runner.config.options import OptionError, Options, option
 
 
 def _start(default: float, term: str) -> Any:

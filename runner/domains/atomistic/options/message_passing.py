@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from runner.base.options import OptionError, Options, option
+from runner.config.options import OptionError, Options, option
 from runner.domains.atomistic.options.models import (
     AUTO_SEL,
     DESCRIPTOR,

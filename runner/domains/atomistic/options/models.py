@@ -4,7 +4,7 @@ import re
 from typing import Any, Literal, get_args
 
 from runner.base.errors import suggest
-from runner.base.options import OptionError, Options, option
+from runner.config.options import OptionError, Options, option
 
 Activation = Literal["tanh", "gelu", "silu", "relu", "relu6", "softplus", "sigmoid", "none"]
 HeadType = Literal["ener", "dipole", "polar", "dos", "property", "denoise"]

@@ -3,7 +3,7 @@
 from types import MappingProxyType
 from typing import Literal
 
-from runner.base.options import REQUIRED, OptionError, Options, option
+from runner.config.options import REQUIRED, OptionError, Options, option
 
 Region = Literal["tropics", "extra_tropics", "northern_hemisphere", "southern_hemisphere", "europe"]
 
@@ -57,7 +57,7 @@ class SampleOptions(Options):
         {}, "[lowest, highest] forecast by variable; null is open."
     )
     areas: Literal["cells", "cosine"] = option(
-        "cells", "Weights of the loss and the scores: true areas, or cos(latitude).", formerly="cosine"
+        "cells", "Weights of the loss and the scores: true areas, or cos(latitude)."
     )
     regions: list[Region] | dict[str, list[float]] | None = option(
         None, "Also scored apart: WeatherBench 2's, or your own as {NAME: [south, north, west, east]}."
@@ -77,7 +77,6 @@ class SampleOptions(Options):
         "Annual harmonics in their place; null: 3 for less than three years that cover the seasons.",
         minimum=0,
         maximum=5,
-        formerly=0,
     )
     climatology_hours: Literal[1, 2, 3, 4, 6, 8, 12, 24] | None = option(
         None, "Hours of the day that the climatology takes together; null: none, each has its own mean."
@@ -142,7 +141,6 @@ class FileOptions(SampleOptions):
         None,
         "Calendar months in place of `lead_hours`; null: if that is months on monthly data.",
         minimum=0,
-        formerly=0,
     )
     time_axis: str | None = option(None, "The variable with the times, in files that have no CF time.")
     time_units: str | None = option(
@@ -163,9 +161,7 @@ class FileOptions(SampleOptions):
     output_only: list[str] = option([], "Those of the variables that the model is not shown.")
     variable_name_mapping: dict[str, str] = option({}, "The model's name for each name in the file.")
     valid_ranges: dict[str, list[float]] = option({}, "[lowest, highest] by variable; the rest is missing.")
-    cf_valid_range: bool = option(
-        True, "Values outside a file's own valid range are missing.", formerly=False
-    )
+    cf_valid_range: bool = option(True, "Values outside a file's own valid range are missing.")
     select: dict[str, int | float | str] = option({}, "The value to read on other axes, as {number: 0}.")
     normalisation_file: str | None = option(
         None, "JSON with `locations` and `scales` to use in place of measured ones.", path=True, machine=True

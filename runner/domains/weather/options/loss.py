@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from runner.base.options import OptionError, Options, option
+from runner.config.options import OptionError, Options, option
 
 ENSEMBLE_TERMS = ("nll_weight", "crps_weight", "kernel_crps_weight", "stats_loss_weight")
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from runner.base.options import OptionError, Options, option
+from runner.config.options import OptionError, Options, option
 
 DOWN, UP = "backbone.encoder_layers", "backbone.decoder_layers"
 ENSEMBLE_OPTIONS = ("num_max_ensembles", "ensemble_adaln_scale_bias", "use_legacy_tails")

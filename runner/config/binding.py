@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from runner.base.options import WHOLE_MODEL, Declaration, OptionError
-from runner.base.recipes import arguments_of, flatten, is_recipe, options_class
+from runner.config.options import WHOLE_MODEL, Declaration, OptionError
+from runner.config.recipes import arguments_of, flatten, is_recipe, options_class
 
 ABSENT = "absent"
 NETWORK = "network"

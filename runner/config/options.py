@@ -56,8 +56,6 @@ class Declaration:
     """
     adapted: bool = False
     """The task carries saved weights over to another value, so `init_from` need not have the same."""
-    formerly: Any = None
-    """What a run means that was stored before a part had this option, if that is not the default."""
 
 
 def option(default: Any, doc: str, **rules: Any) -> Any:

@@ -1,15 +1,16 @@
 """Checks a composed config, as plain data, before any work starts."""
 
 import inspect
+import shlex
 from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError, suggest
-from runner.base.options import OptionError, Options
-from runner.base.recipes import arguments_of, flatten, is_recipe, locate, options_class
-from runner.base.settings import Settings
+from runner.config.options import OptionError, Options
+from runner.config.recipes import arguments_of, flatten, is_recipe, locate, options_class
+from runner.config.settings import Settings
 
 MISSING_HEADER = "An experiment file must begin with the line `# @package _global_`."
 
@@ -155,6 +156,11 @@ def idle_keys(value: Any, key: str = "") -> Iterator[str]:
             yield from idle_keys(item, f"{key}{place}.")
 
 
+def resume_command(run_dir: object) -> str:
+    """Returns the shell command that continues a run."""
+    return shlex.join(["python", "-m", "runner", "resume", str(run_dir)])
+
+
 def refuse_changes(saved: Mapping[str, Any], settings: Settings) -> None:
     """Raises if `settings` describe another experiment than the `saved` config of a run."""
     if saved == (config := settings.as_dict()):
@@ -168,5 +174,6 @@ def refuse_changes(saved: Mapping[str, Any], settings: Settings) -> None:
     if changes:
         raise InputError(
             "\n".join([f"{settings.run_dir} holds another experiment. These keys differ:", *changes])
-            + "\nUse another run_dir, or restore them. To train longer, give resume.extend_to=STEPS."
+            + f"\nTo continue that run with the values that it began with: {resume_command(settings.run_dir)}"
+            + "\nTo train it longer, add resume.extend_to=STEPS. For a new experiment, use another run_dir."
         )

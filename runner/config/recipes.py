@@ -1,6 +1,5 @@
 """Builds objects from plain data that names them by `_target_`."""
 
-import copy
 import functools
 import importlib
 import pkgutil
@@ -9,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from runner.base.errors import InputError, suggest
-from runner.base.options import WHOLE_MODEL, Declaration, Options, section_class
+from runner.config.options import WHOLE_MODEL, Declaration, Options, section_class
 
 RESERVED_KEYS = ("_target_", "_partial_", "_args_")
 
@@ -78,29 +77,6 @@ def targets_in(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping | list):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from targets_in(item)
-
-
-def former_values(stored: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """The options that a stored config is too old to have and that had another default then, by path."""
-    is_ours = is_recipe(stored) and str(stored["_target_"]).startswith("runner.")
-    if is_ours and (declared := options_class(stored["_target_"])):
-        for key, (_, rules) in declared.declared().items():
-            if key not in stored and rules.formerly is not None:
-                yield (*path, key), rules.formerly
-    for key, value in stored.items() if isinstance(stored, Mapping) else ():
-        yield from former_values(value, (*path, key))
-
-
-def as_old_as(config: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` with the `former_values` of `stored`, where it has the same part and gives none itself."""
-    result = copy.deepcopy(dict(config))
-    for (*sections, key), value in former_values(stored):
-        new, old = result, stored
-        for section in sections:
-            new, old = new.get(section) or {}, old[section]
-        if new.get("_target_") == old["_target_"]:
-            new.setdefault(key, value)
-    return result
 
 
 def flatten(

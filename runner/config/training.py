@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal
 
-from runner.base.options import REQUIRED, OptionError, Options, option
+from runner.config.options import REQUIRED, OptionError, Options, option
 
 
 class ParameterGroup(Options):

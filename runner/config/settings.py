@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from runner.base.options import REQUIRED, OptionError, Options, option
-from runner.base.training import Training
+from runner.config.options import REQUIRED, OptionError, Options, option
+from runner.config.training import Training
 
 
 class Checkpointing(Options):

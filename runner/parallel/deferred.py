@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from runner.base.heartbeat import beat
@@ -49,6 +49,13 @@ class Deferred(TorchDispatchMode):
         storage = tensor.untyped_storage()
         is_alone = storage in self._fills or storage.nbytes() == tensor.nbytes > 0
         return is_alone and tensor.is_contiguous() and storage.resizable()
+
+    def load_later(self, tensor: Tensor, values: Tensor) -> bool:
+        """Notes that `tensor` is to hold `values`, without copying them. Returns False if it cannot."""
+        if not self.can_defer(tensor) or values.shape != tensor.shape:
+            return False
+        self.defer(tensor, self.fill_of(values) or values.__getitem__)
+        return True
 
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> None:
         fill = self.fill_of(tensor)
@@ -96,16 +103,3 @@ def _redraw(
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(state)
         return draw(torch.empty(shape, dtype=dtype))[index]
-
-
-def load_lazily(tensor: Tensor, values: Tensor) -> None:
-    """Like `tensor.copy_(values)`, for `values` that stay as they are, such as those of a mapped file.
-
-    Where a model is built in shards, each rank reads only its own entries, and later.
-    """
-    mode = _get_current_dispatch_mode()
-    if isinstance(mode, Deferred) and mode.can_defer(tensor) and values.shape == tensor.shape:
-        mode.defer(tensor, mode.fill_of(values) or values.__getitem__)
-    else:
-        with torch.no_grad():
-            tensor.copy_(values)

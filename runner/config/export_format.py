@@ -1,0 +1,23 @@
+"""Describes a file format for the `export` command. Imports no torch, so that `--help` stays quick."""
+
+from dataclasses import dataclass
+
+from runner.config.options import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportFormat:
+    """A format that a model offers to `export format=NAME`, in its attribute `export_formats`."""
+
+    summary: str
+    """Which program opens the file, in a few words for `--help`."""
+    suffix: str
+    """The end of the default file name, such as `.dp`."""
+    writer: str
+    """The dotted name of a function `writer(model, model_file, output, options)`, imported on use.
+
+    It gets the trained model, the bytes of its safetensors file, the path that the result will have, and an
+    instance of `options`. It returns the bytes to write there, and a text on how to use the file.
+    """
+    options: type[Options] = Options
+    """Declares the further keys that the command takes with this format."""

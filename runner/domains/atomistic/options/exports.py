@@ -1,0 +1,23 @@
+"""The formats that `export` can write for a model of atoms."""
+
+from runner.config.export_format import ExportFormat
+from runner.config.options import Options, option
+
+
+class LammpsOptions(Options):
+    inputs: dict[str, list[float]] = option({}, "Fixed inputs of the model, such as {fparam:[300]}.")
+
+
+EXPORT_FORMATS = {
+    "deepmd": ExportFormat(
+        summary="a potential for DeePMD-kit",
+        suffix=".dp",
+        writer="runner.domains.atomistic.export.for_deepmd:export",
+    ),
+    "lammps": ExportFormat(
+        summary="a potential for LAMMPS's pair_style mliap",
+        suffix=".pkl",
+        writer="runner.domains.atomistic.export.for_lammps:export",
+        options=LammpsOptions,
+    ),
+}

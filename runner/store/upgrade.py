@@ -1,0 +1,130 @@
+"""Upgrades what earlier releases stored. No other module knows what an older file looks like.
+
+Every stored file names its format. A reader passes the file's content through `upgraded`, in memory, and then
+works with today's format alone. Nothing is rewritten on disk.
+
+To change what a stored entry means, or the default of an option that decides results, append a step to
+`STEPS`, and add samples of the new format to `tests/store/`.
+
+A digest (a data fingerprint or a cache key) cannot be upgraded without the data. Digests stay valid by one
+rule instead: an option that is unset stays out of a digest.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+from runner.base.errors import InputError
+
+Kind = Literal["config", "manifest", "provenance", "model", "summary", "sweep", "index"]
+Content = dict[str, Any]
+Step = Mapping[Kind, Callable[[Content], Content]]
+"""For each kind of file that a new format changes, a pure function from the old content to the new."""
+
+_WEATHER = {"areas": "cosine", "climatology_harmonics": 0}
+_WEATHER_FILES = _WEATHER | {"lead_months": 0, "cf_valid_range": False}
+_VALUES_OF_FORMAT_1: dict[str, Content] = {
+    "runner.optim.LKF": {"rule": "deepmd"},
+    "runner.domains.pde.RelativeL2": {"equal_channels": False},
+    "runner.domains.pde.Fields": {"normalise_coordinates": False},
+    "runner.domains.atomistic.Atoms": {"conventions": False},
+    "runner.domains.weather.SimulatedAtmosphere": _WEATHER,
+    "runner.domains.weather.GridData": _WEATHER_FILES,
+    "runner.domains.weather.StationData": _WEATHER_FILES,
+}
+"""By `_target_`: how a run behaved if its config of format 1 lacks one of these options."""
+
+
+def _parts(value: Any) -> Iterator[Content]:
+    """Yields every mapping with a `_target_`, at any depth."""
+    if isinstance(value, dict):
+        if "_target_" in value:
+            yield value
+        for item in value.values():
+            yield from _parts(item)
+
+
+def _is_of_first_release(config: Mapping[str, Any]) -> bool:
+    """Tells whether the first release saved this config: it spells out every key, but knows no pipelines."""
+    training = config.get("training")
+    is_complete = config.keys() >= {"init", "tasks", "shared", "diagnostics", "stats", "resume"}
+    if not is_complete or not isinstance(training, Mapping):
+        return False
+    return "empty_cache_every_steps" in training and "pipeline_parallel" not in training
+
+
+def _config_to_2(config: Content) -> Content:
+    config = copy.deepcopy(config)
+    for part in _parts(config):
+        for key, value in _VALUES_OF_FORMAT_1.get(str(part["_target_"]), {}).items():
+            part.setdefault(key, value)
+        if part["_target_"] in ("runner.domains.pde.Fields", "runner.domains.pde.Trajectories"):
+            # Format 1 made this check only together with the normalisation.
+            part.setdefault("refuse_ambiguous_xy", part.get("normalise_coordinates", True))
+    if _is_of_first_release(config) and config["init"]["architecture"]:
+        # A dropout rate of 0 then gave way to the pretrained model's, which is what null means today.
+        base = config["model"]
+        for model in (base, *(task["model"] for task in config["tasks"].values())):
+            is_transolver = (base | model)["_target_"] == "runner.domains.pde.Transolver"
+            if is_transolver and model.get("dropout") == 0:
+                model["dropout"] = None
+    return config
+
+
+def _manifest_to_2(manifest: Content) -> Content:
+    content = manifest["content"]
+    # A checkpoint without a copy of the provenance knows only how many amendments have had their effect.
+    done = {"step": 0, "reset_optimizer": False, "restart_data": False, "extend_to": None}
+    provenance = {"amendments": [done] * content["state"]["num_amendments"]}
+    return {"frozen": {}, **manifest, "content": {"provenance": provenance, **content}}
+
+
+def _model_to_2(header: Content) -> Content:
+    """A checksum of None means that the file was written without one."""
+    return {"sha256": None, "has_final_bias": False, **header}
+
+
+def _provenance_to_2(record: Content) -> Content:
+    return {key: value for key, value in record.items() if key != "presets"}
+
+
+STEPS: list[Step] = [
+    {
+        "config": _config_to_2,
+        "manifest": _manifest_to_2,
+        "model": _model_to_2,
+        "provenance": _provenance_to_2,
+    },
+]
+"""The first step leads from format 1 to format 2, the second from 2 to 3, and so on."""
+
+FORMAT = len(STEPS) + 1
+"""The format that this release writes."""
+
+
+def refuse_unknown_format(version: object, source: object) -> None:
+    """Raises an `InputError` that names `source`, unless this release can read the format `version`."""
+    if type(version) is not int or version < 1:
+        raise InputError(f"{source} has format {version!r}, which no release has written. Restore the file.")
+    if version > FORMAT:
+        raise InputError(f"{source} has format {version}, and this runner reads up to {FORMAT}. Upgrade it.")
+
+
+def upgraded(kind: Kind, content: Mapping[str, Any], source: object) -> Content:
+    """Returns the content of a stored file in today's format, without its key `format`.
+
+    `source` names the file in errors. A config of format 1 does not say so, which makes 1 the default.
+    """
+    result = dict(content)
+    version = result.pop("format", 1)
+    refuse_unknown_format(version, source)
+    for step in STEPS[version - 1 :]:
+        if kind in step:
+            result = step[kind](result)
+    return result
+
+
+def upgraded_if_saved(config: Mapping[str, Any]) -> Content:
+    """Upgrades a config that a user hands over, if it is the content of a run's `config.yaml`."""
+    is_saved = "format" in config or _is_of_first_release(config)
+    return upgraded("config", config, "The config") if is_saved else dict(config)
