@@ -9,8 +9,8 @@ import torch
 
 from runner.base.signals import SignalWatch
 from runner.config.check import check_config
-from runner.config.settings import merged
-from runner.config.training import UNSPLIT
+from runner.config.settings import merge_configs
+from runner.config.training import SINGLE_PROCESS
 from runner.experiment import Launcher, run
 from runner.report.metrics import read_rows
 from runner.store.model_file import read_model
@@ -45,7 +45,7 @@ def check(config: Mapping[str, Any], steps: int = 6) -> None:
 
 def _comparisons(config: Mapping[str, Any], steps: int, folder: Path) -> Iterator[tuple[str, Iterator[str]]]:
     def variant(name: str, **training: Any) -> dict[str, Any]:
-        return merged(_shortened(config, steps), {"run_dir": str(folder / name), "training": training})
+        return merge_configs(_shortened(config, steps), {"run_dir": str(folder / name), "training": training})
 
     def results(name: str, **training: Any) -> dict[str, Any]:
         scores = run(variant(name, **training))["val"]
@@ -73,13 +73,13 @@ def _shortened(config: Mapping[str, Any], steps: int) -> dict[str, Any]:
     training = {
         **{"steps": steps, "precision": "fp64", "device": "cpu", "compile": False},
         "processes": 1,
-        **UNSPLIT,
+        **SINGLE_PROCESS,
         **dict.fromkeys(("micro_batch_size", "micro_batch_tokens", "stop_at_step", "max_minutes")),
     }
     logging = {"every_steps": 1, "tensorboard": False, "plots": False}
-    short = merged(config, {"training": training}) | {"logging": logging, "stats": {}, "resume": {}}
+    short = merge_configs(config, {"training": training}) | {"logging": logging, "stats": {}, "resume": {}}
     has_warmup = short.get("schedule", {}).get("warmup_steps")
-    return merged(short, {"schedule": {"warmup_steps": steps // 3}}) if has_warmup else short
+    return merge_configs(short, {"schedule": {"warmup_steps": steps // 3}}) if has_warmup else short
 
 
 def _scores(scores: Mapping[str, float | None]) -> dict[str, Any]:

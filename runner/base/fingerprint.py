@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from runner.base.heartbeat import beat
-from runner.base.stamps import PathLike, remembered
+from runner.base.stamps import PathLike, cached_for_files
 
 WHOLE_FILE_BYTES = 1 << 30
 BLOCK_BYTES = 1 << 20
@@ -18,7 +18,7 @@ def fingerprint(settings: object, files: Iterable[PathLike] = ()) -> str:
     A file above 1 GiB is judged by its size and by 1 GiB in evenly spaced blocks of 1 MiB.
     """
     paths = list(files)
-    return remembered(["fingerprint", settings], paths, lambda: _digest(settings, paths))
+    return cached_for_files(["fingerprint", settings], paths, lambda: _digest(settings, paths))
 
 
 def _digest(settings: object, files: Iterable[PathLike]) -> str:

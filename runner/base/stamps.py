@@ -31,7 +31,7 @@ def stamp(path: PathLike) -> Stamp | None:
 
 
 @contextmanager
-def remembering(index: dict[str, Any]) -> Iterator[None]:
+def using_file_cache(index: dict[str, Any]) -> Iterator[None]:
     global _index
     previous, _index = _index, index
     try:
@@ -40,7 +40,7 @@ def remembering(index: dict[str, Any]) -> Iterator[None]:
         _index = previous
 
 
-def remembered(settings: object, files: Sequence[PathLike], compute: Callable[[], Any]) -> Any:
+def cached_for_files(settings: object, files: Sequence[PathLike], compute: Callable[[], Any]) -> Any:
     """The JSON data that `compute` makes of `settings` and of `files`, which must not be folders."""
     beat()
     stamps = [stamp(file) for file in files] if _index is not None else []

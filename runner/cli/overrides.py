@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from runner.base.errors import InputError
-from runner.config.settings import merged
+from runner.config.settings import merge_configs
 from runner.store.provenance import Provenance
 from runner.store.run_directory import RunDirectory
 
@@ -40,13 +40,13 @@ def apply(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
     chosen = {key: value for key, value in overrides.items() if key in presets.groups()}
     for group, option in chosen.items():
         result.pop(group, None)
-        result = merged(result, presets.compose_option(group, str(option)))
+        result = merge_configs(result, presets.compose_option(group, str(option)))
     for key, value in overrides.items():
         if key not in chosen:
             *sections, name = key.split(".")
             for section in reversed(sections):
                 value, name = {name: value}, section
-            result = merged(result, {name: value})
+            result = merge_configs(result, {name: value})
     return result
 
 

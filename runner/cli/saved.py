@@ -9,7 +9,7 @@ from runner.base.errors import InputError
 from runner.cli import overrides
 from runner.config.options import OptionError, Options, option
 from runner.config.recipes import is_recipe, options_class
-from runner.config.training import UNSPLIT
+from runner.config.training import SINGLE_PROCESS
 from runner.experiment import Launcher
 from runner.store.provenance import Provenance
 from runner.store.run_directory import RunDirectory
@@ -56,7 +56,7 @@ def config_for(path: Path, keys: dict[str, Any], launcher: Launcher, scores: boo
         "compile": False,
         "compile_mode": "default",
         "activation_checkpointing": False,
-        **UNSPLIT,
+        **SINGLE_PROCESS,
     }
     config = overrides.for_another_start(saved | {"training": training | layout}, keys)
     return _without_needless_training(config, keys, path.is_file(), scores)

@@ -14,7 +14,7 @@ from runner.base.errors import InputError, RunError, explain, report
 from runner.base.fingerprint import fingerprint
 from runner.base.signals import SignalWatch, stopped_by
 from runner.cli.overrides import keys_of
-from runner.config.check import check_config, flat_keys
+from runner.config.check import check_config, experiment_values
 from runner.config.options import OptionError
 from runner.config.settings import Settings
 from runner.experiment import Launcher, RanksOutOfStep, Requeued
@@ -83,7 +83,9 @@ def run_job(
 
 def _replay(directory: RunDirectory, config: dict[str, Any], given: Sequence[str]) -> None:
     """A search that is begun again draws the same trials, as long as each gives the answer that it gave."""
-    then, now = (flat_keys(check_config(each).as_dict()) for each in (directory.read_config(), config))
+    then, now = (
+        experiment_values(check_config(each).as_dict()) for each in (directory.read_config(), config)
+    )
     named = keys_of(given)
     for key in sorted(then.keys() & now.keys()):
         if then[key] != now[key] and (key in named or key.removesuffix("._target_") in named):

@@ -60,7 +60,7 @@ def with_free_options(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dic
     return {**saved, **{key: given[key] for key in free if given.get(key) is not None}}
 
 
-def unwrapped(recipe: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
+def unwrap_network(recipe: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
     """The network inside a task's wrapper, or else the recipe itself; and the prefix of its paths."""
     is_wrapper = is_recipe(recipe.get(NETWORK)) and not options_class(recipe["_target_"])
     return (recipe[NETWORK], f"{NETWORK}.") if is_wrapper else (recipe, "")
@@ -68,7 +68,9 @@ def unwrapped(recipe: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
 
 def refuse_conflicts(recipes: Mapping[str, Mapping[str, Any]], shared: Sequence[str]) -> None:
     """A shared module is built from the first task's recipe, so the others' options would go unheeded."""
-    (first, (expected, prefix)), *others = ((name, unwrapped(recipe)) for name, recipe in recipes.items())
+    (first, (expected, prefix)), *others = (
+        (name, unwrap_network(recipe)) for name, recipe in recipes.items()
+    )
     for name, (network, _) in others if shared else ():
         for each in differences(expected, network):
             # An undeclared argument may bind anything or nothing, so `MultiTask` compares the modules.

@@ -132,7 +132,7 @@ def _check_fit(model: Mapping[str, Any], loss: Any, data: Mapping[str, Any]) -> 
                     )
 
 
-def flat_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+def experiment_values(config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of a checked config that decide the result, by dotted name."""
     keys = {key: value for key, value, rules in flatten(config, Settings) if not (rules and rules.machine)}
     if keys.get("best.patience") is not None:  # It counts validations, which then decide the length.
@@ -142,7 +142,7 @@ def flat_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def idle_keys(value: Any, key: str = "") -> Iterator[str]:
+def idle_warnings(value: Any, key: str = "") -> Iterator[str]:
     """A sentence for each option, in `Options` or in the recipes of plain data, that is set to no effect."""
     declared = options_class(value["_target_"]) if is_recipe(value) else None
     options = declared.parse(arguments_of(value)) if declared else value
@@ -153,7 +153,7 @@ def idle_keys(value: Any, key: str = "") -> Iterator[str]:
                 yield f"{key}{name}={given} has no effect: it needs {need}."
     if isinstance(value, Mapping | list):
         for place, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from idle_keys(item, f"{key}{place}.")
+            yield from idle_warnings(item, f"{key}{place}.")
 
 
 def resume_command(run_dir: object) -> str:
@@ -165,7 +165,7 @@ def refuse_changes(saved: Mapping[str, Any], settings: Settings) -> None:
     """Raises if `settings` describe another experiment than the `saved` config of a run."""
     if saved == (config := settings.as_dict()):
         return
-    old, new = flat_keys(check_config(saved).as_dict()), flat_keys(config)
+    old, new = experiment_values(check_config(saved).as_dict()), experiment_values(config)
     changes = [
         f"  {key}: {old.get(key, 'absent')} in the run, now {new.get(key, 'absent')}"
         for key in old | new

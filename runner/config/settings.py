@@ -193,7 +193,7 @@ class Settings(Options):
             for size in _batch_sizes(task, num_devices if training.batch_tokens else training.batch_size)
         ]
         ranks_a_sample = training.tensor_parallel * training.context_parallel * training.pipeline_parallel
-        unit = training.smallest_world
+        unit = training.min_world_size
         return min(num_devices, max(max(sizes) * ranks_a_sample // unit, 1) * unit)
 
     def each_task(self) -> dict[str, TaskSettings]:
@@ -203,7 +203,7 @@ class Settings(Options):
                 task,
                 data=task.data or self.data,
                 loss=task.loss or self.loss,
-                model=merged(self.model, task.model),
+                model=merge_configs(self.model, task.model),
             )
             for name, task in (self.tasks or {"": TaskSettings(branch=self.init.branch)}).items()
         }
@@ -215,12 +215,12 @@ def _batch_sizes(task: TaskSettings, usual: int) -> list[int]:
     return [own.get(source, task.batch_size or usual) for source in sources]
 
 
-def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def merge_configs(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Section by section. A part with another `_target_` replaces the old one whole."""
     if changes.get("_target_", base.get("_target_")) != base.get("_target_"):
         return dict(changes)
     result = dict(base)
     for key, value in changes.items():
         both_sections = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        result[key] = merged(base[key], value) if both_sections else value
+        result[key] = merge_configs(base[key], value) if both_sections else value
     return result

@@ -20,7 +20,7 @@ class Rampup(Options):
 
 
 MESH_KEYS = ("replicas", "tensor_parallel", "context_parallel", "pipeline_parallel", "expert_parallel")
-UNSPLIT: dict[str, Any] = dict.fromkeys(MESH_KEYS, 1) | {"pipeline_split": None}
+SINGLE_PROCESS: dict[str, Any] = dict.fromkeys(MESH_KEYS, 1) | {"pipeline_split": None}
 """The keys of `training` for a model that one process can run."""
 
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
@@ -141,7 +141,7 @@ class Training(Options):
         return self.compile_mode in ("reduce-overhead", "max-autotune")
 
     @property
-    def smallest_world(self) -> int:
+    def min_world_size(self) -> int:
         return math.prod(getattr(self, key) for key in MESH_KEYS)
 
     @property
@@ -179,9 +179,9 @@ class Training(Options):
             raise OptionError("expert_parallel", self.expert_parallel, problem)
 
     def check_processes(self, count: int) -> None:
-        if count % self.smallest_world:
+        if count % self.min_world_size:
             names = " × ".join(key for key in MESH_KEYS if getattr(self, key) > 1)
-            problem = f"must be a multiple of {names} = {self.smallest_world}."
+            problem = f"must be a multiple of {names} = {self.min_world_size}."
             raise OptionError("processes", count, problem)
 
     def _check_rampup(self) -> None:

@@ -10,13 +10,13 @@ from runner.base.assets import kept
 from runner.base.errors import InputError
 from runner.base.fingerprint import fingerprint
 from runner.base.heartbeat import beat
-from runner.base.keys import derive_key
 from runner.base.moments import deviation, merge_moments, moments_of
+from runner.base.seeds import derive_key
 from runner.config.export_format import ExportFormat
 from runner.config.options import OptionError, Options, option
 from runner.contracts.data import Data, Draw, Purpose, Quantity, Source, Statistic, Statistics
-from runner.contracts.extras import Measurement
 from runner.contracts.fine_tuning import Member
+from runner.contracts.hooks import Measurement
 from runner.contracts.lazy_loading import load_lazily
 from runner.contracts.protocols import ElementwiseOptimizer, Exportable, SelfDescribing, Traceable
 from runner.contracts.task import Task, sample_losses

@@ -12,15 +12,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.base.errors import InputError
 from runner.contracts.data import Draw, Statistics
-from runner.contracts.extras import Extras
 from runner.contracts.fine_tuning import FineTuning
+from runner.contracts.hooks import TaskHooks
 from runner.contracts.values import Arrays, Batch, Forward, Progress, Recipe
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Task(FineTuning, Extras, ABC):
+class Task(FineTuning, TaskHooks, ABC):
     """Everything is a sum over samples, so that cutting a batch into micro-batches changes nothing.
 
     A task keeps no state that changes in training. On a batch it calls the model equally often on all ranks.

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Dataset
 
 from runner.base.errors import RunError, known_cause
-from runner.base.keys import derive_key
+from runner.base.seeds import derive_key
 from runner.contracts import Draw, MicroBatch, Source
 from runner.data.plan import BatchPlan, Cursor, count_within
 from runner.data.splitter import BatchSplitter

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from runner.base.keys import derive_key
+from runner.base.seeds import derive_key
 from runner.config.training import Training
 
 

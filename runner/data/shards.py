@@ -10,7 +10,7 @@ import numpy as np
 from runner.base.errors import InputError
 from runner.base.fingerprint import fingerprint
 from runner.base.heartbeat import beat
-from runner.base.stamps import remembered
+from runner.base.stamps import cached_for_files
 from runner.config.options import OptionError
 from runner.contracts import Source
 from runner.data.loader import seed_host_generators
@@ -47,7 +47,7 @@ class Shards(Source):
         read = self._options.read
         function, arguments = (read.func, read.keywords) if isinstance(read, partial) else (read, {})
         key = ["samples", getattr(function, "__qualname__", type(function).__name__), str(arguments)]
-        return remembered(key, [self._files[number]], lambda: len(self._load(number)))
+        return cached_for_files(key, [self._files[number]], lambda: len(self._load(number)))
 
     def _load(self, number: int) -> list[Any]:
         beat()

@@ -54,7 +54,7 @@ def fit(run: Run) -> Stop | None:
             error.args = (f"{error}\nThe run is saved at step {run.state.step}.",)
         raise
     finally:
-        heartbeat.is_steady = False
+        heartbeat.in_training_loop = False
     _save(run)
     run.writer.wait()
     return stop
@@ -107,7 +107,7 @@ def train_epoch(
         state.nan_steps += outcome.is_nan
         monitor.after_update(state, rank_batch, progress, outcome)
         beat()
-        heartbeat.is_steady = True
+        heartbeat.in_training_loop = True
         if stop or stopper.wants_checkpoint or timeline.pauses_at(state):
             return stopper.poll(state.step)
     return None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from runner.base.errors import InputError
-from runner.base.keys import derive_key
+from runner.base.seeds import derive_key
 from runner.contracts import MicroBatch, Progress, Task
 from runner.data.loader import seed_host_generators
 from runner.parallel.devices import seed_generators

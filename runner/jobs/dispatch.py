@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from runner.base.assets import keeping_assets
 from runner.base.errors import RunError
 from runner.base.signals import SignalWatch
-from runner.base.stamps import remembering
+from runner.base.stamps import using_file_cache
 from runner.config.check import check_config
 from runner.config.settings import Settings
 from runner.jobs.context import Context
@@ -63,6 +63,6 @@ def run_on_rank(
             keeping_assets(context.directory.assets, may_write=job["name"] == "train"),
             logging_to_console(world.is_main),
             torch_switches(training, context.dtype, training.threads or _threads(context, job["name"])),
-            remembering(context.index.entries),
+            using_file_cache(context.index.entries),
         ):
             return _JOBS[job["name"]](context, **job["arguments"])

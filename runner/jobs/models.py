@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from runner.base.errors import InputError
-from runner.base.keys import derive_key
 from runner.base.patterns import select
+from runner.base.seeds import derive_key
 from runner.config.options import OptionError
 from runner.config.recipes import build
 from runner.contracts import Member, Recipe, named_tensors

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from runner.base.errors import InputError
-from runner.config.binding import ABSENT, NETWORK, differences, refuse_conflicts, unwrapped
-from runner.config.check import complete_part, idle_keys
+from runner.config.binding import ABSENT, NETWORK, differences, refuse_conflicts, unwrap_network
+from runner.config.check import complete_part, idle_warnings
 from runner.config.recipes import is_recipe, targets_in
 from runner.config.settings import Settings
 from runner.contracts import Member, Recipe, Statistics
@@ -54,17 +54,17 @@ def recipe_of(recipe: Recipe, name: str) -> Recipe:
 
 def _network(recipe: Recipe, given: Recipe) -> tuple[Mapping[str, Any], str]:
     """What stands in a prepared `recipe` for the `given` model, and the prefix of its paths."""
-    return (recipe, "") if NETWORK in given else unwrapped(recipe)
+    return (recipe, "") if NETWORK in given else unwrap_network(recipe)
 
 
 def warn_of_unheeded_options(settings: Settings, members: Mapping[str, Member], recipe: Recipe) -> None:
     """Those that `init.architecture` replaced, and those that the other options leave without effect."""
     tasks = {name: replace(task, model={}) for name, task in settings.tasks.items()}
-    lines = [*idle_keys(settings), *idle_keys(replace(settings, model=None, tasks=tasks).as_dict())]
+    lines = [*idle_warnings(settings), *idle_warnings(replace(settings, model=None, tasks=tasks).as_dict())]
     for name, member in members.items():
         given = complete_part(member.model)
         used = _network(recipe_of(recipe, name), given)[0]
-        lines += idle_keys(used, "model.")
+        lines += idle_warnings(used, "model.")
         # A value that was typed cannot be told from a default, so all that differ are named.
         replaced = [
             f"model.{each.key}={each.second} (not {each.first})"

@@ -10,7 +10,7 @@ from typing import Any, cast
 from torch import nn
 
 from runner.base.errors import InputError
-from runner.base.keys import derive_key
+from runner.base.seeds import derive_key
 from runner.config.options import OptionError
 from runner.config.recipes import build, is_recipe, locate
 from runner.config.settings import Settings, TaskSettings

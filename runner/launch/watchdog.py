@@ -73,7 +73,7 @@ class Watchdog:
             if has_timer:  # For a call that hangs holding Python's lock, which stops this thread too.
                 faulthandler.dump_traceback_later(self._minutes * 60 + 10, exit=True, file=2)
             before, work = work, self._work()
-            is_computing = not heartbeat.is_steady and work - before > _BUSY_SHARE * self._tick
+            is_computing = not heartbeat.in_training_loop and work - before > _BUSY_SHARE * self._tick
             beats = heartbeat.count, self._shared_beats
             quiet, seen = 0 if is_computing or beats != seen else quiet + self._tick, beats
             if quiet < PATIENCE * self._minutes * 60 and not self._is_stalled.is_set():

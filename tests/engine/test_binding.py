@@ -11,10 +11,10 @@ from torch import nn
 
 import runner
 from runner.cli import presets
-from runner.config.check import check_config, idle_keys
+from runner.config.check import check_config, idle_warnings
 from runner.config.options import OptionError, section_class
 from runner.config.recipes import arguments_of, options_class
-from runner.config.settings import merged
+from runner.config.settings import merge_configs
 from runner.contracts import Options, option
 from runner.store.model_file import read_model
 from tests.domains.pde.test_layouts import PRESETS as PAPER_PRESETS
@@ -116,7 +116,7 @@ def test_any_option_changed_under_shared_is_refused_or_harmless(name, shared, tm
     declared = options_class(given["_target_"])
 
     def valid(change):
-        declared.parse(arguments_of(merged(given, change)))
+        declared.parse(arguments_of(merge_configs(given, change)))
         return change
 
     outcomes = {}
@@ -300,4 +300,4 @@ def test_no_preset_sets_an_option_without_effect(experiment, tmp_path):
     required += ["model.name=a", "data.tokenizer=a"] * (experiment == "language")
     config = compose(tmp_path, f"experiment={experiment}", *required)
     settings = check_config(config)
-    assert [*idle_keys(settings), *idle_keys(settings.as_dict())] == []
+    assert [*idle_warnings(settings), *idle_warnings(settings.as_dict())] == []

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from runner.contracts import Forward, InputError, Measurement, derive_key
-from runner.contracts.extras import pick_rows
+from runner.contracts.hooks import pick_rows
 from runner.domains.atomistic.batch import Batch, Comparison
 from runner.domains.atomistic.losses.terms import Term
 

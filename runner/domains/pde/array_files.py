@@ -16,9 +16,9 @@ import h5py
 import numpy as np
 import torch
 
-from runner.base.claims import refuse_hollow
 from runner.base.errors import import_extra
-from runner.base.stamps import Stamp, remembered, stamp
+from runner.base.hdf5 import check_stored_size
+from runner.base.stamps import Stamp, cached_for_files, stamp
 from runner.contracts import InputError, beat
 
 MESH_SUFFIXES = (".vtu", ".vtk")
@@ -140,7 +140,7 @@ def _hdf5(path: Path) -> list[ArrayFile]:
         return _handle(path, version, process)[name]
 
     def lazy(name: str) -> LazyArray:
-        refuse_hollow(own := dataset(name, os.getpid()))
+        check_stored_size(own := dataset(name, os.getpid()))
         if is_matlab:
             return LazyArray(
                 own.shape[::-1], own.dtype, lambda index: dataset(name, os.getpid())[index[::-1]].T
@@ -230,7 +230,7 @@ def _mesh(path: Path) -> list[ArrayFile]:
     def lazy(name: str, shape: list[int], dtype: str) -> LazyArray:
         return LazyArray(tuple(shape), np.dtype(dtype), lambda index: arrays()[name][index])
 
-    listed = remembered(
+    listed = cached_for_files(
         "mesh", [path], lambda: [[n, list(a.shape), a.dtype.str] for n, a in arrays().items()]
     )
     return [ArrayFile(path, {entry[0]: partial(lazy, *entry) for entry in listed}, number=0)]

@@ -10,9 +10,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from runner.base.claims import refuse_hollow
 from runner.base.errors import suggest
-from runner.base.stamps import remembered
+from runner.base.hdf5 import check_stored_size
+from runner.base.stamps import cached_for_files
 from runner.contracts import InputError
 from runner.domains.atomistic.data.conventions import Reading, converted
 from runner.domains.atomistic.data.frames import FrameSet, StoredFrame, standard_name
@@ -113,7 +113,7 @@ class Hdf5Store(SystemStore):
         with _open_hdf5(self.file) as file:
             if not isinstance(array := file[self.group].get(entry), h5py.Dataset):
                 raise InputError(f"{self.path}/{entry}: is no array. Export the system again.")
-            refuse_hollow(array)
+            check_stored_size(array)
             yield array
 
     def start_of(self, array: Any) -> tuple[Path, int] | None:
@@ -153,7 +153,7 @@ def folder_stores(root: Path) -> list[FolderStore]:
 
 def hdf5_stores(path: Path, group: str) -> list[SystemStore]:
     """Every system in or below one group of the file."""
-    systems = remembered(["hdf5 systems", group], [path], lambda: _hdf5_systems(path, group))
+    systems = cached_for_files(["hdf5 systems", group], [path], lambda: _hdf5_systems(path, group))
     return [Hdf5Store(path, name, entries) for name, entries in systems]
 
 
@@ -174,7 +174,7 @@ def _hdf5_systems(path: Path, group: str) -> list[Any]:
 def read_sets(store: SystemStore, reading: Reading) -> list["DeepmdSet"]:
     """The sets of one system, in the order of their names."""
     settings = ["deepmd", store.path, store.entries, reading.stored_as]
-    types, names, counts = remembered(settings, store.files, lambda: _index(store, reading))
+    types, names, counts = cached_for_files(settings, store.files, lambda: _index(store, reading))
     return [DeepmdSet(store, folder, np.array(types), names, reading, each) for folder, each in counts]
 
 

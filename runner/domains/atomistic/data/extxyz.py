@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from runner.base.errors import import_extra
-from runner.base.stamps import remembered
+from runner.base.stamps import cached_for_files
 from runner.contracts import InputError
 from runner.domains.atomistic.data.conventions import Reading
 from runner.domains.atomistic.data.frames import Frame, Written
@@ -48,7 +48,7 @@ class XyzSet(ListedSet):
     def __init__(self, path: Path, reading: Reading) -> None:
         super().__init__(str(path), reading)
         self._content = _unpacked(path) if path.suffix.lower() in COMPRESSED else None
-        index = remembered(["xyz frames", vars(reading)], [path], self._index)
+        index = cached_for_files(["xyz frames", vars(reading)], [path], self._index)
         self.offsets = np.array(index["offsets"])
         self.adopt(index)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from runner.base.errors import import_extra
-from runner.base.stamps import Stamp, remembered, stamp
+from runner.base.stamps import Stamp, cached_for_files, stamp
 from runner.contracts import InputError, beat
 from runner.domains.atomistic.data.conventions import Reading
 from runner.domains.atomistic.data.frames import PER_ATOM, Written
@@ -142,7 +142,7 @@ class LmdbSet(ListedSet):
             )
         self._type_map = np.array(metadata["type_map"], dtype=object)
         frames = map(self.stored, range(metadata["nframes"]))
-        self.adopt(remembered(["lmdb", vars(reading)], [file], lambda: self.catalogue(frames)))
+        self.adopt(cached_for_files(["lmdb", vars(reading)], [file], lambda: self.catalogue(frames)))
 
     def _record(self, key: str) -> Any:
         lmdb, msgpack = (import_extra(name, "atomistic") for name in ("lmdb", "msgpack"))

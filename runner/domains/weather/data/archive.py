@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.base.stamps import remembered
+from runner.base.stamps import cached_for_files
 from runner.contracts import InputError, OptionError
 from runner.domains.weather.clock import DAY, HOUR, MONTH_HOURS, mid_month
 from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, Place
@@ -99,7 +99,7 @@ class Archive(Series):
             key: options[key] for key, (_, rules) in self._options.declared().items() if not rules.machine
         }
         settings = ["series", reading, hashlib.sha256(times.tobytes()).hexdigest()]
-        return remembered(settings, files, partial(super().fingerprint, times))
+        return cached_for_files(settings, files, partial(super().fingerprint, times))
 
     def _find_parts(
         self, paths: Sequence[Place], requests: list[Request], stations: bool
@@ -112,7 +112,7 @@ class Archive(Series):
         settings += [self._options.time_axis, self._options.time_units]
         for path in paths:
             index = partial(self._index, path, requests, stations)
-            held, dims, entries = remembered(settings, _if_array_file(path), index)
+            held, dims, entries = cached_for_files(settings, _if_array_file(path), index)
             contents |= dict.fromkeys(held)
             self._holders |= {each.partition(" (")[0]: path for each in held}
             axes.update(dims)

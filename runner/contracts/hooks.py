@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.base.errors import InputError
-from runner.base.keys import derive_key
+from runner.base.seeds import derive_key
 from runner.contracts.data import Statistics
 from runner.contracts.values import Batch, Forward, Progress
 
@@ -29,7 +29,7 @@ class Measurement:
     """For each sample, (label − prediction) / normaliser as a vector; empty where it has no label."""
 
 
-class Extras:
+class TaskHooks:
     inspect_every_steps: int | None = None
     usual_steps = 1
     """What `write_predictions` gets if the command names no `steps`."""

@@ -10,7 +10,7 @@ MOST_COMPRESSION = 2000
 UNCHECKED_BYTES = 64 << 20
 
 
-def refuse_hollow(dataset: Any) -> None:
+def check_stored_size(dataset: Any) -> None:
     """`dataset` is h5py's. The library would read all that was never written as zeros."""
     path, stored = Path(dataset.file.filename), dataset.id.get_storage_size()
     for name in {source.file_name for source in dataset.virtual_sources()} if dataset.is_virtual else ():
