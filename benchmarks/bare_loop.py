@@ -42,7 +42,7 @@ if __name__ == "__main__":
     training = settings.training
     devices.keep_freed_memory(device)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = training.tf32
-    loaded = workload.loader(context).training(workload.plan(settings), Cursor(), min(steps, 16))
+    loaded = workload.loader(context).training_batches(workload.plan(settings), Cursor(), min(steps, 16))
     pieces = [(move(each.micro_batches[0].batch, device), each.micro_batches[0].counts) for each in loaded]
     weights = task.loss_weights(Progress(step=0, total_steps=steps, lr_ratio=1, source="", update_key=0))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

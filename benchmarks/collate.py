@@ -37,7 +37,7 @@ def main():
     print_header("Workers", "CPU ms a frame", "Of which the rank's")
     for workers in (0, 1):
         loader = replace(workload.loader(context), workers=workers)
-        with closing(loader.training(plan, Cursor(), 10**9)) as batches:
+        with closing(loader.training_batches(plan, Cursor(), 10**9)) as batches:
             for _ in islice(batches, 20):  # Fills the cache.
                 pass
             before, own_before, frames = cpu_seconds(), time.process_time(), 0

@@ -67,13 +67,15 @@ class Loader(Dataset):
     workers: int = 0
     pin_memory: bool = False
     few_shapes: bool = False
-    patience: float = 1800.0
+    timeout_seconds: float = 1800.0
     """Seconds to wait for a worker."""
 
     def data_with(self, split: str) -> list[TaskData]:
         return [data for data in self.task_data.values() if split in data.splits]
 
-    def training(self, plan: BatchPlan, cursor: Cursor, last_step: int) -> Generator[RankBatch, None, None]:
+    def training_batches(
+        self, plan: BatchPlan, cursor: Cursor, last_step: int
+    ) -> Generator[RankBatch, None, None]:
         return self._load(
             Request(
                 data=name,
@@ -85,7 +87,7 @@ class Loader(Dataset):
             for name, ids, after in plan.batches(cursor, last_step)
         )
 
-    def scoring(
+    def evaluation_batches(
         self, data: TaskData, split: str, ids: Sequence[int] | None = None
     ) -> Generator[RankBatch, None, None]:
         """Each of `ids`, or of all samples, exactly once, in batches no larger than those of training."""
@@ -108,7 +110,7 @@ class Loader(Dataset):
                 yield RankBatch(request, self.task_data[request.data], self._pinned(self[request]))
             return
         requests, ahead = tee(requests)
-        workers, loaded = Workers(self, ahead, self.workers, self.pin_memory, self.patience), None
+        workers, loaded = Workers(self, ahead, self.workers, self.pin_memory, self.timeout_seconds), None
         try:
             for request in requests:
                 yield RankBatch(request, self.task_data[request.data], loaded := workers.take())
@@ -133,7 +135,9 @@ class Loader(Dataset):
             if cause := known_cause(error) or (
                 isinstance(error, OSError) and f"{error!r} {error.filename or ''}"
             ):
-                return RunError(f"data.{data.label(request.split)} could not be loaded. {cause}".strip())
+                return RunError(
+                    f"data.{data.with_prefix(request.split)} could not be loaded. {cause}".strip()
+                )
             raise
 
     def _piece(self, request: Request, places: list[int]) -> tuple[Any, dict[str, float], bool]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from runner.base.heartbeat import beat
 from runner.contracts import Quantity, Source
-from runner.data.statistics import pieces_of
+from runner.data.statistics import split_into_chunks
 
 _KEPT_VALUES = 200_000
 _EXTREMES = 3
@@ -20,10 +20,10 @@ _ORDINARY_SHARE, _FEWEST_DISTINCT = 0.7, 10
 
 
 @dataclass
-class Column:
+class QuantitySummary:
     """One quantity over many samples."""
 
-    first: Quantity
+    quantity: Quantity
     num_samples: int = 0
     num_values: int = 0
     num_missing: int = 0
@@ -64,7 +64,7 @@ class Column:
     @cached_property
     def outliers(self) -> list[tuple[float, str]]:
         """Those beyond a wide gap, farthest first. A long tail has no gap, and a mask too few values."""
-        if not self.first.is_screened or not len(self.values):
+        if not self.quantity.is_screened or not len(self.values):
             return []
         median = np.median(self.values)
         distances = np.sort(np.abs(np.r_[self.values, [value for value, _ in self.extremes]] - median))
@@ -76,18 +76,20 @@ class Column:
         return sorted(beyond, key=lambda extreme: -abs(extreme[0] - median))
 
     def describe_outlier(self, value: float, place: str) -> str:
-        amount = f"{value:.6g} {self.first.unit}".strip()
+        amount = f"{value:.6g} {self.quantity.unit}".strip()
         median = np.median(self.values)
-        return f"{self.first.name} is {amount} at {place}, far from the rest (median {median:.4g})."
+        return f"{self.quantity.name} is {amount} at {place}, far from the rest (median {median:.4g})."
 
 
-def survey(source: Source, ids: Sequence[int], read: Callable[[list[int]], list[Quantity]]) -> list[Column]:
-    columns: dict[str, Column] = {}
-    pieces = list(pieces_of(source, ids))
+def survey(
+    source: Source, ids: Sequence[int], read: Callable[[list[int]], list[Quantity]]
+) -> list[QuantitySummary]:
+    columns: dict[str, QuantitySummary] = {}
+    pieces = list(split_into_chunks(source, ids))
     for piece in pieces:
         beat()
         for quantity in read(piece):
             if quantity.values:
-                column = columns.setdefault(quantity.name, Column(quantity))
+                column = columns.setdefault(quantity.name, QuantitySummary(quantity))
                 column.add(quantity, math.ceil(_KEPT_VALUES / len(pieces)))
     return list(columns.values())

@@ -31,7 +31,7 @@ def measure_all(
         ids = range(len(statistic.source)) if statistic.ids is None else tuple(map(int, statistic.ids))
         passes[id(statistic.source), ids].append((statistic, result))
     for (_, ids), members in passes.items():
-        pieces = list(pieces_of(source := members[0][0].source, ids))
+        pieces = list(split_into_chunks(source := members[0][0].source, ids))
         for start in range(0, len(pieces), channel.size):
             own: list[Arrays] = []
             with channel.failing_together():
@@ -61,7 +61,7 @@ def as_arrays(tensors: Mapping[str, Any]) -> Arrays:
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
-def pieces_of(source: Source, ids: Sequence[int]) -> Iterator[list[int]]:
+def split_into_chunks(source: Source, ids: Sequence[int]) -> Iterator[list[int]]:
     sizes, start = source.sizes(), 0
     while start < len(ids):
         piece = list(ids[start : start + _PIECE_SAMPLES])

@@ -20,7 +20,7 @@ class Split:
         return np.asarray(self.source.sizes())
 
     @cached_property
-    def usual_size(self) -> float:
+    def mean_size(self) -> float:
         """The mean, of a part if there are millions."""
         return float(self.sizes[:: len(self.sizes) // 1_000_000 + 1].mean())
 
@@ -41,12 +41,12 @@ class TaskData:
     ratio: float = 1
     batch_size: int | None = None
 
-    def label(self, key: str) -> str:
+    def with_prefix(self, key: str) -> str:
         return f"{self.name}/{key}" if self.name else key
 
-    def own_columns(self, row: dict[str, Any]) -> dict[str, Any]:
+    def select_metrics(self, row: dict[str, Any]) -> dict[str, Any]:
         """A logged row as it would be if the run had no other data."""
-        prefix = self.label("")
+        prefix = self.with_prefix("")
         shared = {key: value for key, value in row.items() if "/" not in key}
         return shared | {
             key.removeprefix(prefix): value for key, value in row.items() if key.startswith(prefix)

@@ -46,7 +46,7 @@ class DataWatch:
             raise change
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def blaming_changed_files(self) -> Iterator[None]:
         """A changed file can cause any failure, so it is told in that one's place."""
         try:
             yield

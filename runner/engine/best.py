@@ -27,10 +27,10 @@ class BestModels:
     _checkpointed: deque[set[Path]] = field(default_factory=lambda: deque(maxlen=2))
 
     @property
-    def is_on(self) -> bool:
+    def is_enabled(self) -> bool:
         return bool(self.options.keep or self.options.patience)
 
-    def value(self, scores: Mapping[str, float]) -> float:
+    def ranking_value(self, scores: Mapping[str, float]) -> float:
         """With no score named, the mean of the tasks' main ones."""
         names = [self.options.score] if self.options.score else self.objectives
         if not names or any(name not in scores for name in names):
@@ -40,9 +40,9 @@ class BestModels:
 
     def consider(self, state: RunState, kind: str, scores: Mapping[str, float]) -> None:
         """Ranks the weights that are in the model now. A tie goes to the earlier step. Collective."""
-        if not self.is_on or state.step < self.options.start_step:
+        if not self.is_enabled or state.step < self.options.start_step:
             return
-        entry = {"step": state.step, "score": self.value(scores)}
+        entry = {"step": state.step, "score": self.ranking_value(scores)}
         sign = 1 if self.options.mode == "min" else -1
         entries = state.rankings.get(kind, []) + [entry] * math.isfinite(entry["score"])
         ranking = sorted(entries, key=lambda each: sign * each["score"])[: max(self.options.keep, 1)]

@@ -10,10 +10,10 @@ from torch import Tensor
 from runner.base.errors import InputError
 from runner.config.training import Training
 from runner.contracts import Batch, MicroBatch, Outcome, Progress, Task
+from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.guards import diagnose
 from runner.engine.loss_scaler import LossScaler
 from runner.engine.objective import Objective, seed_alike, seed_pass
-from runner.engine.probe import Probe
 from runner.optim.groups import ParameterGroups
 from runner.parallel.model import ShardedModel
 from runner.parallel.optimizer_shards import OptimizerShard
@@ -49,11 +49,17 @@ class GradientRule:
         groups: ParameterGroups,
         make: MakeOptimizer,
         training: Training,
-        probe: Probe,
+        diagnostics: UpdateDiagnostics,
         before_step: Sequence[Callable[[Progress], None]] = (),
     ) -> None:
         self._before_step = before_step
-        self._model, self._shard, self._groups, self._make, self._probe = model, shard, groups, make, probe
+        self._model, self._shard, self._groups, self._make, self._diagnostics = (
+            model,
+            shard,
+            groups,
+            make,
+            diagnostics,
+        )
         self._max_norm, self._most_nans = training.max_grad_norm, training.nan_skips
         self._scaler = LossScaler(training.precision == "fp16")
         self._nans_in_a_row = 0
@@ -68,7 +74,7 @@ class GradientRule:
     def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
         model, scale = self._model, self._scaler.scale
         buffers = {name: b.clone() for name, b in model.running_buffers().items()} if self._most_nans else {}
-        with self._probe.timing("gradients"):
+        with self._diagnostics.timing("gradients"):
             objective = self._accumulate(task, micro_batches, progress)
             own_norm = model.squared_norms(model.gradients()).sum()
             squared_norm, *totals = model.finish_gradients([own_norm, *objective.totals()])
@@ -77,8 +83,8 @@ class GradientRule:
         if self._scaler.enabled:
             values["loss_scale"] = scale
         if math.isfinite(values["loss"] + norm):
-            self._probe.gradients(progress, gradients, scale)
-            with self._probe.timing("optimizer"):
+            self._diagnostics.gradients(progress, gradients, scale)
+            with self._diagnostics.timing("optimizer"):
                 outcome = Outcome(values=values | self._clip(gradients, norm))
                 for call in self._before_step:
                     call(progress)
@@ -100,7 +106,7 @@ class GradientRule:
             seed_pass(model.world, progress, number)
             return objective.add(number, task.loss_sums(model, batch), self._scaler.scale)
 
-        model.forward_backward(micro_batches, loss, self._probe.timing)
+        model.forward_backward(micro_batches, loss, self._diagnostics.timing)
         return objective
 
     def _clip(self, gradients: Mapping[str, Tensor], norm: float) -> dict[str, float]:

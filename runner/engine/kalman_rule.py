@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from runner.contracts import Batch, Measurement, MicroBatch, Outcome, Progress, Task
+from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.guards import diagnose
 from runner.engine.objective import Objective, seed_pass
-from runner.engine.probe import Probe
 from runner.optim.kalman import LKF, entry_numbers
 from runner.parallel.devices import free_memory_bytes
 from runner.parallel.flat import FlatView
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _STRETCH, _DIVERGED = 20, 4.0
 
 
-class Reading(NamedTuple):
+class MeasuredResiduals(NamedTuple):
     """Of one measurement, over all ranks."""
 
     gradient: Tensor
@@ -34,7 +34,7 @@ class Reading(NamedTuple):
     num_residuals: float
 
 
-class _Trend:
+class _DivergenceWarning:
     """Warns when the mean of a stretch of residuals is far above that of the best stretch."""
 
     def __init__(self) -> None:
@@ -58,8 +58,11 @@ class _Trend:
 class KalmanRule:
     """DeePMD's. The covariances dwarf the weights, so the ranks share them at every ZeRO stage."""
 
-    def __init__(self, model: ShardedModel, kalman: LKF, probe: Probe) -> None:
-        self._probe, self._trends = probe, defaultdict[tuple[str, str], _Trend](_Trend)
+    def __init__(self, model: ShardedModel, kalman: LKF, diagnostics: UpdateDiagnostics) -> None:
+        self._diagnostics, self._trends = (
+            diagnostics,
+            defaultdict[tuple[str, str], _DivergenceWarning](_DivergenceWarning),
+        )
         self._model, self._filter, world = model, kalman, model.world
         with world.host.failing_together():
             # A checkpoint holds two more copies for a moment.
@@ -81,7 +84,7 @@ class KalmanRule:
             gradient, total, count, _ = self._measure(measurement, micro_batches, progress, number, data)
             if count:
                 error = prefactor * total / math.sqrt(count)
-                with self._probe.timing("optimizer"):
+                with self._diagnostics.timing("optimizer"):
                     self._flat.shift_weights(
                         self._filter.update(prefactor * gradient, error, self._model.world.sum)
                     )
@@ -98,18 +101,18 @@ class KalmanRule:
         progress: Progress,
         number: int,
         data: str,
-    ) -> Reading:
-        with self._probe.timing("gradients"):
+    ) -> MeasuredResiduals:
+        with self._diagnostics.timing("gradients"):
             own_figures = self._backward(measurement, micro_batches, progress, number)
             gradient = self._flat.gradient()
             total, *counts, checksum = self._model.finish_gradients([*own_figures, gradient.sum()])
         if not math.isfinite(total + checksum):
             raise diagnose(self._model, {f"{measurement.kind} residuals": total}, progress.step)
-        self._probe.gradients(progress, self._model.gradients(), 1.0)
+        self._diagnostics.gradients(progress, self._model.gradients(), 1.0)
         self._model.clear_gradients()
         if counts[0]:
             self._trends[data, measurement.kind].add(total / counts[0], measurement.kind, progress.step)
-        return Reading(gradient, total, *counts)
+        return MeasuredResiduals(gradient, total, *counts)
 
     def _loss_for_display(
         self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress
@@ -128,7 +131,7 @@ class KalmanRule:
     def _backward(
         self, measurement: Measurement, micro_batches: Sequence[MicroBatch], progress: Progress, number: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Leaves the gradient of the signed predictions. Gives this rank's part of a `Reading`'s figures."""
+        """Leaves the gradient of the signed predictions. Returns this rank's sums."""
         model, world = self._model, self._model.world
         totals, lengths = [], list[int]()
 
@@ -142,7 +145,7 @@ class KalmanRule:
                 lengths.extend(len(residual) for residual in residuals if len(residual))
             return total * (0 if micro_batches[index].is_dummy else -1)
 
-        model.forward_backward(micro_batches, loss, self._probe.timing)
+        model.forward_backward(micro_batches, loss, self._diagnostics.timing)
         zero = torch.zeros((), dtype=torch.float64, device=world.device)
         return sum(totals, zero), zero + len(lengths), zero + sum(lengths)
 

@@ -24,14 +24,14 @@ from runner.engine.best import BestModels
 from runner.engine.guards import refuse_non_finite_weights
 from runner.engine.hooks import Hook, WeightAverage
 from runner.engine.monitor import Monitor
-from runner.engine.objective import own_counts
+from runner.engine.objective import local_counts
 from runner.engine.saving import SavedWeights
 from runner.engine.state import RunState
 from runner.engine.stopping import Stop, Stopper, raise_together
 from runner.engine.timeline import Timeline
 from runner.parallel.devices import seed_generators
 from runner.parallel.model import ShardedModel
-from runner.report.metrics import Row
+from runner.report.metrics import LogEntry
 from runner.report.reporter import Reporter
 from runner.store.checkpoints import CheckpointWriter
 from runner.store.files import safe_name
@@ -49,13 +49,13 @@ def fit(run: Run) -> Stop | None:
     except RunError as error:
         # At step 0 there is nothing to lose.
         if error.between_steps and run.state.step not in (0, run.inspected_step):
-            _save(run)
+            _save_checkpoint(run)
             run.writer.wait()
             error.args = (f"{error}\nThe run is saved at step {run.state.step}.",)
         raise
     finally:
         heartbeat.in_training_loop = False
-    _save(run)
+    _save_checkpoint(run)
     run.writer.wait()
     return stop
 
@@ -70,7 +70,7 @@ def _advance(run: Run) -> Stop | None:
                 *(later["step"] for later in run.provenance["amendments"][state.num_amendments :]),
             ]
         )
-        with closing(run.loader.training(run.timeline.plan, state.cursor, last_step)) as batches:
+        with closing(run.loader.training_batches(run.timeline.plan, state.cursor, last_step)) as batches:
             while not stop and state.step < min(last_step, state.total_steps):
                 _inspect(run)
                 parts = run.rule, run.hooks.values(), run.timeline, run.monitor, run.stopper, run.watch
@@ -93,7 +93,7 @@ def train_epoch(
         task, failure = rank_batch.data.task, rank_batch.failure or watch.poll()
         micro_batches = [] if failure else rank_batch.micro_batches
         progress = timeline.progress(state, rank_batch)
-        counts = own_counts(task, micro_batches, progress, monitor.world)
+        counts = local_counts(task, micro_batches, progress, monitor.world)
         stop, counts = stopper.poll_and_sum(state.step, counts, failure)
         if stop and number:  # The tasks have inspected the model for the first, which must not happen twice.
             return stop
@@ -148,11 +148,11 @@ def score(
     scores: dict[str, float] = {}
     for data in loader.data_with(split):
         ids = fixed_subset(len(data.splits[split].source), max_samples)
-        with closing(loader.scoring(data, split, ids)) as batches:
+        with closing(loader.evaluation_batches(data, split, ids)) as batches:
             sums = val_epoch(model, islice(batches, num_batches), interrupted)
         if sums is None:
             return None
-        scores |= {data.label(k): float(v) for k, v in data.task.scores(sums, data.source_name).items()}
+        scores |= {data.with_prefix(k): float(v) for k, v in data.task.scores(sums, data.source_name).items()}
     return scores
 
 
@@ -181,7 +181,7 @@ class Run:
     """Its amendments, and what else a checkpoint keeps of it in case the file is lost."""
     has_validated: bool = False
     inspected_step: int | None = None
-    task_rows: dict[str, list[Row]] = field(default_factory=dict)
+    task_rows: dict[str, list[LogEntry]] = field(default_factory=dict)
 
     def summary(self) -> dict[str, Any]:
         state, names = self.state, self.best.objectives
@@ -208,7 +208,7 @@ def _settle(run: Run, stop: Stop | None = None) -> Stop | None:
     if run.timeline.validation_due(state) and not (stop and stop.signal_number):
         _validate(run)
     if run.timeline.checkpoint_due(state) or run.stopper.wants_checkpoint:
-        _save(run)
+        _save_checkpoint(run)
     if not run.timeline.validation_due(state):
         _amend(run)
         if state.step == state.total_steps:
@@ -222,14 +222,14 @@ def _inspect(run: Run) -> None:
             run.inspected_step = run.state.step
             with run.model.evaluating():
                 values = data.task.inspect(run.model, run.model.to_device)
-            run.state.note({data.label(name): value for name, value in values.items()})
+            run.state.note({data.with_prefix(name): value for name, value in values.items()})
 
 
 def _validate(run: Run) -> None:
     """With a subset, models are ranked on it alone, and the last is scored on all samples besides."""
     state, most = run.state, run.timeline.settings.validation.max_samples
     may_end = state.step == state.total_steps or run.best.is_nearly_out_of_patience(state)
-    if (part := _scores(run, most if run.best.is_on or not may_end else None)) is None:
+    if (part := _scores(run, most if run.best.is_enabled or not may_end else None)) is None:
         return
     # Before anything is ranked, as a signal may still drop this validation.
     if (whole := _scores(run, None) if may_end and part.subset else part) is None:
@@ -247,7 +247,9 @@ def _validate(run: Run) -> None:
     if scores:
         first = [prefix + name for prefix in ("", "ema/") for name in run.best.objectives]
         headline = {name: state.scores.get(name) for name in first} | subset | scores
-        run.reporter.row(state.step, "val", state.scores | {"speed/samples_per_second": speed}, headline)
+        run.reporter.log_metrics(
+            state.step, "val", state.scores | {"speed/samples_per_second": speed}, headline
+        )
     if run.model.world.is_main:
         _write_task_logs(run)
         run.directory.update_summary(**run.summary())
@@ -284,11 +286,11 @@ def _scores(run: Run, most: int | None) -> _Scores | None:
 def _write_task_logs(run: Run) -> None:
     for data in run.loader.task_data.values():
         rows, folder = run.task_rows.setdefault(data.name, []), run.directory.path
-        rows += map(data.own_columns, run.reporter.rows[len(rows) :])
+        rows += map(data.select_metrics, run.reporter.entries[len(rows) :])
         data.task.write_logs(rows, folder / "logs" / safe_name(data.name) if data.name else folder)
 
 
-def _save(run: Run) -> None:
+def _save_checkpoint(run: Run) -> None:
     state, model = run.state, run.model
     run.stopper.note_checkpoint()
     if run.saved_step == state.step:

@@ -12,7 +12,7 @@ from runner.data.loader import RankBatch
 from runner.data.plan import Cursor
 from runner.data.task_data import TaskData
 from runner.engine.cost import Cost
-from runner.engine.probe import Probe
+from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.parallel.devices import device_usage, peak_memory_bytes
@@ -30,7 +30,7 @@ class Monitor:
     timeline: Timeline
     reporter: Reporter
     rule: UpdateRule
-    probe: Probe
+    diagnostics: UpdateDiagnostics
     world: World
     costs: Mapping[str, Cost]
     started_at: float
@@ -55,13 +55,13 @@ class Monitor:
         if self._interval_start is None:
             self._interval_start = state.cursor
             self._process.cpu_percent()
-        self.reporter.advance(state.step, state.total_steps)
+        self.reporter.show_progress(state.step, state.total_steps)
         self._tick = time.perf_counter()
         while True:
             asked_at = time.perf_counter()
             if (rank_batch := next(batches, None)) is None:
                 return
-            self.probe.seconds["data"] += time.perf_counter() - asked_at
+            self.diagnostics.seconds["data"] += time.perf_counter() - asked_at
             yield rank_batch
 
     def after_update(
@@ -73,7 +73,7 @@ class Monitor:
             log.warning(
                 "Step %d was not finite, and is skipped. Its samples: %s %s", state.step, data.name, ids
             )
-        own = {data.label(k): v for k, v in outcome.values.items() if k.partition("/")[0] == "loss"}
+        own = {data.with_prefix(k): v for k, v in outcome.values.items() if k.partition("/")[0] == "loss"}
         state.note({name: value for name, value in outcome.values.items() if "/" not in name} | own)
         if len(own) == 1 and not self._has_warned:
             self._has_warned = True
@@ -81,15 +81,15 @@ class Monitor:
         if self.costs:
             self._flops += self.costs[data.name].flops * data.splits["train"].sizes[ids].sum()
         if self.timeline.settings.diagnostics.samples:
-            self.reporter.samples(state.step, data.name, ids)
-        self.reporter.advance(state.step, state.total_steps)
+            self.reporter.log_samples(state.step, data.name, ids)
+        self.reporter.show_progress(state.step, state.total_steps)
         if self.timeline.row_due(state):
             self._write_row(state, progress)
 
     def _time_step(self) -> None:
         now = time.perf_counter()
         seconds, self._tick = now - self._tick, now
-        self.probe.seconds["step"] += seconds
+        self.diagnostics.seconds["step"] += seconds
         self._all_seconds, self._num_steps = self._all_seconds + seconds, self._num_steps + 1
         if self.seconds_to_first_step is None:
             self.seconds_to_first_step, self._first_seconds = time.time() - self.started_at, seconds
@@ -114,23 +114,25 @@ class Monitor:
             "lr": values["lr"],
             "samples/s": values["speed/samples_per_second"],
         }
-        self.reporter.row(state.step, "train", values, headline | {"skipped": state.skipped_steps or None})
-        if norms := self.probe.gradient_norms:
-            self.reporter.histogram(state.step, "gradient_norms", list(norms.values()))
+        self.reporter.log_metrics(
+            state.step, "train", values, headline | {"skipped": state.skipped_steps or None}
+        )
+        if norms := self.diagnostics.gradient_norms:
+            self.reporter.log_histogram(state.step, "gradient_norms", list(norms.values()))
             largest = sorted(norms, key=norms.__getitem__, reverse=True)[:10]
             log.debug("Largest gradients: %s", ", ".join(f"{name} {norms[name]:.3g}" for name in largest))
-            self.probe.gradient_norms = {}
+            self.diagnostics.gradient_norms = {}
 
     def _loss_columns(self, progress: Progress) -> dict[str, float | None]:
         """One of several data sets keeps its columns in an interval in which it did not train."""
         names = ["loss"]
         for data in self.task_data.values() if len(self.task_data) > 1 else ():
             terms = data.task.loss_weights(replace(progress, source=data.source_name))
-            names += [data.label("loss"), *(data.label(f"loss/{term}") for term in terms)]
+            names += [data.with_prefix("loss"), *(data.with_prefix(f"loss/{term}") for term in terms)]
         return dict.fromkeys(names)
 
     def _speed(self, cursor: Cursor) -> dict[str, float]:
-        start, seconds = self._interval_start, self.probe.seconds["step"]
+        start, seconds = self._interval_start, self.diagnostics.seconds["step"]
         assert start is not None
         values = {
             "speed/samples_per_second": (cursor.samples - start.samples) / seconds,
@@ -139,7 +141,7 @@ class Monitor:
         if self.costs:
             values["speed/flops_per_second"] = float(self._flops) / seconds
         self._interval_start, self._flops = cursor, 0.0
-        return values | self.probe.take(cursor.step - start.step)
+        return values | self.diagnostics.take(cursor.step - start.step)
 
     def _memory(self) -> dict[str, float]:
         """Of the rank that has the most."""

@@ -13,7 +13,7 @@ from runner.parallel.devices import seed_generators
 from runner.parallel.world import World
 
 
-def own_counts(
+def local_counts(
     task: Task, micro_batches: Sequence[MicroBatch], progress: Progress, world: World
 ) -> dict[str, float]:
     """This rank's part of each term's divisor. It is known from the labels, before any forward pass."""

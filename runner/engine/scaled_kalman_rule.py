@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runner.contracts import MicroBatch, Outcome, Progress, Task
-from runner.engine.kalman_rule import KalmanRule, Reading
+from runner.engine.kalman_rule import KalmanRule, MeasuredResiduals
 
 _GAIN = 10.0
 _DECAY = 0.9
@@ -44,13 +44,15 @@ class ScaledKalmanRule(KalmanRule):
             elif kind in sizes:
                 trust = min(trust * _GROWTH, 1)
             sizes.setdefault(kind, size)
-            with self._probe.timing("optimizer"):
+            with self._diagnostics.timing("optimizer"):
                 self._shift(reading, usual, trust, kind == _TOTALS, 1 - progress.step / progress.total_steps)
         figures[f"{data}/trust"] = trust
         losses = {f"loss/mae_{kind}": size for kind, size in sizes.items()}
         return Outcome(values={"loss": next(iter(sizes.values()), 0.0), "kalman_trust": trust} | losses)
 
-    def _shift(self, reading: Reading, usual: float, trust: float, is_total: bool, left: float) -> None:
+    def _shift(
+        self, reading: MeasuredResiduals, usual: float, trust: float, is_total: bool, left: float
+    ) -> None:
         """`left` is the share of the run that is still to come."""
         root, scale = math.sqrt(reading.num_residuals), 1 / (reading.num_samples * usual)
         # To first order, a step removes gain / root of the residuals.

@@ -18,10 +18,10 @@ from runner.data.loader import Loader
 from runner.data.task_data import TaskData
 from runner.engine.best import BestModels
 from runner.engine.cost import Cost
+from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.hooks import Hook, Housekeeping, Profiler, SharedBuffers, UserCallback, WeightAverage
 from runner.engine.loop import Run, score
 from runner.engine.monitor import Monitor
-from runner.engine.probe import Probe
 from runner.engine.saving import SavedWeights
 from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
@@ -53,12 +53,12 @@ def assemble(
     checkpoint, damaged = _checkpoint_to_continue(context)
     model, model_header, costs = _initial_model(context, workload, statistics, checkpoint)
     timeline = Timeline(settings, workload.plan(settings), build(settings.schedule), workload.inspections)
-    probe = Probe(model, settings.diagnostics, settings.logging.every_steps)
+    diagnostics = UpdateDiagnostics(model, settings.diagnostics, settings.logging.every_steps)
     state = RunState.from_json(checkpoint.content["state"]) if checkpoint else timeline.first_state()
     tasks = [member.task for member in workload.members.values()]
     hooks = _hooks(context, model)
     before_step = [h.before_step for h in hooks.values() if isinstance(h, UserCallback) and h.sees_gradients]
-    rule = build_rule(settings, model, timeline.schedule, state.clock_end, probe, tasks, before_step)
+    rule = build_rule(settings, model, timeline.schedule, state.clock_end, diagnostics, tasks, before_step)
     average = WeightAverage(model, settings.training.ema_decay) if settings.training.ema_decay else None
     hooks |= {"ema": average} if average else {}
     if checkpoint:
@@ -91,7 +91,7 @@ def assemble(
         stopper=context.stopper(),
         watch=workload.watch,
         monitor=Monitor(
-            workload.task_data, timeline, reporter, rule, probe, world, costs, context.started_at
+            workload.task_data, timeline, reporter, rule, diagnostics, world, costs, context.started_at
         ),
         reporter=reporter,
         directory=directory,
@@ -107,7 +107,7 @@ def assemble(
 def _objective(data: TaskData) -> str:
     if not hasattr(data.task, "objective"):
         raise InputError("The task needs an attribute objective: the name of the score that sweeps minimise.")
-    return data.label(data.task.objective)
+    return data.with_prefix(data.task.objective)
 
 
 def _checkpoint_to_continue(context: Context) -> tuple[Checkpoint | None, list[Path]]:
@@ -194,9 +194,9 @@ def _try_out(settings: Settings, loader: Loader, model: ShardedModel, best: Best
     if num_batches := settings.validation.sanity_batches:
         scores = score(model, loader, "val", num_batches=num_batches) or {}
         # A score may lack labels in these few batches.
-        if best.is_on and settings.best.score not in (None, *scores):
-            best.value(score(model, loader, "val") or {})
-    if best.is_on and not best.objectives:
-        best.value({})
+        if best.is_enabled and settings.best.score not in (None, *scores):
+            best.ranking_value(score(model, loader, "val") or {})
+    if best.is_enabled and not best.objectives:
+        best.ranking_value({})
     if settings.logging.wandb_project:
         import_extra("wandb", "wandb")

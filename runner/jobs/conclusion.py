@@ -58,7 +58,7 @@ def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[s
         _fit_final_biases(context, run, members)
     if not (scores := score(run.model, run.loader, "test")):
         return {}
-    run.reporter.row(run.state.step, "test", scores, scores)
+    run.reporter.log_metrics(run.state.step, "test", scores, scores)
     return {"test": scores}
 
 
@@ -90,17 +90,17 @@ def _refit(context: Context, members: Mapping[str, Member], path: Path) -> dict[
 
 def _draw(run: Run) -> None:
     for name, figure in _figures(run.model, run.loader):
-        run.reporter.figure(run.state.step, name, figure)
+        run.reporter.log_figure(run.state.step, name, figure)
     for data in run.loader.data_with("val") if run.state.scores and run.model.world.is_main else ():
         for name, figure in data.task.score_figures(
-            data.own_columns(run.state.scores), data.source_name
+            data.select_metrics(run.state.scores), data.source_name
         ).items():
-            run.reporter.figure(run.state.step, data.label(name), figure)
-    if run.reporter.rows:
+            run.reporter.log_figure(run.state.step, data.with_prefix(name), figure)
+    if run.reporter.entries:
         from runner.report.plots import learning_curves
 
-        curves = learning_curves({"": run.reporter.rows}, run.best.objectives)
-        run.reporter.figure(run.state.step, "learning_curve", curves)
+        curves = learning_curves({"": run.reporter.entries}, run.best.objectives)
+        run.reporter.log_figure(run.state.step, "learning_curve", curves)
 
 
 def _figures(model: ShardedModel, loader: Loader) -> Iterator[tuple[str, Any]]:
@@ -113,9 +113,9 @@ def _figures(model: ShardedModel, loader: Loader) -> Iterator[tuple[str, Any]]:
         ids = np.unique(np.linspace(0, last, task.num_examples).astype(int)).tolist()
         examples: list[Any] = []
         with model.evaluating():
-            for rank_batch in alone.scoring(data, "val", ids):
+            for rank_batch in alone.evaluation_batches(data, "val", ids):
                 for micro_batch in rank_batch.micro_batches:
                     examples += task.examples(model, model.to_device(micro_batch.batch))
         if examples and model.world.is_main:
             for name, figure in task.figures(examples, data.source_name).items():
-                yield data.label(name), figure
+                yield data.with_prefix(name), figure

@@ -49,7 +49,7 @@ def describe_memory(
         log.info(
             "%s: %.3g FLOPs a token. Estimated for a rank: weights %.1f MB, gradients %.1f MB, activations "
             "%.1f MB (full precision, none recomputed).",
-            data.label("Cost"),
+            data.with_prefix("Cost"),
             cost.flops,
             weights / 1e6,
             gradients / 1e6,

@@ -17,7 +17,7 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 from runner.base.errors import InputError
 from runner.contracts import Quantity, Source
 from runner.data.loader import Loader, fixed_subset, read_seeded
-from runner.data.overview import Column, survey
+from runner.data.overview import QuantitySummary, survey
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import Split, TaskData
 from runner.jobs.context import Context
@@ -31,7 +31,7 @@ _MOST_SAMPLES, _MOST_WARNINGS, _MOST_OUTLIERS = 50_000, 5, 3
 
 
 def _ids(split: Split, tokens: int, samples: int | None = None) -> Sequence[int]:
-    most = samples or int(np.clip(tokens // max(split.usual_size, 1), 2, _MOST_SAMPLES))
+    most = samples or int(np.clip(tokens // max(split.mean_size, 1), 2, _MOST_SAMPLES))
     return fixed_subset(len(split.sizes), most) or range(len(split.sizes))
 
 
@@ -43,7 +43,7 @@ def warn_of_doubtful_data(task_data: Iterable[TaskData]) -> None:
             columns = survey(source, ids, source.quantities)
             worst = [column.describe_outlier(*column.outliers[0]) for column in columns if column.outliers]
             for line in [*source.doubts(ids), *worst][:_MOST_WARNINGS]:
-                log.warning("data.%s: %s", data.label(name), line)
+                log.warning("data.%s: %s", data.with_prefix(name), line)
 
 
 def warn_unless_own_losses_add(model: ShardedModel, loader: Loader) -> None:
@@ -53,7 +53,7 @@ def warn_unless_own_losses_add(model: ShardedModel, loader: Loader) -> None:
         for size in (2, 1):
             splitter = BatchSplitter(micro_batch_size=size)
             alone = replace(loader, splitter=splitter, rank=0, workers=0)
-            (pair,) = alone.scoring(replace(data, batch_size=2), "train", ids)
+            (pair,) = alone.evaluation_batches(replace(data, batch_size=2), "train", ids)
             with model.evaluating():
                 terms = [
                     data.task.loss_sums(model, model.to_device(micro_batch.batch))
@@ -79,13 +79,13 @@ def inspect(context: Context, samples: int | None, output: str) -> str:
             source, ids = split.source, _ids(split, _TOKENS_INSPECTED, samples)
             columns = survey(source, ids, source.quantities) or survey(source, ids, partial(_leaves, source))
             part = f", of which {len(ids)} are read" if len(ids) < len(source) else ""
-            lines += [f"{data.label(name)}: {source.describe()}{part}", *_table(columns, len(ids))]
+            lines += [f"{data.with_prefix(name)}: {source.describe()}{part}", *_table(columns, len(ids))]
             for column in columns:
                 outliers = column.outliers[:_MOST_OUTLIERS]
                 lines += [f"  Outlier: {column.describe_outlier(*outlier)}" for outlier in outliers]
                 if len(column.values):
-                    title = data.label(column.first.name) + f" ({column.first.unit})" * bool(
-                        column.first.unit
+                    title = data.with_prefix(column.quantity.name) + f" ({column.quantity.unit})" * bool(
+                        column.quantity.unit
                     )
                     values[title][name] = np.r_[
                         column.values, np.setdiff1d([v for v, _ in outliers], column.values)
@@ -113,18 +113,18 @@ def _leaves(source: Source, ids: list[int]) -> list[Quantity]:
     return [Quantity(name=name, values=values) for name, values in found.items()]
 
 
-def _table(columns: Sequence[Column], num_samples: int) -> list[str]:
+def _table(columns: Sequence[QuantitySummary], num_samples: int) -> list[str]:
     rows = [["quantity", "from", "unit", "samples", "missing", "min", "median", "max"]]
     counted = []
     for column in columns:
         if column.categories:
             counts = (f"{name} {n} ({_share(n, column.num_values)})" for name, n in column.categories.items())
-            counted.append(f"  {column.first.name}: {', '.join(counts)}")
+            counted.append(f"  {column.quantity.name}: {', '.join(counts)}")
             continue
         ends = [value for value, _ in column.extremes]
         figures = [min(ends), np.median(column.values), max(ends)] if ends else []
         shares = _share(column.num_samples, num_samples), _share(column.num_missing, column.num_values)
-        names = column.first.name, ", ".join(column.stored_as), column.first.unit
+        names = column.quantity.name, ", ".join(column.stored_as), column.quantity.unit
         rows.append([*names, *shares, *([f"{figure:.5g}" for figure in figures] or [""] * 3)])
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     return [*(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in rows), *counted]

@@ -25,7 +25,7 @@ def write_outputs(model: ShardedModel, loader: Loader, data: TaskData, stem: Pat
     if steps != 1:
         raise OptionError("steps", steps, "this model has no roll-out. Leave it out.")
     # Only of one sample is it known which entries of an output belong to it.
-    singly = replace(loader, splitter=BatchSplitter(micro_batch_size=1)).scoring(data, "val")
+    singly = replace(loader, splitter=BatchSplitter(micro_batch_size=1)).evaluation_batches(data, "val")
     path, count = stem.with_name(f"{stem.name}.h5"), len(data.splits["val"].source)
     shapes = defaultdict[str, dict[int, tuple[int, ...]]](dict)
     with h5py.File(path, "w") as file:

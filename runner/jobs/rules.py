@@ -12,9 +12,9 @@ from runner.config.options import OptionError
 from runner.config.recipes import arguments_of, build, locate
 from runner.config.settings import Settings
 from runner.contracts import Progress, Task, UpdateRule
+from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.gradient_rule import GradientRule
 from runner.engine.kalman_rule import KalmanRule
-from runner.engine.probe import Probe
 from runner.engine.scaled_kalman_rule import ScaledKalmanRule
 from runner.optim.groups import ParameterGroups
 from runner.optim.kalman import LKF
@@ -32,7 +32,7 @@ def build_rule(
     model: ShardedModel,
     schedule: Schedule,
     clock_end: int,
-    probe: Probe,
+    diagnostics: UpdateDiagnostics,
     tasks: Sequence[Task],
     before_step: Sequence[Callable[[Progress], None]],
 ) -> UpdateRule:
@@ -60,13 +60,15 @@ def build_rule(
             kalman.block_size,
             megabytes,
         )
-        return (ScaledKalmanRule if kalman.options.rule == "scaled" else KalmanRule)(model, kalman, probe)
+        return (ScaledKalmanRule if kalman.options.rule == "scaled" else KalmanRule)(
+            model, kalman, diagnostics
+        )
     make = partial(target, lr=schedule.start_lr, **options)
     groups = ParameterGroups(model.aliases, schedule, settings.training)
     _describe_own_schedules(groups, schedule, clock_end)
     _describe_optimizer(make, groups, model)
     shard = optimizer_shard(model, settings.training.zero_stage, getattr(target, "elementwise", False))
-    return GradientRule(model, shard, groups, make, settings.training, probe, before_step)
+    return GradientRule(model, shard, groups, make, settings.training, diagnostics, before_step)
 
 
 def _refuse_idle_prefactors(options: LKFOptions, tasks: Sequence[Task]) -> None:

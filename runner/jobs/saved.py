@@ -61,8 +61,8 @@ def _restored(
     if not loader.data_with(split):
         raise InputError(f"The run has no {split} split. Give one with data.{split}=PATH.")
     for data in loader.data_with(split):
-        log.info("Data, %s: %s", data.label(split), data.splits[split].source.describe())
-    with workload.watch.explaining():
+        log.info("Data, %s: %s", data.with_prefix(split), data.splits[split].source.describe())
+    with workload.watch.blaming_changed_files():
         yield model, loader
     workload.watch.verify()
 
@@ -88,13 +88,15 @@ def _warn_of_changed_data(
     is_same = all(saved.get(key) == context.settings.as_dict()[key] for key in ("data", "tasks"))
     consequences = {"train": "Baselines come from it as it is now.", split: "It is taken as it is now."}
     for data in workload.task_data.values():
-        for name in (name for name in ("train", split)[: 1 + is_same] if data.label(name) in then):
+        for name in (name for name in ("train", split)[: 1 + is_same] if data.with_prefix(name) in then):
             if (
                 name in data.splits
-                and statistics.fingerprint(data.splits[name].source) != then[data.label(name)]
+                and statistics.fingerprint(data.splits[name].source) != then[data.with_prefix(name)]
             ):
                 log.warning(
-                    "data.%s has changed since the run started. %s", data.label(name), consequences[name]
+                    "data.%s has changed since the run started. %s",
+                    data.with_prefix(name),
+                    consequences[name],
                 )
 
 
@@ -130,7 +132,7 @@ def predict(
                 for data in loader.data_with("val"):
                     if members:
                         data.task.consult(members)
-                    stem = folder / safe_name(data.label("predictions"))
+                    stem = folder / safe_name(data.with_prefix("predictions"))
                     ahead = steps or data.task.usual_steps
                     draft = data.task.write_predictions(model, to_device, data.source_name, stem, ahead)
                     drafts.append(draft or write_outputs(model, loader, data, stem, ahead))
@@ -164,7 +166,7 @@ def _trace(model: ShardedModel, loader: Loader, branch: str, write: Callable[...
         # An axis of length one would be fixed at that.
         pair = replace(loader, splitter=BatchSplitter(), workers=0, batch_size=2, batch_tokens=None)
         (micro_batch,) = next(
-            pair.scoring(replace(task_data[0], batch_size=None), "val", [0, 0])
+            pair.evaluation_batches(replace(task_data[0], batch_size=None), "val", [0, 0])
         ).micro_batches
         task_data[0].task.score_sums(model, model.to_device(micro_batch.batch))
         hook.remove()

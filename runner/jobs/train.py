@@ -47,7 +47,7 @@ def train(context: Context) -> dict[str, Any]:
         _describe_layout(context)
         workload = build_workload(context)
         statistics = CachedStatistics(context, workload.watch, may_write=True)
-        stack.enter_context(workload.watch.explaining())
+        stack.enter_context(workload.watch.blaming_changed_files())
         fingerprints = world.untimed.on_main(partial(_check_data, context, workload.task_data, statistics))
         workload.warn_of_idle_devices(context)
         run = assemble(
@@ -162,8 +162,8 @@ def _check_data(
     fingerprints = {}
     for data in task_data.values():
         for name, split in data.splits.items():
-            log.info("Data, %s: %s", data.label(name), split.source.describe())
-            fingerprints[data.label(name)] = statistics.fingerprint(split.source)
+            log.info("Data, %s: %s", data.with_prefix(name), split.source.describe())
+            fingerprints[data.with_prefix(name)] = statistics.fingerprint(split.source)
     Provenance(context.directory).refuse_other_data(fingerprints)
     return fingerprints
 

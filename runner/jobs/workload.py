@@ -92,7 +92,7 @@ class Workload:
             workers=self._workers(context) if training.workers == "auto" else training.workers,
             pin_memory=on_accelerator,
             few_shapes=training.captures_graphs,
-            patience=PATIENCE * 60 * training.timeout_minutes,
+            timeout_seconds=PATIENCE * 60 * training.timeout_minutes,
         )
 
     def _workers(self, context: Context) -> int:
@@ -102,7 +102,7 @@ class Workload:
             return 0
         for data in self.task_data.values():
             samples = _samples_in_batch(data, context.settings.training) / world.axes["data"]
-            tokens = samples * data.splits["train"].usual_size
+            tokens = samples * data.splits["train"].mean_size
             wanted = max(wanted, samples / _SAMPLES_A_WORKER, tokens / _TOKENS_A_WORKER)
         return max(min(math.ceil(wanted), _MOST_WORKERS, cores_of_rank(world.num_local_ranks) - 1), 0)
 
@@ -113,7 +113,7 @@ class Workload:
             if (samples := _samples_in_batch(data, training)) < world.axes["data"]:
                 idle = world.size - samples * world.size // world.axes["data"]
                 problem = f"a batch of {samples} leaves {idle} of {world.size} ranks idle"
-                log.warning("data.%s: %s. %s, or start fewer.", data.label("train"), problem, cure)
+                log.warning("data.%s: %s. %s, or start fewer.", data.with_prefix("train"), problem, cure)
         devices, is_capped = count_devices(training.device), training.processes == "auto"
         if is_capped and world.size == context.settings.usable_processes(devices) < devices:
             log.warning("A batch can use only %d of the %d devices. %s for more.", world.size, devices, cure)
@@ -122,7 +122,7 @@ class Workload:
 def _samples_in_batch(data: TaskData, training: Training) -> int:
     """Of a usual full one."""
     split = data.splits["train"]
-    by_tokens = training.batch_tokens and max(int(training.batch_tokens / split.usual_size), 1)
+    by_tokens = training.batch_tokens and max(int(training.batch_tokens / split.mean_size), 1)
     return min(data.batch_size or by_tokens or training.batch_size, len(split.sizes))
 
 
@@ -252,7 +252,6 @@ def _warn_of_overlap(task_data: list[TaskData]) -> None:
             for index in range(max(span.start, other.start), min(span.stop, other.stop))
         }
         if shared:
-            problem = (
-                f"{len(shared)} of the {len(source)} samples of data.{data.label(name)} are also trained on"
-            )
+            key = data.with_prefix(name)
+            problem = f"{len(shared)} of the {len(source)} samples of data.{key} are also trained on"
             log.warning("%s, such as those of %s. Its scores will be too good.", problem, min(shared)[0])

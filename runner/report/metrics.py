@@ -8,10 +8,10 @@ from typing import Any
 
 from runner.store.files import to_json
 
-Row = dict[str, Any]
+LogEntry = dict[str, Any]
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[LogEntry]:
     """Leaves out damaged lines, and a last one that a running or killed job has not finished."""
     rows = []
     for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
@@ -21,7 +21,7 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-class RowFile:
+class LogFile:
     def __init__(self, path: Path, keep_bytes: int) -> None:
         """Drops the rows after the checkpoint from which the run continues, as they will be written again."""
         self._file = path.open("a+b")
@@ -29,7 +29,7 @@ class RowFile:
         # Up to the end of a line, even if the file was cut.
         self._file.truncate(self._file.read(keep_bytes).rfind(b"\n") + 1)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: LogEntry) -> None:
         self._file.write(to_json(row).encode() + b"\n")
         self._file.flush()
 

@@ -7,13 +7,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from runner.report.metrics import Row
+from runner.report.metrics import LogEntry
 
 _WIDE_RANGE = 3
 """Over a smaller ratio a logarithmic axis shows no more, and its labels are hard to read."""
 
 
-def learning_curves(runs: Mapping[str, Sequence[Row]], scores: Sequence[str]) -> Figure:
+def learning_curves(runs: Mapping[str, Sequence[LogEntry]], scores: Sequence[str]) -> Figure:
     """The training loss beside the given validation scores, for one run or several."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
@@ -45,7 +45,7 @@ def histograms(values: Mapping[str, Mapping[str, np.ndarray]]) -> Figure:
     return figure
 
 
-def _curve(rows: Sequence[Row], split: str, key: str) -> dict[int, float]:
+def _curve(rows: Sequence[LogEntry], split: str, key: str) -> dict[int, float]:
     return {row["step"]: row[key] for row in rows if row["split"] == split and row.get(key) is not None}
 
 

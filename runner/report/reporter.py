@@ -12,7 +12,7 @@ from tqdm import tqdm
 from runner.base.errors import import_extra
 from runner.config.settings import Settings
 from runner.report.console import in_a_line
-from runner.report.metrics import Row, RowFile, read_rows
+from runner.report.metrics import LogEntry, LogFile, read_rows
 from runner.store.files import safe_name
 from runner.store.run_directory import RunDirectory
 
@@ -26,22 +26,24 @@ class Reporter:
     """Reports nothing: the reporter of every rank but the first."""
 
     @property
-    def rows(self) -> list[Row]:
+    def entries(self) -> list[LogEntry]:
         return []
 
-    def advance(self, step: int, total_steps: int) -> None:
+    def show_progress(self, step: int, total_steps: int) -> None:
         """Moves the progress bar."""
 
-    def row(self, step: int, split: str, values: Mapping[str, Any], headline: Mapping[str, Any]) -> None:
+    def log_metrics(
+        self, step: int, split: str, values: Mapping[str, Any], headline: Mapping[str, Any]
+    ) -> None:
         """Records `values`, and shows `headline` on the console."""
 
-    def figure(self, step: int, name: str, figure: "Figure") -> None:
+    def log_figure(self, step: int, name: str, figure: "Figure") -> None:
         pass
 
-    def histogram(self, step: int, name: str, values: Sequence[float]) -> None:
+    def log_histogram(self, step: int, name: str, values: Sequence[float]) -> None:
         pass
 
-    def samples(self, step: int, source: str, ids: Sequence[int]) -> None:
+    def log_samples(self, step: int, source: str, ids: Sequence[int]) -> None:
         """Records which samples an update used."""
 
     def sync(self) -> dict[str, int]:
@@ -57,10 +59,10 @@ class MainReporter(Reporter):
         self, directory: RunDirectory, settings: Settings, step: int, log_bytes: Mapping[str, int]
     ) -> None:
         self._directory, self._stack = directory, ExitStack()
-        self._files: dict[str, RowFile] = {}
+        self._files: dict[str, LogFile] = {}
         for name in ("metrics.jsonl", "samples.jsonl"):
             if name == "metrics.jsonl" or settings.diagnostics.samples or (directory.path / name).exists():
-                file = RowFile(directory.path / name, log_bytes.get(name, 0))
+                file = LogFile(directory.path / name, log_bytes.get(name, 0))
                 self._files[name] = self._stack.enter_context(closing(file))
         self._rows = read_rows(directory.metrics_file)
         self._wandb: Any = None
@@ -78,10 +80,10 @@ class MainReporter(Reporter):
             self._tensorboard = self._stack.enter_context(writer)
 
     @property
-    def rows(self) -> list[Row]:
+    def entries(self) -> list[LogEntry]:
         return self._rows
 
-    def advance(self, step: int, total_steps: int) -> None:
+    def show_progress(self, step: int, total_steps: int) -> None:
         self._total_steps = total_steps
         if self._bar is None:
             is_hidden = sys.stdout is None or sys.stdout.closed or not sys.stdout.isatty()
@@ -93,7 +95,9 @@ class MainReporter(Reporter):
             self._bar.total = total_steps
             self._bar.update(step - self._bar.n)
 
-    def row(self, step: int, split: str, values: Mapping[str, Any], headline: Mapping[str, Any]) -> None:
+    def log_metrics(
+        self, step: int, split: str, values: Mapping[str, Any], headline: Mapping[str, Any]
+    ) -> None:
         self._rows.append({"step": step, "split": split, **values})
         self._files["metrics.jsonl"].add(self._rows[-1])
         if self._wandb:
@@ -110,7 +114,7 @@ class MainReporter(Reporter):
             logging.DEBUG if in_bar else logging.INFO, "step %s %-5s %s", place, split, in_a_line(headline)
         )
 
-    def figure(self, step: int, name: str, figure: "Figure") -> None:
+    def log_figure(self, step: int, name: str, figure: "Figure") -> None:
         path = self._directory.path / "plots" / f"{safe_name(name)}.png"
         path.parent.mkdir(exist_ok=True)
         figure.savefig(path, dpi=110)
@@ -121,11 +125,11 @@ class MainReporter(Reporter):
 
             self._tensorboard.add_image(f"plots/{name}", imread(path)[..., :3], step, dataformats="HWC")
 
-    def histogram(self, step: int, name: str, values: Sequence[float]) -> None:
+    def log_histogram(self, step: int, name: str, values: Sequence[float]) -> None:
         if self._tensorboard:
             self._tensorboard.add_histogram(name, np.array(values), step)
 
-    def samples(self, step: int, source: str, ids: Sequence[int]) -> None:
+    def log_samples(self, step: int, source: str, ids: Sequence[int]) -> None:
         self._files["samples.jsonl"].add({"step": step, "source": source, "ids": list(ids)})
 
     def sync(self) -> dict[str, int]:

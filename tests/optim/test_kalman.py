@@ -13,8 +13,8 @@ from runner.config.training import Training
 from runner.contracts import Measurement, MicroBatch, Progress
 from runner.data.options import DatasetsOptions
 from runner.data.supervised import Supervised
+from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.kalman_rule import KalmanRule
-from runner.engine.probe import Probe
 from runner.optim.kalman import LKF, entry_numbers
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World
@@ -109,7 +109,7 @@ def test_whole_steps_match_the_reference(case, dtype, tolerance):
     options = {key: value for key, value in CASES["toy"].items() if key.startswith("kf_")} | FILTER
     model = ShardedModel(toy, World(device=CPU), Training())
     kalman = LKF([p.shape for p in toy.parameters()], **options)
-    rule = KalmanRule(model, kalman, Probe(model, Diagnostics(), every_steps=1))
+    rule = KalmanRule(model, kalman, UpdateDiagnostics(model, Diagnostics(), every_steps=1))
     for step in range(total):
         labels = ("coord", "energy", "force", "clean_coord", "coord_mask")
         batch = {label: torch.tensor(VALUES[f"toy/{label}"][step], dtype=dtype) for label in labels}

@@ -7,7 +7,7 @@ import torch
 
 import runner
 from runner.config.check import check_config
-from runner.engine.kalman_rule import _Trend
+from runner.engine.kalman_rule import _DivergenceWarning
 from tests.support.parts import Points, own
 from tests.support.runs import compose, train, weights
 
@@ -65,7 +65,7 @@ def test_deepmds_keys_and_stored_runs_get_deepmds_rule(tmp_path):
 
 
 def test_growing_residuals_are_reported(caplog):
-    trend = _Trend()
+    trend = _DivergenceWarning()
     with caplog.at_level(logging.WARNING):
         for step, size in enumerate([3.0] * 20 + [1.0] * 20 + [3.0] * 20 + [5.0] * 20):
             trend.add(size, "f", step)

@@ -17,7 +17,7 @@ _TIMERS = (("step", "data"), ("gradients", "optimizer"), ("forward", "backward")
 _UNTIMED = nullcontext()
 
 
-class Probe:
+class UpdateDiagnostics:
     def __init__(self, model: ShardedModel, options: Diagnostics, every_steps: int) -> None:
         self._model, self._options, self._every_steps = model, options, every_steps
         self.seconds = {name: 0.0 for names in _TIMERS[: options.timers + 1] for name in names}
