@@ -51,7 +51,9 @@ class BestModels:
             state.validations_since_best = 0 if ranking[:1] == [entry] else state.validations_since_best + 1
         if self.options.keep and entry in ranking:
             path = self.directory.best_file(kind, state.step)
-            self.model.lend_weights(lambda weights: replace(self.model_header, weights=weights).write(path))
+            self.model.call_with_full_weights(
+                lambda weights: replace(self.model_header, weights=weights).write(path)
+            )
 
     def is_out_of_patience(self, state: RunState) -> bool:
         return self.options.patience is not None and state.validations_since_best >= self.options.patience

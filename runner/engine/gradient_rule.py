@@ -154,7 +154,7 @@ class GradientRule:
                 if isinstance(value, int | float):
                     dtype = torch.float64 if isinstance(value, float) else None
                     slot, value = slot + _NUMBER, torch.tensor(value, dtype=dtype)
-                if value is not None and (whole := self._shard.whole_state(name, value)) is not None:
+                if value is not None and (whole := self._shard.full_state(name, value)) is not None:
                     saved[f"{name}/{slot}"] = whole
         return saved
 

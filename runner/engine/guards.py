@@ -16,7 +16,7 @@ from runner.parallel.world import raised_by_all
 def _non_finite_names(model: ShardedModel, tensors: Mapping[str, Tensor]) -> str:
     """Collective."""
     flags = [~local(tensor).isfinite().all() for tensor in tensors.values()]
-    names = model.flagged(set(compress(tensors, torch.stack(flags).tolist() if flags else [])))
+    names = model.union_over_ranks(set(compress(tensors, torch.stack(flags).tolist() if flags else [])))
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 

@@ -18,7 +18,7 @@ from runner.engine.objective import seed_alike
 from runner.engine.timeline import is_multiple
 from runner.parallel.devices import empty_cache, recording_allocations
 from runner.parallel.model import ShardedModel
-from runner.parallel.shards import local, own_index, whole
+from runner.parallel.shards import full_tensor, local, local_index
 from runner.parallel.world import World
 from runner.store.tensors import SavedTensors, can_be_saved
 
@@ -67,11 +67,11 @@ class WeightAverage(Hook):
             average.copy_(spare)
 
     def state(self) -> dict[str, Tensor]:
-        return self._model.share_of(self._averages)
+        return self._model.gather_for_saving(self._averages)
 
     def restore(self, saved: SavedTensors) -> None:
         for name, shard in self._averages.items():
-            shard.copy_(saved.read(name, own_index(self._model.trainable[name])))
+            shard.copy_(saved.read(name, local_index(self._model.trainable[name])))
 
 
 class SharedBuffers(Hook):
@@ -115,7 +115,7 @@ class UserCallback(Hook):
         for name, value in state.items():
             with suppress(TypeError, ValueError):
                 tensors[name] = (
-                    whole(value) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+                    full_tensor(value) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
                 )
             if not can_be_saved(tensors.get(name)):
                 problem = "this entry of its state_dict cannot be saved. Give tensors or numbers."

@@ -13,7 +13,7 @@ from runner.contracts import Batch, Measurement, MicroBatch, Outcome, Progress, 
 from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.guards import diagnose
 from runner.engine.objective import Objective, seed_pass
-from runner.optim.kalman import LKF, entry_numbers
+from runner.optim.kalman import LKF, flat_indices
 from runner.parallel.devices import free_memory_bytes
 from runner.parallel.flat import FlatView
 from runner.parallel.model import ShardedModel
@@ -67,7 +67,7 @@ class KalmanRule:
         with world.host.failing_together():
             # A checkpoint holds two more copies for a moment.
             kalman.refuse_above(free_memory_bytes(world.device, world.num_local_ranks) // 3, world.size)
-        self._flat = FlatView(model, entry_numbers([p.shape for p in model.trainable.values()]))
+        self._flat = FlatView(model, flat_indices([p.shape for p in model.trainable.values()]))
         self.reset()
 
     def reset(self) -> None:
@@ -140,7 +140,7 @@ class KalmanRule:
             residuals = measurement.residuals(model, batch)
             # Unlike abs(), this has the slope +1 at zero.
             total = torch.stack([torch.where(r < 0, -r, r).sum() / max(len(r), 1) for r in residuals]).sum()
-            if world.leads_its_samples and not micro_batches[index].is_dummy:
+            if world.counts_its_samples and not micro_batches[index].is_dummy:
                 totals.append(total.detach())
                 lengths.extend(len(residual) for residual in residuals if len(residual))
             return total * (0 if micro_batches[index].is_dummy else -1)

@@ -126,7 +126,7 @@ def val_epoch(
             seed_generators(world.device, rank_batch.request.update_key)
             for micro_batch in rank_batch.micro_batches:
                 sums = rank_batch.data.task.score_sums(model, model.to_device(micro_batch.batch))
-                if not micro_batch.is_dummy and world.leads_its_samples:
+                if not micro_batch.is_dummy and world.counts_its_samples:
                     _add(totals, sums)
             if interrupted():
                 return None

@@ -17,7 +17,7 @@ def local_counts(
     task: Task, micro_batches: Sequence[MicroBatch], progress: Progress, world: World
 ) -> dict[str, float]:
     """This rank's part of each term's divisor. It is known from the labels, before any forward pass."""
-    weights, leads = task.loss_weights(progress), world.leads_its_samples
+    weights, leads = task.loss_weights(progress), world.counts_its_samples
     _refuse_unweighted("counts", (term for p in micro_batches for term, n in p.counts.items() if n), weights)
     return {
         term: sum(float(micro_batch.counts.get(term, 0)) for micro_batch in micro_batches) * leads
@@ -38,7 +38,7 @@ class Objective:
         self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress, world: World
     ) -> None:
         self._weights, self._counts = task.loss_weights(progress), progress.counts
-        self._micro_batches, self._leads = micro_batches, world.leads_its_samples
+        self._micro_batches, self._leads = micro_batches, world.counts_its_samples
         self._zero = torch.zeros((), dtype=torch.float64, device=world.device)
         self._totals = dict.fromkeys(self._counts, self._zero)
 

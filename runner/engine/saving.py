@@ -23,16 +23,20 @@ class SavedWeights:
         return {name: checksum("", {"": local(self._model.parameters[name])}) for name in names}
 
     def _share(self, names: Iterable[str]) -> dict[str, Tensor]:
-        return prefixed("model", self._model.share_of({n: local(self._model.parameters[n]) for n in names}))
+        return prefixed(
+            "model", self._model.gather_for_saving({n: local(self._model.parameters[n]) for n in names})
+        )
 
     def take(self) -> tuple[dict[str, Tensor], dict[str, Tensor] | None]:
         """This rank's share for a checkpoint, and of the frozen ones if not stored yet. Collective."""
         model, frozen = self._model, None
         if self._stored is None:
             self._stored = self._digests(name for name in model.parameters if name not in model.trainable)
-            frozen = self._share(self._stored) if model.flagged(self._stored) else None
+            frozen = self._share(self._stored) if model.union_over_ranks(self._stored) else None
         else:  # A callback may move frozen weights, as those of a teacher.
-            for name in model.flagged(dict(self._digests(self._stored).items() - self._stored.items())):
+            for name in model.union_over_ranks(
+                dict(self._digests(self._stored).items() - self._stored.items())
+            ):
                 self._stored.pop(name, None)
         own = self._share(name for name in model.parameters if name not in self._stored)
-        return own | prefixed("model", model.own_buffers()), frozen
+        return own | prefixed("model", model.buffers_to_save()), frozen

@@ -36,7 +36,7 @@ class Timeline:
         return Progress(
             step=state.step,
             total_steps=state.total_steps,
-            lr_ratio=self.schedule.rate(clock, state.clock_end) / self.schedule.start_lr,
+            lr_ratio=self.schedule.learning_rate(clock, state.clock_end) / self.schedule.start_lr,
             source=rank_batch.data.source_name,
             update_key=rank_batch.request.update_key,
             clock=clock,

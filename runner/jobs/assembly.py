@@ -74,7 +74,7 @@ def assemble(
 
     if not checkpoint:
         warn_unless_own_losses_add(model, loader)
-        world.untimed.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
+        world.no_timeout.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
     provenance = record_start(state)
     reporter = _open_reports(context, state, damaged, hooks, stack)
     log.info("%s at step %d of %d.", "Resuming" if checkpoint else "Starting", state.step, state.total_steps)
@@ -112,7 +112,7 @@ def _objective(data: TaskData) -> str:
 
 def _checkpoint_to_continue(context: Context) -> tuple[Checkpoint | None, list[Path]]:
     """With the damaged ones that are newer."""
-    directory, channel = context.directory, context.world.untimed
+    directory, channel = context.directory, context.world.no_timeout
     checkpoint, damaged = newest_checkpoint(directory.checkpoints, channel)
     if not checkpoint and channel.on_main(directory.model_file.exists):
         raise InputError(
@@ -149,7 +149,7 @@ def _initial_model(
     """A run that continues no longer needs the model that it started from."""
     settings, origins = context.settings, {}
     if settings.init_from and not checkpoint:
-        with context.world.untimed.failing_together():
+        with context.world.no_timeout.failing_together():
             origins = find_origins(settings, {name: member.task for name, member in workload.members.items()})
     recipes = {name: origin.recipe for name, origin in origins.items() if origin.recipe}
     recipes = checkpoint.content["model"]["origins"] if checkpoint else recipes
@@ -161,7 +161,7 @@ def _initial_model(
     log.info("%s", _layer_table(module, depth=3 + bool(settings.tasks)))
     costs = estimates.measure_costs(context, workload, module) if settings.diagnostics.cost else {}
     weights = checkpoint.tensors.within("model") if checkpoint else None
-    model = ShardedModel(module, context.world, settings.training, deferred, weights)
+    model = models.shard_module(context, module, deferred, weights)
     return model, SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}, recipes), costs
 
 

@@ -43,12 +43,14 @@ def conclude(context: Context, run: Run, members: Mapping[str, Member], stop: St
         )
         return directory.update_summary(status="stopped" if stop else "finished", **run.summary(), **results)
 
-    return context.world.untimed.on_main(record)
+    return context.world.no_timeout.on_main(record)
 
 
 def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[str, Any]:
     def write(path: Path) -> None:
-        run.model.lend_weights(lambda weights: replace(run.model_header, weights=weights).write(path))
+        run.model.call_with_full_weights(
+            lambda weights: replace(run.model_header, weights=weights).write(path)
+        )
 
     write(context.directory.model_file)
     if run.average:
@@ -64,7 +66,7 @@ def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[s
 
 def _fit_final_biases(context: Context, run: Run, members: Mapping[str, Member]) -> None:
     """Each model file gets its own bias, and the summary's scores become those of the files."""
-    directory, on_main = context.directory, context.world.untimed.on_main
+    directory, on_main = context.directory, context.world.no_timeout.on_main
     for path in sorted(run.best.files(run.state)):
         on_main(partial(_refit, context, members, path))
     scores = {}

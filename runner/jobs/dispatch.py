@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from runner.base.assets import keeping_assets
 from runner.base.errors import RunError
 from runner.base.signals import SignalWatch
@@ -13,7 +15,7 @@ from runner.jobs.context import Context
 from runner.jobs.inspection import inspect
 from runner.jobs.saved import evaluate, export_program, predict
 from runner.jobs.train import train
-from runner.launch.processes import abandon
+from runner.launch.processes import exit_at_once
 from runner.launch.threads import choose_threads
 from runner.launch.watchdog import Watchdog
 from runner.parallel.devices import claim_device, is_accelerator, keep_freed_memory, torch_switches
@@ -38,7 +40,9 @@ def _threads(context: Context, job: str) -> int | None:
     if context.world.size > 1 or is_accelerator(context.world.device):
         return None
     first = Provenance(context.directory).record if job == "train" else {}
-    return choose_threads(first.get("threads") if first.get("processes") == 1 else None)
+    return choose_threads(
+        torch.get_num_threads(), first.get("threads") if first.get("processes") == 1 else None
+    )
 
 
 def run_on_rank(
@@ -52,7 +56,7 @@ def run_on_rank(
     def give_up(error: RunError, tells: bool) -> None:
         if rank == 0 and job["name"] == "train":
             record_failure(RunDirectory(str(settings.run_dir)), str(error))
-        abandon(error, tells)
+        exit_at_once(error, tells)
 
     with Watchdog(training.timeout_minutes, rank, size, store, give_up).watching(owns_process or size > 1):
         world = cluster.world(training) if cluster else World(device=claim_device(training.device, 0))

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.base.errors import InputError
 from runner.base.patterns import select
@@ -19,8 +19,9 @@ from runner.jobs.recipes import recipe_of, warn_of_other_options
 from runner.jobs.warm_start import Origin, load_origin
 from runner.multitask import MultiTask, compare_shared_modules
 from runner.parallel.deferred import Deferred
-from runner.parallel.layout import AUTOCAST, is_spread
-from runner.store.model_file import MULTI_TASK, refuse_unsaveable, widen
+from runner.parallel.model import ShardedModel
+from runner.parallel.parallelize import AUTOCAST, is_partitioned
+from runner.store.model_file import MULTI_TASK, load_weights, refuse_unsaveable, widen
 
 
 def branch_of(module: nn.Module, name: str) -> nn.Module:
@@ -36,8 +37,8 @@ def build_module(
     """
     settings, deferred = context.settings, Deferred()
     fits_bias = origins and any(member.task.has_output_bias for member in members.values())
-    is_whole = fits_bias or settings.diagnostics.cost or not is_spread(context.world, settings.training)
-    with context.world.untimed.failing_together(), nullcontext() if is_whole else deferred:
+    is_whole = fits_bias or settings.diagnostics.cost or not is_partitioned(context.world, settings.training)
+    with context.world.no_timeout.failing_together(), nullcontext() if is_whole else deferred:
         seed_host_generators(derive_key(settings.seed, "weights"))
         module = build(recipe) if origins is None else _build_new(recipe)
         if not isinstance(module, nn.Module):
@@ -67,6 +68,15 @@ def build_module(
         for name in fresh if settings.init.bias != "keep" else ():
             members[name].task.fit_bias(branches[name], settings.init.bias, fresh[name])
     return module, deferred
+
+
+def shard_module(
+    context: Context, module: nn.Module, deferred: Deferred | None, weights: Mapping[str, Tensor] | None
+) -> ShardedModel:
+    """Distributes `module` over the ranks, and loads the saved `weights` if any. All ranks must call it."""
+    load = None if weights is None else lambda tensors, whole: load_weights(tensors, weights, whole)
+    branches = dict(module.tasks.items()) if isinstance(module, MultiTask) else None
+    return ShardedModel(module, context.world, context.settings.training, deferred, load, branches)
 
 
 def _build_new(recipe: Recipe) -> object:

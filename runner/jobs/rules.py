@@ -37,7 +37,7 @@ def build_rule(
     before_step: Sequence[Callable[[Progress], None]],
 ) -> UpdateRule:
     target, options = locate(settings.optimizer["_target_"]), build(arguments_of(settings.optimizer))
-    complex_names = [name for name in model.aliases.values() if model.blanks[name].is_complex()]
+    complex_names = [name for name in model.aliases.values() if model.meta_tensors[name].is_complex()]
     if complex_names and inspect.isclass(target) and issubclass(target, LKF | Muon):
         raise InputError(
             f"optimizer: {complex_names[0]} is complex. Use optimizer=adamw, or store real pairs."
@@ -99,7 +99,7 @@ def _owner_changes(settings: Settings, model: ShardedModel) -> set[int]:
 
 def _describe_optimizer(make: Any, groups: ParameterGroups, model: ShardedModel) -> None:
     """From an optimizer over stand-ins of all parameters, since this rank's may hold only some."""
-    stand_ins = {name: model.blanks[name].detach() for name in model.aliases.values()}
+    stand_ins = {name: model.meta_tensors[name].detach() for name in model.aliases.values()}
     try:
         optimizer = make(groups.for_optimizer(stand_ins))
     except (TypeError, ValueError) as error:

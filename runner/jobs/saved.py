@@ -39,12 +39,12 @@ def _restored(
     context: Context, source: str, weights: str, split: str, alone: bool = False, scores: bool = True
 ) -> Iterator[tuple[ShardedModel, Loader]]:
     """`alone` builds the model as `runner.load` does, without its task."""
-    with context.world.untimed.failing_together():
+    with context.world.no_timeout.failing_together():
         saved = read_model(Path(source), weights)
     workload = build_workload(context, "scoring" if scores else "predicting")
     statistics = CachedStatistics(context, workload.watch, may_write=False)
     if workload.has_training:
-        context.world.untimed.on_main(lambda: _warn_of_changed_data(context, workload, statistics, split))
+        context.world.no_timeout.on_main(lambda: _warn_of_changed_data(context, workload, statistics, split))
         recipe = _same_recipe(context, workload, statistics, saved)
     if alone or not workload.has_training:
         module, deferred = saved.build(), None
@@ -56,7 +56,7 @@ def _restored(
                 "Without the training data, a fitted baseline comes from the scored data, or is left out."
             )
         workload.members[""].task.adopt(module, statistics if scores else None)
-    model = ShardedModel(module, context.world, context.settings.training, deferred, saved.weights)
+    model = models.shard_module(context, module, deferred, saved.weights)
     loader = workload.loader(context)
     if not loader.data_with(split):
         raise InputError(f"The run has no {split} split. Give one with data.{split}=PATH.")

@@ -32,7 +32,7 @@ class CachedStatistics:
         return self._fingerprints[id(source)][1]
 
     def __call__(self, statistics: Sequence[Statistic]) -> list[Arrays]:
-        channel, results = self._context.world.untimed, dict[int, Arrays]()
+        channel, results = self._context.world.no_timeout, dict[int, Arrays]()
 
         def look_up() -> list[int]:
             found = self._file.read([self._entry(statistic) for statistic in statistics])

@@ -39,30 +39,30 @@ def train(context: Context) -> dict[str, Any]:
     """Returns the run's summary."""
     world, directory = context.world, context.directory
     with ExitStack() as stack:
-        if not world.untimed.on_main(lambda: stack.enter_context(_claimed(context))):
+        if not world.no_timeout.on_main(lambda: stack.enter_context(_claimed(context))):
             _refuse_other_files(context)
             log.info("%s is finished already. To train on, give resume.extend_to=STEPS.", directory.path)
-            return world.untimed.on_main(directory.read_summary)
+            return world.no_timeout.on_main(directory.read_summary)
         log.info("Run directory: %s", directory.path)
         _describe_layout(context)
         workload = build_workload(context)
         statistics = CachedStatistics(context, workload.watch, may_write=True)
         stack.enter_context(workload.watch.blaming_changed_files())
-        fingerprints = world.untimed.on_main(partial(_check_data, context, workload.task_data, statistics))
+        fingerprints = world.no_timeout.on_main(partial(_check_data, context, workload.task_data, statistics))
         workload.warn_of_idle_devices(context)
         run = assemble(
             context,
             workload,
             statistics,
             stack,
-            lambda state: world.untimed.on_main(partial(_record_start, context, state, fingerprints)),
+            lambda state: world.no_timeout.on_main(partial(_record_start, context, state, fingerprints)),
         )
         try:
             stop = fit(run)
         except Exception as error:
             if getattr(error, "on_all_ranks", False):
                 run.writer.wait()
-                world.untimed.on_main(lambda: directory.update_summary(**run.summary()))
+                world.no_timeout.on_main(lambda: directory.update_summary(**run.summary()))
             elif world.size == 1:  # The lock must outlast a checkpoint that is still being written.
                 with suppress(RunError, OSError):
                     run.writer.wait()
@@ -124,7 +124,7 @@ def _refuse_other_files(context: Context) -> None:
     try:
         workload = build_workload(context)
         statistics = CachedStatistics(context, workload.watch, may_write=False)
-        context.world.untimed.on_main(partial(_check_data, context, workload.task_data, statistics))
+        context.world.no_timeout.on_main(partial(_check_data, context, workload.task_data, statistics))
     except InputError as error:
         if any(saved.get(key) != config[key] for key in ("data", "tasks")):
             raise

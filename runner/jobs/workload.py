@@ -26,7 +26,7 @@ from runner.data.task_data import Split, TaskData
 from runner.data.watch import DataWatch
 from runner.jobs.context import Context
 from runner.launch.processes import cores_of_rank
-from runner.launch.watchdog import PATIENCE
+from runner.launch.watchdog import TIMEOUT_FRACTION
 from runner.multitask import BranchTask
 from runner.parallel.devices import count_devices, is_accelerator
 
@@ -92,7 +92,7 @@ class Workload:
             workers=self._workers(context) if training.workers == "auto" else training.workers,
             pin_memory=on_accelerator,
             few_shapes=training.captures_graphs,
-            timeout_seconds=PATIENCE * 60 * training.timeout_minutes,
+            timeout_seconds=TIMEOUT_FRACTION * 60 * training.timeout_minutes,
         )
 
     def _workers(self, context: Context) -> int:
@@ -128,7 +128,7 @@ def _samples_in_batch(data: TaskData, training: Training) -> int:
 
 def build_workload(context: Context, purpose: Purpose = "training") -> Workload:
     settings, configs = context.settings, context.settings.each_task()
-    with context.world.untimed.failing_together():
+    with context.world.no_timeout.failing_together():
         built = {name: _build_task(name, config, context, purpose) for name, config in configs.items()}
         everything = [data for _, task_data, _ in built.values() for data in task_data]
         watch = DataWatch((s.source for data in everything for s in data.splits.values()), context.world)

@@ -121,7 +121,7 @@ def _hand_in(folder: Path, **outcome: Any) -> int:
     return outcome["status"]
 
 
-def abandon(error: RunError, tells: bool) -> None:
+def exit_at_once(error: RunError, tells: bool) -> None:
     """Ends this process from any thread, at once."""
     if _served_folder:
         _hand_in(_served_folder, status=error.exit_status, message=str(error), time=time.time())

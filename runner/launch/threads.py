@@ -4,14 +4,12 @@ import os
 import time
 
 import psutil
-import torch
 
 _SAMPLE_SECONDS = 0.1
 
 
-def choose_threads(at_first_start: int | None) -> int | None:
+def choose_threads(usual: int, at_first_start: int | None) -> int | None:
     """None leaves it to torch. A run keeps its number, on which its rounding depends."""
-    usual = torch.get_num_threads()
     if usual == 1 or "OMP_NUM_THREADS" in os.environ:
         return None
     if at_first_start:

@@ -18,7 +18,7 @@ import psutil
 from runner.base import heartbeat
 from runner.base.errors import RunError
 
-PATIENCE = 0.9
+TIMEOUT_FRACTION = 0.9
 """The share of the timeout that is waited. The rest is for finding the cause, and leaving."""
 
 _ALARM = 1 << 40
@@ -76,7 +76,7 @@ class Watchdog:
             is_computing = not heartbeat.in_training_loop and work - before > _BUSY_SHARE * self._tick
             beats = heartbeat.count, self._shared_beats
             quiet, seen = 0 if is_computing or beats != seen else quiet + self._tick, beats
-            if quiet < PATIENCE * self._minutes * 60 and not self._is_stalled.is_set():
+            if quiet < TIMEOUT_FRACTION * self._minutes * 60 and not self._is_stalled.is_set():
                 continue
             error = self._stall()
             if self._size == 1 and may_interrupt:

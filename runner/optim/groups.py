@@ -46,7 +46,7 @@ class ParameterGroups:
         """Sets the optimizer's hyperparameters for the update at `clock`."""
         for values in optimizer.param_groups:
             group = self.groups[values["index"]]
-            values["lr"] = group.lr_scale * group.schedule.rate(clock, total)
+            values["lr"] = group.lr_scale * group.schedule.learning_rate(clock, total)
             if "betas" in values and (beta1 := group.schedule.beta1(clock, total)) is not None:
                 values["betas"] = (beta1, *values["betas"][1:])
             if group.weight_decay is not None:

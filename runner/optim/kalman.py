@@ -37,7 +37,7 @@ def block_sizes(parameter_sizes: Iterable[int], limit: int, breaks: Collection[i
     return blocks
 
 
-def entry_numbers(shapes: Sequence[torch.Size]) -> list[Tensor]:
+def flat_indices(shapes: Sequence[torch.Size]) -> list[Tensor]:
     """Each parameter's places in the flat vector from which blocks are cut: first axis fastest."""
     sizes = [shape.numel() for shape in shapes]
     return [

@@ -26,7 +26,7 @@ class Schedule(Generic[OptionsT]):
         self.options: OptionsT = self.options_class.parse(options)
         self.start_lr = self.options.start_lr
 
-    def rate(self, clock: int, total: int) -> float:
+    def learning_rate(self, clock: int, total: int) -> float:
         warmup = self._warmup(total)
         if clock < warmup:
             return self.start_lr * linear_between(self.options.warmup_start_factor, 1, clock / warmup)
@@ -41,7 +41,7 @@ class Schedule(Generic[OptionsT]):
         if 0 < total <= self._warmup(total):
             problem = f"must be below the run's length, {total}. schedule.warmup_ratio fits any length."
             raise OptionError("schedule.warmup_steps", self.options.warmup_steps, problem)
-        last = self.rate(max(total - 1, 0), total)
+        last = self.learning_rate(max(total - 1, 0), total)
         return (
             f"{type(self).__name__}: warm-up of {self._warmup(total)}, then {self.start_lr:.3g} to {last:.3g}"
         )
@@ -122,7 +122,7 @@ class OneCycle(Schedule[declared.OneCycleOptions]):
 
     options_class = declared.OneCycleOptions
 
-    def rate(self, clock: int, total: int) -> float:
+    def learning_rate(self, clock: int, total: int) -> float:
         first = self.start_lr * self.options.warmup_start_factor
         return self._cycle(clock, total, first, self.start_lr, self.options.end_lr)
 

@@ -64,7 +64,7 @@ class Cluster:
             context_group=self._group_along(ranks, 2, backend, timeout) if context > 1 else None,
             host=Channel(self._group_along(everyone, 0, "gloo", timeout, "host")),
             background=Channel(self._group_along(everyone, 0, "gloo", timeout, "background")),
-            untimed=self.channel,
+            no_timeout=self.channel,
             divide=partial(self._part, device, backend, timeout),
         )
 

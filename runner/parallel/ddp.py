@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runner.multitask import MultiTask
 from runner.parallel.shards import total
 from runner.parallel.world import World
 from runner.parallel.wrapper import Wrapper
@@ -41,7 +40,7 @@ class _WithZeroGradients(torch.autograd.Function):
 
 
 class Replicated(Wrapper):
-    def __init__(self, module: nn.Module, world: World) -> None:
+    def __init__(self, module: nn.Module, world: World, branches: Mapping[str, nn.Module]) -> None:
         known = inspect.signature(DistributedDataParallel).parameters
         options: dict[str, Any] = {
             "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
@@ -58,9 +57,9 @@ class Replicated(Wrapper):
             **options,
         )
         self._idle: list[nn.Parameter] = []
-        if isinstance(module, MultiTask):
+        if branches:
             trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-            own = {name: set(branch.parameters()) for name, branch in module.tasks.items()}
+            own = {name: set(branch.parameters()) for name, branch in branches.items()}
             self._others = {name: [p for p in trainable if p not in own[name]] for name in own}
             module.register_forward_pre_hook(self._note_task)
 

@@ -14,13 +14,15 @@ from runner.config.training import Training
 from runner.contracts import Batch, MicroBatch, named_tensors
 from runner.parallel.deferred import Deferred
 from runner.parallel.devices import is_accelerator
-from runner.parallel.layout import AUTOCAST, InitialValues, hollow, is_spread, lay_out
+from runner.parallel.lazy_tensors import LazyTensors
+from runner.parallel.parallelize import AUTOCAST, InitialValues, hollow, is_partitioned, parallelize
 from runner.parallel.pipeline import Pipeline
-from runner.parallel.shards import assign_owners, is_sharded, join_like, local, num_shards, whole
+from runner.parallel.shards import assign_owners, full_tensor, is_sharded, join_like, local, num_shards
 from runner.parallel.transfer import move
 from runner.parallel.world import World
-from runner.store.model_file import load_weights
-from runner.store.tensors import LazyTensors
+
+WeightLoader = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], None]
+"""Writes saved weights into a rank's tensors. It is given those, and meta tensors of the whole model."""
 
 
 def _aliases(module: nn.Module) -> dict[str, str]:
@@ -41,34 +43,35 @@ class ShardedModel:
         world: World,
         training: Training,
         deferred: Deferred | None = None,
-        saved: Mapping[str, Tensor] | None = None,
+        load_weights: WeightLoader | None = None,
+        branches: Mapping[str, nn.Module] | None = None,
     ) -> None:
-        """`deferred` is what `module` was built under. With `saved`, its own values do not matter."""
+        """`deferred` is what `module` was built under. With `load_weights`, its own values do not matter."""
         # Pretrained parts often arrive in evaluation mode.
         self.module, self.world = module.train(), world
         self._autocast_dtype = AUTOCAST.get(training.precision)
-        self._is_captured, self._is_spread = training.captures_graphs, is_spread(world, training)
-        self.is_short_of_host_memory = self._is_spread and not is_accelerator(world.device)
+        self._is_captured, self._is_partitioned = training.captures_graphs, is_partitioned(world, training)
+        self.is_short_of_host_memory = self._is_partitioned and not is_accelerator(world.device)
         self._constant = lru_cache(maxsize=64)(self._upload)
-        self.blanks = {name: hollow(tensor) for name, tensor in named_tensors(module).items()}
+        self.meta_tensors = {name: hollow(tensor) for name, tensor in named_tensors(module).items()}
         """All parameters and persistent buffers of the whole model, on the meta device."""
         self.aliases = _aliases(module)
         """For each path of a trainable parameter in the whole model, its name."""
         self._trainable_names = list(dict.fromkeys(self.aliases.values()))
-        self._buffer_names = [name for name, _ in module.named_buffers() if name in self.blanks]
+        self._buffer_names = [name for name, _ in module.named_buffers() if name in self.meta_tensors]
         # The built-in modules' buffers, which can be large, are the same on all ranks and rest in a pass.
         owners = {name: module.get_submodule(name.rpartition(".")[0]) for name in self._buffer_names}
         foreign = {name: owner for name, owner in owners.items() if not _is_built_in(owner)}
-        initial = InitialValues(module, world, deferred or Deferred()) if self._is_spread else None
+        initial = InitialValues(module, world, deferred or Deferred()) if self._is_partitioned else None
         module._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(world.device))
         for tensor in named_tensors(module).values():
             if not tensor.is_meta:
                 world.broadcast([tensor])
-        self._placement, self._wrapper = placement, _ = lay_out(module, world, training)
+        self._placement, self._wrapper = placement, _ = parallelize(module, world, training, branches or {})
         # Taken once, since FSDP2 puts gathered copies in their place during a pass.
         self._held = placement.held()
-        if saved is not None:
-            load_weights(self._held | self.buffers(), saved, self.blanks)
+        if load_weights is not None:
+            load_weights(self._held | self.buffers(), self.meta_tensors)
         elif initial:
             initial.write_to(self._held)
         self._pipeline = Pipeline(module, placement.stages, world) if placement.stages else None
@@ -180,17 +183,17 @@ class ShardedModel:
     def norms(self, shards: Mapping[str, Tensor]) -> dict[str, float]:
         """Of the whole tensors, also those that only other ranks have. Collective."""
         own = dict(zip(shards, self.squared_norms(shards).tolist(), strict=True))
-        sums = self.world.host.sum([x for name in self.blanks for x in (name in own, own.get(name, 0))])
+        sums = self.world.host.sum([x for name in self.meta_tensors for x in (name in own, own.get(name, 0))])
         return {
             n: square**0.5
-            for n, count, square in zip(self.blanks, sums[::2], sums[1::2], strict=True)
+            for n, count, square in zip(self.meta_tensors, sums[::2], sums[1::2], strict=True)
             if count
         }
 
-    def flagged(self, names: Collection[str]) -> list[str]:
+    def union_over_ranks(self, names: Collection[str]) -> list[str]:
         """The tensors that any rank names. Collective."""
-        flags = self.world.host.max([name in names for name in self.blanks])
-        return [name for name, flag in zip(self.blanks, flags, strict=True) if flag]
+        flags = self.world.host.max([name in names for name in self.meta_tensors])
+        return [name for name, flag in zip(self.meta_tensors, flags, strict=True) if flag]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -221,7 +224,7 @@ class ShardedModel:
             groups.setdefault(self.holders[name], {})[name] = self.parameters[name]
         return groups
 
-    def share_of(self, shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def gather_for_saving(self, shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """From shards like those of the parameters, the whole tensors that this rank saves. Collective."""
         kept = {}
         for holders, parameters in self.by_holders(shards).items():
@@ -233,7 +236,7 @@ class ShardedModel:
                 beat()
         return kept
 
-    def own_buffers(self) -> dict[str, Tensor]:
+    def buffers_to_save(self) -> dict[str, Tensor]:
         """Those that this rank saves."""
         own = self._placement.own_buffers if self._placement.stage.is_main else ()
         return {name: buffer for name, buffer in self.buffers().items() if name in own}
@@ -241,26 +244,26 @@ class ShardedModel:
     @cached_property
     def _sources(self) -> dict[str, int]:
         """For each tensor, the first rank that has it at home."""
-        own = {*self.parameters, *self.own_buffers()}
+        own = {*self.parameters, *self.buffers_to_save()}
         firsts = self.world.host.max(
-            [-self.world.rank if name in own else -self.world.size for name in self.blanks]
+            [-self.world.rank if name in own else -self.world.size for name in self.meta_tensors]
         )
-        return {name: -int(rank) for name, rank in zip(self.blanks, firsts, strict=True)}
+        return {name: -int(rank) for name, rank in zip(self.meta_tensors, firsts, strict=True)}
 
-    def lend_weights(self, use: Callable[[Mapping[str, Tensor]], None]) -> None:
+    def call_with_full_weights(self, use: Callable[[Mapping[str, Tensor]], None]) -> None:
         """Calls `use` on rank 0 with all weights and buffers, each gathered when it is read. Collective."""
-        channel, tensors = self.world.untimed, self.parameters | self.buffers()
-        if not self._is_spread:
+        channel, tensors = self.world.no_timeout, self.parameters | self.buffers()
+        if not self._is_partitioned:
             return channel.on_main(partial(use, tensors))
         sources = self._sources
 
         def fetch(name: str) -> Tensor:
-            values = whole(tensors[name]) if name in tensors else None
+            values = full_tensor(tensors[name]) if name in tensors else None
             if sources[name]:
                 values = (
                     values
                     if self.world.rank == sources[name]
-                    else hollow(self.blanks[name], self.world.device)
+                    else hollow(self.meta_tensors[name], self.world.device)
                 )
                 self.world.broadcast([cast(Tensor, values)], sources[name])
             return cast(Tensor, values)
@@ -268,7 +271,7 @@ class ShardedModel:
         with channel.failing_together():
             if self.world.is_main:
                 try:
-                    use(LazyTensors(self.blanks, lambda name: fetch(channel.broadcast(name))))
+                    use(LazyTensors(self.meta_tensors, lambda name: fetch(channel.broadcast(name))))
                 finally:
                     channel.broadcast("")
             while not self.world.is_main and (name := channel.broadcast("")):

@@ -13,7 +13,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runner.parallel.model import ShardedModel
-from runner.parallel.shards import assign_owners, is_sharded, join, join_like, local, own_index, spread, total
+from runner.parallel.shards import (
+    assign_owners,
+    is_sharded,
+    join,
+    join_like,
+    local,
+    local_index,
+    spread,
+    total,
+)
 from runner.parallel.world import World
 
 
@@ -31,7 +40,7 @@ class OptimizerShard:
     def publish(self) -> None:
         """Brings the updated `tensors` back into the model."""
 
-    def whole_state(self, name: str, slot: Tensor) -> Tensor | None:
+    def full_state(self, name: str, slot: Tensor) -> Tensor | None:
         """A piece of optimizer state in full and on the host, if this rank saves it. Collective."""
         return slot.cpu() if self._owners[name] == self._world.rank else None
 
@@ -73,11 +82,11 @@ class LocalShard(OptimizerShard):
         for tensor in self.tensors.values():
             tensor.grad = None
 
-    def whole_state(self, name: str, slot: Tensor) -> Tensor | None:
-        return super().whole_state(name, join_like(slot, self._parameters[name]) if slot.ndim else slot)
+    def full_state(self, name: str, slot: Tensor) -> Tensor | None:
+        return super().full_state(name, join_like(slot, self._parameters[name]) if slot.ndim else slot)
 
     def state_index(self, name: str) -> tuple[slice, ...]:
-        return own_index(self._parameters[name])
+        return local_index(self._parameters[name])
 
 
 class ExchangedShard(OptimizerShard):
@@ -95,7 +104,7 @@ class ExchangedShard(OptimizerShard):
         self._owners = assign_owners(parameters, len(positions))
         owned = {name: p for name, p in self._parameters.items() if self._owners[name] == rank}
         self.tensors = {name: local(p).new_zeros(p.shape) for name, p in owned.items()}
-        self._pieces = [{name: own_index(p, at) for name, p in owned.items()} for at in positions]
+        self._pieces = [{name: local_index(p, at) for name, p in owned.items()} for at in positions]
         """For each rank, its entries of the tensors that this one owns."""
         self._senders = [{name for name, p in owned.items() if _is_first_copy(p, at)} for at in positions]
         self._sent = {name for name, p in self._parameters.items() if _is_first_copy(p, positions[rank])}
@@ -160,8 +169,8 @@ class JoinedShard(OptimizerShard):
         for part in self._parts:
             part.publish()
 
-    def whole_state(self, name: str, slot: Tensor) -> Tensor | None:
-        return self._part_of[name].whole_state(name, slot)
+    def full_state(self, name: str, slot: Tensor) -> Tensor | None:
+        return self._part_of[name].full_state(name, slot)
 
     def state_index(self, name: str) -> tuple[slice, ...]:
         return self._part_of[name].state_index(name)

@@ -20,12 +20,12 @@ def local(tensor: Any) -> Tensor:
     return tensor._local_tensor.detach() if is_sharded(tensor) else tensor
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Collective, if the tensor is sharded."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
-def own_index(tensor: Any, position: Mapping[str, int] | None = None) -> tuple[slice, ...]:
+def local_index(tensor: Any, position: Mapping[str, int] | None = None) -> tuple[slice, ...]:
     """Selects the entries that this rank holds, or the one at `position` along the mesh's axes.
 
     The last ranks may hold none.
@@ -44,7 +44,7 @@ def own_index(tensor: Any, position: Mapping[str, int] | None = None) -> tuple[s
 
 def shard_like(values: Tensor, like: Tensor) -> Tensor:
     """The entries of whole `values` that this rank holds of `like`, on its device."""
-    return values[own_index(like)].to(like.device)
+    return values[local_index(like)].to(like.device)
 
 
 def join_like(shard: Tensor, like: Any) -> Tensor:

@@ -118,7 +118,7 @@ class World:
     host: Channel = field(default_factory=Channel)
     background: Channel = field(default_factory=Channel)
     """For the thread that writes checkpoints."""
-    untimed: Channel = field(default_factory=Channel)
+    no_timeout: Channel = field(default_factory=Channel)
     """Without a time limit, for waiting on the work of one rank."""
     divide: Callable[[np.ndarray], "World | None"] = lambda ranks: None
     """From ranks as (parts, replicas, shards, split layers), this rank's part, if any. Collective."""
@@ -136,7 +136,7 @@ class World:
         return number
 
     @property
-    def leads_its_samples(self) -> bool:
+    def counts_its_samples(self) -> bool:
         """Of the ranks that work on the same samples, it is the one that counts them."""
         return self.rank_along("context", "tensor") == 0 and self.is_last_stage
 

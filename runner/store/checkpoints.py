@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from runner.base.errors import InputError, RunError
+from runner.parallel.lazy_tensors import LazyTensors
 from runner.store.files import DamagedFile, read_json, sync_folder, write_durably
-from runner.store.tensors import LazyTensors, SavedTensors, serialised, snapshot
+from runner.store.tensors import SavedTensors, serialised, snapshot
 from runner.store.upgrade import FORMAT
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from runner.config.options import OptionError
 from runner.config.recipes import build, locate, targets_in
 from runner.contracts import Recipe, named_tensors
 from runner.parallel.deferred import Deferred
-from runner.parallel.shards import local, own_index
+from runner.parallel.shards import local, local_index
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from runner.store.files import DamagedFile, blaming_a_full_disk, write_atomically
 from runner.store.run_directory import RunDirectory
@@ -153,7 +153,7 @@ def load_weights(
     """They must fit exactly, or the `whole` model that they are part of. Only this rank's rows are read."""
     refuse_mismatches(mismatches(whole or tensors, saved))
     for name, tensor in tensors.items():
-        local(tensor).copy_(read_part(saved, name, own_index(tensor)))
+        local(tensor).copy_(read_part(saved, name, local_index(tensor)))
         beat()
 
 

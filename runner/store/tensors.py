@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from runner.base.heartbeat import beat
+from runner.parallel.lazy_tensors import LazyTensors
 from runner.store.files import DamagedFile
 
 _LARGE_BYTES = 1 << 18
@@ -26,26 +27,6 @@ def snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {
         name: tensors.pop(name).detach().to("cpu", copy=True, memory_format=layout) for name in list(tensors)
     }
-
-
-class LazyTensors(Mapping[str, Tensor]):
-    """Fetches each tensor when it is asked for, so that no rank holds them all."""
-
-    def __init__(self, unread: Mapping[str, Tensor], fetch: Callable[[str], Tensor]) -> None:
-        self.unread, self._fetch = unread, fetch
-        """Tensors of the same shapes and types, which take no memory."""
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._fetch(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.unread
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.unread)
-
-    def __len__(self) -> int:
-        return len(self.unread)
 
 
 def unread(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -15,7 +15,7 @@ from runner.data.options import DatasetsOptions
 from runner.data.supervised import Supervised
 from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.kalman_rule import KalmanRule
-from runner.optim.kalman import LKF, entry_numbers
+from runner.optim.kalman import LKF, flat_indices
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World
 from tests.support.folders import REFERENCE
@@ -32,7 +32,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("case", CASES["core"]["cases"])
 def test_updates_match_the_reference(case):
     shapes = {name: torch.Size(shape) for name, shape in CASES["core"]["parameters"].items()}
-    order = torch.cat([places.flatten() for places in entry_numbers(list(shapes.values()))]).argsort()
+    order = torch.cat([places.flatten() for places in flat_indices(list(shapes.values()))]).argsort()
 
     def flat(folder, *step):
         return torch.cat([torch.tensor(VALUES[f"core/{folder}/{name}"][step]).flatten() for name in shapes])[

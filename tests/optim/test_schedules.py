@@ -21,7 +21,7 @@ def test_matches_the_reference(name):
         options |= {"start_lr": options.pop("max_lr"), "warmup_ratio": options.pop("pct_start")}
         options |= {"warmup_start_factor": first, "stop_lr_ratio": first / options.pop("final_div_factor")}
     schedule = CLASSES[kind](**options)
-    assert [schedule.rate(step, total) for step in case["steps"]] == pytest.approx(
+    assert [schedule.learning_rate(step, total) for step in case["steps"]] == pytest.approx(
         case["lr"], rel=1e-10, abs=0
     )
     if "beta1" in case:
@@ -40,14 +40,16 @@ def test_matches_the_reference(name):
 )
 def test_megatrons_curves(schedule, rates):
     curve = schedule(start_lr=1, stop_lr=0.1, warmup_steps=100)
-    assert [curve.rate(clock, 1000) for clock in (0, 50, 400, 800, 1000)] == pytest.approx(rates, abs=1e-6)
+    assert [curve.learning_rate(clock, 1000) for clock in (0, 50, 400, 800, 1000)] == pytest.approx(
+        rates, abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("schedule", ALL)
 def test_defaults_fit_a_run_of_any_length(schedule):
     for total in (0, 1, 2, 3, 4, 7, 50, 1009, 1010):
         assert schedule.__name__ in schedule().describe(total)
-        rates = [schedule().rate(step, total) for step in range(total)]
+        rates = [schedule().learning_rate(step, total) for step in range(total)]
         assert all(0 <= rate <= 1e-3 * (1 + 1e-12) for rate in rates)
         assert total == 0 or max(rates) > 5e-4
 

@@ -23,7 +23,7 @@ def loads(monkeypatch):
 @pytest.mark.parametrize(("busy", "threads"), [([5, 10], 2), ([100, 0], 1), ([45, 55], 1), ([100, 100], 1)])
 def test_only_free_cores_are_taken(loads, busy, threads):
     loads[:] = busy
-    assert choose_threads(None) == threads
+    assert choose_threads(2, None) == threads
 
 
 def test_a_run_keeps_the_threads_of_its_first_start(loads, tmp_path):

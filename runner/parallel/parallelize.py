@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from runner.base.heartbeat import beat
 from runner.config.training import Training
-from runner.multitask import MultiTask
 from runner.parallel import plans
 from runner.parallel.ddp import Averaged, Replicated
 from runner.parallel.deferred import Deferred, Fill
 from runner.parallel.placement import Placement, replace_parameters
-from runner.parallel.shards import local, own_index
+from runner.parallel.shards import local, local_index
 from runner.parallel.world import World
 from runner.parallel.wrapper import Wrapper
 
@@ -29,7 +28,7 @@ def _uses_fsdp(world: World, training: Training) -> bool:
     return world.device_group is not None and (training.zero_stage >= 2 or training.tensor_parallel > 1)
 
 
-def is_spread(world: World, training: Training) -> bool:
+def is_partitioned(world: World, training: Training) -> bool:
     """Whether a rank holds less than the whole model."""
     return _uses_fsdp(world, training) or training.places_parameters
 
@@ -64,14 +63,16 @@ class InitialValues:
                 values.copy_(self._fills.pop(name)(()))
             self._world.broadcast([values])
             if name in held:
-                local(held[name]).copy_(values[own_index(held[name])])
+                local(held[name]).copy_(values[local_index(held[name])])
             beat()
         for name in held.keys() - self._sent.keys():
-            local(held[name]).copy_(self._fills.pop(name)(own_index(held[name])))
+            local(held[name]).copy_(self._fills.pop(name)(local_index(held[name])))
             beat()
 
 
-def lay_out(module: nn.Module, world: World, training: Training) -> tuple[Placement, Wrapper]:
+def parallelize(
+    module: nn.Module, world: World, training: Training, branches: Mapping[str, nn.Module]
+) -> tuple[Placement, Wrapper]:
     """Parameters on the meta device get their memory, and no values. Collective."""
     blocks = plans.find_blocks(module, training.blocks)
     units = plans.find_blocks(module, training.blocks, _SMALLEST_UNIT_BYTES)
@@ -93,8 +94,8 @@ def lay_out(module: nn.Module, world: World, training: Training) -> tuple[Placem
     if training.compile:
         # Equal blocks compile once, but a graph should capture as much of the pass as it can.
         is_whole = training.captures_graphs and not uses_fsdp and world.axes["context"] == 1
-        branches = list(module.tasks.values()) if isinstance(module, MultiTask) else [module]
-        for part in branches if is_whole or not blocks else blocks:
+        models = list(branches.values()) or [module]
+        for part in models if is_whole or not blocks else blocks:
             part.compile(mode=training.compile_mode)
     if uses_fsdp:
         own = {unit for unit in units if unit in blocks and unit not in placement.away}
@@ -102,7 +103,7 @@ def lay_out(module: nn.Module, world: World, training: Training) -> tuple[Placem
     if training.places_parameters:
         replace_parameters(module, lambda parameter: hollow(parameter, world.device))
         return placement, Averaged(placement.holders, module)
-    return placement, Wrapper() if world.device_group is None else Replicated(module, world)
+    return placement, Wrapper() if world.device_group is None else Replicated(module, world, branches)
 
 
 def _shard(module: nn.Module, blocks: set[nn.Module], placement: Placement, training: Training) -> Wrapper:
