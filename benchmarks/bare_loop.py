@@ -22,12 +22,12 @@ from runner.jobs.workload import build_workload
 from runner.parallel import devices
 from runner.parallel.transfer import move
 from runner.parallel.world import World
-from runner.store.run_directory import RunDirectory
+from runner.store.stored_run import StoredRun
 
 
 def rebuild(run):
     """A run's context on one device, its workload, and a new model."""
-    settings = check_config(RunDirectory(run).read_config())
+    settings = check_config(StoredRun(run).config)
     device = devices.claim_device(settings.training.device, 0)
     context = Context(settings, World(device=device), SignalWatch(), time.time())
     workload = build_workload(context)

@@ -38,7 +38,7 @@ hydra:
       Trains scientific models from Hydra configs.
 
         python -m runner [-m] [key=value ...]   train; -m sweeps over comma-separated values
-        python -m runner VERB --help            ${verbs:}
+        python -m runner VERB --help            ${commands:}
 
       == Groups (group=option) ==
       ${groups:}

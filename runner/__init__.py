@@ -5,7 +5,7 @@ from runner.base.exports import lazy_exports
 __getattr__, __all__ = lazy_exports(
     __name__,
     {
-        "run": "experiment",
+        "run": "experiment.launcher",
         "MultiTask": "multitask",
         "load": "store.model_file",
         "InputError": "base.errors",

@@ -1,3 +1,5 @@
+"""The entry point of `python -m runner`."""
+
 import sys
 
 from runner.cli.main import main

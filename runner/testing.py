@@ -11,10 +11,9 @@ from runner.base.signals import SignalWatch
 from runner.config.check import check_config
 from runner.config.settings import merge_configs
 from runner.config.training import SINGLE_PROCESS
-from runner.experiment import Launcher, run
-from runner.report.metrics import read_rows
+from runner.experiment.launcher import Launcher, run
 from runner.store.model_file import read_model
-from runner.store.run_directory import RunDirectory
+from runner.store.stored_run import StoredRun
 from runner.store.upgrade import upgraded_if_saved
 
 __all__ = ["check"]
@@ -49,7 +48,7 @@ def _comparisons(config: Mapping[str, Any], steps: int, folder: Path) -> Iterato
 
     def results(name: str, **training: Any) -> dict[str, Any]:
         scores = run(variant(name, **training))["val"]
-        rows = read_rows(RunDirectory(folder / name).metrics_file)
+        rows = StoredRun(folder / name).rows
         losses = {f"the loss at step {row['step']}": row["loss"] for row in rows if row["split"] == "train"}
         return losses | _scores(scores) | dict(read_model(folder / name).weights)
 
@@ -64,7 +63,7 @@ def _comparisons(config: Mapping[str, Any], steps: int, folder: Path) -> Iterato
     yield "two ranks = one", _gaps(results("ranks", processes=2), whole, TOLERANCE)
     run(variant("resumed", stop_at_step=steps // 2))
     yield "resumed = unbroken", _gaps(results("resumed"), whole, 0)
-    split = "val" if RunDirectory(folder / "whole").read_summary()["val"] else "train"
+    split = "val" if StoredRun(folder / "whole").summary["val"] else "train"
     trained = whole if split == "val" else evaluated(split, alone=False)
     yield "loaded = trained", _gaps(evaluated(split, alone=True), trained, TOLERANCE)
 

@@ -21,7 +21,7 @@ import pytest
 import torch
 import xarray as xr
 
-from runner.cli.verbs import VERBS
+from runner.cli.commands import COMMANDS
 from tests.domains.atomistic.harness import random_frame, write_system
 from tests.domains.atomistic.test_lammps import triclinic
 from tests.domains.language.harness import skip_without_the_hub
@@ -54,7 +54,7 @@ SMALLER = {
 
 
 def shortened(words):
-    if words and words[0] in VERBS and words[0] not in ("tune", "inspect"):
+    if words and words[0] in COMMANDS and words[0] not in ("tune", "inspect"):
         return words
     if "--config-path" in words:
         return words

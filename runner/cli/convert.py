@@ -1,4 +1,4 @@
-"""`convert`: a DeePMD-kit input as an experiment."""
+"""The command `convert`, which turns a DeePMD-kit input into an experiment file."""
 
 import shlex
 from pathlib import Path
@@ -11,11 +11,12 @@ from runner.store.run_directory import to_yaml
 
 class ConvertOptions(Options):
     output: str | None = option(
-        None, "The file to write, in a folder `experiment`; by default under `./conf`."
+        None, "The file to write, in a folder named `experiment`. By default it is under `./conf`."
     )
 
 
 def convert(path: Path, keys: dict[str, Any], launcher: object) -> int:
+    """Writes the experiment, and prints what it left out and the command that trains it."""
     chosen = ConvertOptions.parse(keys).output or f"conf/experiment/{path.stem}.yaml"
     output = Path(chosen).expanduser().resolve()
     if output.parent.name != "experiment" or output.suffix != ".yaml":
@@ -26,7 +27,7 @@ def convert(path: Path, keys: dict[str, Any], launcher: object) -> int:
     notes = [f"Not carried over: {' '.join(line.split())}" for line in left_out]
     output.parent.mkdir(parents=True, exist_ok=True)
     header = "".join(f"# {line}\n" for line in ("@package _global_", *notes))
-    # Names from the input stay text, where Hydra would evaluate them.
+    # Hydra would evaluate a name from the input that looks like an interpolation.
     output.write_text(header + to_yaml(experiment).replace("${", "\\${"), encoding="utf-8")
     command = ["python", "-m", "runner", "--config-dir", str(output.parents[1]), f"experiment={output.stem}"]
     print(*notes, f"Wrote {output}. Train with:", shlex.join(command), sep="\n")

@@ -1,4 +1,4 @@
-"""`inspect`."""
+"""The command `inspect`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +8,16 @@ from runner.cli import overrides, training
 from runner.config.options import OptionError, Options, option
 from runner.config.settings import Settings
 from runner.config.training import Training
-from runner.experiment import Launcher
+from runner.experiment.launcher import Launcher
 
 
 class InspectOptions(Options):
     samples: int | None = option(
-        None, "How many of each split to read; by default up to 50,000, or 16 million tokens.", minimum=1
+        None,
+        "How many samples of each split to read. By default up to 50,000, or 16 million tokens.",
+        minimum=1,
     )
-    output: str = option("inspect.png", "The picture with the histograms.")
+    output: str = option("inspect.png", "The picture to write, with the histograms.")
 
     def check(self) -> None:
         if Path(self.output).suffix.lower() not in (".png", ".pdf", ".svg"):
@@ -23,20 +25,18 @@ class InspectOptions(Options):
 
 
 def inspect(arguments: list[str], launcher: Launcher) -> int:
-    own = [argument for argument in arguments if argument.partition("=")[0] in InspectOptions.declared()]
-    options = InspectOptions.parse(overrides.parse(own))
+    """Composes a config as training would, and prints a report on its data."""
+    options, others = overrides.split_options(InspectOptions, arguments)
     if launcher.cluster or {"-m", "--multirun"} & set(arguments):
         raise InputError("inspect shows one config, in one process. Leave out -m, torchrun and srun.")
 
     def show(settings: Settings) -> None:
         given = settings.training
-        alone = Training(device="cpu", processes=1, weighting=given.weighting, batch_size=given.batch_size)
-        output = str(Path(options.output).expanduser().resolve())
-        print(
-            launcher.start(
-                "inspect", replace(settings, training=alone), samples=options.samples, output=output
-            )
+        on_one_cpu = Training(
+            device="cpu", processes=1, weighting=given.weighting, batch_size=given.batch_size
         )
+        output = str(Path(options.output).expanduser().resolve())
+        settings = replace(settings, training=on_one_cpu)
+        print(launcher.start("inspect", settings, samples=options.samples, output=output))
 
-    others = [argument for argument in arguments if argument not in own]
     return training.run_hydra(others, launcher, instead=show)

@@ -1,4 +1,4 @@
-"""Chooses the verb, and turns how it ended into an exit status."""
+"""The program's entry: chooses the command, and turns how it ended into an exit status."""
 
 import io
 import os
@@ -16,18 +16,19 @@ import psutil
 from runner.base.errors import report
 from runner.base.signals import SignalWatch
 from runner.config.training import Training
-from runner.experiment import Launcher, RanksOutOfStep
+from runner.experiment.launcher import Launcher, RanksOutOfStep
 from runner.launch import slurm
 from runner.launch.processes import flush_output, under_launcher
 
 
 def script() -> int:
-    """The command `runner`. Like `python -m runner`, it finds a user's modules in the working directory."""
+    """Runs the console script `runner`, which finds modules in the working directory as `python -m` does."""
     sys.path.insert(0, str(Path.cwd()))
     return main(sys.argv[1:])
 
 
 def main(arguments: list[str]) -> int:
+    """Runs the command line `arguments`, and returns the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
     with SignalWatch() as signals:
@@ -38,12 +39,15 @@ def main(arguments: list[str]) -> int:
 
 
 def _on_this_rank(arguments: list[str], launcher: Launcher) -> int:
-    os.environ.update(from_slurm := {} if under_launcher() else slurm.rank_variables())
+    """Runs the command. Under `torchrun` or `srun`, rank 0 does, and the other ranks run its jobs."""
+    from_slurm = {} if under_launcher() else slurm.rank_variables()
+    os.environ.update(from_slurm)
     if not under_launcher():
         return _dispatch(arguments, launcher)
     cluster = launcher.join(_minutes_to_meet(arguments))
-    if from_slurm and len(set(map(str, cluster.channel.gather([str(Path.cwd()), *arguments])))) > 1:
-        # Tasks with commands of their own are runs of their own.
+    command = [str(Path.cwd()), *arguments]
+    if from_slurm and any(other != command for other in cluster.channel.gather(command)):
+        # SLURM tasks that were given different commands are separate runs.
         cluster.leave()
         for name in (*from_slurm, "SLURM_STEP_NUM_TASKS"):
             del os.environ[name]
@@ -59,7 +63,7 @@ def _on_this_rank(arguments: list[str], launcher: Launcher) -> int:
 
 
 def _minutes_to_meet(arguments: list[str]) -> float:
-    """No config is composed before the ranks have met, so only the command itself can say."""
+    """Returns the timeout for the ranks to connect. No config is composed yet, so it reads the arguments."""
     for key, _, value in (argument.partition("=") for argument in reversed(arguments)):
         with suppress(ValueError):
             if key.lstrip("+") == "training.timeout_minutes" and float(value) > 0:
@@ -68,14 +72,15 @@ def _minutes_to_meet(arguments: list[str]) -> float:
 
 
 def _dispatch(arguments: list[str], launcher: Launcher) -> int:
-    from runner.cli import training, verbs
+    from runner.cli import commands, training
 
-    if arguments and arguments[0] in verbs.VERBS:
-        return verbs.run_verb(arguments[0], arguments[1:], launcher)
+    if arguments and arguments[0] in commands.COMMANDS:
+        return commands.run_command(arguments[0], arguments[1:], launcher)
     return training.run_hydra(arguments, launcher)
 
 
 def _status_of(action: Callable[[], int]) -> int:
+    """Calls `action`, reports any error to the user, and returns the exit status."""
     try:
         return action()
     except SystemExit as request:
@@ -91,5 +96,7 @@ def _status_of(action: Callable[[], int]) -> int:
 
 
 def _has_lost_its_reader() -> bool:
-    (poll := select.poll()).register(1, select.POLLERR)
+    """Tells whether standard output is a pipe whose reader has left, as `head` does."""
+    poll = select.poll()
+    poll.register(1, select.POLLERR)
     return bool(poll.poll(0))

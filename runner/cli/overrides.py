@@ -1,63 +1,43 @@
-"""Applies `key=value` arguments to the saved config of a run."""
+"""Parses the `key=value` arguments of the commands that do not run Hydra's own main function."""
 
-import copy
-import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 
 from runner.base.errors import InputError
-from runner.config.settings import merge_configs
-from runner.store.provenance import Provenance
-from runner.store.run_directory import RunDirectory
+from runner.cli import presets
+from runner.config.options import Options
+from runner.config.overrides import GroupChoice
+
+OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
-    """Values by dotted key, in Hydra's grammar."""
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.errors import HydraException
-
+    """Returns the values by dotted key, read in Hydra's grammar. A group's option becomes a `GroupChoice`."""
     try:
         overrides = OverridesParser.create().parse_overrides(list(arguments))
     except HydraException as error:
-        raise InputError(
-            f"Expected key=value, with unusual values in quotes: {error}".splitlines()[0]
-        ) from error
+        problem = str(error).partition("\n")[0]
+        raise InputError(f"Expected key=value, with unusual values in quotes: {problem}") from error
+    values = {}
     for override in overrides:
         if override.is_sweep_override() or override.is_delete():
             raise InputError(f"{override.input_line}: give one value. A list is written [a,b].")
-    return {override.key_or_group: override.value() for override in overrides}
+        values[override.key_or_group] = override.value()
+    choices = {key: str(value) for key, value in values.items() if key in presets.groups()}
+    return values | {
+        key: GroupChoice(name, presets.compose_option(key, name)) for key, name in choices.items()
+    }
 
 
-def keys_of(arguments: Iterable[str]) -> set[str]:
-    return {argument.partition("=")[0].lstrip("+~") for argument in arguments}
+def take_options(declared: type[OptionsT], keys: dict[str, Any]) -> OptionsT:
+    """Removes a command's own options from the parsed `keys`, which leaves the config's, and returns them."""
+    return declared.parse({key: keys.pop(key) for key in declared.declared() if key in keys})
 
 
-def apply(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A group's option, such as `sharding=zero2`, is applied before the single keys."""
-    from runner.cli import presets
-
-    result = copy.deepcopy(dict(config))
-    chosen = {key: value for key, value in overrides.items() if key in presets.groups()}
-    for group, option in chosen.items():
-        result.pop(group, None)
-        result = merge_configs(result, presets.compose_option(group, str(option)))
-    for key, value in overrides.items():
-        if key not in chosen:
-            *sections, name = key.split(".")
-            for section in reversed(sections):
-                value, name = {name: value}, section
-            result = merge_configs(result, {name: value})
-    return result
-
-
-def for_another_start(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The stop limits of the first start do not carry over."""
-    return apply(saved, {"training.stop_at_step": None, "training.max_minutes": None, **overrides})
-
-
-def saved_config(directory: RunDirectory) -> dict[str, Any]:
-    """Also lets the run's own classes be imported from where it was started."""
-    config = directory.read_config()
-    if started_in := Provenance(directory).record.get("working_directory"):
-        sys.path.append(started_in)
-    return config | {"run_dir": str(directory.path)}
+def split_options(declared: type[OptionsT], arguments: Sequence[str]) -> tuple[OptionsT, list[str]]:
+    """Returns a command's own options, and the other arguments unparsed, for Hydra to compose."""
+    own = [argument for argument in arguments if argument.partition("=")[0] in declared.declared()]
+    return declared.parse(parse(own)), [argument for argument in arguments if argument not in own]

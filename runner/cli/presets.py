@@ -1,4 +1,4 @@
-"""Where the config groups lie, and what Hydra must know before it composes them."""
+"""Lists and composes the built-in config groups, and registers the resolvers that they use."""
 
 import os
 import sys
@@ -13,48 +13,47 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.base.errors import InputError, suggest
 from runner.base.fingerprint import fingerprint
 from runner.cli.sources import PRESETS, SWEEPS, register_sources
-from runner.experiment import unique_name
-from runner.store.run_directory import RunDirectory
+from runner.experiment.launcher import unique_name
+from runner.store.stored_run import StoredRun
 from runner.store.upgrade import upgraded_if_saved
 
 CONF = PRESETS / "conf"
 
 
 def groups() -> dict[str, list[str]]:
-    folders = [
-        *sorted(path for path in CONF.iterdir() if path.is_dir() and path.name not in ("sizes", "hydra")),
-        PRESETS / SWEEPS,
-    ]
+    """Returns the names of the options of each built-in config group."""
+    folders = sorted(path for path in CONF.iterdir() if path.is_dir() and path.name not in ("sizes", "hydra"))
+    folders.append(PRESETS / SWEEPS)
     return {folder.name: sorted(path.stem for path in folder.glob("*.yaml")) for folder in folders}
 
 
 def folder_name() -> str:
-    """New for each launch, except that a requeued SLURM job gets the one it had."""
+    """Returns the name of a new run or sweep folder. A requeued SLURM job gets the name that it had."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return unique_name()
     name = f"slurm_{job}_{fingerprint(sys.argv[1:])[:6]}"
     # Within one allocation, a command may well be typed twice.
-    is_repeat = "SLURM_RESTART_COUNT" not in os.environ and RunDirectory(f"outputs/{name}").is_finished
+    is_repeat = "SLURM_RESTART_COUNT" not in os.environ and StoredRun(f"outputs/{name}").is_finished
     return unique_name() if is_repeat else name
 
 
 def _by_optimizer(choices: Any, *, _root_: DictConfig) -> Any:
-    """The entry under the optimizer's class name, or else under `default`."""
+    """Resolves `${by_optimizer:{...}}` to the entry for the optimizer's class name, or else to `default`."""
     return choices.get(_root_.optimizer._target_.rpartition(".")[2], choices["default"])
 
 
-def register(verbs: Iterable[str] = ()) -> None:
-    """`verbs` are for --help."""
+def register(commands: Iterable[str] = ()) -> None:
+    """Prepares Hydra to compose this package's configs. `commands` are the names that `--help` lists."""
     register_sources()
     listing = "\n".join(f"{group}: {', '.join(names)}" for group, names in groups().items())
     OmegaConf.register_new_resolver("folder_name", folder_name, replace=True, use_cache=True)
     OmegaConf.register_new_resolver("by_optimizer", _by_optimizer, replace=True)
-    for name, text in {"groups": listing, "verbs": ", ".join(verbs)}.items():
+    for name, text in {"groups": listing, "commands": ", ".join(commands)}.items():
         OmegaConf.register_new_resolver(name, lambda text=text: text, replace=True)
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
-    """The job's config as plain data."""
+    """Returns a job's config as plain data, with its interpolations resolved and without `hydra`."""
     job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     try:
         return upgraded_if_saved(OmegaConf.to_container(job, resolve=True))  # type: ignore[arg-type]
@@ -63,7 +62,7 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 
 
 def compose_option(group: str, option: str) -> dict[str, Any]:
-    """What one option of a group adds to a config."""
+    """Returns what one option of a group, such as `sharding=zero2`, adds to a config."""
     if group in ("experiment", SWEEPS):
         raise InputError(
             f"{group}={option}: a saved run keeps its experiment. Override single keys or groups."

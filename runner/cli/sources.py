@@ -1,6 +1,7 @@
-"""Where Hydra finds configs: YAML files, the sweep presets, and the defaults that the options declare.
+"""Tells Hydra where configs are: in YAML files, the sweep presets, and the defaults that options declare.
 
-A source that replaces one of Hydra's must have its name, or Hydra refuses it in a cluster launcher's jobs.
+A source that replaces one of Hydra's must have the same class name, or Hydra refuses it in a cluster
+launcher's jobs.
 """
 
 import io
@@ -24,45 +25,47 @@ from runner.base.errors import InputError
 from runner.base.yaml_text import read_yaml_text
 from runner.config.recipes import options_class
 from runner.config.settings import Settings
-from runner.store.run_directory import RunDirectory, to_yaml
+from runner.store.run_directory import to_yaml
+from runner.store.stored_run import StoredRun
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has them inside the package, a checkout beside it.
+# A wheel has the preset folders inside the package, and a checkout has them beside it.
 PRESETS = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 SWEEPS = "multirun_sweeps"
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Hydra's, but with limits, and errors that name the file."""
+    """Hydra's file source, with limits on size, errors that name the file, and a run's config upgraded."""
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         if not path.exists():
             raise ConfigLoadError(f"Config not found : {path}")
-        directory = RunDirectory(path.parent)
-        is_of_a_run = path.name == directory.config_file.name and directory.provenance_file.exists()
-        text = to_yaml(directory.read_config()) if is_of_a_run else read_yaml_text(path)
+        run = StoredRun(path.parent)
+        is_saved_config = path.name == run.config_file.name and run.provenance_file.exists()
+        text = to_yaml(run.config) if is_saved_config else read_yaml_text(path)
         try:
-            config, header = OmegaConf.load(io.StringIO(text)), self._get_header_dict(_without_markers(text))
+            config = OmegaConf.load(io.StringIO(text))
+            header = self._get_header_dict(_without_markers(text))
         except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, RecursionError) as error:
             raise InputError(f"{path} is no valid config: {' '.join(str(error).split())[:400]}") from error
         return ConfigResult(self.provider, self.full_path(), config, header)
 
 
 def _without_markers(text: str) -> str:
-    """Hydra's header ends at the first line that is no comment, even if that only opens the document."""
+    """Removes a leading `---`. Hydra's `# @package` header ends at the first line that is no comment."""
     return re.sub(r"\A(?:\s*(?:#(?!\s*@)|%YAML).*\n)*\s*---", "", text)
 
 
 class StructuredConfigSource(structured_config_source.StructuredConfigSource):
-    """Hydra copies its sources for each composition and each group that --help lists, store and all."""
+    """Hydra's source for its config store. It is shared, and not copied for each composition."""
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
 
 class SweepSource(FileConfigSource):
-    """One group out of a folder that, in a checkout, holds all else too."""
+    """Offers only `multirun_sweeps` out of a folder that, in a checkout, holds the whole project."""
 
     @staticmethod
     def scheme() -> str:
@@ -79,7 +82,7 @@ class SweepSource(FileConfigSource):
 
 
 class DefaultsSource(ConfigSource):
-    """`options/<_target_>` holds the defaults of a built-in part, so that `conf/` need not repeat them."""
+    """Offers the config `options/<_target_>`, with the defaults that the target's options class declares."""
 
     @staticmethod
     def scheme() -> str:
@@ -117,9 +120,10 @@ class _SearchPath(SearchPathPlugin):
 
 
 def register_sources() -> None:
+    """Installs these sources in Hydra."""
     Plugins.instance().register(_SearchPath)
     for source in (FileConfigSource, StructuredConfigSource, SweepSource, DefaultsSource):
         SourcesRegistry.instance().types[source.scheme()] = source
     if optuna := ConfigStore.instance().repo["hydra"]["sweeper"].get("optuna.yaml"):
-        # Only its default changes, by which one trial that diverges would end the search.
+        # With Optuna's own default, one trial that diverges would end the whole search.
         optuna.node.max_failure_rate = 1.0

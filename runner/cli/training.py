@@ -1,87 +1,79 @@
-"""`python -m runner [key=value ...]`: Hydra composes each job's config, and the launcher runs it."""
+"""Trains for `python -m runner [key=value ...]`: Hydra composes each config, and the launcher runs it."""
 
 import argparse
 import os
-import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
 
-from runner.base.errors import InputError, RunError, report, suggest
-from runner.cli import overrides, presets, sweeps
-from runner.cli.verbs import VERBS
-from runner.config.check import MISSING_HEADER, check_config
-from runner.config.options import OptionError
+from runner.base.errors import InputError, RunError, report
+from runner.cli import mistakes, presets
+from runner.cli.commands import COMMANDS
+from runner.cli.planner import is_grid
 from runner.config.settings import Settings
-from runner.experiment import Launcher
-from runner.store.run_directory import RunDirectory
+from runner.experiment import sweeps
+from runner.experiment.launcher import Launcher, reopen
+from runner.store.stored_run import StoredRun
 
-_CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
-_EXTRAS = {"optuna": "optuna", "submitit": "slurm"}
 Action = Callable[[Settings], None]
+_MULTIRUN_FLAGS = ("-m", "--multirun")
 
 
 class Job:
-    """Hydra's task function. A cluster launcher pickles it and calls it in another process."""
+    """Hydra's task function. A cluster launcher pickles it, and calls it in another process."""
 
     def __init__(
         self, launcher: Launcher | None, adjust: sweeps.Adjust | None, instead: Action | None = None
     ):
         self._launcher, self._adjust, self._instead = launcher, adjust, instead
         self.failure: Exception | None = None
-        """Of a single run."""
+        """The error that a single run ended with, which Hydra itself does not pass on."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (None, self._adjust)
 
     def __call__(self, composed: DictConfig) -> float | None:
+        """Runs the job of a composed config, and returns its objective to the sweeper."""
         hydra_config = HydraConfig.get()
-        given = hydra_config.overrides.task
         if hydra_config.mode == RunMode.MULTIRUN:
-            folder = hydra_config.runtime.output_dir
-            if self._instead:
-                raise SystemExit(report(InputError("This shows one config. Leave out the sweep.")))
-            compose, is_trial = partial(presets.resolved, composed), not sweeps.is_grid(hydra_config)
-            return sweeps.run_job(folder, compose, self._launcher, self._adjust, given, is_trial)
-        assert self._launcher is not None
+            return self._run_in_sweep(composed, hydra_config)
         try:
-            config = presets.resolved(composed)
-            if config.get("run_dir") is None:
-                is_chosen = hydra_config.run.dir != "."
-                folder = hydra_config.runtime.output_dir if is_chosen else f"outputs/{presets.folder_name()}"
-                config["run_dir"] = folder
-            settings = _checked(config, hydra_config.runtime.choices)
-            return (
-                self._instead(settings) if self._instead else self._launcher.train(settings).get("objective")
-            )
+            return self._run_alone(composed, hydra_config)
         except Exception as error:
             self.failure = error
             raise
 
+    def _run_in_sweep(self, composed: DictConfig, hydra_config: Any) -> float | None:
+        if self._instead:
+            raise SystemExit(report(InputError("This shows one config. Leave out the sweep.")))
+        return sweeps.run_job(
+            hydra_config.runtime.output_dir,
+            partial(presets.resolved, composed),
+            self._launcher,
+            self._adjust,
+            given=hydra_config.overrides.task,
+            is_trial=not is_grid(hydra_config),
+        )
 
-def _checked(config: dict[str, Any], choices: Mapping[str, str]) -> Settings:
-    """Hydra merges a part that an experiment spells out into the one that the group had chosen."""
-    try:
-        return check_config(config)
-    except OptionError as error:
-        group = error.key.partition(".")[0]
-        if (choice := choices.get(group)) in presets.groups().get(group, ()):
-            chosen = presets.compose_option(group, str(choice)).get(group, {})
-            if chosen.get("_target_") != config[group].get("_target_"):
-                raise InputError(
-                    f"{error}\nThe keys of {group}={choice} are merged into yours. To drop them, put "
-                    f"`- override /{group}: null` into your experiment's `defaults`."
-                ) from error
-        raise
+    def _run_alone(self, composed: DictConfig, hydra_config: Any) -> float | None:
+        assert self._launcher is not None
+        config = presets.resolved(composed)
+        if config.get("run_dir") is None:
+            if hydra_config.run.dir == ".":
+                config["run_dir"] = f"outputs/{presets.folder_name()}"
+            else:  # The user has chosen a folder in Hydra's own way.
+                config["run_dir"] = hydra_config.runtime.output_dir
+        settings = mistakes.check_composed(config, hydra_config.runtime.choices)
+        if self._instead:
+            return self._instead(settings)
+        return self._launcher.train(settings).get("objective")
 
 
 def run_hydra(
@@ -90,99 +82,60 @@ def run_hydra(
     adjust: sweeps.Adjust | None = None,
     instead: Action | None = None,
 ) -> int:
-    """`adjust` turns a sweep job's saved config into the one to resume with. `instead` replaces training."""
-    presets.register(VERBS)
+    """Hands a command line to Hydra, which runs one job or a sweep.
+
+    `adjust` turns a sweep job's saved config into the one to resume with. `instead` replaces the training.
+    """
+    presets.register(COMMANDS)
     job = Job(launcher, adjust, instead)
 
     def task(composed: DictConfig) -> float | None:
         return job(composed)
 
     # Hydra takes `group=null` in a file, but not on the command line.
-    arguments = [
-        "~loss" if argument == "loss=null" else argument
-        for argument in _flags_first(_with_config_path(arguments))
-    ]
-    # Hydra reads its arguments there, and lets errors through only with this variable.
-    sys.argv[1:], os.environ["HYDRA_FULL_ERROR"] = arguments, "1"
+    arguments = ["~loss" if each == "loss=null" else each for each in _with_config_path(arguments)]
+    # Hydra takes -m only before or after all overrides.
+    arguments.sort(key=lambda argument: argument not in _MULTIRUN_FLAGS)
+    sys.argv[1:] = arguments
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Without it, Hydra prints an error itself and exits.
     try:
         hydra.main(str(presets.CONF), "config", version_base="1.3")(task)()
     except (Exception, SystemExit) as error:
         if job.failure:
             raise job.failure from job.failure.__cause__
-        if isinstance(error, _CONFIG_ERRORS):
-            raise InputError(_explain(error, arguments)) from error
+        if isinstance(error, mistakes.HYDRA_ERRORS):
+            raise InputError(mistakes.explain_hydra_error(error, arguments)) from error
         if "No trials are completed" in str(error):
             raise RunError("Every trial of the search has failed: see their run.log.") from error
         raise
     return 0
 
 
+def with_overrides(arguments: list[str], overrides: list[str]) -> list[str]:
+    """Inserts `overrides` before a command line's own, since Hydra wants all of them in one stretch."""
+    places = (index for index, each in enumerate(arguments) if "=" in each and not each.startswith("-"))
+    place = next(places, len(arguments))
+    return [*arguments[:place], *overrides, *arguments[place:]]
+
+
 def _with_config_path(arguments: list[str]) -> list[str]:
-    """Hydra would look for a relative path inside this package. A run's config has no `hydra` section."""
-    flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    flags.add_argument("--config-path", "-cp", type=Path)
+    """Makes `--config-path` absolute, since Hydra would look for a relative one inside this package.
+
+    If the path is a run directory, it also adds the `hydra` settings of `conf/config.yaml`, which a saved
+    config lacks.
+    """
     if not any(argument.startswith(("--config-path", "-cp")) for argument in arguments):
         return arguments
-    own, others = flags.parse_known_args(arguments)
-    if (directory := RunDirectory(own.config_path)).provenance_file.exists():
-        overrides.saved_config(directory)
+    flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    flags.add_argument("--config-path", "-cp", type=Path)
+    known, others = flags.parse_known_args(arguments)
+    run = StoredRun(known.config_path)
+    if run.provenance_file.exists():
+        reopen(run)
         usual = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none"]
-        usual += ["+hydra.callbacks.plan_sweep._target_=runner.cli.SweepPlanner"]
-        usual += ["run_dir=null"] * bool({"-m", "--multirun"} & set(others))
-        place = next((n for n, each in enumerate(others) if "=" in each and each[0] != "-"), len(others))
-        others[place:place] = [
-            key for key in usual if not any(o.startswith(key.split("=")[0] + "=") for o in others)
-        ]
-    return ["--config-path", str(directory.path), *others]
-
-
-def _flags_first(arguments: list[str]) -> list[str]:
-    """Hydra takes `-m` only before or after all overrides."""
-    return sorted(arguments, key=lambda argument: argument not in ("-m", "--multirun"))
-
-
-def _explain(error: Exception, arguments: list[str]) -> str:
-    message = str(error).strip()
-    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, choice = error.missing_cfg_file.rpartition("/")
-        own = "Your own conf folder is added with --config-dir FOLDER."
-        if group.startswith("hydra/") and (extra := _EXTRAS.get(choice.partition("_")[0])):
-            return f"{group}={choice} needs an extra. In the project's folder, run: pip install '.[{extra}]'"
-        return f"{group}={choice}: no such option. {suggest(choice, error.options)} {own}"
-    if isinstance(error, MissingConfigException) and (error.missing_cfg_file or "").startswith("options/"):
-        return f"/{error.missing_cfg_file}: that _target_ has no options_class, so it has no defaults."
-    if isinstance(error, OverrideParseException):
-        if "=" not in error.override:
-            return f"'{error.override}' is neither key=value nor a verb. {suggest(error.override, VERBS)}"
-        key, _, value = error.override.partition("=")
-        return (
-            f"Hydra cannot read {error.override}. Quote a value with unusual characters: \"{key}='{value}'\""
-        )
-    if unknown := re.match(r"Could not override '(.*)'\.\nTo append to your config use \+(.*)", message):
-        return _explain_unknown_key(unknown[1], unknown[2], arguments)
-    if "Could not override '" in message and "@experiment" in message:
-        return MISSING_HEADER
-    cause = f"\n{error.__cause__}" if error.__cause__ else ""
-    return "\n".join((message + cause).split("\n\nConfig search path")[0].splitlines()[:8])
-
-
-def _explain_unknown_key(key: str, override: str, arguments: list[str]) -> str:
-    """Hydra only knows that the key is absent. With it added, the config check knows the nearest one."""
-    flags = argparse.ArgumentParser(add_help=False)
-    flags.add_argument("--config-dir", "-cd", type=Path)
-    own, others = flags.parse_known_args(arguments)
-    keys = [f"+{a}" if a == override else a for a in others if "=" in a and not a.startswith("-")]
-    if own.config_dir:
-        keys.append(f"hydra.searchpath=['file://{own.config_dir.resolve()}']")
-    if "." not in key and (group := key.lstrip("+")) not in presets.groups():
-        known = dict.fromkeys([*presets.groups(), *Settings.declared()])
-        return f"{override}: unknown key. {suggest(group, known)}"
-    try:
-        with hydra.initialize_config_dir(str(presets.CONF), version_base="1.3"):
-            check_config(presets.resolved(hydra.compose("config", keys)))
-    except InputError as error:
-        if str(error).startswith(key.split(".")[0]):
-            return str(error)
-    except _CONFIG_ERRORS:
-        pass
-    return f"{override}: unknown key. If a class of your own takes it, write +{override}"
+        usual.append("+hydra.callbacks.plan_sweep._target_=runner.cli.SweepPlanner")
+        if set(_MULTIRUN_FLAGS) & set(others):
+            usual.append("run_dir=null")
+        given = {argument.partition("=")[0] for argument in others}
+        others = with_overrides(others, [each for each in usual if each.partition("=")[0] not in given])
+    return ["--config-path", str(run.path), *others]

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from runner.config.options import Options
 
 
+class NoOptions(Options):
+    """The options of a format that takes no further keys."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExportFormat:
     """A format that a model offers to `export format=NAME`, in its attribute `export_formats`."""
@@ -19,5 +23,5 @@ class ExportFormat:
     It gets the trained model, the bytes of its safetensors file, the path that the result will have, and an
     instance of `options`. It returns the bytes to write there, and a text on how to use the file.
     """
-    options: type[Options] = Options
+    options: type[Options] = NoOptions
     """Declares the further keys that the command takes with this format."""

@@ -34,7 +34,7 @@ def conclude(context: Context, run: Run, members: Mapping[str, Member], stop: St
     def record() -> dict[str, Any]:
         run.reporter.sync()
         run.best.prune(run.state, is_final=True)
-        Provenance(directory).stopped(step, stop.reason if stop else ending)
+        Provenance(directory).record_stop(step, stop.reason if stop else ending)
         log.info(
             "%s at step %d: %s",
             f"Stopped by {stop.reason}" if stop else ending.capitalize(),

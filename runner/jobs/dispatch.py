@@ -21,7 +21,7 @@ from runner.launch.watchdog import Watchdog
 from runner.parallel.devices import claim_device, is_accelerator, keep_freed_memory, torch_switches
 from runner.parallel.world import World
 from runner.report.console import logging_to_console
-from runner.store.provenance import Provenance, record_failure
+from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ _JOBS: dict[str, Callable[..., Any]] = {
 def _threads(context: Context, job: str) -> int | None:
     if context.world.size > 1 or is_accelerator(context.world.device):
         return None
-    first = Provenance(context.directory).record if job == "train" else {}
+    first = context.directory.provenance if job == "train" else {}
     return choose_threads(
         torch.get_num_threads(), first.get("threads") if first.get("processes") == 1 else None
     )

@@ -29,7 +29,6 @@ from runner.parallel.model import ShardedModel
 from runner.store.files import blaming_a_full_disk, safe_name
 from runner.store.model_file import SavedModel, read_model
 from runner.store.program import write_onnx, write_program
-from runner.store.provenance import Provenance
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +83,7 @@ def _warn_of_changed_data(
     context: Context, workload: Workload, statistics: CachedStatistics, split: str
 ) -> None:
     """Other data that the command asks to have scored is no news."""
-    then, saved = Provenance(context.directory).record.get("data", {}), context.directory.read_config()
+    then, saved = context.directory.provenance.get("data", {}), context.directory.config
     is_same = all(saved.get(key) == context.settings.as_dict()[key] for key in ("data", "tasks"))
     consequences = {"train": "Baselines come from it as it is now.", split: "It is taken as it is now."}
     for data in workload.task_data.values():

@@ -42,7 +42,7 @@ def train(context: Context) -> dict[str, Any]:
         if not world.no_timeout.on_main(lambda: stack.enter_context(_claimed(context))):
             _refuse_other_files(context)
             log.info("%s is finished already. To train on, give resume.extend_to=STEPS.", directory.path)
-            return world.no_timeout.on_main(directory.read_summary)
+            return world.no_timeout.on_main(lambda: directory.summary)
         log.info("Run directory: %s", directory.path)
         _describe_layout(context)
         workload = build_workload(context)
@@ -60,7 +60,7 @@ def train(context: Context) -> dict[str, Any]:
         try:
             stop = fit(run)
         except Exception as error:
-            if getattr(error, "on_all_ranks", False):
+            if isinstance(error, RunError) and error.on_all_ranks:
                 run.writer.wait()
                 world.no_timeout.on_main(lambda: directory.update_summary(**run.summary()))
             elif world.size == 1:  # The lock must outlast a checkpoint that is still being written.
@@ -91,7 +91,7 @@ def _claimed(context: Context) -> Iterator[bool]:
                     )
             directory.write_config(settings.as_dict())
         else:
-            refuse_changes(directory.read_config(), settings)
+            refuse_changes(directory.config, settings)
         if _is_done(context):
             yield False
             return
@@ -114,13 +114,13 @@ def _claimed(context: Context) -> Iterator[bool]:
 
 
 def _is_done(context: Context) -> bool:
-    summary, resume = context.directory.read_summary(), context.settings.resume
+    summary, resume = context.directory.summary, context.settings.resume
     return summary.get("status") == "finished" and resume.extend_to in (None, summary["step"])
 
 
 def _refuse_other_files(context: Context) -> None:
     """A finished run's scores must not pass for those of whatever data the keys point at now."""
-    saved, config = context.directory.read_config(), context.settings.as_dict()
+    saved, config = context.directory.config, context.settings.as_dict()
     try:
         workload = build_workload(context)
         statistics = CachedStatistics(context, workload.watch, may_write=False)
@@ -164,7 +164,12 @@ def _check_data(
         for name, split in data.splits.items():
             log.info("Data, %s: %s", data.with_prefix(name), split.source.describe())
             fingerprints[data.with_prefix(name)] = statistics.fingerprint(split.source)
-    Provenance(context.directory).refuse_other_data(fingerprints)
+    before = context.directory.provenance.get("data", fingerprints)
+    if changed := [name for name in before | fingerprints if before.get(name) != fingerprints.get(name)]:
+        raise InputError(
+            f"The data has changed since {context.directory.path} started: {', '.join(changed)}. "
+            "Point the data keys at the original files, or use another run_dir."
+        )
     return fingerprints
 
 
@@ -194,10 +199,10 @@ def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, 
     }
     if context.settings.init_from and "init_from" not in provenance.record:
         provenance.record["init_from"] = _weights_fingerprint(Path(context.settings.init_from))
-    provenance.started(state.step, fingerprints, layout)
+    provenance.record_start(state.step, fingerprints, layout)
     context.directory.update_summary(status="running", step=state.step)
     if context.settings.stats.mode == "update":
         context.index.save()
     if training.requeue and not slurm.job_id():
         log.warning("training.requeue=true has no effect: this is no SLURM job.")
-    return provenance.gist()
+    return provenance.essentials()

@@ -1,24 +1,12 @@
 """Files of one JSON object a line, such as `metrics.jsonl`."""
 
-import json
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from runner.store.files import to_json
 
 LogEntry = dict[str, Any]
-
-
-def read_rows(path: Path) -> list[LogEntry]:
-    """Leaves out damaged lines, and a last one that a running or killed job has not finished."""
-    rows = []
-    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
-        with suppress(ValueError):
-            if isinstance(row := json.loads(line), dict) and {"step", "split"} <= row.keys():
-                rows.append(row)
-    return rows
 
 
 class LogFile:

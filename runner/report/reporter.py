@@ -12,7 +12,7 @@ from tqdm import tqdm
 from runner.base.errors import import_extra
 from runner.config.settings import Settings
 from runner.report.console import in_a_line
-from runner.report.metrics import LogEntry, LogFile, read_rows
+from runner.report.metrics import LogEntry, LogFile
 from runner.store.files import safe_name
 from runner.store.run_directory import RunDirectory
 
@@ -64,7 +64,7 @@ class MainReporter(Reporter):
             if name == "metrics.jsonl" or settings.diagnostics.samples or (directory.path / name).exists():
                 file = LogFile(directory.path / name, log_bytes.get(name, 0))
                 self._files[name] = self._stack.enter_context(closing(file))
-        self._rows = read_rows(directory.metrics_file)
+        self._rows = directory.rows
         self._wandb: Any = None
         self._sends_images = settings.logging.wandb_images
         if settings.logging.wandb_project:
@@ -115,7 +115,7 @@ class MainReporter(Reporter):
         )
 
     def log_figure(self, step: int, name: str, figure: "Figure") -> None:
-        path = self._directory.path / "plots" / f"{safe_name(name)}.png"
+        path = self._directory.plots_folder / f"{safe_name(name)}.png"
         path.parent.mkdir(exist_ok=True)
         figure.savefig(path, dpi=110)
         if self._wandb and self._sends_images:

@@ -1,1 +1,1 @@
-"""What a run keeps on disk."""
+"""Writes and reads what a run keeps on disk."""

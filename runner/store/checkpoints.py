@@ -1,4 +1,7 @@
-"""Checkpoints: one safetensors file for each rank and a manifest, published by renaming their folder."""
+"""Writes and reads checkpoints: a folder with one safetensors file for each rank, and a manifest.
+
+A checkpoint is written under a hidden name, and published by renaming its folder.
+"""
 
 import hashlib
 import json
@@ -24,19 +27,21 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FROZEN = "frozen"
-"""The folder, beside the checkpoints, with the weights that they have in common."""
+"""The folder beside the checkpoints that holds the frozen weights, which they all have in common."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An opened checkpoint, whose tensors are read when they are asked for."""
+
     folder: Path
     content: dict[str, Any]
     """The JSON data that was saved beside the tensors."""
     tensors: SavedTensors
     frozen: dict[str, Any]
-    """The entries of the files in `FROZEN` that it needs."""
+    """The size and checksum of each file in the folder `FROZEN` that it needs."""
     frozen_names: Set[str]
-    """The tensors that come from those."""
+    """The names of the tensors that come from those files."""
 
 
 def _digest(content: Any) -> str:
@@ -47,7 +52,7 @@ def _matches_its_checksum(manifest: dict[str, Any]) -> bool:
     return manifest.get("sha256") == _digest({key: v for key, v in manifest.items() if key != "sha256"})
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def _read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / "manifest.json", "manifest", _matches_its_checksum)
     if any(Path(name).name != name for name in [*manifest["files"], *manifest[FROZEN]]):
         raise DamagedFile(f"{folder / 'manifest.json'} names a file outside its folder.")
@@ -55,9 +60,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def _damage(folder: Path, rank: int = 0, num_ranks: int = 1) -> str | None:
-    """What is wrong with the manifest or with this rank's share of the files, if anything."""
+    """Returns what is wrong with the manifest, or with the files that this rank checks, if anything."""
     try:
-        manifest = read_manifest(folder)
+        manifest = _read_manifest(folder)
         files = {folder.parent / FROZEN / name: entry for name, entry in manifest[FROZEN].items()}
         files |= {folder / name: entry for name, entry in manifest["files"].items()}
         for path, expected in list(files.items())[rank::num_ranks]:
@@ -72,27 +77,37 @@ def _damage(folder: Path, rank: int = 0, num_ranks: int = 1) -> str | None:
 
 
 def _open(folder: Path) -> Checkpoint:
-    manifest = read_manifest(folder)
-    frozen, own = manifest[FROZEN], [folder / name for name in manifest["files"]]
+    manifest = _read_manifest(folder)
+    frozen = manifest[FROZEN]
+    own = [folder / name for name in manifest["files"]]
     tensors = SavedTensors([*(folder.parent / FROZEN / name for name in frozen), *own])
     frozen_names = tensors.keys() - SavedTensors(own).keys() if frozen else set()
     return Checkpoint(folder, manifest["content"], tensors, frozen, frozen_names)
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
+    """Opens a checkpoint in one process, after it has checked all of its files."""
     if damage := _damage(folder):
         raise DamagedFile(f"The checkpoint is damaged: {damage}")
     return _open(folder)
 
 
+def step_of(checkpoint: Path) -> int:
+    """Returns the step at which a checkpoint was saved, from the name of its folder."""
+    return int(checkpoint.name.removeprefix("step_"))
+
+
 def list_checkpoints(root: Path) -> list[Path]:
-    """Oldest first."""
-    found = [folder for folder in root.glob("step_*") if folder.name[5:].isdecimal()]
-    return sorted(found, key=lambda folder: int(folder.name[5:]))
+    """Returns the checkpoints' folders in `root`, oldest first."""
+    found = [folder for folder in root.glob("step_*") if folder.name.removeprefix("step_").isdecimal()]
+    return sorted(found, key=step_of)
 
 
 def newest_checkpoint(root: Path, channel: "Channel") -> tuple[Checkpoint | None, list[Path]]:
-    """The newest that is whole, and the damaged ones after it. The ranks share the checking."""
+    """Returns the newest intact checkpoint, if there is any, and the damaged ones that are newer.
+
+    All ranks must call it. They share the work of checking the files.
+    """
     damaged: list[Path] = []
     for name in channel.on_main(lambda: [folder.name for folder in reversed(list_checkpoints(root))]):
         with channel.failing_together():
@@ -110,7 +125,7 @@ def newest_checkpoint(root: Path, channel: "Channel") -> tuple[Checkpoint | None
 
 
 def set_aside(damaged: list[Path]) -> None:
-    """Frees the names of damaged checkpoints, and keeps what is in them."""
+    """Renames damaged checkpoints, so that their steps can be saved again and nothing is lost."""
     for folder in damaged:
         aside = folder.with_name(f"damaged_{folder.name}")
         shutil.rmtree(aside, ignore_errors=True)
@@ -118,7 +133,7 @@ def set_aside(damaged: list[Path]) -> None:
 
 
 class CheckpointWriter:
-    """Writes in the background, one checkpoint at a time. A failure is raised by the next call."""
+    """Writes checkpoints in a background thread, one at a time. A failure is raised by the next call."""
 
     def __init__(self, root: Path, keep: int | None, channel: "Channel", last: Checkpoint | None) -> None:
         self._root, self._keep, self._channel = root, keep, channel
@@ -132,15 +147,22 @@ class CheckpointWriter:
         content: Mapping[str, Any],
         frozen: dict[str, Tensor] | None,
     ) -> None:
-        """Takes over this rank's tensors, and rank 0's `content`. `frozen` is needed only once."""
+        """Starts to write a checkpoint. All ranks must call it.
+
+        `tensors` are those that this rank saves, and the dict is emptied. `content` is JSON data, of which
+        rank 0's is saved. `frozen` are this rank's frozen weights, which are given only for the first
+        checkpoint.
+        """
         self.wait()
-        executor, frozen = ThreadPoolExecutor(1, "checkpoint"), frozen and snapshot(frozen)
+        executor = ThreadPoolExecutor(1, "checkpoint")
+        frozen = None if frozen is None else snapshot(frozen)
         self._pending = executor.submit(
             self._write, step, snapshot(tensors), json.loads(json.dumps(content)), frozen
         )
         executor.shutdown(wait=False)
 
     def wait(self) -> None:
+        """Waits for the checkpoint that is being written, and raises its error if it failed."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
@@ -152,12 +174,12 @@ class CheckpointWriter:
         channel.on_main(self._remove_leftovers)
         try:
             if frozen is not None:
-                self._frozen = self._write_shares(draft, frozen)
+                self._frozen = self._write_rank_files(draft, frozen)
                 channel.on_main(lambda: self._publish_frozen(draft))
             manifest = {
                 "format": FORMAT,
                 "step": step,
-                "files": self._write_shares(draft, tensors),
+                "files": self._write_rank_files(draft, tensors),
                 FROZEN: self._frozen,
                 "content": content,
             }
@@ -166,18 +188,18 @@ class CheckpointWriter:
             shutil.rmtree(draft, ignore_errors=True)
             raise
 
-    def _write_shares(self, folder: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        """Frees each tensor once it is written."""
+    def _write_rank_files(self, folder: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        """Writes this rank's file, freeing each tensor in turn. Returns each file's size and checksum."""
         with self._channel.failing_together():
             folder.mkdir(parents=True, exist_ok=True)
             path = folder / f"rank_{self._channel.rank:04d}.safetensors"
-            blanks = {name: tensor.to("meta") for name, tensor in tensors.items()}
-            digest = write_durably(path, serialised(LazyTensors(blanks, tensors.pop)))
+            meta_tensors = {name: tensor.to("meta") for name, tensor in tensors.items()}
+            digest = write_durably(path, serialised(LazyTensors(meta_tensors, tensors.pop)))
             entry = {"bytes": path.stat().st_size, "sha256": digest}
         return dict(self._channel.gather((path.name, entry)))
 
     def _publish_frozen(self, draft: Path) -> None:
-        """One that is there already was left by a start whose checkpoints are gone."""
+        """Moves the frozen weights into place. Any that are there belong to checkpoints that are gone."""
         sync_folder(draft)
         shutil.rmtree(self._root / FROZEN, ignore_errors=True)
         draft.rename(self._root / FROZEN)
@@ -187,12 +209,14 @@ class CheckpointWriter:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _publish(self, draft: Path, manifest: dict[str, Any]) -> None:
+        """Completes a checkpoint and gives it its name. Only then are old ones removed."""
         signed = {**manifest, "sha256": _digest(manifest)}
         write_durably(draft / "manifest.json", json.dumps(signed, indent=2).encode())
         sync_folder(draft)
         draft.rename(self._root / f"step_{manifest['step']:08d}")
         sync_folder(self._root)
-        for old in list_checkpoints(self._root)[: -self._keep] if self._keep else []:
-            # Renamed first, so that a crash leaves no half-deleted checkpoint under a valid name.
-            old.rename(old.with_name(f".old_{old.name}"))
+        if self._keep:
+            for old in list_checkpoints(self._root)[: -self._keep]:
+                # It is renamed first, so that a crash leaves no half-deleted checkpoint under a valid name.
+                old.rename(old.with_name(f".old_{old.name}"))
         self._remove_leftovers()

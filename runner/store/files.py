@@ -1,4 +1,4 @@
-"""Writes files so that a crash leaves the old content or the new, never a part."""
+"""Reads and writes a run's files. A crash in writing leaves the old content or the new, never a part."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ _MAX_JSON_BYTES = 64 << 20
 
 
 def write_durably(path: Path, content: bytes | Iterable[bytes]) -> str:
-    """Returns the SHA-256 of what it wrote."""
+    """Writes a file, waits until it is on the disk, and returns the SHA-256 of its content."""
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for part in [content] if isinstance(content, bytes) else content:
@@ -31,6 +31,7 @@ def write_durably(path: Path, content: bytes | Iterable[bytes]) -> str:
 
 
 def sync_folder(folder: Path) -> None:
+    """Waits until a folder's list of files is on the disk, which makes a rename in it durable."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -39,7 +40,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
-    """For a file with one writer at a time."""
+    """Writes beside `path` and then renames. The file must have only one writer at a time."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     try:
@@ -52,7 +53,10 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
 
 @contextmanager
 def blaming_a_full_disk(folder: Path) -> Iterator[None]:
-    """NetCDF and HDF5 do not say why a write failed, so the folder's files are tried with a little more."""
+    """Reports an error in writing into `folder` as a full disk, if that is its cause.
+
+    NetCDF and HDF5 do not say why a write failed, so this tries to append a little to each file there.
+    """
     try:
         yield
     except Exception as error:
@@ -66,7 +70,7 @@ def blaming_a_full_disk(folder: Path) -> Iterator[None]:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
+    """Returns strict JSON, in which a number that is not finite becomes null."""
     return json.dumps(_finite(value), indent=indent, ensure_ascii=False)
 
 
@@ -79,6 +83,7 @@ def _finite(value: Any) -> Any:
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
+    """Writes a JSON file atomically, marked with today's format."""
     write_atomically(path, (to_json({"format": FORMAT, **value}, indent=2) + "\n").encode())
 
 
@@ -98,11 +103,11 @@ def read_json(
             stored = json.loads(file.read(_MAX_JSON_BYTES))
         if int(stored["format"]) <= FORMAT and is_intact and not is_intact(stored):
             raise DamagedFile(f"{path} does not match its checksum.")
-        return upgraded(kind, stored, path)
+        return {"format": FORMAT, **upgraded(kind, stored, path)}
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedFile(f"{path} cannot be read ({error!r}).") from error
 
 
 def safe_name(text: str) -> str:
-    """A user's name for something, as one harmless file name."""
+    """Turns a name that a user chose into one harmless file name."""
     return re.sub(r"[^\w+-]", "_", text)[:120]

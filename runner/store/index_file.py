@@ -1,4 +1,4 @@
-"""`index.json`: the data files' indexes and fingerprints, so that a later start need not read the files."""
+"""Keeps the data files' indexes and fingerprints in `index.json`, to spare later starts a scan."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +14,7 @@ from runner.store.upgrade import FORMAT
 
 
 class IndexFile:
-    """Only a short cut: whatever is wrong with it, the work is just done again."""
+    """A cache of JSON `entries`. If its file is damaged or cannot be written, the work is only done again."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -29,9 +29,10 @@ class IndexFile:
         return {}
 
     def save(self) -> None:
+        """Writes the entries if any are new, merged with those that other runs have added meanwhile."""
         if len(self.entries) > self._num_stored:
             with suppress(OSError), FileLock(self._path.with_name(f".{self._path.name}.lock")):
-                self._write(self._read() | self.entries)  # Runs may share the file.
+                self._write(self._read() | self.entries)
 
     def _write(self, entries: Mapping[str, Any]) -> None:
         content = {"format": FORMAT, "sha256": fingerprint(entries), "entries": entries}

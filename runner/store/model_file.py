@@ -1,4 +1,4 @@
-"""A model on its own: whole weights, and the recipe that rebuilds it without its run or data."""
+"""Writes and reads a model file: the whole weights, and the recipe that rebuilds the model."""
 
 import json
 import re
@@ -22,7 +22,7 @@ from runner.parallel.deferred import Deferred
 from runner.parallel.shards import local, local_index
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from runner.store.files import DamagedFile, blaming_a_full_disk, write_atomically
-from runner.store.run_directory import RunDirectory
+from runner.store.stored_run import StoredRun
 from runner.store.tensors import SavedTensors, can_be_saved, checksum, read_part, serialised, unread
 from runner.store.upgrade import FORMAT, upgraded
 
@@ -37,20 +37,24 @@ _NEEDS = {
 
 @dataclass(frozen=True)
 class SavedModel:
+    """A model's recipe and weights, from a model file or a checkpoint."""
+
     recipe: Recipe
     dtype: str
     """`float32` or `float64`: torch's default while the recipe is built."""
     weights: Mapping[str, Tensor]
     origins: Mapping[str, Recipe] = field(default_factory=dict)
-    """For each task, the recipe of the model that it started from."""
+    """For each task, the recipe of the pretrained model that it started from."""
     has_final_bias: bool = False
+    """Whether `training.final_bias` has been fitted to these weights."""
 
     @property
     def branches(self) -> list[str]:
+        """The names of the tasks of a multi-task model. Any other model has none."""
         return list(self.recipe["tasks"]) if self.recipe["_target_"] == MULTI_TASK else []
 
     def branch(self, name: str | None, key: str) -> "SavedModel":
-        """One task's model, with the shared modules. `key` is the option that chose it."""
+        """Returns the model of the task `name`, with the shared modules. Errors name the option `key`."""
         if not self.branches:
             if name is None:
                 return self
@@ -61,21 +65,24 @@ class SavedModel:
             # Built alone, the branch would follow its own options where it was trained with the first task's.
             tasks = self.recipe["tasks"]
             refuse_conflicts({each: tasks[each] for each in (self.branches[0], name)}, self.recipe["shared"])
-        # What is shared is stored once, with the first task.
+        # A shared module is stored once, with the first task.
         common = [f"tasks.{self.branches[0]}.{path}." for path in self.recipe["shared"]]
         own = [stored for stored in self.weights if stored.startswith((f"tasks.{name}.", *common))]
         weights = {stored.split(".", 2)[2]: self.weights[stored] for stored in own}
         return SavedModel(self.recipe["tasks"][name], self.dtype, weights)
 
     def header(self) -> dict[str, object]:
+        """Returns what a checkpoint or model file stores of the model besides its weights."""
         return {"recipe": self.recipe, "dtype": self.dtype, "origins": self.origins}
 
     def write(self, path: Path) -> None:
+        """Writes a model file atomically."""
         header = json.dumps({"format": FORMAT, **self.header(), "has_final_bias": self.has_final_bias})
         metadata = {"runner": header, "sha256": checksum(header, self.weights)}
         write_atomically(path, serialised(self.weights, metadata))
 
     def build(self) -> nn.Module:
+        """Builds the model on the CPU, and loads the weights. No random number generator is advanced."""
         previous = torch.get_default_dtype()
         dtype = torch.float64 if self.dtype == "float64" else torch.float32
         torch.set_default_dtype(dtype)
@@ -85,6 +92,7 @@ class SavedModel:
         finally:
             torch.set_default_dtype(previous)
         halves = (name for name, tensor in named_tensors(module).items() if tensor.dtype in HALVES)
+        # A model that is built in half precision was upcast for training, if its weights were saved so.
         if any(unread(self.weights)[name].dtype == dtype for name in halves if name in self.weights):
             widen(module, dtype)
         load_weights(named_tensors(module), self.weights)
@@ -92,7 +100,7 @@ class SavedModel:
 
 
 def write_pretrained(module: Any, folder: Path) -> None:
-    """The folder is named only when complete, and replaces an earlier one."""
+    """Calls the model's `save_pretrained`. The folder replaces an earlier one only once it is complete."""
     if not hasattr(module, "save_pretrained"):
         raise OptionError("format", "transformers", "this model has no save_pretrained. Use safetensors.")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -109,15 +117,21 @@ def widen(
     autocast: torch.dtype | None = None,
     deferred: Deferred | None = None,
 ) -> None:
-    """Half precision would round updates away. Frozen matrices that have the type of `autocast` keep it."""
+    """Casts a model's half-precision tensors to `dtype`, since half precision would round updates away.
+
+    Frozen matrices that have the type `autocast` keep it, which saves memory and changes no result.
+    """
     for tensor in (*module.parameters(), *module.buffers()):
-        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-        if tensor.dtype in HALVES and not (is_frozen and tensor.ndim > 1 and tensor.dtype == autocast):
+        is_frozen_matrix = isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.ndim > 1
+        if tensor.dtype in HALVES and not (is_frozen_matrix and tensor.dtype == autocast):
             (deferred or Deferred()).cast(tensor, dtype)
 
 
 def refuse_unsaveable(module: nn.Module) -> None:
-    """`_metadata` describes a model, as its recipe does, so it alone may be left out."""
+    """Refuses a model whose `state_dict` holds anything that a safetensors file cannot.
+
+    An entry `_metadata` is allowed. It describes the model, as the recipe does, so it need not be saved.
+    """
     held = set(map(id, (*module.parameters(), *module.buffers())))
     for name, value in module.state_dict(keep_vars=True).items():
         if not name.endswith("_metadata") and id(value) not in held:
@@ -130,7 +144,7 @@ def refuse_unsaveable(module: nn.Module) -> None:
 
 
 def mismatches(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> dict[str, str]:
-    """For each name that keeps saved weights from being exactly those of the model, what is wrong."""
+    """Returns what is wrong with each tensor that is missing from `saved`, unused, or of another shape."""
     problems = {name: "is missing" for name in tensors if name not in saved}
     problems |= {name: "is unused" for name in saved if name not in tensors}
     for name, tensor in tensors.items():
@@ -140,6 +154,7 @@ def mismatches(tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> di
 
 
 def refuse_mismatches(problems: Mapping[str, str], cure: str = "") -> None:
+    """Raises an `InputError` that lists the first `problems`, if there are any."""
     if problems:
         shown = "; ".join(f"{name} {problem}" for name, problem in list(problems.items())[:12])
         more = f"; and {len(problems) - 12} more" if len(problems) > 12 else ""
@@ -150,7 +165,11 @@ def refuse_mismatches(problems: Mapping[str, str], cure: str = "") -> None:
 def load_weights(
     tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor], whole: Mapping[str, Tensor] | None = None
 ) -> None:
-    """They must fit exactly, or the `whole` model that they are part of. Only this rank's rows are read."""
+    """Copies the `saved` weights into `tensors`, reading only this rank's shard of each.
+
+    The weights must fit the model exactly. If this rank holds only some tensors, `whole` has all of the
+    model's.
+    """
     refuse_mismatches(mismatches(whole or tensors, saved))
     for name, tensor in tensors.items():
         local(tensor).copy_(read_part(saved, name, local_index(tensor)))
@@ -158,13 +177,13 @@ def load_weights(
 
 
 def read_model(path: Path, weights: str = "last") -> SavedModel:
-    """From a model file, a checkpoint or a run directory; `weights` chooses among those it holds."""
+    """Reads a model file, a checkpoint or a run directory. `weights` chooses among the sets that it holds."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Name a run directory, a checkpoint or a model file.")
     if (path / "manifest.json").exists():
         return _from_checkpoint(path, weights)
     if path.is_dir():
-        return _from_run(RunDirectory(path), weights)
+        return _from_run(StoredRun(path), weights)
     if weights != "last":
         raise InputError(f"{path} holds one set of weights, so '{weights}' cannot be chosen from it.")
     return _from_file(path)
@@ -200,18 +219,19 @@ def _from_checkpoint(folder: Path, weights: str) -> SavedModel:
     return SavedModel(**checkpoint.content["model"], weights=tensors)
 
 
-def _from_run(directory: RunDirectory, weights: str) -> SavedModel:
-    if weights not in (choices := ("last", *_NEEDS)):
+def _from_run(run: StoredRun, weights: str) -> SavedModel:
+    choices = ("last", *_NEEDS)
+    if weights not in choices:
         raise OptionError("weights", weights, f"not a valid choice. {suggest(weights, choices)}")
     if weights.startswith("best"):
-        if not (ranking := directory.read_summary().get(weights)):
-            raise InputError(f"{directory.path} has no '{weights}' weights. {_NEEDS[weights]}")
-        return read_model(directory.best_file(weights, int(ranking[0]["step"])))
-    final = directory.average_file if weights == "ema" else directory.model_file
-    if directory.is_finished and final.exists():
+        if not (ranking := run.summary.get(weights)):
+            raise InputError(f"{run.path} has no '{weights}' weights. {_NEEDS[weights]}")
+        return read_model(run.best_file(weights, int(ranking[0]["step"])))
+    final = run.average_file if weights == "ema" else run.model_file
+    if run.is_finished and final.exists():
         return read_model(final)
-    if not (checkpoints := list_checkpoints(directory.checkpoints)):
-        raise InputError(f"{directory.path} holds no saved weights: neither a model nor a checkpoint.")
+    if not (checkpoints := list_checkpoints(run.checkpoints)):
+        raise InputError(f"{run.path} holds no saved weights: neither a model nor a checkpoint.")
     try:
         return _from_checkpoint(checkpoints[-1], weights)
     except DamagedFile as error:
@@ -243,7 +263,7 @@ def load(
 def _within_its_weights(saved: SavedModel, path: Path | str) -> Iterator[None]:
     """Stops building a recipe that asks for more parameters than the file holds."""
     stored = sum(tensor.numel() for tensor in unread(saved.weights).values())
-    # Each task builds the shared modules before it takes over the first one's. Tying does so twice over.
+    # Each task builds its own shared modules before it drops them, and tying registers a weight again.
     left = 3 * stored * max(len(saved.branches), 1)
 
     def count(module: nn.Module, name: str, parameter: Tensor) -> None:
@@ -259,10 +279,11 @@ def _within_its_weights(saved: SavedModel, path: Path | str) -> Iterator[None]:
 
 
 def foreign_target(recipe: Recipe) -> str | None:
-    """The first `_target_` that is not a public module class of this package."""
+    """Returns the first `_target_` in `recipe` that is no public `nn.Module` class of this package."""
     for target in targets_in(recipe):
         package, _, name = target.rpartition(".")
         is_ours = re.fullmatch(r"runner(\.domains\.\w+)?", package) and name in locate(package).__all__
-        if not (is_ours and isinstance(found := locate(target), type) and issubclass(found, nn.Module)):
+        found = locate(target) if is_ours else None
+        if not (isinstance(found, type) and issubclass(found, nn.Module)):
             return target
     return None

@@ -1,4 +1,4 @@
-"""A `torch.export` program, which runs with torch alone, and the same in ONNX."""
+"""Writes a model as a `torch.export` program, which runs with torch alone, or converts that to ONNX."""
 
 import io
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ _CURE = "Export it without format, and open that with runner.load."
 
 
 def _is_plain(value: Any) -> bool:
+    """Tells whether a value holds only tensors and scalars, in plain dicts, lists and tuples."""
     if type(value) in (dict, list, tuple):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, Tensor | int | float | str | None)
@@ -25,7 +26,9 @@ def _is_plain(value: Any) -> bool:
 def write_program(
     module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], path: Path
 ) -> None:
-    program, buffer = _captured(module, arguments, keywords), io.BytesIO()
+    """Traces `module` on one example of its arguments, and saves the program."""
+    program = _captured(module, arguments, keywords)
+    buffer = io.BytesIO()
     with _blaming_the_model("torch.export"):
         program.example_inputs = None  # They are samples of the user's data.
         torch.export.save(program, buffer)
@@ -33,8 +36,9 @@ def write_program(
 
 
 def write_onnx(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], path: Path) -> None:
-    """It is checked on the example, in onnxruntime."""
-    runtime, _ = (import_extra(name, "onnx") for name in ("onnxruntime", "onnxscript"))
+    """Traces `module`, converts it to ONNX, and checks the result on the example in ONNX Runtime."""
+    runtime = import_extra("onnxruntime", "onnx")
+    import_extra("onnxscript", "onnx")
     program = _captured(module, arguments, keywords)
     with _blaming_the_model("ONNX"):
         converted = torch.onnx.export(program, output_names=["output"], verbose=False)
@@ -54,7 +58,7 @@ def write_onnx(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str
 
 
 def _captured(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Each axis of the inputs stays free unless the model fixes it. The program is checked on the example."""
+    """Traces `module`, and checks the program on the example. Each input axis stays dynamic if it can."""
     expected = module(*arguments, **keywords)
     if not _is_plain((arguments, keywords, expected)):
         raise InputError(f"This model takes or gives more than tensors, so it makes no program. {_CURE}")
@@ -69,6 +73,7 @@ def _captured(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str,
 
 @contextmanager
 def _blaming_the_model(tool: str) -> Iterator[None]:
+    """Turns any error of `tool` into an `InputError` that says how else to export the model."""
     try:
         yield
     except Exception as error:  # Tracing fails in as many ways as there are models.

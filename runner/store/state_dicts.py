@@ -1,4 +1,4 @@
-"""Weights that another program saved."""
+"""Reads weights that another program saved, for `init_from`."""
 
 import json
 import zipfile
@@ -14,20 +14,19 @@ from runner.store.tensors import SavedTensors
 
 
 def is_own_format(path: Path) -> bool:
+    """Tells whether `path` is a run directory, a checkpoint or a model file of this package."""
     if not path.is_file():
         return not _published_files(path)
     return _is_safetensors(path) and "runner" in SavedTensors([path]).metadata
 
 
 def _published_files(path: Path) -> list[Path]:
-    """Of a folder that `save_pretrained` wrote, or of the index of its shards."""
+    """Returns the weight files of a folder that `save_pretrained` wrote, or of the index of its shards."""
     index = path / "model.safetensors.index.json" if path.is_dir() else path
     if index.name.endswith(".index.json") and index.exists():
         try:
-            return [
-                index.parent / name
-                for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            ]
+            names = set(json.loads(index.read_bytes())["weight_map"].values())
+            return [index.parent / name for name in sorted(names)]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{index} is no index of weights ({error!r}). Download it again.") from error
     return [path / "model.safetensors"] if (path / "config.json").exists() else []
@@ -39,7 +38,7 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def read_content(path: Path) -> Any:
-    """Tensors are mapped from their files, where the format allows."""
+    """Loads a safetensors or PyTorch file, memory-mapped where the format allows, without running code."""
     if (files := _published_files(path)) or _is_safetensors(path):
         return SavedTensors(files or [path]).unread
     try:
@@ -50,12 +49,10 @@ def read_content(path: Path) -> Any:
 
 
 def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
-    """The tensors at the top, or where Lightning and most training scripts put them."""
+    """Returns the state dict in a file's `content`: at the top, or where most training scripts put it."""
     if isinstance(content, Mapping):
-        for candidate in (
-            *(content.get(key) for key in ("state_dict", "model_state_dict", "model")),
-            content,
-        ):
+        nested = [content.get(key) for key in ("state_dict", "model_state_dict", "model")]
+        for candidate in (*nested, content):
             if isinstance(candidate, Mapping) and any(isinstance(v, Tensor) for v in candidate.values()):
                 return {str(name): value for name, value in candidate.items() if isinstance(value, Tensor)}
     raise InputError(
@@ -64,12 +61,16 @@ def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
 
 
 def _prefixes(names: Collection[str]) -> list[str]:
+    """Returns every prefix of up to three dot-separated parts that any of the names has."""
     parts = [name.split(".")[:-1] for name in names]
     return list(dict.fromkeys("".join(f"{p}." for p in each[:depth]) for depth in range(4) for each in parts))
 
 
 def align_names(saved: Collection[str], wanted: Collection[str]) -> tuple[str, str]:
-    """The prefix to remove from all saved names, as wrappers add them, and the one to put in its place."""
+    """Finds how to rename `saved` tensors so that most of them match the `wanted` names.
+
+    Wrappers such as Lightning add a prefix to every name. Returns the prefix to remove, and the one to add.
+    """
     common = [prefix for prefix in _prefixes(saved) if all(name.startswith(prefix) for name in saved)]
     pairs = [(old, new) for old in common for new in _prefixes(wanted)]
     return max(pairs, key=lambda pair: sum(pair[1] + name.removeprefix(pair[0]) in wanted for name in saved))

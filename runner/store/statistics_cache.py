@@ -1,6 +1,6 @@
-"""`stats.h5`: statistics keyed by the data's fingerprint and every setting that they depend on.
+"""Keeps data statistics in `stats.h5`, keyed by the data's fingerprint and every setting that matters.
 
-Readers take no lock. A writer copies the file, adds to the copy and renames it, so none sees a part.
+Readers take no lock. A writer copies the file, adds to the copy and renames it, so no reader sees a part.
 """
 
 import hashlib
@@ -28,11 +28,14 @@ _MAX_ENTRY_BYTES = 16 << 30
 
 @dataclass(frozen=True)
 class Entry:
+    """Identifies one statistic in the cache: its name, and the JSON data that its values depend on."""
+
     name: str
     key: Mapping[str, Any]
 
     @property
     def group(self) -> str:
+        """The path of its HDF5 group."""
         return f"{safe_name(self.name)}/{fingerprint([self.name, self.key])}"
 
 
@@ -44,11 +47,13 @@ def _checksum(arrays: Arrays) -> str:
 
 
 class StatisticsFile:
+    """A statistics cache, which any number of runs may use at once."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def read(self, entries: Sequence[Entry]) -> list[Arrays | None]:
-        """None for an entry that is absent, incomplete or altered."""
+        """Returns the arrays of each entry, or None for one that is absent, incomplete or altered."""
         try:
             with h5py.File(self.path, "r", locking=False) as file:
                 self._check_ownership(file)
@@ -57,6 +62,7 @@ class StatisticsFile:
             return [None] * len(entries)
 
     def add(self, entries: Sequence[Entry], values: Sequence[Arrays]) -> None:
+        """Adds the `values` of these entries, and keeps all intact entries that the file has."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_name(f".{self.path.name}.lock")):
@@ -70,6 +76,7 @@ class StatisticsFile:
             ) from error
 
     def _with_entries(self, entries: Sequence[Entry], values: Sequence[Arrays]) -> bytes:
+        """Returns the bytes of the file with these entries added."""
         groups = self._sound_groups()
         for entry, arrays in zip(entries, values, strict=True):
             groups[entry.group] = json.dumps(entry.key, sort_keys=True), arrays
@@ -84,6 +91,7 @@ class StatisticsFile:
         return buffer.getvalue()
 
     def _sound_groups(self) -> dict[str, tuple[str, Arrays]]:
+        """Returns the key and arrays of each intact entry. A file that cannot be read is set aside."""
         if not self.path.exists():
             return {}
         if self.path.is_dir():

@@ -1,4 +1,4 @@
-"""Named tensors in safetensors files."""
+"""Writes and reads named tensors in safetensors files, one tensor at a time."""
 
 import functools
 import hashlib
@@ -22,7 +22,7 @@ _LARGE_BYTES = 1 << 18
 
 
 def snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copies on the host, which training cannot change. It empties `tensors`, to hold each only once."""
+    """Returns copies on the host, which training cannot change. It empties `tensors`, to save memory."""
     layout = torch.contiguous_format
     return {
         name: tensors.pop(name).detach().to("cpu", copy=True, memory_format=layout) for name in list(tensors)
@@ -30,29 +30,37 @@ def snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def unread(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Returns tensors with the same shapes and types, without fetching those of a `LazyTensors`."""
     return tensors.unread if isinstance(tensors, LazyTensors) else tensors
 
 
 @functools.cache
 def _type_name(dtype: torch.dtype) -> str | None:
-    """As the format spells it, if it has this type."""
+    """Returns the name that safetensors gives `dtype`, or None if the format has no such type."""
     with suppress(KeyError, ValueError):
         return json.loads(safetensors.torch.save({"": torch.empty(0, dtype=dtype)})[8:])[""]["dtype"]
     return None
 
 
 def can_be_saved(value: object) -> bool:
+    """Tells whether a value is a tensor that a safetensors file can hold."""
     is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not is_lazy(value)
     return is_dense and _type_name(value.dtype) is not None  # type: ignore[attr-defined]
 
 
 def serialised(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> Iterator[Any]:
-    """A safetensors file in parts, a tensor at a time. The library's own writers give no hold on the file."""
-    blanks = unread(tensors)
-    names, end = sorted(blanks, key=lambda name: (-blanks[name].element_size(), name)), 0
+    """Yields the bytes of a safetensors file: the header, and then one tensor at a time.
+
+    The library's own writers need all tensors in memory, and let the caller neither hash nor sync the file.
+    """
+    described = unread(tensors)
+    # With the widest types first, every tensor is aligned.
+    names = sorted(described, key=lambda name: (-described[name].element_size(), name))
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
     for name in names:
-        tensor, start, end = blanks[name], end, end + blanks[name].nbytes
+        tensor = described[name]
+        start, end = end, end + tensor.nbytes
         header[name] = {
             "dtype": _type_name(tensor.dtype),
             "shape": tensor.shape,
@@ -62,7 +70,7 @@ def serialised(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = 
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for name in names:
-        if blanks[name].numel():
+        if described[name].numel():
             yield _bytes_of(tensors[name])
 
 
@@ -71,6 +79,7 @@ def _bytes_of(tensor: Tensor) -> Any:
 
 
 def checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
+    """Returns the SHA-256 of a model file's header and of each tensor's name, type, shape and values."""
     digest = hashlib.sha256(header.encode())
     for name in sorted(tensors):
         tensor = tensors[name]
@@ -81,9 +90,12 @@ def checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
 
 
 class _File:
+    """One memory-mapped safetensors file."""
+
     def __init__(self, path: Path) -> None:
         try:
-            self._path, self._inode, self.opened = path, path.stat().st_ino, safe_open(path, "pt")
+            self._path, self._inode = path, path.stat().st_ino
+            self.opened = safe_open(path, "pt")
             names = self.opened.keys()
             self.mapped = {name: self.opened.get_tensor(name) for name in names}
         except (OSError, SafetensorError) as error:
@@ -91,7 +103,7 @@ class _File:
 
     def read(self, key: str, index: tuple[slice, ...]) -> Tensor:
         tensor = self.mapped[key]
-        # What is read stays resident as long as its mapping, so a large tensor gets one of its own.
+        # Pages that were read stay in memory as long as their mapping, so a large tensor gets its own.
         with suppress(OSError, SafetensorError):
             if tensor.nbytes > _LARGE_BYTES:
                 again = safe_open(self._path, "pt")
@@ -100,23 +112,30 @@ class _File:
 
 
 class SavedTensors(LazyTensors):
-    """Its `unread` tensors are mapped from the files, and so have the values too. A later file wins."""
+    """The tensors of some safetensors files, read on demand. If a name repeats, the later file wins.
+
+    Its `unread` tensors are memory-mapped, so they have the values too.
+    """
 
     def __init__(self, paths: Iterable[Path] = (), places: Mapping[str, tuple[_File, str]] = {}) -> None:
-        self._places, self.metadata = dict(places), dict[str, str]()
+        self._places = dict(places)
+        self.metadata: dict[str, str] = {}
         for file in map(_File, paths):
             self._places |= {name: (file, name) for name in file.mapped}
             self.metadata |= file.opened.metadata() or {}
         self.unread = {name: file.mapped[key] for name, (file, key) in self._places.items()}
 
     def within(self, *folders: str) -> "SavedTensors":
-        """Those named `folder/...`, without that prefix. A later folder wins."""
-        pairs = ((f"{folder}/", name) for folder in folders for name in self._places)
-        return SavedTensors(
-            (), {n.removeprefix(start): self._places[n] for start, n in pairs if n.startswith(start)}
-        )
+        """Returns the tensors named `folder/...`, without that prefix. A later folder wins."""
+        places: dict[str, tuple[_File, str]] = {}
+        for prefix in (f"{folder}/" for folder in folders):
+            places |= {
+                name.removeprefix(prefix): at for name, at in self._places.items() if name.startswith(prefix)
+            }
+        return SavedTensors((), places)
 
     def read(self, name: str, index: tuple[slice, ...]) -> Tensor:
+        """Reads the entries of a tensor that `index` selects. A scalar is read whole."""
         file, key = self._places[name]
         return file.read(key, index)
 
@@ -125,9 +144,10 @@ class SavedTensors(LazyTensors):
 
 
 def read_part(saved: Mapping[str, Tensor], name: str, index: tuple[slice, ...]) -> Tensor:
-    """From a file, no more than `index` selects is read, and a scalar is read whole."""
+    """Returns `saved[name][index]`. From a file, it reads no more than `index` selects."""
     return saved.read(name, index) if isinstance(saved, SavedTensors) else saved[name][index]
 
 
 def prefixed(folder: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors under the names `folder/...`."""
     return {f"{folder}/{name}": tensor for name, tensor in tensors.items()}

@@ -9,7 +9,7 @@ import torch
 import xarray as xr
 
 import runner
-from runner.report.metrics import read_rows
+from runner.store.stored_run import StoredRun
 from tests.support.devices import KIND, ON_DEVICE
 from tests.support.folders import real_data
 from tests.support.presets import DOMAINS
@@ -130,7 +130,7 @@ def test_the_large_weather_model_fits_at_a_quarter_of_a_degree(tmp_path):
     gc.collect()
     before = torch.accelerator.memory_allocated()
     train(run := tmp_path / "run", *keys)
-    peak = 1e6 * read_rows(run / "metrics.jsonl")[-1]["memory/peak_mb"] - before
+    peak = 1e6 * StoredRun(run).rows[-1]["memory/peak_mb"] - before
     weights = (run / "model.safetensors").stat().st_size
     a_pass = 4 * (peak - weights) * 720 * 1440 / (rows * columns)
     with_gradients_and_adam = 4 * 16 * weights

@@ -9,6 +9,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import runner
+from runner.store.upgrade import FORMAT
 from tests.support.folders import ROOT
 from tests.support.parts import snapshot
 from tests.support.runs import QUIET, TINY_DARCY, assert_same_bits, cli, compose, environment, summary, train
@@ -29,7 +30,8 @@ def test_the_run_directory_is_as_documented(finished):
         *("config.yaml", "provenance.json", "summary.json", "metrics.jsonl", "model.safetensors", "stats.h5"),
         *("checkpoints/step_00000006/manifest.json", "plots/fields.png", "plots/learning_curve.png"),
     }
-    config = (folder / "config.yaml").read_text()
+    marker, config = (folder / "config.yaml").read_text().split("\n", 1)
+    assert marker == f"format: {FORMAT}"
     assert "${" not in config
     assert yaml.safe_load(config)["model"]["_target_"] == "runner.domains.pde.Transolver"
     log = (folder / "run.log").read_text()

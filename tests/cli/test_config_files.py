@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from runner.base.errors import InputError
-from runner.store.run_directory import RunDirectory
+from runner.store.stored_run import StoredRun
 from tests.support.runs import QUIET, TINY_DARCY, cli
 
 CLEAN = """\
@@ -68,7 +68,7 @@ def test_a_part_spelt_out_over_a_default_one_is_told_the_cure(tmp_path):
 def test_a_saved_config_has_the_same_limits(tmp_path):
     (tmp_path / "config.yaml").write_text("training: {}\n" + BOMB)
     with pytest.raises(InputError, match=r"config\.yaml: its aliases"):
-        RunDirectory(tmp_path).read_config()
+        assert StoredRun(tmp_path).config
 
 
 def test_the_sweep_presets_outlast_a_users_search_path(tmp_path):

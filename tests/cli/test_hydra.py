@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from runner.store.run_directory import RunDirectory
+from runner.store.stored_run import StoredRun
 from tests.support.presets import DOMAINS
 from tests.support.runs import QUIET, TINY_DARCY, assert_same_bits, cli, command, environment, summary, train
 
@@ -17,7 +17,7 @@ TINY = [*TINY_DARCY, *QUIET, "training.device=cpu"]
 
 
 def rates(folder):
-    return [RunDirectory(job).read_config()["schedule"]["start_lr"] for job in sorted(folder.glob("[0-9]"))]
+    return [StoredRun(job).config["schedule"]["start_lr"] for job in sorted(folder.glob("[0-9]"))]
 
 
 def test_a_search_resumes_its_own_study_and_outlives_a_diverged_trial(tmp_path):

@@ -3,7 +3,8 @@ import subprocess
 
 import pytest
 
-from runner.cli import presets, sweeps
+from runner.cli import presets
+from runner.experiment import sweeps
 from tests.support.parts import snapshot
 from tests.support.runs import (
     QUIET,

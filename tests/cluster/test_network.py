@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from runner.report.metrics import read_rows
+from runner.store.stored_run import StoredRun
 from tests.support.namespaces import host, ip, on
 from tests.support.processes import TIMEOUT_SECONDS
 from tests.support.runs import (
@@ -61,7 +61,7 @@ def test_both_nodes_end_when_their_link_is_cut_and_go_on_exactly(tmp_path):
             ip("-n", name, "address", "add", f"192.0.2.{number}/24", "dev", "wire")
             ip("-n", name, "link", "set", "wire", "up")
         nodes = [start(*each) for each in enumerate((first, second))]
-        wait_for(lambda: any(row["step"] > 12 for row in read_rows(tmp_path / "run/metrics.jsonl")), nodes[0])
+        wait_for(lambda: any(row["step"] > 12 for row in StoredRun(tmp_path / "run").rows), nodes[0])
         ranks = [rank for node in nodes for rank in psutil.Process(node.pid).children()]
         ip("-n", second, "link", "set", "wire", "down")
         cut_at = time.time()

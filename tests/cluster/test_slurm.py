@@ -5,8 +5,7 @@ import json
 import pytest
 
 from runner.launch import slurm as variables
-from runner.report.metrics import read_rows
-from runner.store.run_directory import RunDirectory
+from runner.store.stored_run import StoredRun
 from tests.support.folders import ROOT
 from tests.support.runs import QUIET, TINY_DARCY, assert_same_bits, compose, summary, train_all
 
@@ -33,7 +32,7 @@ def events(run):
 def advances(slurm, run, starts):
     slurm.wait_for(lambda: sum(event["event"] == "start" for event in events(run)) == starts)
     step = events(run)[-1]["step"]
-    slurm.wait_for(lambda: any(row["step"] > step + 2 for row in read_rows(run / "metrics.jsonl")))
+    slurm.wait_for(lambda: any(row["step"] > step + 2 for row in StoredRun(run).rows))
 
 
 def reasons(run):
@@ -104,7 +103,7 @@ def test_the_tasks_of_a_submitit_job_are_one_run_that_requeues(slurm, tmp_path):
         finally:
             sweep.kill()
     assert (reasons(run), summary(run)["status"]) == (["SIGUSR2", "finished"], "finished")
-    assert RunDirectory(run).read_config()["training"]["processes"] == "auto"
+    assert StoredRun(run).config["training"]["processes"] == "auto"
     assert_same_bits(run, tmp_path / "unbroken")
 
 

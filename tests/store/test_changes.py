@@ -10,8 +10,8 @@ import runner
 from runner.base import stamps
 from runner.domains.atomistic.data import deepmd, extxyz
 from runner.domains.weather.data import archive
-from runner.report.metrics import read_rows
 from runner.store.checkpoints import list_checkpoints
+from runner.store.stored_run import StoredRun
 from tests.domains.atomistic.harness import random_frame, write_system
 from tests.domains.weather.harness import VARIABLES, WINDOWS, globe
 from tests.support.folders import ROOT
@@ -163,10 +163,7 @@ def test_damaged_logs_block_no_resume(tmp_path, damage):
     ours, theirs = (tmp_path / name / "model.safetensors" for name in ("run", "unbroken"))
     assert ours.read_bytes() == theirs.read_bytes()
     assert summary(tmp_path / "run")["val"] == summary(tmp_path / "unbroken")["val"]
-    later = [
-        [row["step"] for row in read_rows(m.with_name("metrics.jsonl")) if row["step"] > 4]
-        for m in (ours, theirs)
-    ]
+    later = [[row["step"] for row in StoredRun(m.parent).rows if row["step"] > 4] for m in (ours, theirs)]
     assert later[0] == later[1]
     cli("compare", "run", "unbroken", cwd=tmp_path)
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import runner
-from runner.cli import overrides
-from runner.store.run_directory import RunDirectory
+from runner.config import overrides
+from runner.store.stored_run import StoredRun
 from runner.store.upgrade import FORMAT
 from tests.support.runs import assert_same_result, rows, weights
 
@@ -30,7 +30,7 @@ def test_a_stored_run_loads_and_continues(sample, tmp_path):
     assert (
         runner.load(sample, weights="best_ema")(torch.ones(1, 4, 4, 1, dtype=torch.float64)).isfinite().all()
     )
-    config = overrides.for_another_start(RunDirectory(sample).read_config(), {"training.processes": 1})
+    config = overrides.for_another_start(StoredRun(sample).config, {"training.processes": 1})
     shutil.copytree(sample, tmp_path / "old")
     runner.run(config | {"run_dir": str(tmp_path / "old"), "stats": {"mode": "read"}})
     # Initial weights are drawn differently by different versions of torch, so they are part of the sample.

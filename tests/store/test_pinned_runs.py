@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 import runner
-from runner.cli import overrides
+from runner.config import overrides
 from runner.store.checkpoints import read_checkpoint
-from runner.store.run_directory import RunDirectory
+from runner.store.stored_run import StoredRun
 from tests.support.runs import rows
 
 SAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("runs/*/*/config.yaml"))
@@ -24,7 +24,7 @@ each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: samp
 def config_of(sample, run_dir, **keys):
     if sample.name.startswith("potential"):
         keys |= {f"data.{split}": str(sample.parent / f"alloy_{split}.xyz") for split in ("train", "val")}
-    return overrides.for_another_start(RunDirectory(sample).read_config(), {"run_dir": str(run_dir), **keys})
+    return overrides.for_another_start(StoredRun(sample).config, {"run_dir": str(run_dir), **keys})
 
 
 @each_sample

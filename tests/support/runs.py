@@ -14,6 +14,7 @@ import torch
 import runner
 from runner.cli import overrides, presets
 from runner.config.check import check_config
+from runner.config.overrides import apply
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from tests.support.folders import ROOT
 from tests.support.processes import TIMEOUT_SECONDS, run_module
@@ -40,7 +41,7 @@ def compose(run_dir, *arguments):
         argument for argument in arguments if "." not in argument.partition("=")[0] or "@" in argument
     )
     keys = overrides.parse(["training.device=cpu", *QUIET, *(a for a in arguments if a not in choices)])
-    return overrides.apply(_compose_groups(choices), keys) | {"run_dir": str(run_dir)}
+    return apply(_compose_groups(choices), keys) | {"run_dir": str(run_dir)}
 
 
 def train(run_dir, *arguments):

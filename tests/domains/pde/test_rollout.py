@@ -7,7 +7,7 @@ import torch
 
 import runner
 from runner.domains.pde.burgers import solve
-from runner.report.metrics import read_rows
+from runner.store.stored_run import StoredRun
 from runner.testing import check
 from tests.domains.pde.test_data import write_hdf5
 from tests.domains.pde.test_layouts import SMALL, U, the_well
@@ -96,7 +96,7 @@ def test_memory_does_not_grow_with_the_trajectories_in_a_file(tmp_path):
             "training.steps=2",
         ]
         runs.cli(*keys, *runs.QUIET, f"run_dir=run_{count}", cwd=tmp_path, env=runs.environment())
-        return max(row.get("memory/peak_mb", 0) for row in read_rows(tmp_path / f"run_{count}/metrics.jsonl"))
+        return max(row.get("memory/peak_mb", 0) for row in StoredRun(tmp_path / f"run_{count}").rows)
 
     assert 0 < peak(2000) < peak(200) + 30  # The file grows by 147 MB.
 

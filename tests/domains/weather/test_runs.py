@@ -14,7 +14,7 @@ import runner
 from runner.base.errors import InputError
 from runner.cli.main import main
 from runner.domains.weather import SimulatedAtmosphere
-from runner.report.metrics import read_rows
+from runner.store.stored_run import StoredRun
 from tests.domains.weather.harness import (
     SMALL,
     VARIABLES,
@@ -327,7 +327,7 @@ def test_memory_does_not_grow_with_the_time_axis(tmp_path):
             f"run_dir={tmp_path}/run{months}",
         ]
         runs.cli(*keys, "training.device=cpu", *runs.QUIET, cwd=tmp_path)
-        peaks.append(1e6 * read_rows(tmp_path / f"run{months}" / "metrics.jsonl")[0]["memory/peak_mb"])
+        peaks.append(1e6 * StoredRun(tmp_path / f"run{months}").rows[0]["memory/peak_mb"])
     # The added months hold 43 MB, in chunks of five months. Only the cache of states may fill up.
     assert peaks[1] - peaks[0] < 20e6, peaks
 

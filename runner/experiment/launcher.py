@@ -1,8 +1,9 @@
-"""Runs a resolved config, without Hydra: in this process, in workers that it starts, or under `torchrun`."""
+"""Runs a checked config: in this process, in worker processes that it starts, or under `torchrun`."""
 
 import os
 import secrets
 import signal
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,6 +19,7 @@ from runner.launch import slurm
 from runner.launch.processes import QUIET_TORCH, launch, under_launcher
 from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
+from runner.store.stored_run import StoredRun
 from runner.store.upgrade import upgraded_if_saved
 
 if TYPE_CHECKING:
@@ -25,49 +27,70 @@ if TYPE_CHECKING:
 
 
 def unique_name() -> str:
+    """Returns a name for a new run directory: the date, the time and a random suffix."""
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+
+
+def reopen(run: StoredRun) -> dict[str, Any]:
+    """Returns a run's config for another job on it, with `run_dir` set to where the run lies now.
+
+    It also lets the run's custom classes be imported from the folder in which it was started.
+    """
+    config = run.config
+    if started_in := run.provenance.get("working_directory"):
+        sys.path.append(started_in)
+    return config | {"run_dir": str(run.path)}
 
 
 @dataclass
 class Launcher:
-    """Starts jobs. Under `torchrun` or `srun`, rank 0 does, and the other ranks `follow`."""
+    """Starts jobs on as many ranks as their configs ask for.
+
+    Under `torchrun` or `srun` the ranks exist already. Rank 0 then starts the jobs, and the others `follow`.
+    """
 
     signals: SignalWatch
     cluster: "Cluster | None" = None
+    """The ranks of `torchrun` or `srun`, once this process has joined them."""
     started_at: float | None = field(default=None, kw_only=True)
-    """When the first job counts as started, if that was before this call."""
+    """When the first job counts as started, in seconds since 1970, if that was before it is launched."""
     owns_process: bool = True
     """False inside a user's program, whose memory allocator must stay as it is."""
     _has_advanced: bool = field(default=False, init=False)
 
     def train(self, settings: Settings) -> dict[str, Any]:
+        """Trains or continues the run in `settings.run_dir`, and returns its summary."""
         assert settings.run_dir is not None
         directory = RunDirectory(settings.run_dir)
         if directory.config_file.exists():
-            refuse_changes(directory.read_config(), settings)
-        step = directory.read_summary().get("step", 0)
+            refuse_changes(directory.config, settings)
+        first_step = directory.summary.get("step", 0)
         try:
             summary = self.start("train", settings)
         except RunError as error:
             if error.exit_status == 1:
                 _record_if_abandoned(directory, str(error))
-            self._requeue_if_due(settings, step, error.exit_status - 128)
+            self._requeue_if_due(settings, first_step, error.exit_status - 128)
             raise
-        self._requeue_if_due(settings, step, 0)
+        self._requeue_if_due(settings, first_step, 0)
         return summary
 
     def _requeue_if_due(self, settings: Settings, first_step: int, signal_number: int) -> None:
-        """A job that was cancelled stays so, and SLURM itself requeues one that it pre-empts."""
+        """Requeues the SLURM job if the run stopped for lack of time.
+
+        A job that was cancelled stays cancelled, and SLURM itself requeues a job that it pre-empts.
+        """
         if not (settings.training.requeue and slurm.job_id()):
             return
-        summary = RunDirectory(str(settings.run_dir)).read_summary()
+        summary = StoredRun(str(settings.run_dir)).summary
         step, last_step = summary.get("step", 0), settings.training.stop_at_step
         self._has_advanced |= step != first_step
-        is_late = (
+        reached_max_minutes = (
             not signal_number and summary["status"] == "stopped" and (last_step is None or step < last_step)
         )
-        is_warned = signal_number in (signal.SIGUSR1, signal.SIGUSR2)
-        if not (is_late or is_warned or (signal_number == signal.SIGTERM and slurm.is_out_of_time())):
+        was_warned = signal_number in (signal.SIGUSR1, signal.SIGUSR2)
+        reached_time_limit = signal_number == signal.SIGTERM and slurm.is_out_of_time()
+        if not (reached_max_minutes or was_warned or reached_time_limit):
             return
         if slurm.is_restart() and not self._has_advanced:
             raise RunError(
@@ -78,7 +101,7 @@ class Launcher:
         raise Requeued(message, 128 + (signal_number or signal.SIGUSR1))
 
     def join(self, minutes: float) -> "Cluster":
-        """Meets the other ranks of `torchrun` or `srun`."""
+        """Connects to the other ranks of `torchrun` or `srun`, and waits at most `minutes` for them."""
         os.environ.update(QUIET_TORCH | dict(os.environ))
         from runner.parallel.cluster import join_cluster
 
@@ -86,11 +109,20 @@ class Launcher:
         return self.cluster
 
     def start(self, name: str, settings: Settings, **arguments: Any) -> Any:
+        """Runs the job `name` of `jobs/dispatch.py` on all ranks, and returns its result.
+
+        The `arguments` and the result travel between processes, so they must be JSON data.
+        """
         if self.signals.received and not self.cluster:
             raise stopped_by(self.signals.received, "Nothing was started.")
-        started_at, self.started_at = self.started_at or time.time(), None
-        job = {"name": name, "config": settings.as_dict(), "arguments": arguments, "started_at": started_at}
-        job |= {"owns_process": self.owns_process}
+        job = {
+            "name": name,
+            "config": settings.as_dict(),
+            "arguments": arguments,
+            "started_at": self.started_at or time.time(),
+            "owns_process": self.owns_process,
+        }
+        self.started_at = None
         count = self._count_processes(settings)
         if self.cluster:
             self.cluster.channel.broadcast(job)
@@ -115,7 +147,7 @@ class Launcher:
         try:
             return run_on_rank(job, self.cluster, self.signals, settings)
         except Exception as error:
-            if self.cluster and not getattr(error, "on_all_ranks", False):
+            if self.cluster and not (isinstance(error, RunError) and error.on_all_ranks):
                 raise RanksOutOfStep from error
             raise
 
@@ -140,20 +172,25 @@ class Launcher:
 
 
 class Requeued(RunError):
+    """Ends a command whose run has saved its state, and whose SLURM job will start again."""
+
     def __init__(self, message: str, exit_status: int) -> None:
         super().__init__(message)
         self.exit_status = exit_status
 
 
 class RanksOutOfStep(BaseException):
-    """Under `torchrun`, a failure of some ranks only. No further job can run, so no sweep may catch it."""
+    """Says that only some ranks of `torchrun` have failed, so that their collectives no longer match.
+
+    No further job can run. It is no `Exception`, so that a sweep does not catch it and go on.
+    """
 
 
 def _record_if_abandoned(directory: RunDirectory, message: str) -> None:
-    """Rank 0 may have been killed, or have seen no more than a lost connection."""
+    """Records a failure that rank 0 could not: it may have been killed, or seen only a lost connection."""
     if directory.config_file.exists() or directory.summary_file.exists():
         with suppress(InputError), directory.locked():
-            if directory.read_summary().get("error") != message:
+            if directory.summary.get("error") != message:
                 record_failure(directory, message)
 
 

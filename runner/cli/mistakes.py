@@ -1,0 +1,98 @@
+"""Turns Hydra's errors about a command line or a config file into messages that name the cure."""
+
+import argparse
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.base.errors import InputError, suggest
+from runner.cli import presets
+from runner.cli.commands import COMMANDS
+from runner.config.check import MISSING_HEADER, check_config
+from runner.config.options import OptionError
+from runner.config.settings import Settings
+
+HYDRA_ERRORS = (HydraException, OmegaConfBaseException)
+_EXTRA_OF_PLUGIN = {"optuna": "optuna", "submitit": "slurm"}
+
+
+def check_composed(config: dict[str, Any], choices: Mapping[str, str]) -> Settings:
+    """Checks a config like `check_config`, given the option that Hydra chose for each group.
+
+    If an experiment spells out its own `_target_`, Hydra merges the keys of the group's option into it. An
+    error about such a key then says where it came from.
+    """
+    try:
+        return check_config(config)
+    except OptionError as error:
+        group = error.key.partition(".")[0]
+        if (choice := choices.get(group)) in presets.groups().get(group, ()):
+            chosen = presets.compose_option(group, str(choice)).get(group, {})
+            if chosen.get("_target_") != config[group].get("_target_"):
+                raise InputError(
+                    f"{error}\nThe keys of {group}={choice} are merged into yours. To drop them, put "
+                    f"`- override /{group}: null` into your experiment's `defaults`."
+                ) from error
+        raise
+
+
+def explain_hydra_error(error: Exception, arguments: list[str]) -> str:
+    """Returns a short message for an error that Hydra raised while it composed the command's `arguments`."""
+    message = str(error).strip()
+    if isinstance(error, MissingConfigException) and (missing := error.missing_cfg_file):
+        if error.options:
+            return _explain_missing_option(missing, error.options)
+        if missing.startswith("options/"):
+            return f"/{missing}: that _target_ has no options_class, so it has no defaults."
+    if isinstance(error, OverrideParseException):
+        if "=" not in error.override:
+            return (
+                f"'{error.override}' is neither key=value nor a command. {suggest(error.override, COMMANDS)}"
+            )
+        key, _, value = error.override.partition("=")
+        return (
+            f"Hydra cannot read {error.override}. Quote a value with unusual characters: \"{key}='{value}'\""
+        )
+    if unknown := re.match(r"Could not override '(.*)'\.\nTo append to your config use \+(.*)", message):
+        return _explain_unknown_key(unknown[1], unknown[2], arguments)
+    if "Could not override '" in message and "@experiment" in message:
+        return MISSING_HEADER
+    if error.__cause__:
+        message += f"\n{error.__cause__}"
+    return "\n".join(message.split("\n\nConfig search path")[0].splitlines()[:8])
+
+
+def _explain_missing_option(config_file: str, valid: Sequence[str]) -> str:
+    group, _, choice = config_file.rpartition("/")
+    if group.startswith("hydra/") and (extra := _EXTRA_OF_PLUGIN.get(choice.partition("_")[0])):
+        return f"{group}={choice} needs an extra. In the project's folder, run: pip install '.[{extra}]'"
+    own_folder = "Your own conf folder is added with --config-dir FOLDER."
+    return f"{group}={choice}: no such option. {suggest(choice, valid)} {own_folder}"
+
+
+def _explain_unknown_key(key: str, override: str, arguments: list[str]) -> str:
+    """Hydra knows only that the key is absent. With the key added, the config check finds the nearest one."""
+    if "." not in key and (group := key.lstrip("+")) not in presets.groups():
+        known = dict.fromkeys([*presets.groups(), *Settings.declared()])
+        return f"{override}: unknown key. {suggest(group, known)}"
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--config-dir", "-cd", type=Path)
+    flags, others = parser.parse_known_args(arguments)
+    overrides = [each for each in others if "=" in each and not each.startswith("-")]
+    overrides = [f"+{each}" if each == override else each for each in overrides]
+    if flags.config_dir:
+        overrides.append(f"hydra.searchpath=['file://{flags.config_dir.resolve()}']")
+    try:
+        with hydra.initialize_config_dir(str(presets.CONF), version_base="1.3"):
+            check_config(presets.resolved(hydra.compose("config", overrides)))
+    except InputError as error:
+        if str(error).startswith(key.split(".")[0]):
+            return str(error)
+    except HYDRA_ERRORS:
+        pass
+    return f"{override}: unknown key. If a class of your own takes it, write +{override}"

@@ -1,0 +1,47 @@
+"""Applies a command's `key=value` arguments to a config that is already composed, such as a saved one."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from runner.config.settings import merge_configs
+
+Overrides = Mapping[str, Any]
+"""New values by dotted key. The value under a config group's name is a `GroupChoice`."""
+
+
+@dataclass(frozen=True)
+class GroupChoice:
+    """An option of a config group, as in `sharding=zero2`, with the config that Hydra composes for it."""
+
+    name: str
+    content: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def keys_of(arguments: Iterable[str]) -> set[str]:
+    """Returns the keys that command-line overrides such as `+a.b=1` name."""
+    return {argument.partition("=")[0].lstrip("+~") for argument in arguments}
+
+
+def apply(config: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Returns a copy of `config` with the overrides: first the choices of groups, then the single keys."""
+    result = copy.deepcopy(dict(config))
+    for group, choice in overrides.items():
+        if isinstance(choice, GroupChoice):
+            result.pop(group, None)
+            result = merge_configs(result, choice.content)
+    for key, value in overrides.items():
+        if not isinstance(value, GroupChoice):
+            for name in reversed(key.split(".")):
+                value = {name: value}
+            result = merge_configs(result, value)
+    return result
+
+
+def for_another_start(saved: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Applies the overrides to a run's saved config, and drops the stop limits of its first start."""
+    return apply(saved, {"training.stop_at_step": None, "training.max_minutes": None, **overrides})

@@ -1,0 +1,1 @@
+"""What the commands do, without Hydra: launch jobs, and sweep, reproduce, compare or export runs."""

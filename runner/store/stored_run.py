@@ -1,0 +1,113 @@
+"""Reads a run directory. Imports no torch, so that commands such as `compare` start quickly."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.base.errors import InputError
+from runner.base.yaml_text import read_yaml_text
+from runner.store.files import DamagedFile, read_json
+from runner.store.upgrade import upgraded
+
+
+class StoredRun:
+    """A read-only view of a run directory, which may be unfinished, live, or of an earlier format.
+
+    Each property reads its file anew, and returns the content in today's format. Nothing in the directory
+    depends on where it lies, so it can be moved or copied.
+    """
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.config_file = self.path / "config.yaml"
+        self.summary_file = self.path / "summary.json"
+        self.provenance_file = self.path / "provenance.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.model_file = self.path / "model.safetensors"
+        self.average_file = self.path / "model_ema.safetensors"
+        self.stats_file = self.path / "stats.h5"
+        self.index_file = self.path / "index.json"
+        self.log_file = self.path / "run.log"
+        self.assets = self.path / "assets"
+        self.checkpoints = self.path / "checkpoints"
+        self.plots_folder = self.path / "plots"
+
+    def best_file(self, kind: str, step: int) -> Path:
+        """Returns the path of the best model that was saved at `step`. `kind` is `best` or `best_ema`."""
+        return self.path / kind / f"step_{step:08d}.safetensors"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The resolved config with which the run began. Raises an `InputError` if there is none."""
+        if not self.config_file.is_file():
+            raise InputError(f"{self.path} is no run directory: it has no config.yaml.")
+        try:
+            config = yaml.safe_load(read_yaml_text(self.config_file))
+            if not isinstance(config, dict) or "training" not in config:
+                raise ValueError("it has no training section")
+            return upgraded("config", config, self.config_file)
+        except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"{self.config_file} is not the saved config of a run: {error}.") from error
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The run's status and last metrics. It is empty before the first start, or if it is damaged."""
+        with suppress(DamagedFile):
+            return read_json(self.summary_file, "summary")
+        return {}
+
+    @property
+    def is_finished(self) -> bool:
+        return self.summary.get("status") == "finished"
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """What ran, on which machine and data, and each start and stop."""
+        return self.read_provenance()[0]
+
+    def read_provenance(self) -> tuple[dict[str, Any], str]:
+        """Returns the provenance, and what is wrong with its file, or "" if nothing is.
+
+        In place of a lost or damaged file, it returns the essential entries, which each checkpoint holds too.
+        """
+        record: dict[str, Any] = {"amendments": [], "events": []}
+        try:
+            stored = read_json(self.provenance_file, "provenance")
+            if all(isinstance(stored.get(key), list) for key in record):
+                return stored, ""
+            damage = f"{self.provenance_file} is incomplete."
+        except DamagedFile as error:
+            damage = str(error)
+        manifests = sorted(self.checkpoints.glob("step_*/manifest.json"))
+        for manifest in manifests:
+            with suppress(DamagedFile, KeyError, TypeError):
+                record |= read_json(manifest, "manifest")["content"]["provenance"]
+        has_started = bool(manifests) or self.provenance_file.exists()
+        return record, damage if has_started else ""
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """The log entries of `metrics.jsonl`, without damaged lines or an unfinished last one."""
+        if not self.metrics_file.exists():
+            return []
+        entries = []
+        for line in self.metrics_file.read_bytes().split(b"\n")[:-1]:
+            with suppress(ValueError):
+                entry = json.loads(line)
+                if isinstance(entry, dict) and {"step", "split"} <= entry.keys():
+                    entries.append(entry)
+        return entries
+
+    @property
+    def plots(self) -> dict[str, Path]:
+        """The paths of the run's pictures, by name."""
+        return {path.stem: path for path in sorted(self.plots_folder.glob("*.png"))}
+
+
+def runs_in(folder: Path) -> list[StoredRun]:
+    """Returns every run at or below `folder`. A sweep's jobs come in the order of their numbers."""
+    paths = {file.parent for name in ("config.yaml", "summary.json") for file in folder.rglob(name)}
+    return [StoredRun(path) for path in sorted(paths, key=lambda path: (len(str(path)), path))]
