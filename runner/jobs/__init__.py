@@ -1,1 +1,1 @@
-"""What each rank does for one job: turn the settings into objects, then train, score or predict."""
+"""What each rank does for one job: it turns the settings into objects, then trains, evaluates or predicts."""

@@ -27,11 +27,11 @@ from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.jobs import estimates, models
 from runner.jobs.context import Context
-from runner.jobs.inspection import warn_of_doubtful_data, warn_unless_own_losses_add
+from runner.jobs.inspection import warn_of_doubtful_data, warn_unless_losses_add
 from runner.jobs.recipes import prepare_recipe, warn_of_unheeded_options
 from runner.jobs.rules import build_rule
 from runner.jobs.statistics import CachedStatistics
-from runner.jobs.warm_start import find_origins
+from runner.jobs.warm_start import find_pretrained
 from runner.jobs.workload import Workload
 from runner.parallel.model import ShardedModel
 from runner.report.reporter import MainReporter, Reporter
@@ -48,7 +48,11 @@ def assemble(
     stack: ExitStack,
     record_start: Callable[[RunState], dict[str, Any]],
 ) -> Run:
-    """`record_start` is called once nothing is left to refuse, and returns the gist of the provenance."""
+    """Builds all that the training loop needs, from the newest checkpoint if there is one.
+
+    `record_start` is called once nothing is left to refuse, and returns the essentials of the provenance.
+    Whatever must be closed at the end is registered on `stack`.
+    """
     settings, world, directory = context.settings, context.world, context.directory
     checkpoint, damaged = _checkpoint_to_continue(context)
     model, model_header, costs = _initial_model(context, workload, statistics, checkpoint)
@@ -57,10 +61,12 @@ def assemble(
     state = RunState.from_json(checkpoint.content["state"]) if checkpoint else timeline.first_state()
     tasks = [member.task for member in workload.members.values()]
     hooks = _hooks(context, model)
-    before_step = [h.before_step for h in hooks.values() if isinstance(h, UserCallback) and h.sees_gradients]
+    callbacks = [hook for hook in hooks.values() if isinstance(hook, UserCallback)]
+    before_step = [callback.before_step for callback in callbacks if callback.sees_gradients]
     rule = build_rule(settings, model, timeline.schedule, state.clock_end, diagnostics, tasks, before_step)
     average = WeightAverage(model, settings.training.ema_decay) if settings.training.ema_decay else None
-    hooks |= {"ema": average} if average else {}
+    if average:
+        hooks["ema"] = average
     if checkpoint:
         _restore(checkpoint, rule, hooks)
     log.info("Schedule: %s", timeline.schedule.describe(state.clock_end))
@@ -73,7 +79,7 @@ def assemble(
     _try_out(settings, replace(loader, workers=0), model, best)
 
     if not checkpoint:
-        warn_unless_own_losses_add(model, loader)
+        warn_unless_losses_add(model, loader)
         world.no_timeout.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
     provenance = record_start(state)
     reporter = _open_reports(context, state, damaged, hooks, stack)
@@ -105,13 +111,16 @@ def assemble(
 
 
 def _objective(data: TaskData) -> str:
+    """Returns the name under which the task's main metric is logged for this data set."""
     if not hasattr(data.task, "objective"):
-        raise InputError("The task needs an attribute objective: the name of the score that sweeps minimise.")
+        raise InputError(
+            "The task needs an attribute objective: the name of the metric that sweeps minimise."
+        )
     return data.with_prefix(data.task.objective)
 
 
 def _checkpoint_to_continue(context: Context) -> tuple[Checkpoint | None, list[Path]]:
-    """With the damaged ones that are newer."""
+    """Returns the newest intact checkpoint, if there is any, and the damaged ones that are newer."""
     directory, channel = context.directory, context.world.no_timeout
     checkpoint, damaged = newest_checkpoint(directory.checkpoints, channel)
     if not checkpoint and channel.on_main(directory.model_file.exists):
@@ -123,6 +132,7 @@ def _checkpoint_to_continue(context: Context) -> tuple[Checkpoint | None, list[P
 
 
 def _restore(checkpoint: Checkpoint, rule: UpdateRule, hooks: Mapping[str, Hook]) -> None:
+    """Loads the state of the optimizer and of each hook. The weights are loaded when the model is sharded."""
     rule.restore(checkpoint.tensors.within("optimizer"))
     for name, hook in hooks.items():
         hook.restore(checkpoint.tensors.within(name))
@@ -131,8 +141,9 @@ def _restore(checkpoint: Checkpoint, rule: UpdateRule, hooks: Mapping[str, Hook]
 def _open_reports(
     context: Context, state: RunState, damaged: list[Path], hooks: dict[str, Hook], stack: ExitStack
 ) -> Reporter:
-    """From here on the run directory changes. A profiler joins the `hooks`."""
-    settings, world, directory, reporter = context.settings, context.world, context.directory, Reporter()
+    """Opens the logs, and adds a profiler to `hooks` if one is asked for. This changes the run directory."""
+    settings, world, directory = context.settings, context.world, context.directory
+    reporter = Reporter()
     if world.is_main:
         set_aside(damaged)
         reporter = MainReporter(directory, settings, state.step, state.log_bytes)
@@ -146,26 +157,36 @@ def _open_reports(
 def _initial_model(
     context: Context, workload: Workload, statistics: CachedStatistics, checkpoint: Checkpoint | None
 ) -> tuple[ShardedModel, SavedModel, dict[str, Cost]]:
-    """A run that continues no longer needs the model that it started from."""
-    settings, origins = context.settings, {}
-    if settings.init_from and not checkpoint:
-        with context.world.no_timeout.failing_together():
-            origins = find_origins(settings, {name: member.task for name, member in workload.members.items()})
-    recipes = {name: origin.recipe for name, origin in origins.items() if origin.recipe}
-    recipes = checkpoint.content["model"]["origins"] if checkpoint else recipes
-    saved = checkpoint.content["model"]["recipe"] if checkpoint else None
-    recipe = prepare_recipe(settings, workload.members, statistics, recipes, saved)
+    """Returns the sharded model with its first weights, its header for saving, and each data set's cost.
+
+    A run that continues takes all from its checkpoint, and no longer needs the source of `init_from`.
+    """
+    settings = context.settings
+    pretrained = {}
+    if checkpoint:
+        saved, origins = checkpoint.content["model"]["recipe"], checkpoint.content["model"]["origins"]
+    else:
+        if settings.init_from:
+            with context.world.no_timeout.failing_together():
+                pretrained = find_pretrained(
+                    settings, {name: each.task for name, each in workload.members.items()}
+                )
+        saved, origins = None, {name: each.recipe for name, each in pretrained.items() if each.recipe}
+    recipe = prepare_recipe(settings, workload.members, statistics, origins, saved)
     if not checkpoint:
         warn_of_unheeded_options(settings, workload.members, recipe)
-    module, deferred = models.build_module(context, workload.members, recipe, None if checkpoint else origins)
-    log.info("%s", _layer_table(module, depth=3 + bool(settings.tasks)))
+    module, deferred = models.build_module(
+        context, workload.members, recipe, None if checkpoint else pretrained
+    )
+    log.info("%s", _layer_table(module, depth=4 if settings.tasks else 3))
     costs = estimates.measure_costs(context, workload, module) if settings.diagnostics.cost else {}
     weights = checkpoint.tensors.within("model") if checkpoint else None
     model = models.shard_module(context, module, deferred, weights)
-    return model, SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}, recipes), costs
+    return model, SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}, origins), costs
 
 
 def _layer_table(module: nn.Module, depth: int) -> str:
+    """Returns a table of the model's layers and their parameter counts."""
     table = torchinfo.summary(module, depth=depth, verbose=0)
     # Its own totals count a tied weight once for each layer that uses it.
     table.total_params = sum(parameter.numel() for parameter in module.parameters())
@@ -174,6 +195,7 @@ def _layer_table(module: nn.Module, depth: int) -> str:
 
 
 def _hooks(context: Context, model: ShardedModel) -> dict[str, Hook]:
+    """Returns what runs after each update, by the name under which a checkpoint stores its state."""
     training = context.settings.training
     hooks: dict[str, Hook] = {}
     if context.world.size > 1 and model.running_buffers():
@@ -187,13 +209,13 @@ def _hooks(context: Context, model: ShardedModel) -> dict[str, Hook]:
 
 
 def _try_out(settings: Settings, loader: Loader, model: ShardedModel, best: BestModels) -> None:
-    """Shows up, before hours of training, a fault that would only come later. Changes nothing."""
+    """Runs the task's checks and a short validation, to find a fault now and not after hours of training."""
     with model.evaluating():
         for data in loader.task_data.values():
             data.task.check_at_start(model, model.to_device)
     if num_batches := settings.validation.sanity_batches:
         scores = score(model, loader, "val", num_batches=num_batches) or {}
-        # A score may lack labels in these few batches.
+        # The ranking metric may lack labels in these few batches.
         if best.is_enabled and settings.best.score not in (None, *scores):
             best.ranking_value(score(model, loader, "val") or {})
     if best.is_enabled and not best.objectives:

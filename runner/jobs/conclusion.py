@@ -1,4 +1,4 @@
-"""What follows the last step of a start: the model files, the test split, the plots and the summary."""
+"""Ends a start of a run: writes the model files, evaluates the test split, plots, and updates the summary."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def conclude(context: Context, run: Run, members: Mapping[str, Member], stop: Stop | None) -> dict[str, Any]:
+    """Concludes a run that has finished, or that `stop` has stopped, and returns its summary on all ranks."""
     directory, step = context.directory, run.state.step
     results = {} if stop else _finish(context, run, members)
     run.watch.verify()
@@ -35,18 +36,16 @@ def conclude(context: Context, run: Run, members: Mapping[str, Member], stop: St
         run.reporter.sync()
         run.best.prune(run.state, is_final=True)
         Provenance(directory).record_stop(step, stop.reason if stop else ending)
-        log.info(
-            "%s at step %d: %s",
-            f"Stopped by {stop.reason}" if stop else ending.capitalize(),
-            step,
-            directory.path,
-        )
+        outcome = f"Stopped by {stop.reason}" if stop else ending.capitalize()
+        log.info("%s at step %d: %s", outcome, step, directory.path)
         return directory.update_summary(status="stopped" if stop else "finished", **run.summary(), **results)
 
     return context.world.no_timeout.on_main(record)
 
 
 def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[str, Any]:
+    """Writes the final models, and returns the summary's entry for the test split, if there is one."""
+
     def write(path: Path) -> None:
         run.model.call_with_full_weights(
             lambda weights: replace(run.model_header, weights=weights).write(path)
@@ -65,7 +64,7 @@ def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[s
 
 
 def _fit_final_biases(context: Context, run: Run, members: Mapping[str, Member]) -> None:
-    """Each model file gets its own bias, and the summary's scores become those of the files."""
+    """Fits the output bias of each model file, and makes the summary's metrics those of the files."""
     directory, on_main = context.directory, context.world.no_timeout.on_main
     for path in sorted(run.best.files(run.state)):
         on_main(partial(_refit, context, members, path))
@@ -80,10 +79,10 @@ def _fit_final_biases(context: Context, run: Run, members: Mapping[str, Member])
 
 
 def _refit(context: Context, members: Mapping[str, Member], path: Path) -> dict[str, Tensor]:
-    """Rewrites a model file, and returns its buffers."""
+    """Fits the output bias of one model file, rewrites the file, and returns its buffers."""
     saved = read_model(path)
     module = saved.build().to(context.world.device)
-    if not saved.has_final_bias:  # A best file may have it from a start that was killed, or was extended.
+    if not saved.has_final_bias:  # A best model has it already if the run was killed here, or was extended.
         for name, member in members.items():
             member.task.fit_bias(branch_of(module, name), str(context.settings.training.final_bias))
         replace(saved, weights=named_tensors(module), has_final_bias=True).write(path)
@@ -91,13 +90,14 @@ def _refit(context: Context, members: Mapping[str, Member], path: Path) -> dict[
 
 
 def _draw(run: Run) -> None:
+    """Plots the task's examples and metrics, and the learning curve. All ranks must call it."""
     for name, figure in _figures(run.model, run.loader):
         run.reporter.log_figure(run.state.step, name, figure)
-    for data in run.loader.data_with("val") if run.state.scores and run.model.world.is_main else ():
-        for name, figure in data.task.score_figures(
-            data.select_metrics(run.state.scores), data.source_name
-        ).items():
-            run.reporter.log_figure(run.state.step, data.with_prefix(name), figure)
+    if run.state.scores and run.model.world.is_main:
+        for data in run.loader.data_with("val"):
+            metrics = data.select_metrics(run.state.scores)
+            for name, figure in data.task.score_figures(metrics, data.source_name).items():
+                run.reporter.log_figure(run.state.step, data.with_prefix(name), figure)
     if run.reporter.entries:
         from runner.report.plots import learning_curves
 
@@ -106,7 +106,7 @@ def _draw(run: Run) -> None:
 
 
 def _figures(model: ShardedModel, loader: Loader) -> Iterator[tuple[str, Any]]:
-    """Of evenly spaced validation samples. Every rank runs all of them, and the first one draws."""
+    """Yields pictures of evenly spaced validation samples. Every rank runs the model, and rank 0 draws."""
     alone = replace(
         loader, splitter=replace(loader.splitter, num_ranks=1, micro_batch_size=1), rank=0, workers=0
     )

@@ -1,4 +1,4 @@
-"""What a job is given besides its settings."""
+"""What every job on a rank is given."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,14 +16,17 @@ from runner.store.run_directory import RunDirectory
 
 @dataclass(frozen=True)
 class Context:
+    """A job's settings, its place among the ranks, and the signals that it has received."""
+
     settings: Settings
     world: World
     signals: SignalWatch
     started_at: float
-    """Seconds since 1970."""
+    """When the job was launched, in seconds since 1970."""
 
     @cached_property
     def index(self) -> IndexFile:
+        """The cache of the data files' indexes: the run's own, or the one beside a shared `stats.file`."""
         shared = self.settings.stats.file
         return IndexFile(Path(f"{shared}.index.json") if shared else self.directory.index_file)
 
@@ -34,8 +37,10 @@ class Context:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of the weights. Half precision is autocast, and leaves them in float32."""
         return torch.float64 if self.settings.training.precision == "fp64" else torch.float32
 
     def stopper(self) -> Stopper:
+        """Returns a new object that tells all ranks alike when to save or stop."""
         training, save_minutes = self.settings.training, self.settings.checkpoint.every_minutes
         return Stopper(training, self.signals, self.world.host, self.started_at, save_minutes)

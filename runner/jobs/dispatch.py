@@ -34,21 +34,25 @@ _JOBS: dict[str, Callable[..., Any]] = {
     "export": export_program,
     "inspect": inspect,
 }
+"""The jobs by name. Each takes a `Context` and the job's own arguments, and returns JSON data."""
 
 
 def _threads(context: Context, job: str) -> int | None:
+    """Returns the number of CPU threads for a single process that trains on a CPU, or None otherwise."""
     if context.world.size > 1 or is_accelerator(context.world.device):
         return None
-    first = context.directory.provenance if job == "train" else {}
-    return choose_threads(
-        torch.get_num_threads(), first.get("threads") if first.get("processes") == 1 else None
-    )
+    first_start = context.directory.provenance if job == "train" else {}
+    used_before = first_start.get("threads") if first_start.get("processes") == 1 else None
+    return choose_threads(torch.get_num_threads(), used_before)
 
 
 def run_on_rank(
     job: Mapping[str, Any], cluster: "Cluster | None", signals: SignalWatch, settings: Settings | None = None
 ) -> Any:
-    """The process that made the job has its `settings` already."""
+    """Runs a job that `Launcher.start` has described, under a watchdog, and returns its result.
+
+    The process that made the job passes its `settings`, so that the config is not checked again.
+    """
     settings = settings or check_config(job["config"])
     training, owns_process = settings.training, job.get("owns_process", False)
     rank, size, store = (cluster.rank, cluster.size, cluster.new_store()) if cluster else (0, 1, None)

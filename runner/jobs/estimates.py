@@ -1,4 +1,4 @@
-"""`diagnostics.cost`: counts the work for each token, and estimates the memory of a rank."""
+"""Counts the FLOPs for each token, and estimates a rank's memory, for `diagnostics.cost`."""
 
 import logging
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def measure_costs(context: Context, workload: Workload, module: nn.Module) -> dict[str, Cost]:
+    """Measures the whole, unsharded model on the first training sample of each data set."""
     costs = {}
     for name, data in workload.task_data.items():
         split = data.splits["train"]
@@ -38,6 +39,7 @@ def _loss_sums(task: Any, batch: Any, module: nn.Module) -> Any:
 def describe_memory(
     context: Context, workload: Workload, model: ShardedModel, costs: Mapping[str, Cost]
 ) -> None:
+    """Logs each data set's FLOPs, and the memory that a rank needs for its largest micro-batch."""
     training, world = context.settings.training, context.world
     weights = sum(local(parameter).nbytes for parameter in model.parameters.values())
     gradients = sum(local(parameter).nbytes for parameter in model.trainable.values())

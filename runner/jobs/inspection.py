@@ -1,4 +1,4 @@
-"""Shows the data that a run would see, and warns a run of the worst in it."""
+"""Reports on the data that a run would see, and warns a new run of likely mistakes in its data."""
 
 import logging
 import math
@@ -26,70 +26,83 @@ from runner.parallel.model import ShardedModel
 
 log = logging.getLogger(__name__)
 
-_TOKENS_INSPECTED, _TOKENS_BEFORE_TRAINING = 1 << 24, 1 << 16
-_MOST_SAMPLES, _MOST_WARNINGS, _MOST_OUTLIERS = 50_000, 5, 3
+_TOKENS_INSPECTED = 1 << 24
+_TOKENS_BEFORE_TRAINING = 1 << 16
+_MOST_SAMPLES = 50_000
+_MOST_WARNINGS = 5
+_MOST_OUTLIERS = 3
 
 
 def _ids(split: Split, tokens: int, samples: int | None = None) -> Sequence[int]:
+    """Returns the ids of a fixed subset of `samples` samples, or else of about `tokens` tokens."""
     most = samples or int(np.clip(tokens // max(split.mean_size, 1), 2, _MOST_SAMPLES))
     return fixed_subset(len(split.sizes), most) or range(len(split.sizes))
 
 
 def warn_of_doubtful_data(task_data: Iterable[TaskData]) -> None:
-    """A sample that cannot be read is left for the run itself to report."""
-    for data, name in ((each, name) for each in task_data for name in each.splits):
-        source, ids = data.splits[name].source, _ids(data.splits[name], _TOKENS_BEFORE_TRAINING)
-        with suppress(InputError):
-            columns = survey(source, ids, source.quantities)
-            worst = [column.describe_outlier(*column.outliers[0]) for column in columns if column.outliers]
-            for line in [*source.doubts(ids), *worst][:_MOST_WARNINGS]:
-                log.warning("data.%s: %s", data.with_prefix(name), line)
+    """Reads a few samples of each split, and warns of likely mistakes and of the worst outliers."""
+    for data in task_data:
+        for name, split in data.splits.items():
+            source, ids = split.source, _ids(split, _TOKENS_BEFORE_TRAINING)
+            with suppress(InputError):  # The run itself reports a sample that cannot be read.
+                summaries = survey(source, ids, source.quantities)
+                worst = [each.describe_outlier(*each.outliers[0]) for each in summaries if each.outliers]
+                for line in [*source.doubts(ids), *worst][:_MOST_WARNINGS]:
+                    log.warning("data.%s: %s", data.with_prefix(name), line)
 
 
-def warn_unless_own_losses_add(model: ShardedModel, loader: Loader) -> None:
-    """Tries two samples together and apart. Collective."""
-    for data in (data for data in loader.task_data.values() if data.task.may_not_add):
-        ids, sums = [0, min(1, len(data.splits["train"].source) - 1)], []
-        for size in (2, 1):
-            splitter = BatchSplitter(micro_batch_size=size)
-            alone = replace(loader, splitter=splitter, rank=0, workers=0)
-            (pair,) = alone.evaluation_batches(replace(data, batch_size=2), "train", ids)
-            with model.evaluating():
-                terms = [
-                    data.task.loss_sums(model, model.to_device(micro_batch.batch))
-                    for micro_batch in pair.micro_batches
-                ]
-            sums.append(sum(float(term["main"]) for term in terms))
-        if not math.isclose(*sums, rel_tol=5e-3):
+def warn_unless_losses_add(model: ShardedModel, loader: Loader) -> None:
+    """Compares the loss of two samples together and apart, for each task with `may_not_add`.
+
+    All ranks must call it.
+    """
+    for data in loader.task_data.values():
+        if not data.task.may_not_add:
+            continue
+        together, apart = (_loss_of_two_samples(model, loader, data, size) for size in (2, 1))
+        if not math.isclose(together, apart, rel_tol=5e-3):
             log.warning(
                 "loss=null: two samples sum to %.4g together and to %.4g apart, so the result depends on the "
                 "micro-batches. The loss must be a mean over class labels, samples, or, with "
                 "training.weighting=token, sizes().",
-                *sums,
+                together,
+                apart,
             )
 
 
+def _loss_of_two_samples(model: ShardedModel, loader: Loader, data: TaskData, micro_batch_size: int) -> float:
+    ids = [0, min(1, len(data.splits["train"].source) - 1)]
+    alone = replace(loader, splitter=BatchSplitter(micro_batch_size=micro_batch_size), rank=0, workers=0)
+    (pair,) = alone.evaluation_batches(replace(data, batch_size=2), "train", ids)
+    with model.evaluating():
+        terms = [data.task.loss_sums(model, model.to_device(each.batch)) for each in pair.micro_batches]
+    return sum(float(total) for sums in terms for total in sums.values())
+
+
 def inspect(context: Context, samples: int | None, output: str) -> str:
-    """Returns the report, whose last line names the picture."""
+    """Returns a report on each split of the data, and draws histograms into the picture `output`."""
     from runner.report.plots import histograms
 
-    lines, values = [], defaultdict[str, dict[str, np.ndarray]](dict)
+    lines = []
+    values = defaultdict[str, dict[str, np.ndarray]](dict)
     for data in build_workload(context).task_data.values():
         for name, split in data.splits.items():
             source, ids = split.source, _ids(split, _TOKENS_INSPECTED, samples)
-            columns = survey(source, ids, source.quantities) or survey(source, ids, partial(_leaves, source))
+            summaries = survey(source, ids, source.quantities) or survey(
+                source, ids, partial(_leaves, source)
+            )
             part = f", of which {len(ids)} are read" if len(ids) < len(source) else ""
-            lines += [f"{data.with_prefix(name)}: {source.describe()}{part}", *_table(columns, len(ids))]
-            for column in columns:
-                outliers = column.outliers[:_MOST_OUTLIERS]
-                lines += [f"  Outlier: {column.describe_outlier(*outlier)}" for outlier in outliers]
-                if len(column.values):
-                    title = data.with_prefix(column.quantity.name) + f" ({column.quantity.unit})" * bool(
-                        column.quantity.unit
-                    )
-                    values[title][name] = np.r_[
-                        column.values, np.setdiff1d([v for v, _ in outliers], column.values)
-                    ]
+            lines += [f"{data.with_prefix(name)}: {source.describe()}{part}", *_table(summaries, len(ids))]
+            for summary in summaries:
+                outliers = summary.outliers[:_MOST_OUTLIERS]
+                lines += [f"  Outlier: {summary.describe_outlier(*outlier)}" for outlier in outliers]
+                if len(summary.values):
+                    title = data.with_prefix(summary.quantity.name)
+                    if summary.quantity.unit:
+                        title += f" ({summary.quantity.unit})"
+                    # A summary keeps only some of the values, which may not include the outliers.
+                    left_out = np.setdiff1d([value for value, _ in outliers], summary.values)
+                    values[title][name] = np.r_[summary.values, left_out]
             lines += [*(f"  Doubt: {doubt}" for doubt in source.doubts(ids)), ""]
     if values and context.world.is_main:
         Path(output).parent.mkdir(parents=True, exist_ok=True)
@@ -99,21 +112,20 @@ def inspect(context: Context, samples: int | None, output: str) -> str:
 
 
 def _leaves(source: Source, ids: list[int]) -> list[Quantity]:
-    """Of a source that does not describe itself: each array of its samples."""
+    """Returns each array of these samples as a quantity, for a source that does not describe itself."""
     found = defaultdict[str, dict[int, Any]](dict)
     for index, sample in zip(ids, read_seeded(source, ids, ids), strict=True):
         for path, leaf in tree_leaves_with_path(sample):
             if isinstance(leaf, Tensor):
                 leaf = (leaf.abs() if leaf.is_complex() else leaf).detach().cpu().double().numpy()
-            if (
-                isinstance(leaf, np.ndarray | np.generic | int | float)
-                and np.asarray(leaf).dtype.kind in "biuf"
-            ):
+            is_array = isinstance(leaf, np.ndarray | np.generic | int | float)
+            if is_array and np.asarray(leaf).dtype.kind in "biuf":
                 found[f"sample{keystr(path)}"][index] = np.asarray(leaf, np.float64)
     return [Quantity(name=name, values=values) for name, values in found.items()]
 
 
 def _table(columns: Sequence[QuantitySummary], num_samples: int) -> list[str]:
+    """Returns the lines of a table of the numeric quantities, and a line for each categorical one."""
     rows = [["quantity", "from", "unit", "samples", "missing", "min", "median", "max"]]
     counted = []
     for column in columns:
@@ -131,6 +143,6 @@ def _table(columns: Sequence[QuantitySummary], num_samples: int) -> list[str]:
 
 
 def _share(part: int, whole: int) -> str:
-    """Only all is 100%, and only none is 0%."""
+    """Formats a percentage, so that only all is 100% and only none is 0%."""
     percent = 100 * part / max(whole, 1)
     return f"{min(percent, 99.9 if part < whole else 100):.3g}%"

@@ -1,4 +1,4 @@
-"""From the recipe to one module with its statistics and initial weights."""
+"""Builds a model from its recipe, gives it its statistics and initial weights, and shards it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -16,7 +16,7 @@ from runner.contracts import Member, Recipe, named_tensors
 from runner.data.loader import seed_host_generators
 from runner.jobs.context import Context
 from runner.jobs.recipes import recipe_of, warn_of_other_options
-from runner.jobs.warm_start import Origin, load_origin
+from runner.jobs.warm_start import Pretrained, load_pretrained_weights
 from runner.multitask import MultiTask, compare_shared_modules
 from runner.parallel.deferred import Deferred
 from runner.parallel.model import ShardedModel
@@ -25,48 +25,58 @@ from runner.store.model_file import MULTI_TASK, load_weights, refuse_unsaveable,
 
 
 def branch_of(module: nn.Module, name: str) -> nn.Module:
+    """Returns the model of the task `name`. The only task of a run without `tasks` has no name."""
     return module.get_submodule(f"tasks.{name}") if name else module
 
 
 def build_module(
-    context: Context, members: Mapping[str, Member], recipe: Recipe, origins: Mapping[str, Origin] | None
+    context: Context,
+    members: Mapping[str, Member],
+    recipe: Recipe,
+    pretrained: Mapping[str, Pretrained] | None,
 ) -> tuple[nn.Module, Deferred]:
-    """The same on every rank. `origins` is None if saved weights will be loaded.
+    """Builds the same unsharded model on every rank, with its statistics and initial weights.
 
-    It is whole and on the job's device, unless it will be spread over the ranks and need not run before that.
+    `pretrained` has the weights that each task starts from, if any. It is None if the run's own saved weights
+    will be loaded. A model that will be partitioned over the ranks, and need not run before that, is built
+    without memory for its weights: the returned `Deferred` can then make each shard. Any other is moved to
+    the job's device.
     """
-    settings, deferred = context.settings, Deferred()
-    fits_bias = origins and any(member.task.has_output_bias for member in members.values())
+    settings = context.settings
+    deferred = Deferred()
+    fits_bias = pretrained and any(member.task.has_output_bias for member in members.values())
     is_whole = fits_bias or settings.diagnostics.cost or not is_partitioned(context.world, settings.training)
     with context.world.no_timeout.failing_together(), nullcontext() if is_whole else deferred:
         seed_host_generators(derive_key(settings.seed, "weights"))
-        module = build(recipe) if origins is None else _build_new(recipe)
+        module = build(recipe) if pretrained is None else _build_new(recipe)
         if not isinstance(module, nn.Module):
             raise OptionError("model._target_", recipe["_target_"], "gives no torch.nn.Module.")
         refuse_unsaveable(module)
         _freeze(module, settings.training.freeze)
         widen(module, context.dtype, AUTOCAST.get(settings.training.precision), deferred)
         branches = {name: branch_of(module, name) for name in members}
-        in_turn = partial(_in_turn, branches, settings.shared)
-        in_turn(lambda name: members[name].task.initialise(branches[name]), "statistics")
+        fill_branches = partial(_fill_branches, branches, settings.shared)
+        fill_branches(lambda name: members[name].task.initialise(branches[name]), "statistics")
         fresh: dict[str, set[str]] = {}
 
         def load(name: str) -> None:
-            members[name].task.load_pretrained(branches[name])
-            if not origins:
+            task, branch = members[name].task, branches[name]
+            task.load_pretrained(branch)
+            if not pretrained:
                 return
             label = f"init_from, task {name}" if name else "init_from"
-            fresh[name] = load_origin(branches[name], members[name].task, origins[name], settings.init, label)
-            if origin := origins[name].recipe:
-                loaded = named_tensors(branches[name]).keys() - fresh[name]
+            fresh[name] = load_pretrained_weights(branch, task, pretrained[name], settings.init, label)
+            if origin := pretrained[name].recipe:
+                loaded = named_tensors(branch).keys() - fresh[name]
                 warn_of_other_options(origin, members[name].model, recipe_of(recipe, name), loaded, label)
 
-        if origins is not None:
-            in_turn(load, "starting weights")
+        if pretrained is not None:
+            fill_branches(load, "starting weights")
         if is_whole:
             module.to(context.world.device)
-        for name in fresh if settings.init.bias != "keep" else ():
-            members[name].task.fit_bias(branches[name], settings.init.bias, fresh[name])
+        if settings.init.bias != "keep":
+            for name, not_loaded in fresh.items():
+                members[name].task.fit_bias(branches[name], settings.init.bias, not_loaded)
     return module, deferred
 
 
@@ -88,11 +98,12 @@ def _build_new(recipe: Recipe) -> object:
     return MultiTask(tasks, recipe["shared"])
 
 
-def _in_turn(
+def _fill_branches(
     branches: Mapping[str, nn.Module], shared: list[str], fill: Callable[[str], None], what: str
 ) -> None:
-    """Fills each branch, and refuses tasks that would overwrite each other's values in a shared module."""
-    first, agreed = next(iter(branches)), {}
+    """Calls `fill` for each task, and refuses tasks that write different values into a shared module."""
+    first = next(iter(branches))
+    agreed = {}
     for name, branch in branches.items():
         fill(name)
         for path in shared:
@@ -107,6 +118,7 @@ def _in_turn(
 
 
 def _freeze(module: nn.Module, patterns: list[str]) -> None:
+    """Turns off the gradients of the parameters that match `training.freeze`."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for pattern in patterns:
         for name in select(parameters, pattern, "training.freeze"):

@@ -1,4 +1,4 @@
-"""From the tasks' model configs to the whole model's recipe, and what the user is told of its options."""
+"""Makes the whole model's recipe from the tasks' model configs, and warns of options that are not heeded."""
 
 import json
 import logging
@@ -24,16 +24,22 @@ def prepare_recipe(
     origins: Mapping[str, Recipe],
     saved: Recipe | None = None,
 ) -> Recipe:
-    """`origins` has the recipe that each task starts from, if any; `saved` is that of a trained model."""
+    """Returns the recipe of the whole model, with every size that the data decides filled in.
+
+    `origins` has the recipe of each task's pretrained model, if it has one. `saved` is the recipe of the
+    run's own trained model, when that is resumed or evaluated.
+    """
     members = dict(members)
     for name, member in members.items():
         model = complete_part(member.model)
         if name in origins:
             model = member.task.continue_from(model, origins[name], settings.init.architecture)
-        model = member.task.pin_sizes(model, recipe_of(saved, name)) if saved else model
+        if saved:
+            model = member.task.pin_sizes(model, recipe_of(saved, name))
         members[name] = replace(member, model=model)
-    for name in filter(None, members):
-        members[name].task.join(name, members, settings.shared)
+    if settings.tasks:
+        for name, member in members.items():
+            member.task.join(name, members, settings.shared)
     recipes = {name: member.task.prepare(member.model, statistics) for name, member in members.items()}
     try:
         json.dumps(recipes)
@@ -41,7 +47,7 @@ def prepare_recipe(
         raise InputError(
             f"model: its recipe cannot be saved ({error}). Use plain lists and numbers."
         ) from error
-    if "" in recipes:
+    if not settings.tasks:
         return recipes[""]
     if not saved:
         refuse_conflicts(recipes, settings.shared)
@@ -49,30 +55,24 @@ def prepare_recipe(
 
 
 def recipe_of(recipe: Recipe, name: str) -> Recipe:
+    """Returns the recipe of one task's model within a whole model's recipe."""
     return recipe["tasks"].get(name, recipe) if recipe["_target_"] == MULTI_TASK else recipe
 
 
 def _network(recipe: Recipe, given: Recipe) -> tuple[Mapping[str, Any], str]:
-    """What stands in a prepared `recipe` for the `given` model, and the prefix of its paths."""
+    """Returns the part of a prepared `recipe` that stands for the `given` model, and its path prefix."""
     return (recipe, "") if NETWORK in given else unwrap_network(recipe)
 
 
 def warn_of_unheeded_options(settings: Settings, members: Mapping[str, Member], recipe: Recipe) -> None:
-    """Those that `init.architecture` replaced, and those that the other options leave without effect."""
+    """Warns of options that the pretrained model replaces, or that other options leave without effect."""
     tasks = {name: replace(task, model={}) for name, task in settings.tasks.items()}
     lines = [*idle_warnings(settings), *idle_warnings(replace(settings, model=None, tasks=tasks).as_dict())]
     for name, member in members.items():
         given = complete_part(member.model)
         used = _network(recipe_of(recipe, name), given)[0]
         lines += idle_warnings(used, "model.")
-        # A value that was typed cannot be told from a default, so all that differ are named.
-        replaced = [
-            f"model.{each.key}={each.second} (not {each.first})"
-            for each in (differences(given, used) if settings.init_from else ())
-            if each.first not in (None, "auto", {}, ABSENT) and each.second != ABSENT
-            if each.first or settings.init.architecture
-        ]
-        if replaced:
+        if settings.init_from and (replaced := _replaced_options(given, used, settings.init.architecture)):
             lines.append(
                 f"init_from: the saved model's options replace the given ones: {', '.join(replaced)}."
             )
@@ -80,19 +80,34 @@ def warn_of_unheeded_options(settings: Settings, members: Mapping[str, Member], 
         log.warning("%s", line)
 
 
+def _replaced_options(given: Recipe, used: Mapping[str, Any], takes_architecture: bool) -> list[str]:
+    """Describes each option that the config sets, but that the model takes from its pretrained model.
+
+    A value that the user typed cannot be told from a default, so every value that differs is named.
+    """
+    replaced = []
+    for each in differences(given, used):
+        is_left_open = each.first in (None, "auto", {}, ABSENT) or not (each.first or takes_architecture)
+        if not is_left_open and each.second != ABSENT:
+            replaced.append(f"model.{each.key}={each.second} (not {each.first})")
+    return replaced
+
+
 def warn_of_other_options(origin: Recipe, given: Recipe, used: Recipe, loaded: Set[str], label: str) -> None:
-    """Many options change what weights mean and no shape, so strict loading cannot notice them."""
+    """Warns of options that differ from the pretrained model's, if a `loaded` tensor depends on them.
+
+    Many options change what weights mean without changing a shape, so strict loading cannot notice them.
+    """
     network, prefix = _network(used, given)
     saved = origin[NETWORK] if prefix and is_recipe(origin.get(NETWORK)) else origin
     if set(targets_in(saved)) != set(targets_in(network)):  # The file's own classes are not to be imported.
         log.warning("%s: the weights are those of another model, %s.", label, saved["_target_"])
         return
     asked = {each.key for each in differences(saved, complete_part(given))}
-    changes = [
-        f"model.{each.key} was {each.first}, not {each.second}"
-        for each in differences(saved, json.loads(json.dumps(network)))
-        if each.key in asked and not (each.rules and each.rules.adapted)
-        if any(each.binds_tensor(name, prefix) for name in loaded)
-    ]
+    changes = []
+    for each in differences(saved, json.loads(json.dumps(network))):
+        is_adapted = each.rules and each.rules.adapted
+        if each.key in asked and not is_adapted and any(each.binds_tensor(name, prefix) for name in loaded):
+            changes.append(f"model.{each.key} was {each.first}, not {each.second}")
     if changes:
         log.warning("%s: %s. The saved weights now predict something else.", label, "; ".join(changes))

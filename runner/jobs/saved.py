@@ -1,4 +1,4 @@
-"""Jobs on a run's saved weights. They change nothing that the run stored."""
+"""The jobs that use a run's saved weights: evaluating, predicting and tracing. They change no run."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from runner.base.errors import InputError
 from runner.base.heartbeat import beat
 from runner.base.signals import stopped_by
 from runner.config.binding import differences
-from runner.contracts import Batch, Recipe
+from runner.contracts import Batch, Purpose, Recipe, Traceable
 from runner.data.loader import Loader
 from runner.data.splitter import BatchSplitter
 from runner.engine.loop import score
@@ -35,12 +35,15 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def _restored(
-    context: Context, source: str, weights: str, split: str, alone: bool = False, scores: bool = True
+    context: Context, source: str, weights: str, split: str, purpose: Purpose, alone: bool = False
 ) -> Iterator[tuple[ShardedModel, Loader]]:
-    """`alone` builds the model as `runner.load` does, without its task."""
+    """Yields the model with the `weights` of `source`, and a loader for its data.
+
+    With `alone`, the model is built as `runner.load` builds it, without help from its task.
+    """
     with context.world.no_timeout.failing_together():
         saved = read_model(Path(source), weights)
-    workload = build_workload(context, "scoring" if scores else "predicting")
+    workload = build_workload(context, purpose)
     statistics = CachedStatistics(context, workload.watch, may_write=False)
     if workload.has_training:
         context.world.no_timeout.on_main(lambda: _warn_of_changed_data(context, workload, statistics, split))
@@ -50,11 +53,11 @@ def _restored(
     else:
         module, deferred = models.build_module(context, workload.members, recipe, None)
     if not workload.has_training:
-        if scores:
+        if purpose == "scoring":
             log.warning(
                 "Without the training data, a fitted baseline comes from the scored data, or is left out."
             )
-        workload.members[""].task.adopt(module, statistics if scores else None)
+        workload.members[""].task.adopt(module, statistics if purpose == "scoring" else None)
     model = models.shard_module(context, module, deferred, saved.weights)
     loader = workload.loader(context)
     if not loader.data_with(split):
@@ -69,6 +72,7 @@ def _restored(
 def _same_recipe(
     context: Context, workload: Workload, statistics: CachedStatistics, saved: SavedModel
 ) -> Recipe:
+    """Returns the recipe that the config and data give now, which must describe the saved model."""
     recipe = prepare_recipe(context.settings, workload.members, statistics, saved.origins, saved.recipe)
     found = differences(saved.recipe, json.loads(json.dumps(recipe)))
     if changes := [f"model.{d.key} is {d.second}, not {d.first}" for d in found]:
@@ -82,27 +86,29 @@ def _same_recipe(
 def _warn_of_changed_data(
     context: Context, workload: Workload, statistics: CachedStatistics, split: str
 ) -> None:
-    """Other data that the command asks to have scored is no news."""
-    then, saved = context.directory.provenance.get("data", {}), context.directory.config
-    is_same = all(saved.get(key) == context.settings.as_dict()[key] for key in ("data", "tasks"))
-    consequences = {"train": "Baselines come from it as it is now.", split: "It is taken as it is now."}
+    """Warns if the training data, or the split to evaluate, is no longer what the run began with."""
+    then = context.directory.provenance.get("data", {})
+    saved, config = context.directory.config, context.settings.as_dict()
+    consequences = {"train": "Baselines come from it as it is now."}
+    # If the command names other data to evaluate, a different fingerprint is no news.
+    if all(saved.get(key) == config[key] for key in ("data", "tasks")):
+        consequences[split] = "It is taken as it is now."
     for data in workload.task_data.values():
-        for name in (name for name in ("train", split)[: 1 + is_same] if data.with_prefix(name) in then):
+        for name, consequence in consequences.items():
+            key = data.with_prefix(name)
             if (
-                name in data.splits
-                and statistics.fingerprint(data.splits[name].source) != then[data.with_prefix(name)]
+                key in then
+                and name in data.splits
+                and statistics.fingerprint(data.splits[name].source) != then[key]
             ):
-                log.warning(
-                    "data.%s has changed since the run started. %s",
-                    data.with_prefix(name),
-                    consequences[name],
-                )
+                log.warning("data.%s has changed since the run started. %s", key, consequence)
 
 
 def evaluate(
     context: Context, source: str, weights: str, split: str, alone: bool = False
 ) -> dict[str, float]:
-    with _restored(context, source, weights, split, alone) as (model, loader):
+    """Returns the metrics of a saved model on one split."""
+    with _restored(context, source, weights, split, "scoring", alone) as (model, loader):
         stopper = context.stopper()
         if (scores := score(model, loader, split, stopper.signal_number)) is None:
             raise stopped_by(stopper.signal_number(), "Nothing was scored.")
@@ -112,9 +118,9 @@ def evaluate(
 def predict(
     context: Context, source: str, weights: str, output: str, steps: int | None, others: Sequence[str] = ()
 ) -> list[str]:
-    """Returns the files that were written, one for each data set. Each is named only when complete.
+    """Predicts the validation split, and returns the paths of the files, one for each data set.
 
-    `others` are the further members of a committee.
+    The files get their names only when all are complete. `others` are the further members of a committee.
     """
     members = [read_model(Path(each), weights).build().eval().to(context.world.device) for each in others]
 
@@ -123,7 +129,7 @@ def predict(
         return model.to_device(batch)
 
     with ExitStack() as stack:
-        with _restored(context, source, weights, "val", scores=False) as (model, loader), model.evaluating():
+        with _restored(context, source, weights, "val", "predicting") as (model, loader), model.evaluating():
             Path(output).mkdir(parents=True, exist_ok=True)
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".draft_", dir=output)))
             with blaming_a_full_disk(folder):
@@ -139,38 +145,40 @@ def predict(
 
 
 def _published(draft: Path, path: Path) -> Path:
-    """A folder that exists keeps its other files."""
-    return (
-        shutil.copytree(draft, path, copy_function=os.replace, dirs_exist_ok=True)
-        if draft.is_dir()
-        else draft.replace(path)
-    )
+    """Moves a file or folder to `path`. A folder that exists there keeps its other files."""
+    if draft.is_dir():
+        return shutil.copytree(draft, path, copy_function=os.replace, dirs_exist_ok=True)
+    return draft.replace(path)
 
 
 def export_program(
     context: Context, source: str, weights: str, branch: str, output: str, as_onnx: bool = False
 ) -> None:
     """Traces the model on the inputs that its task gives it for a validation sample."""
-    with _restored(context, source, weights, "val", scores=False) as (model, loader):
+    with _restored(context, source, weights, "val", "predicting") as (model, loader):
         _trace(model, loader, branch, partial(write_onnx if as_onnx else write_program, path=Path(output)))
 
 
 def _trace(model: ShardedModel, loader: Loader, branch: str, write: Callable[..., None]) -> None:
-    task_data = [s for s in loader.data_with("val") if s.name.partition("/")[0] == branch or not branch]
+    """Records the arguments of the model's first call in a validation, and passes them to `write`."""
+    task_data = [
+        data for data in loader.data_with("val") if not branch or data.name.partition("/")[0] == branch
+    ]
     if not task_data:
         raise InputError(f"Task {branch} has no validation data, from which the example inputs are taken.")
-    module, calls = models.branch_of(model.module, branch), []
+    module = models.branch_of(model.module, branch)
+    calls = []
     hook = module.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
     with model.evaluating():
-        # An axis of length one would be fixed at that.
+        # The example has two samples, since torch.export would fix an axis of length one.
         pair = replace(loader, splitter=BatchSplitter(), workers=0, batch_size=2, batch_tokens=None)
         (micro_batch,) = next(
             pair.evaluation_batches(replace(task_data[0], batch_size=None), "val", [0, 0])
         ).micro_batches
         task_data[0].task.score_sums(model, model.to_device(micro_batch.batch))
         hook.remove()
-        # A model whose pass takes more than tensors may name a part that does not.
-        (arguments, keywords), as_program = calls[0], getattr(module, "as_program", None)
-        if as_program:
-            (module, arguments), keywords = as_program(*arguments), {}
+        arguments, keywords = calls[0]
+        if isinstance(module, Traceable):
+            module, arguments = module.as_program(*arguments)
+            keywords = {}
         write(module, arguments, keywords)

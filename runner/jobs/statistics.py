@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class CachedStatistics:
+    """The `Statistics` that tasks are given. With `may_write`, what it measures is added to the cache."""
+
     def __init__(self, context: Context, watch: DataWatch, may_write: bool) -> None:
         self._context, self._options, self._may_write = context, context.settings.stats, may_write
         self._watch = watch
@@ -26,13 +28,15 @@ class CachedStatistics:
         self._fingerprints: dict[int, tuple[Source, str]] = {}
 
     def fingerprint(self, source: Source) -> str:
-        """On rank 0."""
+        """Returns a source's fingerprint, which is computed only once. Only rank 0 calls it."""
         if id(source) not in self._fingerprints:
             self._fingerprints[id(source)] = source, source.fingerprint()
         return self._fingerprints[id(source)][1]
 
     def __call__(self, statistics: Sequence[Statistic]) -> list[Arrays]:
-        channel, results = self._context.world.no_timeout, dict[int, Arrays]()
+        """Returns the values of these statistics on every rank. All ranks must call it."""
+        channel = self._context.world.no_timeout
+        results: dict[int, Arrays] = {}
 
         def look_up() -> list[int]:
             found = self._file.read([self._entry(statistic) for statistic in statistics])
@@ -56,6 +60,7 @@ class CachedStatistics:
         return [as_arrays(tensors) for tensors in channel.on_main(keep)]
 
     def _announce(self, missing: Sequence[str]) -> None:
+        """Logs which statistics will be measured, or refuses to measure any under `stats.mode=read`."""
         names, path = ", ".join(missing), self._file.path
         if missing and self._options.mode == "read" and self._may_write:
             lack = "has no sound entry for this data and these settings" if path.exists() else "is absent"

@@ -1,4 +1,4 @@
-"""One start of a run: claim its directory, build it, restore it, fit it, and record how it ended."""
+"""The job `train`: claims a run's directory, builds or restores the run, trains, and records how it ended."""
 
 import bisect
 import logging
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def train(context: Context) -> dict[str, Any]:
-    """Returns the run's summary."""
+    """Trains or continues a run on this rank, and returns its summary."""
     world, directory = context.world, context.directory
     with ExitStack() as stack:
         if not world.no_timeout.on_main(lambda: stack.enter_context(_claimed(context))):
@@ -76,9 +76,12 @@ def train(context: Context) -> dict[str, Any]:
 
 @contextmanager
 def _claimed(context: Context) -> Iterator[bool]:
-    """Holds the directory's lock and log, on rank 0. Yields whether there is anything left to do."""
+    """Holds the directory's lock and log file, on rank 0. Yields whether there is anything left to do.
+
+    It saves a new run's config. If the run then fails before it has started, it removes that config again.
+    """
     settings, directory = context.settings, context.directory
-    is_own_folder = not directory.path.exists()
+    makes_folder = not directory.path.exists()
     if not directory.config_file.exists():
         _refuse_amending_nothing(settings.resume)
     with directory.locked():
@@ -100,13 +103,13 @@ def _claimed(context: Context) -> Iterator[bool]:
                 log.debug("Config:\n%s", to_yaml(settings.as_dict()))
                 yield True
         except BaseException as error:
-            is_untouched = is_new and isinstance(error, Exception) and not directory.provenance_file.exists()
-            if is_untouched:
+            never_started = is_new and isinstance(error, Exception) and not directory.provenance_file.exists()
+            if never_started:
                 # Nothing has run, so the corrected command must not be refused as another experiment.
                 directory.config_file.unlink()
-            if is_untouched and isinstance(error, InputError):
+            if never_started and isinstance(error, InputError):
                 directory.log_file.unlink()
-                if is_own_folder:
+                if makes_folder:
                     shutil.rmtree(directory.path, ignore_errors=True)
             elif explain(error)[1] < 128:
                 record_failure(directory, explain(error)[0])
@@ -119,7 +122,7 @@ def _is_done(context: Context) -> bool:
 
 
 def _refuse_other_files(context: Context) -> None:
-    """A finished run's scores must not pass for those of whatever data the keys point at now."""
+    """Refuses to report a finished run's metrics as those of other data that the keys now name."""
     saved, config = context.directory.config, context.settings.as_dict()
     try:
         workload = build_workload(context)
@@ -132,11 +135,13 @@ def _refuse_other_files(context: Context) -> None:
 
 
 def _weights_fingerprint(path: Path) -> str:
+    """Returns a digest of the file, run or checkpoint that `init_from` names."""
     models = [*path.glob("model*.safetensors"), *path.glob("best*/*.safetensors")]
     return fingerprint(None, [path] if path.is_file() else sorted(models or path.rglob("manifest.json")))
 
 
 def _refuse_amending_nothing(resume: Resume) -> None:
+    """Refuses the `resume.*` options for a new run."""
     for key, value in resume.as_dict().items():
         if value:
             raise OptionError(f"resume.{key}", value, "there is no run to continue in run_dir.")
@@ -159,6 +164,7 @@ def _describe_layout(context: Context) -> None:
 def _check_data(
     context: Context, task_data: Mapping[str, TaskData], statistics: CachedStatistics
 ) -> dict[str, str]:
+    """Logs each split, and returns their fingerprints. They must be those that the run began with."""
     fingerprints = {}
     for data in task_data.values():
         for name, split in data.splits.items():
@@ -173,13 +179,8 @@ def _check_data(
     return fingerprints
 
 
-def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the gist of the provenance, with this start's amendment."""
-    world, training, resume = context.world, context.settings.training, context.settings.resume
-    provenance = Provenance(context.directory)
-    if provenance.damage:
-        log.warning("%s It is begun anew from what the newest checkpoint knows.", provenance.damage)
-    amendments = provenance.record["amendments"]
+def _amend(amendments: list[dict[str, Any]], resume: Resume, state: RunState) -> None:
+    """Adds this start's `resume.*` options to the run's `amendments`, to take effect at the present step."""
     pending = amendments[state.num_amendments :]
     length = max([state.total_steps, *(amendment["extend_to"] or 0 for amendment in pending)])
     if resume.extend_to is not None and resume.extend_to < length:
@@ -188,8 +189,17 @@ def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, 
     is_same = bool(amendments) and resume.as_dict().items() <= amendments[-1].items()
     is_repeat = is_same and (resume.extend_to or slurm.is_restart())
     if resume != Resume() and not is_repeat:
-        # After a return to an older checkpoint, some are still to come.
+        # The list stays sorted: after a return to an older checkpoint, some amendments lie ahead.
         bisect.insort(amendments, {"step": state.step, **resume.as_dict()}, key=lambda each: each["step"])
+
+
+def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+    """Records this start in the provenance and the summary, and returns the provenance's essentials."""
+    world, training = context.world, context.settings.training
+    provenance = Provenance(context.directory)
+    if provenance.damage:
+        log.warning("%s It is begun anew from what the newest checkpoint knows.", provenance.damage)
+    _amend(provenance.record["amendments"], context.settings.resume, state)
     layout = {
         "device": device_name(world.device),
         "processes": world.size,

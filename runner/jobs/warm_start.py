@@ -1,4 +1,4 @@
-"""`init_from`: finds each task's starting weights, and loads them into its new model."""
+"""Finds each task's pretrained weights in the source that `init_from` names, and loads them."""
 
 import logging
 from collections.abc import Mapping
@@ -19,66 +19,75 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Origin:
+class Pretrained:
+    """The weights that one task starts from."""
+
     recipe: Recipe | None
-    """A plain state dict has none."""
+    """The recipe of its model. A plain state dict has none."""
     weights: Mapping[str, Tensor]
     only: tuple[str, ...] | None = None
-    """For a task that is new to the source: the prefixes of the shared tensors, which alone are loaded."""
+    """If the source lacks this task, only the shared tensors are loaded, and these are their prefixes."""
 
 
-def find_origins(settings: Settings, tasks: Mapping[str, Task]) -> dict[str, Origin]:
+def find_pretrained(settings: Settings, tasks: Mapping[str, Task]) -> dict[str, Pretrained]:
+    """Returns the pretrained weights for each task. They are memory-mapped where the format allows."""
     assert settings.init_from is not None
     path = Path(settings.init_from)
     if state_dicts.is_own_format(path):
         saved = read_model(path, settings.init.weights)
         saved = replace(saved, weights=unread(saved.weights))
-        origins = {name: _from_saved(saved, name, settings) for name in tasks}
+        found = {name: _from_saved(saved, name, settings) for name in tasks}
     else:
         if settings.init.weights != "last":
             raise InputError(f"init_from={path} is another program's file: unset init.weights.")
         content = state_dicts.read_content(path)
-        origins = {name: _from_foreign(content, name, task, settings) for name, task in tasks.items()}
-    for origin in origins.values() if settings.init.architecture else ():
-        if origin.recipe is None or foreign_target(origin.recipe):
-            raise InputError(f"init.architecture: {path} describes no built-in model. Give `model` yourself.")
-    return origins
+        found = {name: _from_foreign(content, name, task, settings) for name, task in tasks.items()}
+    recipes = (each.recipe for each in found.values())
+    if settings.init.architecture and any(recipe is None or foreign_target(recipe) for recipe in recipes):
+        raise InputError(f"init.architecture: {path} describes no built-in model. Give `model` yourself.")
+    return found
 
 
-def _from_foreign(content: object, name: str, task: Task, settings: Settings) -> Origin:
+def _from_foreign(content: object, name: str, task: Task, settings: Settings) -> Pretrained:
+    """Interprets another program's file: a checkpoint that the task can read, or else a plain state dict."""
     if found := task.read_foreign(content):
         return _from_saved(SavedModel(found[0], "", found[1]), name, settings)
     if settings.each_task()[name].branch:
         raise InputError(f"init_from={settings.init_from} is a plain state dict: unset any branch.")
-    return Origin(None, state_dicts.state_dict_in(content, Path(str(settings.init_from))))
+    return Pretrained(None, state_dicts.state_dict_in(content, Path(str(settings.init_from))))
 
 
-def _from_saved(saved: SavedModel, name: str, settings: Settings) -> Origin:
+def _from_saved(saved: SavedModel, name: str, settings: Settings) -> Pretrained:
+    """Chooses the branch of a saved model from which the task `name` starts."""
     branch, only = settings.each_task()[name].branch, None
     if name and branch is None and saved.branches:
-        is_new = name not in saved.branches
-        branch = saved.branches[0] if is_new else name
-        only = tuple(f"{path}." for path in settings.shared) if is_new else None
+        if name in saved.branches:
+            branch = name
+        else:
+            branch, only = saved.branches[0], tuple(f"{path}." for path in settings.shared)
     chosen = saved.branch(branch, f"tasks.{name}.branch" if name else "init.branch")
-    return Origin(chosen.recipe, chosen.weights, only)
+    return Pretrained(chosen.recipe, chosen.weights, only)
 
 
-def load_origin(module: nn.Module, task: Task, origin: Origin, init: Init, label: str) -> set[str]:
-    """Returns the names of the tensors that keep their fresh values."""
-    tensors, saved = named_tensors(module), dict(origin.weights)
-    fresh = {name for name in tensors if origin.only is not None and not name.startswith(origin.only)}
-    if origin.recipe is None:
+def load_pretrained_weights(
+    module: nn.Module, task: Task, pretrained: Pretrained, init: Init, label: str
+) -> set[str]:
+    """Loads the pretrained weights into one task's model. Returns the names of the tensors not loaded."""
+    tensors, saved = named_tensors(module), dict(pretrained.weights)
+    fresh = {name for name in tensors if pretrained.only is not None and not name.startswith(pretrained.only)}
+    if pretrained.recipe is None:
         old, new = state_dicts.align_names(saved, tensors)
         saved = {new + name.removeprefix(old): tensor for name, tensor in saved.items()}
-        # Around a bare network stands its normaliser, and tied weights are held under one name.
+        # A bare network has no values for the buffers of the normaliser around it.
         fresh |= {name for name, _ in module.named_buffers() if not name.startswith(new)}
+        # A tied weight is loaded once, under its first name.
         paths = module.state_dict(keep_vars=True)
         saved = {n: tensor for n, tensor in saved.items() if n in tensors or n not in paths}
     else:
-        saved = task.adapt_weights(saved, origin.recipe, module)
+        saved = task.adapt_weights(saved, pretrained.recipe, module)
     for pattern in init.fresh:
         fresh.update(select(tensors | saved, pattern, "init.fresh"))
-    saved = {n: t for n, t in saved.items() if n not in fresh and n.startswith(origin.only or "")}
+    saved = {n: t for n, t in saved.items() if n not in fresh and n.startswith(pretrained.only or "")}
     problems = mismatches({name: tensor for name, tensor in tensors.items() if name not in fresh}, saved)
     if init.strict:
         cure = (

@@ -1,4 +1,4 @@
-"""The program of each rank that `training.processes` starts."""
+"""The program that each rank runs when `training.processes` starts several."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""From the tasks' data and loss configs to what the engine draws batches from."""
+"""Builds the tasks and their data from the config, and from them the batch plan and the loader."""
 
 import logging
 import math
@@ -39,39 +39,49 @@ _MOST_WORKERS = 8
 
 @dataclass(frozen=True)
 class Workload:
+    """The tasks of a run, with their data."""
+
     members: dict[str, Member]
+    """The tasks by name. The only task of a run without `tasks` has the empty name."""
     task_data: dict[str, TaskData]
+    """Every data set of every task, by name."""
     mode: Mode
+    """How the data sets take turns."""
     watch: DataWatch
     steps: int | None = None
     """The run's length, if the tasks' epochs set it."""
 
     @property
     def inspections(self) -> tuple[int, ...]:
-        """The periods, in steps, at which tasks inspect the model. Known once they are prepared."""
+        """The periods, in steps, at which tasks inspect the model. They are known once the tasks are
+        prepared.
+        """
         return tuple(filter(None, (member.task.inspect_every_steps for member in self.members.values())))
 
     @property
     def has_training(self) -> bool:
+        """Whether every data set has a training split."""
         return all("train" in data.splits for data in self.task_data.values())
 
     def plan(self, settings: Settings) -> BatchPlan:
-        sources = {
-            name: SourceInfo(
-                sizes=data.splits["train"].sizes,
-                weights=data.splits["train"].source.sampling_weights(),
+        """Returns the plan of which samples each step trains on."""
+        sources = {}
+        for name, data in self.task_data.items():
+            train = data.splits["train"]
+            sources[name] = SourceInfo(
+                sizes=train.sizes,
+                weights=train.source.sampling_weights(),
                 ratio=data.ratio,
                 batch_size=data.batch_size,
-                shards=source.order if isinstance(source := data.splits["train"].source, Shards) else None,
+                shards=train.source.order if isinstance(train.source, Shards) else None,
             )
-            for name, data in self.task_data.items()
-        }
         training = settings.training
         if training.steps is None and training.samples is None and training.tokens is None:
             training = replace(training, steps=self.steps)
         return BatchPlan(sources, training, settings.seed, self.mode)
 
     def loader(self, context: Context) -> Loader:
+        """Returns the loader of this rank's micro-batches."""
         training, world = context.settings.training, context.world
         on_accelerator = is_accelerator(world.device)
         splitter = BatchSplitter(
@@ -96,10 +106,11 @@ class Workload:
         )
 
     def _workers(self, context: Context) -> int:
-        """On a CPU they would take cores from the model."""
-        world, wanted = context.world, 0.0
+        """Chooses the number of loader workers: 0 on a CPU, where they would take cores from the model."""
+        world = context.world
         if not is_accelerator(world.device) or not self.has_training:
             return 0
+        wanted = 0.0
         for data in self.task_data.values():
             samples = _samples_in_batch(data, context.settings.training) / world.axes["data"]
             tokens = samples * data.splits["train"].mean_size
@@ -107,6 +118,7 @@ class Workload:
         return max(min(math.ceil(wanted), _MOST_WORKERS, cores_of_rank(world.num_local_ranks) - 1), 0)
 
     def warn_of_idle_devices(self, context: Context) -> None:
+        """Warns if a batch has too few samples to keep all ranks, or all devices, busy."""
         training, world = context.settings.training, context.world
         cure = f"Raise training.{'batch_tokens' if training.batch_tokens else 'batch_size'}"
         for data in self.task_data.values():
@@ -114,19 +126,25 @@ class Workload:
                 idle = world.size - samples * world.size // world.axes["data"]
                 problem = f"a batch of {samples} leaves {idle} of {world.size} ranks idle"
                 log.warning("data.%s: %s. %s, or start fewer.", data.with_prefix("train"), problem, cure)
-        devices, is_capped = count_devices(training.device), training.processes == "auto"
-        if is_capped and world.size == context.settings.usable_processes(devices) < devices:
+        devices = count_devices(training.device)
+        if (
+            training.processes == "auto"
+            and world.size == context.settings.usable_processes(devices) < devices
+        ):
             log.warning("A batch can use only %d of the %d devices. %s for more.", world.size, devices, cure)
 
 
 def _samples_in_batch(data: TaskData, training: Training) -> int:
-    """Of a usual full one."""
+    """Returns the number of samples in a typical full batch."""
     split = data.splits["train"]
-    by_tokens = training.batch_tokens and max(int(training.batch_tokens / split.mean_size), 1)
-    return min(data.batch_size or by_tokens or training.batch_size, len(split.sizes))
+    usual = training.batch_size
+    if training.batch_tokens:
+        usual = max(int(training.batch_tokens / split.mean_size), 1)
+    return min(data.batch_size or usual, len(split.sizes))
 
 
 def build_workload(context: Context, purpose: Purpose = "training") -> Workload:
+    """Opens the data and makes the tasks. All ranks must call it."""
     settings, configs = context.settings, context.settings.each_task()
     with context.world.no_timeout.failing_together():
         built = {name: _build_task(name, config, context, purpose) for name, config in configs.items()}
@@ -142,7 +160,8 @@ def build_workload(context: Context, purpose: Purpose = "training") -> Workload:
             {"": Member(task, configs[""].model, 1.0)}, {s.name: s for s in task_data}, mode, watch
         )
     chances = {name: _chance(configs[name], task_data, settings) for name, (_, task_data, _) in built.items()}
-    members, all_data, total = {}, {}, sum(chances.values())
+    total = sum(chances.values())
+    members, all_data = {}, {}
     for name, (task, task_data, mode) in built.items():
         if mode != "ratio":
             raise OptionError(f"tasks.{name}.data.mode", mode, "tasks are drawn at random, so use ratio.")
@@ -155,7 +174,7 @@ def build_workload(context: Context, purpose: Purpose = "training") -> Workload:
 
 
 def _chance(config: TaskSettings, task_data: list[TaskData], settings: Settings) -> float:
-    """Its probability, or else the steps that its epochs take."""
+    """Returns a task's relative chance to train at a step: its probability, or the steps of its epochs."""
     if config.probability is not None:
         return config.probability
     batches = sum(
@@ -178,6 +197,7 @@ def _with_purpose(value: Any, purpose: Purpose) -> Any:
 def _build_task(
     name: str, config: TaskSettings, context: Context, purpose: Purpose
 ) -> tuple[Task, list[TaskData], Mode]:
+    """Returns one task, its data sets, and the way in which those take turns."""
     settings = context.settings
     # A user's dataset may draw its samples, or its split, when it is made.
     seed_host_generators(derive_key("data"))
@@ -191,10 +211,8 @@ def _build_task(
     weighting = settings.training.weighting
     if not {"token": task.weighs_tokens, "label": task.weighs_labels}.get(weighting, True):
         raise OptionError("training.weighting", weighting, "this loss defines its own weighting. Use sample.")
-    for key, mode in {
-        "training.final_bias": settings.training.final_bias,
-        "init.bias": settings.init.bias,
-    }.items():
+    bias_modes = {"training.final_bias": settings.training.final_bias, "init.bias": settings.init.bias}
+    for key, mode in bias_modes.items():
         if mode in ("set", "change") and not task.has_output_bias:
             raise OptionError(key, mode, "this model has no output bias to fit. Leave it unset.")
     task_data = [
@@ -212,13 +230,12 @@ def _build_task(
 
 
 def _build_loss(recipe: Mapping[str, Any], context: Context) -> Any:
+    """Builds a loss, and refuses one that could not be summed exactly over micro-batches, or saved."""
     loss = build(recipe)
     is_torchs = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or recipe["_target_"].startswith("torch.")
     has_weights = getattr(loss, "weight", recipe.get("weight")) is not None
     if is_torchs and has_weights and getattr(loss, "reduction", recipe.get("reduction", "mean")) == "mean":
-        problem = (
-            "a weighted mean divides by the weights that a piece of the batch happens to hold. Use none."
-        )
+        problem = "a weighted mean divides by the weights that a micro-batch happens to hold. Use none."
         raise OptionError("loss.reduction", "mean", problem)
     if isinstance(loss, nn.Module):
         if any(parameter.requires_grad for parameter in loss.parameters()):
@@ -230,9 +247,9 @@ def _build_loss(recipe: Mapping[str, Any], context: Context) -> Any:
 
 
 def _splits(data: Data) -> dict[str, Split]:
-    sources = {
-        name: source for name in ("train", "val", "test") if (source := getattr(data, name)) is not None
-    }
+    """Returns the splits that the data has, by name. An empty one is refused."""
+    splits = {"train": data.train, "val": data.val, "test": data.test}
+    sources = {name: source for name, source in splits.items() if source is not None}
     for name, source in sources.items():
         if len(source) == 0:
             raise InputError(f"data.{name} holds no samples.")
@@ -240,10 +257,13 @@ def _splits(data: Data) -> dict[str, Split]:
 
 
 def _warn_of_overlap(task_data: list[TaskData]) -> None:
+    """Warns of validation or test samples that any task also trains on."""
     trained = defaultdict(list)
-    for place, span in (each for s in task_data for each in s.splits["train"].source.sample_spans()):
-        trained[place].append(span)
-    for data, name in ((s, name) for s in task_data for name in s.splits if name != "train"):
+    for data in task_data:
+        for place, span in data.splits["train"].source.sample_spans():
+            trained[place].append(span)
+    held_out = [(data, name) for data in task_data for name in data.splits if name != "train"]
+    for data, name in held_out:
         source = data.splits[name].source
         shared = {
             (place, index)
