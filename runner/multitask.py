@@ -1,14 +1,14 @@
-"""Several tasks over one model: a branch for each, with some modules in common."""
+"""Multi-task learning: one model with a branch for each task, in which the branches share some modules."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from runner.base.errors import InputError, suggest
-from runner.contracts import Batch, Forward, Measurement, Progress, Task
+from runner.contracts import Forward, Measurement, Progress, Task
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,10 @@ class MultiTask(nn.Module):
 def _shared_pairs(
     tasks: Mapping[str, nn.Module], shared: Sequence[str]
 ) -> Iterator[tuple[str, str, nn.Module, nn.Module]]:
-    """Yields each shared path, each task but the first, the first task's module there, and this task's."""
+    """Yields `(path, task, kept, dropped)` for each shared path and each task but the first.
+
+    `kept` is the first task's module at `path`, and `dropped` is the module of `task` that it replaces.
+    """
     first, *others = tasks
     for path in shared:
         kept = _submodule(tasks, first, path)
@@ -49,6 +52,7 @@ def _shared_pairs(
 
 
 def _submodule(tasks: Mapping[str, nn.Module], task: str, path: str) -> nn.Module:
+    """Returns the module at `path` in a task's branch, or raises an error that suggests valid paths."""
     modules = dict(tasks[task].named_modules(remove_duplicate=False))
     if not path or path not in modules:
         paths = [name for name in modules if name and name.count(".") <= path.count(".") + 1]
@@ -57,37 +61,51 @@ def _submodule(tasks: Mapping[str, nn.Module], task: str, path: str) -> nn.Modul
 
 
 def _shapes(module: nn.Module) -> dict[str, Any]:
-    return {name: getattr(tensor, "shape", None) for name, tensor in module.state_dict().items()}
+    return {name: x.shape if isinstance(x, Tensor) else None for name, x in module.state_dict().items()}
 
 
 def compare_shared_modules(tasks: Mapping[str, nn.Module], shared: Sequence[str]) -> None:
     """Refuses to share modules of different classes, and warns of attributes that differ.
 
-    Another class computes another function. Another attribute, such as a dropout rate, may be harmless.
+    A different class computes a different function. A different attribute, such as a dropout probability, may
+    be harmless.
     """
     for path, task, kept, dropped in _shared_pairs(tasks, shared):
         _compare(kept, dropped, path, next(iter(tasks)), task)
 
 
 def _compare(kept: nn.Module, dropped: nn.Module, path: str, first: str, task: str) -> None:
-    ours, theirs = (dict(each.named_modules(prefix=path, remove_duplicate=False)) for each in (kept, dropped))
-    for name in ours | theirs:
-        used, wanted = (type(side.get(name)).__name__ for side in (ours, theirs))
+    """Compares a shared module of the task `first` with the one that it replaces in `task`, in depth."""
+    kept_modules = dict(kept.named_modules(prefix=path, remove_duplicate=False))
+    dropped_modules = dict(dropped.named_modules(prefix=path, remove_duplicate=False))
+    for name in kept_modules | dropped_modules:
+        used = type(kept_modules.get(name)).__name__
+        wanted = type(dropped_modules.get(name)).__name__
         if used != wanted:
             raise InputError(
                 f"shared: {name} is a {used} in task {first}, but a {wanted} in {task}. Share less."
             )
-        for key, value in vars(theirs[name]).items():
-            used, wanted = (getattr(v, "__name__", v) for v in (vars(ours[name]).get(key), value))
+        for key, value in vars(dropped_modules[name]).items():
+            used = _name_or_value(vars(kept_modules[name]).get(key))
+            wanted = _name_or_value(value)
             if isinstance(wanted, int | float | str | tuple) and str(used) != str(wanted) and key[0] != "_":
                 problem = f"{name} runs with {key}={used} of task {first}, not the {wanted} of {task}"
                 log.warning("shared: %s, which only an export of that branch alone would follow.", problem)
 
 
-class BranchTask:
-    """Stands in for a task, and hands it its own branch wherever the engine hands over the whole model."""
+def _name_or_value(attribute: Any) -> Any:
+    """Returns the name of a function or class, such as an activation, and any other value as it is."""
+    return getattr(attribute, "__name__", attribute)
 
-    _TAKE_THE_MODEL = (
+
+class BranchTask:
+    """Wraps a task, so that the task sees only its own branch of a `MultiTask` model.
+
+    The engine passes the whole model to a task's methods. This wrapper passes on a function that calls the
+    branch instead. All other attributes are those of the wrapped task.
+    """
+
+    _METHODS_WITH_MODEL = (
         "call",
         "loss_sums",
         "score_sums",
@@ -98,20 +116,23 @@ class BranchTask:
     )
 
     def __init__(self, task: Task, branch: str) -> None:
-        self._task, self.branch = task, branch
+        self._task = task
+        self.branch = branch
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._task, name)
-        return partial(self._on_branch, attribute) if name in self._TAKE_THE_MODEL else attribute
+        return partial(self._on_branch, attribute) if name in self._METHODS_WITH_MODEL else attribute
 
     def measurements(self, progress: Progress, num_groups: int, group_size: int) -> list[Measurement]:
+        """Returns the task's `measurements`, made on its branch."""
         return self._measured_on_branch(self._task.measurements(progress, num_groups, group_size))
 
     def whole_measurements(self) -> list[Measurement]:
+        """Returns the task's `whole_measurements`, made on its branch."""
         return self._measured_on_branch(self._task.whole_measurements())
 
-    def _measured_on_branch(self, own: list[Measurement]) -> list[Measurement]:
-        return [Measurement(each.kind, partial(self._on_branch, each.residuals)) for each in own]
+    def _measured_on_branch(self, measurements: list[Measurement]) -> list[Measurement]:
+        return [Measurement(each.kind, partial(self._on_branch, each.residuals)) for each in measurements]
 
-    def _on_branch(self, method: Callable[..., Any], model: Forward, *arguments: Batch) -> Any:
+    def _on_branch(self, method: Callable[..., Any], model: Forward, *arguments: Any) -> Any:
         return method(partial(model, self.branch), *arguments)

@@ -1,4 +1,8 @@
-"""Which samples each update sees, and how they reach the device."""
+"""Decides which samples each update sees, and loads them.
+
+`plan.py` orders the samples into batches, `splitter.py` splits a batch over the ranks, and `loader.py` reads
+and collates this rank's part. The exported classes let users train on data of their own.
+"""
 
 from runner.base.exports import lazy_exports
 

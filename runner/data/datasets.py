@@ -1,4 +1,4 @@
-"""A user's own map-style datasets."""
+"""Lets users train on their own map-style PyTorch datasets."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,11 @@ _FINGERPRINT_SAMPLES = 64
 
 
 class DatasetSource(Source):
-    """Adapts a map-style dataset, which may add `sizes()`, `files()` and `fingerprint()`."""
+    """Turns a map-style dataset into a `Source`.
+
+    The dataset needs `__len__` and `__getitem__`. It may also have the methods `sizes()`, `files()` and
+    `fingerprint()`, which mean the same as those of `Source`.
+    """
 
     uses_global_rng = True
 
@@ -37,17 +41,18 @@ class DatasetSource(Source):
         return [self.dataset[index] for index in ids]
 
     def sizes(self) -> np.ndarray:
-        own = getattr(self.dataset, "sizes", None)
-        return np.asarray(own()) if callable(own) else super().sizes()
+        sizes = getattr(self.dataset, "sizes", None)
+        return np.asarray(sizes()) if callable(sizes) else super().sizes()
 
     def files(self) -> list[str]:
-        own = getattr(self.dataset, "files", None)
-        return list(map(str, own())) if callable(own) else []
+        files = getattr(self.dataset, "files", None)
+        return list(map(str, files())) if callable(files) else []
 
     def fingerprint(self) -> str:
-        """The dataset's own, or else a digest of its length and of 64 evenly spaced samples."""
-        if callable(own := getattr(self.dataset, "fingerprint", None)):
-            return str(own())
+        """Returns the dataset's own fingerprint, or else a digest of its length and of 64 spaced samples."""
+        fingerprint = getattr(self.dataset, "fingerprint", None)
+        if callable(fingerprint):
+            return str(fingerprint())
         digest = hashlib.sha256(str(len(self)).encode())
         for index in np.unique(np.linspace(0, len(self) - 1, _FINGERPRINT_SAMPLES).astype(int)).tolist():
             seed_host_generators(index)
@@ -61,6 +66,8 @@ class DatasetSource(Source):
 
 
 class Datasets(Data):
+    """Holds a user's training, validation and test datasets. `DatasetsOptions` describes the arguments."""
+
     def __init__(self, **options: Any) -> None:
         self.options = parsed = DatasetsOptions.parse(options)
         self.train = _as_source("train", parsed.train)
@@ -68,8 +75,11 @@ class Datasets(Data):
         self.test = None if parsed.test is None else _as_source("test", parsed.test)
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
+        """Returns `OwnLoss` if `loss` is None, `loss` itself if it is a `Task`, and else `Supervised`."""
         if others := [name for name, data in datasets.items() if not isinstance(data, Datasets)]:
-            raise InputError(f"data.sources.{others[0]} is no runner.data.Datasets, as the first source is.")
+            raise InputError(
+                f"data.sources.{others[0]} must be a runner.data.Datasets, like the first source."
+            )
         options = {name: data.options for name, data in datasets.items()}
         if loss is None:
             return OwnLoss(options)
@@ -79,20 +89,21 @@ class Datasets(Data):
             return Supervised(loss, options)
         if any(each.collate or each.auxiliary_losses or each.target != "labels" for each in options.values()):
             raise InputError(
-                "A Task collates and weighs for itself. Unset data.collate, target and auxiliary_losses."
+                "The loss is a Task, which collates the samples and weighs the loss terms itself. "
+                "Unset data.collate, target and auxiliary_losses."
             )
         return loss
 
 
 def _as_source(split: str, dataset: Any) -> Source:
+    """Wraps a map-style dataset, passes a `Source` through, and refuses anything else."""
     if isinstance(dataset, Source):
         return dataset
     if isinstance(dataset, IterableDataset) and type(dataset).__getitem__ is IterableDataset.__getitem__:
-        problem = "a stream can be neither resumed nor dealt to ranks exactly. Use runner.data.Shards."
+        problem = "a stream can be neither resumed nor split over the ranks exactly. Use runner.data.Shards."
         raise OptionError(f"data.{split}", type(dataset).__name__, problem)
-    if isinstance(dataset, str | dict) or not (
-        hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    ):
+    is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if isinstance(dataset, str | dict) or not is_indexable:
         problem = (
             "must be a _target_ that gives a dataset with __len__ and __getitem__, or runner.data.Shards."
         )

@@ -1,4 +1,4 @@
-"""Reads and collates this rank's share of each batch, ahead of time if there are workers."""
+"""Reads and collates this rank's part of each batch, either on demand or ahead of time in workers."""
 
 import random
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -19,46 +19,60 @@ from runner.data.task_data import TaskData
 from runner.data.workers import Workers
 from runner.parallel.transfer import pack
 
-Loaded = list[tuple[Any, ...]] | RunError
-"""The parts of each micro-batch, or why there are none."""
+LoadResult = list[tuple[Any, ...]] | RunError
+"""The fields of each `MicroBatch` as a tuple, or the error that prevented loading them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """One batch over all ranks."""
+    """Describes one batch to load. It is the same on all ranks, and lists the samples of all of them."""
 
     data: str
+    """The name of the data set."""
     split: str
     ids: Sequence[int]
     update_key: int
+    """The seed from which all random draws for this batch derive."""
     cursor: Cursor | None = None
-    """In training, the cursor once this batch is consumed."""
+    """The cursor after this batch has been consumed. None outside training."""
 
 
 @dataclass(frozen=True)
 class RankBatch:
+    """This rank's part of a batch, or the error that occurred while it was loaded."""
+
     request: Request
     data: TaskData
-    loaded: Loaded
+    loaded: LoadResult
 
     @property
     def failure(self) -> RunError | None:
-        """It may be this rank's alone, so the loop tells the others before it raises it."""
+        """The error from loading, if any. Other ranks may have none, so use `raise_together` to raise it."""
         return self.loaded if isinstance(self.loaded, RunError) else None
 
     @property
     def micro_batches(self) -> list[MicroBatch]:
-        """On the host, and packed if they come from a worker or go to an accelerator."""
+        """The micro-batches, on the host. If loading failed, its error is raised on this rank alone.
+
+        Batches that come from a worker or go to an accelerator are packed, and `to_device` unpacks them.
+        """
         if isinstance(self.loaded, RunError):
             raise self.loaded
-        return [MicroBatch(*parts) for parts in self.loaded]
+        return [MicroBatch(*fields) for fields in self.loaded]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loader(Dataset):
+    """Loads the batches of one rank, for training and for evaluation.
+
+    It has no state: a `Request` decides the samples and the seeds. It is a torch `Dataset` that is indexed by
+    requests, so that the workers of a `DataLoader` can run it.
+    """
+
     task_data: Mapping[str, TaskData]
     splitter: BatchSplitter
     rank: int
+    """Selects this rank's part from the splitter's result. Ranks that hold the same samples share a value."""
     seed: int
     dtype: torch.dtype
     batch_size: int
@@ -67,89 +81,107 @@ class Loader(Dataset):
     workers: int = 0
     pin_memory: bool = False
     few_shapes: bool = False
+    """Whether tasks should pad the training batches to a few distinct shapes. See `Draw.few_shapes`."""
     timeout_seconds: float = 1800.0
-    """Seconds to wait for a worker."""
+    """How long to wait for a batch from a worker."""
 
     def data_with(self, split: str) -> list[TaskData]:
+        """Returns the data sets that have this split."""
         return [data for data in self.task_data.values() if split in data.splits]
 
     def training_batches(
         self, plan: BatchPlan, cursor: Cursor, last_step: int
     ) -> Generator[RankBatch, None, None]:
+        """Yields the batches of `plan` from `cursor` up to `last_step`. Closing it ends the workers."""
         return self._load(
             Request(
                 data=name,
                 split="train",
                 ids=ids.tolist(),
-                update_key=derive_key(self.seed, "update", after.step - 1),
-                cursor=after,
+                update_key=derive_key(self.seed, "update", next_cursor.step - 1),
+                cursor=next_cursor,
             )
-            for name, ids, after in plan.batches(cursor, last_step)
+            for name, ids, next_cursor in plan.batches(cursor, last_step)
         )
 
     def evaluation_batches(
         self, data: TaskData, split: str, ids: Sequence[int] | None = None
     ) -> Generator[RankBatch, None, None]:
-        """Each of `ids`, or of all samples, exactly once, in batches no larger than those of training."""
-        return self._load(self._scoring_requests(data, split, ids))
+        """Yields batches that hold each of `ids` exactly once. Closing it ends the workers.
 
-    def _scoring_requests(self, data: TaskData, split: str, ids: Sequence[int] | None) -> Iterator[Request]:
+        By default it covers all samples of the split. The batches are no larger than those of training.
+        """
+        return self._load(self._evaluation_requests(data, split, ids))
+
+    def _evaluation_requests(
+        self, data: TaskData, split: str, ids: Sequence[int] | None
+    ) -> Iterator[Request]:
         sizes = data.splits[split].sizes
-        waiting = range(len(sizes)) if ids is None else ids
-        while waiting:
+        seed = derive_key(self.seed, split)
+        remaining = range(len(sizes)) if ids is None else ids
+        while remaining:
             count = data.batch_size or self.batch_size
             if data.batch_size is None and self.batch_tokens is not None:
-                count = count_within(sizes, waiting, self.batch_tokens)
-            key = derive_key(self.seed, split)
-            yield Request(data=data.name, split=split, ids=list(waiting[:count]), update_key=key)
-            waiting = waiting[count:]
+                count = count_within(sizes, remaining, self.batch_tokens)
+            yield Request(data=data.name, split=split, ids=list(remaining[:count]), update_key=seed)
+            remaining = remaining[count:]
 
     def _load(self, requests: Iterable[Request]) -> Generator[RankBatch, None, None]:
+        """Yields the batch of each request in turn."""
         if not self.workers:
             for request in requests:
                 yield RankBatch(request, self.task_data[request.data], self._pinned(self[request]))
             return
-        requests, ahead = tee(requests)
-        workers, loaded = Workers(self, ahead, self.workers, self.pin_memory, self.timeout_seconds), None
+        requests, requests_ahead = tee(requests)
+        workers = Workers(self, requests_ahead, self.workers, self.pin_memory, self.timeout_seconds)
+        loaded = None
         try:
             for request in requests:
-                yield RankBatch(request, self.task_data[request.data], loaded := workers.take())
+                loaded = workers.take()
+                yield RankBatch(request, self.task_data[request.data], loaded)
         finally:
             workers.close(has_failed=isinstance(loaded, RunError))
 
-    def _pinned(self, loaded: Loaded) -> Loaded:
+    def _pinned(self, loaded: LoadResult) -> LoadResult:
         if isinstance(loaded, RunError) or not self.pin_memory:
             return loaded
         return [(batch.pin_memory(), *rest) for batch, *rest in loaded]
 
-    def __getitem__(self, request: Request) -> Loaded:
-        """An error is returned. Raised in a worker, it would come back wrapped in a traceback."""
+    def __getitem__(self, request: Request) -> LoadResult:
+        """Loads this rank's micro-batches of one batch.
+
+        An error whose cause is known is returned and not raised, because torch would wrap an error from a
+        worker in a traceback.
+        """
         data = self.task_data[request.data]
         split = data.splits[request.split]
-        cut = self.splitter.cut(split.sizes[request.ids], split.costs[request.ids])
+        parts = self.splitter.cut(split.sizes[request.ids], split.costs[request.ids])
         try:
-            return [self._piece(request, places) for places in cut[self.rank]]
+            return [self._load_micro_batch(request, positions) for positions in parts[self.rank]]
         except RunError as error:
             return error
         except Exception as error:
-            if cause := known_cause(error) or (
-                isinstance(error, OSError) and f"{error!r} {error.filename or ''}"
-            ):
-                return RunError(
-                    f"data.{data.with_prefix(request.split)} could not be loaded. {cause}".strip()
-                )
-            raise
+            cause = known_cause(error)
+            if not cause and isinstance(error, OSError):
+                cause = f"{error!r} {error.filename or ''}"
+            if not cause:
+                raise
+            return RunError(f"data.{data.with_prefix(request.split)} could not be loaded. {cause}".strip())
 
-    def _piece(self, request: Request, places: list[int]) -> tuple[Any, dict[str, float], bool]:
-        data, is_dummy, training = self.task_data[request.data], not places, request.cursor is not None
-        # A filler repeats a sample of the same batch, so it uses no parameter that the batch leaves idle.
-        places = places or [0]
-        ids = [request.ids[place] for place in places]
-        keys = [
-            derive_key(request.update_key, request.data, index, place if training else 0)
-            for index, place in zip(ids, places, strict=True)
-        ]
+    def _load_micro_batch(self, request: Request, positions: list[int]) -> tuple[Any, dict[str, float], bool]:
+        """Reads and collates the samples at these positions in the batch. No positions give a dummy batch."""
+        data = self.task_data[request.data]
         split = data.splits[request.split]
+        training = request.cursor is not None
+        is_dummy = not positions
+        if is_dummy:
+            # It repeats a sample of the same batch, so it uses no parameter that the batch leaves idle.
+            positions = [0]
+        ids = [request.ids[position] for position in positions]
+        seeds = [
+            derive_key(request.update_key, request.data, index, position if training else 0)
+            for index, position in zip(ids, positions, strict=True)
+        ]
         draw = Draw(
             source=data.source_name,
             training=training,
@@ -157,33 +189,42 @@ class Loader(Dataset):
             step=request.cursor.step - 1 if request.cursor else 0,
             few_shapes=self.few_shapes and training,
             update_key=request.update_key,
-            sample_keys=keys,
+            sample_keys=seeds,
             sample_weights=split.sizes[ids].tolist() if self.weighting == "token" else None,
             weighs_labels=self.weighting == "label",
         )
-        batch = data.task.collate(read_seeded(split.source, ids, keys), draw)
+        batch = data.task.collate(read_seeded(split.source, ids, seeds), draw)
         counts = data.task.counts(batch) if training and not is_dummy else {}
-        return pack(batch, self.pin_memory) if self.workers or self.pin_memory else batch, counts, is_dummy
+        if self.workers or self.pin_memory:
+            batch = pack(batch, self.pin_memory)
+        return batch, counts, is_dummy
 
 
-def fixed_subset(size: int, most: int | None) -> list[int] | None:
-    """The same whatever the seed; None for all. Evenly spaced ones could meet a period of the data."""
-    if most is None or size <= most:
+def fixed_subset(size: int, max_samples: int | None) -> list[int] | None:
+    """Returns `max_samples` sorted ids out of `size`, or None if all samples are to be used.
+
+    The subset does not depend on the run's seed. It is pseudo-random, because evenly spaced samples could
+    coincide with a period in the data.
+    """
+    if max_samples is None or size <= max_samples:
         return None
-    return sorted(np.random.default_rng(derive_key("subset")).choice(size, most, replace=False).tolist())
+    generator = np.random.default_rng(derive_key("subset"))
+    return sorted(generator.choice(size, max_samples, replace=False).tolist())
 
 
-def read_seeded(source: Source, ids: Sequence[int], keys: Sequence[int]) -> list[Any]:
+def read_seeded(source: Source, ids: Sequence[int], seeds: Sequence[int]) -> list[Any]:
+    """Reads the samples `ids`. If the source uses the global generators, each sample gets its own seed."""
     if not source.uses_global_rng:
         return source.read(ids)
     samples = []
-    for index, key in zip(ids, keys, strict=True):
-        seed_host_generators(key)
+    for index, seed in zip(ids, seeds, strict=True):
+        seed_host_generators(seed)
         samples += source.read([index])
     return samples
 
 
-def seed_host_generators(key: int) -> None:
-    random.seed(key)
-    np.random.seed(key % 2**32)
-    torch.default_generator.manual_seed(key)
+def seed_host_generators(seed: int) -> None:
+    """Seeds the global generators of Python and NumPy, and torch's generator for the CPU."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)

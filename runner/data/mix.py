@@ -1,4 +1,4 @@
-"""Several data sets that train one model."""
+"""Lets one model train on several data sets of the same domain."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from runner.data.options import MixOptions
 
 
 class Mix:
-    """Each batch comes from one source. The sources take turns, and are scored apart."""
+    """Mixes several data sets, which are called its sources. `MixOptions` describes the arguments.
+
+    Each batch comes from a single source. The sources take turns, and each has its own metrics.
+    """
 
     def __init__(self, **options: Any) -> None:
         self.options = MixOptions.parse(options)

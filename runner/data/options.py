@@ -1,4 +1,4 @@
-"""Options of the data parts that belong to no domain."""
+"""The options of the data classes that belong to no domain."""
 
 from typing import Any, Literal
 
@@ -7,22 +7,34 @@ from runner.config.options import REQUIRED, OptionError, Options, option
 
 
 class DatasetsOptions(Options):
+    """The options of `runner.data.Datasets`."""
+
     kinds = ("datasets",)
     needs_loss = False
 
     train: Any = option(
-        REQUIRED, "A map-style dataset, or `Shards`, of pairs or dicts, by `_target_`.", part=True
+        REQUIRED,
+        "The `_target_` of the training data: a map-style dataset, or `Shards`, of pairs or dicts.",
+        part=True,
     )
-    val: Any = option(None, "The same for validation.", part=True)
-    test: Any = option(None, "The same, scored once at the end.", part=True)
-    collate: Any = option(None, "Joins a list of samples into one pair or dict; null stacks them.", part=True)
+    val: Any = option(None, "The validation data, in the same form.", part=True)
+    test: Any = option(None, "The test data, which is evaluated once at the end of the run.", part=True)
+    collate: Any = option(
+        None,
+        "A function that joins a list of samples into one pair or dict. Null stacks the samples.",
+        part=True,
+    )
     target: str = option("labels", "The entry of a dict sample that holds its target.")
     label_shift: int | None = option(
-        None, "Leading labels that the model's own loss skips; null: 1 for causal transformers.", minimum=0
+        None,
+        "How many leading labels the model's own loss skips. Null means 1 for a causal model of "
+        "transformers, and 0 otherwise.",
+        minimum=0,
     )
     auxiliary_losses: dict[str, float] = option(
         {},
-        "Weights of the losses that the model returns, as (output, {name: one value a sample}).",
+        "The weights of further losses, by name. The model then returns `(output, {name: losses})`, with "
+        "one value for each sample.",
         minimum=0,
     )
 
@@ -34,22 +46,39 @@ class DatasetsOptions(Options):
 
 
 class ShardsOptions(Options):
+    """The options of `runner.data.Shards`."""
+
     files: str | list[str] = option(
-        REQUIRED, "The shards: paths, or patterns with `*`.", path=True, machine=True
+        REQUIRED, "The shard files, as paths or as patterns with `*`.", path=True, machine=True
     )
-    read: Any = option(REQUIRED, "A function that yields the samples of one path, by `_target_`.", part=True)
+    read: Any = option(
+        REQUIRED, "The `_target_` of a function that takes a path and yields its samples.", part=True
+    )
     counts: int | list[int] | None = option(
-        None, "Samples in each shard but the last, or a list for all; null reads all to count.", minimum=0
+        None,
+        "The number of samples in each shard but the last, or a list with a number for every shard. Null "
+        "reads all shards once to count them.",
+        minimum=0,
     )
-    at_once: int = option(4, "Shards that are held, and whose samples are shuffled together.", minimum=1)
+    at_once: int = option(4, "How many shards are held in memory and shuffled together.", minimum=1)
 
 
 class MixOptions(Options):
-    sources: dict[str, Any] = option(REQUIRED, "Data configs of one domain, by name.", part=True)
-    ratios: dict[str, int] = option({}, "Batches of each source in a turn; 1 if not given.", minimum=1)
-    batch_sizes: dict[str, int] = option({}, "By source, in place of `training.batch_size`.", minimum=1)
+    """The options of `runner.data.Mix`."""
+
+    sources: dict[str, Any] = option(
+        REQUIRED, "The data configs to mix, by name. All must be of one domain.", part=True
+    )
+    ratios: dict[str, int] = option(
+        {}, "How many batches each source gives in its turn. The default is 1.", minimum=1
+    )
+    batch_sizes: dict[str, int] = option(
+        {}, "The batch size of each source, in place of `training.batch_size`.", minimum=1
+    )
     mode: Literal["ratio", "once"] = option(
-        "ratio", "A source that runs out starts again, so the ratios hold; or it waits for the others."
+        "ratio",
+        "What a source does when it runs out. With `ratio` it starts again, so that the ratios hold. With "
+        "`once` it waits until the other sources have run out too.",
     )
 
     def check(self) -> None:

@@ -1,4 +1,4 @@
-"""The task for a model that computes its own loss."""
+"""The task for a model that computes its own loss, which `loss=null` selects."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,13 +9,18 @@ from torch import Tensor, nn
 from runner.base.errors import InputError
 from runner.contracts import Arrays, Batch, Draw, Forward, Progress, Task
 from runner.data.options import DatasetsOptions
-from runner.data.samples import count_labels, has_classes, join
+from runner.data.samples import collate_samples, count_labels, has_class_labels
 
-_IGNORED = -100
+_IGNORE_INDEX = -100
+"""The class label that torch and transformers leave out of a loss."""
 
 
 class OwnLoss(Task):
-    """That loss is a mean. Times the count of what it averages, it adds over micro-batches and ranks."""
+    """Trains a model that takes a whole sample and returns its mean loss, as the models of transformers do.
+
+    Means do not add up over micro-batches and ranks. This task therefore multiplies each mean by the number
+    of labels, tokens or samples that it averages. `options` holds the options of each source, by name.
+    """
 
     objective = "loss"
     weighs_tokens = weighs_labels = True
@@ -24,22 +29,27 @@ class OwnLoss(Task):
     def __init__(self, options: Mapping[str, DatasetsOptions]) -> None:
         if any(each.auxiliary_losses for each in options.values()):
             raise InputError("data.auxiliary_losses needs a loss. With loss=null, add them in the model.")
-        self._options, self._is_causal = options, False
+        self._options = options
+        self._is_causal = False
 
     def initialise(self, model: nn.Module) -> None:
-        generators: list[Any] = [m for m in model.modules() if getattr(m, "can_generate", bool)()]
-        self._is_causal = any(not each.config.is_encoder_decoder for each in generators)
+        """Finds out whether the model holds a causal language model, whose loss skips the first label."""
+        self._is_causal = any(map(_is_causal_language_model, model.modules()))
 
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
+        """Returns the model's `inputs`, and the `count` of what its loss will average."""
         options = self._options[draw.source]
-        inputs, target = join(samples, options, draw.dtype)
+        inputs, target = collate_samples(samples, options, draw.dtype)
         if draw.sample_weights:
-            return {"inputs": inputs, "count": float(sum(draw.sample_weights))}
-        if not (has_classes(target) or draw.weighs_labels):
-            return {"inputs": inputs, "count": float(len(samples))}
-        shift = int(self._is_causal) if options.label_shift is None else options.label_shift
-        counted = target[..., shift:] if has_classes(target) and target.ndim > 1 else target
-        return {"inputs": inputs, "count": float(count_labels(counted, _IGNORED).sum())}
+            count = float(sum(draw.sample_weights))
+        elif has_class_labels(target) or draw.weighs_labels:
+            if has_class_labels(target) and target.ndim > 1:
+                shift = int(self._is_causal) if options.label_shift is None else options.label_shift
+                target = target[..., shift:]
+            count = float(count_labels(target, _IGNORE_INDEX).sum())
+        else:
+            count = float(len(samples))
+        return {"inputs": inputs, "count": count}
 
     def counts(self, batch: Batch) -> dict[str, float]:
         return {"main": batch["count"]}
@@ -51,15 +61,18 @@ class OwnLoss(Task):
         return batch["inputs"]
 
     def loss_from(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        """Finds the mean loss in the model's output, and turns it into a sum."""
         mean = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-        mean = mean[0] if isinstance(mean, tuple | list) else mean
+        if isinstance(mean, tuple | list):
+            mean = mean[0]
         if not isinstance(mean, Tensor) or mean.ndim:
             raise InputError(
                 "loss=null: the model must return its mean loss, as a scalar: alone, first in a tuple, or "
                 "under the name `loss`. Give the samples their labels, or choose a loss."
             )
-        # The mean of no labels is NaN.
-        return {"main": mean.double() * batch["count"] if batch["count"] else mean.nan_to_num() * 0}
+        if not batch["count"]:  # The mean over no labels is NaN.
+            return {"main": mean.nan_to_num() * 0}
+        return {"main": mean.double() * batch["count"]}
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         total = self.loss_sums(model, batch)["main"]
@@ -67,3 +80,8 @@ class OwnLoss(Task):
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
         return {"loss": float(sums["loss"] / sums["count"])} if sums["count"] else {}
+
+
+def _is_causal_language_model(module: Any) -> bool:
+    """Recognises a decoder-only model of transformers by its attributes, without importing that library."""
+    return hasattr(module, "can_generate") and module.can_generate() and not module.config.is_encoder_decoder

@@ -1,4 +1,4 @@
-"""Joins a user's samples, which are pairs or dicts, into the inputs and the target."""
+"""Collates the samples of a user's dataset, which are pairs or dicts, into inputs and a target."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,47 +13,56 @@ from runner.config.options import OptionError
 from runner.data.options import DatasetsOptions
 
 
-def join(
+def collate_samples(
     samples: list[Any], options: DatasetsOptions, dtype: torch.dtype, hides_target: bool = False
 ) -> tuple[Any, Any]:
-    """Of dicts, the inputs are all entries, unless it `hides_target`, which they must then have."""
-    joined = (options.collate or _stack)(samples)
-    if isinstance(joined, Mapping):
-        if hides_target and options.target not in joined:
-            problem = f"the samples have no such entry. {suggest(options.target, joined)}"
+    """Returns the inputs and the target of a batch, with floating-point tensors converted to `dtype`.
+
+    If the samples are dicts, the target is the entry `options.target`. With `hides_target`, that entry must
+    exist and is removed from the inputs. Otherwise the inputs keep it, and a missing target is None.
+    """
+    batch = (options.collate or _stack)(samples)
+    if isinstance(batch, Mapping):
+        if hides_target and options.target not in batch:
+            problem = f"the samples have no such entry. {suggest(options.target, batch)}"
             raise OptionError("data.target", options.target, problem)
-        inputs = dict(joined)
-        joined = inputs, inputs.pop(options.target) if hides_target else inputs.get(options.target)
-    if not isinstance(joined, tuple | list) or len(joined) != 2:
+        inputs = dict(batch)
+        target = inputs.pop(options.target) if hides_target else inputs.get(options.target)
+        batch = inputs, target
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
         kind = type(samples[0]).__name__
         raise InputError(f"data: a sample must be a pair (input, target) or a dict, not a {kind}.")
-    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tuple(joined))
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tuple(batch))
 
 
 def _stack(samples: list[Any]) -> Any:
+    """Stacks the samples with torch's `default_collate`."""
     try:
-        if isinstance(samples[0], Mapping):  # Lists of numbers, as tokenizers give, would be transposed.
-            samples = [{key: _as_tensor(value) for key, value in sample.items()} for sample in samples]
+        if isinstance(samples[0], Mapping):
+            # Tokenizers give lists of numbers, which default_collate would transpose.
+            samples = [{key: _list_to_tensor(value) for key, value in sample.items()} for sample in samples]
         return default_collate(samples)
     except (RuntimeError, KeyError) as error:
         raise InputError(f"data: the samples differ in form ({error}). Pad them in data.collate.") from error
 
 
-def _as_tensor(value: Any) -> Any:
+def _list_to_tensor(value: Any) -> Any:
+    """Converts a list of numbers, which may be nested, to a tensor. Any other value is returned as it is."""
     first = value
     while isinstance(first, list) and first:
         first = first[0]
     return torch.tensor(value) if isinstance(value, list) and isinstance(first, int | float) else value
 
 
-def has_classes(target: Any) -> bool:
+def has_class_labels(target: Any) -> bool:
+    """Returns whether the target is an int64 tensor with a sample axis."""
     return isinstance(target, Tensor) and target.dtype == torch.long and target.ndim > 0
 
 
-def count_labels(target: Any, ignored: int) -> Tensor:
-    """For each row of the target."""
-    if not has_classes(target):
+def count_labels(target: Any, ignore_index: int) -> Tensor:
+    """Returns for each sample how many of its class labels differ from `ignore_index`, as (samples,)."""
+    if not has_class_labels(target):
         raise OptionError(
             "training.weighting", "label", "needs a target of class labels, as int64. Use sample."
         )
-    return (target != ignored).reshape(len(target), -1).sum(1)
+    return (target != ignore_index).reshape(len(target), -1).sum(1)

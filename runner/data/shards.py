@@ -1,5 +1,6 @@
-"""Samples in files that can only be read from start to end."""
+"""A source for data in shard files, each of which can only be read from start to end."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -21,43 +22,51 @@ _FINGERPRINT_FILES = 4
 
 
 class Shards(Source):
-    """Holds a few shards at a time, and nothing for each sample."""
+    """Numbers the samples of many files that are read whole. `ShardsOptions` describes the arguments.
+
+    It holds only `at_once` shards in memory, and no table with an entry for each sample. Training visits the
+    samples in the sequence of `order`, which needs only that many shards at a time.
+    """
 
     def __init__(self, **options: Any) -> None:
         self._options = parsed = ShardsOptions.parse(options)
         if not callable(parsed.read):
             raise OptionError("read", parsed.read, "must be a function: add _partial_: true to its _target_.")
         patterns = [parsed.files] if isinstance(parsed.files, str) else parsed.files
-        self._files = [file for pattern in patterns for file in _matches(Path(pattern).absolute())]
-        self._counts = np.array(self._given_counts(), dtype=np.int64)
-        self._ends, self.order = self._counts.cumsum(), ShardOrder(self._counts, parsed.at_once)
-        self._samples = lru_cache(parsed.at_once)(self._checked)
+        self._files = [file for pattern in patterns for file in _matching_files(Path(pattern).absolute())]
+        self._counts = np.array(self._all_counts(), dtype=np.int64)
+        self._ends = self._counts.cumsum()
+        self._samples_of = lru_cache(parsed.at_once)(self._load_and_check)
+        self.order = ShardOrder(self._counts, parsed.at_once)
 
-    def _given_counts(self) -> list[int]:
-        counts, last = self._options.counts, len(self._files) - 1
+    def _all_counts(self) -> list[int]:
+        """Returns the number of samples in each shard, from the option `counts` or else by counting them."""
+        counts, num_files = self._options.counts, len(self._files)
         if counts is None:
-            return [self._count(number) for number in range(last + 1)]
+            return [self._count(shard) for shard in range(num_files)]
         if isinstance(counts, int):
-            return [counts] * last + [self._count(last)]
-        if len(counts) != len(self._files):
-            raise OptionError("counts", counts, f"needs a number for each of the {len(self._files)} files.")
+            return [counts] * (num_files - 1) + [self._count(num_files - 1)]
+        if len(counts) != num_files:
+            raise OptionError("counts", counts, f"needs a number for each of the {num_files} files.")
         return counts
 
-    def _count(self, number: int) -> int:
+    def _count(self, shard: int) -> int:
+        """Counts the samples of a shard. The result is cached by the file and the reading function."""
         read = self._options.read
         function, arguments = (read.func, read.keywords) if isinstance(read, partial) else (read, {})
         key = ["samples", getattr(function, "__qualname__", type(function).__name__), str(arguments)]
-        return cached_for_files(key, [self._files[number]], lambda: len(self._load(number)))
+        return cached_for_files(key, [self._files[shard]], lambda: len(self._load(shard)))
 
-    def _load(self, number: int) -> list[Any]:
+    def _load(self, shard: int) -> list[Any]:
         beat()
-        # A shard is read at other moments after a resume, and must give the same.
-        seed_host_generators(number)
-        return list(self._options.read(self._files[number]))
+        # A resumed run reads a shard at other moments, and must get the same samples.
+        seed_host_generators(shard)
+        return list(self._options.read(self._files[shard]))
 
-    def _checked(self, number: int) -> list[Any]:
-        if len(samples := self._load(number)) != self._counts[number]:
-            problem = f"{self._files[number]} gives {len(samples)} samples, not {self._counts[number]}"
+    def _load_and_check(self, shard: int) -> list[Any]:
+        samples = self._load(shard)
+        if len(samples) != self._counts[shard]:
+            problem = f"{self._files[shard]} gives {len(samples)} samples, not {self._counts[shard]}"
             raise InputError(f"{problem}. Correct `counts`, or set it to null to have them counted.")
         return samples
 
@@ -66,9 +75,11 @@ class Shards(Source):
 
     def read(self, ids: Sequence[int]) -> list[Any]:
         pairs = zip(ids, self._ends.searchsorted(ids, "right").tolist(), strict=True)
-        return [self._samples(number)[index - self._ends[number]] for index, number in pairs]
+        # The index is negative, so it counts from the end of the shard.
+        return [self._samples_of(shard)[index - self._ends[shard]] for index, shard in pairs]
 
     def sizes(self) -> np.ndarray:
+        """Returns 1 for each sample, as a broadcast view that takes no memory."""
         return np.broadcast_to(np.int64(1), len(self))
 
     def costs(self) -> np.ndarray:
@@ -78,20 +89,21 @@ class Shards(Source):
         return self._files
 
     def fingerprint(self) -> str:
-        """Of each shard's length and size, and of the content of a few."""
+        """Returns a digest of each shard's sample count and file size, and of a few shards' contents."""
         sizes = [Path(file).stat().st_size for file in self._files]
-        return fingerprint(
-            [self._counts.tolist(), sizes], self._files[:: -(-len(sizes) // _FINGERPRINT_FILES)]
-        )
+        stride = math.ceil(len(sizes) / _FINGERPRINT_FILES)
+        return fingerprint([self._counts.tolist(), sizes], self._files[::stride])
 
     def describe(self) -> str:
         return f"{len(self)} samples in {len(self._files)} shards"
 
 
-def _matches(pattern: Path) -> list[str]:
-    found = (
-        [pattern] if pattern.is_file() else Path(pattern.root).glob(str(pattern.relative_to(pattern.root)))
-    )
-    if not (files := sorted(str(path) for path in found if path.is_file())):
+def _matching_files(pattern: Path) -> list[str]:
+    """Returns the files that an absolute path or glob pattern names, sorted. There must be at least one."""
+    if pattern.is_file():
+        return [str(pattern)]
+    matches = Path(pattern.root).glob(str(pattern.relative_to(pattern.root)))
+    files = sorted(str(path) for path in matches if path.is_file())
+    if not files:
         raise OptionError("files", pattern, "matches no file.")
     return files

@@ -1,4 +1,4 @@
-"""A named data set together with the task that learns from it."""
+"""The engine's view of one data set: its name, its splits, and the task that learns from it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,43 +11,52 @@ from runner.contracts import Source, Task
 
 @dataclass(frozen=True)
 class Split:
-    """A source with its tables, which are asked for once."""
+    """Holds the source of one split, and caches its sizes and costs."""
 
     source: Source
 
     @cached_property
     def sizes(self) -> np.ndarray:
+        """(samples,) the number of tokens in each sample."""
         return np.asarray(self.source.sizes())
 
     @cached_property
     def mean_size(self) -> float:
-        """The mean, of a part if there are millions."""
+        """The mean number of tokens in a sample. It is estimated from at most a million samples."""
         return float(self.sizes[:: len(self.sizes) // 1_000_000 + 1].mean())
 
     @cached_property
     def costs(self) -> np.ndarray:
+        """(samples,) the work for each sample, by which the load is balanced over the ranks."""
         return np.asarray(self.source.costs(), dtype=np.float64)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskData:
+    """One data set with its task. A run has one of these for each source of each task."""
+
     name: str
-    """Prefixes its scores; empty if the run has no other."""
+    """The prefix of its metrics. Empty if the run has a single data set and no `tasks`."""
     source_name: str
-    """What its task calls it."""
+    """The name by which its task knows it: its key in a `Mix`, or else empty."""
     task: Task
     splits: dict[str, Split]
-    """`train`, and `val` and `test` if there are any."""
+    """The splits that exist, out of `train`, `val` and `test`."""
     ratio: float = 1
+    """How often it is trained on, relative to the other data sets. See `SourceInfo.ratio`."""
     batch_size: int | None = None
 
     def with_prefix(self, key: str) -> str:
+        """Returns `NAME/key`, or just `key` if the data set has no name."""
         return f"{self.name}/{key}" if self.name else key
 
-    def select_metrics(self, row: dict[str, Any]) -> dict[str, Any]:
-        """A logged row as it would be if the run had no other data."""
+    def select_metrics(self, entry: dict[str, Any]) -> dict[str, Any]:
+        """Returns a log entry as it would be if the run had only this data set.
+
+        The result has this data set's metrics without their prefix, and the values that have no prefix.
+        """
         prefix = self.with_prefix("")
-        shared = {key: value for key, value in row.items() if "/" not in key}
+        shared = {key: value for key, value in entry.items() if "/" not in key}
         return shared | {
-            key.removeprefix(prefix): value for key, value in row.items() if key.startswith(prefix)
+            key.removeprefix(prefix): value for key, value in entry.items() if key.startswith(prefix)
         }

@@ -1,4 +1,4 @@
-"""A `DataLoader`'s worker processes, whose death or stall becomes an error between two batches."""
+"""Runs the loader in worker processes, and reports a dead or stalled worker between two batches."""
 
 import faulthandler
 import gc
@@ -20,19 +20,24 @@ from runner.base.heartbeat import beat
 from runner.base.signals import STOP_SIGNALS
 
 _BATCHES_AHEAD = 4
-"""Shared among the workers, but each has at least one."""
-_SHOW_STACK = signal.SIGPROF
+"""How many batches all workers together load in advance. Each worker loads at least one."""
+_DUMP_STACK_SIGNAL = signal.SIGPROF
 
 
 class Workers:
-    """Gives `dataset[request]` for each request in turn."""
+    """Computes `dataset[request]` for each request in the `count` worker processes of a `DataLoader`.
+
+    torch raises the death of a worker at any point, even in the middle of an update, where the run cannot be
+    saved. This class returns it from `take` instead.
+    """
 
     def __init__(
-        self, dataset: Dataset, requests: Iterable[Any], count: int, pin_memory: bool, patience: float
+        self, dataset: Dataset, requests: Iterable[Any], count: int, pin_memory: bool, timeout_seconds: float
     ) -> None:
-        """`patience` is in seconds."""
-        self._patience, self._pause, self._num_taken = patience, min(patience / 10, 1.0), 0
-        self._stacks = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._timeout_seconds = timeout_seconds
+        self._poll_seconds = min(timeout_seconds / 10, 1.0)
+        self._num_taken = 0
+        self._stack_file = tempfile.TemporaryFile("w+")  # noqa: SIM115
         loader = DataLoader(
             dataset,
             sampler=requests,
@@ -40,73 +45,85 @@ class Workers:
             collate_fn=lambda result: result,
             num_workers=count,
             multiprocessing_context="fork",
-            worker_init_fn=partial(_follow_parent, self._stacks),
+            worker_init_fn=partial(_set_up_worker, self._stack_file),
             pin_memory=pin_memory,
             prefetch_factor=max(_BATCHES_AHEAD // count, 1),
-            timeout=self._pause,
-            # Without its own, the loader draws from the global generator.
+            timeout=self._poll_seconds,
+            # Without a generator of its own, the loader would draw from the global one.
             generator=torch.Generator(),
         )
-        # CUDA aborts a forked process that collects a pinned batch from its parent's garbage.
+        # CUDA aborts a forked process whose garbage collector frees a pinned batch of its parent.
         gc.freeze()
         try:
             self._results = cast(Any, iter(loader))
         finally:
             gc.unfreeze()
         self._processes = self._results._workers
-        # torch would raise a worker's death wherever the rank stands, such as in mid-update.
+        # Keeps torch's SIGCHLD handler from raising the death of a worker.
         signal_handling._remove_worker_pids(id(self._results))
         self._results._worker_pids_set = False
 
     def take(self) -> Any:
-        for _ in range(round(self._patience / self._pause)):
+        """Returns the result of the next request, or a `RunError` if a worker has died or stalled."""
+        for _ in range(round(self._timeout_seconds / self._poll_seconds)):
             try:
-                result, self._num_taken = next(self._results), self._num_taken + 1
+                result = next(self._results)
+                self._num_taken += 1
                 return result
             except (RuntimeError, OSError, EOFError) as error:
                 if not str(error).startswith("DataLoader timed out"):
-                    return self._death(error)
+                    return self._describe_death(error)
             beat()
-        return self._stall()
+        return self._describe_stall()
 
-    def _death(self, error: Exception) -> RunError:
+    def _describe_death(self, error: Exception) -> RunError:
+        """Returns an error that names the dead worker. If all workers are alive, it raises `error` itself."""
         for number, process in enumerate(self._processes):
             process.join(0.2 / len(self._processes))
-            if (code := process.exitcode) is not None:
-                how = (
-                    f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-                )
-                return RunError(
-                    f"Loader worker {number} {how}. If memory or /dev/shm ran out, lower training.workers."
-                )
+            code = process.exitcode
+            if code is None:
+                continue
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
+            return RunError(
+                f"Loader worker {number} {how}. If memory or /dev/shm ran out, lower training.workers."
+            )
         raise error
 
-    def _stall(self) -> RunError:
+    def _describe_stall(self) -> RunError:
+        """Returns an error that shows the stack of the worker whose batch is overdue."""
         number = self._num_taken % len(self._processes)
-        os.kill(self._processes[number].pid, _SHOW_STACK)
-        time.sleep(self._pause)
-        self._stacks.seek(0)
-        stack = "".join(self._stacks.readlines()[:9]).rstrip() or "It does not answer."
+        os.kill(self._processes[number].pid, _DUMP_STACK_SIGNAL)
+        time.sleep(self._poll_seconds)
+        self._stack_file.seek(0)
+        stack = "".join(self._stack_file.readlines()[:9]).rstrip() or "It does not answer."
         return RunError(
             f"Loader worker {number} has stalled. {stack}\nIf it is slow, raise training.timeout_minutes."
         )
 
     def close(self, has_failed: bool) -> None:
-        """A traceback may keep the iterator alive, and at exit its workers would ignore SIGTERM."""
-        for process in self._processes if has_failed else ():
-            process.kill()
+        """Ends all workers. After a failure they are killed at once, without waiting for a clean exit.
+
+        This cannot be left to torch: a traceback may keep the iterator alive until the program exits, and the
+        workers ignore the SIGTERM that they would get then.
+        """
+        if has_failed:
+            for process in self._processes:
+                process.kill()
         self._results._shutdown_workers()
         for process in self._processes:
             process.kill()
-        self._stacks.close()
+        self._stack_file.close()
 
 
-def _follow_parent(stacks: Any, worker_id: int) -> None:
-    """A worker outlives a signal to the whole job, since its rank must finish the step, but not its rank."""
+def _set_up_worker(stack_file: Any, worker_id: int) -> None:
+    """Makes a worker ignore stop signals, dump its stack on request, and exit when its rank is gone.
+
+    A stop signal may go to the whole job, and the rank then still needs its workers to finish the step.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-    faulthandler.register(_SHOW_STACK, stacks, all_threads=False)
+    faulthandler.register(_DUMP_STACK_SIGNAL, stack_file, all_threads=False)
     threading.Thread(target=_exit_when_orphaned, args=(os.getppid(),), daemon=True).start()
 
 

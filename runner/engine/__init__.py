@@ -1,1 +1,4 @@
-"""The one training loop. It knows domains, models and optimizers only through the contracts."""
+"""The training loop and its parts. Start with `loop.py`.
+
+The engine knows domains, models and optimizers only through `runner.contracts`.
+"""

@@ -1,4 +1,4 @@
-"""Ranks the validated models, keeps the best on disk, and says when patience has run out."""
+"""Keeps the best validated models on disk, and decides on early stopping."""
 
 import math
 from collections import deque
@@ -14,41 +14,55 @@ from runner.parallel.model import ShardedModel
 from runner.store.model_file import SavedModel
 from runner.store.run_directory import RunDirectory
 
-KINDS = ("best", "best_ema")
+_RANKINGS = ("best", "best_ema")
 
 
 @dataclass
 class BestModels:
+    """Ranks the validated models by the `best.*` options, and manages their files.
+
+    There are two kinds of ranking: `best` for the trained weights, and `best_ema` for their moving average.
+    The rankings themselves are part of the `RunState`, so that checkpoints hold them.
+    """
+
     options: Best
     model: ShardedModel
     model_header: SavedModel
     directory: RunDirectory
     objectives: Sequence[str]
-    _checkpointed: deque[set[Path]] = field(default_factory=lambda: deque(maxlen=2))
+    """The name of the main metric of each data set that is validated."""
+    _files_of_checkpoints: deque[set[Path]] = field(default_factory=lambda: deque(maxlen=2))
 
     @property
     def is_enabled(self) -> bool:
+        """Whether the run ranks its models, either to keep the best or to stop early."""
         return bool(self.options.keep or self.options.patience)
 
-    def ranking_value(self, scores: Mapping[str, float]) -> float:
-        """With no score named, the mean of the tasks' main ones."""
+    def ranking_value(self, metrics: Mapping[str, float]) -> float:
+        """Returns the metric that `best.score` names, or by default the mean of the objectives."""
         names = [self.options.score] if self.options.score else self.objectives
-        if not names or any(name not in scores for name in names):
-            cure = suggest(self.options.score, scores) if scores else "Ranking needs validation data."
+        if not names or any(name not in metrics for name in names):
+            cure = suggest(self.options.score, metrics) if metrics else "Ranking needs validation data."
             raise OptionError("best.score", self.options.score, f"there is no such validation score. {cure}")
-        return sum(scores[name] for name in names) / len(names)
+        return sum(metrics[name] for name in names) / len(names)
 
-    def consider(self, state: RunState, kind: str, scores: Mapping[str, float]) -> None:
-        """Ranks the weights that are in the model now. A tie goes to the earlier step. Collective."""
+    def consider(self, state: RunState, kind: str, metrics: Mapping[str, float]) -> None:
+        """Ranks the model's current weights, and writes them to a file if they are among the best.
+
+        All ranks must call it. A tie goes to the earlier step, and a non-finite metric is never ranked.
+        """
         if not self.is_enabled or state.step < self.options.start_step:
             return
-        entry = {"step": state.step, "score": self.ranking_value(scores)}
+        entry = {"step": state.step, "score": self.ranking_value(metrics)}
+        entries = list(state.rankings.get(kind, []))
+        if math.isfinite(entry["score"]):
+            entries.append(entry)
         sign = 1 if self.options.mode == "min" else -1
-        entries = state.rankings.get(kind, []) + [entry] * math.isfinite(entry["score"])
         ranking = sorted(entries, key=lambda each: sign * each["score"])[: max(self.options.keep, 1)]
         state.rankings[kind] = ranking
         if kind == "best":
-            state.validations_since_best = 0 if ranking[:1] == [entry] else state.validations_since_best + 1
+            is_new_best = ranking[:1] == [entry]
+            state.validations_since_best = 0 if is_new_best else state.validations_since_best + 1
         if self.options.keep and entry in ranking:
             path = self.directory.best_file(kind, state.step)
             self.model.call_with_full_weights(
@@ -56,26 +70,40 @@ class BestModels:
             )
 
     def is_out_of_patience(self, state: RunState) -> bool:
+        """Returns whether `best.patience` validations in a row have brought no new best model."""
         return self.options.patience is not None and state.validations_since_best >= self.options.patience
 
     def is_nearly_out_of_patience(self, state: RunState) -> bool:
+        """Returns whether the next validation ends the run unless it brings a new best model."""
         return self.options.patience is not None and state.validations_since_best + 1 >= self.options.patience
 
     def files(self, state: RunState) -> set[Path]:
-        ranked = state.rankings.items() if self.options.keep else ()
+        """Returns the files of the models in both rankings."""
+        if not self.options.keep:
+            return set()
         return {
             self.directory.best_file(kind, int(entry["step"]))
-            for kind, ranking in ranked
+            for kind, ranking in state.rankings.items()
             for entry in ranking
         }
 
     def note_checkpoint(self, state: RunState) -> None:
-        """Its ranking's files must outlive it: a resume returns to it, or to the one before."""
-        self._checkpointed.append(self.files(state))
+        """Protects the files that a checkpoint of `state` refers to from `prune`.
+
+        This holds for the last two checkpoints, since a run may resume from either of them.
+        """
+        self._files_of_checkpoints.append(self.files(state))
 
     def prune(self, state: RunState, *, is_final: bool = False) -> None:
-        """On rank 0."""
-        wanted = self.files(state).union(*([] if is_final else self._checkpointed))
-        for kind in KINDS if self.options.keep else ():
-            for path in set((self.directory.path / kind).glob("step_*.safetensors")) - wanted:
+        """Deletes the files of models that have left the rankings. Only rank 0 calls it.
+
+        With `is_final`, it also deletes those that only an earlier checkpoint refers to.
+        """
+        if not self.options.keep:
+            return
+        needed = self.files(state)
+        if not is_final:
+            needed.update(*self._files_of_checkpoints)
+        for kind in _RANKINGS:
+            for path in set((self.directory.path / kind).glob("step_*.safetensors")) - needed:
                 path.unlink()

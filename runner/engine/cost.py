@@ -1,4 +1,4 @@
-"""What a model costs for each token, counted in a forward and backward pass over one sample."""
+"""Measures a model's FLOPs and activation memory, for `diagnostics.cost`."""
 
 import copy
 from collections.abc import Callable
@@ -14,13 +14,19 @@ from torch.utils.flop_counter import flop_registry
 
 @dataclass(frozen=True)
 class Cost:
+    """The cost of one token in a forward and a backward pass."""
+
     flops: float
-    """Of matrix products, convolutions and attention, at 2 for each multiply-add. FFTs count as 0."""
+    """Counts matrix products, convolutions and attention, at 2 for each multiply-add. FFTs count as 0."""
     activation_bytes: float
+    """The memory that the forward pass keeps for the backward pass, without the weights."""
 
 
-class _FlopCount(TorchDispatchMode):
-    """torch's own counter also follows modules, which fails on a model that differentiates inside."""
+class _FlopCounter(TorchDispatchMode):
+    """Adds up the FLOPs of all operations.
+
+    torch's `FlopCounterMode` also tracks modules, which fails if a model differentiates inside `forward`.
+    """
 
     total = 0
 
@@ -32,18 +38,22 @@ class _FlopCount(TorchDispatchMode):
 
 
 def measure_cost(module: nn.Module, loss_sums: Callable[[nn.Module], dict[str, Tensor]], tokens: int) -> Cost:
-    """Runs a copy, so that no buffer or gradient of the model changes."""
-    module = copy.deepcopy(module)
-    weights = {parameter.untyped_storage().data_ptr() for parameter in module.parameters()}
-    kept: dict[int, int] = {}
+    """Returns the cost per token of `loss_sums(module)`, which computes the loss of `tokens` tokens.
 
-    def note(tensor: Tensor) -> Tensor:
-        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            kept[storage.data_ptr()] = storage.nbytes()
+    It runs a copy of the module, so that no buffer or gradient of the model changes.
+    """
+    module = copy.deepcopy(module)
+    weight_addresses = {parameter.untyped_storage().data_ptr() for parameter in module.parameters()}
+    saved_bytes: dict[int, int] = {}
+
+    def record_saved(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in weight_addresses:
+            saved_bytes[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(record_saved, lambda tensor: tensor):
         loss_sums(module)
-    with sdpa_kernel(SDPBackend.MATH), _FlopCount() as count:
+    with sdpa_kernel(SDPBackend.MATH), _FlopCounter() as counter:
         torch.stack([total.double() for total in loss_sums(module).values()]).sum().backward()
-    return Cost(count.total / tokens, sum(kept.values()) / tokens)
+    return Cost(counter.total / tokens, sum(saved_bytes.values()) / tokens)

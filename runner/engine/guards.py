@@ -1,4 +1,4 @@
-"""Names what went non-finite, and stops all ranks together."""
+"""Finds out which value became NaN or infinite, and builds an error that all ranks raise together."""
 
 import math
 from collections.abc import Mapping
@@ -12,37 +12,51 @@ from runner.parallel.model import ShardedModel
 from runner.parallel.shards import local
 from runner.parallel.world import raised_by_all
 
-
-def _non_finite_names(model: ShardedModel, tensors: Mapping[str, Tensor]) -> str:
-    """Collective."""
-    flags = [~local(tensor).isfinite().all() for tensor in tensors.values()]
-    names = model.union_over_ranks(set(compress(tensors, torch.stack(flags).tolist() if flags else [])))
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
-def _failure(what: str, step: int) -> RunError:
-    return raised_by_all(
-        RunError(
-            f"Non-finite {what} after {step} steps. Nothing of it was saved: the last checkpoint is good. "
-            "Try a lower schedule.start_lr, clipping or more precision; debug=anomaly traces it."
-        )
-    )
+_MAX_NAMES = 4
 
 
 def refuse_non_finite_weights(model: ShardedModel, step: int) -> None:
-    """Collective. Buffers may hold infinities on purpose, as masks do."""
+    """Raises a `RunError` if any parameter is not finite. All ranks must call it.
+
+    Buffers are not checked, since some of them, such as attention masks, hold infinities on purpose.
+    """
     if names := _non_finite_names(model, model.parameters):
-        raise _failure(f"weights in {names}", step)
+        raise _non_finite_error(f"weights in {names}", step)
 
 
 def diagnose(model: ShardedModel, losses: Mapping[str, float], step: int) -> RunError:
-    """The error for an update that is not finite, blaming the earliest cause. Collective."""
+    """Returns the error for an update that is not finite. All ranks must call it.
+
+    The error names the earliest cause. Non-finite weights come first, and their error is raised at once. The
+    `losses` come next, and the gradients last.
+    """
     refuse_non_finite_weights(model, step)
-    if names := [name for name, value in losses.items() if not math.isfinite(value)]:
-        error = _failure(", ".join(names), step)
-        if not step and model.world.axes["pipeline"] > 1:
-            cause = "In a pipeline, clone a module's output for the next module if it is also used later."
-            error.args = (f"{error} {cause}",)
+    if bad_losses := [name for name, value in losses.items() if not math.isfinite(value)]:
+        error = _non_finite_error(", ".join(bad_losses), step)
+        if step == 0 and model.world.axes["pipeline"] > 1:
+            hint = "In a pipeline, clone a module's output for the next module if it is also used later."
+            error.args = (f"{error} {hint}",)
         return error
-    names_or_none = _non_finite_names(model, model.gradients())
-    return _failure(f"gradient of {names_or_none}" if names_or_none else "gradient norm", step)
+    bad_gradients = _non_finite_names(model, model.gradients())
+    return _non_finite_error(f"gradient of {bad_gradients}" if bad_gradients else "gradient norm", step)
+
+
+def _non_finite_names(model: ShardedModel, tensors: Mapping[str, Tensor]) -> str:
+    """Lists the first few tensors that are not finite on some rank, as text. All ranks must call it."""
+    flags = [~local(tensor).isfinite().all() for tensor in tensors.values()]
+    # Stacked, the flags come from the device in one transfer.
+    names = model.union_over_ranks(set(compress(tensors, torch.stack(flags).tolist() if flags else [])))
+    text = ", ".join(names[:_MAX_NAMES])
+    if len(names) > _MAX_NAMES:
+        text += f" and {len(names) - _MAX_NAMES} more"
+    return text
+
+
+def _non_finite_error(what: str, step: int) -> RunError:
+    return raised_by_all(
+        RunError(
+            f"Non-finite {what} after {step} steps. Nothing of it was saved: the last checkpoint is good. "
+            "Try a lower schedule.start_lr, gradient clipping or a higher precision. To find the operation "
+            "that caused it, use debug=anomaly."
+        )
+    )

@@ -1,4 +1,4 @@
-"""What follows each update: shared buffers, callbacks, the weights' average, housekeeping, the profiler."""
+"""The hooks that run after each update, such as the weight average and the user's callbacks."""
 
 import gc
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from runner.config.options import OptionError
 from runner.config.settings import Diagnostics
 from runner.config.training import Training
 from runner.contracts import Outcome, Progress
-from runner.engine.objective import seed_alike
+from runner.engine.objective import seed_all_ranks_alike
 from runner.engine.timeline import is_multiple
 from runner.parallel.devices import empty_cache, recording_allocations
 from runner.parallel.model import ShardedModel
@@ -24,36 +24,45 @@ from runner.store.tensors import SavedTensors, can_be_saved
 
 
 class Hook:
+    """Work that the training loop does on every rank after each update. Checkpoints hold its state."""
+
     def after_update(self, progress: Progress, outcome: Outcome) -> Mapping[str, float] | None:
-        """May return values to log."""
+        """Runs after each update, also after a skipped one. It may return values to log."""
         raise NotImplementedError
 
     def state(self) -> dict[str, Tensor]:
-        """This rank's share of whole tensors. Collective."""
+        """Returns the whole tensors that this rank saves. All ranks must call it."""
         return {}
 
     def restore(self, saved: SavedTensors) -> None:
-        pass
+        """Loads this rank's part of the state. `saved` holds the results of `state` from all ranks."""
 
 
 class WeightAverage(Hook):
-    """θ̄ ← d·θ̄ + (1 − d)·θ after each applied update, from the initial weights, on this rank's shards."""
+    """Keeps an exponential moving average (EMA) of the trainable weights.
+
+    The average starts at the initial weights. After each applied update, θ̄ ← decay · θ̄ + (1 − decay) · θ.
+    Each rank averages its own shards.
+    """
 
     def __init__(self, model: ShardedModel, decay: float) -> None:
-        self._model, self._decay = model, decay
+        self._model = model
+        self._decay = decay
         self._averages = {
-            name: shard.clone() for name, shard in zip(model.trainable, self._live(), strict=True)
+            name: shard.clone() for name, shard in zip(model.trainable, self._weights(), strict=True)
         }
 
-    def _live(self) -> list[Tensor]:
+    def _weights(self) -> list[Tensor]:
+        """Returns this rank's shards of the trainable weights, which share their memory with the model."""
         return [local(parameter).detach() for parameter in self._model.trainable.values()]
 
     def after_update(self, progress: Progress, outcome: Outcome) -> None:
         if outcome.applied and self._averages:
-            torch._foreach_lerp_(list(self._averages.values()), self._live(), 1 - self._decay)
+            torch._foreach_lerp_(list(self._averages.values()), self._weights(), 1 - self._decay)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
+        """Gives the model the averaged weights for the duration of a `with` block."""
         self._swap()
         try:
             yield
@@ -61,9 +70,9 @@ class WeightAverage(Hook):
             self._swap()
 
     def _swap(self) -> None:
-        for live, average in zip(self._live(), self._averages.values(), strict=True):
-            spare = live.clone()
-            live.copy_(average)
+        for weight, average in zip(self._weights(), self._averages.values(), strict=True):
+            spare = weight.clone()
+            weight.copy_(average)
             average.copy_(spare)
 
     def state(self) -> dict[str, Tensor]:
@@ -75,7 +84,10 @@ class WeightAverage(Hook):
 
 
 class SharedBuffers(Hook):
-    """Batch statistics differ between ranks. All go on from those of rank 0, which are the ones saved."""
+    """Copies the running buffers of rank 0, such as batch statistics, to all ranks.
+
+    These buffers would otherwise differ between the ranks, and a checkpoint holds only those of rank 0.
+    """
 
     def __init__(self, model: ShardedModel) -> None:
         self._model = model
@@ -85,34 +97,46 @@ class SharedBuffers(Hook):
 
 
 class UserCallback(Hook):
+    """Runs one entry of `training.callbacks`. `runner.contracts.Callback` describes its optional methods.
+
+    The callback runs without autograd, and with the global generators seeded alike on all ranks.
+    """
+
     def __init__(self, model: ShardedModel, callback: Any, name: str) -> None:
         self.sees_gradients = callable(getattr(callback, "before_step", None))
-        if not self.sees_gradients and not callable(getattr(callback, "after_update", None)):
+        """Whether the update rule should call `before_step`."""
+        self._has_after_update = callable(getattr(callback, "after_update", None))
+        if not self.sees_gradients and not self._has_after_update:
             problem = "needs after_update(model, progress, outcome), or before_step(model, progress)."
             raise OptionError("training.callbacks", callback, problem)
-        self._values: Mapping[str, float] = {}
-        self._model, self._callback, self._name = model, callback, name
-        self.state()  # What cannot be saved is refused now, and after the first update.
+        self._model = model
+        self._callback = callback
+        self._name = name
+        self._values_to_log: dict[str, float] = {}
+        self.state()  # Refuses a state that cannot be saved.
 
-    def _call(self, method: str, purpose: str, progress: Progress, *more: Outcome) -> Mapping[str, float]:
-        seed_alike(self._model.world, progress, purpose)
-        with torch.no_grad():
-            return getattr(self._callback, method, lambda *_: {})(self._model.module, progress, *more) or {}
-
+    @torch.no_grad()
     def before_step(self, progress: Progress) -> None:
-        self._values = self._call("before_step", f"{self._name} before", progress)
+        """Shows the gradients to the callback. What it returns is logged after the update."""
+        seed_all_ranks_alike(self._model.world, progress, f"{self._name} before")
+        self._values_to_log = dict(self._callback.before_step(self._model.module, progress) or {})
 
     def after_update(self, progress: Progress, outcome: Outcome) -> Mapping[str, float] | None:
-        values = {**self._values, **self._call("after_update", self._name, progress, outcome)}
-        self._values = {}
+        values, self._values_to_log = self._values_to_log, {}
+        seed_all_ranks_alike(self._model.world, progress, self._name)
+        if self._has_after_update:
+            with torch.no_grad():
+                values.update(self._callback.after_update(self._model.module, progress, outcome) or {})
         if progress.step == 0:
-            self.state()
+            self.state()  # The first update may have added entries that cannot be saved.
         return {name: float(value) for name, value in values.items()}
 
     def state(self) -> dict[str, Tensor]:
-        state: dict[str, Any] = getattr(self._callback, "state_dict", dict)()
+        """Returns the callback's `state_dict` as tensors on rank 0, and refuses entries of other types."""
+        if not hasattr(self._callback, "state_dict"):
+            return {}
         tensors = {}
-        for name, value in state.items():
+        for name, value in self._callback.state_dict().items():
             with suppress(TypeError, ValueError):
                 tensors[name] = (
                     full_tensor(value) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
@@ -124,14 +148,16 @@ class UserCallback(Hook):
 
     def restore(self, saved: SavedTensors) -> None:
         if saved:
-            self._callback.load_state_dict(
-                {name: t.to(self._model.world.device) for name, t in saved.items()}
-            )
+            device = self._model.world.device
+            self._callback.load_state_dict({name: tensor.to(device) for name, tensor in saved.items()})
 
 
 class Housekeeping(Hook):
+    """Runs Python's garbage collector and empties the device's memory cache, at the configured intervals."""
+
     def __init__(self, training: Training, world: World) -> None:
-        self._training, self._world = training, world
+        self._training = training
+        self._world = world
 
     def after_update(self, progress: Progress, outcome: Outcome) -> None:
         if is_multiple(progress.step + 1, self._training.gc_every_steps):
@@ -141,20 +167,26 @@ class Housekeeping(Hook):
 
 
 class Profiler(Hook):
-    """Writes a trace for each rank, which chrome://tracing and Perfetto open."""
+    """Records the steps in `diagnostics.profile_steps` with `torch.profiler`.
+
+    Each rank writes a trace into `folder`, which chrome://tracing and Perfetto can open. `step` is the step
+    at which the run starts or resumes.
+    """
 
     def __init__(self, options: Diagnostics, folder: Path, world: World, step: int) -> None:
         assert options.profile_steps is not None
-        self._steps, self._with_memory = range(*options.profile_steps), options.profile_memory
-        self._stem, self._world = folder / f"rank_{world.rank:04d}", world
+        self._steps = range(*options.profile_steps)
+        self._with_memory = options.profile_memory
+        self._stem = folder / f"rank_{world.rank:04d}"
+        self._world = world
         self._recording: ExitStack | None = None
-        self._before(step)
+        self._start_or_stop(step)
 
     def after_update(self, progress: Progress, outcome: Outcome) -> None:
-        self._before(progress.step + 1)
+        self._start_or_stop(progress.step + 1)
 
-    def _before(self, step: int) -> None:
-        if step not in self._steps:
+    def _start_or_stop(self, next_step: int) -> None:
+        if next_step not in self._steps:
             self.close()
         elif self._recording is None:
             self._stem.parent.mkdir(exist_ok=True)
@@ -170,6 +202,7 @@ class Profiler(Hook):
                 )
 
     def close(self) -> None:
+        """Ends the recording, if there is one, and writes its files."""
         recording, self._recording = self._recording, None
         if recording:
             recording.close()

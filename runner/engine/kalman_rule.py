@@ -1,4 +1,8 @@
-"""The Kalman filter's update: several measurements in turn, each from a new forward pass."""
+"""The update rule of the Kalman filter optimizer, `optimizer=lkf`, with `rule=deepmd`.
+
+One update makes several measurements in turn. Each measurement runs a new forward and backward pass over the
+batch, and then moves the weights. The filter's own arithmetic is in `runner.optim.kalman`.
+"""
 
 import logging
 import math
@@ -12,7 +16,8 @@ from torch import Tensor
 from runner.contracts import Batch, Measurement, MicroBatch, Outcome, Progress, Task
 from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.guards import diagnose
-from runner.engine.objective import Objective, seed_pass
+from runner.engine.objective import Objective, seed_forward_pass
+from runner.multitask import BranchTask
 from runner.optim.kalman import LKF, flat_indices
 from runner.parallel.devices import free_memory_bytes
 from runner.parallel.flat import FlatView
@@ -20,79 +25,93 @@ from runner.parallel.model import ShardedModel
 
 log = logging.getLogger(__name__)
 
-_STRETCH, _DIVERGED = 20, 4.0
+_WINDOW = 20
+_DIVERGENCE_FACTOR = 4.0
 
 
 class MeasuredResiduals(NamedTuple):
-    """Of one measurement, over all ranks."""
+    """The result of one measurement, summed over all ranks."""
 
     gradient: Tensor
-    """Flat, of minus the `total`."""
+    """The gradient of minus `total`, as one flat vector over all trainable weights."""
     total: float
-    """The sum over samples of their mean absolute residual."""
+    """The sum over the samples of each sample's mean absolute residual."""
     num_samples: float
+    """The number of samples that have a label for this measurement."""
     num_residuals: float
 
 
 class _DivergenceWarning:
-    """Warns when the mean of a stretch of residuals is far above that of the best stretch."""
+    """Averages the residuals over windows of measurements, and warns if a mean is far above the best one."""
 
     def __init__(self) -> None:
-        self._stretch, self._best = list[float](), math.inf
+        self._window: list[float] = []
+        self._best_mean = math.inf
 
-    def add(self, size: float, kind: str, step: int) -> None:
-        self._stretch.append(size)
-        if len(self._stretch) < _STRETCH:
+    def add(self, residual: float, kind: str, step: int) -> None:
+        """Adds the mean absolute residual of one measurement. `kind` and `step` are for the warning."""
+        self._window.append(residual)
+        if len(self._window) < _WINDOW:
             return
-        mean, self._stretch = sum(self._stretch) / _STRETCH, []
-        if mean > _DIVERGED * self._best:
+        mean = sum(self._window) / _WINDOW
+        self._window = []
+        if mean > _DIVERGENCE_FACTOR * self._best_mean:
             log.warning(
                 "The Kalman filter diverges at step %d: the residuals of '%s' have grown from %.3g to %.3g. "
                 "Try a larger batch, or another optimizer.",
-                *(step, kind, self._best, mean),
+                step,
+                kind,
+                self._best_mean,
+                mean,
             )
-            self._best = math.inf
-        self._best = min(self._best, mean)
+            self._best_mean = math.inf
+        self._best_mean = min(self._best_mean, mean)
 
 
 class KalmanRule:
-    """DeePMD's. The covariances dwarf the weights, so the ranks share them at every ZeRO stage."""
+    """Updates the weights as the LKF optimizer of DeePMD-kit does. It implements `UpdateRule`.
+
+    The covariance matrices are far larger than the weights, so they are sharded at every ZeRO stage.
+    """
 
     def __init__(self, model: ShardedModel, kalman: LKF, diagnostics: UpdateDiagnostics) -> None:
-        self._diagnostics, self._trends = (
-            diagnostics,
-            defaultdict[tuple[str, str], _DivergenceWarning](_DivergenceWarning),
-        )
-        self._model, self._filter, world = model, kalman, model.world
+        self._model = model
+        self._filter = kalman
+        self._diagnostics = diagnostics
+        self._warnings: dict[tuple[str, str], _DivergenceWarning] = defaultdict(_DivergenceWarning)
+        world = model.world
         with world.host.failing_together():
-            # A checkpoint holds two more copies for a moment.
+            # The covariances may take a third of the memory, since a checkpoint briefly holds two copies.
             kalman.refuse_above(free_memory_bytes(world.device, world.num_local_ranks) // 3, world.size)
         self._flat = FlatView(model, flat_indices([p.shape for p in model.trainable.values()]))
         self.reset()
 
     def reset(self) -> None:
+        """Gives the filter its initial covariances."""
         world = self._model.world
         self._filter.allocate(world.device, world.rank, world.size)
 
     def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
+        """Makes the task's `measurements` in turn. The outcome holds the loss from before the first one."""
         values = self._loss_for_display(task, micro_batches, progress)
-        options, data = self._filter.options, self._data_name(task, progress)
-        for number, measurement in enumerate(
-            task.measurements(progress, options.num_groups, options.group_size)
-        ):
+        options = self._filter.options
+        data_name = self._data_name(task, progress)
+        measurements = task.measurements(progress, options.num_groups, options.group_size)
+        for number, measurement in enumerate(measurements):
             prefactor = self._filter.prefactor(measurement.kind, progress.step / progress.total_steps)
-            gradient, total, count, _ = self._measure(measurement, micro_batches, progress, number, data)
-            if count:
-                error = prefactor * total / math.sqrt(count)
+            measured = self._measure(measurement, micro_batches, progress, number, data_name)
+            if measured.num_samples:
+                error = prefactor * measured.total / math.sqrt(measured.num_samples)
                 with self._diagnostics.timing("optimizer"):
-                    self._flat.shift_weights(
-                        self._filter.update(prefactor * gradient, error, self._model.world.sum)
-                    )
+                    change = self._filter.update(prefactor * measured.gradient, error, self._model.world.sum)
+                    self._flat.shift_weights(change)
         return Outcome(values=values)
 
     @staticmethod
     def _data_name(task: Task, progress: Progress) -> str:
-        return f"{getattr(task, 'branch', '')}/{progress.source}"
+        """Returns `TASK/SOURCE`, which identifies the data set of this update. Either part may be empty."""
+        branch = task.branch if isinstance(task, BranchTask) else ""
+        return f"{branch}/{progress.source}"
 
     def _measure(
         self,
@@ -100,62 +119,75 @@ class KalmanRule:
         micro_batches: Sequence[MicroBatch],
         progress: Progress,
         number: int,
-        data: str,
+        data_name: str,
     ) -> MeasuredResiduals:
+        """Evaluates the `number`-th measurement of an update. Raises a `RunError` if it is not finite."""
         with self._diagnostics.timing("gradients"):
-            own_figures = self._backward(measurement, micro_batches, progress, number)
+            local_sums = self._forward_backward(measurement, micro_batches, progress, number)
             gradient = self._flat.gradient()
-            total, *counts, checksum = self._model.finish_gradients([*own_figures, gradient.sum()])
-        if not math.isfinite(total + checksum):
+            sums = self._model.finish_gradients([*local_sums, gradient.sum()])
+        total, num_samples, num_residuals, gradient_sum = sums
+        if not math.isfinite(total + gradient_sum):
             raise diagnose(self._model, {f"{measurement.kind} residuals": total}, progress.step)
-        self._diagnostics.gradients(progress, self._model.gradients(), 1.0)
+        self._diagnostics.record_norms(progress, self._model.gradients(), 1.0)
         self._model.clear_gradients()
-        if counts[0]:
-            self._trends[data, measurement.kind].add(total / counts[0], measurement.kind, progress.step)
-        return MeasuredResiduals(gradient, total, *counts)
+        if num_samples:
+            warning = self._warnings[data_name, measurement.kind]
+            warning.add(total / num_samples, measurement.kind, progress.step)
+        return MeasuredResiduals(gradient, total, num_samples, num_residuals)
 
     def _loss_for_display(
         self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress
     ) -> dict[str, float]:
+        """Returns the task's usual loss and its terms, for the log. The filter itself does not use them."""
         model = self._model
         objective = Objective(task, micro_batches, progress, model.world)
         with model.evaluating():
-            for number, micro_batch in enumerate(micro_batches):
-                objective.add(number, task.loss_sums(model, model.to_device(micro_batch.batch)))
+            for index, micro_batch in enumerate(micro_batches):
+                objective.add(index, task.loss_sums(model, model.to_device(micro_batch.batch)))
         totals = objective.totals()
         values = objective.values(model.world.sum(torch.stack(totals)).tolist() if totals else [])
         if not math.isfinite(values["loss"]):
             raise diagnose(model, values, progress.step)
         return values
 
-    def _backward(
+    def _forward_backward(
         self, measurement: Measurement, micro_batches: Sequence[MicroBatch], progress: Progress, number: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Leaves the gradient of the signed predictions. Returns this rank's sums."""
+        """Leaves the gradient of a measurement in the model.
+
+        Returns this rank's part of the `total`, `num_samples` and `num_residuals` of `MeasuredResiduals`.
+        """
         model, world = self._model, self._model.world
-        totals, lengths = [], list[int]()
+        totals: list[Tensor] = []
+        lengths: list[int] = []
 
         def loss(index: int, batch: Batch) -> Tensor:
-            seed_pass(world, progress, number, index)
+            seed_forward_pass(world, progress, number, index)
             residuals = measurement.residuals(model, batch)
-            # Unlike abs(), this has the slope +1 at zero.
+            # This is the absolute value, but with the slope +1 at zero, where abs() has the slope 0.
             total = torch.stack([torch.where(r < 0, -r, r).sum() / max(len(r), 1) for r in residuals]).sum()
-            if world.counts_its_samples and not micro_batches[index].is_dummy:
+            if micro_batches[index].is_dummy:
+                return total * 0
+            if world.counts_its_samples:
                 totals.append(total.detach())
                 lengths.extend(len(residual) for residual in residuals if len(residual))
-            return total * (0 if micro_batches[index].is_dummy else -1)
+            return total * -1
 
         model.forward_backward(micro_batches, loss, self._diagnostics.timing)
         zero = torch.zeros((), dtype=torch.float64, device=world.device)
         return sum(totals, zero), zero + len(lengths), zero + sum(lengths)
 
     def state_bytes(self) -> int:
+        """Returns the size of this rank's covariances."""
         return sum(tensor.nbytes for tensor in self._filter.state().values())
 
     def state(self) -> dict[str, Tensor]:
-        return self._filter.state() | (
-            {"counters": self._filter.counters()} if self._model.world.is_main else {}
-        )
+        """Returns this rank's covariances, and on rank 0 also the counters that all ranks have in common."""
+        if self._model.world.is_main:
+            return self._filter.state() | {"counters": self._filter.counters()}
+        return self._filter.state()
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
+        """Loads this rank's part of the state. `saved` holds the results of `state` from all ranks."""
         self._filter.restore(saved["counters"], saved)

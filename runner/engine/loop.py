@@ -1,53 +1,56 @@
-"""The loop, which drives a run from where it stands to its end: train, validate, save."""
+"""The training loop, which takes a run from its current step to its end or to an early stop.
 
-from __future__ import annotations
+`fit` is the entry point. It calls `train_epoch`, which updates the weights until something else is due. It
+then validates (`val_epoch`), saves a checkpoint or stops, and calls `train_epoch` again. An "epoch" here is
+therefore any stretch of steps between two such pauses, and need not be one pass over the data.
+
+Every rank runs this code, and all ranks take the same decisions at the same steps. A run in one process is
+simply a run with one rank.
+"""
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runner.base import heartbeat
 from runner.base.errors import InputError, RunError, suggest
-from runner.base.heartbeat import beat
 from runner.contracts import Arrays, UpdateRule
 from runner.data.loader import Loader, RankBatch, fixed_subset
 from runner.data.watch import DataWatch
-from runner.engine.best import BestModels
 from runner.engine.guards import refuse_non_finite_weights
-from runner.engine.hooks import Hook, WeightAverage
+from runner.engine.hooks import Hook
 from runner.engine.monitor import Monitor
 from runner.engine.objective import local_counts
-from runner.engine.saving import SavedWeights
+from runner.engine.run import Run
 from runner.engine.state import RunState
 from runner.engine.stopping import Stop, Stopper, raise_together
 from runner.engine.timeline import Timeline
 from runner.parallel.devices import seed_generators
 from runner.parallel.model import ShardedModel
-from runner.report.metrics import LogEntry
-from runner.report.reporter import Reporter
-from runner.store.checkpoints import CheckpointWriter
 from runner.store.files import safe_name
-from runner.store.model_file import SavedModel
-from runner.store.run_directory import RunDirectory
 from runner.store.tensors import prefixed
 
 log = logging.getLogger(__name__)
 
 
 def fit(run: Run) -> Stop | None:
-    """Returns why it stopped early, or None at the end. Either way the last step is in a checkpoint."""
+    """Trains until the run ends or is asked to stop, and saves a checkpoint of the last step.
+
+    Returns the reason for stopping early, or None if the run reached its end. If an error occurs between two
+    steps, such as a failure to load a batch, the run is saved before the error is raised.
+    """
     try:
-        stop = _advance(run)
+        stop = _train_until_stopped(run)
     except RunError as error:
-        # At step 0 there is nothing to lose.
+        # At step 0 there is nothing to lose. After an inspection, a resumed run would inspect a second time.
         if error.between_steps and run.state.step not in (0, run.inspected_step):
             _save_checkpoint(run)
             run.writer.wait()
@@ -60,21 +63,21 @@ def fit(run: Run) -> Stop | None:
     return stop
 
 
-def _advance(run: Run) -> Stop | None:
-    state, stop = run.state, _settle(run)
+def _train_until_stopped(run: Run) -> Stop | None:
+    """Alternates between `train_epoch` and the work that is due after it."""
+    state = run.state
+    stop = _after_epoch(run)  # A resumed run may have stopped just before a validation.
     while not stop and state.step < state.total_steps:
-        # An amendment may change the data order, so batches are not loaded beyond it.
-        last_step = min(
-            [
-                state.total_steps,
-                *(later["step"] for later in run.provenance["amendments"][state.num_amendments :]),
-            ]
-        )
+        # An amendment may change the order of the data, so no batch is loaded beyond the next amendment.
+        last_step = min([state.total_steps, *(amendment["step"] for amendment in run.pending_amendments())])
         with closing(run.loader.training_batches(run.timeline.plan, state.cursor, last_step)) as batches:
             while not stop and state.step < min(last_step, state.total_steps):
-                _inspect(run)
-                parts = run.rule, run.hooks.values(), run.timeline, run.monitor, run.stopper, run.watch
-                stop = _settle(run, train_epoch(state, batches, *parts))
+                _inspect_model(run)
+                hooks = run.hooks.values()
+                stop = train_epoch(
+                    state, batches, run.rule, hooks, run.timeline, run.monitor, run.stopper, run.watch
+                )
+                stop = _after_epoch(run, stop)
     return stop
 
 
@@ -88,25 +91,38 @@ def train_epoch(
     stopper: Stopper,
     watch: DataWatch,
 ) -> Stop | None:
-    """Updates until something else is due, the batches end, or the ranks agree to stop."""
-    for number, rank_batch in enumerate(monitor.resume(state, batches)):
-        task, failure = rank_batch.data.task, rank_batch.failure or watch.poll()
+    """Makes one update for each batch, and advances `state`.
+
+    It returns when a validation, checkpoint or inspection is due, when the batches run out, or when the ranks
+    agree to stop. The result is the reason to stop, or None if training should go on.
+    """
+    for num_updates, rank_batch in enumerate(monitor.timed_batches(state, batches)):
+        task = rank_batch.data.task
+        failure = rank_batch.failure or watch.poll()
         micro_batches = [] if failure else rank_batch.micro_batches
         progress = timeline.progress(state, rank_batch)
+
+        # One message between the ranks adds up the label counts, and spreads stop requests and failures.
         counts = local_counts(task, micro_batches, progress, monitor.world)
         stop, counts = stopper.poll_and_sum(state.step, counts, failure)
-        if stop and number:  # The tasks have inspected the model for the first, which must not happen twice.
+        # The first update is made in any case. The tasks have already inspected the model for it, and a run
+        # that resumed here would inspect the model a second time.
+        if stop and num_updates > 0:
             return stop
+
         progress = replace(progress, counts={term: count for term, count in counts.items() if count > 0})
         outcome = rule.update(task, micro_batches, progress)
         for hook in hooks:
-            state.note(hook.after_update(progress, outcome) or {})
+            state.accumulate(hook.after_update(progress, outcome) or {})
+
         assert rank_batch.request.cursor is not None
         state.cursor = rank_batch.request.cursor
-        state.skipped_steps += not outcome.applied
-        state.nan_steps += outcome.is_nan
+        if not outcome.applied:
+            state.skipped_steps += 1
+        if outcome.is_nan:
+            state.nan_steps += 1
         monitor.after_update(state, rank_batch, progress, outcome)
-        beat()
+        heartbeat.beat()
         heartbeat.in_training_loop = True
         if stop or stopper.wants_checkpoint or timeline.pauses_at(state):
             return stopper.poll(state.step)
@@ -116,24 +132,38 @@ def train_epoch(
 def val_epoch(
     model: ShardedModel, batches: Iterable[RankBatch], interrupted: Callable[[], object] = lambda: False
 ) -> Arrays | None:
-    """The task's sums over every sample once, the same on all ranks; None if it was interrupted."""
+    """Adds up the task's `score_sums` over all batches and ranks, in float64. Each sample counts once.
+
+    All ranks must call it, and all get the same result. `interrupted` is called after each batch, and must
+    give the same answer on all ranks. If that answer is true, the result is None.
+    """
     world = model.world
-    totals: dict[str, Tensor] = {}
+    local_totals: dict[str, Tensor] = {}
     with model.evaluating():
         for rank_batch in batches:
-            beat()
+            heartbeat.beat()
             raise_together(rank_batch.failure, world.host)
             seed_generators(world.device, rank_batch.request.update_key)
             for micro_batch in rank_batch.micro_batches:
                 sums = rank_batch.data.task.score_sums(model, model.to_device(micro_batch.batch))
                 if not micro_batch.is_dummy and world.counts_its_samples:
-                    _add(totals, sums)
+                    _add_sums(local_totals, sums)
             if interrupted():
                 return None
-    merged: dict[str, Tensor] = {}
-    for sums in world.host.gather({name: total.cpu() for name, total in totals.items()}):
-        _add(merged, sums)
-    return {name: total.numpy() for name, total in merged.items()}
+    totals: dict[str, Tensor] = {}
+    for sums in world.host.gather({name: total.cpu() for name, total in local_totals.items()}):
+        _add_sums(totals, sums)
+    return {name: total.numpy() for name, total in totals.items()}
+
+
+def _add_sums(totals: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
+    for name, value in sums.items():
+        value = torch.as_tensor(value).detach().double()
+        if totals.get(name, value).shape != value.shape:
+            raise InputError(
+                f"The task's score_sums gives '{name}' in several shapes. Sum it over the samples."
+            )
+        totals[name] = totals.get(name, 0) + value
 
 
 def score(
@@ -144,153 +174,152 @@ def score(
     num_batches: int | None = None,
     max_samples: int | None = None,
 ) -> dict[str, float] | None:
-    """Every data set's scores, under its name if there are several; None if it was interrupted."""
-    scores: dict[str, float] = {}
+    """Returns the metrics of every data set that has this split, or None if `val_epoch` was interrupted.
+
+    If the run has several data sets, each metric's name starts with the name of its data set. `max_samples`
+    limits each data set to a fixed subset, and `num_batches` to its first batches. All ranks must call it.
+    """
+    metrics: dict[str, float] = {}
     for data in loader.data_with(split):
         ids = fixed_subset(len(data.splits[split].source), max_samples)
         with closing(loader.evaluation_batches(data, split, ids)) as batches:
             sums = val_epoch(model, islice(batches, num_batches), interrupted)
         if sums is None:
             return None
-        scores |= {data.with_prefix(k): float(v) for k, v in data.task.scores(sums, data.source_name).items()}
-    return scores
+        for name, value in data.task.scores(sums, data.source_name).items():
+            metrics[data.with_prefix(name)] = float(value)
+    return metrics
 
 
-@dataclass(kw_only=True)
-class Run:
-    state: RunState
-    model: ShardedModel
-    model_header: SavedModel
-    """The model as it is saved, less the weights."""
-    rule: UpdateRule
-    hooks: Mapping[str, Hook]
-    """By the name under which their state is saved."""
-    average: WeightAverage | None
-    best: BestModels
-    loader: Loader
-    timeline: Timeline
-    stopper: Stopper
-    watch: DataWatch
-    monitor: Monitor
-    reporter: Reporter
-    directory: RunDirectory
-    writer: CheckpointWriter
-    weights: SavedWeights
-    saved_step: int | None
-    provenance: Mapping[str, Any]
-    """Its amendments, and what else a checkpoint keeps of it in case the file is lost."""
-    has_validated: bool = False
-    inspected_step: int | None = None
-    task_rows: dict[str, list[LogEntry]] = field(default_factory=dict)
+def _after_epoch(run: Run, stop: Stop | None = None) -> Stop | None:
+    """Validates, saves and applies amendments, as far as each is due. Returns the reason to stop, if any.
 
-    def summary(self) -> dict[str, Any]:
-        state, names = self.state, self.best.objectives
-        objectives = [state.scores[name] for name in names if name in state.scores]
-        summary = {
-            "step": state.step,
-            "total_steps": state.total_steps,
-            "skipped_steps": state.skipped_steps,
-            "val": state.scores,
-            "objective": sum(objectives) / len(objectives) if objectives else None,
-            "objective_scores": list(names),
-            **(state.rankings if self.best.options.keep else {}),
-        }
-        if self.monitor.seconds_to_first_step is not None:
-            summary["seconds_per_step"] = self.monitor.seconds_per_step
-            summary["seconds_to_first_step"] = self.monitor.seconds_to_first_step
-        return summary
-
-
-def _settle(run: Run, stop: Stop | None = None) -> Stop | None:
-    """Does what is due between two updates. A signal leaves no time to validate: resuming makes up for it."""
+    A stop signal leaves no time to validate. The validation then stays due, and the resumed run makes it.
+    """
     state = run.state
-    beat()
+    heartbeat.beat()
     if run.timeline.validation_due(state) and not (stop and stop.signal_number):
         _validate(run)
     if run.timeline.checkpoint_due(state) or run.stopper.wants_checkpoint:
         _save_checkpoint(run)
     if not run.timeline.validation_due(state):
-        _amend(run)
+        _apply_amendments(run)
         if state.step == state.total_steps:
             return None
     return stop or run.stopper.poll(state.step)
 
 
-def _inspect(run: Run) -> None:
+def _inspect_model(run: Run) -> None:
+    """Calls `Task.inspect` for each task whose inspection is due, and keeps its values for the log."""
     for data in run.loader.task_data.values():
-        if (period := data.task.inspect_every_steps) and run.state.step % period == 0:
+        period = data.task.inspect_every_steps
+        if period and run.state.step % period == 0:
             run.inspected_step = run.state.step
             with run.model.evaluating():
                 values = data.task.inspect(run.model, run.model.to_device)
-            run.state.note({data.with_prefix(name): value for name, value in values.items()})
+            run.state.accumulate({data.with_prefix(name): value for name, value in values.items()})
+
+
+class _Validation(NamedTuple):
+    """The result of one pass over the validation data."""
+
+    metrics: dict[str, float]
+    ema_metrics: dict[str, float]
+    """The metrics of the averaged weights. Empty if the run keeps no average."""
+    subset: dict[str, float]
+    """The entry `subset_samples` for the log. Empty if all samples were used."""
+    samples_per_second: float
 
 
 def _validate(run: Run) -> None:
-    """With a subset, models are ranked on it alone, and the last is scored on all samples besides."""
-    state, most = run.state, run.timeline.settings.validation.max_samples
-    may_end = state.step == state.total_steps or run.best.is_nearly_out_of_patience(state)
-    if (part := _scores(run, most if run.best.is_enabled or not may_end else None)) is None:
+    """Validates the model, ranks it among the best models, and ends the run if `best.patience` has run out.
+
+    With `validation.max_samples`, models are ranked on that subset alone, so that they can be compared. The
+    last model is also validated on all samples, and those metrics are reported. If a stop signal interrupts
+    the validation, the run's state stays as it was.
+    """
+    state = run.state
+    max_samples = run.timeline.settings.validation.max_samples
+    may_be_last = state.step == state.total_steps or run.best.is_nearly_out_of_patience(state)
+    if may_be_last and not run.best.is_enabled:
+        max_samples = None
+    for_ranking = complete = _validation_pass(run, max_samples)
+    # This pass comes before the ranking changes anything, since a signal may still interrupt it.
+    if for_ranking and for_ranking.subset and may_be_last:
+        complete = _validation_pass(run, None)
+    if for_ranking is None or complete is None:
         return
-    # Before anything is ranked, as a signal may still drop this validation.
-    if (whole := _scores(run, None) if may_end and part.subset else part) is None:
-        return
+
     run.watch.verify()
     if run.average:
         with run.average.swapped_in():
-            run.best.consider(state, "best_ema", part.averaged)
-    run.best.consider(state, "best", part.scores)
+            run.best.consider(state, "best_ema", for_ranking.ema_metrics)
+    run.best.consider(state, "best", for_ranking.metrics)
     if run.best.is_out_of_patience(state):
         state.total_steps = state.step
-    scores, averaged, subset, speed = whole if state.step == state.total_steps else part
-    state.scores = scores | {f"ema/{name}": value for name, value in averaged.items()} | subset
+    _record_validation(run, complete if state.step == state.total_steps else for_ranking)
+
+
+def _validation_pass(run: Run, max_samples: int | None) -> _Validation | None:
+    """Scores the current weights and their average. Returns None if a stop signal interrupts it."""
+    started = time.perf_counter()
+    is_first = not run.has_validated
+    run.has_validated = True
+    score_with = partial(
+        score, run.model, split="val", interrupted=run.stopper.signal_number, max_samples=max_samples
+    )
+    # The first pass reads in this process. The workers of later passes then inherit what the sources cache.
+    metrics = score_with(replace(run.loader, workers=0) if is_first else run.loader)
+    if metrics is None:
+        return None
+    for name in run.best.objectives:
+        if is_first and name not in metrics:
+            log.warning(
+                "The task's objective '%s' is not among its metrics. %s", name, suggest(name, metrics)
+            )
+    sizes = [len(data.splits["val"].source) for data in run.loader.data_with("val")]
+    num_samples = sum(min(size, max_samples or size) for size in sizes)
+    samples_per_second = num_samples / (time.perf_counter() - started)
+
+    ema_metrics: dict[str, float] | None = {}
+    if run.average:
+        with run.average.swapped_in():
+            ema_metrics = score_with(run.loader)
+    if ema_metrics is None:
+        return None
+    subset: dict[str, float] = {"subset_samples": num_samples} if num_samples < sum(sizes) else {}
+    return _Validation(metrics, ema_metrics, subset, samples_per_second)
+
+
+def _record_validation(run: Run, validation: _Validation) -> None:
+    """Writes the metrics to the run's state, the logs and the summary."""
+    state = run.state
+    metrics, ema_metrics, subset, samples_per_second = validation
+    state.scores = metrics | {f"ema/{name}": value for name, value in ema_metrics.items()} | subset
     state.validated_step = state.step
-    if scores:
-        first = [prefix + name for prefix in ("", "ema/") for name in run.best.objectives]
-        headline = {name: state.scores.get(name) for name in first} | subset | scores
-        run.reporter.log_metrics(
-            state.step, "val", state.scores | {"speed/samples_per_second": speed}, headline
-        )
+    if metrics:
+        # The console has room for a few metrics only, so the objectives come first.
+        objectives = [prefix + name for prefix in ("", "ema/") for name in run.best.objectives]
+        headline = {name: state.scores.get(name) for name in objectives} | subset | metrics
+        values = state.scores | {"speed/samples_per_second": samples_per_second}
+        run.reporter.log_metrics(state.step, "val", values, headline)
     if run.model.world.is_main:
         _write_task_logs(run)
         run.directory.update_summary(**run.summary())
         run.best.prune(state)
 
 
-class _Scores(NamedTuple):
-    scores: dict[str, float]
-    averaged: dict[str, float]
-    subset: dict[str, float]
-    """Its size, as a column of the row. Empty for all samples."""
-    samples_per_second: float
-
-
-def _scores(run: Run, most: int | None) -> _Scores | None:
-    started, is_first, run.has_validated = time.perf_counter(), not run.has_validated, True
-    scored = partial(score, run.model, split="val", interrupted=run.stopper.signal_number, max_samples=most)
-    # Read here once, what the sources cache is inherited by the workers of every later validation.
-    if (scores := scored(replace(run.loader, workers=0) if is_first else run.loader)) is None:
-        return None
-    for name in run.best.objectives:
-        if is_first and name not in scores:
-            log.warning("The task's objective '%s' is none of its scores. %s", name, suggest(name, scores))
-    sizes = [len(data.splits["val"].source) for data in run.loader.data_with("val")]
-    count = sum(min(size, most or size) for size in sizes)
-    speed, averaged = count / (time.perf_counter() - started), cast(dict[str, float] | None, {})
-    if run.average:
-        with run.average.swapped_in():
-            averaged = scored(run.loader)
-    subset: dict[str, float] = {"subset_samples": count} if count < sum(sizes) else {}
-    return None if averaged is None else _Scores(scores, averaged, subset, speed)
-
-
 def _write_task_logs(run: Run) -> None:
+    """Lets each task write the log entries in the format of its field, such as DeePMD's `lcurve.out`."""
+    folder = run.directory.path
     for data in run.loader.task_data.values():
-        rows, folder = run.task_rows.setdefault(data.name, []), run.directory.path
-        rows += map(data.select_metrics, run.reporter.entries[len(rows) :])
-        data.task.write_logs(rows, folder / "logs" / safe_name(data.name) if data.name else folder)
+        entries = run.task_log_entries.setdefault(data.name, [])
+        entries += map(data.select_metrics, run.reporter.entries[len(entries) :])
+        data.task.write_logs(entries, folder / "logs" / safe_name(data.name) if data.name else folder)
 
 
 def _save_checkpoint(run: Run) -> None:
+    """Starts to write a checkpoint in the background, unless the current step is already saved."""
     state, model = run.state, run.model
     run.stopper.note_checkpoint()
     if run.saved_step == state.step:
@@ -298,25 +327,31 @@ def _save_checkpoint(run: Run) -> None:
     run.watch.verify()
     refuse_non_finite_weights(model, state.step)
     state.log_bytes = run.reporter.sync()
-    run.writer.wait()  # So that the host never holds two checkpoints.
-    tensors, frozen = run.weights.take()
+    run.writer.wait()  # The host must never hold two checkpoints in memory.
+
+    tensors, frozen = run.weights.collect()
     tensors |= prefixed("optimizer", run.rule.state())
     for name, hook in run.hooks.items():
         tensors |= prefixed(name, hook.state())
     content = {"state": state.as_json(), "model": run.model_header.header(), "provenance": run.provenance}
     run.writer.save(state.step, tensors, content, frozen)
-    if model.is_short_of_host_memory:  # The copy that is being written would add to a step's peak.
+    if model.is_short_of_host_memory:  # The copy that is being written would add to the next step's peak.
         run.writer.wait()
+
     run.best.note_checkpoint(state)
     run.saved_step = state.step
     if model.world.is_main:
         run.directory.update_summary(**run.summary())
 
 
-def _amend(run: Run) -> None:
-    """Applies the recorded `resume.*` options at their step, so that any later start repeats them."""
+def _apply_amendments(run: Run) -> None:
+    """Applies the amendments whose step has come.
+
+    An amendment is a record of the `resume.*` options that a user gave at some step. It is applied at that
+    step, so a run that restarts from an earlier checkpoint, or is reproduced, repeats it exactly.
+    """
     state = run.state
-    for amendment in run.provenance["amendments"][state.num_amendments :]:
+    for amendment in run.pending_amendments():
         if amendment["step"] > state.step:
             break
         if amendment["reset_optimizer"]:
@@ -330,13 +365,3 @@ def _amend(run: Run) -> None:
         state.num_amendments += 1
         changes = [f"resume.{key}={value}" for key, value in amendment.items() if value and key != "step"]
         log.info("At step %d: %s", state.step, ", ".join(changes))
-
-
-def _add(totals: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
-    for name, value in sums.items():
-        value = torch.as_tensor(value).detach().double()
-        if totals.get(name, value).shape != value.shape:
-            raise InputError(
-                f"The task's score_sums gives '{name}' in several shapes. Sum it over the samples."
-            )
-        totals[name] = totals.get(name, 0) + value

@@ -1,4 +1,4 @@
-"""Turns updates into the logged rows: interval means, rates, times and memory."""
+"""Builds the log entries of training: mean losses, learning rate, speed and memory."""
 
 import logging
 import time
@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Monitor:
-    """Its clock runs from `resume` through the updates that follow, so validation and saving do not count."""
+    """Times the updates, accumulates their metrics, and logs them every `logging.every_steps`.
+
+    The clock restarts with each `train_epoch`, so validation and saving do not count as step time.
+    """
 
     task_data: Mapping[str, TaskData]
     timeline: Timeline
@@ -33,30 +36,34 @@ class Monitor:
     diagnostics: UpdateDiagnostics
     world: World
     costs: Mapping[str, Cost]
+    """The cost of a token of each data set. Empty unless `diagnostics.cost` is set."""
     started_at: float
+    """When the job started, as `time.time()` gives it."""
     seconds_to_first_step: float | None = None
-    _first_seconds: float = 0.0
-    _all_seconds: float = 0.0
+    """The time from `started_at` to the end of the first update."""
+    _first_step_seconds: float = 0.0
+    _total_seconds: float = 0.0
     _num_steps: int = 0
-    _has_warned: bool = False
-    _tick: float = 0.0
-    _flops: float = 0.0
+    _has_warned_of_no_terms: bool = False
+    _step_started_at: float = 0.0
+    _interval_flops: float = 0.0
     _interval_start: Cursor | None = None
     _process: psutil.Process = field(default_factory=psutil.Process)
 
     @property
     def seconds_per_step(self) -> float:
-        """The mean over this start's steps, less the first, which warms everything up."""
-        later = self._num_steps - 1
-        return (self._all_seconds - self._first_seconds) / later if later > 0 else self._first_seconds
+        """The mean time of a step in this job. The first is a warm-up, and counts only if it is alone."""
+        if self._num_steps <= 1:
+            return self._first_step_seconds
+        return (self._total_seconds - self._first_step_seconds) / (self._num_steps - 1)
 
-    def resume(self, state: RunState, batches: Iterator[RankBatch]) -> Iterator[RankBatch]:
-        """The same batches, with the wait for each one timed."""
+    def timed_batches(self, state: RunState, batches: Iterator[RankBatch]) -> Iterator[RankBatch]:
+        """Restarts the clock, and yields `batches` while it measures the wait for each of them."""
         if self._interval_start is None:
             self._interval_start = state.cursor
-            self._process.cpu_percent()
+            self._process.cpu_percent()  # psutil measures from one call to the next.
         self.reporter.show_progress(state.step, state.total_steps)
-        self._tick = time.perf_counter()
+        self._step_started_at = time.perf_counter()
         while True:
             asked_at = time.perf_counter()
             if (rank_batch := next(batches, None)) is None:
@@ -67,37 +74,49 @@ class Monitor:
     def after_update(
         self, state: RunState, rank_batch: RankBatch, progress: Progress, outcome: Outcome
     ) -> None:
+        """Records one update, and writes a log entry if one is due. All ranks must call it."""
         data, ids = rank_batch.data, rank_batch.request.ids
         self._time_step()
         if outcome.is_nan:
             log.warning(
                 "Step %d was not finite, and is skipped. Its samples: %s %s", state.step, data.name, ids
             )
-        own = {data.with_prefix(k): v for k, v in outcome.values.items() if k.partition("/")[0] == "loss"}
-        state.note({name: value for name, value in outcome.values.items() if "/" not in name} | own)
-        if len(own) == 1 and not self._has_warned:
-            self._has_warned = True
+        # The total loss is logged for the run and for its data set. Its terms belong to the data set alone.
+        run_values = {name: value for name, value in outcome.values.items() if "/" not in name}
+        losses = {
+            data.with_prefix(name): value
+            for name, value in outcome.values.items()
+            if name.partition("/")[0] == "loss"
+        }
+        state.accumulate(run_values | losses)
+        if len(losses) == 1 and not self._has_warned_of_no_terms:
+            self._has_warned_of_no_terms = True
             log.warning("The task counted no loss term in step %d, so it learnt nothing there.", state.step)
         if self.costs:
-            self._flops += self.costs[data.name].flops * data.splits["train"].sizes[ids].sum()
+            self._interval_flops += self.costs[data.name].flops * data.splits["train"].sizes[ids].sum()
         if self.timeline.settings.diagnostics.samples:
             self.reporter.log_samples(state.step, data.name, ids)
         self.reporter.show_progress(state.step, state.total_steps)
-        if self.timeline.row_due(state):
-            self._write_row(state, progress)
+        if self.timeline.log_due(state):
+            self._log_interval(state, progress)
+            self._log_gradient_norms(state.step)
 
     def _time_step(self) -> None:
         now = time.perf_counter()
-        seconds, self._tick = now - self._tick, now
+        seconds = now - self._step_started_at
+        self._step_started_at = now
         self.diagnostics.seconds["step"] += seconds
-        self._all_seconds, self._num_steps = self._all_seconds + seconds, self._num_steps + 1
+        self._total_seconds += seconds
+        self._num_steps += 1
         if self.seconds_to_first_step is None:
-            self.seconds_to_first_step, self._first_seconds = time.time() - self.started_at, seconds
+            self.seconds_to_first_step = time.time() - self.started_at
+            self._first_step_seconds = seconds
 
-    def _write_row(self, state: RunState, progress: Progress) -> None:
+    def _log_interval(self, state: RunState, progress: Progress) -> None:
+        """Logs the steps since the last log entry, and starts a new interval."""
         cursor = state.cursor
         values = {
-            **self._loss_columns(progress),
+            **dict.fromkeys(self._loss_names(progress)),
             **state.take_means(),
             "lr": progress.lr_ratio * self.timeline.schedule.start_lr,
             "lr_ratio": progress.lr_ratio,
@@ -106,45 +125,50 @@ class Monitor:
             "tokens": cursor.tokens,
             "skipped_steps": state.skipped_steps,
             "nan_steps": state.nan_steps,
-            **self._speed(cursor),
+            **self._take_speed(cursor),
             **self._memory(),
         }
         headline = {
             "loss": values["loss"],
             "lr": values["lr"],
             "samples/s": values["speed/samples_per_second"],
+            "skipped": state.skipped_steps or None,
         }
-        self.reporter.log_metrics(
-            state.step, "train", values, headline | {"skipped": state.skipped_steps or None}
-        )
+        self.reporter.log_metrics(state.step, "train", values, headline)
+
+    def _log_gradient_norms(self, step: int) -> None:
         if norms := self.diagnostics.gradient_norms:
-            self.reporter.log_histogram(state.step, "gradient_norms", list(norms.values()))
+            self.reporter.log_histogram(step, "gradient_norms", list(norms.values()))
             largest = sorted(norms, key=norms.__getitem__, reverse=True)[:10]
             log.debug("Largest gradients: %s", ", ".join(f"{name} {norms[name]:.3g}" for name in largest))
             self.diagnostics.gradient_norms = {}
 
-    def _loss_columns(self, progress: Progress) -> dict[str, float | None]:
-        """One of several data sets keeps its columns in an interval in which it did not train."""
+    def _loss_names(self, progress: Progress) -> list[str]:
+        """Returns the losses that every log entry has. They are null for a data set that was not trained."""
         names = ["loss"]
-        for data in self.task_data.values() if len(self.task_data) > 1 else ():
-            terms = data.task.loss_weights(replace(progress, source=data.source_name))
-            names += [data.with_prefix("loss"), *(data.with_prefix(f"loss/{term}") for term in terms)]
-        return dict.fromkeys(names)
+        if len(self.task_data) > 1:
+            for data in self.task_data.values():
+                terms = data.task.loss_weights(replace(progress, source=data.source_name))
+                names += [data.with_prefix("loss"), *(data.with_prefix(f"loss/{term}") for term in terms)]
+        return names
 
-    def _speed(self, cursor: Cursor) -> dict[str, float]:
-        start, seconds = self._interval_start, self.diagnostics.seconds["step"]
+    def _take_speed(self, cursor: Cursor) -> dict[str, float]:
+        """Returns the throughput and the diagnostics of the interval up to `cursor`, and resets them."""
+        start = self._interval_start
         assert start is not None
+        seconds = self.diagnostics.seconds["step"]
         values = {
             "speed/samples_per_second": (cursor.samples - start.samples) / seconds,
             "speed/tokens_per_second": (cursor.tokens - start.tokens) / seconds,
         }
         if self.costs:
-            values["speed/flops_per_second"] = float(self._flops) / seconds
-        self._interval_start, self._flops = cursor, 0.0
-        return values | self.diagnostics.take(cursor.step - start.step)
+            values["speed/flops_per_second"] = float(self._interval_flops) / seconds
+        self._interval_start = cursor
+        self._interval_flops = 0.0
+        return values | self.diagnostics.take_metrics(cursor.step - start.step)
 
     def _memory(self) -> dict[str, float]:
-        """Of the rank that has the most."""
+        """Returns the metrics under `memory/` and `system/`, each as its maximum over the ranks."""
         values = {
             "memory/peak_mb": peak_memory_bytes(self.world.device) / 1e6,
             "memory/optimizer_mb": self.rule.state_bytes() / 1e6,

@@ -1,4 +1,9 @@
-"""The loss of one update, Σ weight · sum / count, put together so that its micro_batches simply add."""
+"""Computes the loss of one update, and seeds the random draws within it.
+
+The loss is Σ weight · sum / count over the task's loss terms. Each count covers the whole batch and is known
+before the first forward pass. The losses and gradients of the micro-batches therefore simply add up, however
+the batch is split.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -16,57 +21,67 @@ from runner.parallel.world import World
 def local_counts(
     task: Task, micro_batches: Sequence[MicroBatch], progress: Progress, world: World
 ) -> dict[str, float]:
-    """This rank's part of each term's divisor. It is known from the labels, before any forward pass."""
-    weights, leads = task.loss_weights(progress), world.counts_its_samples
-    _refuse_unweighted("counts", (term for p in micro_batches for term, n in p.counts.items() if n), weights)
+    """Returns this rank's part of each loss term's count. The sum over all ranks is the term's divisor."""
+    weights = task.loss_weights(progress)
+    counted = (term for micro_batch in micro_batches for term, count in micro_batch.counts.items() if count)
+    _refuse_unweighted_terms("counts", counted, weights)
+    if not world.counts_its_samples:
+        return dict.fromkeys(weights, 0.0)
     return {
-        term: sum(float(micro_batch.counts.get(term, 0)) for micro_batch in micro_batches) * leads
-        for term in weights
+        term: sum(float(micro_batch.counts.get(term, 0)) for micro_batch in micro_batches) for term in weights
     }
 
 
-def _refuse_unweighted(method: str, terms: Iterable[str], weights: Mapping[str, float]) -> None:
+def _refuse_unweighted_terms(method: str, terms: Iterable[str], weights: Mapping[str, float]) -> None:
     if names := ", ".join(sorted(set(terms) - weights.keys())):
         raise InputError(
             f"The task's {method} has the terms {names}, but its loss_weights only {', '.join(weights)}. "
-            "They must name the same."
+            "Both must name the same terms."
         )
 
 
 class Objective:
+    """Turns the loss sums of each micro-batch into a loss to differentiate, and adds them up for the log.
+
+    One object serves one update. `progress.counts` must hold the counts of the whole batch.
+    """
+
     def __init__(
         self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress, world: World
     ) -> None:
-        self._weights, self._counts = task.loss_weights(progress), progress.counts
-        self._micro_batches, self._leads = micro_batches, world.counts_its_samples
+        self._weights = task.loss_weights(progress)
+        self._counts = progress.counts
+        self._micro_batches = micro_batches
+        self._counts_its_samples = world.counts_its_samples
         self._zero = torch.zeros((), dtype=torch.float64, device=world.device)
         self._totals = dict.fromkeys(self._counts, self._zero)
 
-    def add(self, number: int, sums: Mapping[str, Tensor], scale: float = 1.0) -> Tensor:
-        """Notes the terms of one micro-batch, and returns its part of the loss, times `scale`."""
-        _refuse_unweighted("loss", sums, self._weights)
-        micro_batch = self._micro_batches[number]
+    def add(self, index: int, sums: Mapping[str, Tensor], scale: float = 1.0) -> Tensor:
+        """Records the loss `sums` of micro-batch `index`, and returns its part of the loss times `scale`."""
+        _refuse_unweighted_terms("loss", sums, self._weights)
+        micro_batch = self._micro_batches[index]
         for term in self._counts:
-            if sums[term].numel() != 1 if term in sums else micro_batch.counts.get(term):
+            is_missing = term not in sums and micro_batch.counts.get(term)
+            if is_missing or (term in sums and sums[term].numel() != 1):
                 raise InputError(f"The task counts the loss term {term}, but gives no scalar sum for it.")
         labelled = [term for term in self._counts if term in sums]
         if micro_batch.is_dummy or not labelled:
-            # The backward pass must still run, as the other ranks wait for this one in it.
+            # The backward pass must still run, because the other ranks wait for this rank's gradients.
             return sum((0 * sums[term] for term in labelled or sums), self._zero)
         loss = self._zero
         for term in labelled:
             total = sums[term].squeeze() if sums[term].ndim else sums[term]
-            if self._leads:
+            if self._counts_its_samples:
                 self._totals[term] = self._totals[term] + total.detach()
             loss = loss.add(total, alpha=scale * self._weights[term] / self._counts[term])
         return loss
 
     def totals(self) -> list[Tensor]:
-        """This rank's sum of each term that has labels."""
+        """Returns this rank's sum of each loss term that has labels in the batch."""
         return list(self._totals.values())
 
     def values(self, totals: Sequence[float]) -> dict[str, float]:
-        """The loss and its terms, from `totals` added over the ranks."""
+        """Returns `loss` and each `loss/TERM`, given the results of `totals` added over all ranks."""
         means = {
             term: total / count for (term, count), total in zip(self._counts.items(), totals, strict=True)
         }
@@ -74,16 +89,23 @@ class Objective:
         return {"loss": loss} | {f"loss/{term}": mean for term, mean in means.items()}
 
 
-def seed_alike(world: World, progress: Progress, *purpose: str) -> None:
-    """Keys the global generators alike on all ranks, or noise that reaches the weights would part them."""
-    key = derive_key(progress.update_key, *purpose)
-    seed_host_generators(key)
-    seed_generators(world.device, key)
+def seed_all_ranks_alike(world: World, progress: Progress, *purpose: str) -> None:
+    """Seeds the global generators with a seed that depends only on the update and on `purpose`.
+
+    This is for code that may add noise to the weights. Different noise would make the ranks' copies differ.
+    """
+    seed = derive_key(progress.update_key, *purpose)
+    seed_host_generators(seed)
+    seed_generators(world.device, seed)
 
 
-def seed_pass(world: World, progress: Progress, *place: int) -> None:
-    """Keys the global generators, for dropout. Ranks that split a layer hold the same activations."""
-    # What Python and NumPy draw often chooses a path through the model, on which all ranks must agree.
-    seed_host_generators(derive_key(progress.update_key, "path", *place))
+def seed_forward_pass(world: World, progress: Progress, *indices: int) -> None:
+    """Seeds the global generators for the forward pass that `indices` identify within an update.
+
+    Python's and NumPy's generators get the same seed on all ranks. Their draws often choose a path through
+    the model, and all ranks must take the same path. torch's generators, which dropout uses, get a seed for
+    each rank. Tensor-parallel ranks share that seed, since they hold the same activations.
+    """
+    seed_host_generators(derive_key(progress.update_key, "path", *indices))
     rank = world.rank_along("pipeline", "data", "context")
-    seed_generators(world.device, derive_key(progress.update_key, "pass", rank, *place))
+    seed_generators(world.device, derive_key(progress.update_key, "pass", rank, *indices))

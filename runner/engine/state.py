@@ -1,4 +1,4 @@
-"""All that changes during a run besides tensors. A checkpoint stores it as JSON."""
+"""The state of a run, apart from its tensors."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -9,40 +9,51 @@ from runner.data.plan import Cursor
 
 @dataclass(kw_only=True)
 class RunState:
+    """Holds the counters and metrics that change during a run. A checkpoint stores the fields as JSON."""
+
     total_steps: int
     clock_end: int
-    """The run's length in the unit that schedules count."""
+    """The length of the run in the unit of `training.clock`: steps, samples or tokens."""
     cursor: Cursor = field(default_factory=Cursor)
     skipped_steps: int = 0
+    """The number of updates that were not applied, for any reason."""
     nan_steps: int = 0
+    """The number of skipped updates that were not caused by an overflow of the float16 loss scale."""
     interval: dict[str, list[float]] = field(default_factory=dict)
-    """Sum and count of each value since the last logged row."""
+    """The sum and the count of each training metric since the last log entry."""
     scores: dict[str, float] = field(default_factory=dict)
+    """The metrics of the latest validation, which was made at `validated_step`."""
     validated_step: int | None = None
     rankings: dict[str, list[dict[str, float]]] = field(default_factory=dict)
-    """Step and score of the best validations, best first, under `best` and `best_ema`."""
+    """The `step` and `score` of the best validations, best first, under the keys `best` and `best_ema`."""
     validations_since_best: int = 0
     num_amendments: int = 0
+    """How many of the recorded `resume.*` amendments have been applied."""
     log_bytes: dict[str, int] = field(default_factory=dict)
-    """The length of each file of rows."""
+    """The length of each log file, such as `metrics.jsonl`. A resumed run cuts the file back to it."""
 
     @property
     def step(self) -> int:
-        """Updates done, skipped ones included."""
+        """The number of updates so far, including the skipped ones."""
         return self.cursor.step
 
-    def note(self, values: Mapping[str, float]) -> None:
+    def accumulate(self, values: Mapping[str, float]) -> None:
+        """Adds `values` to the means that the next log entry will show."""
         for name, value in values.items():
             total, count = self.interval.get(name, (0.0, 0))
             self.interval[name] = [total + value, count + 1]
 
     def take_means(self) -> dict[str, float]:
-        interval, self.interval = self.interval, {}
-        return {name: total / count for name, (total, count) in interval.items()}
+        """Returns the mean of each accumulated value, and starts a new logging interval."""
+        means = {name: total / count for name, (total, count) in self.interval.items()}
+        self.interval = {}
+        return means
 
     def as_json(self) -> dict[str, Any]:
+        """Returns a copy of the state as JSON data."""
         return asdict(self)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
+        """Rebuilds a state from the result of `as_json`."""
         return cls(**{**values, "cursor": Cursor(**values["cursor"])})

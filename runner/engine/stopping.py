@@ -1,4 +1,4 @@
-"""Lets all ranks agree to stop, or to save, at the same step."""
+"""Makes all ranks stop, save or fail at the same step."""
 
 import signal
 import time
@@ -13,65 +13,89 @@ from runner.parallel.world import Channel
 
 @dataclass(frozen=True)
 class Stop:
+    """The reason why a run stops before its end."""
+
     reason: str
     signal_number: int = 0
+    """The signal that asked for the stop, or 0 if a limit in the config did."""
 
 
 @dataclass
 class Stopper:
+    """Watches for stop signals and time limits, which each rank may notice at a different moment.
+
+    The ranks exchange what they have noticed between their hosts, so polling never waits for the device.
+    """
+
     training: Training
     signals: SignalWatch
     channel: Channel
     started_at: float
-    """Seconds since 1970."""
+    """When the job started, as `time.time()` gives it. `training.max_minutes` counts from there."""
     save_minutes: float | None = None
+    """How many minutes may pass between two checkpoints."""
     wants_checkpoint: bool = False
+    """Whether `save_minutes` had passed on any rank at the last `poll_and_sum`."""
     _saved_at: float = field(default_factory=time.monotonic)
 
     def poll(self, step: int) -> Stop | None:
-        """Collective, between hosts only."""
-        minutes, last_step = self.training.max_minutes, self.training.stop_at_step
-        number, any_is_late = self.channel.max([self.signals.received, self._is_late()])
-        if number:
-            return Stop(signal.Signals(int(number)).name, int(number))
+        """Returns the reason to stop at `step`, if any rank has one. All ranks must call it."""
+        signal_number, any_out_of_time = self.channel.max([self.signals.received, self._is_out_of_time()])
+        if signal_number:
+            return Stop(signal.Signals(int(signal_number)).name, int(signal_number))
+        last_step = self.training.stop_at_step
         if last_step is not None and step >= last_step:
             return Stop(f"training.stop_at_step={last_step}")
-        return Stop(f"training.max_minutes={minutes:g}") if any_is_late else None
+        if any_out_of_time:
+            return Stop(f"training.max_minutes={self.training.max_minutes:g}")
+        return None
 
     def poll_and_sum(
         self, step: int, values: Mapping[str, float], failure: RunError | None
     ) -> tuple[Stop | None, dict[str, float]]:
-        """Also adds `values` over the ranks, and raises any one's `failure`. Usually one collective."""
-        is_due = self.save_minutes is not None and time.monotonic() - self._saved_at >= 60 * self.save_minutes
-        own = [bool(self.signals.received) or self._is_late(), is_due, failure is not None]
-        wishes, num_due, num_failed, *sums = self.channel.sum([*own, *values.values()])
+        """Polls for a signal or the time limit, and adds `values` over the ranks, in a single all-reduce.
+
+        Returns the reason to stop, if any, and the sums. It also sets `wants_checkpoint`. If any rank passes
+        a `failure`, all ranks raise it. All ranks must call it.
+        """
+        wants_stop = bool(self.signals.received) or self._is_out_of_time()
+        minutes = self.save_minutes
+        wants_checkpoint = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        num_stopping, num_saving, num_failed, *sums = self.channel.sum(
+            [wants_stop, wants_checkpoint, failure is not None, *values.values()]
+        )
         if num_failed:
             raise_together(failure, self.channel)
-        self.wants_checkpoint = bool(num_due)
-        return self.poll(step) if wishes else None, dict(zip(values, sums, strict=True))
+        self.wants_checkpoint = bool(num_saving)
+        stop = self.poll(step) if num_stopping else None
+        return stop, dict(zip(values, sums, strict=True))
+
+    def signal_number(self) -> int:
+        """Returns the number of a stop signal that any rank has received, or 0. All ranks must call it."""
+        return int(self.channel.max([self.signals.received])[0])
 
     def note_checkpoint(self) -> None:
-        self.wants_checkpoint, self._saved_at = False, time.monotonic()
+        """Restarts the timer for `save_minutes`."""
+        self.wants_checkpoint = False
+        self._saved_at = time.monotonic()
 
-    def _is_late(self) -> bool:
+    def _is_out_of_time(self) -> bool:
         minutes = self.training.max_minutes
         return minutes is not None and time.time() - self.started_at >= 60 * minutes
 
-    def signal_number(self) -> int:
-        """Of a stop signal that any rank has received, or 0. Collective."""
-        return int(self.channel.max([self.signals.received])[0])
-
 
 def raise_together(failure: RunError | None, channel: Channel) -> None:
-    """Between two steps, raises the first failure of any rank on all."""
+    """Raises the `failure` of the lowest rank that has one on all ranks, and does nothing if none has one.
+
+    All ranks must call it, between two steps. The error is marked as such, so that the run can be saved.
+    """
+    # A mistake in the config or the data is not the fault of the rank that happened to meet it.
+    if failure and channel.size > 1 and not isinstance(failure, InputError):
+        failure = RunError(f"Rank {channel.rank}: {failure}")
     try:
         with channel.failing_together():
             if failure:
-                raise failure if channel.size == 1 else _of_rank(failure, channel.rank)
+                raise failure
     except RunError as error:
         error.between_steps = True
         raise
-
-
-def _of_rank(failure: RunError, rank: int) -> RunError:
-    return failure if isinstance(failure, InputError) else RunError(f"Rank {rank}: {failure}")

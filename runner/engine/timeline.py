@@ -1,4 +1,4 @@
-"""When things happen in a run, as pure functions of its state."""
+"""Decides at which steps a run validates, logs and saves."""
 
 from dataclasses import dataclass
 
@@ -11,27 +11,36 @@ from runner.optim.schedules import Schedule
 
 
 def is_multiple(step: int, period: int | None) -> bool:
+    """Returns whether `step` is a positive multiple of `period`. A period of None means never."""
     return period is not None and step > 0 and step % period == 0
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """Says what is due at a step. Each answer depends only on the config and on the `RunState`."""
+
     settings: Settings
     plan: BatchPlan
     schedule: Schedule
     inspection_periods: tuple[int, ...] = ()
+    """The `inspect_every_steps` of the tasks that set it."""
 
     def first_state(self) -> RunState:
+        """Returns the state of a new run."""
         total_steps = self.plan.length()
         return RunState(total_steps=total_steps, clock_end=self.clock_at(Cursor(), total_steps))
 
     def clock_at(self, cursor: Cursor, step: int) -> int:
-        """What the schedules' clock will show at a later `step`."""
+        """Returns what the clock of the schedules will show when the run has gone from `cursor` to `step`.
+
+        The clock counts steps, samples or tokens, as `training.clock` says.
+        """
         if self.settings.training.clock == "steps":
             return step
         return self._clock(self.plan.advance(cursor, "step", step))
 
     def progress(self, state: RunState, rank_batch: RankBatch) -> Progress:
+        """Returns the `Progress` for the update on `rank_batch`, still without the label counts."""
         clock = self._clock(state.cursor)
         return Progress(
             step=state.step,
@@ -44,24 +53,29 @@ class Timeline:
         )
 
     def validation_due(self, state: RunState) -> bool:
-        period = self.settings.validation.every_steps
-        on_grid = state.cursor.ends_epoch if period is None else is_multiple(state.step, period)
-        return (on_grid or state.step == state.total_steps) and state.validated_step != state.step
+        """Returns whether this step has a validation that has not been made yet.
 
-    def row_due(self, state: RunState) -> bool:
+        A run validates every `validation.every_steps`, or by default after each epoch, and at its end.
+        """
+        period = self.settings.validation.every_steps
+        is_scheduled = state.cursor.ends_epoch if period is None else is_multiple(state.step, period)
+        return (is_scheduled or state.step == state.total_steps) and state.validated_step != state.step
+
+    def log_due(self, state: RunState) -> bool:
+        """Returns whether the training metrics are logged at this step."""
         return is_multiple(state.step, self.settings.logging.every_steps) or state.step == state.total_steps
 
     def checkpoint_due(self, state: RunState) -> bool:
-        return (
-            is_multiple(state.step, self.settings.checkpoint.every_steps) or state.step == state.total_steps
-        )
+        """Returns whether a checkpoint is scheduled for this step."""
+        period = self.settings.checkpoint.every_steps
+        return is_multiple(state.step, period) or state.step == state.total_steps
 
     def pauses_at(self, state: RunState) -> bool:
+        """Returns whether `train_epoch` must return at this step, to inspect, stop, validate or save."""
         inspects = any(is_multiple(state.step, period) for period in self.inspection_periods)
         stops = state.step == self.settings.training.stop_at_step
         return inspects or stops or self.validation_due(state) or self.checkpoint_due(state)
 
     def _clock(self, cursor: Cursor) -> int:
-        return {"steps": cursor.step, "samples": cursor.samples, "tokens": cursor.tokens}[
-            self.settings.training.clock
-        ]
+        counters = {"steps": cursor.step, "samples": cursor.samples, "tokens": cursor.tokens}
+        return counters[self.settings.training.clock]

@@ -20,8 +20,9 @@ from runner.engine.best import BestModels
 from runner.engine.cost import Cost
 from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.hooks import Hook, Housekeeping, Profiler, SharedBuffers, UserCallback, WeightAverage
-from runner.engine.loop import Run, score
+from runner.engine.loop import score
 from runner.engine.monitor import Monitor
+from runner.engine.run import Run
 from runner.engine.saving import SavedWeights
 from runner.engine.state import RunState
 from runner.engine.timeline import Timeline

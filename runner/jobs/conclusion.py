@@ -12,7 +12,8 @@ from torch import Tensor
 
 from runner.contracts import Member, named_tensors
 from runner.data.loader import Loader
-from runner.engine.loop import Run, score
+from runner.engine.loop import score
+from runner.engine.run import Run
 from runner.engine.stopping import Stop
 from runner.jobs.context import Context
 from runner.jobs.models import branch_of

@@ -1,1 +1,1 @@
-"""What a run tells: console, log, metrics file, TensorBoard and plots."""
+"""Reports on a run: to the console, `run.log`, `metrics.jsonl`, TensorBoard, W&B and plots."""

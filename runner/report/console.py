@@ -1,4 +1,4 @@
-"""The package's log, on the console and in `run.log`."""
+"""Sends the package's log messages to the console and to `run.log`."""
 
 import logging
 import sys
@@ -13,19 +13,22 @@ _LOGGER = logging.getLogger("runner")
 
 
 class _AboveProgressBar(logging.Handler):
+    """Prints each message above the progress bar, and replaces characters that the console cannot show."""
+
     def emit(self, record: logging.LogRecord) -> None:
+        console = sys.stdout
+        if console is None:
+            return
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        if (console := sys.stdout) is not None:
-            encoding = getattr(console, "encoding", None) or "utf-8"
-            with suppress(OSError, ValueError):  # A terminal that has gone away must not end the run.
-                tqdm.write(
-                    (prefix + record.getMessage()).encode(encoding, "replace").decode(encoding), console
-                )
-                console.flush()
+        encoding = getattr(console, "encoding", None) or "utf-8"  # A redirected stdout may have none.
+        with suppress(OSError, ValueError):  # A terminal that has gone away must not end the run.
+            tqdm.write((prefix + record.getMessage()).encode(encoding, "replace").decode(encoding), console)
+            console.flush()
 
 
 @contextmanager
 def _attached(handler: logging.Handler) -> Iterator[None]:
+    """Sends the package's messages to `handler`, and not to the root logger, within a `with` block."""
     level, propagates = _LOGGER.level, _LOGGER.propagate
     _LOGGER.addHandler(handler)
     _LOGGER.setLevel(logging.DEBUG)
@@ -41,20 +44,24 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def logging_to_console(is_main: bool) -> Iterator[None]:
-    """The other ranks would only repeat rank 0. Details, at level DEBUG, go to the file alone."""
+    """Prints messages from level INFO up, within a `with` block.
+
+    Only the main rank prints, since the other ranks would repeat the same messages.
+    """
     with _attached(_AboveProgressBar(logging.INFO) if is_main else logging.NullHandler()):
         yield
 
 
 @contextmanager
 def logging_to_file(path: Path) -> Iterator[None]:
+    """Appends all messages to `path`, including those of level DEBUG, within a `with` block."""
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     with _attached(handler):
         yield
 
 
-def in_a_line(values: Mapping[str, float | None], most: int = 4) -> str:
-    """The first few that exist."""
+def format_metrics(values: Mapping[str, float | None], limit: int = 4) -> str:
+    """Formats the first `limit` values that are not None as one line, such as `loss 0.12  lr 0.001`."""
     present = {name: value for name, value in values.items() if value is not None}
-    return "  ".join(f"{name} {value:.4g}" for name, value in islice(present.items(), most))
+    return "  ".join(f"{name} {value:.4g}" for name, value in islice(present.items(), limit))

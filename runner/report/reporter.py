@@ -1,4 +1,4 @@
-"""Sends each row and picture of a run to the console, the metrics file and TensorBoard."""
+"""Sends a run's metrics and figures to the console, the run directory, TensorBoard and W&B."""
 
 import logging
 import sys
@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from runner.base.errors import import_extra
 from runner.config.settings import Settings
-from runner.report.console import in_a_line
+from runner.report.console import format_metrics
 from runner.report.metrics import LogEntry, LogFile
 from runner.store.files import safe_name
 from runner.store.run_directory import RunDirectory
@@ -23,10 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    """Reports nothing: the reporter of every rank but the first."""
+    """Defines what a run can report, and reports nothing itself. Every rank except rank 0 uses this class."""
 
     @property
     def entries(self) -> list[LogEntry]:
+        """The entries of `metrics.jsonl`, including those from before the run resumed."""
         return []
 
     def show_progress(self, step: int, total_steps: int) -> None:
@@ -35,36 +36,45 @@ class Reporter:
     def log_metrics(
         self, step: int, split: str, values: Mapping[str, Any], headline: Mapping[str, Any]
     ) -> None:
-        """Records `values`, and shows `headline` on the console."""
+        """Records `values` as one log entry, and shows the first few of `headline` on the console."""
 
     def log_figure(self, step: int, name: str, figure: "Figure") -> None:
-        pass
+        """Saves a figure as `plots/NAME.png`, and sends it to TensorBoard and W&B as far as configured."""
 
     def log_histogram(self, step: int, name: str, values: Sequence[float]) -> None:
-        pass
+        """Sends a histogram of `values` to TensorBoard."""
 
     def log_samples(self, step: int, source: str, ids: Sequence[int]) -> None:
-        """Records which samples an update used."""
+        """Records in `samples.jsonl` which samples an update used."""
 
     def sync(self) -> dict[str, int]:
-        """Makes what was reported durable, and returns the length of each file of rows."""
+        """Forces the log files onto the disk, and returns the length of each in bytes."""
         return {}
 
     def close(self) -> None:
-        pass
+        """Closes the files, the progress bar, TensorBoard and W&B."""
 
 
 class MainReporter(Reporter):
+    """The reporter of rank 0.
+
+    `step` and `log_bytes` come from the state in which the run starts or resumes. Whatever an earlier job
+    wrote to the log files after that state is dropped.
+    """
+
     def __init__(
         self, directory: RunDirectory, settings: Settings, step: int, log_bytes: Mapping[str, int]
     ) -> None:
-        self._directory, self._stack = directory, ExitStack()
+        self._directory = directory
+        self._stack = ExitStack()
         self._files: dict[str, LogFile] = {}
-        for name in ("metrics.jsonl", "samples.jsonl"):
-            if name == "metrics.jsonl" or settings.diagnostics.samples or (directory.path / name).exists():
-                file = LogFile(directory.path / name, log_bytes.get(name, 0))
-                self._files[name] = self._stack.enter_context(closing(file))
-        self._rows = directory.rows
+        names = ["metrics.jsonl"]
+        if settings.diagnostics.samples or (directory.path / "samples.jsonl").exists():
+            names.append("samples.jsonl")
+        for name in names:
+            file = LogFile(directory.path / name, log_bytes.get(name, 0))
+            self._files[name] = self._stack.enter_context(closing(file))
+        self._entries = directory.rows
         self._wandb: Any = None
         self._sends_images = settings.logging.wandb_images
         if settings.logging.wandb_project:
@@ -81,7 +91,7 @@ class MainReporter(Reporter):
 
     @property
     def entries(self) -> list[LogEntry]:
-        return self._rows
+        return self._entries
 
     def show_progress(self, step: int, total_steps: int) -> None:
         self._total_steps = total_steps
@@ -98,21 +108,22 @@ class MainReporter(Reporter):
     def log_metrics(
         self, step: int, split: str, values: Mapping[str, Any], headline: Mapping[str, Any]
     ) -> None:
-        self._rows.append({"step": step, "split": split, **values})
-        self._files["metrics.jsonl"].add(self._rows[-1])
+        entry = {"step": step, "split": split, **values}
+        self._entries.append(entry)
+        self._files["metrics.jsonl"].add(entry)
         if self._wandb:
             self._wandb.log({"step": step} | {f"{split}/{k}": v for k, v in values.items() if v is not None})
         if self._tensorboard:
             for name, value in values.items():
                 if isinstance(value, int | float):
                     self._tensorboard.add_scalar(f"{split}/{name}", value, step)
-        in_bar = split == "train" and self._bar is not None and not self._bar.disable
-        if in_bar:
-            self._bar.set_postfix_str(in_a_line(headline, most=2), refresh=False)
-        place = f"{step}/{self._total_steps}" if self._total_steps else step
-        log.log(
-            logging.DEBUG if in_bar else logging.INFO, "step %s %-5s %s", place, split, in_a_line(headline)
-        )
+        level = logging.INFO
+        if split == "train" and self._bar is not None and not self._bar.disable:
+            # The progress bar shows the training metrics, so their line goes only to the log file.
+            self._bar.set_postfix_str(format_metrics(headline, limit=2), refresh=False)
+            level = logging.DEBUG
+        position = f"{step}/{self._total_steps}" if self._total_steps else step
+        log.log(level, "step %s %-5s %s", position, split, format_metrics(headline))
 
     def log_figure(self, step: int, name: str, figure: "Figure") -> None:
         path = self._directory.plots_folder / f"{safe_name(name)}.png"
@@ -142,7 +153,11 @@ class MainReporter(Reporter):
 
 
 def _wandb_run(directory: RunDirectory, settings: Settings) -> Any:
-    """It is plotted against our step, which may go back on a resume where its own may not."""
+    """Starts a Weights & Biases run.
+
+    Its metrics are plotted against the metric `step`. That step goes back when a run resumes from an earlier
+    checkpoint, which the step counter of W&B cannot do.
+    """
     run = import_extra("wandb", "wandb").init(
         project=settings.logging.wandb_project,
         entity=settings.logging.wandb_entity,

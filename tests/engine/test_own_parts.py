@@ -10,6 +10,7 @@ from torch import nn
 
 import runner
 from runner.contracts import Task
+from runner.engine.gradient_rule import GradientRule
 from runner.store.tensors import serialised
 from tests.support.parts import Net, Points, own
 from tests.support.runs import assert_same_bits, cli, compose, rows, weights
@@ -264,7 +265,53 @@ class Misspelt(Regression):
 
 def test_an_objective_that_is_no_score_is_told(tmp_path):
     runner.run(config(tmp_path, loss=part("Misspelt")))
-    assert "objective 'mes' is none of its scores" in (tmp_path / "run.log").read_text()
+    assert "objective 'mes' is not among its metrics" in (tmp_path / "run.log").read_text()
+
+
+CHECKED = []
+
+
+class Checking(Regression):
+    """Notes the output width of each model that it checks, and refuses the width `refused`."""
+
+    def __init__(self, refused=None):
+        super().__init__()
+        self.refused = refused
+
+    def check_at_start(self, model, to_device):
+        assert not torch.is_grad_enabled()
+        CHECKED.append(model(to_device(torch.ones(1, 3))).shape[1])
+        if CHECKED[-1] == self.refused:
+            raise runner.InputError("This model is unsuitable.")
+
+    def call(self, model, batch):
+        return super().call(model, batch)[:, :2]
+
+
+def checked_run(folder, widths, *keys, refused=None):
+    """Returns a config with one task for each output width, or without `tasks` if there is one width."""
+    job = config(folder, *keys, loss=part("Checking", refused=refused))
+    models = [{"_target_": "torch.nn.Linear", "in_features": 3, "out_features": width} for width in widths]
+    if len(widths) == 1:
+        return job | {"model": models[0]}
+    data = job.pop("data")
+    return job | {"tasks": {f"task{n}": {"data": data, "model": model} for n, model in enumerate(models)}}
+
+
+@pytest.mark.parametrize("widths", [[2], [2, 5]])
+def test_each_task_checks_its_own_model_once_at_each_start(tmp_path, widths):
+    for more in (["training.stop_at_step=2"], []):
+        CHECKED.clear()
+        runner.run(checked_run(tmp_path, widths, *more))
+        assert widths == CHECKED
+
+
+@pytest.mark.parametrize("widths", [[2], [2, 5]])
+def test_a_failed_check_at_start_stops_the_run_before_any_update(tmp_path, monkeypatch, widths):
+    monkeypatch.setattr(GradientRule, "update", lambda *_: pytest.fail("The run made an update."))
+    with pytest.raises(runner.InputError, match="This model is unsuitable"):
+        runner.run(checked_run(tmp_path / "run", widths, refused=widths[-1]))
+    assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
 def test_a_start_that_crashed_in_the_users_code_gives_way_to_the_corrected_one(tmp_path):

@@ -1,0 +1,79 @@
+"""The parts of a run that the training loop works with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from runner.contracts import UpdateRule
+from runner.data.loader import Loader
+from runner.data.watch import DataWatch
+from runner.engine.best import BestModels
+from runner.engine.hooks import Hook, WeightAverage
+from runner.engine.monitor import Monitor
+from runner.engine.saving import SavedWeights
+from runner.engine.state import RunState
+from runner.engine.stopping import Stopper
+from runner.engine.timeline import Timeline
+from runner.parallel.model import ShardedModel
+from runner.report.metrics import LogEntry
+from runner.report.reporter import Reporter
+from runner.store.checkpoints import CheckpointWriter
+from runner.store.model_file import SavedModel
+from runner.store.run_directory import RunDirectory
+
+
+@dataclass(kw_only=True)
+class Run:
+    """Holds everything that `fit` needs on one rank. `runner.jobs` builds it from the config."""
+
+    state: RunState
+    model: ShardedModel
+    model_header: SavedModel
+    """The contents of the model file, without the weights."""
+    rule: UpdateRule
+    hooks: Mapping[str, Hook]
+    """The hooks, by the name under which a checkpoint stores their state."""
+    average: WeightAverage | None
+    best: BestModels
+    loader: Loader
+    timeline: Timeline
+    stopper: Stopper
+    watch: DataWatch
+    monitor: Monitor
+    reporter: Reporter
+    directory: RunDirectory
+    writer: CheckpointWriter
+    weights: SavedWeights
+    saved_step: int | None
+    """The step of the latest checkpoint."""
+    provenance: Mapping[str, Any]
+    """The amendments, and the other parts of the provenance that a checkpoint keeps as a backup."""
+    has_validated: bool = False
+    """Whether this process has started a validation."""
+    inspected_step: int | None = None
+    """The latest step at which a task inspected the model."""
+    task_log_entries: dict[str, list[LogEntry]] = field(default_factory=dict)
+    """For each data set, the log entries that have been passed to `Task.write_logs`."""
+
+    def pending_amendments(self) -> list[dict[str, Any]]:
+        """Returns the recorded `resume.*` options that have not been applied yet, oldest first."""
+        return self.provenance["amendments"][self.state.num_amendments :]
+
+    def summary(self) -> dict[str, Any]:
+        """Returns the entries of `summary.json` that describe the progress and the results so far."""
+        state, names = self.state, self.best.objectives
+        objectives = [state.scores[name] for name in names if name in state.scores]
+        summary: dict[str, Any] = {
+            "step": state.step,
+            "total_steps": state.total_steps,
+            "skipped_steps": state.skipped_steps,
+            "val": state.scores,
+            "objective": sum(objectives) / len(objectives) if objectives else None,
+            "objective_scores": list(names),
+        }
+        if self.best.options.keep:
+            summary |= state.rankings
+        if self.monitor.seconds_to_first_step is not None:
+            summary["seconds_per_step"] = self.monitor.seconds_per_step
+            summary["seconds_to_first_step"] = self.monitor.seconds_to_first_step
+        return summary
