@@ -1,12 +1,33 @@
+# The root config. Choose a group's option with `model=fno`, and set a key with `training.steps=100`.
+# `python -m runner --cfg job` prints the composed config, and docs/config.md describes every key.
+#
+# Three things go beyond plain Hydra:
+#
+# 1. `options/...` in a defaults list is not a file. Each key is declared once, in a Python class, with its
+#    type, default and range, and Hydra reads the defaults from that class. `options/settings` gives `seed`,
+#    `training`, `logging` and the other general keys, and `/options/TARGET` gives the keys of a `_target_`.
+#    A group file therefore lists only the common keys, but the command line can set all of them.
+#
+# 2. `sizes/` holds the values that depend on both the experiment and the model (or optimizer). They cannot
+#    be in the experiment's file, because each model has other keys. An experiment that lists
+#    `/sizes: water` gets sizes/water/se_a.yaml with `model=se_a`, and sizes/water/dpa3.yaml with
+#    `model=dpa3`. Those values replace the ones in model/. A model without such a file is left as it is.
+#
+# 3. `${by_optimizer:{default: 5e-3, AdaMuon: 1e-2}}` picks a value by the class name in
+#    `optimizer._target_`, or else the `default`. Experiments use it to give each optimizer a suitable
+#    learning rate.
+#
+# Later entries of this list override earlier ones, and the command line overrides all.
 defaults:
   - options/settings@_global_
   - _self_
   - model: transolver
-  # An experiment's sizes for whichever model, and below for whichever optimizer, is chosen.
+  # Merges sizes/EXPERIMENT/MODEL.yaml into `model`, if that file exists.
   - optional sizes@model: ${oc.select:sizes,none}/${oc.select:model,none}
   - loss: relative_l2
   - data: darcy
   - optimizer: adamw
+  # Merges sizes/EXPERIMENT/OPTIMIZER.yaml into `optimizer`, if that file exists.
   - optional sizes@optimizer: ${oc.select:sizes,none}/${oc.select:optimizer,none}
   - schedule: one_cycle
   - experiment: darcy
@@ -16,7 +37,7 @@ defaults:
   - override hydra/job_logging: none
 
 hydra:
-  # The run directory belongs to the runner, which makes it only once the config has passed its checks.
+  # Hydra must not create the run directory. The runner creates it once the config has passed its checks.
   run:
     dir: .
   output_subdir: null
@@ -26,7 +47,7 @@ hydra:
     name: runner
   hydra_logging:
     loggers:
-      # Hydra would show their notes about a new font cache, and about each request to a model hub.
+      # Hide these libraries' messages about a new font cache, and about each request to a model hub.
       matplotlib: {level: WARNING}
       httpx: {level: WARNING}
       httpx2: {level: WARNING}
@@ -38,7 +59,7 @@ hydra:
       Trains scientific models from Hydra configs.
 
         python -m runner [-m] [key=value ...]   train; -m sweeps over comma-separated values
-        python -m runner VERB --help            ${commands:}
+        python -m runner COMMAND --help         ${commands:}
 
       == Groups (group=option) ==
       ${groups:}

@@ -1,5 +1,5 @@
 # @package _global_
-# Four peak rates.
+# Runs the experiment with four peak learning rates.
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -1,5 +1,6 @@
 # @package _global_
-# Each gradient optimizer, at the rate that suits it.
+# Runs the experiment with each gradient optimizer. The built-in experiments choose a suitable learning rate
+# for each, through by_optimizer.
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -1,5 +1,6 @@
 # @package _global_
-# Searches for the learning rate with the lowest validation score. Needs the `optuna` extra.
+# Searches with Optuna for the learning rate that gives the lowest validation error.
+# Needs the `optuna` extra.
 defaults:
   - override /hydra/sweeper: optuna
 

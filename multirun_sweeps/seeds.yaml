@@ -1,5 +1,5 @@
 # @package _global_
-# Three seeds, to see how much of a difference is chance.
+# Runs the experiment with three seeds, to show how much the result varies by chance.
 hydra:
   mode: MULTIRUN
   sweeper:

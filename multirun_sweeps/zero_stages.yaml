@@ -1,5 +1,5 @@
 # @package _global_
-# The same experiment at each ZeRO stage. Add training.processes=N where there is no second GPU.
+# Runs the experiment at each ZeRO stage. Unless you have several GPUs, add training.processes=N.
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -1,5 +1,6 @@
 # @package _global_
-# Finds the operation that makes a NaN. Add it when resuming a failed run with its own command.
+# Finds the operation that produces a NaN gradient, with torch's anomaly detection.
+# To use it, repeat the command of the failed run, with the same run_dir, and add debug=anomaly.
 training:
   detect_anomaly: true
   workers: 0

@@ -1,5 +1,5 @@
 # @package _global_
-# Goes through everything once, in a few steps.
+# A smoke test: trains for five steps, then validates and saves as a full run does.
 training:
   steps: 5
 logging:

@@ -1,6 +1,6 @@
 # @package _global_
-# A benchmark of the Transolver paper, with its sizes and its split. It wants a GPU.
-# data.train is the folder of NACA_Cylinder_X.npy, _Y.npy and _Q.npy.
+# The Airfoil benchmark of the Transolver paper, with the paper's model sizes and split. Use a GPU.
+# Set data.train to the folder that holds NACA_Cylinder_X.npy, NACA_Cylinder_Y.npy and NACA_Cylinder_Q.npy.
 defaults:
   - override /model: transolver_paper
   - override /loss: relative_l2
@@ -12,10 +12,10 @@ data:
   position_key: [NACA_Cylinder_X, NACA_Cylinder_Y]
   target_key: NACA_Cylinder_Q:4
   input_key: []
-  axes: ncxy
+  axes: ncxy  # Samples, channels, and the two grid axes.
   num_train: 1000
   num_val: 200
-  held_out: next
+  held_out: next  # The validation samples directly follow the training samples.
 schedule:
   start_lr: 1e-3
 training:

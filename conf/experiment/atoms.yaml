@@ -1,7 +1,8 @@
 # @package _global_
-# The recipe for your own frames: two or three minutes on one core. Give data.train and data.val.
+# Trains an interatomic potential on your own frames. Set data.train and data.val.
+# It takes two or three minutes on one core.
 defaults:
-  - /sizes: atoms
+  - /sizes: atoms  # Model sizes come from conf/sizes/atoms/.
   - _self_
   - override /model: se_a
   - override /loss: ener
@@ -19,7 +20,7 @@ schedule:
   decay_type: linear
 training:
   steps: "${by_optimizer:{default: 3600, LKF: 1000}}"
-  batch_tokens: 200
+  batch_tokens: 200  # Atoms in a batch.
 validation:
   every_steps: 1000
   max_samples: 64

@@ -1,7 +1,8 @@
 # @package _global_
-# An FNO that steps generated solutions of Burgers' equation: under a minute on one core.
+# Trains an FNO to predict the next frame of generated solutions of Burgers' equation.
+# It takes less than a minute on one core.
 defaults:
-  - /sizes: burgers
+  - /sizes: burgers  # Model sizes come from conf/sizes/burgers/.
   - _self_
   - override /model: fno
   - override /loss: relative_l2

@@ -1,5 +1,6 @@
 # @package _global_
-# A small Transolver on generated 16 x 16 Darcy flow: about a minute on two cores.
+# The default experiment: trains a small Transolver on generated 16 x 16 Darcy flow.
+# It takes about a minute on two cores.
 defaults:
   - override /model: transolver
   - override /loss: relative_l2

@@ -1,5 +1,5 @@
 # @package _global_
-# PhysicsNeMo's stock Transolver on generated 85 x 85 Darcy flow. It wants a GPU.
+# Trains the Transolver of PhysicsNeMo's Darcy example on generated 85 x 85 Darcy flow. Use a GPU.
 defaults:
   - override /model: transolver_stock
   - override /loss: relative_l2

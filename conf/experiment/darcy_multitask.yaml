@@ -1,5 +1,6 @@
 # @package _global_
-# Darcy flow on two grids: one trunk, and a head for each. About a minute on two cores.
+# Multi-task training on Darcy flow at two resolutions, with a shared trunk and one head for each task.
+# It takes about a minute on two cores.
 defaults:
   - /data@tasks.coarse.data: darcy
   - /data@tasks.fine.data: darcy

@@ -1,6 +1,6 @@
 # @package _global_
-# A benchmark of the Transolver paper, with its sizes and its split. It wants a GPU.
-# data.train is the folder of Random_UnitCell_XY_10.npy and Random_UnitCell_sigma_10.npy.
+# The Elasticity benchmark of the Transolver paper, with the paper's model sizes and split. Use a GPU.
+# Set data.train to the folder that holds Random_UnitCell_XY_10.npy and Random_UnitCell_sigma_10.npy.
 defaults:
   - override /model: transolver_paper
   - override /loss: relative_l2

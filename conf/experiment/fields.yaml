@@ -1,7 +1,8 @@
 # @package _global_
-# The recipe for your own fields on a grid: about a minute for 16 x 16 on one core. Give data.train.
+# Trains an FNO on your own fields on a grid. Set data.train.
+# On a 16 x 16 grid, it takes about a minute on one core.
 defaults:
-  - /sizes: fields
+  - /sizes: fields  # Model sizes come from conf/sizes/fields/.
   - _self_
   - override /model: fno
   - override /loss: relative_l2

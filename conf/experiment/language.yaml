@@ -1,5 +1,5 @@
 # @package _global_
-# Fine-tunes a causal language model. It needs model.name and data.train.
+# Fine-tunes a causal language model. Set model.name and data.train.
 defaults:
   - override /model: causal_lm
   - override /loss: null

@@ -1,6 +1,6 @@
 # @package _global_
-# A benchmark of the Transolver paper, with its sizes and its split. It wants a GPU.
-# data.train is NavierStokes_V1e-5_N1200_T20.mat.
+# The Navier-Stokes benchmark of the Transolver paper, with the paper's model sizes and split. Use a GPU.
+# Set data.train to the path of NavierStokes_V1e-5_N1200_T20.mat.
 defaults:
   - override /model: transolver_paper
   - override /loss: relative_l2
@@ -10,7 +10,7 @@ defaults:
 
 data:
   target_key: u
-  axes: nxyt
+  axes: nxyt  # Samples, the two grid axes, and time.
   history: 10
   num_train: 1000
   num_val: 200

@@ -1,6 +1,6 @@
 # @package _global_
-# A benchmark of the Transolver paper, with its sizes and its split. It wants a GPU.
-# data.train is the folder of Pipe_X.npy, Pipe_Y.npy and Pipe_Q.npy.
+# The Pipe benchmark of the Transolver paper, with the paper's model sizes and split. Use a GPU.
+# Set data.train to the folder that holds Pipe_X.npy, Pipe_Y.npy and Pipe_Q.npy.
 defaults:
   - override /model: transolver_paper
   - override /loss: relative_l2
@@ -12,10 +12,10 @@ data:
   position_key: [Pipe_X, Pipe_Y]
   target_key: Pipe_Q:0
   input_key: []
-  axes: ncxy
+  axes: ncxy  # Samples, channels, and the two grid axes.
   num_train: 1000
   num_val: 200
-  held_out: next
+  held_out: next  # The validation samples directly follow the training samples.
 schedule:
   start_lr: 1e-3
 training:

@@ -1,6 +1,6 @@
 # @package _global_
-# A benchmark of the Transolver paper, with its sizes and its split. It wants a GPU.
-# data.train is plas_N987_T20.mat.
+# The Plasticity benchmark of the Transolver paper, with the paper's model sizes and split. Use a GPU.
+# Set data.train to the path of plas_N987_T20.mat.
 defaults:
   - override /model: transolver_paper
   - override /loss: relative_l2

@@ -1,7 +1,8 @@
 # @package _global_
-# A small potential for Cu-Au alloys that ASE's EMT labels: under a minute on one core.
+# Trains a small interatomic potential on generated Cu-Au alloys, labelled with ASE's EMT.
+# It takes less than a minute on one core.
 defaults:
-  - /sizes: potential
+  - /sizes: potential  # Model sizes come from conf/sizes/potential/.
   - _self_
   - override /model: se_a
   - override /loss: ener

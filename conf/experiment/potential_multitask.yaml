@@ -1,5 +1,6 @@
 # @package _global_
-# Two families of alloys that ASE's EMT labels: one descriptor and one fitting net, told apart by a case code.
+# Multi-task training on two families of generated alloys, labelled with ASE's EMT. The tasks share the
+# descriptor and the fitting net, and a case embedding tells the fitting net which task a frame is from.
 defaults:
   - /data@tasks.noble.data: emt
   - /data@tasks.light.data: emt

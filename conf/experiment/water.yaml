@@ -1,7 +1,7 @@
 # @package _global_
-# DeePMD-kit's stock water example, also for model=dpa3. Give data.train and data.val.
+# DeePMD-kit's water example, with se_a or, given model=dpa3, with DPA-3. Set data.train and data.val.
 defaults:
-  - /sizes: water
+  - /sizes: water  # Model sizes come from conf/sizes/water/.
   - _self_
   - override /model: se_a
   - override /loss: ener

@@ -1,2 +1,17 @@
+# DPA-1, DeePMD-kit's se_atten: an interatomic potential with a type embedding and attention between
+# neighbours. For molecular dynamics, use dpa1_v2. Most experiments bring their own sizes, from conf/sizes/.
 defaults:
-  - /options/runner.domains.atomistic.Dpa1@_here_
+  - /options/runner.domains.atomistic.Dpa1@_here_  # Defaults of all keys (docs/config.md).
+  - _self_
+
+_target_: runner.domains.atomistic.Dpa1
+
+# Common keys, at their defaults:
+rcut: 6.0  # Cut-off radius, in angstrom.
+sel: auto  # Maximum number of neighbours. auto measures it on the data.
+neuron: [10, 20, 40]  # Layer widths of the embedding net.
+axis_neuron: 4  # Number of embedding columns in the descriptor's second factor.
+attn_layer: 2  # Number of attention layers.
+attn: 128  # Width of the queries, keys and values.
+fitting:
+  neuron: [120, 120, 120]  # Layer widths of the fitting net.

@@ -1,2 +1,3 @@
 # @package _global_
-# Choosing this brings in atoms/MODEL.yaml, if the model has one.
+# This file sets no key. Selecting it makes config.yaml load atoms/MODEL.yaml and atoms/OPTIMIZER.yaml for
+# the chosen model and optimizer, where those files exist.

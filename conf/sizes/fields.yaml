@@ -1,2 +1,3 @@
 # @package _global_
-# Choosing this brings in fields/MODEL.yaml and fields/OPTIMIZER.yaml, where they exist.
+# This file sets no key. Selecting it makes config.yaml load fields/MODEL.yaml and fields/OPTIMIZER.yaml for
+# the chosen model and optimizer, where those files exist.

@@ -1,2 +1,3 @@
 # @package _global_
-# Choosing this brings in potential/MODEL.yaml, if the model has one.
+# This file sets no key. Selecting it makes config.yaml load potential/MODEL.yaml and
+# potential/OPTIMIZER.yaml for the chosen model and optimizer, where those files exist.

@@ -1,2 +1,3 @@
 # @package _global_
-# Choosing this brings in water/MODEL.yaml, if the model has one.
+# This file sets no key. Selecting it makes config.yaml load water/MODEL.yaml and water/OPTIMIZER.yaml for
+# the chosen model and optimizer, where those files exist.

@@ -1,4 +1,6 @@
-# Apart from the preset, since submitit's local launcher has no such key.
+# Hydra's submitit_slurm launcher, allowed to requeue a job up to 100 times. multirun_sweeps=slurm selects
+# it.
+# The key is not set there, because that would break hydra/launcher=submitit_local, which has no such key.
 defaults:
   - submitit_slurm
 

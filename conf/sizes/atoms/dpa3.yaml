@@ -1,3 +1,4 @@
+# The sizes of model=dpa3 with experiment=atoms.
 rcut_smth: 0.5
 a_rcut: 2.6
 a_rcut_smth: 0.5

@@ -1,3 +1,4 @@
+# The sizes of model=se_a with experiment=atoms.
 keep_all_neighbours: true
 neuron: [16, 32, 64]
 axis_neuron: 8

@@ -1,1 +1,2 @@
+# The sizes of model=fno with experiment=fields.
 width: 16

@@ -1,2 +1,3 @@
-# A few hundred samples are soon learnt by heart.
+# Strong weight decay for optimizer=hybrid_muon with experiment=fields.
+# A model quickly overfits a few hundred samples.
 weight_decay: 0.2

@@ -1,2 +1,3 @@
+# With experiment=potential, model=dpa1 has the same sizes as se_a.
 defaults:
   - /sizes/potential/se_a@_here_

@@ -1,3 +1,4 @@
+# The sizes of model=dpa3 with experiment=potential.
 rcut_smth: 0.5
 a_rcut: 3.2
 a_rcut_smth: 0.5

@@ -1,3 +1,4 @@
+# The sizes of model=se_a with experiment=potential.
 neuron: [8, 16, 32]
 type_one_side: true
 fitting:

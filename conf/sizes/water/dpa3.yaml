@@ -1,3 +1,4 @@
+# The sizes of model=dpa3 with experiment=water. They follow DeePMD-kit's water example.
 sel: 120
 a_sel: 30
 keep_all_neighbours: false

@@ -1,3 +1,4 @@
+# The sizes of model=se_a with experiment=water. They follow DeePMD-kit's water example.
 sel: [46, 92]
 neuron: [25, 50, 100]
 axis_neuron: 16
