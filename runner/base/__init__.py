@@ -1,1 +1,1 @@
-"""Small tools that every package may use: errors, seeds, fingerprints and signals. Imports no torch."""
+"""Holds the basics that every package may use: errors, seeds, fingerprints and signals. Imports no torch."""

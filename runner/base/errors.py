@@ -1,4 +1,4 @@
-"""The failures that are told in a few lines, without a traceback."""
+"""Defines the errors that are shown as a short message, without a traceback."""
 
 import difflib
 import errno
@@ -13,30 +13,33 @@ from types import ModuleType
 
 
 class RunError(Exception):
-    """A run that cannot go on, for a reason that the message gives in full."""
+    """Raised when a run cannot continue, for a reason that the message explains in full."""
 
     exit_status = 1
     on_all_ranks = False
-    """Whether every rank raises it together, so that their collectives still match."""
+    """Whether all ranks raise the error together, so that their collective calls still match."""
     between_steps = False
-    """Whether the run's state is whole, and can be saved."""
+    """Whether the error came between two steps, so that the run's state is consistent and can be saved."""
 
 
 class InputError(RunError):
-    """A mistake in config or data. The message names the key or file, and the cure."""
+    """Raised for a mistake in the config or the data. The command ends with status 2 and no traceback.
+
+    The message should name the key or file, say what is wrong, and say how to fix it.
+    """
 
     exit_status = 2
 
 
 def error_with_status(message: str, exit_status: int) -> RunError:
-    """An error that was raised in another process, or a stop by signal, whose status is 128 + its number."""
+    """Returns an error with a given exit status, for a failure in another process or a stop by a signal."""
     error = InputError(message) if exit_status == InputError.exit_status else RunError(message)
     error.exit_status = exit_status
     return error
 
 
 def explain(error: BaseException) -> tuple[str, int]:
-    """What to tell the user, and the exit status. Only a failure that nobody foresaw gets a traceback."""
+    """Returns the message for the user and the exit status. Only an unexpected error gets a traceback."""
     if isinstance(error, RunError):
         return str(error), error.exit_status
     if isinstance(error, KeyboardInterrupt):
@@ -45,7 +48,10 @@ def explain(error: BaseException) -> tuple[str, int]:
 
 
 def known_cause(error: BaseException) -> str | None:
-    """Of a failure of the machine. Libraries in C++ tell these apart only by their words."""
+    """Returns a message with advice if `error` means a full disk, a lack of memory or a lost connection.
+
+    It matches the error's text, because C++ libraries raise the same exception type for all of these.
+    """
     text = str(error).strip() if isinstance(error, OSError | RuntimeError | MemoryError) else ""
     line = text.partition("\n")[0][:300]
     is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -66,7 +72,7 @@ def known_cause(error: BaseException) -> str | None:
 
 
 def report(error: BaseException) -> int:
-    """Tells the user, if the terminal is still there, and returns the exit status."""
+    """Prints the error's message to stderr, unless that is closed, and returns the exit status."""
     message, status = explain(error)
     prefix = "Error: " if status < 128 and (isinstance(error, RunError) or known_cause(error)) else ""
     with suppress(OSError):
@@ -77,7 +83,7 @@ def report(error: BaseException) -> int:
 
 
 def suggest(word: object, choices: Iterable[object]) -> str:
-    """A sentence with the valid choice nearest to `word`, followed by all of them."""
+    """Returns the end of an error message: the choice that is closest to `word`, and all valid choices."""
     names = [str(choice) for choice in choices]
     nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.4)
     guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
@@ -85,7 +91,7 @@ def suggest(word: object, choices: Iterable[object]) -> str:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Imports an optional dependency, or says which extra brings it."""
+    """Imports an optional dependency. If it is missing, raises an `InputError` with the install command."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Short public names for a package, imported on first use so that checking a config loads no torch."""
+"""Imports a package's public names on first use, so that checking a config does not load torch."""
 
 import importlib.util
 from collections.abc import Callable, Mapping
@@ -6,7 +6,10 @@ from typing import Any
 
 
 def lazy_exports(package: str, modules: Mapping[str, str]) -> tuple[Callable[[str], Any], list[str]]:
-    """The `__getattr__` and `__all__` of `package`. `modules` maps each name to the submodule that has it."""
+    """Returns `__getattr__` and `__all__` for the `__init__.py` of `package`.
+
+    `modules` maps each public name to the submodule that defines it.
+    """
 
     def find(name: str) -> Any:
         if name in modules:

@@ -1,4 +1,4 @@
-"""Digests that identify data by content, wherever it lies and whenever it was copied."""
+"""Computes digests that identify data by its content, regardless of its path and its file times."""
 
 import hashlib
 import json
@@ -13,9 +13,10 @@ BLOCK_BYTES = 1 << 20
 
 
 def fingerprint(settings: object, files: Iterable[PathLike] = ()) -> str:
-    """A digest of JSON-like `settings` and of the content of `files`, in their order.
+    """Returns a digest (32 hex digits) of the JSON data `settings` and of the content of `files`, in order.
 
-    A file above 1 GiB is judged by its size and by 1 GiB in evenly spaced blocks of 1 MiB.
+    The files' paths are not part of it. Of a file larger than 1 GiB, the digest covers the size and 1024
+    evenly spaced blocks of 1 MiB.
     """
     paths = list(files)
     return cached_for_files(["fingerprint", settings], paths, lambda: _digest(settings, paths))
@@ -35,6 +36,7 @@ def _digest(settings: object, files: Iterable[PathLike]) -> str:
 
 
 def _block_offsets(size: int) -> Iterable[int]:
+    """Returns the offsets of the blocks to hash in a file of `size` bytes."""
     if size <= WHOLE_FILE_BYTES:
         return range(0, size, BLOCK_BYTES)
     num_blocks = WHOLE_FILE_BYTES // BLOCK_BYTES

@@ -1,24 +1,30 @@
-"""Refuses arrays whose header claims far more than their file holds, before memory is spent on them."""
+"""Detects incomplete HDF5 datasets before any memory is allocated for them."""
 
 from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError
 
-# Deflate shrinks nothing by more than about a thousand.
-MOST_COMPRESSION = 2000
+# Deflate compresses by a factor of about 1000 at most.
+MAX_COMPRESSION_RATIO = 2000
 UNCHECKED_BYTES = 64 << 20
 
 
 def check_stored_size(dataset: Any) -> None:
-    """`dataset` is h5py's. The library would read all that was never written as zeros."""
-    path, stored = Path(dataset.file.filename), dataset.id.get_storage_size()
-    for name in {source.file_name for source in dataset.virtual_sources()} if dataset.is_virtual else ():
-        source = path if name == "." else path.parent / name
-        if not source.is_file():
-            raise InputError(f"{path}: '{dataset.name}' lies in {source}, which is missing. Copy that too.")
-        stored += source.stat().st_size
-    if dataset.nbytes > MOST_COMPRESSION * stored + UNCHECKED_BYTES:
+    """Raises an `InputError` if the shape of an `h5py.Dataset` claims far more data than its file holds.
+
+    HDF5 reads unwritten data as zeros, without any error. It does the same for a virtual dataset whose
+    source file is missing, so that is refused too.
+    """
+    path = Path(dataset.file.filename)
+    stored = dataset.id.get_storage_size()
+    if dataset.is_virtual:
+        for name in {source.file_name for source in dataset.virtual_sources()}:
+            file = path if name == "." else path.parent / name
+            if not file.is_file():
+                raise InputError(f"{path}: '{dataset.name}' lies in {file}, which is missing. Copy that too.")
+            stored += file.stat().st_size
+    if dataset.nbytes > MAX_COMPRESSION_RATIO * stored + UNCHECKED_BYTES:
         raise InputError(
             f"{path}: '{dataset.name}' claims {dataset.nbytes} bytes, which the file does not hold. "
             "Export it again."

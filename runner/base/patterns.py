@@ -7,12 +7,15 @@ from runner.base.errors import InputError
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether a shell pattern matches whole dot-separated parts of `name`, anywhere in it."""
+    """Returns whether a shell pattern matches whole dot-separated parts of `name`, at any position.
+
+    For example, `blocks.0` matches `network.blocks.0.bias`, but `block` does not.
+    """
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def select(names: Iterable[str], pattern: str, key: str) -> list[str]:
-    """The names that match. None at all is a mistake in the option `key`."""
+    """Returns the names that match `pattern`. If none does, raises an `InputError` about the option `key`."""
     names = list(names)
     if found := [name for name in names if matches(name, pattern)]:
         return found

@@ -12,7 +12,11 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, s
 
 
 class SignalWatch:
-    """Within `with`, remembers the first stop signal. Ctrl-C, pressed again, interrupts at once."""
+    """Records the first stop signal that arrives within its `with` block, in `received` (0 for none).
+
+    A second Ctrl-C raises `KeyboardInterrupt` at once. SIGHUP stays ignored under `nohup`. Outside the main
+    thread, where Python allows no signal handlers, it does nothing.
+    """
 
     def __init__(self) -> None:
         self.received = 0
@@ -32,11 +36,13 @@ class SignalWatch:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if not self.received:
-            self.received, self._received_at = number, time.monotonic()
+            self.received = number
+            self._received_at = time.monotonic()
         # One key press can arrive twice: from the terminal, and from the launcher.
         elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
             raise KeyboardInterrupt
 
 
 def stopped_by(number: int, consequence: str) -> RunError:
+    """Returns the error for a stop by the signal `number`, with the usual exit status of 128 + `number`."""
     return error_with_status(f"Stopped by {signal.Signals(number).name}. {consequence}", 128 + number)

@@ -1,4 +1,4 @@
-"""What the file system knows of a file without reading it, and results that are kept while that stays."""
+"""Detects changes to files without reading them, and caches results for as long as files are unchanged."""
 
 import hashlib
 import json
@@ -13,18 +13,21 @@ from runner.base.heartbeat import beat
 Stamp = tuple[int, int, int]
 PathLike = str | os.PathLike[str]
 
-_LAYOUT = 1
-"""Of all that is remembered. A new value makes every index be built again."""
+_CACHE_VERSION = 1
+"""Part of every cache key. Raise it when the form of a cached result changes, to invalidate all entries."""
 _SETTLED_NS = 2e9
-"""A younger file could change again within the tick of its file system's clock."""
+"""The age below which a file is not cached: it could change again within one tick of the file clock."""
 
 _index: dict[str, Any] | None = None
 
 
 def stamp(path: PathLike) -> Stamp | None:
-    """None if it is gone. No program can set the last entry back, as `cp -p` does the one before."""
+    """Returns a file's size, modification time and change time (ctime), or None if it does not exist.
+
+    The change time is included because no program can set it back, as `cp -p` does the modification time.
+    """
     try:
-        status = os.stat(path)  # noqa: PTH116  A Path costs more than the call.
+        status = os.stat(path)  # noqa: PTH116  Making a Path takes longer than the call.
     except (FileNotFoundError, NotADirectoryError):
         return None
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -32,8 +35,10 @@ def stamp(path: PathLike) -> Stamp | None:
 
 @contextmanager
 def using_file_cache(index: dict[str, Any]) -> Iterator[None]:
+    """Makes `cached_for_files` read and add entries in `index` within the context."""
     global _index
-    previous, _index = _index, index
+    previous = _index
+    _index = index
     try:
         yield
     finally:
@@ -41,13 +46,20 @@ def using_file_cache(index: dict[str, Any]) -> Iterator[None]:
 
 
 def cached_for_files(settings: object, files: Sequence[PathLike], compute: Callable[[], Any]) -> Any:
-    """The JSON data that `compute` makes of `settings` and of `files`, which must not be folders."""
+    """Returns `compute()`, from the cache if `settings` and the paths and stamps of `files` are unchanged.
+
+    The result must be JSON data that depends only on `settings` and `files`, which must not be folders.
+    Nothing is cached outside `using_file_cache`, or if a file is missing or has only just changed.
+    """
     beat()
-    stamps = [stamp(file) for file in files] if _index is not None else []
-    newest = time.time_ns() - _SETTLED_NS
-    if _index is None or not stamps or not all(each and each[2] < newest for each in stamps):
+    if _index is None:
         return compute()
-    described = json.dumps([_LAYOUT, settings, list(map(str, files)), stamps], sort_keys=True)
-    if (key := hashlib.sha256(described.encode()).hexdigest()[:32]) not in _index:
+    stamps = [stamp(file) for file in files]
+    settled_before = time.time_ns() - _SETTLED_NS
+    if not stamps or not all(each and each[2] < settled_before for each in stamps):
+        return compute()
+    described = json.dumps([_CACHE_VERSION, settings, list(map(str, files)), stamps], sort_keys=True)
+    key = hashlib.sha256(described.encode()).hexdigest()[:32]
+    if key not in _index:
         _index[key] = compute()
     return _index[key]

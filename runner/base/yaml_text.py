@@ -1,4 +1,4 @@
-"""Reads a YAML file that is safe to load: small, and small too once its aliases are written out."""
+"""Reads YAML files, and refuses those that would exhaust the memory or the stack when loaded."""
 
 import math
 from pathlib import Path
@@ -13,6 +13,7 @@ MAX_DEPTH = 40
 
 
 def read_yaml_text(path: Path) -> str:
+    """Returns the text of a YAML file. Raises an `InputError` if it is unreadable, invalid or too large."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than the {MAX_BYTES >> 20} MiB that a config may have.")
@@ -28,20 +29,22 @@ def read_yaml_text(path: Path) -> str:
 
 
 def _check_structure(path: Path, text: str) -> None:
-    """Counts the values that each alias stands for, without building any."""
+    """Checks the nesting depth and the number of values that aliases expand to, without loading them."""
     sizes: dict[str | None, float] = {}
     open_nodes: list[tuple[str | None, float]] = []
     total = aliased = 0.0
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         if isinstance(event, yaml.AliasEvent):
             size = sizes.get(event.anchor, 1)
-            total, aliased = total + size, aliased + size
+            total += size
+            aliased += size
         elif isinstance(event, yaml.ScalarEvent):
-            total, sizes[event.anchor] = total + 1, 1
+            total += 1
+            sizes[event.anchor] = 1
         elif isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, total))
-            # An alias to a node that is still open has no end.
-            total, sizes[event.anchor] = total + 1, math.inf
+            total += 1
+            sizes[event.anchor] = math.inf  # An alias to a node that is still open would expand forever.
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_nodes.pop()
             sizes[anchor] = total - before

@@ -1,1 +1,1 @@
-"""A config as plain data: how options are declared, checked and built into objects. Imports no torch."""
+"""Declares options, checks a config as plain data, and builds objects from it. Imports no torch."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError, suggest
-from runner.config.options import OptionError, Options
+from runner.config.options import OptionError, Options, children
 from runner.config.recipes import arguments_of, flatten, is_recipe, locate, options_class
 from runner.config.settings import Settings
 
@@ -16,7 +16,10 @@ MISSING_HEADER = "An experiment file must begin with the line `# @package _globa
 
 
 def check_config(config: Mapping[str, Any]) -> Settings:
-    """The settings with every default filled in and every path absolute, or an `InputError`."""
+    """Checks a whole config, and returns its settings with all defaults filled in and all paths absolute.
+
+    Raises an `InputError` that names the key of the first mistake.
+    """
     if "experiment" in config:
         raise InputError(MISSING_HEADER)
     settings = Settings.parse(_complete(Settings, config))
@@ -27,12 +30,12 @@ def check_config(config: Mapping[str, Any]) -> Settings:
         _require_recipe(f"{prefix}data", task.data)
         if task.loss is not None:
             _require_recipe(f"{prefix}loss", task.loss)
-        _check_fit(_complete_within(f"{prefix}model", task.model, is_part=True), task.loss, task.data)
+        _check_kinds(_complete_within(f"{prefix}model", task.model, is_part=True), task.loss, task.data)
     optimizer = settings.optimizer
     if declared := options_class(optimizer["_target_"]):
         declared.parse(arguments_of(optimizer)).check_with(settings)
     elif "lr" in optimizer:
-        raise OptionError("optimizer.lr", optimizer["lr"], "the rate is schedule.start_lr.")
+        raise OptionError("optimizer.lr", optimizer["lr"], "the learning rate is schedule.start_lr.")
     return settings
 
 
@@ -42,10 +45,12 @@ def _require_recipe(key: str, part: Any) -> None:
 
 
 def _complete(declared: type[Options], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks `values` against an options class, and returns them with all defaults filled in."""
     return _complete_options(declared.parse(values))
 
 
 def _complete_options(options: Options) -> dict[str, Any]:
+    """Returns `options` as plain data, with absolute paths and with the defaults of nested parts."""
     completed = {}
     for key, (_, rules) in options.declared().items():
         value = getattr(options, key)
@@ -56,6 +61,10 @@ def _complete_options(options: Options) -> dict[str, Any]:
 
 
 def _complete_within(key: object, value: Any, is_part: bool) -> Any:
+    """Completes the value of `key`, and adds `key` to the dotted name in any error that it causes.
+
+    A mapping with a `_target_` is checked as a recipe only if its option `is_part`.
+    """
     try:
         if isinstance(value, Options):
             return _complete_options(value)
@@ -73,7 +82,7 @@ def _complete_within(key: object, value: Any, is_part: bool) -> Any:
 
 
 def complete_part(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """A `_target_`'s arguments, checked, with a built-in one's defaults."""
+    """Checks the arguments of a recipe, and returns it with the defaults that its options class declares."""
     target, arguments = str(recipe["_target_"]), arguments_of(recipe)
     if declared := options_class(target):
         return {**recipe, **_complete(declared, arguments)}
@@ -82,7 +91,7 @@ def complete_part(recipe: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_signature(target: str, arguments: Mapping[str, Any]) -> None:
-    """A user's own class declares its options by its signature."""
+    """Refuses arguments that are not in the signature of `target`, which has no options class."""
     try:
         parameters = inspect.signature(locate(target)).parameters
     except TypeError:
@@ -96,6 +105,7 @@ def _check_signature(target: str, arguments: Mapping[str, Any]) -> None:
 
 
 def _absolute(key: str, value: Any, is_data: bool) -> Any:
+    """Makes a path, or each path in a list or mapping, absolute. URLs stay as they are."""
     if isinstance(value, list):
         return [_absolute(key, item, is_data) for item in value]
     if isinstance(value, dict):
@@ -104,23 +114,27 @@ def _absolute(key: str, value: Any, is_data: bool) -> Any:
         raise OptionError(key, "''", "the path is empty.")
     if not isinstance(value, str) or "://" in value:
         return value
-    path, target = Path(value).expanduser(), Path(value).expanduser().resolve()
-    # The suffix tells the format, and a link into a cache has it where its target has none.
-    return str(
-        path.parent.resolve() / path.name if is_data and target.suffix != path.suffix != "" else target
-    )
+    path = Path(value).expanduser()
+    target = path.resolve()
+    # A data file's suffix tells its format, so keep a link whose target (in a cache, say) lacks that suffix.
+    if is_data and path.suffix and path.suffix != target.suffix:
+        return str(path.parent.resolve() / path.name)
+    return str(target)
 
 
 def _kinds(recipe: Any) -> tuple[str, ...]:
+    """Returns the kinds of data that a part declares, or () if it declares none."""
     declared = options_class(recipe["_target_"]) if is_recipe(recipe) else None
     return declared.kinds if declared else ()
 
 
-def _check_fit(model: Mapping[str, Any], loss: Any, data: Mapping[str, Any]) -> None:
+def _check_kinds(model: Mapping[str, Any], loss: Any, data: Mapping[str, Any]) -> None:
+    """Refuses a model or loss that is meant for another kind of data, and a missing loss."""
     mixed = data.get("sources")
-    for source in mixed.values() if isinstance(mixed, Mapping) else [data]:
-        is_ours = is_recipe(source) and source["_target_"].startswith("runner.")
-        if loss is None and is_ours and (options_class(source["_target_"]) or Options).needs_loss:
+    sources = mixed.values() if isinstance(mixed, Mapping) else [data]
+    for source in sources:
+        is_built_in = is_recipe(source) and source["_target_"].startswith("runner.")
+        if loss is None and is_built_in and (options_class(source["_target_"]) or Options).needs_loss:
             raise OptionError("loss", None, "this data needs one. Choose it with loss=NAME.")
         for kind in _kinds(source):
             for name, part in (("model", model), ("loss", loss)):
@@ -133,9 +147,10 @@ def _check_fit(model: Mapping[str, Any], loss: Any, data: Mapping[str, Any]) -> 
 
 
 def experiment_values(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of a checked config that decide the result, by dotted name."""
+    """Returns the values of a checked config that affect the result, by dotted key. Machine keys do not."""
     keys = {key: value for key, value, rules in flatten(config, Settings) if not (rules and rules.machine)}
-    if keys.get("best.patience") is not None:  # It counts validations, which then decide the length.
+    # Two machine keys affect the result once validation stops the run early, or chooses its best models.
+    if keys.get("best.patience") is not None:
         keys["validation.every_steps"] = config["validation"]["every_steps"]
     if keys.get("best.patience") is not None or keys.get("best.keep"):
         keys["validation.max_samples"] = config["validation"]["max_samples"]
@@ -143,17 +158,20 @@ def experiment_values(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def idle_warnings(value: Any, key: str = "") -> Iterator[str]:
-    """A sentence for each option, in `Options` or in the recipes of plain data, that is set to no effect."""
+    """Yields a warning for each option that is set but has no effect.
+
+    `value` is an `Options` object, or plain data with recipes in it. `key` is a prefix for their keys.
+    """
     declared = options_class(value["_target_"]) if is_recipe(value) else None
     options = declared.parse(arguments_of(value)) if declared else value
     if isinstance(options, Options):
         defaults = {name: default for name, default, _ in flatten({}, type(options))}
-        for name, need in options.idle_within().items():
-            if (given := attrgetter(name)(options)) not in (None, defaults.get(name)):
+        for name, need in options.idle_with_sections().items():
+            given = attrgetter(name)(options)
+            if given not in (None, defaults.get(name)):
                 yield f"{key}{name}={given} has no effect: it needs {need}."
-    if isinstance(value, Mapping | list):
-        for place, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from idle_warnings(item, f"{key}{place}.")
+    for place, item in children(value):
+        yield from idle_warnings(item, f"{key}{place}.")
 
 
 def resume_command(run_dir: object) -> str:
@@ -162,10 +180,12 @@ def resume_command(run_dir: object) -> str:
 
 
 def refuse_changes(saved: Mapping[str, Any], settings: Settings) -> None:
-    """Raises if `settings` describe another experiment than the `saved` config of a run."""
-    if saved == (config := settings.as_dict()):
+    """Raises an `InputError` if `settings` and the `saved` config of a run differ in any experiment key."""
+    config = settings.as_dict()
+    if saved == config:
         return
-    old, new = experiment_values(check_config(saved).as_dict()), experiment_values(config)
+    old = experiment_values(check_config(saved).as_dict())
+    new = experiment_values(config)
     changes = [
         f"  {key}: {old.get(key, 'absent')} in the run, now {new.get(key, 'absent')}"
         for key in old | new

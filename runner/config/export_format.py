@@ -11,7 +11,7 @@ class NoOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportFormat:
-    """A format that a model offers to `export format=NAME`, in its attribute `export_formats`."""
+    """Describes a format that `export format=NAME` can write. A model lists them in `export_formats`."""
 
     summary: str
     """Which program opens the file, in a few words for `--help`."""

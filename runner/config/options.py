@@ -1,7 +1,8 @@
 """Declares each option once, with its type, default, range and meaning, and checks values against it.
 
-A `_target_` names its options in the attribute `options_class`. Those of a built-in `runner.x.Name` are
-`runner.x.options.NameOptions`, which imports neither torch nor NumPy, so that a mistake is reported at once.
+A custom `_target_` names its `Options` class in the attribute `options_class`. The options of a built-in
+`runner.x.Name` are `runner.x.options.NameOptions`. That module imports neither torch nor NumPy, so that a
+mistake in a config is reported at once.
 """
 
 import copy
@@ -11,23 +12,29 @@ import math
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from runner.base.errors import InputError, suggest
 
 REQUIRED: Any = dataclasses.MISSING
+"""The default of an option that the user must set."""
 WHOLE_MODEL = ("*",)
 
 
 class OptionError(InputError):
-    """A value that its option does not allow. Each enclosing section adds its name to the key."""
+    """Raised for a value that an option does not allow. It is shown as `key=value: problem`.
+
+    In `Options.check`, give the option's own name as `key`, since each enclosing section adds its name in
+    front. Elsewhere, give the whole dotted key, such as `data.path`. `problem` should say how to fix it.
+    """
 
     def __init__(self, key: str, value: object, problem: str) -> None:
         super().__init__(key, value, problem)
         self.key, self.value, self.problem = key, value, problem
 
     def within(self, section: str) -> "OptionError":
+        """Returns the same error with the name of an enclosing `section` in front of its key."""
         return OptionError(f"{section}.{self.key}" if section else self.key, self.value, self.problem)
 
     def __str__(self) -> str:
@@ -36,7 +43,7 @@ class OptionError(InputError):
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
-    """What `option` records. The bounds apply to a number, or to each number of a list or mapping."""
+    """Holds the description and the rules of one option. `option` explains the fields."""
 
     doc: str
     minimum: float | None = None
@@ -44,24 +51,34 @@ class Declaration:
     above: float | None = None
     below: float | None = None
     path: bool = False
-    """A path or a list of paths, made absolute before the config is saved."""
     machine: bool = False
-    """Cannot change the result, so it may differ on resume."""
     part: bool = False
-    """A mapping with a `_target_`, or a mapping of such; checked and built like a top-level part."""
     binds: tuple[str, ...] = WHOLE_MODEL
-    """Paths of the modules whose weights depend on a model's option; `()` for none, as with dropout.
-
-    `*` stands for one part of a path, and at its end for all that lies inside. "" is the model's own pass.
-    """
     adapted: bool = False
-    """The task carries saved weights over to another value, so `init_from` need not have the same."""
 
 
 def option(default: Any, doc: str, **rules: Any) -> Any:
-    """A field of an `Options` class. `doc` is one sentence, with the unit; `rules` are `Declaration`'s."""
+    """Declares a field of an `Options` class. The field's annotation gives its type.
+
+    Args:
+        default: The default value, or "???" if the user must give one. For a nested `Options` class, use {}.
+        doc: A sentence that describes the option, with its unit.
+        minimum, maximum: Inclusive bounds on a number, or on each number in a list or mapping.
+        above, below: Exclusive bounds, likewise.
+        path: Whether the value is a path or a list of paths, to be made absolute before the config is saved.
+        machine: Whether the option has no effect on the result, so that it may change when a run resumes.
+        part: Whether the value is a mapping with a `_target_`, or a list or mapping of those. Each is then
+            checked like a top-level part, such as `model`.
+        binds: For a model's option, the paths of the modules whose weights depend on it. The default is the
+            whole model, or nothing for a machine key. Use () for none, as for dropout, and "" for the
+            model's own `forward`. `*` matches one part of a path, and at the end, everything inside.
+        adapted: Whether the task can convert saved weights to another value, so that the model in
+            `init_from` need not have the same.
+    """
     binds = rules.pop("binds", () if rules.get("machine") else WHOLE_MODEL)
-    metadata = {"declaration": Declaration(doc, binds=(binds,) if isinstance(binds, str) else binds, **rules)}
+    if isinstance(binds, str):
+        binds = (binds,)
+    metadata = {"declaration": Declaration(doc, binds=binds, **rules)}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -69,16 +86,34 @@ def option(default: Any, doc: str, **rules: Any) -> Any:
 
 @typing.dataclass_transform(kw_only_default=True, frozen_default=True)
 class Options:
-    """Base of frozen, keyword-only dataclasses whose values are checked on construction."""
+    """Base class for declaring the config keys of a model, loss, optimizer or data set.
+
+    Every subclass is a frozen, keyword-only dataclass, whose values are checked on construction. A class
+    that a config names by `_target_` points to its options with the attribute `options_class`, and gets
+    them as keyword arguments, defaults included::
+
+        class WavesOptions(Options):
+            num_val: int = option(16, "Holds out this many trajectories.", minimum=1)
+
+        class Waves(Data):
+            options_class = WavesOptions
+
+            def __init__(self, num_val): ...
+
+    A field's type may be a number, `str`, `bool`, `Literal`, list, dict, union or another `Options` class.
+    """
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     kinds: ClassVar[tuple[str, ...]] = ()
-    """The kind of data that a data part gives, or the kinds that a model or loss fits. Empty fits all."""
+    """The kind of data that a data set gives, or the kinds that a model or loss accepts. Empty means any."""
     without_training: ClassVar[Mapping[str, Any] | None] = None
-    """The values with which a data part has no training split. Its task must then `adopt` a trained model."""
+    """The option values that open a data set without its training split, or None if that is not possible.
+
+    `evaluate` and `predict` use them to work without the training data. The task must implement `adopt`.
+    """
     needs_loss: ClassVar[bool] = True
-    """Whether a built-in data part is refused with `loss=null`."""
+    """Whether a built-in data set refuses `loss=null`."""
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
@@ -91,33 +126,40 @@ class Options:
         self.check()
 
     def check(self) -> None:
-        """Override to refuse combinations of values, with an `OptionError`."""
+        """Raises an `OptionError` for an invalid combination of values. Override it to add such rules."""
 
     def idle(self) -> dict[str, str]:
-        """Override to name the options that the others leave without effect, each with what it needs."""
+        """Returns the options that have no effect, given the other values, each with what it would need.
+
+        Override it to have a run warn about them. For example, `{"norm_depth": "norms=true"}` gives
+        "norm_depth=2 has no effect: it needs norms=true." An option at its default gives no warning.
+        """
         return {}
 
-    def idle_within(self) -> dict[str, str]:
-        """Those of its sections too, by dotted key."""
-        sections = {key: value for key, value in vars(self).items() if isinstance(value, Options)}
-        inner = {f"{key}.{k}": need for key, s in sections.items() for k, need in s.idle_within().items()}
-        return self.idle() | inner
+    def idle_with_sections(self) -> dict[str, str]:
+        """Returns `idle()` together with that of every nested `Options` object, by dotted key."""
+        idle = dict(self.idle())
+        for name, value in vars(self).items():
+            if isinstance(value, Options):
+                idle |= {f"{name}.{key}": need for key, need in value.idle_with_sections().items()}
+        return idle
 
     def check_with(self, settings: Any) -> None:
-        """Override, in an optimizer's options, to refuse what does not go with the run's other settings."""
+        """Raises an `OptionError` if an optimizer's options conflict with the run's other `settings`."""
 
     @classmethod
     @functools.cache
     def declared(cls) -> dict[str, tuple[Any, Declaration]]:
-        """Each option's type and declaration."""
-        hints, plain = typing.get_type_hints(cls), Declaration("")
+        """Returns the type and the declaration of each option, by name."""
+        hints = typing.get_type_hints(cls)
         return {
-            f.name: (hints[f.name], f.metadata.get("declaration", plain)) for f in dataclasses.fields(cls)
+            field.name: (hints[field.name], field.metadata.get("declaration", Declaration("")))
+            for field in dataclasses.fields(cls)
         }
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        """The defaults as plain data, with Hydra's `???` where a value is required."""
+        """Returns the defaults as plain data, with Hydra's `???` where a value is required."""
         values = {}
         for field in dataclasses.fields(cls):
             if field.default_factory is not dataclasses.MISSING:
@@ -130,7 +172,7 @@ class Options:
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Like the constructor, but an unknown or missing key is an `OptionError` too."""
+        """Works like `cls(**values)`, but also raises an `OptionError` for an unknown or missing key."""
         for key, value in values.items():
             if key not in cls.declared():
                 raise OptionError(key, value, f"unknown key. {suggest(key, cls.declared())}")
@@ -140,17 +182,25 @@ class Options:
         return cls(**values)
 
     def as_dict(self) -> dict[str, Any]:
+        """Returns a copy of the values as plain data."""
         return dataclasses.asdict(self)
 
 
+def children(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Returns the (key, item) pairs of a mapping or the (index, item) pairs of a list, or else nothing."""
+    if isinstance(value, Mapping):
+        return value.items()
+    return enumerate(value) if isinstance(value, list) else ()
+
+
 def section_class(annotation: Any) -> type[Options] | None:
-    """The annotation itself, if it is a nested `Options` class."""
+    """Returns `annotation` if it is an `Options` class, which makes its option a section, or else None."""
     is_class = isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias)
     return annotation if is_class and issubclass(annotation, Options) else None
 
 
 def describe(annotation: Any) -> str:
-    """A type in the words of a config file."""
+    """Describes a type for users who write config files, such as "an integer or null"."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union):
         return " or ".join(map(describe, arguments))
@@ -163,7 +213,7 @@ def describe(annotation: Any) -> str:
 
 
 def convert(key: str, value: Any, annotation: Any) -> Any:
-    """`value` as the annotated type, without loss, or an `OptionError`."""
+    """Converts `value` to the annotated type. If that would lose anything, raises an `OptionError`."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if annotation is Any:
         return value
@@ -180,32 +230,40 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
             convert(key, name, arguments[0]): convert(f"{key}.{name}", item, arguments[1])
             for name, item in value.items()
         }
-    if (section := section_class(annotation)) and isinstance(value, Mapping | section):
+    section = section_class(annotation)
+    if section and isinstance(value, Mapping | section):
         try:
             return section.parse(value) if isinstance(value, Mapping) else value
         except OptionError as error:
             raise error.within(key) from None
+    return _convert_scalar(key, value, annotation)
+
+
+def _convert_scalar(key: str, value: Any, annotation: Any) -> Any:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if is_number and not math.isfinite(value):
         raise OptionError(key, value, "must be finite.")
-    if is_number and (annotation is float or (annotation in (int, str) and value == int(value))):
-        # An unquoted name made of digits reaches us as an integer; one with a point has lost its spelling.
-        if annotation is not str or isinstance(value, int):
-            return annotation(value)
-    elif type(value) is annotation:
+    if is_number and (annotation is float or (annotation is int and value == int(value))):
+        return annotation(value)
+    # YAML reads an unquoted name made of digits as an integer. As a float, it may have lost its spelling.
+    if is_number and annotation is str and isinstance(value, int):
+        return str(value)
+    if type(value) is annotation:
         return value
     raise _wrong_type(key, value, annotation)
 
 
 def _wrong_type(key: str, value: Any, annotation: Any) -> OptionError:
+    """Returns the error for a value of the wrong type, with a hint if quotes are the likely cause."""
     is_quoted = isinstance(value, str) and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|true|false", value)
     hint = " This is text: remove its quotes." if is_quoted else ""
-    if annotation is str and isinstance(value, bool | float):  # As YAML reads the element No.
+    if annotation is str and isinstance(value, bool | float):  # YAML reads the element No as false.
         hint = " Put it in quotes."
     return OptionError(key, value, f"expected {describe(annotation)}.{hint}")
 
 
 def _convert_union(key: str, value: Any, annotation: Any) -> Any:
+    """Converts `value` to its own type if the union has it, or else to the first member that accepts it."""
     members = typing.get_args(annotation)
     if type(value) in members:
         return convert(key, value, type(value))
@@ -215,6 +273,7 @@ def _convert_union(key: str, value: Any, annotation: Any) -> Any:
             return convert(key, value, member)
         except OptionError as error:
             errors.append(error)
+    # An error about an entry inside the value is more precise than one about its type.
     for failure in errors:
         if failure.key != key:
             raise failure
@@ -222,10 +281,10 @@ def _convert_union(key: str, value: Any, annotation: Any) -> Any:
 
 
 def _check_range(key: str, value: Any, rules: Declaration) -> None:
-    if isinstance(value, list | dict):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _check_range(f"{key}.{name}", item, rules)
-    elif isinstance(value, int | float):
+    """Checks a number, or each number in a list or mapping, against the declared bounds."""
+    for name, item in children(value):
+        _check_range(f"{key}.{name}", item, rules)
+    if isinstance(value, int | float):
         if rules.minimum is not None and value < rules.minimum:
             raise OptionError(key, value, f"out of range. The smallest valid value is {rules.minimum}.")
         if rules.maximum is not None and value > rules.maximum:

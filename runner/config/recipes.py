@@ -1,4 +1,8 @@
-"""Builds objects from plain data that names them by `_target_`."""
+"""Builds objects from recipes, without Hydra.
+
+A *recipe* is a mapping whose `_target_` is the dotted name of a class or function. Its other keys are the
+arguments, which may be recipes themselves.
+"""
 
 import functools
 import importlib
@@ -8,21 +12,23 @@ from dataclasses import replace
 from typing import Any
 
 from runner.base.errors import InputError, suggest
-from runner.config.options import WHOLE_MODEL, Declaration, Options, section_class
+from runner.config.options import WHOLE_MODEL, Declaration, Options, children, section_class
 
 RESERVED_KEYS = ("_target_", "_partial_", "_args_")
 
 
 def is_recipe(value: object) -> bool:
+    """Returns whether `value` is a mapping with a `_target_`."""
     return isinstance(value, Mapping) and "_target_" in value
 
 
 def arguments_of(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keyword arguments of a recipe: all entries except Hydra's reserved keys."""
     return {key: value for key, value in recipe.items() if key not in RESERVED_KEYS}
 
 
 def locate(target: str) -> Any:
-    """The object with this dotted name."""
+    """Imports and returns the object with this dotted name, or raises an `InputError` with advice."""
     try:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
@@ -37,7 +43,7 @@ def locate(target: str) -> Any:
 
 
 def options_class(target: str) -> type[Options] | None:
-    """The declared options of a target. A built-in one's are found without importing it."""
+    """Returns the options class of a `_target_`, or None. A built-in target itself is not imported."""
     package, _, name = target.rpartition(".")
     if not target.startswith("runner."):
         declared = getattr(locate(target), "options_class", None)
@@ -49,7 +55,7 @@ def options_class(target: str) -> type[Options] | None:
 
 
 def built_in_targets() -> Iterator[tuple[str, type[Options]]]:
-    """Every public name of this package that declares options."""
+    """Yields the dotted name and the options class of every built-in `_target_`."""
     found = pkgutil.iter_modules(importlib.import_module("runner.domains").__path__, "runner.domains.")
     for package in ("runner.optim", "runner.data", *(module.name for module in found if module.ispkg)):
         for name in getattr(importlib.import_module(package), "__all__", ()):
@@ -58,7 +64,7 @@ def built_in_targets() -> Iterator[tuple[str, type[Options]]]:
 
 
 def build(value: Any) -> Any:
-    """`value` with every recipe in it replaced by its object. `_partial_` and `_args_` work as in Hydra."""
+    """Returns `value` with every recipe replaced by its object. `_partial_` and `_args_` work as in Hydra."""
     if isinstance(value, list):
         return [build(item) for item in value]
     if not isinstance(value, Mapping):
@@ -71,21 +77,29 @@ def build(value: Any) -> Any:
 
 
 def targets_in(value: Any) -> Iterator[str]:
-    """Every `_target_` that building `value` would call."""
+    """Yields every `_target_` that building `value` would call."""
     if is_recipe(value):
         yield str(value["_target_"])
-    if isinstance(value, Mapping | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from targets_in(item)
+    for _, item in children(value):
+        yield from targets_in(item)
 
 
 def flatten(
     values: Mapping[str, Any], declared: type[Options] | None = None, prefix: str = ""
 ) -> Iterator[tuple[str, Any, Declaration | None]]:
-    """Each value of a recipe or section, defaults included: its dotted key, and its declaration if any."""
-    declared = options_class(values["_target_"]) if is_recipe(values) else declared
-    for key, value in ({**declared.defaults(), **values} if declared else values).items():
-        annotation, rules = declared.declared().get(key, (None, None)) if declared else (None, None)
+    """Yields (dotted key, value, declaration or None) for each value in `values`, defaults included.
+
+    `values` is a recipe, or a section whose options class is `declared`. For the mappings whose order affects
+    the result, it also yields the list of their keys, under "KEY (order)".
+    """
+    if is_recipe(values):
+        declared = options_class(values["_target_"])
+    declarations = {}
+    if declared:
+        declarations = declared.declared()
+        values = {**declared.defaults(), **values}
+    for key, value in values.items():
+        annotation, rules = declarations.get(key, (None, None))
         if isinstance(value, list) and any(map(is_recipe, value)):
             value = dict(enumerate(value))
         if not isinstance(value, Mapping) or not value:
@@ -95,8 +109,17 @@ def flatten(
             yield f"{prefix}{key} (order)", list(value), rules
         section = section_class(annotation)
         for name, item, own in flatten(value, section, f"{prefix}{key}."):
-            if own is None or (rules and rules.machine) or (own.binds and not section):
-                own = rules  # The paths of a part inside another are not this model's.
-            elif rules and own.binds == WHOLE_MODEL:
-                own = replace(own, binds=rules.binds, adapted=own.adapted or rules.adapted)
-            yield name, item, own
+            yield name, item, _nested_rules(own, rules, is_section=section is not None)
+
+
+def _nested_rules(
+    inner: Declaration | None, outer: Declaration | None, is_section: bool
+) -> Declaration | None:
+    """Returns the declaration that holds for an option inside a section, or inside a nested part."""
+    if inner is None or (outer and outer.machine):
+        return outer
+    if inner.binds and not is_section:
+        return outer  # The paths that a nested part binds are relative to that part, not to this model.
+    if outer and inner.binds == WHOLE_MODEL:
+        return replace(inner, binds=outer.binds, adapted=inner.adapted or outer.adapted)
+    return inner

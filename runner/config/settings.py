@@ -1,4 +1,4 @@
-"""The config keys that belong to no model, loss, optimizer or data."""
+"""Declares the general config keys: those that belong to no model, loss, optimizer, schedule or data."""
 
 import re
 from collections.abc import Mapping
@@ -10,32 +10,55 @@ from runner.config.training import Training
 
 
 class Checkpointing(Options):
-    every_steps: int | None = option(500, "Updates between checkpoints; null: on leaving only.", minimum=1)
-    every_minutes: float | None = option(None, "Also saves this long after the last checkpoint.", above=0)
-    keep: int | None = option(3, "How many of the newest to keep; null keeps all.", minimum=1)
+    """Holds the keys under `checkpoint`."""
+
+    every_steps: int | None = option(
+        500,
+        "Saves a checkpoint every this many steps. With null, saves only when the run stops or ends.",
+        minimum=1,
+    )
+    every_minutes: float | None = option(
+        None, "Also saves a checkpoint once this many minutes have passed since the last one.", above=0
+    )
+    keep: int | None = option(
+        3, "Keeps this many of the newest checkpoints. With null, keeps all.", minimum=1
+    )
 
 
 class Validation(Options):
+    """Holds the keys under `validation`."""
+
     every_steps: int | None = option(
-        None, "Updates between validations; null: each epoch. The end is always validated.", minimum=1
+        None,
+        "Validates every this many steps, or with null after each epoch. The final model is always "
+        "validated.",
+        minimum=1,
     )
     max_samples: int | None = option(
-        None, "Validates on a fixed subset of this size during the run, and on all at its end.", minimum=1
+        None,
+        "Validates on a fixed subset of this many samples during the run. The last validation uses all.",
+        minimum=1,
     )
-    sanity_batches: int = option(2, "Validation batches tried before training.", minimum=0)
+    sanity_batches: int = option(
+        2, "Runs this many validation batches before training, to find errors early.", minimum=0
+    )
 
 
 class Logging(Options):
-    every_steps: int = option(100, "Updates between rows of `metrics.jsonl`.", minimum=1)
-    tensorboard: bool = option(True, "Writes `tensorboard/`.")
-    plots: bool = option(True, "Draws `plots/` at the end.")
-    wandb_project: str | None = option(None, "Also logs to this Weights & Biases project.")
-    wandb_entity: str | None = option(None, "Its team or user; null: your own.")
-    wandb_name: str | None = option(None, "The name that it shows.")
-    wandb_id: str | None = option(
-        None, "Continues the run of this id; null: each start is a run, in one group."
+    """Holds the keys under `logging`."""
+
+    every_steps: int = option(
+        100, "Logs the training metrics to `metrics.jsonl` every this many steps.", minimum=1
     )
-    wandb_images: bool = option(True, "Sends it the plots too.")
+    tensorboard: bool = option(True, "Writes TensorBoard logs to `tensorboard/`.")
+    plots: bool = option(True, "Saves plots to `plots/` at the end of the run.")
+    wandb_project: str | None = option(None, "Also logs to this Weights & Biases (W&B) project.")
+    wandb_entity: str | None = option(None, "Names the W&B team or user. With null, uses your own account.")
+    wandb_name: str | None = option(None, "Sets the name under which W&B shows the run.")
+    wandb_id: str | None = option(
+        None, "Continues the W&B run with this id. With null, each start is a new W&B run, all in one group."
+    )
+    wandb_images: bool = option(True, "Also uploads the plots to W&B.")
 
     def idle(self) -> dict[str, str]:
         keys = ("wandb_entity", "wandb_name", "wandb_id", "wandb_images")
@@ -43,19 +66,31 @@ class Logging(Options):
 
 
 class Diagnostics(Options):
-    norms: bool = option(False, "Norms of gradients and weights by module, and zero counts, on logged steps.")
-    norm_depth: int = option(3, "Parts of a parameter's name that make up its module.", minimum=1)
+    """Holds the keys under `diagnostics`. None of them changes the result."""
+
+    norms: bool = option(
+        False,
+        "Logs the norms of the gradients and weights of each module, and counts of zeros, at logged steps.",
+    )
+    norm_depth: int = option(
+        3, "Groups those norms by this many leading parts of the module's dotted name.", minimum=1
+    )
     timers: Literal[0, 1, 2] = option(
         0,
-        "0 times the step and the wait for data; 1 adds phases and 2 passes, waiting for the device.",
+        "Level 0 times the step and the wait for data. 1 adds the gradient computation and the optimizer, "
+        "and 2 the forward and backward passes. Both wait for the device.",
     )
-    cost: bool = option(False, "Counts FLOPs and activation memory on one sample, and logs FLOP/s.")
-    system: bool = option(False, "CPU, RAM and device use.")
-    samples: bool = option(False, "Records each step's sample ids in `samples.jsonl`.")
+    cost: bool = option(False, "Counts the FLOPs and the activation memory of one sample, and logs FLOP/s.")
+    system: bool = option(False, "Logs the use of the CPU, the RAM and the device.")
+    samples: bool = option(False, "Records the sample ids of each step in `samples.jsonl`.")
     profile_steps: list[int] | None = option(
-        None, "[first, end): traces these steps into `profile/`.", minimum=0
+        None,
+        "Traces the steps in the range [first, end) with the PyTorch profiler, into `profile/`.",
+        minimum=0,
     )
-    profile_memory: bool = option(False, "Adds allocations to the trace and, on CUDA, a snapshot.")
+    profile_memory: bool = option(
+        False, "Adds memory allocations to the profiler's trace and, on CUDA, saves a memory snapshot."
+    )
 
     def idle(self) -> dict[str, str]:
         return {} if self.norms else {"norm_depth": "norms=true"}
@@ -71,11 +106,21 @@ class Diagnostics(Options):
 
 
 class Best(Options):
-    keep: int = option(0, "How many of the best validated models to keep, in `best/`.", minimum=0)
-    score: str | None = option(None, "The validation score that ranks them; null is the task's main one.")
-    mode: Literal["min", "max"] = option("min", "Which end of it is good.")
-    start_step: int = option(0, "Earlier validations do not count.", minimum=0)
-    patience: int | None = option(None, "Finishes after so many validations with no new best.", minimum=1)
+    """Holds the keys under `best`: the best models, and early stopping."""
+
+    keep: int = option(
+        0, "Keeps this many of the models with the best validation metric, in `best/`.", minimum=0
+    )
+    score: str | None = option(
+        None, "Names the validation metric that ranks the models. With null, uses the task's main metric."
+    )
+    mode: Literal["min", "max"] = option(
+        "min", "Says whether a lower (`min`) or a higher (`max`) value of that metric is better."
+    )
+    start_step: int = option(0, "Ignores the validations before this step.", minimum=0)
+    patience: int | None = option(
+        None, "Stops the run early after this many validations in a row without a new best.", minimum=1
+    )
 
     def check(self) -> None:
         if not self.keep and self.patience is None and (self.score or self.mode != "min" or self.start_step):
@@ -86,71 +131,137 @@ Weights = Literal["last", "best", "ema", "best_ema"]
 
 
 class Init(Options):
-    weights: Weights = option("last", "Which weights of a run directory to start from.")
-    branch: str | None = option(None, "Which task's model, if the source has several.")
-    architecture: bool = option(
-        False, "Takes the options that the weights depend on from the source, not from `model`."
+    """Holds the keys under `init`, which say how the pretrained model in `init_from` is loaded."""
+
+    weights: Weights = option(
+        "last", "Chooses which weights to start from, if `init_from` is a run directory."
     )
-    strict: bool = option(True, "Refuses missing, unused or misshapen tensors; false lists them and goes on.")
-    fresh: list[str] = option([], "Name patterns of tensors that start anew, such as a head's.")
+    branch: str | None = option(
+        None, "Chooses which task's model to start from, if the pretrained model has several tasks."
+    )
+    architecture: bool = option(
+        False,
+        "Takes the options that the weights depend on from the pretrained model, instead of from `model`.",
+    )
+    strict: bool = option(
+        True,
+        "Refuses tensors that are missing, unused or of the wrong shape. With false, lists them and "
+        "continues.",
+    )
+    fresh: list[str] = option(
+        [], "Leaves the tensors that match these name patterns newly initialised, such as those of a head."
+    )
     bias: Literal["auto", "keep", "set", "change"] = option(
-        "auto", "Fits the output bias to the new data; `auto` changes a kept head's and sets a fresh one's."
+        "auto",
+        "Fits the output bias to the new data: `set` fits the labels, and `change` the model's errors. "
+        "`auto` is `change` for a pretrained head, and `set` for a new one.",
     )
 
 
 class TaskSettings(Options):
-    data: Any = option(None, "Its data; null is the top-level `data`.", part=True)
-    loss: Any = option(None, "Its loss; null is the top-level `loss`.", part=True)
-    model: dict[str, Any] = option({}, "Keys that differ from the top-level `model`.", part=True)
+    """Holds the keys of one task in multi-task training, under `tasks.NAME`."""
+
+    data: Any = option(
+        None, "Gives this task its own data. With null, it uses the top-level `data`.", part=True
+    )
+    loss: Any = option(
+        None, "Gives this task its own loss. With null, it uses the top-level `loss`.", part=True
+    )
+    model: dict[str, Any] = option({}, "Overrides keys of the top-level `model` for this task.", part=True)
     probability: float | None = option(
-        None, "Relative chance to train at a step; null follows its size.", minimum=0
+        None,
+        "Sets the relative probability that a step trains this task. With null, it is proportional to the "
+        "task's number of batches.",
+        minimum=0,
     )
     epochs: float | None = option(
-        None, "Passes over its data, on average; sets the chances and the length.", above=0
+        None,
+        "Makes this many passes over the task's data, on average. It sets the probabilities and the run's "
+        "length.",
+        above=0,
     )
-    batch_size: int | None = option(None, "In place of `training.batch_size`.", minimum=1)
-    branch: str | None = option(None, "Its task in `init_from`; null is the one of the same name, if any.")
+    batch_size: int | None = option(
+        None, "Replaces `training.batch_size` for this task, in samples.", minimum=1
+    )
+    branch: str | None = option(
+        None,
+        "Names the task in `init_from` to start from. With null, takes the task of the same name, if there "
+        "is one.",
+    )
 
 
 class StatisticsCache(Options):
-    mode: Literal["update", "read"] = option("update", "`read` needs a complete cache and never writes.")
-    file: str | None = option(None, "The cache, which runs may share; null is the run's own.", path=True)
+    """Holds the keys under `stats`: the cache of the statistics of the training data."""
+
+    mode: Literal["update", "read"] = option(
+        "update",
+        "With `update`, adds missing statistics to the cache. With `read`, never writes, and fails if one "
+        "is missing.",
+    )
+    file: str | None = option(
+        None,
+        "Names the cache file, which several runs may share. With null, uses one in the run directory.",
+        path=True,
+    )
 
 
 class Resume(Options):
-    reset_optimizer: bool = option(False, "Drops the optimizer's state at the step where the run continues.")
-    restart_data: bool = option(False, "Starts the data order again at the step where the run continues.")
+    """Holds the keys under `resume`: deliberate changes to a run that has already started."""
+
+    reset_optimizer: bool = option(False, "Discards the optimizer's state at the step where the run resumes.")
+    restart_data: bool = option(
+        False, "Restarts the order of the data from its beginning, at the step where the run resumes."
+    )
     extend_to: int | None = option(
-        None, "A new, larger number of steps; the schedule is stretched to it.", minimum=1
+        None,
+        "Extends the run to this total number of steps, and stretches the schedule to that length.",
+        minimum=1,
     )
 
 
 class Settings(Options):
-    seed: int = option(0, "Decides the initial weights, the data order and all other draws.", minimum=0)
+    """Holds a whole config. `check_config` returns one whose parts are checked and complete."""
+
+    seed: int = option(
+        0, "Seeds the initial weights, the order of the data and all other random draws.", minimum=0
+    )
     run_dir: str | None = option(
-        None, "The run's folder; null makes a new one under `outputs/`.", path=True, machine=True
+        None,
+        "Names the run directory. With null, creates a new one under `outputs/`.",
+        path=True,
+        machine=True,
     )
-    model: Any = option(REQUIRED, "Any `nn.Module`, by `_target_`.", part=True)
+    model: Any = option(REQUIRED, "Names the model by `_target_`. It may be any `nn.Module`.", part=True)
     loss: Any = option(
-        None, "A loss or a `Task`, by `_target_`; null if the data's task needs none.", part=True
+        None,
+        "Names a loss or a `Task` by `_target_`. It may be null if the data's task needs no loss.",
+        part=True,
     )
-    data: Any = option(None, "A `Data`, by `_target_`.", part=True)
-    optimizer: Any = option(REQUIRED, "A torch optimizer or the Kalman filter, by `_target_`.", part=True)
-    schedule: Any = option(REQUIRED, "The learning rate's schedule, by `_target_`.", part=True)
-    tasks: dict[str, TaskSettings] = option({}, "Several tasks by name, each with a branch of the model.")
-    shared: list[str] = option([], "Paths of the modules that all tasks have in common.")
+    data: Any = option(None, "Names the data set, a subclass of `Data`, by `_target_`.", part=True)
+    optimizer: Any = option(
+        REQUIRED, "Names a torch optimizer or the Kalman filter by `_target_`.", part=True
+    )
+    schedule: Any = option(REQUIRED, "Names the learning rate schedule by `_target_`.", part=True)
+    tasks: dict[str, TaskSettings] = option(
+        {}, "Defines the tasks of multi-task training, by name. Each has its own branch of the model."
+    )
+    shared: list[str] = option([], "Lists the paths of the modules that all tasks share.")
     init_from: str | None = option(
-        None, "Starts from the weights of a run, checkpoint, model file or state dict.", path=True
+        None,
+        "Starts from the pretrained weights in this run directory, checkpoint, model file or state dict.",
+        path=True,
     )
-    init: Init = option({}, "How `init_from` is loaded.")
-    best: Best = option({}, "The best models, and early stopping.")
-    training: Training = option({}, "Length, batches, precision and layout.")
-    checkpoint: Checkpointing = option({}, "When to save.", machine=True)
-    validation: Validation = option({}, "When to validate.", machine=True)
-    logging: Logging = option({}, "What to report.", machine=True)
-    diagnostics: Diagnostics = option({}, "Measurements that change no result.", machine=True)
-    stats: StatisticsCache = option({}, "The cache of data statistics.", machine=True)
-    resume: Resume = option({}, "Deliberate changes to a run that has started.", machine=True)
+    init: Init = option({}, "Says how `init_from` is loaded.")
+    best: Best = option({}, "Keeps the best models, and stops the run early.")
+    training: Training = option({}, "Sets the length, the batches, the precision and the parallelism.")
+    checkpoint: Checkpointing = option({}, "Says when to save checkpoints.", machine=True)
+    validation: Validation = option({}, "Says when to validate.", machine=True)
+    logging: Logging = option({}, "Says what to log, and where.", machine=True)
+    diagnostics: Diagnostics = option(
+        {}, "Turns on measurements that do not change the result.", machine=True
+    )
+    stats: StatisticsCache = option({}, "Configures the cache of data statistics.", machine=True)
+    resume: Resume = option({}, "Makes deliberate changes to a run that has already started.", machine=True)
 
     def check(self) -> None:
         if self.init_from is None and self.init != Init():
@@ -167,7 +278,9 @@ class Settings(Options):
             self._check_tasks()
 
     def _check_tasks(self) -> None:
-        if (stages := self.training.pipeline_parallel) > 1:
+        """Refuses settings that are invalid in multi-task training."""
+        stages = self.training.pipeline_parallel
+        if stages > 1:
             raise OptionError("training.pipeline_parallel", stages, "a pipeline serves one task.")
         if self.init.branch is not None:
             raise OptionError("init.branch", self.init.branch, "with several tasks, give tasks.NAME.branch.")
@@ -176,28 +289,32 @@ class Settings(Options):
                 raise OptionError("tasks", name, "a task's name is made of letters, digits, _ and -.")
             if task.branch is not None and self.init_from is None:
                 raise OptionError(f"tasks.{name}.branch", task.branch, "needs init_from.")
-        given = {(task.probability is not None, task.epochs is not None) for task in self.tasks.values()}
-        if len(given) > 1 or given == {(True, True)}:
+        num_tasks = len(self.tasks)
+        with_probability = sum(task.probability is not None for task in self.tasks.values())
+        with_epochs = sum(task.epochs is not None for task in self.tasks.values())
+        if (with_probability, with_epochs) not in ((num_tasks, 0), (0, num_tasks), (0, 0)):
             raise OptionError("tasks", list(self.tasks), "give all a probability, or all epochs, or neither.")
-        if given == {(False, True)} and (self.training.batch_tokens or self.training.rampup.start):
+        if with_epochs and (self.training.batch_tokens or self.training.rampup.start):
             raise OptionError("tasks", list(self.tasks), "with batches of varying size, give probabilities.")
         if all(task.probability == 0 for task in self.tasks.values()):
             raise OptionError("tasks", list(self.tasks), "at least one probability must be above 0.")
 
     def usable_processes(self, num_devices: int) -> int:
-        """As many as the largest batch has samples for."""
+        """Returns how many of `num_devices` the largest batch has samples for: `training.processes=auto`."""
         training = self.training
-        sizes = [
-            size
-            for task in self.each_task().values()
-            for size in _batch_sizes(task, num_devices if training.batch_tokens else training.batch_size)
-        ]
-        ranks_a_sample = training.tensor_parallel * training.context_parallel * training.pipeline_parallel
+        # With a token budget the batch size is unknown, so assume that it has a sample for each device.
+        default = num_devices if training.batch_tokens else training.batch_size
+        largest = max(size for task in self.each_task().values() for size in _batch_sizes(task, default))
+        ranks_per_sample = training.tensor_parallel * training.context_parallel * training.pipeline_parallel
         unit = training.min_world_size
-        return min(num_devices, max(max(sizes) * ranks_a_sample // unit, 1) * unit)
+        return min(num_devices, max(largest * ranks_per_sample // unit, 1) * unit)
 
     def each_task(self) -> dict[str, TaskSettings]:
-        """With the top-level parts filled in. A run without `tasks` has one, named ""."""
+        """Returns each task's settings, with the top-level data, loss and model filled in.
+
+        A run without `tasks` has a single task, whose name is the empty string.
+        """
+        tasks = self.tasks or {"": TaskSettings(branch=self.init.branch)}
         return {
             name: replace(
                 task,
@@ -205,18 +322,23 @@ class Settings(Options):
                 loss=task.loss or self.loss,
                 model=merge_configs(self.model, task.model),
             )
-            for name, task in (self.tasks or {"": TaskSettings(branch=self.init.branch)}).items()
+            for name, task in tasks.items()
         }
 
 
-def _batch_sizes(task: TaskSettings, usual: int) -> list[int]:
-    is_mix = task.data["_target_"] == "runner.data.Mix"
-    own, sources = (task.data["batch_sizes"], task.data["sources"]) if is_mix else ({}, [""])
-    return [own.get(source, task.batch_size or usual) for source in sources]
+def _batch_sizes(task: TaskSettings, default: int) -> list[int]:
+    """Returns the batch size of each of a task's data sources."""
+    size = task.batch_size or default
+    if task.data["_target_"] != "runner.data.Mix":
+        return [size]
+    return [task.data["batch_sizes"].get(source, size) for source in task.data["sources"]]
 
 
 def merge_configs(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Section by section. A part with another `_target_` replaces the old one whole."""
+    """Returns `base` with `changes` merged in recursively.
+
+    A mapping with another `_target_` replaces the old mapping entirely, since their arguments differ.
+    """
     if changes.get("_target_", base.get("_target_")) != base.get("_target_"):
         return dict(changes)
     result = dict(base)

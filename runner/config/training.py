@@ -1,4 +1,4 @@
-"""The config keys under `training`."""
+"""Declares the config keys under `training`."""
 
 import math
 from typing import Any, Literal
@@ -7,146 +7,258 @@ from runner.config.options import REQUIRED, OptionError, Options, option
 
 
 class ParameterGroup(Options):
-    match: str = option(REQUIRED, "Name pattern; a parameter joins the first group that matches it.")
-    lr_scale: float = option(1.0, "Multiplies the scheduled rate.", minimum=0)
-    weight_decay: float | None = option(None, "A constant decay in place of the optimizer's.", minimum=0)
-    schedule: Any = option(None, "A schedule of its own, by `_target_`.", part=True)
+    """Holds one entry of `training.parameter_groups`."""
+
+    match: str = option(
+        REQUIRED,
+        "Selects parameters by this name pattern. A parameter joins the first group that matches it.",
+    )
+    lr_scale: float = option(1.0, "Multiplies the group's learning rate by this factor.", minimum=0)
+    weight_decay: float | None = option(
+        None, "Replaces the optimizer's weight decay with this constant for the group.", minimum=0
+    )
+    schedule: Any = option(None, "Gives the group its own learning rate schedule, by `_target_`.", part=True)
 
 
 class Rampup(Options):
-    start: int | None = option(None, "Batch size of the first update; null for no ramp-up.", minimum=1)
-    increment: int = option(1, "Samples added to the batch at each stair.", minimum=1)
-    samples: int = option(1, "Samples consumed by the time the batch is full.", minimum=1)
+    """Holds the keys under `training.rampup`, which raise the batch size at the start of a run."""
+
+    start: int | None = option(
+        None,
+        "Starts with this batch size, in samples, and raises it to `batch_size`. With null, there is no "
+        "ramp-up.",
+        minimum=1,
+    )
+    increment: int = option(1, "Adds this many samples to the batch size at each increase.", minimum=1)
+    samples: int = option(1, "Reaches the full batch size after training on this many samples.", minimum=1)
 
 
 MESH_KEYS = ("replicas", "tensor_parallel", "context_parallel", "pipeline_parallel", "expert_parallel")
 SINGLE_PROCESS: dict[str, Any] = dict.fromkeys(MESH_KEYS, 1) | {"pipeline_split": None}
-"""The keys of `training` for a model that one process can run."""
+"""The values of `training` that turn off all model parallelism, so that one process can run the model."""
 
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 
 class Training(Options):
-    steps: int | None = option(None, "Length in updates; wins over the other lengths.", minimum=0)
-    samples: int | None = option(None, "Length in samples; wins over `epochs`.", minimum=1)
-    tokens: int | None = option(None, "Length in atoms, points or cells; wins over `epochs`.", minimum=1)
-    epochs: float = option(1.0, "Length in passes over the training data.", above=0)
-    clock: Literal["steps", "samples", "tokens"] = option("steps", "The unit in which schedules count.")
-    batch_size: int = option(4, "Samples per update, over all ranks.", minimum=1)
+    """Holds the keys under `training`: first those that affect the result, then the machine keys."""
+
+    steps: int | None = option(
+        None,
+        "Trains for this many optimizer steps. It overrides `samples`, `tokens` and `epochs`.",
+        minimum=0,
+    )
+    samples: int | None = option(
+        None, "Trains on this many samples in all. It overrides `epochs`.", minimum=1
+    )
+    tokens: int | None = option(
+        None,
+        "Trains on this many tokens in all: atoms, mesh points, grid cells or tokens of text. It overrides "
+        "`epochs`.",
+        minimum=1,
+    )
+    epochs: float = option(1.0, "Trains for this many passes over the training data.", above=0)
+    clock: Literal["steps", "samples", "tokens"] = option(
+        "steps", "Sets the unit in which schedules, and their warm-up lengths, count."
+    )
+    batch_size: int = option(
+        4, "Sets the global batch size: the number of samples in one step, over all ranks.", minimum=1
+    )
     batch_tokens: int | None = option(
-        None, "Tokens per update, in place of `batch_size`; a larger sample goes alone.", minimum=1
+        None,
+        "Fills each batch with up to this many tokens, in place of `batch_size`. A larger sample forms its "
+        "own batch.",
+        minimum=1,
     )
-    rampup: Rampup = option({}, "Grows the batch to `batch_size`.")
+    rampup: Rampup = option({}, "Raises the batch size gradually to `batch_size`.")
     precision: Literal["fp32", "fp64", "bf16", "fp16"] = option(
-        "fp32", "`bf16` and `fp16` are autocast over float32 weights; `fp16` scales the loss."
+        "fp32",
+        "Sets the floating-point precision. `bf16` and `fp16` use autocast with float32 weights, and `fp16` "
+        "also uses loss scaling.",
     )
-    tf32: bool = option(False, "Lets CUDA round float32 products and convolutions to 10 bits.")
-    max_grad_norm: float | None = option(None, "Clips the norm of the whole gradient.", above=0)
-    parameter_groups: list[ParameterGroup] = option([], "Rates and decay by parameter name.")
+    tf32: bool = option(
+        False, "Lets CUDA use TF32, with a 10-bit mantissa, for float32 matrix products and convolutions."
+    )
+    max_grad_norm: float | None = option(
+        None, "Clips the global norm of the gradient to this value.", above=0
+    )
+    parameter_groups: list[ParameterGroup] = option(
+        [], "Gives groups of parameters, selected by name, their own learning rate and weight decay."
+    )
     final_weight_decay: float | None = option(
-        None, "The optimizer's weight decay moves to this value over the run.", minimum=0
+        None, "Moves the optimizer's weight decay to this value over the run.", minimum=0
     )
-    weight_decay_curve: Literal["linear", "cosine"] = option("linear", "How it moves there.")
+    weight_decay_curve: Literal["linear", "cosine"] = option(
+        "linear", "Sets the curve along which the weight decay moves to `final_weight_decay`."
+    )
     weighting: Literal["sample", "token", "label"] = option(
-        "sample", "What weighs the same in the loss: samples, their tokens, or their labelled entries."
+        "sample",
+        "Chooses what has equal weight in the loss: each sample, each token, or each labelled entry.",
     )
-    nan_skips: int = option(0, "Non-finite updates in a row to skip before stopping.", minimum=0)
+    nan_skips: int = option(
+        0, "Skips up to this many non-finite steps in a row before the run stops with an error.", minimum=0
+    )
     ema_decay: float | None = option(
         None,
-        "Keeps an average of the weights, which this share of itself survives each update.",
+        "Keeps an exponential moving average (EMA) of the weights, with this decay per step.",
         above=0,
         below=1,
     )
     final_bias: Literal["set", "change"] | None = option(
-        None, "Fits the output bias of each saved model to the training data at the end."
+        None,
+        "Fits the output bias of each saved model to the training data at the end: `set` fits the labels, "
+        "and `change` the model's errors.",
     )
     callbacks: list[Any] = option(
-        [], "Objects with `before_step` or `after_update`, by `_target_`.", part=True
+        [], "Lists callbacks by `_target_`: objects with a method `before_step` or `after_update`.", part=True
     )
-    freeze: list[str] = option([], "Name patterns of parameters that do not train.")
+    freeze: list[str] = option([], "Freezes the parameters that match these name patterns.")
 
-    device: str = option("auto", "`cpu`, `cuda`, or `auto`: the accelerator if there is one.", machine=True)
+    device: str = option(
+        "auto",
+        "Selects the device, such as `cpu` or `cuda`. `auto` takes the accelerator if there is one.",
+        machine=True,
+    )
     processes: int | Literal["auto"] = option(
-        "auto", "Ranks to start; `auto`: the GPUs that a batch can use, else one.", minimum=1, machine=True
+        "auto",
+        "Starts this many processes (ranks). `auto` starts one for each GPU that a batch can use, or one on "
+        "a CPU.",
+        minimum=1,
+        machine=True,
     )
     zero_stage: Literal[0, 1, 2, 3] = option(
-        0, "Shards nothing (DDP), optimizer state, gradients too, or weights too (FSDP2).", machine=True
+        0,
+        "Sets the ZeRO stage. 0 is DDP, 1 shards the optimizer state, 2 also the gradients, and 3 also the "
+        "weights. Stages 2 and 3 use FSDP2.",
+        machine=True,
     )
     replicas: int = option(
-        1, "Copies of the sharded model (HSDP); needs stage 2 or 3.", minimum=1, machine=True
+        1,
+        "Keeps this many copies of the sharded model (HSDP). It needs ZeRO stage 2 or 3.",
+        minimum=1,
+        machine=True,
     )
-    tensor_parallel: int = option(1, "Ranks that split the model's wide layers.", minimum=1, machine=True)
-    context_parallel: int = option(1, "Ranks that split each sample's points.", minimum=1, machine=True)
+    tensor_parallel: int = option(
+        1, "Splits the model's wide layers over this many ranks.", minimum=1, machine=True
+    )
+    context_parallel: int = option(
+        1, "Splits the points of each sample over this many ranks.", minimum=1, machine=True
+    )
     pipeline_parallel: int = option(
-        1, "Stages that the model's layers are dealt to, each on ranks of its own.", minimum=1, machine=True
+        1,
+        "Splits the model's layers into this many pipeline stages, each on its own ranks.",
+        minimum=1,
+        machine=True,
     )
     pipeline_split: list[int] | None = option(
-        None, "Modules of the plan in each stage; null balances their weights.", minimum=1, machine=True
+        None,
+        "Gives each stage this many modules of the model's `pipeline_plan`. With null, the stages get about "
+        "equally many parameters.",
+        minimum=1,
+        machine=True,
     )
     expert_parallel: int = option(
-        1, "Data-parallel ranks that the model's experts are dealt to.", minimum=1, machine=True
+        1, "Distributes the model's experts over this many data-parallel ranks.", minimum=1, machine=True
     )
     micro_batch_size: int | None = option(
-        None, "The most samples that a rank holds at once.", minimum=1, machine=True
+        None,
+        "Limits a rank to this many samples at once. It accumulates the gradient over the micro-batches.",
+        minimum=1,
+        machine=True,
     )
     micro_batch_tokens: int | None = option(
-        None, "The most tokens that a rank holds at once.", minimum=1, machine=True
+        None, "Limits a rank to this many tokens at once.", minimum=1, machine=True
     )
-    balance: bool = option(False, "Deals each batch to the ranks by cost, not in order.", machine=True)
+    balance: bool = option(
+        False,
+        "Balances the load: assigns the samples of a batch to the ranks by their cost, instead of in order.",
+        machine=True,
+    )
     blocks: list[str] = option(
-        [], "Modules to shard and recompute one by one, besides the model's own, as `layers.*`.", machine=True
+        [],
+        "Names modules to shard and recompute one by one, such as `layers.*`, besides the model's "
+        "`repeated_blocks`.",
+        machine=True,
     )
     activation_checkpointing: bool = option(
-        False, "Recomputes each block in the backward pass, to save memory.", machine=True
+        False, "Recomputes the activations of each block in the backward pass, to save memory.", machine=True
     )
     workers: int | Literal["auto"] = option(
         "auto",
-        "Processes per rank that load ahead; `auto`: by cores and batch, and 0 on a CPU.",
+        "Loads data with this many worker processes for each rank. `auto` chooses from the cores and the "
+        "batch size, and uses none when training on a CPU.",
         minimum=0,
         machine=True,
     )
     threads: int | None = option(
         None,
-        "CPU threads per rank; null takes the cores that are free at the first start.",
+        "Uses this many CPU threads for each rank. With null, uses the cores that are free at the run's "
+        "first start.",
         minimum=1,
         machine=True,
     )
-    backend: str | None = option(None, "Of the collectives; null follows the device.", machine=True)
+    backend: str | None = option(
+        None,
+        "Selects the communication backend, such as `gloo` or `nccl`. With null, uses the device's default.",
+        machine=True,
+    )
     timeout_minutes: float = option(
-        30.0, "Ends a run in which no rank or loader advances for this long.", above=0, machine=True
+        30.0,
+        "Ends the run if no rank or loader worker makes progress for this many minutes.",
+        above=0,
+        machine=True,
     )
     requeue: bool = option(
-        False, "Under SLURM, requeues the job after saving on a warning or a time limit.", machine=True
+        False,
+        "Requeues the SLURM job after it has saved on a warning signal or at a time limit.",
+        machine=True,
     )
-    stop_at_step: int | None = option(None, "Saves and stops at this step.", minimum=0, machine=True)
-    max_minutes: float | None = option(None, "Saves and stops after this time.", above=0, machine=True)
-    deterministic: bool = option(False, "Uses only kernels that repeat bit for bit.", machine=True)
-    compile: bool = option(False, "Runs the model through `torch.compile`.", machine=True)
+    stop_at_step: int | None = option(
+        None,
+        "Saves a checkpoint and stops at this step. The schedule keeps its full length.",
+        minimum=0,
+        machine=True,
+    )
+    max_minutes: float | None = option(
+        None, "Saves a checkpoint and stops after this many minutes.", above=0, machine=True
+    )
+    deterministic: bool = option(
+        False, "Uses only deterministic kernels, whose results repeat bit for bit.", machine=True
+    )
+    compile: bool = option(False, "Compiles the model with `torch.compile`.", machine=True)
     compile_mode: CompileMode = option(
-        "default", "Its `mode`; `reduce-overhead` and `max-autotune` use CUDA graphs.", machine=True
+        "default",
+        "Sets the `mode` of `torch.compile`. `reduce-overhead` and `max-autotune` use CUDA graphs.",
+        machine=True,
     )
     gc_every_steps: int | None = option(
         None,
-        "Collects Python's garbage at this interval only, so that ranks pause together.",
+        "Runs Python's garbage collector only every this many steps, so that all ranks pause together.",
         minimum=1,
         machine=True,
     )
     empty_cache_every_steps: int | None = option(
-        None, "Returns the device's cached memory at this interval.", minimum=1, machine=True
+        None, "Releases the device's cached memory every this many steps.", minimum=1, machine=True
     )
-    detect_anomaly: bool = option(False, "Traces a NaN gradient to its operation; slow.", machine=True)
+    detect_anomaly: bool = option(
+        False,
+        "Finds the operation that produced a NaN gradient, with torch's anomaly detection. It is slow.",
+        machine=True,
+    )
 
     @property
     def captures_graphs(self) -> bool:
+        """Whether the compiled model runs as CUDA graphs."""
         return self.compile_mode in ("reduce-overhead", "max-autotune")
 
     @property
     def min_world_size(self) -> int:
+        """The smallest number of processes for the device mesh. Any other must be a multiple of it."""
         return math.prod(getattr(self, key) for key in MESH_KEYS)
 
     @property
     def places_parameters(self) -> bool:
-        """Whether some ranks hold nothing of a parameter."""
+        """Whether some parameters exist only on some of the ranks, as in a pipeline or with split experts."""
         return self.pipeline_parallel > 1 or self.expert_parallel > 1
 
     def idle(self) -> dict[str, str]:
@@ -167,6 +279,7 @@ class Training(Options):
         self._check_placement()
 
     def _check_placement(self) -> None:
+        """Refuses what conflicts with pipeline or expert parallelism."""
         if self.pipeline_split is not None and len(self.pipeline_split) != self.pipeline_parallel:
             problem = (
                 f"needs a number for each of the training.pipeline_parallel={self.pipeline_parallel} stages."
@@ -179,6 +292,7 @@ class Training(Options):
             raise OptionError("expert_parallel", self.expert_parallel, problem)
 
     def check_processes(self, count: int) -> None:
+        """Raises an `OptionError` if the device mesh does not fit `count` processes."""
         if count % self.min_world_size:
             names = " × ".join(key for key in MESH_KEYS if getattr(self, key) > 1)
             problem = f"must be a multiple of {names} = {self.min_world_size}."

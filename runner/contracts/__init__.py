@@ -1,9 +1,19 @@
-"""All that the engine knows of a domain, and all that a domain needs of the engine.
+"""Defines the interface between the training engine and a domain. A custom domain imports only this package.
+
+A domain is a kind of data with its own statistics, loss and metrics. docs/new-domain.md builds one. It has:
+
+- a `Source` for each split, which reads samples by their index;
+- a `Data`, which holds the splits and creates the task. `Options` declares its config keys;
+- a `Task`, which collates samples, calls the model, and computes the loss and the metrics.
+
+A *token* is the unit of a sample's size: an atom, a mesh point, a grid cell or a token of text. A *key* of a
+random draw is its seed. The *layout* is the number of processes, the sharding and the micro-batch size. It
+must not change the result.
 
 A model is any `nn.Module`. It, or any module inside it, may list its repeated blocks as name patterns, such
-as `repeated_blocks = ("blocks.*",)`, where `*` stands for one part of a name. Those are sharded and
-recomputed one by one, so all ranks must run the same ones. A model that differentiates inside its forward
-pass (forces) sets `repeated_blocks = None`, and is sharded as a whole.
+as `repeated_blocks = ("blocks.*",)`, where `*` stands for one part of a name. The engine shards and
+recomputes those blocks one by one, so all ranks must run the same ones. A model that calls autograd inside
+its forward pass, as for forces, sets `repeated_blocks = None`, and is sharded as a whole.
 """
 
 from runner.base.assets import kept

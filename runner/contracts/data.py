@@ -1,4 +1,4 @@
-"""Samples, their splits, and statistics over them."""
+"""Defines what a data set provides: its samples, its splits, and statistics over them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -18,133 +18,184 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Quantity:
-    """One input or label of some samples, as `inspect` shows it."""
+    """Holds the values of one input or label, for the `inspect` command and for the search for outliers."""
 
     name: str
     values: Mapping[int, np.ndarray]
-    """By the id of each sample that has it: numbers, with NaN for missing ones, or strings to be counted."""
+    """The values of each sample that has this quantity, by sample id.
+
+    They are numbers, with NaN for missing ones, or strings, which are counted.
+    """
     unit: str = ""
     stored_as: Sequence[str] = ()
-    """Its names in the files."""
+    """The names that the quantity has in the data files."""
     place: Callable[[int, int], str] = lambda index, entry: f"sample {index}, entry {entry}"
-    """Where a value lies, from its sample's id and its index in the flattened array."""
+    """Describes where a value is, given its sample's id and its index in the flattened array."""
     is_screened: bool = True
-    """Whether a value far from all others is worth a warning."""
+    """Whether to warn about outliers: values that are far from all others."""
 
 
 class Source(ABC):
-    """Numbered samples. Stateless, blind to ranks, and lazy; it must survive a fork into loader workers."""
+    """Base class for one split of a data set, whose samples are read by id, from 0 to `len(source) - 1`.
+
+    A subclass implements `__len__`, `read` and `fingerprint`. The engine shuffles the ids and assigns them to
+    the ranks, so a source keeps no position and knows nothing of ranks. It should read lazily, and must still
+    work after the process has forked into loader workers.
+    """
 
     uses_global_rng = False
-    """Whether reading draws from the global generators, which are then seeded for each sample."""
+    """Whether `read` uses the global random generators. If so, the engine seeds them for each sample."""
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Returns the number of samples."""
 
     @abstractmethod
     def read(self, ids: Sequence[int]) -> list[Any]:
-        """One sample for each id, in any form that the task collates."""
+        """Returns one sample for each id, in any form that `Task.collate` accepts."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A digest that changes with the samples and not with their path. Called once, on rank 0."""
+        """Returns a digest that changes when the samples change, but not when their files move.
+
+        It is the key of the statistics cache, and it stops a run from resuming on other data. The function
+        `fingerprint(settings, files)` computes one. The engine calls this method once, on rank 0.
+        """
 
     def sizes(self) -> np.ndarray:
-        """(samples,) integers: the atoms, points or cells of each, known without reading it."""
+        """Returns the number of tokens in each sample, as integers of shape (samples,).
+
+        `training.batch_tokens` fills batches by these sizes. They should be known without reading samples.
+        """
         return np.ones(len(self), dtype=np.int64)
 
     def costs(self) -> np.ndarray:
-        """(samples,) the work for each, in any unit, by which batches are balanced over ranks."""
+        """Returns the work for each sample, in any unit and of shape (samples,), for `training.balance`."""
         return self.sizes()
 
     def sampling_weights(self) -> np.ndarray | None:
-        """(samples,) relative frequencies in training, or None to visit each sample once in a pass."""
+        """Returns how often training draws each sample, as relative weights of shape (samples,).
+
+        With None, the default, each pass over the data visits every sample once.
+        """
         return None
 
     def sample_spans(self) -> list[tuple[str, range]]:
-        """Where its samples lie: resolved paths, and which of each one's. Held-out ones are checked by it."""
+        """Returns where the samples come from, as pairs of a resolved path and a range of indices in it.
+
+        The engine compares these to warn about validation or test samples that are also trained on.
+        """
         return []
 
     def files(self) -> Sequence[str | Path]:
-        """The files or folders that it reads. A change to any of them stops a run."""
+        """Returns the files or folders that the source reads. A run stops if one of them changes."""
         return []
 
     def quantities(self, ids: Sequence[int]) -> list[Quantity]:
-        """What these samples hold. Without it, `inspect` shows their arrays, and training screens none."""
+        """Returns the inputs and labels of these samples, with their names and units.
+
+        If it returns none, `inspect` shows the samples' raw arrays, and training does not look for outliers.
+        """
         return []
 
     def doubts(self, ids: Sequence[int]) -> list[str]:
-        """A line for each likely mistake in these samples, with its place and cure."""
+        """Returns a warning for each likely mistake in these samples: where it is and how to fix it."""
         return []
 
     def describe(self) -> str:
-        """One line for the log."""
+        """Returns a one-line description for the log."""
         return f"{len(self)} samples"
 
 
 Purpose = Literal["training", "scoring", "predicting"]
-"""Why data is opened: to train or `inspect`, to `evaluate`, or to `predict` or `export`, without labels."""
+"""Why the data is opened.
+
+It is "training" for a run and for `inspect`, "scoring" for `evaluate`, and "predicting" for `predict` and
+`export`, which need no labels.
+"""
 
 
 class Data(ABC):
-    """What the `data` config builds: the splits of one data set."""
+    """Base class for a data set, which the `data` config names. It holds the splits and creates the task.
+
+    A subclass sets `train`, and optionally `val` and `test`, in its constructor, and implements `task`.
+    """
 
     takes_purpose: ClassVar[bool] = False
     """Whether the constructor takes the keyword `purpose`, a `Purpose`, besides the keys of its config."""
 
     train: Source
-    """None only with the values of its options' `without_training`."""
+    """The training split. It is None only if the options have the values of `Options.without_training`."""
     val: Source | None = None
+    """The validation split, which is scored during training and at its end."""
     test: Source | None = None
-    """Scored once, at the end, like `val`."""
+    """The test split, which is scored once, at the end of training."""
 
     @abstractmethod
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> "Task":
-        """The task that trains one model with `loss` on `datasets`.
+        """Returns the task that trains a model on this data.
 
-        `datasets` holds this object under the name "", or else all that are mixed with it, by source name.
+        Args:
+            loss: The object that the `loss` config has built, or None.
+            datasets: `{"": self}`, or with `data=mix`, all data sets of the mix by source name.
         """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Statistic:
-    """Named arrays measured on pieces of a training source and merged. They must be finite numbers."""
+    """Describes values to measure on a source before training, such as a mean and a standard deviation.
+
+    The engine calls `measure` on chunks of samples, spread over the ranks, joins the results with `merge`,
+    and caches them. All values must be finite numbers. A task asks for them in `Task.prepare`::
+
+        def measure(samples):
+            return {"u": moments_of(np.ravel(samples))}
+
+        (found,) = statistics([Statistic(name="u", source=data.train, settings={}, measure=measure)])
+        mean, std = found["u"][1], deviation(found["u"])
+    """
 
     name: str
+    """The name in the log and in the cache."""
     source: Source
     settings: Mapping[str, Any]
-    """Everything besides the data that the values depend on, as JSON data: the key in the cache."""
+    """Everything besides the data that the values depend on, as JSON data. It is part of the cache key."""
     measure: Callable[[list[Any]], Arrays]
-    """From some samples. A key may be left out where they have nothing to say."""
+    """Computes named arrays from a list of samples. It may omit a name for which they have no values."""
     merge: Callable[[np.ndarray, np.ndarray], np.ndarray] | Mapping[str, Callable[..., np.ndarray]] = (
         merge_moments
     )
-    """Joins two values of a key: one function for all keys, or one for each."""
+    """Joins the arrays of one name from two chunks. Give one function for all names, or one for each."""
     ids: Sequence[int] | None = None
-    """A fixed subset, whatever the seed and layout; None for all samples."""
+    """The samples to measure, or None for all. The choice must not depend on the seed or the layout."""
 
 
 Statistics = Callable[[Sequence[Statistic]], list[Arrays]]
-"""Gives every rank the same values, from the cache or from one pass over the data."""
+"""Returns the merged arrays of each `Statistic`, from the cache or from the data, the same on all ranks."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Draw:
-    """What collating needs besides the samples. The keys are seeds, the same at any layout."""
+    """Holds what `Task.collate` needs besides the samples, above all the seeds for its random draws.
+
+    The seeds ("keys") are the same at any layout. `derive_key(key, "purpose")` makes further ones.
+    """
 
     source: str
+    """The name of the source in `data=mix` that the samples come from, or else the empty string."""
     training: bool
+    """Whether the batch is for training, as opposed to validation, testing or prediction."""
     dtype: torch.dtype
-    """Of the weights: float32 or float64."""
+    """The dtype of the model's weights, float32 or float64. Use it for floating-point tensors."""
     update_key: int
-    """Shared by all samples of one update. Constant in validation."""
+    """A seed that all samples of one step share. It is constant in validation."""
     sample_keys: Sequence[int]
-    """One for each sample. In validation it depends on the sample alone."""
+    """One seed for each sample. In validation, it depends only on the sample."""
     sample_weights: Sequence[float] | None = None
-    """With `training.weighting=token`, each sample's size."""
+    """With `training.weighting=token`, each sample's weight in the loss (its size). Otherwise None."""
     weighs_labels: bool = False
-    """With `training.weighting=label`: each labelled entry weighs the same, whichever sample has it."""
+    """True with `training.weighting=label`: each labelled entry has the same weight, in whichever sample."""
     step: int = 0
-    """Updates before this one, for a curriculum. 0 in validation."""
+    """The number of steps before this one, for a curriculum. It is 0 in validation."""
     few_shapes: bool = False
-    """Each new shape of the model's inputs costs a CUDA graph, so padding to a few pays."""
+    """Whether to pad the batch to one of a few shapes, because each shape needs its own CUDA graph."""

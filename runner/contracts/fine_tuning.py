@@ -1,4 +1,4 @@
-"""What a task may add to starting from saved weights, and to training beside other tasks."""
+"""Defines the optional methods of a task for fine-tuning and for multi-task training."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from runner.config.binding import with_free_options
+from runner.config.binding import with_unbound_options
 from runner.contracts.values import Recipe
 
 if TYPE_CHECKING:
@@ -15,57 +15,89 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Member:
-    """One of several tasks."""
+    """Describes one task of a multi-task run to the others. See `FineTuning.join`."""
 
     task: "Task"
     model: Recipe
-    """Its config, as `prepare` will get it."""
+    """The task's model config, as `prepare` will get it."""
     probability: float
+    """The probability that a step trains this task."""
 
 
 class FineTuning:
-    """The order of the calls, each made only where it applies, with those of `Task` in brackets:
+    """Holds the methods of `Task` that deal with pretrained models and with other tasks. All are optional.
 
-    `read_foreign`, `continue_from`, `pin_sizes`, `join`, (`prepare`), (`initialise`), `load_pretrained`,
-    `adapt_weights`, `fit_bias`. A run that continues from a checkpoint skips the first and the last three.
+    The engine calls them in this order, each only where it applies:
+
+    1. `read_foreign`, `continue_from`, `pin_sizes` and `join`;
+    2. `Task.prepare`, after which it builds the model, and `Task.initialise`;
+    3. `load_pretrained`, `adapt_weights` and `fit_bias`.
+
+    A run that resumes from a checkpoint skips `read_foreign` and the third group.
     """
 
     has_output_bias = False
-    """Whether `fit_bias` can set and change one."""
+    """Whether the model has an output bias that `fit_bias` can set and change."""
 
     def read_foreign(self, content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
-        """The recipe and weights in what `torch.load` gave for another trainer's checkpoint, if it is one."""
+        """Converts a checkpoint of another training program, for `init_from`.
+
+        `content` is what `torch.load` has returned. The result is the model's recipe and its weights by name,
+        or None if the task does not know the format.
+        """
         return None
 
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
-        """The model config to `prepare`, given the recipe, from `prepare`, of the model it will start from.
+        """Returns the model config for `prepare`, in a run that starts from a pretrained model.
 
-        Sizes that the data would decide must follow `origin` wherever its weights depend on them.
+        Sizes that the data would normally decide must follow `origin` wherever its weights depend on them.
+
+        Args:
+            model: The model config of this run.
+            origin: The recipe of the pretrained model, as its own `prepare` returned it.
+            keep_architecture: The value of `init.architecture`. If true, the options that the weights depend
+                on are to be taken from `origin`.
         """
-        return with_free_options(origin, model) if keep_architecture else model
+        return with_unbound_options(origin, model) if keep_architecture else model
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
-        """The model config for scoring a saved model: sizes that held-out data decides stay as saved."""
+        """Returns the model config for `prepare`, when a trained model with the recipe `saved` is evaluated.
+
+        Sizes that depend on the held-out data must stay as they are in `saved`, since that data may be new.
+        """
         return model
 
     def join(self, name: str, members: Mapping[str, Member], shared: Sequence[str]) -> None:
-        """Among several tasks, comes before any `prepare`, with all of them, this one included.
+        """Tells the task about all tasks of a multi-task run, before `prepare` is called on any of them.
 
-        The modules at the paths `shared` must get the same sizes and buffers from every task.
+        Args:
+            name: This task's name.
+            members: All tasks by name, including this one.
+            shared: The paths of the shared modules. Every task must give them the same sizes and buffers.
         """
 
     def load_pretrained(self, model: nn.Module) -> None:
-        """Loads weights that the model's own options name: after `initialise`, at a first start only."""
+        """Loads the pretrained weights that the model's own options name, such as a published checkpoint.
+
+        It is called after `initialise`, and only at a run's first start. Copy the weights with `load_lazily`.
+        """
 
     def adapt_weights(
         self, weights: dict[str, Tensor], origin: Recipe, model: nn.Module
     ) -> dict[str, Tensor]:
-        """Re-indexes the tables of `origin`'s weights by name. New entries keep their values in `model`."""
+        """Returns the `weights` of a pretrained model with the recipe `origin`, converted to fit `model`.
+
+        Use it to reorder or extend tables whose rows have names, such as one row for each atom type. A row
+        that the pretrained model lacks keeps its value in `model`.
+        """
         return weights
 
     def fit_bias(self, model: nn.Module, mode: str, fresh: Collection[str] = ()) -> None:
-        """Fits the output bias of a whole, unsharded model to the training data, on the model's device.
+        """Fits the model's output bias to the training data, for `init.bias` and `training.final_bias`.
 
-        `set` fits the labels, and `change` what the model misses of them. `auto` follows `init_from`, where
-        `fresh` names the tensors that were not loaded.
+        Args:
+            model: The whole, unsharded model. The fit runs on its device.
+            mode: "set" fits the bias to the labels, and "change" shifts it to fit the model's errors. "auto"
+                is given after `init_from`, and leaves the choice to the task.
+            fresh: The names of the tensors that were not loaded from `init_from`.
         """

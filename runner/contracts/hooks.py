@@ -1,4 +1,4 @@
-"""What few tasks need: checks of the model in training, logs in a field's format, Kalman measurements."""
+"""Defines the optional methods of a task: model checks, prediction, custom logs and the Kalman filter."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,18 +21,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One scalar observation for the Kalman filter."""
+    """Describes one scalar observation for the Kalman filter: the mean absolute value of some residuals."""
 
     kind: str
     """Selects the optimizer's prefactors `kf_start_pref_<kind>` and `kf_limit_pref_<kind>`, if any."""
     residuals: Callable[[Forward, Batch], list[Tensor]]
-    """For each sample, (label − prediction) / normaliser as a vector; empty where it has no label."""
+    """Returns a vector (label − prediction) / normaliser for each sample. It is empty without a label."""
 
 
 class TaskHooks:
+    """Holds the methods of `Task` that few tasks override.
+
+    Where a method gets `to_device`, that function moves a batch from the host to the model's device.
+    """
+
     inspect_every_steps: int | None = None
+    """The number of steps between two calls of `inspect`, or None to never call it."""
     usual_steps = 1
-    """What `write_predictions` gets if the command names no `steps`."""
+    """The `steps` that `write_predictions` gets if the `predict` command gives none."""
 
     def check_at_start(self, model: Forward, to_device: Callable[[Batch], Batch]) -> None:
         """Tests the model before a run trains or resumes, and raises an `InputError` if it is unsuitable.
@@ -41,39 +47,59 @@ class TaskHooks:
         """
 
     def inspect(self, model: Forward, to_device: Callable[[Batch], Batch]) -> dict[str, float]:
-        """Checks the model every `inspect_every_steps`, from step 0, and returns values to log.
+        """Checks the model every `inspect_every_steps` steps, starting at step 0, and returns values to log.
 
-        It runs on all ranks with autograd off, and may adjust buffers if it does the same on each.
+        It runs on all ranks, in evaluation mode and with autograd off. It may change the model's buffers, if
+        it makes the same change on every rank.
         """
         return {}
 
     def adopt(self, model: nn.Module, statistics: Statistics | None) -> None:
-        """In place of `prepare`, for a trained model and no training data. `predict` gives no statistics."""
+        """Sets the task up from a trained model. It replaces `prepare` when there is no training data.
+
+        `statistics` is None for `predict`. See also `Options.without_training`.
+        """
         raise InputError(f"{type(self).__name__} needs its training data. Give data.train.")
 
     def consult(self, others: Sequence[nn.Module]) -> None:
-        """Before `write_predictions`: further trained models, which form a committee with its own."""
+        """Receives further trained models, which form a committee (an ensemble) with the task's own model.
+
+        `predict` calls it before `write_predictions` if the command names several models.
+        """
         raise InputError(f"{type(self).__name__} predicts with one model at a time. Name one run.")
 
     def score_figures(self, scores: Mapping[str, float], source: str) -> "dict[str, Figure]":
-        """Like `figures`, from the last validation's scores."""
+        """Returns Matplotlib figures by name, as `figures` does, but from the last validation's metrics."""
         return {}
 
     def write_logs(self, records: Sequence[Mapping[str, Any]], folder: Path) -> None:
-        """After each validation, gets all rows so far, for a log in the field's format. They only grow."""
+        """Writes a log in the field's own format into `folder`, after each validation.
+
+        `records` holds all log entries of the run so far. A later call gets the same entries, plus new ones.
+        """
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
-        """For each sample, label − prediction in standardised units: a vector of the labelled entries."""
+        """Returns label − prediction in standardised units: for each sample, a vector of labelled entries.
+
+        Implement it to train with the Kalman filter, `optimizer=lkf`.
+        """
         raise InputError(f"optimizer=lkf: {type(self).__name__} gives no residuals. Use another optimizer.")
 
     def measurements(self, progress: Progress, num_groups: int, group_size: int) -> list[Measurement]:
-        """What DeePMD's Kalman rule observes in one step: by default, random groups of `residuals`."""
+        """Returns what the Kalman filter observes in one step with `optimizer.rule=deepmd`.
+
+        The default is `num_groups` random groups, of `group_size` entries of each sample's `residuals`.
+        """
         generator = np.random.default_rng(derive_key(progress.update_key, "measurements"))
         groups = generator.random((num_groups, group_size))
         return [Measurement("output", partial(self._group_residuals, group)) for group in groups]
 
     def whole_measurements(self) -> list[Measurement]:
-        """What the `scaled` rule observes in a step, each of all outputs. The kind `e` is a frame's total."""
+        """Returns what the Kalman filter observes in one step with `optimizer.rule=scaled`.
+
+        Each measurement covers all outputs of its kind. By default all `residuals` are measured twice, which
+        lets the rule see whether its first update has helped. The kind `e` marks a total over a whole frame.
+        """
         return [Measurement("output", self.residuals)] * 2
 
     def _group_residuals(self, fractions: np.ndarray, model: Forward, batch: Batch) -> list[Tensor]:
@@ -81,9 +107,13 @@ class TaskHooks:
 
 
 def pick_rows(tensors: Sequence[Tensor], fractions: np.ndarray) -> list[Tensor]:
-    """Of each that has any, the rows at these fractions of its length, with no wait for the device."""
-    places = torch.from_numpy(np.outer([len(tensor) for tensor in tensors], fractions).astype(np.int64))
+    """Returns the rows of each tensor that lie at the given `fractions`, in [0, 1), of its length.
+
+    An empty tensor is returned as it is. The host does not wait for the device.
+    """
+    on_host = np.outer([len(tensor) for tensor in tensors], fractions).astype(np.int64)
+    indices = torch.from_numpy(on_host).to(tensors[0].device, non_blocking=True)
     return [
-        tensor.index_select(0, own) if len(tensor) else tensor
-        for tensor, own in zip(tensors, places.to(tensors[0].device, non_blocking=True), strict=True)
+        tensor.index_select(0, rows) if len(tensor) else tensor
+        for tensor, rows in zip(tensors, indices, strict=True)
     ]

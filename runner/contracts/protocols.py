@@ -1,4 +1,4 @@
-"""Optional abilities of a model or an optimizer. A class needs only the members, and no base class."""
+"""Defines optional abilities of a model or an optimizer. A class needs the members, but no base class."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable

@@ -1,4 +1,4 @@
-"""One update of the weights: what goes in, what comes out, and who is told."""
+"""Defines one update of the weights: its input, its outcome, and the callbacks around it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,55 +12,63 @@ from runner.contracts.values import Batch, Progress
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The samples that one rank processes at once.
+    """Holds the samples that one rank processes at once.
 
     A rank that has no samples left runs a dummy batch of weight zero, so that its collectives still match.
     """
 
     batch: Batch
     counts: Mapping[str, float]
+    """The result of `Task.counts` for this batch. It is empty for a dummy batch, and in validation."""
     is_dummy: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """What one update did, the same on all ranks."""
+    """Describes what one update did. It is the same on all ranks."""
 
     values: dict[str, float]
-    """`loss`, each term that had labels as `loss/<term>`, and the rule's own figures."""
+    """The values to log: `loss`, `loss/<term>` for each term that had labels, and the update rule's own."""
     applied: bool = True
+    """Whether the weights were updated. It is False if the step was skipped."""
     is_nan: bool = False
-    """Skipped for a reason other than the loss scale."""
+    """Whether the step was skipped for a non-finite value, other than an overflow of fp16's loss scaling."""
 
 
 class Callback(Protocol):
-    """Called on every rank after each update. With `state_dict` and `load_state_dict`, it is checkpointed.
+    """Runs custom code on every rank at each step. List it in `training.callbacks`. It needs no base class.
 
-    Its state is a flat dict of tensors, the same on all ranks. At stages 2 and 3, parameters are DTensors.
-    It may have `before_step(model, progress)` too, or instead, which sees and may change the whole batch's
-    gradients, clipped and unscaled, before the optimizer does.
+    A callback has `after_update`, or `before_step(model, progress)`, or both. `before_step` runs before the
+    optimizer. It sees the clipped and unscaled gradients of the whole batch, and may change them. Both run
+    with autograd off. At ZeRO stages 2 and 3, the parameters are DTensors.
+
+    If a callback has `state_dict` and `load_state_dict`, checkpoints include its state. That state must be a
+    flat dict of tensors, and the same on all ranks.
     """
 
     def after_update(
         self, model: nn.Module, progress: Progress, outcome: Outcome
     ) -> Mapping[str, float] | None:
-        """May return values to log."""
+        """Runs after each update, and returns values to log, or None."""
 
 
 class UpdateRule(Protocol):
-    """Turns one batch into new weights."""
+    """Turns one batch into new weights, either with a gradient optimizer or with the Kalman filter."""
 
     def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
-        """Called on all ranks with equally many micro_batches."""
+        """Makes one update. All ranks must call it, with the same number of micro-batches."""
 
     def state_bytes(self) -> int:
-        """The memory that this rank's state takes."""
+        """Returns the size of this rank's optimizer state, in bytes."""
 
     def reset(self) -> None:
-        """Forgets what earlier updates taught it."""
+        """Discards the optimizer state that earlier updates have built up."""
 
     def state(self) -> dict[str, Tensor]:
-        """This rank's share of the state: whole tensors, under names that no layout changes. Collective."""
+        """Returns this rank's share of the state, for a checkpoint. All ranks must call it.
+
+        The tensors are whole, and their names do not depend on the layout.
+        """
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
-        """Takes what this rank needs from all ranks' shares together."""
+        """Loads what this rank needs from `saved`, which holds the `state()` of all ranks together."""
