@@ -1,4 +1,4 @@
-"""Tensors that depend on no sample, made once."""
+"""Caches tensors that depend on no sample, also for compiled passes."""
 
 import functools
 from collections.abc import Callable
@@ -8,11 +8,14 @@ import torch
 
 
 class _Traced:
-    """Its attributes are those that compiled passes read."""
+    """Holds, as attributes, the constants that compiled passes read."""
 
 
 def constant(make: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps what `make` gives for plain arguments, usable in training wherever it was first made."""
+    """Caches what `make` returns for hashable arguments.
+
+    The result can be used in training, even if it was first made in inference mode.
+    """
     cached = functools.lru_cache(maxsize=128)(torch.inference_mode(False)(make))
 
     def name_for(*arguments: Any) -> str:

@@ -11,13 +11,17 @@ _BLOCK_CHARACTERS = 1 << 20
 
 
 class Sample(NamedTuple):
+    """The tokens of one window of text, or of one prompt with its completion."""
+
     tokens: list[int]
     num_unlabelled: int = 1
-    """Leading tokens that are not predicted: the first, or the prompt."""
+    """The number of leading tokens that are not predicted: the first token, or the prompt."""
     is_shortened: bool = False
 
 
 class Reader:
+    """Tokenises files into samples of at most `max_length` tokens."""
+
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         self._tokenizer, self._max_length = tokenizer, max_length
         adds_start = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
@@ -25,7 +29,9 @@ class Reader:
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def samples(self, path: Path) -> Iterator[Sample]:
-        if not (read := {".txt": self._text, ".jsonl": self._records}.get(path.suffix.lower())):
+        """Yields the samples of one file, in order."""
+        read = {".txt": self._text, ".jsonl": self._records}.get(path.suffix.lower())
+        if read is None:
             raise InputError(f"{path} is neither .txt nor .jsonl. Convert it, or rename it.")
         try:
             with path.open(encoding="utf-8-sig") as file:
@@ -46,7 +52,8 @@ class Reader:
         return (Sample(window) for window in windows if len(window) > 1)
 
     def _text(self, file: TextIO) -> Iterator[Sample]:
-        rest, width = list[int](), self._max_length - len(self._start)
+        rest: list[int] = []
+        width = self._max_length - len(self._start)
         while block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
             tokens = rest + self._encoded(block)
             whole = len(tokens) - len(tokens) % width
@@ -73,13 +80,18 @@ class Reader:
                     raise InputError(f"{file.name}, line {number} {problem}; it is {line.strip()[:80]}")
 
     def _completed(self, prompt: str, completion: str) -> Iterator[Sample]:
-        """Too long a prompt loses its beginning, down to half the room, and then the completion its end."""
+        """Yields the sample of a prompt and its completion, unless nothing is left to predict.
+
+        If both do not fit, the prompt loses its beginning, down to half the room, and then the completion its
+        end.
+        """
         before, both = self._encoded(prompt), self._encoded(prompt + completion)
         # No token may reach across the border, since a prompt is given to the model alone.
-        after = (
-            both[len(before) :] if both[: len(before)] == before else self._encoded(completion)
-        ) + self._end
+        after = both[len(before) :] if both[: len(before)] == before else self._encoded(completion)
+        after = after + self._end
         room = self._max_length - len(self._start)
         context = self._start + before[-max(room - len(after), room // 2) :]
-        if len(tokens := (context + after)[: self._max_length]) > max(len(context), 1):
-            yield Sample(tokens, max(len(context), 1), len(before) + len(after) > room)
+        tokens = (context + after)[: self._max_length]
+        num_unlabelled = max(len(context), 1)
+        if len(tokens) > num_unlabelled:
+            yield Sample(tokens, num_unlabelled, len(before) + len(after) > room)

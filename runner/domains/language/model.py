@@ -1,4 +1,4 @@
-"""A causal model of transformers, with the plans that it declares and perhaps with adapters."""
+"""Wraps a causal language model of transformers, with its parallel plans and optional LoRA adapters."""
 
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -17,14 +17,16 @@ _STYLES = {"colwise": "column", "rowwise": "row"}
 
 
 class CausalLM(nn.Module):
-    """`model` is transformers' own, so `model.generate` works."""
+    """A causal language model. Its attribute `model` is transformers' own, so `model.generate` works."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self.options = parsed = CausalLMOptions.parse(options)
         if "model_type" not in parsed.config:
             raise InputError("CausalLM gets its config and weights from the task of data=texts. Use that.")
-        self.model = _blank(parsed) if parsed.pretrained else _built(parsed, torch.get_default_dtype())
+        self.model = (
+            _built_with_zeros(parsed) if parsed.pretrained else _built(parsed, torch.get_default_dtype())
+        )
         if parsed.lora.rank:
             _add_adapters(self.model, parsed.lora)
         paths = {module: path for path, module in self.named_modules()}
@@ -39,7 +41,7 @@ class CausalLM(nn.Module):
     def forward(
         self, input_ids: Tensor, position_ids: Tensor | None = None, places: Tensor | None = None
     ) -> Tensor:
-        """Logits (rows, length, vocabulary), or (places, vocabulary) at `places` of the flattened rows.
+        """Returns logits (rows, length, vocabulary), or (places, vocabulary) at `places` of the flat rows.
 
         A new sample, which does not see the earlier ones, begins wherever `position_ids` returns to 0.
         """
@@ -54,6 +56,7 @@ class CausalLM(nn.Module):
         return logits if places is None else logits.squeeze(0)
 
     def load_published(self) -> None:
+        """Loads the pretrained weights of `options.name`, lazily. Adapters keep their initial values."""
         weights = published.weights_of(self.options.name, published.config_from(self.options.config))
         for name, tensor in named_tensors(self.model).items():
             if ".lora_" not in name:
@@ -61,7 +64,7 @@ class CausalLM(nn.Module):
 
     @torch.no_grad()
     def save_pretrained(self, folder: str | Path) -> None:
-        """With the tokenizer, and the adapters merged into their layers."""
+        """Writes a folder that transformers opens, with the tokenizer and with the adapters merged."""
         weights = {k.replace(".base_layer.", "."): v for k, v in self.model.state_dict().items()}
         for path, layer in self.model.named_modules():
             if hasattr(layer, "get_delta_weight"):
@@ -76,14 +79,18 @@ class CausalLM(nn.Module):
 
 def _built(options: CausalLMOptions, dtype: torch.dtype) -> Any:
     config = published.config_from(options.config)
-    for key, value in vars(config).items() if options.dropout is not None else ():
-        if "drop" in key and type(value) in (int, float):
-            setattr(config, key, options.dropout)
+    if options.dropout is not None:
+        for key, value in vars(config).items():
+            if "drop" in key and type(value) in (int, float):
+                setattr(config, key, options.dropout)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
-def _blank(options: CausalLMOptions) -> Any:
-    """Nothing is drawn for weights that will be loaded. Under adapters they keep a half precision."""
+def _built_with_zeros(options: CausalLMOptions) -> Any:
+    """Builds a model whose weights will be loaded, without drawing any.
+
+    Under adapters, half precision stays.
+    """
     stored = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(options.config.get("dtype", ""))
     with import_extra("transformers.initialization", "language").no_init_weights():
         model = _built(options, stored if stored and options.lora.rank else torch.get_default_dtype())

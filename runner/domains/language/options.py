@@ -1,4 +1,4 @@
-"""Options of the language model and its data."""
+"""The options of the language model and its data."""
 
 from pathlib import Path
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from runner.config.options import REQUIRED, OptionError, Options, option
 
 
-def _anchor(options: Options, key: str) -> None:
-    """A name that is a folder is made absolute, so that the run continues from anywhere."""
+def _resolve_folder(options: Options, key: str) -> None:
+    """Makes a name that is a folder absolute, so that the run continues from any working directory."""
     if not (name := getattr(options, key)):
         raise OptionError(key, "''", "name a model of the hub, or a folder.")
     if (folder := Path(name).expanduser()).is_dir():
@@ -15,10 +15,22 @@ def _anchor(options: Options, key: str) -> None:
 
 
 class Lora(Options):
-    rank: int | None = option(None, "Of the adapters, which then train alone; null for none.", minimum=1)
-    alpha: float | None = option(None, "They are scaled by alpha / rank; null is twice the rank.", above=0)
-    dropout: float = option(0.0, "On their inputs.", minimum=0, below=1, binds=())
-    layers: list[str] = option([], "Ends of the names of their layers; empty: each linear one but the head.")
+    """The options of low-rank adapters (LoRA)."""
+
+    rank: int | None = option(
+        None,
+        "The rank of the adapters, which are then the only weights that train. null adds none.",
+        minimum=1,
+    )
+    alpha: float | None = option(
+        None, "Scales the adapters by alpha / rank. null takes twice the rank.", above=0
+    )
+    dropout: float = option(0.0, "The dropout rate on the adapters' inputs.", minimum=0, below=1, binds=())
+    layers: list[str] = option(
+        [],
+        "The layers to adapt, by the ends of their names. An empty list takes every linear layer but the "
+        "head.",
+    )
 
     def check(self) -> None:
         if self.rank is None and (self.alpha or self.dropout or self.layers):
@@ -26,29 +38,46 @@ class Lora(Options):
 
 
 class CausalLMOptions(Options):
+    """The options of a causal language model."""
+
     kinds = ("text",)
 
-    name: str = option(REQUIRED, "A model of the Hugging Face hub, or a folder.", binds=())
-    pretrained: bool = option(True, "Starts from its weights; false takes only its architecture.", binds=())
-    config: dict[str, Any] = option({}, "Entries that replace those of its `config.json`.")
-    dropout: float | None = option(None, "In place of all its dropout rates.", minimum=0, below=1, binds=())
-    lora: Lora = option({}, "Low-rank adapters.")
-    tokenizer: str | None = option(None, "The one that an export includes; null is the data's.", binds=())
+    name: str = option(REQUIRED, "The name of a model on the Hugging Face hub, or a folder.", binds=())
+    pretrained: bool = option(
+        True, "Starts from the published weights. false takes only the architecture.", binds=()
+    )
+    config: dict[str, Any] = option({}, "The entries to replace in the model's `config.json`.")
+    dropout: float | None = option(
+        None, "Replaces all of the model's dropout rates.", minimum=0, below=1, binds=()
+    )
+    lora: Lora = option({}, "Adds low-rank adapters (LoRA).")
+    tokenizer: str | None = option(
+        None, "The tokenizer that an export includes. null takes the data's.", binds=()
+    )
 
     def check(self) -> None:
-        _anchor(self, "name")
+        _resolve_folder(self, "name")
 
 
 class TextsOptions(Options):
+    """The options of `data=texts`."""
+
     kinds = ("text",)
     needs_loss = False
 
-    train: str | list[str] = option(REQUIRED, "`.txt` or `.jsonl` files.", path=True, machine=True)
-    val: str | list[str] | None = option(None, "The same for validation.", path=True, machine=True)
-    test: str | list[str] | None = option(None, "The same, scored once at the end.", path=True, machine=True)
-    tokenizer: str = option(REQUIRED, "A model of the hub, or a folder; `data=texts` takes `model.name`.")
-    max_length: int = option(512, "The most tokens in a sample.", minimum=4)
+    train: str | list[str] = option(
+        REQUIRED, "The training files, `.txt` or `.jsonl`.", path=True, machine=True
+    )
+    val: str | list[str] | None = option(None, "The validation files.", path=True, machine=True)
+    test: str | list[str] | None = option(
+        None, "The test files, which are scored once at the end.", path=True, machine=True
+    )
+    tokenizer: str = option(
+        REQUIRED,
+        "The model on the hub, or the folder, whose tokenizer is used. `data=texts` takes `model.name`.",
+    )
+    max_length: int = option(512, "The largest number of tokens in a sample.", minimum=4)
     packing: bool = option(True, "Lets short samples share a row, unseen by each other, in place of padding.")
 
     def check(self) -> None:
-        _anchor(self, "tokenizer")
+        _resolve_folder(self, "tokenizer")

@@ -6,17 +6,19 @@ import numpy as np
 
 
 def lay_out(lengths: Sequence[int], packs: bool) -> tuple[np.ndarray, int, int]:
-    """Where each sample starts in the flattened rows, and their number and width.
+    """Returns where each sample starts in the flattened rows, the number of rows, and their width.
 
     Packed rows are about as wide as the longest sample: in one long row, attention would cost much more.
     """
-    full = sum(lengths) // max(lengths)
-    choices = [len(lengths), *((min(full + 1, len(lengths)), full) if packs else ())]
-    return min((_dealt(lengths, count) for count in choices), key=lambda layout: layout[1] * layout[2])
+    choices = [len(lengths)]
+    if packs:
+        full = sum(lengths) // max(lengths)
+        choices += [min(full + 1, len(lengths)), full]
+    return min((_assign_rows(lengths, count) for count in choices), key=lambda layout: layout[1] * layout[2])
 
 
-def _dealt(lengths: Sequence[int], num_rows: int) -> tuple[np.ndarray, int, int]:
-    """Longest first, each to the emptiest row."""
+def _assign_rows(lengths: Sequence[int], num_rows: int) -> tuple[np.ndarray, int, int]:
+    """Assigns the longest samples first, each to the row with the fewest tokens so far."""
     filled, rows, columns = np.zeros(num_rows, int), np.zeros(len(lengths), int), np.zeros(len(lengths), int)
     for place in np.argsort(np.negative(lengths), kind="stable"):
         row = rows[place] = filled.argmin()

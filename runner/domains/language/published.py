@@ -1,4 +1,4 @@
-"""What is fetched from the hub or a folder. All but the weights is kept with the run."""
+"""Fetches published models from the hub or a folder. Everything but the weights is kept with the run."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ transformers = import_extra("transformers", "language")
 
 
 def _opened(kind: str, name: str | Path, **options: Any) -> Any:
-    """Code that comes with a model is never run."""
+    """Calls `from_pretrained` of the class `kind`. Code that comes with a model is never run."""
     try:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError, RuntimeError) as error:
@@ -24,6 +24,8 @@ def _opened(kind: str, name: str | Path, **options: Any) -> Any:
 
 
 def tokenizer_of(name: str) -> Any:
+    """Returns the tokenizer of a published model."""
+
     def fetch(folder: Path) -> None:
         tokenizer = _opened("AutoTokenizer", name)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -34,7 +36,7 @@ def tokenizer_of(name: str) -> Any:
 
 
 def files_of(name: str) -> Path:
-    """A folder with the model's config, and its settings for generation if it has any."""
+    """Returns a folder with the model's config, and its settings for generation if it has any."""
 
     def fetch(folder: Path) -> None:
         _opened("AutoConfig", name).save_pretrained(folder)
@@ -45,12 +47,14 @@ def files_of(name: str) -> Path:
 
 
 def config_from(entries: Mapping[str, Any]) -> Any:
-    """Without the entries by which a model file could make transformers fetch code."""
+    """Builds a config of transformers, without the entries by which a model file could make it fetch code."""
+
+    def is_unsafe(key: str) -> bool:
+        return key.startswith("_") or key.endswith(("_implementation", "auto_map"))
 
     def plain(value: Any) -> Any:
         if not isinstance(value, Mapping):
             return value
-        is_unsafe = lambda key: key.startswith("_") or key.endswith(("_implementation", "auto_map"))  # noqa: E731
         return {key: plain(item) for key, item in value.items() if not is_unsafe(str(key))}
 
     try:
@@ -63,7 +67,10 @@ def config_from(entries: Mapping[str, Any]) -> Any:
 
 
 def whole_config(name: str, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON data. With a `model_type` among the `changes`, nothing is taken from `name`."""
+    """Returns the config of the model `name`, with `changes`, as JSON data.
+
+    With a `model_type` among the changes, nothing is taken from `name`.
+    """
     entries = {} if "model_type" in changes else _opened("AutoConfig", files_of(name)).to_dict()
     known = config_from(entries or {"model_type": changes["model_type"]})
     for key in changes:
@@ -76,7 +83,7 @@ def whole_config(name: str, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def weights_of(name: str, config: Any) -> dict[str, Any]:
-    """They stay mapped from their files."""
+    """Returns the weights of a published model. They stay memory-mapped from their files."""
     transformers.logging.disable_progress_bar()
     model, report = _opened(
         "AutoModelForCausalLM", name, config=config, dtype="auto", output_loading_info=True

@@ -1,7 +1,8 @@
-"""Predicting the next token."""
+"""The task of predicting the next token."""
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from runner.contracts import (
     OptionError,
     Progress,
     Recipe,
+    Source,
     Statistic,
     Statistics,
     Task,
@@ -29,14 +31,31 @@ _MODEL = "runner.domains.language.CausalLM"
 _BASELINE_SAMPLES = 4096
 
 Samples = list[tuple[np.ndarray, int]]
+"""Each sample is its tokens, and the number of leading tokens that have no label."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextDescription:
+    """What the task knows about one data set of texts. The data object makes it, and the task reads it."""
+
+    train: Source
+    val: Source | None
+    tokenizer: str
+    vocabulary: int
+    """The number of tokens that the tokenizer has."""
+    max_length: int
+    packing: bool
 
 
 class NextToken(Task):
+    """Trains a causal language model by the cross-entropy of each labelled token."""
+
     objective = "loss"
     weighs_tokens = weighs_labels = True
 
-    def __init__(self, datasets: Mapping[str, Any]) -> None:
-        self._datasets, self._surprisals = datasets, dict[str, np.ndarray]()
+    def __init__(self, datasets: Mapping[str, TextDescription]) -> None:
+        self._datasets = datasets
+        self._surprisals: dict[str, np.ndarray] = {}
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
         return model | {"config": saved["config"] | model["config"]} if saved["_target_"] == _MODEL else model
@@ -52,18 +71,19 @@ class NextToken(Task):
         config = published.config_from(entries).get_text_config()
         if config.vocab_size < first.vocabulary:
             problem = f"has {first.vocabulary} tokens, and the model only {config.vocab_size}. Use its own."
-            raise OptionError("data.tokenizer", first.options.tokenizer, problem)
-        length = max(data.options.max_length for data in self._datasets.values())
-        if 0 < (most := getattr(config, "max_position_embeddings", None) or 0) < length:
+            raise OptionError("data.tokenizer", first.tokenizer, problem)
+        length = max(data.max_length for data in self._datasets.values())
+        most = getattr(config, "max_position_embeddings", None) or 0
+        if 0 < most < length:
             raise OptionError("data.max_length", length, f"the model has only {most} positions.")
-        return model | {"config": entries, "tokenizer": model["tokenizer"] or first.options.tokenizer}
+        return model | {"config": entries, "tokenizer": model["tokenizer"] or first.tokenizer}
 
     def load_pretrained(self, model: nn.Module) -> None:
         if isinstance(model, CausalLM) and model.options.pretrained:
             model.load_published()
 
     def collate(self, samples: Samples, draw: Draw) -> Batch:
-        batch = _joined(samples, self._datasets[draw.source].options.packing)
+        batch = _joined(samples, self._datasets[draw.source].packing)
         num_labels = np.array([len(tokens) - skip for tokens, skip in samples])
         shares = num_labels if draw.weighs_labels else np.array(draw.sample_weights or [1] * len(samples))
         return batch | {
@@ -90,14 +110,17 @@ class NextToken(Task):
         return {"loss": total} | {name: torch.full_like(total, value) for name, value in known.items()}
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
-        """Over labelled tokens, whatever the weighting. The baseline knows only how frequent each is."""
+        """Returns the loss and the perplexity over labelled tokens, whatever the weighting in training.
+
+        The baseline knows only how frequent each token is.
+        """
         means = {"": sums["loss"] / sums["count"], "baseline/": sums["baseline"] / sums["count"]}
         losses = {f"{prefix}loss": float(mean) for prefix, mean in means.items()}
         return losses | {f"{prefix}perplexity": float(np.exp(mean)) for prefix, mean in means.items()}
 
     def check_at_start(self, model: Forward, to_device: Callable[[Batch], Batch]) -> None:
         """Refuses packing if the model's attention crosses the borders between packed samples."""
-        if any(data.options.packing for data in self._datasets.values()):
+        if any(data.packing for data in self._datasets.values()):
             rows = [{"input_ids": torch.tensor([[first, first, 3, 4]])} for first in (1, 2)]
             borders = {"position_ids": torch.tensor([[0, 1, 0, 1]]), "places": torch.tensor([2, 3])}
             one, other = (model(**to_device(row | borders)) for row in rows)
@@ -107,10 +130,12 @@ class NextToken(Task):
     def write_predictions(
         self, model: Forward, to_device: Callable[[Batch], Batch], source: str, stem: Path, steps: int
     ) -> Path:
-        """A line for each sample, with its labelled tokens and the loss of each."""
+        """Writes a line of JSON for each sample, with its labelled tokens and the loss of each."""
         if steps != 1:
             raise InputError("steps: predict scores the given text. To generate, export format=transformers.")
-        held_out, path = self._datasets[source].val, stem.with_name(f"{stem.name}.jsonl")
+        held_out = self._datasets[source].val
+        assert held_out is not None
+        path = stem.with_name(f"{stem.name}.jsonl")
         with path.open("w", encoding="utf-8") as file:
             for index in range(len(held_out)):
                 batch = to_device(_joined(held_out.read([index]), packs=False))
@@ -120,7 +145,10 @@ class NextToken(Task):
 
 
 def _joined(samples: Samples, packs: bool) -> Batch:
-    """Padding follows its row's samples, so causal attention needs no mask for it."""
+    """Lays the samples out in rows, and returns the model's inputs and the labels.
+
+    Padding follows its row's samples, so causal attention needs no mask for it.
+    """
     starts, num_rows, width = packing.lay_out([len(tokens) for tokens, _ in samples], packs)
     ids, is_start, places = np.zeros(num_rows * width, np.int64), np.zeros(num_rows * width, bool), []
     for start, (tokens, skip) in zip(starts, samples, strict=True):
@@ -138,12 +166,14 @@ def _joined(samples: Samples, packs: bool) -> Batch:
 
 
 def _losses(logits: Tensor, batch: Batch) -> Tensor:
-    """(labels,), in at least single precision."""
+    """Returns the cross-entropy of each label, in at least single precision."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return nn.functional.cross_entropy(logits, batch["labels"], reduction="none")
 
 
-def _token_counts(source: Any, vocabulary: int) -> Statistic:
+def _token_counts(source: Source, vocabulary: int) -> Statistic:
+    """Returns the statistic that counts how often each token is a label, in evenly spaced samples."""
+
     def measure(samples: Samples) -> Arrays:
         labels = np.concatenate([tokens[skip:] for tokens, skip in samples])
         return {"counts": np.bincount(labels, minlength=vocabulary)}

@@ -10,13 +10,13 @@ from runner.contracts import Data, InputError, OptionError, Quantity, Source, Ta
 from runner.domains.language.files import Reader
 from runner.domains.language.options import TextsOptions
 from runner.domains.language.published import tokenizer_of
-from runner.domains.language.task import NextToken
+from runner.domains.language.task import NextToken, TextDescription
 
 _ENTRY = np.dtype([("start", "<i8"), ("length", "<i4"), ("unlabelled", "<i4"), ("is_shortened", "?")])
 
 
 class TextSource(Source):
-    """A sample is its tokens, and how many of the first have no label."""
+    """The samples of some text files. A sample is its tokens, and how many of the first have no label."""
 
     def __init__(self, paths: list[Path], reader: Reader, settings: Mapping[str, Any]) -> None:
         for path in paths:
@@ -67,17 +67,20 @@ class TextSource(Source):
 
     def doubts(self, ids: Sequence[int]) -> list[str]:
         count = int(self._index["is_shortened"].sum())
-        return [f"{count} of {len(self)} pairs are shortened to fit. Raise data.max_length."] * bool(count)
+        return [f"{count} of {len(self)} pairs are shortened to fit. Raise data.max_length."] if count else []
 
     def describe(self) -> str:
         return f"{len(self)} samples, {len(self._tokens)} tokens"
 
 
 class Texts(Data):
+    """Text from `.txt` and `.jsonl` files (`data=texts`)."""
+
     def __init__(self, **options: Any) -> None:
         self.options = parsed = TextsOptions.parse(options)
         tokenizer = tokenizer_of(parsed.tokenizer)
-        self.vocabulary, reader = len(tokenizer), Reader(tokenizer, parsed.max_length)
+        self._vocabulary = len(tokenizer)
+        reader = Reader(tokenizer, parsed.max_length)
         settings = {"tokenizer": fingerprint(tokenizer.get_vocab()), "max_length": parsed.max_length}
         for split in ("train", "val", "test"):
             if (paths := getattr(parsed, split)) == []:
@@ -86,10 +89,21 @@ class Texts(Data):
                 files = list(map(Path, [paths] if isinstance(paths, str) else paths))
                 setattr(self, split, TextSource(files, reader, settings))
 
+    def description(self) -> TextDescription:
+        """Returns all that the task needs to know about this data set."""
+        return TextDescription(
+            train=self.train,
+            val=self.val,
+            tokenizer=self.options.tokenizer,
+            vocabulary=self._vocabulary,
+            max_length=self.options.max_length,
+            packing=self.options.packing,
+        )
+
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
         if loss is not None:
             raise InputError("loss: text is learnt by the cross-entropy of its next token. Use loss=null.")
         for name, data in datasets.items():
             if not isinstance(data, Texts) or data.options.tokenizer != self.options.tokenizer:
                 raise InputError(f"data.sources.{name} must be text, with the first source's tokenizer.")
-        return NextToken(datasets)
+        return NextToken({name: data.description() for name, data in datasets.items()})

@@ -1,4 +1,4 @@
-"""Named arrays in MATLAB, NumPy, PyTorch, HDF5 and VTK files."""
+"""Opens MATLAB, NumPy, PyTorch, HDF5 and VTK files as collections of named arrays."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ Openers = dict[str, Callable[[], Any]]
 
 @dataclass(frozen=True)
 class LazyArray:
-    """Like any array here, it is indexed by a tuple with an entry for each axis."""
+    """An array that stays on disk. Like every array here, it is indexed by a tuple with an entry per axis."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -42,7 +42,10 @@ class LazyArray:
 
 
 class ArrayFile:
-    """HDF5, which includes MATLAB v7.3, and `.npy` stay on disk. Other arrays are read whole."""
+    """The named arrays of one file, whatever its format.
+
+    Arrays in HDF5, which includes MATLAB v7.3, and in `.npy` stay on disk. Other arrays are read whole.
+    """
 
     def __init__(
         self,
@@ -54,12 +57,12 @@ class ArrayFile:
     ) -> None:
         self.path, self._openers, self.names, self.files = path, openers, list(openers), files or [path]
         self.number = number
-        """Its place among the samples of its file, if its arrays are those of just one."""
+        """The sample's number in its file, if these are the arrays of just one sample."""
         self.attributes = attributes or {}
-        """HDF5's, by the name of their group or array."""
+        """The HDF5 attributes, by the name of their group or array."""
 
     def open(self, name: str) -> Any:
-        """Has `shape` and `dtype`."""
+        """Returns an array of real numbers, which has `shape` and `dtype` and can be indexed."""
         with guarded(self.path):
             array = self._openers[name]()
         if array.dtype.kind not in "biuf":
@@ -74,6 +77,7 @@ class ArrayFile:
 
 @contextlib.contextmanager
 def guarded(path: Path) -> Iterator[None]:
+    """Turns any error in reading `path` into an `InputError` that names the file."""
     try:
         yield
     except InputError:
@@ -88,23 +92,28 @@ def guarded(path: Path) -> Iterator[None]:
 
 
 def open_all(paths: Sequence[Path]) -> list[ArrayFile]:
-    """The `.npy` files of one folder are the arrays of one file, named without their suffix."""
-    files = [file for path in paths for file in _within(path)]
+    """Opens the given files, and the data files in the given folders.
+
+    The `.npy` files of one folder count as one file, whose arrays are named after them without the suffix.
+    """
+    files = [file for path in paths for file in _data_files(path)]
     opened = []
     for file in files:
         beat()
         with guarded(file):
             if file.suffix.lower() != ".npy":
                 opened += _open(file)
-            elif (group := [f for f in files if f.suffix.lower() == ".npy" and f.parent == file.parent])[
-                0
-            ] is file:
+                continue
+            group = [
+                other for other in files if other.suffix.lower() == ".npy" and other.parent == file.parent
+            ]
+            if group[0] is file:
                 openers = {f.stem: partial(np.lib.format.open_memmap, f, mode="r") for f in group}
                 opened.append(ArrayFile(file.parent, dict(openers), group))
     return opened
 
 
-def _within(path: Path) -> list[Path]:
+def _data_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.exists():
@@ -126,34 +135,41 @@ def _open(path: Path) -> list[ArrayFile]:
 
 @functools.lru_cache(maxsize=128)
 def _handle(path: Path, _: Stamp | None, process: int) -> h5py.File:
-    """A handle does not survive the fork into a loader worker."""
+    """Opens an HDF5 file once per version and process: a handle does not survive a fork into a worker."""
     return h5py.File(path, "r", locking=False)
 
 
 def _hdf5(path: Path) -> list[ArrayFile]:
-    """MATLAB stores all axes in reverse. Numbered groups, as in PDEBench, are samples of one array."""
+    """Reads HDF5.
+
+    MATLAB stores all axes in reverse. Numbered groups, as in PDEBench, are stacked as samples.
+    """
     with path.open("rb") as raw:
-        is_matlab, version = raw.read(6) == b"MATLAB", stamp(path)
+        is_matlab = raw.read(6) == b"MATLAB"
+    version = stamp(path)
 
     @functools.lru_cache(maxsize=8)
     def dataset(name: str, process: int) -> h5py.Dataset:
         return _handle(path, version, process)[name]
 
     def lazy(name: str) -> LazyArray:
-        check_stored_size(own := dataset(name, os.getpid()))
+        stored = dataset(name, os.getpid())
+        check_stored_size(stored)
         if is_matlab:
             return LazyArray(
-                own.shape[::-1], own.dtype, lambda index: dataset(name, os.getpid())[index[::-1]].T
+                stored.shape[::-1], stored.dtype, lambda index: dataset(name, os.getpid())[index[::-1]].T
             )
-        return LazyArray(own.shape, own.dtype, lambda index: dataset(name, os.getpid())[index])
+        return LazyArray(stored.shape, stored.dtype, lambda index: dataset(name, os.getpid())[index])
 
     def stacked(members: list[str]) -> LazyArray:
         first = lazy(members[0])
 
         def read(index: tuple[Any, ...]) -> Any:
-            if (own := dataset(name := members[index[0]], os.getpid())).shape != first.shape:
-                raise InputError(f"{path}: '{name}' is {own.shape}, but '{members[0]}' {first.shape}.")
-            return own[index[1:]]
+            name = members[index[0]]
+            stored = dataset(name, os.getpid())
+            if stored.shape != first.shape:
+                raise InputError(f"{path}: '{name}' is {stored.shape}, but '{members[0]}' {first.shape}.")
+            return stored[index[1:]]
 
         return LazyArray((len(members), *first.shape), first.dtype, read)
 
@@ -216,12 +232,16 @@ def _pytorch(path: Path) -> list[ArrayFile]:
 
 @functools.lru_cache(maxsize=2)
 def read_mesh(path: Path, _: Stamp | None) -> Any:
+    """Returns meshio's mesh of a file. The second argument, the file's stamp, is only a key of the cache."""
     with contextlib.redirect_stdout(io.StringIO()):
         return import_extra("meshio", "meshes").read(path, path.suffix.lower()[1:])
 
 
 def _mesh(path: Path) -> list[ArrayFile]:
-    """`points` and the point data. The file is parsed again for each sample, so that none is held."""
+    """Reads a mesh's `points` and point data.
+
+    The file is parsed again for each sample, so that none is held.
+    """
 
     def arrays() -> dict[str, np.ndarray]:
         mesh = read_mesh(path, stamp(path))

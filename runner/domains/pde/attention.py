@@ -18,6 +18,8 @@ _CONVOLVE = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
 
 class MLP(nn.Module):
+    """Two linear layers with an activation between them."""
+
     def __init__(self, inputs: int, hidden: int, outputs: int, activation: nn.Module) -> None:
         super().__init__()
         self.fc1 = nn.Linear(inputs, hidden)
@@ -29,6 +31,8 @@ class MLP(nn.Module):
 
 
 class PhysicsAttention(nn.Module):
+    """Transolver's attention. It projects the points by convolutions on a grid, and linearly on a mesh."""
+
     def __init__(self, options: TransolverOptions, grid_axes: int) -> None:
         super().__init__()
         width, slices, size = options.n_hidden, options.slice_num, options.n_hidden // options.n_head
@@ -53,7 +57,10 @@ class PhysicsAttention(nn.Module):
         self.sum_points = nn.Identity()
 
     def forward(self, x: Tensor, grid: Sequence[int], mask: Tensor | None, uniform: Tensor | None) -> Tensor:
-        """`x` is (B, N, C), `mask` (B, N), and `uniform` (B, N, H, M): the noise of Transolver++."""
+        """Maps `x`, shaped (B, N, C), to the same shape.
+
+        `mask` is (B, N). `uniform` is (B, N, H, M), and holds the noise of Transolver++.
+        """
         route, value = self._project(x, grid)
         batch, heads = x.shape[0], self.num_heads
         # Points are the last axis, so that the softmax over a few slices vectorises.
@@ -69,6 +76,7 @@ class PhysicsAttention(nn.Module):
         return self.dropout(torch.baddbmm(self.out.bias, weights.flatten(1, 2).mT, tokens))
 
     def _project(self, x: Tensor, grid: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Returns the features that assign points to slices, and the values that slices average."""
         layers: list = [self.route] if self.plus else [self.route, self.value]
         weight = torch.cat([layer.weight for layer in layers])
         bias = torch.cat([layer.bias for layer in layers])
@@ -82,8 +90,8 @@ class PhysicsAttention(nn.Module):
         return (both, both) if self.plus else both.chunk(2, -1)  # type: ignore[return-value]
 
     def _logits(self, route: Tensor) -> Tensor:
-        """(B, H, M, N), from one product with a block-diagonal matrix that holds the temperatures."""
-        # It starts on the lower bound, where torch 2.14's clamp gives no gradient, and earlier ones all.
+        """Returns the slice logits, (B, H, M, N), by one product with a block-diagonal matrix."""
+        # A temperature starts on its lower bound, where the clamp of torch 2.14 passes no gradient.
         bounded = self.temperature.detach().clamp(0.5, 5.0)
         inverse = torch.where(bounded == self.temperature, self.temperature, bounded).reciprocal()
         weight = torch.kron(inverse.diag(), self.slice.weight)
@@ -93,6 +101,7 @@ class PhysicsAttention(nn.Module):
         )
 
     def _point_logits(self, route: Tensor, uniform: Tensor | None) -> Tensor:
+        """Returns the logits of Transolver++, with a temperature for each point and Gumbel noise."""
         route = route.unflatten(-1, (self.num_heads, -1))
         temperature = (self.temperature[:, None] + functional.gelu(self.temp(route))).clamp_min(0.01)
         logits = self.slice(route)
@@ -101,7 +110,7 @@ class PhysicsAttention(nn.Module):
         return (logits / temperature).permute(0, 2, 3, 1)
 
     def _tokens(self, weights: Tensor, value: Tensor) -> Tensor:
-        """(B, H, M, D): each slice's weighted mean of the values."""
+        """Returns each slice's weighted mean of the values, shaped (B, H, M, D)."""
         heads, dtype = self.num_heads, self.temperature.dtype
         # Sums over many points overflow in half precision.
         with full_precision(value):

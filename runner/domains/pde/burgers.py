@@ -1,4 +1,4 @@
-"""Burgers' equation, u_t + u u_x = ν u_xx on the periodic unit interval, from random smooth starts."""
+"""Generates solutions of Burgers' equation, u_t + u u_x = ν u_xx, on the periodic unit interval."""
 
 from functools import lru_cache
 from typing import Any
@@ -6,16 +6,20 @@ from typing import Any
 import numpy as np
 
 from runner.contracts import OptionError, derive_key
+from runner.domains.pde.data import FieldData
 from runner.domains.pde.options import BurgersOptions
-from runner.domains.pde.records import Windows
-from runner.domains.pde.source import FieldData, Form, Sample
+from runner.domains.pde.records import FrameWindows
+from runner.domains.pde.source import Form, Sample
 
 _CACHE_BYTES = 1 << 30
 _FEWEST_POINTS, _WAVES = 512, 8
 
 
 def solve(start: np.ndarray, viscosity: float, times: np.ndarray) -> np.ndarray:
-    """(times, points) from a `start` of mean zero. u = −2ν φ_x / φ, where φ solves the heat equation."""
+    """Returns the solution, shaped (times, points), for an initial state `start` whose mean is zero.
+
+    It uses the Cole–Hopf transform: u = −2ν φ_x / φ, where φ solves the heat equation.
+    """
     waves = 2j * np.pi * np.arange(len(start) // 2 + 1)
     integral = np.fft.irfft(np.r_[0, np.fft.rfft(start)[1:] / waves[1:]], len(start))
     spectra = np.fft.rfft(np.exp(-integral / (2 * viscosity))) * np.exp(viscosity * np.outer(times, waves**2))
@@ -23,7 +27,10 @@ def solve(start: np.ndarray, viscosity: float, times: np.ndarray) -> np.ndarray:
 
 
 class _Solutions:
-    """Like `Records`. Each is solved when it is first read, on a finer grid."""
+    """Trajectories from random smooth initial states, with the interface of `Records`.
+
+    Each trajectory is solved when it is first read, on a grid of at least `_FEWEST_POINTS` points.
+    """
 
     path = "generated"
 
@@ -43,12 +50,15 @@ class _Solutions:
         return solve(start, options.viscosity, self._times)[:, ::refinement, None].copy()
 
     def sample(self, index: int, frames: range) -> Sample:
+        """Returns the given frames of one trajectory."""
         y, size = self._solution(index)[frames.start : frames.stop], self._options.resolution
         ticks = {"x": np.arange(size) / size, "t": self._times[frames.start : frames.stop]}
         return Sample(y[0, :, :0], y, f"generated trajectory {index}", ticks=ticks)
 
 
 class Burgers(FieldData):
+    """Generated trajectories of Burgers' equation in one dimension (`data=burgers`)."""
+
     def __init__(self, **options: Any) -> None:
         self.options = chosen = BurgersOptions.parse(options)
         self.train = _source(chosen, "train", chosen.num_train, chosen.history + chosen.rollout_steps)
@@ -56,12 +66,12 @@ class Burgers(FieldData):
         self.test = _source(chosen, "test", chosen.num_test) if chosen.num_test else None
 
 
-def _source(options: BurgersOptions, split: str, count: int, length: int | None = None) -> Windows:
+def _source(options: BurgersOptions, split: str, count: int, length: int | None = None) -> FrameWindows:
     solutions = _Solutions(options, split, count)
     if (length or 0) > solutions.num_frames:
         problem = f"with data.rollout_steps, that is more than the {solutions.num_frames} frames."
         raise OptionError("data.history", options.history, problem)
     keys = ("resolution", "frames", "viscosity", "seed", "time_subsample")
-    return Windows(
+    return FrameWindows(
         [solutions], range(count), length, ["burgers", split, length, *(getattr(options, k) for k in keys)]
     )

@@ -1,4 +1,4 @@
-"""What the arrays of well-known collections are, told by their names and attributes."""
+"""Recognises the files of well-known collections of trajectories, by their arrays' names and attributes."""
 
 from dataclasses import dataclass, field
 
@@ -12,6 +12,8 @@ _TICKS = ("{}-coordinate", "grid/{}", "dimensions/{}")
 
 @dataclass
 class Convention:
+    """What a collection says about its files, where the user's options say nothing."""
+
     keys: dict[str, list[str]] = field(default_factory=dict)
     """The arrays for `input_key`, `target_key` and `parameter_key`."""
     axes: dict[str, str] = field(default_factory=dict)
@@ -21,6 +23,7 @@ class Convention:
 
 
 def of_trajectories(file: ArrayFile) -> Convention:
+    """Recognises the files of The Well, PDEBench, neuraloperator and the Navier–Stokes benchmark."""
     names = file.names
     if "t0_fields" in file.attributes:
         return _the_well(file)
@@ -48,17 +51,21 @@ def of_trajectories(file: ArrayFile) -> Convention:
 
 
 def _with_grid(before: str, file: ArrayFile, name: str, after: str = "") -> str:
+    """Returns an array's axes, given those `before` and `after` its grid."""
     return before + "xyz"[: max(len(file.open(name).shape) - len(before + after), 1)] + after
 
 
 def _if_plainly_a_grid(before: str, file: ArrayFile, name: str) -> dict[str, str]:
-    """An axis of up to three entries may as well hold channels."""
+    """Names the remaining axes as a grid, unless one has up to three entries and so may hold channels."""
     is_plain = min(file.open(name).shape[len(before) :], default=0) > 3
     return {name: _with_grid(before, file, name)} if is_plain else {}
 
 
 def _time_first_or_last(file: ArrayFile) -> dict[str, str]:
-    """The Navier–Stokes files have a square grid, and time last. An array of times settles other cases."""
+    """Finds the time axis of the array `u`.
+
+    The Navier–Stokes files have a square grid, and time last. An array of times settles other cases.
+    """
     shape = file.open("u").shape[1:]
     times = [int(np.prod(file.open(name).shape)) for name in ("t", "time") if name in file.names]
     is_navier_stokes = file.path.suffix.lower() == ".mat" and len(shape) == 3 and shape[0] == shape[1]
@@ -75,15 +82,21 @@ def _the_well(file: ArrayFile) -> Convention:
     for group, rank in (("t0_fields", 0), ("t1_fields", 1), ("t2_fields", 2), ("scalars", None)):
         for stem in _texts(file, group, "field_names"):
             flags = file.attributes.get(name := f"{group}/{stem}", {})
-            leading = "n" * bool(flags.get("sample_varying")) + "t" * bool(flags.get("time_varying"))
-            if rank is None and "t" in leading:
-                continue
-            leading += "" if rank is None else grid
-            found.axes[name] = leading.ljust(len(file.open(name).shape), "c")
-            key = "parameter_key" if rank is None else "target_key" if "t" in leading else "input_key"
+            axes = "n" if flags.get("sample_varying") else ""
+            if flags.get("time_varying"):
+                axes += "t"
+            if rank is not None:
+                key = "target_key" if "t" in axes else "input_key"
+                axes += grid
+            elif "t" in axes:
+                continue  # A parameter that changes in time is not read.
+            else:
+                key = "parameter_key"
+            found.axes[name] = axes.ljust(len(file.open(name).shape), "c")
             found.keys[key].append(name)
-            count = len(grid) ** (rank or 0)
-            found.vectors += [[f"{stem}_{n}" if count > 1 else stem for n in range(count)]] if rank else []
+            if rank:
+                count = len(grid) ** rank
+                found.vectors.append([f"{stem}_{n}" if count > 1 else stem for n in range(count)])
     return found
 
 
@@ -93,7 +106,9 @@ def _texts(file: ArrayFile, group: str, attribute: str) -> list[str]:
 
 
 def tick_names(file: ArrayFile, axis: str) -> list[str]:
-    """The arrays that may hold the coordinates along x, y, z or t."""
+    """Returns the names of the arrays that may hold the coordinates along x, y, z or t."""
     spatial = dict(zip("xyz", _texts(file, "dimensions", "spatial_dims"), strict=False))
     names = [pattern.format(spatial.get(axis, axis)) for pattern in _TICKS]
-    return [name for name in names + ["dimensions/time", "t", "time"] * (axis == "t") if name in file.names]
+    if axis == "t":
+        names += ["dimensions/time", "t", "time"]
+    return [name for name in names if name in file.names]

@@ -1,4 +1,4 @@
-"""Darcy flow, −∇·(a∇u) = 1 on the unit square with u = 0 around it, solved for random two-phase media."""
+"""Generates Darcy flow in random two-phase media: −∇·(a∇u) = 1 on the unit square, with u = 0 around it."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,14 +9,15 @@ from scipy.fft import idctn
 from scipy.linalg import solveh_banded
 
 from runner.contracts import derive_key, fingerprint
+from runner.domains.pde.data import FieldData
 from runner.domains.pde.options import DarcyOptions
-from runner.domains.pde.source import FieldData, FieldSource, Form, Sample
+from runner.domains.pde.source import FieldSource, Form, Sample
 
 _CACHE_BYTES = 1 << 30
 
 
 def gaussian_field(size: int, generator: np.random.Generator) -> np.ndarray:
-    """(size, size), with a covariance proportional to (−Δ + 9)⁻² under Neumann conditions."""
+    """Draws a (size, size) field with a covariance proportional to (−Δ + 9)⁻², under Neumann conditions."""
     squares = np.arange(size) ** 2
     spectrum = (
         3 * size * generator.standard_normal((size, size)) / (np.pi**2 * (squares[:, None] + squares) + 9)
@@ -26,7 +27,7 @@ def gaussian_field(size: int, generator: np.random.Generator) -> np.ndarray:
 
 
 def solve(coefficient: np.ndarray, forcing: np.ndarray | float = 1.0) -> np.ndarray:
-    """u on the nodes of `coefficient`, by five-point differences and a banded Cholesky factorisation."""
+    """Returns u on the nodes of `coefficient`, by five-point differences and a banded Cholesky solver."""
     inner = len(coefficient) - 2
     down = (coefficient[1:, 1:-1] + coefficient[:-1, 1:-1]) / 2
     right = (coefficient[1:-1, 1:] + coefficient[1:-1, :-1]) / 2
@@ -69,6 +70,8 @@ class DarcySource(FieldSource):
 
 
 class Darcy(FieldData):
+    """Generated pairs of a medium's permeability and its pressure field (`data=darcy`)."""
+
     def __init__(self, **options: Any) -> None:
         self.options = chosen = DarcyOptions.parse(options)
         self.train = DarcySource(chosen, "train", chosen.num_train)

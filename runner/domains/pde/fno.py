@@ -18,9 +18,9 @@ from runner.domains.precision import full_precision
 def _transforms(
     grid: tuple[int, ...], modes: int, dtype: torch.dtype, device: torch.device
 ) -> list[tuple[Tensor, Tensor]]:
-    """For each axis from the last: the Fourier transform to the kept frequencies and back, as real matrices.
+    """Returns the truncated Fourier transform and its inverse, as real matrices, for each axis from the last.
 
-    So few frequencies are kept that these products beat a fast transform, and any runtime has them.
+    So few frequencies are kept that these products beat an FFT, and every runtime can multiply matrices.
     """
     pairs: list[tuple[Tensor, Tensor]] = []
     for size in reversed(grid):
@@ -43,7 +43,7 @@ _kept_transforms = constant(_transforms)
 
 
 class FourierLayer(nn.Module):
-    """W v + b + K v, where K mixes the channels of each low frequency and drops the others."""
+    """Computes W v + b + K v, where K mixes the channels of each low frequency and drops the others."""
 
     def __init__(self, width: int, modes: int, num_axes: int) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class FourierLayer(nn.Module):
             self.spectral.uniform_().div_(width**2)
 
     def forward(self, v: Tensor) -> Tensor:
-        """(B, *grid, C) to the same."""
+        """Maps (B, *grid, C) to the same shape."""
         grid, width = [int(size) for size in v.shape[1:-1]], v.shape[-1]
         # The sums over a whole axis would lose too much in half precision.
         with full_precision(v):
@@ -80,6 +80,8 @@ class FourierLayer(nn.Module):
 
 
 class FNO(nn.Module):
+    """A Fourier neural operator: a linear lift, Fourier layers on the padded grid, and a pointwise MLP."""
+
     repeated_blocks = ("layers.*",)
     autocast_layers = ("lift", "layers", "head")
 
@@ -92,7 +94,7 @@ class FNO(nn.Module):
         self.head = MLP(width, 4 * width, required(chosen, "out_dim"), nn.GELU())
 
     def forward(self, fx: Tensor) -> Tensor:
-        """(B, *grid, functional_dim) to (B, *grid, out_dim)."""
+        """Maps (B, *grid, functional_dim) to (B, *grid, out_dim)."""
         grid = [int(size) for size in fx.shape[1:-1]]  # This fixes the grid in an exported program.
         padding = [math.ceil(self.options.padding * size) for size in grid]
         most = min(size + extra for size, extra in zip(grid, padding, strict=True)) // 2

@@ -11,7 +11,10 @@ from runner.domains.constants import constant
 
 
 def unit_grid(shape: Sequence[int], like: Tensor) -> Tensor:
-    """(points, axes) in the unit box, row-major, with the type and device of `like`. Not to be changed."""
+    """Returns a grid's points in the unit box, shaped (points, axes) and in row-major order.
+
+    The result has the type and device of `like`. It is cached, so it must not be changed in place.
+    """
     # A traced pass may have symbolic sizes.
     make = _unit_grid if torch.compiler.is_compiling() else _kept_unit_grid
     return make(tuple(shape), like.dtype, like.device)
@@ -26,6 +29,7 @@ _kept_unit_grid = constant(_unit_grid)
 
 
 def required(options: Any, key: str) -> int:
+    """Returns a size from a model's options, and refuses one that neither the data nor the user has set."""
     if (value := getattr(options, key)) is None:
         raise OptionError(f"model.{key}", None, "there is no field data to take it from, so give it.")
     return int(value)

@@ -1,4 +1,4 @@
-"""Errors of whole fields: (B, *points, channels) in, one value for each sample out."""
+"""Losses on whole fields. Each takes (B, *points, channels), and returns one value for each sample."""
 
 from typing import Any
 
@@ -11,18 +11,22 @@ from runner.domains.pde.options import MSEOptions, RelativeL2Options
 
 
 def relative_l2(prediction: Tensor, target: Tensor) -> Tensor:
+    """Returns ‖prediction − target‖ / ‖target‖ for each sample."""
     error, size = ((field.reshape(len(field), -1)) for field in (prediction - target, target))
     return torch.linalg.vector_norm(error, dim=1) / torch.linalg.vector_norm(size, dim=1)
 
 
 def _central_difference(field: Tensor, axis: int) -> Tensor:
-    """With zeros beyond the grid. The spacing cancels in a relative error."""
+    """Differences a field along `axis`, with zeros beyond the grid.
+
+    The spacing cancels in a relative error.
+    """
     padded = functional.pad(field.movedim(axis, -1), (1, 1))
     return padded[..., 2:] - padded[..., :-2]
 
 
 class RelativeL2:
-    """‖prediction − target‖ / ‖target‖, and optionally the same for the derivatives."""
+    """The relative L2 error of the field, and optionally that of its derivatives."""
 
     def __init__(self, **options: Any) -> None:
         self.options = RelativeL2Options.parse(options)

@@ -1,4 +1,4 @@
-"""Puts an operator between the statistics of its data, so that it is used in physical units."""
+"""The wrapper that normalises an operator's inputs and outputs, so that it is used in physical units."""
 
 import inspect
 from typing import Any
@@ -11,18 +11,24 @@ from runner.domains.pde.geometry import unit_grid
 
 
 def accepted_arguments(network: Any) -> set[str]:
-    """Of a module, or of its class. PhysicsNeMo's Transolver calls its positions `embedding`."""
+    """Returns the names that the `forward` of a module, or of a module class, takes.
+
+    PhysicsNeMo's Transolver calls its positions `embedding`, which counts as `pos`.
+    """
     names = set(inspect.signature(network.forward).parameters) if hasattr(network, "forward") else set()
     return names | ({"pos"} if "embedding" in names else set())
 
 
 class Normalised(nn.Module):
-    """One mean and deviation for each channel. `network` gets those of the extras that it names.
+    """Wraps `network` with one mean and one standard deviation for each channel.
 
-    `coordinates` is the width of the positions if they are normalised, which `scales_time` says of the time.
-    A network that takes no `pos` gets those of a curved grid as channels, with `appends_positions`.
-    A model of trajectories has a `history`: its first input channels are so many frames, oldest first,
-    `time_subsample` stored frames apart. With `predict_change` the network gives the step from the last one.
+    The network is given those of `pos`, `time`, `mask` and `noise` that its `forward` names. `coordinates` is
+    the width of the positions if they are normalised, and `scales_time` normalises the time. With
+    `appends_positions`, the positions of a curved grid become input channels, for a network without `pos`.
+
+    A model of trajectories has a `history`: its first input channels hold that many frames, oldest first and
+    `time_subsample` stored frames apart. With `predict_change`, the network predicts the change from the last
+    of them.
     """
 
     input_mean: Tensor
@@ -31,7 +37,7 @@ class Normalised(nn.Module):
     output_std: Tensor
     position_mean: Tensor
     position_std: Tensor
-    """One for all coordinates, so that shapes stay what they are."""
+    """One scale for all coordinates, so that the geometry is not distorted."""
     time_mean: Tensor
     time_std: Tensor
 
@@ -57,13 +63,16 @@ class Normalised(nn.Module):
         self.channels_first, self.history = channels_first, history
         self.predict_change, self.time_subsample = predict_change, time_subsample
         widths = {"input": input_channels, "output": output_channels}
-        widths |= ({"position": coordinates} if coordinates else {}) | ({"time": 1} if scales_time else {})
+        if coordinates:
+            widths["position"] = coordinates
+        if scales_time:
+            widths["time"] = 1
         for name, width in widths.items():
             self.register_buffer(f"{name}_mean", torch.zeros(width))
             self.register_buffer(f"{name}_std", torch.ones(1 if name == "position" else width))
 
     def usage(self) -> dict[str, Recipe]:
-        """The data and the loss with which a model file is scored."""
+        """Returns the data and loss configs with which a model file is used."""
         stepping = {key: getattr(self, key) for key in ("history", "predict_change", "time_subsample")}
         data = {"_target_": "runner.domains.pde.Trajectories", **stepping}
         loss = {"_target_": "runner.domains.pde.RelativeL2"}
@@ -77,7 +86,10 @@ class Normalised(nn.Module):
         mask: Tensor | None = None,
         noise: Any = None,
     ) -> Tensor:
-        """`x` is (B, *grid, channels) or, on a mesh, (B, points, channels); so are `pos` and the result."""
+        """Predicts in physical units.
+
+        `x`, `pos` and the result are (B, *grid, channels), or (B, points, channels) on a mesh.
+        """
         if pos is not None and self.coordinates:
             pos = (pos - self.position_mean) / self.position_std
         if time is not None and self.scales_time:

@@ -1,4 +1,4 @@
-"""Options of the PDE models, losses and data."""
+"""The options of the PDE models, losses and data."""
 
 import re
 from types import MappingProxyType
@@ -17,17 +17,17 @@ class _OperatorOptions(Options):
     kinds = ("field",)
 
     functional_dim: int | None = option(
-        None, "Channels of the input field; null: from the data.", minimum=0, binds="lift"
+        None, "The number of input channels. null takes it from the data.", minimum=0, binds="lift"
     )
     out_dim: int | None = option(
-        None, "Channels of the output; null: from the data.", minimum=1, binds="head"
+        None, "The number of output channels. null takes it from the data.", minimum=1, binds="head"
     )
     embedding_dim: int | None = option(
-        None, "Coordinates of a point; null: from the data.", minimum=1, binds="lift"
+        None, "The number of coordinates of a point. null takes it from the data.", minimum=1, binds="lift"
     )
     grid_axes: int | None = option(
         None,
-        "Axes of the grid, 0 on a mesh; null: from the data.",
+        "The number of axes of the grid, or 0 on a mesh. null takes it from the data.",
         minimum=0,
         maximum=3,
         binds=(ATTENTION, "layers"),
@@ -35,39 +35,52 @@ class _OperatorOptions(Options):
 
 
 class TransolverOptions(_OperatorOptions):
-    n_layers: int = option(4, "Blocks.", minimum=1, binds="blocks")
-    n_hidden: int = option(256, "Width.", minimum=1)
-    n_head: int = option(8, "Heads; must divide the width.", minimum=1, binds=ATTENTION)
-    slice_num: int = option(32, "Slices of each head.", minimum=1, binds=ATTENTION)
-    mlp_ratio: int = option(4, "Width of a block's MLP over the model's.", minimum=1, binds=MLP)
+    """The options of `model=transolver`."""
+
+    n_layers: int = option(4, "The number of transformer blocks.", minimum=1, binds="blocks")
+    n_hidden: int = option(256, "The width of the hidden features.", minimum=1)
+    n_head: int = option(
+        8, "The number of attention heads. It must divide `n_hidden`.", minimum=1, binds=ATTENTION
+    )
+    slice_num: int = option(
+        32, "The number of slices into which each head sorts the points.", minimum=1, binds=ATTENTION
+    )
+    mlp_ratio: int = option(
+        4, "The width of a block's MLP, as a multiple of `n_hidden`.", minimum=1, binds=MLP
+    )
     act: Literal["gelu", "silu", "relu", "tanh"] = option(
-        "gelu", "Activation of the lift and the MLPs.", binds=("lift", MLP)
+        "gelu", "The activation of the input MLP and of the blocks' MLPs.", binds=("lift", MLP)
     )
     dropout: float | None = option(
         0.0,
-        "On the output of the attention; null: 0, or the saved rate with `init.architecture`.",
+        "The dropout rate on the attention's output. null means 0, or the pretrained model's rate with "
+        "`init.architecture`.",
         minimum=0,
         below=1,
         binds=(),
     )
     structured_shape: list[int] | None = option(
         None,
-        "The grid of inputs that come as a flat list of points; others show their own.",
+        "The shape of the grid, for inputs that come as a flat list of points.",
         minimum=1,
         binds=(),
     )
     unified_pos: bool = option(
         False, "Describes a point by its distances to a lattice in the unit box.", binds="lift"
     )
-    ref: int = option(8, "Points along each axis of that lattice.", minimum=2, binds="lift")
+    ref: int = option(
+        8, "The number of points along each axis of the lattice of `unified_pos`.", minimum=2, binds="lift"
+    )
     time_input: bool | None = option(
-        None, "Takes one time for each sample; null: if the data has one.", binds="time"
+        None, "Gives the model one time for each sample. null does so if the data has times.", binds="time"
     )
     plus: bool = option(
-        False, "Transolver++: a temperature for each point, and Gumbel noise in training.", binds=ATTENTION
+        False,
+        "Uses Transolver++, with a temperature for each point and Gumbel noise in training.",
+        binds=ATTENTION,
     )
     init_std: float | None = option(
-        None, "Of linear weights at the start; null is 1/√fan-in.", above=0, binds=()
+        None, "The standard deviation of the initial linear weights. null means 1/√fan-in.", above=0, binds=()
     )
 
     def idle(self) -> dict[str, str]:
@@ -81,20 +94,27 @@ class TransolverOptions(_OperatorOptions):
             raise OptionError("n_head", self.n_head, problem)
         if self.time_input and self.n_hidden % 2:
             raise OptionError("n_hidden", self.n_hidden, "must be even with a time input.")
-        if self.structured_shape is not None and len(self.structured_shape) != (
-            len(self.structured_shape) if self.grid_axes is None else self.grid_axes
-        ):
-            raise OptionError(
-                "structured_shape", self.structured_shape, f"the grid has {self.grid_axes} axes."
-            )
+        shape = self.structured_shape
+        if shape is not None and self.grid_axes not in (None, len(shape)):
+            raise OptionError("structured_shape", shape, f"the grid has {self.grid_axes} axes.")
 
 
 class FNOOptions(_OperatorOptions):
-    width: int = option(16, "Channels.", minimum=1)
-    modes: int = option(6, "Frequencies kept along each axis, of each sign.", minimum=1, binds="layers.*")
-    n_layers: int = option(4, "Fourier layers.", minimum=1, binds="layers")
+    """The options of `model=fno`."""
+
+    width: int = option(16, "The number of hidden channels.", minimum=1)
+    modes: int = option(
+        6,
+        "The number of frequencies of each sign that are kept along each axis.",
+        minimum=1,
+        binds="layers.*",
+    )
+    n_layers: int = option(4, "The number of Fourier layers.", minimum=1, binds="layers")
     padding: float = option(
-        0.1, "Zeros added to each axis, as a share of it; 0 if periodic.", minimum=0, binds=""
+        0.1,
+        "The zero padding of each axis, as a fraction of its length. Use 0 on a periodic domain.",
+        minimum=0,
+        binds="",
     )
 
     def check(self) -> None:
@@ -103,14 +123,16 @@ class FNOOptions(_OperatorOptions):
 
 
 class RelativeL2Options(Options):
+    """The options of `loss=relative_l2`."""
+
     kinds = ("field", "datasets")
 
     gradient_weight: float = option(
-        0.0, "Of the same error in the derivatives along each grid axis.", minimum=0
+        0.0, "The weight of the relative error of the derivatives along each grid axis.", minimum=0
     )
     zero_boundary: bool = option(False, "Sets the prediction's boundary to zero before taking derivatives.")
     equal_channels: bool = option(
-        True, "A field of several channels is standardised first, so that they weigh alike."
+        True, "Standardises a field of several channels first, so that all channels weigh alike."
     )
 
     def check(self) -> None:
@@ -119,83 +141,130 @@ class RelativeL2Options(Options):
 
 
 class MSEOptions(Options):
+    """The options of `loss=mse`, which has none."""
+
     kinds = ("field", "datasets")
 
 
 class FieldDataOptions(Options):
+    """The options that all data sets of fields have."""
+
     kinds = ("field",)
 
-    channels_first: bool = option(False, "Your own model and loss take (samples, channels, *points).")
-    symmetries: list[Symmetry] = option(
-        [], "Those that hold, to augment with. `flip` reverses an axis, and `mirror` keeps its first point."
+    channels_first: bool = option(
+        False, "Gives a custom model and loss (samples, channels, *points), in place of channels last."
     )
-    vectors: list[list[str]] = option([], "Channels that turn with the axes, such as [[Vx, Vy]].")
+    symmetries: list[Symmetry] = option(
+        [],
+        "The symmetries of the problem, with which training samples are augmented. `flip` reverses an axis, "
+        "and `mirror` does so but keeps its first point.",
+    )
+    vectors: list[list[str]] = option(
+        [], "The groups of channels that turn with the axes under a symmetry, such as [[Vx, Vy]]."
+    )
 
     def idle(self) -> dict[str, str]:
         return {} if self.symmetries else {"vectors": "symmetries"}
 
 
 class _GeneratedOptions(FieldDataOptions):
-    num_train: int = option(1000, "Training samples.", minimum=1, maximum=10**8)
-    num_val: int = option(128, "Validation samples.", minimum=1, maximum=10**8)
-    num_test: int = option(0, "Test samples, scored once at the end.", minimum=0, maximum=10**8)
-    seed: int = option(0, "Of the samples; the run's own seed leaves the data alone.", minimum=0)
+    num_train: int = option(1000, "The number of training samples.", minimum=1, maximum=10**8)
+    num_val: int = option(128, "The number of validation samples.", minimum=1, maximum=10**8)
+    num_test: int = option(
+        0, "The number of test samples, which are scored once at the end.", minimum=0, maximum=10**8
+    )
+    seed: int = option(0, "The seed of the samples. The run's own seed does not change the data.", minimum=0)
 
 
 class DarcyOptions(_GeneratedOptions):
-    resolution: int = option(16, "Points along each side of the unit square.", minimum=4, maximum=1024)
+    """The options of `data=darcy`."""
+
+    resolution: int = option(
+        16, "The number of points along each side of the unit square.", minimum=4, maximum=1024
+    )
 
 
 class SteppingOptions(Options):
-    history: int = option(1, "Frames that the model is given.", minimum=1)
-    rollout_steps: int = option(1, "Frames that training predicts, each from its own last ones.", minimum=1)
-    predict_change: bool = option(True, "The network gives the change since the last frame.")
-    time_subsample: int = option(1, "Keeps every so-manyth frame, from the first.", minimum=1)
+    """The options that say how a model steps along a trajectory."""
+
+    history: int = option(1, "The number of frames that the model is given.", minimum=1)
+    rollout_steps: int = option(
+        1, "The number of frames that training predicts in a row, feeding each back as input.", minimum=1
+    )
+    predict_change: bool = option(True, "Lets the network predict the change since the last frame.")
+    time_subsample: int = option(1, "Keeps every n-th frame, starting with the first.", minimum=1)
 
 
 class BurgersOptions(_GeneratedOptions, SteppingOptions):
-    resolution: int = option(32, "Points on the periodic unit interval.", minimum=8, maximum=8192)
-    frames: int = option(17, "Of a trajectory, from time 0 to 1.", minimum=2, maximum=10**4)
-    viscosity: float = option(0.02, "ν in u_t + u u_x = ν u_xx.", minimum=0.005)
+    """The options of `data=burgers`."""
+
+    resolution: int = option(
+        32, "The number of points on the periodic unit interval.", minimum=8, maximum=8192
+    )
+    frames: int = option(
+        17, "The number of frames of a trajectory, from time 0 to 1.", minimum=2, maximum=10**4
+    )
+    viscosity: float = option(0.02, "The viscosity ν in u_t + u u_x = ν u_xx.", minimum=0.005)
 
 
 class FilesOptions(FieldDataOptions):
-    """A key names an array or a list of them. `NAME:4` takes one channel of it, and `NAME:0:2` a range."""
+    """The options of fields that are read from files.
+
+    A `…_key` names an array or a list of arrays. `NAME:4` takes one channel of an array, and `NAME:0:2` a
+    range of channels.
+    """
 
     without_training = MappingProxyType({"train": None, "num_train": None, "num_val": None})
 
     train: str | list[str] | None = option(
         REQUIRED,
-        "`.mat`, `.npz`, `.pt`, HDF5, `.npy`, `.vtu` or `.vtk` files, or folders of them.",
+        "The training files (`.mat`, `.npz`, `.pt`, HDF5, `.npy`, `.vtu` or `.vtk`), or folders of them.",
         path=True,
         machine=True,
     )
     val: str | list[str] | None = option(
-        None, "The same; null holds out samples of `train`.", path=True, machine=True
+        None, "The validation files. null holds out samples of `train`.", path=True, machine=True
     )
-    test: str | list[str] | None = option(None, "The same, scored once at the end.", path=True, machine=True)
-    num_train: int | None = option(None, "Takes the first so many; null takes all.", minimum=1)
-    num_val: int | None = option(None, "The same for `val`; null is all, or a tenth of `train`.", minimum=1)
+    test: str | list[str] | None = option(
+        None, "The test files, which are scored once at the end.", path=True, machine=True
+    )
+    num_train: int | None = option(None, "Trains on only the first n samples. null takes all.", minimum=1)
+    num_val: int | None = option(
+        None,
+        "The number of validation samples. null takes all of `val`, or else a tenth of `train`.",
+        minimum=1,
+    )
     held_out: Literal["last", "next", "first"] | None = option(
-        None, "Which of `train` are held out; `next` follow the training ones. null: `last`, or the layout's."
+        None,
+        "Which samples of `train` are held out. `next` takes those after the training samples. null means "
+        "`last`, or what is usual for a recognised layout.",
     )
-    subsample: int = option(1, "Keeps every so-manyth point along each axis, from the first.", minimum=1)
-    input_key: str | list[str] | None = option(None, "The input's arrays; null tries `coeff`, `x`, `nu`.")
-    target_key: str | list[str] | None = option(None, "The solution's; null tries `sol`, `y`, `tensor`.")
+    subsample: int = option(1, "Keeps every n-th point along each axis, starting with the first.", minimum=1)
+    input_key: str | list[str] | None = option(
+        None, "The arrays of the input. null tries `coeff`, `x` and `nu`."
+    )
+    target_key: str | list[str] | None = option(
+        None, "The arrays of the solution. null tries `sol`, `y` and `tensor`."
+    )
     position_key: str | list[str] | None = option(
-        None, "Coordinates of a mesh or a curved grid; null tries `pos`, `vertices`, `points`."
+        None,
+        "The arrays with the coordinates of a mesh or a curved grid. null tries `pos`, `vertices` and "
+        "`points`.",
     )
-    parameter_key: str | list[str] | None = option(None, "Values for a whole sample: inputs at every point.")
-    mask_key: str | None = option(None, "Marks the real points of padded meshes; null tries `mask`.")
+    parameter_key: str | list[str] | None = option(
+        None, "The arrays with values for a whole sample, which become input channels at every point."
+    )
+    mask_key: str | None = option(
+        None, "The array that marks the real points of padded meshes. null tries `mask`."
+    )
     axes: str | dict[str, str] = option(
         {},
-        "By array, or for the solution's: a letter for each axis. n samples, t time, x y z a grid, "
-        "p a mesh's points, c channels.",
+        "Names the axes of the solution, or of each array, with a letter for each: n samples, t time, x y z "
+        "a grid, p a mesh's points, c channels.",
     )
     normalise_coordinates: bool = option(
-        True, "The model sees positions and times less their mean, over their spread."
+        True, "Centres positions and times, and scales them by their spread, for the model."
     )
-
     refuse_ambiguous_xy: bool = option(
         True, "Refuses to take arrays X and Y for input and target if they may be coordinates.", machine=True
     )
@@ -203,7 +272,8 @@ class FilesOptions(FieldDataOptions):
     def check(self) -> None:
         if self.train is None and not (self.val or self.test):
             raise OptionError("train", None, "name at least one file.")
-        for name, axes in {"": self.axes}.items() if isinstance(self.axes, str) else self.axes.items():
+        by_array = {"": self.axes} if isinstance(self.axes, str) else self.axes
+        for name, axes in by_array.items():
             single = axes.replace("c", "")
             if not AXES.fullmatch(axes) or len(set(single)) < len(single):
                 problem = "expected letters of n, t, x, y, z, p and c, such as nxyc. Only c may repeat."
@@ -214,11 +284,28 @@ class FilesOptions(FieldDataOptions):
 
 
 class FieldsOptions(FilesOptions):
-    time_key: str | None = option(None, "One time for each sample, if the model is to take it.")
-    grid_axes: int | None = option(None, "Needed when the shapes alone do not tell.", minimum=1, maximum=3)
-    channel_axis: Literal["first", "last"] | None = option(None, "Likewise: where the channels are.")
+    """The options of `data=fields`."""
+
+    time_key: str | None = option(
+        None, "The array with one time for each sample, which the model is then given."
+    )
+    grid_axes: int | None = option(
+        None,
+        "The number of axes of the grid. It is needed if the shapes alone do not tell.",
+        minimum=1,
+        maximum=3,
+    )
+    channel_axis: Literal["first", "last"] | None = option(
+        None, "Where a sample has its channels. It is needed if the shapes alone do not tell."
+    )
 
 
 class TrajectoriesOptions(FilesOptions, SteppingOptions):
-    input_key: str | list[str] | None = option(None, "Fields that are constant in time, as further inputs.")
-    target_key: str | list[str] | None = option(None, "The fields that evolve; null follows the layout.")
+    """The options of `data=trajectories`."""
+
+    input_key: str | list[str] | None = option(
+        None, "The arrays of further inputs, which are constant in time."
+    )
+    target_key: str | list[str] | None = option(
+        None, "The arrays of the fields that evolve. null takes those of a recognised layout."
+    )

@@ -1,4 +1,4 @@
-"""Truth, prediction and error, side by side."""
+"""Plots of the true field, the prediction and the error, side by side."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,20 +9,23 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 Example = tuple[np.ndarray, np.ndarray, np.ndarray | None]
-"""Truth and prediction, (frames, *points, channels), and the positions of a mesh or a curved grid."""
+"""Truth and prediction, shaped (frames, *points, channels), and the positions of a mesh or a curved grid."""
 
 MOST_CHANNELS = 12
 
 
 def comparison(examples: Sequence[Example], names: Sequence[str]) -> Figure:
-    """The last frame."""
+    """Draws the last frame of each example. `names` are those of the channels."""
     rows = [(name, truth[-1], ours[-1], pos) for name, truth, ours, pos in _by_channel(examples, names)]
     steps = len(examples[0][0])
     return _panels(rows, f"after {steps} steps" if steps > 1 else "")
 
 
 def space_and_time(examples: Sequence[Example], names: Sequence[str]) -> Figure:
-    """Along the first axis, through the middle of the others. A mesh's points are in the order of x."""
+    """Draws a line of each example against time.
+
+    The line runs along the first axis, through the middle of the others. A mesh's points are sorted by x.
+    """
 
     def line(field: np.ndarray, pos: np.ndarray | None) -> np.ndarray:
         middle = field[:, :, *(size // 2 for size in field.shape[2:])]
@@ -40,11 +43,15 @@ def space_and_time(examples: Sequence[Example], names: Sequence[str]) -> Figure:
 
 
 def error_by_step(examples: Sequence[tuple[np.ndarray, ...]], names: Sequence[str]) -> Figure:
-    """Each example ends with the last frame that the model was given."""
-    axes = (figure := Figure(figsize=(6, 4), layout="constrained")).subplots()
+    """Draws the relative error at each step of a roll-out, beside that of persistence.
+
+    The last entry of each example is the last frame that the model was given.
+    """
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots()
     for number, name in enumerate(names[:MOST_CHANNELS]):
         for side, label, style in ((1, name, "-"), (3, f"{name}, persistence", "--")):
-            pairs = [(own[0][..., number], own[side][..., number]) for own in examples]
+            pairs = [(each[0][..., number], each[side][..., number]) for each in examples]
             errors = np.ma.masked_invalid(
                 [_norms(ours - truth) / _norms(truth) for truth, ours in pairs]
             ).mean(0)
@@ -66,7 +73,7 @@ def _norms(frames: np.ndarray) -> np.ndarray:
 
 
 def _by_channel(examples: Sequence[Example], names: Sequence[str]) -> list[tuple[Any, ...]]:
-    """Every channel, of as many examples as keep the picture short."""
+    """Returns a row for each channel, of as many examples as keep the figure short."""
     return [
         (name, truth[..., number], ours[..., number], pos)
         for truth, ours, pos in examples[: max(3 // len(names), 1)]
@@ -75,7 +82,7 @@ def _by_channel(examples: Sequence[Example], names: Sequence[str]) -> list[tuple
 
 
 def _panels(rows: Sequence[tuple[Any, ...]], heading: str) -> Figure:
-    """Truth and prediction share their colours."""
+    """Draws truth, prediction and error for each row. Truth and prediction share their colour scale."""
     figure = Figure(figsize=(10, 2.7 * len(rows)), layout="constrained")
     for row, (name, truth, prediction, pos) in zip(
         figure.subplots(len(rows), 3, squeeze=False), rows, strict=True
@@ -95,7 +102,10 @@ def _panels(rows: Sequence[tuple[Any, ...]], heading: str) -> Figure:
 
 
 def _draw(axes: Axes, values: np.ndarray, pos: np.ndarray | None, colours: dict[str, Any]) -> Any:
-    """A 3-D grid shows its middle plane, and a mesh its first two coordinates."""
+    """Draws one panel, and returns its image if it has colours.
+
+    A 3-D grid shows its middle plane, and a mesh its first two coordinates.
+    """
     if pos is not None:
         values, pos = values.ravel(), pos.reshape(values.size, -1)
     if pos is not None and pos.shape[1] > 1:

@@ -1,4 +1,4 @@
-"""Learning one step of a trajectory, and rolling it out."""
+"""The task of learning one step of a trajectory, and rolling it out."""
 
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,38 +8,44 @@ import torch
 from torch import Tensor
 
 from runner.contracts import Arrays, Batch, Forward, OptionError, Recipe, Statistic, derive_key
+from runner.domains.pde.description import FieldDescription
+from runner.domains.pde.options import SteppingOptions
 from runner.domains.pde.scores import scores_of
-from runner.domains.pde.setup import pooled
-from runner.domains.pde.task import FieldTask, checked, mean_loss
+from runner.domains.pde.setup import channel_moments
+from runner.domains.pde.source import FieldSource, Sample
+from runner.domains.pde.task import FieldTask, mean_loss, with_checked_shape
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from runner.domains.pde.source import FieldData, FieldSource, Sample
 
 MOST_MEASURED_WINDOWS = 4096
 
 
 class TrajectoryTask(FieldTask):
+    """Trains a model that predicts the next frame from the last ones, and scores its roll-outs."""
+
     num_examples = 8
     usual_steps = 0
-    """To the end of the trajectory."""
+    """Zero makes `predict` go to the end of each trajectory."""
 
-    def __init__(self, loss: Any, datasets: Mapping[str, "FieldData"]) -> None:
+    def __init__(
+        self, loss: Any, datasets: Mapping[str, FieldDescription], stepping: SteppingOptions
+    ) -> None:
         super().__init__(loss, datasets)
-        self.objective, self._history = f"rollout/{self.objective}", self._data.for_model["history"]
+        self.objective = f"rollout/{self.objective}"
+        self._stepping, self._history = stepping, stepping.history
 
-    def _wrapping(self, model: Recipe) -> dict[str, Any]:
-        stepping = {key: self._data.for_model[key] for key in ("history", "predict_change", "time_subsample")}
-        if (
-            self._origin
-            and (saved := self._origin.get("predict_change", False)) != stepping["predict_change"]
-        ):
-            problem = f"the weights of init_from were trained with {str(saved).lower()}."
-            raise OptionError("data.predict_change", stepping["predict_change"], problem)
-        return super()._wrapping(model) | stepping
+    def _wrapper_arguments(self, model: Recipe) -> dict[str, Any]:
+        stepping = self._stepping
+        if self._pretrained and self._pretrained.get("predict_change", False) != stepping.predict_change:
+            problem = (
+                f"the weights of init_from were trained with {str(not stepping.predict_change).lower()}."
+            )
+            raise OptionError("data.predict_change", stepping.predict_change, problem)
+        keys = ("history", "predict_change", "time_subsample")
+        return super()._wrapper_arguments(model) | {key: getattr(stepping, key) for key in keys}
 
-    def _statistic(self, source: "FieldSource") -> Statistic:
+    def _statistic(self, source: FieldSource) -> Statistic:
         count = min(len(source), MOST_MEASURED_WINDOWS)
         ids = np.sort(np.random.default_rng(derive_key("windows")).choice(len(source), count, replace=False))
         settings = {"history": self._history}
@@ -47,26 +53,32 @@ class TrajectoryTask(FieldTask):
             name="trajectories", source=source, settings=settings, measure=self._measure, ids=ids.tolist()
         )
 
-    def _measure(self, samples: list["Sample"]) -> Arrays:
-        """All given frames have the same statistics, so that a frame means the same in each place."""
-        frames = pooled([sample.y[: self._history + 1] for sample in samples])
-        change = pooled([sample.y[self._history] - sample.y[self._history - 1] for sample in samples])
-        inputs = np.hstack([np.tile(frames, self._history), pooled([sample.x for sample in samples])])
+    def _measure(self, samples: list[Sample]) -> Arrays:
+        """Measures the frames together, so that a value means the same in each frame of the history."""
+        frames = channel_moments([sample.y[: self._history + 1] for sample in samples])
+        change = channel_moments(
+            [sample.y[self._history] - sample.y[self._history - 1] for sample in samples]
+        )
+        inputs = np.hstack(
+            [np.tile(frames, self._history), channel_moments([sample.x for sample in samples])]
+        )
         return {"input": inputs, "output": frames, "change": change}
 
-    def _split(self, sample: "Sample") -> tuple[np.ndarray, np.ndarray]:
+    def _input_and_target(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         later = sample.y[self._history :]
         wanted = later.transpose(*range(1, later.ndim - 1), 0, -1)
         return np.concatenate([*sample.y[: self._history], sample.x], -1), wanted
 
-    def _times(self, sample: "Sample") -> np.ndarray:
+    def _times(self, sample: Sample) -> np.ndarray:
         return sample.ticks["t"][self._history :]
 
     def _steps(self, model: Forward, batch: Batch, count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each step's input and prediction."""
+        """Yields the input and the prediction of each step of a roll-out."""
         inputs, width = dict(batch["inputs"]), batch["y"].shape[-1]
         for _ in range(count):
-            yield (given := inputs["x"]), (frame := checked(model(**inputs), batch))
+            given = inputs["x"]
+            frame = with_checked_shape(model(**inputs), batch)
+            yield given, frame
             past, constant = given.tensor_split([self._history * width], -1)
             inputs["x"] = torch.cat([past[..., width:], frame.to(given.dtype), constant], -1)
 
@@ -86,41 +98,37 @@ class TrajectoryTask(FieldTask):
         )
 
     def _baseline(self, batch: Batch) -> Tensor:
+        """Returns persistence: the last frame that the model is given."""
         width = batch["y"].shape[-1]
         return batch["inputs"]["x"].narrow(-1, (self._history - 1) * width, width)[:, None]
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
-        if not sums:
-            raise OptionError(
-                "data.history", self._history, "these trajectories have no later frame to score."
-            )
-        sides = [scores_of(sums, side, self._names) for side in ("model/", "baseline/")]
-        return {
-            f"{prefix}/{key}": theirs[key]
-            for ours, trivial in zip(*sides, strict=True)
-            for key in ours
-            for prefix, theirs in (("rollout", ours), ("persistence", trivial))
-        } | mean_loss(sums)
+        rollout, persistence = (scores_of(sums, side, self._names) for side in ("model/", "baseline/"))
+        scores: dict[str, float] = {}
+        for ours, baseline in zip(rollout, persistence, strict=True):
+            for key in ours:
+                scores |= {f"rollout/{key}": ours[key], f"persistence/{key}": baseline[key]}
+        return scores | mean_loss(sums)
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
-        """With the last given frame."""
+        """Adds to each example the last frame that the model was given."""
         starts = self._baseline(batch)[:, 0].cpu().numpy()
         return [
-            (*own, start[: own[0].shape[1]])
-            for own, start in zip(super().examples(model, batch), starts, strict=True)
+            (*example, start[: example[0].shape[1]])
+            for example, start in zip(super().examples(model, batch), starts, strict=True)
         ]
 
     def figures(self, examples: list[Any], source: str) -> "dict[str, Figure]":
         from runner.domains.pde.plots import comparison, error_by_step, space_and_time
 
         shown = [example[:3] for example in examples[:3]]
-        pictures = {
+        return {
             "fields": comparison(shown, self._names),
             "space_time": space_and_time(shown, self._names),
+            "error_by_step": error_by_step(examples, self._names),
         }
-        return pictures | {"error_by_step": error_by_step(examples, self._names)}
 
-    def _arrays(self, model: Forward, batch: Batch, sample: "Sample", steps: int) -> dict[str, np.ndarray]:
+    def _arrays(self, model: Forward, batch: Batch, sample: Sample, steps: int) -> dict[str, np.ndarray]:
         given, truth = np.split(sample.y, [self._history])
         if not (steps := steps or len(truth)):
             raise OptionError(

@@ -1,4 +1,4 @@
-"""Errors of fields, as sums over samples. Each is taken for every frame and channel, and then averaged."""
+"""Metrics of fields, as sums over samples that add across batches and ranks."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,14 @@ from torch import Tensor
 from runner.contracts import Arrays
 
 VARIANCE_FLOOR = 1e-7
-"""The Well's."""
+"""The constant that The Well adds to the variance in its VRMSE."""
 
 
 def error_sums(prediction: Tensor, target: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
-    """From (B, frames, *points, C) fields, and the (B, points) mask of padded meshes."""
+    """Returns each error's sum over the samples, stacked on its count.
+
+    The fields are (B, frames, *points, C). `mask` is (B, points), and marks the real points of padded meshes.
+    """
     target = target.double().flatten(2, -2)
     real = torch.ones_like(target[:, :1, :, :1]) if mask is None else mask[:, None, :, None].double()
     error = (prediction.flatten(2, -2) - target) * real
@@ -22,7 +25,7 @@ def error_sums(prediction: Tensor, target: Tensor, mask: Tensor | None) -> dict[
     variance = ((target - mean) * real).square().sum(2) / (points - 1).clamp_min(1)
 
     def relative(*axes: int) -> Tensor:
-        """Its sum and its count, leaving out fields that are all zero."""
+        """Sums the relative L2 error over `axes` of (B, frames, C), leaving out fields that are all zero."""
         top, bottom = (each.sum(axes) if axes else each for each in (squares, norms))
         return torch.stack([torch.where(bottom > 0, (top / bottom).sqrt(), 0), (bottom > 0).double()]).sum(1)
 
@@ -42,7 +45,7 @@ def error_sums(prediction: Tensor, target: Tensor, mask: Tensor | None) -> dict[
 def scores_of(
     sums: Arrays, prefix: str, channels: Sequence[str]
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """The scores of the whole field, and those of each channel and step, from the sums under `prefix`."""
+    """Returns the overall metrics, and those of each channel and step, from the sums under `prefix`."""
     with np.errstate(invalid="ignore", divide="ignore"):
         means = {
             key[len(prefix) :]: pair[0] / pair[1] for key, pair in sums.items() if key.startswith(prefix)
@@ -55,12 +58,11 @@ def scores_of(
         "vrmse": means["vrmse"].mean(),
     }
     parts = {}
-    for number, name in enumerate(channels if len(channels) > 1 else ()):
-        parts[f"rel_l2/{name}"] = means["by_channel"][number]
-        parts[f"rmse/{name}"] = np.sqrt(means["squares"][:, number].mean())
-        parts[f"vrmse/{name}"] = means["vrmse"][:, number].mean()
-    steps = means["by_step"] if len(means["by_step"]) > 1 else ()
-    parts |= {f"rel_l2/step_{step}": value for step, value in enumerate(steps, 1)}
-    return {key: float(value) for key, value in whole.items()}, {
-        key: float(value) for key, value in parts.items()
-    }
+    if len(channels) > 1:
+        for number, name in enumerate(channels):
+            parts[f"rel_l2/{name}"] = float(means["by_channel"][number])
+            parts[f"rmse/{name}"] = float(np.sqrt(means["squares"][:, number].mean()))
+            parts[f"vrmse/{name}"] = float(means["vrmse"][:, number].mean())
+    if len(means["by_step"]) > 1:
+        parts |= {f"rel_l2/step_{step}": float(value) for step, value in enumerate(means["by_step"], 1)}
+    return {key: float(value) for key, value in whole.items()}, parts

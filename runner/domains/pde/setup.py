@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,70 +23,84 @@ from runner.contracts import (
     merge_moments,
     moments_of,
 )
+from runner.domains.pde.description import FieldDescription
 from runner.domains.pde.normalised import Normalised, accepted_arguments
+from runner.domains.pde.options import SteppingOptions
 from runner.domains.pde.sizing import with_sizes
-
-if TYPE_CHECKING:
-    from runner.domains.pde.source import FieldData, FieldSource, Sample
+from runner.domains.pde.source import FieldSource, Sample
 
 log = logging.getLogger(__name__)
 
-_OF_COORDINATES = ("coordinates", "scales_time")
+_COORDINATE_KEYS = ("coordinates", "scales_time")
 
 
-def pooled(fields: list[Any]) -> np.ndarray:
-    """The moments of each channel."""
+def channel_moments(fields: list[Any]) -> np.ndarray:
+    """Returns the moments of each channel, over all points of all `fields`."""
     return moments_of(np.concatenate([f.reshape(np.prod(f.shape[:-1]), f.shape[-1]) for f in fields]))
 
 
 def scale_of(moments: np.ndarray) -> np.ndarray:
-    """A constant channel keeps its units: dividing by its rounding noise would blow that up."""
+    """Returns the standard deviation of each channel, or 1 for a constant channel.
+
+    Dividing a constant channel by its deviation would blow up its rounding noise.
+    """
     spread = deviation(moments, ddof=1)
     return np.where(spread > 1e-12 * np.abs(moments[1]), spread, 1.0)
 
 
 class OperatorSetup(Task):
-    """The part of a task that comes before the first batch."""
+    """The part of a field task that comes before the first batch. `datasets` is keyed by source name."""
 
-    def __init__(self, datasets: Mapping[str, "FieldData"]) -> None:
-        self._datasets, self._data = datasets, next(iter(datasets.values()))
-        self._form, self._names = self._data.form, self._data.form.output_names
-        self._origin: Recipe | None = None
+    def __init__(self, datasets: Mapping[str, FieldDescription]) -> None:
+        self._datasets = datasets
+        self._first = next(iter(datasets.values()))
+        self._form = self._first.form
+        self._names = self._form.output_names
+        self._pretrained: Recipe | None = None
         self._measured: dict[str, Arrays] = {}
 
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
         if keep_architecture and "network" not in origin:
             raise InputError(f"init_from holds a {origin['_target_']}, which is no model of fields.")
-        self._origin = origin
+        self._pretrained = origin
         return super().continue_from(model, origin.get("network", origin), keep_architecture)
 
-    def _wrapping(self, model: Recipe) -> dict[str, Any]:
-        """`Normalised`'s arguments besides the sizes. Saved weights keep the coordinates that they know."""
-        form, options = self._form, self._data.options
-        normalises = getattr(options, "normalise_coordinates", False)
-        wrapping = {
-            "coordinates": form.coordinates * (normalises and form.has_positions),
+    def _wrapper_arguments(self, model: Recipe) -> dict[str, Any]:
+        """Returns the arguments of `Normalised` besides the sizes, without those that are off."""
+        form, normalises = self._form, self._first.normalises_coordinates
+        arguments: dict[str, Any] = {
+            "coordinates": form.coordinates if normalises and form.has_positions else 0,
             "scales_time": normalises and form.has_time,
             "appends_positions": form.is_curved
             and "pos" not in accepted_arguments(locate(model["_target_"])),
-            "channels_first": options.channels_first,
+            "channels_first": self._first.channels_first,
         }
-        wrapping |= {key: self._origin.get(key) for key in _OF_COORDINATES} if self._origin else {}
-        return {key: value for key, value in wrapping.items() if value}
+        if self._pretrained:  # Its weights expect the coordinates as it was given them.
+            arguments |= {key: self._pretrained.get(key) for key in _COORDINATE_KEYS}
+        return {key: value for key, value in arguments.items() if value}
 
-    def _measure(self, samples: list["Sample"]) -> Arrays:
-        moments = {"input": pooled([s.x for s in samples]), "output": pooled([s.y for s in samples])}
-        return moments | ({"field": moments_of(np.stack([s.y for s in samples]))} if self._form.grid else {})
+    def _measure(self, samples: list[Sample]) -> Arrays:
+        moments = {
+            "input": channel_moments([s.x for s in samples]),
+            "output": channel_moments([s.y for s in samples]),
+        }
+        if self._form.grid:
+            moments["field"] = moments_of(np.stack([s.y for s in samples]))
+        return moments
 
-    def _statistic(self, source: "FieldSource") -> Statistic:
+    def _statistic(self, source: FieldSource) -> Statistic:
         return Statistic(name="fields", source=source, settings={}, measure=self._measure)
 
-    def _measure_coordinates(self, samples: list["Sample"]) -> Arrays:
-        times = {"time": moments_of(np.array([[s.time] for s in samples]))} if self._form.has_time else {}
-        return times | ({"position": pooled([s.pos for s in samples])} if self._form.has_positions else {})
+    def _measure_coordinates(self, samples: list[Sample]) -> Arrays:
+        moments = {}
+        if self._form.has_time:
+            moments["time"] = moments_of(np.array([[s.time] for s in samples]))
+        if self._form.has_positions:
+            moments["position"] = channel_moments([s.pos for s in samples])
+        return moments
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
-        form, wrapping = self._form, self._wrapping(model)
+        form, wrapping = self._form, self._wrapper_arguments(model)
         if wrapping.get("channels_first") and model["_target_"].startswith("runner."):
             raise OptionError(
                 "data.channels_first", "true", "the built-in models take channels last. Unset it."
@@ -94,39 +109,45 @@ class OperatorSetup(Task):
             raise OptionError(
                 "model.unified_pos", "true", "it would hide the curved grid's positions. Unset it."
             )
-        requests = [self._statistic(data.train) for data in self._datasets.values()]
-        for fields in requests[:] if wrapping.keys() & _OF_COORDINATES else ():
-            own = {"source": fields.source, "ids": fields.ids, "measure": self._measure_coordinates}
-            requests.append(Statistic(name="coordinates", settings={}, **own))  # type: ignore[arg-type]
+        requests = []
+        for data in self._datasets.values():
+            assert data.train is not None
+            requests.append(self._statistic(data.train))
+        if wrapping.keys() & _COORDINATE_KEYS:
+            requests += [
+                replace(request, name="coordinates", settings={}, measure=self._measure_coordinates)
+                for request in requests
+            ]
         measured = statistics(requests)
         self._measured = dict(zip(self._datasets, measured, strict=False))
         keys = {key for each in measured for key in each} - {"field"}
         self._moments = {key: reduce(merge_moments, (m[key] for m in measured if key in m)) for key in keys}
         self._is_in_unit_box = bool(model.get("unified_pos"))
         width = self._moments["input"].shape[1]
+        appended = form.coordinates if "appends_positions" in wrapping else 0
         return {
             "_target_": "runner.domains.pde.Normalised",
-            "network": with_sizes(model, form, width + form.coordinates * ("appends_positions" in wrapping)),
+            "network": with_sizes(model, form, width + appended),
             "input_channels": width,
             "output_channels": form.output_channels,
             **wrapping,
         }
 
     def adopt(self, model: Any, statistics: Statistics | None) -> None:
-        form, given = self._form, self._data.for_model
-        if not isinstance(model, Normalised) or bool(model.history) != bool(given["history"]):
+        if not isinstance(model, Normalised) or bool(model.history) != bool(self._first.stepping):
             raise InputError("The saved model is for another kind of data. Leave out data=.")
-        for key in ("history", "predict_change") if model.history else ():
-            if given[key] != getattr(model, key):
-                raise OptionError(
-                    f"data.{key}", given[key], f"the model was trained with {getattr(model, key)}."
-                )
-        if model.history and given["time_subsample"] != model.time_subsample:
-            log.warning(
-                "The model was trained with data.time_subsample=%d, not %d. Its step must be the same time.",
-                *(model.time_subsample, given["time_subsample"]),
-            )
-        sizes, options = getattr(model.network, "options", None), self._data.options
+        if self._first.stepping:
+            _check_stepping(model, self._first.stepping)
+        self._check_form(model)
+        self._names = self._names or [f"y_{number}" for number in range(len(model.output_mean))]
+        self._moments = {}
+        if statistics:
+            self._moments = statistics([self._statistic(self._first.splits[0])])[0]
+            self._measured = {"": self._moments}
+
+    def _check_form(self, model: Normalised) -> None:
+        """Refuses data with another geometry or other channels than a trained model has."""
+        form, sizes = self._form, getattr(model.network, "options", None)
         geometry = {
             "grid_axes": len(form.grid),
             "embedding_dim": form.coordinates,
@@ -136,27 +157,21 @@ class OperatorSetup(Task):
             if getattr(sizes, key, None) not in (None, size):
                 cure = "Give data.axes, and the solution too if only that shows the grid or the times."
                 raise InputError(f"data: it has {form}, but the model {key}={getattr(sizes, key)}. {cure}")
-        if form.is_curved and not model.coordinates and getattr(options, "normalise_coordinates", False):
+        if form.is_curved and not model.coordinates and self._first.normalises_coordinates:
             raise InputError("data: the model was trained without positions. Give 'data.position_key=[]'.")
         outputs = len(model.output_mean)
         inputs = len(model.input_mean) - model.history * outputs
-        if form.input_channels != inputs or form.output_channels not in (
-            outputs,
-            *[0] * (statistics is None),
-        ):
+        # Data that is opened for predicting may have no solution, and so no output channel.
+        if form.input_channels != inputs or form.output_channels not in (0, outputs):
             cure = "Say which arrays to read with data.input_key, data.target_key and data.axes."
             raise InputError(f"data: it has {form}, but the model {inputs} -> {outputs}. {cure}")
         if model.coordinates and not form.has_positions:
             raise OptionError("data.position_key", None, "the model was trained with positions. Name them.")
-        self._names, self._moments = self._names or [f"y_{number}" for number in range(outputs)], {}
-        if statistics and (not model.history or len(self._data.sources[0].read([0])[0].y) > model.history):
-            self._moments = statistics([self._statistic(self._data.sources[0])])[0]
-            self._measured = {"": self._moments}
 
     def initialise(self, model: nn.Module) -> None:
         assert isinstance(model, Normalised)
         accepted = accepted_arguments(model.network)
-        is_padded = any(np.ptp(s.sizes()) for data in self._datasets.values() for s in data.sources)
+        is_padded = any(np.ptp(s.sizes()) for data in self._datasets.values() for s in data.splits)
         for name, is_needed in (("time", self._form.has_time), ("mask", is_padded)):
             if is_needed and name not in accepted:
                 raise InputError(
@@ -167,11 +182,25 @@ class OperatorSetup(Task):
         if model.predict_change:
             values |= {f"output_{name}": values[f"change_{name}"] for name in ("mean", "std")}
         if model.coordinates:
-            # A uniform cloud in the unit box deviates by 1/√12.
-            spread = np.sqrt(
-                np.square(deviation(self._moments["position"])).mean(keepdims=True) * 12**self._is_in_unit_box
-            )
-            values["position_std"] = spread = np.where(spread > 0, spread, 1.0)
-            values["position_mean"] = values["position_mean"] - spread / 2 * self._is_in_unit_box
+            variance = np.square(deviation(self._moments["position"])).mean(keepdims=True)
+            # A uniform cloud in the unit box deviates by 1/√12, around 1/2.
+            spread = np.sqrt(variance * 12 if self._is_in_unit_box else variance)
+            values["position_std"] = np.where(spread > 0, spread, 1.0)
+            if self._is_in_unit_box:
+                values["position_mean"] = values["position_mean"] - values["position_std"] / 2
         for name, buffer in model.named_buffers(recurse=False):
             buffer.copy_(torch.from_numpy(values[name]))
+
+
+def _check_stepping(model: Normalised, stepping: SteppingOptions) -> None:
+    """Refuses data whose steps a trained model cannot take, and warns if they may span another time."""
+    for key in ("history", "predict_change"):
+        if getattr(stepping, key) != getattr(model, key):
+            problem = f"the model was trained with {getattr(model, key)}."
+            raise OptionError(f"data.{key}", getattr(stepping, key), problem)
+    if stepping.time_subsample != model.time_subsample:
+        log.warning(
+            "The model was trained with data.time_subsample=%d, not %d. Its step must be the same time.",
+            model.time_subsample,
+            stepping.time_subsample,
+        )

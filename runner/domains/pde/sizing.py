@@ -1,17 +1,19 @@
 """Fills in the arguments of an operator that the data decides."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runner.config.recipes import arguments_of, locate, options_class
 from runner.contracts import OptionError, Recipe
-
-if TYPE_CHECKING:
-    from runner.domains.pde.source import Form
+from runner.domains.pde.source import Form
 
 
-def with_sizes(model: Recipe, form: "Form", input_channels: int) -> Recipe:
-    """Those that are null, and those that a class of another library cannot do without."""
+def with_sizes(model: Recipe, form: Form, input_channels: int) -> Recipe:
+    """Returns the model's recipe with the sizes of the data filled in.
+
+    It fills in the arguments that are null, and those that a class of another library cannot do without. A
+    given size that contradicts the data is refused.
+    """
     declared = options_class(model["_target_"])
     sizes: dict[str, Any] = {
         **dict.fromkeys(("functional_dim", "in_channels"), input_channels),
@@ -26,8 +28,9 @@ def with_sizes(model: Recipe, form: "Form", input_channels: int) -> Recipe:
     needed = {name for name, own in parameters.items() if own.default is own.empty}
     if "functional_dim" in needed:  # PhysicsNeMo's Transolver has defaults for these that fit no data.
         needed |= {"embedding_dim", "time_input"} & parameters.keys()
-    if "in_channels" in needed and "dimension" in parameters:  # And its FNO for this.
-        sizes, needed = sizes | {"dimension": len(form.grid)}, needed | {"dimension"}
+    if "in_channels" in needed and "dimension" in parameters:  # So has its FNO for `dimension`.
+        sizes["dimension"] = len(form.grid)
+        needed.add("dimension")
     sizes = {key: size for key, size in sizes.items() if key in model or key in needed}
     for key, size in sizes.items():
         if model.get(key) not in (None, size):

@@ -1,30 +1,31 @@
-"""What all field data has in common."""
+"""Samples of fields, the form that they have, and the base class of their sources."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from runner.contracts import Data, InputError, Quantity, Source, Task
-from runner.domains.pde.options import FieldDataOptions, SteppingOptions
-from runner.domains.pde.rollout import TrajectoryTask
-from runner.domains.pde.task import FieldTask
+from runner.contracts import InputError, Quantity, Source
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One input field with its solution, or a run of frames of one trajectory, in physical units."""
+
     x: np.ndarray
-    """(*grid, channels), or (points, channels) on a mesh."""
+    """The input, shaped (*grid, channels), or (points, channels) on a mesh."""
     y: np.ndarray
-    """Likewise, with no channel if it is unknown. A trajectory has its frames along a further, first axis."""
+    """The solution, shaped like `x`. It has no channel if it is unknown.
+
+    A trajectory has its frames along a further, first axis.
+    """
     origin: str
-    """Where it comes from, for messages."""
+    """Where the sample comes from, for messages."""
     pos: np.ndarray | None = None
-    """(*points, coordinates), on a mesh or a curved grid."""
+    """The positions on a mesh or a curved grid, shaped (*points, coordinates)."""
     time: float | None = None
     ticks: Mapping[str, np.ndarray] = field(default_factory=dict)
     """The coordinates along x, y, z and t, as far as the file gives them."""
@@ -33,10 +34,10 @@ class Sample:
 
 @dataclass(frozen=True)
 class Form:
-    """What the samples of a source look like."""
+    """The geometry and the channels that all samples of a source share."""
 
     grid: tuple[int, ...]
-    """Empty on a mesh."""
+    """The number of points along each axis. It is empty on a mesh."""
     input_channels: int
     output_channels: int
     coordinates: int
@@ -49,16 +50,20 @@ class Form:
 
     @property
     def has_positions(self) -> bool:
+        """Whether samples come with the positions of their points, as on a mesh or a curved grid."""
         return self.is_curved or not self.grid
 
     def __str__(self) -> str:
-        grid = f"a {'curved ' * self.is_curved}grid of {' x '.join(map(str, self.grid))}"
-        domain = grid if self.grid else f"{self.coordinates}-D meshes"
-        return (
-            f"{domain}, {self.input_channels} -> {self.output_channels} channels{', timed' * self.has_time}"
-        )
+        size = " x ".join(map(str, self.grid))
+        if not self.grid:
+            domain = f"{self.coordinates}-D meshes"
+        else:
+            domain = f"a curved grid of {size}" if self.is_curved else f"a grid of {size}"
+        text = f"{domain}, {self.input_channels} -> {self.output_channels} channels"
+        return f"{text}, timed" if self.has_time else text
 
     def refuse_other_order(self, other: "Form", where: str) -> None:
+        """Raises an `InputError` if `other`, found in `where`, has the same channels in another order."""
         for key, ours, theirs in (
             ("input", self.input_names, other.input_names),
             ("target", self.output_names, other.output_names),
@@ -70,18 +75,20 @@ class Form:
                 )
 
     def fits(self, other: "Form") -> bool:
-        """Whether one model serves both."""
+        """Tells whether one model can serve both forms: they differ at most in the size of the grid."""
         return len(self.grid) == len(other.grid) and replace(self, grid=other.grid) == other
 
 
 class FieldSource(Source):
+    """A source whose samples are `Sample`s of one `Form`."""
+
     form: Form
 
     def sizes(self) -> np.ndarray:
         return np.broadcast_to(math.prod(self.form.grid), len(self))
 
     def stored_as(self) -> dict[str, list[str]]:
-        """The files' names for `x`, `y`, `pos` and `time`."""
+        """Returns the names of the arrays that give `x`, `y`, `pos` and `time`."""
         return {}
 
     def quantities(self, ids: Sequence[int]) -> list[Quantity]:
@@ -108,42 +115,3 @@ class FieldSource(Source):
 
     def describe(self) -> str:
         return f"{len(self)} samples on {self.form}"
-
-
-class FieldData(Data):
-    train: FieldSource
-    val: FieldSource | None = None
-    test: FieldSource | None = None
-    options: FieldDataOptions
-
-    @property
-    def sources(self) -> list[FieldSource]:
-        return [source for source in (self.train, self.val, self.test) if source is not None]
-
-    @property
-    def form(self) -> Form:
-        return self.sources[0].form
-
-    @property
-    def for_model(self) -> dict[str, Any]:
-        """The options that shape the model, and so must be the same in all sources."""
-        keys = ["channels_first", *SteppingOptions.declared()]
-        return {key: getattr(self.options, key, None) for key in keys}
-
-    def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
-        for name, data in datasets.items():
-            if not isinstance(data, FieldData):
-                raise InputError(
-                    f"data.sources.{name} holds no fields, so it cannot be mixed with those that do."
-                )
-            for key, value in self.for_model.items():
-                if data.for_model[key] != value:
-                    raise InputError(
-                        f"data.sources.{name}: one model serves all sources. Give them the same {key}."
-                    )
-            for source in data.sources:
-                self.form.refuse_other_order(source.form, source.describe())
-                if not source.form.fits(self.form):
-                    raise InputError(f"data: one model cannot serve both {self.form} and {source.form}.")
-        kind = TrajectoryTask if isinstance(self.options, SteppingOptions) else FieldTask
-        return loss if isinstance(loss, Task) else kind(loss, datasets)

@@ -1,4 +1,4 @@
-"""Learning the map from an input field to its solution."""
+"""The task of learning the map from an input field to its solution."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -19,28 +19,30 @@ from runner.contracts import (
     Progress,
     sample_losses,
 )
+from runner.domains.pde.description import FieldDescription
 from runner.domains.pde.losses import MSE, RelativeL2
 from runner.domains.pde.predictions import write_fields
 from runner.domains.pde.scores import error_sums, scores_of
 from runner.domains.pde.setup import OperatorSetup, scale_of
+from runner.domains.pde.source import Sample
 from runner.domains.pde.symmetries import Symmetries
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from runner.domains.pde.source import FieldData, Sample
-
 
 class FieldTask(OperatorSetup):
+    """Trains and scores an operator that predicts a whole solution in one call."""
+
     objective = "rel_l2"
     num_examples = 3
     weighs_tokens = True
 
-    def __init__(self, loss: Any, datasets: Mapping[str, "FieldData"]) -> None:
+    def __init__(self, loss: Any, datasets: Mapping[str, FieldDescription]) -> None:
         super().__init__(datasets)
         self._loss, form = loss, self._form
         self._symmetries = {
-            name: Symmetries(data.options, data.form)
+            name: Symmetries(data.symmetries, data.vectors, data.form)
             for name, data in datasets.items()
             if data.train is not None
         }
@@ -48,18 +50,22 @@ class FieldTask(OperatorSetup):
             raise OptionError(
                 "loss.gradient_weight", loss.options.gradient_weight, "needs a grid, not a mesh."
             )
-        self._evens_channels = (
+        self._standardises_channels = (
             isinstance(loss, RelativeL2) and loss.options.equal_channels and form.output_channels > 1
         )
-        self.objective = "nrmse" if self._evens_channels else "rel_l2"
+        self.objective = "nrmse" if self._standardises_channels else "rel_l2"
         self._loss_takes = _further_arguments(loss)
 
-    def _split(self, sample: "Sample") -> tuple[np.ndarray, np.ndarray]:
-        """The model's (*points, channels) input, and the (*points, frames, channels) to predict."""
+    def _input_and_target(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the input, shaped (*points, channels), and the target, (*points, frames, channels)."""
         return sample.x, sample.y[..., None, :]
 
-    def collate(self, samples: list["Sample"], draw: Draw) -> Batch:
-        """`y` is (B, frames, *points, channels), with one frame unless the model rolls out."""
+    def collate(self, samples: list[Sample], draw: Draw) -> Batch:
+        """Joins samples into a batch, and pads meshes of different sizes.
+
+        `y` is (B, frames, *points, channels), with one frame unless the model rolls out. `lengths` holds each
+        mesh's number of points, and is empty if nothing is padded.
+        """
 
         def joined(fields: Any) -> Tensor:
             if not lengths:
@@ -70,7 +76,7 @@ class FieldTask(OperatorSetup):
 
         if draw.training:
             samples = list(map(self._symmetries[draw.source], samples, draw.sample_keys))
-        given, wanted = zip(*map(self._split, samples), strict=True)
+        given, wanted = zip(*map(self._input_and_target, samples), strict=True)
         lengths = [len(sample.x) for sample in samples]
         lengths = lengths if min(lengths) < max(lengths) else []
         inputs: dict[str, Any] = {"x": joined(given)}
@@ -99,13 +105,14 @@ class FieldTask(OperatorSetup):
             batch["baseline"] = torch.from_numpy(moments["field" if same_grid else "output"][1])
         return batch
 
-    def _times(self, sample: "Sample") -> np.ndarray:
+    def _times(self, sample: Sample) -> np.ndarray:
+        """Returns the time of each target frame, for a loss that takes `time`."""
         if sample.time is None:
             raise OptionError("data.time_key", None, "the loss takes `time`, and the data has none.")
         return np.array([sample.time])
 
-    def _refuse_zero_solutions(self, samples: list["Sample"], targets: Tensor) -> None:
-        if isinstance(self._loss, RelativeL2) and not self._evens_channels:
+    def _refuse_zero_solutions(self, samples: list[Sample], targets: Tensor) -> None:
+        if isinstance(self._loss, RelativeL2) and not self._standardises_channels:
             for index in (~targets.flatten(2).any(2).all(1)).nonzero():
                 raise InputError(
                     f"{samples[index].origin}: a zero solution has no relative error. Use loss=mse."
@@ -121,40 +128,45 @@ class FieldTask(OperatorSetup):
         return batch["inputs"]
 
     def loss_from(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return {"field": self._frame_loss(checked(output, batch), batch["inputs"]["x"], batch, 0)}
+        return {"field": self._frame_loss(with_checked_shape(output, batch), batch["inputs"]["x"], batch, 0)}
 
     def _frame_loss(self, prediction: Tensor, given: Tensor, batch: Batch, frame: int) -> Tensor:
+        """Returns the weighted sum of the samples' losses for one frame. `given` is the model's input."""
         fields = {"prediction": prediction, "target": batch["y"][:, frame]}
-        if self._evens_channels and not self._loss.options.zero_boundary:
+        if self._standardises_channels and not self._loss.options.zero_boundary:
             fields = {name: field - batch["mean"] for name, field in fields.items()}
-        if self._evens_channels or isinstance(self._loss, MSE):
+        if self._standardises_channels or isinstance(self._loss, MSE):
             fields = {name: field / batch["scale"] for name, field in fields.items()}
-        fields |= {
-            name: own
-            for name, own in (("input", given), ("pos", batch.get("pos")))
-            if name in self._loss_takes
-        }
+        if "input" in self._loss_takes:
+            fields["input"] = given
+        if "pos" in self._loss_takes:
+            fields["pos"] = batch["pos"]
+
+        def losses_of(parts: dict[str, Tensor], rows: slice) -> Tensor:
+            if self._first.channels_first and not isinstance(self._loss, RelativeL2):
+                parts = {name: field.movedim(-1, 1) for name, field in parts.items()}
+            if "time" in batch:
+                parts["time"] = batch["time"][rows, frame]
+            return self._call_loss(**parts)
+
+        if not batch["lengths"]:
+            return losses_of(fields, slice(None)) @ batch["weights"]
         losses = []
-        for row, length in enumerate(batch["lengths"]) if batch["lengths"] else [(None, None)]:
-            rows = slice(None) if row is None else slice(row, row + 1)
-            own = {name: field if row is None else field[rows, :length] for name, field in fields.items()}
-            if self._data.options.channels_first and not isinstance(self._loss, RelativeL2):
-                own = {name: field.movedim(-1, 1) for name, field in own.items()}
-            losses.append(
-                self._call_loss(**own, **({"time": batch["time"][rows, frame]} if "time" in batch else {}))
-            )
+        for row, length in enumerate(batch["lengths"]):  # The loss must not see the padding.
+            rows = slice(row, row + 1)
+            losses.append(losses_of({name: field[rows, :length] for name, field in fields.items()}, rows))
         return torch.cat(losses) @ batch["weights"]
 
     def _call_loss(self, prediction: Tensor, target: Tensor, **extras: Tensor) -> Tensor:
         if not extras:
             return sample_losses(self._loss, prediction, target, len(target))
         return sample_losses(
-            lambda ours, own: self._loss(ours, own[0], **own[1]), prediction, (target, extras), len(target)
+            lambda ours, rest: self._loss(ours, rest[0], **rest[1]), prediction, (target, extras), len(target)
         )
 
     def _predict(self, model: Forward, batch: Batch) -> Tensor:
-        """Shaped like `y`."""
-        return checked(model(**batch["inputs"]), batch)[:, None]
+        """Returns the prediction, shaped like the batch's `y`."""
+        return with_checked_shape(model(**batch["inputs"]), batch)[:, None]
 
     def _baseline(self, batch: Batch) -> Tensor:
         return batch["baseline"]
@@ -170,26 +182,31 @@ class FieldTask(OperatorSetup):
             return {}
         loss, prediction = self._loss_and_prediction(model, batch)
         sides = {"model": prediction, "baseline": self._baseline(batch).expand(target.shape)}
-        return {"loss": torch.stack([loss.double(), batch["weights"].sum().double()])} | {
-            f"{side}/{k}": v for side, own in sides.items() for k, v in error_sums(own, target, mask).items()
-        }
+        sums = {"loss": torch.stack([loss.double(), batch["weights"].sum().double()])}
+        for side, values in sides.items():
+            sums |= {f"{side}/{name}": each for name, each in error_sums(values, target, mask).items()}
+        return sums
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
-        """The baseline is the mean training field; on a mesh or another grid, each channel's mean."""
-        (ours, parts), (trivial, others) = (
-            scores_of(sums, side, self._names) for side in ("model/", "baseline/")
-        )
+        """Returns the metrics of the model, beside those of the baseline.
+
+        The baseline is the mean training field. On a mesh or another grid, it is each channel's mean.
+        """
+        overall, by_channel = scores_of(sums, "model/", self._names)
+        baseline, baseline_by_channel = scores_of(sums, "baseline/", self._names)
+        groups = [["nrmse"], ["rel_l2", "rmse"], ["vrmse"]] if by_channel else [["rel_l2", "rmse"]]
         scores: dict[str, float] = {}
-        for keys in (("nrmse",) if parts else (), ("rel_l2", "rmse"), ("vrmse",) if parts else ()):
-            scores |= {key: ours[key] for key in keys} | {f"baseline/{key}": trivial[key] for key in keys}
-        return scores | parts | {f"baseline/{key}": value for key, value in others.items()} | mean_loss(sums)
+        for keys in groups:
+            scores |= {key: overall[key] for key in keys} | {f"baseline/{key}": baseline[key] for key in keys}
+        scores |= by_channel | {f"baseline/{key}": value for key, value in baseline_by_channel.items()}
+        return scores | mean_loss(sums)
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
         residuals = (batch["y"] - self._predict(model, batch)) / batch["scale"]
-        return [own[:, :length].flatten() for own, length in zip(residuals, _lengths(batch), strict=True)]
+        return [row[:, :length].flatten() for row, length in zip(residuals, _lengths(batch), strict=True)]
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
-        """Truth and prediction, (frames, *points, channels), and the positions."""
+        """Returns each sample's truth and prediction, shaped (frames, *points, channels), and positions."""
         pos = batch["inputs"].get("pos")
         fields = [each.cpu().numpy() for each in (batch["y"], self._predict(model, batch))]
         return [
@@ -212,14 +229,15 @@ class FieldTask(OperatorSetup):
             source=source, training=False, dtype=torch.get_default_dtype(), update_key=0, sample_keys=[0]
         )
 
-        def predict(sample: "Sample") -> dict[str, np.ndarray]:
+        def predict(sample: Sample) -> dict[str, np.ndarray]:
             return self._arrays(model, to_device(self.collate([sample], draw)), sample, steps)
 
         samples = self._datasets[source].val
         assert samples is not None
         return write_fields(samples, predict, stem, self._names)
 
-    def _arrays(self, model: Forward, batch: Batch, sample: "Sample", steps: int) -> dict[str, np.ndarray]:
+    def _arrays(self, model: Forward, batch: Batch, sample: Sample, steps: int) -> dict[str, np.ndarray]:
+        """Returns the arrays that `predict` writes for one sample."""
         if steps != 1:
             raise OptionError("steps", steps, "this model does not roll out. Leave it out.")
         arrays = {"x": sample.x, "prediction": self._predict(model, batch)[0, 0].cpu().numpy()}
@@ -227,12 +245,13 @@ class FieldTask(OperatorSetup):
 
 
 def mean_loss(sums: Arrays) -> dict[str, float]:
-    """Left out where a solution is zero, and so has no relative error."""
+    """Returns the metric `loss`. It is left out if it is infinite, as a zero solution's relative error is."""
     total, count = sums["loss"]
     return {} if np.isinf(total) else {"loss": float(total / count)}
 
 
-def checked(prediction: Tensor, batch: Batch) -> Tensor:
+def with_checked_shape(prediction: Tensor, batch: Batch) -> Tensor:
+    """Returns `prediction`, after checking that it is shaped like one frame of the solution, if any."""
     wanted = (len(batch["y"]), *batch["y"].shape[2:])
     if prediction.shape != wanted and wanted[-1]:
         cure = "If it takes channels first, give data.channels_first=true."
@@ -244,8 +263,8 @@ def _lengths(batch: Batch) -> list[int | None]:
     return batch["lengths"] or [None] * len(batch["y"])
 
 
-def _grid_positions(sample: "Sample") -> np.ndarray:
-    """(*grid, axes): the file's coordinates, or else those of the unit box."""
+def _grid_positions(sample: Sample) -> np.ndarray:
+    """Returns the positions, shaped (*grid, axes): the file's coordinates, or else those of the unit box."""
     ticks = [
         sample.ticks.get(axis, np.linspace(0, 1, n))
         for axis, n in zip("xyz", sample.x.shape[:-1], strict=False)
@@ -254,7 +273,7 @@ def _grid_positions(sample: "Sample") -> np.ndarray:
 
 
 def _further_arguments(loss: Any) -> list[str]:
-    """Beyond the first two, of which torch calls one `input`."""
+    """Returns the names of a loss's parameters after the first two, of which torch calls one `input`."""
     try:
         return list(inspect.signature(getattr(loss, "forward", loss)).parameters)[2:]
     except (TypeError, ValueError):  # Compiled code need not have a signature.

@@ -17,6 +17,8 @@ _MESH_CONTEXT_PLAN = {"split_points": "split", "blocks.*.attn.sum_points": "sum"
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block with physics attention."""
+
     def __init__(self, options: TransolverOptions, grid_axes: int) -> None:
         super().__init__()
         width = options.n_hidden
@@ -30,6 +32,8 @@ class Block(nn.Module):
 
 
 class Head(nn.Module):
+    """The output layer: a layer norm and a linear map."""
+
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
         self.norm, self.out = nn.LayerNorm(width), nn.Linear(width, outputs)
@@ -39,7 +43,10 @@ class Head(nn.Module):
 
 
 class Transolver(nn.Module):
-    """No weight depends on the number of points, so a trained model runs on any grid or mesh."""
+    """A transformer for fields on grids and meshes.
+
+    No weight depends on the number of points, so a trained model runs on any grid or mesh.
+    """
 
     repeated_blocks = ("blocks.*",)
     pipeline_plan = ("lift", "blocks.*", "head")
@@ -129,6 +136,7 @@ class Transolver(nn.Module):
         return torch.cat([angles.cos(), angles.sin()], -1)
 
     def _uniform(self, noise: Tensor | Sequence[int] | None, layer: int, points: Tensor) -> Tensor | None:
+        """Returns the noise of Transolver++ for one layer, or None if there is none."""
         if isinstance(noise, Tensor):
             return self.split_points(noise[layer])
         if not self.training:
@@ -142,11 +150,11 @@ class Transolver(nn.Module):
 # No graph can hold a generator, so this is one operator to the compiler, which CUDA graphs leave out.
 @torch.library.custom_op("runner::keyed_uniform", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _keyed_uniform(
-    keys: list[int], layer: int, shape: list[int], dtype: torch.dtype, device: torch.device
+    seeds: list[int], layer: int, shape: list[int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     uniform = torch.empty(shape, dtype=dtype, device=device)
-    for sample, key in zip(uniform, keys, strict=True):
-        sample.uniform_(generator=torch.Generator(device).manual_seed(derive_key(key, layer)))
+    for sample, seed in zip(uniform, seeds, strict=True):
+        sample.uniform_(generator=torch.Generator(device).manual_seed(derive_key(seed, layer)))
     return uniform
 
 

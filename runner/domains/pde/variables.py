@@ -1,4 +1,4 @@
-"""An array whose axes have names: n samples, t time, x y z a grid, p a mesh's points, c channels."""
+"""Arrays whose axes have names: n samples, t time, x y z a grid, p a mesh's points, c channels."""
 
 import math
 from collections.abc import Mapping
@@ -11,13 +11,15 @@ ALL = slice(None)
 
 
 class Variable:
+    """One array of a file, with a letter for each axis and the channels that are taken from it."""
+
     def __init__(self, name: str, array: Any, axes: str, channels: slice = ALL) -> None:
         self.name, self.array, self.axes, self.channels = name, array, axes, channels
-        self.sizes = {axis: size for axis, size in zip(axes, array.shape, strict=True) if axis != "c"}
         self._all_channels = math.prod(n for axis, n in zip(axes, array.shape, strict=True) if axis == "c")
 
     @cached_property
     def channel_names(self) -> list[str]:
+        """The array's name for each channel that is taken, with a number if the array has several."""
         stem, numbers = self.name.rpartition("/")[2], range(self._all_channels)
         return [f"{stem}_{number}" if len(numbers) > 1 else stem for number in numbers[self.channels]]
 
@@ -26,12 +28,19 @@ class Variable:
         return f"{self.name} ({', '.join(map('{}={}'.format, self.axes, self.array.shape))}{chosen})"
 
     def read(self, index: int, cuts: Mapping[str, slice]) -> np.ndarray:
-        """With the axes of `cuts` in their order, of length 1 where it lacks them, and then the channels."""
-        where = tuple(
-            index if axis == "n" else cuts.get(axis, ALL) if size > 1 else ALL
-            for axis, size in zip(self.axes, self.array.shape, strict=True)
-        )
-        values, left = np.asarray(self.array[where]), self.axes.replace("n", "")
+        """Reads the slices `cuts` of sample `index`.
+
+        The result has the axes of `cuts` in their order, and then the channels. An axis that the array lacks
+        has length 1.
+        """
+        where: list[int | slice] = []
+        for axis, size in zip(self.axes, self.array.shape, strict=True):
+            if axis == "n":
+                where.append(index)
+            else:
+                where.append(cuts.get(axis, ALL) if size > 1 else ALL)
+        values = np.asarray(self.array[tuple(where)])
+        left = self.axes.replace("n", "")
         order = [left.index(axis) for axis in cuts if axis in left]
         shape = [values.shape[left.index(axis)] if axis in left else 1 for axis in cuts]
         order += [place for place in range(len(left)) if place not in order]

@@ -23,7 +23,7 @@ _OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, 
 
 
 def pays_for(image: Tensor) -> bool:
-    """Whether it is the faster way for (B, *grid, C). It is too inexact for half precision."""
+    """Tells whether `convolve` is the faster way for (B, *grid, C). It is too inexact for half precision."""
     if (
         image.ndim != 4
         or not image.is_cpu
@@ -40,7 +40,7 @@ def _along_both_axes(rows: list[list[int]], like: Tensor) -> Tensor:
 
 
 def convolve(image: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """(B, H, W, C) to (B, H, W, K), with `weight` (K, C, 3, 3) and one ring of zeros."""
+    """Convolves (B, H, W, C) to (B, H, W, K), with `weight` (K, C, 3, 3) and a padding of one zero."""
     batch, height, width, channels = image.shape
     rows, columns = -(-height // 4), -(-width // 4)
     padded = functional.pad(image, (0, 0, 1, 4 * columns + 1 - width, 1, 4 * rows + 1 - height))

@@ -1,4 +1,4 @@
-"""How much each cell counts in a mean: by its area, and within a region."""
+"""The weight of each cell in a mean: its area, and whether it lies in a region."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,12 +14,15 @@ REGIONS: dict[str, list[list[float]]] = {
     "southern_hemisphere": [[-90, -20]],
     "europe": [[35, 75, -12.5, 42.5]],
 }
-"""WeatherBench 2's, as boxes: south, north, and perhaps west, east."""
+"""WeatherBench 2's regions, as boxes: south, north, and perhaps west and east."""
 _FEWEST_IN_A_RING = 12
 
 
 def cell_areas(grid: Grid) -> np.ndarray:
-    """Broadcasts to (H, W), in any unit. Stations count alike, but for the rings of a reduced grid."""
+    """Returns the cells' areas in any unit, as an array that broadcasts to (H, W).
+
+    Stations count alike, unless they form the rings of a reduced grid.
+    """
     if grid.is_regular:
         widths = np.gradient(grid.lon[0]) if grid.shape[1] > 1 else np.ones(1)
         bands = _bands(grid.lat[::-1, 0], grid.is_periodic)[::-1, None]
@@ -37,7 +40,7 @@ def cell_areas(grid: Grid) -> np.ndarray:
 
 
 def _bands(lat: np.ndarray, is_periodic: bool) -> np.ndarray:
-    """sin(upper edge) − sin(lower edge) for rising latitudes. A globe's outer edges are the poles."""
+    """Returns sin(upper edge) − sin(lower edge) for rising latitudes. A globe's outer edges are the poles."""
     if len(lat) < 2:
         return np.ones(1)
     halves = np.diff(lat)[[0, -1]] / 2
@@ -47,11 +50,12 @@ def _bands(lat: np.ndarray, is_periodic: bool) -> np.ndarray:
 
 
 def region_masks(grid: Grid, regions: Sequence[str] | Mapping[str, list[float]]) -> dict[str, np.ndarray]:
-    """(H, W) booleans. A cell on a border belongs to both sides."""
+    """Returns an (H, W) boolean mask for each region. A cell on a border belongs to both sides."""
     masks = {}
     for name in regions:
         masks[name] = np.zeros(grid.shape, bool)
-        for south, north, *sides in [regions[name]] if isinstance(regions, Mapping) else REGIONS[name]:
+        boxes = [regions[name]] if isinstance(regions, Mapping) else REGIONS[name]
+        for south, north, *sides in boxes:
             west, east = sides or (0, 360)
             width = 360 if east - west >= 360 else (east - west) % 360
             is_between = (grid.lon - west + TOLERANCE_DEGREES) % 360 <= width + 2 * TOLERANCE_DEGREES

@@ -1,4 +1,4 @@
-"""Time as whole seconds since 1970-01-01 UTC, counted in the calendar of the data."""
+"""Dates and calendars. A time is whole seconds since 1970-01-01 UTC, in the calendar of the data."""
 
 import math
 import re
@@ -21,7 +21,7 @@ ISO_DATE = re.compile(r"(\d{4})-(\d\d?)-(\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d
 
 
 def to_seconds(dates: np.ndarray) -> tuple[np.ndarray, str]:
-    """NumPy or cftime dates as int64 seconds, and the name of their calendar."""
+    """Converts NumPy or cftime dates to int64 seconds, and returns them with the name of their calendar."""
     if dates.dtype.kind == "M":
         return (dates.astype("datetime64[ms]").astype(np.int64) + 500) // 1000, GREGORIAN
     calendar = dates.flat[0].calendar
@@ -30,7 +30,10 @@ def to_seconds(dates: np.ndarray) -> tuple[np.ndarray, str]:
 
 
 def parse_span(text: str, calendar: str) -> tuple[int, int]:
-    """The first and last second of a day, or twice the second of a time. Raises `ValueError`."""
+    """Returns the first and last second of a date. For a date with a time of day, both are the same.
+
+    It raises `ValueError` if the text is no date of this calendar.
+    """
     if not (match := ISO_DATE.fullmatch(text.strip())):
         raise ValueError("write it as 2019-03-24 or 2019-03-24T18:00")
     cftime = import_extra("cftime", "weather")
@@ -43,6 +46,7 @@ def parse_span(text: str, calendar: str) -> tuple[int, int]:
 
 
 def format_time(seconds: Any, calendar: str) -> str:
+    """Returns a time as ISO text, without the seconds if they are zero."""
     if calendar == GREGORIAN:
         text = str(np.datetime64(int(seconds), "s"))
     else:
@@ -51,46 +55,48 @@ def format_time(seconds: Any, calendar: str) -> str:
 
 
 def dates_of(seconds: Any, calendar: str) -> np.ndarray:
-    """cftime dates, flat."""
+    """Returns the times as a flat array of cftime dates."""
     return import_extra("cftime", "weather").num2date(np.ravel(seconds), UNITS, calendar)
 
 
 def mid_month(seconds: np.ndarray, calendar: str, later: Any = 0) -> np.ndarray:
-    """The 16th of each time's month, or of so many months later. It stands for the whole month."""
+    """Returns the 16th of each time's month, or of the month `later` months on. It stands for the month."""
     cftime = import_extra("cftime", "weather")
     months = np.reshape([12 * d.year + d.month - 1 for d in dates_of(seconds, calendar)], np.shape(seconds))
-    distinct, places = np.unique(months := (months + later).astype(np.int64), return_inverse=True)
+    months = (months + later).astype(np.int64)
+    distinct, places = np.unique(months, return_inverse=True)
     dates = [cftime.datetime(m // 12, m % 12 + 1, 16, calendar=calendar) for m in distinct.tolist()]
     return np.array(cftime.date2num(dates, UNITS, calendar), np.int64)[places].reshape(months.shape)
 
 
 def model_hours(seconds: np.ndarray, calendar: str) -> np.ndarray:
-    """float64 hours since 1970 of the Gregorian times with the same season and time of day."""
+    """Returns float64 hours since 1970, of the Gregorian times with the same season and time of day."""
     days, rest = np.divmod(seconds, DAY)
     return np.rint(days * (YEAR_DAYS[GREGORIAN] / YEAR_DAYS[calendar])) * 24 + rest / HOUR
 
 
 @dataclass(frozen=True)
-class Slots:
-    """The times that a climatology tells apart: parts of the year, and hours of the day."""
+class ClimatologySlots:
+    """The times that a climatology tells apart. A slot is one part of the year at one time of day."""
 
     num_seasons: int
     first_hour: int
     every_hours: int
-    """Divides 24."""
+    """The length of a time of day, in hours. It divides 24."""
     harmonics: int = 0
-    """If any, a table has the coefficients of a smooth year in place of each season's mean."""
+    """If set, a table holds the coefficients of this many annual harmonics, in place of seasonal means."""
 
     def __len__(self) -> int:
         return self.num_seasons * self.times_of_day
 
     @property
     def times_of_day(self) -> int:
+        """The number of slots in a day."""
         return 24 // self.every_hours
 
     @property
     def num_rows(self) -> int:
-        """Of a table."""
+        """The number of rows in a climatology's table."""
         return (2 * self.harmonics + 1) * self.times_of_day if self.harmonics else len(self)
 
     def as_json(self) -> dict[str, int]:
@@ -98,13 +104,13 @@ class Slots:
         return {key: value for key, value in asdict(self).items() if value or key != "harmonics"}
 
     def of(self, hours: Tensor) -> Tensor:
-        """The slot of each time, given by `model_hours`."""
+        """Returns the slot of each time. `hours` comes from `model_hours`."""
         hour = (hours.floor().long() - self.first_hour) % 24
         season = (hours // 24 / YEAR_DAYS[GREGORIAN] * self.num_seasons).floor().long() % self.num_seasons
         return season * self.times_of_day + hour // self.every_hours
 
     def waves(self, hours: Tensor) -> Tensor:
-        """(...) to (..., 2 · harmonics + 1): one, then the cosine and the sine of each harmonic."""
+        """Maps times (...) to (..., 2 · harmonics + 1): one, then each harmonic's cosine and sine."""
         terms = torch.arange(2 * self.harmonics + 1, device=hours.device)
         years = hours[..., None] / (24 * YEAR_DAYS[GREGORIAN])
         return torch.cos(
@@ -112,7 +118,7 @@ class Slots:
         )
 
     def look_up(self, tables: Sequence[Tensor], hours: Tensor) -> list[Tensor]:
-        """The climatology (..., *cells) at the times (...), from each of some tables (rows, *cells)."""
+        """Returns the climatology (..., *cells) at the times (...), from each table (rows, *cells)."""
         slots = self.of(hours)
         if not self.harmonics:
             return [table[slots] for table in tables]

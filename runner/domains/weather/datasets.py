@@ -1,24 +1,25 @@
-"""The weather data sets: a series, its splits, and what the model sees of it."""
+"""The weather data objects. Each opens a series, cuts it into splits, and describes it to the task."""
 
 import itertools
 import logging
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from runner.base.errors import suggest
-from runner.contracts import Data, InputError, OptionError, Task
-from runner.domains.weather.areas import cell_areas, region_masks
+from runner.contracts import Data, InputError, OptionError, Purpose, Task
 from runner.domains.weather.clock import HOUR, MONTH_HOURS, format_time, parse_span
 from runner.domains.weather.data.archive import Archive, requests_of
 from runner.domains.weather.data.climatology_file import ClimatologyFile
-from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, find_files, holds_arrays
+from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, Place, find_files, holds_arrays
 from runner.domains.weather.data.samples import Forecasts, States, check_lead, within
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.simulated import SimulatedSeries
 from runner.domains.weather.data.table import TABLE_SUFFIXES, read_tables
+from runner.domains.weather.description import WeatherDescription
 from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.model.inputs import check_roll_out
 from runner.domains.weather.options import GridDataOptions, SimulatedAtmosphereOptions, StationDataOptions
@@ -28,162 +29,174 @@ from runner.domains.weather.task import ForecastTask
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
-_OF_TABLES = sorted(StationDataOptions.declared().keys() - FileOptions.declared().keys())
-_READING = ("valid_ranges", "variable_name_mapping", "select", "time_axis", "time_units", *_OF_TABLES)
+_TABLE_KEYS = sorted(StationDataOptions.declared().keys() - FileOptions.declared().keys())
+_READER_KEYS = ("valid_ranges", "variable_name_mapping", "select", "time_axis", "time_units", *_TABLE_KEYS)
 
 
 class WeatherData(Data):
-    """Subclasses open a series and call `_split`."""
+    """A weather source. A subclass opens a series, and calls `_make_splits`."""
 
     options: SampleOptions
-    train: Forecasts
+    train: Forecasts = None  # type: ignore[assignment]
     val: Forecasts | None = None
     test: Forecasts | None = None
-    normalisation_file: str | None = None
-    climatology_file: ClimatologyFile | None = None
+
+    def description(self) -> WeatherDescription:
+        """Returns all that the task needs to know about this source."""
+        return WeatherDescription(
+            series=self.series,
+            form=self.form,
+            train=self.train,
+            val=self.val,
+            test=self.test,
+            options=self.options,
+        )
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
         for name, data in datasets.items():
             if not isinstance(data, WeatherData):
                 raise InputError(f"The source '{name}' is not weather data, so it cannot be mixed with it.")
-        return ForecastTask(loss, datasets)
+        return ForecastTask(loss, {name: data.description() for name, data in datasets.items()})
 
     def _steps(self, split: str) -> int:
-        o = self.options
-        return o.rollout_steps if split == "train" else o.val_rollout_steps or o.rollout_steps
+        """Returns the number of steps that a sample of this split forecasts."""
+        if split == "train":
+            return self.options.rollout_steps
+        return self.options.val_rollout_steps or self.options.rollout_steps
 
-    def _split(
+    def _make_splits(
         self, series: Series, times: Mapping[str, np.ndarray], inputs: Variables, outputs: Variables
     ) -> None:
-        """`times` holds those of `train`, and of `val` and `test` if they exist."""
-        o = self.options
-        self.series, months = series, series.lead_months
-        hours = months * MONTH_HOURS or o.lead_hours
+        """Sets `series` and `form`, and makes a split for each entry of `times`."""
+        o, months = self.options, series.lead_months
+        hours = months * MONTH_HOURS if months else o.lead_hours
+        self.series = series
         self.form = Form(inputs, outputs, series.static_names, series.grid, hours, o.history, months)
         check_roll_out(self.form, max(map(self._steps, SPLITS)))
-        self.weigh_cells()
         if o.masking.vertical and not inputs.atmos:
             raise OptionError(
                 "data.masking.vertical", o.masking.vertical, "this source has no levels to mask."
             )
         if not set(o.plot_levels or ()) <= set(outputs.levels):
             raise OptionError("data.plot_levels", o.plot_levels, f"the levels are {list(outputs.levels)}.")
-        for split, own in times.items():
+        for split in times:
             starts = None if split == "train" else o.start_hours
-            setattr(self, split, Forecasts(States(series, own), self.form, self._steps(split), starts))
-
-    def weigh_cells(self) -> None:
-        o, series = self.options, self.series
-        areas = cell_areas(series.grid) if series.areas is None else series.areas
-        self.area = areas / areas[areas > 0].mean() if o.areas == "cells" else series.grid.area_weights()
-        """Broadcasts to (H, W)."""
-        self.regions = region_masks(series.grid, o.regions or [])
-
-    def reading(self) -> dict[str, Any]:
-        """The options, other than defaults, that a model file needs to read further files like these."""
-        given, usual = self.options.as_dict(), self.options.defaults()
-        reading = {key: given[key] for key in _READING if key in given and given[key] != usual[key]}
-        if "valid_ranges" in reading:  # By the names and in the units that the model has.
-            reading["valid_ranges"] = {
-                r.label: [bound * r.spellings.get(r.listed, 1) for bound in given["valid_ranges"][r.listed]]
-                for r in requests_of(self.options)  # type: ignore[arg-type]
-                if r.listed in given["valid_ranges"]
-            }
-        return reading
-
-    def bounds(self) -> dict[str, list[float | None]]:
-        """By the model's names."""
-        names = {self.series.labels[name]: name for name in self.form.outputs.spans}
-        for label in self.options.bounds.keys() - names.keys():
-            problem = f"no variable of this name is predicted. {suggest(label, names)}"
-            raise OptionError(f"data.bounds.{label}", self.options.bounds[label], problem)
-        return {names[label]: pair for label, pair in self.options.bounds.items()}
+            states = States(series, times[split])
+            setattr(self, split, Forecasts(states, self.form, self._steps(split), starts))
 
 
 class SimulatedAtmosphere(WeatherData):
+    """A small generated atmosphere (`data=atmosphere`), whose splits follow each other in time."""
+
     def __init__(self, **options: Any) -> None:
         self.options = o = SimulatedAtmosphereOptions.parse(options)
         if o.lead_hours * HOUR < 1:
             raise OptionError("data.lead_hours", o.lead_hours, "must be at least a second.")
-        lengths = {
-            split: count + o.history + self._steps(split) - 1
-            for split in SPLITS
-            if (count := getattr(o, f"num_{split}"))
-        }
+        counts = {"train": o.num_train, "val": o.num_val, "test": o.num_test}
+        lengths = {split: n + o.history + self._steps(split) - 1 for split, n in counts.items() if n}
         series = SimulatedSeries(o, sum(lengths.values()))
         parts = np.split(series.times, np.cumsum(list(lengths.values()))[:-1])
-        self._split(series, dict(zip(lengths, parts, strict=True)), series.variables, series.variables)
+        self._make_splits(series, dict(zip(lengths, parts, strict=True)), series.variables, series.variables)
 
 
 class FileData(WeatherData):
+    """A series that is read from files, and split by windows of dates.
+
+    Two separate facts decide what the files must hold. `data.needs_windows` says that they are known to be
+    the training files, so that every window and every key must fit them. Other files give the splits that
+    they cover. If those lack the validation window, the purpose decides: scoring needs a window, and
+    predicting starts from the latest states.
+    """
+
+    takes_purpose = True
     options: FileOptions
 
-    def _split_by_windows(self, series: Series) -> None:
-        o = self.options
-        self.normalisation_file = o.normalisation_file
-        if o.needs_windows and not series.lead_months:
+    def __init__(self, options: FileOptions, purpose: Purpose) -> None:
+        self.options = o = options
+        self._has_training = o.needs_windows
+        series = self._open()
+        if self._has_training and not series.lead_months:
             check_lead(series, o.lead_hours)
-        windows = {split: window for split in SPLITS if (window := getattr(o, f"{split}_window"))}
-        inside = {split: within(series, f"{split}_window", window) for split, window in windows.items()}
-        for index, interval in enumerate(o.skip_intervals if o.train_window else ()):
-            inside["train"] &= ~within(series, f"skip_intervals.{index}", interval)
-        for earlier, later in itertools.combinations(inside, 2):
-            if (shared := series.times[inside[earlier] & inside[later]]).size:
-                first, last = (format_time(time, series.calendar) for time in shared[[0, -1]])
-                owner = "training" if earlier == "train" else "validation"
-                cure = ", or add these to data.skip_intervals" if earlier == "train" else ""
-                problem = f"{owner} has {first} to {last} too. Move a window{cure}."
-                raise OptionError(f"data.{later}_window", windows[later], problem)
         inputs = _without(series, o, o.output_only, o.atmos_levels)
         outputs = _without(series, o, o.input_only, o.output_levels or o.atmos_levels)
-        self._split(series, {split: series.times[mask] for split, mask in inside.items()}, inputs, outputs)
-        if not o.needs_windows:
-            self._keep_what_is_there()
-        for name, window in windows.items() if o.needs_windows else ():
-            if not len(split := getattr(self, name)):
-                raise OptionError(
-                    f"data.{name}_window",
-                    window,
-                    f"it holds no sample, which needs {o.history + split.steps} times "
-                    f"{self.form.describe_lead()} apart"
-                    f"{' and a start at data.start_hours' * bool(o.start_hours and name != 'train')}. "
-                    f"The data has {series.describe_times()}.",
-                )
+        self._make_splits(series, _times_of_splits(series, o), inputs, outputs)
+        if self._has_training:
+            self._refuse_empty_splits()
+        else:
+            self._drop_uncovered_splits()
+            if self.val is None and purpose != "scoring":
+                self.val = self._latest_states()
+        if purpose == "scoring" and not (self._has_training or self.val or self.test):
+            problem = "give days to score, which the files hold from the first on."
+            raise OptionError("data.val_window", None, problem)
+        self._climatology_file = None
         if o.climatology_file and any(split and split.steps for split in (self.val, self.test)):
-            self.climatology_file = ClimatologyFile(o, series, outputs)
+            self._climatology_file = ClimatologyFile(o, series, outputs)
 
-    def _keep_what_is_there(self) -> None:
-        """Files that reach back to the validation window give its samples, and others their last states."""
-        series, form, o = self.series, self.form, self.options
+    @abstractmethod
+    def _open(self) -> Series:
+        """Opens the files of `data.path`."""
+
+    def _archive(
+        self, paths: Sequence[Place], stations: bool, in_memory: dict[Place, Any] | None = None
+    ) -> Archive:
+        o = self.options
+        files = Files(o.max_open_files, o.scratch_gb, in_memory, o.time_axis, o.time_units)
+        return Archive(paths, files, o, stations=stations, is_strict=self._has_training)
+
+    def description(self) -> WeatherDescription:
+        return replace(
+            super().description(),
+            normalisation_file=self.options.normalisation_file,
+            climatology_file=self._climatology_file,
+            reader_options=_reader_options(self.options),
+        )
+
+    def _refuse_empty_splits(self) -> None:
+        o = self.options
+        for name in SPLITS:
+            split = getattr(self, name)
+            if split is None or len(split):
+                continue
+            needs = f"{o.history + split.steps} times {self.form.describe_lead()} apart"
+            if o.start_hours and name != "train":
+                needs += " and a start at data.start_hours"
+            problem = f"it holds no sample, which needs {needs}. The data has {self.series.describe_times()}."
+            raise OptionError(f"data.{name}_window", getattr(o, f"{name}_window"), problem)
+
+    def _drop_uncovered_splits(self) -> None:
+        """Drops the splits that have no sample, or whose window begins before the files do."""
+        series, o = self.series, self.options
 
         def reaches_back(window: list[str] | None) -> bool:
-            return bool(
-                window
-                and series.times[0] <= parse_span(window[0], series.calendar)[1] + form.lead_hours * HOUR
-            )
+            lead = self.form.lead_hours * HOUR
+            return window is not None and series.times[0] <= parse_span(window[0], series.calendar)[1] + lead
 
         for split in SPLITS:
-            setattr(self, split, getattr(self, split, None) or None)
-        # A model file has no windows, so one beside it is the user's own.
-        uses_window = self.val and (self.train or reaches_back(o.val_window) or o.train_window is None)
-        if not (uses_window and reaches_back(o.train_window)):
+            setattr(self, split, getattr(self, split) or None)
+        # A model file has no windows. So without a training window, the user gave the validation window.
+        is_given = o.train_window is None
+        if not (self.train or is_given or reaches_back(o.val_window)):
+            self.val = None
+        if not (self.val and reaches_back(o.train_window)):
             self.train = None  # type: ignore[assignment]
-        if uses_window:
-            return
-        if o.val_window and o.train_window is None:
+        if self.val is None and o.val_window and is_given:
             raise OptionError(
                 "data.val_window", o.val_window, f"it holds no sample of the {series.describe_times()}."
             )
+
+    def _latest_states(self) -> Forecasts:
+        """Returns one sample without a target, which starts from the latest time that has values."""
+        series, form, o = self.series, self.form, self.options
         if o.val_window:
             log.info("The files do not cover data.val_window, so their latest states are used.")
         # A file with forcings for the time to come is empty there in the other variables.
-        own = [series.variables.fields.index(f) for f in form.inputs.fields if f not in form.forcings.fields]
-        starts = Forecasts(States(series, series.times), form, 0, self.options.start_hours).times
-        known = (
-            time for time in series.times[::-1] if not own or not np.isnan(series.state(time)[own]).all()
-        )
+        fields = series.variables.fields
+        places = [fields.index(field) for field in form.inputs.fields if field not in form.forcings.fields]
+        known = (t for t in series.times[::-1] if not places or not np.isnan(series.state(t)[places]).all())
         latest = next(known, series.times[-1])
-        if self.options.start_hours:
+        starts = Forecasts(States(series, series.times), form, 0, o.start_hours).times
+        if o.start_hours:
             if not (earlier := starts[starts <= latest]).size:
                 raise OptionError(
                     "data.start_hours", o.start_hours, "the files have no such start. Give null."
@@ -194,49 +207,78 @@ class FileData(WeatherData):
                 f"data.path: a forecast from {format_time(latest, series.calendar)} needs "
                 f"{form.history} states {form.describe_lead()} apart. The data has {series.describe_times()}."
             )
-        self.val = Forecasts(States(series, form.times_around(latest, 0, series.calendar)), form, 0)
+        return Forecasts(States(series, form.times_around(latest, 0, series.calendar)), form, 0)
 
-    def _files(self, in_memory: dict[Any, Any] | None = None) -> Files:
-        o = self.options
-        return Files(o.max_open_files, o.scratch_gb, in_memory, o.time_axis, o.time_units)
+
+def _times_of_splits(series: Series, options: FileOptions) -> dict[str, np.ndarray]:
+    """Returns the times of each split that has a window, and refuses splits that share a time."""
+    windows = {split: getattr(options, f"{split}_window") for split in SPLITS}
+    inside = {split: within(series, f"{split}_window", window) for split, window in windows.items() if window}
+    if "train" in inside:
+        for index, interval in enumerate(options.skip_intervals):
+            inside["train"] &= ~within(series, f"skip_intervals.{index}", interval)
+    for earlier, later in itertools.combinations(inside, 2):
+        if (shared := series.times[inside[earlier] & inside[later]]).size:
+            first, last = (format_time(time, series.calendar) for time in shared[[0, -1]])
+            owner = "training" if earlier == "train" else "validation"
+            cure = ", or add these to data.skip_intervals" if earlier == "train" else ""
+            problem = f"{owner} has {first} to {last} too. Move a window{cure}."
+            raise OptionError(f"data.{later}_window", windows[later], problem)
+    return {split: series.times[mask] for split, mask in inside.items()}
 
 
 def _without(
     series: Series, options: FileOptions, listed: list[str], levels: list[float] | None
 ) -> Variables:
+    """Returns the series' variables without the `listed` ones, at those of `levels` that it has."""
     names = [r.name for r in requests_of(options) if r.listed in listed and r.group != "static"]
-    surf, atmos = (
-        tuple(name for name in group if name not in names)
-        for group in (series.variables.surf, series.variables.atmos)
-    )
+    surf = tuple(name for name in series.variables.surf if name not in names)
+    atmos = tuple(name for name in series.variables.atmos if name not in names)
     present = {*(levels or series.variables.levels)} & {*series.variables.levels}
     return Variables(surf, atmos, tuple(sorted(present)) if atmos else ())
 
 
-class GridData(FileData):
-    """Fields on a regular or curvilinear grid, in NetCDF or GRIB files or Zarr stores."""
+def _reader_options(options: FileOptions) -> dict[str, Any]:
+    given, usual = options.as_dict(), options.defaults()
+    chosen = {key: given[key] for key in _READER_KEYS if key in given and given[key] != usual[key]}
+    if ranges := options.valid_ranges:  # A model keeps them by its own names, and in its own units.
+        chosen["valid_ranges"] = {
+            r.label: [bound * r.spellings.get(r.listed, 1) for bound in ranges[r.listed]]
+            for r in requests_of(options)
+            if r.listed in ranges
+        }
+    return chosen
 
-    def __init__(self, **options: Any) -> None:
-        self.options = o = GridDataOptions.parse(options)
-        paths = find_files(o.path, ARRAY_SUFFIXES)
-        self._split_by_windows(Archive(paths, self._files(), o, stations=False))
+
+class GridData(FileData):
+    """Fields on a regular or curvilinear grid, in NetCDF or GRIB files or Zarr stores (`data=grid`)."""
+
+    def __init__(self, *, purpose: Purpose = "training", **options: Any) -> None:
+        super().__init__(GridDataOptions.parse(options), purpose)
+
+    def _open(self) -> Series:
+        return self._archive(find_files(self.options.path, ARRAY_SUFFIXES), stations=False)
 
 
 class StationData(FileData):
-    """Reports from fixed places: long tables, or NetCDF and Zarr with coordinates for each station."""
+    """Reports from fixed places, in long tables or in NetCDF and Zarr (`data=stations`)."""
 
-    def __init__(self, **options: Any) -> None:
-        self.options = o = StationDataOptions.parse(options)
+    options: StationDataOptions
+
+    def __init__(self, *, purpose: Purpose = "training", **options: Any) -> None:
+        super().__init__(StationDataOptions.parse(options), purpose)
+
+    def _open(self) -> Series:
+        o = self.options
         paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES)
         tables = [Path(path) for path in paths if not holds_arrays(path)]
         if not tables:
-            for key in _OF_TABLES if o.needs_windows else ():
-                if getattr(o, key) != StationDataOptions.defaults()[key]:
+            for key in _TABLE_KEYS:
+                if self._has_training and getattr(o, key) != o.defaults()[key]:
                     raise OptionError(
                         f"data.{key}", getattr(o, key), "this is for tables, and data.path names none."
                     )
-            self._split_by_windows(Archive(paths, self._files(), o, stations=True))
-            return
+            return self._archive(paths, stations=True)
         if len(tables) < len(paths):
             raise OptionError(
                 "data.path", o.path, "one source is either tables or arrays. Use data=mix for both."
@@ -245,7 +287,7 @@ class StationData(FileData):
             raise OptionError(
                 "data.atmos_vars", o.atmos_vars, "a station table has no levels. Use surf_vars."
             )
-        files = self._files({tables[0]: read_tables(tables, requests_of(o), o)})
-        series = Archive(tables[:1], files, o, stations=True)
+        reports = read_tables(tables, requests_of(o), o)
+        series = self._archive(tables[:1], stations=True, in_memory={tables[0]: reports})
         series.paths = tables
-        self._split_by_windows(series)
+        return series

@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 
 
 def ensemble_options(given: ESFMOptions, saved: ESFMOptions) -> dict[str, Any]:
-    """Under `init.architecture`. A model with one member has no weights that depend on them."""
+    """Returns the ensemble options to use under `init.architecture`.
+
+    A pretrained model with one member has no weights that depend on them, so it takes the given ones.
+    """
     if saved.num_ensemble == 1:
         return {key: getattr(given, key) for key in ENSEMBLE_OPTIONS}
     if saved.use_legacy_tails and given.num_ensemble not in (1, saved.num_ensemble):
@@ -41,7 +44,7 @@ def ensemble_options(given: ESFMOptions, saved: ESFMOptions) -> dict[str, Any]:
 
 
 def position_delta(options: ESFMOptions) -> float:
-    """The `grid_deg_delta` that a model was trained with, which its data may have chosen."""
+    """Returns the `grid_deg_delta` that a model was trained with, which its data may have chosen."""
     forms = [Form.from_json(source["form"]) for source in options.sources.values()]
     return Vocabulary(forms, options).delta
 
@@ -49,14 +52,16 @@ def position_delta(options: ESFMOptions) -> float:
 def adapt(
     weights: Mapping[str, Tensor], origin: dict[str, Any], model: ESFM, given: Collection[str]
 ) -> dict[str, Tensor]:
-    """The tensors for `model`, from those of `ESFM(**origin)`. The sources `given` have a normalisation file.
+    """Returns the tensors for `model`, made from the `weights` of the pretrained `ESFM(**origin)`.
 
-    Only what the data or a first ensemble decides is added or dropped, so another architecture still shows
-    up as a mismatch.
+    `given` names the sources that have a normalisation file. Only what the data or a first ensemble decides
+    is added or dropped, so another architecture still shows up as a mismatch.
     """
     with torch.device("meta"):
         before = ESFM(**origin)
-        keys = ("sources", *("num_ensemble", *ENSEMBLE_OPTIONS) * (before.options.num_ensemble == 1))
+        keys = ["sources"]
+        if before.options.num_ensemble == 1:
+            keys += ["num_ensemble", *ENSEMBLE_OPTIONS]
         after = ESFM(**origin | {key: getattr(model.options, key) for key in keys})
     old, new = ({name for name, _ in each.named_parameters()} for each in (before, after))
     tensors = named_tensors(model)
@@ -72,14 +77,14 @@ def adapt(
     return _with_statistics(kept | added, before, model, given)
 
 
-def adapt_own(
+def adapt_custom(
     weights: Mapping[str, Tensor],
     origin: Mapping[str, Any],
     model: Forecaster,
     sources: Any,
     given: Collection[str],
 ) -> dict[str, Tensor]:
-    """The same for a user's network, whose tensors stay as they are."""
+    """Like `adapt`, for a custom network. Its own tensors stay as they are."""
     if (saved := channels(origin["sources"])) != channels(sources):
         log.warning("init_from: the saved network's channels held other fields: %s.", saved)
     return _with_statistics(weights, Forecaster(nn.Identity(), origin["sources"]), model, given)
@@ -88,6 +93,7 @@ def adapt_own(
 def _with_statistics(
     weights: Mapping[str, Tensor], before: ForecastModel, model: ForecastModel, given: Collection[str]
 ) -> dict[str, Tensor]:
+    """Replaces the normalisers in `weights` by those of `model`, but for what each source inherits."""
     adapted = {name: tensor for name, tensor in weights.items() if not name.startswith("normalisers.")}
     adapted |= model.normalisers.state_dict(prefix="normalisers.")
     for source in model.sources:
@@ -98,7 +104,10 @@ def _with_statistics(
 def _inherited_statistics(
     weights: Mapping[str, Tensor], before: ForecastModel, model: ForecastModel, source: str, has_file: bool
 ) -> dict[str, Tensor]:
-    """The buffers of one source that its predecessor supplies. Gaps always describe the new data."""
+    """Returns the buffers that one source inherits from its predecessor.
+
+    Gaps always describe the new data.
+    """
     ours, label = model.normaliser(source), f"init_from, source {source}" if source else "init_from"
     if (predecessor := _predecessor(before, source, ours.form.grid, len(model.sources))) is None:
         log.info("%s: no saved source matches, so all statistics come from the new data.", label)
@@ -125,7 +134,11 @@ def _inherited_statistics(
 
 
 def _predecessor(before: ForecastModel, source: str, grid: Grid, num_sources: int) -> str | None:
-    """The saved source of this name, or the only one on these cells, or between single sources that one."""
+    """Returns the saved source that `source` continues, if any.
+
+    That is the source of the same name, or else the only one on the same cells. A single source continues a
+    single saved one on any cells. Stations never continue a grid, nor the reverse.
+    """
     grids = {name: before.normaliser(name).form.grid for name in before.sources}
     alike = [name for name in grids if grids[name].is_stations == grid.is_stations]
     if source in alike:
@@ -136,7 +149,7 @@ def _predecessor(before: ForecastModel, source: str, grid: Grid, num_sources: in
 
 
 def _common_fields(theirs: Normaliser, ours: Normaliser) -> Iterator[str]:
-    """Those that both have, unless their files state different units."""
+    """Yields the fields that both normalisers have, unless their files state different units."""
     form = ours.form
     variables = {
         field: name

@@ -14,7 +14,11 @@ from runner.domains.weather.form import Form
 
 
 class ForecastFile:
-    """Variables are (time, lead_time, [member,] [level,] latitude, longitude), `time` being the start."""
+    """Fills an open NetCDF dataset with forecasts.
+
+    Variables have the axes (time, lead_time, [member,] [level,] latitude, longitude), where `time` is the
+    start. `for_weatherbench` gives axes and variables the names of WeatherBench 2.
+    """
 
     def __init__(self, dataset: Any, series: Series, form: Form, for_weatherbench: bool) -> None:
         self._dataset, self._series, self._form, self._axes = dataset, series, form, series.axis_names
@@ -31,6 +35,7 @@ class ForecastFile:
         self._variables: dict[str, Any] = {}
 
     def define(self, times: np.ndarray, steps: int, num_members: int) -> None:
+        """Creates the axes and the variables, for forecasts that start at `times`."""
         series, form = self._series, self._form
         self._dataset.setncatts({"Conventions": "CF-1.8", "source": "runner"})
         leads = np.arange(1, steps + 1) * form.lead_hours
@@ -54,23 +59,23 @@ class ForecastFile:
             label = re.sub(r"^\W|[/\x00-\x1f]|\s$", "_", self._labels[name])
             if label in self._dataset.variables:
                 raise InputError(f"The variable '{label}' has the name of another one in the forecast file.")
-            dims = [*leading, *["level"] * (name in form.outputs.atmos), *self._axes]
+            dims = [*leading, "level", *self._axes] if name in form.outputs.atmos else [*leading, *self._axes]
             chunks = [1] * (len(dims) - len(self._axes)) + list(series.grid.file_shape)
             variable = self._dataset.createVariable(label, "f4", dims, fill_value=np.nan, chunksizes=chunks)
-            variable.setncatts(
-                {"coordinates": coordinates} | ({"units": u} if (u := series.units[name]) else {})
-            )
+            variable.setncattr("coordinates", coordinates)
+            if series.units[name]:
+                variable.setncattr("units", series.units[name])
             self._variables[name] = variable
 
     def write(self, start: int, step: int, members: Tensor) -> None:
-        """(B, E, F, H, W) in the model's order, for the start times from number `start` on."""
+        """Writes one step, (B, E, F, H, W) in the model's order, for the starts from number `start` on."""
         values = self._series.grid.unpack(members.cpu().numpy())
         for name, span in self._form.outputs.spans.items():
             variable = self._variables[name]
             variable[start : start + len(values), step] = values[:, :, span].reshape(-1, *variable.shape[2:])
 
     def _add_places(self) -> list[str]:
-        """Returns the names of the coordinates that are not axes."""
+        """Adds the latitudes and longitudes, and returns the names of those that are not axes."""
         grid, dims = self._series.grid, self._axes
         names = dims if grid.is_regular else ("latitude", "longitude")
         lat_dims, lon_dims = (dims[:1], dims[1:]) if grid.is_regular else (dims, dims)

@@ -2,41 +2,70 @@
 
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from runner.base.errors import import_extra
 from runner.contracts import Batch, Forward, InputError, OptionError
 from runner.domains.weather.clock import format_time, model_hours
 from runner.domains.weather.data.names import plain_units
 from runner.domains.weather.data.stations import AtStations
+from runner.domains.weather.description import WeatherDescription
 from runner.domains.weather.forecast_file import ForecastFile
-from runner.domains.weather.model.forecasting import ForecastModel
 from runner.domains.weather.model.inputs import Inputs, check_roll_out
 from runner.domains.weather.model.normaliser import Normaliser
-
-if TYPE_CHECKING:
-    from runner.domains.weather.datasets import WeatherData
 
 log = logging.getLogger(__name__)
 
 
-def adopt_model(model: nn.Module, data: "WeatherData") -> Normaliser:
-    """Refuses data that the model was not trained for. Its outputs need not be in the files."""
-    if not isinstance(model, ForecastModel):
-        raise InputError("The saved model is for another kind of data. Leave out data=.")
-    normaliser, series, ours = model.normaliser(""), data.series, data.form
+def fit_to_model(data: WeatherDescription, normaliser: Normaliser) -> WeatherDescription:
+    """Returns the description of `data` as a trained model sees it, and refuses data that does not fit.
+
+    A model that is tied to its stations gets the reports at those, which changes the splits in place. The
+    latest states need not hold the model's outputs.
+    """
     saved = normaliser.form
+    _check_inputs(data, normaliser)
+    refuse_other_bounds(data, normaliser.bounds, normaliser.labels)
+    if normaliser.is_tied_to_grid and normaliser.station_names and data.series.station_names is not None:
+        moved = AtStations(data.series, normaliser.station_names, saved.grid)
+        data = replace(data, series=moved, form=replace(data.form, grid=saved.grid))
+        for split in filter(None, (data.val, data.test)):
+            split.series = split.states.series = moved
+    if data.val is not None and not data.val.steps:
+        series = data.series
+        is_empty = np.array(
+            [np.isnan(series.fields(time, saved.inputs)).all((1, 2)) for time in data.val.states.times]
+        )
+        if empty := ", ".join(itertools.compress(saved.inputs.fields, np.ravel(is_empty.any(0)))):
+            log.warning("One of the latest states has no value of %s. The forecast does without it.", empty)
+        data = replace(data, form=replace(data.form, outputs=saved.outputs))
+        series.labels = normaliser.labels | series.labels
+        series.units = normaliser.units | series.units
+    normaliser.check(data.form)
+    return data
+
+
+def refuse_other_bounds(
+    data: WeatherDescription, bounds: Mapping[str, Any], labels: Mapping[str, str]
+) -> None:
+    """Refuses `data.bounds` unless they are the `bounds` of the trained model, which has these `labels`."""
+    if data.options.bounds and data.options.bounds != {labels[name]: pair for name, pair in bounds.items()}:
+        raise OptionError("data.bounds", data.options.bounds, "a saved model keeps its own. Leave this out.")
+
+
+def _check_inputs(data: WeatherDescription, normaliser: Normaliser) -> None:
+    """Refuses other input fields, another lead time or other units than the model was trained with."""
+    series, form, saved = data.series, data.form, normaliser.form
     for what, given, trained in (
-        ("inputs", ours.inputs.fields + ours.static_fields, saved.inputs.fields + saved.static_fields),
-        ("steps", [ours.describe_lead()], [saved.describe_lead()]),
+        ("inputs", form.inputs.fields + form.static_fields, saved.inputs.fields + saved.static_fields),
+        ("steps", [form.describe_lead()], [saved.describe_lead()]),
     ):
         if given != trained:
             cure = "Leave the data's keys as they were, or choose levels with data.atmos_levels."
@@ -44,71 +73,62 @@ def adopt_model(model: nn.Module, data: "WeatherData") -> Normaliser:
                 f"data: its {what} are {', '.join(given)}, but the model's {', '.join(trained)}. {cure}"
             )
     for name, units in series.units.items():
-        if units and (expected := normaliser.units.get(name)) and plain_units(units) != plain_units(expected):
+        expected = normaliser.units.get(name)
+        if units and expected and plain_units(units) != plain_units(expected):
             raise InputError(
                 f"data.path: '{series.labels[name]}' is in {units}, but the model takes {expected}. "
                 "Convert it."
             )
-    if data.options.bounds and data.options.bounds != {
-        normaliser.labels[n]: b for n, b in normaliser.bounds.items()
-    }:
-        raise OptionError("data.bounds", data.options.bounds, "a saved model keeps its own. Leave this out.")
-    if normaliser.is_tied_to_grid and normaliser.station_names and series.station_names is not None:
-        data.series = series = AtStations(series, normaliser.station_names, saved.grid)
-        data.form = replace(ours, grid=saved.grid)
-        data.weigh_cells()
-        for split in filter(None, (data.val, data.test)):
-            split.series = split.states.series = series
-    if data.val is not None and not data.val.steps:
-        is_empty = np.array(
-            [np.isnan(series.fields(time, saved.inputs)).all((1, 2)) for time in data.val.states.times]
-        )
-        if empty := ", ".join(itertools.compress(saved.inputs.fields, np.ravel(is_empty.any(0)))):
-            log.warning("One of the latest states has no value of %s. The forecast does without it.", empty)
-        data.form = replace(data.form, outputs=saved.outputs)
-        series.labels, series.units = normaliser.labels | series.labels, normaliser.units | series.units
-    normaliser.check(data.form)
-    return normaliser
 
 
 def write_forecasts(
     model: Forward,
     to_device: Callable[[Batch], Batch],
     source: str,
-    data: "WeatherData",
+    data: WeatherDescription,
     num_members: int,
     steps: int,
     path: Path,
 ) -> None:
+    """Forecasts `steps` ahead from each validation sample, and writes the forecasts to a NetCDF file.
+
+    A start for which the files lack a forcing is left out, with a warning.
+    """
     if data.val is None:
         raise InputError("There is nothing to forecast from. Set data.val_window.")
     series, form, starts = data.series, data.form, data.val.times
     check_roll_out(form, steps)
-    static, rows = torch.from_numpy(series.static()), torch.arange(num_members)
+    static = torch.from_numpy(series.static())
+    rows = torch.arange(num_members)
     times = form.times_around(starts, steps, series.calendar)
-    lacks = [_lacking_forcing(data, own[form.history : -1]) for own in times]
-    if all(lacks):
-        raise InputError(f"{lacks[0]} Add it to data.path, or forecast fewer steps.")
-    if any(lacks):
-        log.warning("%d starts are left out. %s", sum(map(bool, lacks)), next(filter(None, lacks)))
-        times = times[[not each for each in lacks]]
+    problems = [_missing_forcing(data, window[form.history : -1]) for window in times]
+    if all(problems):
+        raise InputError(f"{problems[0]} Add it to data.path, or forecast fewer steps.")
+    if any(problems):
+        log.warning("%d starts are left out. %s", sum(map(bool, problems)), next(filter(None, problems)))
+        times = times[[not each for each in problems]]
     with import_extra("netCDF4", "weather").Dataset(path, "w") as dataset:
         file = ForecastFile(dataset, series, form, data.options.forecast_layout == "weatherbench2")
         file.define(times[:, form.history - 1], steps, num_members)
-        for number, own in enumerate(times):
-            history = np.stack([series.fields(time, form.inputs) for time in own[: form.history]])
+        for number, window in enumerate(times):
+            history = np.stack([series.fields(time, form.inputs) for time in window[: form.history]])
             forcing = [
-                series.fields(time, form.forcings) for time in own[form.history : -1] if form.forcings.fields
+                series.fields(time, form.forcings)
+                for time in window[form.history : -1]
+                if form.forcings.fields
             ]
-            hours = torch.from_numpy(model_hours(own[None], series.calendar))
+            hours = torch.from_numpy(model_hours(window[None], series.calendar))
             later = torch.from_numpy(np.stack(forcing)[None]) if forcing else None
             inputs = Inputs(source, form, torch.from_numpy(history[None]), static, hours, rows, later)
             model(to_device(inputs), partial(file.write, number))
 
 
-def _lacking_forcing(data: "WeatherData", times: np.ndarray) -> str:
+def _missing_forcing(data: WeatherDescription, times: np.ndarray) -> str:
+    """Returns a message about the first forcing that has no value at one of `times` (or no text)."""
     series, forcings = data.series, data.form.forcings
-    for time in times if forcings.fields else ():
+    if not forcings.fields:
+        return ""
+    for time in times:
         values = series.fields(time, forcings)
         for name, span in forcings.spans.items():
             if np.isnan(values[span]).all():

@@ -11,28 +11,28 @@ from runner.domains.weather.grid import Grid
 
 
 def field_name(variable: str, level: float | None) -> str:
+    """Returns the name of a variable at one level, such as `t_850`. A surface variable keeps its name."""
     return variable if level is None else f"{variable}_{level:g}"
 
 
 @dataclass(frozen=True)
 class Variables:
-    """A stack of F two-dimensional fields: the surface variables, then each atmospheric one at each level."""
+    """A stack of F two-dimensional fields: the surface variables, then each upper-air one at each level."""
 
     surf: tuple[str, ...] = ()
     atmos: tuple[str, ...] = ()
     levels: tuple[float, ...] = ()
-    """In hPa."""
+    """The pressure levels, in hPa."""
 
     @cached_property
     def members(self) -> list[tuple[str, float | None]]:
         """The variable and the level of each field."""
-        return [(name, None) for name in self.surf] + [
-            (n, level) for n in self.atmos for level in self.levels
-        ]
+        upper_air = [(name, level) for name in self.atmos for level in self.levels]
+        return [*((name, None) for name in self.surf), *upper_air]
 
     @cached_property
     def fields(self) -> list[str]:
-        """Names such as `2t` and `t_850`."""
+        """The name of each field, such as `2t` and `t_850`."""
         return [field_name(*member) for member in self.members]
 
     @cached_property
@@ -43,6 +43,7 @@ class Variables:
         return {n: slice(e - s, e) for n, s, e in zip(self.surf + self.atmos, sizes, ends, strict=True)}
 
     def places_in(self, other: "Variables") -> list[int]:
+        """Returns the index of each of these fields in the stack `other`."""
         return [other.fields.index(field) for field in self.fields]
 
 
@@ -60,13 +61,14 @@ class Form:
     """If set, steps are calendar months, of which `lead_hours` is the mean length."""
 
     def times_around(self, latest: np.ndarray, steps: int, calendar: str) -> np.ndarray:
-        """(...) seconds of the latest input to (..., history + steps)."""
+        """Maps the times (...) of the latest input to all times of a sample, (..., history + steps)."""
         counts = np.arange(1 - self.history, steps + 1)
         if self.lead_months:
             return mid_month(latest[..., None], calendar, counts * self.lead_months)
         return latest[..., None] + counts * round(self.lead_hours * HOUR)
 
     def describe_lead(self, steps: int = 1) -> str:
+        """Returns the lead time of `steps` steps as text, such as `12 h` or `1 mo`."""
         return f"{steps * self.lead_months} mo" if self.lead_months else f"{steps * self.lead_hours:g} h"
 
     @cached_property
@@ -79,7 +81,8 @@ class Form:
         return Variables(surf, atmos, self.inputs.levels if atmos else ())
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        """Returns the form as JSON data, for a model's recipe."""
+        saved = {
             "inputs": {group: list(names) for group, names in asdict(self.inputs).items()},
             "outputs": {group: list(names) for group, names in asdict(self.outputs).items()},
             "static": list(self.static),
@@ -88,10 +91,14 @@ class Form:
             "stations": self.grid.is_stations,
             "lead_hours": self.lead_hours,
             "history": self.history,
-        } | ({"lead_months": self.lead_months} if self.lead_months else {})
+        }
+        if self.lead_months:
+            saved["lead_months"] = self.lead_months
+        return saved
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
+        """Restores a form from the result of `to_json`."""
         inputs, outputs = (
             Variables(**{group: tuple(names) for group, names in saved[key].items()})
             for key in ("inputs", "outputs")
@@ -102,10 +109,10 @@ class Form:
 
     @cached_property
     def fields(self) -> list[str]:
-        """The inputs and outputs, each once."""
+        """The names of the input and output fields, sorted and each once."""
         return sorted({*self.inputs.fields, *self.outputs.fields})
 
     @cached_property
     def static_fields(self) -> list[str]:
-        """Set apart, since a static `z` is not the variable of that name."""
+        """The names of the static fields. The prefix tells a static `z` from the variable `z`."""
         return [f"static_{name}" for name in self.static]

@@ -15,7 +15,7 @@ from runner.contracts import InputError
 EARTH_RADIUS_KM = 6371
 SMALLEST_AREA_KM2 = 2.23e-6
 TOLERANCE_DEGREES = 1e-4
-"""Coordinates stored in single precision differ by less."""
+"""Coordinates that were stored in single precision differ by less than this."""
 SPACING_CLASSES = {"above_1p5": 1.5, "above_0p5": 0.5, "above_0p15": 0.15, "above_0p05": 0.05, "finest": 0.0}
 
 
@@ -35,7 +35,10 @@ class Grid:
 
     @classmethod
     def with_digest(cls, digest: str) -> "Grid":
-        """A compiled pass can hold a digest as a constant, while each batch brings a new grid."""
+        """Returns a living grid with this digest.
+
+        A compiled pass can hold a digest as a constant, while each batch brings a new grid object.
+        """
         return next(grid for grid in list(cls._alive.values()) if vars(grid).get("digest") == digest)
 
     def __init__(self, lat: np.ndarray, lon: np.ndarray, stations: bool = False) -> None:
@@ -72,14 +75,14 @@ class Grid:
         return type(other) is type(self) and other.digest == self.digest
 
     def is_close(self, other: "Grid") -> bool:
-        """Whether the cells are the same, up to the rounding of stored coordinates."""
+        """Tells whether the cells are the same, up to the rounding of stored coordinates."""
         return (self.lat.shape, self.lon.shape) == (other.lat.shape, other.lon.shape) and all(
             np.allclose(mine, theirs, rtol=0, atol=TOLERANCE_DEGREES)
             for mine, theirs in ((self.lat, other.lat), (self.lon, other.lon))
         )
 
     def with_coordinates(self, lat: np.ndarray, lon: np.ndarray) -> "Grid":
-        """A grid of the same kind. The same stations in another order give the same cells."""
+        """Returns a grid of the same kind at these coordinates. Reordered stations give the same cells."""
         other = Grid(lat, lon, self.is_stations)
         if self.is_stations and other.file_lat.size == self.file_lat.size:
             # Spare cells lie at the last station, so they would move with the order.
@@ -93,13 +96,14 @@ class Grid:
         return other
 
     def describe(self) -> str:
+        """Returns the grid's size and extent as text, for messages."""
         if self.is_stations:
             return f"{self.file_lat.size} stations"
         extent = f"{self.lat.min():g}…{self.lat.max():g}°N, {self.file_lon.min():g}…{self.file_lon.max():g}°E"
         return f"{self.shape[0]}×{self.shape[1]} cells ({extent})"
 
     def pack(self, values: np.ndarray) -> np.ndarray:
-        """(..., *file_shape) floats as (..., H, W). Cells without a station are NaN."""
+        """Rearranges floats from (..., *file_shape) to (..., H, W). Cells without a station become NaN."""
         if self.is_regular:
             return values.take(self._rows, -2).take(self._columns, -1)
         packed = values.reshape(*values.shape[: -len(self.file_shape)], -1)[..., self._cells]
@@ -107,32 +111,32 @@ class Grid:
         return packed
 
     def unpack(self, values: np.ndarray) -> np.ndarray:
-        """The inverse of `pack`."""
+        """Rearranges (..., H, W) back to (..., *file_shape)."""
         if self.is_regular:
             return values.take(np.argsort(self._rows), -2).take(np.argsort(self._columns), -1)
         places = np.argsort(self._cells, axis=None)[-self.file_lat.size :]
         return values.reshape(*values.shape[:-2], -1)[..., places.reshape(self.file_shape)]
 
     def area_weights(self) -> np.ndarray:
-        """(H, 1) or (H, W): cos(latitude) with mean 1, and 1 for stations."""
+        """Returns cos(latitude), scaled to the mean 1 and shaped (H, 1) or (H, W). Stations all weigh 1."""
         if self.is_stations:
             return np.ones_like(self.lat)
         weights = np.cos(np.deg2rad(self.lat)).clip(min=0)
         return weights / weights.mean()
 
     def spacing_class(self) -> str:
-        """The name of the range in which the distance between rows lies."""
+        """Returns the key of `SPACING_CLASSES` in whose range the distance between rows lies."""
         spacing = np.abs(np.diff(self.lat, axis=0)).mean() if self.shape[0] > 1 else 0.0
         above = (name for name, bound in SPACING_CLASSES.items() if spacing > bound + TOLERANCE_DEGREES)
         return next(above, "finest")
 
     def patch_centres(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """(h, w) each: the mean latitude, and the mean longitude in 0…360, of size×size patches."""
+        """Returns the mean latitude, and the mean longitude in 0…360, of size×size patches, each (h, w)."""
         lat, lon = self._patches(size)
         return lat.mean((1, 3)), lon.mean((1, 3)) % 360
 
     def patch_root_areas(self, size: int, delta: float, float32: bool) -> Tensor:
-        """(h, w): Aurora's measure of a patch's side, in km. A single cell is `delta` degrees wide.
+        """Returns Aurora's measure of each patch's side in km, (h, w). A cell is `delta` degrees wide.
 
         The shortest wavelengths of the scale code resolve float32 rounding. Published weights have learnt
         from that rounding, but it may differ between processors, so it is not the default.
@@ -148,7 +152,7 @@ class Grid:
         return area.clamp(min=SMALLEST_AREA_KM2).sqrt()
 
     def _patches(self, size: int) -> list[np.ndarray]:
-        """Latitudes and longitudes as (h, size, w, size), continued evenly where the grid is padded."""
+        """Returns latitudes and longitudes as (h, size, w, size), continued evenly into the padding."""
         padding = [(0, -length % size) for length in self.shape]
         padded = (
             np.pad(np.broadcast_to(degrees, self.shape), padding, "reflect", reflect_type="odd")
@@ -158,7 +162,7 @@ class Grid:
 
 
 def _order_eastwards(lon: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The columns from west to east, their increasing longitudes, and whether they close the circle."""
+    """Returns the columns from west to east, their rising longitudes, and whether they close the circle."""
     order = np.argsort(lon % 360, kind="stable")
     eastwards = lon[order] % 360
     gaps = np.diff(eastwards, append=eastwards[0] + 360)
@@ -173,7 +177,7 @@ def _order_eastwards(lon: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
 
 
 def _pack_stations(lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
-    """(H, W) station numbers, -1 in spare cells: bands of latitude, each from west to east."""
+    """Returns (H, W) station numbers, with -1 in spare cells: bands of latitude, each from west to east."""
     lat, lon = lat.ravel(), lon.ravel() % 360
     meridians = np.unique(lon)
     western_edge = meridians[np.diff(meridians, prepend=meridians[-1] - 360).argmax()]

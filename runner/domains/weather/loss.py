@@ -19,7 +19,10 @@ VARIANCE_FLOOR = 1e-6
 
 
 def kernel_crps(members: Tensor, target: Tensor, alpha: float = 1.0) -> Tensor:
-    """(N, E, ...) and (N, ...) to (N, ...). Fair for `alpha` 1 (Ferro, 2014; Lang et al., 2024)."""
+    """Returns the CRPS, (N, ...), of members (N, E, ...) for a target (N, ...).
+
+    With `alpha` 1 it is the fair CRPS (Ferro, 2014; Lang et al., 2024).
+    """
     errors, size = members - target[:, None], members.shape[1]
     if size == 1:
         return errors[:, 0].abs()
@@ -29,11 +32,13 @@ def kernel_crps(members: Tensor, target: Tensor, alpha: float = 1.0) -> Tensor:
 
 
 class ForecastLoss:
+    """A weighted sum of pointwise errors (`loss=forecast`), with one loss term for each variable."""
+
     def __init__(self, **options: Any) -> None:
         self.options = ForecastLossOptions.parse(options)
 
     def check_fit(self, outputs: Sequence[Variables], num_members: int) -> None:
-        """Refuses what could have no effect on a model with these outputs."""
+        """Refuses options that could have no effect on a model with these outputs."""
         for key in ENSEMBLE_TERMS:
             if (weight := getattr(self.options, key)) and num_members == 1:
                 raise OptionError(f"loss.{key}", weight, "this term needs model.num_ensemble of 2 or more.")
@@ -45,15 +50,14 @@ class ForecastLoss:
                     problem = f"the model predicts no variable of this name. {suggest(name, names)}"
                     raise OptionError(f"loss.{key}.{name}", weight, problem)
         levels = sorted({f"{level:g}" for variables in outputs for level in variables.levels})
-        if (given := self.options.level_weights) and (
-            not levels or (isinstance(given, dict) and given.keys() - levels)
-        ):
+        given = self.options.level_weights
+        if given and (not levels or (isinstance(given, dict) and given.keys() - levels)):
             raise OptionError(
                 "loss.level_weights", given, f"the predicted levels are {', '.join(levels) or 'none'}."
             )
 
     def counts(self, num_labels: np.ndarray, variables: Variables) -> dict[str, float]:
-        """From the (B, steps, F) values that are not missing."""
+        """Returns each term's divisor, given the number of cells with a target, (B, steps, F)."""
         return {name: float(num_labels[..., span].sum()) for name, span in variables.spans.items()}
 
     def _level_weights(self, levels: Sequence[float]) -> list[float]:
@@ -62,20 +66,23 @@ class ForecastLoss:
         return [level * len(levels) / sum(levels) for level in levels]
 
     def variable_weights(self, variables: Variables) -> dict[str, float]:
-        """The factor on each variable's mean."""
+        """Returns the factor on each variable's mean error."""
         o = self.options
         weights = {name: o.surf_weight * o.surf_var_weights.get(name, 1) for name in variables.surf}
         weights |= {name: o.atmos_weight * o.atmos_var_weights.get(name, 1) for name in variables.atmos}
         return {name: o.dataset_weight / len(weights) * weight for name, weight in weights.items()}
 
     def sums(self, members: Tensor, target: Tensor, area: Tensor, variables: Variables) -> dict[str, Tensor]:
-        """Each variable's sum over the points with a target: members (N, E, F, H, W), target (N, F, H, W)."""
+        """Returns each variable's sum of errors over the cells with a target.
+
+        `members` is (N, E, F, H, W), and `target` (N, F, H, W).
+        """
         is_missing = target.isnan()
         weights = area * ~is_missing if self.options.latitude_weight else ~is_missing
         by_field = (self._pointwise(members, target.masked_fill(is_missing, 0)) * weights).sum((0, 2, 3))
         if self.options.level_weights and variables.atmos:
             factors = [1] * len(variables.surf) + self._level_weights(variables.levels) * len(variables.atmos)
-            by_field = torch.stack([own * factor for own, factor in zip(by_field, factors, strict=True)])
+            by_field = torch.stack([total * factor for total, factor in zip(by_field, factors, strict=True)])
         return {name: by_field[span].sum() for name, span in variables.spans.items()}
 
     def _pointwise(self, members: Tensor, target: Tensor) -> Tensor:
@@ -103,10 +110,10 @@ class ForecastLoss:
         return sum(terms[1:], terms[0])
 
 
-class OwnLoss:
-    """Gives a user's `loss(prediction, target)`, on normalised (N, F, H, W), the methods of `ForecastLoss`.
+class CustomLoss:
+    """Gives a custom `loss(prediction, target)`, on normalised (N, F, H, W), the methods of `ForecastLoss`.
 
-    It also gets `members`, (N, E, F, H, W), and `weights`, like the target, if it names them.
+    The loss also gets `members`, (N, E, F, H, W), and `weights`, shaped like the target, if it names them.
     """
 
     TERM = "forecast"
@@ -116,25 +123,30 @@ class OwnLoss:
         self._takes = list(inspect.signature(getattr(loss, "forward", loss)).parameters)[2:]
 
     def check_fit(self, outputs: Sequence[Variables], num_members: int) -> None:
-        """It fits any."""
+        """Accepts any model."""
 
     def counts(self, num_labels: np.ndarray, variables: Variables) -> dict[str, float]:
+        """Returns the number of forecast steps that have any target."""
         return {self.TERM: float(num_labels.any(-1).sum())}
 
     def variable_weights(self, variables: Variables) -> dict[str, float]:
+        """Returns the weight of the only term."""
         return {self.TERM: 1.0}
 
     def sums(self, members: Tensor, target: Tensor, area: Tensor, variables: Variables) -> dict[str, Tensor]:
-        """A missing target and its prediction are both 0. A loss for each point is averaged by area."""
+        """Returns the sum of the samples' losses.
+
+        A missing target and its prediction are both 0. A loss with a value for each cell is averaged by area.
+        """
         is_missing = target.isnan()
         members, weights = members.masked_fill(is_missing[:, None], 0), area * ~is_missing
         totals = weights.mean((1, 2, 3), keepdim=True)
         given = {"members": members, "weights": weights / totals.masked_fill(totals == 0, 1)}
 
-        def loss(prediction: Tensor, own: dict[str, Tensor]) -> Tensor:
-            values = self._loss(prediction, own["target"], **{k: own[k] for k in given if k in self._takes})
+        def loss(prediction: Tensor, rest: dict[str, Tensor]) -> Tensor:
+            values = self._loss(prediction, rest["target"], **{k: rest[k] for k in given if k in self._takes})
             is_pointwise = values.shape == prediction.shape and "weights" not in self._takes
-            return values * own["weights"] if is_pointwise else values
+            return values * rest["weights"] if is_pointwise else values
 
         losses = sample_losses(loss, members.mean(1), given | {"target": target.nan_to_num()}, len(target))
         return {self.TERM: torch.where(totals.flatten() > 0, losses, 0).sum()}

@@ -3,18 +3,16 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from runner.domains.weather.clock import DAY, format_time
+from runner.domains.weather.description import WeatherDescription
 from runner.domains.weather.form import field_name
 from runner.domains.weather.plots import draw_curves, draw_maps
 from runner.domains.weather.scores import BASELINES, lead_suffix
-
-if TYPE_CHECKING:
-    from runner.domains.weather.datasets import WeatherData
 
 MOST_STATIONS = 5
 
@@ -25,7 +23,8 @@ class _Shown(NamedTuple):
     units: str
 
 
-def _shown(data: "WeatherData") -> list[_Shown]:
+def _shown(data: WeatherDescription) -> list[_Shown]:
+    """Returns the fields to plot: the surface variables, and the others at `data.plot_levels`."""
     outputs, series = data.form.outputs, data.series
     levels = data.options.plot_levels or outputs.levels[len(outputs.levels) // 2 :][:1]
     return [
@@ -35,8 +34,14 @@ def _shown(data: "WeatherData") -> list[_Shown]:
     ]
 
 
-def of_examples(data: "WeatherData", examples: Sequence[Any], unobserved: np.ndarray) -> dict[str, Figure]:
-    """Each example has its start, and truth and forecast (F, H, W) of the last step."""
+def example_figures(
+    data: WeatherDescription, examples: Sequence[Any], unobserved: np.ndarray
+) -> dict[str, Figure]:
+    """Draws maps of the first example, and for stations the series over all examples.
+
+    Each example has its start time, and the truth and the forecast of the last step, both (F, H, W).
+    `unobserved` marks the cells that had no value in training.
+    """
     assert data.val is not None
     form, series, figures = data.form, data.series, {}
     times, truth, forecast = map(np.array, zip(*examples, strict=True))
@@ -47,20 +52,20 @@ def of_examples(data: "WeatherData", examples: Sequence[Any], unobserved: np.nda
         figures[f"map_{stem}"] = draw_maps(truth[0, place], forecast[0, place], form.grid, title, units)
         if form.grid.is_stations:
             sides = {"observed": truth[:, place], f"forecast, {lead} ahead": forecast[:, place]}
-            sides = {name: form.grid.unpack(own).reshape(len(times), -1) for name, own in sides.items()}
+            sides = {name: form.grid.unpack(values).reshape(len(times), -1) for name, values in sides.items()}
             days = (form.times_around(times, data.val.steps, series.calendar)[:, -1] - times[0]) / DAY
-            panels = {
-                series.describe_cell(cell): (
-                    f"{label} {units}",
-                    {n: (days, own[:, cell]) for n, own in sides.items()},
-                )
-                for cell in np.isnan(sides["observed"]).sum(0).argsort(kind="stable")[:MOST_STATIONS]
-            }
+            panels = {}
+            for cell in np.isnan(sides["observed"]).sum(0).argsort(kind="stable")[:MOST_STATIONS]:
+                curves = {name: (days, values[:, cell]) for name, values in sides.items()}
+                panels[series.describe_cell(cell)] = f"{label} {units}", curves
             figures[f"series_{stem}"] = draw_curves(panels, f"days after {start} UTC", from_zero=False)
     return figures
 
 
-def of_scores(data: "WeatherData", scores: Mapping[str, float], num_members: int) -> dict[str, Figure]:
+def metric_figures(
+    data: WeatherDescription, scores: Mapping[str, float], num_members: int
+) -> dict[str, Figure]:
+    """Draws the RMSE against the lead time, and for an ensemble against the spread."""
     assert data.val is not None
     form, steps = data.form, range(data.val.steps)
 
@@ -73,7 +78,7 @@ def of_scores(data: "WeatherData", scores: Mapping[str, float], num_members: int
     by_spread: dict[str, Any] = {}
     for _, label, units in _shown(data):
         errors = {"model": curve("rmse", label)} | {name: curve(f"{name}_rmse", label) for name in BASELINES}
-        by_lead[label] = f"RMSE {units}", {name: (leads, own) for name, own in errors.items()}
+        by_lead[label] = f"RMSE {units}", {name: (leads, values) for name, values in errors.items()}
         spread = curve("spread", label) * math.sqrt(1 + 1 / num_members)
         diagonal = [0, np.nan_to_num([spread, errors["model"]]).max()]
         by_spread[label] = (
@@ -83,6 +88,6 @@ def of_scores(data: "WeatherData", scores: Mapping[str, float], num_members: int
     figures = {
         "score_by_lead": draw_curves(by_lead, f"lead time in {'months' if form.lead_months else 'hours'}")
     }
-    return figures | (
-        {"spread_and_error": draw_curves(by_spread, "spread · √(1 + 1/members)")} if num_members > 1 else {}
-    )
+    if num_members > 1:
+        figures["spread_and_error"] = draw_curves(by_spread, "spread · √(1 + 1/members)")
+    return figures

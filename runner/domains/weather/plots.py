@@ -1,4 +1,4 @@
-"""Maps, scores against the lead time, and series at stations."""
+"""Draws maps, metrics against the lead time, and series at stations."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from runner.domains.weather.grid import Grid
 
 
 def draw_maps(truth: np.ndarray, forecast: np.ndarray, grid: Grid, title: str, units: str) -> Figure:
-    """Both fields are (H, W) and share one colour scale. Cells without a value stay grey."""
+    """Draws truth, forecast and error. Both fields are (H, W), and cells without a value stay grey."""
     forecast = np.where(np.isnan(truth), np.nan, forecast) if grid.is_stations else forecast
     error, shown = forecast - truth, np.stack([truth, forecast])
     low, high = (np.nanmin(shown), np.nanmax(shown)) if np.isfinite(shown).any() else (0, 1)
@@ -45,8 +45,8 @@ MOST_PANELS = 12
 _STYLES = {"persistence": "--", "climatology": ":", "calibrated": ":"}
 
 
-def draw_curves(panels: Mapping[str, tuple[str, Curves]], across: str, from_zero: bool = True) -> Figure:
-    """A panel for each title, with the label of its upward axis and its named curves."""
+def draw_curves(panels: Mapping[str, tuple[str, Curves]], x_label: str, from_zero: bool = True) -> Figure:
+    """Draws a panel for each title in `panels`, which gives the label of its y axis and its named curves."""
     shown = list(panels.items())[:MOST_PANELS]
     columns = min(len(shown), 3 if from_zero else 1)
     rows = math.ceil(len(shown) / columns)
@@ -54,15 +54,15 @@ def draw_curves(panels: Mapping[str, tuple[str, Curves]], across: str, from_zero
         figsize=(4.5 * columns if from_zero else 10, 3.2 * rows if from_zero else 2.2 * rows),
         layout="constrained",
     )
-    for number, (title, (upward, curves)) in enumerate(shown, 1):
+    for number, (title, (y_label, curves)) in enumerate(shown, 1):
         axes = figure.add_subplot(rows, columns, number)
         for name, (x, y) in curves.items():
             axes.plot(
                 x, y, _STYLES.get(name, "-"), marker="o" if len(x) < 30 else ".", markersize=4, label=name
             )
         axes.set_title(title, parse_math=False)
-        axes.set_xlabel(across, parse_math=False)
-        axes.set_ylabel(upward, parse_math=False)
+        axes.set_xlabel(x_label, parse_math=False)
+        axes.set_ylabel(y_label, parse_math=False)
         axes.grid(alpha=0.3)
         if from_zero:
             axes.set(xlim=(0, None), ylim=(0, 1.05 * axes.get_ylim()[1]))

@@ -1,4 +1,4 @@
-"""Scores in physical units, as sums over forecasts that add across batches and ranks."""
+"""Metrics in physical units, as sums over forecasts that add across batches and ranks."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,9 +17,10 @@ OBJECTIVE = "normalised_rmse"
 def sum_scores(
     members: Tensor, target: Tensor, persistence: Tensor, climatology: Tensor, area: Tensor
 ) -> dict[str, Tensor]:
-    """(steps, F) sums, over the forecasts with any target, of area-weighted means over their cells.
+    """Returns each metric's area-weighted mean, summed over the forecasts with any target, as (steps, F).
 
-    `members` is (B, steps, E, F, H, W); the others broadcast to (B, steps, F, H, W). All are float64.
+    `members` is (B, steps, E, F, H, W). The other arguments broadcast to (B, steps, F, H, W). All are
+    float64.
     """
     is_missing = target.isnan()
     weights = area * ~is_missing
@@ -54,14 +55,17 @@ def sum_scores(
 
 
 def lead_suffix(leads: Callable[[int], str], step: int) -> str:
-    """`leads` describes so many steps, as in `12 h`."""
+    """Returns the end of a metric's name for a step, such as `/12h`. `leads` is `Form.describe_lead`."""
     return f"/{leads(step + 1).replace(' ', '')}" if step else ""
 
 
 def finish_scores(
     sums: Arrays, names: Sequence[str], scales: Sequence[float], leads: Callable[[int], str], num_members: int
 ) -> dict[str, float]:
-    """`<score>/<field>` for the first step, with `/<hours>h` added for later ones. Roots are taken last."""
+    """Turns sums into metrics named `<metric>/<field>`, with `lead_suffix` added after the first step.
+
+    Roots are taken last, after the mean over forecasts.
+    """
     scores: dict[str, float] = {}
     normalised = []
     for step, place in np.argwhere(sums["count"] > 0):

@@ -1,57 +1,52 @@
-"""Fits a forecast model to its sources: their forms and statistics, and weights to start from."""
+"""Fits a forecast model to its sources: their forms and statistics, and the weights to start from."""
 
 import itertools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runner.config.recipes import arguments_of
-from runner.contracts import (
-    InputError,
-    OptionError,
-    Recipe,
-    Statistics,
-    Task,
-)
+from runner.contracts import InputError, OptionError, Recipe, Statistics, Task
 from runner.domains.weather import fine_tuning
-from runner.domains.weather.clock import Slots
+from runner.domains.weather.clock import ClimatologySlots
 from runner.domains.weather.data import statistics as measured
 from runner.domains.weather.data.samples import States
-from runner.domains.weather.forecasts import adopt_model
-from runner.domains.weather.loss import ForecastLoss, OwnLoss
+from runner.domains.weather.description import WeatherDescription
+from runner.domains.weather.forecasts import fit_to_model, refuse_other_bounds
+from runner.domains.weather.loss import CustomLoss, ForecastLoss
 from runner.domains.weather.model import aurora
 from runner.domains.weather.model.forecaster import wrapped
+from runner.domains.weather.model.forecasting import ForecastModel
 from runner.domains.weather.options import ESFMOptions
-
-if TYPE_CHECKING:
-    from runner.domains.weather.datasets import WeatherData
 
 log = logging.getLogger(__name__)
 
 MODEL_TARGET = "runner.domains.weather.ESFM"
 PRETRAINED_KEYS = ("aurora_file", "aurora_hub")
+_CUSTOM_MODEL_OPTIONS = ESFMOptions(patch_size=1)
+"""To the task, a custom network is like an ESFM of one member whose patches are single cells."""
 
 
 class ForecastSetup(Task):
-    """The part of the task that comes before the first batch."""
+    """The part of the forecast task that comes before the first batch. `datasets` is keyed by source name."""
 
-    def __init__(self, loss: Any, datasets: Mapping[str, "WeatherData"]) -> None:
+    def __init__(self, loss: Any, datasets: Mapping[str, WeatherDescription]) -> None:
         if not callable(loss) and not isinstance(loss, ForecastLoss):
             raise InputError(f"Weather data needs loss=forecast or a function, not {type(loss).__name__}.")
-        self._loss = loss if isinstance(loss, ForecastLoss) else OwnLoss(loss)
+        self._loss = loss if isinstance(loss, ForecastLoss) else CustomLoss(loss)
         self._datasets = dict(sorted(datasets.items()))
         self._climates: dict[str, measured.Climate] = {}
-        self._saved: Mapping[str, Any] | None = None
+        self._saved_sources: Mapping[str, Any] = {}
         self._lacks_climatology = False
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
-        """Other files may be read in another way, and the model stays the same."""
-        self._saved = saved.get("sources", {})
+        """Notes how a trained model describes its sources, so that `prepare` keeps that description."""
+        self._saved_sources = saved.get("sources", {})
         return model
 
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
@@ -62,9 +57,8 @@ class ForecastSetup(Task):
             return super().continue_from(model, origin.get("network", origin), keep_architecture)
         if keep_architecture:
             ensemble = fine_tuning.ensemble_options(_options_of(model), _options_of(origin))
-            model = (
-                super().continue_from(model, origin, True) | ensemble | {"sources": model.get("sources", {})}
-            )
+            sources = {"sources": model.get("sources", {})}
+            model = super().continue_from(model, origin, True) | ensemble | sources
         delta = _options_of(model).grid_deg_delta or fine_tuning.position_delta(_options_of(origin))
         return model | {"grid_deg_delta": delta}
 
@@ -74,7 +68,7 @@ class ForecastSetup(Task):
             return weights
         if origin["_target_"] == MODEL_TARGET:
             return fine_tuning.adapt(weights, arguments_of(origin), model, given)
-        return fine_tuning.adapt_own(weights, origin, model, self._recipe["sources"], given)
+        return fine_tuning.adapt_custom(weights, origin, model, self._recipe["sources"], given)
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         self._model = _options_of(model)
@@ -85,62 +79,53 @@ class ForecastSetup(Task):
         )
         sources = {}
         for name, data in self._datasets.items():
-            climate = self._measure(
-                name,
-                states := data.train.states,
-                measured.choose_slots(states, data.options, name),
-                statistics,
-            )
-            has_gaps = map(np.any, climate.unobserved)
-            sources[name] = {
-                "form": data.form.to_json(),
-                "slots": climate.slots.as_json(),
-                "labels": data.series.labels,
-                "units": data.series.units,
-                "fields_with_gaps": list(itertools.compress(data.series.variables.fields, has_gaps)),
-            }
-            if reading := data.reading() if self._saved is None else self._saved.get(name, {}).get("reading"):
-                sources[name]["reading"] = reading
-            if bounds := data.bounds():
-                sources[name]["bounds"] = bounds
-            if data.series.station_names is not None:
-                sources[name]["station_names"] = data.series.station_names.tolist()
-        architecture = {key: value for key, value in model.items() if key not in PRETRAINED_KEYS}
-        is_own = model["_target_"] != MODEL_TARGET
-        self._recipe = wrapped(model, sources) if is_own else architecture | {"sources": sources}
+            assert data.train is not None
+            slots = measured.choose_slots(data.train.states, data.options, name)
+            sources[name] = _source_entry(data, self._measure(name, data.train.states, slots, statistics))
+            if name in self._saved_sources:
+                sources[name] = _as_saved(sources[name], self._saved_sources[name], data)
+        if model["_target_"] == MODEL_TARGET:
+            architecture = {key: value for key, value in model.items() if key not in PRETRAINED_KEYS}
+            self._recipe = architecture | {"sources": sources}
+        else:
+            self._recipe = wrapped(model, sources)
         return self._recipe
 
-    def _measure(self, name: str, states: States, slots: Slots, statistics: Statistics) -> measured.Climate:
-        data = self._datasets[name]
+    def _measure(
+        self, name: str, states: States, slots: ClimatologySlots, statistics: Statistics
+    ) -> measured.Climate:
         moments, sums = statistics(measured.requests(states, slots))
-        self._climates[name] = measured.Climate(states, slots, moments, sums, data.normalisation_file)
+        file = self._datasets[name].normalisation_file
+        self._climates[name] = measured.Climate(states, slots, moments, sums, file)
         return self._climates[name]
 
-    def adopt(self, model: Any, statistics: Statistics | None) -> None:
-        ((name, data),) = self._datasets.items()
-        normaliser = adopt_model(model, data)
-        self._model = getattr(model, "options", _options_of({"_target_": ""}))
+    def adopt(self, model: nn.Module, statistics: Statistics | None) -> None:
+        if not isinstance(model, ForecastModel):
+            raise InputError("The saved model is for another kind of data. Leave out data=.")
+        (name,) = self._datasets
+        normaliser = model.normaliser("")
+        self._datasets[name] = data = fit_to_model(self._datasets[name], normaliser)
+        self._model = getattr(model, "options", _CUSTOM_MODEL_OPTIONS)
         if not statistics:
             return
-        if (scored := next((own for own in (data.val, data.test) if own and own.steps), None)) is None:
-            raise OptionError(
-                "data.val_window", None, "give days to score, which the files hold from the first on."
-            )
-        climate = self._measure(name, scored.states, Slots(1, 0, 24), statistics)
+        scored = data.val or data.test
+        assert scored is not None
+        climate = self._measure(name, scored.states, ClimatologySlots(1, 0, 24), statistics)
         climate.scales |= {field: normaliser[field].scale.item() for field in data.form.outputs.fields}
-        # One that is fitted to the scored days would know their weather, and not their season.
+        # A climatology that is fitted to the scored days would know their weather, and not their season.
         self._lacks_climatology = not (model.anomalies or data.climatology_file)
         if model.anomalies:
             tables = [normaliser[field].climatology for field in data.series.variables.fields]
-            climate.slots, climate.means = normaliser.slots, torch.stack(tables, 1).double().cpu().numpy()
+            climate.slots = normaliser.slots
+            climate.means = torch.stack(tables, 1).double().cpu().numpy()
 
     def initialise(self, model: nn.Module) -> None:
         for name, data in self._datasets.items():
             climate, normaliser = self._climates[name], model.normaliser(name)  # type: ignore[operator]
             for field in data.form.fields + data.form.static_fields:
-                location, scale, buffers = climate.locations[field], climate.scales[field], normaliser[field]
-                buffers.location.fill_(location)
-                buffers.scale.fill_(scale)
+                buffers = normaliser[field]
+                buffers.location.fill_(climate.locations[field])
+                buffers.scale.fill_(climate.scales[field])
                 if field in data.form.fields:
                     place = data.series.variables.fields.index(field)
                     if hasattr(buffers, "climatology"):
@@ -149,19 +134,53 @@ class ForecastSetup(Task):
                         buffers.unobserved.copy_(torch.from_numpy(climate.unobserved[place]))
 
     def load_pretrained(self, model: nn.Module) -> None:
-        if file := self._model.aurora_file or (
-            self._model.aurora_hub and aurora.download(self._model.aurora_hub)
-        ):
-            aurora.load_aurora(model, aurora.read_state_dict(Path(file)))
-            for name, data in self._datasets.items():
-                aurora.use_statistics(model.normaliser(name), bool(data.normalisation_file))  # type: ignore[operator]
-            for key in ("anomalies", "residual"):
-                if getattr(self._model, key):
-                    log.warning(
-                        "Aurora was trained without model.%s, so its weights forecast something else.", key
-                    )
+        if self._model.aurora_file:
+            path = Path(self._model.aurora_file)
+        elif self._model.aurora_hub:
+            path = aurora.download(self._model.aurora_hub)
+        else:
+            return
+        aurora.load_aurora(model, aurora.read_state_dict(path))
+        for name, data in self._datasets.items():
+            aurora.use_statistics(model.normaliser(name), bool(data.normalisation_file))  # type: ignore[operator]
+        for key in ("anomalies", "residual"):
+            if getattr(self._model, key):
+                log.warning(
+                    "Aurora was trained without model.%s, so its weights forecast something else.", key
+                )
 
 
 def _options_of(model: Recipe) -> ESFMOptions:
-    """To the task, a user's network is like an ESFM of one member whose patches are single cells."""
-    return ESFMOptions.parse(arguments_of(model) if model["_target_"] == MODEL_TARGET else {"patch_size": 1})
+    if model["_target_"] == MODEL_TARGET:
+        return ESFMOptions.parse(arguments_of(model))
+    return _CUSTOM_MODEL_OPTIONS
+
+
+def _source_entry(data: WeatherDescription, climate: measured.Climate) -> dict[str, Any]:
+    """Returns one entry of a model's `sources`, from which its `Normaliser` is built."""
+    series = data.series
+    has_gaps = map(np.any, climate.unobserved)
+    entry = {
+        "form": data.form.to_json(),
+        "slots": climate.slots.as_json(),
+        "labels": series.labels,
+        "units": series.units,
+        "fields_with_gaps": list(itertools.compress(series.variables.fields, has_gaps)),
+    }
+    if data.reader_options:
+        entry["reading"] = data.reader_options
+    if bounds := data.bounds():
+        entry["bounds"] = bounds
+    if series.station_names is not None:
+        entry["station_names"] = series.station_names.tolist()
+    return entry
+
+
+def _as_saved(entry: dict[str, Any], saved: dict[str, Any], data: WeatherDescription) -> dict[str, Any]:
+    """Returns the entry of a trained model's source, which keeps exactly the keys that it was saved with.
+
+    Their values come from today's data, so that the engine refuses data that describes another model. Only
+    `reading` is not compared, since other files may be read in another way.
+    """
+    refuse_other_bounds(data, saved.get("bounds", {}), saved["labels"])
+    return saved | {key: value for key, value in entry.items() if key in saved and key != "reading"}

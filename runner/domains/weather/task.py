@@ -1,4 +1,4 @@
-"""Trains one forecast model on any number of weather sources."""
+"""The task that trains one forecast model on any number of weather sources."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,18 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from runner.contracts import (
-    Arrays,
-    Batch,
-    Draw,
-    Forward,
-    InputError,
-    OptionError,
-    Progress,
-    derive_key,
-)
+from runner.contracts import Arrays, Batch, Draw, Forward, InputError, OptionError, Progress, derive_key
 from runner.domains.weather.clock import model_hours
 from runner.domains.weather.data.masking import draw_mask
+from runner.domains.weather.description import WeatherDescription
 from runner.domains.weather.forecasts import write_forecasts
 from runner.domains.weather.form import field_name
 from runner.domains.weather.model.inputs import Inputs
@@ -32,32 +24,34 @@ from runner.domains.weather.setup import ForecastSetup
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from runner.domains.weather.datasets import WeatherData
-
 STATION_EXAMPLES = 120
 
 
 class ForecastBatch(NamedTuple):
+    """The model's inputs for some samples of one source, with their targets and weights."""
+
     inputs: Inputs
     target: Tensor
-    """(B, steps, F, H, W) in physical units, NaN where missing."""
+    """The true states, (B, steps, F, H, W), in physical units and NaN where missing."""
     num_labels: np.ndarray
-    """(B, steps, F): its values that are not missing."""
+    """The number of cells with a target, (B, steps, F)."""
     area: Tensor
-    """Broadcasts to (H, W)."""
+    """The weight of each cell. It broadcasts to (H, W)."""
     times: np.ndarray
-    """(B,) seconds of the latest input."""
+    """The time of each sample's latest input, in seconds."""
     baselines: tuple[Tensor, ...]
-    """In validation: persistence and climatology, which broadcast to the target."""
+    """Persistence and climatology, which broadcast to the target. Empty in training."""
     regions: dict[str, Tensor]
-    """In validation: (H, W) masks."""
+    """The (H, W) mask of each region. Empty in training."""
 
 
 class ForecastTask(ForecastSetup):
+    """Trains a model to forecast the next states, and scores it against persistence and climatology."""
+
     objective = OBJECTIVE
     num_examples = 1
 
-    def __init__(self, loss: Any, datasets: Mapping[str, "WeatherData"]) -> None:
+    def __init__(self, loss: Any, datasets: Mapping[str, WeatherDescription]) -> None:
         super().__init__(loss, datasets)
         if any(data.form.grid.is_stations for data in datasets.values()):
             self.num_examples = STATION_EXAMPLES
@@ -65,35 +59,32 @@ class ForecastTask(ForecastSetup):
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
         data = self._datasets[draw.source]
         form, series = data.form, data.series
-        if len(samples[0].times) == form.history:
-            raise OptionError(
-                "data.val_window", None, "give days to score, which the files hold from the first on."
-            )
-        growth, outputs = data.options.rollout_growth, form.outputs.places_in(series.variables)
-        end = form.history + 1 + draw.step // growth if growth and draw.training else None
+        if len(samples[0].times) == form.history:  # An export asks for a batch even of the latest states.
+            raise OptionError("data.val_window", None, "the latest states have no target. Give a window.")
+        end = None
+        if draw.training and data.options.rollout_growth:
+            end = form.history + 1 + draw.step // data.options.rollout_growth
         times = np.stack([sample.times[:end] for sample in samples])
-        before, after = (
-            [s.parts[span] for s in samples] for span in (np.s_[: form.history], np.s_[form.history : end])
-        )
+        before = [sample.parts[: form.history] for sample in samples]
+        after = [sample.parts[form.history : end] for sample in samples]
+        outputs = form.outputs.places_in(series.variables)
         history = _stack(before, form.inputs.places_in(series.variables), draw.dtype)
-        target, forcing = _stack(after, outputs, draw.dtype), None
+        target = _stack(after, outputs, draw.dtype)
+        forcing = None
         if form.forcings.fields and len(after[0]) > 1:
-            forcing = _stack(
-                [own[:-1] for own in after], form.forcings.places_in(series.variables), draw.dtype
-            )
+            places = form.forcings.places_in(series.variables)
+            forcing = _stack([states[:-1] for states in after], places, draw.dtype)
         masking = data.options.masking
         if draw.training and (masking.spatial or masking.vertical or masking.variable):
             patch_size = patch_size_on(form.grid, self._model)
-            for fields, key in zip(history.numpy(), draw.sample_keys, strict=True):
-                fields[
-                    :,
-                    draw_mask(derive_key(key, "mask"), masking, form.inputs, form.grid.shape, patch_size),
-                ] = np.nan
+            for fields, seed in zip(history.numpy(), draw.sample_keys, strict=True):
+                mask = draw_mask(derive_key(seed, "mask"), masking, form.inputs, form.grid.shape, patch_size)
+                fields[:, mask] = np.nan
         hours = torch.from_numpy(model_hours(times, series.calendar))
         baselines = () if draw.training else self._baselines(draw.source, np.array(before), times, outputs)
         static = torch.from_numpy(series.static()).to(draw.dtype)
         return ForecastBatch(
-            Inputs(draw.source, form, history, static, hours, self._rows(draw), forcing),
+            Inputs(draw.source, form, history, static, hours, self._member_rows(draw), forcing),
             target,
             np.count_nonzero(~np.isnan(target.numpy()), (3, 4)),
             torch.from_numpy(data.area),
@@ -102,7 +93,11 @@ class ForecastTask(ForecastSetup):
             {} if draw.training else {name: torch.from_numpy(mask) for name, mask in data.regions.items()},
         )
 
-    def _rows(self, draw: Draw) -> Tensor:
+    def _member_rows(self, draw: Draw) -> Tensor:
+        """Returns each member's row of the ensemble table.
+
+        Training draws them, and evaluation takes the first.
+        """
         size = self._model.num_ensemble
         if not draw.training or size == 1:
             return torch.arange(size)
@@ -112,15 +107,16 @@ class ForecastTask(ForecastSetup):
     def _baselines(
         self, source: str, history: np.ndarray, times: np.ndarray, places: list[int]
     ) -> tuple[np.ndarray, ...]:
-        """Persistence is each cell's latest input, or else its climatology, so it covers all cells."""
+        """Returns the forecasts of persistence and of climatology.
+
+        Persistence is each cell's latest input, or else its climatology, so that it covers all cells.
+        """
         data, later = self._datasets[source], times[:, history.shape[1] :]
-        climatology = (
-            self._climates[source]
-            .at(torch.from_numpy(model_hours(later, data.series.calendar)))
-            .take(places, 2)
-        )
+        hours = torch.from_numpy(model_hours(later, data.series.calendar))
+        climatology = self._climates[source].at(hours).take(places, 2)
         if data.climatology_file:
-            climatology = np.where(np.isnan(given := data.climatology_file.at(later)), climatology, given)
+            given = data.climatology_file.at(later)
+            climatology = np.where(np.isnan(given), climatology, given)
         persistence = climatology
         for state in history.take(places, 2).swapaxes(0, 1):
             persistence = np.where(np.isnan(state[:, None]), persistence, state[:, None])
@@ -158,7 +154,7 @@ class ForecastTask(ForecastSetup):
         return list(errors.flatten().index_select(0, places).split(counts))
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        """Keys are `<region>/<score>`, and `/<term>` for the sum and the count of each loss term."""
+        """Returns sums keyed `[<region>/]<metric>`, and `/<term>` for each loss term's sum and count."""
         output, counts = model(batch.inputs), self.counts(batch)
         sums = {
             f"/{term}": torch.stack(
@@ -169,18 +165,15 @@ class ForecastTask(ForecastSetup):
         members = _physical(output)
         target = batch.target.double()
         persistence, climatology = batch.baselines
-        for region, area in {
-            "": batch.area,
-            **{f"{n}/": batch.area * m for n, m in batch.regions.items()},
-        }.items():
-            sums |= {
-                region + k: v for k, v in sum_scores(members, target, persistence, climatology, area).items()
-            }
+        areas = {"": batch.area} | {f"{name}/": batch.area * mask for name, mask in batch.regions.items()}
+        for region, area in areas.items():
+            for key, value in sum_scores(members, target, persistence, climatology, area).items():
+                sums[region + key] = value
         return sums
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
         data = self._datasets[source]
-        outputs, scores = data.form.outputs, dict[str, float]()
+        outputs = data.form.outputs
         names = [field_name(data.series.labels[name], level) for name, level in outputs.members]
         scales = [self._climates[source].scales[field] for field in outputs.fields]
         if not sums["count"].any():
@@ -188,9 +181,10 @@ class ForecastTask(ForecastSetup):
                 f"data.val_window or test_window holds no value of {', '.join(names)} to score. Move it."
             )
         keys = [key for key in sums if "/" not in key]
+        scores: dict[str, float] = {}
         for region in ("", *(f"{name}/" for name in data.regions)):
-            own = {key: sums[region + key] for key in keys}
-            finished = finish_scores(own, names, scales, data.form.describe_lead, self._model.num_ensemble)
+            part = {key: sums[region + key] for key in keys}
+            finished = finish_scores(part, names, scales, data.form.describe_lead, self._model.num_ensemble)
             scores |= {
                 region + key: value
                 for key, value in finished.items()
@@ -202,7 +196,10 @@ class ForecastTask(ForecastSetup):
         return scores | {"loss": loss} | {f"loss/{term}": mean for term, mean in means.items()}
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
-        """The start, the truth and the forecast of the last step. Of a grid, only the first sample's."""
+        """Returns each sample's start, and its last step's truth and forecast.
+
+        A grid shows only one sample.
+        """
         data = self._datasets[batch.inputs.source]
         if not data.form.grid.is_stations and data.val is not None and batch.times[0] != data.val.times[0]:
             return []
@@ -210,16 +207,16 @@ class ForecastTask(ForecastSetup):
         return list(zip(batch.times, batch.target[:, -1].cpu().numpy(), forecasts, strict=True))
 
     def figures(self, examples: list[Any], source: str) -> "dict[str, Figure]":
-        from runner.domains.weather.pictures import of_examples
+        from runner.domains.weather.pictures import example_figures
 
         data = self._datasets[source]
         places = data.form.outputs.places_in(data.series.variables)
-        return of_examples(data, examples, self._climates[source].unobserved[places])
+        return example_figures(data, examples, self._climates[source].unobserved[places])
 
     def score_figures(self, scores: Mapping[str, float], source: str) -> "dict[str, Figure]":
-        from runner.domains.weather.pictures import of_scores
+        from runner.domains.weather.pictures import metric_figures
 
-        return of_scores(self._datasets[source], scores, self._model.num_ensemble)
+        return metric_figures(self._datasets[source], scores, self._model.num_ensemble)
 
     def write_predictions(
         self, model: Forward, to_device: Callable[[Batch], Batch], source: str, stem: Path, steps: int
@@ -232,13 +229,16 @@ class ForecastTask(ForecastSetup):
 
 
 def _stack(samples: Sequence[Sequence[np.ndarray]], places: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """(B, T, F, H, W) from each sample's states, in one copy, which a worker makes in shared memory."""
+    """Stacks the fields `places` of each sample's states to (B, T, F, H, W).
+
+    It takes one copy, which a loader worker makes in shared memory.
+    """
     states = [torch.from_numpy(state) for sample in samples for state in sample]
     fields = default_collate([state[place].to(dtype) for state in states for place in places])
     return fields.unflatten(0, (len(samples), -1, len(places)))
 
 
 def _physical(output: Any) -> Tensor:
-    """(B, steps, E, F, H, W) in float64."""
+    """Returns the members in physical units, as float64 of shape (B, steps, E, F, H, W)."""
     members, location, scale = output
     return members.double() * scale.double() + location.double()

@@ -106,7 +106,7 @@ def test_trajectories_are_split_whole_and_cut_into_windows(tmp_path, name):
 def test_the_wells_constant_fields_and_scalars_are_inputs(tmp_path):
     the_well(tmp_path / "well.hdf5")
     data = Trajectories(train=str(tmp_path / "well.hdf5"))
-    assert (data.form.input_names, data.form.output_names) == (
+    assert (data.train.form.input_names, data.train.form.output_names) == (
         ["depth", "reynolds"],
         ["pressure", "velocity_0", "velocity_1"],
     )
@@ -174,10 +174,33 @@ def test_the_papers_presets_read_their_files_and_train(tmp_path, name):
     assert runs.train(tmp_path / "run", *keys)["objective"] > 0
 
 
-def test_coordinates_are_not_taken_for_an_input_and_its_solution(tmp_path):
+@pytest.mark.parametrize("normalises", [True, False])
+def test_coordinates_are_not_taken_for_an_input_and_its_solution(tmp_path, normalises):
     np.savez(tmp_path / "foil.npz", X=CURVED[..., 0], Y=CURVED[..., 1], Q=Q[:, 0])
+    keys = {"train": str(tmp_path / "foil.npz"), "normalise_coordinates": normalises}
     with pytest.raises(InputError, match=r"data\.position_key=\[X,Y\]"):
-        Fields(train=str(tmp_path / "foil.npz"))
+        Fields(**keys)
+    form = Fields(**keys, refuse_ambiguous_xy=False).train.form
+    assert (form.input_names, form.output_names) == (["X"], ["Y"])
+
+
+def test_only_predicting_does_without_a_solution(tmp_path):
+    np.savez(tmp_path / "input.npz", x=LINE[:, 0, :, 0])
+    keys = {"train": None, "val": str(tmp_path / "input.npz")}
+    assert Fields(**keys, purpose="predicting").val.form.output_channels == 0
+    assert Trajectories(**keys, purpose="predicting").val.length == 1
+    with pytest.raises(InputError, match=r"data\.target_key=null: .* has no such array"):
+        Fields(**keys, purpose="scoring")
+    with pytest.raises(InputError, match="its time axis is not known"):
+        Trajectories(**keys, purpose="scoring")
+
+
+def test_the_only_array_of_a_mesh_is_its_solution_in_scoring_as_in_training(tmp_path):
+    mesh = meshio.Mesh(U[0, :, 0, 0], [("line", [[0, 1]])], {"stress": U[1, :, 0, 0, 0]})
+    mesh.write(tmp_path / "part.vtu")
+    keys = {"train": None, "val": str(tmp_path / "part.vtu")}
+    assert Fields(**keys, purpose="scoring").val.form.output_names == ["stress"]
+    assert Fields(**keys, purpose="predicting").val.form.output_names == []
 
 
 def write_meshes(folder, suffix=".vtu", solved=True):

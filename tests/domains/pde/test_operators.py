@@ -9,7 +9,6 @@ import runner
 from runner.base.errors import InputError
 from runner.domains.pde import Darcy
 from runner.domains.pde.darcy import solve
-from runner.domains.pde.options import FieldsOptions
 from runner.domains.pde.source import Form, Sample
 from runner.domains.pde.symmetries import Symmetries
 from tests.domains.pde.test_layouts import SMALL, U, write_meshes
@@ -47,21 +46,21 @@ def test_a_pressure_in_pascals_does_not_drown_the_velocity(tmp_path):
 @pytest.mark.parametrize("key", range(8))
 def test_a_turned_solution_solves_the_turned_problem(key):
     (sample,) = (data := Darcy(resolution=7, symmetries=["transpose", "flip_x", "flip_y"])).train.read([0])
-    turned = Symmetries(data.options, data.form)(sample, key)
+    turned = Symmetries(data.options.symmetries, [], data.train.form)(sample, key)
     np.testing.assert_allclose(turned.y[..., 0], solve(turned.x[..., 0].astype(float)), atol=1e-7)
     assert (turned.x == sample.x).all() == (key == 0)
 
 
 @pytest.mark.parametrize("key", range(4))
 def test_vectors_turn_with_the_axes(key):
-    options = FieldsOptions(train="", symmetries=["transpose", "flip_y"], vectors=[["dx", "dy"]])
+    names, vectors = ["transpose", "flip_y"], [["dx", "dy"]]
     form, field = Form((4, 4), 1, 2, 2, output_names=["dx", "dy"]), U[0, 0, ..., :1]
-    turned = Symmetries(options, form)(
+    turned = Symmetries(names, vectors, form)(
         Sample(field, np.concatenate(np.gradient(field, axis=(0, 1)), -1), ""), key
     )
     np.testing.assert_allclose(turned.y, np.concatenate(np.gradient(turned.x, axis=(0, 1)), -1))
     with pytest.raises(InputError, match="does not map"):
-        Symmetries(options, Form((4, 5), 1, 2, 2, output_names=["dx", "dy"]))
+        Symmetries(names, vectors, Form((4, 5), 1, 2, 2, output_names=["dx", "dy"]))
 
 
 def what_it_was_given(prediction, target, input, pos, time):

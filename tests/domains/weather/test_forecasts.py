@@ -9,9 +9,20 @@ import torch
 import xarray as xr
 
 import runner
-from runner.contracts import Draw
+from runner.contracts import Draw, InputError
+from runner.domains.weather import ForecastLoss
 from runner.testing import check
-from tests.domains.weather.harness import VARIABLES, WINDOWS, Setup, band_areas, globe, grid_data, saved
+from tests.domains.weather.harness import (
+    SMALL,
+    VARIABLES,
+    WINDOWS,
+    Setup,
+    band_areas,
+    globe,
+    grid_data,
+    measure,
+    saved,
+)
 from tests.domains.weather.test_runs import ENSEMBLE, SMALL_MODEL, data_keys, on_grid
 from tests.support import runs
 from tests.support.devices import ON_DEVICE
@@ -94,6 +105,31 @@ def test_a_model_file_is_scored_without_its_training_data(tmp_path, run):
 def test_states_that_do_not_fit_are_refused(tmp_path, run, latest, message):
     path = saved(latest, tmp_path / "latest.nc")
     assert message in runs.cli("predict", run / "run", f"data.path={path}", cwd=tmp_path, status=2).stderr
+
+
+def test_files_without_the_windows_are_predicted_from_but_not_scored(tmp_path):
+    path = saved(tomorrow(globe()), tmp_path / "later.nc")
+    data = grid_data(path, needs_windows=False, purpose="predicting")
+    assert data.train is None and data.val.times.tolist() == [data.series.times[-1]]
+    with pytest.raises(InputError, match="give days to score"):
+        grid_data(path, needs_windows=False, purpose="scoring")
+    with pytest.raises(InputError, match="it holds no sample"):
+        grid_data(path, purpose="predicting")
+
+
+def test_a_trained_model_keeps_the_description_of_its_sources(whole):
+    trained = Setup(grid_data(whole)).recipe
+    del trained["sources"][""]["units"]
+
+    def prepared(**options):
+        data = grid_data(whole, **options)
+        task = data.task(ForecastLoss(), {"": data})
+        return task.prepare(task.pin_sizes(SMALL, trained), measure)
+
+    assert prepared(valid_ranges={"2t": [0, 400]}) == trained
+    assert prepared(lead_hours=12, val_window=None) != trained
+    with pytest.raises(InputError, match="a saved model keeps its own"):
+        prepared(bounds={"2t": [0, None]})
 
 
 def test_the_validation_loss_chooses_the_best_model_and_scores_are_drawn(run):

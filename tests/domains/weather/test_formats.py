@@ -182,7 +182,7 @@ def test_grib_with_steps_levels_and_a_reduced_grid(tmp_path):
     data = GridData(path=str(mixed), atmos_vars=["z", "t"], lead_hours=12, **ever)
     assert (len(data.train), data.form.inputs.levels) == (2, (300, 500, 850, 1000))
     cells = StationData(path=str(mixed), surf_vars=["u10"], history=1, train_window=None, needs_windows=False)
-    area, lat = cells.form.grid.unpack(cells.area), cells.form.grid.file_lat
+    area, lat = cells.form.grid.unpack(cells.description().area), cells.form.grid.file_lat
     assert area[lat > 30].sum() / area.sum() == pytest.approx(0.25, abs=0.01)
     mixed.write_bytes(steps.read_bytes()[:-999])
     with pytest.raises(InputError, match=r"mixed\.grib cannot be read"):

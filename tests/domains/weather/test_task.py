@@ -10,7 +10,7 @@ import xarray as xr
 
 from runner.base.errors import InputError
 from runner.domains.weather import ESFM, GridData, SimulatedAtmosphere, StationData
-from runner.domains.weather.clock import DAY, Slots, model_hours
+from runner.domains.weather.clock import DAY, ClimatologySlots, model_hours
 from runner.domains.weather.data.masking import draw_mask
 from runner.domains.weather.data.names import GRAVITY
 from runner.domains.weather.form import Variables
@@ -329,7 +329,10 @@ def test_masks_cover_their_share(options, surface, air):
 @pytest.mark.parametrize(("calendar", "year"), [("360_day", 360), ("noleap", 365)])
 def test_seasons_and_hours_do_not_drift_in_other_calendars(calendar, year):
     seconds = (np.array([-120, 0, 430]) * year + 100) * DAY + 18 * 3600
-    assert Slots(12, 0, 6).of(torch.from_numpy(model_hours(seconds, calendar))).tolist() == [3 * 4 + 3] * 3
+    assert (
+        ClimatologySlots(12, 0, 6).of(torch.from_numpy(model_hours(seconds, calendar))).tolist()
+        == [3 * 4 + 3] * 3
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param(KIND, id="accelerator", marks=pytest.mark.gpu)])

@@ -1,4 +1,4 @@
-"""Shows an Anemoi store, which has all fields in one array, as lazy xarray Datasets."""
+"""Presents an Anemoi store, which has all fields in one array, as lazy xarray Datasets."""
 
 import re
 from collections import defaultdict
@@ -13,12 +13,16 @@ _ON_A_LEVEL = re.compile(r"(.+)_(\d+)")
 
 
 def is_anemoi(group: Any) -> bool:
+    """Tells whether a Zarr group has Anemoi's layout."""
     has_names = "variables" in group.attrs or "name_to_index" in group.attrs
     return has_names and all(name in group for name in ("data", "dates", "latitudes", "longitudes"))
 
 
 def datasets(group: Any) -> list[Any]:
-    """One with every field under its own name, and one for each variable with levels, such as `z_500`."""
+    """Returns a Dataset with every field under its own name, and one for each variable that has levels.
+
+    The field `z_500` is the variable `z` at 500 hPa.
+    """
     xarray, data, dates = import_extra("xarray", "weather"), group["data"], group["dates"][:].astype("M8[s]")
     rows = group.attrs.get("name_to_index") or {
         name: row for row, name in enumerate(group.attrs["variables"])
@@ -30,9 +34,9 @@ def datasets(group: Any) -> list[Any]:
     chunk = lru_cache(1)(lambda index: data[index])  # It holds all variables, which are asked for in turn.
 
     class Fields(xarray.backends.BackendArray):  # type: ignore[name-defined]
-        def __init__(self, own: int | list[int]) -> None:
-            self.own, self.dtype = own, data.dtype
-            self.shape = (len(present), *np.shape(own), data.shape[2], *shape)
+        def __init__(self, chosen: int | list[int]) -> None:
+            self.chosen, self.dtype = chosen, data.dtype
+            self.shape = (len(present), *np.shape(chosen), data.shape[2], *shape)
 
         def __getitem__(self, key: Any) -> np.ndarray:
             indexing = xarray.core.indexing
@@ -42,19 +46,19 @@ def datasets(group: Any) -> list[Any]:
 
         def _read(self, key: tuple[Any, ...]) -> np.ndarray:
             indices = present[key[0]]
-            values = np.array([chunk(int(index))[self.own] for index in np.ravel(indices)])
+            values = np.array([chunk(int(index))[self.chosen] for index in np.ravel(indices)])
             return values.reshape(*indices.shape, *self.shape[1:])[(..., *key[1:])]
 
-    def variable(own: int | list[int]) -> Any:
-        axes = ("time", *["level"] * np.ndim(own), "number", *dims)
-        return xarray.Variable(axes, xarray.core.indexing.LazilyIndexedArray(Fields(own)))
+    def variable(chosen: int | list[int]) -> Any:
+        axes = ("time", "level", "number", *dims) if isinstance(chosen, list) else ("time", "number", *dims)
+        return xarray.Variable(axes, xarray.core.indexing.LazilyIndexedArray(Fields(chosen)))
 
     levels: dict[str, dict[int, int]] = defaultdict(dict)
     for match in filter(None, map(_ON_A_LEVEL.fullmatch, rows)):
         levels[match[1]][int(match[2])] = rows[match[0]]
     return [xarray.Dataset({name: variable(row) for name, row in rows.items()}, coordinates)] + [
-        xarray.Dataset({name: variable(list(own.values()))}, coordinates | {"level": list(own)})
-        for name, own in levels.items()
+        xarray.Dataset({name: variable(list(chosen.values()))}, coordinates | {"level": list(chosen)})
+        for name, chosen in levels.items()
     ]
 
 

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def requests_of(options: FileOptions) -> list[Request]:
-    """Surface, then atmospheric, then static variables, each sorted by the model's name."""
+    """Returns the listed variables: surface, then upper-air, then static, each sorted by the model's name."""
     requests: list[Request] = []
     for group in ("surf", "atmos", "static"):
         labels = getattr(options, f"{group}_vars")
@@ -45,12 +45,18 @@ def requests_of(options: FileOptions) -> list[Request]:
 
 
 class Archive(Series):
-    """Its times are those that every variable on the grid has."""
+    """The series in a list of files. Its times are those that every variable on the grid has.
+
+    With `is_strict`, everything that the options name must be in the files. Otherwise the files may lack
+    variables and levels that are only outputs, and the axes of `select` and `time_axis`.
+    """
 
     stored_as: dict[str, str]
 
-    def __init__(self, paths: Sequence[Place], files: Files, options: FileOptions, stations: bool) -> None:
-        self._files, self._options = files, options
+    def __init__(
+        self, paths: Sequence[Place], files: Files, options: FileOptions, *, stations: bool, is_strict: bool
+    ) -> None:
+        self._files, self._options, self._is_strict = files, options, is_strict
         self.paths = [path for path in paths if isinstance(path, Path)]
         self._is_local = len(self.paths) == len(paths)
         self._cache: dict[int, np.ndarray] = {}
@@ -58,12 +64,14 @@ class Archive(Series):
         requests = requests_of(options)
         try:
             found = self._find_parts(paths, requests, stations)
-            requests, parts = list(itertools.compress(requests, found)), list(filter(None, found))
-            self._adopt_axes(everything := [part for own in parts for part in own])
+            requests = list(itertools.compress(requests, found))
+            found = list(filter(None, found))
+            everything = [part for parts in found for part in parts]
+            self._adopt_axes(everything)
             self._count_in_months(
-                [own for r, own in zip(requests, parts, strict=True) if r.group != "static"]
+                [parts for r, parts in zip(requests, found, strict=True) if r.group != "static"]
             )
-            self._join(requests, parts)
+            self._join(requests, found)
             self._find_areas(everything, stations)
         finally:
             files.close()
@@ -95,15 +103,16 @@ class Archive(Series):
         # A store's chunks can change while its folder does not.
         files = self.paths if self._is_local and not any(map(Path.is_dir, self.paths)) else []
         options = self._options.as_dict()
-        reading = {
+        decisive = {
             key: options[key] for key, (_, rules) in self._options.declared().items() if not rules.machine
         }
-        settings = ["series", reading, hashlib.sha256(times.tobytes()).hexdigest()]
+        settings = ["series", decisive, hashlib.sha256(times.tobytes()).hexdigest()]
         return cached_for_files(settings, files, partial(super().fingerprint, times))
 
     def _find_parts(
         self, paths: Sequence[Place], requests: list[Request], stations: bool
     ) -> list[list[StoredVariable]]:
+        """Returns, for each request, the stored variables that serve it: at most one in each file."""
         found: list[list[StoredVariable]] = [[] for _ in requests]
         contents: dict[str, None] = {}
         axes: set[str] = set()
@@ -116,7 +125,9 @@ class Archive(Series):
             contents |= dict.fromkeys(held)
             self._holders |= {each.partition(" (")[0]: path for each in held}
             axes.update(dims)
-            for entry, parts in ((e, parts) for e, parts in zip(entries, found, strict=True) if e):
+            for entry, parts in zip(entries, found, strict=True):
+                if not entry:
+                    continue
                 if entry["grid"] not in grids:
                     dataset = self._files[path][entry["group"]]
                     first = StoredVariable(dataset, path, entry["name"], self._options.select, stations)
@@ -127,17 +138,17 @@ class Archive(Series):
         if all(request.group == "static" for request in requests):
             raise InputError(f"Name the variables to forecast, in data.surf_vars or data.atmos_vars. {holds}")
         for request, parts in zip(requests, found, strict=True):
-            if not parts and (self._options.needs_windows or request.listed not in self._options.output_only):
+            if not parts and (self._is_strict or request.listed not in self._options.output_only):
                 problem = f"there is no '{request.listed}' {NEEDS[request.group]}."
                 raise InputError(f"data.{request.group}_vars: {problem} {holds}")
-        for dim in self._options.select.keys() - axes if self._options.needs_windows else ():
-            raise InputError(f"data.select.{dim}: there is no such axis. {holds}")
-        if self._options.needs_windows and self._options.time_axis not in (None, *axes):
+        if self._is_strict and (unknown := self._options.select.keys() - axes):
+            raise InputError(f"data.select.{min(unknown)}: there is no such axis. {holds}")
+        if self._is_strict and self._options.time_axis not in (None, *axes):
             raise InputError(f"data.time_axis: there is no '{self._options.time_axis}'. {holds}")
         return found
 
     def _index(self, path: Place, requests: list[Request], stations: bool) -> list[Any]:
-        """What the file holds, its axes, and for each request the variable that serves it, or None."""
+        """Returns what the file holds, its axes, and the variable that serves each request, or None."""
         datasets, entries = self._files[path], []
         for request in requests:
             candidates = (
@@ -147,32 +158,34 @@ class Archive(Series):
                 if name in dataset.variables
             )
             entries.append(next((part.as_json() for part in candidates if _suits(part, request.group)), None))
-        held = [
-            f"{name} ({', '.join(own.dims)})" for each in datasets for name, own in each.data_vars.items()
-        ]
+        held = [f"{name} ({', '.join(v.dims)})" for each in datasets for name, v in each.data_vars.items()]
         times = [name for each in datasets for name in each.variables if name == self._options.time_axis]
         return [held, [dim for each in datasets for dim in each.dims] + times, entries]
 
     def _count_in_months(self, variables: list[list[StoredVariable]]) -> None:
+        """Moves all times to the middle of their month, if the steps are calendar months.
+
+        They are with `data.lead_months`, or if `data.lead_hours` is about whole months on monthly data.
+        """
         hours, months = self._options.lead_hours, self._options.lead_months
         count = round(hours / MONTH_HOURS) if months is None else months
         if not count or (months is None and not 28 * count <= hours * HOUR / DAY <= 31 * count):
             return
-        parts = [part for own in variables for part in own if part.grid]
-        for own in variables:
-            times = np.unique(np.concatenate([np.ravel(part.times) for part in own]))
+        for parts in variables:
+            times = np.unique(np.concatenate([np.ravel(part.times) for part in parts]))
             is_monthly = len(np.unique(mid_month(times, self.calendar))) == len(times)
             is_even = len(times) > 2 and not (np.diff(times) % round(hours * HOUR)).any()
-            if own[0].grid and months and not is_monthly:
-                raise OptionError("data.lead_months", months, f"{own[0]} has several times in a month.")
-            if own[0].grid and not months and (is_even or not is_monthly):
+            if parts[0].grid and months and not is_monthly:
+                raise OptionError("data.lead_months", months, f"{parts[0]} has several times in a month.")
+            if parts[0].grid and not months and (is_even or not is_monthly):
                 return
         self.lead_months = count
-        for part in parts:
-            part.times = mid_month(np.ravel(part.times), self.calendar)
+        for part in itertools.chain(*variables):
+            if part.grid:
+                part.times = mid_month(np.ravel(part.times), self.calendar)
 
     def _find_areas(self, parts: list[StoredVariable], stations: bool) -> None:
-        """CMIP keeps those that `cell_measures` names in a file of their own."""
+        """Reads the cell areas that `cell_measures` names. CMIP keeps them in a file of their own."""
         named = next((part for part in parts if part.area_name), None)
         if named is None or self._options.areas != "cells":
             return
@@ -194,7 +207,10 @@ class Archive(Series):
             )
 
     def _adopt_axes(self, parts: list[StoredVariable]) -> None:
-        """The first variable on a grid decides the coordinates that forecasts are written on."""
+        """Takes the grid and the calendar from the first variable that has both.
+
+        Forecasts are written on it.
+        """
         first = next((part for part in parts if part.grid is not None and part.times is not None), None)
         if first is None or first.grid is None:
             raise InputError(f"{parts[0]} has no latitude and longitude, and no other variable has them.")
@@ -206,6 +222,7 @@ class Archive(Series):
             self._check_grid(part, first)
 
     def _join(self, requests: list[Request], found: list[list[StoredVariable]]) -> None:
+        """Joins each variable's parts along time, and reads the static fields."""
         names = {g: tuple(r.name for r in requests if r.group == g) for g in ("surf", "atmos", "static")}
         levels = self._choose_levels(
             [parts for r, parts in zip(requests, found, strict=True) if r.group == "atmos"]
@@ -243,11 +260,12 @@ class Archive(Series):
             )
 
     def _choose_levels(self, variables: list[list[StoredVariable]]) -> tuple[float, ...]:
+        """Returns the levels that are inputs or outputs, in rising order."""
         held = [np.unique(np.concatenate([np.ravel(part.levels) for part in parts])) for parts in variables]
         everywhere = sorted({float(level) for levels in held for level in levels})
         inputs = self._options.atmos_levels or everywhere
         outputs = self._options.output_levels or []
-        if not self._options.needs_windows:
+        if not self._is_strict:
             outputs = [level for level in outputs if np.isclose(everywhere, level, rtol=1e-5).any()]
         wanted = sorted({*inputs, *outputs})
         listing = f"The files hold {', '.join(f'{level:g}' for level in everywhere)} hPa."
@@ -263,7 +281,7 @@ class Archive(Series):
         return tuple(wanted)
 
     def _check_alike(self, request: Request, parts: list[StoredVariable]) -> None:
-        """Files that differ in calendar or unit would join into one series without a trace."""
+        """Refuses parts that differ in calendar or unit, which would join into one series without a trace."""
         for part in parts:
             if part.calendar != self.calendar:
                 raise InputError(f"{part} has the {part.calendar} calendar, and other data {self.calendar}.")
@@ -281,7 +299,7 @@ def _if_array_file(path: Place) -> list[Path]:
 
 
 def _units(request: Request, part: StoredVariable) -> str:
-    """Those of the values that `part` reads."""
+    """Returns the units of the values that `part` reads, after any conversion."""
     return part.units if part.factor == 1 else CONVERTED_UNITS[request.name]
 
 
@@ -290,7 +308,8 @@ def _check_conversion(request: Request, parts: list[StoredVariable]) -> None:
     for part in converted:
         if plain_units(part.units) == plain_units(_units(request, part)):
             raise InputError(f"{part} is in {part.units} already. Rename it to '{request.name}' in the file.")
-    for part in converted[:1]:
+    if converted:
+        part = converted[0]
         log.info("'%s' is multiplied by %g, and called '%s'.", part.name, part.factor, request.label)
 
 

@@ -1,4 +1,4 @@
-"""A climatology in WeatherBench 2's layout: a field for each `dayofyear` and `hour`."""
+"""Reads a climatology in WeatherBench 2's layout: a field for each `dayofyear` and `hour`."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ _KEY = "data.climatology_file"
 
 
 class ClimatologyFile:
-    """It is read as it is needed."""
+    """The climatology of `data.climatology_file` for the fields `outputs`. Values are read on demand."""
 
     def __init__(self, options: FileOptions, series: Series, outputs: Variables) -> None:
         self._files, self._series, self._outputs = Files(1, 0), series, outputs
@@ -27,20 +27,24 @@ class ClimatologyFile:
         self._axes = {
             dim: dataset[dim].values.tolist() for dim in ("dayofyear", "hour") if dim in dataset.dims
         }
-        first, self._parts = {dim: values[0] for dim, values in self._axes.items()}, []
+        first = {dim: values[0] for dim, values in self._axes.items()}
+        self._parts = []
         for name in outputs.spans:
             label, group = series.labels[name], "surf" if name in outputs.surf else "atmos"
             spellings = resolve(group, label, options.variable_name_mapping).spellings
-            if (own := next((each for each in spellings if each in dataset.data_vars), None)) is None:
+            found = next((each for each in spellings if each in dataset.data_vars), None)
+            if found is None:
                 raise InputError(
                     f"{_KEY}: {self._path} has no '{label}', only {', '.join(dataset.data_vars)}."
                 )
-            part = StoredVariable(dataset, self._path, own, first, series.grid.is_stations, spellings[own])
-            self._parts.append((part, self._fitted(part, name)))
+            part = StoredVariable(
+                dataset, self._path, found, first, series.grid.is_stations, spellings[found]
+            )
+            self._parts.append((part, self._level_places(part, name)))
         self._files.close()
 
-    def _fitted(self, part: StoredVariable, name: str) -> list[int] | None:
-        """The places of the wanted levels."""
+    def _level_places(self, part: StoredVariable, name: str) -> list[int] | None:
+        """Checks that `part` fits the data, and returns the places of the wanted levels in it."""
         grid, units = self._series.grid, self._series.units.get(name, "")
         if part.grid is None or not part.grid.is_close(grid):
             raise InputError(f"{_KEY}: {part} does not lie on the data's {grid.describe()}. Regrid it.")
@@ -53,7 +57,10 @@ class ClimatologyFile:
         return places and [place for _, place in sorted(zip(rows, places, strict=True))]
 
     def at(self, times: np.ndarray) -> np.ndarray:
-        """(...) seconds to (..., F, H, W). Where the file has no value it is NaN."""
+        """Returns the climatology (..., F, H, W) at the times (...).
+
+        It is NaN where the file has no value.
+        """
         states = []
         for date in dates_of(times, self._series.calendar):
             where = {}
@@ -64,14 +71,9 @@ class ClimatologyFile:
                     )
                     raise InputError(f"{_KEY}: {self._path} has no {dim} {value}. {cure}")
                 where[dim] = values.index(value)
-            states.append(
-                np.concatenate(
-                    [
-                        part.read(
-                            self._files, 0, levels, **{d: i for d, i in where.items() if d in part.dims}
-                        )
-                        for part, levels in self._parts
-                    ]
-                )
-            )
+            fields = []
+            for part, levels in self._parts:
+                picked = {dim: index for dim, index in where.items() if dim in part.dims}
+                fields.append(part.read(self._files, 0, levels, **picked))
+            states.append(np.concatenate(fields))
         return np.reshape(states, (*times.shape, *states[0].shape)).astype(np.float64)

@@ -16,33 +16,35 @@ from runner.base.errors import import_extra
 from runner.contracts import InputError
 from runner.domains.weather.data import anemoi
 from runner.domains.weather.data.scratch import Scratch
-from runner.domains.weather.data.times import with_valid_times
+from runner.domains.weather.data.times import add_valid_times
 
 log = logging.getLogger(__name__)
 
 Place = Path | str
-"""A URL stays text."""
+"""A local path, or a URL, which stays text."""
 
 GRIB_SUFFIXES = (".grib", ".grib1", ".grib2", ".grb", ".grb2")
 ARRAY_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".zarr", ".zip", *GRIB_SUFFIXES)
 LONGEST_AXIS = 20_000_000
 CHUNK_CACHE_BYTES = 1 << 20
-"""For each open variable. The library's default would fill up with a long series."""
+"""The NetCDF cache of each open variable. The library's default would fill up with a long series."""
 
 
 _ZARR_MARKERS = (".zgroup", ".zmetadata", "zarr.json")
 
 
 def is_zarr(path: Path) -> bool:
+    """Tells whether a folder is a Zarr store."""
     return any((path / marker).exists() for marker in _ZARR_MARKERS)
 
 
 def holds_arrays(place: Place) -> bool:
+    """Tells whether a place is read as arrays, and not as a table."""
     return isinstance(place, str) or place.is_dir() or place.suffix.lower() in ARRAY_SUFFIXES
 
 
 def find_files(patterns: str | Sequence[str], suffixes: Sequence[str], key: str = "data.path") -> list[Place]:
-    """The files that paths, folders and glob patterns name. A folder gives those with one of `suffixes`."""
+    """Returns the files that paths, folders and glob patterns name. A folder gives those with `suffixes`."""
     found: list[Place] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if "://" in pattern:
@@ -65,7 +67,10 @@ def find_files(patterns: str | Sequence[str], suffixes: Sequence[str], key: str 
 
 
 def _without_packed_copies(files: list[Path]) -> list[Path]:
-    """A download often lies beside what was made of it, so a folder's NetCDF, Zarr or tables come first."""
+    """Leaves out a folder's GRIB and zip files if it has others.
+
+    A download often lies beside what was made of it.
+    """
     later = [file for file in files if file.suffix.lower() in (".zip", *GRIB_SUFFIXES)]
     if later and (first := [file for file in files if file not in later]):
         log.warning(
@@ -76,7 +81,7 @@ def _without_packed_copies(files: list[Path]) -> list[Path]:
 
 
 class Files:
-    """Open datasets by path. A handle is never used in another process than the one that opened it."""
+    """A cache of open datasets, by path. A handle is used only in the process that opened it."""
 
     def __init__(
         self,
@@ -92,7 +97,7 @@ class Files:
         self.scratch = Scratch(scratch_gb * 1e9)
 
     def __getitem__(self, path: Place) -> list[Any]:
-        """Several where a file's variables do not fit one xarray Dataset, as in GRIB."""
+        """Returns a file's xarray Datasets. There are several if its variables do not fit one, as in GRIB."""
         if path in self._in_memory:
             return [self._in_memory[path]]
         if self._pid != os.getpid():
@@ -105,6 +110,7 @@ class Files:
         return self._open[path]
 
     def close(self, keep: int = 0) -> None:
+        """Closes all files but the `keep` that were used last."""
         while len(self._open) > keep:
             for dataset in self._open.popitem(last=False)[1]:
                 dataset.close()
@@ -114,7 +120,7 @@ class Files:
 
 
 def _open(path: Place, time_axis: str | None, time_units: str | None) -> list[Any]:
-    """Lazily, with packed integers, fill values and times decoded."""
+    """Opens a file lazily, with packed integers, fill values and times decoded."""
     try:
         with _small_chunk_cache(), warnings.catch_warnings():
             # Harmless ones about distant years, unconsolidated stores and NaN as an integer's fill value.
@@ -123,7 +129,7 @@ def _open(path: Place, time_axis: str | None, time_units: str | None) -> list[An
             datasets = _datasets(path)
             for dataset in datasets:
                 _load_axes(path, dataset)
-                with_valid_times(dataset, time_axis, time_units)
+                add_valid_times(dataset, time_axis, time_units)
             return datasets
     except InputError:
         raise
@@ -132,12 +138,13 @@ def _open(path: Place, time_axis: str | None, time_units: str | None) -> list[An
 
 
 def _datasets(path: Place) -> list[Any]:
+    """Chooses the library by the file's format, and returns the file's xarray Datasets."""
     xarray = import_extra("xarray", "weather")
     settings = {"cache": False, "decode_timedelta": False, "create_default_indexes": False}
     if isinstance(path, str) and not re.search(r"\.(zarr|zip)\b", path):
         return [xarray.open_dataset(path.removeprefix("file://"), engine="netcdf4", **settings)]
     if isinstance(path, str) or path.is_dir():
-        return _stored(str(path), None, settings)
+        return _zarr_datasets(str(path), None, settings)
     with path.open("rb") as file:
         start = file.read(4)
     if start == b"GRIB" or path.suffix.lower() in GRIB_SUFFIXES:
@@ -150,14 +157,15 @@ def _datasets(path: Place) -> list[Any]:
         if not roots:
             raise InputError(f"{path} holds no Zarr store. Unpack it.")
         store = import_extra("zarr.storage", "weather").ZipStore(path, mode="r")
-        return _stored(
+        return _zarr_datasets(
             store, min(roots, key=lambda name: name.count("/")).rpartition("/")[0] or None, settings
         )
-    _check_length(path, dataset := xarray.open_dataset(path, engine="netcdf4", **settings))
+    dataset = xarray.open_dataset(path, engine="netcdf4", **settings)
+    _check_length(path, dataset)
     return [dataset]
 
 
-def _stored(store: Any, root: str | None, settings: dict[str, Any]) -> list[Any]:
+def _zarr_datasets(store: Any, root: str | None, settings: dict[str, Any]) -> list[Any]:
     group = import_extra("zarr", "weather").open_group(store, mode="r", path=root)
     if anemoi.is_anemoi(group):
         return anemoi.datasets(group)
@@ -177,7 +185,7 @@ def _load_axes(path: Place, dataset: Any) -> None:
 
 
 def _check_length(path: Path, dataset: Any) -> None:
-    """The library reads the lost end of a classic NetCDF file as zeros."""
+    """Refuses a classic NetCDF file that is cut short. The library would read the lost end as zeros."""
     with path.open("rb") as file:
         if file.read(3) != b"CDF":
             return

@@ -1,4 +1,4 @@
-"""One variable's parts in several files, as one series in time."""
+"""Joins the parts that one variable has in several files into one series in time."""
 
 import functools
 from collections.abc import Sequence
@@ -36,9 +36,11 @@ class Joined:
         )
 
     def _times_at(self, row: int) -> np.ndarray:
+        """Returns the times at which level number `row` is stored, and refuses a time that comes twice."""
         has_row = np.array([row in rows for rows, _ in self._places])[self._numbers]
         times, numbers = self._times[has_row], self._numbers[has_row]
-        for place in np.flatnonzero(np.diff(times) == 0)[:1]:
+        if (repeated := np.flatnonzero(np.diff(times) == 0)).size:
+            place = repeated[0]
             first, second = (self._parts[number] for number in numbers[place : place + 2])
             when = format_time(times[place], str(first.calendar))
             cure = "Keep one. Of forecasts that overlap, choose a lead with +data.select.step=VALUE."
@@ -46,7 +48,7 @@ class Joined:
         return times
 
     def read(self, files: Files, time: int) -> np.ndarray:
-        """(levels, H, W)."""
+        """Returns the values at one time, (levels, H, W). It raises `KeyError` if no part has that time."""
         values = None
         for entry in range(*np.searchsorted(self._times, [time, time + 1])):
             part, (rows, levels) = self._parts[self._numbers[entry]], self._places[self._numbers[entry]]
@@ -62,7 +64,7 @@ class Joined:
 
 
 def match_levels(part: StoredVariable, wanted: Sequence[float | None]) -> tuple[list[int], list[int] | None]:
-    """The places of the levels that both have: among the wanted ones, and in the file."""
+    """Returns the places of the levels that both have: among the wanted ones, and in the file."""
     if wanted[0] is None or part.levels is None:
         return [0], None
     in_file, rows = np.nonzero(np.isclose(part.levels[:, None], np.array(wanted, float), rtol=1e-5))
@@ -79,7 +81,10 @@ class Interpolated:
         self._reach = np.diff(joined.times).max(initial=0)
 
     def read(self, files: Files, time: int) -> np.ndarray:
-        """The first and last valid value hold for one more interval; beyond it the variable is missing."""
+        """Returns the value at one time, (1, H, W).
+
+        The first and the last valid value hold for one more interval. Beyond that, the variable is missing.
+        """
         is_covered = (
             self._times.size and self._times[0] - self._reach <= time <= self._times[-1] + self._reach
         )

@@ -9,29 +9,31 @@ from runner.domains.weather.options.data import MaskingOptions
 
 
 def draw_mask(
-    key: int, options: MaskingOptions, variables: Variables, shape: tuple[int, ...], patch_size: int
+    seed: int, options: MaskingOptions, variables: Variables, shape: tuple[int, ...], patch_size: int
 ) -> np.ndarray:
-    """(F, H, W) booleans, true where hidden: one of the three tasks, or none."""
-    generator = np.random.default_rng(key)
+    """Returns (F, H, W) booleans that are true where the input is hidden.
+
+    A sample loses areas, levels, whole variables or nothing.
+    """
+    generator = np.random.default_rng(seed)
     mask = np.zeros((len(variables.fields), *shape), bool)
-    task = np.searchsorted(
-        np.cumsum([options.spatial, options.vertical, options.variable]), generator.random(), "right"
-    )
+    shares = np.cumsum([options.spatial, options.vertical, options.variable])
+    kind = ("spatial", "vertical", "variable", None)[np.searchsorted(shares, generator.random(), "right")]
     for name, span in variables.spans.items():
         fields = mask[span]
         is_picked = generator.random() < options.prob_mask_var
         takes_part = is_picked or options.version > 1
-        if task == 0 and options.version == 3:
+        if kind == "spatial" and options.version == 3:
             fields[:] = _rectangles(generator, options, shape)
-        elif task == 0 and takes_part:
+        elif kind == "spatial" and takes_part:
             rows, columns = (np.arange(length) // patch_size for length in shape)
             patches = (
                 generator.random((len(fields), rows[-1] + 1, columns[-1] + 1)) < options.prob_mask_spatial
             )
             fields[:] = patches[:, rows[:, None], columns]
-        elif task == 1 and takes_part and name in variables.atmos:
+        elif kind == "vertical" and takes_part and name in variables.atmos:
             fields[generator.random(len(fields)) < options.prob_mask_vertical] = True
-        elif task == 2 and is_picked:
+        elif kind == "variable" and is_picked:
             fields[:] = True
     return mask
 
@@ -39,7 +41,7 @@ def draw_mask(
 def _rectangles(
     generator: np.random.Generator, options: MaskingOptions, shape: tuple[int, ...]
 ) -> np.ndarray:
-    """(H, W): rectangles of random proportions, which may overlap."""
+    """Returns an (H, W) mask of rectangles with random proportions, which may overlap."""
     share, (height, width) = options.contiguous_spatial_mask_ratio, shape
     count = math.floor(options.prob_mask_spatial / share + 1e-9)
     mask = np.zeros(shape, bool)

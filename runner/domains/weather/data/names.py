@@ -34,7 +34,7 @@ FACTORS: dict[str, dict[tuple[str, str], float]] = {
     "atmos": {("zg", "z"): GRAVITY},
     "static": {("orog", "z"): GRAVITY, ("sftlf", "lsm"): 0.01},
 }
-"""For a name in the file that gives a model variable in other units."""
+"""The factor for each (name in a file, model's name) whose units differ."""
 CONVERTED_UNITS = {"z": "m2 s-2", "lsm": "1"}
 
 
@@ -44,17 +44,20 @@ class Request:
 
     group: str
     listed: str
-    """As the config has it."""
+    """The name as the config has it."""
     label: str
-    """As scores and forecasts have it: as listed, unless that name stands for other units."""
+    """The name in metrics and forecasts: the listed one, unless that stands for other units."""
     name: str
-    """As the model has it."""
+    """The name that the model has."""
     spellings: dict[str, float]
     """The names to look for in a file, best first, each with the factor on its values."""
 
 
 def resolve(group: str, label: str, mapping: Mapping[str, str]) -> Request:
-    """`mapping` goes from the file's names to the model's, and comes before the built-in synonyms."""
+    """Returns the request for the variable that is listed as `label`.
+
+    `mapping` goes from the file's names to the model's, and comes before the built-in synonyms.
+    """
     synonyms = SYNONYMS[group]
     usual = next((name for name, others in synonyms.items() if label in others), label)
     name = mapping.get(label, usual)
@@ -71,5 +74,5 @@ def resolve(group: str, label: str, mapping: Mapping[str, str]) -> Request:
 
 
 def plain_units(units: str) -> str:
-    """`m s**-1`, `m s-1` and `m/s` alike."""
+    """Reduces a unit's spelling, so that `m s**-1`, `m s-1` and `m/s` compare equal."""
     return re.sub(r"-1|\W", "", units.lower())

@@ -18,19 +18,21 @@ log = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
+    """The states of a series at N times."""
+
     times: np.ndarray
-    """(N,) seconds."""
+    """The times in seconds, (N,)."""
     parts: Sequence[np.ndarray]
-    """(F, H, W) for each time, not copied: they may be the cache's own."""
+    """An (F, H, W) array for each time. They are not copied, and may belong to a cache."""
 
     @property
     def states(self) -> np.ndarray:
-        """(N, F, H, W)."""
+        """The states as one array, (N, F, H, W)."""
         return np.stack(self.parts)
 
 
 class States(Source):
-    """Every time of one split, as a sample of its own. Statistics are measured on these."""
+    """A source with one sample for each time of a split. Statistics are measured on it."""
 
     def __init__(self, series: Series, times: np.ndarray) -> None:
         self.series, self.times = series, times
@@ -53,13 +55,17 @@ class States(Source):
 
 
 class Forecasts(Source):
-    """The samples whose history and targets all lie in one split."""
+    """The samples whose history and `steps` targets all lie in one split.
+
+    With `start_hours`, it keeps only the samples whose latest input is at one of these hours.
+    """
 
     def __init__(
         self, states: States, form: Form, steps: int, start_hours: Sequence[int] | None = None
     ) -> None:
         self.states, self.series, self.steps = states, states.series, steps
-        self._form, self._start_hours, times = form, start_hours, states.times
+        self._form, self._start_hours = form, start_hours
+        times = states.times
         is_chosen = True if start_hours is None else np.isin(times % (24 * HOUR) / HOUR, start_hours)
         self.times = times[np.isin(self._around(times), times).all(1) & is_chosen]
         """The time of each sample's latest input."""
@@ -86,12 +92,12 @@ class Forecasts(Source):
         return self.series.paths
 
     def quantities(self, ids: Sequence[int]) -> list[Quantity]:
-        """Each time of the split counts once, with the last sample whose input reaches it."""
+        """Returns each field's values. Each time counts once, with the last sample whose input reaches it."""
         series, every = self.series, self.states.times
         edges = np.r_[0, every.searchsorted(self.times[1:]), len(every)]
         times = {index: every[edges[index] : edges[index + 1]] for index in ids}
         states = {
-            i: series.grid.unpack(np.stack(list(map(series.state, own)), 1)) for i, own in times.items()
+            i: series.grid.unpack(np.stack(list(map(series.state, each)), 1)) for i, each in times.items()
         }
         static = series.grid.unpack(series.static()) if 0 in ids and series.static_names else None
 
@@ -106,12 +112,14 @@ class Forecasts(Source):
             )
 
         found = [
-            quantity(series.variables.fields[row], key, {index: own[row] for index, own in states.items()})
+            quantity(series.variables.fields[row], key, {index: each[row] for index, each in states.items()})
             for key, span in series.variables.spans.items()
             for row in range(span.start, span.stop)
         ]
         for row, key in enumerate(f"static_{name}" for name in series.static_names):
-            values = dict.fromkeys(ids, np.empty(0)) | ({} if static is None else {0: static[row]})
+            values = dict.fromkeys(ids, np.empty(0))
+            if static is not None:
+                values[0] = static[row]
             found.append(quantity(key, key, values))
         return found
 
@@ -122,7 +130,10 @@ class Forecasts(Source):
 
 
 def within(series: Series, key: str, window: Sequence[str]) -> np.ndarray:
-    """(times,) booleans. Both ends belong to the window, and a date means its whole day or month."""
+    """Returns a boolean for each time of the series: whether it lies in the window of `data.<key>`.
+
+    Both ends belong to the window, and a date means its whole day or month.
+    """
     spans = []
     for text in window:
         try:
@@ -140,12 +151,13 @@ def within(series: Series, key: str, window: Sequence[str]) -> np.ndarray:
 
 
 def check_lead(series: Series, lead_hours: float) -> None:
+    """Refuses a lead time that no two times have between them, and warns if few have it."""
     lead, times = round(lead_hours * HOUR), series.times
-    is_monthly = len(times) > 1 and 28 * DAY <= np.median(np.diff(times)) <= 31 * DAY
-    cure = f"The data has {series.describe_times()}." + " For months, give data.lead_months=1." * bool(
-        is_monthly
-    )
-    if not lead or not (has_next := np.isin(times + lead, times)).any():
+    cure = f"The data has {series.describe_times()}."
+    if len(times) > 1 and 28 * DAY <= np.median(np.diff(times)) <= 31 * DAY:
+        cure += " For months, give data.lead_months=1."
+    has_next = np.isin(times + lead, times)
+    if not lead or not has_next.any():
         raise OptionError("data.lead_hours", lead_hours, f"no two times lie that far apart. {cure}")
     if (share := has_next[times + lead <= times[-1]].mean()) < 2 / 3:
         log.warning("Only %.0f%% of the times have another %g h later. %s", 100 * share, lead_hours, cure)

@@ -23,7 +23,7 @@ TOLERABLE_TIMES_PER_CHUNK = 24
 
 
 class Tile(NamedTuple):
-    """One chunk in a temporary file, time by time."""
+    """Where one chunk lies in a temporary file, time by time, and which `place` of a state it fills."""
 
     descriptor: int
     offset: int
@@ -31,7 +31,10 @@ class Tile(NamedTuple):
 
 
 class Scratch:
-    """A forked process reads what its parent unpacked, and adds to a file of its own."""
+    """The unpacked chunks, up to `max_bytes`.
+
+    A forked process reads what its parent unpacked, and adds to a file of its own.
+    """
 
     def __init__(self, max_bytes: float) -> None:
         self._max_bytes, self._num_bytes, self._has_warned = max_bytes, 0, False
@@ -42,7 +45,7 @@ class Scratch:
         return Scratch, (self._max_bytes,)
 
     def at_time(self, variable: Any, name: str, dim: str, index: int) -> Any:
-        """The xarray Variable at one index of its time axis `dim`. `name` tells it from all others."""
+        """Returns an xarray Variable at one index of its time axis `dim`. `name` tells it from all others."""
         length = variable.encoding.get("preferred_chunks", {}).get(dim, 1)
         block, step = divmod(index, length)
         if length > 1 and (name, block) not in self._tiles:
@@ -76,21 +79,18 @@ class Scratch:
                     *(name, length, dim),
                 )
             return
-        file, tiles, chunks = self._own_file(), [], variable.encoding["preferred_chunks"]
-        cuts = {
-            other: [
-                slice(start, start + chunks.get(other, size))
-                for start in range(0, size, chunks.get(other, size))
-            ]
-            for other, size in variable.sizes.items()
-            if other != dim
-        }
+        file, tiles, cuts = self._own_file(), [], {}
+        for other, size in variable.sizes.items():
+            if other != dim:
+                step = variable.encoding["preferred_chunks"].get(other, size)
+                cuts[other] = [slice(start, start + step) for start in range(0, size, step)]
         for place in itertools.product(*cuts.values()):
             values = span.isel(dict(zip(cuts, place, strict=True))).values
             tiles.append(Tile(file.fileno(), file.tell(), place))
             file.write(np.ascontiguousarray(np.moveaxis(values, span.get_axis_num(dim), 0), variable.dtype))
         file.flush()
-        self._tiles[name, block], self._num_bytes = tiles, self._num_bytes + span.nbytes
+        self._tiles[name, block] = tiles
+        self._num_bytes += span.nbytes
 
     def _own_file(self) -> Any:
         if os.getpid() not in self._files:

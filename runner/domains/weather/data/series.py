@@ -16,16 +16,19 @@ from runner.domains.weather.grid import Grid
 
 
 class Series(ABC):
-    """Variables have the model's names, sorted, so that their order in a config changes nothing."""
+    """The states of one source over time, with F fields on H×W cells.
+
+    Variables have the model's names, and are sorted, so that their order in a config changes nothing.
+    """
 
     variables: Variables
     static_names: tuple[str, ...]
     labels: dict[str, str]
-    """The name in scores and forecasts of each variable, and for each static one under `static_<name>`."""
+    """Each variable's name in metrics and forecasts. A static field is keyed `static_<name>`."""
     units: dict[str, str]
-    """With the keys of `labels`; empty where unknown."""
+    """The units, keyed like `labels`. They are empty where unknown."""
     stored_as: Mapping[str, str] = {}
-    """With the keys of `labels`, the names in the files."""
+    """The names in the files, keyed like `labels`."""
     paths: Sequence[Path] = ()
     absent: frozenset[str] = frozenset()
     """Fields at levels that the files do not have for their variable. They are all NaN."""
@@ -39,22 +42,25 @@ class Series(ABC):
     lead_months: int = 0
     """If set, each time is the 16th of its month."""
     areas: np.ndarray | None = None
-    """(H, W), where the files give them."""
+    """The cells' areas, (H, W), if the files give them."""
 
     @abstractmethod
     def state(self, time: int) -> np.ndarray:
-        """(F, H, W) in physical units, NaN where missing. Not to be changed in place."""
+        """Returns (F, H, W) in physical units, NaN where missing. It must not be changed in place."""
 
     def fields(self, time: int, variables: Variables) -> np.ndarray:
-        """Some of a state's. They may be known at a time at which others are not."""
+        """Returns some fields of a state. They may be known at a time at which the others are not."""
         return self.state(time)[variables.places_in(self.variables)]
 
     @abstractmethod
     def static(self) -> np.ndarray:
-        """(S, H, W) in physical units."""
+        """Returns the static fields, (S, H, W), in physical units."""
 
     def fingerprint(self, times: np.ndarray) -> str:
-        """A digest of the values at `times`; above 1 GiB, of that much in evenly spaced states."""
+        """Returns a digest of the values at `times`.
+
+        Above 1 GiB, it covers that much of evenly spaced states.
+        """
         state_bytes = 4 * len(self.variables.fields) * math.prod(self.grid.shape)
         count = min(len(times), max(2, WHOLE_FILE_BYTES // state_bytes))
         digest = hashlib.sha256(times.tobytes() + self.static().tobytes())
@@ -65,7 +71,7 @@ class Series(ABC):
         return fingerprint([digest.hexdigest(), names, self.grid.digest, self.calendar])
 
     def describe_cell(self, cell: int) -> str:
-        """By its index in the file's own flattened order."""
+        """Names a cell for messages, given its index in the file's own flattened order."""
         grid = self.grid
         if self.station_names is not None:
             return f"station {self.station_names[cell]}"
@@ -73,6 +79,7 @@ class Series(ABC):
         return f"{grid.file_lat.flat[row]:g}°N {grid.file_lon.flat[column]:g}°E"
 
     def describe_times(self) -> str:
+        """Returns the number, range and usual step of the times, for messages."""
         first, last = (format_time(time, self.calendar) for time in self.times[[0, -1]])
         if len(self.times) == 1:
             return f"one time, {first}"

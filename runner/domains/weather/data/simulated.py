@@ -10,7 +10,7 @@ from runner.domains.weather.grid import Grid
 from runner.domains.weather.options import SimulatedAtmosphereOptions
 
 START = 946_684_800
-"""2000-01-01."""
+"""The first time, 2000-01-01."""
 NUM_WAVES = 16
 WAVE_LIFE_DAYS = 3
 AXIS_TILT = np.deg2rad(20)
@@ -18,7 +18,7 @@ CACHE_BYTES = 64e6
 
 
 class SimulatedSeries(Series):
-    """Each level turns as a solid body about a tilted axis, faster aloft.
+    """An atmosphere in which each level turns as a solid body about a tilted axis, faster aloft.
 
     It carries two tracers, for temperature and pressure. They are sums of waves whose amplitudes wander at
     random, so no function of the time alone can forecast them.
@@ -51,7 +51,7 @@ class SimulatedSeries(Series):
         return self._land[None]
 
     def state(self, time: int) -> np.ndarray:
-        """Keeps the first states that are asked for: making them takes a tenth of a tiny model's step."""
+        """Returns a state. The first ones are cached: making them takes a tenth of a tiny model's step."""
         if (state := self._cache.get(time)) is None:
             state = self._simulate(time)
             if (len(self._cache) + 1) * state.nbytes <= CACHE_BYTES:
@@ -72,7 +72,7 @@ class SimulatedSeries(Series):
         return fingerprint([self._seed, self.grid.shape, self.variables.fields, times.tolist()])
 
     def _tracers(self, days: float) -> np.ndarray:
-        """(2, levels + 1, H, W), each with a variance near 1."""
+        """Returns both tracers, (2, levels + 1, H, W), each with a variance near 1."""
         turns = np.deg2rad(48 + 0.06 * (1000 - self._pressures))[:, None] * days
         across = (self._waves[:, 0] + 1j * self._waves[:, 1]) * np.exp(1j * turns)
         waves = np.stack(np.broadcast_arrays(across.real, across.imag, self._waves[:, 2]), -1)

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class AtStations(Series):
-    """`series` on the stations `names` of `grid`, with NaN for those that it lacks."""
+    """Presents `series` on the stations `names` of `grid`, with NaN for the stations that it lacks."""
 
     def __init__(self, series: Series, names: Sequence[str], grid: Grid) -> None:
         vars(self).update({key: value for key, value in vars(series).items() if not key.startswith("_")})
@@ -31,11 +31,9 @@ class AtStations(Series):
         self.grid, self.station_names, self.areas = grid, np.array(names), None
 
     def _moved(self, values: np.ndarray) -> np.ndarray:
-        return self.grid.pack(
-            np.pad(self._series.grid.unpack(values), ((0, 0), (0, 1)), constant_values=np.nan)[
-                :, self._places
-            ]
-        )
+        # A missing station has the place -1, which selects the column of NaN that is appended here.
+        padded = np.pad(self._series.grid.unpack(values), ((0, 0), (0, 1)), constant_values=np.nan)
+        return self.grid.pack(padded[:, self._places])
 
     def state(self, time: int) -> np.ndarray:
         return self._moved(self._series.state(time))
@@ -44,6 +42,5 @@ class AtStations(Series):
         return self._moved(self._series.fields(time, variables))
 
     def static(self) -> np.ndarray:
-        return (
-            self._moved(values) if len(values := self._series.static()) else np.empty((0, *self.grid.shape))
-        )
+        values = self._series.static()
+        return self._moved(values) if len(values) else np.empty((0, *self.grid.shape))

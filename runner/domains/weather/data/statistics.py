@@ -1,4 +1,4 @@
-"""What one pass over the training times tells: each field's mean and deviation, and the climatology."""
+"""Measures each field's mean and standard deviation, and the climatology, in one pass over the times."""
 
 import json
 import logging
@@ -10,22 +10,23 @@ import torch
 from torch import Tensor
 
 from runner.contracts import Arrays, InputError, OptionError, Statistic, deviation, merge_moments, moments_of
-from runner.domains.weather.clock import DAY, HOUR, YEAR_DAYS, Slots, model_hours
+from runner.domains.weather.clock import DAY, HOUR, YEAR_DAYS, ClimatologySlots, model_hours
 from runner.domains.weather.data.samples import Sample, States
 from runner.domains.weather.options.data import FileOptions, SampleOptions
 
 log = logging.getLogger(__name__)
 
 LONGEST_STEP_DAYS = 31
-"""A longer pause is a hole in the data, and not its pace."""
+"""A longer pause is a hole in the data, and not its time step."""
 MONTHS, USUAL_HARMONICS = 12, 3
 FEWEST_MONTHS = (8, 11)
-"""With data, for one harmonic and for more. Beyond that a fit would invent the missing seasons."""
+"""The months with data that one harmonic needs, and that more need. With fewer, a fit invents seasons."""
 BYTES_PER_CLIMATOLOGY_VALUE = 24
-"""A count and a sum while measuring, and the mean."""
+"""Each value takes a count and a sum while it is measured, and then the mean."""
 
 
-def choose_slots(states: States, options: SampleOptions, source: str) -> Slots:
+def choose_slots(states: States, options: SampleOptions, source: str) -> ClimatologySlots:
+    """Chooses the seasons and times of day of a source's climatology, and logs the choice."""
     hours = np.unique(states.times // HOUR % 24).tolist()
     every = options.climatology_hours or math.gcd(24, *(hour - hours[0] for hour in hours))
     num_days = _days_covered(states.times)
@@ -33,10 +34,10 @@ def choose_slots(states: States, options: SampleOptions, source: str) -> Slots:
     periods = np.unique((states.times // HOUR - hours[0]) // every)
     per_year = np.bincount(periods % (24 // every)).max() * YEAR_DAYS[states.series.calendar] / num_days
     seasons = min(24, max(1, round(per_year))) if num_days >= 3 * 360 else 1
-    slots = Slots(options.climatology_seasons or seasons, hours[0], every)
+    slots = ClimatologySlots(options.climatology_seasons or seasons, hours[0], every)
     hours_of = torch.from_numpy(model_hours(states.times, states.series.calendar))
-    months = len(Slots(MONTHS, 0, 24).of(hours_of).unique())
-    smooth = Slots(MONTHS, hours[0], every, options.climatology_harmonics or USUAL_HARMONICS)
+    months = len(ClimatologySlots(MONTHS, 0, 24).of(hours_of).unique())
+    smooth = ClimatologySlots(MONTHS, hours[0], every, options.climatology_harmonics or USUAL_HARMONICS)
     is_open = options.climatology_harmonics is None and not options.climatology_seasons and seasons == 1
     if options.climatology_harmonics and months < FEWEST_MONTHS[0]:
         problem = f"training has data in {months} months of the year, and a fit needs {FEWEST_MONTHS[0]}."
@@ -51,8 +52,8 @@ def choose_slots(states: States, options: SampleOptions, source: str) -> Slots:
         "Climatology%s: %s and %d time(s) of day, from %d times that cover %d days.",
         *(label, year, slots.times_of_day, len(states), num_days),
     )
-    is_simulated, has_file = not isinstance(options, FileOptions), getattr(options, "climatology_file", None)
-    if slots.num_seasons == 1 and months > 2 and not (is_simulated or has_file):
+    lacks_file = isinstance(options, FileOptions) and not options.climatology_file
+    if slots.num_seasons == 1 and months > 2 and lacks_file:
         log.warning(
             "The climatology%s has no seasons, so they count as skill in the ACC and against it. Give "
             "data.climatology_file, or train on a whole year and set data.climatology_harmonics.",
@@ -67,20 +68,23 @@ def choose_slots(states: States, options: SampleOptions, source: str) -> Slots:
     return slots
 
 
-def _gigabytes(slots: Slots, states: States) -> float:
+def _gigabytes(slots: ClimatologySlots, states: States) -> float:
     cells = len(states.series.variables.fields) * math.prod(states.series.grid.shape)
     return 1e-9 * BYTES_PER_CLIMATOLOGY_VALUE * len(slots) * cells
 
 
 def _days_covered(times: np.ndarray) -> int:
-    """Each day with data lasts until the next; before a hole and at the end, for the usual step."""
+    """Counts the days that the times cover.
+
+    Each day with data lasts until the next. Before a hole and at the end, it lasts for the usual step.
+    """
     steps = np.diff(np.unique(times // DAY))
     usual = np.median(steps) if steps.size else 1
     return int(np.where(steps <= LONGEST_STEP_DAYS, steps, usual).sum() + usual)
 
 
-def requests(states: States, slots: Slots) -> list[Statistic]:
-    """The moments, then the climatology."""
+def requests(states: States, slots: ClimatologySlots) -> list[Statistic]:
+    """Returns the statistics to measure: the moments, then the sums of the climatology."""
     settings = {"fields": states.series.variables.fields}
 
     def measure_moments(samples: list[Sample]) -> Arrays:
@@ -110,9 +114,15 @@ def requests(states: States, slots: Slots) -> list[Statistic]:
 
 
 class Climate:
-    """The statistics of one source, in physical units."""
+    """The statistics of one source, in physical units.
 
-    def __init__(self, states: States, slots: Slots, moments: Arrays, sums: Arrays, file: str | None) -> None:
+    `moments` and `sums` are the results of `requests`. The locations and scales in `file` replace the
+    measured ones.
+    """
+
+    def __init__(
+        self, states: States, slots: ClimatologySlots, moments: Arrays, sums: Arrays, file: str | None
+    ) -> None:
         series = states.series
         fields = series.variables.fields
         static = [f"static_{name}" for name in series.static_names]
@@ -127,36 +137,40 @@ class Climate:
         self.locations = dict(zip(fields + static, measured[1].tolist(), strict=True))
         self.scales = dict(zip(fields + static, np.where(is_constant, 1, spread).tolist(), strict=True))
         if file:
-            self._adopt(Path(file), [field for field in fields + static if field not in series.absent])
+            self._read_normalisation(
+                Path(file), [field for field in fields + static if field not in series.absent]
+            )
 
         self.slots = slots
         count, total = sum(sums.values(), np.zeros((2, len(fields), *series.grid.shape)))
         self.unobserved: np.ndarray = count == 0
-        """(F, H, W)."""
+        """Marks the cells without any value, (F, H, W)."""
         overall = np.where(count > 0, total / np.maximum(count, 1), measured[1, : len(fields), None, None])
         self.means = np.repeat(overall[None], slots.num_rows, 0)
-        """(rows, F, H, W). An empty entry has its cell's mean over all times, or else its field's."""
-        by_slot = {int(key.removeprefix("slot_")): own for key, own in sums.items()}
+        """The table, (rows, F, H, W). An empty entry has its cell's overall mean, or else its field's."""
+        by_slot = {int(key.removeprefix("slot_")): pair for key, pair in sums.items()}
         if slots.harmonics:
             self._fit_harmonics(by_slot, torch.from_numpy(model_hours(states.times, series.calendar)))
-        for slot, (count, total) in () if slots.harmonics else by_slot.items():
-            np.divide(total, count, out=self.means[slot], where=count > 0)
+        else:
+            for slot, (count, total) in by_slot.items():
+                np.divide(total, count, out=self.means[slot], where=count > 0)
 
     def at(self, hours: Tensor) -> np.ndarray:
-        """(...) times by `model_hours` to (..., F, H, W)."""
+        """Returns the climatology (..., F, H, W) at the times (...), which come from `model_hours`."""
         return self.slots.look_up([torch.from_numpy(self.means)], hours)[0].numpy()
 
     def _fit_harmonics(self, sums: dict[int, np.ndarray], hours: Tensor) -> None:
-        """Least squares to the months' means, for each time of day and row of cells in turn."""
+        """Fits the harmonics to the monthly means by least squares, for each time of day and row of cells."""
         slots = self.slots
         waves, slot_of = slots.waves(hours).numpy(), slots.of(hours).numpy()
         table = self.means.reshape(waves.shape[1], slots.times_of_day, *self.means.shape[1:])
-        table[1:], order = 0, (np.arange(len(table)) + 1) // 2
+        table[1:] = 0
+        order = (np.arange(len(table)) + 1) // 2
         for time_of_day in {slot % slots.times_of_day for slot in sums}:
-            own = [slot for slot in sorted(sums) if slot % slots.times_of_day == time_of_day]
-            design = np.stack([waves[slot_of == slot].mean(0) for slot in own])
+            present = [slot for slot in sorted(sums) if slot % slots.times_of_day == time_of_day]
+            design = np.stack([waves[slot_of == slot].mean(0) for slot in present])
             for field, row in np.ndindex(table.shape[2:4]):
-                count, total = np.stack([sums[slot][:, field, row] for slot in own], -1)
+                count, total = np.stack([sums[slot][:, field, row] for slot in present], -1)
                 months = np.count_nonzero(count, -1, keepdims=True)
                 is_fitted = months >= np.array([1, *FEWEST_MONTHS])[order.clip(max=2)]
                 used = design * is_fitted[:, None]
@@ -167,7 +181,7 @@ class Climate:
                 fitted = np.linalg.solve(normal, used.transpose(0, 2, 1) @ total[..., None])[..., 0]
                 np.copyto(table[:, time_of_day, field, row], fitted.T, where=is_fitted.T)
 
-    def _adopt(self, path: Path, fields: list[str]) -> None:
+    def _read_normalisation(self, path: Path, fields: list[str]) -> None:
         try:
             given = json.loads(path.read_text(encoding="utf-8-sig"))
             for field in fields:

@@ -1,4 +1,4 @@
-"""One variable in one file: its axes, found by name or CF attribute and never by position."""
+"""One variable in one file. Its axes are found by name or CF attribute, and never by position."""
 
 import hashlib
 import re
@@ -18,7 +18,7 @@ AXES = {
     "time": (("valid_time", "time"), "time", ()),
     "level": (("level", "pressure_level", "plev", "isobaricinhpa", "lev"), "air_pressure", ()),
 }
-"""The usual names, best first; the CF standard name; the units that only this axis has."""
+"""For each axis: its usual names, best first, its CF standard name, and the units that only it has."""
 PER_HECTOPASCAL = {"pa": 100, "hpa": 1, "hectopascals": 1, "mb": 1, "mbar": 1, "millibar": 1, "millibars": 1}
 NAME_THE_TIME = "A time that is not CF's needs data.time_axis and data.time_units."
 MOST_CELLS = 100_000_000
@@ -27,7 +27,7 @@ SMALLEST_FILL_VALUE = 1e19
 
 
 def find_axis(dataset: Any, name: str, axis: str) -> Any:
-    """The coordinate of the variable `name` for one of `AXES`, or None."""
+    """Returns the coordinate of the variable `name` for one of `AXES`, or None."""
     usual, standard_name, units = AXES[axis]
     dims = set(dataset.variables[name].dims)
     candidates = {
@@ -48,13 +48,17 @@ def find_axis(dataset: Any, name: str, axis: str) -> Any:
 
 
 class StoredVariable:
-    """Reads (levels, H, W) in the model's order, one time at a time."""
+    """Reads one variable as (levels, H, W) in the model's order, one time at a time.
+
+    `dataset` is number `group` of the file's Datasets. `select` chooses a value on each further axis, and
+    `factor` converts the units.
+    """
 
     times: Any
-    """Seconds, or None."""
+    """The times in seconds, or None."""
     calendar: str | None
     levels: Any
-    """In hPa, or None."""
+    """The pressure levels in hPa, or None."""
 
     def __init__(
         self,
@@ -66,7 +70,6 @@ class StoredVariable:
         factor: float = 1.0,
         group: int = 0,
     ) -> None:
-        """`dataset` is number `group` of the file's."""
         self.path, self.name, self.factor, self.group = path, name, factor, group
         variable = dataset.variables[name]
         self.units = str(variable.attrs.get("units", ""))
@@ -89,7 +92,7 @@ class StoredVariable:
         self._fixed = {dim: self._pick(dataset, dim, select) for dim in others if dim not in self._versions}
 
     def as_json(self) -> dict[str, Any]:
-        """With a digest in place of the grid, which many files share."""
+        """Returns the attributes as JSON data, with a digest in place of the grid, which many files share."""
         digest = None
         if grid := self.grid:
             content = str(grid.file_shape).encode() + grid.file_lat.tobytes() + grid.file_lon.tobytes()
@@ -99,6 +102,7 @@ class StoredVariable:
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any], path: Place, grid: Grid | None) -> Self:
+        """Restores a variable from the result of `as_json`, without opening its file."""
         part = cls.__new__(cls)
         for key, value in values.items():
             restore = np.array if key in ("times", "levels") else tuple
@@ -110,7 +114,7 @@ class StoredVariable:
         return f"'{self.name}' in {self.path}"
 
     def read(self, files: Files, index: int, levels: list[int] | None = None, **picked: int) -> np.ndarray:
-        """(levels or 1, H, W) at the `index`th time; (1, 1, 1) for a series of single numbers.
+        """Returns (levels or 1, H, W) at time number `index`, or (1, 1, 1) for a series of single numbers.
 
         `picked` replaces the places that `select` chose.
         """
@@ -173,25 +177,29 @@ class StoredVariable:
         return to_seconds(dates)
 
     def _pick(self, dataset: Any, dim: str, select: Mapping[str, Any]) -> int:
+        """Returns the index to read along `dim`, which `select` must choose if there are several."""
         choices = dataset[dim].values.tolist()
         if dim not in select and len(choices) == 1:
             return 0
         if dim in select and select[dim] in choices:
             return choices.index(select[dim])
         shown = ", ".join(map(str, choices[:12])) + (", …" if len(choices) > 12 else "")
-        raise InputError(
-            f"{self} has the axis '{dim}' with the values {shown}. Choose one with +data.select.{dim}=VALUE."
-            + f" {NAME_THE_TIME}" * (find_axis(dataset, self.name, "time") is None)
-        )
+        cure = f"Choose one with +data.select.{dim}=VALUE."
+        if find_axis(dataset, self.name, "time") is None:
+            cure += f" {NAME_THE_TIME}"
+        raise InputError(f"{self} has the axis '{dim}' with the values {shown}. {cure}")
 
 
 def _valid_range(variable: Any) -> tuple[float, ...]:
-    """Unpacked, if there is one. CF has it in packed units, but floats beside integers are unpacked ones."""
+    """Returns the variable's valid range in unpacked units, or () if it has none.
+
+    CF gives the range in packed units, but floats beside packed integers are unpacked values.
+    """
     attrs, packing = variable.attrs, variable.encoding
     given: list[Any] = [*np.ravel(attrs.get("valid_range", [None, None])), None][:2]
-    given = [attrs.get(key, own) for key, own in zip(("valid_min", "valid_max"), given, strict=True)]
+    given = [attrs.get(key, bound) for key, bound in zip(("valid_min", "valid_max"), given, strict=True)]
     numbers = {
-        side: np.ravel(own)[0] for side, own in enumerate(given) if np.asarray(own).dtype.kind in "iuf"
+        side: np.ravel(bound)[0] for side, bound in enumerate(given) if np.asarray(bound).dtype.kind in "iuf"
     }
     if not numbers:
         return ()
@@ -210,10 +218,11 @@ def _valid_range(variable: Any) -> tuple[float, ...]:
 
 
 def hectopascals(level: Any) -> np.ndarray | None:
-    """None for levels that are not pressures, such as a model's own."""
+    """Returns a level coordinate in hPa, or None for levels that are not pressures, such as model levels."""
     values, units = np.atleast_1d(level.values), str(level.attrs.get("units", "")).lower()
     if values.dtype.kind not in "iuf" or "model" in str(level.attrs.get("long_name", "")).lower():
         return None
     # WeatherBench2 gives no unit. The air never reaches 2000 hPa.
-    divisor = PER_HECTOPASCAL.get(units) if units else 100 if values.max() > 2000 else 1
+    units = units or ("pa" if values.max() > 2000 else "hpa")
+    divisor = PER_HECTOPASCAL.get(units)
     return None if divisor is None else (values.astype(np.float64) / divisor).round(4)

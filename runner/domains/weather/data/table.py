@@ -27,7 +27,7 @@ MAX_DRIFT_DEGREES = 0.1
 
 
 def read_tables(paths: Sequence[Path], requests: Sequence[Request], options: StationDataOptions) -> Any:
-    """An xarray Dataset of (time, station), with stations sorted by name and NaN where none reported."""
+    """Returns an xarray Dataset of (time, station), with stations sorted by name and NaN for no report."""
     pandas, xarray = import_extra("pandas", "weather"), import_extra("xarray", "weather")
     codes: dict[str, int] = {}
     tables = [_Table(path, options, codes) for path in paths]
@@ -74,6 +74,7 @@ def read_tables(paths: Sequence[Path], requests: Sequence[Request], options: Sta
 
 
 def _units(tables: Sequence["_Table"], number: int) -> str:
+    """Returns the units of request `number`, and refuses tables that disagree about them."""
     stated = [table for table in tables if table.units.get(number)]
     for one, other in itertools.pairwise(stated):
         if plain_units(one.units[number]) != plain_units(other.units[number]):
@@ -85,7 +86,7 @@ def _units(tables: Sequence["_Table"], number: int) -> str:
 
 
 def _check_spellings(names: np.ndarray, lat: np.ndarray, lon: np.ndarray, path: Path) -> None:
-    """One station under two spellings would become two with half the reports each."""
+    """Refuses two spellings of one station, which would become two stations with half the reports each."""
     seen: dict[tuple[object, ...], str] = {}
     for name, *place in zip(names.tolist(), lat, lon, strict=True):
         letters = re.sub(r"\W", "", unicodedata.normalize("NFKC", name).casefold())
@@ -94,6 +95,7 @@ def _check_spellings(names: np.ndarray, lat: np.ndarray, lon: np.ndarray, path: 
 
 
 def _position(reports: Any, axis: str, names: np.ndarray, path: Path) -> np.ndarray:
+    """Returns each station's latitude or longitude, and refuses a station that moves."""
     by_station = reports.groupby("station")[axis]
     for name, drift in zip(names, by_station.max() - by_station.min(), strict=True):
         if not drift <= MAX_DRIFT_DEGREES:
@@ -103,17 +105,19 @@ def _position(reports: Any, axis: str, names: np.ndarray, path: Path) -> np.ndar
 
 
 def _is_row_of_units(cells: list[str]) -> bool:
-    """Its time, latitude and longitude have no digit, and none of its values is a number."""
+    """Tells whether a row gives units: its time and place have no digit, and no value is a number."""
     is_number = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?").fullmatch
     has_place = re.search(r"\d", "".join(cells[1:4]).replace("8601", ""))
     return not has_place and not any(is_number(cell) for cell in cells[4:] if cell != "1")
 
 
 class _Table:
-    """One file. Its header is the first line that names the station and time columns."""
+    """One table file. Its header is the first line that names the station and time columns.
+
+    `codes` numbers the stations of all files, and grows as this file is read.
+    """
 
     def __init__(self, path: Path, options: StationDataOptions, codes: dict[str, int]) -> None:
-        """`codes` numbers the stations of all files."""
         self.path, self._options, self._codes = path, options, codes
         self.units: dict[Any, str] = {}
         self._pandas = import_extra("pandas", "weather")
@@ -121,7 +125,7 @@ class _Table:
         self._lines: list[int] = []
 
     def read(self, requests: Sequence[Request]) -> list[Any]:
-        """DataFrames with station, time, lat, lon, line, and each request's values under its number."""
+        """Returns DataFrames with station, time, lat, lon, line, and a numbered column for each request."""
         options = self._options
         wanted: dict[Any, tuple[str, Sequence[str]]] = {
             "station": ("station_column", [options.station_column]),
@@ -150,7 +154,8 @@ class _Table:
                             key: unit.strip("[]()") for key, unit in zip(places, cells.pop(0), strict=True)
                         }
                         del self._lines[0]
-                    parts += [self._parse(cells, places)] if cells else []
+                    if cells:
+                        parts.append(self._parse(cells, places))
         except UnicodeError:
             raise InputError(
                 f"{self.path} is not {options.encoding.upper()} text. Name its encoding, as in "
@@ -175,7 +180,7 @@ class _Table:
         return table
 
     def _rows(self, file: TextIO) -> Iterator[list[str]]:
-        """Reads up to the header at once, and the rest as it is asked for."""
+        """Reads up to the header at once, and returns a lazy iterator over the rows below it."""
         keys = {self._options.station_column.casefold(), self._options.time_column.casefold()}
         first = ""
         for number, line in enumerate(itertools.islice(file, MAX_TITLE_LINES), 1):
@@ -239,7 +244,8 @@ class _Table:
         return numbers.mask(numbers.isin(self._pandas.to_numeric(marks, errors="coerce")))
 
     def _refuse(self, is_bad: Any, cells: Any, expected: str, cure: str) -> None:
-        for row in np.flatnonzero(is_bad)[:1]:
+        if is_bad.any():
+            row = np.flatnonzero(is_bad)[0]
             raise InputError(
                 f"{self.path}, line {self._lines[row]}: {cells[row]!r} is not {expected}. {cure}"
             )

@@ -11,8 +11,8 @@ from runner.contracts import OptionError
 _LEADS = ("step", "prediction_timedelta", "lead_time")
 
 
-def with_valid_times(dataset: Any, axis: str | None, units: str | None) -> None:
-    """Adds `valid_time`: from the variable `axis`, or as the sum of a forecast's start and lead."""
+def add_valid_times(dataset: Any, axis: str | None, units: str | None) -> None:
+    """Adds the coordinate `valid_time`: from the variable `axis`, or as a forecast's start plus its lead."""
     variables, coders = dataset.variables, import_extra("xarray", "weather").coders
     if axis in variables:
         dataset.coords["valid_time"] = _decoded(variables, str(axis), units, coders)
@@ -26,9 +26,8 @@ def with_valid_times(dataset: Any, axis: str | None, units: str | None) -> None:
         return
     lead = coders.CFTimedeltaCoder(decode_via_units=True).decode(leads[0].to_base_variable().copy())
     if lead.dtype.kind == "m" and not set(lead.dims) & set(start.dims):
-        lead = (
-            lead if start.dtype.kind == "M" else lead.copy(data=lead.values.astype("m8[us]").astype(object))
-        )
+        if start.dtype.kind != "M":  # cftime dates add only Python's own time spans.
+            lead = lead.copy(data=lead.values.astype("m8[us]").astype(object))
         dataset.coords["valid_time"] = start.to_base_variable() + lead
 
 

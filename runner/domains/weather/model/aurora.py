@@ -24,12 +24,14 @@ FUSED_VARIABLES = {
     "surf": ("2t", "10u", "10v", "msl", "lsm", "z", "slt"),
     "atmos": ("z", "u", "v", "t", "q"),
 }
-"""Their order in the older files, which have one tensor for all."""
+"""The order of the variables in those of Aurora's files that have one tensor for all."""
 NUM_FUSED_OUTPUTS = {"surf": 4, "atmos": 5}
 _ADAPTER = re.compile(r"(.+)\.lora_(\w+)\.loras\.(\d+)\.lora_A")
 
 
 class Report(NamedTuple):
+    """What `load_aurora` could not match."""
+
     missing: list[str]
     """Parameters that keep their random values."""
     unused: list[str]
@@ -47,6 +49,7 @@ def download(name: str) -> Path:
 
 
 def read_state_dict(path: Path) -> dict[str, Tensor]:
+    """Reads a PyTorch or safetensors state dict, without unpickling anything but tensors."""
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
@@ -95,15 +98,16 @@ def use_statistics(normaliser: Normaliser, has_file: bool) -> None:
     known = json.loads(Path(__file__).with_name("aurora_statistics.json").read_text())
     others = []
     for field in normaliser.form.fields + normaliser.form.static_fields:
-        key, own = field.removeprefix("static_"), normaliser[field]
+        key, statistics = field.removeprefix("static_"), normaliser[field]
         if key not in known["scales"] or field == "z":  # Its `z` is the static one.
             others.append(field)
             continue
-        pairs = (own.location, known["locations"][key]), (own.scale, known["scales"][key])
-        if has_file and not all(math.isclose(buffer.item(), value, rel_tol=1e-4) for buffer, value in pairs):
+        pairs = (statistics.location, known["locations"][key]), (statistics.scale, known["scales"][key])
+        if not has_file:
+            for buffer, value in pairs:
+                buffer.fill_(value)
+        elif not all(math.isclose(buffer.item(), value, rel_tol=1e-4) for buffer, value in pairs):
             others.append(field)
-        for buffer, value in () if has_file else pairs:
-            buffer.fill_(value)
     if not has_file:
         log.info(
             "The normalisation is Aurora's, for SI units. For other weights, give data.normalisation_file."
@@ -114,7 +118,7 @@ def use_statistics(normaliser: Normaliser, has_file: bool) -> None:
 
 
 def _merge_lora(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """W + B A: Aurora's rank and its alpha are equal."""
+    """Adds each LoRA adapter to its layer, as W + B A. Aurora's rank and alpha are equal."""
     matches = list(filter(None, map(_ADAPTER.fullmatch, tensors)))
     for match in matches:
         name, partner = f"{match[1]}.{match[2]}.weight", f"{match[0][:-1]}B"
@@ -126,7 +130,7 @@ def _merge_lora(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _targets(name: str, parameters: Mapping[str, Tensor]) -> list[str]:
-    """The parameters that a saved tensor may be meant for."""
+    """Returns the parameters that a saved tensor may be meant for."""
     if name.endswith("_token_embeds.nan_token"):
         name = "encoder.nan_token"
     if name.endswith("_token_embeds.bias") and name not in parameters:
@@ -142,6 +146,7 @@ def extend_history(tensor: Tensor, parameter: Tensor) -> Tensor:
 
 
 def _unfuse(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Splits the tensors that serve all variables into one for each variable."""
     for group, names in FUSED_VARIABLES.items():
         key = f"encoder.{group}_token_embeds.weight"
         if key in tensors and tensors[key].shape[1:2] == (len(names),):

@@ -11,11 +11,13 @@ from torch.nn import functional
 from runner.domains.precision import full_precision
 from runner.domains.weather.model import encodings
 from runner.domains.weather.model.layers import AdaLN, condition_mlp, linear
-from runner.domains.weather.model.windows import Windows, plan_windows
+from runner.domains.weather.model.windows import AttentionWindows, plan_windows
 from runner.domains.weather.options import ESFMOptions
 
 
 class WindowAttention(nn.Module):
+    """Self-attention among the tokens of each window."""
+
     def __init__(self, width: int, num_heads: int, options: ESFMOptions) -> None:
         super().__init__()
         self.head_size, self.dropout = width // num_heads, options.attention_dropout
@@ -23,20 +25,22 @@ class WindowAttention(nn.Module):
         self.q_norm = nn.LayerNorm(self.head_size) if options.add_qk_norm_to_swin3d else nn.Identity()
         self.k_norm = nn.LayerNorm(self.head_size) if options.add_qk_norm_to_swin3d else nn.Identity()
 
-    def forward(self, tokens: Tensor, windows: Windows) -> Tensor:
-        """(B, tokens, D) to the same."""
+    def forward(self, tokens: Tensor, windows: AttentionWindows) -> Tensor:
+        """Maps (B, tokens, D) to the same shape."""
         projected = self.qkv(windows.cut(tokens)).unflatten(-1, (3, -1, self.head_size))
         queries, keys, values = (part.transpose(1, 2) for part in projected.unbind(2))
         mask = (
             None if windows.mask is None else windows.mask.expand(len(tokens), -1, -1, -1, -1).flatten(0, 1)
         )
         mixed = functional.scaled_dot_product_attention(
-            self.q_norm(queries), self.k_norm(keys), values, mask, self.dropout * self.training
+            self.q_norm(queries), self.k_norm(keys), values, mask, self.dropout if self.training else 0.0
         )
         return self.proj(windows.join(mixed.transpose(1, 2).flatten(2)))
 
 
 class FeedForward(nn.Module):
+    """The MLP of a Swin block."""
+
     def __init__(self, width: int, ratio: float) -> None:
         super().__init__()
         self.fc1, self.fc2 = linear(width, int(width * ratio)), linear(int(width * ratio), width)
@@ -46,7 +50,10 @@ class FeedForward(nn.Module):
 
 
 class SwinBlock(nn.Module):
-    """Normalises after each branch, with a scale that starts at 0: a new block is the identity."""
+    """A Swin block that normalises after each branch.
+
+    The scale starts at 0, so a new block is the identity.
+    """
 
     def __init__(self, width: int, num_heads: int, shifted: bool, drop: float, options: ESFMOptions) -> None:
         super().__init__()
@@ -96,6 +103,8 @@ class Upsample(nn.Module):
 
 
 class Stage(nn.Module):
+    """The Swin blocks at one resolution. `Backbone` attaches the layer that leads to the next resolution."""
+
     downsample: Downsample
     upsample: Upsample
 
@@ -118,6 +127,8 @@ def _stages(widths: list[int], depths: list[int], heads: list[int], options: ESF
 
 
 class Backbone(nn.Module):
+    """A U-Net of Swin stages, conditioned on the lead time."""
+
     repeated_blocks = ("encoder_layers.*.blocks.*", "decoder_layers.*.blocks.*")
     tensor_plan = {"*_layers.*.blocks.*.mlp.fc1": "column", "*_layers.*.blocks.*.mlp.fc2": "row"}  # noqa: RUF012
     autocast_layers = ("*_layers",)
@@ -133,7 +144,7 @@ class Backbone(nn.Module):
         self.encoder_layers, self.decoder_layers = nn.ModuleList(down), nn.ModuleList(up)
 
     def forward(self, x: Tensor, lead_hours: float, is_periodic: bool) -> Tensor:
-        """(B, K, h, w, D) to (B, K, h, w, 2D)."""
+        """Maps (B, K, h, w, D) to (B, K, h, w, 2D)."""
         lead = encodings.value_features(
             (lead_hours,), encodings.LEAD_WAVELENGTHS, x.shape[-1], x.device, x.dtype
         )

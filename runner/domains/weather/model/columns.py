@@ -9,18 +9,23 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 _CHUNK_ENTRIES = 1 << 28
-"""The most in one chunk's tokens: 1 GB in float32, of which a pass holds about a dozen."""
+"""The most entries in one chunk's tokens: 1 GB in float32, of which a pass holds about a dozen."""
 _RECOMPUTED_CHUNKS = 8
 
 
 class ColumnWise(nn.Module):
+    """A module that can process its columns in chunks, and recompute them in the backward pass."""
+
     recomputes = False
     """Set by `training.activation_checkpointing`. Large inputs are cut and recomputed without it too."""
 
     def in_chunks(
         self, function: Callable[[Tensor], Tensor], values: Tensor, axis: int, entries: int
     ) -> Tensor:
-        """`function(values)`, with columns along `axis` of both, and `entries` in the tokens of each."""
+        """Returns `function(values)`, computed in chunks of columns.
+
+        The columns lie along `axis` of both input and result. `entries` is the size of one column's tokens.
+        """
         fewest = _RECOMPUTED_CHUNKS if self.recomputes and torch.is_grad_enabled() else 1
         count = max(math.ceil(values.shape[axis] * entries / _CHUNK_ENTRIES), fewest)
         if count == 1:

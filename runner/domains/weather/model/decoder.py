@@ -1,4 +1,4 @@
-"""From tokens to normalised fields, at any levels and for each ensemble member."""
+"""The decoder, which maps tokens to normalised fields, at any levels and for each ensemble member."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -17,11 +17,13 @@ from runner.domains.weather.options import ESFMOptions
 
 
 class Decoder(ColumnWise):
+    """Decodes each level by a Perceiver block, and each variable by a linear head."""
+
     def __init__(self, options: ESFMOptions, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.options, self.vocabulary = options, vocabulary
         width, num_heads = 2 * options.embed_dim, options.num_heads
-        self.autocast_layers = ("level_decoder",) * options.autocast_decoder
+        self.autocast_layers = ("level_decoder",) if options.autocast_decoder else ()
         if vocabulary.outputs["atmos"]:
             attention = CrossAttention(width, num_heads, width // num_heads, False, options.attention_dropout)
             self.level_decoder = Perceiver(width, attention, options.dec_mlp_ratio)
@@ -31,8 +33,9 @@ class Decoder(ColumnWise):
                 continue
             for suffix, size in vocabulary.patch_sizes.items():
                 self.add_module(f"{group}_heads{suffix}", Heads(names, width, size))
-                for member in range(1, options.num_ensemble) if options.use_legacy_tails else ():
-                    self.add_module(f"{group}_heads{suffix}_member_{member}", Heads(names, width, size))
+                if options.use_legacy_tails:
+                    for member in range(1, options.num_ensemble):
+                        self.add_module(f"{group}_heads{suffix}_member_{member}", Heads(names, width, size))
             if options.num_ensemble > 1 and not options.use_legacy_tails:
                 modulation = AdaLN(width, width, options.ensemble_adaln_scale_bias, std=0.02)
                 self.add_module(f"ensemble_embedding_{group}", nn.Embedding(options.ensemble_rows, width))
@@ -40,7 +43,7 @@ class Decoder(ColumnWise):
                 self.add_module(f"ensemble_adaln_{group}", modulation)
 
     def forward(self, tokens: Tensor, rows: Tensor, form: Form) -> Tensor:
-        """(B, K, h, w, 2D) and the members' table rows, (B or 1, E), to (B, E, F, H, W)."""
+        """Maps tokens (B, K, h, w, 2D) and the members' table rows (B or 1, E) to (B, E, F, H, W)."""
         _, num_latents, height, width, depth = tokens.shape
         tokens = tokens.flatten(2, 3).transpose(0, 1)
         if self.options.add_token_pos_embedding_in_decoder:
@@ -52,7 +55,7 @@ class Decoder(ColumnWise):
         )
 
     def _columns(self, tokens: Tensor, rows: Tensor, form: Form) -> Tensor:
-        """(K, B, N, 2D) to (B, E, N, F, P²)."""
+        """Maps (K, B, N, 2D) to (B, E, N, F, P²)."""
         patches = []
         if form.outputs.surf:
             patches.append(self._patches("surf", tokens[:1], rows, form))
@@ -72,7 +75,7 @@ class Decoder(ColumnWise):
         return torch.cat(patches, 3)
 
     def _patches(self, group: str, features: Tensor, rows: Tensor, form: Form) -> Tensor:
-        """(C, B, N, 2D) to (B, E, N, V·C, P²). Half precision would round a temperature to 0.1 K."""
+        """Maps (C, B, N, 2D) to (B, E, N, V·C, P²). Half precision would round a temperature to 0.1 K."""
         features = features[:, :, None]
         with full_precision(features):
             if self.options.num_ensemble > 1 and not self.options.use_legacy_tails:
@@ -87,5 +90,5 @@ class Decoder(ColumnWise):
             others = [
                 getattr(self, f"{heads}_member_{member}") for member in range(1, self.options.num_ensemble)
             ]
-            members = torch.cat([patches, *(own(features, names) for own in others)], 1)
+            members = torch.cat([patches, *(other(features, names) for other in others)], 1)
             return members.take_along_dim(rows[..., None, None, None], 1)

@@ -1,4 +1,4 @@
-"""From normalised fields to a stack of tokens: one for the surface and a few for the air above each patch."""
+"""The encoder, which maps normalised fields to tokens: one for the surface and a few above each patch."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -25,7 +25,7 @@ from runner.domains.weather.options import ESFMOptions
 
 
 class VariableAttention(nn.Module):
-    """Self-attention among the variables of one patch: (V, N, D) to the same."""
+    """Self-attention among the variables of one patch. It maps (V, N, D) to the same shape."""
 
     def __init__(self, width: int, num_heads: int, dropout: float) -> None:
         super().__init__()
@@ -34,13 +34,16 @@ class VariableAttention(nn.Module):
         self.ln1, self.ln2 = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        dropout = self.dropout * self.training
+        dropout = self.dropout if self.training else 0.0
         x = self.ln1(x + attend(self.q_proj(x), self.k_proj(x), self.v_proj(x), self.num_heads, dropout))
         return self.ln2(x + self.out_proj(x))
 
 
 class Encoder(ColumnWise):
-    """The parts of each group of variables are named `surf_…` and `atmos_…`, as in the published weights."""
+    """Tokenises each variable, joins the variables and the levels, and adds place and time.
+
+    The parts of each group of variables are named `surf_…` and `atmos_…`, as in the published weights.
+    """
 
     autocast_layers = ("*_var_attn", "*_agg")
 
@@ -88,7 +91,7 @@ class Encoder(ColumnWise):
             setattr(self, f"{group}_{name}", part)
 
     def forward(self, history: Tensor, static: Tensor, hours: Tensor, form: Form) -> Tensor:
-        """(B, T, F, H, W), (S, H, W) and (B,) to (B, K, h, w, D). K is 1 for a source without levels."""
+        """Maps (B, T, F, H, W), (S, H, W) and (B,) to (B, K, h, w, D). K is 1 for a source without levels."""
         suffix = self.vocabulary.suffix(form.grid)
         size = self.vocabulary.patch_sizes[suffix]
         if form.static:
@@ -100,7 +103,7 @@ class Encoder(ColumnWise):
         return tokens.transpose(0, 1).unflatten(2, (-(-form.grid.shape[0] // size), -1))
 
     def _columns(self, patches: Tensor, suffix: str, form: Form) -> Tensor:
-        """(F, N, T·P²) to (K, N, D)."""
+        """Maps (F, N, T·P²) to (K, N, D)."""
         surf_names, num_columns = form.static + form.inputs.surf, patches.shape[1]
         surface = self.surf_level_encoding.expand(num_columns, -1)
         if surf_names:
@@ -108,13 +111,13 @@ class Encoder(ColumnWise):
         with full_precision(patches):
             stack = [(surface + self.surf_norm(self.surf_mlp(surface)))[None]]
         if form.inputs.atmos:
-            stack.append(self._air(patches[len(surf_names) :], suffix, form))
+            stack.append(self._upper_air(patches[len(surf_names) :], suffix, form))
         elif form.outputs.atmos:
             stack.append(self.atmos_latents[:, None].expand(-1, num_columns, -1))
         return torch.cat(stack)
 
     def _tokens(self, group: str, suffix: str, patches: Tensor, names: Sequence[str]) -> Tensor:
-        """(V, N, T·P²) to (N, D)."""
+        """Joins the variables of one group: (V, N, T·P²) to (N, D)."""
 
         def part(name: str) -> Any:
             return getattr(self, f"{group}_{name}")
@@ -128,8 +131,8 @@ class Encoder(ColumnWise):
             tokens = tokens + part("variables_embed")(identities)[:, None]
         return part("vars_agg")(part("latents_vars"), part("var_attn")(tokens))[0]
 
-    def _air(self, patches: Tensor, suffix: str, form: Form) -> Tensor:
-        """(V·C, N, T·P²) to (K − 1, N, D)."""
+    def _upper_air(self, patches: Tensor, suffix: str, form: Form) -> Tensor:
+        """Joins the variables on pressure levels: (V·C, N, T·P²) to (K − 1, N, D)."""
         names, levels = form.inputs.atmos, form.inputs.levels
         tokens = self._tokens("atmos", suffix, patches.reshape(len(names), -1, patches.shape[-1]), names)
         with full_precision(patches):
@@ -137,7 +140,7 @@ class Encoder(ColumnWise):
         return self.level_agg(self.atmos_latents, tokens.unflatten(0, (len(levels), -1)) + heights[:, None])
 
     def _place_and_time(self, hours: Tensor, form: Form, patch_size: int) -> Tensor:
-        """(B, h·w, D)."""
+        """Returns the embedding of each patch's position and size, and of the times, as (B, h·w, D)."""
         like, width = self.surf_level_encoding, self.options.embed_dim
         float32 = self.options.float32_patch_areas
         with full_precision(like):

@@ -14,7 +14,10 @@ FORECASTER = "runner.domains.weather.Forecaster"
 
 
 class Forecaster(ForecastModel):
-    """`network` maps the normalised `channels`, with 0 where a value is missing, to the next state."""
+    """Wraps a custom network, which maps the normalised `channels` to the next state.
+
+    Missing values are 0.
+    """
 
     def __init__(self, network: nn.Module, sources: Mapping[str, Any]) -> None:
         super().__init__(sources)
@@ -30,9 +33,13 @@ class Forecaster(ForecastModel):
 
 
 def channels(sources: Mapping[str, Any]) -> dict[str, list[str]]:
-    """What each channel holds: the states, oldest first, then the static fields; and the outputs."""
+    """Returns the field in each input and output channel.
+
+    The states come oldest first, then static fields.
+    """
     found = []
-    for name, form in ((name, Form.from_json(source["form"])) for name, source in sources.items()):
+    for name, source in sources.items():
+        form = Form.from_json(source["form"])
         if form.grid.is_stations:
             raise InputError("Stations lie on no grid, which a model of your own needs. Use an esfm model.")
         inputs = form.inputs.fields * form.history + form.static_fields
@@ -43,7 +50,7 @@ def channels(sources: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def wrapped(network: Recipe, sources: Mapping[str, Any]) -> Recipe:
-    """The recipe of a `Forecaster`, with the network's sizes filled in."""
+    """Returns the recipe of a `Forecaster` around `network`, with the network's sizes filled in."""
     sizes = {key: len(names) for key, names in channels(sources).items() if key in network}
     for key, size in sizes.items():
         if network[key] not in (None, size):

@@ -16,15 +16,17 @@ from runner.domains.weather.model.normaliser import Normaliser
 
 
 class Prediction(NamedTuple):
+    """A normalised forecast, with the statistics that turn it into physical units."""
+
     members: Tensor
-    """(B, steps, E, F, H, W), normalised."""
+    """The normalised forecast, (B, steps, E, F, H, W)."""
     location: Tensor
-    """(F, 1, 1), like `scale`."""
+    """Each field's mean, (F, 1, 1). `scale` has its standard deviation."""
     scale: Tensor
 
 
 class ForecastModel(nn.Module):
-    """`sources` describes each one's variables, levels and grid. Subclasses give `step`."""
+    """The base of forecast models. `sources` describes each source, and a subclass implements `step`."""
 
     def __init__(self, sources: Mapping[str, Any], anomalies: bool = False, num_members: int = 1) -> None:
         super().__init__()
@@ -36,16 +38,17 @@ class ForecastModel(nn.Module):
         )
 
     def normaliser(self, source: str) -> Normaliser:
+        """Returns the statistics of one source. The only source of a model has an empty name."""
         if source not in self.sources:
             raise InputError(f"The model has no source '{source}'. {suggest(source, self.sources)}")
         return self.normalisers[source_key(source)]  # type: ignore[return-value]
 
     def station_names(self, source: str = "") -> list[str]:
-        """In the order that `forecast` takes and returns; empty if the training data named none."""
+        """Returns the stations in the order of `forecast`. It is empty if the training data named none."""
         return list(self.normaliser(source).station_names)
 
     def usage(self) -> dict[str, Recipe]:
-        """The data and the loss with which a model file is used."""
+        """Returns the data and loss configs with which a model file is used."""
         if len(self.sources) > 1:
             raise InputError("This model has several sources. Use runner.load, and its forecast(source=...).")
         normaliser = self.normaliser(self.sources[0])
@@ -70,8 +73,8 @@ class ForecastModel(nn.Module):
             "history": form.history,
             **({"lead_months": form.lead_months} if form.lead_months else {"lead_hours": form.lead_hours}),
         }
-        mapping = data["variable_name_mapping"] | normaliser.reading.get("variable_name_mapping", {})
-        data |= normaliser.reading | {"variable_name_mapping": mapping}
+        mapping = data["variable_name_mapping"] | normaliser.reader_options.get("variable_name_mapping", {})
+        data |= normaliser.reader_options | {"variable_name_mapping": mapping}
         return {"data": data, "loss": {"_target_": "runner.domains.weather.ForecastLoss"}}
 
     def forward(
@@ -88,7 +91,7 @@ class ForecastModel(nn.Module):
             return Prediction(torch.stack(list(self._roll_out(inputs, normaliser)), 1), location, scale)
         for step, members in enumerate(self._roll_out(inputs, normaliser)):
             physical = normaliser.bound(members * scale + location, inputs.form.outputs, False)
-            deliver(step, normaliser.blank_gaps(physical, fields))
+            deliver(step, normaliser.mask_gaps(physical, fields))
         return None
 
     @torch.no_grad()
@@ -123,11 +126,15 @@ class ForecastModel(nn.Module):
         return split_fields(torch.stack(delivered).numpy(), inputs.form, normaliser.labels)
 
     def step(self, history: Tensor, static: Tensor, hours: Tensor, rows: Tensor, form: Form) -> Tensor:
-        """One lead time, normalised: (B, T, F, H, W), (S, H, W), (B,), (B or 1, E) to (B, E, F', H, W)."""
+        """Advances normalised fields by one lead time.
+
+        It maps `history` (B, T, F, H, W), `static` (S, H, W), `hours` (B,) and `rows` (B or 1, E) to (B, E,
+        F', H, W).
+        """
         raise NotImplementedError
 
     def _roll_out(self, inputs: Inputs, normaliser: Normaliser) -> Iterator[Tensor]:
-        """Normalised (B, E, F, H, W) for each step. After the first, each member is a sample of its own."""
+        """Yields each step as normalised (B, E, F, H, W). After the first, each member is its own sample."""
         form, hours, rows = inputs.form, inputs.hours, inputs.rows[None]
         batch_size, latest = len(hours), form.history - 1
         history = normaliser.normalise(inputs.history, form.inputs.fields)
@@ -140,9 +147,8 @@ class ForecastModel(nn.Module):
             later, usual = inputs.hours[:, now + 1, None], None
             if self.anomalies:
                 usual = normaliser.climatology(later, form.outputs.fields)
-            yield (
-                state := normaliser.bound(members if usual is None else members + usual, form.outputs, True)
-            )
+            state = normaliser.bound(members if usual is None else members + usual, form.outputs, True)
+            yield state
             if now + 2 == hours.shape[1]:
                 return
             if normaliser.bounds:
@@ -151,7 +157,7 @@ class ForecastModel(nn.Module):
                 history, hours = (x.repeat_interleave(len(inputs.rows), 0) for x in (history, hours))
                 rows = inputs.rows.repeat(batch_size)[:, None]
             state = rearrange(
-                normaliser.blank_gaps(members.flatten(0, 1), form.outputs.fields), form.outputs, form.inputs
+                normaliser.mask_gaps(members.flatten(0, 1), form.outputs.fields), form.outputs, form.inputs
             )
             if inputs.forcing is not None:
                 forcing = normaliser.normalise(inputs.forcing[:, now - latest], form.forcings.fields)
@@ -165,11 +171,12 @@ class ForecastModel(nn.Module):
 
 
 def source_key(source: str) -> str:
+    """Returns the key of a source's normaliser in the state dict."""
     return key_of(source or "data")
 
 
 def rearrange(values: Tensor, given: Variables, wanted: Variables) -> Tensor:
-    """(B, F, H, W) with the wanted fields, NaN for those not given."""
+    """Returns (B, F, H, W) with the wanted fields, and NaN for those that are not given."""
     if given == wanted:
         return values
     by_name = dict(zip(given.fields, values.unbind(1), strict=True))

@@ -17,21 +17,24 @@ from runner.domains.weather.model.normaliser import Normaliser
 
 
 class Inputs(NamedTuple):
+    """The argument of a forecast model: B samples of one source."""
+
     source: str
     form: Form
     history: Tensor
-    """(B, T, F, H, W) in physical units, oldest first, NaN where missing."""
+    """The input states, (B, T, F, H, W), in physical units, oldest first and NaN where missing."""
     static: Tensor
-    """(S, H, W) in physical units."""
+    """The static fields, (S, H, W), in physical units."""
     hours: Tensor
-    """(B, T + steps) float64, by `clock.model_hours`: the times of the history, then of the forecasts."""
+    """The times of the history and then of the forecasts, (B, T + steps), from `clock.model_hours`."""
     rows: Tensor
-    """(E,): each member's row of the ensemble table."""
+    """Each member's row of the ensemble table, (E,)."""
     forcing: Tensor | None = None
-    """(B, steps − 1, F, H, W): the form's forcings at the time of each forecast but the last."""
+    """The form's forcings at the time of each forecast but the last, (B, steps − 1, F, H, W)."""
 
 
 def check_roll_out(form: Form, steps: int) -> None:
+    """Refuses a forecast of several steps if an input is neither predicted nor a forcing."""
     unpredicted = [
         field for field in form.inputs.fields if field not in form.outputs.fields + form.forcings.fields
     ]
@@ -52,7 +55,7 @@ def inputs_from_arrays(
     lat: Any,
     lon: Any,
 ) -> Inputs:
-    """A batch of one; see `ForecastModel.forecast`."""
+    """Returns a batch of one sample, from the arguments of `ForecastModel.forecast`."""
     form, labels = normaliser.form, normaliser.labels
     if steps < 1:
         raise InputError(f"steps={steps}: must be at least 1.")
@@ -82,7 +85,8 @@ def inputs_from_arrays(
             field.check_places(grid)
         return grid.pack(np.ma.filled(np.ma.asarray(fields[label], np.float64), np.nan))
 
-    lengths = {name: form.history + (steps - 1) * (name in form.forcings.spans) for name in variables.spans}
+    lengths = dict.fromkeys(variables.spans, form.history)
+    lengths |= dict.fromkeys(form.forcings.spans, form.history + steps - 1)
     given = {name: read(name, lengths[name])[:, None] for name in variables.surf}
     given |= {name: read(name, lengths[name], len(variables.levels)) for name in variables.atmos}
     history = [values[: form.history] for values in given.values()]
@@ -101,7 +105,7 @@ def inputs_from_arrays(
 
 
 def _stations_at(grid: Grid, normaliser: Normaliser) -> list[str]:
-    """The names in the order of `grid`, if it has the places that the model was trained on."""
+    """Returns the stations' names in the order of `grid`, if it has the places that the model knows."""
     names, trained = normaliser.station_names, normaliser.form.grid
     if not names or grid.file_shape != trained.file_shape or not grid.is_close(trained):
         return []
@@ -115,7 +119,7 @@ def _times_around(time: Any, form: Form, steps: int) -> tuple[np.ndarray, str]:
 
 
 def split_fields(values: np.ndarray, form: Form, labels: Mapping[str, str]) -> dict[str, np.ndarray]:
-    """(steps, E, F, H, W) as (steps, E, [levels,] *file_shape) for each output variable."""
+    """Splits (steps, E, F, H, W) into (steps, E, [levels,] *file_shape) for each output variable."""
     values = form.grid.unpack(values)
     return {
         labels[name]: values[:, :, span.start if name in form.outputs.surf else span]

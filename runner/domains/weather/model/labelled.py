@@ -26,7 +26,7 @@ class LabelledField:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], label: str) -> Self | None:
-        """None for a bare array."""
+        """Returns the field `label` with its coordinates, or None if it is a bare array."""
         if hasattr(fields, "data_vars"):
             return cls(fields, label)
         field = fields[label]
@@ -36,6 +36,7 @@ class LabelledField:
         return cls(field.to_dataset(name=label), label) if hasattr(field, "coords") else None
 
     def check_units(self, expected: str) -> None:
+        """Refuses other units than the expected ones, if both are known."""
         units = str(self._variable.attrs.get("units", ""))
         if units and expected and plain_units(units) != plain_units(expected):
             raise InputError(
@@ -44,6 +45,7 @@ class LabelledField:
             )
 
     def check_times(self, expected: np.ndarray, calendar: str, form: Form) -> None:
+        """Refuses another calendar, or other times than the `expected` seconds."""
         if (axis := self._leading("time", 0)) is None:
             return
         dates = axis.values
@@ -67,6 +69,7 @@ class LabelledField:
             )
 
     def check_levels(self, expected: Sequence[float]) -> None:
+        """Refuses other pressure levels than the expected ones, or another order."""
         if (axis := self._leading("level", 1)) is None:
             return
         if (levels := hectopascals(axis)) is None:
@@ -79,6 +82,7 @@ class LabelledField:
             )
 
     def check_stations(self, expected: Sequence[str]) -> None:
+        """Refuses other station names than the expected ones, or another order."""
         if not expected or (axis := self._along(-1)) is None:
             return
         for given, wanted in zip(axis.values.astype(str).tolist(), expected, strict=True):
@@ -89,6 +93,7 @@ class LabelledField:
                 )
 
     def check_places(self, grid: Grid) -> None:
+        """Refuses latitudes or longitudes that are not those of `grid`, in its file's order."""
         dims = self._variable.dims[-len(grid.file_shape) :]
         lat = grid.file_lat[:, None] if grid.is_regular else grid.file_lat
         for kind, word, place, expected in (
@@ -110,7 +115,7 @@ class LabelledField:
                 )
 
     def _leading(self, kind: str, place: int) -> Any:
-        """The coordinate of this kind, which must be on the axis at `place`; or else that axis' own."""
+        """Returns the coordinate of this kind, which must lie on axis `place`, or else that axis' own."""
         if (axis := self._find(kind)) is None:
             return self._along(place)
         if axis.dims[0] != self._variable.dims[place]:

@@ -8,12 +8,13 @@ RESERVED_KEYS = frozenset(dir(nn.ParameterDict())) | frozenset(dir(nn.ModuleDict
 
 
 def key_of(name: str) -> str:
-    """Any name of a variable or source as the key of a module table, which allows no dots or attributes."""
+    """Escapes a variable's or source's name for a `ModuleDict`, which allows no dots or attribute names."""
     key = name.replace("%", "%25").replace(".", "%2E")
     return f"{key}%" if key in RESERVED_KEYS else key
 
 
 def linear(inputs: int, outputs: int, bias: bool = True, std: float = 0.02) -> nn.Linear:
+    """Returns a linear layer with normally distributed weights and a zero bias."""
     layer = nn.Linear(inputs, outputs, bias)
     nn.init.normal_(layer.weight, std=std)
     if bias:
@@ -22,11 +23,12 @@ def linear(inputs: int, outputs: int, bias: bool = True, std: float = 0.02) -> n
 
 
 def condition_mlp(width: int) -> nn.Sequential:
+    """Returns the small MLP that turns an embedding into the condition of an `AdaLN`."""
     return nn.Sequential(linear(width, width), nn.SiLU(), linear(width, width))
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, num_heads: int, dropout: float) -> Tensor:
-    """Attention over the first axis: (Q, N or 1, D), (S, N, D), (S, N, D) to (Q, N, D).
+    """Attends over the first axis, mapping (Q, N or 1, D), (S, N, D), (S, N, D) to (Q, N, D).
 
     The sequences are a few variables or levels and N is every column of a batch: a shape at which the fused
     kernels are slow, or exceed their limit on the batch.
@@ -38,6 +40,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, num_heads: int, dropou
 
 
 class MLP(nn.Module):
+    """Two linear layers with a GELU between them, and a hidden width of `ratio` times the outer one."""
+
     def __init__(self, width: int, ratio: float) -> None:
         super().__init__()
         self.net = nn.Sequential(
@@ -49,7 +53,7 @@ class MLP(nn.Module):
 
 
 class AdaLN(nn.Module):
-    """Layer norm whose scale and shift come from a condition. With `std` 0 its output starts at 0."""
+    """A layer norm whose scale and shift come from a condition. With `std` 0, its output starts at 0."""
 
     def __init__(self, width: int, condition_width: int, scale_bias: float = 0, std: float = 0) -> None:
         super().__init__()
@@ -66,6 +70,8 @@ class AdaLN(nn.Module):
 
 
 class CrossAttention(nn.Module):
+    """Attention from queries (Q, N or 1, D) to a context (S, N, D), within each of N columns."""
+
     def __init__(self, width: int, num_heads: int, head_size: int, qk_norm: bool, dropout: float) -> None:
         super().__init__()
         inner = num_heads * head_size
@@ -78,14 +84,14 @@ class CrossAttention(nn.Module):
 
     def forward(self, queries: Tensor, context: Tensor) -> Tensor:
         keys, values = self.to_kv(context).chunk(2, -1)
-        dropout = self.dropout * self.training
+        dropout = self.dropout if self.training else 0.0
         return self.to_out(
             attend(self.ln_q(self.to_q(queries)), self.ln_k(keys), values, self.num_heads, dropout)
         )
 
 
 class Perceiver(nn.Module):
-    """The same few queries attend to the context of every column (Jaegle et al., 2021)."""
+    """A block in which the same few queries attend to the context of every column (Jaegle et al., 2021)."""
 
     def __init__(self, width: int, attention: CrossAttention, mlp_ratio: float) -> None:
         super().__init__()
@@ -93,7 +99,7 @@ class Perceiver(nn.Module):
         self.layers = nn.ModuleList([parts])
 
     def forward(self, queries: Tensor, context: Tensor) -> Tensor:
-        """(Q, D) and (S, N, D) to (Q, N, D)."""
+        """Maps queries (Q, D) and a context (S, N, D) to (Q, N, D)."""
         attention, mlp, first_norm, second_norm = self.layers[0].children()
         x = queries[:, None] + first_norm(attention(queries[:, None], context))
         return x + second_norm(mlp(x))

@@ -7,18 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from runner.contracts import InputError
-from runner.domains.weather.clock import Slots
+from runner.domains.weather.clock import ClimatologySlots
 from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.model.layers import key_of
 
 
 class FieldStatistics(nn.Module):
+    """The buffers of one field. `climatology` and `unobserved` exist only where they are needed."""
+
     location: Tensor
     scale: Tensor
     climatology: Tensor
-    """(rows, H, W) in physical units, so that it stays true beside another run's location and scale."""
+    """The table, (rows, H, W).
+
+    It is in physical units, so it stays true beside another location and scale.
+    """
     unobserved: Tensor
-    """(H, W): the cells without any value in training, such as land for the sea's temperature."""
+    """Marks the cells without any value in training, (H, W), such as land for the sea's temperature."""
 
     def __init__(self, shape: tuple[int, ...], num_slots: int, has_gaps: bool) -> None:
         super().__init__()
@@ -31,18 +36,18 @@ class FieldStatistics(nn.Module):
 
 
 class Normaliser(nn.Module):
-    """Built from one entry of the model's `sources`."""
+    """The form and the statistics of one source. It is built from one entry of the model's `sources`."""
 
     def __init__(self, saved: dict[str, Any], anomalies: bool) -> None:
         super().__init__()
         self.form = form = Form.from_json(saved["form"])
-        self.slots = Slots(**saved["slots"])
+        self.slots = ClimatologySlots(**saved["slots"])
         self.labels: dict[str, str] = saved["labels"]
         self.units: dict[str, str] = saved.get("units", {})
         self.station_names: list[str] = saved.get("station_names", [])
         self.fields_with_gaps: list[str] = saved["fields_with_gaps"]
         self.bounds: dict[str, list[float | None]] = saved.get("bounds", {})
-        self.reading: dict[str, Any] = saved.get("reading", {})
+        self.reader_options: dict[str, Any] = saved.get("reading", {})
         self.is_tied_to_grid = anomalies or bool(self.fields_with_gaps)
         self.fields = nn.ModuleDict()
         for field in form.fields + form.static_fields:
@@ -70,24 +75,24 @@ class Normaliser(nn.Module):
             )
 
     def affine(self, fields: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """(F, 1, 1) each: location and scale."""
+        """Returns the fields' locations and scales, each (F, 1, 1)."""
         parts = [self[field] for field in fields]
         return torch.stack([part.location for part in parts]), torch.stack([part.scale for part in parts])
 
     def normalise(self, values: Tensor, fields: Sequence[str]) -> Tensor:
-        """(..., F, H, W) in physical units to the same, normalised."""
+        """Normalises (..., F, H, W), which is in physical units."""
         if not fields:
             return values.to(self[self.form.fields[0]].scale.dtype)
         location, scale = self.affine(fields)
         return (values.to(scale.dtype) - location) / scale
 
     def climatology(self, hours: Tensor, fields: Sequence[str]) -> Tensor:
-        """(...) times to (..., F, H, W), normalised."""
+        """Returns the normalised climatology (..., F, H, W) at the times (...)."""
         means = self.slots.look_up([self[field].climatology for field in fields], hours)
         return self.normalise(torch.stack(means, -3), fields)
 
     def bound(self, values: Tensor, variables: Variables, is_normalised: bool) -> Tensor:
-        """(..., F, H, W) within the bounds. The gradient passes, so that a dry cell can learn to rain."""
+        """Clamps (..., F, H, W) to the bounds. The gradient passes, so that a dry cell can learn to rain."""
         if not self.bounds:
             return values
         parts = list(values.detach().unbind(-3))
@@ -99,12 +104,12 @@ class Normaliser(nn.Module):
                 parts[place] = parts[place].clamp(*limits)
         return torch.stack(parts, -3) + (values - values.detach())
 
-    def blank_gaps(self, values: Tensor, fields: Sequence[str]) -> Tensor:
-        """(..., F, H, W) with NaN where training had no target, and the prediction means nothing."""
+    def mask_gaps(self, values: Tensor, fields: Sequence[str]) -> Tensor:
+        """Sets (..., F, H, W) to NaN where training had no target, and the prediction means nothing."""
         if not self.fields_with_gaps:
             return values
-        blanked = [
+        masked = [
             part.masked_fill(self[field].unobserved, torch.nan) if field in self.fields_with_gaps else part
             for field, part in zip(fields, values.unbind(-3), strict=True)
         ]
-        return torch.stack(blanked, -3)
+        return torch.stack(masked, -3)

@@ -1,4 +1,4 @@
-"""Between fields and tokens: one linear map for each variable, in each direction."""
+"""Converts between fields and tokens, by one linear map for each variable in each direction."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ from runner.domains.weather.model.layers import key_of, linear
 
 
 def cut_patches(fields: Tensor, grid: Grid, size: int) -> Tensor:
-    """(B, T, F, H, W) to (F, B·h·w, T·size²). Padding repeats the edge, or goes on around the globe."""
+    """Cuts (B, T, F, H, W) into (F, B·h·w, T·size²).
+
+    Padding repeats the edge, or goes on around the globe.
+    """
     extra_rows, extra_columns = (-length % size for length in grid.shape)
     if extra_rows:
         fields = torch.cat([fields, *[fields[..., -1:, :]] * extra_rows], -2)
@@ -23,7 +26,7 @@ def cut_patches(fields: Tensor, grid: Grid, size: int) -> Tensor:
 
 
 def join_patches(patches: Tensor, grid: Grid, size: int) -> Tensor:
-    """(B, E, h·w, F, size²) to (B, E, F, H, W)."""
+    """Joins (B, E, h·w, F, size²) into (B, E, F, H, W), and drops the padding."""
     height, width = grid.shape
     cells = patches.unflatten(4, (size, size)).unflatten(2, (-(-height // size), -1))
     return cells.permute(0, 1, 4, 2, 5, 3, 6).flatten(5).flatten(3, 4)[..., :height, :width]
@@ -46,12 +49,12 @@ class Tokeniser(nn.Module):
         self.bias = uniform(width) if summed else nn.ParameterDict({key: uniform(width) for key in keys})
 
     def summed(self, patches: Tensor, names: Sequence[str]) -> Tensor:
-        """(N, D): the sum over the variables, with missing values as 0."""
+        """Returns the sum of the variables' tokens, (N, D), with missing values as 0."""
         weight = torch.cat([self.weights[key_of(name)].flatten(1) for name in names], 1)
         return functional.linear(_zero_missing(patches).transpose(0, 1).flatten(1), weight, self.bias)  # type: ignore[arg-type]
 
     def separate(self, patches: Tensor, names: Sequence[str], nan_token: Tensor) -> Tensor:
-        """(V, N, D), with `nan_token` for each patch that lacks any value."""
+        """Returns each variable's tokens, (V, N, D), with `nan_token` for a patch with a missing value."""
         weight = torch.stack([self.weights[key_of(name)].flatten(1) for name in names])
         bias = torch.stack([self.bias[key_of(name)] for name in names])  # type: ignore[index]
         tokens = torch.baddbmm(bias[:, None], _zero_missing(patches), weight.mT)
@@ -59,7 +62,7 @@ class Tokeniser(nn.Module):
 
 
 def _zero_missing(values: Tensor) -> Tensor:
-    """Before the product, since 0 · NaN would spoil the gradient of the weights."""
+    """Replaces NaN by 0. That must precede a product, since 0 · NaN would spoil the weights' gradient."""
     return values.nan_to_num(0.0, torch.inf, -torch.inf)
 
 
@@ -70,7 +73,7 @@ class Heads(nn.ModuleDict):
         super().__init__({key_of(name): linear(width, patch_size**2) for name in names})
 
     def forward(self, features: Tensor, names: Sequence[str]) -> Tensor:
-        """(C, B, E, N, D) to (B, E, N, V·C, P²)."""
+        """Maps (C, B, E, N, D) to (B, E, N, V·C, P²)."""
         heads = [self[key_of(name)] for name in names]
         weight, bias = (torch.cat([getattr(head, part) for head in heads]) for part in ("weight", "bias"))
         patches = functional.linear(features, weight, bias).unflatten(4, (len(names), -1))

@@ -9,11 +9,15 @@ from runner.domains.weather.options import ESFMOptions
 
 
 def patch_size_on(grid: Grid, options: ESFMOptions) -> int:
+    """Returns the side of a patch on this grid. Each station is a patch of its own."""
     return 1 if grid.is_stations else options.patch_size
 
 
 class Vocabulary:
-    """Names are sorted, so that the order of variables and sources changes no initial weight."""
+    """The variables and the kinds of grid of all sources.
+
+    Names are sorted, so that the order of variables and sources changes no initial weight.
+    """
 
     def __init__(self, forms: Collection[Form], options: ESFMOptions) -> None:
         self._options = options
@@ -27,7 +31,7 @@ class Vocabulary:
         }
         grids = [form.grid for form in forms]
         self.patch_sizes = dict(sorted((self._suffix(grid), patch_size_on(grid, options)) for grid in grids))
-        """By the suffix that tells one set of tokenisers and heads from the others."""
+        """The patch sizes, by the suffix that tells one set of tokenisers and heads from the others."""
         self.delta = options.grid_deg_delta or (1e-5 if all(grid.is_stations for grid in grids) else 0.01)
         histories = {form.history for form in forms}
         if len(histories) > 1:
@@ -37,6 +41,7 @@ class Vocabulary:
         (self.history,) = histories
 
     def suffix(self, grid: Grid) -> str:
+        """Returns the suffix of the tokenisers and heads that serve `grid`."""
         if (suffix := self._suffix(grid)) not in self.patch_sizes:
             raise InputError(f"The model has no tokenisers for the spacing of this grid: {grid.describe()}.")
         return suffix

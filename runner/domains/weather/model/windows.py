@@ -1,4 +1,4 @@
-"""Which tokens attend to one another: rolling, padding and cutting a 3-D grid as one gather."""
+"""Decides which tokens attend to one another. Rolling, padding and cutting a 3-D grid are one gather."""
 
 from dataclasses import dataclass
 
@@ -11,24 +11,26 @@ from runner.domains.constants import constant
 
 
 @dataclass(frozen=True)
-class Windows:
+class AttentionWindows:
+    """The assignment of a grid's tokens to attention windows."""
+
     size: int
-    """Tokens in a window."""
+    """The number of tokens in a window."""
     order: Tensor
-    """(windows·size,): the token in each place; padding has the number after the last token."""
+    """The token in each place, (windows·size,). Padding has the number after the last token."""
     places: Tensor
-    """(tokens,): the place of each token."""
+    """The place of each token, (tokens,)."""
     mask: Tensor | None
-    """(windows, 1, size, size): added to the logits."""
+    """What is added to the logits, (windows, 1, size, size)."""
 
     def cut(self, tokens: Tensor) -> Tensor:
-        """(B, tokens, D) to (B·windows, size, D), padded with zeros."""
+        """Cuts (B, tokens, D) into (B·windows, size, D), padded with zeros."""
         if len(self.order) > len(self.places):
             tokens = functional.pad(tokens, (0, 0, 0, 1))
         return tokens.index_select(1, self.order).view(-1, self.size, tokens.shape[-1])
 
     def join(self, windows: Tensor) -> Tensor:
-        """The inverse of `cut`."""
+        """Joins (B·windows, size, D) back into (B, tokens, D)."""
         return windows.reshape(-1, len(self.order), windows.shape[-1]).index_select(1, self.places)
 
 
@@ -41,8 +43,8 @@ def plan_windows(
     blocked_logit: float,
     device: torch.device,
     dtype: torch.dtype,
-) -> Windows:
-    """The windows of a (levels, rows, columns) grid of tokens (Liu et al., 2021)."""
+) -> AttentionWindows:
+    """Returns the windows of a (levels, rows, columns) grid of tokens (Liu et al., 2021)."""
     sizes = [min(length, size) for length, size in zip(shape, window, strict=True)]
     shifts = [size // 2 if is_shifted and size < n else 0 for n, size in zip(shape, sizes, strict=True)]
     tokens = np.arange(np.prod(shape)).reshape(shape)
@@ -55,11 +57,14 @@ def plan_windows(
         mask = is_blocked.to(device, dtype) * blocked_logit
     places = np.argsort(order, axis=None)[: tokens.size]
     forth, back = (torch.from_numpy(indices.ravel()).to(device) for indices in (order, places))
-    return Windows(order.shape[1], forth, back, mask)
+    return AttentionWindows(order.shape[1], forth, back, mask)
 
 
 def _zones(length: int, size: int, shift: int, is_periodic: bool) -> np.ndarray:
-    """Along a rolled axis: tokens of different zones were not neighbours before the roll."""
+    """Numbers the zones along a rolled axis.
+
+    Tokens of different zones were not neighbours before the roll.
+    """
     positions = np.arange(length)
     if not shift:
         return np.zeros_like(positions)
@@ -67,7 +72,7 @@ def _zones(length: int, size: int, shift: int, is_periodic: bool) -> np.ndarray:
 
 
 def _cut(values: np.ndarray, sizes: list[int], padding: int) -> np.ndarray:
-    """(levels, rows, columns) to (windows, size)."""
+    """Cuts (levels, rows, columns) into (windows, size)."""
     extras = [-length % size for length, size in zip(values.shape, sizes, strict=True)]
     values = np.pad(values, [(extra // 2, extra - extra // 2) for extra in extras], constant_values=padding)
     split = [n for length, size in zip(values.shape, sizes, strict=True) for n in (length // size, size)]

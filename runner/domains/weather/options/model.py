@@ -9,78 +9,96 @@ ENSEMBLE_OPTIONS = ("num_max_ensembles", "ensemble_adaln_scale_bias", "use_legac
 
 
 class ESFMOptions(Options):
+    """The architecture of an ESFM, its ensemble, and the weights that it starts from."""
+
     kinds = ("weather",)
 
-    embed_dim: int = option(256, "Width of the tokens; a multiple of 4.", minimum=4)
+    embed_dim: int = option(256, "The width of the tokens. It must be a multiple of 4.", minimum=4)
     num_heads: int = option(
         8,
-        "Heads of the Perceiver blocks and of the variable attention.",
+        "The number of heads of the Perceiver blocks and of the variable attention.",
         minimum=1,
         binds=("encoder.*", "decoder.*"),
     )
-    head_dim: int = option(32, "Head size of the encoder's Perceiver blocks.", minimum=1, binds="encoder")
+    head_dim: int = option(32, "The head size of the encoder's Perceiver blocks.", minimum=1, binds="encoder")
     patch_size: int = option(
         4,
-        "Side of a token's patch in grid cells; stations always have 1.",
+        "The side of a token's patch, in grid cells. Stations always have 1.",
         minimum=1,
         binds=("encoder", "decoder"),
     )
     latent_levels: int = option(
-        4, "Token levels: one for the surface, the rest for the air.", minimum=2, binds="encoder"
+        4,
+        "The number of token levels: one for the surface, and the rest for the upper air.",
+        minimum=2,
+        binds="encoder",
     )
     window_size: list[int] = option(
-        [2, 6, 12], "Attention window in tokens: level, row, column.", minimum=1, binds="backbone.*"
+        [2, 6, 12],
+        "The size of an attention window in tokens: levels, rows and columns.",
+        minimum=1,
+        binds="backbone.*",
     )
     window_mask_logit: float = option(
         -100.0,
-        "Added to the logits of tokens that a shifted window keeps apart.",
+        "The value added to the logits of tokens that a shifted window keeps apart.",
         minimum=-1e4,
         below=0,
         binds="backbone.*",
     )
     encoder_depths: list[int] = option(
-        [2, 6, 2], "Swin blocks in each stage on the way down.", minimum=1, binds=DOWN
+        [2, 6, 2], "The number of Swin blocks in each stage on the way down.", minimum=1, binds=DOWN
     )
     encoder_num_heads: list[int] = option(
-        [4, 8, 16], "Heads in each stage on the way down.", minimum=1, binds=f"{DOWN}.*"
+        [4, 8, 16], "The number of heads in each stage on the way down.", minimum=1, binds=f"{DOWN}.*"
     )
     decoder_depths: list[int] = option(
-        [2, 6, 2], "Swin blocks in each stage on the way up.", minimum=1, binds=UP
+        [2, 6, 2], "The number of Swin blocks in each stage on the way up.", minimum=1, binds=UP
     )
     decoder_num_heads: list[int] = option(
-        [16, 8, 4], "Heads in each stage on the way up.", minimum=1, binds=f"{UP}.*"
+        [16, 8, 4], "The number of heads in each stage on the way up.", minimum=1, binds=f"{UP}.*"
     )
     mlp_ratio: float = option(
         4.0,
-        "Hidden over outer width of the encoder and Swin MLPs.",
+        "The hidden width of the encoder's and the Swin blocks' MLPs, as a multiple of their outer width.",
         minimum=0.25,
         binds=("encoder", "backbone"),
     )
     dec_mlp_ratio: float = option(
-        2.0, "Hidden over outer width of the decoder's MLP.", minimum=0.25, binds="decoder"
+        2.0,
+        "The hidden width of the decoder's MLP, as a multiple of its outer width.",
+        minimum=0.25,
+        binds="decoder",
     )
     drop_path: float = option(
-        0.2, "Rate at which the last Swin block drops a branch.", minimum=0, below=1, binds=()
+        0.2,
+        "The rate of stochastic depth in the last Swin block. It rises from 0 in the first.",
+        minimum=0,
+        below=1,
+        binds=(),
     )
-    attention_dropout: float = option(0.0, "Dropout on all attention weights.", minimum=0, below=1, binds=())
+    attention_dropout: float = option(
+        0.0, "The dropout rate on all attention weights.", minimum=0, below=1, binds=()
+    )
 
     variable_aggregation: bool = option(
         True,
-        "Join variables by attention, with a token for missing patches; or else sum them, NaN as 0.",
+        "Joins the variables by attention, with a token for missing patches. Otherwise they are summed, "
+        "with NaN as 0.",
         binds="encoder",
     )
     stabilise_level_agg: bool = option(
-        True, "Normalise queries and keys in the encoder's Perceiver blocks.", binds="encoder"
+        True, "Normalises queries and keys in the encoder's Perceiver blocks.", binds="encoder"
     )
     add_qk_norm_to_swin3d: bool = option(
-        False, "Normalise queries and keys in the Swin blocks.", binds="backbone"
+        False, "Normalises queries and keys in the Swin blocks.", binds="backbone"
     )
     add_token_pos_embedding_in_decoder: bool = option(
-        False, "Tell the decoder each token's row and column.", binds="decoder"
+        False, "Tells the decoder each token's row and column.", binds="decoder"
     )
     use_resolution_specific_patch_tokenizers: bool = option(
         False,
-        "Keep tokenisers and output heads for each class of grid spacing.",
+        "Keeps separate tokenisers and output heads for each class of grid spacing.",
         binds=("encoder", "decoder"),
     )
     autocast_decoder: bool = option(
@@ -88,61 +106,68 @@ class ESFMOptions(Options):
     )
     grid_deg_delta: float | None = option(
         None,
-        "Shortest wavelength of the position code in degrees; null: 0.01, stations alone 1e-5.",
+        "The shortest wavelength of the position encoding, in degrees. null takes 0.01, or 1e-5 if all "
+        "sources are stations.",
         above=0,
         binds="encoder",
     )
     float32_patch_areas: bool = option(
-        False, "Round the patch areas as Aurora does, for its weights.", binds="encoder"
+        False, "Rounds the patch areas as Aurora does, for its weights.", binds="encoder"
     )
     time_encoding: Literal["hours", "minutes", "harmonics"] = option(
         "hours",
-        "Fourier features of the time in that unit, or harmonics of the day and the year.",
+        "Encodes the time by Fourier features of hours or minutes, or by harmonics of the day and the year.",
         binds="encoder",
     )
     day_harmonics: int = option(
-        4, "Harmonics of the day, with time_encoding=harmonics.", minimum=1, binds="encoder"
+        4, "The number of harmonics of the day, with time_encoding=harmonics.", minimum=1, binds="encoder"
     )
     year_harmonics: int = option(
-        1, "Harmonics of the year, with time_encoding=harmonics.", minimum=0, binds="encoder"
+        1, "The number of harmonics of the year, with time_encoding=harmonics.", minimum=0, binds="encoder"
     )
 
-    residual: bool = option(False, "Predict the change from the latest input.", binds="")
+    residual: bool = option(False, "Predicts the change from the latest input.", binds="")
     anomalies: bool = option(
         False,
-        "Work on departures from the training climatology, which ties the model to its grids.",
+        "Works on departures from the training climatology, which ties the model to its grids.",
         binds="",
     )
-    num_ensemble: int = option(1, "Members of each forecast.", minimum=1, binds=())
+    num_ensemble: int = option(1, "The number of ensemble members in each forecast.", minimum=1, binds=())
     num_max_ensembles: int | None = option(
         1000,
-        "Rows of the table that training draws members from; null: num_ensemble.",
+        "The number of rows in the table that training draws members from. null takes `num_ensemble`.",
         minimum=1,
         binds="decoder",
     )
     ensemble_adaln_scale_bias: float = option(
-        1.0, "Constant added to the scale of each member's AdaLN.", binds="decoder.*"
+        1.0, "A constant that is added to the scale of each member's AdaLN.", binds="decoder.*"
     )
-    use_legacy_tails: bool = option(False, "Each member has its own heads, and no table.", binds="decoder")
+    use_legacy_tails: bool = option(
+        False, "Gives each member its own output heads, in place of a row of the table.", binds="decoder"
+    )
 
     aurora_file: str | None = option(
-        None, "Start from this Aurora-format state dict (PyTorch or safetensors).", path=True, machine=True
+        None, "Starts from this Aurora-format state dict (PyTorch or safetensors).", path=True, machine=True
     )
     aurora_hub: str | None = option(
-        None, "Start from this Hugging Face file, as owner/repository/file.", binds=()
+        None, "Starts from this Hugging Face file, as owner/repository/file.", binds=()
     )
     sources: dict[str, Any] = option(
         {},
-        "Variables, levels and grid of each source; comes from the data.",
+        "The variables, levels and grid of each source. The data fills this in.",
         binds="normalisers.*",
         adapted=True,
     )
 
     def idle(self) -> dict[str, str]:
-        harmonics = ("day_harmonics", "year_harmonics") * (self.time_encoding != "harmonics")
-        ensemble = dict.fromkeys(ENSEMBLE_OPTIONS * (self.num_ensemble == 1), "num_ensemble of 2 or more")
-        ensemble |= dict.fromkeys(ENSEMBLE_OPTIONS[:2] * self.use_legacy_tails, "use_legacy_tails=false")
-        return dict.fromkeys(harmonics, "time_encoding=harmonics") | ensemble
+        needs: dict[str, str] = {}
+        if self.time_encoding != "harmonics":
+            needs |= dict.fromkeys(("day_harmonics", "year_harmonics"), "time_encoding=harmonics")
+        if self.num_ensemble == 1:
+            needs |= dict.fromkeys(ENSEMBLE_OPTIONS, "num_ensemble of 2 or more")
+        if self.use_legacy_tails:
+            needs |= dict.fromkeys(ENSEMBLE_OPTIONS[:2], "use_legacy_tails=false")
+        return needs
 
     def check(self) -> None:
         if self.embed_dim % 4 or self.embed_dim % self.num_heads:
@@ -171,4 +196,5 @@ class ESFMOptions(Options):
 
     @property
     def ensemble_rows(self) -> int:
+        """The number of members that training draws from."""
         return self.num_ensemble if self.use_legacy_tails else self.num_max_ensembles or self.num_ensemble

@@ -1,0 +1,60 @@
+"""The base of the data objects of fields. It checks that one model fits all data, and makes the task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from runner.contracts import Data, InputError, Task
+from runner.domains.pde.description import FieldDescription
+from runner.domains.pde.options import FieldDataOptions, FilesOptions, SteppingOptions
+from runner.domains.pde.rollout import TrajectoryTask
+from runner.domains.pde.source import FieldSource
+from runner.domains.pde.task import FieldTask
+
+_SHARED_KEYS = ("channels_first", *SteppingOptions.declared())
+"""The options that shape the model, and so must be the same in all sources of a mix."""
+
+
+class FieldData(Data):
+    """A data set of fields. A subclass sets `options` and the splits."""
+
+    train: FieldSource
+    val: FieldSource | None = None
+    test: FieldSource | None = None
+    options: FieldDataOptions
+
+    def description(self) -> FieldDescription:
+        """Returns all that the task needs to know about this data set."""
+        options = self.options
+        return FieldDescription(
+            train=self.train,
+            val=self.val,
+            test=self.test,
+            channels_first=options.channels_first,
+            normalises_coordinates=isinstance(options, FilesOptions) and options.normalise_coordinates,
+            symmetries=options.symmetries,
+            vectors=options.vectors,
+            stepping=options if isinstance(options, SteppingOptions) else None,
+        )
+
+    def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
+        form, descriptions = self.description().form, {}
+        for name, data in datasets.items():
+            if not isinstance(data, FieldData):
+                raise InputError(
+                    f"data.sources.{name} holds no fields, so it cannot be mixed with those that do."
+                )
+            for key in _SHARED_KEYS:
+                if getattr(data.options, key, None) != getattr(self.options, key, None):
+                    raise InputError(
+                        f"data.sources.{name}: one model serves all sources. Give them the same {key}."
+                    )
+            descriptions[name] = data.description()
+            for split in descriptions[name].splits:
+                form.refuse_other_order(split.form, split.describe())
+                if not split.form.fits(form):
+                    raise InputError(f"data: one model cannot serve both {form} and {split.form}.")
+        if isinstance(loss, Task):
+            return loss
+        if isinstance(self.options, SteppingOptions):
+            return TrajectoryTask(loss, descriptions, self.options)
+        return FieldTask(loss, descriptions)
