@@ -1,4 +1,4 @@
-"""The processes that were launched together, and their groups. One cluster may run many jobs."""
+"""Connects the processes that were launched together, and creates their process groups."""
 
 import os
 import socket
@@ -20,26 +20,29 @@ from runner.launch.watchdog import name_ranks
 from runner.parallel.devices import claim_device
 from runner.parallel.world import AXES, Channel, World
 
-_PATIENCE = timedelta(days=7)
-"""Of the default group, on which ranks wait for one's own work. The watchdog tells that from a stall."""
+_DEFAULT_GROUP_TIMEOUT = timedelta(days=7)
+"""On the default group, ranks wait while one of them works. The watchdog tells such a wait from a stall."""
 
 
 class Cluster:
+    """The connected processes. They may run many jobs in turn, each with a `World` of its own."""
+
     def __init__(self, local_rank: int, num_local_ranks: int, store: Any) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank, self.num_local_ranks = local_rank, num_local_ranks
         self.channel = Channel(dist.group.WORLD)
         self._groups: dict[object, Any] = {}
-        # A connection of its own, since the groups may wait on theirs.
-        self._store, self._num_jobs = store.clone(), 0
+        # The clone has its own connection, since the process groups may block the original one.
+        self._store = store.clone()
+        self._num_jobs = 0
 
     def new_store(self) -> dist.Store:
-        """An empty one for each job."""
+        """Returns an empty key-value store for the next job. All ranks must call it once for each job."""
         self._num_jobs += 1
         return dist.PrefixStore(f"job {self._num_jobs}", self._store)
 
     def world(self, training: Training) -> World:
-        """Arranges the ranks as (stage, data, context, tensor)."""
+        """Arranges the ranks as a (pipeline, data, context, tensor) grid. All ranks must call it."""
         with self.channel.failing_together():
             device = claim_device(training.device, self.local_rank)
         backend = training.backend or dist.get_default_backend_for_device(device)
@@ -47,66 +50,83 @@ class Cluster:
             raise OptionError(
                 "training.backend", backend, "torch has no such backend here. Try null or gloo."
             )
-        # The watchdog comes first, as it can name the cause.
+        # This is longer than the watchdog's limit, because the watchdog can name the cause of a stall.
         timeout = timedelta(minutes=2 * training.timeout_minutes + 1)
-        stages = training.pipeline_parallel
         context = training.context_parallel
-        tensor = training.tensor_parallel
-        ranks = np.arange(self.size).reshape(stages, -1, context, tensor)
-        everyone = ranks.reshape(-1)
+        everyone = np.arange(self.size)
+        grid = everyone.reshape(training.pipeline_parallel, -1, context, training.tensor_parallel)
         return World(
             device=device,
             rank=self.rank,
             size=self.size,
             num_local_ranks=self.num_local_ranks,
-            axes=dict(zip(AXES, ranks.shape, strict=True)),
+            axes=dict(zip(AXES, grid.shape, strict=True)),
             device_group=self._group_along(everyone, 0, backend, timeout),
-            context_group=self._group_along(ranks, 2, backend, timeout) if context > 1 else None,
+            context_group=self._group_along(grid, 2, backend, timeout) if context > 1 else None,
             host=Channel(self._group_along(everyone, 0, "gloo", timeout, "host")),
             background=Channel(self._group_along(everyone, 0, "gloo", timeout, "background")),
             no_timeout=self.channel,
-            divide=partial(self._part, device, backend, timeout),
+            subworld=partial(self._subworld, device, backend, timeout),
         )
 
-    def _part(
+    def _subworld(
         self, device: torch.device, backend: str, timeout: timedelta, ranks: np.ndarray
     ) -> World | None:
+        """Implements `World.subworld`. `ranks` has the shape (subworlds, replicas, shards, tensor)."""
         axes = {"replica": 1, "shard": 2, "tensor": 3}
         axes = {name: axis for name, axis in axes.items() if ranks.shape[axis] > 1 or name == "shard"}
+        # Every rank takes part in creating every group, even one that it does not belong to.
         groups = [self._group_along(ranks, axis, backend, timeout) for axis in axes.values()]
-        parts = ranks.reshape(len(ranks), -1)
-        whole = self._group_along(parts, 1, backend, timeout)
-        host = self._group_along(parts, 1, "gloo", timeout, "host")
+        subworlds = ranks.reshape(len(ranks), -1)
+        device_group = self._group_along(subworlds, 1, backend, timeout)
+        host = self._group_along(subworlds, 1, "gloo", timeout, "host")
         if self.rank not in ranks:
             return None
-        ((part, rank),) = np.argwhere(parts == self.rank).tolist()
-        members = torch.tensor(parts[part]).reshape([ranks.shape[axis] for axis in axes.values()])
-        mesh = dist.DeviceMesh.from_group(groups, device.type, mesh=members, mesh_dim_names=tuple(axes))
+        ((index, rank),) = np.argwhere(subworlds == self.rank).tolist()
+        members = torch.tensor(subworlds[index]).reshape([ranks.shape[axis] for axis in axes.values()])
         return World(
-            device=device, rank=rank, size=parts.shape[1], mesh=mesh, device_group=whole, host=Channel(host)
+            device=device,
+            rank=rank,
+            size=subworlds.shape[1],
+            mesh=dist.DeviceMesh.from_group(groups, device.type, mesh=members, mesh_dim_names=tuple(axes)),
+            device_group=device_group,
+            host=Channel(host),
         )
 
     def leave(self) -> None:
-        """Only after work that all ranks ended together. After any other, the process just exits."""
+        """Waits for all ranks, and destroys the process groups.
+
+        Call it only after work that all ranks have ended together. After a failure on some ranks it would
+        wait for ranks that are gone, so the process should just exit.
+        """
         self.channel.max([0])
         dist.destroy_process_group()
 
     def _group_along(
-        self, ranks: np.ndarray, axis: int, backend: str, timeout: timedelta, use: str = ""
+        self, ranks: np.ndarray, axis: int, backend: str, timeout: timedelta, purpose: str = ""
     ) -> Any:
+        """Returns the process group of the ranks that differ from this one only along `axis` of `ranks`.
+
+        Groups are reused, also by later jobs, unless they are for another `purpose`.
+        """
         members = np.moveaxis(ranks, axis, -1).reshape(-1, ranks.shape[axis]).tolist()
-        key = (str(members), backend, timeout, use)
+        key = (str(members), backend, timeout, purpose)
         if key not in self._groups:
             self._groups[key] = dist.new_subgroups_by_enumeration(members, timeout, backend)[0]
         return self._groups[key]
 
 
 def join_cluster(minutes: float, file: Path | None = None) -> Cluster:
-    """Meets the other ranks that the environment describes, in `torchrun`'s variables, or through `file`."""
-    rank, size, timeout = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), timedelta(minutes=minutes)
+    """Connects to the other ranks, which `torchrun`'s environment variables describe.
+
+    The ranks meet through `file` if it is given, and else at MASTER_ADDR:MASTER_PORT. A rank that has not
+    arrived within `minutes` is named in a `RunError`.
+    """
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    timeout = timedelta(minutes=minutes)
     store = dist.FileStore(str(file), -1) if file else _connect(rank, timeout)
     store = dist.PrefixStore(f"runner {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    # A launcher's store may outlive this command, and serve the next.
+    # A launcher's store may outlive this command and serve the next, so each set of arrivals gets a prefix.
     store = dist.PrefixStore(str((store.add("arrivals", 1) - 1) // size), store)
     store.set(f"rank {rank}", "")
     try:
@@ -114,26 +134,29 @@ def join_cluster(minutes: float, file: Path | None = None) -> Cluster:
     except RuntimeError:
         with suppress(RuntimeError):
             if late := [other for other in range(size) if not store.check([f"rank {other}"])]:
-                raise RunError(f"{name_ranks(late)} has not started within {_limit(timeout)}.") from None
-        raise RunError(f"Not all ranks have started within {_limit(timeout)}.") from None
-    dist.init_process_group("gloo", timeout=_PATIENCE, world_size=size, rank=rank, store=store)
+                raise RunError(f"{name_ranks(late)} has not started within {_as_option(timeout)}.") from None
+        raise RunError(f"Not all ranks have started within {_as_option(timeout)}.") from None
+    dist.init_process_group("gloo", timeout=_DEFAULT_GROUP_TIMEOUT, world_size=size, rank=rank, store=store)
     return Cluster(int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)), store)
 
 
 def _connect(rank: int, timeout: timedelta) -> dist.Store:
-    """Rank 0 serves the store, unless `torchrun` does. For one node it listens on no network."""
+    """Opens the TCP store, which rank 0 serves unless `torchrun` does.
+
+    If the address is the loopback, the store listens only there. torch would listen on every interface.
+    """
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    is_server = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
-        listener = socket.create_server((host, port)).detach() if serves and host == LOOPBACK else None
-        return dist.TCPStore(host, port, None, serves, timeout, False, master_listen_fd=listener)
+        listener = socket.create_server((host, port)).detach() if is_server and host == LOOPBACK else None
+        return dist.TCPStore(host, port, None, is_server, timeout, False, master_listen_fd=listener)
     except (RuntimeError, OSError) as error:
-        problem = "cannot listen" if serves else f"found no rank 0 within {_limit(timeout)}"
+        problem = "cannot listen" if is_server else f"found no rank 0 within {_as_option(timeout)}"
         raise RunError(
             f"Rank {rank} {problem} at {host}:{port} ({str(error).splitlines()[0]}). "
             "MASTER_ADDR and MASTER_PORT choose another place."
         ) from error
 
 
-def _limit(timeout: timedelta) -> str:
+def _as_option(timeout: timedelta) -> str:
     return f"training.timeout_minutes={timeout.total_seconds() / 60:g}"

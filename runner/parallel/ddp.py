@@ -1,4 +1,4 @@
-"""ZeRO stages 0 and 1."""
+"""Data parallelism with unsharded weights and gradients: ZeRO stages 0 and 1."""
 
 import inspect
 from collections import defaultdict
@@ -10,13 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runner.parallel.shards import total
+from runner.parallel.shards import total_numel
 from runner.parallel.world import World
 from runner.parallel.wrapper import Wrapper
 
 
-class _Pass(nn.Module):
-    """What DDP wraps. It looks for unused parameters from the loss, however often the model was called."""
+class _LossModule(nn.Module):
+    """The module that DDP wraps: it has the model's parameters, and its output is the loss.
+
+    DDP therefore looks for unused parameters starting from the loss, however often a task calls the model.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -27,6 +30,8 @@ class _Pass(nn.Module):
 
 
 class _WithZeroGradients(torch.autograd.Function):
+    """Returns the loss unchanged, but makes it depend on `parameters`, with gradients of zero."""
+
     @staticmethod
     def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
         ctx.parameters = parameters
@@ -35,67 +40,81 @@ class _WithZeroGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         parameters = ctx.parameters
-        zeros = parameters[0].new_zeros(total(parameters)).split([p.numel() for p in parameters])
+        zeros = parameters[0].new_zeros(total_numel(parameters)).split([p.numel() for p in parameters])
         return gradient, *(z.to(p.dtype).view(p.shape) for z, p in zip(zeros, parameters, strict=True))
 
 
-class Replicated(Wrapper):
+class DDPWrapper(Wrapper):
+    """Averages gradients with torch's `DistributedDataParallel`, during an update's last backward pass.
+
+    In a multi-task model, all ranks leave the same parameters unused: those of the other tasks. DDP would
+    wait for the device to find that out. So those parameters get zero gradients, which `end_update` drops.
+    """
+
     def __init__(self, module: nn.Module, world: World, branches: Mapping[str, nn.Module]) -> None:
+        # The arguments of DDP differ between the supported versions of torch.
         known = inspect.signature(DistributedDataParallel).parameters
-        options: dict[str, Any] = {
-            "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
-        }
+        syncs_buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+        options: dict[str, Any] = {syncs_buffers: False}
         if "batched_grad_copy" in known:
             options["batched_grad_copy"] = True
-        # Searching for unused parameters also keeps the buckets in one order, which exact resume needs.
+        # Searching for unused parameters also keeps the buckets in a fixed order, which exact resume needs.
         self._ddp = DistributedDataParallel(
-            _Pass(module),
+            _LossModule(module),
             process_group=world.device_group,
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
             init_sync=False,
             **options,
         )
-        self._idle: list[nn.Parameter] = []
+        self._unused: list[nn.Parameter] = []
+        self._unused_by_task = {}
+        for task, branch in branches.items():
+            used = set(branch.parameters())
+            self._unused_by_task[task] = [p for p in module.parameters() if p.requires_grad and p not in used]
         if branches:
-            trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-            own = {name: set(branch.parameters()) for name, branch in branches.items()}
-            self._others = {name: [p for p in trainable if p not in own[name]] for name in own}
             module.register_forward_pre_hook(self._note_task)
 
     def _note_task(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        self._idle = self._others[arguments[0]]
+        self._unused = self._unused_by_task[arguments[0]]
 
     def forward(self, loss: Callable[[], Tensor], is_last: bool) -> Tensor:
-        def with_other_tasks() -> Tensor:
-            """All ranks leave those idle. DDP would wait for the device to learn that."""
+        def loss_over_all_tasks() -> Tensor:
             value = loss()
-            is_needed = is_last and self._idle and value.requires_grad
-            return _WithZeroGradients.apply(value, *self._idle) if is_needed else value
+            if is_last and self._unused and value.requires_grad:
+                return _WithZeroGradients.apply(value, *self._unused)
+            return value
 
         with nullcontext() if is_last else self._ddp.no_sync():
-            return self._ddp(with_other_tasks)
+            return self._ddp(loss_over_all_tasks)
 
     def end_update(self) -> None:
-        for parameter in self._idle:
+        for parameter in self._unused:
             parameter.grad = None
 
 
-class Averaged(Wrapper):
-    """For pipelines and experts. DDP needs each backward pass to follow its forward pass, on one group."""
+class AllReduceWrapper(Wrapper):
+    """Averages gradients with plain all-reduces, after an update's last backward pass.
+
+    It replaces DDP in pipelines and with experts, because DDP needs each backward pass to follow its own
+    forward pass, and has one process group for all parameters. `holders` gives, for the path of each
+    parameter, the ranks that hold it.
+    """
 
     def __init__(self, holders: Mapping[str, World], module: nn.Module) -> None:
-        self._trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self._holders, self._used = holders, set[str]()
+        self._trainable = {path: p for path, p in module.named_parameters() if p.requires_grad}
+        self._holders = holders
+        self._used: set[str] = set()
 
     def end_update(self) -> None:
-        self._used = {name for name, parameter in self._trainable.items() if parameter.grad is not None}
+        self._used = {path for path, parameter in self._trainable.items() if parameter.grad is not None}
         gradients = defaultdict(list)
-        for name, parameter in self._trainable.items():
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            gradients[self._holders[name]].append(parameter.grad)
+        for path, parameter in self._trainable.items():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients[self._holders[path]].append(parameter.grad)
         for world, members in gradients.items():
-            world.add(members)
+            world.sum_each(members)
             torch._foreach_div_(members, world.size)
 
     def take_used(self) -> set[str]:

@@ -1,4 +1,4 @@
-"""Builds a model without holding its weights: each keeps only the way to make it."""
+"""Deferred initialisation: builds a model without holding its weights, and notes how to compute each one."""
 
 import zlib
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from runner.base.heartbeat import beat
 
 Fill = Callable[[tuple[slice, ...]], Tensor]
-"""Gives the entries that an index selects."""
+"""Takes an index into a parameter, and returns the initial values there. The index `()` selects them all."""
 
 aten = torch.ops.aten
 _DRAWS = (aten.uniform_.default, aten.normal_.default)
@@ -22,75 +22,84 @@ _SCALINGS = (aten.mul_.Tensor, aten.div_.Tensor, aten.add_.Tensor)
 
 
 class Deferred(TorchDispatchMode):
-    """While it is active, a parameter that is overwritten whole gives up its memory.
+    """A context in which a parameter that is overwritten completely frees its memory, and keeps a `Fill`.
 
-    Draws are really made, and the generator's state is noted, so every value is that of a plain build. Any
-    other use of the parameter brings its values back. The meta device could promise neither.
+    Random draws are really made, and the generator's state is noted, so every value equals that of a plain
+    build. Any other use of a deferred parameter restores its values first. Building on the meta device could
+    promise neither.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._fills: dict[torch.UntypedStorage, tuple[torch.Size, torch.dtype, Fill]] = {}
-        self.draws = 0
-        """A digest of the generator's states, which differs between ranks if a model seeds it by chance."""
+        self.rng_digest = 0
+        """A checksum of the generator's states. It differs between ranks if the model reseeds at random."""
 
     def fill_of(self, parameter: Tensor) -> Fill | None:
+        """Returns the function that computes the values of `parameter`, or None if it holds them itself."""
         entry = self._fills.get(parameter.untyped_storage())
         return entry[2] if entry else None
 
-    def defer(self, parameter: Tensor, fill: Fill) -> None:
+    def _defer(self, parameter: Tensor, fill: Fill) -> None:
         self._fills[parameter.untyped_storage()] = parameter.shape, parameter.dtype, fill
         parameter.untyped_storage().resize_(0)
         beat()
 
-    def can_defer(self, tensor: object) -> bool:
+    def _can_defer(self, tensor: object) -> bool:
+        """Returns whether `tensor` is a plain CPU parameter that covers its whole storage."""
         if type(tensor) is not nn.Parameter or not tensor.is_cpu or tensor.layout != torch.strided:
             return False
         storage = tensor.untyped_storage()
-        is_alone = storage in self._fills or storage.nbytes() == tensor.nbytes > 0
-        return is_alone and tensor.is_contiguous() and storage.resizable()
+        covers_storage = storage in self._fills or storage.nbytes() == tensor.nbytes > 0
+        return covers_storage and tensor.is_contiguous() and storage.resizable()
 
     def load_later(self, tensor: Tensor, values: Tensor) -> bool:
         """Notes that `tensor` is to hold `values`, without copying them. Returns False if it cannot."""
-        if not self.can_defer(tensor) or values.shape != tensor.shape:
+        if not self._can_defer(tensor) or values.shape != tensor.shape:
             return False
-        self.defer(tensor, self.fill_of(values) or values.__getitem__)
+        self._defer(tensor, self.fill_of(values) or values.__getitem__)
         return True
 
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> None:
-        fill = self.fill_of(tensor)
-        tensor.data = torch.empty(tensor.shape, dtype=dtype) if fill else tensor.data.to(dtype)
-        if fill:
-            self.defer(tensor, fill)
+        """Changes the dtype of `tensor` in place. A deferred parameter stays deferred."""
+        if fill := self.fill_of(tensor):
+            tensor.data = torch.empty(tensor.shape, dtype=dtype)
+            self._defer(tensor, fill)
+        else:
+            tensor.data = tensor.data.to(dtype)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_plain = all(isinstance(each, int | float | None) for each in (*args[1:], *kwargs.values()))
-        if is_plain and args and self.can_defer(parameter := args[0]):
-            shape, dtype, before = parameter.shape, parameter.dtype, self.fill_of(parameter)
-
-            def apply(values: Tensor) -> Tensor:
-                return func(values, *args[1:], **kwargs)
-
-            fill: Fill | None = None
-            if func in _DRAWS:
-                state = torch.get_rng_state()
-                self.draws = zlib.crc32(state.numpy().tobytes(), self.draws)
-                apply(torch.empty(shape, dtype=dtype))
-                fill = partial(_redraw, apply, shape, dtype, state)
-            elif func in _CONSTANTS:
-                fill = apply(torch.empty((), dtype=dtype)).expand(shape).__getitem__
-            elif func in _SCALINGS and before:
-                fill = lambda index: apply(before(index).to(dtype, copy=True))  # noqa: E731
+        takes_scalars = all(isinstance(each, int | float | None) for each in (*args[1:], *kwargs.values()))
+        if takes_scalars and args and self._can_defer(args[0]):
+            fill = self._fill_after(func, args[0], lambda values: func(values, *args[1:], **kwargs))
             if fill:
-                self.defer(parameter, fill)
-                return parameter
+                self._defer(args[0], fill)
+                return args[0]
         for leaf in tree_leaves((args, kwargs)):
             if type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided:
-                self._bring_back(leaf.untyped_storage())
+                self._materialise(leaf.untyped_storage())
         return func(*args, **kwargs)
 
-    def _bring_back(self, storage: torch.UntypedStorage) -> None:
+    def _fill_after(self, operator: Any, parameter: Tensor, apply: Callable[[Tensor], Tensor]) -> Fill | None:
+        """Returns the `Fill` of `parameter` after an in-place `operator`, or None if that must run now.
+
+        `apply` runs the operator, with its other arguments, on any tensor.
+        """
+        shape, dtype = parameter.shape, parameter.dtype
+        if operator in _DRAWS:
+            state = torch.get_rng_state()
+            self.rng_digest = zlib.crc32(state.numpy().tobytes(), self.rng_digest)
+            apply(torch.empty(shape, dtype=dtype))  # Advances the generator as a plain build would.
+            return partial(_redraw, apply, shape, dtype, state)
+        if operator in _CONSTANTS:
+            return apply(torch.empty((), dtype=dtype)).expand(shape).__getitem__
+        if operator in _SCALINGS and (before := self.fill_of(parameter)):
+            return lambda index: apply(before(index).to(dtype, copy=True))
+        return None
+
+    def _materialise(self, storage: torch.UntypedStorage) -> None:
+        """Gives a deferred parameter its memory and values back. Any other storage is left alone."""
         if entry := self._fills.pop(storage, None):
             shape, dtype, fill = entry
             storage.resize_(shape.numel() * dtype.itemsize)
@@ -100,6 +109,7 @@ class Deferred(TorchDispatchMode):
 def _redraw(
     draw: Callable[[Tensor], Tensor], shape: torch.Size, dtype: torch.dtype, state: Tensor, index: Any
 ) -> Tensor:
+    """Repeats a whole draw from the generator's earlier `state`, and returns the entries at `index`."""
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(state)
         return draw(torch.empty(shape, dtype=dtype))[index]

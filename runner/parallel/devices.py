@@ -1,4 +1,4 @@
-"""The device of this process, and torch's global switches."""
+"""Selects and queries the device of this process, and sets torch's global switches."""
 
 import ctypes
 import gc
@@ -20,8 +20,9 @@ from runner.config.training import Training
 
 
 def device_type(requested: str) -> str:
+    """Returns the device type that `training.device` selects. `auto` prefers an accelerator to the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    # Apple's GPUs have no float64, in which scores and energies are summed.
+    # Apple's GPUs have no float64, in which metrics and energies are summed.
     present = ["cpu"] if accelerator is None or accelerator.type == "mps" else ["cpu", accelerator.type]
     if requested == "auto":
         return present[-1]
@@ -32,11 +33,12 @@ def device_type(requested: str) -> str:
 
 
 def count_devices(requested_device: str) -> int:
-    """The ranks that this machine could hold: one for each accelerator, or one on a CPU."""
+    """Returns how many ranks this machine can hold: one for each accelerator, or one on the CPU."""
     return 1 if device_type(requested_device) == "cpu" else torch.accelerator.device_count()
 
 
 def claim_device(requested: str, local_rank: int) -> torch.device:
+    """Returns this rank's device. An accelerator is also made current, and its peak memory is reset."""
     if (kind := device_type(requested)) == "cpu":
         return torch.device("cpu")
     if local_rank >= (count := torch.accelerator.device_count()):
@@ -49,11 +51,13 @@ def claim_device(requested: str, local_rank: int) -> torch.device:
 
 
 def keep_freed_memory(device: torch.device) -> None:
-    """glibc hands each large tensor back to the system, and faulting it in again can be a third of a step.
+    """Tells glibc to keep freed memory, which speeds up training on the CPU.
 
-    This lasts for the process, and fragments the heap under sharding. glibc's own MALLOC_ variables win.
+    By default glibc returns each large tensor to the system, and the page faults of the next one can take a
+    third of a step. The setting lasts for the process, and fragments the heap under sharding. It is skipped
+    if the user has set any of glibc's MALLOC_ variables.
     """
-    trim_threshold, mmap_max = -1, -4
+    trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h.
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_tuned and not is_accelerator(device):
         libc = ctypes.CDLL(None)
@@ -62,36 +66,40 @@ def keep_freed_memory(device: torch.device) -> None:
 
 
 def is_accelerator(device: torch.device) -> bool:
+    """Returns whether `device` is anything other than the CPU."""
     return device.type != "cpu"
 
 
 def device_name(device: torch.device) -> str:
-    namer = getattr(torch.get_device_module(device), "get_device_name", None)
-    return f"{device.type} ({namer(device)})" if namer else device.type
+    """Returns the device's type for the log, with its product name if it has one."""
+    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return f"{device.type} ({get_name(device)})" if get_name else device.type
 
 
-def seed_generators(device: torch.device, key: int) -> None:
-    """Seeds what dropout draws from; far cheaper than `torch.manual_seed`."""
-    torch.default_generator.manual_seed(key)
+def seed_generators(device: torch.device, seed: int) -> None:
+    """Seeds the generators that dropout draws from. It is far cheaper than `torch.manual_seed`."""
+    torch.default_generator.manual_seed(seed)
     if is_accelerator(device):
-        torch.get_device_module(device).manual_seed(key)
+        torch.get_device_module(device).manual_seed(seed)
 
 
 def synchronise(device: torch.device) -> None:
+    """Waits until the device has finished all queued work."""
     if is_accelerator(device):
         torch.accelerator.synchronize(device)
 
 
 def peak_memory_bytes(device: torch.device) -> int:
+    """Returns the peak allocated memory of an accelerator, or on the CPU this process's peak RSS."""
     if is_accelerator(device):
         return torch.accelerator.max_memory_allocated(device)
-    if sys.platform == "linux":  # Its getrusage starts from the launching process's peak.
+    if sys.platform == "linux":  # There, getrusage starts from the peak of the launching process.
         return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def free_memory_bytes(device: torch.device, num_local_ranks: int) -> int:
-    """What this rank could still allocate."""
+    """Returns how much this rank could still allocate. On the CPU, a node's ranks share equally."""
     if is_accelerator(device):
         return torch.get_device_module(device).mem_get_info(device)[0]
     return psutil.virtual_memory().available // num_local_ranks
@@ -99,7 +107,7 @@ def free_memory_bytes(device: torch.device, num_local_ranks: int) -> int:
 
 @contextmanager
 def torch_switches(training: Training, dtype: torch.dtype, threads: int | None) -> Iterator[None]:
-    """Sets torch's process-wide state for one job only, as the jobs of a sweep share a process."""
+    """Sets torch's process-wide state for one job and then restores it, as a sweep's jobs share a process."""
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(dtype)
@@ -128,11 +136,13 @@ def torch_switches(training: Training, dtype: torch.dtype, threads: int | None) 
 
 
 def empty_cache(device: torch.device) -> None:
+    """Returns the allocator's unused cached memory to the device."""
     if is_accelerator(device):
         torch.accelerator.empty_cache()
 
 
 def device_usage(device: torch.device) -> dict[str, float]:
+    """Returns the memory and utilisation metrics of an accelerator. There are none for the CPU."""
     if not is_accelerator(device):
         return {}
     usage = {
@@ -146,7 +156,7 @@ def device_usage(device: torch.device) -> dict[str, float]:
 
 @contextmanager
 def recording_allocations(device: torch.device, path: Path) -> Iterator[None]:
-    """On CUDA, writes the allocator's history for PyTorch's memory viewer."""
+    """Records CUDA's allocations to `path`, for PyTorch's memory viewer. Other devices record nothing."""
     if device.type != "cuda":
         yield
         return

@@ -1,4 +1,8 @@
-"""Deals a model's experts to ranks, and takes each token to its expert and back."""
+"""Expert parallelism: assigns the experts of a mixture to ranks, and sends each token to its expert and back.
+
+A model's `expert_plan` names `ModuleList`s of experts that have a method `forward(tokens, choices)`. `tokens`
+has the shape (n, ...), `choices` (n,) holds the index of each token's expert, and the result has n rows.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,31 +18,36 @@ from runner.parallel.world import World
 
 
 def find_experts(model: nn.Module, num_ranks: int) -> list[nn.ModuleList]:
-    key, found = "training.expert_parallel", list(dict(plans.declared_in(model, "expert_plan")))
-    lists = [each for each in found if isinstance(each, nn.ModuleList) and "forward" in vars(type(each))]
-    if not found or lists != found:
+    """Returns the lists of experts that the model's plan names. Refuses those that cannot be distributed."""
+    key = "training.expert_parallel"
+    planned = list(plans.declared_in(model, "expert_plan"))
+    layers = [each for each in planned if isinstance(each, nn.ModuleList) and "forward" in vars(type(each))]
+    if not planned or layers != planned:
         problem = "the model needs an expert_plan, which names ModuleLists with forward(tokens, choices)."
         raise OptionError(key, num_ranks, problem)
-    if (fewest := min(map(len, lists))) < num_ranks:
+    if (fewest := min(map(len, layers))) < num_ranks:
         raise OptionError(key, num_ranks, f"a layer has only {fewest} experts.")
-    experts = [expert for each in lists for expert in each]
-    if plans.self_contained(model, experts) != experts or any(
-        next(e.buffers(), None) is not None for e in experts
-    ):
+    experts = [expert for layer in layers for expert in layer]
+    has_buffers = any(list(expert.buffers()) for expert in experts)
+    if has_buffers or plans.self_contained(model, experts) != experts:
         raise OptionError(key, num_ranks, "an expert must have no buffer, and share no parameter.")
-    return lists
+    return layers
 
 
-def deal(experts: nn.ModuleList, world: World) -> list[nn.Module]:
-    """Makes `experts` work with only this rank's share of them. Returns the others."""
+def distribute(experts: nn.ModuleList, world: World) -> list[nn.Module]:
+    """Assigns consecutive experts to each rank, and makes `experts.forward` exchange tokens with the others.
+
+    Returns the experts of the other ranks, whose parameters this rank no longer needs.
+    """
     ends = [len(experts) * rank // world.size for rank in range(world.size + 1)]
     spans = [slice(ends[rank], ends[rank + 1]) for rank in range(world.size)]
     own = list(experts)[spans[world.rank]]
-    others = [expert for expert in experts if expert not in own]
-    for expert in others:
-        expert.forward = own[0].__call__  # It is given no row, if it is called at all.
+    remote = [expert for expert in experts if expert not in own]
+    for expert in remote:
+        # It is only ever called on zero tokens, for which a local expert gives the right empty output.
+        expert.forward = own[0].__call__
     experts.forward = partial(_dispatch, experts.forward, spans, world)  # type: ignore[method-assign]
-    return others
+    return remote
 
 
 def _dispatch(
@@ -48,13 +57,19 @@ def _dispatch(
     tokens: Tensor,
     choices: Tensor,
 ) -> Tensor:
-    numbers, order = torch.arange(spans[-1].stop), choices.argsort(stable=True)
-    own_counts = choices.new_zeros(len(numbers)).index_add_(0, choices, torch.ones_like(choices))
-    counts = own_counts.new_empty(world.size, len(numbers))
+    """Runs the experts' own `forward` between two all-to-alls. `spans` selects each rank's experts."""
+    expert_ids = torch.arange(spans[-1].stop)
+    order = choices.argsort(stable=True)
+    own_counts = choices.new_zeros(len(expert_ids)).index_add_(0, choices, torch.ones_like(choices))
+    # (ranks, experts): how many tokens each rank has for each expert.
+    counts = own_counts.new_empty(world.size, len(expert_ids))
     dist.all_to_all_single(counts, own_counts.repeat(world.size, 1), group=world.device_group)
-    counts, own = counts.cpu(), spans[world.rank]
-    sent, received = [int(counts[world.rank, span].sum()) for span in spans], counts[:, own].sum(1).tolist()
-    arrived_choices = numbers[own].repeat(world.size).repeat_interleave(counts[:, own].flatten())
+    counts = counts.cpu()
+    own = spans[world.rank]
+    sent = [int(counts[world.rank, span].sum()) for span in spans]
+    received = counts[:, own].sum(1).tolist()
+    # Tokens arrive sorted by their rank of origin, and then by expert.
+    arrived_choices = expert_ids[own].repeat(world.size).repeat_interleave(counts[:, own].flatten())
     anchor = tokens.new_empty(0).requires_grad_()
     arrived = _AllToAll.apply(tokens[order], anchor, sent, received, world.device_group)
     outputs = forward(arrived, arrived_choices.to(choices, non_blocking=True))
@@ -62,7 +77,11 @@ def _dispatch(
 
 
 class _AllToAll(torch.autograd.Function):
-    """`anchor` keeps it in the graph of a rank whose rows need no gradient, since the others' may."""
+    """A differentiable all-to-all of `rows`. `sent` and `received` give the number of rows for each rank.
+
+    All ranks must join its backward pass, even one whose own rows need no gradient. `anchor` is any tensor
+    that does need one, and so keeps the function in that rank's graph.
+    """
 
     @staticmethod
     def forward(
@@ -71,7 +90,7 @@ class _AllToAll(torch.autograd.Function):
         ctx.way_back = received, sent, group
         result = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(result, rows.contiguous(), received, sent, group)
-        # Recomputation stops at the last saved tensor, and must come this far on every rank.
+        # Activation checkpointing recomputes up to the last saved tensor, and every rank must get this far.
         ctx.save_for_backward(rows.new_empty(0))
         return result
 

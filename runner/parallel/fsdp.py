@@ -1,4 +1,8 @@
-"""ZeRO stages 2 and 3, made safe for parameters that only some ranks use."""
+"""ZeRO stages 2 and 3 with FSDP2, made safe for parameters that only some ranks use.
+
+A *unit* is a module on which `fully_shard` is called: its parameters are gathered, and its gradients are
+reduced, in one collective each. The units are the model's blocks, and the root, which has all the rest.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -17,8 +21,8 @@ from runner.parallel.world import World, raised_by_all
 from runner.parallel.wrapper import Wrapper
 
 
-def _without_views(unit: nn.Module, inputs: object, output: Any) -> Any:
-    """Changing a view in place would drop the hook that FSDP2 puts on it, and with it the gradients."""
+def _clone_views(unit: nn.Module, inputs: object, output: Any) -> Any:
+    """Copies outputs that are views. Changing a view in place would drop FSDP2's hook, and the gradients."""
     return tree_map_only(Tensor, lambda x: x.clone() if x.requires_grad and x._is_view() else x, output)
 
 
@@ -26,12 +30,26 @@ def _needing_gradients(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.requires_grad]
 
 
-class FullySharded(Wrapper):
-    """FSDP2 packs whichever gradients a rank has into one message, and would mix up those of different ranks.
+def _half_gather_for(
+    unit: nn.Module, rounded: Collection[Tensor], dtype: torch.dtype | None, mesh: Any
+) -> HalfGather | None:
+    """Returns a half-precision all-gather if the unit, which is not yet sharded, can gain from one."""
+    parameters = in_message_order(unit)
+    is_float32 = all(parameter.dtype == torch.float32 for parameter in parameters)
+    if dtype and is_float32 and any(parameter in rounded for parameter in parameters):
+        return HalfGather(parameters, rounded, dtype, mesh["shard"].size())
+    return None
 
-    So each unit's missing gradients are filled with zeros, and afterwards those that no rank produced are
-    dropped again, or idle weights would decay and drift. If the model `may_skip` blocks, the hosts compare
-    each one that they enter.
+
+class FSDPWrapper(Wrapper):
+    """Shards a model with FSDP2, and guards against two ways in which that silently gives wrong numbers.
+
+    FSDP2 packs whichever gradients a rank has into one message, and so mixes up those of ranks that used
+    different parameters. Each unit's missing gradients are therefore filled with zeros. Those that no rank
+    produced are dropped afterwards (see `take_used`), or unused weights would decay and drift.
+
+    FSDP2 also pairs collectives by their order alone, so ranks that run different blocks would swap weights.
+    If the model may skip blocks, the hosts therefore compare each unit that they enter.
     """
 
     def __init__(
@@ -39,122 +57,137 @@ class FullySharded(Wrapper):
         model: nn.Module,
         blocks: list[nn.Module],
         world: World,
-        stage: int,
-        may_skip: bool,
+        zero_stage: int,
+        may_skip_blocks: bool,
         rounded: Collection[Tensor],
         autocast_dtype: torch.dtype | None,
-        own_meshes: Mapping[nn.Module, Any],
+        expert_meshes: Mapping[nn.Module, Any],
     ) -> None:
-        """In training, the parameters in `rounded` travel as `autocast_dtype`. Experts have `own_meshes`."""
-        self._world, self._keeps_weights = world, stage < 3
+        """Shards `blocks`, which must be ordered innermost first, and then the rest of `model`.
+
+        In training, the parameters in `rounded` are gathered as `autocast_dtype`. The blocks in
+        `expert_meshes` are sharded over the mesh given there, and all others over that of `world`. If a mesh
+        has a `replica` axis, this is HSDP.
+        """
         for name, parameter in model.named_parameters():
             if parameter.ndim == 0:
                 raise InputError(f"Stages 2 and 3 cannot shard the scalar {name}. Give it shape (1,).")
-        usual = world.mesh[tuple(name for name in world.mesh.mesh_dim_names if name != "tensor")]
+        self._world = world
+        self._keeps_weights = zero_stage < 3
+        self._root: Any = model
         self._units: list[Any] = [*blocks, model]
-        self._names: dict[nn.Module, dict[str, str]] = {}
+        self._paths = self._assign_parameters()
         self._gathered: dict[nn.Module, list[Tensor]] = {}
-        self._used: set[str] = set()
+        """The unsharded trainable parameters of each unit that has run."""
         self._zeros: dict[Tensor, Tensor] = {}
-        self._gathers: list[HalfGather] = []
-        self._assign_parameters(model)
+        """For each of those parameters, the gradient that stands in for a missing one."""
+        self._used: set[str] = set()
+        self._half_gathers: list[HalfGather] = []
+        data_mesh = world.mesh[tuple(name for name in world.mesh.mesh_dim_names if name != "tensor")]
         for unit in self._units:
-            unit.register_forward_hook(_without_views)
-            if may_skip and blocks:
-                unit.register_forward_hook(self._watch_backward)
-            own, gather, mesh = in_message_order(unit), None, own_meshes.get(unit, usual)
-            is_single = all(parameter.dtype == torch.float32 for parameter in own)
-            if autocast_dtype and is_single and any(parameter in rounded for parameter in own):
-                gather = HalfGather(own, rounded, autocast_dtype, mesh["shard"].size())
-            del own
-            fully_shard(unit, mesh=mesh, reshard_after_forward=not self._keeps_weights)
-            if gather:
-                gather.shards = in_message_order(unit)
-                unit.set_custom_all_gather(gather)
-                self._gathers.append(gather)
-            unit.register_forward_pre_hook(self._watch_gathered)
-            if may_skip and blocks:
-                unit.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
+            mesh = expert_meshes.get(unit, data_mesh)
+            gather = _half_gather_for(unit, rounded, autocast_dtype, mesh)
+            self._shard(unit, mesh, gather, compares_units=may_skip_blocks and bool(blocks))
 
-    def _agree(self, unit: nn.Module, needs_gradient: bool = False) -> None:
-        """FSDP2 pairs collectives by their order alone, so ranks in different blocks would swap weights."""
-        place = 2 * self._units.index(unit) + needs_gradient
-        last, first = (abs(int(each)) for each in self._world.host.max([place, -place]))
-        if first != last:
-            names = {module: f"'{name}'" for name, module in self._units[-1].named_modules() if name}
-            one, other = (
-                names.get(self._units[each // 2], "the rest of the model") for each in (first, last)
-            )
-            other = "it with an input that needs a gradient" if one == other else other
-            message = (
-                f"At stages 2 and 3 all ranks must use the same blocks, but one runs {one} and another "
-                f"{other}. Take them out of training.blocks and repeated_blocks, or use stage 0 or 1."
-            )
-            raise raised_by_all(InputError(message))
+    def _assign_parameters(self) -> dict[nn.Module, dict[str, str]]:
+        """Assigns each trainable parameter to the innermost unit around it.
+
+        Returns, for each unit, a mapping from its parameters' paths in the unit to their paths in the model.
+        """
+        unclaimed = {p: path for path, p in self._root.named_parameters() if p.requires_grad}
+        return {
+            unit: {path: unclaimed.pop(p) for path, p in unit.named_parameters() if p in unclaimed}
+            for unit in self._units
+        }
+
+    def _shard(self, unit: Any, mesh: Any, gather: HalfGather | None, compares_units: bool) -> None:
+        """Shards one unit. The order matters, since `fully_shard` registers hooks between ours."""
+        unit.register_forward_hook(_clone_views)
+        if compares_units:
+            unit.register_forward_hook(self._after_forward)
+        fully_shard(unit, mesh=mesh, reshard_after_forward=not self._keeps_weights)
+        if gather:
+            gather.shards = in_message_order(unit)
+            unit.set_custom_all_gather(gather)
+            self._half_gathers.append(gather)
+        unit.register_forward_pre_hook(self._watch_gathered)
+        if compares_units:
+            unit.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
+
+    def _check_same_unit(self, unit: nn.Module, needs_gradient: bool = False) -> None:
+        """Raises on all ranks unless all are at `unit`, and agree on whether its input needs a gradient."""
+        code = 2 * self._units.index(unit) + needs_gradient
+        highest, lowest = (abs(int(each)) for each in self._world.host.max([code, -code]))
+        if lowest == highest:
+            return
+        names = {module: f"'{name}'" for name, module in self._root.named_modules() if name}
+        one, other = (
+            names.get(self._units[each // 2], "the rest of the model") for each in (lowest, highest)
+        )
+        if one == other:
+            other = "it with an input that needs a gradient"
+        message = (
+            f"At stages 2 and 3 all ranks must use the same blocks, but one runs {one} and another "
+            f"{other}. Take them out of training.blocks and repeated_blocks, or use stage 0 or 1."
+        )
+        raise raised_by_all(InputError(message))
 
     def _before_forward(self, unit: nn.Module, *inputs: Any) -> None:
-        self._agree(unit, unit is not self._units[-1] and bool(_needing_gradients(inputs)))
+        self._check_same_unit(unit, unit is not self._root and bool(_needing_gradients(inputs)))
 
-    def _watch_backward(self, unit: nn.Module, inputs: object, output: Any) -> None:
-        if unit is self._units[-1]:
-            self._agree(unit)
+    def _after_forward(self, unit: nn.Module, inputs: object, output: Any) -> None:
+        """Compares the ranks at the end of the model, and arranges to do so in the unit's backward pass."""
+        if unit is self._root:
+            self._check_same_unit(unit)
         if tensors := _needing_gradients(output):
             register_multi_grad_hook(tensors, partial(self._enter_backward, unit), mode="any")
 
     def _enter_backward(self, unit: nn.Module, gradient: object) -> None:
-        if unit is self._units[-1]:  # The ranks meet at the end, before FSDP2's own last reductions.
-            Variable._execution_engine.queue_callback(partial(self._agree, unit))
+        if unit is self._root:  # The ranks meet at the end of the pass, before FSDP2's own last reductions.
+            Variable._execution_engine.queue_callback(partial(self._check_same_unit, unit))
         else:
-            self._agree(unit)
-            # A block that let its input through unchanged would get no gradient, and send none.
-            self._fill(unit)
-
-    def _assign_parameters(self, model: nn.Module) -> None:
-        """Each trainable parameter belongs to the innermost unit around it."""
-        unclaimed = {
-            parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad
-        }
-        for unit in self._units:
-            inside = dict(unit.named_parameters())
-            self._names[unit] = {path: unclaimed.pop(p) for path, p in inside.items() if p in unclaimed}
+            self._check_same_unit(unit)
+            # A block that returned its input unchanged would get no gradient, and so skip its reduction.
+            self._fill_missing_gradients(unit)
 
     def _watch_gathered(self, unit: nn.Module, inputs: object) -> None:
-        # The gathered parameters can only be reached during a forward pass, but are the same in each.
+        """Hooks into the gradients of the unit's unsharded parameters, on its first forward pass."""
+        # Those parameters can only be reached during a forward pass, but are the same objects in each.
         if unit not in self._gathered:
-            self._gathered[unit] = [unit.get_parameter(path) for path in self._names[unit]]
-            for parameter, name in zip(self._gathered[unit], self._names[unit].values(), strict=True):
+            self._gathered[unit] = [unit.get_parameter(path) for path in self._paths[unit]]
+            for parameter, path in zip(self._gathered[unit], self._paths[unit].values(), strict=True):
                 self._zeros[parameter] = parameter.new_zeros(()).expand(parameter.shape)
-                parameter.register_hook(partial(self._note_gradient, unit, parameter, name))
+                parameter.register_hook(partial(self._note_gradient, unit, parameter, path))
 
-    def _note_gradient(self, unit: nn.Module, parameter: Tensor, name: str, gradient: Tensor | None) -> None:
+    def _note_gradient(self, unit: nn.Module, parameter: Tensor, path: str, gradient: Tensor | None) -> None:
+        """Runs before autograd accumulates `gradient`, and makes room for it among the unit's zeros."""
         if self._gathered[unit][0].grad is None:
-            self._fill(unit)
+            self._fill_missing_gradients(unit)
         if gradient is not None:
-            self._used.add(name)
+            self._used.add(path)
             if parameter.grad is self._zeros[parameter]:
                 parameter.grad = None
 
-    def _fill(self, unit: nn.Module) -> None:
-        """The zeros take no memory and no launch, and give way to a real gradient."""
+    def _fill_missing_gradients(self, unit: nn.Module) -> None:
+        """Sets missing gradients to an expanded zero, which costs no memory and no kernel launch."""
         for parameter in self._gathered[unit]:
             if parameter.grad is None:
                 parameter.grad = self._zeros[parameter]
 
     def forward(self, loss: Callable[[], Tensor], is_last: bool) -> Tensor:
-        for gather in self._gathers:
+        for gather in self._half_gathers:
             gather.is_on = True
         return loss()
 
     def before_backward(self, is_last: bool) -> None:
-        root = self._units[-1]
-        if self._keeps_weights:
-            root.set_reshard_after_backward(is_last)
-            root.set_requires_gradient_sync(is_last)
-        if root in self._gathered:
-            self._fill(root)
+        if self._keeps_weights:  # Stage 2 gathers once and reduces once for all micro-batches.
+            self._root.set_reshard_after_backward(is_last)
+            self._root.set_requires_gradient_sync(is_last)
+        if self._root in self._gathered:
+            self._fill_missing_gradients(self._root)
 
     def end_update(self) -> None:
-        for gather in self._gathers:
+        for gather in self._half_gathers:
             gather.is_on = False
 
     def take_used(self) -> set[str]:
@@ -162,6 +195,6 @@ class FullySharded(Wrapper):
         return used
 
     def reshard(self) -> None:
-        """A forward pass without a backward one leaves copies gathered, which would hide later updates."""
+        # Gathered copies that stayed in place would hide later updates of the shards.
         for unit in self._units:
             unit.reshard()

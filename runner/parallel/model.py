@@ -1,4 +1,4 @@
-"""A model laid out over the ranks, behind one interface for every ZeRO stage."""
+"""The engine's one interface to a model, whatever its ZeRO stage and other kinds of parallelism."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -15,9 +15,9 @@ from runner.contracts import Batch, MicroBatch, named_tensors
 from runner.parallel.deferred import Deferred
 from runner.parallel.devices import is_accelerator
 from runner.parallel.lazy_tensors import LazyTensors
-from runner.parallel.parallelize import AUTOCAST, InitialValues, hollow, is_partitioned, parallelize
+from runner.parallel.parallelize import AUTOCAST, InitialValues, is_partitioned, parallelize, uninitialised
 from runner.parallel.pipeline import Pipeline
-from runner.parallel.shards import assign_owners, full_tensor, is_sharded, join_like, local, num_shards
+from runner.parallel.shards import assign_owners, full_tensor, gather_like, is_sharded, local, num_shards
 from runner.parallel.transfer import move
 from runner.parallel.world import World
 
@@ -34,8 +34,20 @@ def _is_built_in(module: nn.Module) -> bool:
     return type(module).__module__.startswith("runner.")
 
 
+def _move_to_device(module: nn.Module, world: World) -> None:
+    """Moves all tensors but meta tensors to the device, and gives them the values that rank 0 has."""
+    module._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(world.device))
+    for tensor in named_tensors(module).values():
+        if not tensor.is_meta:
+            world.broadcast([tensor])
+
+
 class ShardedModel:
-    """Calling it runs the module under autocast."""
+    """A model that is distributed over the ranks. In a single process, it is just the model on its device.
+
+    Parameters and buffers are always known by their names in the whole model. Where a method takes `shards`,
+    these are plain tensors that are cut like the parameters of the same names, such as their gradients.
+    """
 
     def __init__(
         self,
@@ -46,55 +58,70 @@ class ShardedModel:
         load_weights: WeightLoader | None = None,
         branches: Mapping[str, nn.Module] | None = None,
     ) -> None:
-        """`deferred` is what `module` was built under. With `load_weights`, its own values do not matter."""
-        # Pretrained parts often arrive in evaluation mode.
-        self.module, self.world = module.train(), world
+        """Distributes `module` in place. All ranks must call it.
+
+        `deferred` is the context in which the module was built, if any. If `load_weights` is given, it
+        supplies the weights and buffers in place of the module's own. For a multi-task model, `branches` has
+        each task's model, by the name that the module takes as its first argument.
+        """
+        self.module = module.train()  # Pretrained parts often arrive in evaluation mode.
+        self.world = world
         self._autocast_dtype = AUTOCAST.get(training.precision)
-        self._is_captured, self._is_partitioned = training.captures_graphs, is_partitioned(world, training)
+        self._captures_graphs = training.captures_graphs
+        self._is_partitioned = is_partitioned(world, training)
         self.is_short_of_host_memory = self._is_partitioned and not is_accelerator(world.device)
+        """Whether the model is partitioned over CPU ranks, whose memory a checkpoint's copy also needs."""
         self._constant = lru_cache(maxsize=64)(self._upload)
-        self.meta_tensors = {name: hollow(tensor) for name, tensor in named_tensors(module).items()}
-        """All parameters and persistent buffers of the whole model, on the meta device."""
+        self.meta_tensors = {name: uninitialised(tensor) for name, tensor in named_tensors(module).items()}
+        """A meta tensor for each parameter and persistent buffer of the whole model."""
         self.aliases = _aliases(module)
-        """For each path of a trainable parameter in the whole model, its name."""
+        """The name of the trainable parameter at each path of the whole model. A tied one has many paths."""
         self._trainable_names = list(dict.fromkeys(self.aliases.values()))
         self._buffer_names = [name for name, _ in module.named_buffers() if name in self.meta_tensors]
-        # The built-in modules' buffers, which can be large, are the same on all ranks and rest in a pass.
-        owners = {name: module.get_submodule(name.rpartition(".")[0]) for name in self._buffer_names}
-        foreign = {name: owner for name, owner in owners.items() if not _is_built_in(owner)}
+        buffer_parents = {name: module.get_submodule(name.rpartition(".")[0]) for name in self._buffer_names}
+
         initial = InitialValues(module, world, deferred or Deferred()) if self._is_partitioned else None
-        module._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(world.device))
-        for tensor in named_tensors(module).values():
-            if not tensor.is_meta:
-                world.broadcast([tensor])
-        self._placement, self._wrapper = placement, _ = parallelize(module, world, training, branches or {})
-        # Taken once, since FSDP2 puts gathered copies in their place during a pass.
-        self._held = placement.held()
-        if load_weights is not None:
-            load_weights(self._held | self.buffers(), self.meta_tensors)
+        _move_to_device(module, world)
+        placement, self._wrapper = parallelize(module, world, training, branches or {})
+        self._placement = placement
+        # These are looked up only once, since FSDP2 puts gathered copies in their place during a pass.
+        self._local_parameters = placement.local_parameters()
+        if load_weights:
+            load_weights(self._local_parameters | self.buffers(), self.meta_tensors)
         elif initial:
-            initial.write_to(self._held)
+            initial.write_to(self._local_parameters)
         self._pipeline = Pipeline(module, placement.stages, world) if placement.stages else None
-        self.parameters = {name: p for name, p in self._held.items() if placement.is_home(name)}
-        """Those that this rank has a part in updating and saving."""
+
+        self.parameters = {n: p for n, p in self._local_parameters.items() if placement.is_owning_stage(n)}
+        """The parameters that this rank has a part in updating and saving. They may be `DTensor`s."""
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        self.holders = {placement.names[path]: holders for path, holders in placement.holders.items()}
-        """For each of them, the ranks that have it."""
-        self._norm_shares = {n: num_shards(p) / self.holders[n].size for n, p in self.parameters.items()}
-        self._running_names = [name for name, owner in foreign.items() if owner not in placement.away]
+        """Those of `parameters` that are not frozen."""
+        self._holders = {placement.names[path]: holders for path, holders in placement.holders.items()}
+        self._count_weights = {n: num_shards(p) / self._holders[n].size for n, p in self.parameters.items()}
+        """For each parameter, 1 over the number of ranks with this shard. A sum then counts it once."""
+        # Built-in modules never change their buffers in a pass, and those can be too large to copy or send.
+        self._running_names = [
+            name
+            for name, parent in buffer_parents.items()
+            if not _is_built_in(parent) and parent not in placement.remote
+        ]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Calls the module, under autocast if the run uses half precision."""
         call = partial(self.module, *arguments, **keywords)
-        call = partial(self._pipeline.call, call) if self._pipeline else call
+        if self._pipeline:
+            call = partial(self._pipeline.call, call)
         if self._autocast_dtype is None:
             return call()
         with torch.autocast(self.world.device.type, self._autocast_dtype):
             return call()
 
     def to_device(self, batch: Batch) -> Batch:
+        """Returns `batch` on this rank's device, without waiting for the copy."""
         return move(batch, self.world.device)
 
     def _upload(self, values: tuple[float, ...]) -> Tensor:
+        """Returns `values` as float64 on the device. `_constant` caches this, to save an upload per step."""
         return self.to_device(torch.tensor(values, dtype=torch.float64))
 
     def forward_backward(
@@ -103,104 +130,111 @@ class ShardedModel:
         loss: Callable[[int, Batch], Tensor],
         timing: Callable[[str], AbstractContextManager[Any]],
     ) -> None:
-        """Leaves the gradient of `loss(number, batch)`, summed over all ranks' micro-batches.
+        """Computes the gradient of `loss(index, batch)`, summed over the micro-batches of all ranks.
 
-        Collective, and to be followed by `finish_gradients`.
+        The gradient is left in the parameters. Each pass runs within `timing("forward")` or
+        `timing("backward")`. All ranks must call this, and then `finish_gradients`.
         """
         last = len(micro_batches) - 1
 
-        def forward(number: int) -> Tensor:
-            if self._is_captured:
+        def forward(index: int) -> Tensor:
+            if self._captures_graphs:
                 torch.compiler.cudagraph_mark_step_begin()
             with timing("forward"):
-                batch = self.to_device(micro_batches[number].batch)
-                total = self._wrapper.forward(partial(loss, number, batch), number == last)
+                batch = self.to_device(micro_batches[index].batch)
+                total = self._wrapper.forward(partial(loss, index, batch), index == last)
             if not total.requires_grad:
                 raise RunError("The loss depends on no trainable parameter. Check it, and training.freeze.")
             return total
 
-        def backward(number: int, tensors: list[Tensor], gradients: list[Tensor]) -> None:
-            self._wrapper.before_backward(number == last)
+        def backward(index: int, tensors: list[Tensor], gradients: list[Tensor]) -> None:
+            self._wrapper.before_backward(index == last)
             with timing("backward"):
                 torch.autograd.backward(tensors, gradients)
-            if self._is_captured and number != last:
-                self._keep_gradients()
+            if self._captures_graphs and index != last:
+                self._copy_gradients()
 
-        # The wrappers average the ranks' gradients, where their sum is wanted.
+        # The wrappers average the ranks' gradients. Scaling the loss by their number turns that into the sum.
         num_ranks = self.world.axes["data"]
-        self._placement.refresh_copies(self._held)
+        self._placement.refresh_copies(self._local_parameters)
         if self._pipeline:
             self._pipeline.run(len(micro_batches), forward, backward, num_ranks)
         else:
-            for number in range(len(micro_batches)):
-                backward(number, [total := forward(number)], [torch.full_like(total, num_ranks)])
+            for index in range(len(micro_batches)):
+                total = forward(index)
+                backward(index, [total], [torch.full_like(total, num_ranks)])
         self._wrapper.end_update()
-        self._placement.gather_gradients(self._held)
+        self._placement.reduce_gradients(self._local_parameters)
 
-    def _keep_gradients(self) -> None:
-        """A graph's next replay overwrites its outputs, which autograd may have taken as they are."""
+    def _copy_gradients(self) -> None:
+        """Copies the gradients, which may be outputs of a CUDA graph that its next replay overwrites."""
         parameters = [p for p in self.module.parameters() if p.grad is not None and not is_sharded(p)]
         if gradients := [cast(Tensor, parameter.grad) for parameter in parameters]:
             for parameter, copy in zip(parameters, torch._foreach_mul(gradients, 1), strict=True):
                 parameter.grad = copy
 
-    def finish_gradients(self, figures: Sequence[Tensor]) -> list[float]:
-        """Drops those that no rank produced, and adds float64 scalars over the ranks: one wait for both."""
-        values, paths = torch.stack(list(figures)), self._wrapper.take_used()
-        if paths is not None:
+    def finish_gradients(self, scalars: Sequence[Tensor]) -> list[float]:
+        """Drops the gradients that no rank produced, and returns the sums of `scalars` over the ranks.
+
+        The two jobs share one all-reduce, so that a step waits for the device only once. `scalars` are
+        float64 tensors on the device. All ranks must call it.
+        """
+        values = torch.stack(list(scalars))
+        if (paths := self._wrapper.take_used()) is not None:
             used = {self._placement.names[path] for path in paths}
-            values = torch.cat(
-                [values, self._constant(tuple(name in used for name in self._trainable_names))]
-            )
+            is_used = self._constant(tuple(name in used for name in self._trainable_names))
+            values = torch.cat([values, is_used])
         sums = self.world.sum(values).tolist()
-        for name, num_users in zip(self._trainable_names, sums[len(figures) :], strict=False):
+        for name, num_users in zip(self._trainable_names, sums[len(scalars) :], strict=False):
             if not num_users and name in self.trainable:
                 self.trainable[name].grad = None
-        return sums[: len(figures)]
+        return sums[: len(scalars)]
 
     def clear_gradients(self) -> None:
+        """Sets all gradients to None."""
         for parameter in self.trainable.values():
             parameter.grad = None
 
     def gradients(self) -> dict[str, Tensor]:
-        """This rank's shard of each gradient that there is."""
+        """Returns this rank's shard of each gradient. Parameters without a gradient are left out."""
         return {name: local(p.grad) for name, p in self.trainable.items() if p.grad is not None}
 
     def count_zeros(self, shards: Mapping[str, Tensor]) -> Tensor:
-        """This rank's part of the number of entries that are zero."""
-        parts = [(shard == 0).sum().double() * self._norm_shares[name] for name, shard in shards.items()]
+        """Returns a float64 scalar whose sum over the ranks is the number of zeros in the full tensors."""
+        parts = [(shard == 0).sum().double() * self._count_weights[name] for name, shard in shards.items()]
         return torch.stack([self._constant((0.0,))[0], *parts]).sum()
 
     def squared_norms(self, shards: Mapping[str, Tensor]) -> Tensor:
-        """(tensors,) float64: this rank's part of each squared norm, so that the sum over ranks is whole."""
+        """Returns (tensors,) float64 values whose sums over the ranks are the full tensors' squared norms."""
         if not shards:
             return self._constant(())
         squares = torch.stack(torch._foreach_norm(list(shards.values()))).double().square()
         if self.world.size == 1:
             return squares
-        return squares * self._constant(tuple(self._norm_shares[name] for name in shards))
+        return squares * self._constant(tuple(self._count_weights[name] for name in shards))
 
     def norms(self, shards: Mapping[str, Tensor]) -> dict[str, float]:
-        """Of the whole tensors, also those that only other ranks have. Collective."""
+        """Returns the norm of each full tensor of which any rank passes a shard. All ranks must call it."""
         own = dict(zip(shards, self.squared_norms(shards).tolist(), strict=True))
+        # For each tensor: whether this rank has a shard, and its part of the squared norm.
         sums = self.world.host.sum([x for name in self.meta_tensors for x in (name in own, own.get(name, 0))])
         return {
-            n: square**0.5
-            for n, count, square in zip(self.meta_tensors, sums[::2], sums[1::2], strict=True)
+            name: square**0.5
+            for name, count, square in zip(self.meta_tensors, sums[::2], sums[1::2], strict=True)
             if count
         }
 
     def union_over_ranks(self, names: Collection[str]) -> list[str]:
-        """The tensors that any rank names. Collective."""
+        """Returns the tensor names that any rank passes, in the model's order. All ranks must call it."""
         flags = self.world.host.max([name in names for name in self.meta_tensors])
         return [name for name, flag in zip(self.meta_tensors, flags, strict=True) if flag]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Evaluation mode without autograd. Every rank must call the model equally often."""
+        """Switches to evaluation mode without autograd. All ranks must call the model equally often."""
         modes = {module: module.training for module in self.module.modules()}
         self.module.eval()
-        self._placement.refresh_copies(self._held)
+        self._placement.refresh_copies(self._local_parameters)
         with torch.no_grad():
             yield
         self.module.train()
@@ -209,71 +243,81 @@ class ShardedModel:
         self._wrapper.reshard()
 
     def buffers(self) -> dict[str, Tensor]:
+        """Returns all persistent buffers. Buffers are never sharded."""
         return {name: self.module.get_buffer(name) for name in self._buffer_names}
 
     def running_buffers(self) -> dict[str, Tensor]:
-        """Those that a training pass may change, such as batch statistics."""
+        """Returns the buffers that a training pass on this rank may change, such as batch statistics."""
         return {name: self.module.get_buffer(name) for name in self._running_names}
 
     def share_running_buffers(self) -> None:
-        self._placement.stage.broadcast(list(self.running_buffers().values()))
+        """Broadcasts the running buffers from the first rank of each stage. All ranks must call it."""
+        self._placement.stage_world.broadcast(list(self.running_buffers().values()))
 
     def by_holders(self, names: Collection[str]) -> dict[World, dict[str, Tensor]]:
+        """Groups the named parameters by the ranks that hold them, which differ for experts."""
         groups: dict[World, dict[str, Tensor]] = {}
         for name in names:
-            groups.setdefault(self.holders[name], {})[name] = self.parameters[name]
+            groups.setdefault(self._holders[name], {})[name] = self.parameters[name]
         return groups
 
     def gather_for_saving(self, shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From shards like those of the parameters, the whole tensors that this rank saves. Collective."""
+        """Gathers each tensor in full, and returns on the CPU those that this rank is to save.
+
+        Exactly one rank saves each tensor. All ranks must call it.
+        """
         kept = {}
         for holders, parameters in self.by_holders(shards).items():
             owners = assign_owners(parameters, holders.size)
             for name, parameter in parameters.items():
-                values = join_like(shards[name].detach(), parameter)
+                values = gather_like(shards[name].detach(), parameter)
                 if owners[name] == holders.rank:
                     kept[name] = values.cpu()
                 beat()
         return kept
 
     def buffers_to_save(self) -> dict[str, Tensor]:
-        """Those that this rank saves."""
-        own = self._placement.own_buffers if self._placement.stage.is_main else ()
-        return {name: buffer for name, buffer in self.buffers().items() if name in own}
+        """Returns the buffers that this rank saves. The first rank of each stage saves that stage's."""
+        if not self._placement.stage_world.is_main:
+            return {}
+        return {name: b for name, b in self.buffers().items() if name in self._placement.owned_buffers}
 
     @cached_property
-    def _sources(self) -> dict[str, int]:
-        """For each tensor, the first rank that has it at home."""
+    def _source_ranks(self) -> dict[str, int]:
+        """The lowest rank that has each tensor in its owning stage. All ranks must first read it together."""
         own = {*self.parameters, *self.buffers_to_save()}
-        firsts = self.world.host.max(
-            [-self.world.rank if name in own else -self.world.size for name in self.meta_tensors]
-        )
-        return {name: -int(rank) for name, rank in zip(self.meta_tensors, firsts, strict=True)}
+        # The maximum of the negated ranks gives their minimum.
+        negated = [-self.world.rank if name in own else -self.world.size for name in self.meta_tensors]
+        lowest = self.world.host.max(negated)
+        return {name: -int(rank) for name, rank in zip(self.meta_tensors, lowest, strict=True)}
 
     def call_with_full_weights(self, use: Callable[[Mapping[str, Tensor]], None]) -> None:
-        """Calls `use` on rank 0 with all weights and buffers, each gathered when it is read. Collective."""
-        channel, tensors = self.world.no_timeout, self.parameters | self.buffers()
+        """Calls `use` on rank 0 with all parameters and buffers in full. All ranks must call it.
+
+        If the model is partitioned, each tensor is gathered only when `use` looks it up, so that rank 0 need
+        not hold them all. Rank 0 broadcasts each name that it wants, and an empty name when it is done.
+        """
+        channel = self.world.no_timeout
+        tensors = self.parameters | self.buffers()
         if not self._is_partitioned:
-            return channel.on_main(partial(use, tensors))
-        sources = self._sources
-
-        def fetch(name: str) -> Tensor:
-            values = full_tensor(tensors[name]) if name in tensors else None
-            if sources[name]:
-                values = (
-                    values
-                    if self.world.rank == sources[name]
-                    else hollow(self.meta_tensors[name], self.world.device)
-                )
-                self.world.broadcast([cast(Tensor, values)], sources[name])
-            return cast(Tensor, values)
-
+            channel.on_main(partial(use, tensors))
+            return
+        fetch = partial(self._bring_to_main, tensors, self._source_ranks)
         with channel.failing_together():
             if self.world.is_main:
                 try:
                     use(LazyTensors(self.meta_tensors, lambda name: fetch(channel.broadcast(name))))
                 finally:
                     channel.broadcast("")
-            while not self.world.is_main and (name := channel.broadcast("")):
-                fetch(name)
-        return None
+            else:
+                while name := channel.broadcast(""):
+                    fetch(name)
+
+    def _bring_to_main(self, tensors: Mapping[str, Tensor], sources: Mapping[str, int], name: str) -> Tensor:
+        """Returns the full tensor `name` on rank 0. All ranks must call it, each with its own `tensors`."""
+        values: Any = full_tensor(tensors[name]) if name in tensors else None
+        if sources[name] != 0:  # Rank 0 is in another stage, or has other experts.
+            if self.world.rank != sources[name]:
+                values = uninitialised(self.meta_tensors[name], self.world.device)
+            self.world.broadcast([values], sources[name])
+        return values

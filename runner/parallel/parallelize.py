@@ -1,4 +1,4 @@
-"""Applies a run's layout to a model, and gives each rank the values of its part."""
+"""Applies a run's kinds of parallelism to a model, and gives each rank the initial values of its shards."""
 
 import logging
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from runner.base.heartbeat import beat
 from runner.config.training import Training
 from runner.parallel import plans
-from runner.parallel.ddp import Averaged, Replicated
+from runner.parallel.ddp import AllReduceWrapper, DDPWrapper
 from runner.parallel.deferred import Deferred, Fill
 from runner.parallel.placement import Placement, replace_parameters
 from runner.parallel.shards import local, local_index
@@ -19,6 +19,7 @@ from runner.parallel.wrapper import Wrapper
 log = logging.getLogger(__name__)
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+"""The dtype of autocast for each `training.precision` that uses it."""
 _SMALLEST_UNIT_BYTES = 1 << 19
 """A smaller block saves no memory worth its own collectives, so it is sharded with the module around it."""
 _LARGE_MODEL_BYTES = 1 << 28
@@ -29,96 +30,109 @@ def _uses_fsdp(world: World, training: Training) -> bool:
 
 
 def is_partitioned(world: World, training: Training) -> bool:
-    """Whether a rank holds less than the whole model."""
+    """Returns whether a rank holds only a part of the model: shards, one pipeline stage, or some experts."""
     return _uses_fsdp(world, training) or training.places_parameters
 
 
-def hollow(tensor: Tensor, device: torch.device | str = "meta") -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device, requires_grad=tensor.requires_grad)
+def uninitialised(like: Tensor, device: torch.device | str = "meta") -> Tensor:
+    """Returns a plain tensor without values that has the full shape, dtype and `requires_grad` of `like`."""
+    return torch.empty(like.shape, dtype=like.dtype, device=device, requires_grad=like.requires_grad)
 
 
 class InitialValues:
-    """Takes the parameters' values out of a model, which is left on the meta device.
+    """Keeps a model's initial values while it is partitioned, and replaces its parameters by meta tensors.
 
-    A rank makes its own entries of a deferred one. Any other comes from rank 0's host.
+    Each rank later computes its own shard of a deferred parameter. Any other parameter is sent by rank 0,
+    and so are all of them if the ranks' random draws differed. All ranks must create it.
     """
 
     def __init__(self, module: nn.Module, world: World, deferred: Deferred) -> None:
-        most, least = world.host.max([deferred.draws, -deferred.draws])
-        self._world, self._fills, self._sent = world, dict[str, Fill](), dict[str, Tensor]()
+        highest, minus_lowest = world.host.max([deferred.rng_digest, -deferred.rng_digest])
+        ranks_drew_alike = highest == -minus_lowest
+        self._world = world
+        self._fills: dict[str, Fill] = {}
+        self._sent: dict[str, Tensor] = {}
+        """A meta tensor for each parameter that rank 0 sends."""
         for name, parameter in module.named_parameters():
             fill = deferred.fill_of(parameter)
-            if not fill or most != -least:
-                self._sent[name] = hollow(parameter)
+            if not (fill and ranks_drew_alike):
+                self._sent[name] = uninitialised(parameter)
             if name not in self._sent or world.is_main:
                 self._fills[name] = fill or parameter.detach().__getitem__
-        replace_parameters(module, hollow)
+        replace_parameters(module, uninitialised)
 
     @torch.no_grad()
-    def write_to(self, held: Mapping[str, Tensor]) -> None:
-        """Collective."""
+    def write_to(self, parameters: Mapping[str, Tensor]) -> None:
+        """Fills this rank's `parameters`, one at a time. All ranks must call it."""
         for name, like in self._sent.items():
-            values = hollow(like, self._world.device)
+            values = uninitialised(like, self._world.device)
             if self._world.is_main:
                 values.copy_(self._fills.pop(name)(()))
             self._world.broadcast([values])
-            if name in held:
-                local(held[name]).copy_(values[local_index(held[name])])
+            if name in parameters:
+                local(parameters[name]).copy_(values[local_index(parameters[name])])
             beat()
-        for name in held.keys() - self._sent.keys():
-            local(held[name]).copy_(self._fills.pop(name)(local_index(held[name])))
+        for name in parameters.keys() - self._sent.keys():
+            local(parameters[name]).copy_(self._fills.pop(name)(local_index(parameters[name])))
             beat()
 
 
 def parallelize(
     module: nn.Module, world: World, training: Training, branches: Mapping[str, nn.Module]
 ) -> tuple[Placement, Wrapper]:
-    """Parameters on the meta device get their memory, and no values. Collective."""
+    """Changes `module` in place to run on the ranks as `training` asks. All ranks must call it.
+
+    The order is: pipeline and expert parallelism, activation checkpointing, context and tensor parallelism,
+    `torch.compile`, and last FSDP2 or DDP. Parameters on the meta device get memory, but no values.
+    `branches` has each task's model if `module` is a multi-task model, and is empty otherwise.
+    """
+    # The blocks are measured before `Placement` removes the parameters of other ranks.
     blocks = plans.find_blocks(module, training.blocks)
-    units = plans.find_blocks(module, training.blocks, _SMALLEST_UNIT_BYTES)
-    placement, uses_fsdp = Placement(module, world, training), _uses_fsdp(world, training)
-    # A block must lie within one stage, and within the ranks that hold it.
-    in_experts = {inner for each in placement.experts for inner in each.modules()}
-    blocks = [
-        block
-        for block in blocks
-        if block not in in_experts
-        and not any(inner in placement.stages for inner in list(block.modules())[1:])
-    ]
+    large_blocks = plans.find_blocks(module, training.blocks, _SMALLEST_UNIT_BYTES)
+    placement = Placement(module, world, training)
+    blocks = placement.undivided(blocks)
+    uses_fsdp = _uses_fsdp(world, training)
     if training.activation_checkpointing:
-        plans.recompute(module, blocks)
+        plans.apply_activation_checkpointing(module, blocks)
     if world.axes["context"] > 1:
-        plans.split_context(module, world)
+        plans.apply_context_parallelism(module, world)
     if world.axes["tensor"] > 1:
-        plans.split_layers(module, placement.stage.mesh["tensor"], placement.away)
+        plans.apply_tensor_parallelism(module, placement.stage_world.mesh["tensor"], placement.remote)
     if training.compile:
-        # Equal blocks compile once, but a graph should capture as much of the pass as it can.
-        is_whole = training.captures_graphs and not uses_fsdp and world.axes["context"] == 1
+        # Equal blocks compile only once, but a CUDA graph should capture as much of the pass as it can.
+        captures_all = training.captures_graphs and not uses_fsdp and world.axes["context"] == 1
         models = list(branches.values()) or [module]
-        for part in models if is_whole or not blocks else blocks:
+        for part in models if captures_all or not blocks else blocks:
             part.compile(mode=training.compile_mode)
     if uses_fsdp:
-        own = {unit for unit in units if unit in blocks and unit not in placement.away}
-        return placement, _shard(module, own, placement, training)
+        own = {block for block in large_blocks if block in blocks and block not in placement.remote}
+        return placement, _apply_fsdp(module, own, placement, training)
     if training.places_parameters:
-        replace_parameters(module, lambda parameter: hollow(parameter, world.device))
-        return placement, Averaged(placement.holders, module)
-    return placement, Wrapper() if world.device_group is None else Replicated(module, world, branches)
+        replace_parameters(module, lambda parameter: uninitialised(parameter, world.device))
+        return placement, AllReduceWrapper(placement.holders, module)
+    if world.device_group is None:
+        return placement, Wrapper()
+    return placement, DDPWrapper(module, world, branches)
 
 
-def _shard(module: nn.Module, blocks: set[nn.Module], placement: Placement, training: Training) -> Wrapper:
-    from runner.parallel.fsdp import FullySharded
+def _apply_fsdp(
+    module: nn.Module, blocks: set[nn.Module], placement: Placement, training: Training
+) -> Wrapper:
+    """Shards `module`, with an FSDP2 unit for each of `blocks` and each list of experts."""
+    from runner.parallel.fsdp import FSDPWrapper  # FSDP2 is slow to import, and most runs do not need it.
 
-    world, meshes = placement.stage, dict.fromkeys(placement.experts, placement.expert_copies.mesh)
+    world = placement.stage_world
+    meshes = dict.fromkeys(placement.expert_lists, placement.expert_world.mesh)
     units = [unit for unit in reversed(list(module.modules())) if unit in blocks or unit in meshes]
-    is_known = all(type(each).__module__.startswith(("runner.", "torch.")) for each in module.modules())
-    rounded, dtype = plans.autocast_weights(module), AUTOCAST.get(training.precision)
     units = plans.self_contained(module, units)
     size = sum(parameter.nbytes for parameter in module.parameters())
     if not units and size > _LARGE_MODEL_BYTES and training.zero_stage == 3:
         problem = f"The model has no blocks, so each rank gathers all its {size / 1e9:.1f} GB at once"
         log.warning("%s. Name its repeated modules: training.blocks=['layers.*'].", problem)
-    wrapper = FullySharded(module, units, world, training.zero_stage, not is_known, rounded, dtype, meshes)
+    # Only built-in models are known to run the same blocks on every rank.
+    may_skip = not all(type(each).__module__.startswith(("runner.", "torch.")) for each in module.modules())
+    rounded, dtype = plans.autocast_weights(module), AUTOCAST.get(training.precision)
+    wrapper = FSDPWrapper(module, units, world, training.zero_stage, may_skip, rounded, dtype, meshes)
     # `to_empty` would also wipe the buffers.
     module._apply(lambda tensor: torch.empty_like(tensor, device=world.device) if tensor.is_meta else tensor)
     return wrapper

@@ -1,11 +1,18 @@
-"""Runs a model in stages, without code of the model's own.
+"""Pipeline parallelism with the 1F1B schedule, for a model whose `forward` is not changed for it.
 
-Each stage makes the whole call. A planned module of an earlier stage returns what it returned there, and the
-first one of a later stage ends the call. So whatever lies between the modules is computed as in one process.
+The model's `pipeline_plan` names the *planned modules* in the order of their calls, and each stage gets some
+consecutive ones. Every stage calls the model's whole `forward`, in which
+
+- a planned module of an earlier stage returns the output that it had there, and that was sent along;
+- a planned module of this stage runs as usual;
+- the first planned module of a later stage ends the call.
+
+So any code between the planned modules, such as skip connections and masks, runs as in one process.
 """
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,238 +29,302 @@ from runner.parallel import plans
 from runner.parallel.world import World
 
 _KEY = "training.pipeline_parallel"
+_EARLIER, _LATER = 0, 1
+"""The ranks within a link, which is the subworld of two neighbouring stages."""
 
 
 def assign_stages(model: nn.Module, training: Training) -> dict[nn.Module, int]:
-    """The stage of each planned module."""
-    count, lengths = training.pipeline_parallel, training.pipeline_split
-    modules = list(dict(plans.declared_in(model, "pipeline_plan")))
-    if len(modules) < count:
+    """Returns the stage of each planned module, by `training.pipeline_split` or else by parameter count."""
+    num_stages, lengths = training.pipeline_parallel, training.pipeline_split
+    modules = list(plans.declared_in(model, "pipeline_plan"))
+    if len(modules) < num_stages:
         problem = f"its pipeline_plan has {len(modules)} modules" if modules else "it has no pipeline_plan"
-        raise OptionError(_KEY, count, f"the model cannot be cut so often: {problem}.")
+        raise OptionError(_KEY, num_stages, f"the model cannot be cut so often: {problem}.")
     if any(inner in modules for module in modules for inner in list(module.modules())[1:]):
-        raise OptionError(_KEY, count, "one module of the model's pipeline_plan lies inside another.")
+        raise OptionError(_KEY, num_stages, "one module of the model's pipeline_plan lies inside another.")
     if lengths and sum(lengths) != len(modules):
         raise OptionError(
             "training.pipeline_split", lengths, f"must add up to the plan's {len(modules)} modules."
         )
-    if not lengths:
-        weights, ends = np.cumsum([sum(p.numel() for p in module.parameters()) for module in modules]), [0]
-        for stage in range(1, count):
-            nearest = int(np.abs(weights - weights[-1] * stage / count).argmin()) + 1
-            ends.append(min(max(nearest, ends[-1] + 1), len(modules) - count + stage))
-        lengths = np.diff([*ends, len(modules)]).tolist()
-    return dict(zip(modules, np.repeat(range(count), lengths).tolist(), strict=True))
+    stages = np.repeat(range(num_stages), lengths or _balanced_lengths(modules, num_stages))
+    return dict(zip(modules, stages.tolist(), strict=True))
+
+
+def _balanced_lengths(modules: Sequence[nn.Module], num_stages: int) -> list[int]:
+    """Returns how many modules each stage gets: at least one, with about equally many weights in all."""
+    weights = np.cumsum([sum(p.numel() for p in module.parameters()) for module in modules])
+    ends = [0]
+    for stage in range(1, num_stages):
+        nearest = int(np.abs(weights - weights[-1] * stage / num_stages).argmin()) + 1
+        ends.append(min(max(nearest, ends[-1] + 1), len(modules) - num_stages + stage))
+    return np.diff([*ends, len(modules)]).tolist()
 
 
 @dataclass
 class _Output:
-    """What a planned module returned."""
+    """The return value of the planned module `name`, as the `leaves` and serialised `spec` of a pytree."""
 
     name: str
     spec: str
     leaves: list[Any]
     is_chained: bool = False
-    """Whether the module's first input was the first output of the one before."""
-    is_spent: bool = False
-    """Whether its first tensor only fed a chain of modules. It is not sent, and NaN stands in for it."""
+    """Whether the module's first input tensor was the first output tensor of the planned module before it."""
+    is_dropped: bool = False
+    """Whether the first tensor is left out of messages, with NaN in its place. See `Pipeline._on_enter`."""
 
     @classmethod
-    def of(cls, name: str, output: Any) -> "_Output":
-        leaves, spec = tree_flatten(output)
-        if odd := [leaf for leaf in leaves if not isinstance(leaf, Tensor | int | float | str | None)]:
-            raise InputError(f"{_KEY}: {name} returns a {type(odd[0]).__name__}, which cannot be sent.")
+    def of(cls, name: str, value: Any) -> "_Output":
+        """Flattens `value`, and refuses leaves that cannot be sent."""
+        leaves, spec = tree_flatten(value)
+        for leaf in leaves:
+            if not isinstance(leaf, Tensor | int | float | str | None):
+                raise InputError(f"{_KEY}: {name} returns a {type(leaf).__name__}, which cannot be sent.")
         return cls(name, treespec_dumps(spec), leaves)
 
     def value(self) -> Any:
+        """Returns the leaves in their original structure."""
         return tree_unflatten(self.leaves, treespec_loads(self.spec))
 
-    def sent(self) -> list[Tensor]:
-        return _tensors(self.leaves)[self.is_spent :]
+    def tensors_to_send(self) -> list[Tensor]:
+        """Returns the tensors among the leaves, except a dropped one."""
+        tensors = _tensors(self.leaves)
+        return tensors[1:] if self.is_dropped else tensors
+
+    def drop_first_tensor(self) -> None:
+        """Replaces the first tensor, if it is a float, by a NaN of its shape, which takes no memory."""
+        index, tensor = next((i, leaf) for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor))
+        if tensor.is_floating_point():
+            self.leaves[index] = tensor.new_full((), torch.nan).expand(tensor.shape)
+            self.is_dropped = True
 
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _copies(leaves: list[Any]) -> list[Any]:
-    """The model may go on to change an output in place."""
+def _first_tensor(tree: Any) -> Tensor | None:
+    return next(iter(_tensors(tree)), None)
+
+
+def _cloned(leaves: list[Any]) -> list[Any]:
+    """Copies the tensors among `leaves`, since the model may go on to change an output in place."""
     return [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
 
-def _send(
+def _transfer(
     world: World, source: int, outputs: Sequence[_Output] = (), tensors: Sequence[Tensor] = ()
 ) -> list[_Output]:
-    """A broadcast, which every backend has. Shapes go between the hosts, so each micro-batch has its own."""
+    """Returns the `outputs` of the rank `source` on all ranks of `world`, which must all call this.
 
-    def described(leaf: Any) -> Any:
+    Only the source passes `outputs` and their `tensors`. The shapes travel first, between the hosts, so each
+    micro-batch may have its own. The tensors travel by broadcast, which every backend has.
+    """
+
+    def describe(leaf: Any) -> Any:
         return (tuple(leaf.shape), leaf.dtype, leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
 
-    def blank(leaf: Any) -> Any:
-        is_tensor = isinstance(leaf, tuple)
-        return (
-            torch.empty(leaf[0], dtype=leaf[1], device=world.device, requires_grad=leaf[2])
-            if is_tensor
-            else leaf
-        )
+    def allocate(leaf: Any) -> Any:
+        if not isinstance(leaf, tuple):
+            return leaf
+        shape, dtype, requires_grad = leaf
+        return torch.empty(shape, dtype=dtype, device=world.device, requires_grad=requires_grad)
 
-    header: list[Any] = [vars(output) | {"leaves": list(map(described, output.leaves))} for output in outputs]
+    header: list[Any] = [vars(output) | {"leaves": list(map(describe, output.leaves))} for output in outputs]
     header = world.host.broadcast(header, source)
     if world.rank != source:
-        outputs = [_Output(**entry | {"leaves": list(map(blank, entry["leaves"]))}) for entry in header]
-        tensors = [tensor for output in outputs for tensor in output.sent()]
+        outputs = [_Output(**entry | {"leaves": list(map(allocate, entry["leaves"]))}) for entry in header]
+        tensors = [tensor for output in outputs for tensor in output.tensors_to_send()]
         for output in outputs:
-            if output.is_spent:
-                _spend(output)
+            if output.is_dropped:
+                output.drop_first_tensor()
     world.broadcast(tensors, source)
     return list(outputs)
 
 
-def _spend(output: _Output) -> None:
-    place, tensor = next((at, leaf) for at, leaf in enumerate(output.leaves) if isinstance(leaf, Tensor))
-    if tensor.is_floating_point():
-        output.leaves[place], output.is_spent = tensor.new_full((), torch.nan).expand(tensor.shape), True
-
-
-class _Cut(BaseException):
+class _EndOfStage(BaseException):
     """Ends a call where this stage's part ends. A model's `except Exception` must not catch it."""
 
 
 @dataclass
-class _Pass:
-    """One micro-batch on this stage, between its forward and backward passes."""
+class _InFlight:
+    """What a stage keeps of one micro-batch between its forward and backward passes."""
 
     inputs: list[Tensor]
-    """Those from the stage before that need a gradient."""
+    """The activations from the previous stage that need a gradient."""
     outputs: list[Tensor] = field(default_factory=list)
-    """The same for the next stage."""
+    """The activations for the next stage that need a gradient."""
     loss: Tensor | None = None
-    """Before the last stage, a zero that takes a stage with weights to train through its backward pass."""
+    """On the last stage, the loss. Else a zero, which makes a stage with trainable weights run backward."""
 
 
 class Pipeline:
+    """Runs this rank's stage of `model`, from which `Placement` has removed the other stages' parameters.
+
+    `stages` has the stage of each planned module. All ranks must create it, and call its methods together.
+    """
+
     def __init__(self, model: nn.Module, stages: Mapping[nn.Module, int], world: World) -> None:
-        """`model` is laid out already. Collective."""
-        self._world, self._stage, count = world, world.rank_along("pipeline"), world.axes["pipeline"]
-        links = [None, *(world.across((stage, stage + 1)) for stage in range(count - 1)), None]
-        self._before, self._after, self._all = (
-            *links[self._stage : self._stage + 2],
-            world.across(range(count)),
-        )
-        self._trains = any(parameter.requires_grad for parameter in model.parameters())
-        self._waiting, self._outputs = deque[_Output](), list[_Output]()
+        self._world = world
+        self._stage = world.rank_along("pipeline")
+        num_stages = world.axes["pipeline"]
+        links = [None, *(world.across_stages((stage, stage + 1)) for stage in range(num_stages - 1)), None]
+        self._previous_link, self._next_link = links[self._stage], links[self._stage + 1]
+        self._all_stages = world.across_stages(range(num_stages))
+        self._is_trainable = any(parameter.requires_grad for parameter in model.parameters())
+        self._received: deque[_Output] = deque()
+        """The outputs of earlier stages that the current call has not yet reached."""
+        self._outputs: list[_Output] = []
+        """The outputs of the planned modules that the current call has passed, for the next stage."""
         self._latest: Tensor | None = None
+        """The first tensor that the latest planned module returned."""
         self._is_chained = False
-        self._pass: _Pass | None = None
+        self._current: _InFlight | None = None
+        """The micro-batch whose forward pass is running. It is None outside training."""
         self._num_calls = 0
         names = {module: name for name, module in model.named_modules()}
         for module, stage in stages.items():
-            module.register_forward_pre_hook(partial(self._enter, stage), prepend=True, with_kwargs=True)
+            module.register_forward_pre_hook(partial(self._on_enter, stage), prepend=True, with_kwargs=True)
             if stage < self._stage:
                 module.forward = partial(self._replay, names[module])
-            elif self._after:
-                module.register_forward_hook(partial(self._note, names[module]))
-        model.forward = partial(self._up_to_the_cut, model.forward)
+            elif self._next_link:
+                module.register_forward_hook(partial(self._record, names[module]))
+        model.forward = partial(self._forward_to_end_of_stage, model.forward)
 
-    def _enter(self, stage: int, module: nn.Module, *inputs: Any) -> None:
-        self._is_chained = any(tensor is self._latest for tensor in _tensors(inputs)[:1])
+    def _on_enter(self, stage: int, module: nn.Module, *inputs: Any) -> None:
+        """Runs before each planned module, and ends the call if the module belongs to a later stage.
+
+        It also keeps messages small. In a chain A → B → C, where each module takes the output of the one
+        before, A's output is taken to be of no further use once C starts, and is dropped.
+        """
+        self._is_chained = self._latest is not None and _first_tensor(inputs) is self._latest
         if self._is_chained and len(self._outputs) > 1 and self._outputs[-1].is_chained:
-            _spend(self._outputs[-2])
+            self._outputs[-2].drop_first_tensor()
         if stage > self._stage:
-            raise _Cut
+            raise _EndOfStage
 
-    def _note(self, name: str, module: nn.Module, inputs: object, value: Any) -> None:
+    def _record(self, name: str, module: nn.Module, inputs: object, value: Any) -> None:
+        """Keeps the output of one of this stage's planned modules for the next stage."""
         output = _Output.of(name, value)
-        self._latest = next(iter(_tensors(output.leaves)), None)
-        self._outputs.append(_Output(name, output.spec, _copies(output.leaves), self._is_chained))
+        self._latest = _first_tensor(output.leaves)
+        self._outputs.append(_Output(name, output.spec, _cloned(output.leaves), self._is_chained))
 
     def _replay(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
-        if not self._waiting or (output := self._waiting.popleft()).name != name:
+        """Replaces the `forward` of an earlier stage's module, and returns the output that it had there."""
+        if not self._received or self._received[0].name != name:
             raise InputError(f"{_KEY}: the model calls {name} out of the order of its pipeline_plan.")
+        output = self._received.popleft()
         self._outputs.append(output)
-        value = _Output(name, output.spec, _copies(output.leaves)).value()
-        self._latest = next(iter(_tensors(value)), None)
+        value = _Output(name, output.spec, _cloned(output.leaves)).value()
+        self._latest = _first_tensor(value)
         return value
 
-    def _up_to_the_cut(self, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        """FSDP2 sees a call that returns, and hooks its backward pass to what is returned."""
+    def _forward_to_end_of_stage(
+        self, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any
+    ) -> Any:
+        """Replaces the model's `forward`. Before the last stage, it returns a zero and the tensors to send.
+
+        `_EndOfStage` is caught here, inside the model's hooks, because FSDP2 needs a call that returns: it
+        attaches its backward pass to the returned tensors.
+        """
         self._outputs, self._latest = [], None
         try:
             value = forward(*arguments, **keywords)
-        except _Cut:
-            zero = torch.zeros((), device=self._world.device, requires_grad=self._trains).clone()
-            return zero, [tensor for output in self._outputs for tensor in output.sent()]
-        if self._after:
+        except _EndOfStage:
+            zero = torch.zeros((), device=self._world.device, requires_grad=self._is_trainable).clone()
+            return zero, [tensor for output in self._outputs for tensor in output.tensors_to_send()]
+        if self._next_link:
             raise InputError(f"{_KEY}: the model has called no module of the stages after {self._stage}.")
         return value
 
     def _receive(self) -> list[Tensor]:
-        self._waiting = deque(_send(self._before, 0) if self._before else ())
-        return [tensor for output in self._waiting for tensor in output.sent() if tensor.requires_grad]
+        """Receives one micro-batch from the previous stage, and returns its tensors that need a gradient."""
+        self._received = deque(_transfer(self._previous_link, _EARLIER) if self._previous_link else ())
+        return [t for output in self._received for t in output.tensors_to_send() if t.requires_grad]
 
     def call(self, model: Callable[[], Any]) -> Any:
-        """Outside training, every stage gets the output."""
+        """Runs this stage's part of the call `model()`, and sends its activations to the next stage.
+
+        Outside training, every stage returns the model's output. In training only the last stage does. The
+        others raise `_EndOfStage`, which skips the rest of the task's loss function.
+        """
         self._num_calls += 1
-        if not self._pass:
+        if not self._current:
             self._receive()
         elif self._num_calls > 1:
             raise InputError(
                 f"{_KEY}: this loss calls the model several times, and a pipeline needs one call."
             )
         value = model()
-        if self._after:
-            _send(self._after, 0, self._outputs, value[1])
+        if self._next_link:
+            zero, activations = value
+            _transfer(self._next_link, _EARLIER, self._outputs, activations)
         self._outputs, self._latest = [], None
-        if self._pass and self._after:
-            self._pass.loss, self._pass.outputs = value[0], [t for t in value[1] if t.requires_grad]
-            raise _Cut
-        if self._pass:
+        if self._current and self._next_link:
+            self._current.loss = zero
+            self._current.outputs = [tensor for tensor in activations if tensor.requires_grad]
+            raise _EndOfStage
+        if self._current:
             return value
-        assert self._all is not None
-        outputs = [] if self._after else [_Output.of("the model", value)]
-        return _send(self._all, self._all.size - 1, outputs, _tensors(value))[0].value()
+        assert self._all_stages is not None
+        outputs = [] if self._next_link else [_Output.of("the model", value)]
+        (output,) = _transfer(self._all_stages, self._all_stages.size - 1, outputs, _tensors(value))
+        return output.value()
 
     def run(
         self,
-        count: int,
+        num_micro_batches: int,
         forward: Callable[[int], Tensor],
         backward: Callable[[int, list[Tensor], list[Tensor]], None],
-        scale: float,
+        loss_scale: float,
     ) -> None:
-        """One forward, one backward, over `count` micro-batches.
+        """Runs the passes of one update in the 1F1B order.
 
-        Both ends of a link take its messages in one order, so a send may block.
+        A stage first runs one forward pass for each later stage, then alternates one forward and one backward
+        pass, and ends with the remaining backward passes. Both ends of a link handle its messages in the same
+        order, so a send may block without a deadlock.
+
+        `forward(index)` returns a micro-batch's loss, and `backward(index, tensors, gradients)` does what
+        `torch.autograd.backward` does. `loss_scale` is the gradient with which a loss starts.
         """
-        lead, passes = min(self._world.axes["pipeline"] - 1 - self._stage, count), deque[_Pass]()
+        num_warmup = min(self._world.axes["pipeline"] - 1 - self._stage, num_micro_batches)
+        in_flight: deque[_InFlight] = deque()
         inputs = self._receive()
-        for tick in range(count + lead):
-            if tick < count:
-                passes.append(self._forward(_Pass(inputs), partial(forward, tick)))
-            done = passes.popleft() if tick >= lead else None
-            if done:
-                self._backward(done, partial(backward, tick - lead), scale)
-            if tick + 1 < count:
+        for tick in range(num_micro_batches + num_warmup):
+            if tick < num_micro_batches:
+                in_flight.append(self._forward(inputs, partial(forward, tick)))
+            oldest = in_flight.popleft() if tick >= num_warmup else None
+            if oldest:
+                self._backward(oldest, partial(backward, tick - num_warmup), loss_scale)
+            if tick + 1 < num_micro_batches:
                 inputs = self._receive()
-            if done and done.inputs and self._before:
-                gradients = [tensor.grad for tensor in done.inputs]
-                _send(self._before, 1, [_Output("", "", gradients)], _tensors(gradients))
+            if oldest and oldest.inputs and self._previous_link:
+                gradients = [tensor.grad for tensor in oldest.inputs]
+                _transfer(self._previous_link, _LATER, [_Output("", "", gradients)], _tensors(gradients))
 
-    def _forward(self, current: _Pass, loss: Callable[[], Tensor]) -> _Pass:
-        self._pass, self._num_calls = current, 0
+    def _forward(self, inputs: list[Tensor], loss: Callable[[], Tensor]) -> _InFlight:
+        self._current = micro_batch = _InFlight(inputs)
+        self._num_calls = 0
         try:
-            current.loss = loss()
-        except _Cut:
-            pass
+            with suppress(_EndOfStage):
+                micro_batch.loss = loss()
         finally:
-            self._pass = None
-        return current
+            self._current = None
+        return micro_batch
 
     def _backward(
-        self, done: _Pass, backward: Callable[[list[Tensor], list[Tensor]], None], scale: float
+        self, micro_batch: _InFlight, backward: Callable[[list[Tensor], list[Tensor]], None], scale: float
     ) -> None:
-        assert done.loss is not None
-        pairs = [(done.loss, torch.full_like(done.loss, scale))] if done.loss.requires_grad else []
-        if done.outputs and self._after:
-            pairs += zip(done.outputs, _send(self._after, 1)[0].leaves, strict=True)
-        if pairs := [pair for pair in pairs if pair[1] is not None]:
-            backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+        """Runs a backward pass from the loss, and from the gradients that the next stage sends."""
+        tensors, gradients = [], []
+        assert micro_batch.loss is not None
+        if micro_batch.loss.requires_grad:
+            tensors.append(micro_batch.loss)
+            gradients.append(torch.full_like(micro_batch.loss, scale))
+        if micro_batch.outputs and self._next_link:
+            (received,) = _transfer(self._next_link, _LATER)
+            for tensor, gradient in zip(micro_batch.outputs, received.leaves, strict=True):
+                if gradient is not None:
+                    tensors.append(tensor)
+                    gradients.append(gradient)
+        if tensors:
+            backward(tensors, gradients)

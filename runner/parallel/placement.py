@@ -1,4 +1,4 @@
-"""Which ranks hold each parameter: all of them, one stage of a pipeline, or those that have its expert."""
+"""Decides which ranks hold each parameter: all ranks, one pipeline stage, or the ranks of its expert."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -16,114 +16,168 @@ from runner.parallel.shards import local
 from runner.parallel.world import World
 
 
-def replace_parameters(model: nn.Module, new: Callable[[Tensor], Tensor | None]) -> None:
-    """One that is tied stays tied."""
-    made = {id(old): new(old) for old in list(model.parameters())}
-    wrapped = {
-        key: values is not None and nn.Parameter(values, values.requires_grad) for key, values in made.items()
-    }
-    for module, name, old in list(_slots(model)):
-        setattr(module, name, None if made[id(old)] is None else wrapped[id(old)])
+def replace_parameters(model: nn.Module, new: Callable[[Tensor], Tensor]) -> None:
+    """Replaces each parameter by one made from `new(parameter)`. Tied parameters stay tied."""
+    replacements = {}
+    for parameter in model.parameters():
+        values = new(parameter)
+        replacements[id(parameter)] = nn.Parameter(values, values.requires_grad)
+    for module, name, old in list(_parameter_attributes(model)):
+        setattr(module, name, replacements[id(old)])
 
 
-def _slots(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+def _parameter_attributes(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Yields (module, attribute name, parameter), once for each attribute that holds a tied parameter."""
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             yield module, name, parameter
 
 
-def _only(tensor: Tensor, recurse: bool = True) -> Iterator[Any]:
-    yield from [tensor] if recurse else []
+def _stand_in_parameters(stand_in: Tensor, recurse: bool = True) -> Iterator[Any]:
+    """Replaces `Module.parameters` in a module whose parameters are on other ranks."""
+    if recurse:
+        yield stand_in
 
 
 class Placement:
-    """Takes from the model what this rank does not hold. Parameters keep the names of the whole model.
+    """Removes from a model the parameters of other pipeline stages and of other ranks' experts.
 
-    One that several stages use, being tied or outside the plan, is at home in the first. That alone updates
-    and saves it; the others hold copies.
+    Without pipeline and expert parallelism it removes nothing. All ranks must create it.
+
+    Several stages use a parameter that is tied across them, or that lies outside the `pipeline_plan`. The
+    first of those is its *owning stage*, which alone updates and saves it. The others hold copies.
+
+    A parameter's *name* is its first path in the whole model. Its *path* is the first one in what is left of
+    the model on this rank. The two differ for a tied weight whose first module is in another stage.
     """
 
     def __init__(self, model: nn.Module, world: World, training: Training) -> None:
-        """Collective."""
-        self._model, self._stage = model, world.rank_along("pipeline")
-        count, tensor = world.axes["pipeline"], world.axes["tensor"]
-        ranks = np.arange(world.size).reshape(count, -1)
-        # DDP cannot hold split layers, so beside them FSDP2 stands in for it, with shards of one.
-        replicas = ranks.shape[1] // tensor if tensor > 1 and training.zero_stage == 0 else training.replicas
-        self.stage = world.divide(ranks.reshape(count, replicas, -1, tensor)) or world
-        self.stages = assign_stages(model, training) if count > 1 else {}
+        self._model = model
+        self._stage = world.rank_along("pipeline")
+        num_stages = world.axes["pipeline"]
+        self.stage_world = _stage_world(world, training)
+        """The ranks of this pipeline stage, with the device mesh for FSDP2 and tensor parallelism."""
+        self.stages = assign_stages(model, training) if num_stages > 1 else {}
+        """The stage of each module that the `pipeline_plan` names."""
         stage_of = {inner: stage for module, stage in self.stages.items() for inner in module.modules()}
-        self.away = {module for module, stage in stage_of.items() if stage != self._stage}
-        self.own_buffers = {
+        self.remote = {module for module, stage in stage_of.items() if stage != self._stage}
+        """The modules that only other ranks run, with their submodules."""
+        self.owned_buffers = {
             name
             for name, _ in model.named_buffers()
             if stage_of.get(model.get_submodule(name.rpartition(".")[0]), 0) == self._stage
         }
+        """The names of the buffers that this stage saves. The first stage saves those outside the plan."""
         names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         users = defaultdict[str, set[int]](set)
-        for module, _, parameter in _slots(model):
-            users[names[parameter]] |= {stage_of[module]} if module in stage_of else set(range(count))
-        self._users = {name: tuple(sorted(stages)) for name, stages in users.items()}
-        self._sharers = {
-            stages: world.across(stages) for stages in sorted(set(self._users.values())) if stages[1:]
+        for module, _, parameter in _parameter_attributes(model):
+            users[names[parameter]] |= {stage_of[module]} if module in stage_of else set(range(num_stages))
+        self._stages_using = {name: tuple(sorted(stages)) for name, stages in users.items()}
+        self._sharing_worlds = {
+            stages: world.across_stages(stages)
+            for stages in sorted(set(self._stages_using.values()))
+            if len(stages) > 1
         }
-        self.experts: list[nn.Module] = []
-        self.expert_copies = self.stage
+        self.expert_lists: list[nn.Module] = []
+        """The `ModuleList`s of experts in this stage that are distributed over ranks."""
+        self.expert_world = self.stage_world
+        """The ranks that hold the same experts as this one."""
         if training.expert_parallel > 1:
-            self._deal_experts(world, training.expert_parallel)
-        self._take_away(world.device)
+            self._distribute_experts(world, training.expert_parallel)
+        self._remove_remote_parameters(world.device)
         self.names = {path: names[parameter] for path, parameter in model.named_parameters()}
-        """From the paths in what is left of the model."""
-        in_experts = {parameter for each in self.experts for parameter in each.parameters()}
+        """The name of the parameter at each path."""
+        in_experts = set(self._expert_parameters())
         self.holders = {
-            path: self.expert_copies if parameter in in_experts else self.stage
+            path: self.expert_world if parameter in in_experts else self.stage_world
             for path, parameter in model.named_parameters()
         }
+        """For each path, the ranks over which that parameter is replicated or sharded."""
 
-    def _take_away(self, device: torch.device) -> None:
-        for module in self.away:
-            # Modules are asked for their first parameter, to learn their type and device.
+    def _distribute_experts(self, world: World, degree: int) -> None:
+        """Divides each stage into groups of `degree` neighbouring ranks, each of which has all experts."""
+        ranks = np.arange(world.size).reshape(world.axes["pipeline"], -1, degree)
+        group = cast(World, world.subworld(ranks.reshape(-1, 1, degree, 1)))
+        self.expert_world = cast(
+            World, world.subworld(ranks.swapaxes(1, 2).reshape(-1, 1, ranks.shape[1], 1))
+        )
+        for expert_list in experts.find_experts(self._model, degree):
+            if expert_list not in self.remote:
+                self.expert_lists.append(expert_list)
+                for expert in experts.distribute(expert_list, group):
+                    self.remote.update(expert.modules())
+
+    def _expert_parameters(self) -> list[Tensor]:
+        return [parameter for expert_list in self.expert_lists for parameter in expert_list.parameters()]
+
+    def _remove_remote_parameters(self, device: torch.device) -> None:
+        for module in self.remote:
+            # Models often read `next(module.parameters())` to learn a dtype and device. That must still work.
             if (first := next(module.parameters(), None)) is not None:
                 stand_in = torch.empty(0, dtype=first.dtype, device=device)
-                module.parameters = partial(_only, stand_in)  # type: ignore[method-assign]
-        for module, name, _ in list(_slots(self._model)):
-            if module in self.away:
+                module.parameters = partial(_stand_in_parameters, stand_in)  # type: ignore[method-assign]
+        for module, name, _ in list(_parameter_attributes(self._model)):
+            if module in self.remote:
                 setattr(module, name, None)
 
-    def _deal_experts(self, world: World, count: int) -> None:
-        ranks = np.arange(world.size).reshape(world.axes["pipeline"], -1, count)
-        exchange = cast(World, world.divide(ranks.reshape(-1, 1, count, 1)))
-        self.expert_copies = cast(World, world.divide(ranks.swapaxes(1, 2).reshape(-1, 1, ranks.shape[1], 1)))
-        for each in experts.find_experts(self._model, count):
-            if each not in self.away:
-                self.experts.append(each)
-                for expert in experts.deal(each, exchange):
-                    self.away.update(expert.modules())
+    def undivided(self, blocks: list[nn.Module]) -> list[nn.Module]:
+        """Returns the `blocks` that neither contain a module of the pipeline plan nor lie among experts.
 
-    def held(self) -> dict[str, Tensor]:
+        A block that is sharded or recomputed must lie within one stage, and within the ranks that hold it.
+        """
+        in_experts = {inner for expert_list in self.expert_lists for inner in expert_list.modules()}
+        return [
+            block
+            for block in blocks
+            if block not in in_experts and self.stages.keys().isdisjoint(list(block.modules())[1:])
+        ]
+
+    def local_parameters(self) -> dict[str, Tensor]:
+        """Returns, by name, the parameters that this rank holds in full or as a shard, including copies."""
         return {self.names[path]: parameter for path, parameter in self._model.named_parameters()}
 
-    def is_home(self, name: str) -> bool:
-        return self._users[name][0] == self._stage
+    def is_owning_stage(self, name: str) -> bool:
+        """Returns whether this rank's stage updates and saves the parameter `name`."""
+        return self._stages_using[name][0] == self._stage
 
-    def _shared(self, held: Mapping[str, Tensor]) -> Iterator[tuple[World, list[Tensor]]]:
-        """In the whole model's order: in a stage's own, a tied weight may come first or last."""
-        for stages, world in self._sharers.items():
+    def _shared(self, parameters: Mapping[str, Tensor]) -> Iterator[tuple[World, list[Tensor]]]:
+        """Yields each group of stages that this rank is in, with those of `parameters` that the group shares.
+
+        They are in the order of the whole model. In a stage's own order, a tied weight may be first or last.
+        """
+        for stages, world in self._sharing_worlds.items():
             if world:
-                yield world, [held[n] for n, users in self._users.items() if users == stages and n in held]
+                names = [name for name, users in self._stages_using.items() if users == stages]
+                yield world, [parameters[name] for name in names if name in parameters]
 
-    def refresh_copies(self, held: Mapping[str, Tensor]) -> None:
-        for world, parameters in self._shared(held):
-            world.broadcast(list(map(local, parameters)))
+    def refresh_copies(self, parameters: Mapping[str, Tensor]) -> None:
+        """Broadcasts each shared parameter from its owning stage. All ranks must call it."""
+        for world, shared in self._shared(parameters):
+            world.broadcast(list(map(local, shared)))
 
-    def gather_gradients(self, held: Mapping[str, Tensor]) -> None:
-        """From the wrapper's means, makes each gradient its share of the stage's mean, and brings it home."""
-        parameters = (parameter for each in self.experts for parameter in each.parameters())
-        if gradients := [local(parameter.grad) for parameter in parameters if parameter.grad is not None]:
-            torch._foreach_mul_(gradients, self.expert_copies.size / self.stage.size)
-        for world, shared in self._shared({name: p for name, p in held.items() if p.requires_grad}):
+    def reduce_gradients(self, parameters: Mapping[str, Tensor]) -> None:
+        """Completes the wrapper's reduction for experts and for shared parameters. All ranks must call it.
+
+        An expert's gradient covers the tokens of the whole stage, but the wrapper has averaged it over fewer
+        ranks, so it is rescaled. A shared parameter's gradients are summed into its owning stage.
+        """
+        if gradients := [local(p.grad) for p in self._expert_parameters() if p.grad is not None]:
+            torch._foreach_mul_(gradients, self.expert_world.size / self.stage_world.size)
+        for world, shared in self._shared({name: p for name, p in parameters.items() if p.requires_grad}):
             for parameter in shared:
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            world.add([local(parameter.grad) for parameter in shared])
-            for parameter in shared if world.rank else ():
-                parameter.grad = None
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            world.sum_each([local(parameter.grad) for parameter in shared])
+            if not world.is_main:
+                for parameter in shared:
+                    parameter.grad = None
+
+
+def _stage_world(world: World, training: Training) -> World:
+    """Returns the ranks of this rank's pipeline stage, arranged as (replicas, shards, tensor)."""
+    num_stages, tensor = world.axes["pipeline"], world.axes["tensor"]
+    replicas = training.replicas
+    if tensor > 1 and training.zero_stage == 0:
+        # DDP cannot hold tensor-parallel layers, so FSDP2 stands in for it, with one shard in each replica.
+        replicas = world.size // num_stages // tensor
+    return world.subworld(np.arange(world.size).reshape(num_stages, replicas, -1, tensor)) or world

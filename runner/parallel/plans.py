@@ -1,14 +1,21 @@
-"""Applies the plain-data plans that models carry: their blocks, and how layers and samples may be split.
+"""Reads the plans that a model declares as plain attributes, and applies those that act on single modules.
 
-`tensor_plan` maps name patterns of linear layers to `column` or `row`. `context_plan` maps name patterns of
-modules to what happens to their output: `split` along axis 1, `sum` over the ranks, or `join` along axis 1.
-`pipeline_plan` names modules in the order of their calls, and `expert_plan` lists of experts.
-`autocast_layers` names modules whose linear layers and convolutions never run outside autocast. A module with
-`recomputes = False` does its own activation checkpointing, once that is set to True.
+A plan names submodules by patterns, in which `*` stands for one part of a name. Any module may have one.
+
+- `repeated_blocks` names the blocks, which FSDP2 shards and activation checkpointing recomputes one by one.
+  None means that the module differentiates in its forward pass (forces), and must stay whole.
+- `tensor_plan` maps linear layers to `column` or `row`, for tensor parallelism as in Megatron-LM. If a
+  layer's parent has the attribute `head_dim`, no attention head of that size is cut in two.
+- `context_plan` maps modules to what context parallelism does with their output: `split` it along axis 1,
+  `sum` it over the ranks, or `join` it along axis 1.
+- `pipeline_plan` names modules in the order of their calls. See `pipeline`.
+- `expert_plan` names lists of experts. See `experts`.
+- `autocast_layers` names modules whose linear layers and convolutions never run outside autocast.
+- `recomputes = False` marks a module that does its own activation checkpointing once this is set to True.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -23,33 +30,50 @@ from runner.config.options import OptionError
 from runner.parallel.world import World
 
 
-def _named(owner: nn.Module, pattern: str) -> list[nn.Module]:
+def _matching(parent: nn.Module, pattern: str) -> list[nn.Module]:
+    """Returns the submodules whose path within `parent` matches `pattern`, part for part."""
     depth = pattern.count(".")
-    named = owner.named_modules(remove_duplicate=False)
+    named = parent.named_modules(remove_duplicate=False)
     return [
         module for name, module in named if name and name.count(".") == depth and fnmatchcase(name, pattern)
     ]
 
 
-def declared_in(model: nn.Module, attribute: str) -> Iterator[tuple[nn.Module, Any]]:
-    """Not from inside a module that differentiates in its forward pass, which stays whole."""
-    whole = [owner for owner in model.modules() if getattr(owner, "repeated_blocks", ()) is None]
-    inside = {module for owner in whole for module in owner.modules() if module is not owner}
-    for owner in (owner for owner in model.modules() if owner not in inside):
-        plan = getattr(owner, attribute, None) or ()
+def _must_stay_whole(module: nn.Module) -> bool:
+    return getattr(module, "repeated_blocks", ()) is None
+
+
+def declared_in(model: nn.Module, attribute: str) -> dict[nn.Module, Any]:
+    """Returns the modules that the plans called `attribute` name anywhere in `model`, in the plans' order.
+
+    Each comes with its value if the plan is a dict, and else with None. Plans inside a module that must stay
+    whole are ignored.
+    """
+    whole = filter(_must_stay_whole, model.modules())
+    ignored = {inner for outer in whole for inner in outer.modules() if inner is not outer}
+    declared = {}
+    for parent in model.modules():
+        if parent in ignored:
+            continue
+        plan = getattr(parent, attribute, None) or ()
         for pattern in plan:
-            for module in _named(owner, pattern):
-                yield module, plan[pattern] if isinstance(plan, dict) else None
+            for module in _matching(parent, pattern):
+                declared[module] = plan[pattern] if isinstance(plan, dict) else None
+    return declared
 
 
 def find_blocks(model: nn.Module, patterns: Iterable[str], min_bytes: int = 0) -> list[nn.Module]:
-    """The model's own blocks of at least `min_bytes`, and all that the config names, inner first."""
-    declared = (module for module, _ in declared_in(model, "repeated_blocks"))
+    """Returns the `repeated_blocks` of at least `min_bytes`, and all modules that `patterns` match.
+
+    `patterns` is `training.blocks`. A block comes before any block that contains it, as FSDP2 needs.
+    """
+    declared = declared_in(model, "repeated_blocks")
     blocks = {module for module in declared if sum(p.nbytes for p in module.parameters()) >= min_bytes}
     for pattern in patterns:
-        if any(getattr(module, "repeated_blocks", ()) is None for module in model.modules()):
+        if any(map(_must_stay_whole, model.modules())):
             raise OptionError("training.blocks", pattern, "a model with forces cannot be cut into blocks.")
-        if not (found := [module for owner in model.modules() for module in _named(owner, pattern)]):
+        found = [module for parent in model.modules() for module in _matching(parent, pattern)]
+        if not found:
             names = ", ".join(name for name, _ in list(model.named_modules())[1:40])
             raise InputError(
                 f"training.blocks: the pattern '{pattern}' matches no module. There are: {names}"
@@ -59,7 +83,10 @@ def find_blocks(model: nn.Module, patterns: Iterable[str], min_bytes: int = 0) -
 
 
 def self_contained(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
-    """Those that share no parameter with the rest, which would find it sharded while the block is idle."""
+    """Returns the `blocks` that share no parameter with the rest of `model`.
+
+    Only those can be sharded by themselves: the rest would find a shared parameter not gathered.
+    """
     paths: dict[object, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         paths[parameter].append(name)
@@ -73,58 +100,68 @@ def self_contained(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]
 
 
 def autocast_weights(model: nn.Module) -> set[Tensor]:
-    """Those that the model promises to use only in products under autocast."""
+    """Returns the weights and biases of the linear layers and convolutions within `autocast_layers`."""
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    layers = (layer for part, _ in declared_in(model, "autocast_layers") for layer in part.modules())
-    return {p for m in layers if isinstance(m, kinds) for p in (m.weight, m.bias) if p is not None}
+    modules = (inner for module in declared_in(model, "autocast_layers") for inner in module.modules())
+    return {p for m in modules if isinstance(m, kinds) for p in (m.weight, m.bias) if p is not None}
 
 
-def recompute(model: nn.Module, blocks: list[nn.Module]) -> None:
-    """Activation checkpointing that leaves the parameters' names alone."""
-    selves: list[Any] = [module for module in model.modules() if getattr(module, "recomputes", None) is False]
-    for module in selves:
+def apply_activation_checkpointing(model: nn.Module, blocks: list[nn.Module]) -> None:
+    """Makes the backward pass recompute `blocks`. Unlike torch's wrapper, this keeps the parameter names."""
+    capable: list[Any] = [
+        module for module in model.modules() if getattr(module, "recomputes", None) is False
+    ]
+    for module in capable:
         module.recomputes = True
-    if not blocks and not selves:
+    if not blocks and not capable:
         problem = (
             "the model has no blocks. Unless it computes forces, name some: training.blocks=['layers.*']."
         )
         raise OptionError("training.activation_checkpointing", "true", problem)
     for module in model.modules():
-        # A published model's key-value cache would be appended to twice.
+        # Recomputation would append to the key-value cache of a Hugging Face model a second time.
         if getattr(getattr(module, "config", None), "use_cache", None) is True:
             module.config.use_cache = False  # type: ignore[union-attr]
     for block in blocks:
-        block.forward = partial(_recomputed, block.forward)
+        block.forward = partial(_checkpointed, block.forward)
 
 
-def _recomputed(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """`torch.compile` skips a module whose forward is `checkpoint` itself."""
+def _checkpointed(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Wraps `checkpoint`, because `torch.compile` skips a module whose forward is that function itself."""
     return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
 
 
-def split_layers(model: nn.Module, mesh: Any, away: Collection[nn.Module]) -> None:
-    """`away` are the modules of other pipeline stages."""
+def apply_tensor_parallelism(model: nn.Module, mesh: Any, remote: Collection[nn.Module]) -> None:
+    """Splits the layers of the `tensor_plan` over `mesh`, except the `remote` ones of other stages.
+
+    A weight of shape (outputs, inputs) is split along its outputs for `column`, and its inputs for `row`.
+    """
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     key, size = "training.tensor_parallel", mesh.size()
-    if not (layers := dict(declared_in(model, "tensor_plan"))):
+    styles = declared_in(model, "tensor_plan")
+    if not styles:
         problem = "the model has no tensor_plan. Models with forces cannot: their gradients would be wrong."
         raise OptionError(key, size, problem)
-    heads = {
+    head_dims = {
         child: getattr(parent, "head_dim", 1) for parent in model.modules() for child in parent.children()
     }
-    for layer, style in ((layer, style) for layer, style in layers.items() if layer not in away):
+    for layer, style in styles.items():
+        if layer in remote:
+            continue
         width = layer.get_parameter("weight").shape[0 if style == "column" else 1]
         if width % size:
             raise OptionError(key, size, f"must divide the width of each split layer; one is {width}.")
-        if width // size % heads[layer]:
-            raise OptionError(key, size, f"must divide the {width // heads[layer]} heads of a split layer.")
+        if width // size % head_dims[layer]:
+            raise OptionError(
+                key, size, f"must divide the {width // head_dims[layer]} heads of a split layer."
+            )
         parallel_style = ColwiseParallel() if style == "column" else RowwiseParallel()
         parallelize_module(layer, mesh, parallel_style, src_data_rank=None)
 
 
 class _SumOverRanks(torch.autograd.Function):
-    """Every rank goes on with the sum, so the gradient of each summand is the sum of theirs."""
+    """A differentiable all-reduce. Every rank uses the sum, so the backward pass is an all-reduce too."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
@@ -138,31 +175,38 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.apply(gradient, ctx.group), None
 
 
-class _Context:
-    """Forward hooks that give each rank a run of the points."""
+class _ContextHooks:
+    """The forward hooks of context parallelism. Each method is named after its action in a `context_plan`."""
 
     def __init__(self, group: Any) -> None:
-        self._group, self._rank, self._size = group, dist.get_rank(group), dist.get_world_size(group)
-        self._before = self._after = 0
+        self._group = group
+        self._rank, self._size = dist.get_rank(group), dist.get_world_size(group)
+        self._num_before = self._num_after = 0
 
     def split(self, module: nn.Module, inputs: object, points: Tensor) -> Tensor:
+        """Returns this rank's consecutive points of a (batch, points, ...) tensor."""
         count = points.shape[1]
-        start, end = (count * rank // self._size for rank in (self._rank, self._rank + 1))
-        self._before, self._after = start, count - end
+        start = count * self._rank // self._size
+        end = count * (self._rank + 1) // self._size
+        self._num_before, self._num_after = start, count - end
         return points[:, start:end]
 
     def sum(self, module: nn.Module, inputs: object, partial_sum: Tensor) -> Tensor:
+        """Returns the sum over all points, given the sum over this rank's."""
         return _SumOverRanks.apply(partial_sum, self._group)
 
     def join(self, module: nn.Module, inputs: object, points: Tensor) -> Tensor:
-        padding = [0, 0] * (points.ndim - 2) + [self._before, self._after]
+        """Inverts the latest `split`: pads this rank's points with zeros, and sums over the ranks."""
+        padding = [0, 0] * (points.ndim - 2) + [self._num_before, self._num_after]
         return _SumOverRanks.apply(nn.functional.pad(points, padding), self._group)
 
 
-def split_context(model: nn.Module, world: World) -> None:
-    if not (seams := dict(declared_in(model, "context_plan"))):
+def apply_context_parallelism(model: nn.Module, world: World) -> None:
+    """Splits the points of each sample over the `context` axis, as the model's `context_plan` says."""
+    actions = declared_in(model, "context_plan")
+    if not actions:
         problem = "the model has no context_plan. Transolver has one on meshes, not on grids."
         raise OptionError("training.context_parallel", world.axes["context"], problem)
-    context = _Context(world.context_group)
-    for module, action in seams.items():
-        module.register_forward_hook(getattr(context, action))
+    hooks = _ContextHooks(world.context_group)
+    for module, action in actions.items():
+        module.register_forward_hook(getattr(hooks, action))

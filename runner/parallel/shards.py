@@ -1,4 +1,7 @@
-"""Moves between a whole tensor and this rank's shard of it. A plain tensor is its own shard."""
+"""Converts between a full tensor and this rank's shard of it.
+
+A sharded parameter is a `DTensor`. All functions also accept a plain tensor, which is its own only shard.
+"""
 
 import heapq
 import math
@@ -10,81 +13,89 @@ from torch import Tensor
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    # Importing DTensor, to ask for the class, would cost a run on one device half a second.
+    """Returns whether `tensor` is a `DTensor`."""
+    # Importing the class for `isinstance` would cost a run on one device half a second.
     return hasattr(tensor, "placements")
 
 
 def local(tensor: Any) -> Tensor:
-    """The entries on this rank, sharing their memory."""
+    """Returns this rank's shard as a plain tensor that shares its memory."""
     # `to_local` goes through autograd and DTensor's dispatch, at a hundred times the cost.
     return tensor._local_tensor.detach() if is_sharded(tensor) else tensor
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """Collective, if the tensor is sharded."""
+    """Returns the full tensor, detached. If it is sharded, all ranks that hold a shard must call this."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
 def local_index(tensor: Any, position: Mapping[str, int] | None = None) -> tuple[slice, ...]:
-    """Selects the entries that this rank holds, or the one at `position` along the mesh's axes.
+    """Returns the index that selects this rank's shard from the full tensor.
 
-    The last ranks may hold none.
+    With `position`, a coordinate for each axis of the device mesh, it selects the shard of the rank there.
+    Shards are cut as by `torch.chunk`, so those of the last ranks may be shorter or empty.
     """
     if not is_sharded(tensor):
         return ()
-    spans, mesh = [range(length) for length in tensor.shape], tensor.device_mesh
-    # A split layer is cut first, and each piece is then sharded.
+    mesh = tensor.device_mesh
+    spans = [range(length) for length in tensor.shape]
+    # Tensor parallelism, the last axis of the mesh, cuts first. FSDP2 then shards each of its parts.
     for axis, placement in reversed(list(enumerate(tensor.placements))):
         if not placement.is_replicate():
-            height = math.ceil(len(spans[placement.dim]) / mesh.size(axis))
-            place = position[mesh.mesh_dim_names[axis]] if position else mesh.get_local_rank(axis)
-            spans[placement.dim] = spans[placement.dim][place * height : (place + 1) * height]
+            chunk = math.ceil(len(spans[placement.dim]) / mesh.size(axis))
+            rank = position[mesh.mesh_dim_names[axis]] if position else mesh.get_local_rank(axis)
+            spans[placement.dim] = spans[placement.dim][rank * chunk : (rank + 1) * chunk]
     return tuple(slice(span.start, span.stop) for span in spans)
 
 
 def shard_like(values: Tensor, like: Tensor) -> Tensor:
-    """The entries of whole `values` that this rank holds of `like`, on its device."""
+    """Returns this rank's shard of the full tensor `values`, cut as `like` is, and on its device."""
     return values[local_index(like)].to(like.device)
 
 
-def join_like(shard: Tensor, like: Any) -> Tensor:
-    """The inverse of `shard_like`. Collective."""
+def gather_like(shard: Tensor, like: Any) -> Tensor:
+    """Inverts `shard_like`: returns the full tensor. All ranks that hold a shard of `like` must call it."""
     if not is_sharded(like):
         return shard
     mesh, placements = like.device_mesh, like.placements
-    return (
-        type(like).from_local(shard, mesh, placements, shape=like.shape, stride=like.stride()).full_tensor()
-    )
+    sharded = type(like).from_local(shard, mesh, placements, shape=like.shape, stride=like.stride())
+    return sharded.full_tensor()
 
 
 def num_shards(tensor: Any) -> int:
-    """Into how many different pieces the tensor is cut; the other ranks hold copies."""
+    """Returns the number of distinct shards. If more ranks than that hold the tensor, some hold copies."""
     if not is_sharded(tensor):
         return 1
-    cuts = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
-    return math.prod(size for size, placement in cuts if not placement.is_replicate())
+    axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in axes if not placement.is_replicate())
 
 
-def total(tensors: Sequence[Tensor]) -> int:
+def total_numel(tensors: Sequence[Tensor]) -> int:
+    """Returns the number of entries in all `tensors` together."""
     return sum(tensor.numel() for tensor in tensors)
 
 
-def join(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
-    """All their entries as one vector, which is `like` if there are none."""
+def flatten(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
+    """Returns all entries as one new vector. Without tensors, `like` gives its dtype and device."""
     return torch.cat([like.new_empty(0), *(tensor.reshape(-1) for tensor in tensors)])
 
 
-def spread(flat: Tensor, tensors: Sequence[Tensor]) -> None:
-    """The inverse of `join`, in one launch."""
+def unflatten_into(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+    """Inverts `flatten`: copies consecutive parts of `flat` into `tensors`, with one kernel launch."""
     if tensors:
         parts = flat.split([tensor.numel() for tensor in tensors])
         torch._foreach_copy_(list(tensors), [p.view(t.shape) for p, t in zip(parts, tensors, strict=True)])
 
 
-def assign_owners(tensors: Mapping[str, torch.Tensor], num_ranks: int) -> dict[str, int]:
-    """An owner for each tensor: largest first, each to the rank that has the least."""
-    loads, owners = [(0, rank) for rank in range(num_ranks)], {}
+def assign_owners(tensors: Mapping[str, Tensor], num_ranks: int) -> dict[str, int]:
+    """Returns an owning rank for each tensor, such that the ranks own about equally many entries.
+
+    The largest tensors are assigned first, each to the rank with the fewest entries so far.
+    """
+    loads = [(0, rank) for rank in range(num_ranks)]
+    owners = {}
     for name in sorted(tensors, key=lambda name: -tensors[name].numel()):
-        load, owners[name] = loads[0]
-        heapq.heapreplace(loads, (load + tensors[name].numel(), owners[name]))
+        load, rank = loads[0]
+        owners[name] = rank
+        heapq.heapreplace(loads, (load + tensors[name].numel(), rank))
     return owners

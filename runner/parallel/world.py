@@ -1,10 +1,13 @@
-"""The ranks of one job, and the few collectives that the engine needs. Alone, each is the identity."""
+"""The ranks of one job, and the few collectives that the engine needs.
+
+In a single process every collective returns its input, so callers need no special case for it.
+"""
 
 import io
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,15 +16,35 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runner.base.errors import RunError, error_with_status, explain
-from runner.parallel.shards import join, spread, total
+from runner.parallel.shards import flatten, total_numel, unflatten_into
 
 T = TypeVar("T")
 AXES = ("pipeline", "data", "context", "tensor")
+"""The axes of the grid of ranks, outermost first. Neighbouring ranks differ along `tensor`."""
 _BUCKET_BYTES = 1 << 26
 
 
+def _encode(value: object) -> Tensor:
+    """Returns plain data and CPU tensors as one uint8 vector."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+
+
+def _decode(message: Tensor) -> Any:
+    """Inverts `_encode`. Because of `weights_only`, a message cannot run code or build other objects."""
+    return torch.load(io.BytesIO(message.numpy().data), weights_only=True)
+
+
+def _empty_message(num_bytes: float | Tensor) -> Tensor:
+    return torch.empty(int(num_bytes), dtype=torch.uint8)
+
+
 class Channel:
-    """Exchanges plain data and CPU tensors between hosts, so the device never waits for it."""
+    """A gloo process group that exchanges plain data and CPU tensors, without ever waiting for a device.
+
+    Every method is a collective: all ranks of the group must call it, in the same order.
+    """
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
@@ -29,9 +52,11 @@ class Channel:
         self.size = 1 if group is None else dist.get_world_size(group)
 
     def sum(self, values: Sequence[float]) -> list[float]:
+        """Returns the sum of each value over the ranks, computed in float64."""
         return self._reduce(values, dist.ReduceOp.SUM)
 
     def max(self, values: Sequence[float]) -> list[float]:
+        """Returns the maximum of each value over the ranks, computed in float64."""
         return self._reduce(values, dist.ReduceOp.MAX)
 
     def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
@@ -42,55 +67,76 @@ class Channel:
         return tensor.tolist()
 
     def broadcast(self, value: T, source: int = 0) -> T:
+        """Returns the `value` of the rank `source` on every rank."""
         if self.size == 1:
             return value
-        buffer = io.BytesIO()
-        if self.rank == source:
-            torch.save(value, buffer)
-        length = torch.tensor([buffer.tell()])
+        message = _encode(value) if self.rank == source else _empty_message(0)
+        length = torch.tensor([len(message)])
         dist.broadcast(length, group=self._group, group_src=source)
-        data = buffer.getbuffer() if self.rank == source else bytearray(int(length))
-        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), group=self._group, group_src=source)
-        return value if self.rank == source else torch.load(io.BytesIO(data), weights_only=True)
+        if self.rank != source:
+            message = _empty_message(length)
+        dist.broadcast(message, group=self._group, group_src=source)
+        return value if self.rank == source else _decode(message)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        return [self.broadcast(value, source) for source in range(self.size)]
+        """Returns every rank's `value` on every rank, in the order of the ranks.
+
+        It takes two collectives for any number of ranks: an all-reduce of the lengths, and an all-gather of
+        the values, which are padded to the longest.
+        """
+        if self.size == 1:
+            return [value]
+        own = _encode(value)
+        lengths = self.sum([len(own) if rank == self.rank else 0 for rank in range(self.size)])
+        messages = [_empty_message(max(lengths)) for _ in lengths]
+        dist.all_gather(messages, torch.nn.functional.pad(own, (0, len(messages[0]) - len(own))), self._group)
+        return [
+            value if rank == self.rank else _decode(message[: int(lengths[rank])])
+            for rank, message in enumerate(messages)
+        ]
 
     def collect(self, value: T) -> Iterator[T]:
-        """On rank 0, every rank's value in turn, so that it need hold only one. Nothing on the others."""
-        if self.rank:
-            torch.save(value, buffer := io.BytesIO())
-            dist.send(torch.tensor([buffer.tell()]), 0, self._group)
-            dist.send(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), 0, self._group)
+        """Yields every rank's `value` on rank 0, and nothing on the other ranks, which must still iterate.
+
+        The values arrive one at a time, so that rank 0 needs memory for only one.
+        """
+        if self.rank != 0:
+            message = _encode(value)
+            dist.send(torch.tensor([len(message)]), 0, self._group)
+            dist.send(message, 0, self._group)
             return
         yield value
+        length = torch.tensor([0])
         for source in range(1, self.size):
-            dist.recv(length := torch.tensor([0]), source, self._group)
-            dist.recv(
-                torch.frombuffer(data := bytearray(int(length)), dtype=torch.uint8), source, self._group
-            )
-            yield torch.load(io.BytesIO(data), weights_only=True)
+            dist.recv(length, source, self._group)
+            message = _empty_message(length)
+            dist.recv(message, source, self._group)
+            yield _decode(message)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """If the block raises on any rank, it raises on all. The block must hold no collective."""
-        own: Exception | None = None
+        """Raises on all ranks if the block raises on any, with the message of the lowest rank that failed.
+
+        The block must not contain a collective, since a rank that has failed would not take part in it.
+        """
+        own_error: Exception | None = None
         try:
             yield
         except Exception as error:
-            own = error
-        (first,) = self.max([0 if own is None else self.size - self.rank])
-        if not first:
+            own_error = error
+        # Ranks are counted from the end, so that the maximum finds the lowest, and 0 means no failure.
+        (from_end,) = self.max([0 if own_error is None else self.size - self.rank])
+        if not from_end:
             return
         if self.size == 1:
-            assert own is not None
-            raise own
-        message, status = self.broadcast(explain(own) if own else ("", 0), self.size - int(first))
-        raise raised_by_all(error_with_status(message, int(status))) from own
+            assert own_error is not None
+            raise own_error
+        report = explain(own_error) if own_error else ("", 0)
+        message, status = self.broadcast(report, self.size - int(from_end))
+        raise raised_by_all(error_with_status(message, int(status))) from own_error
 
     def on_main(self, function: Callable[[], T]) -> T:
-        """Calls `function` on rank 0 alone. All ranks get its result, or its error."""
+        """Calls `function` on rank 0 only. All ranks return its result, or raise its error."""
         result: Any = None
         with self.failing_together():
             if self.rank == 0:
@@ -99,78 +145,102 @@ class Channel:
 
 
 def raised_by_all(error: RunError) -> RunError:
+    """Marks `error` as one that every rank raises at the same point, so that no rank is left waiting."""
     error.on_all_ranks = True
     return error
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class World:
+    """A group of ranks as one of them sees it: all ranks of a job, or a subset that `subworld` has made.
+
+    The defaults describe a single process.
+    """
+
     device: torch.device
     rank: int = 0
     size: int = 1
     num_local_ranks: int = 1
+    """The number of ranks on this node."""
     axes: Mapping[str, int] = field(default_factory=lambda: dict.fromkeys(AXES, 1))
-    """How the ranks divide stages, samples, points and layers, outermost first."""
+    """The length of each of the `AXES`. They divide the layers, the samples, the points and wide layers."""
     mesh: Any = None
-    """Of a part: a `shard` axis, and `replica` and `tensor` axes if they are in use."""
+    """A subworld's `DeviceMesh`. It has a `shard` axis, and `replica` and `tensor` axes if they are used."""
     device_group: Any = None
+    """The process group for tensors on the device. It is None if the process was started on its own."""
     context_group: Any = None
+    """The process group of the ranks that split the points of the same samples."""
     host: Channel = field(default_factory=Channel)
+    """The usual channel for small values, such as label counts and stop requests."""
     background: Channel = field(default_factory=Channel)
-    """For the thread that writes checkpoints."""
+    """The channel of the thread that writes checkpoints."""
     no_timeout: Channel = field(default_factory=Channel)
-    """Without a time limit, for waiting on the work of one rank."""
-    divide: Callable[[np.ndarray], "World | None"] = lambda ranks: None
-    """From ranks as (parts, replicas, shards, split layers), this rank's part, if any. Collective."""
+    """A channel on which ranks may wait for days while one of them works, for example on statistics."""
+    subworld: Callable[[np.ndarray], "World | None"] = lambda ranks: None
+    """Takes rank numbers of shape (subworlds, replicas, shards, tensor), and returns this rank's subworld.
+
+    It returns None for a rank that is not listed, and in a single process. All ranks must call it.
+    """
 
     @property
     def is_main(self) -> bool:
+        """Whether this is rank 0."""
         return self.rank == 0
 
     def rank_along(self, *names: str) -> int:
-        """This rank's number among those that differ from it only along these axes."""
-        number, stride = 0, self.size
+        """Returns this rank's index among the ranks that differ from it only along the named axes."""
+        index, stride = 0, self.size
         for name, length in self.axes.items():
             stride //= length
-            number = number * length + self.rank // stride % length if name in names else number
-        return number
+            if name in names:
+                index = index * length + self.rank // stride % length
+        return index
 
     @property
     def counts_its_samples(self) -> bool:
-        """Of the ranks that work on the same samples, it is the one that counts them."""
-        return self.rank_along("context", "tensor") == 0 and self.is_last_stage
+        """Whether this rank adds its samples to sums over all ranks, such as label counts and metrics.
 
-    @property
-    def is_last_stage(self) -> bool:
-        return self.rank_along("pipeline") == self.axes["pipeline"] - 1
+        With pipeline, context or tensor parallelism several ranks work on the same samples, and exactly one
+        of them counts those.
+        """
+        is_last_stage = self.rank_along("pipeline") == self.axes["pipeline"] - 1
+        return is_last_stage and self.rank_along("context", "tensor") == 0
 
-    def across(self, stages: Sequence[int]) -> "World | None":
-        """This rank and its like in those stages of the pipeline, if it is in one of them. Collective."""
+    def across_stages(self, stages: Sequence[int]) -> "World | None":
+        """Returns the subworld of the ranks that have this rank's position in each of the pipeline `stages`.
+
+        It returns None if this rank is in another stage. All ranks must call it.
+        """
         ranks = np.arange(self.size).reshape(self.axes["pipeline"], -1)
-        return self.divide(ranks[list(stages)].T[:, None, :, None])
+        return self.subworld(ranks[list(stages)].T[:, None, :, None])
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Adds a device tensor over all ranks, in place."""
+        """Sums a device tensor over all ranks in place (an all-reduce), and returns it."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.device_group)
         return tensor
 
-    def add(self, tensors: Sequence[Tensor]) -> None:
-        """The same for many, in messages of bounded size."""
-        ends = accumulate(tensor.nbytes for tensor in tensors)
-        buckets = [(tensor.dtype, end // _BUCKET_BYTES) for tensor, end in zip(tensors, ends, strict=True)]
-        for bucket in dict.fromkeys(buckets) if self.size > 1 else ():
-            members = [tensor for tensor, own in zip(tensors, buckets, strict=True) if own == bucket]
-            if total(members):
-                spread(self.sum(join(members, members[0])), members)
+    def sum_each(self, tensors: Sequence[Tensor]) -> None:
+        """Sums many device tensors over all ranks in place, in buckets of one dtype and about 64 MiB."""
+        if self.size == 1:
+            return
+        buckets, end = defaultdict(list), 0
+        for tensor in tensors:
+            end += tensor.nbytes
+            buckets[tensor.dtype, end // _BUCKET_BYTES].append(tensor)
+        for members in buckets.values():
+            if total_numel(members):
+                unflatten_into(self.sum(flatten(members, members[0])), members)
 
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
-        """Overwrites device tensors with those of `source`, in one message for each type."""
-        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if self.size > 1 else ():
+        """Overwrites device tensors with those of the rank `source`, in one message for each dtype."""
+        if self.size == 1:
+            return
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             members = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
-            if not total(members):
+            if not (numel := total_numel(members)):
                 continue
-            flat = join(members, members[0]) if self.rank == source else members[0].new_empty(total(members))
+            flat = flatten(members, members[0]) if self.rank == source else members[0].new_empty(numel)
             dist.broadcast(flat.view(torch.uint8), group=self.device_group, group_src=source)
             if self.rank != source:
-                spread(flat, members)
+                unflatten_into(flat, members)

@@ -1,4 +1,4 @@
-"""What joins the ranks' gradients."""
+"""The interface that DDP, FSDP2 and a plain all-reduce share."""
 
 from collections.abc import Callable
 
@@ -6,21 +6,28 @@ from torch import Tensor
 
 
 class Wrapper:
-    """This one serves a single process. The others leave the mean of the ranks' gradients."""
+    """Reduces gradients over the data-parallel ranks. This base class serves one process, and does nothing.
+
+    In an update, `forward` and `before_backward` are called for each micro-batch, and then `end_update`.
+    After that the parameters hold the mean of the ranks' gradients. `is_last` marks the last micro-batch.
+    """
 
     def forward(self, loss: Callable[[], Tensor], is_last: bool) -> Tensor:
-        """The loss of one micro-batch. In a pipeline, others may follow before its backward pass."""
+        """Returns `loss()` for one micro-batch. In a pipeline, others may follow before its backward pass."""
         return loss()
 
     def before_backward(self, is_last: bool) -> None:
-        pass
+        """Prepares the backward pass of one micro-batch."""
 
     def end_update(self) -> None:
-        """After the last backward pass."""
+        """Finishes the reduction after the last backward pass."""
 
     def take_used(self) -> set[str] | None:
-        """The parameters whose gradient this rank did not just make up. None if it never makes one up."""
+        """Returns the paths of the parameters that got a real gradient on this rank in the latest update.
+
+        A wrapper may have filled the other gradients with zeros. One that never does so returns None.
+        """
         return None
 
     def reshard(self) -> None:
-        """After forward passes without a backward one."""
+        """Frees the weights that were gathered for forward passes without a backward pass."""
