@@ -1,4 +1,8 @@
-"""Starts the ranks of one job on this machine, and watches over them. Imports no torch."""
+"""Starts the ranks of one job as processes on this machine, and supervises them.
+
+The launcher and its ranks share a temporary folder. `launch` writes the job there. Each rank runs `serve`,
+which leaves a report with its result or its error.
+"""
 
 import json
 import os
@@ -17,19 +21,25 @@ from runner.base.errors import RunError, error_with_status, explain, report
 from runner.base.signals import STOP_SIGNALS, SignalWatch
 
 _GRACE_SECONDS = 3
+"""After one rank has failed, the others get this long to write their own reports."""
 _served_folder: Path | None = None
+"""In a rank that `launch` has started, the folder that it shares with the launcher."""
 
 QUIET_TORCH = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
-"""Every DDP rank would advise against the search for unused parameters, which exact resume needs."""
+"""Silences DDP's advice, on every rank, against the search for unused parameters. Exact resume needs it."""
 
 
 def under_launcher() -> bool:
-    """Whether `torchrun`, or something like it, started this process."""
+    """Returns whether `torchrun`, or a launcher that sets the same variables, started this process."""
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
 
 
 def launch(module: str, job: Any, count: int, signals: SignalWatch) -> Any:
-    """Runs `python -m module FOLDER` as `count` ranks, and returns what rank 0's `serve` got from `job`."""
+    """Runs `python -m module FOLDER` as `count` ranks, and returns rank 0's result for `job`.
+
+    The module must call `serve`. `job` and the result are JSON data. A stop signal that `signals` receives is
+    passed on to the ranks. If a rank fails, the others are ended and its error is raised here.
+    """
     with tempfile.TemporaryDirectory(prefix="runner-") as name, ExitStack() as stack:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(job))
@@ -38,11 +48,10 @@ def launch(module: str, job: Any, count: int, signals: SignalWatch) -> Any:
         workers = []
         try:
             for rank in range(count):
-                command, environment = [sys.executable, "-m", module, name], _environment(rank, count)
-                workers.append(
-                    stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
-                )
-                stack.callback(workers[-1].kill)
+                command = [sys.executable, "-m", module, name]
+                worker = subprocess.Popen(command, stdin=subprocess.PIPE, env=_environment(rank, count))
+                workers.append(stack.enter_context(worker))
+                stack.callback(worker.kill)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
         _supervise(workers, signals)
@@ -50,17 +59,19 @@ def launch(module: str, job: Any, count: int, signals: SignalWatch) -> Any:
 
 
 def count_cores() -> int:
+    """Returns the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def cores_of_rank(num_local_ranks: int) -> int:
-    """SLURM may have bound each task to its own."""
-    shared = count_cores() // num_local_ranks
+    """Returns this rank's number of cores: what SLURM gave its task, or else an equal share of the node's."""
+    equal_share = count_cores() // num_local_ranks
     is_task = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" and "TORCHELASTIC_RUN_ID" not in os.environ
-    return int(os.environ.get("SLURM_CPUS_PER_TASK", shared)) if is_task else shared
+    return int(os.environ.get("SLURM_CPUS_PER_TASK", equal_share)) if is_task else equal_share
 
 
 def _environment(rank: int, count: int) -> dict[str, str]:
+    """Returns a rank's environment. The entries before `os.environ` are only defaults."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
         "OMP_NUM_THREADS": str(max(count_cores() // count, 1)),
@@ -74,8 +85,9 @@ def _environment(rank: int, count: int) -> dict[str, str]:
 
 
 def _supervise(workers: list[subprocess.Popen[bytes]], signals: SignalWatch) -> None:
-    """Returns when all have ended, or shortly after one has failed."""
-    forwarded, deadline = False, float("inf")
+    """Passes on a stop signal, and returns when all workers have ended, or shortly after one has failed."""
+    forwarded = False
+    deadline = float("inf")
     while None in (codes := [worker.poll() for worker in workers]) and time.monotonic() < deadline:
         if signals.received and not forwarded:
             forwarded = True
@@ -87,7 +99,7 @@ def _supervise(workers: list[subprocess.Popen[bytes]], signals: SignalWatch) -> 
 
 
 def _result(folder: Path, codes: list[int | None]) -> Any:
-    """Raises the first failure: the later ones only tell of a lost connection."""
+    """Returns rank 0's result, or raises the earliest failure: later ones only report a lost connection."""
     reports = {int(path.stem): json.loads(path.read_text()) for path in folder.glob("[0-9]*.json")}
     for rank, code in enumerate(codes):
         if code and rank not in reports:
@@ -100,7 +112,10 @@ def _result(folder: Path, codes: list[int | None]) -> Any:
 
 
 def serve(folder: Path, work: Callable[[Any, Path, SignalWatch], Any]) -> int:
-    """A rank's side of `launch`: calls `work(job, rendezvous, signals)`, and returns its exit status."""
+    """Runs one rank of `launch`, and returns its exit status.
+
+    It calls `work(job, rendezvous, signals)`, where `rendezvous` is the file through which the ranks meet.
+    """
     global _served_folder
     _served_folder = folder
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
@@ -108,32 +123,36 @@ def serve(folder: Path, work: Callable[[Any, Path, SignalWatch], Any]) -> int:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         try:
             job = json.loads((folder / "job.json").read_text())
-            return _hand_in(folder, status=0, result=work(job, folder / "rendezvous", signals))
+            return _write_report(folder, status=0, result=work(job, folder / "rendezvous", signals))
         except (Exception, KeyboardInterrupt) as error:
             message, status = explain(error)
-            return _hand_in(folder, status=status, message=message, time=time.time())
+            return _write_report(folder, status=status, message=message, time=time.time())
 
 
-def _hand_in(folder: Path, **outcome: Any) -> int:
+def _write_report(folder: Path, **outcome: Any) -> int:
+    """Writes this rank's report for the launcher atomically, and returns the exit status in it."""
     draft = folder / f"draft-{os.environ['RANK']}"
     draft.write_text(json.dumps(outcome))
     draft.rename(folder / f"{os.environ['RANK']}.json")
     return outcome["status"]
 
 
-def exit_at_once(error: RunError, tells: bool) -> None:
-    """Ends this process from any thread, at once."""
+def exit_at_once(error: RunError, should_report: bool) -> None:
+    """Ends this process with `error` from any thread, without cleaning up.
+
+    A rank of `launch` leaves the error to its launcher. Any other prints it if `should_report` is set.
+    """
     if _served_folder:
-        _hand_in(_served_folder, status=error.exit_status, message=str(error), time=time.time())
-    elif tells:
+        _write_report(_served_folder, status=error.exit_status, message=str(error), time=time.time())
+    elif should_report:
         report(error)
     else:
-        time.sleep(1)  # Or the launcher could end the rank that tells, before it has.
+        time.sleep(1)  # Otherwise the launcher could end the reporting rank before it has reported.
     os._exit(error.exit_status)
 
 
 def flush_output() -> None:
-    """If its reader has gone, Python would complain of that as it exits."""
+    """Flushes standard output, and discards it if its reader has gone, or Python would complain at exit."""
     try:
         print(end="", flush=True)
     except OSError:
@@ -141,6 +160,6 @@ def flush_output() -> None:
 
 
 def _exit_with_launcher() -> None:
-    """The launcher holds the other end of standard input, and never writes to it."""
+    """Ends this rank when the launcher dies, which closes the otherwise unused pipe to standard input."""
     os.read(0, 1)
     os._exit(1)
