@@ -1,4 +1,4 @@
-"""torch's fused Adam and AdamW, under the option names that all optimizers here share."""
+"""Wraps torch's fused Adam and AdamW, under the option names that all optimizers here share."""
 
 from typing import Any
 
@@ -14,11 +14,14 @@ def _torch_arguments(options: AdamOptions) -> dict[str, Any]:
 
 
 def _fuse(optimizer: torch.optim.Optimizer) -> None:
+    """Selects torch's fused kernel, except for a group with complex parameters, which it cannot update."""
     for group in optimizer.param_groups:
         group["fused"] = not any(parameter.is_complex() for parameter in group["params"])
 
 
 class Adam(torch.optim.Adam):
+    """Runs `torch.optim.Adam` with its fused kernel, and the options of `AdamOptions`."""
+
     elementwise = True
     """Each entry is updated from its own history alone, so the optimizer can run on shards."""
 
@@ -28,6 +31,8 @@ class Adam(torch.optim.Adam):
 
 
 class AdamW(torch.optim.AdamW):
+    """Runs `torch.optim.AdamW` with its fused kernel, and the options of `AdamWOptions`."""
+
     elementwise = True
 
     def __init__(self, params: ParamsT, lr: float = 1e-3, **options: Any) -> None:

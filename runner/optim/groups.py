@@ -1,4 +1,4 @@
-"""Parameter groups, and the rate, momentum and decay that each has at a given moment."""
+"""Divides the parameters into groups, and sets each group's learning rate, β₁ and weight decay."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from runner.optim.schedules import Schedule, cosine_between, linear_between
 
 @dataclass(frozen=True)
 class Group:
+    """The parameters, by name, that share a schedule. A `weight_decay` of None follows the optimizer's."""
+
     names: list[str]
     schedule: Schedule
     lr_scale: float = 1.0
@@ -21,8 +23,13 @@ class Group:
 
 
 class ParameterGroups:
+    """The groups of `training.parameter_groups`, and a last one with all other trainable parameters."""
+
     def __init__(self, aliases: Mapping[str, str], schedule: Schedule, training: Training) -> None:
-        """A parameter is matched by any of its paths, and listed under the name that `aliases` gives them."""
+        """Puts each parameter into the first group that matches any of its paths.
+
+        `aliases` maps each path to the parameter's name. `schedule` serves the groups that have none.
+        """
         self._training = training
         self.groups: list[Group] = []
         remaining = dict(aliases)
@@ -35,7 +42,7 @@ class ParameterGroups:
         self.groups.append(Group(list(dict.fromkeys(remaining.values())), schedule))
 
     def for_optimizer(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
-        """torch's `param_groups` over the given share of the parameters, without the empty ones."""
+        """Returns torch's `param_groups` for this rank's `tensors`. Empty groups are left out."""
         groups = [
             {"params": [(name, tensors[name]) for name in group.names if name in tensors], "index": index}
             for index, group in enumerate(self.groups)
@@ -43,14 +50,15 @@ class ParameterGroups:
         return [group for group in groups if group["params"]]
 
     def schedule(self, optimizer: torch.optim.Optimizer, clock: int, total: int) -> None:
-        """Sets the optimizer's hyperparameters for the update at `clock`."""
-        for values in optimizer.param_groups:
-            group = self.groups[values["index"]]
-            values["lr"] = group.lr_scale * group.schedule.learning_rate(clock, total)
-            if "betas" in values and (beta1 := group.schedule.beta1(clock, total)) is not None:
-                values["betas"] = (beta1, *values["betas"][1:])
+        """Sets the optimizer's hyperparameters for the update at `clock`, in a run of length `total`."""
+        for param_group in optimizer.param_groups:
+            group = self.groups[param_group["index"]]
+            param_group["lr"] = group.lr_scale * group.schedule.learning_rate(clock, total)
+            if "betas" in param_group and (beta1 := group.schedule.beta1(clock, total)) is not None:
+                param_group["betas"] = (beta1, *param_group["betas"][1:])
             if group.weight_decay is not None:
-                values["weight_decay"] = group.weight_decay
+                param_group["weight_decay"] = group.weight_decay
             elif (final := self._training.final_weight_decay) is not None:
                 between = cosine_between if self._training.weight_decay_curve == "cosine" else linear_between
-                values["weight_decay"] = between(optimizer.defaults["weight_decay"], final, clock / total)
+                initial = optimizer.defaults["weight_decay"]
+                param_group["weight_decay"] = between(initial, final, clock / total)

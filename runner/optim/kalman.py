@@ -1,4 +1,8 @@
-"""The layer-wise extended Kalman filter: its covariances, and what a measurement does to them."""
+"""The layer-wise extended Kalman filter (LKF): its covariances, and how a measurement updates them.
+
+The filter treats all trainable weights as one vector, with a block-diagonal covariance matrix P. The update
+rules in `runner.engine` make the measurements.
+"""
 
 import itertools
 import math
@@ -14,56 +18,64 @@ from runner.optim.options import LKFOptions
 
 _BYTES_PER_ENTRY = 8
 _DEFAULT_ENTRIES = 1 << 22
+"""The default block size aims at this many covariance entries in all."""
 _PENDING_UPDATES = 8
-_FIRST_SCALE = {"deepmd": 1.0, "scaled": 0.01}
+_INITIAL_VARIANCE = {"deepmd": 1.0, "scaled": 0.01}
 
 
 def block_sizes(parameter_sizes: Iterable[int], limit: int, breaks: Collection[int] = ()) -> list[int]:
-    """Large parameters are cut into blocks of `limit`; neighbouring small ones share a block.
+    """Returns the sizes of the covariance blocks, in the order of the parameters.
 
-    The parameters numbered in `breaks` never join the block before them.
+    A large parameter is cut into blocks of `limit` entries. Neighbouring small ones share a block while they
+    fit, except that a parameter whose index is in `breaks` always starts a new one.
     """
     blocks: list[int] = []
-    is_open = False
-    for number, size in enumerate(parameter_sizes):
+    may_extend = False
+    for index, size in enumerate(parameter_sizes):
         if size >= limit:
-            blocks += [limit] * (size // limit) + [size % limit] * (size % limit > 0)
-            is_open = False
-        elif is_open and number not in breaks and blocks[-1] + size <= limit:
+            blocks += [min(limit, size - start) for start in range(0, size, limit)]
+            may_extend = False
+        elif may_extend and index not in breaks and blocks[-1] + size <= limit:
             blocks[-1] += size
         else:
             blocks.append(size)
-            is_open = True
+            may_extend = True
     return blocks
 
 
 def flat_indices(shapes: Sequence[torch.Size]) -> list[Tensor]:
-    """Each parameter's places in the flat vector from which blocks are cut: first axis fastest."""
+    """Returns, for each parameter, a tensor of its shape with each entry's index in the weight vector.
+
+    A parameter is flattened in column-major order (first axis fastest), as in DeePMD-kit.
+    """
     sizes = [shape.numel() for shape in shapes]
     return [
-        run.view(shape[::-1]).permute(tuple(reversed(range(len(shape))))).contiguous()
-        for run, shape in zip(torch.arange(sum(sizes)).split(sizes), shapes, strict=True)
+        indices.view(shape[::-1]).permute(tuple(reversed(range(len(shape))))).contiguous()
+        for indices, shape in zip(torch.arange(sum(sizes)).split(sizes), shapes, strict=True)
     ]
 
 
-class _Blocks:
-    """Covariances of one size, as (base − pendingᵀ·pending) times a scale that the filter keeps.
+class _BlockStack:
+    """The covariance blocks of one size. Each is (base − pendingᵀ·pending) times the filter's scale.
 
-    Rank-one corrections wait in `pending` and are applied eight at a time, so that most updates only read
-    the large matrices. They are float64, as the forgetting factor amplifies rounding a millionfold.
+    Rank-one corrections wait as rows of `pending`, and are applied eight at a time, so that most updates only
+    read the large matrices. All are float64, since the forgetting factor amplifies rounding a millionfold.
     """
 
-    def __init__(self, numbers: list[int], starts: list[int], size: int, device: torch.device) -> None:
-        self.numbers = numbers
+    def __init__(self, ids: list[int], starts: list[int], size: int, device: torch.device) -> None:
+        self.ids = ids
+        """The index of each block among all blocks of the filter."""
         self.entries = (torch.tensor(starts)[:, None] + torch.arange(size)).to(device)
-        self.base = torch.eye(size, dtype=torch.float64, device=device).repeat(len(numbers), 1, 1)
-        self.pending = self.base.new_zeros(len(numbers), _PENDING_UPDATES, size)
+        """The indices in the weight vector that the blocks cover, of shape (blocks, size)."""
+        self.base = torch.eye(size, dtype=torch.float64, device=device).repeat(len(ids), 1, 1)
+        self.pending = self.base.new_zeros(len(ids), _PENDING_UPDATES, size)
 
     def times(self, rows: Tensor) -> Tensor:
-        """(blocks, 1, size) → the same shape."""
+        """Returns each row vector times its unscaled block. Both have the shape (blocks, 1, size)."""
         return torch.baddbmm(rows @ self.base, rows @ self.pending.mT, self.pending, alpha=-1)
 
-    def subtract_square(self, rows: Tensor, slot: int) -> None:
+    def subtract_outer(self, rows: Tensor, slot: int) -> None:
+        """Subtracts each row's outer product from its block, by storing the row at `slot` of `pending`."""
         self.pending[:, slot] = rows[:, 0]
         if slot == _PENDING_UPDATES - 1:
             self.base.baddbmm_(self.pending.mT, self.pending, alpha=-1)
@@ -71,7 +83,11 @@ class _Blocks:
 
 
 class LKF:
-    """Keeps the covariance blocks of one of `num_shares` shares. All shares use the same gain."""
+    """The layer-wise extended Kalman filter, for parameters of the given `shapes`.
+
+    The covariance blocks may be divided among ranks, which then all compute the same change of the weights.
+    `breaks` is as in `block_sizes`, and `options` are those of `LKFOptions`. Call `allocate` before `update`.
+    """
 
     def __init__(self, shapes: Sequence[torch.Size], breaks: Collection[int] = (), **options: Any) -> None:
         self._breaks = breaks
@@ -81,102 +97,119 @@ class LKF:
         self.block_size = self.options.kf_blocksize or default
         self.sizes = block_sizes(self._parameter_sizes, self.block_size, breaks)
         self.forgetting = self.options.kalman_lambda
+        """The forgetting factor λ, which approaches 1."""
         self._scale = 1.0
+        """A factor of all blocks, so that dividing them by λ need not touch their entries."""
         self._num_updates = 0
-        self._groups: list[_Blocks] = []
+        self._stacks: list[_BlockStack] = []
 
-    def bytes_needed(self, num_shares: int, block_size: int | None = None) -> int:
-        """For the largest share."""
+    def bytes_needed(self, num_ranks: int, block_size: int | None = None) -> int:
+        """Returns the memory for the covariances on the rank that needs the most."""
         sizes = block_sizes(self._parameter_sizes, block_size or self.block_size, self._breaks)
-        totals = [0] * num_shares
-        for size, share in zip(sizes, _shares(sizes, num_shares), strict=True):
-            totals[share] += size * (size + _PENDING_UPDATES + 1)
+        totals = [0] * num_ranks
+        for size, rank in zip(sizes, _owning_ranks(sizes, num_ranks), strict=True):
+            totals[rank] += size * (size + _PENDING_UPDATES + 1)
         return max(totals) * _BYTES_PER_ENTRY
 
-    def refuse_above(self, available_bytes: int, num_shares: int) -> None:
-        if (needed := self.bytes_needed(num_shares)) <= available_bytes:
+    def refuse_above(self, available_bytes: int, num_ranks: int) -> None:
+        """Raises an `OptionError` that suggests a smaller block size, if a rank's covariances do not fit."""
+        if (needed := self.bytes_needed(num_ranks)) <= available_bytes:
             return
         fitting = self.block_size
-        while fitting > 1 and self.bytes_needed(num_shares, fitting) > available_bytes:
+        while fitting > 1 and self.bytes_needed(num_ranks, fitting) > available_bytes:
             fitting //= 2
         raise OptionError(
             "optimizer.kf_blocksize",
             self.block_size,
-            f"the covariances need {needed / 1e9:.1f} GB a rank, and {available_bytes / 1e9:.1f} GB can "
-            f"be spared. optimizer.kf_blocksize={fitting} fits.",
+            f"the covariances need {needed / 1e9:.1f} GB per rank, but only {available_bytes / 1e9:.1f} GB "
+            f"can be spared. optimizer.kf_blocksize={fitting} fits.",
         )
 
-    def allocate(self, device: torch.device, share: int = 0, num_shares: int = 1) -> None:
-        """Starts this share's covariances as a multiple of the identity."""
+    def allocate(self, device: torch.device, rank: int = 0, num_ranks: int = 1) -> None:
+        """Resets the filter, and creates this rank's covariance blocks as a multiple of the identity."""
         starts = [0, *itertools.accumulate(self.sizes)]
-        by_size = defaultdict(list)
-        for number, owner in enumerate(_shares(self.sizes, num_shares)):
-            if owner == share:
-                by_size[self.sizes[number]].append(number)
-        self._groups = [
-            _Blocks(numbers, [starts[number] for number in numbers], size, device)
-            for size, numbers in by_size.items()
+        ids_by_size = defaultdict(list)
+        for block, owner in enumerate(_owning_ranks(self.sizes, num_ranks)):
+            if owner == rank:
+                ids_by_size[self.sizes[block]].append(block)
+        self._stacks = [
+            _BlockStack(ids, [starts[block] for block in ids], size, device)
+            for size, ids in ids_by_size.items()
         ]
-        self.forgetting, self._num_updates = self.options.kalman_lambda, 0
-        self._scale = _FIRST_SCALE[self.options.rule]
+        self.forgetting = self.options.kalman_lambda
+        self._num_updates = 0
+        self._scale = _INITIAL_VARIANCE[self.options.rule]
 
     def prefactor(self, kind: str, fraction: float) -> float:
-        """The weight of a measurement, `fraction` of the way through the run."""
+        """Returns the weight of a `kind` of measurement, such as `e` or `f`, at a `fraction` of the run.
+
+        It moves geometrically from `kf_start_pref_KIND` to `kf_limit_pref_KIND`, and is 1 for other kinds.
+        """
         start = getattr(self.options, f"kf_start_pref_{kind}", 1.0)
         return start * (getattr(self.options, f"kf_limit_pref_{kind}", 1.0) / start) ** fraction
 
     def update(
-        self, gradient: Tensor, error: Tensor | float, sum_shares: Callable[[Tensor], Tensor] = lambda x: x
+        self, gradient: Tensor, error: Tensor | float, sum_ranks: Callable[[Tensor], Tensor] = lambda x: x
     ) -> Tensor:
-        """The change of the flat weights for one measurement with this flat `gradient`."""
+        """Updates the covariances with one measurement, and returns the change of the weight vector.
+
+        `gradient` is the measurement's gradient h, a float64 vector, and `sum_ranks` sums a vector over the
+        ranks. With the gain k = Ph, the change is `error` · k / d, and each block becomes (P − kkᵀ / d) / λ.
+        In DeePMD's rule, d = λ · (number of blocks) + hᵀk. In the scaled rule, d = λ + hᵀk, where the update
+        of a block takes hᵀk over that block only.
+        """
         gain = torch.zeros_like(gradient)
-        for blocks in self._groups:
-            gain[blocks.entries] = blocks.times(gradient[blocks.entries][:, None])[:, 0]
-        gain = sum_shares(gain) * self._scale
-        is_scaled, nue = self.options.rule == "scaled", cast(float, self.options.kalman_nue)
+        for stack in self._stacks:
+            gain[stack.entries] = stack.times(gradient[stack.entries][:, None])[:, 0]
+        gain = sum_ranks(gain) * self._scale
+        is_scaled = self.options.rule == "scaled"
         weight = 1 / ((1 if is_scaled else len(self.sizes)) * self.forgetting + gradient @ gain)
-        for blocks in self._groups:
-            rows, own_weight = gain[blocks.entries][:, None], weight
-            if is_scaled:  # With one denominator for all, a block would hardly learn what it has seen.
-                own_weight = 1 / (self.forgetting + rows @ gradient[blocks.entries][:, :, None])
-            blocks.subtract_square(
+        for stack in self._stacks:
+            rows = gain[stack.entries][:, None]
+            own_weight = weight
+            if is_scaled:  # With one denominator for all, a measurement would hardly change each block.
+                own_weight = 1 / (self.forgetting + rows @ gradient[stack.entries][:, :, None])
+            stack.subtract_outer(
                 rows * (own_weight / self._scale).sqrt(), self._num_updates % _PENDING_UPDATES
             )
         self._scale /= self.forgetting
+        nue = cast(float, self.options.kalman_nue)
         self.forgetting = nue * self.forgetting + 1 - nue
         self._num_updates += 1
         return gain * (weight * error)
 
     def covariances(self) -> dict[int, Tensor]:
-        """This share's blocks, by number."""
+        """Returns this rank's (size, size) covariance blocks, by their index."""
         return {
-            number: self._scale * (base - pending.T @ pending)
-            for blocks in self._groups
-            for number, base, pending in zip(blocks.numbers, blocks.base, blocks.pending, strict=True)
+            block: self._scale * (base - pending.T @ pending)
+            for stack in self._stacks
+            for block, base, pending in zip(stack.ids, stack.base, stack.pending, strict=True)
         }
 
     def counters(self) -> Tensor:
-        """The state that all shares have in common."""
+        """Returns the state that is the same on all ranks: λ, the scale and the number of updates."""
         return torch.tensor([self.forgetting, self._scale, self._num_updates], dtype=torch.float64)
 
     def state(self) -> dict[str, Tensor]:
-        """Views of this share's blocks: each one's base, and its pending corrections."""
+        """Returns views of this rank's blocks for a checkpoint, named `base/INDEX` and `pending/INDEX`."""
         return {
-            f"{part}/{number}": tensor
-            for blocks in self._groups
-            for part, stack in (("base", blocks.base), ("pending", blocks.pending))
-            for number, tensor in zip(blocks.numbers, stack, strict=True)
+            f"{part}/{block}": tensor
+            for stack in self._stacks
+            for part, tensors in (("base", stack.base), ("pending", stack.pending))
+            for block, tensor in zip(stack.ids, tensors, strict=True)
         }
 
     def restore(self, counters: Tensor, saved: Mapping[str, Tensor]) -> None:
-        self.forgetting, self._scale, self._num_updates = *counters[:2].tolist(), int(counters[2])
+        """Loads what `counters` and `state` returned, even if the blocks were on other ranks then."""
+        self.forgetting, self._scale = counters[:2].tolist()
+        self._num_updates = int(counters[2])
         for name, tensor in self.state().items():
             tensor.copy_(saved[name])
 
 
-def _shares(sizes: Sequence[int], num_shares: int) -> list[int]:
-    """Consecutive runs of blocks with nearly equal memory."""
+def _owning_ranks(sizes: Sequence[int], num_ranks: int) -> list[int]:
+    """Returns the rank of each block. Each rank gets consecutive blocks, with about equal memory in all."""
     ends = list(itertools.accumulate(size**2 for size in sizes))
     return [
-        math.floor((end - size**2 / 2) / ends[-1] * num_shares) for end, size in zip(ends, sizes, strict=True)
+        math.floor((end - size**2 / 2) / ends[-1] * num_ranks) for end, size in zip(ends, sizes, strict=True)
     ]

@@ -1,6 +1,9 @@
-"""AdaMuon and HybridMuon: orthogonalised momentum for matrices, Adam for the rest.
+"""AdaMuon and HybridMuon, two variants of the Muon optimizer.
 
-Both work on whole tensors. Under sharding each tensor is brought to one rank, which alone updates it.
+Muon updates a weight matrix along its Nesterov momentum, orthogonalised by a Newton-Schulz iteration. Other
+parameters are updated by Adam or AdamW. Which of the three a parameter gets is called its *route*.
+
+Both optimizers need full tensors. Under sharding, each tensor is brought to one rank, which alone updates it.
 """
 
 import math
@@ -19,48 +22,62 @@ from runner.optim.newton_schulz import POLAR_EXPRESS, POLISHED, QUINTIC, orthogo
 from runner.optim.options import AdaMuonOptions, HybridMuonOptions, MuonOptions
 
 Route = str | tuple[int, int, int]
-"""`adam`, `adamw`, or the view (matrices, m, n) in which a tensor is orthogonalised."""
+"""How a parameter is updated: `adam`, `adamw`, or by Muon as a stack of the shape (matrices, m, n)."""
 
 
 _LARGE_ENTRIES = 1 << 18
-"""Joining a larger tensor with others would cost more in copies than it saves in launches."""
+"""Batching a larger tensor with others would cost more in copies than it saves in kernel launches."""
 
 
-class Matrices:
-    """Parameters on the Muon route that have one shape, joined. The tensors are (matrices, m, n)."""
+class _MatrixBatch:
+    """Parameters on the Muon route whose matrices have the same shape, concatenated to save kernel launches.
+
+    `gradient` and `momentum` have the shape (matrices, m, n). The state itself stays with each parameter.
+    """
 
     def __init__(self, parameters: list[Any], states: list[dict[str, Tensor]], routes: list[Any]) -> None:
-        self.parameters, self._states, self._counts = parameters, states, [route[0] for route in routes]
-        self.gradient = _joined([p.grad.reshape(route) for p, route in zip(parameters, routes, strict=True)])
+        self._parameters, self._states = parameters, states
+        self._counts = [route[0] for route in routes]
+        self.gradient = _concatenated(
+            [p.grad.reshape(route) for p, route in zip(parameters, routes, strict=True)]
+        )
         self.momentum = self.read("momentum", routes[0][1:])
 
-    def read(self, slot: str, shape: Sequence[int], start: float = 0) -> Tensor:
-        """(matrices, *shape) from the parameters' states. Change it in place, and then `write` it."""
-        for state, count in zip(self._states, self._counts, strict=True):
-            if slot not in state:
-                state[slot] = self.gradient.new_full((count, *shape), start)
-        return _joined([state[slot] for state in self._states])
+    def read(self, key: str, shape: Sequence[int], initial: float = 0) -> Tensor:
+        """Returns the parameters' state `key` as one (matrices, *shape) tensor, which starts as `initial`.
 
-    def write(self, slot: str, values: Tensor) -> None:
+        Change the result in place, and then `write` it: it is a copy unless there is only one parameter.
+        """
+        for state, count in zip(self._states, self._counts, strict=True):
+            if key not in state:
+                state[key] = self.gradient.new_full((count, *shape), initial)
+        return _concatenated([state[key] for state in self._states])
+
+    def write(self, key: str, values: Tensor) -> None:
+        """Stores a tensor that `read` has returned back into the parameters' states."""
         if len(self._states) > 1:
-            torch._foreach_copy_([state[slot] for state in self._states], list(values.split(self._counts)))
+            torch._foreach_copy_([state[key] for state in self._states], list(values.split(self._counts)))
 
     def add_to_parameters(self, direction: Tensor, alpha: float) -> None:
+        """Adds `alpha` times the (matrices, m, n) `direction` to the parameters."""
         parts = direction.contiguous().split(self._counts)
-        steps = [part.view(parameter.shape) for part, parameter in zip(parts, self.parameters, strict=True)]
-        torch._foreach_add_(self.parameters, steps, alpha=alpha)
+        steps = [part.view(parameter.shape) for part, parameter in zip(parts, self._parameters, strict=True)]
+        torch._foreach_add_(self._parameters, steps, alpha=alpha)
 
 
-def _joined(tensors: list[Tensor]) -> Tensor:
+def _concatenated(tensors: list[Tensor]) -> Tensor:
     return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
 
-def _one_matrix(shape: Sequence[int]) -> Route:
+def _as_one_matrix(shape: Sequence[int]) -> Route:
     return (1, shape[0], math.prod(shape[1:]))
 
 
 class Muon(torch.optim.Optimizer):
-    """Takes named parameters, as from `model.named_parameters()`, since names decide the routes."""
+    """The base of both variants, which define the default routes and the direction of a matrix's step.
+
+    Names decide the routes, so pass named parameters, as from `model.named_parameters()`.
+    """
 
     adam_eps: ClassVar[float]
 
@@ -78,7 +95,7 @@ class Muon(torch.optim.Optimizer):
                 self._routes[parameter] = self._route(name, parameter.shape)
 
     def routes(self) -> dict[str, Route]:
-        """Each parameter's route. Refuses a pattern that matches none of them."""
+        """Returns each parameter's route by name. Refuses a pattern in the `routes` option that is unused."""
         routes = {
             name: self._routes[parameter]
             for group in self.param_groups
@@ -89,23 +106,28 @@ class Muon(torch.optim.Optimizer):
         return routes
 
     def _route(self, name: str, shape: torch.Size) -> Route:
+        """Returns the route of the first pattern in the `routes` option that matches, or else the default."""
         for pattern, route in self.options.routes.items():
             if matches(name, pattern):
                 if route == "muon" and len(shape) < 2:
                     problem = f"{name} has shape {tuple(shape)}, which is no matrix. Narrow the pattern."
                     raise OptionError(f"optimizer.routes.{pattern}", route, problem)
-                return _one_matrix(shape) if route == "muon" else route
+                return _as_one_matrix(shape) if route == "muon" else route
         return self._default_route(name, shape)
 
     def _default_route(self, name: str, shape: torch.Size) -> Route:
         raise NotImplementedError
 
-    def _directions(self, batches: list[Matrices], lookaheads: list[Tensor], half: bool) -> list[Tensor]:
-        """The step of each batch, before the rate and the shape factor."""
+    def _directions(self, batches: list[_MatrixBatch], lookaheads: list[Tensor], half: bool) -> list[Tensor]:
+        """Returns each batch's (matrices, m, n) step, before the learning rate and the shape factor.
+
+        `lookaheads` are the Nesterov momenta, which may be overwritten. `half` is as in `orthogonalise`.
+        """
         raise NotImplementedError
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        """Updates each parameter that has a gradient. Returns the loss from `closure`, if one is given."""
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
@@ -144,14 +166,15 @@ class Muon(torch.optim.Optimizer):
         if not parameters:
             return
         by_shape = defaultdict(list)
-        for number, parameter in enumerate(parameters):
-            apart = number if parameter.numel() > _LARGE_ENTRIES else None
-            by_shape[self._routes[parameter][1:], parameter.dtype, apart].append(parameter)
+        for index, parameter in enumerate(parameters):
+            own_batch = index if parameter.numel() > _LARGE_ENTRIES else None
+            by_shape[self._routes[parameter][1:], parameter.dtype, own_batch].append(parameter)
         batches = [
-            Matrices(members, [self.state[p] for p in members], [self._routes[p] for p in members])
+            _MatrixBatch(members, [self.state[p] for p in members], [self._routes[p] for p in members])
             for members in by_shape.values()
         ]
-        momenta, gradients = [batch.momentum for batch in batches], [batch.gradient for batch in batches]
+        momenta = [batch.momentum for batch in batches]
+        gradients = [batch.gradient for batch in batches]
         torch._foreach_lerp_(momenta, gradients, 1 - self.options.momentum)
         lookaheads = list(torch._foreach_lerp(gradients, momenta, self.options.momentum))
         directions = self._directions(batches, lookaheads, self._iterates_in_half(parameters[0]))
@@ -161,6 +184,7 @@ class Muon(torch.optim.Optimizer):
             batch.add_to_parameters(direction, -group["lr"] * self._shape_factor(*direction.shape[1:]))
 
     def _shape_factor(self, rows: int, columns: int) -> float:
+        """Returns the factor by which the step of a matrix of this shape is scaled. See `lr_adjust`."""
         if self.options.lr_adjust > 0:
             return math.sqrt(max(1, rows / columns))
         return self.options.lr_adjust_coeff * math.sqrt(max(rows, columns))
@@ -173,7 +197,11 @@ class Muon(torch.optim.Optimizer):
 
 
 class AdaMuon(Muon):
-    """arXiv:2507.11005: the sign of the momentum, orthogonalised, over its running RMS."""
+    """AdaMuon (arXiv:2507.11005) orthogonalises the sign of the momentum, and divides by its running RMS.
+
+    That direction is then rescaled to an RMS of 0.2. A tensor with two or more axes is treated as one matrix,
+    and all others go to Adam. `options` are those of `AdaMuonOptions`.
+    """
 
     adam_eps = 1e-8
 
@@ -181,24 +209,27 @@ class AdaMuon(Muon):
         super().__init__(params, lr, AdaMuonOptions.parse(options))
 
     def _default_route(self, name: str, shape: torch.Size) -> Route:
-        return _one_matrix(shape) if len(shape) >= 2 else "adam"
+        return _as_one_matrix(shape) if len(shape) >= 2 else "adam"
 
-    def _directions(self, batches: list[Matrices], lookaheads: list[Tensor], half: bool) -> list[Tensor]:
+    def _directions(self, batches: list[_MatrixBatch], lookaheads: list[Tensor], half: bool) -> list[Tensor]:
         torch._foreach_sign_(lookaheads)
         directions = orthogonalise(lookaheads, [QUINTIC] * len(lookaheads), half)
-        seconds = [batch.read("second_moment", batch.gradient.shape[1:]) for batch in batches]
-        torch._foreach_mul_(seconds, self.options.momentum)
-        torch._foreach_addcmul_(seconds, directions, directions, value=1 - self.options.momentum)
-        for batch, direction, second in zip(batches, directions, seconds, strict=True):
-            batch.write("second_moment", second)
-            direction /= second.sqrt().add_(1e-8)
+        moments = [batch.read("second_moment", batch.gradient.shape[1:]) for batch in batches]
+        torch._foreach_mul_(moments, self.options.momentum)
+        torch._foreach_addcmul_(moments, directions, directions, value=1 - self.options.momentum)
+        for batch, direction, moment in zip(batches, directions, moments, strict=True):
+            batch.write("second_moment", moment)
+            direction /= moment.sqrt().add_(1e-8)
             norm = torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True)
             direction *= 0.2 * math.sqrt(direction[0].numel()) / (norm + 1e-8)
         return directions
 
 
 class HybridMuon(Muon):
-    """DeePMD-kit's Muon, with routes by name and shape, and Magma damping (after arXiv:2602.15322)."""
+    """HybridMuon is DeePMD-kit's Muon, with routes by name and shape, and Magma damping.
+
+    Magma follows arXiv:2602.15322. `options` are those of `HybridMuonOptions`.
+    """
 
     adam_eps = 1e-20
     options: HybridMuonOptions
@@ -207,11 +238,12 @@ class HybridMuon(Muon):
         super().__init__(params, lr, HybridMuonOptions.parse(options))
 
     def _default_route(self, name: str, shape: torch.Size) -> Route:
-        leaf = next((part for part in reversed(name.lower().split(".")) if not part.isdigit()), "")
+        # The name's last part that is not a number, such as `bias` in `layers.0.bias.1`.
+        last_part = next((part for part in reversed(name.lower().split(".")) if not part.isdigit()), "")
         axes = [length for length in shape if length != 1]
-        if leaf == "b" or "bias" in leaf or leaf.startswith("adam_"):
+        if last_part == "b" or "bias" in last_part or last_part.startswith("adam_"):
             return "adam"
-        if leaf.startswith("adamw_") or (len(axes) > 2 and self.options.muon_mode == "2d"):
+        if last_part.startswith("adamw_") or (len(axes) > 2 and self.options.muon_mode == "2d"):
             return "adamw"
         if len(axes) < 2:
             return "adam"
@@ -219,7 +251,7 @@ class HybridMuon(Muon):
             return (1, math.prod(axes[:-1]), axes[-1])
         return (math.prod(axes[:-2]), axes[-2], axes[-1])
 
-    def _directions(self, batches: list[Matrices], lookaheads: list[Tensor], half: bool) -> list[Tensor]:
+    def _directions(self, batches: list[_MatrixBatch], lookaheads: list[Tensor], half: bool) -> list[Tensor]:
         iterations = [
             POLAR_EXPRESS if self.options.enable_gram and stack.shape[1] != stack.shape[2] else POLISHED
             for stack in lookaheads
@@ -230,9 +262,13 @@ class HybridMuon(Muon):
                 direction *= damping[:, None, None]
         return directions
 
-    def _dampings(self, batches: list[Matrices]) -> Sequence[Tensor]:
-        """For each batch, (matrices,) factors in [0.1, 1]."""
-        scores = [batch.read("magma_score", (), start=0.5) for batch in batches]
+    def _dampings(self, batches: list[_MatrixBatch]) -> Sequence[Tensor]:
+        """Returns Magma's factors in [0.1, 1], as a (matrices,) tensor for each batch.
+
+        A factor follows the running mean of a score in [0, 1], which grows with the cosine between the
+        matrix's momentum and its gradient.
+        """
+        scores = [batch.read("magma_score", (), initial=0.5) for batch in batches]
         overlap = torch.cat([(batch.momentum * batch.gradient).sum((1, 2)) for batch in batches])
         norms = torch.cat([torch.linalg.matrix_norm(batch.momentum) for batch in batches])
         norms *= torch.cat([torch.linalg.matrix_norm(batch.gradient) for batch in batches])

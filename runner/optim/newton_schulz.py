@@ -1,7 +1,12 @@
-"""Pushes the singular values of matrices towards 1 with a few polynomial steps."""
+"""The Newton-Schulz iteration, with which Muon orthogonalises its updates.
+
+A few polynomial steps push all singular values of a matrix towards 1, and leave its singular vectors alone.
+They need only matrix products. All functions work on stacks of shape (matrices, rows, columns). A `wide`
+stack has no more rows than columns.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,16 +14,19 @@ from torch import Tensor
 from torch.nn import functional
 
 Step = tuple[float, float, float]
-"""(a, b, c): a singular value s becomes a·s + b·s³ + c·s⁵."""
+"""The coefficients (a, b, c) of one step, which turns a singular value s into a·s + b·s³ + c·s⁵."""
 
 _SMALL_SIDE, _SMALL_COUNT = 64, 8192
-"""Up to these, a stack's products take an accelerator about as long as their launches."""
+"""Up to this side length and number of matrices, a product takes a GPU about as long as its launch."""
 
 
 @dataclass(frozen=True)
 class Iteration:
+    """A sequence of steps. A matrix is first divided by max(Frobenius norm, `norm_floor`) + `norm_offset`."""
+
     steps: tuple[Step, ...]
     half_dtype: torch.dtype
+    """The dtype in which the steps run if half precision is asked for."""
     norm_floor: float = 0.0
     norm_offset: float = 0.0
 
@@ -32,14 +40,17 @@ _POLAR_EXPRESS = (
     (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
 )
 QUINTIC = Iteration((_QUINTIC,) * 5, torch.bfloat16, norm_floor=1e-8)
+"""The five steps of the original Muon. They are fast, and leave the singular values only near 1."""
 POLISHED = Iteration((_QUINTIC,) * 8 + ((2.0, -1.5, 0.5),) * 2, torch.bfloat16, norm_floor=1e-7)
+"""Eight of those steps, and then two that converge to 1."""
 POLAR_EXPRESS = Iteration(
     tuple((a / 1.05, b / 1.05**3, c / 1.05**5) for a, b, c in _POLAR_EXPRESS), torch.float16, norm_offset=1e-7
 )
+"""The five steps of Polar Express, each with its own coefficients, and a safety factor of 1.05."""
 
 
 def iterate_plain(wide: Tensor, steps: Sequence[Step]) -> Tensor:
-    """X ← aX + (bR + cR²)X with R = XXᵀ, on (matrices, short side, long side)."""
+    """Applies X ← aX + (bR + cR²)X for each step, where R = XXᵀ is the Gram matrix."""
     for a, b, c in steps:
         gram = wide @ wide.mT
         wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
@@ -47,14 +58,18 @@ def iterate_plain(wide: Tensor, steps: Sequence[Step]) -> Tensor:
 
 
 def iterate_gram(wide: Tensor, steps: Sequence[Step]) -> Tensor:
-    """The same result from products of the short side. R is rebuilt after two steps, for accuracy."""
-    for leg in (steps[:2], steps[2:]):
-        gram, product = wide @ wide.mT, None
-        for index, (a, b, c) in enumerate(leg):
+    """Computes `iterate_plain` mostly on the (rows, rows) Gram matrix, which is faster for many columns.
+
+    Rounding errors grow in that matrix, so it is recomputed from X after the first two steps.
+    """
+    for phase in (steps[:2], steps[2:]):
+        gram = wide @ wide.mT
+        product = None
+        for index, (a, b, c) in enumerate(phase):
             factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
             factor.diagonal(dim1=1, dim2=2).add_(a)
             product = factor if product is None else factor @ product
-            if index + 1 < len(leg):
+            if index + 1 < len(phase):
                 gram = factor @ gram @ factor
         assert product is not None
         wide = product @ wide
@@ -62,24 +77,36 @@ def iterate_gram(wide: Tensor, steps: Sequence[Step]) -> Tensor:
 
 
 def iterate_entrywise(wide: Tensor, steps: Sequence[Step]) -> Tensor:
-    """The same for many tiny matrices, such as 3 x 3 kernels, with their index as the vectorised axis."""
+    """Computes `iterate_plain` for many tiny matrices, such as 3 x 3 kernels, vectorised across them."""
 
     def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
         for column, row in zip(left.unbind(1), right, strict=True):
             total.addcmul_(column[:, None], row)
         return total
 
-    x = wide.permute(1, 2, 0).contiguous()
+    x = wide.permute(1, 2, 0).contiguous()  # (rows, columns, matrices)
     for a, b, c in steps:
         gram = add_product(x.new_zeros(len(x), len(x), len(wide)), x, x.transpose(0, 1))
         x = add_product(a * x, add_product(b * gram, gram, c * gram), x)
     return x.permute(2, 0, 1)
 
 
-def orthogonalise(stacks: Sequence[Tensor], iterations: Sequence[Iteration], half: bool) -> list[Tensor]:
-    """Applies to each (matrices, m, n) stack its iteration. Stacks of one shape share their products.
+def _fastest_form(wide: Tensor, num_steps: int, half: bool) -> Callable[[Tensor, Sequence[Step]], Tensor]:
+    count, rows, columns = wide.shape
+    if half:  # The Gram form squares the condition number, which half precision cannot afford.
+        return iterate_plain
+    if num_steps == 5 and rows >= 64 and columns >= 2 * rows:
+        return iterate_gram
+    if wide.is_cpu and columns <= 4 and count >= 256:
+        return iterate_entrywise
+    return iterate_plain
 
-    On an accelerator small ones do so whatever their shapes, padded with zeros, which stay zeros.
+
+def orthogonalise(stacks: Sequence[Tensor], iterations: Sequence[Iteration], half: bool) -> list[Tensor]:
+    """Applies to each stack its iteration, in half precision if `half` is set. Shapes and dtypes are kept.
+
+    Matrices of the same shape are iterated as one batch. On an accelerator, so are all small ones: they are
+    padded to a common shape with zeros, which stay zeros.
     """
     wides = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
     batches = defaultdict(list)
@@ -88,14 +115,11 @@ def orthogonalise(stacks: Sequence[Tensor], iterations: Sequence[Iteration], hal
         batches[None if is_small else wide.shape[1:], wide.dtype, iteration].append(index)
     results = list(stacks)
     for (_, dtype, iteration), members in batches.items():
-        short, long = (max(wides[index].shape[axis] for index in members) for axis in (1, 2))
-        batch = torch.cat([_padded(wides[index], short, long) for index in members])
+        rows, columns = (max(wides[index].shape[axis] for index in members) for axis in (1, 2))
+        batch = torch.cat([_padded(wides[index], rows, columns) for index in members])
         norm = torch.linalg.matrix_norm(batch, keepdim=True)
         batch /= norm.clamp_min(iteration.norm_floor) + iteration.norm_offset
-        # The Gram form squares the condition number, which half precision cannot afford.
-        use_gram = not half and len(iteration.steps) == 5 and short >= 64 and long >= 2 * short
-        is_tiny = batch.is_cpu and not half and long <= 4 and len(batch) >= 256
-        iterate = iterate_gram if use_gram else iterate_entrywise if is_tiny else iterate_plain
+        iterate = _fastest_form(batch, len(iteration.steps), half)
         batch = iterate(batch.to(iteration.half_dtype if half else dtype), iteration.steps).to(dtype)
         for index, part in zip(members, batch.split([len(wides[i]) for i in members]), strict=True):
             wide = part[:, : wides[index].shape[1], : wides[index].shape[2]]
@@ -103,6 +127,6 @@ def orthogonalise(stacks: Sequence[Tensor], iterations: Sequence[Iteration], hal
     return results
 
 
-def _padded(wide: Tensor, short: int, long: int) -> Tensor:
-    padding = (0, long - wide.shape[2], 0, short - wide.shape[1])
+def _padded(wide: Tensor, rows: int, columns: int) -> Tensor:
+    padding = (0, columns - wide.shape[2], 0, rows - wide.shape[1])
     return functional.pad(wide, padding) if any(padding) else wide

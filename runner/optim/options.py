@@ -1,13 +1,24 @@
-"""Options of the optimizers and schedules."""
+"""The options of the optimizers and the learning-rate schedules."""
 
 from typing import ClassVar, Literal
 
 from runner.config.options import OptionError, Options, option
 from runner.config.settings import Settings
 
+_LR_ADJUST = (
+    "If above 0, the Adam routes use the learning rate divided by this, and the step of an m×n matrix is "
+    "scaled by √max(1, m/n). Otherwise that step is scaled by `lr_adjust_coeff`·√max(m, n)."
+)
+_LR_ADJUST_COEFF = "Scales the step of each matrix, if `lr_adjust` is not above 0."
+_WARMUP_RATIO = "The fraction of the run that the warm-up takes."
+_WARMUP_START_FACTOR = "The warm-up begins at this fraction of `start_lr`."
+_STOP_LR_RATIO = "The final learning rate, as a fraction of `start_lr`."
+
 
 class _AdamFamily(Options):
-    adam_beta1: float = option(0.9, "Decay of Adam's first moment.", minimum=0, below=1)
+    """The options of every optimizer that updates at least some parameters with Adam."""
+
+    adam_beta1: float = option(0.9, "Adam's β₁, the decay of its mean of the gradient.", minimum=0, below=1)
 
     def check_with(self, settings: Settings) -> None:
         if settings.schedule.get("cycle_momentum") and self.adam_beta1 != _AdamFamily().adam_beta1:
@@ -16,30 +27,46 @@ class _AdamFamily(Options):
 
 
 class AdamOptions(_AdamFamily):
-    adam_beta2: float = option(0.999, "Decay of Adam's second moment.", minimum=0, below=1)
-    eps: float = option(1e-8, "Added to the root of the second moment.", above=0)
-    weight_decay: float = option(0.0, "Multiple of the weights added to the gradient.", minimum=0)
+    """The options of `Adam`."""
+
+    adam_beta2: float = option(
+        0.999, "Adam's β₂, the decay of its mean of the squared gradient.", minimum=0, below=1
+    )
+    eps: float = option(1e-8, "Adam's ε, which is added to the denominator of each step.", above=0)
+    weight_decay: float = option(
+        0.0, "An L2 penalty: this multiple of the weights is added to the gradient.", minimum=0
+    )
 
 
 class AdamWOptions(AdamOptions):
-    weight_decay: float = option(0.001, "Decoupled decay, per unit of learning rate.", minimum=0)
+    """The options of `AdamW`."""
+
+    weight_decay: float = option(
+        0.001,
+        "Decoupled weight decay: each step shrinks the weights by this times the learning rate.",
+        minimum=0,
+    )
 
 
 class MuonOptions(_AdamFamily):
-    adam_beta2: float = option(0.95, "Decay of the second moment on the Adam routes.", minimum=0, below=1)
-    weight_decay: float = option(0.001, "Decoupled decay; none on the `adam` route.", minimum=0)
-    momentum: float = option(0.95, "Nesterov momentum of the matrices.", minimum=0, below=1)
-    lr_adjust: float = option(
-        0.0,
-        "Above 0: Adam's rate is divided by it and an m×n step scaled by √max(1, m/n). "
-        "Else the step is scaled by `lr_adjust_coeff`·√max(m, n).",
+    """The options that `AdaMuon` and `HybridMuon` share."""
+
+    adam_beta2: float = option(0.95, "Adam's β₂, for the parameters on the Adam routes.", minimum=0, below=1)
+    weight_decay: float = option(
+        0.001, "Decoupled weight decay, which the parameters on the `adam` route do not get.", minimum=0
     )
-    lr_adjust_coeff: float = option(0.18, "See `lr_adjust`.", above=0)
+    momentum: float = option(0.95, "The Nesterov momentum of the matrices.", minimum=0, below=1)
+    lr_adjust: float = option(0.0, _LR_ADJUST)
+    lr_adjust_coeff: float = option(0.18, _LR_ADJUST_COEFF, above=0)
     routes: dict[str, Literal["adam", "adamw", "muon"]] = option(
-        {}, "Route by name pattern, ahead of the built-in rules; `muon` views a tensor as (first axis, rest)."
+        {},
+        "Maps name patterns of parameters to `adam`, `adamw` or `muon`, ahead of the built-in rules. "
+        "`muon` treats a tensor as one matrix of shape (first axis, all other axes).",
     )
     iteration_precision: Literal["auto", "full", "half"] = option(
-        "auto", "Of the Newton-Schulz iteration; `auto` is half on a GPU with float32 weights, else full."
+        "auto",
+        "The precision of the Newton-Schulz iteration. "
+        "`auto` is `half` on a GPU unless the weights are float64, and `full` otherwise.",
     )
 
     def idle(self) -> dict[str, str]:
@@ -47,39 +74,59 @@ class MuonOptions(_AdamFamily):
 
 
 class AdaMuonOptions(MuonOptions):
-    lr_adjust: float = option(10.0, MuonOptions.declared()["lr_adjust"][1].doc)
-    lr_adjust_coeff: float = option(0.2, "See `lr_adjust`.", above=0)
+    """The options of `AdaMuon`."""
+
+    lr_adjust: float = option(10.0, _LR_ADJUST)
+    lr_adjust_coeff: float = option(0.2, _LR_ADJUST_COEFF, above=0)
 
 
 class HybridMuonOptions(MuonOptions):
+    """The options of `HybridMuon`."""
+
     muon_mode: Literal["2d", "flat", "slice"] = option(
-        "slice", "Tensors of three or more axes: to AdamW, one matrix (rest, last), or one per leading index."
+        "slice",
+        "How a tensor with three or more axes is updated: `2d` gives it to AdamW, `flat` treats it as one "
+        "matrix of shape (all other axes, last axis), and `slice` as a stack over its leading axes.",
     )
-    enable_gram: bool = option(True, "Uses the five Polar Express steps for matrices that are not square.")
-    magma_muon: bool = option(True, "Damps a matrix's step when its momentum and gradient disagree.")
+    enable_gram: bool = option(
+        True, "Orthogonalises non-square matrices with the five steps of Polar Express, not the usual ten."
+    )
+    magma_muon: bool = option(
+        True, "Turns on Magma damping, which shrinks a matrix's step if its momentum and gradient disagree."
+    )
 
 
 class LKFOptions(Options):
+    """The options of `LKF`. On construction, `rule` and `kalman_nue` are resolved to definite values."""
+
     rule: Literal["auto", "scaled", "deepmd"] = option(
-        "auto", "The update rule; `auto` is `scaled`, unless prefactors or groups ask for DeePMD's."
+        "auto",
+        "The update rule. `auto` is `scaled`, unless a prefactor, `num_groups` or `group_size` is changed, "
+        "which only `deepmd` uses.",
     )
     kf_blocksize: int | None = option(
-        None, "Side of a covariance block; null picks one from the parameter count.", minimum=1
+        None, "The most weights in one covariance block; null picks it from the parameter count.", minimum=1
     )
-    kf_start_pref_e: float = option(1.0, "Prefactor of energy measurements at the start.", above=0)
-    kf_limit_pref_e: float = option(1.0, "Prefactor of energy measurements at the end.", above=0)
-    kf_start_pref_f: float = option(1.0, "Prefactor of force measurements at the start.", above=0)
-    kf_limit_pref_f: float = option(1.0, "Prefactor of force measurements at the end.", above=0)
-    kalman_lambda: float = option(0.98, "Forgetting factor at the start.", above=0, maximum=1)
+    kf_start_pref_e: float = option(1.0, "The prefactor of energy measurements at the run's start.", above=0)
+    kf_limit_pref_e: float = option(1.0, "The prefactor of energy measurements at the run's end.", above=0)
+    kf_start_pref_f: float = option(1.0, "The prefactor of force measurements at the run's start.", above=0)
+    kf_limit_pref_f: float = option(1.0, "The prefactor of force measurements at the run's end.", above=0)
+    kalman_lambda: float = option(0.98, "The forgetting factor λ at the run's start.", above=0, maximum=1)
     kalman_nue: float | None = option(
-        None, "How slowly it approaches 1; null is 0.995, or 0.9987 in DeePMD's rule.", above=0, maximum=1
+        None,
+        "Each measurement multiplies 1 − λ by this, so that λ approaches 1; null is 0.995 in the `scaled` "
+        "rule and 0.9987 in the `deepmd` rule.",
+        above=0,
+        maximum=1,
     )
-    num_groups: int = option(4, "Random groups of outputs measured in each step.", minimum=1)
-    group_size: int = option(6, "Atoms or outputs in a group.", minimum=1)
+    num_groups: int = option(
+        4, "The number of random groups of outputs that the `deepmd` rule measures in a step.", minimum=1
+    )
+    group_size: int = option(6, "The number of atoms or outputs in each of those groups.", minimum=1)
 
     def check(self) -> None:
-        of_deepmd = [key for key in self.declared() if "_pref_" in key or "group" in key]
-        changed = [key for key in of_deepmd if getattr(self, key) != self.defaults()[key]]
+        deepmd_keys = [key for key in self.declared() if "_pref_" in key or "group" in key]
+        changed = [key for key in deepmd_keys if getattr(self, key) != self.defaults()[key]]
         if changed and self.rule == "scaled":
             raise OptionError(changed[0], getattr(self, changed[0]), "needs optimizer.rule=deepmd.")
         if self.rule == "auto":
@@ -92,7 +139,8 @@ class LKFOptions(Options):
         for key in ("max_grad_norm", "parameter_groups", "final_weight_decay"):
             if getattr(training, key) not in (None, []):
                 problem = (
-                    "the Kalman filter has no rate, decay or clipping. Leave it unset with optimizer=lkf."
+                    "the Kalman filter has no learning rate, weight decay or clipping. "
+                    "Leave it unset with optimizer=lkf."
                 )
                 raise OptionError(f"training.{key}", getattr(training, key), problem)
         if training.weighting != "sample":
@@ -108,10 +156,14 @@ class LKFOptions(Options):
 
 
 class ConstantOptions(Options):
-    start_lr: float = option(1e-3, "The rate after warm-up, which is the highest.", above=0)
-    warmup_steps: int | None = option(None, "Length of the warm-up; wins over `warmup_ratio`.", minimum=0)
-    warmup_ratio: float = option(0.0, "Share of the run spent warming up.", minimum=0, below=1)
-    warmup_start_factor: float = option(0.0, "The first rate over `start_lr`.", minimum=0, maximum=1)
+    """The options of the `Constant` schedule, which all other schedules have too."""
+
+    start_lr: float = option(1e-3, "The peak learning rate, which the warm-up ends at.", above=0)
+    warmup_steps: int | None = option(
+        None, "The warm-up's length, in the unit of `training.clock`; it overrides `warmup_ratio`.", minimum=0
+    )
+    warmup_ratio: float = option(0.0, _WARMUP_RATIO, minimum=0, below=1)
+    warmup_start_factor: float = option(0.0, _WARMUP_START_FACTOR, minimum=0, maximum=1)
 
     def idle(self) -> dict[str, str]:
         has_warmup = self.warmup_ratio if self.warmup_steps is None else self.warmup_steps
@@ -119,13 +171,16 @@ class ConstantOptions(Options):
 
 
 class DecayOptions(ConstantOptions):
-    stop_lr: float | None = option(None, "The last rate; wins over `stop_lr_ratio`.", minimum=0)
-    stop_lr_ratio: float = option(0.01, "The last rate over `start_lr`.", minimum=0, maximum=1)
+    """The options of every schedule that decays."""
+
+    stop_lr: float | None = option(None, "The final learning rate; it overrides `stop_lr_ratio`.", minimum=0)
+    stop_lr_ratio: float = option(0.01, _STOP_LR_RATIO, minimum=0, maximum=1)
 
     needs_positive_end: ClassVar[bool] = False
 
     @property
     def end_lr(self) -> float:
+        """The final learning rate, from whichever option gives it."""
         return self.start_lr * self.stop_lr_ratio if self.stop_lr is None else self.stop_lr
 
     def check(self) -> None:
@@ -136,46 +191,72 @@ class DecayOptions(ConstantOptions):
 
 
 class CosineOptions(DecayOptions):
-    pass
+    """The options of the `Cosine` schedule."""
 
 
 class LinearOptions(DecayOptions):
-    pass
+    """The options of the `Linear` schedule."""
 
 
 class InverseSqrtOptions(DecayOptions):
-    warmup_ratio: float = option(0.05, "Share of the run spent warming up.", minimum=0, below=1)
+    """The options of the `InverseSqrt` schedule."""
+
+    warmup_ratio: float = option(0.05, _WARMUP_RATIO, minimum=0, below=1)
 
 
 class ExpOptions(DecayOptions):
-    stop_lr_ratio: float = option(3.51e-5, "The last rate over `start_lr`.", minimum=0, maximum=1)
-    decay_steps: int = option(5000, "Length of a stair; shortened if the run has no room for one.", minimum=1)
-    decay_rate: float | None = option(
-        None, "Factor per stair; null reaches the last rate at the end.", above=0, maximum=1
+    """The options of the `Exp` schedule."""
+
+    stop_lr_ratio: float = option(3.51e-5, _STOP_LR_RATIO, minimum=0, maximum=1)
+    decay_steps: int = option(
+        5000,
+        "The learning rate drops once in this many steps. Unless `decay_rate` is set, a run that is too "
+        "short for that uses a shorter interval.",
+        minimum=1,
     )
-    smooth: bool = option(False, "Decays at every step, without stairs.")
+    decay_rate: float | None = option(
+        None,
+        "Each drop multiplies the learning rate by this; null picks the factor that reaches the final "
+        "learning rate at the run's end.",
+        above=0,
+        maximum=1,
+    )
+    smooth: bool = option(False, "Lowers the learning rate a little in every step, instead of in stairs.")
 
     def idle(self) -> dict[str, str]:
-        return super().idle() | ({"decay_steps": "stairs"} if self.smooth and not self.decay_rate else {})
+        idle = super().idle()
+        if self.smooth and not self.decay_rate:
+            idle["decay_steps"] = "stairs"
+        return idle
 
 
 class WSDOptions(DecayOptions):
-    decay_phase_ratio: float = option(0.1, "Share of the run spent decaying.", above=0, maximum=1)
+    """The options of the warmup-stable-decay schedule `WSD`."""
+
+    decay_phase_ratio: float = option(
+        0.1, "The fraction of the run, at its end, that the decay takes.", above=0, maximum=1
+    )
     decay_type: Literal["inverse_linear", "cosine", "linear"] = option(
-        "inverse_linear", "Shape of the decay."
+        "inverse_linear", "The shape of the decay. With `inverse_linear`, 1 / learning rate grows linearly."
     )
 
     needs_positive_end: ClassVar[bool] = True
 
 
 class OneCycleOptions(DecayOptions):
-    warmup_ratio: float = option(0.3, "Share of the run spent rising, along a cosine.", minimum=0, below=1)
-    warmup_start_factor: float = option(0.04, "The first rate over `start_lr`.", minimum=0, maximum=1)
-    stop_lr_ratio: float = option(4e-6, "The last rate over `start_lr`.", minimum=0, maximum=1)
-    cycle_momentum: bool = option(True, "Moves Adam's β₁ against the rate.")
-    base_momentum: float = option(0.85, "β₁ at the highest rate.", minimum=0, below=1)
-    max_momentum: float = option(0.95, "β₁ at both ends.", minimum=0, below=1)
+    """The options of the `OneCycle` schedule."""
+
+    warmup_ratio: float = option(
+        0.3, "The fraction of the run in which the learning rate rises, along a cosine.", minimum=0, below=1
+    )
+    warmup_start_factor: float = option(0.04, _WARMUP_START_FACTOR, minimum=0, maximum=1)
+    stop_lr_ratio: float = option(4e-6, _STOP_LR_RATIO, minimum=0, maximum=1)
+    cycle_momentum: bool = option(True, "Lowers Adam's β₁ as the learning rate rises, and raises it again.")
+    base_momentum: float = option(0.85, "Adam's β₁ at the peak learning rate.", minimum=0, below=1)
+    max_momentum: float = option(0.95, "Adam's β₁ at the run's start and end.", minimum=0, below=1)
 
     def idle(self) -> dict[str, str]:
-        momenta = ("base_momentum", "max_momentum") * (not self.cycle_momentum)
-        return super().idle() | dict.fromkeys(momenta, "cycle_momentum=true")
+        idle = super().idle()
+        if not self.cycle_momentum:
+            idle["base_momentum"] = idle["max_momentum"] = "cycle_momentum=true"
+        return idle

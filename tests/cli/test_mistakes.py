@@ -36,7 +36,7 @@ MISTAKES = {
     "model=se_a": "is for atoms data, but data=runner.domains.pde.Darcy gives field data",
     "loss=forecast": "is for weather data",
     "optimizer=lkf training.precision=fp16": "training.precision=fp16: the Kalman filter",
-    "optimizer=lkf training.max_grad_norm=1": "no rate, decay or clipping",
+    "optimizer=lkf training.max_grad_norm=1": "no learning rate, weight decay or clipping",
     "optimizer.adam_beta1=0.5": "schedule.cycle_momentum=false",
     "training.processes=3 training.tensor_parallel=2": "training.processes=3: must be a multiple",
     "data=fields": "data.train=???: a value is required",

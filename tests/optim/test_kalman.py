@@ -24,7 +24,7 @@ from tests.support.runs import compose, rows
 
 CASES = json.loads((REFERENCE / "optimizers" / "cases.json").read_text())["lkf"]
 VALUES = np.load(REFERENCE / "optimizers" / "lkf.npz")
-FILTER = {key: CASES[key] for key in ("kalman_lambda", "kalman_nue")}
+FILTER = {key: CASES[key] for key in ("kalman_lambda", "kalman_nue")} | {"rule": "deepmd"}
 CPU = torch.device("cpu")
 
 
@@ -52,7 +52,8 @@ def test_updates_match_the_reference(case):
 
 
 def test_deferred_corrections_equal_the_plain_formula():
-    generator, kalman = torch.Generator().manual_seed(0), LKF([torch.Size([9])], kf_blocksize=9)
+    generator = torch.Generator().manual_seed(0)
+    kalman = LKF([torch.Size([9])], kf_blocksize=9, rule="deepmd")
     kalman.allocate(CPU)
     covariance = torch.eye(9, dtype=torch.float64)
     for _ in range(30):
@@ -126,9 +127,9 @@ def test_whole_steps_match_the_reference(case, dtype, tolerance):
 def test_too_much_memory_is_refused_with_a_size_that_fits():
     kalman = LKF([torch.Size([1000, 1000])], kf_blocksize=5120)
     with pytest.raises(runner.InputError, match=r"need 41\.0 GB.*kf_blocksize=160 fits"):
-        kalman.refuse_above(2 * 10**9, num_shares=1)
+        kalman.refuse_above(2 * 10**9, num_ranks=1)
     assert kalman.bytes_needed(1, 160) <= 2 * 10**9
-    kalman.refuse_above(11 * 10**9, num_shares=4)
+    kalman.refuse_above(11 * 10**9, num_ranks=4)
 
 
 def test_stays_stable_for_4000_updates_in_float32_and_beats_adam(tmp_path):

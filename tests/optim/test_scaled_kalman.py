@@ -8,6 +8,7 @@ import torch
 import runner
 from runner.config.check import check_config
 from runner.engine.kalman_rule import _DivergenceWarning
+from runner.store.upgrade import upgraded
 from tests.support.parts import Points, own
 from tests.support.runs import compose, train, weights
 
@@ -59,7 +60,9 @@ def test_deepmds_keys_and_stored_runs_get_deepmds_rule(tmp_path):
     config = compose(tmp_path, "optimizer=lkf")
     assert chosen(config) == ("scaled", 0.995)
     assert chosen(compose(tmp_path, "optimizer=lkf", "optimizer.group_size=3")) == ("deepmd", 0.9987)
-    assert chosen(config | {"optimizer": {"_target_": "runner.optim.LKF"}}) == ("deepmd", 0.9987)
+    without_rule = config | {"optimizer": {"_target_": "runner.optim.LKF"}}
+    assert chosen(without_rule) == ("scaled", 0.995)
+    assert chosen(upgraded("config", without_rule | {"format": 1}, "config.yaml")) == ("deepmd", 0.9987)
     with pytest.raises(runner.InputError, match=r"num_groups=2: needs optimizer\.rule=deepmd"):
         chosen(compose(tmp_path, "optimizer=lkf", "optimizer.rule=scaled", "optimizer.num_groups=2"))
 
