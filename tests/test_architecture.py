@@ -107,3 +107,46 @@ def test_the_engine_does_no_arithmetic_on_ranks():
         assert not re.search(
             r"world\.(rank|size|axes\S*) *[-+*/%]|[-+*/%] *[\w.]*world\.(rank|size|axes)", path.read_text()
         ), path
+
+
+def test_the_folders_of_the_atomistic_domain_import_in_one_direction():
+    """Every import counts, also under TYPE_CHECKING or in a function, except those of `FrameData.task`."""
+    order = ["config", "data", "graph", "model", "families", "convert", "training", "export"]
+    # Exported files name `lammps`. The package and `options` only list the exported names.
+    heights = {name: height for height, name in enumerate(order)} | {"lammps": 7, "options": 8, "": 8}
+    package, root = "runner.domains.atomistic", ROOT / "runner" / "domains" / "atomistic"
+    modules = {
+        ".".join((package, *path.relative_to(root).with_suffix("").parts)).removesuffix(".__init__"): path
+        for path in root.rglob("*.py")
+    }
+
+    def imported(node, scope=()):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level
+            submodules = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (name if name in modules else node.module for name in submodules)
+        elif isinstance(node, ast.ClassDef | ast.FunctionDef):
+            scope = (*scope, node.name)
+        if scope != ("FrameData", "task"):
+            for child in ast.iter_child_nodes(node):
+                yield from imported(child, scope)
+
+    def folders(name):
+        return [*name.split(".")[3:], "", ""][:2]
+
+    graph = {name: modules.keys() & imported(ast.parse(path.read_text())) for name, path in modules.items()}
+    graphlib.TopologicalSorter(graph).prepare()
+    for name, path in modules.items():
+        top, inner = folders(name)
+        for other in graph[name]:
+            other_top, other_inner = folders(other)
+            assert heights[other_top] <= heights[top], f"{name} imports {other}"
+            if other_top == top == "families":
+                assert other_inner in (inner, "deepmd", "own"), f"{name} imports {other}"
+            elif other_top == "families" and top != "options":
+                # A network that names no family gets this one.
+                assert other == f"{package}.families.own.family", f"{name} imports {other}"
+        if top not in ("families", "options", ""):
+            assert not re.search(r"Dpa[13]|SeA|Mace|SlotRules|EdgeRules|tabulate", path.read_text()), name

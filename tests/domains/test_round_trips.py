@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from runner.domains.atomistic import Atoms
 from runner.domains.atomistic.data.extxyz import format_frame
-from runner.domains.atomistic.data.frames import Field, Frame, FrameReader, Written
+from runner.domains.atomistic.data.frames import Field, Frame, FrameEntries, FrameReader
 from runner.domains.weather import StationData
 from tests.domains.atomistic.harness import NAMES, random_frame, write_system
 
@@ -38,8 +38,10 @@ def assert_read_back(path, stored):
 def test_extended_xyz(shapes, line_end, encoding):
     stored, text = [random_frame(seed, *shape) for seed, shape in enumerate(shapes)], ""
     for types, periodic, arrays in stored:
-        frame = Frame(origin="", types=types, coord=arrays["coord"], box=arrays["box"], periodic=periodic)
-        text += format_frame(frame, NAMES, Written({"energy": arrays["energy"]}, {"forces": arrays["force"]}))
+        frame = Frame(location="", types=types, coord=arrays["coord"], box=arrays["box"], periodic=periodic)
+        text += format_frame(
+            frame, NAMES, FrameEntries({"energy": arrays["energy"]}, {"forces": arrays["force"]})
+        )
     with odd_folder() as folder:
         (folder / "frames.XYZ").write_bytes(text.replace("\n", line_end).encode(encoding))
         assert_read_back(folder / "frames.XYZ", stored)

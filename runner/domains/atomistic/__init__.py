@@ -1,4 +1,8 @@
-"""Interatomic potentials and other models of atoms, on DeePMD-kit's data and with its maths."""
+"""Interatomic potentials and other models of atoms, with DeePMD-kit's data formats and maths.
+
+Each folder imports only those before it: `config`, `data`, `graph`, `model`, `families`, `convert`,
+`training`, `export`. A new potential is a folder in `families`; `model/family.py` says what it must supply.
+"""
 
 from runner.base.exports import lazy_exports
 
@@ -7,19 +11,19 @@ __getattr__, __all__ = lazy_exports(
     {
         "Atoms": "data.datasets",
         "Emt": "data.datasets",
-        "SeA": "model.deepmd",
-        "Dpa1": "model.deepmd",
-        "Dpa3": "model.deepmd",
-        "Mace": "model.mace",
-        "Potential": "model.potential",
+        "SeA": "families.se_a.model",
+        "Dpa1": "families.dpa1.model",
+        "Dpa3": "families.dpa3.model",
+        "Mace": "families.mace.model",
+        "Potential": "families.own.model",
         "Graph": "graph",
-        "EnerLoss": "losses.energy",
-        "EnerSpinLoss": "losses.energy",
-        "TensorLoss": "losses.observables",
-        "DosLoss": "losses.observables",
-        "PropertyLoss": "losses.observables",
-        "DenoiseLoss": "losses.denoise",
-        "Calculator": "calculator",
+        "EnerLoss": "training.losses.energy",
+        "EnerSpinLoss": "training.losses.energy",
+        "TensorLoss": "training.losses.observables",
+        "DosLoss": "training.losses.observables",
+        "PropertyLoss": "training.losses.observables",
+        "DenoiseLoss": "training.losses.denoise",
+        "Calculator": "export.calculator",
         "convert_deepmd": "convert.experiment",
     },
 )

@@ -14,7 +14,7 @@ from runner.domains.atomistic.data.finding import System
 from runner.domains.atomistic.data.frames import Sample, StoredFrame
 from runner.domains.atomistic.data.memory import MemorySet
 from runner.domains.atomistic.data.source import FrameSource
-from runner.domains.atomistic.task import AtomisticTask
+from runner.domains.atomistic.training.task import AtomisticTask
 
 NAMES = ["O", "H", "C"]
 TINY = {"rcut": 3.5, "neuron": [4, 8], "axis_neuron": 2, "fitting": {"neuron": [6, 6]}}
@@ -48,6 +48,8 @@ TINY_RUN = [
     ),
     *("model.rcut=3.5", "model.neuron=[4,8]", "model.axis_neuron=2", "model.fitting.neuron=[6]"),
 ]
+SE_A = {"_target_": "runner.domains.atomistic.SeA"}
+SPRINGS = {"_target_": "tests.domains.atomistic.springs.model.Springs", "rcut": 3.5}
 V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True, "set_davg_zero": False}
 
 
@@ -121,21 +123,29 @@ def progress(lr_ratio=1.0):
     return Progress(step=0, total_steps=1, lr_ratio=lr_ratio, source="", update_key=7)
 
 
-def build(train, loss=None, model=TINY, val=None, dtype=torch.float64):
-    """`train` and `val` are sources or lists of frames; validation defaults to the training frames."""
+def build(train, loss=None, model=TINY, val=None, dtype=torch.float64, pretrained=None):
+    """`train` and `val` are sources or lists of frames; validation defaults to the training frames.
+
+    `pretrained` is an earlier result, which serves as `init_from` does with `init.bias=keep`.
+    """
     train, val = (source_of(s) if isinstance(s, list) else s for s in (train, val or train))
     task = AtomisticTask(loss or atomistic.EnerLoss(), {"": train}, {"": val}, cache_mb=10)
-    recipe = task.prepare({"_target_": "runner.domains.atomistic.SeA"} | model, measure)
+    model = {"_target_": "runner.domains.atomistic.SeA"} | model
+    if pretrained:
+        model = task.continue_from(model, pretrained.recipe, False)
+    recipe = task.prepare(model, measure)
     module = from_recipe(recipe, dtype)
     task.initialise(module)
+    if pretrained:
+        weights = {name: tensor.clone() for name, tensor in pretrained.model.state_dict().items()}
+        module.load_state_dict(task.adapt_weights(weights, pretrained.recipe, module))
     return Built(task, module, recipe, dtype)
 
 
 def from_recipe(recipe, dtype=torch.float64):
-    target = "runner.domains.atomistic." + recipe["_target_"].rpartition(".")[2]
     with default_dtype(dtype), torch.random.fork_rng():
         torch.manual_seed(0)
-        return recipes.build(recipe | {"_target_": target})
+        return recipes.build(recipe)
 
 
 def random_frame(seed, num_atoms=7, periodic=(True, True, True), **labels):

@@ -35,11 +35,12 @@ def loss_and_gradients(built, frames):
 def test_shortcuts_give_the_plain_derivatives(options, tabulate):
     built = build(FRAMES, LOSS, TINY | options, dtype=torch.float32)
     model = built.model.double()
+    model.descriptor.table.knots_in_use = 128 if tabulate else 0
     graph = built.batch([*FRAMES[:2], random_frame(9, 2)]).graph.expand(model.descriptor.environment.mean)
 
     def derivatives(shortcuts):
         vectors = graph.vectors.detach().requires_grad_()
-        energies = model.fit(graph, vectors, tabulate, shortcuts)
+        energies = model.atomic_outputs(graph, vectors, shortcuts)
         (gradient,) = torch.autograd.grad(energies.sum(), vectors, create_graph=True)
         return energies, gradient, built.gradients(energies.square().sum() + 100 * gradient.sin().sum())
 

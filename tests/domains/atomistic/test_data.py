@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from runner.base.errors import InputError
 from runner.domains import atomistic
 from runner.domains.atomistic.data.frames import Field, FrameReader
-from runner.domains.atomistic.neighbours import NeighbourFinder
+from runner.domains.atomistic.graph.neighbours import NeighbourFinder
+from runner.domains.atomistic.graph.rules import GraphRules
 from runner.domains.atomistic.options import SeAOptions
-from runner.domains.atomistic.type_rules import TypeRules
 from tests.domains.atomistic.harness import NAMES, TINY, build, random_frame, source_of, write_system
 from tests.support import runs
 from tests.support.folders import real_data
@@ -326,21 +326,21 @@ def test_pairs_are_those_of_a_search_over_all_images(seed, num_atoms, periodic, 
         np.array(list(itertools.product(*(range(-4, 5) if flag else [0] for flag in periodic)))) @ frame.box
     )
     distances = np.linalg.norm(frame.coord[:, None, None] - frame.coord[:, None] + shifts, axis=-1)
-    found = NeighbourFinder(TypeRules(SeAOptions(type_map=NAMES, rcut=rcut))).pairs(frame).distances()
+    found = NeighbourFinder(GraphRules(SeAOptions(type_map=NAMES, rcut=rcut))).pairs(frame).distances()
     np.testing.assert_allclose(np.sort(found), np.sort(distances[(distances > 0) & (distances < rcut)]))
 
 
 def test_the_neighbour_cache_keeps_to_its_limit_and_changes_nothing():
-    frames, rules = read_all(source_of(system_frames(10))), TypeRules(SeAOptions(type_map=NAMES, rcut=3.5))
+    frames, rules = read_all(source_of(system_frames(10))), GraphRules(SeAOptions(type_map=NAMES, rcut=3.5))
     cached, uncached = NeighbourFinder(rules, cache_mb=0.005), NeighbourFinder(rules)
     for frame in frames * 2:
         np.testing.assert_equal(cached.pairs(frame), uncached.pairs(frame))
     assert 0 < sum(part.nbytes for entry in cached._found.values() for part in entry) <= 5000
     for frame in frames * 2:
-        np.testing.assert_equal(cached.links(frame), uncached.links(frame))
+        np.testing.assert_equal(cached.selected(frame), uncached.selected(frame))
     assert not cached._found
-    assert 0 < sum(part.nbytes for entry in cached._links.values() for part in entry[:-1]) <= 5000
-    assert len(cached._links) < len(frames)
+    assert 0 < sum(part.nbytes for entry in cached._selected.values() for part in entry[:-1]) <= 5000
+    assert len(cached._selected) < len(frames)
 
 
 def test_generated_frames_do_not_depend_on_how_many_there_are():

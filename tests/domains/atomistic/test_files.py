@@ -219,17 +219,6 @@ def test_weights_multiply_their_terms(tmp_path):
         )
 
 
-@pytest.mark.parametrize("model", ["TINY", "TINY_DPA1", "TINY_DPA3", "TINY_MACE"])
-def test_isolated_atoms_have_their_energy_and_forces_stay_derivatives(tmp_path, model):
-    (path := tmp_path / "a.xyz").write_text(LONE + xyz(FRAMES))
-    built = harness.build(Atoms(train=str(path)).train, model=getattr(harness, model))
-    for name, energy in (("H", -13.6), ("O", -2e3)):
-        assert built.model.predict([name], [[0, 0, 0]])["energy"] == pytest.approx(energy, abs=1e-12)
-    coord, step = np.array([[0, 0, 0], [1.0, 0.2, 0], [0, 1.2, 0.3]]), np.diag([1e-5, 0, 0])
-    at, ahead, behind = (built.model.predict(["O", "H", "C"], coord + k * step) for k in (0, 1, -1))
-    assert at["force"][0, 0] == pytest.approx((behind["energy"] - ahead["energy"]).item() / 2e-5, abs=1e-6)
-
-
 def test_vacuum_energies_last_through_training_and_fine_tuning(tmp_path):
     (path := tmp_path / "a.xyz").write_text(LONE + xyz(FRAMES))
     (bare := tmp_path / "b.xyz").write_text(xyz(FRAMES[:1]))

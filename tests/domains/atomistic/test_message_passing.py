@@ -22,12 +22,6 @@ RUNS = {"dpa3": TINY_DPA3, "mace": TINY_MACE}
 IMPORT = ["experiment=atoms", "init.architecture=true", "init.bias=keep", "training.steps=0"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", RUNS)
-def test_the_promises_hold(tmp_path, name):
-    runner.testing.check(compose(tmp_path, *RUNS[name], "sharding=zero3"))
-
-
 @pytest.mark.parametrize("name", RUNS)
 def test_recomputed_layers_change_nothing(tmp_path, name):
     keys, recomputed = [*RUNS[name], "training.precision=fp64"], "training.activation_checkpointing=true"

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from runner.domains import atomistic
-from runner.domains.atomistic.convert.document import Section
-from runner.domains.atomistic.convert.parts import convert_loss, convert_model, model_recipe
-from runner.domains.atomistic.data.conventions import Reading
+from runner.domains.atomistic.config.deepmd_input import Section
+from runner.domains.atomistic.convert.parts import convert_loss, convert_model
+from runner.domains.atomistic.data.conventions import ReadOptions
 from runner.domains.atomistic.data.finding import find_systems
 from runner.domains.atomistic.data.frames import StoredFrame
 from runner.domains.atomistic.data.source import FrameSource, system_probabilities
-from runner.domains.atomistic.survey import output_statistics
+from runner.domains.atomistic.training.survey import output_statistics
 from tests.domains.atomistic.harness import build, source_of
 from tests.support.folders import REFERENCE, real_data
 
@@ -94,8 +94,7 @@ class Case:
         if "table" in self.data:
             np.savetxt(self.scratch / "table.txt", self.data["table"])
             self.config["model"]["use_srtab"] = str(self.scratch / "table.txt")
-        group, options, _ = convert_model(Section(self.config["model"]))
-        options = model_recipe(group, options)
+        options = convert_model(Section(self.config["model"])).recipe
         options["fitting"]["case_index"] = int(self.data.get("case_index", 0))
         losses = self.config["losses"]
         kind, loss = convert_loss(Section(losses[loss_name or next(iter(losses))]))
@@ -229,7 +228,8 @@ def real():
 
 def real_source(names, **sampling):
     return FrameSource(
-        [s for name in names for s in find_systems(str(real_data(f"deepmd/{name}")), Reading())], **sampling
+        [s for name in names for s in find_systems(str(real_data(f"deepmd/{name}")), ReadOptions())],
+        **sampling,
     )
 
 

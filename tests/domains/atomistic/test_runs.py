@@ -10,7 +10,6 @@ import yaml
 from ase import units
 from ase.md.verlet import VelocityVerlet
 
-import runner
 from runner.domains import atomistic
 from tests.domains.atomistic.harness import random_frame, write_system
 from tests.support.folders import real_data
@@ -72,12 +71,6 @@ def test_the_baseline_does_not_follow_a_refitted_bias(tiny, tmp_path):
     refitted = train(tmp_path / "refitted", *tiny, "training.final_bias=change")["val"]
     assert refitted["rmse_e"] != plain["rmse_e"]
     assert refitted["baseline/rmse_e"] == plain["baseline/rmse_e"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("choice", ["model=se_a", "model=dpa1_v2"])
-def test_the_promises_hold(tiny, tmp_path, choice):
-    runner.testing.check(compose(tmp_path, *tiny, choice, "sharding=zero3"))
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ def tabulated(dtype=torch.float32, **options):
 
 
 def error_of(model, graph):
-    exact, approximate = (model(graph, tabulate=flag)["force"] for flag in (False, True))
+    exact, approximate = (model(graph._replace(for_training=flag))["force"] for flag in (False, True))
     return ((approximate - exact).norm() / exact.norm()).item()
 
 
@@ -62,9 +62,9 @@ def test_a_sharper_net_gets_more_knots_and_a_restored_model_keeps_them():
     assert 0 < error_of(built.model, graph) < 1e-3
 
     restored = from_recipe(built.recipe, torch.float32)
-    restored(graph, tabulate=True)
+    restored(graph)
     restored.load_state_dict(built.model.state_dict())
-    assert torch.equal(restored(graph, tabulate=True)["force"], built.model(graph, tabulate=True)["force"])
+    assert torch.equal(restored(graph)["force"], built.model(graph)["force"])
 
 
 def test_a_net_that_no_table_fits_trains_exactly():

@@ -170,7 +170,7 @@ def test_noise_follows_the_samples_key_and_its_label_undoes_it():
     assert torch.equal(first.graph.positions, again.graph.positions)
     assert not torch.equal(first.labels["atom_displacement"], other.labels["atom_displacement"])
     assert first.rows["coord"].tolist() == first.labels["atom_displacement"].any(1).nonzero().ravel().tolist()
-    clean = built.task.setup.train.reader.read(built.task.train[""].read([0])[0])
+    clean = built.task.setup.train.reader.read(built.task.spec.train[0].read([0])[0])
     noisy = built.task.loss.corrupt(clean, 1)
     np.testing.assert_allclose(noisy.coord + first.labels["atom_displacement"].numpy(), clean.coord)
 

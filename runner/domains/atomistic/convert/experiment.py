@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError
-from runner.domains.atomistic.convert.document import Section, read_document
-from runner.domains.atomistic.convert.parts import LOSSES, convert_loss, convert_model, model_recipe
+from runner.domains.atomistic.config.deepmd_input import Section, read_document
+from runner.domains.atomistic.convert.parts import LOSSES, convert_loss, convert_model
 from runner.domains.atomistic.convert.tasks import convert_chances, merge_training, split_models
+from runner.domains.atomistic.model.family import ImportedModel
 
 Converted = tuple[dict[str, str | None], dict[str, Any]]
 """The choices of config groups, and the config."""
@@ -55,8 +56,10 @@ def convert_deepmd(path: Path) -> tuple[dict[str, Any], list[str]]:
 
 def _convert(root: Section, folder: Path) -> dict[str, Any]:
     training, model = root.section("training"), root.section("model")
-    convert = _convert_tasks if "model_dict" in model.values else _convert_task
-    groups, config = convert(root, model, training, folder)
+    if "model_dict" in model.values:
+        groups, config = _convert_tasks(root, model, training, folder)
+    else:
+        groups, config = _convert_parts(convert_model(model), root.section("loss"), training, folder)
     groups["optimizer"], config["optimizer"] = _convert_optimizer(root.section("optimizer"), training)
     groups["schedule"], config["schedule"] = _convert_schedule(root.section("learning_rate"), training)
     by_epochs = any("epochs" in task for task in config.get("tasks", {}).values())
@@ -70,16 +73,11 @@ def _convert(root: Section, folder: Path) -> dict[str, Any]:
     return {"defaults": defaults} | {key: value for key, value in config.items() if value != {}}
 
 
-def _convert_task(root: Section, model: Section, training: Section, folder: Path) -> Converted:
-    return _convert_parts(model, root.section("loss"), training, folder)
-
-
-def _convert_parts(model: Section, loss: Section, data: Section, folder: Path) -> Converted:
-    groups: dict[str, str | None] = {"data": "atoms"}
-    config: dict[str, Any] = {}
-    groups["model"], config["model"], config["training"] = convert_model(model)
-    if table := config["model"].get("short_range", {}).get("table"):
-        config["model"]["short_range"]["table"] = _locate(table, folder)
+def _convert_parts(model: ImportedModel, loss: Section, data: Section, folder: Path) -> Converted:
+    groups: dict[str, str | None] = {"data": "atoms", "model": model.group}
+    config: dict[str, Any] = {"model": model.options, "training": model.training}
+    if short_range := model.options.get("short_range"):
+        short_range["table"] = _locate(short_range["table"], folder)
     groups["loss"], config["loss"] = convert_loss(loss)
     train, val = data.section("training_data"), data.section("validation_data")
     config["data"] = {"train": _systems(train, folder)} | train.take_all(["auto_prob", "sys_probs"])
@@ -100,10 +98,11 @@ def _convert_tasks(root: Section, model: Section, training: Section, folder: Pat
     tasks, settings, frames = {}, {}, 1
     for name, own_model in models.items():
         own_data = data.section(name)
-        groups, parts = _convert_parts(own_model, losses.section(name), own_data, folder)
+        imported = convert_model(own_model)
+        groups, parts = _convert_parts(imported, losses.section(name), own_data, folder)
         loss = LOSSES[str(groups["loss"])].__name__.removesuffix("Options")
         tasks[name] = {
-            "model": model_recipe(str(groups["model"]), parts["model"]),
+            "model": imported.recipe | parts["model"],
             "loss": {"_target_": f"runner.domains.atomistic.{loss}", **parts["loss"]},
             "data": {"_target_": "runner.domains.atomistic.Atoms", **parts["data"]},
         }
@@ -119,7 +118,7 @@ def _convert_tasks(root: Section, model: Section, training: Section, folder: Pat
     }
     config["validation_frames"] = frames
     # Each task's model is complete, so the top-level one only has to be of the same domain.
-    return {"data": None, "model": "se_a" if groups["model"] == "se_a" else "dpa1", "loss": None}, config
+    return {"data": None, "model": "se_a", "loss": None}, config
 
 
 def _locate(location: str, folder: Path) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from runner.base.errors import InputError
-from runner.domains.atomistic.convert.document import Section
+from runner.domains.atomistic.config.deepmd_input import Section
 
 SHARED_PATHS = {
     ("descriptor", "0"): ["descriptor"],

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from runner.domains.atomistic.config.data import ENERGY_UNITS, LENGTH_UNITS
 from runner.domains.atomistic.data.frames import standard_name
-from runner.domains.atomistic.options.data import ENERGY_UNITS, LENGTH_UNITS
 
 SPELLINGS = {
     "pos": "coord",
@@ -61,7 +61,7 @@ def numbers(values: Any) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The options of `Atoms` that decide what a file's frames are."""
 
     stored_as: dict[str, str] = field(default_factory=dict)

@@ -9,16 +9,14 @@ import numpy as np
 
 from runner.base.errors import import_extra, suggest
 from runner.contracts import Data, InputError, OptionError, Task, derive_key
-from runner.domains.atomistic.data.conventions import Reading, usual_spelling
+from runner.domains.atomistic.config.data import AtomsOptions, EmtOptions
+from runner.domains.atomistic.data.conventions import ReadOptions, usual_spelling
 from runner.domains.atomistic.data.emt import EmtSet
 from runner.domains.atomistic.data.extxyz import ONLY_IN_XYZ
 from runner.domains.atomistic.data.finding import System, find_systems
 from runner.domains.atomistic.data.frames import standard_name
 from runner.domains.atomistic.data.listed import ListedSet
 from runner.domains.atomistic.data.source import FrameSource
-from runner.domains.atomistic.losses.terms import Loss
-from runner.domains.atomistic.options import AtomsOptions, EmtOptions
-from runner.domains.atomistic.task import AtomisticTask
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +32,10 @@ class FrameData(Data):
         self.train, self.val, self.test, self.neighbour_cache_mb = train, val, test, neighbour_cache_mb
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
+        # The only import that points upwards: the engine asks the data for its task.
+        from runner.domains.atomistic.training.losses.terms import Loss
+        from runner.domains.atomistic.training.task import AtomisticTask
+
         if not isinstance(loss, Loss):
             raise InputError(f"{type(loss).__name__} is not a loss for atoms. Choose one such as loss=ener.")
         if others := [name for name, data in datasets.items() if not isinstance(data, FrameData)]:
@@ -54,7 +56,7 @@ class Atoms(FrameData):
     def __init__(self, **options: Any) -> None:
         self.options = own = AtomsOptions.parse(options)
         self._stored_as = _with_standard_keys(own.stored_as)
-        self._reading = Reading(self._stored_as, own.energy_unit, own.length_unit, own.conventions)
+        self._reading = ReadOptions(self._stored_as, own.energy_unit, own.length_unit, own.conventions)
         train, val, test = None, self._scored("val", own.val), self._scored("test", own.test)
         if own.train:
             everything = self._find(own.train, self._reading)
@@ -67,7 +69,7 @@ class Atoms(FrameData):
             self._check_stored_as()
 
     @staticmethod
-    def _find(paths: str | list[str], reading: Reading) -> FrameSource:
+    def _find(paths: str | list[str], reading: ReadOptions) -> FrameSource:
         listed = [paths] if isinstance(paths, str) else paths
         return FrameSource([system for path in listed for system in find_systems(path, reading)])
 

@@ -14,7 +14,7 @@ from runner.base.errors import suggest
 from runner.base.hdf5 import check_stored_size
 from runner.base.stamps import cached_for_files
 from runner.contracts import InputError
-from runner.domains.atomistic.data.conventions import Reading, converted
+from runner.domains.atomistic.data.conventions import ReadOptions, converted
 from runner.domains.atomistic.data.frames import FrameSet, StoredFrame, standard_name
 
 MOST_UNNAMED_TYPES = 256
@@ -171,14 +171,14 @@ def _hdf5_systems(path: Path, group: str) -> list[Any]:
         return [[g.name, entries(g)] for g in groups if isinstance(g, h5py.Group) and "type.raw" in g]
 
 
-def read_sets(store: SystemStore, reading: Reading) -> list["DeepmdSet"]:
+def read_sets(store: SystemStore, reading: ReadOptions) -> list["DeepmdSet"]:
     """The sets of one system, in the order of their names."""
     settings = ["deepmd", store.path, store.entries, reading.stored_as]
     types, names, counts = cached_for_files(settings, store.files, lambda: _index(store, reading))
     return [DeepmdSet(store, folder, np.array(types), names, reading, each) for folder, each in counts]
 
 
-def _index(store: SystemStore, reading: Reading) -> list[Any]:
+def _index(store: SystemStore, reading: ReadOptions) -> list[Any]:
     types = _integers(store.words("type.raw"), f"{store.path}/type.raw", smallest=0)
     names = store.words("type_map.raw") if "type_map.raw" in store.entries else None
     if names is not None and not 0 < len(set(names)) == len(names):
@@ -214,7 +214,7 @@ class DeepmdSet(FrameSet):
         folder: str,
         types: np.ndarray,
         names: list[str] | None,
-        reading: Reading,
+        reading: ReadOptions,
         counts: list[Any] | None = None,
     ) -> None:
         """`counts` are those that it had before: of frames, of types, and of each frame's atoms."""

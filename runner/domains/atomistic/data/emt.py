@@ -6,8 +6,8 @@ import numpy as np
 
 from runner.base.errors import import_extra
 from runner.contracts import derive_key
+from runner.domains.atomistic.config.data import EmtOptions
 from runner.domains.atomistic.data.frames import FrameSet, StoredFrame
-from runner.domains.atomistic.options import EmtOptions
 
 LATTICE_CONSTANTS = {"Al": 4.05, "Ni": 3.52, "Cu": 3.61, "Pd": 3.89, "Ag": 4.09, "Pt": 3.92, "Au": 4.08}  # Å
 FCC_SITES = np.array([[0, 0, 0], [0, 0.5, 0.5], [0.5, 0, 0.5], [0.5, 0.5, 0]])

@@ -14,8 +14,8 @@ import numpy as np
 from runner.base.errors import import_extra
 from runner.base.stamps import cached_for_files
 from runner.contracts import InputError
-from runner.domains.atomistic.data.conventions import Reading
-from runner.domains.atomistic.data.frames import Frame, Written
+from runner.domains.atomistic.data.conventions import ReadOptions
+from runner.domains.atomistic.data.frames import Frame, FrameEntries
 from runner.domains.atomistic.data.listed import ListedSet
 
 COMPRESSED = (".gz", ".bz2", ".xz")
@@ -45,7 +45,7 @@ def parse_keys(line: str) -> dict[str, np.ndarray]:
 class XyzSet(ListedSet):
     """All frames of one file. A compressed one is held in memory, as its text."""
 
-    def __init__(self, path: Path, reading: Reading) -> None:
+    def __init__(self, path: Path, reading: ReadOptions) -> None:
         super().__init__(str(path), reading)
         self._content = _unpacked(path) if path.suffix.lower() in COMPRESSED else None
         index = cached_for_files(["xyz frames", vars(reading)], [path], self._index)
@@ -58,7 +58,7 @@ class XyzSet(ListedSet):
     def _index(self) -> dict[str, Any]:
         offsets: list[int] = []
 
-        def frames(file: BinaryIO) -> Iterator[Written]:
+        def frames(file: BinaryIO) -> Iterator[FrameEntries]:
             while line := file.readline():
                 if line.strip():
                     offsets.append(file.seek(file.tell() - len(line)))
@@ -67,12 +67,12 @@ class XyzSet(ListedSet):
         with self._open() as file:
             return self.catalogue(frames(file)) | {"offsets": offsets}
 
-    def stored(self, index: int) -> Written:
+    def stored(self, index: int) -> FrameEntries:
         with self._open() as file:
             file.seek(self.offsets[index])
             return self._next(file, index)
 
-    def _next(self, file: BinaryIO, index: int) -> Written:
+    def _next(self, file: BinaryIO, index: int) -> FrameEntries:
         try:
             count = file.readline().decode("utf-8-sig").strip()
             if not count.isdecimal() or not 0 < int(count) < 2**31:
@@ -82,7 +82,7 @@ class XyzSet(ListedSet):
                 raise ValueError(f"the file ends before its {count} atoms")
             keys = parse_keys(lines[0])
             declared = [values[0] for key, values in keys.items() if key.lower() == "properties"]
-            return Written(keys, _columns([*declared, "species:S:1:pos:R:3"][0], lines[1:]))
+            return FrameEntries(keys, _columns([*declared, "species:S:1:pos:R:3"][0], lines[1:]))
         except ValueError as error:
             raise InputError(f"{self.path}, frame {index}: not extended XYZ: {error}.") from None
 
@@ -106,7 +106,7 @@ def _columns(properties: str, lines: Sequence[str]) -> dict[str, np.ndarray]:
     return dict(zip(parts[::3], blocks, strict=True))
 
 
-def format_frame(frame: Frame, type_map: Sequence[str], content: Written) -> str:
+def format_frame(frame: Frame, type_map: Sequence[str], content: FrameEntries) -> str:
     """One frame as text. Numbers lose no digit."""
     columns = {"species": np.array(type_map)[frame.types, None], "pos": frame.coord} | content.columns
     words = {name: _words(values).reshape(len(frame.types), -1) for name, values in columns.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.contracts import InputError
-from runner.domains.atomistic.data.conventions import Reading
+from runner.domains.atomistic.data.conventions import ReadOptions
 from runner.domains.atomistic.data.deepmd import folder_stores, hdf5_stores, read_sets
 from runner.domains.atomistic.data.extxyz import XyzSet
 from runner.domains.atomistic.data.frames import FrameSet
@@ -33,7 +33,7 @@ class System(NamedTuple):
     files: Sequence[str] = ()
 
 
-def find_systems(location: str, reading: Reading) -> list[System]:
+def find_systems(location: str, reading: ReadOptions) -> list[System]:
     """Those in a folder, a file, a group of an HDF5 file (`file.hdf5#/group`), or a pattern's matches."""
     path, group = Path(location).expanduser(), "/"
     if not path.exists() and "#" in location:
@@ -61,7 +61,7 @@ def _matches(pattern: Path) -> list[Path]:
     return sorted(root / name for name in found)
 
 
-def _in_folder(folder: Path, reading: Reading) -> list[System]:
+def _in_folder(folder: Path, reading: ReadOptions) -> list[System]:
     """Beside DeePMD's systems, other files are usually what they were made from, and so are left alone."""
     if stores := folder_stores(folder):
         settings = reading.identity(has_conventions=False)
@@ -87,7 +87,7 @@ def _format(file: Path) -> type[XyzSet | Md17Set | LmdbSet | AseSet] | None:
     return next((kind for name, kind in _FORMATS.items() if re.fullmatch(name, file.name.lower())), None)  # type: ignore[return-value]
 
 
-def _in_file(file: Path, group: str, reading: Reading) -> list[System]:
+def _in_file(file: Path, group: str, reading: ReadOptions) -> list[System]:
     if not re.fullmatch(_HDF5, file.name.lower()):
         return [System([(_format(file) or AseSet)(file, reading)], reading.identity(), [str(file)])]
     settings = reading.identity(has_conventions=False)

@@ -45,14 +45,14 @@ WEIGHTS = [Field(f"{name}_weight", False, 1) for name in ("frame", "energy", "fo
 """Factors on the loss: of a whole frame, and of one of its labels."""
 
 
-class Kind(NamedTuple):
+class FrameKind(NamedTuple):
     """What some frames of a set have in common."""
 
     config_type: str
     arrays: Sequence[str]
 
 
-class Written(NamedTuple):
+class FrameEntries(NamedTuple):
     """All that a file says of a frame besides its geometry, under the file's names and in eV and Å."""
 
     keys: dict[str, np.ndarray]
@@ -82,11 +82,11 @@ class FrameSet(ABC):
     def load(self, index: int, names: Collection[str]) -> StoredFrame:
         """One frame, with those of the arrays `names` that it has."""
 
-    def kinds(self) -> tuple[Sequence[Kind], np.ndarray]:
+    def kinds(self) -> tuple[Sequence[FrameKind], np.ndarray]:
         """With the (frames,) kind of each."""
-        return [Kind("", list(self.first_with))], np.broadcast_to(0, len(self.sizes))
+        return [FrameKind("", list(self.first_with))], np.broadcast_to(0, len(self.sizes))
 
-    def written(self, index: int) -> Written:
+    def written(self, index: int) -> FrameEntries:
         stored = self.load(index, names := self.first_with.keys() - {"real_atom_types", "hessian"})
         arrays = {
             name: stored.arrays[name] for name in sorted(names - {"coord", "box"}) if name in stored.arrays
@@ -97,7 +97,7 @@ class FrameSet(ABC):
             for name in list(arrays)
             if PER_ATOM.fullmatch(name) and arrays[name].size % count == 0
         }
-        return Written(arrays, columns)
+        return FrameEntries(arrays, columns)
 
     def locate(self, name: str) -> str:
         """The file that holds an array."""
@@ -128,7 +128,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Frame:
-    origin: str
+    location: str
     """File and frame number, for messages."""
     types: np.ndarray
     """(atoms,) indices into the model's type map."""
@@ -172,7 +172,7 @@ class FrameReader:
             if name in stored.arrays or field.required or field.default is not None
         }
         frame = Frame(
-            origin=sample.where("coord"),
+            location=sample.where("coord"),
             types=types,
             coord=self._array(sample, stored, Field("coord", True, 3, required=True), types),
             box=box,
@@ -187,7 +187,7 @@ class FrameReader:
     def _drop_weightless(self, frame: Frame) -> None:
         """A label of weight 0 is as good as none, for the output bias too."""
         if negative := [f.name for f in WEIGHTS if f.name in frame.arrays and frame.arrays[f.name] < 0]:
-            raise InputError(f"{frame.origin}: its {negative[0]} is negative. Use 0 to leave it out.")
+            raise InputError(f"{frame.location}: its {negative[0]} is negative. Use 0 to leave it out.")
         labels = [
             n for n, f in self.fields.items() if not f.required and f.default is None and f not in WEIGHTS
         ]

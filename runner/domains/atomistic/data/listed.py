@@ -8,8 +8,8 @@ import numpy as np
 
 from runner.base.errors import import_extra
 from runner.contracts import InputError, beat
-from runner.domains.atomistic.data.conventions import Reading, numbers
-from runner.domains.atomistic.data.frames import FrameSet, Kind, StoredFrame, Written
+from runner.domains.atomistic.data.conventions import ReadOptions, numbers
+from runner.domains.atomistic.data.frames import FrameEntries, FrameKind, FrameSet, StoredFrame
 
 GEOMETRY = ("species", "coord", "box", "pbc", "properties", "Z")
 
@@ -17,10 +17,10 @@ GEOMETRY = ("species", "coord", "box", "pbc", "properties", "Z")
 class ListedSet(FrameSet):
     """A subclass gives each frame as it is `stored`, and hands the `catalogue` of them all to `adopt`."""
 
-    def __init__(self, path: str, reading: Reading) -> None:
+    def __init__(self, path: str, reading: ReadOptions) -> None:
         self.path, self.reading, self.stored_as = path, reading, reading.stored_as
 
-    def stored(self, index: int) -> Written:
+    def stored(self, index: int) -> FrameEntries:
         """With the geometry, and in the file's units."""
         raise NotImplementedError
 
@@ -30,11 +30,11 @@ class ListedSet(FrameSet):
     def factors(self, keys: Mapping[str, Any]) -> dict[str, float]:
         return self.reading.factors({key: values.flat[0] for key, values in keys.items() if values.size == 1})
 
-    def catalogue(self, frames: Iterable[Written]) -> dict[str, Any]:
+    def catalogue(self, frames: Iterable[FrameEntries]) -> dict[str, Any]:
         """As JSON data."""
         names: dict[str, None] = {}
         layouts: dict[tuple[str, ...], int] = {}
-        kinds: list[Kind] = []
+        kinds: list[FrameKind] = []
         sizes, kind_of, stored_names = [], [], dict[str, str | None]()
         for index, frame in enumerate(frames):
             beat()
@@ -45,7 +45,7 @@ class ListedSet(FrameSet):
             if (layout := (config_type, *frame.keys, *frame.columns)) not in layouts:
                 layouts[layout] = len(kinds)
                 kinds.append(
-                    Kind(config_type, list(self._arrays(frame, index, ()).keys() - {"species", "pbc"}))
+                    FrameKind(config_type, list(self._arrays(frame, index, ()).keys() - {"species", "pbc"}))
                 )
             symbols = self._symbols(frame, index)
             names |= dict.fromkeys(symbols)
@@ -60,13 +60,16 @@ class ListedSet(FrameSet):
         self.names, self.stored_names = catalogue["names"], catalogue["stored"]
         self._type_of = {name: index for index, name in enumerate(catalogue["names"])}
         self.num_types, self.sizes = len(self._type_of), np.array(catalogue["sizes"])
-        self._kinds = kinds, kind_of = [Kind(*kind) for kind in catalogue["kinds"]], np.array(catalogue["of"])
+        self._kinds = kinds, kind_of = (
+            [FrameKind(*kind) for kind in catalogue["kinds"]],
+            np.array(catalogue["of"]),
+        )
         firsts = np.unique(kind_of, return_index=True)[1].tolist()
         self.first_with = {
             n: i for kind, i in zip(kinds[::-1], firsts[::-1], strict=True) for n in kind.arrays
         }
 
-    def kinds(self) -> tuple[Sequence[Kind], np.ndarray]:
+    def kinds(self) -> tuple[Sequence[FrameKind], np.ndarray]:
         return self._kinds
 
     def load(self, index: int, names: Collection[str]) -> StoredFrame:
@@ -79,7 +82,7 @@ class ListedSet(FrameSet):
         arrays.pop("species", None)
         return StoredFrame(types, tuple(flag[0] in "t1" for flag in flags * (3 // len(flags))), arrays)
 
-    def written(self, index: int) -> Written:
+    def written(self, index: int) -> FrameEntries:
         frame = self.stored(index)
         factors = self.factors(frame.keys)
 
@@ -91,16 +94,16 @@ class ListedSet(FrameSet):
                 if name not in GEOMETRY and not (factors and stored.lower().endswith(("unit", "units")))
             }
 
-        return Written(*map(without_geometry, frame))
+        return FrameEntries(*map(without_geometry, frame))
 
-    def _arrays(self, frame: Written, index: int, names: Collection[str]) -> dict[str, np.ndarray]:
+    def _arrays(self, frame: FrameEntries, index: int, names: Collection[str]) -> dict[str, np.ndarray]:
         try:
             arrays = self.reading.arrays(frame, names, self.factors(frame.keys))
         except (ValueError, TypeError) as error:
             raise InputError(f"{self.path}, frame {index}: {error}.") from None
         return {name: values for name, values in arrays.items() if name not in ("properties", "Z")}
 
-    def _symbols(self, frame: Written, index: int) -> list[str]:
+    def _symbols(self, frame: FrameEntries, index: int) -> list[str]:
         named = {self.reading.name(stored): values for stored, values in frame.columns.items()}
         if "coord" not in named or not named.keys() & {"species", "Z"}:
             raise InputError(f"{self.path}, frame {index}: Properties must declare species and pos.")

@@ -13,8 +13,8 @@ import numpy as np
 from runner.base.errors import import_extra
 from runner.base.stamps import Stamp, cached_for_files, stamp
 from runner.contracts import InputError, beat
-from runner.domains.atomistic.data.conventions import Reading
-from runner.domains.atomistic.data.frames import PER_ATOM, Written
+from runner.domains.atomistic.data.conventions import ReadOptions
+from runner.domains.atomistic.data.frames import PER_ATOM, FrameEntries
 from runner.domains.atomistic.data.listed import ListedSet
 
 MD17_NAMES = {
@@ -30,7 +30,7 @@ LMDB_NAMES = {"coords": "coord", "cells": "box", "energies": "energy", "forces":
 class AseSet(ListedSet):
     """Held in memory. ASE gives eV and Å, whatever the file has."""
 
-    def __init__(self, path: Path, reading: Reading) -> None:
+    def __init__(self, path: Path, reading: ReadOptions) -> None:
         super().__init__(str(path), replace(reading, energy_unit=None, length_unit=None))
         formats = import_extra("ase.io.formats", "atomistic")
         try:
@@ -44,7 +44,7 @@ class AseSet(ListedSet):
             with formats.open_with_compression(str(path), "rb") as file:
                 self.unconverged = [step for step in _unconverged(file.read()) if step < len(self.sizes)]
 
-    def _frame(self, atoms: Any) -> Written:
+    def _frame(self, atoms: Any) -> FrameEntries:
         beat()
         count, results = len(atoms), dict(getattr(atoms.calc, "results", {}))
         if "free_energy" in results and "energy" not in self.stored_as:  # The forces are its derivatives.
@@ -62,12 +62,12 @@ class AseSet(ListedSet):
             | ({"box": atoms.cell.array} if atoms.cell.any() else {})
         )
         plain = (str, int, float, np.ndarray, np.generic)
-        return Written(
+        return FrameEntries(
             {name: np.asarray(values) for name, values in keys.items() if isinstance(values, plain)},
             {n: np.reshape(v, (count, -1)) for n, v in columns.items() if n != "numbers" and v is not None},
         )
 
-    def stored(self, index: int) -> Written:
+    def stored(self, index: int) -> FrameEntries:
         return self._frames[index]
 
 
@@ -97,7 +97,7 @@ def _unconverged(text: bytes) -> list[int]:
 class Md17Set(ListedSet):
     """One molecule's trajectory, held in memory. It is in kcal/mol unless something says otherwise."""
 
-    def __init__(self, path: Path, reading: Reading) -> None:
+    def __init__(self, path: Path, reading: ReadOptions) -> None:
         super().__init__(str(path), replace(reading, energy_unit=reading.energy_unit or "kcal/mol"))
         try:
             with np.load(path, allow_pickle=False) as file:
@@ -121,18 +121,18 @@ class Md17Set(ListedSet):
             | {"sizes": [arrays["Z"].size] * count, "of": [0] * count}
         )
 
-    def stored(self, index: int) -> Written:
+    def stored(self, index: int) -> FrameEntries:
         arrays = self._arrays_by_name
         keys = {name: values.astype(str) for name, values in arrays.items() if name.endswith("unit")}
         keys |= {"energy": np.ravel(arrays["energy"][index])} if "energy" in arrays else {}
         columns = {name: arrays[name][index] for name in ("coord", "force") if name in arrays}
-        return Written(keys, {"Z": arrays["Z"].astype(int).reshape(-1, 1)} | columns)
+        return FrameEntries(keys, {"Z": arrays["Z"].astype(int).reshape(-1, 1)} | columns)
 
 
 class LmdbSet(ListedSet):
     """Read a frame at a time. `file` is the folder's data.mdb."""
 
-    def __init__(self, file: Path, reading: Reading) -> None:
+    def __init__(self, file: Path, reading: ReadOptions) -> None:
         super().__init__(str(file.parent if file.name == "data.mdb" else file), reading)
         self._file, self._stamp = str(file.resolve()), stamp(file)
         metadata = self._record("__metadata__")
@@ -152,7 +152,7 @@ class LmdbSet(ListedSet):
         except (lmdb.Error, ValueError) as error:
             raise InputError(f"{self.path}: not DeePMD-kit's LMDB: {key} cannot be read ({error}).") from None
 
-    def stored(self, index: int) -> Written:
+    def stored(self, index: int) -> FrameEntries:
         try:
             record = self._record(f"{index:012d}").items()
             arrays = {
@@ -170,7 +170,9 @@ class LmdbSet(ListedSet):
             raise InputError(
                 f"{self.path}, frame {index}: not a frame of DeePMD-kit's ({error!r})."
             ) from None
-        return Written({n: values for n, values in arrays.items() if n != "box" or values.any()}, columns)
+        return FrameEntries(
+            {n: values for n, values in arrays.items() if n != "box" or values.any()}, columns
+        )
 
     def place(self) -> str:
         return self._file

@@ -7,7 +7,7 @@ import numpy as np
 
 from runner.contracts import InputError, OptionError, Quantity, Source, fingerprint
 from runner.domains.atomistic.data.finding import System
-from runner.domains.atomistic.data.frames import FrameSet, Kind, Sample
+from runner.domains.atomistic.data.frames import FrameKind, FrameSet, Sample
 
 
 def system_probabilities(sizes: np.ndarray, auto_prob: str, sys_probs: Sequence[float] | None) -> np.ndarray:
@@ -79,7 +79,7 @@ class FrameSource(Source):
         for frames, ends in zip(self.sets, itertools.pairwise(self._starts), strict=True):
             yield frames, np.flatnonzero(self._chosen[slice(*ends)])
 
-    def of_kind(self, is_wanted: Callable[[Kind], bool]) -> np.ndarray:
+    def of_kind(self, is_wanted: Callable[[FrameKind], bool]) -> np.ndarray:
         """(frames,) mask."""
         every = [frames.kinds() for frames in self.sets]
         return np.concatenate([np.array(list(map(is_wanted, kinds)))[of] for kinds, of in every])[

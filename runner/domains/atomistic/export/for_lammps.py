@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from runner.contracts import InputError, OptionError
+from runner.domains.atomistic.config.exports import LammpsOptions
 from runner.domains.atomistic.export.pair_list import OnPairList
 from runner.domains.atomistic.lammps import Unified
-from runner.domains.atomistic.model.potential import Potential
-from runner.domains.atomistic.options.exports import LammpsOptions
 
 MOST_HOPS = 16
 DENSITY, SKIN = 0.2, 2.0
@@ -25,7 +24,7 @@ def export(model: Any, model_file: bytes, path: Path, options: LammpsOptions) ->
             f"format=lammps needs a potential, and this model has the {model.options.fitting.type} head."
         )
     inputs, rcut = _fixed_inputs(model, options.inputs), model.rules.rcut
-    hops = count_hops(model) if isinstance(model, Potential) else getattr(model.options, "nlayers", 1)
+    hops = count_hops(model)
     longest = 1000 * math.ceil(DENSITY * 4 / 3 * math.pi * (hops * rcut + SKIN) ** 3 / 1000)
     lines = [
         "units metal",
@@ -54,9 +53,9 @@ def _fixed_inputs(model: Any, given: dict[str, list[float]]) -> dict[str, list[f
     return inputs
 
 
-def count_hops(model: Potential) -> int:
+def count_hops(model: Any) -> int:
     """How many pairs away an atom can matter. NaN spreads along a chain whatever the weights are."""
-    if declared := getattr(model.network, "num_hops", None):
+    if declared := model.family.reach(model).hops:
         return int(declared)
     potential, links, hops = OnPairList(model, 1, {}), np.arange(MOST_HOPS + 1), 1
     centre, neighbour = np.concatenate([links, links + 1]), np.concatenate([links + 1, links])

@@ -15,9 +15,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from runner.domains.atomistic.data.frames import Frame
-from runner.domains.atomistic.graph_builder import build_graph
-from runner.domains.atomistic.neighbours import NeighbourFinder, Pairs
-from runner.domains.atomistic.slots import SlotRules
+from runner.domains.atomistic.graph import NeighbourFinder, Pairs, build_graph
 
 PAIRS_AT_ONCE = {"cpu": 12_000, "accelerator": 2_000_000}
 """On a CPU the activations of so many stay in the cache, and the cost of an atom does not grow with size."""
@@ -37,8 +35,7 @@ class OnPairList:
         self.model, self.hops = model.requires_grad_(False), hops
         self.inputs = {name: np.array([values], dtype=np.float64) for name, values in inputs.items()}
         self._bias = model.folded_bias()[:, 0].cpu().numpy()
-        self._reads_own_pairs = isinstance(model.rules, SlotRules)
-        """Other networks may gather at either end of a pair."""
+        self._gathers_at_centre = model.family.reach(model).gathers_at_centre
 
     def __call__(
         self,
@@ -53,7 +50,7 @@ class OnPairList:
             each.astype(np.int64) for each in (types, owned, centre, neighbour)
         )
         self.model.warn_of_unseen_types(np.unique(types[owned]).tolist())
-        method = self._in_pieces if self.hops == 1 and self._reads_own_pairs else self._with_surroundings
+        method = self._in_pieces if self.hops == 1 and self._gathers_at_centre else self._with_surroundings
         energies, gradients = method(types, owned, centre, neighbour, vectors)
         return energies + self._bias[types[owned]] * self.model.rules.has_output[types[owned]], gradients
 
@@ -98,7 +95,7 @@ class OnPairList:
         # Whichever end has an anchor, that owned atom lists both.
         anchors = (
             anchor[first]
-            if self._reads_own_pairs
+            if self._gathers_at_centre
             else np.where(anchor[first] < 0, anchor[second], anchor[first])
         )
         first, second, anchors = (each[anchors >= 0] for each in (first, second, anchors))
@@ -126,18 +123,20 @@ class OnPairList:
         # All nodes lie at the origin, and each pair has an image of its own, which is its vector.
         pairs = Pairs(types, centre[order], neighbour[order], vectors[order].T, order, vectors.T)
         coord, box = np.zeros((len(types), 3)), np.eye(3)
-        frame = Frame(origin="", types=types, coord=coord, box=box, periodic=(False,) * 3, arrays=self.inputs)
+        frame = Frame(
+            location="", types=types, coord=coord, box=box, periodic=(False,) * 3, arrays=self.inputs
+        )
         finder = _Given(rules, pairs)
-        compact = build_graph([frame], finder, torch.float64)
+        compact = build_graph([frame], finder)
         graph = compact.expand(model.unit)
         with torch.enable_grad():
             moved = graph.vectors.requires_grad_()
-            fitted = model.outputs(graph, moved, ("force",), False, False)[0][:, 0]
+            fitted = model.outputs(graph, moved, ("force",))[0][:, 0]
             padded = torch.nn.functional.pad(fitted, (0, len(graph.node_type) - len(fitted)))
             energies = padded[graph.atom_node[torch.from_numpy(counted).to(moved.device)]]
             total = energies.sum() + 0 * moved.sum()
             (gradient,) = torch.autograd.grad(total, moved)
-        kept = compact.ends[1, : compact.slots.num_real_pairs if compact.slots else None].numpy()
+        kept = compact.ends[1, : compact.num_real_pairs].numpy()
         gradients = np.zeros(vectors.shape)
         gradients[kept] = gradient[:, : len(kept)].T.cpu().numpy()
         return energies.detach().double().cpu().numpy(), gradients

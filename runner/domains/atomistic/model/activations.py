@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from runner.domains.atomistic.options.models import SILUT
+from runner.domains.atomistic.config.models import SILUT
 
-Activation = Callable[[Tensor], Tensor]
+ActivationFunction = Callable[[Tensor], Tensor]
 
-_PLAIN: dict[str, Activation] = {
+_PLAIN: dict[str, ActivationFunction] = {
     "tanh": torch.tanh,
     "gelu": partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
@@ -26,7 +26,7 @@ _PLAIN: dict[str, Activation] = {
 }
 
 
-def activation_named(name: str, shortcuts: bool = False) -> Activation:
+def activation_named(name: str, shortcuts: bool = False) -> ActivationFunction:
     """With `shortcuts` it may lack a third derivative, which a loss on Hessians needs."""
     match = SILUT.fullmatch(name)
     threshold = float(match[1] or 3) if match else math.inf

@@ -1,7 +1,7 @@
 """What every model of atoms has around its network: the bias, the sums over frames, the derivatives."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.contracts import Recipe
+from runner.domains.atomistic.config.exports import EXPORT_FORMATS
+from runner.domains.atomistic.config.models import ModelOptions
 from runner.domains.atomistic.data.frames import Frame, FrameReader, Sample, StoredFrame
 from runner.domains.atomistic.data.memory import MemorySet
-from runner.domains.atomistic.graph import BatchGraph, CompactGraph
-from runner.domains.atomistic.graph_builder import build_graph
+from runner.domains.atomistic.graph import BatchGraph, CompactGraph, NeighbourFinder, build_graph
 from runner.domains.atomistic.model import derivatives as derive
+from runner.domains.atomistic.model.family import Family, family_named_by
 from runner.domains.atomistic.model.heads import OutputBias
-from runner.domains.atomistic.model.host_copy import HostCopy
-from runner.domains.atomistic.neighbours import NeighbourFinder
-from runner.domains.atomistic.options.exports import EXPORT_FORMATS
-from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.atomistic.model.layers import HostCopy
 from runner.domains.precision import full_precision
 
 LOSSES = {"ener": "Ener", "spin": "EnerSpin", "dipole": "Tensor", "polar": "Tensor"}
@@ -27,16 +26,24 @@ LOSSES |= {head: head.capitalize() for head in ("dos", "property", "denoise")}
 
 
 class AtomicModel(nn.Module):
+    """The base class of every model of atoms. It adds the bias, sums over frames and takes derivatives.
+
+    A subclass sets `fitting`, which is an `OutputBias` or a `Head`, and implements `atomic_outputs`.
+    """
+
     repeated_blocks = None
     export_formats = EXPORT_FORMATS
     fitting: OutputBias
     unit: Tensor
     """On the model's device and in its precision, which the inputs follow."""
 
-    def __init__(self, rules: TypeRules) -> None:
+    def __init__(self, options: ModelOptions) -> None:
         super().__init__()
-        self.rules, self.options = rules, rules.options
+        self.options = options
+        self.family: Family = family_named_by(options)
+        self.rules = self.family.neighbours(options)
         self.register_buffer("unit", torch.ones(()), persistent=False)
+        self.compiled: Callable[..., tuple[Tensor, Tensor | None] | None] | None = None
         self._observed = HostCopy()
 
     @property
@@ -56,16 +63,31 @@ class AtomicModel(nn.Module):
             "loss": {"_target_": f"{package}.{LOSSES[head]}Loss"},
         }
 
-    def outputs(
-        self,
-        graph: BatchGraph,
-        vectors: Tensor,
-        derivatives: Collection[str],
-        tabulate: bool,
-        is_training: bool,
-    ) -> tuple[Tensor, Tensor | None]:
-        """(centres, width) without their offsets; and their sum's gradient by `vectors`, if it is at hand."""
+    def atomic_outputs(self, graph: BatchGraph, vectors: Tensor, shortcuts: bool) -> Tensor:
+        """Returns the (centres, width) outputs without their bias, as a function of the (3, pairs) `vectors`.
+
+        With `shortcuts` the model may use faster forms that give forces and their gradients, but no Hessian.
+        """
         raise NotImplementedError
+
+    def outputs(
+        self, graph: BatchGraph, vectors: Tensor, derivatives: Collection[str], is_training: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns `atomic_outputs`, and the gradient of their sum by `vectors` if that is at hand already.
+
+        Every evaluation comes through here, so this is the place for a model to choose a faster form.
+        """
+        if self.compiled and is_training and self.training:
+            traced = self.compiled(self, graph, derivatives)
+            if traced:
+                return traced
+        return self.atomic_outputs(graph, vectors, "hessian" not in derivatives), None
+
+    def compile(self, mode: str = "default") -> None:  # type: ignore[override]
+        """Compiles the training passes, forces included. Evaluation stays eager."""
+        from runner.domains.atomistic.model.compiled import CompiledPass  # The compiler is slow to import.
+
+        self.compiled = CompiledPass(mode)
 
     def above_vacuum(self, fitted: Tensor, graph: BatchGraph) -> Tensor:
         """`outputs` less those of a lone atom, for the types that have a vacuum energy."""
@@ -80,10 +102,10 @@ class AtomicModel(nn.Module):
         bias, lone = self.fitting.bias.clone(), self.rules.lone_types
         if len(lone):
             atom = Frame(
-                origin="", types=lone[:1], coord=np.zeros((1, 3)), box=np.eye(3), periodic=(False,) * 3
+                location="", types=lone[:1], coord=np.zeros((1, 3)), box=np.eye(3), periodic=(False,) * 3
             )
-            graph = build_graph([atom], NeighbourFinder(self.rules), torch.float64).expand(self.unit)
-            fitted = self.outputs(graph, graph.vectors, (), False, False)[0]
+            graph = build_graph([atom], NeighbourFinder(self.rules)).expand(self.unit)
+            fitted = self.outputs(graph, graph.vectors, ())[0]
             bias -= functional.pad(fitted, (0, 0, 0, 1))[graph.inputs["lone_node"]]
         return bias
 
@@ -91,15 +113,13 @@ class AtomicModel(nn.Module):
         self,
         graph: CompactGraph,
         derivatives: Collection[str] = ("force", "virial"),
-        tabulate: bool = False,
         baseline_bias: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """Outputs under the names of their labels, as (frames, width) or (atoms, width).
+        """Returns the outputs under the names of their labels, each as (frames, width) or (atoms, width).
 
-        `derivatives` chooses among force, virial, atom_virial and hessian, for the energy head. `tabulate`
-        allows an embedding table.
-        The `baseline/` outputs are those of a model that has only `baseline_bias`,
-        (types, width), by default this one's bias.
+        `derivatives` chooses among force, virial, atom_virial and hessian, for the energy head. The
+        `baseline/` outputs are those of a model that has only the (types, width) `baseline_bias`, by default
+        this one's bias.
         """
         derivatives = derivatives if self.predicts_energy else ()
         is_training = torch.is_grad_enabled()
@@ -108,7 +128,7 @@ class AtomicModel(nn.Module):
         full = graph.expand(self.unit)
         with torch.set_grad_enabled(is_training or bool(derivatives)):
             vectors = full.vectors.detach().requires_grad_(bool(derivatives))
-            fitted, gradient = self.outputs(full, vectors, derivatives, tabulate, is_training)
+            fitted, gradient = self.outputs(full, vectors, derivatives, is_training)
             with full_precision(vectors):
                 outputs = self._sum_atoms(self.above_vacuum(fitted, full), full, baseline_bias)
                 if derivatives:
@@ -194,7 +214,7 @@ class AtomicModel(nn.Module):
         stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
         sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
         frame = FrameReader(self.type_map, fields, self.rules.has_output).read(sample)
-        graph = build_graph([frame], NeighbourFinder(self.rules), torch.float64)
+        graph = build_graph([frame], NeighbourFinder(self.rules))
         outputs = self(graph, ("force", "virial", *["hessian"] * hessian, *["atom_virial"] * atom_virial))
         arrays = {
             n: values.double().cpu().numpy() for n, values in outputs.items() if not n.startswith("baseline/")

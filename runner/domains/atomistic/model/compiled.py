@@ -7,7 +7,7 @@ first, by the pair vectors, is traced into the graph, which leaves only the one 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,9 +19,6 @@ from torch.fx.experimental import _config as shape_config
 
 from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.precision import full_precision
-
-if TYPE_CHECKING:
-    from runner.domains.atomistic.model.deepmd import DeepmdModel
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +43,10 @@ def _pair_gradient(fitted: Tensor, vectors: Tensor) -> Tensor:
     return torch.autograd.grad(fitted.sum(), vectors, create_graph=True)[0]
 
 
-def _evaluate(model: "DeepmdModel", graph: BatchGraph, tabulate: bool, differentiate: bool) -> Outputs:
+def _evaluate(model: Any, graph: BatchGraph, differentiate: bool) -> Outputs:
     vectors = _watched(graph.vectors) if differentiate else graph.vectors
     # The shortcuts keep state between passes, which a traced graph cannot.
-    fitted = model.fit(graph, vectors, tabulate, shortcuts=not torch.compiler.is_compiling())
+    fitted = model.atomic_outputs(graph, vectors, shortcuts=not torch.compiler.is_compiling())
     with full_precision(vectors):
         return fitted, _pair_gradient(fitted, vectors) if differentiate else None
 
@@ -101,24 +98,15 @@ class CompiledPass:
         """A copy of a compiled model is eager, as with `nn.Module.compile`."""
         return type(None), ()
 
-    def __call__(
-        self, model: "DeepmdModel", graph: BatchGraph, derivatives: Collection[str], tabulate: bool
-    ) -> Outputs | None:
-        """None if this batch is left to the eager model."""
-        grid = model.options.short_range.grid
-        is_below_table = grid and graph.slots.min_distance < grid[0]  # The eager model reports that.
-        if self.has_failed or is_below_table:
+    def __call__(self, model: Any, graph: BatchGraph, derivatives: Collection[str]) -> Outputs | None:
+        """Runs the compiled pass of an `AtomicModel`. Returns None if this batch is left to the eager one."""
+        if self.has_failed:
             return None
         if "hessian" in derivatives:
             self._warn("batches with Hessians run eagerly, as their second derivative cannot be traced")
             return None
         # Every value of a float would get a graph of its own.
-        arguments = (
-            model,
-            graph._replace(slots=graph.slots._replace(min_distance=float("inf"))),
-            tabulate,
-            bool(derivatives),
-        )
+        arguments = model, graph._replace(min_distance=float("inf")), bool(derivatives)
         try:
             with _settings(may_compile=self.num_graphs < MAX_GRAPHS):
                 outputs = self._function(*arguments)
@@ -141,7 +129,7 @@ class CompiledPass:
             self._warn(f"batches that fit none of the first {MAX_GRAPHS} graphs will run eagerly")
         return compile_fx(traced, inputs, config_patches=self._options)  # type: ignore[return-value]
 
-    def _check(self, outputs: Outputs, model: "DeepmdModel", graph: BatchGraph, *flags: bool) -> str | None:
+    def _check(self, outputs: Outputs, model: Any, graph: BatchGraph, differentiate: bool) -> str | None:
         self._num_checked = self.num_graphs
         weights: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         device, dtype = graph.vectors.device.type, graph.vectors.dtype
@@ -149,8 +137,8 @@ class CompiledPass:
             dtype = torch.get_autocast_dtype(device)
         elif dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest":
             dtype = torch.float16  # TF32 has as many digits.
-        ours, eager = _fingerprint(outputs, weights), _fingerprint(_evaluate(model, graph, *flags), weights)
-        return _mismatch(ours, eager, TOLERANCES[dtype])
+        eager = _evaluate(model, graph, differentiate)
+        return _mismatch(_fingerprint(outputs, weights), _fingerprint(eager, weights), TOLERANCES[dtype])
 
     def _warn(self, message: str) -> None:
         if message not in self._said:

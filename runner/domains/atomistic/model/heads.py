@@ -1,17 +1,25 @@
 """The fitting nets, and what turns their output into an atom's energy, tensor, spectrum or property."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from runner.contracts import OptionError
+from runner.domains.atomistic.config.models import FittingOptions
 from runner.domains.atomistic.data.frames import Field
-from runner.domains.atomistic.graph import BatchGraph
-from runner.domains.atomistic.model.networks import FittingNet
-from runner.domains.atomistic.model.se_a import Features
-from runner.domains.atomistic.options.models import FittingOptions
-from runner.domains.atomistic.slots import SlotRules
-from runner.domains.atomistic.type_rules import TypeRules
+from runner.domains.atomistic.graph import BatchGraph, GraphRules
+from runner.domains.atomistic.model.layers import FittingNet
 from runner.domains.precision import full_precision
+
+
+class Features(NamedTuple):
+    """What a descriptor gives to a `Head`."""
+
+    invariant: Tensor
+    """(centres, width): the descriptor D."""
+    equivariant: Tensor
+    """(centres, 3, M): vectors that rotate with the frame."""
 
 
 def output_fields(fitting: FittingOptions) -> tuple[Field, Field]:
@@ -52,7 +60,7 @@ class OutputBias(nn.Module):
     observed: Tensor
     """(types,) 1 for those that its training data has had."""
 
-    def __init__(self, rules: TypeRules) -> None:
+    def __init__(self, rules: GraphRules) -> None:
         super().__init__()
         self.options = rules.options.fitting
         self.frame_output, self.atom_output = output_fields(self.options)
@@ -71,15 +79,19 @@ class Head(OutputBias):
     case_code: Tensor
     is_scalar = True
 
-    def __init__(self, rules: SlotRules, descriptor_width: int) -> None:
+    def __init__(self, rules: GraphRules, descriptor_width: int, embedding_width: int, by_type: bool) -> None:
+        """Builds the nets for `Features` of these two widths: one for all types, or one for each `by_type`.
+
+        In the second case, the rules must sort the centres by type.
+        """
         super().__init__(rules)
         options = self.options
-        self.embedding_width = rules.options.embedding_width
+        self.embedding_width = embedding_width
         extras = [field for field in rules.inputs() if field.name in ("fparam", "aparam")]
         self.inputs = nn.ModuleDict({field.name: Standardise(field.width) for field in extras})
         input_width = descriptor_width + sum(field.width for field in extras) + options.dim_case_embd
         widths = [input_width, *options.neuron, self.net_width()]
-        self.net_types = rules.has_output.nonzero()[0].tolist() if rules.blocks_by_type else None
+        self.net_types = rules.has_output.nonzero()[0].tolist() if by_type else None
         self.nets = nn.ModuleDict(
             {
                 key: FittingNet(widths, options.activation_function, options.resnet_dt)
@@ -104,9 +116,7 @@ class Head(OutputBias):
             extras = [standardise(graph.inputs[name]) for name, standardise in self.inputs.items()]
             inputs = torch.cat([inputs, *extras, self.case_code.expand(len(inputs), -1)], 1)
         parts = (
-            inputs.split([graph.slots.centres_of_type[t] for t in self.net_types])
-            if self.net_types
-            else [inputs]
+            inputs.split([graph.centres_of_type[t] for t in self.net_types]) if self.net_types else [inputs]
         )
         fitted = torch.cat([net(part) for net, part in zip(self.nets.values(), parts, strict=True)])
         with full_precision(fitted):
@@ -139,8 +149,8 @@ class PolarHead(Head):
     scale: Tensor
     is_scalar = False
 
-    def __init__(self, rules: SlotRules, descriptor_width: int) -> None:
-        super().__init__(rules, descriptor_width)
+    def __init__(self, rules: GraphRules, *sizes: Any) -> None:
+        super().__init__(rules, *sizes)
         self.register_buffer(
             "scale", torch.tensor(rules.per_type("fitting.scale", self.options.scale).tolist())
         )

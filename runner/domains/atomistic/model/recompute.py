@@ -17,9 +17,12 @@ Function = Callable[..., tuple[Tensor, ...]]
 
 
 @contextmanager
-def recomputing(layers: Iterable[nn.Module]) -> Iterator[None]:
-    """They must draw no random numbers, and change no buffer."""
-    layers = list(layers)
+def recomputing(layers: Iterable[nn.Module], enabled: bool | None) -> Iterator[None]:
+    """Checkpoints the calls of `layers`, if `enabled`.
+
+    They must draw no random numbers and change no buffer.
+    """
+    layers = list(layers) if enabled else []
     for layer in layers:
         layer.forward = partial(_call, layer)
     try:

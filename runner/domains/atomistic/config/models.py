@@ -1,0 +1,144 @@
+"""Options of the atomistic models. A null size is worked out from the data."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, get_args
+
+from runner.base.errors import suggest
+from runner.config.options import OptionError, Options, option
+
+Activation = Literal["tanh", "gelu", "silu", "relu", "relu6", "softplus", "sigmoid", "none"]
+HeadType = Literal["ener", "dipole", "polar", "dos", "property", "denoise"]
+
+DESCRIPTOR = tuple(
+    f"descriptor.{part}.*" for part in ("environment", "table", "net", "nets", "strip", "blocks", "edge_embd")
+)
+"""Bound by what changes the meaning of its weights. The type embedding depends on none of that."""
+NETS, INPUTS = "fitting.nets.*", "fitting.inputs.*"
+
+OPTIONS_OF_HEAD = {
+    "dos": ("numb_dos",),
+    "polar": ("fit_diag", "scale", "shift_diag"),
+    "property": ("property_name", "task_dim", "intensive", "distinguish_types"),
+}
+SILUT = re.compile(r"(?:silut|custom_silu)(?::(\d+\.?\d*))?")
+
+
+def check_activation(name: str) -> None:
+    if name not in get_args(Activation) and not SILUT.fullmatch(name):
+        choices = suggest(name, [*get_args(Activation), "silut:3.0"])
+        raise OptionError("activation_function", name, f"not a valid choice. {choices}")
+
+
+class FittingOptions(Options):
+    type: HeadType | None = option(
+        None, "What the model predicts; null follows the loss and the labels.", binds=NETS
+    )
+    neuron: list[int] = option([120, 120, 120], "Widths of the fitting net.", minimum=1, binds="fitting.nets")
+    activation_function: str = option("tanh", "Its activation: one of se_a's, or `silut:T`.", binds=NETS)
+    resnet_dt: bool = option(True, "Scale each residual branch by a trainable vector.", binds="fitting.nets")
+    numb_fparam: int | None = option(
+        None, "Inputs per frame (fparam); 0 ignores those of the data.", minimum=0, binds=(NETS, INPUTS)
+    )
+    numb_aparam: int | None = option(
+        None, "Inputs per atom (aparam); 0 ignores those of the data.", minimum=0, binds=(NETS, INPUTS)
+    )
+    default_fparam: list[float] | None = option(None, "Stands in for a missing fparam.")
+    dim_case_embd: int = option(0, "Length of the one-hot input that names the task.", minimum=0, binds=NETS)
+    case_index: int = option(0, "The position of its 1.", minimum=0, adapted=True)
+    cases: list[str] = option(
+        [], "Filled in from the tasks: the name that each position stands for.", adapted=True
+    )
+    numb_dos: int | None = option(None, "dos: the number of energy bins.", minimum=1)
+    fit_diag: bool = option(True, "polar: fit a diagonal matrix between the equivariant features.")
+    scale: float | list[float] = option(
+        1.0, "polar: factor on the net's output; one, or one for each type.", adapted=True
+    )
+    shift_diag: bool = option(True, "polar: add each type's mean isotropic polarisability.")
+    property_name: str | None = option(None, "property: the label's name, without .npy.")
+    task_dim: int | None = option(None, "property: the number of values per frame.", minimum=1)
+    intensive: bool = option(False, "property: average over the atoms instead of summing.")
+    distinguish_types: bool = option(True, "property: fit a bias for each type, not one for all.")
+
+    def check(self) -> None:
+        check_activation(self.activation_function)
+        defaults = self.defaults()
+        for head, names in OPTIONS_OF_HEAD.items():
+            for name in names:
+                if self.type not in (None, head) and getattr(self, name) != defaults[name]:
+                    raise OptionError(
+                        name, getattr(self, name), f"belongs to the {head} head, not {self.type}."
+                    )
+        if self.case_index >= max(self.dim_case_embd, 1):
+            raise OptionError("case_index", self.case_index, "must be below dim_case_embd.")
+        if self.default_fparam is not None and self.numb_fparam not in (None, len(self.default_fparam)):
+            raise OptionError("default_fparam", self.default_fparam, f"needs {self.numb_fparam} values.")
+
+
+class SpinOptions(Options):
+    use_spin: list[bool] | None = option(
+        None, "Which types are magnetic; null means none, or with loss=ener_spin those that have spins."
+    )
+    virtual_scale: float | list[float] = option(
+        0.3,
+        "Distance of a spin's companion atom in Å/μB: one, one per magnetic type, or one per type.",
+        minimum=0,
+    )
+
+
+class ModelOptions(Options):
+    """What every model of atoms has."""
+
+    kinds = ("atoms",)
+    family_class: ClassVar[str]
+    """The dotted name of the model's `Family`. It is a string, so that options need no torch."""
+
+    type_map: list[str] | None = option(
+        None, "Names of the atom types; null takes the data's, as they appear.", adapted=True
+    )
+    rcut: float = option(6.0, "Cut-off radius, in Å.", above=0, binds=(*DESCRIPTOR, "short_range"))
+    atom_exclude_types: list[int | str] = option(
+        [], "Types without an output, by index or name.", binds="fitting", adapted=True
+    )
+    preset_out_bias: dict[str, float | list[float]] = option(
+        {},
+        "Output bias of chosen types by name, in the label's unit; the others are fitted.",
+        binds="fitting",
+        adapted=True,
+    )
+    vacuum_energies: dict[str, float | None] | None = option(
+        None,
+        "The exact energy of a lone atom by type, in eV; null takes the data's IsolatedAtom frames.",
+        binds="fitting.bias",
+        adapted=True,
+    )
+    fitting: FittingOptions = option({}, "The head.", binds="fitting")
+    spin: SpinOptions = option({}, "Magnetic moments as inputs.", binds=DESCRIPTOR, adapted=True)
+
+    @property
+    def pinned_bias(self) -> dict[str, Any]:
+        """A vacuum energy of null is the bias too, but one that is fitted."""
+        given = {name: energy for name, energy in (self.vacuum_energies or {}).items() if energy is not None}
+        return self.preset_out_bias | given
+
+    def check(self) -> None:
+        if self.type_map is not None and not 0 < len(set(self.type_map)) == len(self.type_map):
+            raise OptionError("type_map", self.type_map, "give at least one name, and each only once.")
+
+
+def revise(options: Any, section: str = "model", **changes: Any) -> Any:
+    """Returns a checked copy of `options` with `changes`. An error names its key under `section`."""
+    return parse_section(type(options), vars(options) | changes, section)
+
+
+def revise_section(options: Any, section: str, **changes: Any) -> Any:
+    """Returns a checked copy of a model's options, with `changes` in a section such as `fitting`."""
+    return revise(options, **{section: revise(getattr(options, section), f"model.{section}", **changes)})
+
+
+def parse_section(declared: Any, values: Mapping[str, Any], section: str) -> Any:
+    """Returns `values` as checked options of the class `declared`. An error names its key under `section`."""
+    try:
+        return declared.parse(values)
+    except OptionError as error:
+        raise error.within(section) from None

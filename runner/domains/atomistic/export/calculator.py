@@ -1,0 +1,117 @@
+"""A trained potential as an ASE calculator."""
+
+from collections.abc import Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import nn
+
+import runner
+from runner.base.errors import import_extra
+from runner.contracts import InputError
+from runner.domains.atomistic.model.committee import combine
+
+if TYPE_CHECKING:
+    from ase.calculators import calculator as ase_calculator
+else:
+    ase_calculator = import_extra("ase.calculators.calculator", "atomistic")
+
+VOIGT = ([0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1])
+Model = str | PathLike[str] | nn.Module
+
+
+class Calculator(ase_calculator.Calculator):
+    """Energy, forces and stress from a run directory, a model file or a module, always by the exact net.
+
+    A list of them is a committee. It gives their mean, and as further properties `energy_deviation` in eV and
+    the (atoms,) `force_deviation` in eV/Å.
+
+    `names` maps chemical symbols to the model's type names where they differ. A model that takes `fparam`
+    reads it from `atoms.info`, and `aparam` or `spin` from `atoms.arrays`. The rest is `runner.load`'s.
+    """
+
+    implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        model: Model | Sequence[Model],
+        device: str | None = None,
+        names: dict[str, str] | None = None,
+        trust: bool = False,
+        weights: str = "last",
+        branch: str | None = None,
+    ) -> None:
+        super().__init__()
+        given: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+        if (weights != "last" or branch) and any(isinstance(each, nn.Module) for each in given):
+            raise InputError("weights and branch choose among what is saved. Give a path, not a module.")
+        load = partial(runner.load, weights=weights, branch=branch, trust=trust)
+        self.models: list[Any] = [each if isinstance(each, nn.Module) else load(Path(each)) for each in given]
+        if not given or not all(getattr(module, "predicts_energy", False) for module in self.models):
+            raise InputError("A calculator needs an atomistic model with the ener head.")
+        for module in self.models if device else ():
+            module.to(device)
+        self.model, self.names = self.models[0], names or {}
+        if len(self.models) > 1:
+            self.implemented_properties = [
+                *self.implemented_properties,
+                "energy_deviation",
+                "force_deviation",
+            ]
+
+    def _inputs(self, atoms: Any) -> dict[str, Any]:
+        stores = {
+            field.name: atoms.arrays if field.per_atom else atoms.info for field in self.model.rules.inputs()
+        }
+        return {name: store[name] for name, store in stores.items() if name in store}
+
+    def check_state(self, atoms: Any, tol: float = 1e-15) -> list[str]:
+        """ASE would keep its last results after a change of the extra inputs alone."""
+        changes = list(super().check_state(atoms, tol))
+        if not changes:
+            last, now = self._last_inputs, self._inputs(atoms)
+            if last.keys() != now.keys() or not all(np.array_equal(last[name], now[name]) for name in now):
+                changes.append("inputs")
+        return changes
+
+    def calculate(
+        self,
+        atoms: Any = None,
+        properties: Sequence[str] = ("energy",),
+        system_changes: Sequence[str] = tuple(ase_calculator.all_changes),
+    ) -> None:
+        super().calculate(atoms, properties, system_changes)
+        atoms = self.atoms
+        self._last_inputs: dict[str, Any] = {
+            name: np.array(values) for name, values in self._inputs(atoms).items()
+        }
+        symbols = [self.names.get(symbol, symbol) for symbol in atoms.get_chemical_symbols()]
+        frame, by_atom = (symbols, atoms.positions, atoms.cell.array, atoms.pbc), "stresses" in properties
+        outputs = combine(
+            [each.predict(*frame, atom_virial=by_atom, **self._last_inputs) for each in self.models]
+        )
+        energy = float(outputs["energy"][0])
+        self.results = {
+            "energy": energy,
+            "free_energy": energy,
+            "energies": outputs["atom_ener"][:, 0],
+            "forces": outputs["force"],
+        }
+        if "force_mag" in outputs:
+            self.results["force_mag"] = outputs["force_mag"]
+        if "force_deviation" in outputs:
+            self.results["energy_deviation"] = outputs["energy_deviation"].item()
+            self.results["force_deviation"] = outputs["force_deviation"][:, 0]
+        if atoms.cell.rank == 3:
+            self.results["stress"] = _stresses(outputs["virial"], atoms.get_volume())[0]
+            if by_atom:
+                self.results["stresses"] = _stresses(outputs["atom_virial"], atoms.get_volume())
+
+
+def _stresses(virials: np.ndarray, volume: float) -> np.ndarray:
+    """(rows, 6) in eV/Å³."""
+    matrices = virials.reshape(-1, 3, 3)
+    return -(matrices + matrices.transpose(0, 2, 1))[:, *VOIGT] / (2 * volume)

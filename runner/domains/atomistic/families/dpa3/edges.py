@@ -1,0 +1,100 @@
+"""DPA-3's edges, which the host ranks and counts, so that the device can list the angles without a wait."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.contracts import Arrays, InputError, OptionError
+from runner.domains.atomistic.data.frames import Field, Frame
+from runner.domains.atomistic.families.deepmd.slots import SlotRules
+from runner.domains.atomistic.families.dpa3.options import Dpa3Options
+from runner.domains.atomistic.graph import PairRuns, Pairs, starts_of
+
+CHARGES, MULTIPLICITIES = range(-100, 100), range(100)
+
+
+class Edges(NamedTuple):
+    """DPA-3's `PairIndex`. Each node's edges are consecutive and nearest first, so its short ones lead."""
+
+    by_node: Tensor
+    """(3, nodes): each node's first edge, how many edges it has, and how many of them are short."""
+    most_edges: int
+    num_short: int
+    num_angles: int
+
+    def expand(self, *_: Any) -> Self:
+        """Returns itself, since the model lists the angles within its pass."""
+        return self
+
+
+class EdgeRules(SlotRules):
+    """A node without an output keeps its edges, since others read its features."""
+
+    options: Dpa3Options
+
+    def select_pairs(self, pairs: Pairs) -> tuple[Pairs, np.ndarray, np.ndarray]:
+        """Sorts each node's edges by length. The tallies count its short edges, which form angles."""
+        options, distances = self.options, pairs.distances()
+        order = np.lexsort((distances, pairs.centre))
+        pairs = pairs.select(order)
+        is_short = (distances[order] < options.a_rcut) & options.update_angle
+        is_kept = ~(self.emptied | self.silenced)[pairs.types[pairs.centre], pairs.types[pairs.neighbour]]
+        if options.keep_all_neighbours is False:
+            rank = np.arange(len(order)) - np.searchsorted(pairs.centre, pairs.centre)
+            if (rank >= np.where(is_short, self.short_slots, self.slots[0])).any():
+                limits = f"sel={options.sel} or a_sel={options.a_sel}"
+                warnings.warn(
+                    f"An atom has more neighbours than {limits}: the farthest are dropped.", stacklevel=2
+                )
+            is_kept &= rank < self.slots[0]
+            is_short &= rank < self.short_slots
+        counts = np.bincount(pairs.centre[is_kept], minlength=len(pairs.types))
+        short = np.bincount(pairs.centre[is_kept & is_short], minlength=len(pairs.types))
+        return pairs.select(is_kept), counts[:, None], short[:, None]
+
+    def index_pairs(self, runs: PairRuns) -> tuple[np.ndarray, np.ndarray, Edges]:
+        counts = runs.counts.ravel()
+        short = np.pad(runs.tallies[:, 0], (0, len(counts) - len(runs.tallies)))
+        by_node = torch.from_numpy(np.stack([starts_of(counts), counts, short]).take(runs.order, 1))
+        return counts, runs.rows, Edges(by_node, int(counts.max()), int(short.sum()), int(short @ short))
+
+    def measure(self, pairs: Pairs) -> Arrays:
+        """Adds a second entry to `most_neighbours`: the most within `a_rcut`."""
+        found = super().measure(pairs)
+        most_short = np.bincount(pairs.centre[pairs.distances() < self.options.a_rcut]).max(initial=0)
+        return found | {"most_neighbours": np.append(found["most_neighbours"], most_short)}
+
+    def cache_key(self) -> dict[str, Any]:
+        return super().cache_key() | {"a_rcut": self.options.a_rcut}
+
+    @property
+    def short_slots(self) -> int:
+        if isinstance(count := self.options.a_sel, str):
+            raise OptionError("model.a_sel", count, "must be a number to build a model without its data.")
+        return count
+
+    def inputs(self) -> list[Field]:
+        fields, default = super().inputs(), self.options.default_chg_spin
+        if self.options.add_chg_spin_ebd:
+            fields.append(Field("charge_spin", False, 2, True, tuple(default) if default else None))
+        return fields
+
+    def encode_inputs(self, frames: Sequence[Frame], *centres: Any) -> dict[str, np.ndarray]:  # type: ignore[override]
+        """Gives `charge_spin` as (frames, 2) rows of the two embedding tables."""
+        inputs = super().encode_inputs(frames, *centres)
+        if self.options.add_chg_spin_ebd:
+            inputs["charge_spin"] = np.array([_embedding_rows(frame) for frame in frames])
+        return inputs
+
+
+def _embedding_rows(frame: Frame) -> tuple[int, int]:
+    """Returns the rows of a frame's charge and multiplicity in their tables."""
+    charge, multiplicity = frame.arrays["charge_spin"][0].tolist()
+    if charge not in CHARGES or multiplicity not in MULTIPLICITIES:
+        problem = "it must be a whole charge from -100 to 99, and a multiplicity from 0 to 99"
+        raise InputError(f"{frame.location}: charge_spin is {charge:g}, {multiplicity:g}, but {problem}.")
+    return CHARGES.index(charge), MULTIPLICITIES.index(multiplicity)

@@ -1,0 +1,1 @@
+"""The model of the mace-torch package, as a custom network."""

@@ -1,0 +1,72 @@
+"""The family of every network whose options name no other. It puts the network into a `Potential`."""
+
+import logging
+from typing import Any
+
+from runner.config.recipes import build
+from runner.contracts import InputError, OptionError, Recipe
+from runner.domains.atomistic.config.models import revise
+from runner.domains.atomistic.model import Family, Reach, SizedModel, SizingFacts
+from runner.domains.atomistic.model.family import (
+    Pretrained,
+    WeightAdapter,
+    extend_output_bias,
+    refuse_reordered_types,
+)
+
+log = logging.getLogger(__name__)
+
+POTENTIAL = "runner.domains.atomistic.Potential"
+
+
+class CustomFamily(Family):
+    """Fills in the network's arguments `num_types`, `type_map` and `avg_num_neighbors`, if null."""
+
+    def configure(self, model: Recipe, type_map: list[str]) -> Any:
+        if (model.get("num_types") or len(type_map)) < len(type_map):
+            raise OptionError("model.num_types", model["num_types"], f"the types are {type_map}. Use null.")
+        sizes = {"num_types": len(type_map), "type_map": type_map}
+        network = model | {key: size for key, size in sizes.items() if _is_null(model, key)}
+        # Only the built network knows its cut-off.
+        potential = build({"_target_": POTENTIAL, "network": network, "type_map": type_map})
+        return revise(potential.options, network=network)
+
+    def size(self, options: Any, facts: SizingFacts) -> SizedModel:
+        if _is_null(options.network, "avg_num_neighbors"):
+            if facts.starts_from_state_dict:
+                problem = "a state dict lacks it. Give the one it was trained with."
+                raise OptionError("model.avg_num_neighbors", None, problem)
+            mean = round(max(float(facts.train["pairs"][0] / facts.train["nodes"].sum()), 1), 6)
+            log.info("model.avg_num_neighbors is %g", mean)
+            options = revise(options, network=options.network | {"avg_num_neighbors": mean})
+        return super().size(options, facts)
+
+    def recipe(self, target: str, options: Any) -> Recipe:
+        recipe = {"_target_": POTENTIAL, "network": options.network, "type_map": options.type_map}
+        if options.vacuum_energies:
+            recipe["vacuum_energies"] = options.vacuum_energies
+        return recipe
+
+    def inherit(
+        self, model: Recipe, type_map: list[str], pretrained: Pretrained
+    ) -> tuple[Any, WeightAdapter]:
+        """Keeps the saved order of types and `avg_num_neighbors`. The config always describes the network."""
+        saved = pretrained.recipe
+        if saved["_target_"] != POTENTIAL:
+            raise InputError(f"init_from holds a {saved['_target_']}, not a custom potential as `model` is.")
+        refuse_reordered_types(type_map, saved)
+        if _is_null(model, "avg_num_neighbors"):
+            model = model | {"avg_num_neighbors": saved["network"].get("avg_num_neighbors") or None}
+        return self.configure(model, type_map), extend_output_bias
+
+    def reach(self, model: Any) -> Reach:
+        """Takes the network's attribute `num_hops`, if it has one. It may gather at either end of a pair."""
+        return Reach(getattr(model.network, "num_hops", None))
+
+    def to_deepmd(self, model: Any) -> tuple[dict[str, Any], str]:
+        return super().to_deepmd(model.network)  # The refusal then names the network.
+
+
+def _is_null(network: Recipe, key: str) -> bool:
+    """Returns whether the network has this argument and leaves it to the data."""
+    return key in network and network[key] is None

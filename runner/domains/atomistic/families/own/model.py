@@ -1,0 +1,74 @@
+"""Makes a potential of any network from a graph to the energy of each atom."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from runner.contracts import InputError, OptionError
+from runner.domains.atomistic.config.models import FittingOptions
+from runner.domains.atomistic.families.own.options import CustomOptions
+from runner.domains.atomistic.graph import BatchGraph, CompactGraph, Graph
+from runner.domains.atomistic.model import AtomicModel, OutputBias
+from runner.domains.atomistic.model.family import family_named_by
+from runner.domains.atomistic.model.recompute import recomputing
+
+
+class Potential(AtomicModel):
+    """`network` has a cut-off `rcut` in Å, and maps a `Graph` to (atoms,) energies in eV, less the bias."""
+
+    def __init__(
+        self, network: Any, type_map: list[str], vacuum_energies: dict[str, float | None] | None = None
+    ) -> None:
+        if not isinstance(network, nn.Module) or getattr(network, "rcut", None) is None:
+            problem = "a model for atoms is a module with an attribute rcut, in Å. Or use model=se_a."
+            raise OptionError("model._target_", type(network).__name__, problem)
+        fitting = FittingOptions(type="ener", numb_fparam=0, numb_aparam=0)
+        rcut = float(network.rcut)  # type: ignore[arg-type]
+        super().__init__(
+            CustomOptions(type_map=type_map, rcut=rcut, fitting=fitting, vacuum_energies=vacuum_energies)
+        )
+        self.family = family_named_by(getattr(network, "options_class", None)) or self.family
+        self.network, self.fitting = network, OutputBias(self.rules)
+        patterns = getattr(network, "repeated_blocks", None) or ()
+        self._layers = [
+            layer
+            for path, layer in network.named_modules()
+            if any(path.count(".") == each.count(".") and fnmatchcase(path, each) for each in patterns)
+        ]
+        self.recomputes = False if self._layers else None
+
+    def atomic_outputs(self, graph: BatchGraph, vectors: Tensor, shortcuts: bool) -> Tensor:
+        with recomputing(self._layers, self.recomputes and shortcuts):
+            energies = self.network(Graph(*graph[:4], vectors.T.contiguous()))
+        if (shape := getattr(energies, "shape", None)) != graph.node_type.shape:
+            given = type(energies).__name__ if shape is None else tuple(shape)
+            raise InputError(
+                f"model: it must give one energy for each atom, {(len(graph.node_type),)}, not {given}."
+            )
+        return energies[:, None]
+
+    def compile(self, mode: str = "default") -> None:  # type: ignore[override]
+        problem = "a compiled network cannot be differentiated twice, as training on forces needs."
+        raise OptionError("training.compile", "true", problem)
+
+    def as_program(self, compact: CompactGraph, *_: Any) -> tuple[nn.Module, tuple[Tensor, ...]]:
+        """What `export format=program` traces for these arguments of `forward`."""
+        graph = compact.expand(self.unit)
+        return _Energies(self), (*graph[:4], graph.vectors.T.contiguous())
+
+
+class _Energies(nn.Module):
+    """From the tensors of a `Graph` to float64 (atoms,) energies, with the bias."""
+
+    bias: Tensor
+
+    def __init__(self, potential: Potential) -> None:
+        super().__init__()
+        self.network = potential.network
+        self.register_buffer("bias", potential.folded_bias())
+
+    def forward(
+        self, types: Tensor, frame: Tensor, centre: Tensor, neighbour: Tensor, vectors: Tensor
+    ) -> Tensor:
+        return self.bias[types, 0] + self.network(Graph(types, frame, centre, neighbour, vectors))

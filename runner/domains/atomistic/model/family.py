@@ -1,0 +1,194 @@
+"""The contract between the shared code and a family of potentials.
+
+A family is a folder with three modules. `options.py` has a subclass of `ModelOptions`, whose `family_class`
+names the family. `model.py` has a subclass of `AtomicModel`, which is the `_target_`. `family.py` has a
+subclass of `Family`, which overrides the members whose defaults do not fit.
+
+A run calls `configure`, or `inherit` if it has `init_from`. It then surveys the data under the rules from
+`neighbours`, calls `size`, and builds the model from `recipe`.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.config.binding import with_unbound_options
+from runner.config.recipes import arguments_of, locate, options_class
+from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe
+from runner.domains.atomistic.config.deepmd_input import Section
+from runner.domains.atomistic.config.models import parse_section, revise_section
+from runner.domains.atomistic.graph import CompactGraph, GraphRules, Padding
+
+log = logging.getLogger(__name__)
+
+
+class Pretrained(NamedTuple):
+    """The model that `init_from` names, as `Family.inherit` gets it."""
+
+    recipe: Recipe
+    """Its recipe. The file may come from anywhere, so a `_target_` in it must not be imported unchecked."""
+    takes_architecture: bool
+    """The value of `init.architecture`: whether its options replace the config's."""
+    heads: Sequence[str]
+    """The heads that the new run's loss can train."""
+
+
+WeightAdapter = Callable[[dict[str, Tensor], Any], dict[str, Tensor]]
+"""Maps the pretrained weights and the newly initialised model to the weights that are loaded into it."""
+
+
+class SizingFacts(NamedTuple):
+    """What `Family.size` may depend on. The three surveys have the keys of `GraphRules.measure`."""
+
+    train: Arrays
+    """The survey of this task's training frames."""
+    pooled: Arrays
+    """The same, but merged over all tasks if they share the module `descriptor`. It also has the moments of
+    `fparam` and `aparam`. Any size or statistic of a module that can be shared must come from here."""
+    all_splits: Arrays
+    """Like `pooled`, but with the validation and test frames too."""
+    num_frames: int
+    """The number of this task's training frames."""
+    shares_descriptor: bool
+    moves_atoms: bool
+    """Whether the loss displaces atoms, so that training sees distances that no survey has."""
+    trains_hessians: bool
+    is_trained: bool
+    """Whether the model has been trained already, so that no frame may be refused for its sizes."""
+    starts_from_state_dict: bool
+    """Whether `init_from` names bare weights, which come without their options."""
+
+
+class SizedModel(NamedTuple):
+    """What `Family.size` returns."""
+
+    options: Any
+    """The complete options, from which the model can be built without any data."""
+    buffers: dict[str, np.ndarray]
+    """The first values of the model's buffers, by name. The shared code fills in the output bias."""
+    padding: Padding | None = None
+    """Brings batches to a few shapes for CUDA graphs. None leaves them as they are."""
+    check: Callable[[Forward, CompactGraph], dict[str, Tensor]] | None = None
+    """Is called at regular steps with the model and a few training frames, and returns scalars to log."""
+
+
+class Reach(NamedTuple):
+    """How far an atom's energy looks, which tells LAMMPS which atoms to list."""
+
+    hops: int | None = None
+    """The number of cut-offs. None lets the export measure it."""
+    gathers_at_centre: bool = False
+    """Whether a node reads only the pairs whose centre it is. One hop can then be evaluated in chunks."""
+
+
+class ImportedModel(NamedTuple):
+    """What `Family.from_deepmd` returns."""
+
+    group: str
+    """The choice of the config group `model`."""
+    options: dict[str, Any]
+    """The options to give on top of that choice."""
+    recipe: Recipe
+    """The same model without its config group."""
+    training: dict[str, Any]
+    """The keys of `training` that DeePMD-kit keeps with the model."""
+    weights: dict[str, Tensor]
+
+
+class Family:
+    """Supplies all that the shared code needs to know of one kind of model. It keeps no state.
+
+    The defaults fit a potential that predicts energies from all pairs within its cut-off, and that takes no
+    size from the data except its type map.
+    """
+
+    has_all_heads = False
+    """Whether the model honours `fitting` and `spin`. If not, it is trained on energies and forces only."""
+    sizes_from_data: tuple[str, ...] = ("type_map",)
+    """The options that the data decides. A saved model keeps its values when it is resumed or scored."""
+    deepmd_types: ClassVar[Mapping[str, str]] = {}
+    """The types of DeePMD-kit's descriptors that `from_deepmd` reads, each with its choice of `model`."""
+
+    def configure(self, model: Recipe, type_map: list[str]) -> Any:
+        """Returns the options for the config `model` and a type map, before the data is surveyed."""
+        return revise_section(parse_options(model | {"type_map": type_map}), "fitting", type="ener")
+
+    def neighbours(self, options: Any) -> GraphRules:
+        """Returns the rules by which the host selects, orders and surveys the pairs for such a model."""
+        return GraphRules(options)
+
+    def size(self, options: Any, facts: SizingFacts) -> SizedModel:
+        """Fills in the options and the buffers that depend on the surveyed data."""
+        log.info("Types %s, cut-off %g Å", options.type_map, options.rcut)
+        return SizedModel(options, {})
+
+    def recipe(self, target: str, options: Any) -> Recipe:
+        """Returns the recipe that builds the model, whose class is `target`, from complete options."""
+        return {"_target_": target, **options.as_dict()}
+
+    def inherit(
+        self, model: Recipe, type_map: list[str], pretrained: Pretrained
+    ) -> tuple[Any, WeightAdapter]:
+        """Takes the place of `configure` under `init_from`, and also returns how to adapt the saved weights.
+
+        With `init.architecture`, the pretrained model's family is asked, and `model` may be of any other.
+        By default the `sizes_from_data` stay as saved, and new types can be appended to the output bias. Any
+        other table by type then needs `init.fresh`.
+        """
+        saved = pretrained.recipe
+        if pretrained.takes_architecture:
+            model = with_unbound_options(saved, model) | {"vacuum_energies": model.get("vacuum_energies")}
+        if saved["_target_"] != model["_target_"]:
+            raise InputError(f"init_from holds a {saved['_target_']}, and `model` is another kind of model.")
+        refuse_reordered_types(type_map, saved)
+        sizes = {key: saved[key] for key in self.sizes_from_data if model.get(key) is None}
+        return self.configure(model | sizes, type_map), extend_output_bias
+
+    def reach(self, model: Any) -> Reach:
+        """Returns how far the energy of an atom looks in a built model."""
+        return Reach()
+
+    def from_deepmd(self, target: str, model: Section, tensors: dict[str, Tensor] | None) -> ImportedModel:
+        """Converts the section `model` of a DeePMD-kit input, and the tensors of its checkpoint if given.
+
+        It is called only for the `deepmd_types`. `target` is the `_target_` of this family's model.
+        """
+        raise NotImplementedError
+
+    def to_deepmd(self, model: Any) -> tuple[dict[str, Any], str]:
+        """Returns the content of a `.dp` file, with tensors as its arrays, and a warning or else ""."""
+        raise InputError(f"DeePMD-kit cannot express {type(model).__name__}. Use format=lammps.")
+
+
+def family_named_by(options: object) -> Any:
+    """Returns the `Family` that an options class or its instance names, or None if it names none."""
+    name = getattr(options, "family_class", None)
+    return name and locate(name)()
+
+
+def family_of_target(target: str) -> Any:
+    """Returns the `Family` that the options of a `_target_` name, or None. It imports a user's target."""
+    return family_named_by(options_class(target))
+
+
+def parse_options(recipe: Recipe) -> Any:
+    """Returns the checked options of a model's recipe, whose `_target_` must declare them."""
+    return parse_section(options_class(recipe["_target_"]), arguments_of(recipe), "model")
+
+
+def refuse_reordered_types(type_map: list[str], pretrained: Recipe) -> None:
+    """Raises an `OptionError` unless the type map begins with that of the pretrained model."""
+    saved = pretrained["type_map"]
+    if type_map[: len(saved)] != saved:
+        raise OptionError("model.type_map", type_map, f"must begin with {saved}, as the saved weights do.")
+
+
+def extend_output_bias(weights: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """Returns the pretrained weights, with the model's own rows of the output bias for appended types."""
+    fresh = model.state_dict()
+    names = ("fitting.bias", "fitting.spread", "fitting.observed")
+    return weights | {name: torch.cat([weights[name], fresh[name][len(weights[name]) :]]) for name in names}

@@ -1,0 +1,1 @@
+"""The task that trains and scores a model of atoms, with its set-up, losses, metrics and logs."""

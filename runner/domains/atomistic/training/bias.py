@@ -1,0 +1,82 @@
+"""Fits the output bias of a model that has weights already."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from runner.contracts import Arrays
+from runner.domains.atomistic.data.frames import Frame, Sample
+from runner.domains.atomistic.graph import build_graph
+from runner.domains.atomistic.model import AtomicModel
+from runner.domains.atomistic.training.setup import Setup
+from runner.domains.atomistic.training.survey import Surveyor, merge_surveys, refit_bias, unexplained
+
+log = logging.getLogger(__name__)
+
+FRAMES_TO_PREDICT = 2000
+"""About as many evenly spaced frames stand for a larger data set."""
+POOR_FIT = 3.0
+"""A fit of the new types alone is reported if it leaves so many times the error of a fit of all."""
+
+
+def set_bias(model: AtomicModel, setup: Setup) -> None:
+    """Fits the labels. Types that the data lacks keep their bias."""
+    bias, is_free = _with_presets(model)
+    _store(model, refit_bias(setup.survey, setup.rules, bias, is_free))
+
+
+def change_bias(model: AtomicModel, setup: Setup, new_types: np.ndarray | None = None) -> None:
+    """Adds the fit of what the model misses: to the (types,) mask `new_types`, or to all if it is empty."""
+    bias, is_free = _with_presets(model)
+    _store(model, bias)
+    missed, zeros = _survey_errors(model, setup), np.zeros_like(bias)
+    shift = joint = refit_bias(missed, setup.rules, zeros, is_free)
+    if new_types is not None and new_types.any() and setup.options.fitting.distinguish_types:
+        shift = refit_bias(missed, setup.rules, zeros, is_free & new_types)
+        if "frame_fit" in missed and unexplained(missed, shift) > POOR_FIT * unexplained(missed, joint):
+            log.warning(
+                "Only the new types' bias was fitted, which leaves an error of %.3g a frame. If this data "
+                "has another zero than the saved model's, use init.bias=change, which leaves %.3g.",
+                *(unexplained(missed, each) for each in (shift, joint)),
+            )
+    _store(model, bias + shift)
+
+
+def _with_presets(model: AtomicModel) -> tuple[np.ndarray, np.ndarray]:
+    """The (types, width) bias, and the (types,) mask of those that no preset pins."""
+    bias = model.fitting.bias.cpu().numpy().copy()
+    is_free = np.ones(len(bias), dtype=bool)
+    for name, values in model.options.pinned_bias.items():
+        index = model.rules.type_index("preset_out_bias", name)
+        bias[index], is_free[index] = values, False
+    return bias, is_free
+
+
+def _store(model: AtomicModel, bias: np.ndarray) -> None:
+    model.fitting.bias.copy_(torch.from_numpy(bias))
+
+
+def _survey_errors(model: AtomicModel, setup: Setup) -> Arrays:
+    surveyor = Surveyor(setup.train.reader, setup.finder, setup.train.terms)
+    names = {surveyor.frame_label.name, surveyor.atom_label.name}
+    survey: Arrays = {}
+    for frame in _labelled_frames(setup, names):
+        with torch.no_grad():
+            outputs = model(build_graph([frame], setup.finder), ())
+        errors = {n: frame.arrays[n] - outputs[n].cpu().numpy() for n in names & frame.arrays.keys()}
+        survey = merge_surveys([survey, surveyor.labels([dataclasses.replace(frame, arrays=errors)])])
+    return survey
+
+
+def _labelled_frames(setup: Setup, names: set[str]) -> Iterator[Frame]:
+    every = [
+        pair for source in setup.spec.train for pair in source.by_set() if names & set(pair[0].first_with)
+    ]
+    stride = math.ceil(sum(len(numbers) for _, numbers in every) / FRAMES_TO_PREDICT)
+    for frames, numbers in every:
+        for number in numbers[::stride].tolist():
+            yield setup.train.reader.read(Sample(frames, number))

@@ -1,0 +1,157 @@
+"""One pass over all frames that checks them and measures what a new model needs, in a form that merges."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from runner.contracts import Arrays, OptionError, Source, Statistic, deviation, merge_moments, moments_of
+from runner.domains.atomistic.data.frames import Frame, FrameReader, Sample
+from runner.domains.atomistic.graph import GraphRules, NeighbourFinder
+from runner.domains.atomistic.model import output_fields
+from runner.domains.atomistic.training.batch import has_labels
+from runner.domains.atomistic.training.losses.terms import Term
+
+RANK_TOLERANCE = 1e-10
+"""Far above the rounding of many merges, and far below any singular value of a table of atom counts."""
+
+
+def _triangle(*blocks: np.ndarray) -> np.ndarray:
+    """The R of the stacked rows' QR factorisation: all that least squares needs of them."""
+    rows = np.vstack(blocks)
+    return np.asarray(np.linalg.qr(np.vstack([rows, np.zeros((rows.shape[1],) * 2)]), mode="r"))
+
+
+MERGES: dict[str, Callable[..., np.ndarray]] = {
+    "labelled_frames": np.add,
+    "fparam": merge_moments,
+    "aparam": merge_moments,
+    "frame_labels": merge_moments,
+    "atom_labels": merge_moments,
+    "frame_fit": _triangle,
+}
+"""How two values of each statistic of the labels and inputs are joined. `GraphRules.merges` has the rest."""
+
+
+def merge_surveys(surveys: Sequence[Arrays], merges: Mapping[str, Callable[..., Any]] = MERGES) -> Arrays:
+    """Joins the surveys of several sets of frames. Only the keys of `merges` are kept."""
+    parts = {key: [survey[key] for survey in surveys if key in survey] for key in merges}
+    return {key: functools.reduce(merges[key], values) for key, values in parts.items() if values}
+
+
+class Surveyor:
+    def __init__(self, reader: FrameReader, finder: NeighbourFinder, terms: Sequence[Term]) -> None:
+        self.reader, self.finder, self.terms = reader, finder, terms
+        self.rules = finder.rules
+        self.frame_label, self.atom_label = output_fields(self.rules.options.fitting)
+
+    def statistic(self, name: str, source: Source) -> Statistic:
+        rules = self.rules
+        settings = rules.cache_key() | {
+            "has_output": rules.has_output.tolist(),
+            "arrays": [
+                [f.name, f.width, np.asarray(f.default).tolist()] for f in self.reader.fields.values()
+            ],
+            "terms": [term.name for term in self.terms],
+            "output": self.frame_label.name,
+            "intensive": rules.options.fitting.intensive,
+        }
+        merges = MERGES | rules.merges
+        return Statistic(name=name, source=source, settings=settings, measure=self.measure, merge=merges)
+
+    def measure(self, samples: list[Sample]) -> Arrays:
+        frames = [self.reader.read(sample) for sample in samples]
+        geometry = merge_surveys(
+            [self.rules.measure(self.finder.pairs(frame)) for frame in frames], self.rules.merges
+        )
+        labelled = [sum(has_labels(frame, term) for frame in frames) for term in self.terms]
+        inputs = {
+            field.name: moments_of(np.concatenate([frame.arrays[field.name] for frame in frames]))
+            for field in self.rules.inputs()
+            if field.name in MERGES
+        }
+        return geometry | inputs | self.labels(frames) | {"labelled_frames": np.array(labelled)}
+
+    def labels(self, frames: Sequence[Frame]) -> Arrays:
+        """What the fit of the output bias needs."""
+        return self._frame_labels(frames) | self._atom_labels(frames)
+
+    def _frame_labels(self, frames: Sequence[Frame]) -> Arrays:
+        frames = [frame for frame in frames if self.frame_label.name in frame.arrays]
+        if not frames:
+            return {}
+        num_types = len(self.rules.type_map)
+        labels = np.concatenate([frame.arrays[self.frame_label.name] for frame in frames])
+        counts = np.stack([np.bincount(frame.types, minlength=num_types) for frame in frames])
+        counts = counts * self.rules.has_output[:num_types]
+        if self.rules.options.fitting.intensive:
+            counts = counts / counts.sum(1, keepdims=True)
+        return {
+            "frame_fit": _triangle(np.hstack([counts, np.ones((len(frames), 1)), labels])),
+            "frame_labels": moments_of(labels / counts.sum(1, keepdims=True)),
+        }
+
+    def _atom_labels(self, frames: Sequence[Frame]) -> Arrays:
+        frames = [frame for frame in frames if self.atom_label.name in frame.arrays]
+        if not frames or self.atom_label.name == "atom_ener":
+            return {}
+        labels = np.concatenate([frame.arrays[self.atom_label.name] for frame in frames])
+        types = np.concatenate([frame.types for frame in frames])
+        has_output = self.rules.has_output[types]
+        by_type = [moments_of(labels[has_output & (types == t)]) for t in range(len(self.rules.type_map))]
+        return {"atom_labels": np.stack(by_type, 1)}
+
+
+def output_statistics(survey: Arrays, rules: GraphRules, pins: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """Each type's bias and the spread of what it leaves, both (types, width). `pins` keeps given ones."""
+    fitting = rules.options.fitting
+    shape = (len(rules.type_map), output_fields(fitting)[0].width)
+    bias, spread, is_known = np.zeros(shape), np.ones(shape), np.zeros(shape[0], dtype=bool)
+    if "atom_labels" in survey:
+        moments = survey["atom_labels"]
+        is_known = moments[0, :, 0] > 0
+        bias[is_known], spread[is_known] = moments[1, is_known], deviation(moments)[is_known]
+    has_atom_labels = is_known.copy()
+    for name, values in rules.options.pinned_bias.items() if pins else ():
+        if np.size(values) not in (1, shape[1]):
+            raise OptionError(f"model.preset_out_bias.{name}", values, f"needs {shape[1]} value(s).")
+        index = rules.type_index("preset_out_bias", name)
+        bias[index], is_known[index] = values, True
+    if "frame_fit" in survey and fitting.distinguish_types:
+        bias[~is_known], spread[~has_atom_labels] = _fit_bias(survey["frame_fit"], bias, is_known)
+    elif "frame_fit" in survey:
+        bias[~is_known], spread[:] = survey["frame_labels"][1], deviation(survey["frame_labels"])
+    # Labels that the bias explains exactly leave nothing to scale by.
+    return bias, np.where(spread > RANK_TOLERANCE * np.abs(bias).max(0), spread, 1.0)
+
+
+def refit_bias(survey: Arrays, rules: GraphRules, bias: np.ndarray, is_free: np.ndarray) -> np.ndarray:
+    """The (types, width) `bias` with those types fitted anew that are free and have labels."""
+    bias, is_free = bias.copy(), is_free.copy()
+    if "atom_labels" in survey:
+        labelled = is_free & (survey["atom_labels"][0, :, 0] > 0)
+        bias[labelled], is_free[labelled] = survey["atom_labels"][1, labelled], False
+    if "frame_fit" in survey and rules.options.fitting.distinguish_types:
+        is_free &= survey["frame_fit"][:, : len(bias)].any(0)
+        bias[is_free] = _fit_bias(survey["frame_fit"], bias, ~is_free)[0]
+    elif "frame_fit" in survey:
+        bias[is_free] = survey["frame_labels"][1]
+    return bias
+
+
+def unexplained(survey: Arrays, bias: np.ndarray) -> float:
+    """The root mean square over frames of what the (types, width) `bias` leaves of their labels."""
+    counts, ones, labels = np.split(survey["frame_fit"], [len(bias), len(bias) + 1], axis=1)
+    return float(np.linalg.norm(labels - counts @ bias) / np.linalg.norm(ones))
+
+
+def _fit_bias(triangle: np.ndarray, bias: np.ndarray, is_known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The smallest least-squares bias of the other types, and the residual's deviation."""
+    counts, ones, labels = np.split(triangle, [len(bias), len(bias) + 1], axis=1)
+    remainder = labels - counts[:, is_known] @ bias[is_known]
+    fitted = np.linalg.lstsq(counts[:, ~is_known], remainder, rcond=RANK_TOLERANCE)[0]
+    residual = remainder - counts[:, ~is_known] @ fitted
+    num_frames = np.square(ones).sum()
+    centred = residual - ones * (ones.T @ residual) / num_frames
+    return fitted, np.sqrt(np.square(centred).sum(0) / num_frames)
