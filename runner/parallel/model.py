@@ -78,7 +78,10 @@ class ShardedModel:
         """The name of the trainable parameter at each path of the whole model. A tied one has many paths."""
         self._trainable_names = list(dict.fromkeys(self.aliases.values()))
         self._buffer_names = [name for name, _ in module.named_buffers() if name in self.meta_tensors]
-        buffer_parents = {name: module.get_submodule(name.rpartition(".")[0]) for name in self._buffer_names}
+        # Built-in modules never change their buffers in a pass, and those can be too large to copy or send.
+        # They are told apart before sharding, because FSDP2 changes the class of a module.
+        parents = {name: module.get_submodule(name.rpartition(".")[0]) for name in self._buffer_names}
+        custom_parents = {name: parent for name, parent in parents.items() if not _is_built_in(parent)}
 
         initial = InitialValues(module, world, deferred or Deferred()) if self._is_partitioned else None
         _move_to_device(module, world)
@@ -99,12 +102,7 @@ class ShardedModel:
         self._holders = {placement.names[path]: holders for path, holders in placement.holders.items()}
         self._count_weights = {n: num_shards(p) / self._holders[n].size for n, p in self.parameters.items()}
         """For each parameter, 1 over the number of ranks with this shard. A sum then counts it once."""
-        # Built-in modules never change their buffers in a pass, and those can be too large to copy or send.
-        self._running_names = [
-            name
-            for name, parent in buffer_parents.items()
-            if not _is_built_in(parent) and parent not in placement.remote
-        ]
+        self._running_names = [n for n, parent in custom_parents.items() if parent not in placement.remote]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """Calls the module, under autocast if the run uses half precision."""
