@@ -8,20 +8,11 @@ import pytest
 
 from tests.support.folders import ROOT
 
-LAYERS = [
-    ["base"],
-    ["config"],
-    ["contracts"],
-    ["launch"],
-    ["multitask"],
-    ["parallel", "optim", "data", "store", "report"],
-    ["engine"],
-    ["jobs"],
-    ["experiment"],
-    ["cli", "testing"],
-    ["__main__", "__init__"],
+ORDER = [
+    *("base", "config", "contracts", "launch", "parallel", "store", "optim", "data", "report"),
+    *("multitask", "engine", "jobs", "experiment", "testing", "cli", "__main__", "__init__"),
 ]
-HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
+"""Each package may import only those before it."""
 SOURCES = {
     path: path.relative_to(ROOT / "runner").with_suffix("").parts for path in (ROOT / "runner").rglob("*.py")
 }
@@ -52,14 +43,14 @@ def imports_of(path):
             yield node.module
 
 
-def test_no_module_imports_a_higher_layer_or_a_domain():
+def test_no_module_imports_a_later_package_or_a_domain():
     for path, parts in SOURCES.items():
         for imported in (name.split(".")[1:] for name in imports_of(path) if name.startswith("runner.")):
             if parts[0] == "domains":
                 is_own = imported[:2] in (list(parts[:2]), ["domains", "precision"], ["domains", "constants"])
                 assert imported[0] in ("base", "config", "contracts") or is_own, path
             else:
-                assert HEIGHT[imported[0]] <= HEIGHT[parts[0]], path
+                assert imported[0] in ORDER[: ORDER.index(parts[0]) + 1], path
 
 
 @pytest.mark.parametrize(
@@ -72,6 +63,12 @@ def test_only_one_package_knows(pattern, home):
     } == {home}
 
 
+def test_the_architecture_page_lists_the_packages_in_their_order():
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    table = page.partition("## The packages")[2].partition("##")[0]
+    assert re.findall(r"^\| `(\w+)(?:/|\.py)` \|", table, re.MULTILINE) == ORDER[-3::-1]
+
+
 def test_only_the_listed_private_modules_of_torch_and_hydra_are_imported():
     found = set()
     for node in (node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))):
@@ -82,23 +79,29 @@ def test_only_the_listed_private_modules_of_torch_and_hydra_are_imported():
     assert {name for name in found if re.match(r"(torch|hydra|omegaconf)\b.*\._", name)} == PRIVATE_IMPORTS
 
 
-def test_no_import_cycle_at_run_time():
-    """Imports inside functions count, and those under TYPE_CHECKING do not."""
+def test_no_import_cycle():
+    """Imports inside functions count, and so do those under TYPE_CHECKING.
+
+    `contracts` is the one exception to the latter: data makes a task, whose methods take that data's types.
+    """
     modules = {
         ".".join(("runner", *parts)).removesuffix(".__init__"): path for path, parts in SOURCES.items()
     }
 
-    def imported(node):
+    def imported(node, with_types):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             submodules = [f"{node.module}.{alias.name}" for alias in node.names]
             yield from (name if name in modules else node.module for name in submodules)
         is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-        for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
-            yield from imported(child)
+        for child in node.orelse if is_for_types and not with_types else ast.iter_child_nodes(node):
+            yield from imported(child, with_types)
 
-    graph = {name: set(imported(ast.parse(path.read_text()))) for name, path in modules.items()}
+    graph = {
+        name: set(imported(ast.parse(path.read_text()), not name.startswith("runner.contracts")))
+        for name, path in modules.items()
+    }
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= modules.keys()
 
 

@@ -23,7 +23,7 @@ Step = Mapping[Kind, Callable[[Content], Content]]
 
 _WEATHER = {"areas": "cosine", "climatology_harmonics": 0}
 _WEATHER_FILES = _WEATHER | {"lead_months": 0, "cf_valid_range": False}
-_VALUES_OF_FORMAT_1: dict[str, Content] = {
+VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.optim.LKF": {"rule": "deepmd"},
     "runner.domains.pde.RelativeL2": {"equal_channels": False},
     "runner.domains.pde.Fields": {"normalise_coordinates": False},
@@ -56,7 +56,7 @@ def _is_of_first_release(config: Mapping[str, Any]) -> bool:
 def _config_to_2(config: Content) -> Content:
     config = copy.deepcopy(config)
     for part in _parts(config):
-        for key, value in _VALUES_OF_FORMAT_1.get(str(part["_target_"]), {}).items():
+        for key, value in VALUES_OF_FORMAT_1.get(str(part["_target_"]), {}).items():
             part.setdefault(key, value)
         if part["_target_"] in ("runner.domains.pde.Fields", "runner.domains.pde.Trajectories"):
             # Format 1 made this check only together with the normalisation.

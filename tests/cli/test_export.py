@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import runner
-from tests.support.runs import TINY_DARCY, cli, environment, summary, train
+from tests.support.parts import own
+from tests.support.runs import TINY_DARCY, cli, compose, environment, summary, train
 
 
 @pytest.fixture
@@ -60,3 +61,16 @@ def test_predictions_give_the_scores_of_the_chosen_weights(run, tmp_path):
         json.loads(cli("evaluate", run, "split=test", cwd=tmp_path).stdout.splitlines()[-1])
         == summary(run)["test"]
     )
+
+
+def test_a_custom_model_lists_its_own_format_with_options(tmp_path):
+    runner.run(own(compose(tmp_path / "run", "training.steps=1"), model={"_target_": "ExportsText"}))
+    lines = cli("export", "run", "format=text", "digits=2", cwd=tmp_path).stdout.splitlines()
+    assert lines[-2:] == ["Open model.txt in an editor.", str(tmp_path / "run" / "export" / "model.txt")]
+    weight = runner.load(tmp_path / "run", trust=True).weight
+    assert (tmp_path / "run" / "export" / "model.txt").read_text() == f"{float(weight.detach().sum()):.2f}"
+    for keys, cure in (
+        (["format=txt"], "Did you mean 'text'"),
+        (["digits=2"], "unknown key for this format"),
+    ):
+        assert cure in cli("export", "run", *keys, cwd=tmp_path, status=2).stderr

@@ -14,6 +14,7 @@ from hydra.experimental.callback import Callback
 from torch import nn
 
 import runner
+from runner.contracts import ExportFormat, Options, option
 
 
 class Points:
@@ -106,6 +107,26 @@ class Operator(nn.Linear):
         super().__init__(1, 1)
         if bug:
             raise ZeroDivisionError("the model's own bug")
+
+
+class TextOptions(Options):
+    digits: int = option(6, "Digits after the point.")
+
+
+def write_text(model, model_file, output, options):
+    return (
+        f"{float(model.weight.detach().sum()):.{options.digits}f}".encode(),
+        f"Open {output.name} in an editor.",
+    )
+
+
+class ExportsText(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+        text = ExportFormat(
+            summary="text", suffix=".txt", writer=f"{__name__}.write_text", options=TextOptions
+        )
+        self.export_formats = {"text": text}
 
 
 class NoteObjective(Callback):

@@ -1,0 +1,108 @@
+"""A file of an earlier format is read as today's, and a run keeps the values that it began with."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+import runner
+from runner.config.check import check_config
+from runner.config.recipes import options_class
+from runner.store import upgrade
+from runner.store.stored_run import StoredRun
+from tests.support.parts import snapshot
+from tests.support.runs import QUIET, TINY_DARCY, assert_same_bits, cli, summary, train
+
+HERE = Path(__file__).parent
+CONFIGS = sorted([*HERE.glob("runs/*/*/config.yaml"), *HERE.glob("formats/*/config.yaml")])
+
+
+def as_first_release_saved_it(run, change):
+    """Rewrites a run's config without what that release lacked."""
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    del config["format"], config["training"]["pipeline_parallel"]
+    change(config)
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    return config
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: str(path.parent.relative_to(HERE)))
+def test_upgrading_is_pure_and_gives_a_valid_config(path):
+    stored = yaml.safe_load(path.read_text())
+    before = copy.deepcopy(stored)
+    config = upgrade.upgraded("config", stored, path)
+    assert stored == before
+    assert upgrade.upgraded("config", {"format": upgrade.FORMAT, **config}, path) == config
+    assert check_config(config).training.steps == stored["training"]["steps"]
+
+
+@pytest.mark.parametrize("target", upgrade.VALUES_OF_FORMAT_1)
+def test_each_old_value_belongs_to_an_option_whose_default_is_another(target):
+    defaults = options_class(target).defaults()
+    assert all(defaults[key] != value for key, value in upgrade.VALUES_OF_FORMAT_1[target].items())
+
+
+def test_reading_a_stored_run_changes_nothing(tmp_path):
+    run = StoredRun(shutil.copytree(HERE / "formats" / "1", tmp_path / "run"))
+    (run.path / "plots").mkdir()
+    (run.path / "plots" / "fields.png").touch()
+    before = snapshot(run.path)
+    assert run.config["loss"]["equal_channels"] is False
+    assert (run.summary["status"], run.summary["step"], run.provenance["processes"]) == ("stopped", 4, 2)
+    assert run.rows == [json.loads(line) for line in run.metrics_file.read_text().splitlines()]
+    assert run.plots == {"fields": run.path / "plots" / "fields.png"}
+    assert snapshot(run.path) == before
+
+
+@pytest.mark.parametrize("version", [upgrade.FORMAT + 1, 0, "2"])
+def test_a_config_of_an_unknown_format_is_refused(tmp_path, version):
+    config = yaml.safe_load(CONFIGS[0].read_text()) | {"format": version}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    with pytest.raises(runner.InputError, match=r"config\.yaml has format"):
+        assert StoredRun(tmp_path).config
+    with pytest.raises(runner.InputError, match="has format"):
+        runner.run(config)
+
+
+def test_a_first_command_that_now_gives_another_config_is_refused_and_names_resume(tmp_path):
+    keys = [*TINY_DARCY, "optimizer=lkf", "training.steps=3"]
+    train(tmp_path / "unbroken", *keys, "optimizer.rule=deepmd")
+    train(tmp_path / "old", *keys, "optimizer.rule=deepmd", "training.stop_at_step=1")
+    config = as_first_release_saved_it(tmp_path / "old", lambda config: config["optimizer"].pop("rule"))
+    before = snapshot(tmp_path / "old")
+    message = cli(*keys, *QUIET, "run_dir=old", cwd=tmp_path, status=2).stderr
+    assert "optimizer.rule: deepmd in the run, now scaled" in message
+    assert f"python -m runner resume {tmp_path / 'old'}" in message
+    assert snapshot(tmp_path / "old") == before
+    cli("resume", "old", cwd=tmp_path)
+    assert_same_bits(tmp_path / "old", tmp_path / "unbroken")
+
+    # The saved config also keeps its meaning where a user hands it over, and takes overrides of newer keys.
+    runner.run(config | {"run_dir": str(tmp_path / "python")})
+    assert StoredRun(tmp_path / "python").config["optimizer"]["rule"] == "deepmd"
+    for override, rule in (("seed=0", "deepmd"), ("optimizer.rule=scaled", "scaled")):
+        composed = cli("--config-path", "old", "--cfg", "job", override, cwd=tmp_path).stdout
+        assert yaml.safe_load(composed)["optimizer"]["rule"] == rule
+
+
+def test_a_first_command_heeds_an_edited_experiment(tmp_path):
+    (experiment := tmp_path / "conf" / "experiment" / "mine.yaml").parent.mkdir(parents=True)
+    command = ["--config-dir", "conf", "experiment=mine", *TINY_DARCY, *QUIET, "run_dir=run"]
+    experiment.write_text("# @package _global_\ntraining: {stop_at_step: 2, device: cpu}\n")
+    cli(*command, cwd=tmp_path)
+    as_first_release_saved_it(tmp_path / "run", lambda config: None)
+    experiment.write_text("# @package _global_\nseed: 1\n")
+    assert "seed: 0 in the run, now 1" in cli(*command, cwd=tmp_path, status=2).stderr
+    experiment.write_text("# @package _global_\ntraining: {device: cpu}\n")
+    cli(*command, cwd=tmp_path)
+    assert summary(tmp_path / "run")["status"] == "finished"
+
+
+def test_a_model_file_of_this_format_needs_its_checksum(tmp_path):
+    content = (HERE / "models" / "2" / "se_a.safetensors").read_bytes()
+    (tmp_path / "model.safetensors").write_bytes(content.replace(b'"sha256"', b'"sha25x"'))
+    with pytest.raises(runner.InputError, match="checksum"):
+        runner.load(tmp_path / "model.safetensors")
