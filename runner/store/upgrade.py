@@ -21,14 +21,14 @@ Content = dict[str, Any]
 Step = Mapping[Kind, Callable[[Content], Content]]
 """For each kind of file that a new format changes, a pure function from the old content to the new."""
 
-_WEATHER = {"areas": "cosine", "climatology_harmonics": 0}
-_WEATHER_FILES = _WEATHER | {"lead_months": 0, "cf_valid_range": False}
+_WEATHER_FILES = {"areas": "cosine", "climatology_harmonics": 0, "lead_months": 0, "cf_valid_range": False}
 VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.optim.LKF": {"rule": "deepmd"},
     "runner.domains.pde.RelativeL2": {"equal_channels": False},
     "runner.domains.pde.Fields": {"normalise_coordinates": False},
+    "runner.domains.pde.Trajectories": {"normalise_coordinates": False},
     "runner.domains.atomistic.Atoms": {"conventions": False},
-    "runner.domains.weather.SimulatedAtmosphere": _WEATHER,
+    "runner.domains.weather.SimulatedAtmosphere": {"areas": "cosine"},
     "runner.domains.weather.GridData": _WEATHER_FILES,
     "runner.domains.weather.StationData": _WEATHER_FILES,
 }
@@ -60,7 +60,7 @@ def _config_to_2(config: Content) -> Content:
             part.setdefault(key, value)
         if part["_target_"] in ("runner.domains.pde.Fields", "runner.domains.pde.Trajectories"):
             # Format 1 made this check only together with the normalisation.
-            part.setdefault("refuse_ambiguous_xy", part.get("normalise_coordinates", True))
+            part.setdefault("refuse_ambiguous_xy", part["normalise_coordinates"])
     if _is_of_first_release(config) and config["init"]["architecture"]:
         # A dropout rate of 0 then gave way to the pretrained model's, which is what null means today.
         base = config["model"]

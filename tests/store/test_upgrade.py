@@ -25,7 +25,7 @@ def as_first_release_saved_it(run, change):
     config = yaml.safe_load((run / "config.yaml").read_text())
     del config["format"], config["training"]["pipeline_parallel"]
     change(config)
-    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    (run / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     return config
 
 
