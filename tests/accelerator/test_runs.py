@@ -1,4 +1,4 @@
-"""Each domain, optimizer, precision, stage and verb on the accelerator, against the CPU."""
+"""Each domain, optimizer, precision, stage and command on the accelerator, against the CPU."""
 
 import itertools
 import json
@@ -94,23 +94,23 @@ def test_weights_gathered_in_half_precision_give_the_loss_of_whole_ones(tmp_path
 
 
 @pytest.mark.parametrize("domain", DOMAINS)
-def test_each_verb(tmp_path, domain):
-    def verb(*arguments):
+def test_each_run_command(tmp_path, domain):
+    def run_command(*arguments):
         return cli(*arguments, cwd=tmp_path).stdout.splitlines()[-1]
 
     keys = [*DOMAINS[domain], "training.deterministic=true", "training.processes=1", "logging.plots=false"]
-    verb(*keys, "training.stop_at_step=2", "run_dir=run")
-    verb("resume", "run")
+    run_command(*keys, "training.stop_at_step=2", "run_dir=run")
+    run_command("resume", "run")
     assert KIND in json.loads((tmp_path / "run" / "provenance.json").read_text())["device"]
-    verb("reproduce", "run", "run_dir=again")
+    run_command("reproduce", "run", "run_dir=again")
     assert_same_bits(tmp_path / "again", tmp_path / "run")
     scores = summary(tmp_path / "run")["val"]
     for device in (KIND, "cpu"):
-        found = json.loads(verb("evaluate", "run", f"training.device={device}"))
+        found = json.loads(run_command("evaluate", "run", f"training.device={device}"))
         assert {name: found[name] for name in scores} == pytest.approx(scores, rel=1e-3, abs=1e-5)
-    assert (tmp_path / verb("predict", "run")).exists()
-    assert runner.load(verb("export", "run")).state_dict().keys()
+    assert (tmp_path / run_command("predict", "run")).exists()
+    assert runner.load(run_command("export", "run")).state_dict().keys()
     if domain == "fields":
-        program = torch.export.load(verb("export", "run", "format=program", ON_DEVICE))
+        program = torch.export.load(run_command("export", "run", "format=program", ON_DEVICE))
         assert program.state_dict
-        assert "training.zero_stage" in verb("tune", "steps=2", *keys, "training.batch_size=1")
+        assert "training.zero_stage" in run_command("tune", "steps=2", *keys, "training.batch_size=1")

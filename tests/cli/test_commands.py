@@ -1,4 +1,4 @@
-"""Training and the verbs, as a user types them."""
+"""Training and the other commands, as a user types them."""
 
 import json
 import shutil

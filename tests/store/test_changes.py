@@ -89,8 +89,8 @@ def test_a_finished_run_and_its_verbs_report_changed_data(tmp_path, capsys):
         np.save(file := tmp_path / split / "set.000" / path.name, 2 * np.load(file))
     train(tmp_path / "run", *keys)
     assert "Warning: The scores are those of the data as it was" in capsys.readouterr().out
-    for verb in ("evaluate", "predict"):
-        told = cli(verb, "run", cwd=tmp_path).stdout
+    for name in ("evaluate", "predict"):
+        told = cli(name, "run", cwd=tmp_path).stdout
         assert all(f"Warning: data.{split} has changed" in told for split in ("train", "val"))
 
 
