@@ -211,9 +211,10 @@ def _hooks(context: Context, model: ShardedModel) -> dict[str, Hook]:
 
 def _try_out(settings: Settings, loader: Loader, model: ShardedModel, best: BestModels) -> None:
     """Runs the task's checks and a short validation, to find a fault now and not after hours of training."""
+    tasks = {id(data.task): data.task for data in loader.task_data.values()}  # A mix's sources share one.
     with model.evaluating():
-        for data in loader.task_data.values():
-            data.task.check_at_start(model, model.to_device)
+        for task in tasks.values():
+            task.check_at_start(model, model.to_device)
     if num_batches := settings.validation.sanity_batches:
         scores = score(model, loader, "val", num_batches=num_batches) or {}
         # The ranking metric may lack labels in these few batches.

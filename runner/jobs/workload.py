@@ -166,9 +166,10 @@ def build_workload(context: Context, purpose: Purpose = "training") -> Workload:
         if mode != "ratio":
             raise OptionError(f"tasks.{name}.data.mode", mode, "tasks are drawn at random, so use ratio.")
         members[name] = Member(task, configs[name].model, chances[name] / total)
+        on_branch = cast(Task, BranchTask(task, name))
         for data in task_data:
             ratio = members[name].probability * data.ratio / sum(each.ratio for each in task_data)
-            all_data[data.name] = replace(data, ratio=ratio, task=cast(Task, BranchTask(task, name)))
+            all_data[data.name] = replace(data, ratio=ratio, task=on_branch)
     by_epochs = all(config.epochs for config in configs.values())
     return Workload(members, all_data, "random", watch, math.ceil(round(total, 6)) if by_epochs else None)
 
