@@ -61,6 +61,9 @@ def _config_to_2(config: Content) -> Content:
         if part["_target_"] in ("runner.domains.pde.Fields", "runner.domains.pde.Trajectories"):
             # Format 1 made this check only together with the normalisation.
             part.setdefault("refuse_ambiguous_xy", part["normalise_coordinates"])
+        if str(part["_target_"]).startswith("runner.domains.weather.") and "max_memory_gb" in part:
+            # In format 1, this machine key also decided whether the climatology has harmonics.
+            part.setdefault("climatology_harmonics_gb", part["max_memory_gb"])
     if _is_of_first_release(config) and config["init"]["architecture"]:
         # A dropout rate of 0 then gave way to the pretrained model's, which is what null means today.
         base = config["model"]

@@ -45,6 +45,12 @@ def test_each_old_value_belongs_to_an_option_whose_default_is_another(target):
     assert all(defaults[key] != value for key, value in upgrade.VALUES_OF_FORMAT_1[target].items())
 
 
+def test_a_weather_run_keeps_the_limit_that_chose_its_climatology():
+    stored = yaml.safe_load((HERE / "runs" / "1" / "weather_seasons" / "config.yaml").read_text())
+    stored["data"]["max_memory_gb"] = 64.0
+    assert upgrade.upgraded("config", stored, "")["data"]["climatology_harmonics_gb"] == 64.0
+
+
 def test_reading_a_stored_run_changes_nothing(tmp_path):
     run = StoredRun(shutil.copytree(HERE / "formats" / "1", tmp_path / "run"))
     (run.path / "plots").mkdir()

@@ -128,6 +128,15 @@ def test_half_a_year_warns_that_its_seasons_count_as_skill(tmp_path, caplog):
     assert "has no seasons, so they count as skill" in caplog.text
 
 
+def test_the_memory_limit_refuses_a_climatology_and_never_chooses_another(tmp_path):
+    keys = seasons(tmp_path / "a.nc", np.arange(800))
+    smooth = Setup(GridData(**keys)).scores()
+    with pytest.raises(InputError, match="max_memory_gb"):
+        Setup(GridData(**keys, max_memory_gb=2e-6))
+    plain = Setup(GridData(**keys, max_memory_gb=2e-6, climatology_harmonics_gb=2e-6)).scores()
+    assert plain == Setup(GridData(**keys, climatology_harmonics=0)).scores() != smooth
+
+
 @pytest.mark.parametrize(("harmonics", "low", "high"), [(None, 0, 0.2), (0, 0.75, 0.85)])
 def test_the_ten_day_acc_of_persistence_in_five_cities(harmonics, low, high):
     data = StationData(

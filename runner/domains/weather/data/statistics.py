@@ -42,7 +42,7 @@ def choose_slots(states: States, options: SampleOptions, source: str) -> Climato
     if options.climatology_harmonics and months < FEWEST_MONTHS[0]:
         problem = f"training has data in {months} months of the year, and a fit needs {FEWEST_MONTHS[0]}."
         raise OptionError("data.climatology_harmonics", options.climatology_harmonics, problem)
-    fits = months >= FEWEST_MONTHS[0] and _gigabytes(smooth, states) <= options.max_memory_gb
+    fits = months >= FEWEST_MONTHS[0] and _gigabytes(smooth, states) <= options.climatology_harmonics_gb
     slots = smooth if options.climatology_harmonics or (is_open and fits) else slots
     label = f" of {source}" if source else ""
     year = (

@@ -96,6 +96,9 @@ class SampleOptions(Options):
         minimum=0,
         maximum=5,
     )
+    climatology_harmonics_gb: float = option(
+        16.0, "`climatology_harmonics=null` takes harmonics only if they need at most so many GB.", above=0
+    )
     climatology_hours: Literal[1, 2, 3, 4, 6, 8, 12, 24] | None = option(
         None,
         "The number of hours of the day that share a mean in the climatology. null gives each hour its own.",
