@@ -22,7 +22,7 @@ __getattr__, __all__ = lazy_exports(
         "TensorLoss": "training.losses.observables",
         "DosLoss": "training.losses.observables",
         "PropertyLoss": "training.losses.observables",
-        "DenoiseLoss": "training.losses.denoise",
+        "DenoiseLoss": "training.losses.observables",
         "Calculator": "export.calculator",
         "convert_deepmd": "convert.experiment",
     },

@@ -1,6 +1,6 @@
-"""What LAMMPS's `pair_style mliap unified` unpickles. Exported files name this class and its arguments.
+"""The class that LAMMPS's `pair_style mliap unified` unpickles. Exported files name it and its arguments.
 
-Nothing here imports torch before the first step, which must prepare for that.
+Nothing here imports torch before the first step, which must prepare for that import.
 """
 
 import ctypes
@@ -16,12 +16,17 @@ import numpy as np
 
 
 class Unified:
+    """A potential in the form that LAMMPS's ML-IAP package calls. It builds the model on first use."""
+
     ndescriptors = nparams = 1
 
     def __init__(
         self, model_file: bytes, type_map: list[str], rcut: float, hops: int, inputs: dict[str, list[float]]
     ) -> None:
-        """An atom's energy depends on atoms up to `hops` cut-offs away, so LAMMPS must list all of those."""
+        """Keeps the model.
+
+        An energy depends on atoms up to `hops` cut-offs away, so LAMMPS must list those.
+        """
         self._arguments = model_file, type_map, rcut, hops, inputs
         self.element_types, self.rcutfac = type_map, hops * rcut / 2
 
@@ -47,11 +52,12 @@ class Unified:
         return OnPairList(model, hops, inputs)
 
     def compute_descriptors(self, data: Any) -> None:
-        """LAMMPS calls this and `compute_gradients` for models that it differentiates itself."""
+        """Does nothing. LAMMPS calls this and `compute_gradients` for models that it differentiates."""
 
     compute_gradients = compute_descriptors
 
     def compute_forces(self, data: Any) -> None:
+        """Writes the energies and the pair forces of one step into LAMMPS's `data`."""
         if not data.nlistatoms:
             if data.eflag:
                 data.energy = 0.0
@@ -68,7 +74,7 @@ class Unified:
 
 
 def _bind_torch_to_its_own_blas() -> None:
-    """Otherwise the OpenBLAS that LAMMPS has loaded answers some of its calls, and crashes."""
+    """Loads torch's library first, or the OpenBLAS of LAMMPS would answer its calls, and crash."""
     spec = importlib.util.find_spec("torch")
     if "torch" not in sys.modules and spec and spec.origin and hasattr(os, "RTLD_DEEPBIND"):
         for library in Path(spec.origin).parent.glob("lib/libtorch_cpu.so"):

@@ -11,8 +11,7 @@ from runner.config import recipes
 from runner.contracts import Draw, Progress
 from runner.domains import atomistic
 from runner.domains.atomistic.data.finding import System
-from runner.domains.atomistic.data.frames import Sample, StoredFrame
-from runner.domains.atomistic.data.memory import MemorySet
+from runner.domains.atomistic.data.frames import MemorySet, Sample, StoredFrame
 from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.training.task import AtomisticTask
 

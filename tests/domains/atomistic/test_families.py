@@ -29,6 +29,7 @@ from tests.domains.atomistic.harness import (
     TINY_DPA3,
     V2,
     build,
+    measure,
     random_frame,
     write_system,
     xyz,
@@ -298,6 +299,8 @@ def test_a_family_from_outside_the_package_is_sized_trained_and_fine_tuned(tmp_p
     runner.run(config(tmp_path / "more", SPRINGS, *start, f"data.train={other}", "init.fresh=[stiffness]"))
     more = runner.load(tmp_path / "more", trust=True)
     assert (more.type_map, more.options.rest_length) == ([*NAMES, "S"], first.options.rest_length)
+    with pytest.raises(runner.InputError, match="Unset fitting, spin and atom_exclude_types"):
+        build(FRAMES, model=SPRINGS | {"atom_exclude_types": ["C"]})
     with pytest.raises(runner.InputError, match="none of DeePMD's models"):
         runner.run(config(tmp_path / "refused", TINY, *start))
 
@@ -309,3 +312,13 @@ def test_the_architecture_of_a_pretrained_model_replaces_any_other_family(tmp_pa
         runner.run(config(tmp_path / "refused", SPRINGS, *start))
     runner.run(config(tmp_path / "same", SPRINGS, *start, "init.architecture=true"))
     torch.testing.assert_close(weights(tmp_path / "same"), weights(tmp_path / "first"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [(TINY, "none of DeePMD's"), (SPRINGS, "another kind of model")]
+)
+def test_the_architecture_of_a_wrapped_network_is_refused(model, message):
+    task = build(FRAMES).task
+    wrapped = {"_target_": "runner.domains.atomistic.Potential", "network": MODELS["mace"], "type_map": NAMES}
+    with pytest.raises(runner.InputError, match=message):
+        task.prepare(task.continue_from(SE_A | model, wrapped, True), measure)

@@ -1,4 +1,4 @@
-"""Options of the atomistic data sets."""
+"""The options of the atomistic data sets."""
 
 import re
 from types import MappingProxyType
@@ -10,16 +10,24 @@ from runner.config.options import REQUIRED, OptionError, Options, option
 AUTO_PROB = re.compile(r"prob_uniform|prob_sys_size(;\d+:\d+:(\d+\.?\d*|\.\d+))*")
 
 ENERGY_UNITS = {
-    **{"ev": 1.0, "mev": 1e-3, "kcal/mol": 0.04336410424180094, "kj/mol": 0.010364269656262175},
-    **dict.fromkeys(("hartree", "ha", "eh"), 27.211386245988),
-    **dict.fromkeys(("ry", "rydberg"), 13.605693122994),
+    "ev": 1.0,
+    "mev": 1e-3,
+    "kcal/mol": 0.04336410424180094,
+    "kj/mol": 0.010364269656262175,
+    "hartree": 27.211386245988,
+    "ha": 27.211386245988,
+    "eh": 27.211386245988,
+    "ry": 13.605693122994,
+    "rydberg": 13.605693122994,
 }
-"""In eV, by CODATA 2018."""
-LENGTH_UNITS = {**dict.fromkeys(("angstrom", "ang", "a", "å"), 1.0), "bohr": 0.529177210903, "nm": 10.0}
-"""In Å."""
+"""The value of each unit in eV, by CODATA 2018."""
+LENGTH_UNITS = {"angstrom": 1.0, "ang": 1.0, "a": 1.0, "å": 1.0, "bohr": 0.529177210903, "nm": 10.0}
+"""The value of each unit in Å."""
 
 
 class _FramesOptions(Options):
+    """The options that every data set of frames has."""
+
     kinds = ("atoms",)
 
     neighbour_cache_mb: float = option(
@@ -31,6 +39,8 @@ class _FramesOptions(Options):
 
 
 class AtomsOptions(_FramesOptions):
+    """The options of `data=atoms`, which reads frames from files."""
+
     without_training = MappingProxyType({"train": None, "val_fraction": 0.0})
 
     train: str | list[str] | None = option(
@@ -39,9 +49,11 @@ class AtomsOptions(_FramesOptions):
         path=True,
         machine=True,
     )
-    val: str | list[str] | None = option(None, "Validation systems, likewise.", path=True, machine=True)
+    val: str | list[str] | None = option(
+        None, "Validation frames, given like train.", path=True, machine=True
+    )
     test: str | list[str] | None = option(
-        None, "Test systems, likewise; scored once, at the end.", path=True, machine=True
+        None, "Test frames, given like train. They are scored once, at the end.", path=True, machine=True
     )
     val_fraction: float = option(
         0.0, "In place of val, this share of the training frames is held out.", minimum=0, below=1
@@ -59,11 +71,15 @@ class AtomsOptions(_FramesOptions):
     )
 
     energy_unit: str | None = option(
-        None, "Of files that declare none: eV, meV, Hartree, Ry, kcal/mol or kJ/mol; null is the format's."
+        None,
+        "The energy unit of files that declare none: eV, meV, Hartree, Ry, kcal/mol or kJ/mol. "
+        "null takes the format's own.",
     )
-    length_unit: str | None = option(None, "Likewise: Angstrom, Bohr or nm.")
+    length_unit: str | None = option(
+        None, "The length unit of files that declare none: Angstrom, Bohr or nm."
+    )
     conventions: bool = option(
-        True, "Heed MACE's and NEP's keys, weights, isolated atoms and declared units."
+        True, "Follow MACE's and NEP's conventions for label names, weights, isolated atoms and units."
     )
     skip_unconverged: bool = option(False, "Leave out VASP's steps that used all of NELM.")
 
@@ -86,9 +102,11 @@ class AtomsOptions(_FramesOptions):
 
 
 class EmtOptions(_FramesOptions):
-    num_train: int = option(256, "Training frames.", minimum=1)
-    num_val: int = option(32, "Validation frames.", minimum=0)
-    num_test: int = option(0, "Test frames; scored once, at the end.", minimum=0)
+    """The options of `data=emt`, which generates alloys."""
+
+    num_train: int = option(256, "The number of training frames.", minimum=1)
+    num_val: int = option(32, "The number of validation frames.", minimum=0)
+    num_test: int = option(0, "The number of test frames, which are scored once, at the end.", minimum=0)
     elements: list[Literal["Al", "Ni", "Cu", "Pd", "Ag", "Pt", "Au"]] = option(
         ["Cu", "Au"], "The metals of the random fcc alloy."
     )

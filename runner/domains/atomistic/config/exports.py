@@ -5,6 +5,8 @@ from runner.config.options import Options, option
 
 
 class LammpsOptions(Options):
+    """The further keys of `export format=lammps`."""
+
     inputs: dict[str, list[float]] = option({}, "Fixed inputs of the model, such as {fparam:[300]}.")
 
 

@@ -1,4 +1,4 @@
-"""Options of the atomistic losses. A term's weight is limit + (start − limit) · lr / start_lr."""
+"""The options of the atomistic losses. A term's weight is limit + (start − limit) · lr / start_lr."""
 
 from typing import Any, Literal
 
@@ -6,22 +6,26 @@ from runner.config.options import OptionError, Options, option
 
 
 def _start(default: float, term: str) -> Any:
-    return option(default, f"Weight of the {term} at the starting rate.", minimum=0)
+    return option(default, f"Weight of the {term} at the starting learning rate.", minimum=0)
 
 
 def _limit(default: float, term: str) -> Any:
-    return option(default, f"Weight of the {term} as the rate falls to zero.", minimum=0)
+    return option(default, f"Weight of the {term} as the learning rate falls to zero.", minimum=0)
 
 
 class LossOptions(Options):
+    """The base class of the options of every loss for atoms."""
+
     kinds = ("atoms",)
 
     def weights(self, term: str) -> tuple[float, float]:
-        """A term's start and limit."""
+        """Returns a term's weight at the starting learning rate, and its limit."""
         return getattr(self, f"start_pref_{term}"), getattr(self, f"limit_pref_{term}")
 
 
 class EnergyTermsOptions(LossOptions):
+    """The options that `loss=ener` and `loss=ener_spin` share."""
+
     start_pref_e: float = _start(0.02, "energy error")
     limit_pref_e: float = _limit(1.0, "energy error")
     start_pref_v: float = _start(0.0, "virial error")
@@ -38,6 +42,8 @@ class EnergyTermsOptions(LossOptions):
 
 
 class EnerLossOptions(EnergyTermsOptions):
+    """The options of `loss=ener`."""
+
     start_pref_f: float = _start(1000.0, "force error")
     limit_pref_f: float = _limit(1.0, "force error")
     start_pref_pf: float = _start(0.0, "force error weighted by atom_pref")
@@ -48,15 +54,20 @@ class EnerLossOptions(EnergyTermsOptions):
     limit_pref_gf: float = _limit(0.0, "error of generalised forces (needs drdq)")
     use_huber: bool = option(False, "Use the Huber function in place of the square.")
     huber_delta: float | list[float] = option(
-        0.01, "Where it turns linear: one number, or [eV/atom, eV/Å, eV/atom] for e, f and v.", above=0
+        0.01,
+        "Where the Huber function turns linear: one number, or [eV/atom, eV/Å, eV/atom] for e, f and v.",
+        above=0,
     )
     f_use_norm: bool = option(False, "With mae or Huber, penalise the length of each atom's force error.")
     relative_f: float | None = option(None, "Divide force errors by |force| plus this, in eV/Å.", above=0)
 
     def idle(self) -> dict[str, str]:
-        has_forces = any(self.weights("f") + self.weights("pf"))
-        of_forces = dict.fromkeys(("f_use_norm", "relative_f") * (not has_forces), "a weight on forces")
-        return of_forces | ({} if self.use_huber else {"huber_delta": "use_huber=true"})
+        idle = {}
+        if not any(self.weights("f") + self.weights("pf")):
+            idle["f_use_norm"] = idle["relative_f"] = "a weight on forces"
+        if not self.use_huber:
+            idle["huber_delta"] = "use_huber=true"
+        return idle
 
     def check(self) -> None:
         super().check()
@@ -72,6 +83,8 @@ class EnerLossOptions(EnergyTermsOptions):
 
 
 class EnerSpinLossOptions(EnergyTermsOptions):
+    """The options of `loss=ener_spin`."""
+
     start_pref_fr: float = _start(1000.0, "force error")
     limit_pref_fr: float = _limit(1.0, "force error")
     start_pref_fm: float = _start(10000.0, "error of magnetic forces")
@@ -79,8 +92,12 @@ class EnerSpinLossOptions(EnergyTermsOptions):
 
 
 class TensorLossOptions(LossOptions):
+    """The options of `loss=tensor`, for dipoles and polarisabilities."""
+
     pref: float = option(1.0, "Weight of the error of a frame's dipole or polarisability.", minimum=0)
-    pref_atomic: float = option(1.0, "Weight of the error of each atom's.", minimum=0)
+    pref_atomic: float = option(
+        1.0, "Weight of the error of each atom's dipole or polarisability.", minimum=0
+    )
     enable_atomic_weight: bool = option(False, "Multiply each atom's error by its atom_weight.")
 
     def idle(self) -> dict[str, str]:
@@ -88,6 +105,8 @@ class TensorLossOptions(LossOptions):
 
 
 class DosLossOptions(LossOptions):
+    """The options of `loss=dos`, for densities of states."""
+
     start_pref_dos: float = _start(0.0, "error of a frame's density of states")
     limit_pref_dos: float = _limit(0.0, "error of a frame's density of states")
     start_pref_cdf: float = _start(0.0, "error of its running sum")
@@ -99,6 +118,8 @@ class DosLossOptions(LossOptions):
 
 
 class PropertyLossOptions(LossOptions):
+    """The options of `loss=property`."""
+
     loss_func: Literal["smooth_mae", "mae", "mse", "mape"] = option(
         "smooth_mae", "The penalty on errors in units of the labels' spread; mape is relative to the label."
     )
@@ -109,6 +130,8 @@ class PropertyLossOptions(LossOptions):
 
 
 class DenoiseLossOptions(LossOptions):
+    """The options of `loss=denoise`."""
+
     noise_std: float = option(0.1, "Deviation of the Gaussian displacement along each axis, in Å.", above=0)
     corrupt_ratio: float = option(0.5, "The chance that an atom is displaced.", above=0, maximum=1)
     beta: float = option(1.0, "Where the smooth absolute error turns linear, in Å.", above=0)

@@ -1,4 +1,4 @@
-"""Options of the atomistic models. A null size is worked out from the data."""
+"""The options that all models of atoms share. A null size is worked out from the data."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,10 @@ HeadType = Literal["ener", "dipole", "polar", "dos", "property", "denoise"]
 DESCRIPTOR = tuple(
     f"descriptor.{part}.*" for part in ("environment", "table", "net", "nets", "strip", "blocks", "edge_embd")
 )
-"""Bound by what changes the meaning of its weights. The type embedding depends on none of that."""
+"""The modules that an option binds if it changes the meaning of the descriptor's weights.
+
+The type embedding is not among them, since it depends on no such option.
+"""
 NETS, INPUTS = "fitting.nets.*", "fitting.inputs.*"
 
 OPTIONS_OF_HEAD = {
@@ -25,17 +28,22 @@ SILUT = re.compile(r"(?:silut|custom_silu)(?::(\d+\.?\d*))?")
 
 
 def check_activation(name: str) -> None:
+    """Raises an `OptionError` unless `name` is one of DeePMD-kit's activation functions."""
     if name not in get_args(Activation) and not SILUT.fullmatch(name):
         choices = suggest(name, [*get_args(Activation), "silut:3.0"])
         raise OptionError("activation_function", name, f"not a valid choice. {choices}")
 
 
 class FittingOptions(Options):
+    """The section `model.fitting`, which describes the head and its fitting net."""
+
     type: HeadType | None = option(
         None, "What the model predicts; null follows the loss and the labels.", binds=NETS
     )
     neuron: list[int] = option([120, 120, 120], "Widths of the fitting net.", minimum=1, binds="fitting.nets")
-    activation_function: str = option("tanh", "Its activation: one of se_a's, or `silut:T`.", binds=NETS)
+    activation_function: str = option(
+        "tanh", "Activation of the fitting net: any of the embedding net's, or `silut:T`.", binds=NETS
+    )
     resnet_dt: bool = option(True, "Scale each residual branch by a trainable vector.", binds="fitting.nets")
     numb_fparam: int | None = option(
         None, "Inputs per frame (fparam); 0 ignores those of the data.", minimum=0, binds=(NETS, INPUTS)
@@ -43,9 +51,9 @@ class FittingOptions(Options):
     numb_aparam: int | None = option(
         None, "Inputs per atom (aparam); 0 ignores those of the data.", minimum=0, binds=(NETS, INPUTS)
     )
-    default_fparam: list[float] | None = option(None, "Stands in for a missing fparam.")
+    default_fparam: list[float] | None = option(None, "The fparam of frames that have none.")
     dim_case_embd: int = option(0, "Length of the one-hot input that names the task.", minimum=0, binds=NETS)
-    case_index: int = option(0, "The position of its 1.", minimum=0, adapted=True)
+    case_index: int = option(0, "The position of the 1 in that one-hot input.", minimum=0, adapted=True)
     cases: list[str] = option(
         [], "Filled in from the tasks: the name that each position stands for.", adapted=True
     )
@@ -75,7 +83,13 @@ class FittingOptions(Options):
             raise OptionError("default_fparam", self.default_fparam, f"needs {self.numb_fparam} values.")
 
 
+ENERGY_HEAD = FittingOptions(type="ener", numb_fparam=0, numb_aparam=0)
+"""The head of a model that gives each atom's energy from the geometry alone."""
+
+
 class SpinOptions(Options):
+    """The section `model.spin`. Each magnetic atom gets a companion, displaced along its spin."""
+
     use_spin: list[bool] | None = option(
         None, "Which types are magnetic; null means none, or with loss=ener_spin those that have spins."
     )
@@ -87,7 +101,7 @@ class SpinOptions(Options):
 
 
 class ModelOptions(Options):
-    """What every model of atoms has."""
+    """The base class of every family's options."""
 
     kinds = ("atoms",)
     family_class: ClassVar[str]
@@ -117,7 +131,10 @@ class ModelOptions(Options):
 
     @property
     def pinned_bias(self) -> dict[str, Any]:
-        """A vacuum energy of null is the bias too, but one that is fitted."""
+        """The output bias of the types for which it is given, by name.
+
+        A vacuum energy of null is fitted, and so is not among them.
+        """
         given = {name: energy for name, energy in (self.vacuum_energies or {}).items() if energy is not None}
         return self.preset_out_bias | given
 

@@ -1,1 +1,1 @@
-"""A DeePMD-kit input as an experiment config, with a list of all that could not be carried over."""
+"""Converts DeePMD-kit's inputs and checkpoints. Each family converts its own model, in `from_deepmd`."""

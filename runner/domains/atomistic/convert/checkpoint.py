@@ -1,22 +1,22 @@
-"""A checkpoint of DeePMD-kit's PyTorch backend as a recipe and weights."""
+"""Converts a checkpoint of DeePMD-kit's PyTorch backend into a recipe and weights."""
 
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from runner.base.errors import InputError
 from runner.contracts import Recipe
 from runner.domains.atomistic.config.deepmd_input import Section
 from runner.domains.atomistic.convert.parts import convert_model
+from runner.domains.atomistic.graph import Tensors
 
 log = logging.getLogger(__name__)
 
 
-def read_checkpoint(content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
-    """None if `content` is not DeePMD-kit's."""
+def read_checkpoint(content: Any) -> tuple[Recipe, Tensors] | None:
+    """Returns the recipe and weights in what `torch.load` gave, or None if it is not DeePMD-kit's."""
     state = content.get("model", content) if isinstance(content, Mapping) else None
     extra = state.get("_extra_state") if isinstance(state, Mapping) else None
     if state is None or not isinstance(extra, Mapping) or "model_params" not in extra:
@@ -32,7 +32,7 @@ def read_checkpoint(content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
         raise InputError(f"init_from: this DeePMD-kit checkpoint cannot be imported: {error}") from None
 
 
-def _branch(state: Mapping[str, Any], name: str, parameters: Any) -> tuple[Recipe, dict[str, Tensor]]:
+def _branch(state: Mapping[str, Any], name: str, parameters: Any) -> tuple[Recipe, Tensors]:
     """Converts the model of one task, whose input section is `parameters`."""
     model = Section(parameters, "model")
     for key in ("spin", "use_srtab"):
@@ -51,8 +51,11 @@ def _branch(state: Mapping[str, Any], name: str, parameters: Any) -> tuple[Recip
     return imported.recipe, imported.weights | {"fitting.observed": flags}
 
 
-def _branches(state: Mapping[str, Any], sections: Mapping[str, Any]) -> tuple[Recipe, dict[str, Tensor]]:
-    """Each branch is whole, and is there under each of its aliases too."""
+def _branches(state: Mapping[str, Any], sections: Mapping[str, Any]) -> tuple[Recipe, Tensors]:
+    """Converts a model of several tasks.
+
+    Each branch is whole, and is listed under each of its aliases too.
+    """
     found, refusals = {}, {}
     for name, parameters in sections.items():
         try:
@@ -66,16 +69,13 @@ def _branches(state: Mapping[str, Any], sections: Mapping[str, Any]) -> tuple[Re
     codes = {
         n: int(w["fitting.case_code"].argmax()) for n, (_, w) in found.items() if "fitting.case_code" in w
     }
-    owners = {code: name for name, code in codes.items()}
-    cases = [owners.get(code, f"case_{code}") for code in range(max(owners, default=-1) + 1)]
+    name_of_code = {code: name for name, code in codes.items()}
+    cases = [name_of_code.get(code, f"case_{code}") for code in range(max(name_of_code, default=-1) + 1)]
     for name, code in codes.items():
         found[name][0]["fitting"] |= {"case_index": code, "cases": cases}
     for name in list(found):
-        found |= {
-            alias: found[name]
-            for alias in sections[name].get("model_branch_alias") or ()
-            if alias not in found
-        }
+        for alias in sections[name].get("model_branch_alias") or ():
+            found.setdefault(alias, found[name])
     recipe = {
         "_target_": "runner.MultiTask",
         "tasks": {n: each[0] for n, each in found.items()},

@@ -1,16 +1,22 @@
-"""The whole input: model and loss, with the data, the schedule, the optimizer and the run's length."""
+"""Converts a whole DeePMD-kit input: model, loss, data, schedule, optimizer and the run's length."""
 
 import re
 from pathlib import Path
-from typing import Any
 
 from runner.base.errors import InputError
+from runner.contracts import Recipe
 from runner.domains.atomistic.config.deepmd_input import Section, read_document
-from runner.domains.atomistic.convert.parts import LOSSES, convert_loss, convert_model
-from runner.domains.atomistic.convert.tasks import convert_chances, merge_training, split_models
+from runner.domains.atomistic.convert.parts import (
+    LOSSES,
+    convert_chances,
+    convert_loss,
+    convert_model,
+    merge_training,
+    split_models,
+)
 from runner.domains.atomistic.model.family import ImportedModel
 
-Converted = tuple[dict[str, str | None], dict[str, Any]]
+Converted = tuple[dict[str, str | None], Recipe]
 """The choices of config groups, and the config."""
 
 WARMUP = ("warmup_steps", "warmup_ratio", "warmup_start_factor")
@@ -41,8 +47,8 @@ TRAINING = {
 USUAL_EMA_DECAY = 0.999
 
 
-def convert_deepmd(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """A Hydra experiment for a DeePMD input, and a line for each option that it does not carry over.
+def convert_deepmd(path: Path) -> tuple[Recipe, list[str]]:
+    """Returns a Hydra experiment for a DeePMD input, and a line for each option that is not carried over.
 
     Relative paths are taken from the input's folder.
     """
@@ -54,7 +60,7 @@ def convert_deepmd(path: Path) -> tuple[dict[str, Any], list[str]]:
         raise InputError(f"{path}: {error}") from None
 
 
-def _convert(root: Section, folder: Path) -> dict[str, Any]:
+def _convert(root: Section, folder: Path) -> Recipe:
     training, model = root.section("training"), root.section("model")
     if "model_dict" in model.values:
         groups, config = _convert_tasks(root, model, training, folder)
@@ -74,8 +80,9 @@ def _convert(root: Section, folder: Path) -> dict[str, Any]:
 
 
 def _convert_parts(model: ImportedModel, loss: Section, data: Section, folder: Path) -> Converted:
+    """Converts one task: its model, its loss, and the section that names its data."""
     groups: dict[str, str | None] = {"data": "atoms", "model": model.group}
-    config: dict[str, Any] = {"model": model.options, "training": model.training}
+    config: Recipe = {"model": model.options, "training": model.training}
     if short_range := model.options.get("short_range"):
         short_range["table"] = _locate(short_range["table"], folder)
     groups["loss"], config["loss"] = convert_loss(loss)
@@ -93,30 +100,32 @@ def _convert_parts(model: ImportedModel, loss: Section, data: Section, folder: P
 
 
 def _convert_tasks(root: Section, model: Section, training: Section, folder: Path) -> Converted:
+    """Converts an input with several tasks."""
     models, shared = split_models(model)
     losses, data = root.section("loss_dict"), training.section("data_dict")
     tasks, settings, frames = {}, {}, 1
-    for name, own_model in models.items():
-        own_data = data.section(name)
-        imported = convert_model(own_model)
-        groups, parts = _convert_parts(imported, losses.section(name), own_data, folder)
+    for name, section in models.items():
+        task_data = data.section(name)
+        imported = convert_model(section)
+        groups, parts = _convert_parts(imported, losses.section(name), task_data, folder)
         loss = LOSSES[str(groups["loss"])].__name__.removesuffix("Options")
         tasks[name] = {
             "model": imported.recipe | parts["model"],
             "loss": {"_target_": f"runner.domains.atomistic.{loss}", **parts["loss"]},
             "data": {"_target_": "runner.domains.atomistic.Atoms", **parts["data"]},
         }
-        settings[name], frames = parts["training"], max(frames, parts["validation_frames"])
-        own_data.close()
+        settings[name] = parts["training"]
+        frames = max(frames, parts["validation_frames"])
+        task_data.close()
     for section in (losses, data):
         section.close()
     convert_chances(training, tasks)
-    config: dict[str, Any] = {
+    config = {
         "tasks": tasks,
         "shared": shared,
         "training": merge_training(settings, tasks, training),
+        "validation_frames": frames,
     }
-    config["validation_frames"] = frames
     # Each task's model is complete, so the top-level one only has to be of the same domain.
     return {"data": None, "model": "se_a", "loss": None}, config
 
@@ -133,36 +142,44 @@ def _systems(data: Section, folder: Path) -> list[str]:
     return [_locate(system, folder) for system in systems]
 
 
-def _convert_optimizer(optimizer: Section, training: Section) -> tuple[str, dict[str, Any]]:
-    """Older inputs keep these options under `training`."""
-    is_old = "opt_type" in training.values and "type" not in optimizer.values
-    group, keys = (training if is_old else optimizer).choose(
-        "opt_type" if is_old else "type", "Adam", OPTIMIZERS
-    )
+def _convert_optimizer(optimizer: Section, training: Section) -> tuple[str, Recipe]:
+    """Returns the optimizer's group and options, which an input may also keep under `training`."""
+    if "opt_type" in training.values and "type" not in optimizer.values:
+        group, keys = training.choose("opt_type", "Adam", OPTIMIZERS)
+    else:
+        group, keys = optimizer.choose("type", "Adam", OPTIMIZERS)
     options = training.take_all(keys) | optimizer.take_all(keys)
     optimizer.close()
-    return group, options | ({"rule": "deepmd"} if group == "lkf" else {})
+    if group == "lkf":
+        options["rule"] = "deepmd"
+    return group, options
 
 
-def _convert_schedule(rate: Section, training: Section) -> tuple[str, dict[str, Any]]:
-    group, keys = rate.choose("type", "exp", SCHEDULES)
-    options = training.take_all(WARMUP) | rate.take_all(
+def _convert_schedule(section: Section, training: Section) -> tuple[str, Recipe]:
+    group, keys = section.choose("type", "exp", SCHEDULES)
+    options = training.take_all(WARMUP) | section.take_all(
         ["start_lr", "stop_lr", "stop_lr_ratio", *WARMUP, *keys]
     )
-    rate.close()
-    defaults = {"start_lr": 1e-3} | ({} if "stop_lr_ratio" in options else {"stop_lr": 1e-8})
+    section.close()
+    defaults = {"start_lr": 1e-3}
+    if "stop_lr_ratio" not in options:
+        defaults["stop_lr"] = 1e-8
     return group, defaults | options
 
 
-def _convert_training(training: Section) -> dict[str, Any]:
-    given, decay = training.take_all(TRAINING), training.take("ema_decay", USUAL_EMA_DECAY)
+def _convert_training(training: Section) -> Recipe:
+    given = training.take_all(TRAINING)
+    decay = training.take("ema_decay", USUAL_EMA_DECAY)
     options = {TRAINING[key]: value for key, value in given.items() if value or key == "numb_steps"}
-    options |= {"ema_decay": decay} if training.take("enable_ema") else {}
-    return options | ({"final_bias": "change"} if training.take("change_bias_after_training") else {})
+    if training.take("enable_ema"):
+        options["ema_decay"] = decay
+    if training.take("change_bias_after_training"):
+        options["final_bias"] = "change"
+    return options
 
 
 def _validation_frames(val: Section) -> int:
-    """DeePMD scores numb_btch batches. One that is sized by atoms counts as that many frames, its most."""
+    """Returns how many frames `numb_btch` batches hold at most. A size in atoms counts as frames."""
     batches, size = val.take("numb_btch", 1), val.take("batch_size", "auto")
     sizes = [int(number) for number in re.findall(r"\d+", str(size))] or [32]
     if not isinstance(batches, int):
@@ -170,7 +187,7 @@ def _validation_frames(val: Section) -> int:
     return max(batches * max(sizes), 1)
 
 
-def _convert_batch(data: Section) -> dict[str, Any]:
+def _convert_batch(data: Section) -> Recipe:
     size = data.take("batch_size", "auto")
     if isinstance(size, list) and size and all(isinstance(entry, int) for entry in size):
         if len(set(size)) > 1:
@@ -191,7 +208,7 @@ def _convert_batch(data: Section) -> dict[str, Any]:
     return {"batch_tokens": int(rule[2])}
 
 
-def _convert_reporting(training: Section, validation_frames: int) -> dict[str, Any]:
+def _convert_reporting(training: Section, validation_frames: int) -> Recipe:
     every_steps = training.take("disp_freq", 1000)
     return {
         "logging": {"every_steps": every_steps} | training.take_all(["tensorboard"]),

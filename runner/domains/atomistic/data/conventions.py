@@ -1,4 +1,4 @@
-"""What the names and units in other programs' files mean."""
+"""Translates the names and units in other programs' files into ours."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from runner.contracts import Arrays
 from runner.domains.atomistic.config.data import ENERGY_UNITS, LENGTH_UNITS
 from runner.domains.atomistic.data.frames import standard_name
 
@@ -20,35 +21,43 @@ SPELLINGS = {
 }
 CASELESS = {*SPELLINGS, *SPELLINGS.values(), "species", "energy", "pbc", "stress", "properties"}
 OF_MACE_AND_NEP = {
-    **{f"ref_{name}": SPELLINGS.get(name, name) for name in ("energy", "forces", "force", "stress")},
-    **{f"ref_{name}": SPELLINGS.get(name, name) for name in ("virials", "virial", "dipole", "hessian")},
-    **dict.fromkeys(("config_weight", "weight"), "frame_weight"),
-    **dict.fromkeys(("config_stress_weight", "config_virials_weight"), "virial_weight"),
+    **{
+        f"ref_{name}": SPELLINGS.get(name, name)
+        for name in ("energy", "forces", "force", "stress", "virials", "virial", "dipole", "hessian")
+    },
+    "config_weight": "frame_weight",
+    "weight": "frame_weight",
+    "config_stress_weight": "virial_weight",
+    "config_virials_weight": "virial_weight",
     "config_energy_weight": "energy_weight",
     "config_forces_weight": "force_weight",
     "config_type": "config_type",
 }
+"""Our names for the keys of MACE and NEP, which are read under `data.conventions`."""
 RIVALS = {"stress": "virial", "virial": "stress"}
 UNIT_KEY = re.compile(r"(energy|length|force|stress|virial)[-_]units?", re.IGNORECASE)
 POWERS = {
     **dict.fromkeys(("coord", "box"), (0, 1)),
     **dict.fromkeys(("energy", "atom_ener", "virial", "force_mag"), (1, 0)),
-    **{"force": (1, -1), "hessian": (1, -2), "stress": (1, -3)},
+    "force": (1, -1),
+    "hessian": (1, -2),
+    "stress": (1, -3),
 }
-"""Of the energy unit and of the length unit. Other arrays are taken as they are."""
+"""Each array's powers of the energy unit and of the length unit. Other arrays are never converted."""
 PRESSURE_UNITS = {"gpa": 1 / 160.21766208, "kbar": 1 / 1602.1766208, "bar": 1 / 1602176.6208}
 FROM_VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]
 """A stress of six numbers is xx, yy, zz, yz, xz, xy, as in ASE."""
 AGREEMENT = 0.02
-"""Two labels of one stress may be this far apart, as each is rounded."""
+"""Two labels of one stress may differ by this fraction, since each is rounded."""
 
 
 def usual_spelling(name: str) -> str:
+    """Returns our spelling of a name in a file, such as `force` for `Forces`."""
     return SPELLINGS.get(name.lower(), name.lower()) if name.lower() in CASELESS else name
 
 
 def numbers(values: Any) -> np.ndarray:
-    """As float64, Fortran's 1.0D+00 too. What is no number stays, for whoever needs it to refuse."""
+    """Converts words to float64, Fortran's 1.0D+00 included. Other text is kept, for its reader to refuse."""
     values = np.asarray(values)
     if values.dtype.kind not in "OU":
         return values
@@ -70,25 +79,33 @@ class ReadOptions:
     conventions: bool = True
 
     def identity(self, has_conventions: bool = True) -> Any:
-        """For fingerprints, which stay what they were before there were units and conventions."""
+        """Returns these options for a data fingerprint. An unset option stays out of a digest.
+
+        The units and `conventions` therefore enter only if one of them is set. `has_conventions` is false for
+        a format to which no convention applies.
+        """
         others = [self.energy_unit, self.length_unit, has_conventions and self.conventions]
         return [self.stored_as, *others] if any(others) else self.stored_as
 
     def name(self, stored: str) -> str | None:
-        """The name that an array goes by here; None if the user has named another in its place."""
+        """Returns our name of a stored array, or None if the user has named another array in its place."""
         given = self.stored_as
         spelled = stored if stored in given.values() else usual_spelling(stored)
-        alias = (
-            OF_MACE_AND_NEP.get(stored.lower())
-            if self.conventions and spelled not in given.values()
-            else None
-        )
-        name = standard_name(spelled, given) if alias is None else None if alias in given else alias
+        name = standard_name(spelled, given)
+        if (
+            self.conventions
+            and spelled not in given.values()
+            and (alias := OF_MACE_AND_NEP.get(stored.lower()))
+        ):
+            name = None if alias in given else alias
         # Stress and virial are one label, so the one that the user named hides the other.
         return None if name and name not in given and RIVALS.get(name) in given else name
 
     def factors(self, keys: Mapping[str, Any]) -> dict[str, float]:
-        """What turns each array into eV and Å, where it is not 1. A frame's own `keys` come first."""
+        """Returns the factors other than 1 that turn each array into eV and Å.
+
+        A unit that a frame declares among its `keys` comes before the options.
+        """
         matches = [(UNIT_KEY.fullmatch(key), unit) for key, unit in keys.items() if self.conventions]
         declared = {match[1].lower(): str(unit) for match, unit in matches if match}
         if not (declared or self.energy_unit or self.length_unit):
@@ -101,37 +118,48 @@ class ReadOptions:
 
     def arrays(
         self, groups: Iterable[Mapping[str, Any]], wanted: Collection[str], factors: Mapping[str, float]
-    ) -> dict[str, np.ndarray]:
-        """A frame's keys and columns under their names here, the `wanted` ones as numbers in eV and Å.
+    ) -> Arrays:
+        """Returns a frame's keys and columns under our names, the `wanted` ones as numbers in eV and Å.
 
-        Raises a ValueError if those contradict each other.
+        It raises a `ValueError` if two of those contradict each other.
         """
-        wanted = {"coord", "box", *wanted, *["stress"] * ("virial" in wanted)}
-        arrays: dict[str, np.ndarray] = {}
+        wanted = {"coord", "box", *wanted}
+        if "virial" in wanted:
+            wanted.add("stress")
+        arrays: Arrays = {}
         for group in groups:
-            origins: dict[str, str] = {}
+            stored_names: dict[str, str] = {}
             for stored, values in group.items():
                 if (name := self.name(stored)) is None or (self.conventions and UNIT_KEY.fullmatch(name)):
                     continue
                 values = numbers(values) if name in wanted else values
-                if self.conventions and name in wanted and name in origins:
-                    _refuse_unless_equal(name, origins[name], stored, arrays[name], values)
-                origins[name], arrays[name] = stored, values
+                is_repeated = self.conventions and name in wanted and name in stored_names
+                if is_repeated and not np.array_equal(arrays[name], values):
+                    cure = f"Choose one with +data.stored_as.{name}={stored}"
+                    raise ValueError(f"'{stored_names[name]}' and '{stored}' differ. {cure}")
+                stored_names[name], arrays[name] = stored, values
         arrays = converted(arrays, {name: factors[name] for name in wanted & factors.keys()})
         if (stress := arrays.pop("stress", None)) is not None and "box" in arrays:
             virial = _virial(stress, arrays["box"]) if "virial" in wanted else stress
             if self.conventions and "virial" in wanted and "virial" in arrays:
-                _refuse_unless_near(arrays["virial"], virial)
+                given = arrays["virial"].astype(float).ravel()
+                if given.size == 9 and np.abs(given - virial).max() > AGREEMENT * np.abs(given).max() + 1e-3:
+                    raise ValueError(
+                        f"its virial is not −volume × stress: {given[0]:.6g} against {virial[0]:.6g} eV for "
+                        "xx. Choose one with +data.stored_as.virial=virial or +data.stored_as.stress=stress"
+                    )
             arrays.setdefault("virial", virial)
         return arrays
 
 
-def converted(arrays: dict[str, np.ndarray], factors: Mapping[str, float]) -> dict[str, np.ndarray]:
+def converted(arrays: Arrays, factors: Mapping[str, float]) -> Arrays:
+    """Returns the arrays, with the numeric ones multiplied by their `factors`."""
     present = [name for name in factors if name in arrays and arrays[name].dtype.kind in "fiu"]
     return arrays | {name: arrays[name].astype(np.float64) * factors[name] for name in present}
 
 
 def _factor(name: str, unit: str) -> float:
+    """Returns the factor that turns the array `name` from `unit` into eV and Å."""
     energy, length = POWERS[name]
     text = unit.lower().replace(" ", "")
     quotient = re.fullmatch(r"(.+)/(\D+?)(?:\^|\*\*)?([23³]?)", text)
@@ -154,17 +182,3 @@ def _virial(stress: np.ndarray, box: np.ndarray) -> np.ndarray:
         raise ValueError(f"the stress has {stress.size} numbers, not 9 or 6")
     full = stress.ravel()[FROM_VOIGT] if stress.size == 6 else stress.ravel()
     return -abs(np.linalg.det(box.astype(float).reshape(3, 3))) * full.astype(float)
-
-
-def _refuse_unless_equal(name: str, first: str, second: str, one: np.ndarray, other: np.ndarray) -> None:
-    if not np.array_equal(one, other):
-        raise ValueError(f"'{first}' and '{second}' differ. Choose one with +data.stored_as.{name}={second}")
-
-
-def _refuse_unless_near(virial: np.ndarray, from_stress: np.ndarray) -> None:
-    given = virial.astype(float).ravel()
-    if given.size == 9 and np.abs(given - from_stress).max() > AGREEMENT * np.abs(given).max() + 1e-3:
-        raise ValueError(
-            f"its virial is not −volume × stress: {given[0]:.6g} against {from_stress[0]:.6g} eV for xx. "
-            "Choose one with +data.stored_as.virial=virial or +data.stored_as.stress=stress"
-        )

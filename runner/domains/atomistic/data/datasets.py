@@ -1,4 +1,4 @@
-"""What the `data` config builds."""
+"""The classes that the `data` config builds."""
 
 import logging
 from collections.abc import Mapping
@@ -22,16 +22,15 @@ log = logging.getLogger(__name__)
 
 
 class FrameData(Data):
-    train: FrameSource
+    """The base class of the data sets of frames."""
+
+    options: Any
+    train: Any
     val: FrameSource | None
     test: FrameSource | None
 
-    def __init__(
-        self, train: Any, val: FrameSource | None, test: FrameSource | None, neighbour_cache_mb: float
-    ) -> None:
-        self.train, self.val, self.test, self.neighbour_cache_mb = train, val, test, neighbour_cache_mb
-
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
+        """Returns the task that trains on all of `datasets`, which must all hold frames."""
         # The only import that points upwards: the engine asks the data for its task.
         from runner.domains.atomistic.training.losses.terms import Loss
         from runner.domains.atomistic.training.task import AtomisticTask
@@ -46,26 +45,29 @@ class FrameData(Data):
         val = {name: data.val for name, data in datasets.items() if data.val is not None}
         test = [data.test for data in datasets.values() if data.test is not None]
         return AtomisticTask(
-            loss, train, val, max(data.neighbour_cache_mb for data in datasets.values()), test
+            loss, train, val, max(data.options.neighbour_cache_mb for data in datasets.values()), test
         )
 
 
 class Atoms(FrameData):
-    """Frames from files: DeePMD-kit's layouts, extended XYZ, MD17's arrays, and whatever ASE reads."""
+    """Reads frames from files: DeePMD-kit's layouts, extended XYZ, MD17's arrays, and whatever ASE reads."""
 
     def __init__(self, **options: Any) -> None:
-        self.options = own = AtomsOptions.parse(options)
-        self._stored_as = _with_standard_keys(own.stored_as)
-        self._reading = ReadOptions(self._stored_as, own.energy_unit, own.length_unit, own.conventions)
-        train, val, test = None, self._scored("val", own.val), self._scored("test", own.test)
-        if own.train:
-            everything = self._find(own.train, self._reading)
+        self.options = parsed = AtomsOptions.parse(options)
+        stored_as = _with_standard_keys(parsed.stored_as)
+        self._reading = ReadOptions(stored_as, parsed.energy_unit, parsed.length_unit, parsed.conventions)
+        self.train = None
+        self.val = self._scored("val", parsed.val)
+        self.test = self._scored("test", parsed.test)
+        if parsed.train:
+            everything = self._find(parsed.train, self._reading)
             usable = self._usable("train", everything)
             held_out = self._held_out(everything, usable)
-            train = FrameSource(everything.systems, own.auto_prob, own.sys_probs, usable & ~held_out)
-            val = FrameSource(everything.systems, chosen=held_out) if own.val_fraction else val
-        super().__init__(train, val, test, own.neighbour_cache_mb)
-        if own.train:
+            self.train = FrameSource(
+                everything.systems, parsed.auto_prob, parsed.sys_probs, usable & ~held_out
+            )
+            if parsed.val_fraction:
+                self.val = FrameSource(everything.systems, chosen=held_out)
             self._check_stored_as()
 
     @staticmethod
@@ -74,24 +76,26 @@ class Atoms(FrameData):
         return FrameSource([system for path in listed for system in find_systems(path, reading)])
 
     def _scored(self, split: str, paths: str | list[str] | None) -> FrameSource | None:
-        """Frames from elsewhere need not use the names that the training files have."""
+        """Opens a held-out split, whose files need not use the names that the training files have."""
         if not paths:
             return None
-        source, reading = self._find(paths, self._reading), self._reading
+        reading = self._reading
+        source = self._find(paths, reading)
         held = {name for frames in source.sets for name in frames.stored_names}
         if reading.conventions and reading.stored_as and not held & set(reading.stored_as.values()):
             source = self._find(paths, replace(reading, stored_as={}))
-            if usual := [
-                name for name in reading.stored_as if any(name in s.first_with for s in source.sets)
-            ]:
+            usual = [name for name in reading.stored_as if any(name in s.first_with for s in source.sets)]
+            if usual:
                 log.warning(
                     "data.%s has none of data.stored_as, so its own %s is read.", split, " and ".join(usual)
                 )
         return FrameSource(source.systems, chosen=self._usable(split, source))
 
     def _usable(self, split: str, source: FrameSource) -> np.ndarray:
-        """(frames,) mask."""
-        doubtful = np.concatenate([np.isin(numbers, own.unconverged) for own, numbers in source.by_set()])
+        """Returns the mask of the frames that are kept, and warns of unconverged ones."""
+        doubtful = np.concatenate(
+            [np.isin(numbers, frames.unconverged) for frames, numbers in source.by_set()]
+        )
         skips = self.options.skip_unconverged
         if doubtful.any():
             fate = "They are left out." if skips else "data.skip_unconverged=true leaves them out."
@@ -100,7 +104,7 @@ class Atoms(FrameData):
         return ~(doubtful & skips)
 
     def _held_out(self, source: FrameSource, usable: np.ndarray) -> np.ndarray:
-        """Isolated atoms always stay, for they are no samples of the data."""
+        """Returns the mask that `val_fraction` picks. Isolated atoms stay, as they only pin energies."""
         held_out, fraction = np.zeros_like(usable), self.options.val_fraction
         if fraction:
             candidates = np.flatnonzero(usable & ~source.isolated_atoms())
@@ -110,9 +114,9 @@ class Atoms(FrameData):
         return held_out
 
     def _check_stored_as(self) -> None:
-        """One file of any split suffices, as each frame may have its own set of labels."""
+        """Refuses a name that no file of any split has. Each frame may have its own set of labels."""
         sets = [frames for source in (self.train, self.val, self.test) if source for frames in source.sets]
-        for key, (name, stored) in zip(self.options.stored_as, self._stored_as.items(), strict=True):
+        for key, (name, stored) in zip(self.options.stored_as, self._reading.stored_as.items(), strict=True):
             holders = [frames for frames in sets if name in frames.stored_names.values()]
             if not holders:
                 held = sorted({each for frames in sets for each in frames.stored_names})
@@ -122,6 +126,7 @@ class Atoms(FrameData):
 
 
 def _with_standard_keys(stored_as: Mapping[str, str]) -> dict[str, str]:
+    """Returns `stored_as` with our spelling of its keys, and refuses duplicates."""
     result: dict[str, str] = {}
     for key, stored in stored_as.items():
         name = standard_name(usual_spelling(key), {}) or key
@@ -135,18 +140,16 @@ def _with_standard_keys(stored_as: Mapping[str, str]) -> dict[str, str]:
 
 
 class Emt(FrameData):
-    """Generated alloys, labelled with ASE's EMT."""
+    """Generates alloys, and labels them with ASE's EMT."""
 
     def __init__(self, **options: Any) -> None:
         self.options = EmtOptions.parse(options)
-        super().__init__(
-            self._source("train", self.options.num_train),
-            self._source("val", self.options.num_val) if self.options.num_val else None,
-            self._source("test", self.options.num_test) if self.options.num_test else None,
-            self.options.neighbour_cache_mb,
-        )
+        self.train, self.val, self.test = map(self._source, ("train", "val", "test"))
 
-    def _source(self, split: str, num_frames: int) -> FrameSource:
+    def _source(self, split: str) -> FrameSource | None:
+        num_frames = getattr(self.options, f"num_{split}")
+        if not num_frames:
+            return None
         settings = [getattr(self.options, name) for name in ("elements", "cells", "rattle", "strain", "seed")]
         identity = ["emt", import_extra("ase", "atomistic").__version__, split, num_frames, settings]
         return FrameSource([System([EmtSet(self.options, split, num_frames)], identity)])

@@ -1,4 +1,7 @@
-"""DeePMD-kit's systems: folders of .npy or .raw files, or their mirror in HDF5. No file is held open."""
+"""Reads DeePMD-kit's systems: folders of .npy or .raw files, or their mirror in HDF5.
+
+No file is held open.
+"""
 
 import os
 from abc import ABC, abstractmethod
@@ -13,7 +16,7 @@ import numpy as np
 from runner.base.errors import suggest
 from runner.base.hdf5 import check_stored_size
 from runner.base.stamps import cached_for_files
-from runner.contracts import InputError
+from runner.contracts import Arrays, InputError
 from runner.domains.atomistic.data.conventions import ReadOptions, converted
 from runner.domains.atomistic.data.frames import FrameSet, StoredFrame, standard_name
 
@@ -21,32 +24,39 @@ MOST_UNNAMED_TYPES = 256
 
 
 class SystemStore(ABC):
-    """The entries of one system, by their names relative to it."""
+    """Gives access to the entries of one system, by their names relative to it."""
 
     path: str
     entries: list[str]
     files: list[str]
 
     @abstractmethod
-    def words(self, entry: str) -> list[str]: ...
+    def words(self, entry: str) -> list[str]:
+        """Returns the words of a text entry, such as `type.raw`."""
 
     @abstractmethod
     def array(self, entry: str) -> AbstractContextManager[Any]:
-        """An array that is read only where it is indexed."""
+        """Opens an entry as an array that is read only where it is indexed."""
 
     @abstractmethod
     def start_of(self, array: Any) -> tuple[Path, int] | None:
-        """The file and the byte at which an open array starts, if it is stored plainly, row after row."""
+        """Returns the file and the byte at which an open array starts, if it is stored plainly by rows."""
 
     @abstractmethod
     def place(self, entry: str) -> str:
-        """Where an entry lies, with links to files and folders followed."""
+        """Returns where an entry lies, with links to files and folders followed."""
 
 
 class FolderStore(SystemStore):
+    """A system in a folder, with its arrays in `set.*/*.npy`."""
+
     def __init__(self, folder: str, names: list[str]) -> None:
-        """Paths are strings here, as thousands of systems would spend seconds on making `Path`s."""
-        self.path, names = folder, [name for name in names if not name.startswith(".")]
+        """Lists the folder, which holds `names`.
+
+        Paths stay strings: thousands of `Path`s would cost seconds.
+        """
+        self.path = folder
+        names = [name for name in names if not name.startswith(".")]
         sets = [name for name in names if name.startswith("set.") and os.path.isdir(f"{folder}/{name}")]  # noqa: PTH112
         found = ((name, file) for name in sets for file in os.listdir(f"{folder}/{name}"))  # noqa: PTH208
         arrays = [f"{name}/{file}" for name, file in found if file.endswith(".npy") and file[0] != "."]
@@ -84,7 +94,7 @@ class RawStore(FolderStore):
         self.entries += [f"./{name}" for name in tables]
         self.read_entries += tables
         self.files += [f"{folder}/{name}" for name in tables]
-        self._tables: dict[str, np.ndarray] = {}
+        self._tables: Arrays = {}
 
     @contextmanager
     def array(self, entry: str) -> Iterator[Any]:
@@ -100,6 +110,8 @@ class RawStore(FolderStore):
 
 
 class Hdf5Store(SystemStore):
+    """A system in a group of an HDF5 file."""
+
     def __init__(self, file: Path, group: str, entries: list[str]) -> None:
         self.file, self.group, self.entries, self.files = file, group, entries, [str(file)]
         self.path = f"{file}#{group.rstrip('/')}"
@@ -135,29 +147,32 @@ def _open_hdf5(path: Path) -> Iterator[h5py.File]:
 
 
 def folder_stores(root: Path) -> list[FolderStore]:
-    """Every system in or below `root`, in the order of their paths. Links add no second copy."""
+    """Returns every system in or below `root`, in the order of their paths. Links add no second copy."""
     stores, seen = [], set()
     for folder, children, files in os.walk(root, followlinks=True):
         if (place := os.path.realpath(folder)) in seen:
             children.clear()
             continue
         seen.add(place)
+        has_sets = any(child.startswith("set.") for child in children)
         if "type.raw" in files:
-            is_raw = "coord.raw" in files and not any(child.startswith("set.") for child in children)
+            is_raw = "coord.raw" in files and not has_sets
             stores.append((RawStore if is_raw else FolderStore)(folder, children + files))
-        elif any(child.startswith("set.") for child in children):
+        elif has_sets:
             raise InputError(f"{folder}: has set.* folders but no type.raw.")
         children[:] = sorted(child for child in children if not child.startswith(("set.", ".")))
     return stores
 
 
 def hdf5_stores(path: Path, group: str) -> list[SystemStore]:
-    """Every system in or below one group of the file."""
+    """Returns every system in or below one group of the file."""
     systems = cached_for_files(["hdf5 systems", group], [path], lambda: _hdf5_systems(path, group))
     return [Hdf5Store(path, name, entries) for name, entries in systems]
 
 
 def _hdf5_systems(path: Path, group: str) -> list[Any]:
+    """Returns the name and the entries of each system's group, as JSON data."""
+
     def entries(system: h5py.Group) -> list[str]:
         sets = [name for name in system if name.startswith("set.")]
         return sorted([*system, *(f"{name}/{entry}" for name in sets for entry in system[name])])
@@ -172,19 +187,22 @@ def _hdf5_systems(path: Path, group: str) -> list[Any]:
 
 
 def read_sets(store: SystemStore, reading: ReadOptions) -> list["DeepmdSet"]:
-    """The sets of one system, in the order of their names."""
+    """Returns the sets of one system, in the order of their names."""
     settings = ["deepmd", store.path, store.entries, reading.stored_as]
     types, names, counts = cached_for_files(settings, store.files, lambda: _index(store, reading))
     return [DeepmdSet(store, folder, np.array(types), names, reading, each) for folder, each in counts]
 
 
 def _index(store: SystemStore, reading: ReadOptions) -> list[Any]:
+    """Checks a system, and returns its types, their names and each set's `counts`, as JSON data."""
     types = _integers(store.words("type.raw"), f"{store.path}/type.raw", smallest=0)
     names = store.words("type_map.raw") if "type_map.raw" in store.entries else None
     if names is not None and not 0 < len(set(names)) == len(names):
         raise InputError(f"{store.path}/type_map.raw: expected distinct names, found {names}.")
     folders = [entry for entry in store.entries if entry.startswith("set.") and "/" not in entry]
-    if not (folders := ["."] if isinstance(store, RawStore) else folders):
+    if isinstance(store, RawStore):
+        folders = ["."]
+    if not folders:
         raise InputError(f"{store.path}: has no set.* folder, so no frames.")
     sets = [DeepmdSet(store, folder, types, names, reading) for folder in folders]
     if len({frames.is_mixed for frames in sets}) > 1:
@@ -193,6 +211,7 @@ def _index(store: SystemStore, reading: ReadOptions) -> list[Any]:
 
 
 def _integers(values: Any, where: str, smallest: int) -> np.ndarray:
+    """Returns the values as integers from `smallest` upwards, or raises an error that names `where`."""
     try:
         numbers = np.array(values, dtype=np.float64)
     except ValueError as error:
@@ -206,7 +225,7 @@ def _integers(values: Any, where: str, smallest: int) -> np.ndarray:
 
 
 class DeepmdSet(FrameSet):
-    """One `set.*`: frames of equally many atoms."""
+    """One `set.*` of a system, whose frames all have room for equally many atoms."""
 
     def __init__(
         self,
@@ -217,7 +236,7 @@ class DeepmdSet(FrameSet):
         reading: ReadOptions,
         counts: list[Any] | None = None,
     ) -> None:
-        """`counts` are those that it had before: of frames, of types, and of each frame's atoms."""
+        """Opens the set `folder`. `counts` are its cached numbers of frames, types and atoms by frame."""
         self.store, self.types, self.names = store, types, names
         self.path = f"{store.path}/{folder}".removesuffix("/.")
         self.periodic = ("nopbc" not in store.entries,) * 3
@@ -227,7 +246,8 @@ class DeepmdSet(FrameSet):
             for entry in reversed(store.entries)
             if entry.startswith(f"{folder}/")
         }
-        self.stored_as, self._factors = reading.stored_as, reading.factors({})
+        self.stored_as = reading.stored_as
+        self._factors = reading.factors({})
         self.stored_names = {stem: standard_name(stem, self.stored_as) for stem in stems.values()}
         self.entries = {name: entry for entry, stem in stems.items() if (name := self.stored_names[stem])}
         self.first_with = dict.fromkeys(self.entries, 0)
@@ -238,7 +258,9 @@ class DeepmdSet(FrameSet):
         self.sizes = np.full(self.num_frames, sizes)
 
     def _count(self) -> list[Any]:
-        types, names, self.num_frames = self.types, self.names, self._count_frames()
+        """Reads the `counts` from the files."""
+        types, names = self.types, self.names
+        self.num_frames = self._count_frames()
         every_type = self._whole("real_atom_types", len(types), smallest=-1) if self.is_mixed else types[None]
         self.num_types = int(every_type.max()) + 1
         if self.num_types > max(len(names or ()), MOST_UNNAMED_TYPES):
@@ -263,6 +285,7 @@ class DeepmdSet(FrameSet):
         return num_frames
 
     def _rows(self, name: str, rows: int | slice) -> np.ndarray:
+        """Reads some frames of an array, and notes where on disk it starts."""
         with self.store.array(self.entries[name]) as array:
             if array.dtype.kind not in "fiub":
                 raise InputError(f"{self.locate(name)}: holds {array.dtype}, not real numbers.")
@@ -278,11 +301,15 @@ class DeepmdSet(FrameSet):
             return np.array(array[rows])
 
     def _row(self, name: str, index: int) -> np.ndarray:
-        """Skips the file's headers after the first time: parsing them takes longer than reading a frame."""
+        """Reads one frame of an array.
+
+        The headers are parsed only once, as that takes longer than a frame.
+        """
         if name not in self._on_disk:
             return self._rows(name, index)
         file, start, dtype, width = self._on_disk[name]
-        size, descriptor = width * dtype.itemsize, os.open(file, os.O_RDONLY)
+        size = width * dtype.itemsize
+        descriptor = os.open(file, os.O_RDONLY)
         try:  # Five times as fast as np.fromfile.
             content = os.pread(descriptor, size, start + index * size)
         finally:
@@ -292,13 +319,16 @@ class DeepmdSet(FrameSet):
         return np.frombuffer(content, dtype)
 
     def _whole(self, name: str, width: int, smallest: int) -> np.ndarray:
+        """Reads all frames of an array of integers, as (frames, width)."""
         values = self._rows(name, slice(None)).reshape(self.num_frames, -1)
         if values.shape[1] != width:
             raise InputError(f"{self.locate(name)}, frame 0: has {values.shape[1]} numbers, not {width}.")
         return _integers(values, self.locate(name), smallest)
 
     def load(self, index: int, names: Collection[str]) -> StoredFrame:
-        wanted = {"coord", *names, *(["box"] if self.periodic[0] else [])}
+        wanted = {"coord", *names}
+        if self.periodic[0]:
+            wanted.add("box")
         arrays = {name: self._row(name, index) for name in sorted(wanted & self.entries.keys())}
         types = self._row("real_atom_types", index).ravel().astype(np.int64) if self.is_mixed else self.types
         return StoredFrame(types, self.periodic, converted(arrays, self._factors))

@@ -1,4 +1,4 @@
-"""Rattled and strained fcc alloys, labelled with ASE's effective-medium potential."""
+"""Generates rattled and strained fcc alloys, labelled with ASE's effective-medium potential."""
 
 from collections.abc import Collection
 
@@ -14,7 +14,10 @@ FCC_SITES = np.array([[0, 0, 0], [0, 0.5, 0.5], [0.5, 0, 0.5], [0.5, 0.5, 0]])
 
 
 class EmtSet(FrameSet):
-    """Each frame depends only on the options, the split and its number, and is labelled on first use."""
+    """One split's frames.
+
+    Each depends only on the options, the split and its number, and is made on first use.
+    """
 
     def __init__(self, options: EmtOptions, split: str, num_frames: int) -> None:
         self.options, self.split = options, split

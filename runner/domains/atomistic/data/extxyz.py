@@ -1,4 +1,4 @@
-"""Extended XYZ: indexed once, then read a frame at a time."""
+"""Reads and writes extended XYZ. A file is indexed once, and then read a frame at a time."""
 
 import io
 import itertools
@@ -13,7 +13,7 @@ import numpy as np
 
 from runner.base.errors import import_extra
 from runner.base.stamps import cached_for_files
-from runner.contracts import InputError
+from runner.contracts import Arrays, InputError
 from runner.domains.atomistic.data.conventions import ReadOptions
 from runner.domains.atomistic.data.frames import Frame, FrameEntries
 from runner.domains.atomistic.data.listed import ListedSet
@@ -31,8 +31,8 @@ _LIST = re.compile(
 )
 
 
-def parse_keys(line: str) -> dict[str, np.ndarray]:
-    """A list comes as its words, row by row, and a text whole. A key without a value is left out."""
+def parse_keys(line: str) -> Arrays:
+    """Parses a frame's comment line. A list comes as its words, and a text as one. A bare key is left out."""
     keys = {}
     for key, has_value, enclosed, plain in _ENTRY.findall(line):
         if has_value:
@@ -43,7 +43,7 @@ def parse_keys(line: str) -> dict[str, np.ndarray]:
 
 
 class XyzSet(ListedSet):
-    """All frames of one file. A compressed one is held in memory, as its text."""
+    """All frames of one XYZ file. A compressed file is held in memory, as its text."""
 
     def __init__(self, path: Path, reading: ReadOptions) -> None:
         super().__init__(str(path), reading)
@@ -56,6 +56,7 @@ class XyzSet(ListedSet):
         return Path(self.path).open("rb") if self._content is None else io.BytesIO(self._content)
 
     def _index(self) -> dict[str, Any]:
+        """Returns the file's catalogue, with the offset of each frame in bytes."""
         offsets: list[int] = []
 
         def frames(file: BinaryIO) -> Iterator[FrameEntries]:
@@ -73,6 +74,7 @@ class XyzSet(ListedSet):
             return self._next(file, index)
 
     def _next(self, file: BinaryIO, index: int) -> FrameEntries:
+        """Reads the frame that starts at the file's position. `index` is its number, for messages."""
         try:
             count = file.readline().decode("utf-8-sig").strip()
             if not count.isdecimal() or not 0 < int(count) < 2**31:
@@ -82,7 +84,7 @@ class XyzSet(ListedSet):
                 raise ValueError(f"the file ends before its {count} atoms")
             keys = parse_keys(lines[0])
             declared = [values[0] for key, values in keys.items() if key.lower() == "properties"]
-            return FrameEntries(keys, _columns([*declared, "species:S:1:pos:R:3"][0], lines[1:]))
+            return FrameEntries(keys, _columns(declared[0] if declared else "species:S:1:pos:R:3", lines[1:]))
         except ValueError as error:
             raise InputError(f"{self.path}, frame {index}: not extended XYZ: {error}.") from None
 
@@ -95,8 +97,8 @@ def _unpacked(path: Path) -> bytes:
         raise InputError(f"{path}: cannot be unpacked ({error}). Copy it again.") from None
 
 
-def _columns(properties: str, lines: Sequence[str]) -> dict[str, np.ndarray]:
-    """(atoms, width) words."""
+def _columns(properties: str, lines: Sequence[str]) -> Arrays:
+    """Splits the atoms' lines into the (atoms, width) words of each declared property."""
     parts, rows = properties.split(":"), [line.split() for line in lines]
     widths = [int(width) for width in parts[2::3]]
     for atom, row in enumerate(rows):
@@ -107,23 +109,24 @@ def _columns(properties: str, lines: Sequence[str]) -> dict[str, np.ndarray]:
 
 
 def format_frame(frame: Frame, type_map: Sequence[str], content: FrameEntries) -> str:
-    """One frame as text. Numbers lose no digit."""
+    """Returns one frame as text. Its numbers lose no digit."""
     columns = {"species": np.array(type_map)[frame.types, None], "pos": frame.coord} | content.columns
     words = {name: _words(values).reshape(len(frame.types), -1) for name, values in columns.items()}
     words = {name: np.vectorize(lambda word: "_".join(word.split()) or "_")(w) for name, w in words.items()}
     declared = ":".join(f"{name}:{_letter(name, block)}:{block.shape[1]}" for name, block in words.items())
-    keys = ({"Lattice": frame.box} if any(frame.periodic) else {}) | {"Properties": np.array(declared)}
-    keys |= content.keys | {"pbc": np.array(frame.periodic)}
+    keys: dict[str, Any] = {"Lattice": frame.box} if any(frame.periodic) else {}
+    keys |= {"Properties": declared, **content.keys, "pbc": frame.periodic}
     line = " ".join(f"{_quoted(key)}={_quoted(' '.join(_words(values)))}" for key, values in keys.items())
     return "\n".join([str(len(frame.types)), line, *map(" ".join, np.hstack(list(words.values()))), ""])
 
 
-def _words(values: np.ndarray) -> np.ndarray:
+def _words(values: Any) -> np.ndarray:
     listed = np.ravel(values).tolist()
     return np.array(["FT"[each] if isinstance(each, bool) else str(each) for each in listed], dtype=str)
 
 
 def _letter(name: str, words: np.ndarray) -> str:
+    """Returns the letter that declares a column's type in `Properties`."""
     patterns = {
         "I": r"[-+]?\d+",
         "R": r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|-?inf",

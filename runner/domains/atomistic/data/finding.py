@@ -1,10 +1,13 @@
-"""From a path or a pattern to the systems that it names."""
+"""Finds the systems that a path or a pattern names.
+
+A new file format is a `FrameSet` listed in `_FORMATS`.
+"""
 
 import glob
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runner.contracts import InputError
 from runner.domains.atomistic.data.conventions import ReadOptions
@@ -15,26 +18,26 @@ from runner.domains.atomistic.data.other_formats import AseSet, LmdbSet, Md17Set
 
 _PACKED = r"(\.(gz|bz2|xz))?"
 _HDF5 = r".*\.(hdf5|h5|hdf)"
-_FORMATS = {
+_FORMATS: dict[str, Any] = {
     rf".*\.(ext)?xyz{_PACKED}": XyzSet,
     r".*\.npz": Md17Set,
     r".*\.l?mdb": LmdbSet,
     rf".*\.(traj|db)|outcar.*|vasprun.*\.xml{_PACKED}": AseSet,
 }
-"""By the file's name. Any other file is left to ASE, but only if it is named itself."""
+"""The reader for each pattern of file names. Any other file goes to ASE, but only if it is named itself."""
 
 
 class System(NamedTuple):
-    """The unit that is weighted: a DeePMD system, or a file."""
+    """The unit that `auto_prob` and `sys_probs` weight: a DeePMD system, or a file."""
 
     sets: Sequence[FrameSet]
     identity: object
-    """With the content of `files`, all that its frames depend on, as JSON data."""
+    """All that its frames depend on besides the content of `files`, as JSON data."""
     files: Sequence[str] = ()
 
 
 def find_systems(location: str, reading: ReadOptions) -> list[System]:
-    """Those in a folder, a file, a group of an HDF5 file (`file.hdf5#/group`), or a pattern's matches."""
+    """Returns the systems in a folder, a file, an HDF5 group (`file.hdf5#/group`), or a pattern's matches."""
     path, group = Path(location).expanduser(), "/"
     if not path.exists() and "#" in location:
         file, _, group = location.rpartition("#")
@@ -42,11 +45,9 @@ def find_systems(location: str, reading: ReadOptions) -> list[System]:
     paths = [path] if path.exists() else _matches(path)
     if not paths:
         raise InputError(f"{path}: no such file or folder.")
-    systems = [
-        system
-        for each in paths
-        for system in (_in_folder(each, reading) if each.is_dir() else _in_file(each, group or "/", reading))
-    ]
+    systems = []
+    for each in paths:
+        systems += _in_folder(each, reading) if each.is_dir() else _in_file(each, group or "/", reading)
     if not systems:
         raise InputError(
             f"{location}: holds no frames. A system is a folder or group with type.raw, or a file such as "
@@ -62,7 +63,10 @@ def _matches(pattern: Path) -> list[Path]:
 
 
 def _in_folder(folder: Path, reading: ReadOptions) -> list[System]:
-    """Beside DeePMD's systems, other files are usually what they were made from, and so are left alone."""
+    """Returns DeePMD's systems below a folder or, if there are none, its files of a known format.
+
+    Beside such systems, other files are usually what they were made from.
+    """
     if stores := folder_stores(folder):
         settings = reading.identity(has_conventions=False)
         return [
@@ -80,17 +84,20 @@ def _in_folder(folder: Path, reading: ReadOptions) -> list[System]:
 
 
 def _repeats_outcar(file: Path) -> bool:
+    """Returns whether this is a `vasprun.xml` whose frames an `OUTCAR` beside it has too."""
     return file.name.startswith("vasprun.xml") and any(file.parent.glob("OUTCAR" + file.name[11:]))
 
 
-def _format(file: Path) -> type[XyzSet | Md17Set | LmdbSet | AseSet] | None:
-    return next((kind for name, kind in _FORMATS.items() if re.fullmatch(name, file.name.lower())), None)  # type: ignore[return-value]
+def _format(file: Path) -> Any:
+    """Returns the reader for a file's name, or None."""
+    return next((kind for name, kind in _FORMATS.items() if re.fullmatch(name, file.name.lower())), None)
 
 
 def _in_file(file: Path, group: str, reading: ReadOptions) -> list[System]:
     if not re.fullmatch(_HDF5, file.name.lower()):
         return [System([(_format(file) or AseSet)(file, reading)], reading.identity(), [str(file)])]
     settings = reading.identity(has_conventions=False)
+    # Only the first system lists the file, so that its content enters the fingerprint once.
     return [
         System(
             read_sets(store, reading), [store.path.rpartition("#")[2], settings], [] if place else store.files

@@ -1,4 +1,4 @@
-"""Frames as files store them, and as models take them: checked, typed by the model's map, without padding."""
+"""Frames as files store them, and as models take them: checked, typed by the model's map, and unpadded."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.base.heartbeat import beat
-from runner.contracts import InputError
+from runner.contracts import Arrays, InputError
 
 Periodic = tuple[bool, ...]
 
@@ -20,7 +20,7 @@ SMALLEST_ATOM_VOLUME = 0.01  # Å³
 
 
 class Field(NamedTuple):
-    """An array that a model or loss reads: `width` numbers for each atom or for the frame."""
+    """An array that a model or loss reads: `width` numbers for each atom, or for the whole frame."""
 
     name: str
     per_atom: bool
@@ -30,64 +30,69 @@ class Field(NamedTuple):
 
 
 HESSIAN = Field("hessian", False, 0)
-"""Its width, (3N)², differs from frame to frame."""
+"""The Hessian's width, (3N)², differs from frame to frame."""
 
 
 class StoredFrame(NamedTuple):
+    """One frame as its set holds it, in eV and Å but unchecked."""
+
     types: np.ndarray
     """(atoms,) indices into the set's names; −1 is padding."""
     periodic: Periodic
-    arrays: dict[str, np.ndarray]
+    arrays: Arrays
     """`coord`, `box` if periodic, and others, in any shape."""
 
 
 WEIGHTS = [Field(f"{name}_weight", False, 1) for name in ("frame", "energy", "force", "virial")]
-"""Factors on the loss: of a whole frame, and of one of its labels."""
+"""The factors on the loss of a whole frame, and on that of one of its labels."""
 
 
 class FrameKind(NamedTuple):
-    """What some frames of a set have in common."""
+    """What some frames of a set have in common: their `config_type`, and the names of their arrays."""
 
     config_type: str
     arrays: Sequence[str]
 
 
 class FrameEntries(NamedTuple):
-    """All that a file says of a frame besides its geometry, under the file's names and in eV and Å."""
+    """What a file says of one frame, under the file's own names."""
 
-    keys: dict[str, np.ndarray]
-    columns: dict[str, np.ndarray]
-    """(atoms, width)"""
+    keys: Arrays
+    """The values that belong to the whole frame."""
+    columns: Arrays
+    """The (atoms, width) values that belong to each atom."""
 
 
 class FrameSet(ABC):
-    """Frames that are stored together."""
+    """Frames that are stored together. Each file format has a subclass."""
 
     path: str
     names: list[str] | None
     """The name of each type; None if the files give only numbers."""
     num_types: int
     sizes: np.ndarray
-    """(frames,) real atoms."""
+    """(frames,): the number of real atoms in each."""
     first_with: dict[str, int]
     """For each array, the first frame that has it."""
     stored_as: Mapping[str, str] = {}
     """The names that the user gave for arrays in these files."""
     stored_names: Mapping[str, str | None] = {}
-    """For each name in the files, the one that it goes by here."""
+    """For each name in the files, our name of that array, or None if it is not read."""
     unconverged: Sequence[int] = ()
     """The frames whose calculation ran out of iterations."""
 
     @abstractmethod
     def load(self, index: int, names: Collection[str]) -> StoredFrame:
-        """One frame, with those of the arrays `names` that it has."""
+        """Returns one frame, with at least those of the arrays `names` that it has."""
 
     def kinds(self) -> tuple[Sequence[FrameKind], np.ndarray]:
-        """With the (frames,) kind of each."""
+        """Returns the kinds of frames, and each frame's index into them."""
         return [FrameKind("", list(self.first_with))], np.broadcast_to(0, len(self.sizes))
 
-    def written(self, index: int) -> FrameEntries:
-        stored = self.load(index, names := self.first_with.keys() - {"real_atom_types", "hessian"})
+    def other_entries(self, index: int) -> FrameEntries:
+        """Returns all entries of a frame except its geometry, in eV and Å, for `predict` to pass on."""
+        names = self.first_with.keys() - {"real_atom_types", "hessian"}
+        stored = self.load(index, names)
         arrays = {
             name: stored.arrays[name] for name in sorted(names - {"coord", "box"}) if name in stored.arrays
         }
@@ -100,15 +105,15 @@ class FrameSet(ABC):
         return FrameEntries(arrays, columns)
 
     def locate(self, name: str) -> str:
-        """The file that holds an array."""
+        """Returns the path of the file that holds an array."""
         return self.path
 
     def place(self) -> str:
-        """Equal for the same stored frames, by whichever path or link they were reached; or empty."""
+        """Returns a text that is equal for the same stored frames, whichever link led to them, or else ""."""
         return ""
 
     def copies(self) -> np.ndarray:
-        """(frames,) how often each counts in training."""
+        """Returns how often each frame counts in training."""
         return np.ones(len(self.sizes))
 
 
@@ -119,17 +124,21 @@ class Sample(NamedTuple):
     number: int
 
     def where(self, array: str) -> str:
+        """Returns the file and the number of the frame, for a message about one of its arrays."""
         return f"{self.frames.locate(array)}, frame {self.number}"
 
     def config_type(self) -> str:
+        """Returns the frame's `config_type`, or "" if it has none."""
         kinds, kind_of = self.frames.kinds()
         return kinds[kind_of[self.number]].config_type
 
 
 @dataclass(frozen=True, kw_only=True)
 class Frame:
+    """One checked frame, as a model takes it."""
+
     location: str
-    """File and frame number, for messages."""
+    """The file and the number of the frame, for messages."""
     types: np.ndarray
     """(atoms,) indices into the model's type map."""
     coord: np.ndarray
@@ -137,12 +146,13 @@ class Frame:
     box: np.ndarray
     """(3, 3) cell vectors as rows, in Å; ignored along axes that are not periodic."""
     periodic: Periodic
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    arrays: Arrays = field(default_factory=dict)
     """float64, (atoms, width) or (1, width). A label that the frame lacks is absent."""
     key: Hashable | None = None
-    """Identifies the geometry in the neighbour cache."""
+    """Identifies the geometry in the neighbour cache. A frame with None is never cached."""
 
     def weight(self, label: str) -> float:
+        """Returns the factor on the loss of one of the frame's labels."""
         names = ("frame_weight", f"{label}_weight")
         return math.prod(self.arrays[name].item() for name in names if name in self.arrays)
 
@@ -156,6 +166,7 @@ class FrameReader:
         self.has_output = has_output
 
     def read(self, sample: Sample) -> Frame:
+        """Loads and checks a frame. An `InputError` names the file and the frame of any mistake."""
         beat()
         stored = sample.frames.load(sample.number, self.fields)
         real = stored.types >= 0
@@ -185,16 +196,16 @@ class FrameReader:
         return frame
 
     def _drop_weightless(self, frame: Frame) -> None:
-        """A label of weight 0 is as good as none, for the output bias too."""
+        """Removes the labels of weight 0, which must not enter the output bias either."""
         if negative := [f.name for f in WEIGHTS if f.name in frame.arrays and frame.arrays[f.name] < 0]:
             raise InputError(f"{frame.location}: its {negative[0]} is negative. Use 0 to leave it out.")
-        labels = [
-            n for n, f in self.fields.items() if not f.required and f.default is None and f not in WEIGHTS
-        ]
-        for name in [name for name in labels if name in frame.arrays and not frame.weight(name)]:
-            del frame.arrays[name]
+        for name, each in self.fields.items():
+            is_label = not each.required and each.default is None and each not in WEIGHTS
+            if is_label and not frame.weight(name):
+                frame.arrays.pop(name, None)
 
     def _remap(self, sample: Sample, types: np.ndarray) -> np.ndarray:
+        """Translates the set's type indices into the model's."""
         names = sample.frames.names
         limit = len(self.type_map if names is None else names)
         if len(types) and types.max() >= limit:
@@ -212,6 +223,7 @@ class FrameReader:
         return indices[types]
 
     def _array(self, sample: Sample, stored: StoredFrame, field: Field, types: np.ndarray) -> np.ndarray:
+        """Returns one checked array, or its default, as float64 (atoms, width) or (1, width)."""
         if field.name not in stored.arrays:
             if field.default is None:
                 raise InputError(f"{sample.where(field.name)}: '{field.name}' is missing, and is needed.")
@@ -235,6 +247,7 @@ class FrameReader:
     def _shape(
         sample: Sample, field: Field, values: np.ndarray, real: np.ndarray, has_output: np.ndarray
     ) -> np.ndarray:
+        """Shapes an array that has padding atoms, is a Hessian, or has rows for some types only."""
         width = (3 * len(real)) ** 2 if field == HESSIAN else field.width
         rows = len(real) if field.per_atom else 1
         if values.size == rows * width:
@@ -244,7 +257,7 @@ class FrameReader:
             return values.reshape(rows, width)[real if field.per_atom else slice(None)]
         is_atomic_label = field.name.startswith("atom_")
         if is_atomic_label and values.size == has_output.sum() * width:
-            # DeePMD's older form has rows for the labelled types only.
+            # DeePMD-kit also allows rows for the labelled types only.
             every_atom = np.zeros((len(has_output), width))
             every_atom[has_output] = values.reshape(-1, width)
             return every_atom
@@ -256,6 +269,7 @@ class FrameReader:
 
 
 def _check_cell(sample: Sample, vectors: np.ndarray, num_atoms: int) -> None:
+    """Refuses periodic cell vectors that are singular, or leave no room for the atoms."""
     extents = np.linalg.svd(vectors, compute_uv=False)
     if extents.min() < SMALLEST_CELL_HEIGHT or extents.prod() < SMALLEST_ATOM_VOLUME * num_atoms:
         raise InputError(
@@ -265,9 +279,24 @@ def _check_cell(sample: Sample, vectors: np.ndarray, num_atoms: int) -> None:
 
 
 def standard_name(stored: str, stored_as: Mapping[str, str]) -> str | None:
-    """The name that an array goes by here; None if `stored_as` has given that name to another array."""
+    """Returns our name of a stored array, or None if `stored_as` gives that name to another array."""
     for name, spelling in stored_as.items():
         if spelling == stored:
             return name
     name = "atom_" + stored.removeprefix("atomic_") if stored.startswith("atomic_") else stored
     return None if name in stored_as else name
+
+
+class MemorySet(FrameSet):
+    """Frames that are held in memory. `path` names them in messages."""
+
+    def __init__(self, path: str, names: Sequence[str], frames: Sequence[StoredFrame]) -> None:
+        self.path = path
+        self.names = list(names)
+        self.num_types = len(names)
+        self.sizes = np.array([(frame.types >= 0).sum() for frame in frames])
+        self.first_with = {name: i for i in reversed(range(len(frames))) for name in frames[i].arrays}
+        self._frames = frames
+
+    def load(self, index: int, names: Collection[str]) -> StoredFrame:
+        return self._frames[index]

@@ -1,4 +1,4 @@
-"""Files that ASE reads, the arrays of MD17, and DeePMD-kit's LMDB."""
+"""Reads the files that ASE knows, the arrays of MD17, and DeePMD-kit's LMDB."""
 
 import functools
 import re
@@ -18,17 +18,22 @@ from runner.domains.atomistic.data.frames import PER_ATOM, FrameEntries
 from runner.domains.atomistic.data.listed import ListedSet
 
 MD17_NAMES = {
-    **dict.fromkeys(("z", "nuclear_charges"), "Z"),
-    **dict.fromkeys(("R", "coords"), "coord"),
-    **dict.fromkeys(("E", "energies"), "energy"),
-    **dict.fromkeys(("F", "forces"), "force"),
-    **{"e_unit": "energy-unit", "r_unit": "length-unit"},
+    "z": "Z",
+    "nuclear_charges": "Z",
+    "R": "coord",
+    "coords": "coord",
+    "E": "energy",
+    "energies": "energy",
+    "F": "force",
+    "forces": "force",
+    "e_unit": "energy-unit",
+    "r_unit": "length-unit",
 }
 LMDB_NAMES = {"coords": "coord", "cells": "box", "energies": "energy", "forces": "force", "virials": "virial"}
 
 
 class AseSet(ListedSet):
-    """Held in memory. ASE gives eV and Å, whatever the file has."""
+    """The frames of a file that ASE reads, held in memory. ASE gives eV and Å, whatever the file has."""
 
     def __init__(self, path: Path, reading: ReadOptions) -> None:
         super().__init__(str(path), replace(reading, energy_unit=None, length_unit=None))
@@ -45,6 +50,7 @@ class AseSet(ListedSet):
                 self.unconverged = [step for step in _unconverged(file.read()) if step < len(self.sizes)]
 
     def _frame(self, atoms: Any) -> FrameEntries:
+        """Returns the entries of an `ase.Atoms`, with the results of its calculator as labels."""
         beat()
         count, results = len(atoms), dict(getattr(atoms.calc, "results", {}))
         if "free_energy" in results and "energy" not in self.stored_as:  # The forces are its derivatives.
@@ -55,12 +61,9 @@ class AseSet(ListedSet):
             if name in results
         }
         columns = {"species": atoms.get_chemical_symbols()} | atoms.arrays | by_atom
-        keys = (
-            atoms.info
-            | results
-            | {"pbc": atoms.pbc}
-            | ({"box": atoms.cell.array} if atoms.cell.any() else {})
-        )
+        keys = atoms.info | results | {"pbc": atoms.pbc}
+        if atoms.cell.any():
+            keys["box"] = atoms.cell.array
         plain = (str, int, float, np.ndarray, np.generic)
         return FrameEntries(
             {name: np.asarray(values) for name, values in keys.items() if isinstance(values, plain)},
@@ -72,6 +75,7 @@ class AseSet(ListedSet):
 
 
 def _read_with_ase(path: Path, kind: str) -> Iterator[Any]:
+    """Yields the `ase.Atoms` of a file whose format ASE calls `kind`."""
     if kind != "db":
         yield from import_extra("ase.io", "atomistic").iread(path, ":", kind, do_not_split_by_at_sign=True)
         return
@@ -85,7 +89,7 @@ def _read_with_ase(path: Path, kind: str) -> Iterator[Any]:
 
 
 def _unconverged(text: bytes) -> list[int]:
-    """The steps of an OUTCAR or a vasprun.xml that took all of NELM. VASP calls those converged too."""
+    """Returns the steps of an OUTCAR or a vasprun.xml that used all of NELM. VASP calls them converged."""
     limit = re.search(rb'\bNELM(?:\s*=|">)\s*(\d+)', text)
     iterations = dict(re.findall(rb"Iteration\s*(\d+)\(\s*(\d+)\)", text)).values()
     counts = [int(each) for each in iterations] or [
@@ -116,6 +120,7 @@ class Md17Set(ListedSet):
             raise InputError(
                 f"{path}: the {wrong[0]} has shape {arrays[wrong[0]].shape}, for {count} frames."
             )
+        # All frames are alike, so the first describes them.
         self.adopt(
             self.catalogue([self.stored(0)][:count])
             | {"sizes": [arrays["Z"].size] * count, "of": [0] * count}
@@ -124,13 +129,14 @@ class Md17Set(ListedSet):
     def stored(self, index: int) -> FrameEntries:
         arrays = self._arrays_by_name
         keys = {name: values.astype(str) for name, values in arrays.items() if name.endswith("unit")}
-        keys |= {"energy": np.ravel(arrays["energy"][index])} if "energy" in arrays else {}
+        if "energy" in arrays:
+            keys["energy"] = np.ravel(arrays["energy"][index])
         columns = {name: arrays[name][index] for name in ("coord", "force") if name in arrays}
         return FrameEntries(keys, {"Z": arrays["Z"].astype(int).reshape(-1, 1)} | columns)
 
 
 class LmdbSet(ListedSet):
-    """Read a frame at a time. `file` is the folder's data.mdb."""
+    """DeePMD-kit's LMDB, which is read a frame at a time. `file` is the folder's data.mdb."""
 
     def __init__(self, file: Path, reading: ReadOptions) -> None:
         super().__init__(str(file.parent if file.name == "data.mdb" else file), reading)
@@ -184,5 +190,8 @@ def _decoded(array: Mapping[str, Any]) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def _environment(file: str, _: Stamp | None) -> Any:
-    """A process may open each only once. Without locks it writes nothing, and survives a fork."""
+    """Opens a database, which a process may do only once.
+
+    Without locks it writes nothing and survives a fork.
+    """
     return import_extra("lmdb", "atomistic").open(file, subdir=False, readonly=True, lock=False)

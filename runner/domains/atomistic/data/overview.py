@@ -1,4 +1,4 @@
-"""Frames as a person would look them over: in the usual units, and for the usual mistakes."""
+"""Summarises frames for `inspect`, in the usual units, and looks for the usual mistakes in them."""
 
 import re
 from collections import Counter, defaultdict
@@ -9,20 +9,29 @@ from functools import partial
 import numpy as np
 from scipy.spatial import ConvexHull, KDTree, QhullError
 
-from runner.contracts import Quantity
+from runner.contracts import Arrays, Quantity
 from runner.domains.atomistic.data.frames import PER_ATOM, WEIGHTS, FrameSet, Sample
 
 _EXCESS = "energy per atom above its kind"
 UNITS = {
-    **dict.fromkeys(("coord", "box", "nearest distance"), "Å"),
-    **dict.fromkeys(("energy per atom", _EXCESS, "atom_ener"), "eV"),
+    "coord": "Å",
+    "box": "Å",
+    "nearest distance": "Å",
+    "energy per atom": "eV",
+    _EXCESS: "eV",
+    "atom_ener": "eV",
     "force": "eV/Å",
     "virial per atom": "eV",
     "stress": "eV/Å³",
     "volume per atom": "Å³",
 }
 _UNSCREENED = (
-    *("energy per atom", "atoms", "coord", "box", "nearest distance", "volume per atom"),
+    "energy per atom",
+    "atoms",
+    "coord",
+    "box",
+    "nearest distance",
+    "volume per atom",
     *(field.name for field in WEIGHTS),
 )
 _LOOKALIKES = {"energy": "ener|^e$", "force": "force|^f$", "virial": "viri|stress"}
@@ -33,8 +42,8 @@ _BLOCK_ATOMS, _BLOCK_FILLING = 20, 0.62
 _DOUBTED_FRAMES = 200
 
 
-def _arrays(sample: Sample) -> dict[str, np.ndarray]:
-    """All that a frame holds, unchecked and without padding, and what follows from it."""
+def _arrays(sample: Sample) -> Arrays:
+    """Returns all that a frame holds, unchecked and without padding, and the quantities derived from it."""
     frames = sample.frames
     stored = frames.load(sample.number, frames.first_with.keys() - {"hessian", "real_atom_types"})
     is_real, found = stored.types >= 0, {}
@@ -43,7 +52,8 @@ def _arrays(sample: Sample) -> dict[str, np.ndarray]:
             values = np.asarray(given, np.float64)
             is_per_atom = PER_ATOM.fullmatch(name) and values.size % len(is_real) == 0
             found[name] = values.reshape(len(is_real), -1)[is_real] if is_per_atom else values
-    count, box = max(is_real.sum(), 1), found.get("box", np.empty(0))
+    count = max(is_real.sum(), 1)
+    box = found.get("box", np.empty(0))
     if all(stored.periodic) and box.size == 9 and (volume := abs(np.linalg.det(box.reshape(3, 3)))) > 0:
         found["volume per atom"] = np.array(volume / count)
         if "virial" in found:
@@ -52,7 +62,7 @@ def _arrays(sample: Sample) -> dict[str, np.ndarray]:
         found[f"{name} per atom"] = found.pop(name) / count
     if count > 1 and np.isfinite(coord := found.get("coord", np.nan)).all():
         found["nearest distance"] = KDTree(coord).query(coord, [2])[0].min()
-    kind = "periodic" if all(stored.periodic) else "partly periodic" if any(stored.periodic) else "open"
+    kind = {0: "open", 3: "periodic"}.get(sum(stored.periodic), "partly periodic")
     names = np.array(frames.names or [f"type {number}" for number in range(frames.num_types)])
     return found | {
         "atoms": np.array(count),
@@ -62,6 +72,7 @@ def _arrays(sample: Sample) -> dict[str, np.ndarray]:
 
 
 def _stored_name(quantity: str) -> str:
+    """Returns the array that a quantity is derived from."""
     derived = {"stress": "virial", "nearest distance": "coord", "volume per atom": "box", _EXCESS: "energy"}
     return derived.get(quantity, quantity.removesuffix(" per atom"))
 
@@ -69,7 +80,7 @@ def _stored_name(quantity: str) -> str:
 def _excess_energies(
     energies: Mapping[int, np.ndarray], types: Mapping[int, np.ndarray]
 ) -> dict[int, np.ndarray]:
-    """Over the median of the frames with the same atoms, since other compositions rightly lie far away."""
+    """Subtracts the median of the frames with the same atoms, as other compositions rightly differ."""
     by_formula = defaultdict[tuple[str, ...], list[int]](list)
     for index in energies:
         by_formula[tuple(sorted(types[index].tolist()))].append(index)
@@ -81,6 +92,7 @@ def _excess_energies(
 
 
 def quantities(samples: Mapping[int, Sample]) -> list[Quantity]:
+    """Returns every input and label of these samples, which are given by id."""
     values = defaultdict[str, dict[int, np.ndarray]](dict)
     for index, sample in samples.items():
         for name, array in _arrays(sample).items():
@@ -92,10 +104,11 @@ def quantities(samples: Mapping[int, Sample]) -> list[Quantity]:
         return f"{where}, atom {entry // array.shape[1]}" if np.ndim(array) == 2 and name != "box" else where
 
     def stored_as(name: str) -> list[str]:
-        pairs = (
-            pair for frames in {s.frames for s in samples.values()} for pair in frames.stored_names.items()
+        wanted = name, _stored_name(name)
+        sets = {sample.frames for sample in samples.values()}
+        return sorted(
+            {stored for frames in sets for stored, ours in frames.stored_names.items() if ours in wanted}
         )
-        return sorted({stored for stored, own in pairs if own in (name, _stored_name(name))})
 
     return [
         Quantity(
@@ -111,6 +124,7 @@ def quantities(samples: Mapping[int, Sample]) -> list[Quantity]:
 
 
 def doubts(sets: Sequence[FrameSet], samples: Sequence[Sample]) -> Iterator[str]:
+    """Yields a line for each likely mistake in the sets' names, or in a random part of the samples."""
     spellings = defaultdict[str, dict[str, str]](dict)
     for frames in sets:
         for name in frames.names or ():
@@ -123,8 +137,8 @@ def doubts(sets: Sequence[FrameSet], samples: Sequence[Sample]) -> Iterator[str]
         names = {
             s.lower(): frames.path
             for frames in sets
-            for s, own in frames.stored_names.items()
-            if own == label
+            for s, ours in frames.stored_names.items()
+            if ours == label
         }
         if {name.startswith("ref_") for name in names} == {True, False}:
             named = " and ".join(f"'{name}' in {path}" for name, path in names.items())
@@ -136,7 +150,8 @@ def doubts(sets: Sequence[FrameSet], samples: Sequence[Sample]) -> Iterator[str]
     yield from _lost_cells(looked_at)
 
 
-def _labels_under_other_names(frames: Mapping[Sample, Mapping[str, np.ndarray]]) -> Iterator[str]:
+def _labels_under_other_names(frames: Mapping[Sample, Arrays]) -> Iterator[str]:
+    """Yields a line for each label that frames lack while they have an array of a similar name."""
     held = [set(map(_stored_name, arrays)) for arrays in frames.values()]
     for label, pattern in _LOOKALIKES.items():
         lacking = [names - {"atom_ener", "force_mag", *_UNSCREENED} for names in held if label not in names]
@@ -150,7 +165,8 @@ def _labels_under_other_names(frames: Mapping[Sample, Mapping[str, np.ndarray]])
             )
 
 
-def _other_units(frames: Mapping[Sample, Mapping[str, np.ndarray]]) -> Iterator[str]:
+def _other_units(frames: Mapping[Sample, Arrays]) -> Iterator[str]:
+    """Yields a line if the stresses or the distances of a file suggest another unit."""
     by_set = defaultdict[tuple[str, str], list[float]](list)
     for sample, arrays in frames.items():
         for name in arrays.keys() & {"stress", "nearest distance"}:
@@ -164,8 +180,10 @@ def _other_units(frames: Mapping[Sample, Mapping[str, np.ndarray]]) -> Iterator[
             yield f"{path}: the {name} is about {usual:.3g} {UNITS[name]}. If it is {guess}, convert it."
 
 
-def _lost_cells(frames: Mapping[Sample, Mapping[str, np.ndarray]]) -> Iterator[str]:
-    def formula(arrays: Mapping[str, np.ndarray]) -> tuple[str, ...]:
+def _lost_cells(frames: Mapping[Sample, Arrays]) -> Iterator[str]:
+    """Yields a line for the first open frame that looks like a crystal."""
+
+    def formula(arrays: Arrays) -> tuple[str, ...]:
         return tuple(sorted(arrays["types"].tolist()))
 
     crystals = Counter(formula(arrays) for arrays in frames.values() if arrays["cells"] == "periodic")

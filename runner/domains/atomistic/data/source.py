@@ -1,4 +1,4 @@
-"""Systems of frames as one numbered source, and how often training draws each."""
+"""Joins systems of frames into one numbered source, and decides how often training draws each."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from runner.domains.atomistic.data.frames import FrameKind, FrameSet, Sample
 
 
 def system_probabilities(sizes: np.ndarray, auto_prob: str, sys_probs: Sequence[float] | None) -> np.ndarray:
-    """(systems,) the chance that a draw comes from each, by DeePMD's rules."""
+    """Returns the chance that a draw comes from each system, by DeePMD-kit's rules."""
     if sys_probs is not None:
         given = np.array(sys_probs)
         if len(given) != len(sizes):
@@ -38,6 +38,8 @@ def system_probabilities(sizes: np.ndarray, auto_prob: str, sys_probs: Sequence[
 
 
 class FrameSource(Source):
+    """Numbers the frames of some systems. Its samples are `Sample`s, which are read only when collated."""
+
     def __init__(
         self,
         systems: Sequence[System],
@@ -45,7 +47,7 @@ class FrameSource(Source):
         sys_probs: Sequence[float] | None = None,
         chosen: np.ndarray | None = None,
     ) -> None:
-        """`chosen` is a mask over all frames of the systems."""
+        """Takes the frames that the mask `chosen` picks, or all. The other arguments are `data`'s options."""
         self.systems = systems
         self.sets = [frames for system in systems for frames in system.sets]
         self._starts = np.cumsum([0, *(len(frames.sizes) for frames in self.sets)])
@@ -54,16 +56,17 @@ class FrameSource(Source):
         self._weights = self._frame_weights(auto_prob, sys_probs)
 
     def _frame_weights(self, auto_prob: str, sys_probs: Sequence[float] | None) -> np.ndarray | None:
+        """Returns each frame's chance of being drawn, or None if all are equal."""
         copies = [np.concatenate([frames.copies() for frames in system.sets]) for system in self.systems]
         for system, counts in zip(self.systems, copies, strict=True):
             if not counts.any():
                 raise InputError(f"{system.sets[0].path}: numb_copy is 0 for every frame.")
         if not len(self):
             return None
-        owners = np.repeat(np.arange(len(copies)), list(map(len, copies)))[self._places]
+        indices = np.repeat(np.arange(len(copies)), list(map(len, copies)))[self._places]
         counts = np.concatenate(copies)[self._places]
-        sizes = np.bincount(owners, counts, len(copies))
-        weights = (system_probabilities(sizes, auto_prob, sys_probs) / sizes.clip(min=1))[owners] * counts
+        sizes = np.bincount(indices, counts, len(copies))
+        weights = (system_probabilities(sizes, auto_prob, sys_probs) / sizes.clip(min=1))[indices] * counts
         return None if np.allclose(weights, weights[0], rtol=1e-12, atol=0) else weights
 
     def __len__(self) -> int:
@@ -71,31 +74,30 @@ class FrameSource(Source):
 
     def read(self, ids: Sequence[int]) -> list[Sample]:
         places = self._places[np.asarray(ids, dtype=np.int64)]
-        owners = np.searchsorted(self._starts, places, side="right") - 1
-        return [Sample(self.sets[k], int(i - self._starts[k])) for k, i in zip(owners, places, strict=True)]
+        indices = np.searchsorted(self._starts, places, side="right") - 1
+        return [Sample(self.sets[k], int(i - self._starts[k])) for k, i in zip(indices, places, strict=True)]
 
     def by_set(self) -> Iterator[tuple[FrameSet, np.ndarray]]:
-        """Each set, with the numbers of those of its frames that belong here."""
+        """Yields each set, with the numbers of those of its frames that belong to this source."""
         for frames, ends in zip(self.sets, itertools.pairwise(self._starts), strict=True):
             yield frames, np.flatnonzero(self._chosen[slice(*ends)])
 
     def of_kind(self, is_wanted: Callable[[FrameKind], bool]) -> np.ndarray:
-        """(frames,) mask."""
+        """Returns the mask of the frames whose kind is wanted."""
         every = [frames.kinds() for frames in self.sets]
-        return np.concatenate([np.array(list(map(is_wanted, kinds)))[of] for kinds, of in every])[
-            self._places
-        ]
+        masks = [np.array(list(map(is_wanted, kinds)))[kind_of] for kinds, kind_of in every]
+        return np.concatenate(masks)[self._places]
 
     def isolated_atoms(self) -> np.ndarray:
-        """(frames,) mask of those that give an element's energy in vacuum."""
+        """Returns the mask of the frames that give an element's energy in vacuum."""
         return self.of_kind(lambda kind: kind.config_type.lower() == "isolatedatom") & (self.sizes() == 1)
 
     def name(self, mask: np.ndarray) -> str:
-        """The first few of the (frames,) mask, for a message."""
+        """Names the first few frames of a mask, for a message."""
         samples = self.read(np.flatnonzero(mask)[:5].tolist())
         by_file = itertools.groupby(samples, lambda sample: sample.frames.locate("coord"))
-        places = [f"{path}, frame {', '.join(str(s.number) for s in own)}" for path, own in by_file]
-        return "; ".join(places) + ", …" * int(mask.sum() > len(samples))
+        places = [f"{path}, frame {', '.join(str(s.number) for s in group)}" for path, group in by_file]
+        return "; ".join(places) + (", …" if mask.sum() > len(samples) else "")
 
     def files(self) -> list[str]:
         return [file for system in self.systems for file in system.files]
@@ -105,7 +107,7 @@ class FrameSource(Source):
         return fingerprint([system.identity for system in self.systems] + part, self.files())
 
     def quantities(self, ids: Sequence[int]) -> list[Quantity]:
-        from runner.domains.atomistic.data import overview
+        from runner.domains.atomistic.data import overview  # SciPy is slow to import.
 
         return overview.quantities(dict(zip(ids, self.read(ids), strict=True)))
 
@@ -121,12 +123,12 @@ class FrameSource(Source):
         return self._weights
 
     def sample_spans(self) -> list[tuple[str, range]]:
-        return [
-            (place, range(run[0], run[-1] + 1))
-            for frames, numbers in self.by_set()
-            if len(numbers) and (place := frames.place())
-            for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
-        ]
+        spans = []
+        for frames, numbers in self.by_set():
+            if len(numbers) and (place := frames.place()):
+                runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+                spans += [(place, range(run[0], run[-1] + 1)) for run in runs]
+        return spans
 
     def describe(self) -> str:
         sizes = self.sizes()

@@ -1,1 +1,1 @@
-"""Trained models in the formats of the programs that run them."""
+"""Hands trained models to the programs that run them: ASE, LAMMPS and DeePMD-kit."""

@@ -24,13 +24,14 @@ Model = str | PathLike[str] | nn.Module
 
 
 class Calculator(ase_calculator.Calculator):
-    """Energy, forces and stress from a run directory, a model file or a module, always by the exact net.
+    """Gives ASE the energy, forces and stress of a run directory, a model file or a module, always exactly.
 
     A list of them is a committee. It gives their mean, and as further properties `energy_deviation` in eV and
     the (atoms,) `force_deviation` in eV/Å.
 
     `names` maps chemical symbols to the model's type names where they differ. A model that takes `fparam`
-    reads it from `atoms.info`, and `aparam` or `spin` from `atoms.arrays`. The rest is `runner.load`'s.
+    reads it from `atoms.info`, and `aparam` or `spin` from `atoms.arrays`. The other arguments are those of
+    `runner.load`.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # noqa: RUF012
@@ -52,9 +53,11 @@ class Calculator(ase_calculator.Calculator):
         self.models: list[Any] = [each if isinstance(each, nn.Module) else load(Path(each)) for each in given]
         if not given or not all(getattr(module, "predicts_energy", False) for module in self.models):
             raise InputError("A calculator needs an atomistic model with the ener head.")
-        for module in self.models if device else ():
-            module.to(device)
-        self.model, self.names = self.models[0], names or {}
+        if device:
+            for module in self.models:
+                module.to(device)
+        self.model = self.models[0]
+        self.names = names or {}
         if len(self.models) > 1:
             self.implemented_properties = [
                 *self.implemented_properties,
@@ -63,13 +66,14 @@ class Calculator(ase_calculator.Calculator):
             ]
 
     def _inputs(self, atoms: Any) -> dict[str, Any]:
+        """Returns those of the model's extra inputs that `atoms` has."""
         stores = {
             field.name: atoms.arrays if field.per_atom else atoms.info for field in self.model.rules.inputs()
         }
         return {name: store[name] for name, store in stores.items() if name in store}
 
     def check_state(self, atoms: Any, tol: float = 1e-15) -> list[str]:
-        """ASE would keep its last results after a change of the extra inputs alone."""
+        """Also reports a change of the extra inputs alone, after which ASE would keep its results."""
         changes = list(super().check_state(atoms, tol))
         if not changes:
             last, now = self._last_inputs, self._inputs(atoms)
@@ -83,13 +87,15 @@ class Calculator(ase_calculator.Calculator):
         properties: Sequence[str] = ("energy",),
         system_changes: Sequence[str] = tuple(ase_calculator.all_changes),
     ) -> None:
+        """Evaluates all members of the committee, and stores their mean in `results`."""
         super().calculate(atoms, properties, system_changes)
         atoms = self.atoms
         self._last_inputs: dict[str, Any] = {
             name: np.array(values) for name, values in self._inputs(atoms).items()
         }
         symbols = [self.names.get(symbol, symbol) for symbol in atoms.get_chemical_symbols()]
-        frame, by_atom = (symbols, atoms.positions, atoms.cell.array, atoms.pbc), "stresses" in properties
+        frame = symbols, atoms.positions, atoms.cell.array, atoms.pbc
+        by_atom = "stresses" in properties
         outputs = combine(
             [each.predict(*frame, atom_virial=by_atom, **self._last_inputs) for each in self.models]
         )
@@ -112,6 +118,6 @@ class Calculator(ase_calculator.Calculator):
 
 
 def _stresses(virials: np.ndarray, volume: float) -> np.ndarray:
-    """(rows, 6) in eV/Å³."""
+    """Turns virials into (rows, 6) stresses in eV/Å³, in Voigt order."""
     matrices = virials.reshape(-1, 3, 3)
     return -(matrices + matrices.transpose(0, 2, 1))[:, *VOIGT] / (2 * volume)

@@ -1,4 +1,4 @@
-"""The file and the input lines for LAMMPS's `pair_style mliap unified`."""
+"""Writes the file and the input lines for LAMMPS's `pair_style mliap unified`."""
 
 import math
 import pickle
@@ -9,35 +9,38 @@ import numpy as np
 
 from runner.contracts import InputError, OptionError
 from runner.domains.atomistic.config.exports import LammpsOptions
-from runner.domains.atomistic.export.pair_list import OnPairList
+from runner.domains.atomistic.export.pair_list import OnPairList, PairList
 from runner.domains.atomistic.lammps import Unified
 
 MOST_HOPS = 16
 DENSITY, SKIN = 0.2, 2.0
 """Atoms per Å³, more than diamond has; and LAMMPS's margin on its lists, in Å."""
 USUAL_LIST = 2000
+"""The neighbours of one atom for which LAMMPS has room by default."""
 
 
 def export(model: Any, model_file: bytes, path: Path, options: LammpsOptions) -> tuple[bytes, str]:
+    """Returns the pickle that LAMMPS loads, and the lines for its input."""
     if not model.predicts_energy:
         raise InputError(
             f"format=lammps needs a potential, and this model has the {model.options.fitting.type} head."
         )
-    inputs, rcut = _fixed_inputs(model, options.inputs), model.rules.rcut
-    hops = count_hops(model)
+    inputs = _fixed_inputs(model, options.inputs)
+    rcut, hops = model.rules.rcut, count_hops(model)
     longest = 1000 * math.ceil(DENSITY * 4 / 3 * math.pi * (hops * rcut + SKIN) ** 3 / 1000)
     lines = [
         "units metal",
         "newton on",
         "# After the atoms are read. Name the element of each of your atom types, in their order.",
-        *[f"neigh_modify one {longest} page {20 * longest}"] * (longest > USUAL_LIST),
-        f'pair_style mliap unified "{path}" 0',
-        f"pair_coeff * * {' '.join(model.type_map)}",
     ]
+    if longest > USUAL_LIST:
+        lines.append(f"neigh_modify one {longest} page {20 * longest}")
+    lines += [f'pair_style mliap unified "{path}" 0', f"pair_coeff * * {' '.join(model.type_map)}"]
     return pickle.dumps(Unified(model_file, model.type_map, rcut, hops, inputs), protocol=4), "\n".join(lines)
 
 
 def _fixed_inputs(model: Any, given: dict[str, list[float]]) -> dict[str, list[float]]:
+    """Returns the value of each of the model's inputs: the given one, or else its default."""
     fields, inputs = {field.name: field for field in model.rules.inputs()}, {}
     for name in given.keys() - fields.keys():
         raise OptionError(f"inputs.{name}", given[name], "the model does not take it.")
@@ -54,10 +57,14 @@ def _fixed_inputs(model: Any, given: dict[str, list[float]]) -> dict[str, list[f
 
 
 def count_hops(model: Any) -> int:
-    """How many pairs away an atom can matter. NaN spreads along a chain whatever the weights are."""
+    """Returns how many pairs away an atom can matter, as the family declares or else as measured.
+
+    The measurement puts NaN on one pair of a chain, from where it spreads whatever the weights are.
+    """
     if declared := model.family.reach(model).hops:
         return int(declared)
-    potential, links, hops = OnPairList(model, 1, {}), np.arange(MOST_HOPS + 1), 1
+    potential = OnPairList(model, 1, {field.name: [0] * field.width for field in model.rules.inputs()})
+    links, hops = np.arange(MOST_HOPS + 1), 1
     centre, neighbour = np.concatenate([links, links + 1]), np.concatenate([links + 1, links])
     nodes, observed = np.arange(MOST_HOPS + 2), np.flatnonzero(model.fitting.observed.numpy())
     for kind in observed:
@@ -66,7 +73,7 @@ def count_hops(model: Any) -> int:
             spoilt = np.where((centre + neighbour == 1)[:, None], np.nan, vectors)
             types = np.full(len(nodes), kind)
             clean, changed = (
-                potential.evaluate(types, nodes, centre, neighbour, v)[0] for v in (vectors, spoilt)
+                potential.evaluate(PairList(types, nodes, centre, neighbour, v))[0] for v in (vectors, spoilt)
             )
             hops = max(hops, int(np.flatnonzero(clean != changed).max(initial=1)))
     if hops > MOST_HOPS:

@@ -6,7 +6,7 @@ listed vector.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,14 +14,34 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from runner.domains.atomistic.data.frames import Frame
+from runner.domains.atomistic.data import Frame
 from runner.domains.atomistic.graph import NeighbourFinder, Pairs, build_graph
 
 PAIRS_AT_ONCE = {"cpu": 12_000, "accelerator": 2_000_000}
 """On a CPU the activations of so many stay in the cache, and the cost of an atom does not grow with size."""
 
 
+class PairList(NamedTuple):
+    """Some atoms and their pairs, as another program lists them."""
+
+    types: np.ndarray
+    """(atoms,)"""
+    owned: np.ndarray
+    """The indices of the atoms whose energies are wanted."""
+    centre: np.ndarray
+    """(pairs,)"""
+    neighbour: np.ndarray
+    vectors: np.ndarray
+    """(pairs, 3) from centre to neighbour, in Å."""
+
+
+Result = tuple[np.ndarray, np.ndarray]
+"""The float64 (owned,) energies, and the (pairs, 3) derivatives of their sum by the vectors."""
+
+
 class _Given(NeighbourFinder):
+    """Hands `build_graph` the given pairs, in place of a search."""
+
     def __init__(self, rules: Any, pairs: Pairs) -> None:
         super().__init__(rules)
         self._pairs = pairs
@@ -31,61 +51,51 @@ class _Given(NeighbourFinder):
 
 
 class OnPairList:
+    """Evaluates `model`, whose energies reach `hops` cut-offs, with fixed `inputs` such as `fparam`."""
+
     def __init__(self, model: Any, hops: int, inputs: Mapping[str, Any]) -> None:
         self.model, self.hops = model.requires_grad_(False), hops
         self.inputs = {name: np.array([values], dtype=np.float64) for name, values in inputs.items()}
         self._bias = model.folded_bias()[:, 0].cpu().numpy()
         self._gathers_at_centre = model.family.reach(model).gathers_at_centre
 
-    def __call__(
-        self,
-        types: np.ndarray,
-        owned: np.ndarray,
-        centre: np.ndarray,
-        neighbour: np.ndarray,
-        vectors: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """float64 (owned,) energies and (pairs, 3) derivatives. The pairs come in the order of `owned`."""
-        types, owned, centre, neighbour = (
-            each.astype(np.int64) for each in (types, owned, centre, neighbour)
-        )
-        self.model.warn_of_unseen_types(np.unique(types[owned]).tolist())
-        method = self._in_pieces if self.hops == 1 and self._gathers_at_centre else self._with_surroundings
-        energies, gradients = method(types, owned, centre, neighbour, vectors)
-        return energies + self._bias[types[owned]] * self.model.rules.has_output[types[owned]], gradients
+    def __call__(self, *arrays: np.ndarray) -> Result:
+        """Evaluates the arrays of a `PairList`, whose pairs come in the order of `owned`."""
+        *indices, vectors = arrays
+        listed = PairList._make([*(each.astype(np.int64) for each in indices), vectors])
+        types = listed.types[listed.owned]
+        self.model.warn_of_unseen_types(np.unique(types).tolist())
+        method = self._in_chunks if self.hops == 1 and self._gathers_at_centre else self._with_surroundings
+        energies, gradients = method(listed)
+        return energies + self._bias[types] * self.model.rules.has_output[types], gradients
 
-    def _in_pieces(
-        self,
-        types: np.ndarray,
-        owned: np.ndarray,
-        centre: np.ndarray,
-        neighbour: np.ndarray,
-        vectors: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Only a neighbour's type matters, so one node of each type stands for them all."""
+    def _in_chunks(self, given: PairList) -> Result:
+        """Evaluates a few atoms at a time.
+
+        Only a neighbour's type matters, so one node stands for each type.
+        """
+        types, owned, centre, neighbour, vectors = given
         place = np.zeros(len(types), dtype=np.int64)
         place[owned] = np.arange(len(owned))
-        rows, (present, kinds) = place[centre], np.unique(types, return_inverse=True)
+        rows = place[centre]
+        present, kinds = np.unique(types, return_inverse=True)
         most = PAIRS_AT_ONCE["cpu" if self.model.unit.is_cpu else "accelerator"]
         size = max(most * len(owned) // max(len(centre), 1), 1)
         energies, gradients = np.zeros(len(owned)), np.zeros(vectors.shape)
         for start in range(0, len(owned), size):
-            atoms, pairs = owned[start : start + size], slice(*np.searchsorted(rows, [start, start + size]))
-            nodes, ends = np.concatenate([types[atoms], present]), len(atoms) + kinds[neighbour[pairs]]
-            energies[start : start + size], gradients[pairs] = self.evaluate(
-                nodes, np.arange(len(atoms)), rows[pairs] - start, ends, vectors[pairs]
+            chunk = slice(start, start + size)
+            atoms = owned[chunk]
+            pairs = slice(*np.searchsorted(rows, [start, start + size]))
+            nodes = np.concatenate([types[atoms], present])
+            ends = len(atoms) + kinds[neighbour[pairs]]
+            energies[chunk], gradients[pairs] = self.evaluate(
+                PairList(nodes, np.arange(len(atoms)), rows[pairs] - start, ends, vectors[pairs])
             )
         return energies, gradients
 
-    def _with_surroundings(
-        self,
-        types: np.ndarray,
-        owned: np.ndarray,
-        centre: np.ndarray,
-        neighbour: np.ndarray,
-        vectors: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _with_surroundings(self, given: PairList) -> Result:
         """Rebuilds the pairs among the copies too, and passes their derivatives on to listed pairs."""
+        types, owned, centre, neighbour, vectors = given
         count = len(types)
         listed = csr_array((np.arange(1, len(centre) + 1), (centre, neighbour)), shape=(count, count))
         positions = _positions(listed, centre, neighbour, vectors, 2 * self.model.rules.rcut)
@@ -93,30 +103,23 @@ class OnPairList:
         first, second = np.concatenate([first, second]), np.concatenate([second, first])
         anchor = _anchors(count, owned, first, second, self.hops - 1)
         # Whichever end has an anchor, that owned atom lists both.
-        anchors = (
-            anchor[first]
-            if self._gathers_at_centre
-            else np.where(anchor[first] < 0, anchor[second], anchor[first])
-        )
+        anchors = anchor[first]
+        if not self._gathers_at_centre:
+            anchors = np.where(anchors < 0, anchor[second], anchors)
         first, second, anchors = (each[anchors >= 0] for each in (first, second, anchors))
         nodes = np.unique(np.concatenate([owned, first, second]))
         counted, starts, ends = (np.searchsorted(nodes, each) for each in (owned, first, second))
         edges = (positions[second] - positions[first])[:, :3]
-        energies, by_edge = self.evaluate(types[nodes], counted, starts, ends, edges)
+        energies, by_edge = self.evaluate(PairList(types[nodes], counted, starts, ends, edges))
         gradients = np.zeros((len(centre) + 1, 3))  # Row 0 takes an anchor's pair with itself.
-        for end, sign in ((second, 1), (first, -1)) if len(first) else ():
-            np.add.at(gradients, listed[anchors, end], sign * by_edge)
+        if len(first):
+            np.add.at(gradients, listed[anchors, second], by_edge)
+            np.add.at(gradients, listed[anchors, first], -by_edge)
         return energies, gradients[1:]
 
-    def evaluate(
-        self,
-        types: np.ndarray,
-        counted: np.ndarray,
-        centre: np.ndarray,
-        neighbour: np.ndarray,
-        vectors: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The energies of the `counted` nodes without their bias, and their sum's derivative by `vectors`."""
+    def evaluate(self, given: PairList) -> Result:
+        """Runs the model on exactly these pairs. The energies come without their bias."""
+        types, counted, centre, neighbour, vectors = given
         model, rules = self.model, self.model.rules
         keys = centre * rules.num_node_types + types[neighbour]
         order = keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")
@@ -126,8 +129,7 @@ class OnPairList:
         frame = Frame(
             location="", types=types, coord=coord, box=box, periodic=(False,) * 3, arrays=self.inputs
         )
-        finder = _Given(rules, pairs)
-        compact = build_graph([frame], finder)
+        compact = build_graph([frame], _Given(rules, pairs))
         graph = compact.expand(model.unit)
         with torch.enable_grad():
             moved = graph.vectors.requires_grad_()
@@ -145,7 +147,10 @@ class OnPairList:
 def _positions(
     listed: Any, centre: np.ndarray, neighbour: np.ndarray, vectors: np.ndarray, gap: float
 ) -> np.ndarray:
-    """(atoms, 4). Groups that share no pair have unrelated origins, and the last axis keeps them apart."""
+    """Rebuilds (atoms, 4) positions.
+
+    The last axis keeps groups apart that share no pair, and so no origin.
+    """
     groups = connected_components(listed, directed=False)[1]
     positions, is_known = np.zeros((len(groups), 3)), np.zeros(len(groups), dtype=bool)
     is_known[np.unique(groups, return_index=True)[1]] = True
@@ -157,7 +162,7 @@ def _positions(
 
 
 def _anchors(count: int, owned: np.ndarray, first: np.ndarray, second: np.ndarray, hops: int) -> np.ndarray:
-    """For each atom, an owned one that is at most `hops` pairs away, or else −1."""
+    """Returns, for each atom, an owned one that is at most `hops` pairs away, or else −1."""
     anchor = np.full(count, -1)
     anchor[owned] = owned
     for _ in range(hops):

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.domains.atomistic.data.frames import Frame
+from runner.domains.atomistic.data import Frame
 from runner.domains.atomistic.graph.graphs import CompactGraph
 from runner.domains.atomistic.graph.neighbours import NeighbourFinder
 from runner.domains.atomistic.graph.padding import Padding, PaddingPlan
-from runner.domains.atomistic.graph.pairs import PairRuns
+from runner.domains.atomistic.graph.rules import PairRuns
 
 
 def build_graph(
@@ -25,7 +25,7 @@ def build_graph(
     selected = [finder.selected(frame) for frame in frames]
     types, positions = zip(*map(finder.nodes, frames), strict=True)
     sizes = [len(frame.types) for frame in frames]
-    node_counts = [len(each) for each in types]
+    node_counts = list(map(len, types))
     types = np.concatenate(types)
     counts = np.concatenate([each.counts for each in selected], dtype=np.int64)
 

@@ -1,6 +1,6 @@
-"""Frames of any sizes as one flat list of nodes and pairs: the input of a model.
+"""The input of a model: frames of any sizes as one flat list of nodes and pairs.
 
-Pairs outnumber nodes a hundredfold. They cross as small integers, and the device expands them.
+Pairs outnumber nodes a hundredfold. They travel to the device as small integers, and are expanded there.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+Tensors = dict[str, Tensor]
+
 
 class Graph(NamedTuple):
-    """What a network sees of some frames. Each pair within `rcut` comes in both directions, images too."""
+    """What a custom network sees of some frames.
+
+    Each pair within `rcut` comes in both directions, images too.
+    """
 
     types: Tensor
-    """(atoms,) indices into the type map; `frame` likewise numbers each atom's frame."""
+    """(atoms,): indices into the type map."""
     frame: Tensor
+    """(atoms,): the number of each atom's frame."""
     centre: Tensor
-    """(pairs,) atoms, like `neighbour`."""
+    """(pairs,): the index of each pair's centre atom. `neighbour` has that of the other atom."""
     neighbour: Tensor
     vectors: Tensor
     """(pairs, 3) from centre to neighbour, in Å."""
@@ -35,7 +41,7 @@ class PairIndex(Protocol):
 
 
 class BatchGraph(NamedTuple):
-    """A graph over nodes in the model's order, with what leads from them back to atoms and frames."""
+    """What an `AtomicModel` sees: nodes in the model's order, and the way back to atoms and frames."""
 
     node_type: Tensor
     node_frame: Tensor
@@ -50,12 +56,16 @@ class BatchGraph(NamedTuple):
     """(atoms,) the node of each atom, in the order of the frames."""
     atom_frame: Tensor
     sizes: tuple[int, ...]
-    """Atoms in each frame."""
+    """The number of atoms in each frame."""
     num_atoms: Tensor
-    """(frames, 1) atoms with an output: the N of the formulas."""
-    inputs: dict[str, Tensor]
-    """`fparam` and `aparam` for each centre; `companion_node`, `companion_offset`, `spin_scale` by atom;
-    `charge_spin` by frame; `lone_node` by type, which is the number of centres for a type that has none."""
+    """(frames, 1): the number of atoms with an output, which is the N of the formulas."""
+    inputs: Tensors
+    """The further inputs.
+
+    `fparam` and `aparam` have a row for each centre, and `companion_node`, `companion_offset` and
+    `spin_scale` one for each atom. `lone_node` has the isolated atom of each type, or the number of centres
+    for a type without one. A family may add others.
+    """
 
     centres_of_type: tuple[int, ...]
     """For each node type, how many of its nodes have an output. Those are the centres, and come first."""
@@ -68,7 +78,10 @@ class BatchGraph(NamedTuple):
 
 
 class CompactGraph(NamedTuple):
-    """What the host makes of some frames. Its pairs come in *runs* that have one centre and one block."""
+    """What the host makes of some frames. Its pairs come in runs that have one centre and one block.
+
+    The fields that it shares with `BatchGraph` mean the same.
+    """
 
     pair_index: PairIndex | None
     node_type: Tensor
@@ -77,7 +90,7 @@ class CompactGraph(NamedTuple):
     atom_frame: Tensor
     sizes: tuple[int, ...]
     num_atoms: Tensor
-    inputs: dict[str, Tensor]
+    inputs: Tensors
     centres_of_type: tuple[int, ...]
     num_real_pairs: int
     min_distance: float
@@ -90,10 +103,11 @@ class CompactGraph(NamedTuple):
     offsets: Tensor
     """(3, images) float64: what each frame's images add to a position."""
     ends: Tensor
-    """(2, pairs) each one's neighbour and image, counted from its run's first."""
+    """(2, pairs): each pair's neighbour and image, counted from the first of its run."""
     run_ends: Tensor
+    """(runs,): the number of the pair after each run's last."""
     runs: Tensor
-    """(3 or 6, runs) int32: first neighbour and image, centre; block, multiplicity, slot − pair number."""
+    """(3 or more, runs) int32: each run's first neighbour, first image and centre, and the family's rows."""
 
     def expand(self, like: Tensor) -> BatchGraph:
         """Returns the full graph on the device of `like`, with real numbers in its precision."""

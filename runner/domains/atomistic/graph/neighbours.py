@@ -1,4 +1,4 @@
-"""The pairs of one frame within the cut-off, periodic images included."""
+"""Finds the pairs of one frame within the cut-off, periodic images included."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -7,31 +7,33 @@ import numpy as np
 
 from runner.base.errors import import_extra
 from runner.contracts import InputError
-from runner.domains.atomistic.data.frames import Frame
-from runner.domains.atomistic.graph.pairs import Pairs
-from runner.domains.atomistic.graph.rules import GraphRules
+from runner.domains.atomistic.data import Frame
+from runner.domains.atomistic.graph.rules import GraphRules, Pairs
 
 COINCIDENCE = 1e-6  # Å
 DENSEST_MATTER = 5  # Atoms per Å³; diamond has 0.18.
 MOST_NEIGHBOURS = 1000
-CACHE_ENTRY_BYTES = 900  # Python's own share
+CACHE_ENTRY_BYTES = 900  # What Python's own objects add.
 
 
 class SelectedPairs(NamedTuple):
-    """The pairs that a model takes, in the smallest integers that hold them. They stay in their order."""
+    """The pairs of a frame that a model takes, in its order and in the smallest integers that hold them."""
 
     counts: np.ndarray
-    """(nodes, blocks) pairs of each centre."""
+    """(nodes, blocks): the number of pairs of each centre."""
     ends: np.ndarray
     """(2, pairs): the neighbour, and its column of `shifts`."""
     shifts: np.ndarray
     tallies: np.ndarray
-    """(nodes, blocks) slots; no column for a model without slots."""
+    """(nodes, any): what `GraphRules.select_pairs` has counted besides."""
     min_distance: float
 
 
 class NeighbourFinder:
-    """Keeps the lists it finds until `cache_mb` is spent. Frames come in random order, so none is evicted."""
+    """Searches neighbours, and caches them until `cache_mb` is spent.
+
+    Frames come in random order, so nothing is ever evicted.
+    """
 
     def __init__(self, rules: GraphRules, cache_mb: float = 0) -> None:
         self.rules = rules
@@ -40,7 +42,7 @@ class NeighbourFinder:
         self._selected: dict[Hashable, SelectedPairs] = {}
 
     def nodes(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
-        """(nodes,) types and (nodes, 3) positions."""
+        """Returns the (nodes,) types and the (nodes, 3) positions. Companions follow the atoms."""
         if (scale := self.rules.spin_scale) is None:
             return frame.types, frame.coord
         types = np.concatenate([frame.types, frame.types + len(self.rules.type_map)])
@@ -48,6 +50,7 @@ class NeighbourFinder:
         return types, np.concatenate([frame.coord, companions])
 
     def pairs(self, frame: Frame) -> Pairs:
+        """Returns all pairs within the cut-off."""
         types, positions = self.nodes(frame)
         if (found := self._found.get(frame.key)) is None:
             found = self._search(frame, types, positions)
@@ -58,7 +61,10 @@ class NeighbourFinder:
         return Pairs(types, centre, neighbour, vectors, image, found[3])
 
     def selected(self, frame: Frame) -> SelectedPairs:
-        """Only once the rules are final. In the cache they take the place of the frame's pairs."""
+        """Returns the pairs that the rules select, which then replace all pairs in the cache.
+
+        The rules must be final by the first call.
+        """
         if (selected := self._selected.get(frame.key)) is None:
             pairs, counts, tallies = self.rules.select_pairs(self.pairs(frame))
             ends = _compact(np.stack([pairs.neighbour, pairs.image]))
@@ -75,7 +81,7 @@ class NeighbourFinder:
             self._free_bytes -= _size(entry)
 
     def _search(self, frame: Frame, types: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The centre, neighbour, image and shifts of `Pairs`, in the smallest integers that hold them."""
+        """Returns the centre, neighbour, image and shifts of `Pairs`, in the smallest integers."""
         _refuse_crowding(frame, self.rules.rcut)
         search = import_extra("vesin", "atomistic").NeighborList(
             cutoff=self.rules.rcut, full_list=True, n_threads=1
@@ -98,7 +104,7 @@ class NeighbourFinder:
 
 
 def _refuse_crowding(frame: Frame, rcut: float) -> None:
-    """Before the search, which would run out of memory."""
+    """Refuses a frame so dense that the search would run out of memory."""
     count, ball = len(frame.types), 4 / 3 * np.pi * rcut**3
     volume = (
         abs(np.linalg.det(frame.box)) if all(frame.periodic) else (np.ptp(frame.coord, axis=0) + 1).prod()
@@ -112,7 +118,7 @@ def _refuse_crowding(frame: Frame, rcut: float) -> None:
 
 
 def _complete_cell(frame: Frame) -> np.ndarray:
-    """The cell with unit normals along the open axes, whose own vectors may be anything."""
+    """Returns the cell with unit normals along the open axes, whose own vectors may be anything."""
     periodic = np.array(frame.periodic)
     box = frame.box * periodic[:, None]
     if not periodic.all():
@@ -121,8 +127,10 @@ def _complete_cell(frame: Frame) -> np.ndarray:
 
 
 def _compact(integers: np.ndarray) -> np.ndarray:
+    """Returns the integers in the smallest signed type that holds them."""
     return integers.astype(np.min_scalar_type(-1 - np.abs(integers).max(initial=0)))
 
 
 def _size(entry: tuple[Any, ...]) -> int:
+    """Returns the bytes that an entry of the cache takes."""
     return sum(getattr(part, "nbytes", 0) for part in entry) + CACHE_ENTRY_BYTES

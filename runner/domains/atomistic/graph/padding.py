@@ -1,7 +1,7 @@
-"""Spare nodes and pairs that bring any batch to one of a few shapes, as each shape needs its own CUDA graph.
+"""Adds nodes and pairs that bring any batch to one of a few shapes, as each shape needs its own CUDA graph.
 
-The shapes are one ladder, whose rungs are √2 apart. It follows from the training data alone, so that a batch
-gets the same shape whatever came before it. No output depends on what is added.
+The shapes grow by factors of √2. They follow from the training data alone, so a batch gets the same shape
+whatever came before it. No output depends on what is added.
 """
 
 import itertools
@@ -39,7 +39,7 @@ class Padding:
         self._pairs = _PAIR_MARGIN * max(pairs, 1)
 
     def plan(self, types: np.ndarray, counts: np.ndarray) -> PaddingPlan:
-        """For (nodes,) types and their (nodes, blocks) counts of pairs."""
+        """Returns what to add to a batch, given its nodes' types and (nodes, blocks) counts of pairs."""
         nodes, pairs = np.bincount(self._kind[types], minlength=len(self._kind)), int(counts.sum())
         for rung in itertools.count():
             frames = 2 ** (rung / 2)

@@ -1,19 +1,74 @@
-"""A model's rules about types and neighbours, which the host applies before the model sees a frame.
+"""The rules about types and pairs that the host applies before a model sees a frame.
 
-A *node* is an atom or, in a spin model, an atom's companion, whose type is the atom's plus the type count.
+A *node* is an atom or, in a spin model, an atom's companion, whose type is the atom's plus the number of
+types. A *centre* is a node that has an output.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from runner.base.errors import suggest
 from runner.contracts import Arrays, OptionError
 from runner.domains.atomistic.config.models import ModelOptions
-from runner.domains.atomistic.data.frames import Field, Frame
+from runner.domains.atomistic.data import Field, Frame, FrameReader
 from runner.domains.atomistic.graph.graphs import PairIndex
-from runner.domains.atomistic.graph.pairs import PairRuns, Pairs
+
+
+class Pairs(NamedTuple):
+    """The ordered pairs of one frame's nodes, sorted by centre and then by the neighbour's type."""
+
+    types: np.ndarray
+    """(nodes,)"""
+    centre: np.ndarray
+    neighbour: np.ndarray
+    vectors: np.ndarray
+    """(3, pairs) from centre to neighbour in Å, float64: exact however far the atoms lie from the cell."""
+    image: np.ndarray
+    """(pairs,) the neighbour's column of `shifts`."""
+    shifts: np.ndarray
+    """(3, images) in cells."""
+
+    def distances(self) -> np.ndarray:
+        """Returns the (pairs,) lengths in Å."""
+        return np.sqrt(np.einsum("ap,ap->p", self.vectors, self.vectors))
+
+    def select(self, keep: np.ndarray) -> Self:
+        """Returns the pairs that a mask or a list of indices picks."""
+        kept = {name: getattr(self, name)[..., keep] for name in ("centre", "neighbour", "vectors", "image")}
+        return self._replace(**kept)
+
+    def without(self, table: np.ndarray) -> Self:
+        """Returns the pairs that a (centre type, neighbour type) table of flags does not mark."""
+        if not table.any():
+            return self
+        return self.select(~table[self.types[self.centre], self.types[self.neighbour]])
+
+
+class PairRuns(NamedTuple):
+    """The pairs of a whole batch, as `build_graph` hands them to `GraphRules.index_pairs`.
+
+    The pairs of one centre in one block are consecutive, and are called a run. Nodes are in the order of the
+    frames here, followed by those that only pad the batch.
+    """
+
+    rows: np.ndarray
+    """(3, nodes × blocks): each run's first neighbour, first image and centre."""
+    counts: np.ndarray
+    """(nodes, blocks): the length of each run."""
+    tallies: np.ndarray
+    """(nodes, any): what `GraphRules.select_pairs` has counted besides, without the padding nodes."""
+    order: np.ndarray
+    """(nodes,): the nodes in the model's order."""
+    centres: np.ndarray
+    """(centres,): the nodes that have an output, in that order."""
+    far_image: int
+    """The number of an image beyond the cut-off, for pairs that must contribute nothing."""
+    num_spare_pairs: int
+    """How many pairs the model's `Padding` asks to have added."""
+    widths: np.ndarray
+    """(blocks,): room for the longest run in each block."""
 
 
 class GraphRules:
@@ -33,7 +88,7 @@ class GraphRules:
         self.type_map = options.type_map
         self.rcut = options.rcut
         self.spin_scale = self._spin_scale()
-        """(types,) Å/μB and 0 where not magnetic; None without spin."""
+        """(types,): a companion's distance in Å/μB, and 0 where not magnetic. None without spin."""
         copies = 1 if self.spin_scale is None else 2
         self.num_node_types = copies * len(self.type_map)
 
@@ -42,7 +97,7 @@ class GraphRules:
         self.has_output[excluded] = False
         lone = np.array([self.type_index("vacuum_energies", n) for n in options.vacuum_energies or ()], int)
         self.lone_types = lone[self.has_output[lone]]
-        """Those of which each batch gets a lone atom, whose output is subtracted from all of its type."""
+        """Each batch gets an isolated atom of these types, whose output is subtracted from theirs."""
 
     def select_pairs(self, pairs: Pairs) -> tuple[Pairs, np.ndarray, np.ndarray]:
         """Returns the pairs of a frame that the model takes, their (nodes, blocks) counts, and tallies.
@@ -62,11 +117,11 @@ class GraphRules:
         return runs.counts.ravel(), runs.rows, None
 
     def order(self, types: np.ndarray) -> np.ndarray:
-        """The model's order of the nodes."""
-        return np.arange(len(types))
+        """Returns the permutation that brings nodes of these types into the model's order, centres first."""
+        return np.argsort(~self.has_output[types], kind="stable")
 
     def inputs(self) -> list[Field]:
-        """The arrays that the model reads besides the geometry."""
+        """Returns the arrays that the model reads besides the geometry."""
         fitting = self.options.fitting
         default = tuple(fitting.default_fparam) if fitting.default_fparam else None
         fields = [
@@ -76,9 +131,13 @@ class GraphRules:
         ]
         return [field for field in fields if field.width]
 
+    def reader(self, fields: Sequence[Field]) -> FrameReader:
+        """Returns a reader of frames in the model's types, with these arrays."""
+        return FrameReader(self.type_map, fields, self.has_output)
+
     def encode_inputs(
         self, frames: Sequence[Frame], centre_atom: np.ndarray, centre_frame: np.ndarray
-    ) -> dict[str, np.ndarray]:
+    ) -> Arrays:
         """Returns the arrays for `BatchGraph.inputs`, given the atom and the frame of each centre."""
         inputs = {}
         for field in self.inputs():
@@ -102,6 +161,7 @@ class GraphRules:
         return {"type_map": self.type_map, "rcut": self.rcut, "spin_scale": scale}
 
     def type_index(self, key: str, name: int | str) -> int:
+        """Returns the index of a type that the option `key` gives by name or by index."""
         if isinstance(name, int) and 0 <= name < len(self.type_map):
             return name
         if name in self.type_map:
@@ -109,7 +169,7 @@ class GraphRules:
         raise OptionError(f"model.{key}", name, f"not a type of the model. {suggest(name, self.type_map)}")
 
     def per_type(self, key: str, values: float | Sequence[float]) -> np.ndarray:
-        """(types,) from one value for all types or one for each."""
+        """Returns (types,) values from the option `key`, which gives one for all types or one for each."""
         if np.ndim(values) and np.size(values) != len(self.type_map):
             raise OptionError(f"model.{key}", values, f"needs one entry for each of {self.type_map}.")
         return np.broadcast_to(values, len(self.type_map)).copy()

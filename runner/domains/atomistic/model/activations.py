@@ -27,7 +27,7 @@ _PLAIN: dict[str, ActivationFunction] = {
 
 
 def activation_named(name: str, shortcuts: bool = False) -> ActivationFunction:
-    """With `shortcuts` it may lack a third derivative, which a loss on Hessians needs."""
+    """Returns an activation. With `shortcuts` it may lack the third derivative that Hessians need."""
     match = SILUT.fullmatch(name)
     threshold = float(match[1] or 3) if match else math.inf
     if shortcuts and (match or name == "silu"):
@@ -36,13 +36,13 @@ def activation_named(name: str, shortcuts: bool = False) -> ActivationFunction:
 
 
 def _joint(threshold: float) -> tuple[float, float]:
-    """SiLU's value and slope there."""
+    """Returns SiLU's value and slope at the threshold."""
     gate = 1 / (1 + math.exp(-threshold))
     return threshold * gate, gate + threshold * gate * (1 - gate)
 
 
 def _silut(threshold: float, x: Tensor) -> Tensor:
-    """SiLU, which levels off as a tanh from `threshold` on."""
+    """Computes SiLU, which levels off as a tanh from `threshold` on."""
     value, slope = _joint(threshold)
     return torch.where(x < threshold, functional.silu(x), value + torch.tanh(slope * (x - threshold)))
 
@@ -52,7 +52,10 @@ def _quick_silut(threshold: float, x: Tensor) -> Tensor:
 
 
 class _WithSlope(torch.autograd.Function):
-    """Has φ′ as a second output, so the pass for forces is one product, and that for the weights two."""
+    """Computes SiLUT, with its slope φ′ as a second output.
+
+    The pass for forces is then one product, and the pass for the weights two.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
@@ -83,8 +86,12 @@ def _last_order(ctx: Any, by_slope: Tensor, curvature: Tensor) -> Tensor:
 
 
 def _level_off(x: Tensor, threshold: float, *results: Tensor) -> None:
-    """Few entries lie that high. Finding them pays on a CPU, and would make an accelerator wait."""
-    (value, slope), is_high = _joint(threshold), x >= threshold
+    """Overwrites φ, φ′ and φ″ above the threshold.
+
+    Few entries lie that high. Finding them pays on a CPU, but would make an accelerator wait.
+    """
+    value, slope = _joint(threshold)
+    is_high = x >= threshold
     places = is_high.view(-1).nonzero()[:, 0] if x.is_cpu else None
     tanh = torch.tanh(slope * ((x if places is None else x.view(-1)[places]) - threshold))
     own_slope = slope * (1 - tanh * tanh)

@@ -1,7 +1,7 @@
-"""What every model of atoms has around its network: the bias, the sums over frames, the derivatives."""
+"""The base class of all models of atoms."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,20 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.contracts import Recipe
+from runner.contracts import Arrays, Recipe
 from runner.domains.atomistic.config.exports import EXPORT_FORMATS
 from runner.domains.atomistic.config.models import ModelOptions
-from runner.domains.atomistic.data.frames import Frame, FrameReader, Sample, StoredFrame
-from runner.domains.atomistic.data.memory import MemorySet
-from runner.domains.atomistic.graph import BatchGraph, CompactGraph, NeighbourFinder, build_graph
-from runner.domains.atomistic.model import derivatives as derive
+from runner.domains.atomistic.data import Frame, MemorySet, Sample, StoredFrame
+from runner.domains.atomistic.graph import BatchGraph, CompactGraph, NeighbourFinder, Tensors, build_graph
+from runner.domains.atomistic.model.derivatives import derive_outputs
 from runner.domains.atomistic.model.family import Family, family_named_by
 from runner.domains.atomistic.model.heads import OutputBias
 from runner.domains.atomistic.model.layers import HostCopy
 from runner.domains.precision import full_precision
 
-LOSSES = {"ener": "Ener", "spin": "EnerSpin", "dipole": "Tensor", "polar": "Tensor"}
-LOSSES |= {head: head.capitalize() for head in ("dos", "property", "denoise")}
+LOSS_OF_HEAD = {"spin": "EnerSpin", "dipole": "Tensor", "polar": "Tensor"}
+"""The loss that scores a head, where it does not have the head's own name."""
 
 
 class AtomicModel(nn.Module):
@@ -35,7 +34,7 @@ class AtomicModel(nn.Module):
     export_formats = EXPORT_FORMATS
     fitting: OutputBias
     unit: Tensor
-    """On the model's device and in its precision, which the inputs follow."""
+    """A scalar on the model's device and in its precision, which the inputs follow."""
 
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
@@ -43,24 +42,26 @@ class AtomicModel(nn.Module):
         self.family: Family = family_named_by(options)
         self.rules = self.family.neighbours(options)
         self.register_buffer("unit", torch.ones(()), persistent=False)
-        self.compiled: Callable[..., tuple[Tensor, Tensor | None] | None] | None = None
+        self.compiled: Any = None
         self._observed = HostCopy()
 
     @property
     def type_map(self) -> list[str]:
+        """The names of the atom types."""
         return self.rules.type_map
 
     @property
     def predicts_energy(self) -> bool:
+        """Whether the model is a potential, and so gives forces."""
         return self.options.fitting.type in (None, "ener")
 
     def usage(self) -> dict[str, Recipe]:
-        """The data and the loss with which a model file is scored."""
+        """Returns the data and the loss with which a model file is scored."""
         head = "spin" if self.rules.spin_scale is not None else self.options.fitting.type or "ener"
         package = "runner.domains.atomistic"
         return {
             "data": {"_target_": f"{package}.Atoms"},
-            "loss": {"_target_": f"{package}.{LOSSES[head]}Loss"},
+            "loss": {"_target_": f"{package}.{LOSS_OF_HEAD.get(head, head.capitalize())}Loss"},
         }
 
     def atomic_outputs(self, graph: BatchGraph, vectors: Tensor, shortcuts: bool) -> Tensor:
@@ -77,10 +78,9 @@ class AtomicModel(nn.Module):
 
         Every evaluation comes through here, so this is the place for a model to choose a faster form.
         """
-        if self.compiled and is_training and self.training:
-            traced = self.compiled(self, graph, derivatives)
-            if traced:
-                return traced
+        may_compile = self.compiled and is_training and self.training
+        if may_compile and (traced := self.compiled(self, graph, derivatives)):
+            return traced
         return self.atomic_outputs(graph, vectors, "hessian" not in derivatives), None
 
     def compile(self, mode: str = "default") -> None:  # type: ignore[override]
@@ -90,7 +90,7 @@ class AtomicModel(nn.Module):
         self.compiled = CompiledPass(mode)
 
     def above_vacuum(self, fitted: Tensor, graph: BatchGraph) -> Tensor:
-        """`outputs` less those of a lone atom, for the types that have a vacuum energy."""
+        """Subtracts the output of an isolated atom, for the types that have a vacuum energy."""
         if "lone_node" not in graph.inputs:
             return fitted
         rows = graph.inputs["lone_node"].index_select(0, graph.node_type[: len(fitted)])
@@ -98,7 +98,7 @@ class AtomicModel(nn.Module):
 
     @torch.no_grad()
     def folded_bias(self) -> Tensor:
-        """(types, width) for programs that add a bias to `outputs` and know nothing of `above_vacuum`."""
+        """Returns the (types, width) bias for programs that add one to `outputs` and skip `above_vacuum`."""
         bias, lone = self.fitting.bias.clone(), self.rules.lone_types
         if len(lone):
             atom = Frame(
@@ -114,7 +114,7 @@ class AtomicModel(nn.Module):
         graph: CompactGraph,
         derivatives: Collection[str] = ("force", "virial"),
         baseline_bias: Tensor | None = None,
-    ) -> dict[str, Tensor]:
+    ) -> Tensors:
         """Returns the outputs under the names of their labels, each as (frames, width) or (atoms, width).
 
         `derivatives` chooses among force, virial, atom_virial and hessian, for the energy head. The
@@ -132,19 +132,23 @@ class AtomicModel(nn.Module):
             with full_precision(vectors):
                 outputs = self._sum_atoms(self.above_vacuum(fitted, full), full, baseline_bias)
                 if derivatives:
-                    outputs |= self._differentiate(fitted, gradient, vectors, full, derivatives, is_training)
+                    if gradient is None:
+                        keeps = is_training or "hessian" in derivatives
+                        (gradient,) = torch.autograd.grad(
+                            fitted.sum(), vectors, create_graph=keeps, materialize_grads=True
+                        )
+                    outputs |= derive_outputs(gradient, vectors, full, derivatives, is_training)
         return outputs if is_training else {name: values.detach() for name, values in outputs.items()}
 
     def warn_of_unseen_types(self, types: Sequence[int]) -> None:
+        """Warns if the model was not trained on some of these types."""
         observed = self._observed.of(self.fitting.observed)
         if unseen := sorted(self.type_map[index] for index in types if not observed[index]):
             message = f"The model was not trained on {', '.join(unseen)}, so its predictions mean little."
             warnings.warn(message, stacklevel=2)
 
-    def _sum_atoms(
-        self, fitted: Tensor, graph: BatchGraph, baseline_bias: Tensor | None
-    ) -> dict[str, Tensor]:
-        """In float64, as a total energy of 10⁴ eV leaves float32 no digits for meV."""
+    def _sum_atoms(self, fitted: Tensor, graph: BatchGraph, baseline_bias: Tensor | None) -> Tensors:
+        """Adds the bias and sums over frames, in float64: at 10⁴ eV, float32 has no digits left for meV."""
         head, types = self.fitting, graph.node_type[: len(fitted)]
         offsets = head.offsets(head.bias)[types]
         trivial = offsets if baseline_bias is None else head.offsets(baseline_bias.to(head.bias))[types]
@@ -164,32 +168,6 @@ class AtomicModel(nn.Module):
             "baseline/spread": head.spread.amax(0),
         }
 
-    def _differentiate(
-        self,
-        energies: Tensor,
-        gradient: Tensor | None,
-        vectors: Tensor,
-        graph: BatchGraph,
-        wanted: Collection[str],
-        is_training: bool,
-    ) -> dict[str, Tensor]:
-        if gradient is None:
-            keeps = is_training or "hessian" in wanted
-            (gradient,) = torch.autograd.grad(
-                energies.sum(), vectors, create_graph=keeps, materialize_grads=True
-            )
-        on_nodes = derive.node_forces(gradient, graph)
-        outputs = {"force": derive.atom_forces(on_nodes, graph)}
-        if self.rules.spin_scale is not None:
-            outputs["force_mag"] = derive.magnetic_forces(on_nodes, graph)
-        if "virial" in wanted:
-            outputs["virial"] = derive.virials(gradient, vectors, on_nodes, graph)
-        if "atom_virial" in wanted:
-            outputs["atom_virial"] = derive.atom_virials(gradient, vectors, on_nodes, graph)
-        if "hessian" in wanted:
-            outputs["hessian"] = derive.hessians(outputs["force"], vectors, graph, is_training)
-        return outputs
-
     @torch.no_grad()
     def predict(
         self,
@@ -200,8 +178,8 @@ class AtomicModel(nn.Module):
         hessian: bool = False,
         atom_virial: bool = False,
         **inputs: Any,
-    ) -> dict[str, np.ndarray]:
-        """One frame's outputs in Å and eV, as (width,) or (atoms, width); a Hessian is (3N, 3N).
+    ) -> Arrays:
+        """Returns one frame's outputs in Å and eV, as (width,) or (atoms, width). A Hessian is (3N, 3N).
 
         `symbols` are names of the type map, and `inputs` are `fparam`, `aparam` and `spin` where the model
         takes them. Without a `box` the frame is not periodic.
@@ -213,11 +191,16 @@ class AtomicModel(nn.Module):
         periodic = tuple(bool(flag) and box is not None for flag in np.broadcast_to(pbc, 3))
         stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
         sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
-        frame = FrameReader(self.type_map, fields, self.rules.has_output).read(sample)
+        frame = self.rules.reader(fields).read(sample)
         graph = build_graph([frame], NeighbourFinder(self.rules))
-        outputs = self(graph, ("force", "virial", *["hessian"] * hessian, *["atom_virial"] * atom_virial))
-        arrays = {
-            n: values.double().cpu().numpy() for n, values in outputs.items() if not n.startswith("baseline/")
-        }
+        asked = {"force": True, "virial": True, "hessian": hessian, "atom_virial": atom_virial}
+        arrays = as_arrays(self(graph, [name for name in asked if asked[name]]))
         shapes = {self.fitting.frame_output.name: (-1,), "virial": (3, 3), "hessian": (3 * len(types), -1)}
         return {name: values.reshape(shapes.get(name, values.shape)) for name, values in arrays.items()}
+
+
+def as_arrays(outputs: Tensors) -> Arrays:
+    """Returns a model's outputs as float64 arrays on the host, without those of the baseline."""
+    return {
+        n: values.double().cpu().numpy() for n, values in outputs.items() if not n.startswith("baseline/")
+    }

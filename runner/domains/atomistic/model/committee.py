@@ -1,12 +1,14 @@
-"""Several potentials as one: their mean, and how far they disagree."""
+"""Joins the predictions of several potentials: their mean, and how far they disagree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from runner.contracts import Arrays
 
-def combine(members: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """The mean of their outputs for a frame, with `energy_deviation` (1,) and `force_deviation` (atoms, 1).
+
+def combine(members: Sequence[Arrays]) -> Arrays:
+    """Returns the mean of a frame's outputs, with `energy_deviation` (1,) and `force_deviation` (atoms, 1).
 
     A deviation is the root mean square over the members of the distance from the mean, as in DeePMD-kit.
     """

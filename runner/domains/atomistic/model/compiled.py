@@ -1,4 +1,4 @@
-"""A potential's training pass under `torch.compile`.
+"""Runs a potential's training pass under `torch.compile`.
 
 A compiled function can be differentiated only once, and training on forces takes two derivatives. So the
 first, by the pair vectors, is traced into the graph, which leaves only the one by the weights outside.
@@ -17,7 +17,7 @@ from torch._functorch import config as autograd_config
 from torch._inductor.compile_fx import compile_fx
 from torch.fx.experimental import _config as shape_config
 
-from runner.domains.atomistic.graph import BatchGraph
+from runner.domains.atomistic.graph import BatchGraph, Tensors
 from runner.domains.precision import full_precision
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ MAX_GRAPHS = 8
 """Sizes are symbolic, but a size of 0 or 1, or another table, needs its own graph, and each takes minutes."""
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-"""Relative differences from eager that rounding explains."""
+"""The relative differences from the eager pass that rounding explains."""
 
 Outputs = tuple[Tensor, Tensor | None]
 """The (centres, width) fitted values and, if wanted, the (3, pairs) gradient of their sum in eV/Å."""
@@ -44,6 +44,7 @@ def _pair_gradient(fitted: Tensor, vectors: Tensor) -> Tensor:
 
 
 def _evaluate(model: Any, graph: BatchGraph, differentiate: bool) -> Outputs:
+    """Returns the model's atomic outputs and their gradient. This is the function that is compiled."""
     vectors = _watched(graph.vectors) if differentiate else graph.vectors
     # The shortcuts keep state between passes, which a traced graph cannot.
     fitted = model.atomic_outputs(graph, vectors, shortcuts=not torch.compiler.is_compiling())
@@ -53,6 +54,7 @@ def _evaluate(model: Any, graph: BatchGraph, differentiate: bool) -> Outputs:
 
 @contextmanager
 def _settings(may_compile: bool) -> Iterator[None]:
+    """Configures the compiler for one call. Unless it `may_compile`, a new graph runs eagerly."""
     with (
         # DDP's splitting would part the energy from its gradient. All models share Dynamo's own limit.
         dynamo_config.patch(optimize_ddp=False, specialize_float=True, recompile_limit=256),
@@ -64,8 +66,8 @@ def _settings(may_compile: bool) -> Iterator[None]:
         yield
 
 
-def _fingerprint(outputs: Outputs, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The outputs, and the weights' gradients of a fixed random sum over them."""
+def _fingerprint(outputs: Outputs, weights: Tensors) -> Tensors:
+    """Returns the outputs, and the weights' gradients of a fixed random sum over them."""
     generator = torch.Generator().manual_seed(0)
     given = [values for values in outputs if values is not None]
     found = dict(zip(("atomic outputs", "pair gradients"), map(Tensor.detach, given), strict=False))
@@ -75,16 +77,11 @@ def _fingerprint(outputs: Outputs, weights: dict[str, Tensor]) -> dict[str, Tens
     return found | {f"the gradient of {name}": g for name, g in zip(weights, gradients, strict=True)}
 
 
-def _mismatch(ours: dict[str, Tensor], eager: dict[str, Tensor], tolerance: float) -> str | None:
-    for name, expected in eager.items():
-        error, size = float((ours[name] - expected).norm()), float(expected.norm())
-        if not error <= tolerance * size:
-            return f"it differs from eager in {name} (by {error:.2g} in {size:.2g})"
-    return None
-
-
 class CompiledPass:
-    """Compares each new graph with eager on its first batch, and gives up for good if they differ."""
+    """Compiles a model's pass.
+
+    It compares each new graph with eager on its first batch, and gives up for good if they differ.
+    """
 
     def __init__(self, mode: str) -> None:
         self._options = torch._inductor.list_mode_options(mode, dynamic=True)
@@ -95,7 +92,7 @@ class CompiledPass:
         self._function = torch.compile(_evaluate, backend=self._compile, dynamic=True, fullgraph=True)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        """A copy of a compiled model is eager, as with `nn.Module.compile`."""
+        """Makes a copy of a compiled model eager, as `nn.Module.compile` does."""
         return type(None), ()
 
     def __call__(self, model: Any, graph: BatchGraph, derivatives: Collection[str]) -> Outputs | None:
@@ -130,15 +127,20 @@ class CompiledPass:
         return compile_fx(traced, inputs, config_patches=self._options)  # type: ignore[return-value]
 
     def _check(self, outputs: Outputs, model: Any, graph: BatchGraph, differentiate: bool) -> str | None:
+        """Compares the newest graph's outputs and gradients with eager, and returns any problem."""
         self._num_checked = self.num_graphs
-        weights: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        weights: Tensors = {name: p for name, p in model.named_parameters() if p.requires_grad}
         device, dtype = graph.vectors.device.type, graph.vectors.dtype
         if torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
         elif dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest":
             dtype = torch.float16  # TF32 has as many digits.
-        eager = _evaluate(model, graph, differentiate)
-        return _mismatch(_fingerprint(outputs, weights), _fingerprint(eager, weights), TOLERANCES[dtype])
+        ours = _fingerprint(outputs, weights)
+        for name, eager in _fingerprint(_evaluate(model, graph, differentiate), weights).items():
+            error, size = float((ours[name] - eager).norm()), float(eager.norm())
+            if not error <= TOLERANCES[dtype] * size:
+                return f"it differs from eager in {name} (by {error:.2g} in {size:.2g})"
+        return None
 
     def _warn(self, message: str) -> None:
         if message not in self._said:

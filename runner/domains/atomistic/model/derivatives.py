@@ -1,36 +1,55 @@
-"""Forces, virials and Hessians from the energy's gradient with respect to the pair vectors."""
+"""Computes forces, virials and Hessians from the energy's gradient with respect to the pair vectors."""
+
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runner.domains.atomistic.graph import BatchGraph
+from runner.domains.atomistic.graph import BatchGraph, Tensors
 
 HESSIAN_ROWS_AT_ONCE = 64
 
 
+def derive_outputs(
+    gradient: Tensor, vectors: Tensor, graph: BatchGraph, wanted: Collection[str], is_training: bool
+) -> Tensors:
+    """Returns the forces and the other `wanted` derivatives, given the (3, pairs) gradient by `vectors`.
+
+    A spin model also gets `force_mag`, which is −∂E/∂spin in eV/μB.
+    """
+    on_nodes = node_forces(gradient, graph)
+    outputs = {"force": atom_forces(on_nodes, graph)}
+    if "companion_node" in graph.inputs:
+        outputs["force_mag"] = (
+            on_nodes.index_select(0, graph.inputs["companion_node"]) * graph.inputs["spin_scale"]
+        )
+    if "virial" in wanted:
+        outputs["virial"] = virials(gradient, vectors, on_nodes, graph)
+    if "atom_virial" in wanted:
+        outputs["atom_virial"] = atom_virials(gradient, vectors, on_nodes, graph)
+    if "hessian" in wanted:
+        outputs["hessian"] = hessians(outputs["force"], vectors, graph, is_training)
+    return outputs
+
+
 def node_forces(gradient: Tensor, graph: BatchGraph) -> Tensor:
-    """(..., nodes, 3) from the (..., 3, pairs) gradient."""
+    """Returns the (..., nodes, 3) forces, given the (..., 3, pairs) gradient."""
     zeros = gradient.new_zeros(*gradient.shape[:-1], len(graph.node_type))
     as_centre = zeros.scatter_add(-1, graph.centre.expand_as(gradient), gradient)
     return (as_centre - zeros.scatter_add(-1, graph.neighbour.expand_as(gradient), gradient)).mT
 
 
 def atom_forces(on_nodes: Tensor, graph: BatchGraph) -> Tensor:
-    """(..., atoms, 3) in eV/Å. A companion moves with its atom."""
+    """Returns the (..., atoms, 3) forces in eV/Å. A companion moves with its atom."""
     forces = on_nodes.index_select(-2, graph.atom_node)
     if "companion_node" in graph.inputs:
         forces = forces + on_nodes.index_select(-2, graph.inputs["companion_node"])
     return forces
 
 
-def magnetic_forces(on_nodes: Tensor, graph: BatchGraph) -> Tensor:
-    """(atoms, 3) −∂E/∂spin, in eV/μB."""
-    return on_nodes.index_select(0, graph.inputs["companion_node"]) * graph.inputs["spin_scale"]
-
-
 def virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: BatchGraph) -> Tensor:
-    """(frames, 9) −∂E/∂strain, in eV."""
+    """Returns −∂E/∂strain in eV, as (frames, 9)."""
     by_pair = (gradient[:, None] * vectors.detach()).flatten(0, 1)
     by_node = by_pair.new_zeros(9, len(on_nodes)).scatter_add(1, graph.centre.expand_as(by_pair), by_pair)
     total = by_pair.new_zeros(len(graph.sizes) + 1, 9).index_add(0, graph.node_frame, by_node.T)[:-1]
@@ -45,7 +64,7 @@ def virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: BatchGra
 
 
 def atom_virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: BatchGraph) -> Tensor:
-    """(atoms, 9) in eV. The two ends of a pair share its virial equally, as in LAMMPS."""
+    """Returns the (atoms, 9) virials in eV. The two ends of a pair share its virial equally, as in LAMMPS."""
     halves = (gradient[:, None] * vectors.detach()).flatten(0, 1).T / 2
     by_node = halves.new_zeros(len(on_nodes), 9).index_add(0, graph.centre, halves)
     by_node = by_node.index_add(0, graph.neighbour, halves)
@@ -57,7 +76,10 @@ def atom_virials(gradient: Tensor, vectors: Tensor, on_nodes: Tensor, graph: Bat
 
 
 def hessians(forces: Tensor, vectors: Tensor, graph: BatchGraph, create_graph: bool) -> Tensor:
-    """(frames, (3 × largest frame)²) in eV/Å², padded with zeros. One pass gives a row of every frame."""
+    """Returns the Hessians in eV/Å², as (frames, (3 × largest frame)²) and padded with zeros.
+
+    One backward pass gives a row of every frame's Hessian.
+    """
     by_frame = _pad_frames(forces, graph).sum(0)
 
     def differentiate(pick: Tensor) -> Tensor:
@@ -69,6 +91,6 @@ def hessians(forces: Tensor, vectors: Tensor, graph: BatchGraph, create_graph: b
 
 
 def _pad_frames(vectors: Tensor, graph: BatchGraph) -> Tensor:
-    """(frames, ..., 3 × largest frame) from (..., atoms, 3)."""
+    """Turns (..., atoms, 3) into (frames, ..., 3 × largest frame)."""
     parts = [part.flatten(-2) for part in vectors.split(graph.sizes, dim=-2)]
     return torch.stack([functional.pad(part, (0, 3 * max(graph.sizes) - part.shape[-1])) for part in parts])

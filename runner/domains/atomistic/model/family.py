@@ -12,16 +12,14 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from runner.config.binding import with_unbound_options
 from runner.config.recipes import arguments_of, locate, options_class
 from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe
 from runner.domains.atomistic.config.deepmd_input import Section
-from runner.domains.atomistic.config.models import parse_section, revise_section
-from runner.domains.atomistic.graph import CompactGraph, GraphRules, Padding
+from runner.domains.atomistic.config.models import parse_section
+from runner.domains.atomistic.graph import CompactGraph, GraphRules, Padding, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +30,12 @@ class Pretrained(NamedTuple):
     recipe: Recipe
     """Its recipe. The file may come from anywhere, so a `_target_` in it must not be imported unchecked."""
     takes_architecture: bool
-    """The value of `init.architecture`: whether its options replace the config's."""
+    """Whether its options replace the config's, as `init.architecture` asks. It is then of this family."""
     heads: Sequence[str]
     """The heads that the new run's loss can train."""
 
 
-WeightAdapter = Callable[[dict[str, Tensor], Any], dict[str, Tensor]]
+WeightAdapter = Callable[[Tensors, Any], Tensors]
 """Maps the pretrained weights and the newly initialised model to the weights that are loaded into it."""
 
 
@@ -47,8 +45,11 @@ class SizingFacts(NamedTuple):
     train: Arrays
     """The survey of this task's training frames."""
     pooled: Arrays
-    """The same, but merged over all tasks if they share the module `descriptor`. It also has the moments of
-    `fparam` and `aparam`. Any size or statistic of a module that can be shared must come from here."""
+    """The same survey, but merged over all tasks if they share the module `descriptor`.
+
+    It also has the moments of `fparam` and `aparam`. Any size or statistic of a module that can be shared
+    must come from here.
+    """
     all_splits: Arrays
     """Like `pooled`, but with the validation and test frames too."""
     num_frames: int
@@ -68,11 +69,11 @@ class SizedModel(NamedTuple):
 
     options: Any
     """The complete options, from which the model can be built without any data."""
-    buffers: dict[str, np.ndarray]
+    buffers: Arrays
     """The first values of the model's buffers, by name. The shared code fills in the output bias."""
     padding: Padding | None = None
     """Brings batches to a few shapes for CUDA graphs. None leaves them as they are."""
-    check: Callable[[Forward, CompactGraph], dict[str, Tensor]] | None = None
+    check: Callable[[Forward, CompactGraph], Tensors] | None = None
     """Is called at regular steps with the model and a few training frames, and returns scalars to log."""
 
 
@@ -96,7 +97,7 @@ class ImportedModel(NamedTuple):
     """The same model without its config group."""
     training: dict[str, Any]
     """The keys of `training` that DeePMD-kit keeps with the model."""
-    weights: dict[str, Tensor]
+    weights: Tensors
 
 
 class Family:
@@ -107,7 +108,7 @@ class Family:
     """
 
     has_all_heads = False
-    """Whether the model honours `fitting` and `spin`. If not, it is trained on energies and forces only."""
+    """Whether the model honours `fitting`, `spin` and `atom_exclude_types`. If not, they are refused."""
     sizes_from_data: tuple[str, ...] = ("type_map",)
     """The options that the data decides. A saved model keeps its values when it is resumed or scored."""
     deepmd_types: ClassVar[Mapping[str, str]] = {}
@@ -115,7 +116,7 @@ class Family:
 
     def configure(self, model: Recipe, type_map: list[str]) -> Any:
         """Returns the options for the config `model` and a type map, before the data is surveyed."""
-        return revise_section(parse_options(model | {"type_map": type_map}), "fitting", type="ener")
+        return parse_options(model | {"type_map": type_map})
 
     def neighbours(self, options: Any) -> GraphRules:
         """Returns the rules by which the host selects, orders and surveys the pairs for such a model."""
@@ -152,7 +153,7 @@ class Family:
         """Returns how far the energy of an atom looks in a built model."""
         return Reach()
 
-    def from_deepmd(self, target: str, model: Section, tensors: dict[str, Tensor] | None) -> ImportedModel:
+    def from_deepmd(self, target: str, model: Section, tensors: Tensors | None) -> ImportedModel:
         """Converts the section `model` of a DeePMD-kit input, and the tensors of its checkpoint if given.
 
         It is called only for the `deepmd_types`. `target` is the `_target_` of this family's model.
@@ -187,7 +188,7 @@ def refuse_reordered_types(type_map: list[str], pretrained: Recipe) -> None:
         raise OptionError("model.type_map", type_map, f"must begin with {saved}, as the saved weights do.")
 
 
-def extend_output_bias(weights: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+def extend_output_bias(weights: Tensors, model: Any) -> Tensors:
     """Returns the pretrained weights, with the model's own rows of the output bias for appended types."""
     fresh = model.state_dict()
     names = ("fitting.bias", "fitting.spread", "fitting.observed")

@@ -1,5 +1,6 @@
-"""The fitting nets, and what turns their output into an atom's energy, tensor, spectrum or property."""
+"""The output bias, and the heads that turn features into an energy, tensor, spectrum or property."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from runner.contracts import OptionError
 from runner.domains.atomistic.config.models import FittingOptions
-from runner.domains.atomistic.data.frames import Field
+from runner.domains.atomistic.data import Field
 from runner.domains.atomistic.graph import BatchGraph, GraphRules
 from runner.domains.atomistic.model.layers import FittingNet
 from runner.domains.precision import full_precision
@@ -23,7 +24,7 @@ class Features(NamedTuple):
 
 
 def output_fields(fitting: FittingOptions) -> tuple[Field, Field]:
-    """What a head predicts for a frame and for each atom, named as the labels are."""
+    """Returns what a head predicts for a frame and for each atom, named as the labels are."""
     name, width = {
         "ener": ("energy", 1),
         "dipole": ("dipole", 3),
@@ -38,6 +39,8 @@ def output_fields(fitting: FittingOptions) -> tuple[Field, Field]:
 
 
 class Standardise(nn.Module):
+    """Shifts and scales an input, such as `fparam`, by its statistics in the training data."""
+
     mean: Tensor
     std: Tensor
 
@@ -51,14 +54,14 @@ class Standardise(nn.Module):
 
 
 class OutputBias(nn.Module):
-    """An atom's output is what a network gives, plus the `offsets` of its type."""
+    """Holds the bias of each type. An atom's output is what the network gives, plus its type's `offsets`."""
 
     bias: Tensor
-    """(types, width) float64: the labels' share of each atom."""
+    """(types, width) float64: each atom's share of the labels."""
     spread: Tensor
-    """(types, width) float64: the deviation of what that leaves."""
+    """(types, width) float64: the standard deviation of what the bias leaves of the labels."""
     observed: Tensor
-    """(types,) 1 for those that its training data has had."""
+    """(types,): 1 for those that the model has been trained on."""
 
     def __init__(self, rules: GraphRules) -> None:
         super().__init__()
@@ -70,14 +73,16 @@ class OutputBias(nn.Module):
         self.register_buffer("observed", torch.ones(shape[0], dtype=torch.int64))
 
     def offsets(self, bias: Tensor) -> Tensor:
+        """Returns the (types, width) values that are added to the network's output, given a bias."""
         return bias
 
 
 class Head(OutputBias):
-    """DeePMD's fitting nets. This one passes their output on."""
+    """DeePMD-kit's fitting nets. This class passes their output on, as an energy or a density of states."""
 
     case_code: Tensor
     is_scalar = True
+    """Whether the head reads only the invariant features."""
 
     def __init__(self, rules: GraphRules, descriptor_width: int, embedding_width: int, by_type: bool) -> None:
         """Builds the nets for `Features` of these two widths: one for all types, or one for each `by_type`.
@@ -92,11 +97,9 @@ class Head(OutputBias):
         input_width = descriptor_width + sum(field.width for field in extras) + options.dim_case_embd
         widths = [input_width, *options.neuron, self.net_width()]
         self.net_types = rules.has_output.nonzero()[0].tolist() if by_type else None
+        keys = map(str, self.net_types) if self.net_types else ["all"]
         self.nets = nn.ModuleDict(
-            {
-                key: FittingNet(widths, options.activation_function, options.resnet_dt)
-                for key in (map(str, self.net_types) if self.net_types else ["all"])
-            }
+            {key: FittingNet(widths, options.activation_function, options.resnet_dt) for key in keys}
         )
         case_code = torch.arange(options.dim_case_embd) == options.case_index
         self.register_buffer(
@@ -104,32 +107,36 @@ class Head(OutputBias):
         )
 
     def net_width(self) -> int:
+        """Returns the number of outputs of a fitting net."""
         return self.frame_output.width
 
     def read_out(self, fitted: Tensor, equivariant: Tensor, types: Tensor) -> Tensor:
+        """Turns the nets' outputs into those of the centres, whose (centres,) `types` are given."""
         return fitted
 
     def forward(self, features: Features, graph: BatchGraph) -> Tensor:
-        """(centres, width)"""
+        """Returns the (centres, width) outputs, without their bias."""
         inputs = features.invariant
         if self.inputs or len(self.case_code):
             extras = [standardise(graph.inputs[name]) for name, standardise in self.inputs.items()]
             inputs = torch.cat([inputs, *extras, self.case_code.expand(len(inputs), -1)], 1)
-        parts = (
-            inputs.split([graph.centres_of_type[t] for t in self.net_types]) if self.net_types else [inputs]
-        )
+        parts: Sequence[Tensor] = [inputs]
+        if self.net_types:
+            parts = inputs.split([graph.centres_of_type[t] for t in self.net_types])
         fitted = torch.cat([net(part) for net, part in zip(self.nets.values(), parts, strict=True)])
         with full_precision(fitted):
             return self.read_out(fitted, features.equivariant, graph.node_type[: len(fitted)])
 
 
 class PropertyHead(Head):
+    """Predicts any property, in units of its labels' spread."""
+
     def read_out(self, fitted: Tensor, equivariant: Tensor, types: Tensor) -> Tensor:
         return fitted * self.spread[types].to(fitted.dtype)
 
 
 class VectorHead(Head):
-    """A combination of the equivariant features: a dipole, or the move that undoes noise."""
+    """Combines the equivariant features into a dipole, or into the move that undoes noise."""
 
     is_scalar = False
 
@@ -144,7 +151,7 @@ class VectorHead(Head):
 
 
 class PolarHead(Head):
-    """scale · Vᵀ O V + β I. The scale leaves β alone, so the first guess is the labels' mean at any scale."""
+    """Predicts scale · Vᵀ O V + β I. The scale leaves β alone, so the first guess is the labels' mean."""
 
     scale: Tensor
     is_scalar = False

@@ -1,4 +1,4 @@
-"""DeePMD's residual perceptrons."""
+"""Building blocks of models: DeePMD-kit's residual perceptrons, and functions of the pair vectors."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -14,7 +14,7 @@ from runner.domains.precision import full_precision
 
 
 class Linear(nn.Linear):
-    """With DeePMD's initial values."""
+    """A linear layer with DeePMD-kit's initial values."""
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=(self.in_features + self.out_features) ** -0.5)
@@ -23,20 +23,20 @@ class Linear(nn.Linear):
 
 
 def _add_skip(outputs: Tensor, inputs: Tensor) -> Tensor:
-    """outputs + x or outputs + (x, x), without making the latter."""
+    """Returns outputs + x or outputs + (x, x), without making the latter tensor."""
     return (outputs.unflatten(1, (-1, inputs.shape[1])) + inputs[:, None]).flatten(1)
 
 
 def _fold(gradient: Tensor, width: int) -> Tensor:
-    """The transpose of the skip connection."""
+    """Applies the transpose of the skip connection."""
     return gradient if gradient.shape[1] == width else gradient[:, :width] + gradient[:, width:]
 
 
 class _TanhLayerWithSlopes(torch.autograd.Function):
-    """A layer's (rows, out) values and their slopes along one direction, given those of its inputs.
+    """Computes a layer's (rows, out) values and their slopes along one direction, from its inputs'.
 
-    With h = tanh(Wx + b) the slope is h′ = (1 − h²) W x′. Autograd would take about twice as many passes
-    over memory for the gradients of both, and these passes are most of the cost.
+    With h = tanh(Wx + b) the slope is h′ = (1 − h²) W x′. Autograd would take about twice as many passes over
+    memory for the gradients of both, and these passes are most of the cost.
     """
 
     @staticmethod
@@ -72,7 +72,7 @@ class _TanhLayerWithSlopes(torch.autograd.Function):
 
 
 class Layer(Linear):
-    """φ(Wx + b) ⊙ dt + skip, where the skip is x, (x, x) or nothing, as the widths allow."""
+    """Computes φ(Wx + b) ⊙ dt + skip, where the skip is x, (x, x) or nothing, as the widths allow."""
 
     def __init__(self, in_features: int, out_features: int, activation: str, resnet_dt: bool) -> None:
         super().__init__(in_features, out_features)
@@ -94,6 +94,8 @@ class Layer(Linear):
 
 
 class EmbeddingNet(nn.ModuleList):
+    """A stack of residual layers, whose first always runs in full precision."""
+
     def __init__(self, widths: Sequence[int], activation: str, resnet_dt: bool) -> None:
         super().__init__(Layer(*sizes, activation, resnet_dt) for sizes in pairwise(widths))
 
@@ -107,7 +109,7 @@ class EmbeddingNet(nn.ModuleList):
         return inputs
 
     def with_slopes(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """G(s) and dG/ds as (rows, M), for a tanh net of one (rows, 1) input and without autocast."""
+        """Returns G(s) and dG/ds as (rows, M), for a tanh net of one (rows, 1) input, without autocast."""
         values, slopes = inputs, torch.ones_like(inputs)
         for layer in self:
             assert layer.activation is torch.tanh
@@ -118,7 +120,7 @@ class EmbeddingNet(nn.ModuleList):
 
 
 class FittingNet(nn.ModuleList):
-    """Residual layers and a linear map to `widths[-1]`, which works in the precision of the weights."""
+    """Residual layers, and a linear map to `widths[-1]` that works in the precision of the weights."""
 
     def __init__(self, widths: Sequence[int], activation: str, resnet_dt: bool) -> None:
         hidden = [Layer(*sizes, activation, resnet_dt) for sizes in pairwise(widths[:-1])]
@@ -133,24 +135,36 @@ class FittingNet(nn.ModuleList):
 
 
 def switch(distances: Any, start: float, end: float) -> Any:
-    """Falls from 1 at `start` to 0 at `end`, with two continuous derivatives. For arrays and tensors."""
+    """Falls from 1 at `start` to 0 at `end`, with two continuous derivatives. It takes arrays and tensors."""
     u = ((distances - start) / (end - start)).clip(0, 1)
     return 1 + u * u * u * (u * (15 - 6 * u) - 10)
 
 
 def lengths(vectors: Tensor) -> Tensor:
-    """(pairs,) from (3, pairs), with finite derivatives where a companion sits on its atom."""
+    """Returns the lengths of (3, pairs) vectors. Their derivatives stay finite at length zero."""
     return vectors.square().sum(0).clamp_min(1e-12).sqrt()
 
 
 class HostCopy:
+    """Reads a buffer on the host, without waiting for the device each time."""
+
     def __init__(self) -> None:
         self._stamp: object = None
         self._values: Any = None
 
     def of(self, buffer: Tensor) -> Any:
-        """Its values as a list, fetched again only after it has been written to or replaced."""
+        """Returns the buffer's values as a list.
+
+        They are fetched again only after it is written or replaced.
+        """
         stamp = None if buffer.is_inference() else (buffer.data_ptr(), buffer._version)
         if stamp is None or stamp != self._stamp:
             self._stamp, self._values = stamp, buffer.tolist()
         return self._values
+
+
+def embedding_table(rows: int, width: int) -> nn.Embedding:
+    """Returns an `nn.Embedding` with DeePMD-kit's initial values."""
+    table = nn.Embedding(rows, width)
+    nn.init.normal_(table.weight, std=(rows + width) ** -0.5)
+    return table

@@ -1,7 +1,8 @@
 """Activation checkpointing for layers that are differentiated twice.
 
-With torch's, the pass for forces would keep all that it recomputes, for the pass for the weights. Here that
-pass is a recomputed function too, so a layer keeps only its inputs and their gradients.
+With torch's checkpointing, the pass for forces would keep all that it recomputes, for the pass for the
+weights. Here the pass for forces is a recomputed function too, so a layer keeps only its inputs and their
+gradients.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -33,6 +34,7 @@ def recomputing(layers: Iterable[nn.Module], enabled: bool | None) -> Iterator[N
 
 
 def _call(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    """Calls a layer as a `_Recomputed` function of its weights and of those inputs that need a gradient."""
     leaves, form = tree_flatten((arguments, keywords))
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
     weights = {name: p for name, p in layer.named_parameters() if p.requires_grad and layer.training}
@@ -40,7 +42,8 @@ def _call(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     autocast = partial(
         torch.autocast, device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
     )
-    inputs, returned = [leaves[place] for place in places], list[Any]()
+    inputs = [leaves[place] for place in places]
+    returned: list[Any] = []
     for place in places:
         leaves[place] = None
 
@@ -55,7 +58,8 @@ def _call(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
                     torch.func.functional_call(layer, state, arguments, keywords)
                 )
         finally:
-            vars(layer).update({"forward": wrapper} if wrapper else {})
+            if wrapper:
+                layer.forward = wrapper
         returned[:] = output_form, [... if isinstance(each, Tensor) else each for each in outputs]
         return tuple(each for each in outputs if isinstance(each, Tensor))
 
@@ -64,7 +68,11 @@ def _call(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
 
 
 class _Recomputed(torch.autograd.Function):
-    """A pass that will itself be differentiated is one for forces, and needs only the first `num_inputs`."""
+    """Runs a function without keeping its activations, and runs it again in each backward pass.
+
+    A pass that will itself be differentiated is the one for forces, and needs only the first `num_inputs`
+    gradients.
+    """
 
     @staticmethod
     def forward(ctx: Any, function: Function, num_inputs: int, *tensors: Tensor) -> tuple[Any, ...]:
@@ -75,7 +83,9 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
-        tensors, used = ctx.saved_tensors, [at for at, each in enumerate(gradients) if each is not None]
+        tensors = ctx.saved_tensors
+        used = [at for at, each in enumerate(gradients) if each is not None]
+
         count = ctx.num_inputs if torch.is_grad_enabled() else len(tensors)
         pull_back = partial(_pull_back, ctx.function, len(tensors), count, used)
         found = _Recomputed.apply(pull_back, 0, *tensors, *(gradients[at] for at in used))
@@ -85,7 +95,10 @@ class _Recomputed(torch.autograd.Function):
 def _pull_back(
     function: Function, size: int, count: int, used: list[int], *tensors: Tensor
 ) -> tuple[Any, ...]:
-    """The gradients of the first `count` of `size` inputs, from those of the `used` outputs, which follow."""
+    """Returns the gradients of the first `count` of `size` inputs.
+
+    `tensors` holds the inputs, followed by the gradients of the `used` outputs.
+    """
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         inputs = [each.requires_grad_() for each in tensors[:count]]

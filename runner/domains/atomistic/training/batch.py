@@ -1,34 +1,39 @@
 """A graph with its labels, and the comparison of a model's outputs with them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from runner.domains.atomistic.data.frames import HESSIAN, WEIGHTS, Field, Frame
-from runner.domains.atomistic.graph import CompactGraph, GraphRules
+from runner.domains.atomistic.data import HESSIAN, WEIGHTS, Field, Frame
+from runner.domains.atomistic.graph import CompactGraph, GraphRules, Tensors
 from runner.domains.atomistic.training.losses.terms import BatchValues, Term
 
 
 class Batch(NamedTuple):
-    graph: CompactGraph
-    labels: dict[str, Tensor]
-    """float64, (frames, width) or (atoms, width), with zeros where there is no label.
+    """One collated micro-batch."""
 
-    If any frame has a weight, `weight/TERM` has that of each row."""
-    rows: dict[str, Tensor]
-    """For each term, the frames or atoms that it counts."""
+    graph: CompactGraph
+    labels: Tensors
+    """The float64 labels, as (frames, width) or (atoms, width), with zeros where there is none.
+
+    If any frame has a weight, `weight/TERM` holds that of each row.
+    """
+    rows: Tensors
+    """For each term, the indices of the frames or atoms that it counts."""
     rows_per_frame: dict[str, tuple[int, ...]]
+    """For each term, how many of those rows each frame has."""
 
 
 def build_batch(
     frames: Sequence[Frame], terms: Sequence[Term], rules: GraphRules, graph: CompactGraph
 ) -> Batch:
+    """Joins the labels of some frames, and finds the rows that each term counts."""
     arrays = {field.name: _stack(frames, field) for field in fields_of(terms)}
     types = np.concatenate([frame.types for frame in frames])
-    atom_frame = np.repeat(np.arange(len(frames)), [len(frame.types) for frame in frames])
+    atom_frame = graph.atom_frame.numpy()
     rows, rows_per_frame = {}, {}
     for term in terms:
         is_counted = np.array([has_labels(frame, term) for frame in frames])
@@ -45,22 +50,27 @@ def build_batch(
     labels = {
         name: torch.from_numpy(np.where(np.isnan(values), 0, values)) for name, values in arrays.items()
     }
-    for term in terms if any(field.name in frame.arrays for frame in frames for field in WEIGHTS) else ():
-        weights = np.array([frame.weight(term.label.name) for frame in frames], dtype=np.float64)
-        labels[f"weight/{term.name}"] = torch.from_numpy(weights[atom_frame] if term.per_atom else weights)
+    if any(field.name in frame.arrays for frame in frames for field in WEIGHTS):
+        for term in terms:
+            weights = np.array([frame.weight(term.label.name) for frame in frames], dtype=np.float64)
+            labels[f"weight/{term.name}"] = torch.from_numpy(
+                weights[atom_frame] if term.per_atom else weights
+            )
     return Batch(graph, labels, rows, rows_per_frame)
 
 
 def fields_of(terms: Sequence[Term]) -> list[Field]:
+    """Returns all arrays that the terms read, each once."""
     return list(dict.fromkeys(field for term in terms for field in (term.label, *term.needs)))
 
 
 def has_labels(frame: Frame, term: Term) -> bool:
+    """Returns whether a frame has all arrays that a term reads."""
     return all(field.name in frame.arrays for field in (term.label, *term.needs))
 
 
 def _stack(frames: Sequence[Frame], field: Field) -> np.ndarray:
-    """The array of all frames, with NaN for those without it."""
+    """Joins one array of all frames, with NaN for those that lack it. Hessians are padded with zeros."""
     if field == HESSIAN:
         sizes = [3 * len(frame.types) for frame in frames]
         side = max(sizes) if any(field.name in frame.arrays for frame in frames) else 1
@@ -79,9 +89,9 @@ def _stack(frames: Sequence[Frame], field: Field) -> np.ndarray:
 
 
 class Comparison:
-    """Outputs beside labels. Labels are float64, and so is everything computed here."""
+    """Compares a model's outputs with the labels. Labels are float64, and so is everything computed here."""
 
-    def __init__(self, outputs: Mapping[str, Tensor], batch: Batch) -> None:
+    def __init__(self, outputs: Tensors, batch: Batch) -> None:
         self.outputs, self.batch = outputs, batch
         self.known: BatchValues = batch.labels | {
             "num_atoms": batch.graph.num_atoms,
@@ -90,7 +100,7 @@ class Comparison:
         }
 
     def baseline(self) -> "Comparison":
-        """The same for a model that knows only the bias of each type, so all of whose derivatives are 0."""
+        """Returns the comparison for a model that knows only each type's bias, and so has no forces."""
         trivial = {name: torch.zeros_like(values) for name, values in self.outputs.items()}
         for name, values in self.outputs.items():
             if name.startswith("baseline/"):
@@ -98,33 +108,37 @@ class Comparison:
         return Comparison(trivial, self.batch)
 
     def error(self, term: Term) -> Tensor:
-        """(all rows, components)"""
+        """Returns a term's prediction − label in physical units, as (all rows, components)."""
         return term.error(term.predicted(self.outputs, self.known) - self.known[term.label.name], self.known)
 
     def labelled(self, term: Term, values: Tensor) -> Tensor:
+        """Picks the rows of `values` that a term counts."""
         return values.index_select(0, self.batch.rows[term.name])
 
     def by_frame(self, term: Term, values: Tensor) -> Sequence[Tensor]:
-        """Each frame's labelled rows."""
+        """Splits the rows that a term counts by frame."""
         return self.labelled(term, values).split(self.batch.rows_per_frame[term.name])
 
     def cost(self, term: Term, error: Tensor) -> Tensor:
-        costs, weights = term.cost(error, self.known), self.known.get(f"weight/{term.name}")
+        """Returns a term's loss, summed over its rows with their weights."""
+        costs = term.cost(error, self.known)
+        weights = self.known.get(f"weight/{term.name}")
         return self.labelled(term, costs if weights is None else costs * weights).sum()
 
     def residuals(self, term: Term) -> Tensor:
-        """(all rows, components) label − prediction, whose square has the row's weight."""
-        residuals, weights = -self.error(term), self.known.get(f"weight/{term.name}")
+        """Returns label − prediction as (all rows, components), scaled so its square has the row's weight."""
+        residuals = -self.error(term)
+        weights = self.known.get(f"weight/{term.name}")
         return residuals if weights is None else residuals * weights.sqrt()[:, None]
 
     def by_group(self, term: Term, error: Tensor, groups: Tensor, count: int) -> Tensor:
-        """(count, 2) labelled rows and the sum of their squared errors, from the group of each row."""
+        """Returns (count, 2): each group's labelled rows, and the sum of their squared errors."""
         squares = self.labelled(term, term.pool(error.square(), self.known))
         both = torch.stack([torch.ones_like(squares), squares], 1)
         return both.new_zeros(count, 2).index_add(0, self.labelled(term, groups), both)
 
     def moment(self, term: Term, error: Tensor, kind: str) -> Tensor:
-        """The sum behind the score `kind`: of squared errors for rmse, of absolute ones for mae."""
+        """Returns the sum behind the metric `kind`: of squared errors for rmse, of absolute ones for mae."""
         error = error.detach()
         return self.labelled(
             term, term.pool(error.square() if kind == "rmse" else error.abs(), self.known)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from runner.contracts import Arrays
-from runner.domains.atomistic.data.frames import Frame, Sample
+from runner.domains.atomistic.data import Frame, Sample
 from runner.domains.atomistic.graph import build_graph
 from runner.domains.atomistic.model import AtomicModel
 from runner.domains.atomistic.training.setup import Setup
@@ -20,20 +20,20 @@ log = logging.getLogger(__name__)
 FRAMES_TO_PREDICT = 2000
 """About as many evenly spaced frames stand for a larger data set."""
 POOR_FIT = 3.0
-"""A fit of the new types alone is reported if it leaves so many times the error of a fit of all."""
+"""A fit of the new types alone is reported if it leaves this many times the error of a fit of all types."""
 
 
 def set_bias(model: AtomicModel, setup: Setup) -> None:
-    """Fits the labels. Types that the data lacks keep their bias."""
-    bias, is_free = _with_presets(model)
-    _store(model, refit_bias(setup.survey, setup.rules, bias, is_free))
+    """Fits the bias to the labels. Types that the data lacks keep theirs."""
+    _store(model, refit_bias(setup.survey, setup.rules, *_with_presets(model)))
 
 
 def change_bias(model: AtomicModel, setup: Setup, new_types: np.ndarray | None = None) -> None:
-    """Adds the fit of what the model misses: to the (types,) mask `new_types`, or to all if it is empty."""
+    """Adds the fit of the model's errors to the bias of the `new_types`, or of all if there are none."""
     bias, is_free = _with_presets(model)
     _store(model, bias)
-    missed, zeros = _survey_errors(model, setup), np.zeros_like(bias)
+    missed = _survey_errors(model, setup)
+    zeros = np.zeros_like(bias)
     shift = joint = refit_bias(missed, setup.rules, zeros, is_free)
     if new_types is not None and new_types.any() and setup.options.fitting.distinguish_types:
         shift = refit_bias(missed, setup.rules, zeros, is_free & new_types)
@@ -41,13 +41,14 @@ def change_bias(model: AtomicModel, setup: Setup, new_types: np.ndarray | None =
             log.warning(
                 "Only the new types' bias was fitted, which leaves an error of %.3g a frame. If this data "
                 "has another zero than the saved model's, use init.bias=change, which leaves %.3g.",
-                *(unexplained(missed, each) for each in (shift, joint)),
+                unexplained(missed, shift),
+                unexplained(missed, joint),
             )
     _store(model, bias + shift)
 
 
 def _with_presets(model: AtomicModel) -> tuple[np.ndarray, np.ndarray]:
-    """The (types, width) bias, and the (types,) mask of those that no preset pins."""
+    """Returns the (types, width) bias with its presets, and the (types,) mask of those without one."""
     bias = model.fitting.bias.cpu().numpy().copy()
     is_free = np.ones(len(bias), dtype=bool)
     for name, values in model.options.pinned_bias.items():
@@ -61,6 +62,7 @@ def _store(model: AtomicModel, bias: np.ndarray) -> None:
 
 
 def _survey_errors(model: AtomicModel, setup: Setup) -> Arrays:
+    """Surveys label − prediction, as if it were the labels."""
     surveyor = Surveyor(setup.train.reader, setup.finder, setup.train.terms)
     names = {surveyor.frame_label.name, surveyor.atom_label.name}
     survey: Arrays = {}
@@ -73,6 +75,7 @@ def _survey_errors(model: AtomicModel, setup: Setup) -> Arrays:
 
 
 def _labelled_frames(setup: Setup, names: set[str]) -> Iterator[Frame]:
+    """Yields about `FRAMES_TO_PREDICT` evenly spaced frames of the sets that have any of these labels."""
     every = [
         pair for source in setup.spec.train for pair in source.by_set() if names & set(pair[0].first_with)
     ]

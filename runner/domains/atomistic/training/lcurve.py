@@ -1,4 +1,4 @@
-"""The learning curve in the format of DeePMD's lcurve.out."""
+"""Writes the learning curve in the format of DeePMD-kit's lcurve.out."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,28 +13,32 @@ REMARK = "# _trn is the mean since the previous row, _val covers the validated f
 
 
 def monitor_name(term: Term, kind: str) -> str:
-    """The term of weight zero that follows a score through training."""
+    """Returns the name of the loss term of weight zero that follows a metric through training."""
     return f"{'mse' if kind == 'rmse' else 'mae'}_{term.metric}"
 
 
 def format_lcurve(records: Sequence[Record], terms: Sequence[Term], kind: str) -> list[str]:
-    """Two lines of header, and one for each validation or, if there is none, for each training record."""
+    """Returns two lines of header, and one for each validation or, without any, for each training entry."""
     validated = {record["step"]: record for record in records if record["split"] == "val"}
     trained = {record["step"]: record for record in records if record["split"] == "train"}
     metrics = sorted([("rmse", ""), *((f"{kind}_{term.metric}", monitor_name(term, kind)) for term in terms)])
-    columns = [f"{metric}_{split}" for metric, _ in metrics for split in ("val", "trn")[not validated :]]
+    splits = ("val", "trn") if validated else ("trn",)
+    columns = [f"{metric}_{split}" for metric, _ in metrics for split in splits]
     lines = ["#  step " + " ".join(f"{column:>12}" for column in columns) + "       lr", REMARK]
 
     interval: list[Record] = []
     for step in sorted(trained.keys() | validated.keys()):
-        interval += [trained[step]] if step in trained else []
+        if step in trained:
+            interval.append(trained[step])
         if validated and step not in validated:
             continue
         latest = interval[-1] if interval else {}
         values = []
         for metric, monitor in metrics:
-            if scores := validated.get(step):
-                values.append(_number(scores, metric) if monitor else _total(scores, terms, latest) ** 0.5)
+            if validation := validated.get(step):
+                values.append(
+                    _number(validation, metric) if monitor else _total(validation, terms, latest) ** 0.5
+                )
             mean = _mean(interval, f"loss/{monitor}" if monitor else "loss")
             values.append(mean if metric.startswith("mae") else mean**0.5)
         numbers = " ".join(f"{value:12.2e}" for value in values)
@@ -44,12 +48,15 @@ def format_lcurve(records: Sequence[Record], terms: Sequence[Term], kind: str) -
 
 
 class LearningCurve:
-    """Written whole by a start's first call, which drops what a killed start had added, and then extended."""
+    """The file lcurve.out. A process first writes it whole, which drops what a killed one had added."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._num_written, self._has_validated = path, 0, False
+        self._path = path
+        self._num_written = 0
+        self._has_validated = False
 
     def write(self, records: Sequence[Record], terms: Sequence[Term], kind: str) -> None:
+        """Appends the lines for the new log entries. `kind` is rmse or mae."""
         has_validated = any(record["split"] == "val" for record in records[self._num_written :])
         start = self._num_written if has_validated == self._has_validated and self._path.exists() else 0
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +74,7 @@ def _mean(records: Sequence[Record], key: str) -> float:
     return sum(values) / len(values) if values else math.nan
 
 
-def _total(scores: Record, terms: Sequence[Term], latest: Record) -> float:
-    """The validation loss under the prefactors of the latest update."""
+def _total(validation: Record, terms: Sequence[Term], latest: Record) -> float:
+    """Returns the validation loss under the prefactors of the latest update."""
     lr_ratio = _number(latest, "lr_ratio")
-    return sum(term.weight(lr_ratio) * (scores.get(f"loss/{term.name}") or 0.0) for term in terms)
+    return sum(term.weight(lr_ratio) * (validation.get(f"loss/{term.name}") or 0.0) for term in terms)

@@ -1,17 +1,21 @@
-"""Parity plots: predictions against labels."""
+"""Draws parity plots: predictions against labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from runner.contracts import Arrays
 from runner.domains.atomistic.training.losses.terms import Term
 
 MOST_POINTS = 5000
 
 
-def parity_figure(examples: Sequence[Mapping[str, np.ndarray]], terms: Sequence[Term]) -> Figure | None:
-    """One panel for each term. An example maps a term's name to its (2, values) labels and predictions."""
+def parity_figure(examples: Sequence[Arrays], terms: Sequence[Term]) -> Figure | None:
+    """Draws a panel for each term.
+
+    An example maps a term's name to its (2, values) labels and predictions.
+    """
     points = [(term, np.concatenate([example[term.name] for example in examples], 1)) for term in terms]
     points = [(term, values) for term, values in points if values.size]
     if not points:
@@ -26,7 +30,7 @@ def parity_figure(examples: Sequence[Mapping[str, np.ndarray]], terms: Sequence[
         unit = f" ({term.unit})" if term.unit else ""
         name = term.label.name + ("" if any(term.weights) else " (not trained)")
         axes.set_title(f"{name}: RMSE {rmse:.3g} {term.unit}", parse_math=False)
-        shift = " − baseline" * (term.label.name == "energy")
+        shift = " − baseline" if term.label.name == "energy" else ""
         axes.set_xlabel(f"label{shift}{unit}")
         axes.set_ylabel(f"prediction{shift}{unit}")
         axes.ticklabel_format(useOffset=False)

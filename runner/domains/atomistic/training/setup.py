@@ -11,13 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from runner.contracts import Arrays, Forward, InputError, Recipe, Statistic, Statistics
-from runner.domains.atomistic.config.models import ModelOptions, revise
-from runner.domains.atomistic.data.frames import HESSIAN, WEIGHTS, Field, FrameReader
-from runner.domains.atomistic.data.source import FrameSource
+from runner.domains.atomistic.config.models import ENERGY_HEAD, FittingOptions, ModelOptions, revise
+from runner.domains.atomistic.data import HESSIAN, WEIGHTS, Field, FrameSource
 from runner.domains.atomistic.families.own.family import CustomFamily
 from runner.domains.atomistic.graph import GraphRules, NeighbourFinder, build_graph
-from runner.domains.atomistic.model import Family, SizedModel, SizingFacts
-from runner.domains.atomistic.model.family import Pretrained, family_of_target
+from runner.domains.atomistic.model import Family, Pretrained, SizedModel, SizingFacts, family_of_target
 from runner.domains.atomistic.training.batch import fields_of
 from runner.domains.atomistic.training.losses.energy import ENERGY
 from runner.domains.atomistic.training.losses.terms import Loss, Term
@@ -25,10 +23,10 @@ from runner.domains.atomistic.training.sizing import (
     DataContents,
     check_array_names,
     check_type_names,
+    choose_vacuum_energies,
     complete_head,
 )
 from runner.domains.atomistic.training.survey import MERGES, Surveyor, merge_surveys, output_statistics
-from runner.domains.atomistic.training.vacuum import choose_vacuum_energies
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +44,7 @@ class SplitTerms:
     ) -> None:
         self.terms, self.loss = terms, loss
         labels = [field for field in (*fields_of(terms), *also) if field in WEIGHTS or not loss.moves_atoms]
-        self.reader = FrameReader(rules.type_map, [*rules.inputs(), *labels], rules.has_output)
+        self.reader = rules.reader([*rules.inputs(), *labels])
 
     def labelled(self, survey: Arrays) -> list[Term]:
         """Returns the terms for which some surveyed frame has labels, or for which the loss makes them."""
@@ -133,8 +131,11 @@ class Setup:
         loss, pretrained = self.spec.loss, self.spec.pretrained
         architecture = model
         # The engine takes the architecture only from built-in classes, so no foreign code is imported here.
-        if pretrained and pretrained.takes_architecture and family_of_target(pretrained.recipe["_target_"]):
-            architecture = pretrained.recipe
+        if pretrained and pretrained.takes_architecture:
+            if family_of_target(pretrained.recipe["_target_"]):
+                architecture = pretrained.recipe
+            else:
+                pretrained = pretrained._replace(takes_architecture=False)
         self.target = architecture["_target_"]
         self.family = family = family_for(architecture)
         if not family.has_all_heads and ("ener" not in loss.heads or loss.needs_spin):
@@ -147,6 +148,16 @@ class Setup:
         if family.has_all_heads:
             options = complete_head(options, loss, contents, statistics)
             _warn_of_ignored_inputs(model, options, contents)
+        elif (
+            options.spin.use_spin
+            or options.atom_exclude_types
+            or options.fitting not in (FittingOptions(), ENERGY_HEAD)
+        ):
+            raise InputError(
+                "model: it gives one energy for every atom. Unset fitting, spin and atom_exclude_types."
+            )
+        else:
+            options = revise(options, fitting=ENERGY_HEAD)
         saved = pretrained.recipe if pretrained else {}
         vacuum_energies = choose_vacuum_energies(GraphRules(options), self.spec.train, saved)
         self.options = revise(options, vacuum_energies=vacuum_energies)

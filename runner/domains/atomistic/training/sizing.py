@@ -1,4 +1,4 @@
-"""Fills in the model options that the data decides, and refuses those that do not fit it."""
+"""Fills in the options that the data decides for any family, and refuses those that do not fit the data."""
 
 import logging
 from collections.abc import Sequence
@@ -7,46 +7,67 @@ from typing import Any
 import numpy as np
 
 from runner.base.errors import suggest
-from runner.contracts import Arrays, InputError, OptionError, Statistic, Statistics
+from runner.contracts import Arrays, InputError, OptionError, Recipe, Statistic, Statistics
 from runner.domains.atomistic.config.models import FittingOptions, HeadType, ModelOptions, revise_section
+from runner.domains.atomistic.data import WEIGHTS, Field, FrameSet, FrameSource, Sample
 from runner.domains.atomistic.data.extxyz import ONLY_IN_XYZ
-from runner.domains.atomistic.data.frames import WEIGHTS, Field, FrameReader, FrameSet, Sample
-from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.graph import GraphRules
 from runner.domains.atomistic.model import output_fields
+from runner.domains.atomistic.training.losses.energy import ENERGY
 from runner.domains.atomistic.training.losses.terms import Loss
 
 log = logging.getLogger(__name__)
 
 NOT_PROPERTIES = {
-    *("coord", "box", "real_atom_types", "numb_copy", "fparam", "aparam", "spin", "charge_spin"),
-    *("energy", "force", "virial", "hessian", "force_mag", "drdq", "config_type"),
+    "coord",
+    "box",
+    "real_atom_types",
+    "numb_copy",
+    "fparam",
+    "aparam",
+    "spin",
+    "charge_spin",
+    "energy",
+    "force",
+    "virial",
+    "hessian",
+    "force_mag",
+    "drdq",
+    "config_type",
     *(field.name for field in WEIGHTS),
 }
+"""The arrays that are never taken for the label of a property head."""
 ARRAY_NAMES = {
     *NOT_PROPERTIES,
     *ONLY_IN_XYZ,
-    *("dipole", "polarizability", "dos", "atom_dipole", "atom_polarizability", "atom_dos"),
-    *("atom_ener", "atom_pref", "atom_ener_coeff", "atom_weight"),
+    "dipole",
+    "polarizability",
+    "dos",
+    "atom_dipole",
+    "atom_polarizability",
+    "atom_dos",
+    "atom_ener",
+    "atom_pref",
+    "atom_ener_coeff",
+    "atom_weight",
 }
 
 
 class DataContents:
-    """What the training files hold, as far as that is known without a pass over them."""
+    """Tells what some sources' files hold, as far as that is known without a pass over them."""
 
     def __init__(self, sources: Sequence[FrameSource]) -> None:
         self.sources = sources
         self.sets = [frames for source in sources for frames in source.sets]
         self.array_names = sorted({name for frames in self.sets for name in frames.first_with})
 
-    def width(self, field: Field) -> int:
-        """The numbers per frame or atom in the first frame that has the array; 0 if none has."""
+    def width(self, name: str, per_atom: bool = False) -> int:
+        """Returns an array's numbers per frame or atom, in the first frame that has it, or 0 if none has."""
         for frames in self.sets:
-            if field.name in frames.first_with:
-                stored = frames.load(frames.first_with[field.name], [field.name])
-                return max(
-                    np.size(stored.arrays[field.name]) // (len(stored.types) if field.per_atom else 1), 1
-                )
+            if name in frames.first_with:
+                stored = frames.load(frames.first_with[name], [name])
+                rows = len(stored.types) if per_atom else 1
+                return max(np.size(stored.arrays[name]) // rows, 1)
         return 0
 
     def stored_names(self, fields: Sequence[Field]) -> list[str]:
@@ -63,7 +84,7 @@ class DataContents:
 
 
 def complete_head(options: ModelOptions, loss: Loss, contents: DataContents, statistics: Statistics) -> Any:
-    """With the head and its sizes, and the magnetic types."""
+    """Returns the options with the head, its sizes and the magnetic types filled in."""
     options = revise_section(options, "fitting", **_head_sizes(options.fitting, loss, contents))
     if loss.needs_spin and options.spin.use_spin is None:
         use_spin = _magnetic_types(GraphRules(options), contents, statistics)
@@ -74,29 +95,29 @@ def complete_head(options: ModelOptions, loss: Loss, contents: DataContents, sta
 
 
 def _head_sizes(fitting: FittingOptions, loss: Loss, contents: DataContents) -> dict[str, Any]:
+    """Returns the head's type, and those of its sizes that the config leaves to the data."""
     head = fitting.type or _head_for(loss, contents)
     if head not in loss.heads:
         problem = f"{type(loss).__name__} trains the head {' or '.join(loss.heads)}. Change this or the loss."
         raise OptionError("model.fitting.type", head, problem)
     sizes: dict[str, Any] = {
-        "numb_fparam": len(fitting.default_fparam or ()) or contents.width(Field("fparam", False, 0)),
-        "numb_aparam": contents.width(Field("aparam", True, 0)),
+        "numb_fparam": len(fitting.default_fparam or ()) or contents.width("fparam"),
+        "numb_aparam": contents.width("aparam", per_atom=True),
     }
     if head == "dos" and fitting.numb_dos is None:
-        sizes["numb_dos"] = contents.width(Field("dos", False, 0)) or contents.width(
-            Field("atom_dos", True, 0)
-        )
+        sizes["numb_dos"] = contents.width("dos") or contents.width("atom_dos", per_atom=True)
         if not sizes["numb_dos"]:
             raise InputError(contents.missing("'dos' or 'atom_dos'"))
     if head == "property":
         name = sizes["property_name"] = fitting.property_name or _only_property(contents)
-        sizes["task_dim"] = contents.width(Field(name, False, 0))
+        sizes["task_dim"] = contents.width(name)
         if not sizes["task_dim"]:
             raise InputError(contents.missing(f"'{name}' (model.fitting.property_name)"))
     return {key: size for key, size in sizes.items() if getattr(fitting, key) is None} | {"type": head}
 
 
 def _head_for(loss: Loss, contents: DataContents) -> HeadType:
+    """Returns the loss's only head, or else the one for which the data has labels."""
     if len(loss.heads) == 1:
         return loss.heads[0]
     labelled = [
@@ -112,6 +133,7 @@ def _head_for(loss: Loss, contents: DataContents) -> HeadType:
 
 
 def _only_property(contents: DataContents) -> str:
+    """Returns the name of the only array that can be a property's label."""
     names = [n for n in contents.array_names if n not in NOT_PROPERTIES and not n.startswith("atom_")]
     if len(names) != 1:
         problem = f"name the label. The data has {', '.join(contents.array_names)}."
@@ -120,7 +142,8 @@ def _only_property(contents: DataContents) -> str:
 
 
 def _magnetic_types(rules: GraphRules, contents: DataContents, statistics: Statistics) -> list[bool]:
-    reader = FrameReader(rules.type_map, [Field("spin", True, 3, required=True)], rules.has_output)
+    """Returns, for each type, whether any of its atoms has a spin in the training data."""
+    reader = rules.reader([Field("spin", True, 3, required=True)])
 
     def measure(samples: list[Sample]) -> Arrays:
         types = [frame.types[frame.arrays["spin"].any(1)] for frame in map(reader.read, samples)]
@@ -145,7 +168,7 @@ def check_array_names(sets: Sequence[FrameSet], property_name: str | None) -> No
 
 
 def check_type_names(sets: Sequence[FrameSet], type_map: Sequence[str], was_given: bool) -> None:
-    """Refuses names that no atom uses too, and bare numbers whose meaning would be a guess."""
+    """Refuses a name outside the type map, even if no atom uses it, and numbers that would be a guess."""
     has_names = any(frames.names is not None for frames in sets) or not all(map(str.isdigit, type_map))
     for frames in sets:
         if frames.names is None and has_names and not was_given:
@@ -159,3 +182,51 @@ def check_type_names(sets: Sequence[FrameSet], type_map: Sequence[str], was_give
                     f"{frames.locate('type_map')}, all frames: the type '{name}' is not in "
                     f"model.type_map={list(type_map)}. Add it there."
                 )
+
+
+VACUUM_TOLERANCE = 1e-4  # eV
+
+
+def choose_vacuum_energies(
+    rules: GraphRules, train: Sequence[FrameSource], pretrained: Recipe
+) -> dict[str, float | None] | None:
+    """Returns the given vacuum energies, or else those of the data's isolated atoms.
+
+    A type that the `pretrained` recipe pins and this data does not gets null, so that its bias is fitted
+    anew.
+    """
+    obstacles = [field.name for field in rules.inputs()]
+    if (head := rules.options.fitting.type) != "ener":
+        obstacles.append(f"the {head} head")
+    if (given := rules.options.vacuum_energies) is not None:
+        if given and obstacles:
+            raise OptionError("model.vacuum_energies", given, f"cannot be combined with {obstacles[0]}.")
+        return given or None
+    found = _isolated_atoms(rules, train)
+    saved = {name: None for name in pretrained.get("vacuum_energies") or () if name in rules.type_map}
+    # Pinning a type would undo what the pretrained model has learnt of it.
+    learnt = [name for name in found if name in pretrained.get("type_map", ()) and name not in saved]
+    ignored = list(found) if obstacles else learnt
+    if ignored:
+        cause = f"a model with {obstacles[0]}" if obstacles else "init_from, which did not pin them"
+        log.warning("The IsolatedAtom frames of %s are ordinary frames to %s.", ", ".join(ignored), cause)
+    if obstacles:
+        return None
+    found = {name: energy for name, energy in found.items() if name not in learnt}
+    if found:
+        listed = ", ".join(f"{name} {energy:.6f}" for name, energy in found.items())
+        log.info("IsolatedAtom frames pin the energies in vacuum: %s eV", listed)
+    return {**saved, **found} or None
+
+
+def _isolated_atoms(rules: GraphRules, train: Sequence[FrameSource]) -> dict[str, float]:
+    """Returns each type's energy in the frames whose `config_type` is IsolatedAtom."""
+    reader = rules.reader([ENERGY._replace(required=True)])
+    energies: dict[str, float] = {}
+    for source in train:
+        for frame in map(reader.read, source.read(np.flatnonzero(source.isolated_atoms()).tolist())):
+            name, energy = rules.type_map[frame.types[0]], frame.arrays["energy"].item()
+            if abs(energies.setdefault(name, energy) - energy) > VACUUM_TOLERANCE:
+                problem = f"this IsolatedAtom gives {name} {energy} eV, and an earlier one {energies[name]}"
+                raise InputError(f"{frame.location}: {problem}. Remove one.")
+    return energies

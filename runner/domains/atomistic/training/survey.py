@@ -1,4 +1,4 @@
-"""One pass over all frames that checks them and measures what a new model needs, in a form that merges."""
+"""Makes the one pass over all frames that checks them, and measures what a new model needs."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from runner.contracts import Arrays, OptionError, Source, Statistic, deviation, merge_moments, moments_of
-from runner.domains.atomistic.data.frames import Frame, FrameReader, Sample
+from runner.domains.atomistic.data import Frame, FrameReader, Sample
 from runner.domains.atomistic.graph import GraphRules, NeighbourFinder
 from runner.domains.atomistic.model import output_fields
 from runner.domains.atomistic.training.batch import has_labels
 from runner.domains.atomistic.training.losses.terms import Term
 
 RANK_TOLERANCE = 1e-10
-"""Far above the rounding of many merges, and far below any singular value of a table of atom counts."""
+"""This lies far above the rounding of many merges, and far below any singular value of a table of counts."""
 
 
 def _triangle(*blocks: np.ndarray) -> np.ndarray:
-    """The R of the stacked rows' QR factorisation: all that least squares needs of them."""
+    """Returns the R of the stacked rows' QR factorisation, which is all that least squares needs of them."""
     rows = np.vstack(blocks)
     return np.asarray(np.linalg.qr(np.vstack([rows, np.zeros((rows.shape[1],) * 2)]), mode="r"))
 
@@ -41,12 +41,15 @@ def merge_surveys(surveys: Sequence[Arrays], merges: Mapping[str, Callable[..., 
 
 
 class Surveyor:
+    """Measures the geometry, inputs and labels of frames, in a form that merges."""
+
     def __init__(self, reader: FrameReader, finder: NeighbourFinder, terms: Sequence[Term]) -> None:
         self.reader, self.finder, self.terms = reader, finder, terms
         self.rules = finder.rules
         self.frame_label, self.atom_label = output_fields(self.rules.options.fitting)
 
     def statistic(self, name: str, source: Source) -> Statistic:
+        """Returns the request for a source's survey, with all that it depends on as its cache key."""
         rules = self.rules
         settings = rules.cache_key() | {
             "has_output": rules.has_output.tolist(),
@@ -61,6 +64,7 @@ class Surveyor:
         return Statistic(name=name, source=source, settings=settings, measure=self.measure, merge=merges)
 
     def measure(self, samples: list[Sample]) -> Arrays:
+        """Reads and surveys some frames."""
         frames = [self.reader.read(sample) for sample in samples]
         geometry = merge_surveys(
             [self.rules.measure(self.finder.pairs(frame)) for frame in frames], self.rules.merges
@@ -74,10 +78,11 @@ class Surveyor:
         return geometry | inputs | self.labels(frames) | {"labelled_frames": np.array(labelled)}
 
     def labels(self, frames: Sequence[Frame]) -> Arrays:
-        """What the fit of the output bias needs."""
+        """Returns what the fit of the output bias needs of the frames' labels."""
         return self._frame_labels(frames) | self._atom_labels(frames)
 
     def _frame_labels(self, frames: Sequence[Frame]) -> Arrays:
+        """Returns the least-squares problem of the frames' labels against their counts of each type."""
         frames = [frame for frame in frames if self.frame_label.name in frame.arrays]
         if not frames:
             return {}
@@ -93,6 +98,7 @@ class Surveyor:
         }
 
     def _atom_labels(self, frames: Sequence[Frame]) -> Arrays:
+        """Returns the moments of the atomic labels by type. Atomic energies do not set the bias."""
         frames = [frame for frame in frames if self.atom_label.name in frame.arrays]
         if not frames or self.atom_label.name == "atom_ener":
             return {}
@@ -104,7 +110,10 @@ class Surveyor:
 
 
 def output_statistics(survey: Arrays, rules: GraphRules, pins: bool = True) -> tuple[np.ndarray, np.ndarray]:
-    """Each type's bias and the spread of what it leaves, both (types, width). `pins` keeps given ones."""
+    """Returns each type's bias and the spread of what it leaves, both as (types, width).
+
+    With `pins`, the biases that the options give are kept, and only the others are fitted.
+    """
     fitting = rules.options.fitting
     shape = (len(rules.type_map), output_fields(fitting)[0].width)
     bias, spread, is_known = np.zeros(shape), np.ones(shape), np.zeros(shape[0], dtype=bool)
@@ -113,7 +122,8 @@ def output_statistics(survey: Arrays, rules: GraphRules, pins: bool = True) -> t
         is_known = moments[0, :, 0] > 0
         bias[is_known], spread[is_known] = moments[1, is_known], deviation(moments)[is_known]
     has_atom_labels = is_known.copy()
-    for name, values in rules.options.pinned_bias.items() if pins else ():
+    pinned = rules.options.pinned_bias if pins else {}
+    for name, values in pinned.items():
         if np.size(values) not in (1, shape[1]):
             raise OptionError(f"model.preset_out_bias.{name}", values, f"needs {shape[1]} value(s).")
         index = rules.type_index("preset_out_bias", name)
@@ -127,7 +137,7 @@ def output_statistics(survey: Arrays, rules: GraphRules, pins: bool = True) -> t
 
 
 def refit_bias(survey: Arrays, rules: GraphRules, bias: np.ndarray, is_free: np.ndarray) -> np.ndarray:
-    """The (types, width) `bias` with those types fitted anew that are free and have labels."""
+    """Returns the (types, width) `bias`, with those types fitted anew that are free and have labels."""
     bias, is_free = bias.copy(), is_free.copy()
     if "atom_labels" in survey:
         labelled = is_free & (survey["atom_labels"][0, :, 0] > 0)
@@ -141,13 +151,13 @@ def refit_bias(survey: Arrays, rules: GraphRules, bias: np.ndarray, is_free: np.
 
 
 def unexplained(survey: Arrays, bias: np.ndarray) -> float:
-    """The root mean square over frames of what the (types, width) `bias` leaves of their labels."""
+    """Returns the root mean square over frames of what the (types, width) `bias` leaves of their labels."""
     counts, ones, labels = np.split(survey["frame_fit"], [len(bias), len(bias) + 1], axis=1)
     return float(np.linalg.norm(labels - counts @ bias) / np.linalg.norm(ones))
 
 
 def _fit_bias(triangle: np.ndarray, bias: np.ndarray, is_known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The smallest least-squares bias of the other types, and the residual's deviation."""
+    """Returns the smallest least-squares bias of the other types, and the residual's deviation."""
     counts, ones, labels = np.split(triangle, [len(bias), len(bias) + 1], axis=1)
     remainder = labels - counts[:, is_known] @ bias[is_known]
     fitted = np.linalg.lstsq(counts[:, ~is_known], remainder, rcond=RANK_TOLERANCE)[0]

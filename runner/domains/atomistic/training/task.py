@@ -1,4 +1,4 @@
-"""Training and scoring a model of atoms."""
+"""The task that trains and scores a model of atoms."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,20 +22,18 @@ from runner.contracts import (
     Task,
 )
 from runner.domains.atomistic.convert.checkpoint import read_checkpoint
-from runner.domains.atomistic.data.frames import FrameReader, Sample
-from runner.domains.atomistic.data.source import FrameSource
-from runner.domains.atomistic.graph import build_graph
-from runner.domains.atomistic.model import AtomicModel
-from runner.domains.atomistic.model.family import Pretrained
+from runner.domains.atomistic.data import FrameSource, Sample
+from runner.domains.atomistic.graph import Tensors, build_graph
+from runner.domains.atomistic.model import AtomicModel, Pretrained
 from runner.domains.atomistic.training.batch import Batch, Comparison, build_batch
 from runner.domains.atomistic.training.bias import change_bias, set_bias
-from runner.domains.atomistic.training.kalman import atomistic_measurements, whole_measurements
+from runner.domains.atomistic.training.kalman import group_measurements, whole_measurements
 from runner.domains.atomistic.training.lcurve import LearningCurve, monitor_name
 from runner.domains.atomistic.training.losses.energy import ENERGY
 from runner.domains.atomistic.training.losses.terms import Loss, Term
+from runner.domains.atomistic.training.metrics import Scorer
 from runner.domains.atomistic.training.multitask import MultiTaskSetup
 from runner.domains.atomistic.training.predictions import format_prediction
-from runner.domains.atomistic.training.scores import Scorer
 from runner.domains.atomistic.training.setup import (
     CHECK_EVERY_STEPS,
     Setup,
@@ -53,10 +51,15 @@ log = logging.getLogger(__name__)
 
 MOST_PLOTTED_FRAMES = 20_000
 HEADS_WITHOUT_BIAS = ("dipole", "denoise")
+
+HEADS_WITH_FORCES = ("ener", "denoise")
+"""The Kalman filter measures these heads on atoms: their forces, or the moves that undo noise."""
 DERIVATIVE_OF_LABEL = {"force": "force", "force_mag": "force", "virial": "virial", "hessian": "force"}
 
 
 class AtomisticTask(Task):
+    """Connects the engine with a model of atoms. `train` and `val` hold their sources by name."""
+
     setup: Setup
     scorer: Scorer
 
@@ -84,7 +87,7 @@ class AtomisticTask(Task):
         self._new_types: np.ndarray | None = None
         """The (types,) mask of those in the data that the pretrained head was not trained on."""
 
-    def read_foreign(self, content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
+    def read_foreign(self, content: Any) -> tuple[Recipe, Tensors] | None:
         found = read_checkpoint(content)
         self.spec.starts_from_state_dict = found is None
         return found
@@ -118,9 +121,8 @@ class AtomisticTask(Task):
         self.scorer = Scorer(self.setup)
 
     def consult(self, others: Sequence[nn.Module]) -> None:
-        if self.setup.options.fitting.type != "ener" or not all(
-            getattr(m, "predicts_energy", 0) for m in others
-        ):
+        is_potential = all(getattr(model, "predicts_energy", False) for model in others)
+        if self.setup.options.fitting.type != "ener" or not is_potential:
             raise InputError("A committee is made of models of atoms with the ener head.")
         self._committee = others
 
@@ -132,7 +134,7 @@ class AtomisticTask(Task):
         keys = family_for(model).sizes_from_data
         return model | {key: saved[key] for key in keys if key in saved and key in model}
 
-    def adapt_weights(self, weights: dict[str, Tensor], origin: Recipe, model: Any) -> dict[str, Tensor]:
+    def adapt_weights(self, weights: Tensors, origin: Recipe, model: Any) -> Tensors:
         """Lets the family move the weights to the new type map, and gives added types their first bias."""
         setup = self.setup
         weights = setup.adapt_weights(weights, model)
@@ -147,11 +149,11 @@ class AtomisticTask(Task):
             for name, values in model.options.pinned_bias.items():
                 if values != pinned.get(name):
                     bias[model.rules.type_index("preset_out_bias", name)] = values
-            bias = refit_bias(setup.survey, setup.rules, bias, is_free)
-            weights["fitting.bias"] = torch.from_numpy(bias)
+            weights["fitting.bias"] = torch.from_numpy(refit_bias(setup.survey, setup.rules, bias, is_free))
         return weights
 
     def fit_bias(self, model: Any, mode: str, fresh: Collection[str] = ()) -> None:
+        """Sets or changes the output bias. `auto` sets it for a fresh fitting net, and else changes it."""
         fitting = model.options.fitting
         if fitting.type in HEADS_WITHOUT_BIAS or not fitting.shift_diag or not self.setup.has_bias_labels:
             if mode != "auto":
@@ -189,7 +191,7 @@ class AtomisticTask(Task):
     def inputs(self, batch: Batch) -> Any:
         return batch.graph, _derivatives(batch, self.setup.train.terms)
 
-    def loss_from(self, output: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+    def loss_from(self, output: Tensors, batch: Batch) -> Tensors:
         comparison = Comparison(output, batch)
         sums = {}
         for term in self.setup.train.terms:
@@ -198,23 +200,24 @@ class AtomisticTask(Task):
             sums[monitor_name(term, self.loss.reports)] = comparison.moment(term, error, self.loss.reports)
         return sums
 
-    def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
-        derivatives = _derivatives(batch, self.setup.val.terms)
-        outputs = model(batch.graph, derivatives, baseline_bias=self.setup.baseline_bias)
-        return self.scorer.sums(Comparison(outputs, batch))
+    def _compare(self, model: Forward, batch: Batch, terms: Sequence[Term]) -> Comparison:
+        """Evaluates the model on a validation batch, with the baseline that the training labels give."""
+        outputs = model(batch.graph, _derivatives(batch, terms), baseline_bias=self.setup.baseline_bias)
+        return Comparison(outputs, batch)
+
+    def score_sums(self, model: Forward, batch: Batch) -> Tensors:
+        return self.scorer.sums(self._compare(model, batch, self.setup.val.terms))
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
-        return self.scorer.scores(sums)
+        return self.scorer.metrics(sums)
 
     def _plotted(self) -> list[Term]:
         return [term for term in self.setup.val.terms if term.is_main]
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
-        derivatives = _derivatives(batch, self._plotted())
-        comparison = Comparison(
-            model(batch.graph, derivatives, baseline_bias=self.setup.baseline_bias), batch
-        )
-        examples: list[dict[str, np.ndarray]] = [{} for _ in batch.graph.sizes]
+        """Returns each frame's labels and predictions, for the parity plot."""
+        comparison = self._compare(model, batch, self._plotted())
+        examples: list[Arrays] = [{} for _ in batch.graph.sizes]
         for term in self._plotted():
             labels = term.error(batch.labels[term.label.name], comparison.known)
             if term.label == ENERGY:  # Beside the differences between compositions, no error would show.
@@ -240,17 +243,20 @@ class AtomisticTask(Task):
     def write_predictions(
         self, model: Forward, to_device: Callable[[Any], Any], source: str, stem: Path, steps: int
     ) -> Path:
+        """Writes the outputs for every validation frame as extended XYZ."""
         if steps != 1:
             raise InputError(
                 "A model of atoms predicts no steps ahead. Run dynamics with its ASE calculator."
             )
         if source not in self.val:
             raise InputError("There are no frames to predict. Give data.val.")
-        rules, path = self.setup.rules, stem.with_name(f"{stem.name}.extxyz")
-        reader = FrameReader(rules.type_map, rules.inputs(), rules.has_output)
+        rules = self.setup.rules
+        path = stem.with_name(f"{stem.name}.extxyz")
+        reader = rules.reader(rules.inputs())
         with path.open("w", encoding="utf-8") as file, torch.no_grad():
             for sample in self.val[source].read(range(len(self.val[source]))):
-                frame, given = reader.read(sample), sample.frames.written(sample.number)
+                frame = reader.read(sample)
+                given = sample.frames.other_entries(sample.number)
                 outputs = model(to_device(build_graph([frame], self.setup.finder)))
                 file.write(format_prediction(frame, given, outputs, rules, self._committee))
         return path
@@ -264,18 +270,18 @@ class AtomisticTask(Task):
         return [torch.cat([rows.flatten() for rows in parts]) for parts in zip(*by_term, strict=True)]
 
     def measurements(self, progress: Progress, num_groups: int, group_size: int) -> list[Measurement]:
-        if self.setup.options.fitting.type not in ("ener", "denoise"):
+        if self.setup.options.fitting.type not in HEADS_WITH_FORCES:
             return super().measurements(progress, num_groups, group_size)
-        return atomistic_measurements(self.setup.train.terms, progress.update_key, num_groups, group_size)
+        return group_measurements(self.setup.train.terms, progress.update_key, num_groups, group_size)
 
     def whole_measurements(self) -> list[Measurement]:
-        if self.setup.options.fitting.type not in ("ener", "denoise"):
+        if self.setup.options.fitting.type not in HEADS_WITH_FORCES:
             return super().whole_measurements()
         return whole_measurements(self.setup.train.terms)
 
 
 def _derivatives(batch: Batch, terms: Sequence[Term]) -> tuple[str, ...]:
-    """A batch without Hessians is spared them."""
+    """Returns the derivatives that the terms need. A batch without Hessian labels is spared the Hessian."""
     wanted = {DERIVATIVE_OF_LABEL.get(term.label.name) for term in terms}
     if any(term.label.name == "hessian" and len(batch.rows[term.name]) for term in terms):
         wanted.add("hessian")

@@ -4,27 +4,28 @@ import logging
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from runner.config.recipes import options_class
 from runner.contracts import Arrays, InputError, OptionError, Recipe, deviation, merge_moments
 from runner.domains.atomistic.config.deepmd_input import Section
 from runner.domains.atomistic.config.models import ModelOptions, revise, revise_section
+from runner.domains.atomistic.families.deepmd.deepmd_io import DeepmdReader, DeepmdWriter
 from runner.domains.atomistic.families.deepmd.inheritance import DeepmdInheritance
 from runner.domains.atomistic.families.deepmd.options import AUTO_SEL, DeepmdOptions
-from runner.domains.atomistic.families.deepmd.reader import DeepmdReader
 from runner.domains.atomistic.families.deepmd.short_range import read_pair_table, spline_coefficients
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
-from runner.domains.atomistic.families.deepmd.writer import DeepmdWriter
-from runner.domains.atomistic.graph import Padding
-from runner.domains.atomistic.model import Family, Reach, SizedModel, SizingFacts
-from runner.domains.atomistic.model.family import (
-    ImportedModel,
+from runner.domains.atomistic.graph import Padding, Tensors
+from runner.domains.atomistic.model import (
+    Family,
     Pretrained,
+    Reach,
+    SizedModel,
+    SizingFacts,
     WeightAdapter,
     family_of_target,
     parse_options,
 )
+from runner.domains.atomistic.model.family import ImportedModel
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +41,6 @@ class DeepmdFamily(Family):
     inheritance_class = DeepmdInheritance
     reader_class: type[DeepmdReader]
     writer_class: type[DeepmdWriter]
-
-    def configure(self, model: Recipe, type_map: list[str]) -> Any:
-        return parse_options(model | {"type_map": type_map})
 
     def neighbours(self, options: Any) -> SlotRules:
         return SlotRules(options)
@@ -60,13 +58,12 @@ class DeepmdFamily(Family):
             buffers[f"fitting.inputs.{name}.std"] = deviation(moments).clip(min=options.data_stat_protect)
         if (path := options.short_range.table) is not None:
             table = read_pair_table(path, rules.type_map)
-            first, last, shortest = table[0, 0], table[-1, 0], facts.all_splits["min_distance"][0]
+            first, last = table[[0, -1], 0].tolist()
+            shortest = facts.all_splits["min_distance"][0]
             if shortest < first:
                 raise InputError(f"{path}: starts at {first} Å, but the data reaches {shortest:.4g} Å.")
             # The recipe keeps the grid in place of the path, and the weights keep the values.
-            options = revise_section(
-                options, "short_range", table=None, grid=[float(first), float(last), len(table)]
-            )
+            options = revise_section(options, "short_range", table=None, grid=[first, last, len(table)])
             buffers["short_range.coefficients"] = spline_coefficients(table, len(rules.type_map))
         log.info("Types %s, sel %s, head %s", rules.type_map, options.sel, options.fitting.type)
         return SizedModel(options, buffers, padding)
@@ -113,7 +110,7 @@ class DeepmdFamily(Family):
     def reach(self, model: Any) -> Reach:
         return Reach(1, gathers_at_centre=True)
 
-    def from_deepmd(self, target: str, model: Section, tensors: dict[str, Tensor] | None) -> ImportedModel:
+    def from_deepmd(self, target: str, model: Section, tensors: Tensors | None) -> ImportedModel:
         reader = self.reader_class()
         descriptor = model.section("descriptor")
         group = descriptor.choose("type", "missing", self.deepmd_types)

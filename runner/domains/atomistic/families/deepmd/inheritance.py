@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from runner.config.binding import differences
 from runner.contracts import OptionError
 from runner.domains.atomistic.config.models import DESCRIPTOR, revise, revise_section
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
-from runner.domains.atomistic.model import output_fields
-from runner.domains.atomistic.model.family import Pretrained, parse_options
+from runner.domains.atomistic.graph import Tensors
+from runner.domains.atomistic.model import Pretrained, output_fields, parse_options
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +158,7 @@ class DeepmdInheritance:
             indices |= {i + len(old): j + len(new) for i, j in indices.items()}
         return indices
 
-    def adapt_weights(self, weights: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    def adapt_weights(self, weights: Tensors, model: Any) -> Tensors:
         """Returns the weights in the model's order of types. A new type keeps its values in `model`."""
         fresh = model.state_dict()
         types, nodes = self.new_indices(False), self.new_indices(True)

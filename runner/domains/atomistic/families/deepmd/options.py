@@ -11,6 +11,8 @@ AUTO_SEL = re.compile(r"auto(?::([1-9]\d*\.?\d*))?")
 
 
 class ShortRangeOptions(Options):
+    """The section `model.short_range`, which blends in a pair energy where atoms come close."""
+
     table: str | None = option(
         None, "Text file: r in Å, then a pair energy in eV for each pair of types.", path=True, machine=True
     )
@@ -18,12 +20,13 @@ class ShortRangeOptions(Options):
     sw_rmin: float = option(
         0.8, "Below this soft minimum distance only the pair energy acts, in Å.", minimum=0
     )
-    sw_rmax: float = option(1.0, "Above this one only the network does, in Å.", above=0)
+    sw_rmax: float = option(1.0, "Above this soft minimum distance only the network acts, in Å.", above=0)
     smin_alpha: float = option(0.1, "Decay length of the soft minimum, in Å.", above=0)
     grid: list[float] | None = option(None, "Filled in from the file: its first r, last r and row count.")
 
     @property
     def enabled(self) -> bool:
+        """Whether the model has a pair energy."""
         return self.zbl or self.table is not None or self.grid is not None
 
     def check(self) -> None:
@@ -36,6 +39,8 @@ class ShortRangeOptions(Options):
 
 
 class DeepmdOptions(ModelOptions):
+    """The options of all of DeePMD-kit's models."""
+
     rcut_smth: float = option(0.5, "Where the switch starts to fall, in Å.", minimum=0, binds=DESCRIPTOR)
     sel: int | list[int] | str = option(
         "auto",
@@ -71,7 +76,7 @@ class DeepmdOptions(ModelOptions):
 
     @property
     def embedding_width(self) -> int:
-        """Of the equivariant features."""
+        """The number of equivariant features."""
         raise NotImplementedError
 
     def idle(self) -> dict[str, str]:
@@ -98,10 +103,12 @@ class DeepmdOptions(ModelOptions):
 
 
 class EmbeddingOptions(DeepmdOptions):
+    """The options of the models that have an embedding net: se_a and DPA-1."""
+
     neuron: list[int] = option([10, 20, 40], "Widths of the embedding net.", minimum=1, binds=SHAPES)
     activation_function: Activation = option("tanh", "Activation of the embedding net.", binds=DESCRIPTOR)
     resnet_dt: bool = option(
-        False, "Scale each of its residual branches by a trainable vector.", binds=SHAPES
+        False, "Scale each residual branch of the embedding net by a trainable vector.", binds=SHAPES
     )
     type_one_side: bool = option(
         False, "Embed by the neighbour's type alone, not the centre's too.", binds=SHAPES

@@ -20,13 +20,15 @@ ZBL_SCREENING = ((0.18175, 3.19980), (0.50986, 0.94229), (0.28022, 0.40290), (0.
 
 
 class ShortRange(nn.Module, ABC):
+    """Blends the network's atomic energies with a pair energy, which a subclass defines."""
+
     def __init__(self, rules: SlotRules) -> None:
         super().__init__()
         self.options, self.rcut = rules.options.short_range, rules.rcut
 
     @abstractmethod
     def pair_energies(self, distances: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        """(pairs,) eV, from the distances and the two types."""
+        """Returns the (pairs,) energies in eV, given the distances and the types of both ends."""
 
     def check_distance(self, distance: float) -> None:
         """Raises an `InputError` if the pair energy is not defined at this distance, in Å."""
@@ -36,8 +38,9 @@ class ShortRange(nn.Module, ABC):
             )
 
     def forward(self, fitted: Tensor, graph: BatchGraph, vectors: Tensor) -> Tensor:
-        """Returns (1 − κ) · fitted + κ · ½ Σ U(r) as (centres, 1). κ is a switch in the soft minimum of an
-        atom's distances.
+        """Returns (1 − κ) · fitted + κ · ½ Σ U(r) for each centre, as (centres, 1).
+
+        κ is a switch in the soft minimum of the centre's distances.
         """
         options, real = self.options, slice(graph.num_real_pairs)
         centre, distances = graph.centre[real], lengths(vectors[:, real])
@@ -100,7 +103,7 @@ class PairTable(ShortRange):
 
 
 def read_pair_table(path: str, type_map: list[str]) -> np.ndarray:
-    """(rows, 1 + type pairs): r, then the energies of the pairs 0-0, 0-1, …, 1-1, …"""
+    """Returns a checked (rows, 1 + type pairs) table: r, then the energies of 0-0, 0-1, …, 1-1, …"""
     try:
         with warnings.catch_warnings(action="ignore"):
             table = np.loadtxt(Path(path).expanduser(), ndmin=2, encoding="utf-8-sig")

@@ -77,7 +77,7 @@ class SlotRules(GraphRules):
 
     @property
     def slots(self) -> np.ndarray:
-        """(blocks,) slots of each atom: a block for each node type, or one for all."""
+        """The (blocks,) slots of each atom. There is a block for each node type, or one for all."""
         sel = self.options.sel
         if isinstance(sel, str):
             raise OptionError("model.sel", sel, "must be given as numbers to build a model without its data.")
@@ -149,6 +149,7 @@ class SlotRules(GraphRules):
         }
 
     def order(self, types: np.ndarray) -> np.ndarray:
+        """Sorts the nodes by type, with the centres first."""
         keys = types + self.num_node_types * ~self.has_output[types]
         return keys.astype(np.min_scalar_type(2 * self.num_node_types)).argsort(kind="stable")
 
@@ -163,6 +164,7 @@ class SlotRules(GraphRules):
         return np.bincount(groups, minlength=len(pairs.types) * num_blocks).reshape(-1, num_blocks)
 
     def _pair_table(self, key: str) -> np.ndarray:
+        """Returns the symmetric (types, types) flags of the pairs that the option `key` lists."""
         table = np.zeros((len(self.type_map),) * 2, dtype=bool)
         for pair in getattr(self.options, key):
             first, second = (self.type_index(key, name) for name in pair)
@@ -171,12 +173,12 @@ class SlotRules(GraphRules):
 
 
 def _rank_by_distance(groups: np.ndarray, pairs: Pairs) -> np.ndarray:
-    """(pairs,) how many of its group are nearer. `groups` is sorted."""
+    """Returns, for each pair, how many of its group are nearer. `groups` must be sorted."""
     return np.argsort(np.lexsort((pairs.distances(), groups))) - np.searchsorted(groups, groups)
 
 
 def _moments_by_type(values: np.ndarray, types: np.ndarray, num_types: int) -> np.ndarray:
-    """(3, types) moments of the (components, pairs) values, pooling the components."""
+    """Returns the (3, types) moments of (components, pairs) values, pooling the components."""
     count = np.bincount(types, minlength=num_types) * len(values)
     mean = np.bincount(types, values.sum(0), num_types) / np.maximum(count, 1)
     return np.stack([count, mean, np.bincount(types, np.square(values - mean[types]).sum(0), num_types)])

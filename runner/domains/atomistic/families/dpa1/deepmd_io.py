@@ -2,19 +2,18 @@
 
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 from runner.contracts import InputError, Recipe
 from runner.domains.atomistic.config.deepmd_input import Section
-from runner.domains.atomistic.families.deepmd.reader import DeepmdReader
-from runner.domains.atomistic.families.deepmd.writer import (
+from runner.domains.atomistic.families.deepmd.deepmd_io import (
     OF_EMBEDDING,
     PLAIN_TABLE,
+    DeepmdReader,
     DeepmdWriter,
     Node,
     header,
     pick,
 )
+from runner.domains.atomistic.graph import Tensors
 
 OF_ATTENTION = ("scaling_factor", "normalize", "temperature")
 OF_DPA1 = ("tebd_dim", "tebd_input_mode", "smooth_type_embedding", "concat_output_tebd", "attn", "attn_layer")
@@ -43,7 +42,7 @@ class Dpa1Reader(DeepmdReader):
             options["tebd_input_mode"] = "strip"
         return options
 
-    def weights(self, tensors: dict[str, Tensor], rules: Any) -> dict[str, Tensor]:
+    def weights(self, tensors: Tensors, rules: Any) -> Tensors:
         if rules.options.types_empty_slots:
             raise InputError(
                 "with model.descriptor.set_davg_zero=false and no smooth, stripped type embedding, its "

@@ -1,4 +1,4 @@
-"""The descriptor DPA-1: type embeddings, one net, and attention among neighbours."""
+"""The model DPA-1, with type embeddings, one embedding net, and attention among neighbours."""
 
 from typing import Any, NamedTuple, cast
 
@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.domains.atomistic.families.deepmd.environment import Environment, contract, to_slots
-from runner.domains.atomistic.families.deepmd.model import DeepmdModel
+from runner.domains.atomistic.families.deepmd.model import DeepmdModel, Environment, contract, to_slots
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
 from runner.domains.atomistic.families.dpa1.options import Dpa1Options
 from runner.domains.atomistic.graph import BatchGraph
-from runner.domains.atomistic.model import EmbeddingNet, Features, Linear
+from runner.domains.atomistic.model import EmbeddingNet, Features, Linear, embedding_table
 from runner.domains.precision import full_precision
 
 LOGIT_SHIFT = 20.0
@@ -32,6 +31,8 @@ class Neighbourhood(NamedTuple):
 
 
 class Attention(nn.Module):
+    """One block of gated attention among the neighbours of each centre."""
+
     def __init__(self, options: Dpa1Options) -> None:
         super().__init__()
         self.normalize, self.smooth = options.normalize, options.smooth_type_embedding
@@ -54,15 +55,17 @@ class Attention(nn.Module):
 
 
 class Dpa1Descriptor(nn.Module):
+    """Embeds each slot with its types, applies the attention blocks, and contracts the result."""
+
     def __init__(self, rules: SlotRules) -> None:
         super().__init__()
         self.options = options = cast(Dpa1Options, rules.options)
         self.num_slots = int(rules.slots.sum())
-        self.width = options.neuron[-1] * options.axis_neuron + options.concat_output_tebd * options.tebd_dim
+        self.width = options.neuron[-1] * options.axis_neuron
+        if options.concat_output_tebd:
+            self.width += options.tebd_dim
         self.environment = Environment(rules)
-        types = rules.num_node_types
-        self.type_embedding = nn.Embedding(types, options.tebd_dim)
-        nn.init.normal_(self.type_embedding.weight, std=(types + options.tebd_dim) ** -0.5)
+        self.type_embedding = embedding_table(rules.num_node_types, options.tebd_dim)
 
         def embedding_net(inputs: int) -> EmbeddingNet:
             return EmbeddingNet([inputs, *options.neuron], options.activation_function, options.resnet_dt)
@@ -74,6 +77,7 @@ class Dpa1Descriptor(nn.Module):
         self.blocks = nn.ModuleList(Attention(options) for _ in range(options.attn_layer))
 
     def forward(self, graph: BatchGraph, vectors: Tensor, shortcuts: bool = False) -> Features:
+        """Returns the features. There is no faster form, so `shortcuts` changes nothing."""
         rows = self.environment(graph, vectors)
         weighted = rows.values * (graph.pair_index.multiplicity / self.num_slots)
         columns = [rows.values[:1], weighted, rows.switch[None], vectors / rows.distances]
@@ -93,7 +97,7 @@ class Dpa1Descriptor(nn.Module):
         return features._replace(invariant=torch.cat([features.invariant, own_code], 1))
 
     def _embed(self, graph: BatchGraph, radial: Tensor, switch: Tensor, is_filled: Tensor) -> Tensor:
-        """(centres, slots, M). An empty slot has a neighbour code of zero."""
+        """Returns the (centres, slots, M) embeddings. An empty slot has a neighbour code of zero."""
         table = self.type_embedding.weight
         codes = functional.pad(table, (0, 0, 0, 1))
         neighbour_type = graph.node_type[graph.neighbour][

@@ -38,7 +38,7 @@ class Dpa1Options(EmbeddingOptions):
 
     @property
     def types_empty_slots(self) -> bool:
-        """Whether the type of an empty slot matters, which in DeePMD-kit is that of atom 0."""
+        """Whether the type of an empty slot matters. DeePMD-kit gives it the type of atom 0."""
         return not (self.set_davg_zero or (self.tebd_input_mode == "strip" and self.smooth_type_embedding))
 
     def idle(self) -> dict[str, str]:

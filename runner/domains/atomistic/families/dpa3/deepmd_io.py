@@ -4,14 +4,36 @@ from typing import Any
 
 from runner.contracts import InputError, Recipe
 from runner.domains.atomistic.config.deepmd_input import Section
-from runner.domains.atomistic.families.deepmd.reader import ONLY_FOR_TRAINING, DeepmdReader
-from runner.domains.atomistic.families.deepmd.writer import PLAIN_TABLE, DeepmdWriter, Node, header, pick
+from runner.domains.atomistic.families.deepmd.deepmd_io import (
+    ONLY_FOR_TRAINING,
+    PLAIN_TABLE,
+    DeepmdReader,
+    DeepmdWriter,
+    Node,
+    header,
+    pick,
+)
 
 OF_DPA3 = ("concat_output_tebd", "add_chg_spin_ebd", "default_chg_spin")
 OF_LAYER = (
-    *("n_dim", "e_dim", "a_dim", "a_rcut", "a_rcut_smth", "a_sel", "axis_neuron", "n_multi_edge_message"),
-    *("a_compress_rate", "a_compress_e_rate", "a_compress_use_split", "sel_reduce_factor", "update_angle"),
-    *("update_style", "update_residual", "update_residual_init", "smooth_edge_update", "sequential_update"),
+    "n_dim",
+    "e_dim",
+    "a_dim",
+    "a_rcut",
+    "a_rcut_smth",
+    "a_sel",
+    "axis_neuron",
+    "n_multi_edge_message",
+    "a_compress_rate",
+    "a_compress_e_rate",
+    "a_compress_use_split",
+    "sel_reduce_factor",
+    "update_angle",
+    "update_style",
+    "update_residual",
+    "update_residual_init",
+    "smooth_edge_update",
+    "sequential_update",
 )
 OF_REPFLOW = ("nlayers", "fix_stat_std", "edge_init_use_dist", "use_exp_switch")
 

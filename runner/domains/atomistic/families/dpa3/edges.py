@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.contracts import Arrays, InputError, OptionError
-from runner.domains.atomistic.data.frames import Field, Frame
+from runner.domains.atomistic.data import Field, Frame
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
 from runner.domains.atomistic.families.dpa3.options import Dpa3Options
 from runner.domains.atomistic.graph import PairRuns, Pairs, starts_of
@@ -32,7 +32,7 @@ class Edges(NamedTuple):
 
 
 class EdgeRules(SlotRules):
-    """A node without an output keeps its edges, since others read its features."""
+    """Selects DPA-3's edges. A node without an output keeps its edges, since others read its features."""
 
     options: Dpa3Options
 
@@ -73,6 +73,7 @@ class EdgeRules(SlotRules):
 
     @property
     def short_slots(self) -> int:
+        """The value of `a_sel`, which must be a number by now."""
         if isinstance(count := self.options.a_sel, str):
             raise OptionError("model.a_sel", count, "must be a number to build a model without its data.")
         return count
@@ -83,7 +84,7 @@ class EdgeRules(SlotRules):
             fields.append(Field("charge_spin", False, 2, True, tuple(default) if default else None))
         return fields
 
-    def encode_inputs(self, frames: Sequence[Frame], *centres: Any) -> dict[str, np.ndarray]:  # type: ignore[override]
+    def encode_inputs(self, frames: Sequence[Frame], *centres: Any) -> Arrays:  # type: ignore[override]
         """Gives `charge_spin` as (frames, 2) rows of the two embedding tables."""
         inputs = super().encode_inputs(frames, *centres)
         if self.options.add_chg_spin_ebd:

@@ -1,4 +1,4 @@
-"""The descriptor DPA-3: features of atoms, edges and angles, which layers update from each other."""
+"""The model DPA-3, whose layers update the features of atoms, edges and angles from each other."""
 
 import math
 from collections.abc import Sequence
@@ -9,19 +9,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.contracts import OptionError
-from runner.domains.atomistic.families.deepmd.environment import Environment
-from runner.domains.atomistic.families.deepmd.model import DeepmdModel
+from runner.domains.atomistic.families.deepmd.model import DeepmdModel, Environment
 from runner.domains.atomistic.families.dpa3.edges import CHARGES, MULTIPLICITIES, EdgeRules, Edges
 from runner.domains.atomistic.families.dpa3.options import Dpa3Options
 from runner.domains.atomistic.graph import BatchGraph
-from runner.domains.atomistic.model import Features, Linear, lengths, switch
+from runner.domains.atomistic.model import Features, Linear, embedding_table, lengths, switch
 from runner.domains.atomistic.model.activations import ActivationFunction, activation_named
 from runner.domains.atomistic.model.recompute import recomputing
 from runner.domains.precision import full_precision
 
 
 class Geometry(NamedTuple):
-    """What all layers share. The weights include the switches and the divisors."""
+    """The indices and weights that all layers share. The weights include the switches and the divisors."""
 
     centre: Tensor
     neighbour: Tensor
@@ -32,25 +31,32 @@ class Geometry(NamedTuple):
     directions: Tensor
     """(nodes, 3, most edges) their weighted directions, padded with zeros."""
     short: Tensor
-    """(short edges,) their numbers among the edges."""
+    """(short edges,): the index of each among all edges."""
     first: Tensor
-    """(angles,) the short edge ij of each, like `second` for ik."""
+    """(angles,): each angle's short edge ij. `second` has its short edge ik."""
     second: Tensor
     angle_weights: Tensor
     """(angles, 1)"""
 
     def moments(self, values: Tensor, rows: Tensor) -> Tensor:
-        """(nodes, 3, width): Σ direction ⊗ value, where `rows` has a row of `values` for each of `table`."""
+        """Returns Σ direction ⊗ value as (nodes, 3, width).
+
+        `rows` picks a row of `values` for each of `table`.
+        """
         gathered = values.index_select(0, rows.flatten()).view(*rows.shape, values.shape[1])
         return self.directions @ gathered
 
 
-class Layer(nn.Module):
-    """A map of a concatenation is taken block by block, each on the atoms or edges that it belongs to."""
+class RepFlowLayer(nn.Module):
+    """Updates the features n of the nodes, e of the edges and a of the angles.
+
+    A linear map of a concatenation is taken block by block, each on the atoms or edges that it belongs to.
+    """
 
     def __init__(self, options: Dpa3Options) -> None:
         super().__init__()
-        self.options, n, e, a = options, options.n_dim, options.e_dim, options.a_dim
+        self.options = options
+        n, e, a = options.n_dim, options.e_dim, options.a_dim
         self.node_self_mlp, self.node_sym_linear = Linear(n, n), Linear(options.axis_neuron * (e + n), n)
         self.node_edge_linear = Linear(2 * n + e, options.n_multi_edge_message * n)
         self.edge_self_linear = Linear(2 * n + e, e)
@@ -66,35 +72,43 @@ class Layer(nn.Module):
                 self.a_compress_e_linear = Linear(e, edge, False)
 
     def _gates(self, count: int, width: int) -> nn.ParameterList:
+        """Returns the trainable factors of `count` updates, or none if the updates are not gated."""
         draw = torch.randn if self.options.update_residual_init == "norm" else torch.ones
-        count *= self.options.update_style == "res_residual"
+        if self.options.update_style != "res_residual":
+            count = 0
         return nn.ParameterList(self.options.update_residual * draw(width) for _ in range(count))
 
     def forward(
         self, n: Tensor, e: Tensor, a: Tensor, around: Geometry, phi: ActivationFunction, wanted: str
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Of `e` and `a`, only those that `wanted` names are updated."""
-        if self.options.sequential_update:
-            e = self._updated(
-                e, [phi(self._of_edges(self.edge_self_linear, n, e, around))], self.e_residual[:1]
-            )
-            a = self._updated(
+        """Returns the new n, e and a. Of the last two, only those whose letter is in `wanted` are updated."""
+
+        def from_edges() -> Tensor:
+            return phi(self._of_edges(self.edge_self_linear, n, e, around))
+
+        def new_angles() -> Tensor:
+            return self._updated(
                 a, [phi(self._of_angles(self.angle_self_linear, n, e, a, around))], self.a_residual
             )
+
+        if self.options.sequential_update:
+            e = self._updated(e, [from_edges()], self.e_residual[:1])
+            a = new_angles()
             e = self._updated(e, [self._from_angles(n, e, a, around, phi)], self.e_residual[1:])
             return self._updated(n, self._node_updates(n, e, around, phi), self.n_residual), e, a
-        new_n, new_e = self._updated(n, self._node_updates(n, e, around, phi), self.n_residual), e
+        new_n = self._updated(n, self._node_updates(n, e, around, phi), self.n_residual)
+        new_e = e
         if "e" in wanted:
-            updates = [phi(self._of_edges(self.edge_self_linear, n, e, around))]
-            updates += [self._from_angles(n, e, a, around, phi)] if self.options.update_angle else []
+            updates = [from_edges()]
+            if self.options.update_angle:
+                updates.append(self._from_angles(n, e, a, around, phi))
             new_e = self._updated(e, updates, self.e_residual)
         if "a" in wanted and self.options.update_angle:
-            a = self._updated(
-                a, [phi(self._of_angles(self.angle_self_linear, n, e, a, around))], self.a_residual
-            )
+            a = new_angles()
         return new_n, new_e, a
 
     def _updated(self, x: Tensor, updates: Sequence[Tensor], gates: Any) -> Tensor:
+        """Adds updates to the features `x`, in the way that `update_style` names."""
         if self.options.update_style == "res_avg":
             return sum(updates, x) / math.sqrt(len(updates) + 1)
         if self.options.update_style == "res_incr":
@@ -104,6 +118,7 @@ class Layer(nn.Module):
         return x
 
     def _node_updates(self, n: Tensor, e: Tensor, around: Geometry, phi: ActivationFunction) -> list[Tensor]:
+        """Returns the nodes' updates: from themselves, from their invariants, and from each message."""
         moments = around.moments(e, around.table), around.moments(n, around.neighbour[around.table])
         invariants = [(each[..., : self.options.axis_neuron].mT @ each).flatten(1) / 3 for each in moments]
         messages = phi(self._of_edges(self.node_edge_linear, n, e, around)) * around.edge_weights
@@ -111,20 +126,21 @@ class Layer(nn.Module):
         return [phi(self.node_self_mlp(n)), phi(self.node_sym_linear(torch.cat(invariants, 1))), *received]
 
     def _of_edges(self, linear: Linear, n: Tensor, e: Tensor, around: Geometry) -> Tensor:
-        """linear(nᵢ, nⱼ, eᵢⱼ)"""
-        own, other, edge = linear.weight.split([n.shape[1], n.shape[1], e.shape[1]], 1)
+        """Returns linear(nᵢ, nⱼ, eᵢⱼ) for each edge."""
+        centre, other, edge = linear.weight.split([n.shape[1], n.shape[1], e.shape[1]], 1)
         result = functional.linear(e, edge).add_(
-            functional.linear(n, own, linear.bias).index_select(0, around.centre)
+            functional.linear(n, centre, linear.bias).index_select(0, around.centre)
         )
         return result.add_(functional.linear(n, other).index_select(0, around.neighbour))
 
     def _of_angles(self, linear: Linear, n: Tensor, e: Tensor, a: Tensor, around: Geometry) -> Tensor:
-        """linear(aᵢⱼₖ, nᵢ, eᵢₖ, eᵢⱼ), of the compressed features."""
-        (node, edge), e = self.options.compressed_widths, e.index_select(0, around.short)
+        """Returns linear(aᵢⱼₖ, nᵢ, eᵢₖ, eᵢⱼ) for each angle, from the compressed features."""
+        node, edge = self.options.compressed_widths
+        e = e.index_select(0, around.short)
         if hasattr(self, "a_compress_n_linear"):
             n, e = self.a_compress_n_linear(n), self.a_compress_e_linear(e)
-        angle, own, second, first = linear.weight.split([a.shape[1], node, edge, edge], 1)
-        of_centre = functional.linear(n[:, :node], own, linear.bias).index_select(
+        angle, centre, second, first = linear.weight.split([a.shape[1], node, edge, edge], 1)
+        of_centre = functional.linear(n[:, :node], centre, linear.bias).index_select(
             0, around.centre[around.short]
         )
         result = functional.linear(a, angle)
@@ -134,8 +150,10 @@ class Layer(nn.Module):
     def _from_angles(
         self, n: Tensor, e: Tensor, a: Tensor, around: Geometry, phi: ActivationFunction
     ) -> Tensor:
+        """Returns the edges' update from their angles."""
         messages = phi(self._of_angles(self.edge_angle_linear1, n, e, a, around)) * around.angle_weights
-        received, linear = _sum_by(messages, around.first, len(around.short)), self.edge_angle_linear2
+        received = _sum_by(messages, around.first, len(around.short))
+        linear = self.edge_angle_linear2
         if not self.options.smooth_edge_update:
             return phi(linear(e.index_copy(0, around.short, received)))
         return phi(linear.bias).expand_as(e).index_copy(0, around.short, phi(linear(received)).to(e.dtype))
@@ -145,13 +163,9 @@ def _sum_by(rows: Tensor, groups: Tensor, count: int) -> Tensor:
     return rows.new_zeros(count, rows.shape[1]).index_add_(0, groups, rows)
 
 
-def _table(rows: int, width: int) -> nn.Embedding:
-    table = nn.Embedding(rows, width)
-    nn.init.normal_(table.weight, std=(rows + width) ** -0.5)
-    return table
-
-
 class Dpa3Descriptor(nn.Module):
+    """Embeds the types, edges and angles, and applies the layers."""
+
     recomputes = False
 
     def __init__(self, rules: EdgeRules) -> None:
@@ -162,20 +176,24 @@ class Dpa3Descriptor(nn.Module):
             count / options.sel_reduce_factor for count in (int(rules.slots[0]), rules.short_slots)
         ]
         self.environment = Environment(rules)
-        self.type_embedding = _table(rules.num_node_types, options.n_dim)
+        self.type_embedding = embedding_table(rules.num_node_types, options.n_dim)
         if options.add_chg_spin_ebd:
-            self.chg_embedding = _table(len(CHARGES), options.n_dim)
-            self.spin_embedding = _table(len(MULTIPLICITIES), options.n_dim)
+            self.chg_embedding = embedding_table(len(CHARGES), options.n_dim)
+            self.spin_embedding = embedding_table(len(MULTIPLICITIES), options.n_dim)
             self.mix_cs_mlp = Linear(2 * options.n_dim, options.n_dim)
         self.edge_embd = Linear(1, options.e_dim)
         self.angle_embd = Linear(1, options.a_dim, False) if options.update_angle else nn.Identity()
-        self.blocks = nn.ModuleList(Layer(options) for _ in range(options.nlayers))
+        self.blocks = nn.ModuleList(RepFlowLayer(options) for _ in range(options.nlayers))
 
     def forward(
         self, graph: BatchGraph, vectors: Tensor, shortcuts: bool = False, is_scalar: bool = False
     ) -> Features:
-        """With `shortcuts` it has no third derivative. If the head `is_scalar`, the last edges are spared."""
-        options, phi = self.options, activation_named(self.options.activation_function, shortcuts)
+        """Returns the features. With `shortcuts` they have no third derivative.
+
+        If the head `is_scalar`, it needs no equivariant features, which spares the last update of the edges.
+        """
+        options = self.options
+        phi = activation_named(options.activation_function, shortcuts)
         with full_precision(vectors):
             around, radial, cosines = self._geometry(graph, vectors)
             code = self._codes(graph, phi)
@@ -183,6 +201,7 @@ class Dpa3Descriptor(nn.Module):
         e = e if options.edge_init_use_dist else phi(e)
         with recomputing(self.blocks, self.recomputes and shortcuts):
             for depth, block in enumerate(self.blocks):
+                # An update is skipped if no later layer, and not the head, reads its result.
                 wanted = "ea"[: len(self.blocks) - depth - is_scalar]
                 n, e, a = block(n, e, a, around, phi, wanted)
         centres = slice(sum(graph.centres_of_type))
@@ -193,6 +212,7 @@ class Dpa3Descriptor(nn.Module):
             )
 
     def _codes(self, graph: BatchGraph, phi: ActivationFunction) -> Tensor:
+        """Returns each node's type embedding, with that of its frame's charge and spin added."""
         codes = self.type_embedding(graph.node_type)
         if not self.options.add_chg_spin_ebd:
             return codes
@@ -206,41 +226,50 @@ class Dpa3Descriptor(nn.Module):
         return switch(distances, start, end)
 
     def _geometry(self, graph: BatchGraph, vectors: Tensor) -> tuple[Geometry, Tensor, Tensor]:
-        """With the inputs of the edges and of the angles."""
-        options, (edge_divisor, angle_divisor) = self.options, self.divisors
+        """Returns the `Geometry`, and the scalar input of each edge and of each angle."""
+        options = self.options
+        edge_divisor, angle_divisor = self.divisors
         table, is_filled, short, first, second = _indices(graph.pair_index)
-        distances, deviations = lengths(vectors), self.environment.std[graph.node_type[graph.centre]]
+        distances = lengths(vectors)
+        deviations = self.environment.std[graph.node_type[graph.centre]]
         weights = self._switch(distances, options.rcut_smth, options.rcut)
         protected = distances + self.environment.protection
         scale = (weights / protected).square() / (deviations[:, 1] * math.sqrt(edge_divisor))
-        directions = (vectors * scale).T.index_select(0, table.flatten()).view(*table.shape, 3) * is_filled[
-            ..., None
-        ]
+        directions = (vectors * scale).T.index_select(0, table.flatten()).view(*table.shape, 3)
+        directions = directions * is_filled[..., None]
         near = distances.index_select(0, short)
         units = vectors.T.index_select(0, short) / (near[:, None] + 1e-6)
         cosines = (units.index_select(0, first) * units.index_select(0, second)).sum(1)
         fades = self._switch(near, options.a_rcut_smth, options.a_rcut)[:, None] / angle_divisor**0.25
         around = Geometry(
-            *(graph.centre, graph.neighbour, weights[:, None] / edge_divisor, table, directions.mT),
-            *(short, first, second, fades.index_select(0, first) * fades.index_select(0, second)),
+            graph.centre,
+            graph.neighbour,
+            weights[:, None] / edge_divisor,
+            table,
+            directions.mT,
+            short,
+            first,
+            second,
+            fades.index_select(0, first) * fades.index_select(0, second),
         )
         radial = distances if options.edge_init_use_dist else weights / (protected * deviations[:, 0])
         return around, radial, cosines * ((1 - 1e-6) / math.sqrt(math.pi))
 
 
 def _indices(edges: Edges) -> tuple[Tensor, ...]:
-    """`Geometry`'s table, where it is filled, the short edges, and each angle's two."""
+    """Returns `Geometry.table`, the mask of its real entries, the short edges, and each angle's two."""
     starts, counts, short_counts = edges.by_node
     columns = torch.arange(edges.most_edges, device=starts.device)
     is_filled = columns < counts[:, None]
-    owner, place = _runs(short_counts, edges.num_short)
-    first, other_place = _runs(short_counts[owner], edges.num_angles)
-    table, second = (starts[:, None] + columns) * is_filled, first - place[first] + other_place
-    return table, is_filled, starts[owner] + place, first, second
+    node, place = _runs(short_counts, edges.num_short)
+    first, other_place = _runs(short_counts[node], edges.num_angles)
+    table = (starts[:, None] + columns) * is_filled
+    second = first - place[first] + other_place
+    return table, is_filled, starts[node] + place, first, second
 
 
 def _runs(counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
-    """For each member of runs with these lengths, its run and its place in it."""
+    """Returns, for each member of runs with these lengths, its run and its place in it."""
     numbers, ends = torch.arange(total, device=counts.device), counts.cumsum(0)
     run = torch.searchsorted(ends, numbers, right=True)
     return run, numbers - (ends - counts)[run]

@@ -8,7 +8,7 @@ from runner.domains.atomistic.families.deepmd.options import AUTO_SEL, SHAPES, D
 
 
 class Dpa3Options(DeepmdOptions):
-    """The defaults are the sizes and switches of DeePMD's stock example."""
+    """The options of DPA-3. The defaults are the sizes and switches of DeePMD-kit's stock example."""
 
     family_class = "runner.domains.atomistic.families.dpa3.family.Dpa3Family"
     set_davg_zero = True
@@ -29,32 +29,45 @@ class Dpa3Options(DeepmdOptions):
         adapted=True,
     )
     a_rcut: float = option(4.0, "Edges below this length form angles, in Å.", above=0, binds=DESCRIPTOR)
-    a_rcut_smth: float = option(3.5, "Where their switch falls, in Å.", minimum=0, binds=DESCRIPTOR)
-    a_sel: int | str = option("auto", "Like sel, for those edges.", minimum=1, binds=DESCRIPTOR)
+    a_rcut_smth: float = option(
+        3.5, "Where the switch of those edges falls, in Å.", minimum=0, binds=DESCRIPTOR
+    )
+    a_sel: int | str = option(
+        "auto", "Like sel, for the edges that form angles.", minimum=1, binds=DESCRIPTOR
+    )
     sel_reduce_factor: float = option(
         1.0,
-        "Both divisors are divided by this, as under DeePMD's use_dynamic_sel.",
+        "sel and a_sel are divided by this, as under DeePMD's use_dynamic_sel.",
         above=0,
         binds=DESCRIPTOR,
     )
-    nlayers: int = option(6, "Layers.", minimum=1, binds=SHAPES)
+    nlayers: int = option(6, "The number of layers.", minimum=1, binds=SHAPES)
     n_dim: int = option(128, "Width of an atom's features.", minimum=1, binds=(SHAPES, "descriptor.*"))
-    e_dim: int = option(64, "Width of an edge's.", minimum=1, binds=SHAPES)
-    a_dim: int = option(32, "Width of an angle's.", minimum=1, binds=SHAPES)
+    e_dim: int = option(64, "Width of an edge's features.", minimum=1, binds=SHAPES)
+    a_dim: int = option(32, "Width of an angle's features.", minimum=1, binds=SHAPES)
     a_compress_rate: int = option(
         1, "An angle sees a_dim / this of its atom's features; 0 is all.", minimum=0, binds=SHAPES
     )
     a_compress_e_rate: int = option(
-        2, "And half as many, times this, of each edge's.", minimum=1, binds=SHAPES
+        2,
+        "An angle sees this many times half as many features of each edge as of its atom.",
+        minimum=1,
+        binds=SHAPES,
     )
-    a_compress_use_split: bool = option(True, "The leading ones, and not a linear map.", binds=SHAPES)
+    a_compress_use_split: bool = option(
+        True, "An angle sees the leading features, and not a linear map of all.", binds=SHAPES
+    )
     n_multi_edge_message: int = option(1, "Messages along each edge.", minimum=1, binds=SHAPES)
-    update_angle: bool = option(True, "false has no angles at all.", binds=SHAPES)
+    update_angle: bool = option(True, "Use angles; false leaves them out entirely.", binds=SHAPES)
     update_style: Literal["res_residual", "res_avg", "res_incr"] = option(
         "res_residual", "Updates are gated, averaged with the features, or added.", binds=DESCRIPTOR
     )
     update_residual: float = option(0.1, "The gates' first value, or its deviation.", minimum=0, binds=())
-    update_residual_init: Literal["const", "norm"] = option("const", "Which of the two.", binds=())
+    update_residual_init: Literal["const", "norm"] = option(
+        "const",
+        "Whether the gates start at update_residual (const), or are drawn with it as deviation (norm).",
+        binds=(),
+    )
     sequential_update: bool = option(False, "Each update sees those before it.", binds=DESCRIPTOR)
     smooth_edge_update: bool = option(True, "Keeps the energy continuous at a_rcut.", binds=DESCRIPTOR)
     edge_init_use_dist: bool = option(True, "An edge starts from r, not from 1/r.", binds=DESCRIPTOR)
@@ -64,10 +77,12 @@ class Dpa3Options(DeepmdOptions):
     fix_stat_std: float = option(
         0.3, "The environment matrix's deviation; 0 measures it.", minimum=0, binds="descriptor.environment"
     )
-    activation_function: str = option("silut:10.0", "One of se_a's, or `silut:T`.", binds=DESCRIPTOR)
+    activation_function: str = option(
+        "silut:10.0", "Activation of the descriptor: one of se_a's, or `silut:T`.", binds=DESCRIPTOR
+    )
     concat_output_tebd: bool = option(False, "Append the type embedding to the descriptor.", binds=SHAPES)
     add_chg_spin_ebd: bool = option(False, "Reads each frame's charge and multiplicity.", binds=SHAPES)
-    default_chg_spin: list[float] | None = option(None, "Stands in for a missing charge_spin.", binds=())
+    default_chg_spin: list[float] | None = option(None, "The charge_spin of frames that have none.", binds=())
 
     @property
     def embedding_width(self) -> int:
@@ -75,7 +90,7 @@ class Dpa3Options(DeepmdOptions):
 
     @property
     def compressed_widths(self) -> tuple[int, int]:
-        """What an angle sees of its atom, and of each edge."""
+        """The numbers of features that an angle sees of its atom, and of each edge."""
         if not (rate := self.a_compress_rate):
             return self.n_dim, self.e_dim
         return self.a_dim // rate, self.a_dim // (2 * rate) * self.a_compress_e_rate

@@ -1,4 +1,4 @@
-"""The MACE package's model, as a network for `Potential`."""
+"""Wraps the model of the mace-torch package as a network for `Potential`."""
 
 import os
 import sys
@@ -17,7 +17,10 @@ from runner.domains.precision import full_precision
 
 
 class Mace(nn.Module):
-    """`model` is a `ScaleShiftMACE`, and takes its state dict. The output bias stands in for its E0s."""
+    """Holds a `ScaleShiftMACE` as `model`, which takes MACE's state dicts.
+
+    The output bias replaces its E0s.
+    """
 
     options_class = MaceOptions
     repeated_blocks = ("model.interactions.*", "model.products.*")
@@ -62,6 +65,7 @@ class Mace(nn.Module):
         )
 
     def forward(self, graph: Graph) -> Tensor:
+        """Returns the (atoms,) energies in eV."""
         self._check_loaded_buffers()
         vectors, count = graph.vectors, len(graph.types)
         data = {
@@ -79,6 +83,7 @@ class Mace(nn.Module):
             return self.model(data, training=self.training, compute_force=False)["node_energy"]
 
     def _check_loaded_buffers(self) -> None:
+        """Refuses weights for another cut-off or other elements, and zeroes their E0s. It runs once."""
         if self._is_checked:
             return
         if abs(float(self.model.r_max) - self.rcut) > 1e-5:
@@ -98,7 +103,10 @@ def _atomic_numbers(key: str, symbols: list[str] | None) -> list[int]:
 
 
 def _import_mace() -> Any:
-    """Importing it lets `torch.load` unpickle by default, which its e3nn needs only at that moment."""
+    """Imports MACE's modules, and restores the safe default of `torch.load`.
+
+    The import turns that default off, which its e3nn needs only at that moment.
+    """
     key = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
     was_set = key in os.environ
     with redirect_stdout(sys.stderr):  # It prints a remark, and commands' output is read by programs.

@@ -6,13 +6,8 @@ from typing import Any
 from runner.config.recipes import build
 from runner.contracts import InputError, OptionError, Recipe
 from runner.domains.atomistic.config.models import revise
-from runner.domains.atomistic.model import Family, Reach, SizedModel, SizingFacts
-from runner.domains.atomistic.model.family import (
-    Pretrained,
-    WeightAdapter,
-    extend_output_bias,
-    refuse_reordered_types,
-)
+from runner.domains.atomistic.model import Family, Pretrained, Reach, SizedModel, SizingFacts, WeightAdapter
+from runner.domains.atomistic.model.family import extend_output_bias, refuse_reordered_types
 
 log = logging.getLogger(__name__)
 

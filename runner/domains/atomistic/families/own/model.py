@@ -6,16 +6,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner.contracts import InputError, OptionError
-from runner.domains.atomistic.config.models import FittingOptions
+from runner.domains.atomistic.config.models import ENERGY_HEAD
 from runner.domains.atomistic.families.own.options import CustomOptions
 from runner.domains.atomistic.graph import BatchGraph, CompactGraph, Graph
-from runner.domains.atomistic.model import AtomicModel, OutputBias
-from runner.domains.atomistic.model.family import family_named_by
+from runner.domains.atomistic.model import AtomicModel, OutputBias, family_named_by
 from runner.domains.atomistic.model.recompute import recomputing
 
 
 class Potential(AtomicModel):
-    """`network` has a cut-off `rcut` in Å, and maps a `Graph` to (atoms,) energies in eV, less the bias."""
+    """Wraps a `network` that has a cut-off `rcut` in Å, and maps a `Graph` to (atoms,) energies in eV.
+
+    The wrapper adds the output bias, and takes the derivatives.
+    """
 
     def __init__(
         self, network: Any, type_map: list[str], vacuum_energies: dict[str, float | None] | None = None
@@ -23,10 +25,9 @@ class Potential(AtomicModel):
         if not isinstance(network, nn.Module) or getattr(network, "rcut", None) is None:
             problem = "a model for atoms is a module with an attribute rcut, in Å. Or use model=se_a."
             raise OptionError("model._target_", type(network).__name__, problem)
-        fitting = FittingOptions(type="ener", numb_fparam=0, numb_aparam=0)
         rcut = float(network.rcut)  # type: ignore[arg-type]
         super().__init__(
-            CustomOptions(type_map=type_map, rcut=rcut, fitting=fitting, vacuum_energies=vacuum_energies)
+            CustomOptions(type_map=type_map, rcut=rcut, fitting=ENERGY_HEAD, vacuum_energies=vacuum_energies)
         )
         self.family = family_named_by(getattr(network, "options_class", None)) or self.family
         self.network, self.fitting = network, OutputBias(self.rules)
@@ -53,13 +54,13 @@ class Potential(AtomicModel):
         raise OptionError("training.compile", "true", problem)
 
     def as_program(self, compact: CompactGraph, *_: Any) -> tuple[nn.Module, tuple[Tensor, ...]]:
-        """What `export format=program` traces for these arguments of `forward`."""
+        """Returns the module and the tensors that `export format=program` traces for a call of `forward`."""
         graph = compact.expand(self.unit)
         return _Energies(self), (*graph[:4], graph.vectors.T.contiguous())
 
 
 class _Energies(nn.Module):
-    """From the tensors of a `Graph` to float64 (atoms,) energies, with the bias."""
+    """Maps the tensors of a `Graph` to float64 (atoms,) energies, with the bias."""
 
     bias: Tensor
 

@@ -5,11 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from runner.domains.atomistic.families.deepmd.reader import DeepmdReader
-from runner.domains.atomistic.families.deepmd.writer import OF_EMBEDDING, DeepmdWriter, Node, pick
+from runner.domains.atomistic.families.deepmd.deepmd_io import (
+    OF_EMBEDDING,
+    DeepmdReader,
+    DeepmdWriter,
+    Node,
+    pick,
+)
 from runner.domains.atomistic.families.se_a.table import KNOT_COUNTS
+from runner.domains.atomistic.graph import Tensors
 
 
 class SeAReader(DeepmdReader):
@@ -17,7 +22,7 @@ class SeAReader(DeepmdReader):
 
     block = "sea"
 
-    def weights(self, tensors: dict[str, Tensor], rules: Any) -> dict[str, Tensor]:
+    def weights(self, tensors: Tensors, rules: Any) -> Tensors:
         return super().weights(tensors, rules) | {"descriptor.table.knots": torch.tensor(KNOT_COUNTS[:1])}
 
     def our_name(self, name: str, rules: Any) -> str | None:

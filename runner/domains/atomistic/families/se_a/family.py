@@ -4,8 +4,6 @@ import math
 import re
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 from runner.contracts import OptionError
 from runner.domains.atomistic.config.models import revise
 from runner.domains.atomistic.families.deepmd.family import DeepmdFamily
@@ -13,6 +11,7 @@ from runner.domains.atomistic.families.deepmd.inheritance import DeepmdInheritan
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
 from runner.domains.atomistic.families.se_a.deepmd_io import SeAReader, SeAWriter
 from runner.domains.atomistic.families.se_a.table import KNOT_COUNTS
+from runner.domains.atomistic.graph import Tensors
 from runner.domains.atomistic.model import SizedModel, SizingFacts
 
 PAIRS_PER_BLOCK_TO_TABULATE = 4
@@ -29,14 +28,14 @@ class SeAInheritance(DeepmdInheritance):
         # A new type gets no slots of its own, which leaves the divisor as it was.
         return revise(super().with_new_types(options), sel=self.moved(self.before.slots, 0))
 
-    def adapt_weights(self, weights: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    def adapt_weights(self, weights: Tensors, model: Any) -> Tensors:
         nodes = self.new_indices(with_companions=True)
         # This matches each number in a tensor's name that is a type which its net serves.
         served = r"(?<=^fitting\.nets\.)\d+|(?<=^descriptor\.nets\.0\.)\d+"
         if not self.saved.type_one_side:
             served = r"(?<=^fitting\.nets\.)\d+|(?<=^descriptor\.nets\.)\d+\.\d+"
 
-        def renumber(match: re.Match[str]) -> str:
+        def renumber(match: re.Match) -> str:
             return ".".join(str(nodes.get(int(old), old)) for old in match[0].split("."))
 
         result = super().adapt_weights({re.sub(served, renumber, n): t for n, t in weights.items()}, model)

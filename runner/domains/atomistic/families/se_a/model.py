@@ -1,4 +1,4 @@
-"""The descriptor se_e2_a: an embedding net for each type, or pair of types."""
+"""The model se_e2_a, whose descriptor has an embedding net for each type, or for each pair of types."""
 
 from collections.abc import Collection
 from typing import Any, cast
@@ -7,24 +7,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.domains.atomistic.families.deepmd.environment import (
+from runner.domains.atomistic.families.deepmd.model import (
+    DeepmdModel,
     Environment,
     ForForces,
     contract,
     from_slots,
     to_slots,
 )
-from runner.domains.atomistic.families.deepmd.model import DeepmdModel
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
 from runner.domains.atomistic.families.se_a.options import SeAOptions
 from runner.domains.atomistic.families.se_a.table import EmbeddingTable
-from runner.domains.atomistic.graph import BatchGraph, CompactGraph
+from runner.domains.atomistic.graph import BatchGraph, CompactGraph, Tensors
 from runner.domains.atomistic.model import EmbeddingNet, Features
 from runner.domains.precision import full_precision
 
 
 def _project(embedded: Tensor, moments: Tensor) -> Tensor:
-    """(centres, 4, slots) from (centres, slots, M) and (centres, 4, M).
+    """Returns (centres, 4, slots), given (centres, slots, M) and (centres, 4, M).
 
     In this order the gradient of `embedded` comes out in its own memory layout.
     """
@@ -32,6 +32,8 @@ def _project(embedded: Tensor, moments: Tensor) -> Tensor:
 
 
 class SeADescriptor(nn.Module):
+    """Sums each centre's environment rows, weighted by the embedding nets, and contracts the result."""
+
     def __init__(self, rules: SlotRules) -> None:
         super().__init__()
         options = cast(SeAOptions, rules.options)
@@ -51,7 +53,7 @@ class SeADescriptor(nn.Module):
         )
 
     def forward(self, graph: BatchGraph, vectors: Tensor, shortcuts: bool = False) -> Features:
-        """`shortcuts` allows faster forms of the same sums, which give forces but no Hessian."""
+        """Returns the features. `shortcuts` allows faster forms of the same sums, without a Hessian."""
         is_autocast = torch.is_autocast_enabled(vectors.device.type)
         if self.table.knots_in_use:
             moments = self._tabulated(graph, vectors, shortcuts)
@@ -62,12 +64,13 @@ class SeADescriptor(nn.Module):
         return contract(moments, self.axis_neuron)
 
     def _by_centre_type(self, values: Tensor, graph: BatchGraph) -> list[tuple[Tensor, nn.ModuleList]]:
+        """Splits values along the centres, and pairs each part with the nets of its type."""
         # Types without atoms stay in, so that the same weights get a gradient in every batch.
         parts = [values] if self.one_side else values.split(graph.centres_of_type[: len(self.nets)])
         return list(zip(parts, self.nets, strict=True))  # type: ignore[arg-type]
 
     def _exact(self, graph: BatchGraph, vectors: Tensor) -> Tensor:
-        """A = Σ Rᵀ G(R₀) / S."""
+        """Returns the (centres, 4, M) moments A = Σ Rᵀ G(R₀) / S."""
         rows = self.environment(graph, vectors).values
         slots = to_slots(
             torch.cat([rows[:1], rows * (graph.pair_index.multiplicity / self.num_slots)]), graph
@@ -83,7 +86,7 @@ class SeADescriptor(nn.Module):
         return torch.cat(moments)
 
     def _exact_with_slopes(self, graph: BatchGraph, vectors: Tensor) -> Tensor:
-        """As `_exact`. G depends on one number, so G′ comes with it, and forces need no pass back."""
+        """Computes the same moments, and G′ beside G, so that forces need no pass back through G."""
         rows, rows_pull_back = self.environment.linearise(graph, vectors)
         shares = graph.pair_index.multiplicity / self.num_slots
         slots = to_slots(torch.cat([rows[:1], rows * shares]), graph)
@@ -113,6 +116,7 @@ class SeADescriptor(nn.Module):
         return ForForces.apply(vectors, torch.cat(moments), pull_back)
 
     def _tabulated(self, graph: BatchGraph, vectors: Tensor, shortcuts: bool) -> Tensor:
+        """Returns the moments through the embedding table."""
         # Forces come from differences between neighbouring knots, which half precision would drown.
         with full_precision(vectors):
             knots, bracket = self.table(graph, vectors, self.environment, shortcuts)
@@ -144,7 +148,7 @@ class SeA(DeepmdModel):
         with self.descriptor.table.deciding(graph, derivatives):
             return super().outputs(graph, vectors, derivatives, *rest)
 
-    def _check_table(self, graph: CompactGraph) -> dict[str, Tensor]:
+    def _check_table(self, graph: CompactGraph) -> Tensors:
         """Calibrates the table on the forces or, for another head, on the atomic outputs."""
         if not self.descriptor.table.covers(graph):
             return {}

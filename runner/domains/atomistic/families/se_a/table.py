@@ -1,4 +1,4 @@
-"""Training through a table of the embedding nets.
+"""The embedding table, a faster form of se_a's embedding nets for training.
 
 An embedding net is a function G(s) of the first entry of a pair's row R. Cubic interpolation between knots
 gives G(s) ≈ Σ_b φ_b(s) G(s_b), so Σ_pairs R G(s) ≈ Σ_b [Σ_pairs R φ_b(s)] G(s_b). The bracket holds no
@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from runner.domains.atomistic.families.deepmd.environment import Environment, ForForces
-from runner.domains.atomistic.graph import BatchGraph, CompactGraph
+from runner.domains.atomistic.families.deepmd.model import Environment, ForForces
+from runner.domains.atomistic.graph import BatchGraph, CompactGraph, Tensors
 from runner.domains.atomistic.model.layers import HostCopy
 
 KNOT_COUNTS = (128, 256, 512, 1024)
@@ -31,10 +31,13 @@ LAGRANGE = [
 
 
 class EmbeddingTable(nn.Module):
-    """Covers all distances from `min_distance`, or is never used if that is None."""
+    """Decides when the table applies, and computes the bracket.
+
+    It covers all distances from `min_distance`, in Å, and is never used if that is None.
+    """
 
     knots: Tensor
-    """(1,) their number; 0 while no table is accurate enough."""
+    """(1,): the number of knots, which is 0 while no table is accurate enough."""
     lagrange: Tensor
 
     def __init__(self, min_distance: float | None) -> None:
@@ -64,7 +67,7 @@ class EmbeddingTable(nn.Module):
         finally:
             self.knots_in_use = 0
 
-    def calibrate(self, error_of_table: Callable[[], Tensor]) -> dict[str, Tensor]:
+    def calibrate(self, error_of_table: Callable[[], Tensor]) -> Tensors:
         """Picks the fewest knots whose relative error is tolerable, or else none. Returns values to log."""
 
         @functools.cache
@@ -81,9 +84,9 @@ class EmbeddingTable(nn.Module):
     def forward(
         self, graph: BatchGraph, vectors: Tensor, environment: Environment, shortcuts: bool
     ) -> tuple[Tensor, Tensor]:
-        """The (knots, 1) values s_b and the (centres, 4, blocks × knots) bracket.
+        """Returns the (knots, 1) values s_b and the (centres, 4, blocks × knots) bracket.
 
-        With `shortcuts` its gradient is written out, and can be taken by `vectors` only once.
+        With `shortcuts` the bracket's gradient is written out, and can be taken by `vectors` only once.
         """
         assert self.min_distance is not None
         num_knots, device = self.knots_in_use, vectors.device

@@ -1,1 +1,1 @@
-"""Losses, each a list of terms."""
+"""The losses for atoms. Each is a list of terms."""

@@ -1,6 +1,5 @@
-"""Losses on energies and their derivatives."""
+"""The losses on energies and their derivatives."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.domains.atomistic.config.losses import EnergyTermsOptions, EnerLossOptions, EnerSpinLossOptions
-from runner.domains.atomistic.data.frames import HESSIAN, Field
-from runner.domains.atomistic.graph import GraphRules
+from runner.domains.atomistic.config.losses import EnerLossOptions, EnerSpinLossOptions
+from runner.domains.atomistic.data import HESSIAN, Field
+from runner.domains.atomistic.graph import GraphRules, Tensors
 from runner.domains.atomistic.training.losses.terms import (
     BatchValues,
     ExtensiveTerm,
@@ -31,18 +30,22 @@ ATOM_PREF = Field("atom_pref", True, 1)
 
 
 def _sum_frames(values: Tensor, known: BatchValues) -> Tensor:
+    """Sums (atoms, width) values over each frame."""
     zeros = values.new_zeros(len(known["num_atoms"]), values.shape[1])
     return zeros.index_add(0, known["atom_frame"], values)
 
 
-@dataclass(frozen=True, kw_only=True)
 class WeightedEnergyTerm(ExtensiveTerm):
-    def predicted(self, outputs: Mapping[str, Tensor], known: BatchValues) -> Tensor:
+    """Compares the energy with the sum of the atomic energies, weighted by `atom_ener_coeff`."""
+
+    def predicted(self, outputs: Tensors, known: BatchValues) -> Tensor:
         return _sum_frames(outputs[ATOM_ENERGY.name] * known[COEFFICIENT.name], known)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ForceTerm(Term):
+    """Compares forces. The penalty may take each error `relative` to the force, or only its norm."""
+
     relative: float | None = None
     use_norm: bool = False
 
@@ -52,14 +55,16 @@ class ForceTerm(Term):
         return error.norm(dim=1, keepdim=True) if self.use_norm else error
 
 
-@dataclass(frozen=True, kw_only=True)
 class WeightedForceTerm(ForceTerm):
+    """Compares forces, with each atom weighted by `atom_pref`."""
+
     def pool(self, values: Tensor, known: BatchValues) -> Tensor:
         return values.mean(1) * known[ATOM_PREF.name][:, 0]
 
 
-@dataclass(frozen=True, kw_only=True)
 class GeneralisedForceTerm(Term):
+    """Compares each frame's forces along the generalised coordinates that `drdq` defines."""
+
     @property
     def per_atom(self) -> bool:
         return False
@@ -68,9 +73,10 @@ class GeneralisedForceTerm(Term):
         return _sum_frames((known["drdq"].unflatten(1, (3, -1)) * difference[..., None]).sum(1), known)
 
 
-@dataclass(frozen=True, kw_only=True)
 class HessianTerm(Term):
-    def predicted(self, outputs: Mapping[str, Tensor], known: BatchValues) -> Tensor:
+    """Compares Hessians, averaged over each frame's (3N)² entries."""
+
+    def predicted(self, outputs: Tensors, known: BatchValues) -> Tensor:
         # A batch without this label skips the Hessian. No row of the substitute counts, but it reaches the
         # same weights, as all ranks must.
         substitute = outputs[FORCE.name][:1, :1]
@@ -82,84 +88,83 @@ class HessianTerm(Term):
 
 
 class _EnergyLoss(Loss):
+    """Has the terms on energies and virials, which both energy losses share."""
+
     heads = ("ener",)
 
-    def __init__(self, options: EnergyTermsOptions, huber_deltas: list[float] | None = None) -> None:
-        self._options, self._huber_deltas = options, huber_deltas
-        self.reports = "mae" if options.loss_func == "mae" else "rmse"
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.reports = "mae" if self.options.loss_func == "mae" else "rmse"
 
     def _penalty(self, quantity: int) -> Penalty:
-        """For energies (0), forces (1) or virials (2)."""
-        if self._huber_deltas:
-            return partial(huber, delta=self._huber_deltas[quantity])
-        return torch.abs if self._options.loss_func == "mae" else torch.square
+        """Returns the penalty on energies (0), forces (1) or virials (2)."""
+        return torch.abs if self.options.loss_func == "mae" else torch.square
 
-    def _named(self, name: str, label: Field, unit: str, quantity: int) -> dict[str, Any]:
-        weights, penalty = self._options.weights(name), self._penalty(quantity)
-        return {
-            "name": name,
-            "metric": name,
-            "label": label,
-            "unit": unit,
-            "weights": weights,
-            "penalty": penalty,
-        }
+    def _term(self, kind: type[Term], name: str, label: Field, unit: str, quantity: int, **more: Any) -> Term:
+        """Returns a term with the weights and the penalty that the options give it."""
+        more.setdefault("penalty", self._penalty(quantity))
+        return kind(
+            name=name, metric=name, label=label, unit=unit, weights=self.options.weights(name), **more
+        )
 
     def _energy_terms(self) -> list[Term]:
-        power = int(self._penalty(0) is torch.square and not self._options.intensive_ener_virial)
-        is_weighted = self._options.enable_atom_ener_coeff
+        power = int(self._penalty(0) is torch.square and not self.options.intensive_ener_virial)
+        kind, needs = (
+            (WeightedEnergyTerm, (COEFFICIENT,))
+            if self.options.enable_atom_ener_coeff
+            else (ExtensiveTerm, ())
+        )
         return [
-            (WeightedEnergyTerm if is_weighted else ExtensiveTerm)(
-                **self._named("e", ENERGY, "eV/atom", 0),
-                needs=(COEFFICIENT,) if is_weighted else (),
-                size_power=power,
-                is_main=True,
-            ),
-            ExtensiveTerm(**self._named("v", VIRIAL, "eV/atom", 2), size_power=power, is_main=True),
-            Term(**self._named("ae", ATOM_ENERGY, "eV", 0)),
+            self._term(kind, "e", ENERGY, "eV/atom", 0, needs=needs, size_power=power, is_main=True),
+            self._term(ExtensiveTerm, "v", VIRIAL, "eV/atom", 2, size_power=power, is_main=True),
+            self._term(Term, "ae", ATOM_ENERGY, "eV", 0),
         ]
 
 
 class EnerLoss(_EnergyLoss):
-    """DeePMD's `ener`."""
+    """DeePMD-kit's loss `ener`."""
 
-    def __init__(self, **options: Any) -> None:
-        self.options = EnerLossOptions.parse(options)
+    options_class = EnerLossOptions
+
+    def _penalty(self, quantity: int) -> Penalty:
+        if not self.options.use_huber:
+            return super()._penalty(quantity)
         delta = self.options.huber_delta
-        deltas = delta if isinstance(delta, list) else [delta] * 3
-        super().__init__(self.options, deltas if self.options.use_huber else None)
+        return partial(huber, delta=delta[quantity] if isinstance(delta, list) else delta)
 
     def terms(self, rules: GraphRules, stored_width: StoredWidth) -> list[Term]:
-        relative, use_norm = self.options.relative_f, self.options.f_use_norm
-        generalised: dict[str, Any] = self._named("gf", FORCE, "", 1) | {"penalty": torch.square}
-        drdq = Field("drdq", True, 3)
-        if any(self.options.weights("gf")):
-            drdq = drdq._replace(width=3 * max(stored_width(drdq) // 3, 1))
+        relative = self.options.relative_f
+        num_coordinates = stored_width("drdq", True) // 3 if any(self.options.weights("gf")) else 0
+        drdq = Field("drdq", True, 3 * max(num_coordinates, 1))
         return [
-            ForceTerm(
-                **self._named("f", FORCE, "eV/Å", 1), relative=relative, use_norm=use_norm, is_main=True
+            self._term(
+                ForceTerm,
+                "f",
+                FORCE,
+                "eV/Å",
+                1,
+                relative=relative,
+                use_norm=self.options.f_use_norm,
+                is_main=True,
             ),
             *self._energy_terms(),
-            WeightedForceTerm(**self._named("pf", FORCE, "eV/Å", 1), relative=relative, needs=(ATOM_PREF,)),
-            HessianTerm(**self._named("h", HESSIAN, "eV/Å²", 1)),
-            GeneralisedForceTerm(**generalised, needs=(drdq,)),
+            self._term(WeightedForceTerm, "pf", FORCE, "eV/Å", 1, relative=relative, needs=(ATOM_PREF,)),
+            self._term(HessianTerm, "h", HESSIAN, "eV/Å²", 1),
+            self._term(GeneralisedForceTerm, "gf", FORCE, "", 1, penalty=torch.square, needs=(drdq,)),
         ]
 
 
 class EnerSpinLoss(_EnergyLoss):
-    """DeePMD's `ener_spin`."""
+    """DeePMD-kit's loss `ener_spin`."""
 
+    options_class = EnerSpinLossOptions
     needs_spin = True
-
-    def __init__(self, **options: Any) -> None:
-        self.options = EnerSpinLossOptions.parse(options)
-        super().__init__(self.options)
 
     def terms(self, rules: GraphRules, stored_width: StoredWidth) -> list[Term]:
         assert rules.spin_scale is not None
         magnetic = tuple(rules.spin_scale.nonzero()[0].tolist())
         return [
-            Term(**self._named("fr", FORCE, "eV/Å", 1), is_main=True),
-            Term(**self._named("fm", MAGNETIC_FORCE, "eV/μB", 1), atom_types=magnetic, is_main=True),
+            self._term(Term, "fr", FORCE, "eV/Å", 1, is_main=True),
+            self._term(Term, "fm", MAGNETIC_FORCE, "eV/μB", 1, atom_types=magnetic, is_main=True),
             *self._energy_terms(),
         ]
