@@ -3,6 +3,7 @@
 `springs` is a family from outside the package.
 """
 
+import copy
 import functools
 import json
 
@@ -67,7 +68,8 @@ class Probe:
     def __init__(self, options, loss=None, **labels):
         frame = random_frame(1, spin=(7, 3), **labels)
         options = options | {"sel": "auto:2"} if "axis_neuron" in options else options
-        self.model = build([frame, random_frame(2, spin=(7, 3), **labels)], loss, options).model
+        self.built = build([frame, random_frame(2, spin=(7, 3), **labels)], loss, options)
+        self.model = self.built.model
         self.given = {
             "symbols": np.array(NAMES)[frame.types],
             "coord": frame.arrays["coord"],
@@ -165,14 +167,15 @@ def test_an_open_axis_equals_a_wide_gap(probe):
     close(slab["force"], wide["force"])
 
 
-@pytest.mark.parametrize("name", POTENTIALS)
-def test_autocast_keeps_forces_in_full_precision(name):
-    frames = [random_frame(seed, spin=(7, 3)) for seed in range(2)]
-    built = build(frames, model=POTENTIALS[name], dtype=torch.float32)
-    graph = built.batch(frames).graph
-    exact = built.model(graph._replace(for_training=False))
+def test_autocast_keeps_forces_in_full_precision(probe):
+    model = copy.deepcopy(probe.model)
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point() and tensor is not model.fitting.bias:
+            tensor.data = tensor.data.float()
+    graph = probe.built.batch([random_frame(seed, spin=(7, 3)) for seed in (1, 2)]).graph
+    exact = model(graph._replace(for_training=False))
     with torch.autocast("cpu", torch.bfloat16):
-        rounded = built.model(graph)
+        rounded = model(graph)
     assert (rounded["energy"].dtype, rounded["force"].dtype) == (torch.float64, torch.float32)
     assert (rounded["force"] - exact["force"]).norm() < 0.1 * exact["force"].norm()
 

@@ -9,7 +9,7 @@ import torch
 
 from runner.base.errors import InputError
 from runner.domains import atomistic
-from tests.domains.atomistic.harness import NAMES, TINY, TINY_DPA1, V2, build, progress, random_frame
+from tests.domains.atomistic.harness import NAMES, TINY, TINY_DPA1, build, progress, random_frame
 
 OPEN = (False, False, False)
 
@@ -41,7 +41,6 @@ def mixed_frames():
 PROPERTY = TINY | {"fitting": {"neuron": [5], "property_name": "gap"}}
 SETTINGS = {
     "ener": (lambda: atomistic.EnerLoss(**prefactors("v", "ae", "pf", "h", "gf")), TINY),
-    "dpa1": (atomistic.EnerLoss, TINY_DPA1 | V2),
     "spin": (atomistic.EnerSpinLoss, TINY_DPA1),
     "dipole": (atomistic.TensorLoss, TINY | {"atom_exclude_types": ["H"]}),
     "dos": (lambda: atomistic.DosLoss(**prefactors("dos", "cdf", "acdf")), TINY),

@@ -156,7 +156,10 @@ class GraphRules:
         return {"nodes": nodes, "pairs": np.array([len(pairs.centre)])}
 
     def cache_key(self) -> dict[str, Any]:
-        """Returns all that `measure` depends on, as JSON data, for the key in the statistics cache."""
+        """Returns all that `measure` depends on, as JSON data, for the key in the statistics cache.
+
+        A subclass that measures anything else must add to it, or it could be handed another family's survey.
+        """
         scale = None if self.spin_scale is None else self.spin_scale.tolist()
         return {"type_map": self.type_map, "rcut": self.rcut, "spin_scale": scale}
 

@@ -72,7 +72,7 @@ class SizedModel(NamedTuple):
     buffers: Arrays
     """The first values of the model's buffers, by name. The shared code fills in the output bias."""
     padding: Padding | None = None
-    """Brings batches to a few shapes for CUDA graphs. None leaves them as they are."""
+    """Brings batches to a few shapes for CUDA graphs, if the rules' `index_pairs` adds its pairs."""
     check: Callable[[Forward, CompactGraph], Tensors] | None = None
     """Is called at regular steps with the model and a few training frames, and returns scalars to log."""
 

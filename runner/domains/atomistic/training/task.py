@@ -51,7 +51,6 @@ log = logging.getLogger(__name__)
 
 MOST_PLOTTED_FRAMES = 20_000
 HEADS_WITHOUT_BIAS = ("dipole", "denoise")
-
 HEADS_WITH_FORCES = ("ener", "denoise")
 """The Kalman filter measures these heads on atoms: their forces, or the moves that undo noise."""
 DERIVATIVE_OF_LABEL = {"force": "force", "force_mag": "force", "virial": "virial", "hessian": "force"}

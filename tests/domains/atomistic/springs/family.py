@@ -13,6 +13,9 @@ class SpringsRules(GraphRules):
     def measure(self, pairs):
         return super().measure(pairs) | {"shortest": np.array([pairs.distances().min(initial=self.rcut)])}
 
+    def cache_key(self):
+        return super().cache_key() | {"measures": "shortest"}
+
 
 class SpringsFamily(Family):
     sizes_from_data = ("type_map", "rest_length")
