@@ -9,6 +9,8 @@ from runner.experiment.sweeps import read_sweep
 
 
 class CompareOptions(Options):
+    """The keys that `compare` itself takes."""
+
     plot: str | None = option(
         None, "The picture to write. By default it is `compare.png`, in the sweep's folder or else here."
     )

@@ -10,6 +10,8 @@ from runner.store.run_directory import to_yaml
 
 
 class ConvertOptions(Options):
+    """The keys that `convert` itself takes."""
+
     output: str | None = option(
         None, "The file to write, in a folder named `experiment`. By default it is under `./conf`."
     )

@@ -14,12 +14,16 @@ from runner.store.stored_run import StoredRun
 
 
 class EvaluateOptions(WeightsChoice):
+    """The keys that `evaluate` itself takes."""
+
     split: Literal["val", "test"] = option(
         "val", "The split to evaluate, `val` or `test`. Other data is given as data.val=PATH."
     )
 
 
 class PredictOptions(WeightsChoice):
+    """The keys that `predict` itself takes."""
+
     output: str | None = option(None, "The folder to write to. By default it is the run's `predictions/`.")
     steps: int | None = option(
         None, "How many steps to predict ahead. By default it is one, or a whole trajectory.", minimum=1

@@ -12,6 +12,8 @@ from runner.experiment.launcher import Launcher
 
 
 class InspectOptions(Options):
+    """The keys that `inspect` itself takes."""
+
     samples: int | None = option(
         None,
         "How many samples of each split to read. By default up to 50,000, or 16 million tokens.",

@@ -23,6 +23,8 @@ from runner.store.stored_run import StoredRun
 
 
 class TuneOptions(Options):
+    """The keys that `tune` itself takes."""
+
     steps: int = option(6, "The number of steps in each trial. The first is not timed.", minimum=2)
     memory_gb: float | None = option(
         None, "The most memory that a rank may use, in GB. By default, any trial fits that runs.", above=0

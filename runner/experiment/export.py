@@ -41,6 +41,8 @@ def _describe_formats() -> Iterator[str]:
 
 
 class ExportOptions(WeightsChoice):
+    """The keys that `export` itself takes."""
+
     format: str = option("safetensors", "\n    ".join(["The format to write.", *_describe_formats()]))
     branch: str | None = option(None, "The task whose model is exported, if the run has several.")
     output: str | None = option(None, "The file or folder to write. By default it is in the run's `export/`.")

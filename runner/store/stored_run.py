@@ -85,8 +85,8 @@ class StoredRun:
         for manifest in manifests:
             with suppress(DamagedFile, KeyError, TypeError):
                 record |= read_json(manifest, "manifest")["content"]["provenance"]
-        has_started = bool(manifests) or self.provenance_file.exists()
-        return record, damage if has_started else ""
+        has_run = bool(manifests) or self.provenance_file.exists()
+        return record, damage if has_run else ""
 
     @property
     def rows(self) -> list[dict[str, Any]]:
