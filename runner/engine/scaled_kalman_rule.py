@@ -28,7 +28,8 @@ class ScaledKalmanRule(KalmanRule):
     """Divides the residuals by their running mean, so that their units do not matter.
 
     Each step is multiplied by a trust factor of at most 1. A second measurement of the same kind on the same
-    batch shows whether the first one helped. If it did, the trust grows. Otherwise the trust shrinks.
+    batch shows whether the first one helped. If the error rose by more than 5%, the trust shrinks.
+    Otherwise it grows.
     """
 
     def reset(self) -> None:

@@ -28,8 +28,10 @@ _BUSY_FRACTION = 0.02
 """A thread that uses more than this fraction of a core counts as computing."""
 _STACK_DEPTH = 8
 _INTERRUPT = signal.SIGVTALRM
-_WAITING = re.compile(r'File "[^"]*(torch/(distributed|autograd|nn/parallel)|runner/parallel)/[^\n]*\n[^F]*$')
-"""Matches a stack whose innermost frame is likely to be waiting for another rank."""
+_WAITING = re.compile(
+    r'File "[^"]*(torch/(distributed|autograd|nn/parallel)|runner/parallel(?!/deferred))/[^\n]*\n[^F]*$'
+)
+"""Matches a stack whose innermost frame is likely to be waiting for another rank. `deferred` never is."""
 
 
 class Watchdog:

@@ -1,6 +1,6 @@
 """Distributes a model and its optimizer over processes and devices.
 
-This is the only package that calls `torch.distributed` or names a device type. The engine uses it through
+This is the only package that calls `torch.distributed` or names an accelerator. The engine uses it through
 `World` (the ranks and their collectives), `ShardedModel` and `OptimizerShard`. Each technique has a module:
 
 - ZeRO stages 0 and 1 (DDP): `ddp`

@@ -191,11 +191,11 @@ def read_model(path: Path, weights: str = "last") -> SavedModel:
 
 def _from_file(path: Path) -> SavedModel:
     tensors = SavedTensors([path])
-    metadata = dict(tensors.metadata)
+    # The checksum covers the header, so it is stored beside it. Other programs may have added entries too.
+    beside = {key: value for key, value in tensors.metadata.items() if key == "sha256"}
     try:
-        text = metadata.pop("runner")
-        # The checksum covers the header, so it is stored beside it.
-        header = upgraded("model", json.loads(text) | metadata, path)
+        text = tensors.metadata["runner"]
+        header = upgraded("model", json.loads(text) | beside, path)
         saved = SavedModel(
             header["recipe"], header["dtype"], tensors, header["origins"], header["has_final_bias"]
         )

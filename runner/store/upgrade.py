@@ -64,14 +64,23 @@ def _config_to_2(config: Content) -> Content:
         if str(part["_target_"]).startswith("runner.domains.weather.") and "max_memory_gb" in part:
             # In format 1, this machine key also decided whether the climatology has harmonics.
             part.setdefault("climatology_harmonics_gb", part["max_memory_gb"])
-    if _is_of_first_release(config) and config["init"]["architecture"]:
-        # A dropout rate of 0 then gave way to the pretrained model's, which is what null means today.
-        base = config["model"]
-        for model in (base, *(task["model"] for task in config["tasks"].values())):
-            is_transolver = (base | model)["_target_"] == "runner.domains.pde.Transolver"
-            if is_transolver and model.get("dropout") == 0:
-                model["dropout"] = None
+    if config.get("init", {}).get("architecture"):
+        _keep_meaning_of_architecture(config)
     return config
+
+
+def _keep_meaning_of_architecture(config: Content) -> None:
+    """Changes a config with `init.architecture=true` in place, so that it gives the model that it gave."""
+    base = config["model"]
+    models = [base, *(task["model"] for task in config["tasks"].values())]
+    targets = [(base | model)["_target_"] for model in models]
+    if set(targets) == {"runner.domains.atomistic.Mace"}:
+        config["init"]["architecture"] = False  # Format 1 ignored it for MACE.
+    if _is_of_first_release(config):
+        # A dropout rate of 0 then gave way to the pretrained model's, which is what null means today.
+        for model, target in zip(models, targets, strict=True):
+            if target == "runner.domains.pde.Transolver" and model.get("dropout") == 0:
+                model["dropout"] = None
 
 
 def _manifest_to_2(manifest: Content) -> Content:

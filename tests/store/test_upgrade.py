@@ -6,7 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import runner
 from runner.config.check import check_config
@@ -49,6 +52,14 @@ def test_a_weather_run_keeps_the_limit_that_chose_its_climatology():
     stored = yaml.safe_load((HERE / "runs" / "1" / "weather_seasons" / "config.yaml").read_text())
     stored["data"]["max_memory_gb"] = 64.0
     assert upgrade.upgraded("config", stored, "")["data"]["climatology_harmonics_gb"] == 64.0
+
+
+def test_a_mace_run_goes_on_with_the_architecture_of_its_own_config():
+    stored = yaml.safe_load((HERE / "runs" / "1" / "potential_dpa3" / "config.yaml").read_text())
+    stored["init"]["architecture"] = True
+    assert upgrade.upgraded("config", stored, "")["init"]["architecture"] is True
+    stored["model"] = {"_target_": "runner.domains.atomistic.Mace"}
+    assert upgrade.upgraded("config", stored, "")["init"]["architecture"] is False
 
 
 def test_reading_a_stored_run_changes_nothing(tmp_path):
@@ -112,3 +123,13 @@ def test_a_model_file_of_this_format_needs_its_checksum(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(content.replace(b'"sha256"', b'"sha25x"'))
     with pytest.raises(runner.InputError, match="checksum"):
         runner.load(tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_another_programs_metadata_does_not_change_a_model_file(tmp_path, version):
+    path = HERE / "models" / version / "se_a.safetensors"
+    metadata = safe_open(path, "pt").metadata() | {"format": "pt", "dtype": "float16"}
+    save_file(load_file(path), tmp_path / "model.safetensors", metadata)
+    torch.testing.assert_close(
+        runner.load(tmp_path / "model.safetensors").state_dict(), runner.load(path).state_dict()
+    )

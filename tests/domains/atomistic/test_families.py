@@ -317,6 +317,13 @@ def test_the_architecture_of_a_pretrained_model_replaces_any_other_family(tmp_pa
     torch.testing.assert_close(weights(tmp_path / "same"), weights(tmp_path / "first"), atol=0, rtol=0)
 
 
+def test_the_architecture_of_a_pretrained_mace_replaces_the_given_one():
+    first = build(FRAMES, model=MODELS["mace"])
+    given = SE_A | MODELS["mace"] | {"hidden_irreps": "7x0e", "rcut": 2.0}
+    task = build(FRAMES).task
+    assert task.prepare(task.continue_from(given, first.recipe, True), measure) == first.recipe
+
+
 @pytest.mark.parametrize(
     ("model", "message"), [(TINY, "none of DeePMD's"), (SPRINGS, "another kind of model")]
 )

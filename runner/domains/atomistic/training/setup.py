@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.config.binding import unwrap_network, with_unbound_options
 from runner.contracts import Arrays, Forward, InputError, Recipe, Statistic, Statistics
 from runner.domains.atomistic.config.models import ENERGY_HEAD, FittingOptions, ModelOptions, revise
 from runner.domains.atomistic.data import HESSIAN, WEIGHTS, Field, FrameSource
@@ -135,6 +136,10 @@ class Setup:
             if family_of_target(pretrained.recipe["_target_"]):
                 architecture = pretrained.recipe
             else:
+                # The pretrained model is a wrapper. Its network's options replace those of the same network.
+                network = unwrap_network(pretrained.recipe)[0]
+                if network["_target_"] == model["_target_"]:
+                    model = with_unbound_options(network, model) | {"type_map": model.get("type_map")}
                 pretrained = pretrained._replace(takes_architecture=False)
         self.target = architecture["_target_"]
         self.family = family = family_for(architecture)

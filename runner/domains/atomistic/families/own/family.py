@@ -45,7 +45,7 @@ class CustomFamily(Family):
     def inherit(
         self, model: Recipe, type_map: list[str], pretrained: Pretrained
     ) -> tuple[Any, WeightAdapter]:
-        """Keeps the saved order of types and `avg_num_neighbors`. The config always describes the network."""
+        """Keeps the saved order of types and `avg_num_neighbors`. `model` describes the network."""
         saved = pretrained.recipe
         if saved["_target_"] != POTENTIAL:
             raise InputError(f"init_from holds a {saved['_target_']}, not a custom potential as `model` is.")
