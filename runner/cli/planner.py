@@ -12,6 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
+from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from runner.base.errors import InputError, report
@@ -60,12 +61,14 @@ def _plan_grid(config: DictConfig, folder: Path) -> None:
         directory.path.mkdir(parents=True, exist_ok=True)
         if not isinstance(job, InputError):
             sweeps.plan_job(directory, job)
-    BasicSweeper.validate_batch_is_legal = _skip_validation_once  # type: ignore[method-assign, assignment]
+    # Hydra's scan for plugins loads their modules again, so the sweeper's class is looked up now.
+    sweeper: Any = get_class(config.hydra.sweeper._target_)
+    sweeper.validate_batch_is_legal = _skip_validation_once
 
 
-def _skip_validation_once(*_: object) -> None:
+def _skip_validation_once(sweeper: Any, batch: object) -> None:
     """Replaces Hydra's check that each job composes, which would compose them all again, and undoes that."""
-    del BasicSweeper.validate_batch_is_legal
+    del type(sweeper).validate_batch_is_legal
 
 
 def _checked_jobs(config: DictConfig, folder: Path) -> Iterator[tuple[RunDirectory, Any]]:

@@ -50,7 +50,9 @@ def test_a_sweep_of_groups_and_lists_is_planned_into_named_folders(tmp_path):
     shared = ",".join(key.partition("=")[0] for key in TINY)
     folders = ["hydra.sweep.dir=sweep", "hydra.sweep.subdir=${hydra.job.override_dirname}"]
     folders.append(f"hydra.job.config.override_dirname.exclude_keys=[{shared}]")
-    cli("-m", *TINY, *axes, *folders, cwd=tmp_path)
+    note = "+hydra.callbacks.note._target_=tests.support.parts.NoteComposition"
+    done = cli("-m", *TINY, *axes, *folders, note, cwd=tmp_path)
+    assert done.stdout.splitlines().count("composed") == 8  # To run each job, and not to validate it too.
     jobs = [path for path in (tmp_path / "sweep").iterdir() if path.is_dir()]
     assert [summary(job)["status"] for job in jobs] == ["stopped"] * 8
 

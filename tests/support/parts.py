@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from hydra.core.global_hydra import GlobalHydra
 from hydra.experimental.callback import Callback
 from torch import nn
 
@@ -127,6 +128,17 @@ class ExportsText(nn.Linear):
             summary="text", suffix=".txt", writer=f"{__name__}.write_text", options=TextOptions
         )
         self.export_formats = {"text": text}
+
+
+class NoteComposition(Callback):
+    """Prints a line for each job that Hydra composes after the sweep has been planned."""
+
+    def on_multirun_start(self, config, **_):
+        loader = GlobalHydra.instance().config_loader()
+        compose = loader.load_sweep_config
+        loader.load_sweep_config = lambda *arguments, **keywords: (
+            print("composed") or compose(*arguments, **keywords)
+        )
 
 
 class NoteObjective(Callback):
