@@ -33,7 +33,8 @@ def rebuild(run):
     workload = build_workload(context)
     statistics = CachedStatistics(context, workload.watch, may_write=False)
     recipe = prepare_recipe(settings, workload.members, statistics, {})
-    return context, workload, models.build_module(context, workload.members, recipe, {}).to(device)
+    model, _ = models.build_module(context, workload.members, recipe, {})
+    return context, workload, model.to(device)
 
 
 if __name__ == "__main__":
@@ -43,7 +44,7 @@ if __name__ == "__main__":
     devices.keep_freed_memory(device)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = training.tf32
     loaded = workload.loader(context).training_batches(workload.plan(settings), Cursor(), min(steps, 16))
-    pieces = [(move(each.micro_batches[0].batch, device), each.micro_batches[0].counts) for each in loaded]
+    batches = [(move(each.micro_batches[0].batch, device), each.micro_batches[0].counts) for each in loaded]
     weights = task.loss_weights(Progress(step=0, total_steps=steps, lr_ratio=1, source="", update_key=0))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     forward = torch.autocast(device.type, torch.bfloat16, enabled=training.precision == "bf16")(model)
@@ -56,10 +57,10 @@ if __name__ == "__main__":
         optimizer.step()
         optimizer.zero_grad()
 
-    step(*pieces[0])
+    step(*batches[0])
     devices.synchronise(device)
     start = time.perf_counter()
-    for piece in islice(cycle(pieces), steps - 1):
-        step(*piece)
+    for batch_and_counts in islice(cycle(batches), steps - 1):
+        step(*batch_and_counts)
     devices.synchronise(device)
     print(json.dumps({"step": (time.perf_counter() - start) / (steps - 1)}))
