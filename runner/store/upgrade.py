@@ -21,6 +21,7 @@ Content = dict[str, Any]
 Step = Mapping[Kind, Callable[[Content], Content]]
 """For each kind of file that a new format changes, a pure function from the old content to the new."""
 
+_MACE = "runner.domains.atomistic.Mace"
 _WEATHER_FILES = {"areas": "cosine", "climatology_harmonics": 0, "lead_months": 0, "cf_valid_range": False}
 VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.optim.LKF": {"rule": "deepmd"},
@@ -71,10 +72,11 @@ def _config_to_2(config: Content) -> Content:
 
 def _keep_meaning_of_architecture(config: Content) -> None:
     """Changes a config with `init.architecture=true` in place, so that it gives the model that it gave."""
-    base = config["model"]
-    models = [base, *(task["model"] for task in config["tasks"].values())]
-    targets = [(base | model)["_target_"] for model in models]
-    if set(targets) == {"runner.domains.atomistic.Mace"}:
+    base = config.get("model", {})
+    models = [base, *(task.get("model", {}) for task in config.get("tasks", {}).values())]
+    targets = [(base | model).get("_target_") for model in models]
+    # With tasks, the top-level model is only what theirs are merged over.
+    if set(targets[1:] or targets) == {_MACE}:
         config["init"]["architecture"] = False  # Format 1 ignored it for MACE.
     if _is_of_first_release(config):
         # A dropout rate of 0 then gave way to the pretrained model's, which is what null means today.
@@ -83,8 +85,18 @@ def _keep_meaning_of_architecture(config: Content) -> None:
                 model["dropout"] = None
 
 
+def _with_own_mace_options(header: Content) -> Content:
+    """Gives each MACE's pretrained model the options that were trained with, as format 1 did."""
+    recipe, origins = header["recipe"], dict(header["origins"])
+    for name, origin in header["origins"].items():
+        network = (recipe["tasks"][name] if name else recipe).get("network")
+        if isinstance(network, dict) and network.get("_target_") == _MACE:
+            origins[name] = origin | {"network": network}
+    return header | {"origins": origins}
+
+
 def _manifest_to_2(manifest: Content) -> Content:
-    content = manifest["content"]
+    content = manifest["content"] | {"model": _with_own_mace_options(manifest["content"]["model"])}
     # A checkpoint without a copy of the provenance knows only how many amendments have had their effect.
     done = {"step": 0, "reset_optimizer": False, "restart_data": False, "extend_to": None}
     provenance = {"amendments": [done] * content["state"]["num_amendments"]}
@@ -93,7 +105,7 @@ def _manifest_to_2(manifest: Content) -> Content:
 
 def _model_to_2(header: Content) -> Content:
     """A checksum of None means that the file was written without one."""
-    return {"sha256": None, "has_final_bias": False, **header}
+    return {"sha256": None, "has_final_bias": False, **_with_own_mace_options(header)}
 
 
 def _provenance_to_2(record: Content) -> Content:

@@ -194,6 +194,12 @@ def users(folder, name, *keys, **arguments):
     }
 
 
+def test_evaluate_refuses_an_argument_that_a_custom_model_was_not_trained_with(tmp_path):
+    runner.run(users(tmp_path / "run", "Leaky"))
+    refused = cli("evaluate", "run", "+model.slope=0.5", cwd=tmp_path, status=2)
+    assert "model.slope is 0.5, not absent" in refused.stderr
+
+
 def test_a_users_modules_are_compared_by_class_and_by_declaration(tmp_path):
     with pytest.raises(runner.InputError, match=r"0\.1 is a LeakyReLU in task a, but a Tanh in b"):
         runner.run(two_tasks(users(tmp_path, "Leaky"), ["0"], {"slope": 0}))

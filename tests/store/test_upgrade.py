@@ -60,6 +60,24 @@ def test_a_mace_run_goes_on_with_the_architecture_of_its_own_config():
     assert upgrade.upgraded("config", stored, "")["init"]["architecture"] is True
     stored["model"] = {"_target_": "runner.domains.atomistic.Mace"}
     assert upgrade.upgraded("config", stored, "")["init"]["architecture"] is False
+    in_a_task = {
+        "model": {"_target_": "a.B"},
+        "tasks": {"one": {"model": stored["model"]}},
+        "init": stored["init"],
+    }
+    assert upgrade.upgraded("config", in_a_task, "")["init"]["architecture"] is False
+
+
+def test_a_mace_among_other_tasks_keeps_the_options_that_it_was_trained_with():
+    def mace(rcut):
+        return {
+            "_target_": "a.Wrapper",
+            "network": {"_target_": "runner.domains.atomistic.Mace", "rcut": rcut},
+        }
+
+    recipe = {"_target_": "runner.MultiTask", "tasks": {"a": mace(4), "b": {"_target_": "a.B", "rcut": 4}}}
+    header = {"recipe": recipe, "origins": {"a": mace(5), "b": {"_target_": "a.B", "rcut": 5}}}
+    assert upgrade.upgraded("model", header, "")["origins"] == header["origins"] | {"a": mace(4)}
 
 
 def test_reading_a_stored_run_changes_nothing(tmp_path):

@@ -128,6 +128,7 @@ def test_a_converted_input_trains(tasks, tmp_path):
     cli("--config-dir", "conf", "experiment=input", "run_dir=run", cwd=tmp_path)
     assert json.loads((tmp_path / "run/summary.json").read_text())["step"] == 6
     config = yaml.safe_load((tmp_path / "conf/experiment/input.yaml").read_text())
+    assert {"override /model": "dpa1"} in config["defaults"]
     assert config["tasks"]["dry"]["loss"]["start_pref_e"] == 3
     model = runner.load(tmp_path / "run")
     assert model.tasks["wet"].fitting.nets is model.tasks["dry"].fitting.nets

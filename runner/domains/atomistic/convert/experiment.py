@@ -126,8 +126,8 @@ def _convert_tasks(root: Section, model: Section, training: Section, folder: Pat
         "training": merge_training(settings, tasks, training),
         "validation_frames": frames,
     }
-    # Each task's model is complete, so the top-level one only has to be of the same domain.
-    return {"data": None, "model": "se_a", "loss": None}, config
+    # The tasks' models are merged over the top-level one, so that must change none of their defaults.
+    return {"data": None, "model": imported.plain_group, "loss": None}, config
 
 
 def _locate(location: str, folder: Path) -> str:

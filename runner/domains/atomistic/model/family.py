@@ -95,6 +95,8 @@ class ImportedModel(NamedTuple):
     """The options to give on top of that choice."""
     recipe: Recipe
     """The same model without its config group."""
+    plain_group: str
+    """The choice of `model` that has this `_target_` with only its defaults."""
     training: dict[str, Any]
     """The keys of `training` that DeePMD-kit keeps with the model."""
     weights: Tensors
@@ -112,7 +114,10 @@ class Family:
     sizes_from_data: tuple[str, ...] = ("type_map",)
     """The options that the data decides. A saved model keeps its values when it is resumed or scored."""
     deepmd_types: ClassVar[Mapping[str, str]] = {}
-    """The types of DeePMD-kit's descriptors that `from_deepmd` reads, each with its choice of `model`."""
+    """The types of DeePMD-kit's descriptors that `from_deepmd` reads, each with its choice of `model`.
+
+    The first choice is the one that has only the model's defaults.
+    """
 
     def configure(self, model: Recipe, type_map: list[str]) -> Any:
         """Returns the options for the config `model` and a type map, before the data is surveyed."""

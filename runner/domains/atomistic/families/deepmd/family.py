@@ -117,7 +117,8 @@ class DeepmdFamily(Family):
         options, training = reader.options(options_class(target), model, descriptor)
         recipe = {"_target_": target} | reader.presets.get(group, {}) | options
         weights = {} if tensors is None else reader.weights(tensors, self.neighbours(parse_options(recipe)))
-        return ImportedModel(group, options, recipe, training, weights)
+        plain_group = next(iter(self.deepmd_types.values()))
+        return ImportedModel(group, options, recipe, plain_group, training, weights)
 
     def to_deepmd(self, model: Any) -> tuple[dict[str, Any], str]:
         options, warning = model.options, ""

@@ -124,7 +124,7 @@ class _EnergyLoss(Loss):
 class EnerLoss(_EnergyLoss):
     """DeePMD-kit's loss `ener`."""
 
-    options_class = EnerLossOptions
+    _declared = EnerLossOptions
 
     def _penalty(self, quantity: int) -> Penalty:
         if not self.options.use_huber:
@@ -157,7 +157,7 @@ class EnerLoss(_EnergyLoss):
 class EnerSpinLoss(_EnergyLoss):
     """DeePMD-kit's loss `ener_spin`."""
 
-    options_class = EnerSpinLossOptions
+    _declared = EnerSpinLossOptions
     needs_spin = True
 
     def terms(self, rules: GraphRules, stored_width: StoredWidth) -> list[Term]:

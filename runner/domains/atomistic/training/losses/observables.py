@@ -42,7 +42,7 @@ class TensorLoss(Loss):
     """DeePMD-kit's loss `tensor`, on dipoles or polarisabilities."""
 
     heads = ("dipole", "polar")
-    options_class = TensorLossOptions
+    _declared = TensorLossOptions
 
     def terms(self, rules: GraphRules, stored_width: StoredWidth) -> list[Term]:
         options, head = self.options, rules.options.fitting.type
@@ -85,7 +85,7 @@ class DosLoss(Loss):
     """DeePMD-kit's loss `dos`, on densities of states."""
 
     heads = ("dos",)
-    options_class = DosLossOptions
+    _declared = DosLossOptions
 
     def terms(self, rules: GraphRules, stored_width: StoredWidth) -> list[Term]:
         of_frame, of_atom = output_fields(rules.options.fitting)
@@ -125,7 +125,7 @@ class PropertyLoss(Loss):
 
     heads = ("property",)
     reports = "mae"
-    options_class = PropertyLossOptions
+    _declared = PropertyLossOptions
 
     def terms(self, rules: GraphRules, stored_width: StoredWidth) -> list[Term]:
         penalties: dict[str, Penalty] = {
@@ -153,7 +153,7 @@ class DenoiseLoss(Loss):
 
     heads = ("denoise",)
     moves_atoms = True
-    options_class = DenoiseLossOptions
+    _declared = DenoiseLossOptions
 
     def terms(self, rules: GraphRules, stored_width: StoredWidth) -> list[Term]:
         return [

@@ -104,9 +104,9 @@ def smooth_absolute(error: Tensor, beta: float) -> Tensor:
 
 
 class Loss(ABC):
-    """The base class of the losses for atoms. It parses the keywords with its `options_class`."""
+    """The base class of the losses for atoms. It parses the keywords with the options class `_declared`."""
 
-    options_class: ClassVar[Any]
+    _declared: ClassVar[Any]
     heads: ClassVar[tuple[HeadType, ...]]
     """The heads that it can train."""
     needs_spin: ClassVar[bool] = False
@@ -117,7 +117,7 @@ class Loss(ABC):
     """The kind of metric that the learning curve shows: rmse or mae."""
 
     def __init__(self, **options: Any) -> None:
-        self.options = self.options_class.parse(options)
+        self.options = self._declared.parse(options)
 
     @abstractmethod
     def terms(self, rules: GraphRules, stored_width: StoredWidth) -> list[Term]:
