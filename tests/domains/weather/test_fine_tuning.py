@@ -10,7 +10,7 @@ from runner.base.errors import InputError
 from runner.config.settings import Init
 from runner.contracts import named_tensors
 from runner.domains.weather import ForecastLoss
-from runner.jobs.warm_start import Origin, load_origin
+from runner.jobs.warm_start import Pretrained, load_pretrained_weights
 from tests.domains.weather.harness import SMALL, VARIABLES, WINDOWS, Setup, globe, grid_data, saved
 from tests.domains.weather.test_runs import SMALL_MODEL, on_grid
 from tests.support import runs
@@ -26,10 +26,10 @@ def continued(origin, data, anew=(), **model):
         for parameter in setup.model.parameters():
             parameter += 1
     fresh = {name: tensor.detach().clone() for name, tensor in named_tensors(setup.model).items()}
-    load_origin(
+    load_pretrained_weights(
         setup.model,
         setup.task,
-        Origin(origin.recipe, named_tensors(origin.model)),
+        Pretrained(origin.recipe, named_tensors(origin.model)),
         Init(fresh=list(anew)),
         "test",
     )
