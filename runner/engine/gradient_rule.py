@@ -9,11 +9,12 @@ from torch import Tensor
 
 from runner.base.errors import InputError
 from runner.config.training import Training
-from runner.contracts import Batch, MicroBatch, Outcome, Progress, Task
+from runner.contracts import MicroBatch, Outcome, Progress, Task
 from runner.engine.diagnostics import UpdateDiagnostics
+from runner.engine.gradients import accumulate_gradients
 from runner.engine.guards import diagnose
 from runner.engine.loss_scaler import LossScaler
-from runner.engine.objective import Objective, seed_all_ranks_alike, seed_forward_pass
+from runner.engine.objective import seed_all_ranks_alike
 from runner.optim.groups import ParameterGroups
 from runner.parallel.model import ShardedModel
 from runner.parallel.optimizer_shards import OptimizerShard
@@ -64,12 +65,12 @@ class GradientRule:
 
     def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
         """Makes one optimizer step, or skips the step if the loss or the gradient is not finite."""
-        model, scale = self._model, self._scaler.scale
+        model, scale, timing = self._model, self._scaler.scale, self._diagnostics.timing
         old_buffers = {}
         if self._max_nans_in_a_row:  # A skipped step must leave no trace in the batch statistics.
             old_buffers = {name: buffer.clone() for name, buffer in model.running_buffers().items()}
-        with self._diagnostics.timing("gradients"):
-            objective = self._accumulate_gradients(task, micro_batches, progress)
+        with timing("gradients"):
+            objective = accumulate_gradients(model, task, micro_batches, progress, scale, timing)
             local_squared_norm = model.squared_norms(model.gradients()).sum()
             # The update waits for the device only here.
             squared_norm, *totals = model.finish_gradients([local_squared_norm, *objective.totals()])
@@ -80,7 +81,7 @@ class GradientRule:
             values["loss_scale"] = scale
         if math.isfinite(values["loss"] + norm):
             self._diagnostics.record_norms(progress, gradients, scale)
-            with self._diagnostics.timing("optimizer"):
+            with timing("optimizer"):
                 outcome = Outcome(values=values | self._unscale_and_clip(gradients, norm))
                 for callback in self._before_step:
                     callback(progress)
@@ -93,20 +94,6 @@ class GradientRule:
                 model.module.get_buffer(name).copy_(buffer)
         model.clear_gradients()
         return outcome
-
-    def _accumulate_gradients(
-        self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress
-    ) -> Objective:
-        """Runs the forward and backward pass of each micro-batch, and returns the loss terms that it saw."""
-        model = self._model
-        objective = Objective(task, micro_batches, progress, model.world)
-
-        def loss(index: int, batch: Batch) -> Tensor:
-            seed_forward_pass(model.world, progress, index)
-            return objective.add(index, task.loss_sums(model, batch), self._scaler.scale)
-
-        model.forward_backward(micro_batches, loss, self._diagnostics.timing)
-        return objective
 
     def _unscale_and_clip(self, gradients: Mapping[str, Tensor], norm: float) -> dict[str, float]:
         """Divides the gradients by the loss scale and clips them, in place. Returns the norms to log."""
