@@ -1,14 +1,22 @@
 """Keeps downloaded or derived files in the run directory, so that a run can resume without their source."""
 
 import functools
+import logging
+import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from runner.base.fingerprint import fingerprint
+from runner.base.drafts import drafts_in, publish, replacing
+from runner.base.errors import InputError
+from runner.base.fingerprint import file_checksum, fingerprint
+from runner.base.followed import present
+from runner.base.stamps import Stamp, has_settled, stamp
+
+log = logging.getLogger(__name__)
 
 _folder: Path | None = None
 _may_write = False
@@ -35,33 +43,99 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 def kept(key: object, fill: Callable[[Path], object]) -> Path:
     """Returns a folder of files that are made once and then kept in the run directory, such as a tokenizer.
 
-    Outside training, a folder that the run does not have yet is temporary, and lasts as long as the process.
+    The files are synced to the disk, and have checksums. Files that are lost or damaged are made again, and
+    must then be the same. Outside training, a folder that the run does not have yet is temporary.
 
     Args:
         key: JSON data that identifies the content. The same key gives the same folder.
-        fill: Writes the files into the empty folder that it is given. It is only called if they are missing.
+        fill: Writes the files into the empty folder that it is given. It is only called if they are needed.
     """
     name = fingerprint(key)[:16]
-    if _folder is not None and (_may_write or (_folder / name).exists()):
-        folder = _folder / name
-    else:
-        folder = Path(_scratch().name) / name
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{name}.lock")):
-            _fill_once(folder, fill)
-    return folder
+    in_run = present(_folder) / name if _folder else None
+    if in_run and _may_write:
+        return _made_whole(in_run, fill, _record_of(in_run), key)
+    if in_run and in_run.exists() and _is_whole(in_run, _record_of(in_run)):
+        return in_run
+    temporary = Path(_scratch().name) / name
+    return _made_whole(temporary, fill, _record_of(in_run or temporary), key)
 
 
-def _fill_once(folder: Path, fill: Callable[[Path], object]) -> None:
-    """Fills a draft and renames it to `folder`, so that no process ever sees a partly written folder."""
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(prefix=".draft_", dir=folder.parent) as scratch:
-            draft = Path(scratch) / "files"
-            draft.mkdir()
+def _record_of(folder: Path) -> Path:
+    """Returns the path of a folder's checksums, which `sha256sum -c` reads too."""
+    return folder.with_name(f"{folder.name}.sha256")
+
+
+def _checksums(folder: Path) -> str:
+    """Returns a line for each file in a folder, with its SHA-256. A process reads each file only once."""
+    lines = []
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        checksum = _checksum(path, stamp(path)) if has_settled(stamp(path)) else file_checksum(path)
+        lines.append(f"{checksum}  {path.relative_to(folder.parent)}\n")
+    return "".join(lines)
+
+
+@functools.cache
+def _checksum(path: Path, _: Stamp | None) -> str:
+    return file_checksum(path)
+
+
+def _recorded(record: Path) -> str | None:
+    """Returns the checksums in the file `record`, or None if that is missing or is itself damaged."""
+    with suppress(FileNotFoundError, UnicodeError):
+        if re.fullmatch(r"([0-9a-f]{64}  .+\n)+", text := record.read_text("utf-8")):
+            return text
+    return None
+
+
+def _is_whole(folder: Path, record: Path) -> bool:
+    """Tells whether an existing folder matches its checksums. One that never had any is taken as it is."""
+    if not record.exists():
+        return True
+    recorded = _recorded(record)
+    # A library may have added files of its own, such as a cache.
+    return recorded is not None and set(recorded.splitlines()) <= set(_checksums(folder).splitlines())
+
+
+def _made_whole(folder: Path, fill: Callable[[Path], object], record: Path, key: object) -> Path:
+    """Returns `folder`, after filling it if it is missing or does not match the checksums in `record`."""
+    own_record = _record_of(folder)
+    if folder.exists() and own_record.exists() and _is_whole(folder, own_record):
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        if not (folder.exists() and _is_whole(folder, own_record)):
+            _fill(folder, fill, record, key)
+        # The record comes last, so that a folder without one is complete.
+        if _recorded(own_record) is None:
+            with replacing(own_record) as draft:
+                draft.write_text(_checksums(folder), "utf-8")
+    return present(folder)
+
+
+def _fill(folder: Path, fill: Callable[[Path], object], record: Path, key: object) -> None:
+    """Fills a draft and renames it to `folder`. If the folder was made before, the files must be the same."""
+    expected = _recorded(record)
+    lost = f"{record.with_suffix('')}, which holds {key}, is missing or damaged"
+    cure = "Restore it from a copy of the run."
+    with drafts_in(folder.parent) as scratch:
+        (draft := scratch / folder.name).mkdir()
+        try:
             fill(draft)
+        except InputError as error:
+            if not record.exists():
+                raise
+            raise InputError(f"{lost}, and cannot be made again: {error} {cure}") from error
+        if expected not in (None, _checksums(draft)):
+            raise InputError(
+                f"{lost}, and its source now gives other files. {cure} To go on with today's files, which "
+                f"may change the result, remove that folder and {record.name}."
+            )
+        if expected is not None:
+            log.info("%s, so it has been made again.", lost)
+        # If locks do not work across nodes, another process may have been first.
+        if not (folder.exists() and _is_whole(folder, _record_of(folder))):
             try:
-                draft.rename(folder)
-            except OSError:  # If locks do not work across nodes, another process may have been first.
-                if not folder.exists():
+                publish(draft, folder)
+            except OSError:
+                if not (folder.exists() and _is_whole(folder, _record_of(folder))):
                     raise

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from types import ModuleType
 
+from runner.base.secrets import masked
+
 
 class RunError(Exception):
     """Raised when a run cannot continue, for a reason that the message explains in full."""
@@ -20,6 +22,9 @@ class RunError(Exception):
     """Whether all ranks raise the error together, so that their collective calls still match."""
     between_steps = False
     """Whether the error came between two steps, so that the run's state is consistent and can be saved."""
+
+    def __str__(self) -> str:
+        return masked(super().__str__())
 
 
 class InputError(RunError):
@@ -44,7 +49,7 @@ def explain(error: BaseException) -> tuple[str, int]:
         return str(error), error.exit_status
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted without saving.", 128 + signal.SIGINT
-    return known_cause(error) or "".join(traceback.format_exception(error)).rstrip(), 1
+    return masked(known_cause(error) or "".join(traceback.format_exception(error)).rstrip()), 1
 
 
 def known_cause(error: BaseException) -> str | None:

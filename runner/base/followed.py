@@ -87,6 +87,16 @@ def steady(path: Path) -> Path:
     return found[0].steady_path() / found[1] if found else path
 
 
+def lost_folder() -> FolderLost | None:
+    """Returns the error for a followed folder that is gone, or None if all are there."""
+    try:
+        for folder in _folders:
+            folder.present_path()
+    except FolderLost as error:
+        return error
+    return None
+
+
 def _find(path: Path) -> tuple[_Folder, Path] | None:
     """Returns the followed folder that holds `path` under any of its names, and the path within it."""
     for folder in _folders:

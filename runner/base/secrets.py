@@ -51,9 +51,9 @@ def masked(text: str) -> str:
     return _masked_by_form(text)
 
 
-def masked_values(value: Any) -> Any:
-    """Returns a config, or a part of one, with `***` for each secret that is written out in it."""
-    return _for_each_text(value, _masked_value)
+def masked_values(value: Any, key: str = "") -> Any:
+    """Returns a config, or the value of its `key`, with `***` for each secret that is written out in it."""
+    return _for_each_text(value, _masked_value, key)
 
 
 def without_secrets(value: Any, key: str = "") -> Any:

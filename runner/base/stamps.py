@@ -33,6 +33,11 @@ def stamp(path: PathLike) -> Stamp | None:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def has_settled(found: Stamp | None) -> bool:
+    """Tells whether a stamp is old enough that any further change of its file would give another stamp."""
+    return found is not None and found[2] < time.time_ns() - _SETTLED_NS
+
+
 @contextmanager
 def using_file_cache(index: dict[str, Any]) -> Iterator[None]:
     """Makes `cached_for_files` read and add entries in `index` within the context."""
@@ -55,8 +60,7 @@ def cached_for_files(settings: object, files: Sequence[PathLike], compute: Calla
     if _index is None:
         return compute()
     stamps = [stamp(file) for file in files]
-    settled_before = time.time_ns() - _SETTLED_NS
-    if not stamps or not all(each and each[2] < settled_before for each in stamps):
+    if not stamps or not all(map(has_settled, stamps)):
         return compute()
     described = json.dumps([_CACHE_VERSION, settings, list(map(str, files)), stamps], sort_keys=True)
     key = hashlib.sha256(described.encode()).hexdigest()[:32]

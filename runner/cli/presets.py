@@ -1,23 +1,30 @@
 """Lists and composes the built-in config groups, and registers the resolvers that they use."""
 
 import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
 
 from runner.base.errors import InputError, suggest
 from runner.base.fingerprint import fingerprint
+from runner.base.secrets import with_public_values, written_secrets
 from runner.cli.sources import PRESETS, SWEEPS, register_sources
 from runner.experiment.launcher import unique_name
 from runner.store.stored_run import StoredRun
 from runner.store.upgrade import upgraded_if_saved
 
 CONF = PRESETS / "conf"
+_STAND_IN = re.compile(r"__env_(\w+?)_env__")
 
 
 def groups() -> dict[str, list[str]]:
@@ -53,12 +60,64 @@ def register(commands: Iterable[str] = ()) -> None:
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
-    """Returns a job's config as plain data, with its interpolations resolved and without `hydra`."""
+    """Returns a job's config as plain data, with its interpolations resolved and without `hydra`.
+
+    A secret from the environment stays a reference, `${oc.env:NAME}`.
+    """
     job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     try:
-        return upgraded_if_saved(OmegaConf.to_container(job, resolve=True))  # type: ignore[arg-type]
+        with _environment_read_by(partial(_noting_name, names := list[str]())):
+            plain: Any = OmegaConf.to_container(job, resolve=True)
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    if names:
+        with _environment_read_by(_stand_in):
+            plain = _with_references(plain, job, [])
+    return upgraded_if_saved(plain)
+
+
+@contextmanager
+def _environment_read_by(resolver: Callable[..., Any]) -> Iterator[None]:
+    OmegaConf.register_new_resolver("oc.env", resolver, replace=True)
+    try:
+        yield
+    finally:
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+
+
+def _noting_name(names: list[str], name: str, *default: Any) -> Any:
+    names.append(name)
+    return oc.env(name, *default)
+
+
+def _stand_in(name: str, *default: Any) -> Any:
+    """Resolves a variable to a word that holds its name. Unlike a reference, that is not resolved again."""
+    return f"__env_{name}_env__" if name in os.environ and name.isidentifier() else oc.env(name, *default)
+
+
+def _with_references(plain: Any, job: DictConfig, path: list[Any]) -> Any:
+    """Takes the resolved value at `path` of `job`, and puts references in place of the secrets in it."""
+    if isinstance(plain, dict):
+        return {key: _with_references(item, job, [*path, key]) for key, item in plain.items()}
+    if isinstance(plain, list):
+        return [_with_references(item, job, [*path, index]) for index, item in enumerate(plain)]
+    if isinstance(plain, str):
+        # Another resolver may have computed with the value. The result is then no plain reference.
+        with suppress(OmegaConfBaseException, LookupError, TypeError):
+            marked: Any = reduce(getitem, path, job)
+            if marked != plain and _STAND_IN.sub(lambda found: os.environ[found[1]], marked) == plain:
+                return with_public_values(".".join(map(str, path)), _STAND_IN.sub(r"${oc.env:\1}", marked))
+    return plain
+
+
+def refuse_secrets_in_sweep(config: DictConfig) -> None:
+    """Refuses a sweep with a password or token written out in it, since Hydra prints and stores its keys."""
+    if keys := list(written_secrets(OmegaConf.to_container(config))):
+        name = next((key for key in keys if not key.startswith("hydra.")), "The command")
+        raise InputError(
+            f"{name} holds a password or token, which a sweep would store. Put the secret into an "
+            "environment variable, and write ${oc.env:NAME} in its place."
+        )
 
 
 def compose_option(group: str, option: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Checks a composed config, as plain data, before any work starts."""
 
 import inspect
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from operator import attrgetter
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import InputError, suggest
+from runner.base.secrets import REFERENCE, without_secrets, written_secrets
 from runner.config.options import OptionError, Options, children
 from runner.config.recipes import arguments_of, flatten, is_recipe, locate, options_class
 from runner.config.settings import Settings
@@ -112,7 +114,7 @@ def _absolute(key: str, value: Any, is_data: bool) -> Any:
         return {name: _absolute(key, item, is_data) for name, item in value.items()}
     if value == "":
         raise OptionError(key, "''", "the path is empty.")
-    if not isinstance(value, str) or "://" in value:
+    if not isinstance(value, str) or "://" in value or REFERENCE.match(value):
         return value
     path = Path(value).expanduser()
     target = path.resolve()
@@ -148,13 +150,27 @@ def _check_kinds(model: Mapping[str, Any], loss: Any, data: Mapping[str, Any]) -
 
 def experiment_values(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the values of a checked config that affect the result, by dotted key. Machine keys do not."""
-    keys = {key: value for key, value, rules in flatten(config, Settings) if not (rules and rules.machine)}
+    keys = {
+        key: without_secrets(value, key)  # Another password gives access to the same experiment.
+        for key, value, rules in flatten(config, Settings)
+        if not (rules and rules.machine)
+    }
     # Two machine keys affect the result once validation stops the run early, or chooses its best models.
     if keys.get("best.patience") is not None:
         keys["validation.every_steps"] = config["validation"]["every_steps"]
     if keys.get("best.patience") is not None or keys.get("best.keep"):
         keys["validation.max_samples"] = config["validation"]["max_samples"]
     return keys
+
+
+def refuse_secrets_in_models(config: Mapping[str, Any]) -> None:
+    """Refuses a password or token that is written out in a model's options, since model files hold those."""
+    for key in written_secrets(config):
+        if re.match(r"(tasks\.[^.]+\.)?model\.", key):
+            raise InputError(
+                f"{key} holds a password or token, which every model file would store. Put the secret into "
+                "an environment variable, and write ${oc.env:NAME} in its place."
+            )
 
 
 def idle_warnings(value: Any, key: str = "") -> Iterator[str]:

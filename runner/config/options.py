@@ -16,6 +16,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from runner.base.errors import InputError, suggest
+from runner.base.secrets import MissingSecret, masked, masked_values, revealed
 
 REQUIRED: Any = dataclasses.MISSING
 """The default of an option that the user must set."""
@@ -38,7 +39,8 @@ class OptionError(InputError):
         return OptionError(f"{section}.{self.key}" if section else self.key, self.value, self.problem)
 
     def __str__(self) -> str:
-        return f"{self.key}={'null' if self.value is None else self.value}: {self.problem}"
+        value = "null" if self.value is None else masked_values(self.value, self.key)
+        return f"{self.key}={masked(str(value))}: {masked(self.problem)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,6 +186,22 @@ class Options:
     def as_dict(self) -> dict[str, Any]:
         """Returns a copy of the values as plain data."""
         return dataclasses.asdict(self)
+
+
+def with_secrets(recipe: Mapping[str, Any], built_in: type[Options] | None) -> dict[str, Any]:
+    """Returns a recipe with the secrets that it refers to, for building its object.
+
+    A built-in part, whose options class is `built_in`, gets them only in its paths. The recipe in a model
+    file from elsewhere can therefore send no secret to another host.
+    """
+    target, result = str(recipe["_target_"]), dict(recipe)
+    paths = [key for key, (_, rules) in built_in.declared().items() if rules.path] if built_in else []
+    for key in recipe.keys() & paths if target.startswith("runner.") else recipe:
+        try:
+            result[key] = revealed(recipe[key], key)
+        except MissingSecret as error:
+            raise InputError(f"{key}={recipe[key]}, for {target}: {error}") from None
+    return result
 
 
 def children(value: Any) -> Iterable[tuple[Any, Any]]:

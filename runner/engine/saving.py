@@ -26,11 +26,11 @@ class SavedWeights:
                 name for name in model.parameters if f"model/{name}" in checkpoint.frozen_names
             )
 
-    def collect(self) -> tuple[dict[str, Tensor], dict[str, Tensor] | None]:
+    def collect(self, frozen_are_lost: bool = False) -> tuple[dict[str, Tensor], dict[str, Tensor] | None]:
         """Returns the tensors that this rank writes into a checkpoint, and the frozen weights that it writes.
 
-        The second result is None if the frozen weights are already stored, or if the model has none. All
-        ranks must call it.
+        The second result is None if the frozen weights are already stored, or if the model has none.
+        With `frozen_are_lost`, they are collected again. All ranks must call it.
         """
         model, stored = self._model, self._stored_checksums
         frozen = None
@@ -43,6 +43,8 @@ class SavedWeights:
             changed = [name for name, value in self._checksums(stored).items() if value != stored[name]]
             for name in model.union_over_ranks(changed):
                 stored.pop(name, None)
+            if frozen_are_lost and model.union_over_ranks(stored):
+                frozen = self._gather(stored)
         weights = self._gather(name for name in model.parameters if name not in stored)
         return weights | prefixed("model", model.buffers_to_save()), frozen
 

@@ -30,7 +30,7 @@ class Context:
         shared = self.settings.stats.file
         return IndexFile(Path(f"{shared}.index.json") if shared else self.directory.index_file)
 
-    @property
+    @cached_property
     def directory(self) -> RunDirectory:
         assert self.settings.run_dir is not None
         return RunDirectory(self.settings.run_dir)

@@ -2,20 +2,19 @@
 
 import json
 import logging
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from runner.base.drafts import drafts_in, publish
 from runner.base.errors import InputError
 from runner.base.heartbeat import beat
+from runner.base.secrets import without_secrets
 from runner.base.signals import stopped_by
 from runner.config.binding import differences
-from runner.contracts import Batch, Purpose, Recipe, Traceable
+from runner.contracts import Batch, Purpose, Recipe, Source, Traceable
 from runner.data.loader import Loader
 from runner.data.splitter import BatchSplitter
 from runner.engine.loop import score
@@ -26,7 +25,7 @@ from runner.jobs.recipes import prepare_recipe
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import Workload, build_workload
 from runner.parallel.model import ShardedModel
-from runner.store.files import blaming_a_full_disk, safe_name
+from runner.store.files import safe_name
 from runner.store.model_file import SavedModel, read_model
 from runner.store.program import write_onnx, write_program
 
@@ -46,7 +45,7 @@ def _restored(
     workload = build_workload(context, purpose)
     statistics = CachedStatistics(context, workload.watch, may_write=False)
     if workload.has_training:
-        context.world.no_timeout.on_main(lambda: _warn_of_changed_data(context, workload, statistics, split))
+        context.world.no_timeout.on_main(lambda: _check_data(context, workload, statistics, split, purpose))
         recipe = _same_recipe(context, workload, statistics, saved)
     if alone or not workload.has_training:
         module, deferred = saved.build(), None
@@ -83,25 +82,44 @@ def _same_recipe(
     return recipe
 
 
-def _warn_of_changed_data(
-    context: Context, workload: Workload, statistics: CachedStatistics, split: str
+def _check_data(
+    context: Context, workload: Workload, statistics: CachedStatistics, split: str, purpose: Purpose
 ) -> None:
-    """Warns if the training data, or the split to evaluate, is no longer what the run began with."""
+    """Reports if the training data, or the split to evaluate, is no longer what the run began with.
+
+    The metrics are then those of today's files. But if those files are divided anew into training samples and
+    held-out ones, the model may have trained on the latter, so that is refused.
+    """
     then = context.directory.provenance.get("data", {})
     saved, config = context.directory.config, context.settings.as_dict()
     consequences = {"train": "Baselines come from it as it is now."}
     # If the command names other data to evaluate, a different fingerprint is no news.
-    if all(saved.get(key) == config[key] for key in ("data", "tasks")):
+    if all(without_secrets(saved.get(key)) == without_secrets(config[key]) for key in ("data", "tasks")):
         consequences[split] = "It is taken as it is now."
     for data in workload.task_data.values():
-        for name, consequence in consequences.items():
-            key = data.with_prefix(name)
-            if (
-                key in then
-                and name in data.splits
-                and statistics.fingerprint(data.splits[name].source) != then[key]
-            ):
-                log.warning("data.%s has changed since the run started. %s", key, consequence)
+        sources = {name: data.splits[name].source for name in consequences if name in data.splits}
+        changed = [
+            name
+            for name, source in sources.items()
+            if (before := then.get(data.with_prefix(name))) and statistics.fingerprint(source) != before
+        ]
+        if purpose == "scoring" and split in changed and _have_common_files(sources[split], sources["train"]):
+            raise InputError(
+                f"data.{data.with_prefix(split)} is held out of the training files, which have changed "
+                "since the run started. The model may have trained on the samples that are held out now. "
+                f"Restore the files, or name other ones with data.{split}=PATH."
+            )
+        for name in changed:
+            log.warning(
+                "data.%s has changed since the run started. %s", data.with_prefix(name), consequences[name]
+            )
+
+
+def _have_common_files(first: Source, second: Source) -> bool:
+    """Tells whether two splits take their samples, by number, from the same files."""
+    return not {place for place, _ in first.sample_spans()}.isdisjoint(
+        place for place, _ in second.sample_spans()
+    )
 
 
 def evaluate(
@@ -130,25 +148,26 @@ def predict(
 
     with ExitStack() as stack:
         with _restored(context, source, weights, "val", "predicting") as (model, loader), model.evaluating():
-            Path(output).mkdir(parents=True, exist_ok=True)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".draft_", dir=output)))
-            with blaming_a_full_disk(folder):
-                drafts = []
-                for data in loader.data_with("val"):
-                    if members:
-                        data.task.consult(members)
-                    stem = folder / safe_name(data.with_prefix("predictions"))
-                    ahead = steps or data.task.usual_steps
-                    draft = data.task.write_predictions(model, to_device, data.source_name, stem, ahead)
-                    drafts.append(draft or write_outputs(model, loader, data, stem, ahead))
+            folder = stack.enter_context(drafts_in(Path(output)))
+            drafts = []
+            for data in loader.data_with("val"):
+                if members:
+                    data.task.consult(members)
+                stem = folder / safe_name(data.with_prefix("predictions"))
+                ahead = steps or data.task.usual_steps
+                draft = data.task.write_predictions(model, to_device, data.source_name, stem, ahead)
+                drafts.append(draft or write_outputs(model, loader, data, stem, ahead))
         return [str(_published(draft, Path(output) / draft.name)) for draft in drafts]
 
 
 def _published(draft: Path, path: Path) -> Path:
     """Moves a file or folder to `path`. A folder that exists there keeps its other files."""
-    if draft.is_dir():
-        return shutil.copytree(draft, path, copy_function=os.replace, dirs_exist_ok=True)
-    return draft.replace(path)
+    if draft.is_dir() and path.is_dir():
+        for each in list(draft.iterdir()):
+            _published(each, path / each.name)
+    else:
+        publish(draft, path)
+    return path
 
 
 def export_program(

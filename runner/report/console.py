@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from runner.base.secrets import masked
+
 _LOGGER = logging.getLogger("runner")
 
 
@@ -22,8 +24,14 @@ class _AboveProgressBar(logging.Handler):
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         encoding = getattr(console, "encoding", None) or "utf-8"  # A redirected stdout may have none.
         with suppress(OSError, ValueError):  # A terminal that has gone away must not end the run.
-            tqdm.write((prefix + record.getMessage()).encode(encoding, "replace").decode(encoding), console)
+            text = prefix + masked(record.getMessage())
+            tqdm.write(text.encode(encoding, "replace").decode(encoding), console)
             console.flush()
+
+
+class _WithoutSecrets(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return masked(super().format(record))
 
 
 @contextmanager
@@ -56,7 +64,7 @@ def logging_to_console(is_main: bool) -> Iterator[None]:
 def logging_to_file(path: Path) -> Iterator[None]:
     """Appends all messages to `path`, including those of level DEBUG, within a `with` block."""
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(_WithoutSecrets("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     with _attached(handler):
         yield
 

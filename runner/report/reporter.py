@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm import tqdm
 
+from runner.base.drafts import replacing
 from runner.base.errors import import_extra
+from runner.base.followed import lost_folder, steady
+from runner.base.secrets import masked, masked_values
 from runner.config.settings import Settings
 from runner.report.console import format_metrics
 from runner.report.metrics import LogEntry, LogFile
@@ -86,7 +89,8 @@ class MainReporter(Reporter):
             from torch.utils.tensorboard import SummaryWriter
 
             # Purging hides what a killed run logged after its last checkpoint.
-            writer = SummaryWriter(str(directory.path / "tensorboard"), purge_step=step + 1, flush_secs=10)
+            folder = steady(directory.path / "tensorboard")
+            writer = SummaryWriter(str(folder), purge_step=step + 1, flush_secs=10)
             self._tensorboard = self._stack.enter_context(writer)
 
     @property
@@ -127,8 +131,8 @@ class MainReporter(Reporter):
 
     def log_figure(self, step: int, name: str, figure: "Figure") -> None:
         path = self._directory.plots_folder / f"{safe_name(name)}.png"
-        path.parent.mkdir(exist_ok=True)
-        figure.savefig(path, dpi=110)
+        with replacing(path) as draft:
+            figure.savefig(draft, dpi=110)
         if self._wandb and self._sends_images:
             self._wandb.log({"step": step, f"plots/{name}": import_extra("wandb", "wandb").Image(str(path))})
         if self._tensorboard:
@@ -149,7 +153,11 @@ class MainReporter(Reporter):
         return {name: file.sync() for name, file in self._files.items()}
 
     def close(self) -> None:
-        self._stack.close()
+        try:
+            self._stack.close()
+        except OSError:
+            if not lost_folder():  # That is reported already, and TensorBoard would hide the message.
+                raise
 
 
 def _wandb_run(directory: RunDirectory, settings: Settings) -> Any:
@@ -166,8 +174,9 @@ def _wandb_run(directory: RunDirectory, settings: Settings) -> Any:
         resume="allow" if settings.logging.wandb_id else None,
         group=directory.path.name,
         dir=directory.path,
-        config=settings.as_dict(),
-        settings={"console": "off"},
+        config=masked_values(settings.as_dict()),
+        # W&B would record the command line, and with it any password that was typed there.
+        settings={"console": "off", "x_disable_meta": any(masked(each) != each for each in sys.argv)},
     )
     run.define_metric("*", step_metric="step")
     return run

@@ -15,9 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from runner.base.drafts import sync
 from runner.base.errors import InputError, RunError
+from runner.base.fingerprint import file_checksum
+from runner.base.followed import steady
+from runner.base.stamps import Stamp, stamp
 from runner.parallel.lazy_tensors import LazyTensors
-from runner.store.files import DamagedFile, read_json, sync_folder, write_durably
+from runner.store.files import DamagedFile, read_json, write_durably
 from runner.store.tensors import SavedTensors, serialised, snapshot
 from runner.store.upgrade import FORMAT
 
@@ -66,13 +70,22 @@ def _damage(folder: Path, rank: int = 0, num_ranks: int = 1) -> str | None:
         files = {folder.parent / FROZEN / name: entry for name, entry in manifest[FROZEN].items()}
         files |= {folder / name: entry for name, entry in manifest["files"].items()}
         for path, expected in list(files.items())[rank::num_ranks]:
-            if (size := path.stat().st_size) != expected["bytes"]:
-                return f"{path} has {size} bytes, not {expected['bytes']}."
-            with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
-                    return f"{path} does not match its checksum."
-    except (DamagedFile, FileNotFoundError) as error:
+            if damage := _damage_of_file(path, expected):
+                return damage
+    except DamagedFile as error:
         return str(error)
+    return None
+
+
+def _damage_of_file(path: Path, expected: Mapping[str, Any]) -> str | None:
+    """Returns how a file differs from the size and the checksum that a manifest has for it, if it does."""
+    try:
+        if (size := path.stat().st_size) != expected["bytes"]:
+            return f"{path} has {size} bytes, not {expected['bytes']}."
+        if file_checksum(path) != expected["sha256"]:
+            return f"{path} does not match its checksum."
+    except FileNotFoundError:
+        return f"{path} is missing."
     return None
 
 
@@ -136,9 +149,34 @@ class CheckpointWriter:
     """Writes checkpoints in a background thread, one at a time. A failure is raised by the next call."""
 
     def __init__(self, root: Path, keep: int | None, channel: "Channel", last: Checkpoint | None) -> None:
-        self._root, self._keep, self._channel = root, keep, channel
+        self._named_root, self._keep, self._channel = root, keep, channel
         self._frozen = last.frozen if last else {}
+        self._stamps_of_frozen = self._stamp_frozen()
         self._pending: Future[None] | None = None
+
+    @property
+    def _root(self) -> Path:
+        return steady(self._named_root)
+
+    def _stamp_frozen(self) -> dict[str, Stamp | None]:
+        """Returns the stamps of those files of frozen weights that this rank looks after."""
+        names = sorted(self._frozen)[self._channel.rank :: self._channel.size]
+        return {name: stamp(self._root / FROZEN / name) for name in names}
+
+    def has_lost_frozen(self) -> bool:
+        """Tells whether the stored frozen weights are missing or damaged, so that `save` needs them again.
+
+        All ranks must call it. A file is only read if its size or its times have changed.
+        """
+        self.wait()
+        with self._channel.failing_together():
+            before, self._stamps_of_frozen = self._stamps_of_frozen, self._stamp_frozen()
+            changed = [name for name, now in self._stamps_of_frozen.items() if now != before[name]]
+            is_lost = any(_damage_of_file(self._root / FROZEN / name, self._frozen[name]) for name in changed)
+        if is_lost := bool(self._channel.max([is_lost])[0]):
+            log.info("The frozen weights in checkpoints/%s are lost, so they are written again.", FROZEN)
+            self._frozen, self._stamps_of_frozen = {}, {}
+        return is_lost
 
     def save(
         self,
@@ -151,7 +189,7 @@ class CheckpointWriter:
 
         `tensors` are those that this rank saves, and the dict is emptied. `content` is JSON data, of which
         rank 0's is saved. `frozen` are this rank's frozen weights, which are given only for the first
-        checkpoint.
+        checkpoint, and after they were lost.
         """
         self.wait()
         executor = ThreadPoolExecutor(1, "checkpoint")
@@ -170,12 +208,15 @@ class CheckpointWriter:
     def _write(
         self, step: int, tensors: dict[str, Tensor], content: dict[str, Any], frozen: dict[str, Tensor] | None
     ) -> None:
-        channel, draft = self._channel, self._root / f".draft_{step:08d}"
+        channel = self._channel
+        with channel.failing_together():
+            draft = self._root / f".draft_{step:08d}"
         channel.on_main(self._remove_leftovers)
         try:
             if frozen is not None:
                 self._frozen = self._write_rank_files(draft, frozen)
                 channel.on_main(lambda: self._publish_frozen(draft))
+                self._stamps_of_frozen = self._stamp_frozen()
             manifest = {
                 "format": FORMAT,
                 "step": step,
@@ -199,8 +240,8 @@ class CheckpointWriter:
         return dict(self._channel.gather((path.name, entry)))
 
     def _publish_frozen(self, draft: Path) -> None:
-        """Moves the frozen weights into place. Any that are there belong to checkpoints that are gone."""
-        sync_folder(draft)
+        """Moves the frozen weights into place. Any that are there are damaged, or belong to no checkpoint."""
+        sync(draft)
         shutil.rmtree(self._root / FROZEN, ignore_errors=True)
         draft.rename(self._root / FROZEN)
 
@@ -212,9 +253,10 @@ class CheckpointWriter:
         """Completes a checkpoint and gives it its name. Only then are old ones removed."""
         signed = {**manifest, "sha256": _digest(manifest)}
         write_durably(draft / "manifest.json", json.dumps(signed, indent=2).encode())
-        sync_folder(draft)
+        sync(draft)
         draft.rename(self._root / f"step_{manifest['step']:08d}")
-        sync_folder(self._root)
+        sync(self._root)
+        sync(self._root.parent)  # The folder of the checkpoints may be new too.
         if self._keep:
             for old in list_checkpoints(self._root)[: -self._keep]:
                 # It is renamed first, so that a crash leaves no half-deleted checkpoint under a valid name.

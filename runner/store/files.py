@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runner.base.errors import InputError, RunError
+from runner.base.drafts import replacing
+from runner.base.errors import InputError
 from runner.base.heartbeat import beat
 from runner.store.upgrade import FORMAT, Kind, upgraded
 
@@ -30,43 +31,18 @@ def write_durably(path: Path, content: bytes | Iterable[bytes]) -> str:
     return digest.hexdigest()
 
 
-def sync_folder(folder: Path) -> None:
-    """Waits until a folder's list of files is on the disk, which makes a rename in it durable."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
-    """Writes beside `path` and then renames. The file must have only one writer at a time."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        write_durably(draft, content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    sync_folder(path.parent)
+    """Writes a file beside `path`, and then renames it."""
+    with replacing(path) as draft, draft.open("wb") as file:
+        for part in [content] if isinstance(content, bytes) else content:
+            file.write(part)
+            beat()
 
 
 @contextmanager
 def blaming_a_full_disk(folder: Path) -> Iterator[None]:
-    """Reports an error in writing into `folder` as a full disk, if that is its cause.
-
-    NetCDF and HDF5 do not say why a write failed, so this tries to append a little to each file there.
-    """
-    try:
-        yield
-    except Exception as error:
-        try:
-            for path in folder.iterdir():
-                with path.open("ab") as file:
-                    file.write(bytes(1 << 20))
-        except OSError as cause:
-            raise RunError(f"{folder.parent} is full ({cause.strerror}). Free some space.") from error
-        raise
+    """Leaves the report of a full disk to `explain`."""
+    yield
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from runner.base.errors import InputError
 from runner.base.fingerprint import fingerprint
+from runner.base.followed import present, steady
 from runner.store.files import read_json, to_json, write_atomically
 from runner.store.upgrade import FORMAT
 
@@ -23,7 +24,7 @@ class IndexFile:
 
     def _read(self) -> dict[str, Any]:
         with suppress(InputError, KeyError):
-            stored = read_json(self._path, "index")
+            stored = read_json(present(self._path), "index")
             if stored["sha256"] == fingerprint(stored["entries"]):
                 return stored["entries"]
         return {}
@@ -31,7 +32,7 @@ class IndexFile:
     def save(self) -> None:
         """Writes the entries if any are new, merged with those that other runs have added meanwhile."""
         if len(self.entries) > self._num_stored:
-            with suppress(OSError), FileLock(self._path.with_name(f".{self._path.name}.lock")):
+            with suppress(OSError), FileLock(steady(self._path.with_name(f".{self._path.name}.lock"))):
                 self._write(self._read() | self.entries)
 
     def _write(self, entries: Mapping[str, Any]) -> None:

@@ -7,7 +7,11 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from runner.base.drafts import remove_drafts
 from runner.base.errors import InputError
+from runner.base.followed import following
+from runner.base.secrets import masked_values
+from runner.config.check import refuse_secrets_in_models
 from runner.store.files import write_atomically, write_json
 from runner.store.stored_run import StoredRun
 from runner.store.upgrade import FORMAT
@@ -27,8 +31,10 @@ class _DumperWithoutAliases(yaml.SafeDumper):
 
 
 def to_yaml(config: Mapping[str, Any]) -> str:
-    """Returns a config as YAML text, in its own order and with every value written out."""
-    return yaml.dump(dict(config), Dumper=_DumperWithoutAliases, sort_keys=False, allow_unicode=True)
+    """Returns a config as YAML text, in its own order and with every value but its secrets written out."""
+    return yaml.dump(
+        masked_values(dict(config)), Dumper=_DumperWithoutAliases, sort_keys=False, allow_unicode=True
+    )
 
 
 class RunDirectory(StoredRun):
@@ -36,6 +42,7 @@ class RunDirectory(StoredRun):
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         """Saves a checked config. It is written once, when the run is first started or planned."""
+        refuse_secrets_in_models(config)
         write_atomically(self.config_file, to_yaml({"format": FORMAT, **config}).encode())
 
     def update_summary(self, **values: Any) -> dict[str, Any]:
@@ -50,7 +57,10 @@ class RunDirectory(StoredRun):
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other jobs out of the directory. The system releases the lock if its holder dies."""
+        """Keeps other jobs out of the directory, and follows it if it is renamed.
+
+        The system releases the lock if its holder dies.
+        """
         lock = FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -63,6 +73,9 @@ class RunDirectory(StoredRun):
         except OSError as error:
             raise InputError(f"run_dir={self.path} cannot be written ({error}). Choose another.") from error
         try:
-            yield
+            for folder in (self.path, self.assets, *self.path.glob("best*/")):
+                remove_drafts(folder)
+            with following(self.path):
+                yield
         finally:
             lock.release()

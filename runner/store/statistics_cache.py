@@ -18,6 +18,7 @@ from filelock import FileLock
 
 from runner.base.errors import InputError
 from runner.base.fingerprint import fingerprint
+from runner.base.followed import present
 from runner.contracts import Arrays
 from runner.store.files import safe_name, write_atomically
 from runner.store.upgrade import FORMAT, refuse_unknown_format
@@ -50,7 +51,11 @@ class StatisticsFile:
     """A statistics cache, which any number of runs may use at once."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self._path = path
+
+    @property
+    def path(self) -> Path:
+        return present(self._path)
 
     def read(self, entries: Sequence[Entry]) -> list[Arrays | None]:
         """Returns the arrays of each entry, or None for one that is absent, incomplete or altered."""

@@ -8,9 +8,21 @@ from typing import Any
 import yaml
 
 from runner.base.errors import InputError
+from runner.base.followed import present
+from runner.base.paths import in_order
 from runner.base.yaml_text import read_yaml_text
 from runner.store.files import DamagedFile, read_json
 from runner.store.upgrade import upgraded
+
+
+class _Entry:
+    """An attribute of `StoredRun` that gives the path of one file or folder in the run."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, run: "StoredRun", owner: type) -> Path:
+        return run.path / self._name
 
 
 class StoredRun:
@@ -20,20 +32,27 @@ class StoredRun:
     depends on where it lies, so it can be moved or copied.
     """
 
+    config_file = _Entry("config.yaml")
+    summary_file = _Entry("summary.json")
+    provenance_file = _Entry("provenance.json")
+    metrics_file = _Entry("metrics.jsonl")
+    model_file = _Entry("model.safetensors")
+    average_file = _Entry("model_ema.safetensors")
+    stats_file = _Entry("stats.h5")
+    index_file = _Entry("index.json")
+    log_file = _Entry("run.log")
+    assets = _Entry("assets")
+    checkpoints = _Entry("checkpoints")
+    plots_folder = _Entry("plots")
+
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(path).expanduser().resolve()
-        self.config_file = self.path / "config.yaml"
-        self.summary_file = self.path / "summary.json"
-        self.provenance_file = self.path / "provenance.json"
-        self.metrics_file = self.path / "metrics.jsonl"
-        self.model_file = self.path / "model.safetensors"
-        self.average_file = self.path / "model_ema.safetensors"
-        self.stats_file = self.path / "stats.h5"
-        self.index_file = self.path / "index.json"
-        self.log_file = self.path / "run.log"
-        self.assets = self.path / "assets"
-        self.checkpoints = self.path / "checkpoints"
-        self.plots_folder = self.path / "plots"
+        self._path = Path(path).expanduser().resolve()
+
+    @property
+    def path(self) -> Path:
+        """Where the directory lies. In the job that trains in it, this follows a rename."""
+        self._path = present(self._path)
+        return self._path
 
     def best_file(self, kind: str, step: int) -> Path:
         """Returns the path of the best model that was saved at `step`. `kind` is `best` or `best_ema`."""
@@ -110,4 +129,4 @@ class StoredRun:
 def runs_in(folder: Path) -> list[StoredRun]:
     """Returns every run at or below `folder`. A sweep's jobs come in the order of their numbers."""
     paths = {file.parent for name in ("config.yaml", "summary.json") for file in folder.rglob(name)}
-    return [StoredRun(path) for path in sorted(paths, key=lambda path: (len(str(path)), path))]
+    return [StoredRun(path) for path in in_order(paths)]

@@ -18,6 +18,7 @@ import torch
 
 from runner.base.errors import import_extra
 from runner.base.hdf5 import check_stored_size
+from runner.base.paths import in_order
 from runner.base.stamps import Stamp, cached_for_files, stamp
 from runner.contracts import InputError, beat
 
@@ -91,12 +92,12 @@ def guarded(path: Path) -> Iterator[None]:
         ) from error
 
 
-def open_all(paths: Sequence[Path]) -> list[ArrayFile]:
+def open_all(paths: Sequence[Path], numeric_order: bool = True) -> list[ArrayFile]:
     """Opens the given files, and the data files in the given folders.
 
     The `.npy` files of one folder count as one file, whose arrays are named after them without the suffix.
     """
-    files = [file for path in paths for file in _data_files(path)]
+    files = [file for path in paths for file in _data_files(path, numeric_order)]
     opened = []
     for file in files:
         beat()
@@ -113,16 +114,14 @@ def open_all(paths: Sequence[Path]) -> list[ArrayFile]:
     return opened
 
 
-def _data_files(path: Path) -> list[Path]:
+def _data_files(path: Path, numeric_order: bool) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.exists():
         raise InputError(f"{path} does not exist. Name a data file, or a folder of them.")
     known = (*_READERS, ".npy")
-    if files := sorted(
-        f for f in path.iterdir() if f.suffix.lower() in known and f.name[0] != "." and f.is_file()
-    ):
-        return files
+    if files := [f for f in path.iterdir() if f.suffix.lower() in known and f.name[0] != "." and f.is_file()]:
+        return in_order(files, numeric_order)
     raise InputError(f"{path} is a folder without data. Fields are read from {', '.join(known)}.")
 
 

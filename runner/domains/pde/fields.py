@@ -51,7 +51,8 @@ class _FromFiles(FieldData):
         options = self.options
         if not (paths := getattr(options, split)):
             raise OptionError(f"data.{split}", paths, "name at least one file.")
-        files = open_all([Path(path) for path in ([paths] if isinstance(paths, str) else paths)])
+        listed = [paths] if isinstance(paths, str) else paths
+        files = open_all(list(map(Path, listed)), options.numeric_order)
         layouts = (
             ArrayLayout(file, options, needs_solution=self._needs_solution, is_strict=self._has_training)
             for file in files

@@ -228,6 +228,9 @@ class FilesOptions(FieldDataOptions):
     test: str | list[str] | None = option(
         None, "The test files, which are scored once at the end.", path=True, machine=True
     )
+    numeric_order: bool = option(
+        True, "Sorts the files of a folder or a pattern by their numbers, 9 before 10. False sorts as text."
+    )
     num_train: int | None = option(None, "Trains on only the first n samples. null takes all.", minimum=1)
     num_val: int | None = option(
         None,

@@ -257,7 +257,8 @@ class GridData(FileData):
         super().__init__(GridDataOptions.parse(options), purpose)
 
     def _open(self) -> Series:
-        return self._archive(find_files(self.options.path, ARRAY_SUFFIXES), stations=False)
+        paths = find_files(self.options.path, ARRAY_SUFFIXES, numeric_order=self.options.numeric_order)
+        return self._archive(paths, stations=False)
 
 
 class StationData(FileData):
@@ -270,7 +271,7 @@ class StationData(FileData):
 
     def _open(self) -> Series:
         o = self.options
-        paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES)
+        paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES, numeric_order=o.numeric_order)
         tables = [Path(path) for path in paths if not holds_arrays(path)]
         if not tables:
             for key in _TABLE_KEYS:

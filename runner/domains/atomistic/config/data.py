@@ -55,6 +55,9 @@ class AtomsOptions(_FramesOptions):
     test: str | list[str] | None = option(
         None, "Test frames, given like train. They are scored once, at the end.", path=True, machine=True
     )
+    numeric_order: bool = option(
+        True, "Sorts the files of a folder or a pattern by their numbers, 9 before 10. False sorts as text."
+    )
     val_fraction: float = option(
         0.0, "In place of val, this share of the training frames is held out.", minimum=0, below=1
     )

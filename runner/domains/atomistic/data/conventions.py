@@ -77,6 +77,8 @@ class ReadOptions:
     energy_unit: str | None = None
     length_unit: str | None = None
     conventions: bool = True
+    numeric_order: bool = True
+    """It is no part of `identity`, since a fingerprint reads the files in their order."""
 
     def identity(self, has_conventions: bool = True) -> Any:
         """Returns these options for a data fingerprint. An unset option stays out of a digest.

@@ -55,7 +55,9 @@ class Atoms(FrameData):
     def __init__(self, **options: Any) -> None:
         self.options = parsed = AtomsOptions.parse(options)
         stored_as = _with_standard_keys(parsed.stored_as)
-        self._reading = ReadOptions(stored_as, parsed.energy_unit, parsed.length_unit, parsed.conventions)
+        self._reading = ReadOptions(
+            stored_as, parsed.energy_unit, parsed.length_unit, parsed.conventions, parsed.numeric_order
+        )
         self.train = None
         self.val = self._scored("val", parsed.val)
         self.test = self._scored("test", parsed.test)

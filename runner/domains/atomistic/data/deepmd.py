@@ -15,6 +15,7 @@ import numpy as np
 
 from runner.base.errors import suggest
 from runner.base.hdf5 import check_stored_size
+from runner.base.paths import in_order
 from runner.base.stamps import cached_for_files
 from runner.contracts import Arrays, InputError
 from runner.domains.atomistic.data.conventions import ReadOptions, converted
@@ -146,7 +147,7 @@ def _open_hdf5(path: Path) -> Iterator[h5py.File]:
         raise InputError(f"{path}: not a whole HDF5 file ({error}).") from None
 
 
-def folder_stores(root: Path) -> list[FolderStore]:
+def folder_stores(root: Path, numeric_order: bool = True) -> list[FolderStore]:
     """Returns every system in or below `root`, in the order of their paths. Links add no second copy."""
     stores, seen = [], set()
     for folder, children, files in os.walk(root, followlinks=True):
@@ -160,14 +161,17 @@ def folder_stores(root: Path) -> list[FolderStore]:
             stores.append((RawStore if is_raw else FolderStore)(folder, children + files))
         elif has_sets:
             raise InputError(f"{folder}: has set.* folders but no type.raw.")
-        children[:] = sorted(child for child in children if not child.startswith(("set.", ".")))
+        below = (child for child in children if not child.startswith(("set.", ".")))
+        children[:] = in_order(below, numeric_order)
     return stores
 
 
-def hdf5_stores(path: Path, group: str) -> list[SystemStore]:
+def hdf5_stores(path: Path, group: str, numeric_order: bool = True) -> list[SystemStore]:
     """Returns every system in or below one group of the file."""
     systems = cached_for_files(["hdf5 systems", group], [path], lambda: _hdf5_systems(path, group))
-    return [Hdf5Store(path, name, entries) for name, entries in systems]
+    entries = dict(systems)
+    names = in_order(entries) if numeric_order else list(entries)
+    return [Hdf5Store(path, name, entries[name]) for name in names]
 
 
 def _hdf5_systems(path: Path, group: str) -> list[Any]:
@@ -190,7 +194,9 @@ def read_sets(store: SystemStore, reading: ReadOptions) -> list["DeepmdSet"]:
     """Returns the sets of one system, in the order of their names."""
     settings = ["deepmd", store.path, store.entries, reading.stored_as]
     types, names, counts = cached_for_files(settings, store.files, lambda: _index(store, reading))
-    return [DeepmdSet(store, folder, np.array(types), names, reading, each) for folder, each in counts]
+    by_set = dict(counts)
+    folders = in_order(by_set, reading.numeric_order)
+    return [DeepmdSet(store, folder, np.array(types), names, reading, by_set[folder]) for folder in folders]
 
 
 def _index(store: SystemStore, reading: ReadOptions) -> list[Any]:

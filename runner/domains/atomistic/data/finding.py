@@ -3,15 +3,15 @@
 A new file format is a `FrameSet` listed in `_FORMATS`.
 """
 
-import glob
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runner.base.paths import find_paths, in_order
 from runner.contracts import InputError
 from runner.domains.atomistic.data.conventions import ReadOptions
-from runner.domains.atomistic.data.deepmd import folder_stores, hdf5_stores, read_sets
+from runner.domains.atomistic.data.deepmd import SystemStore, folder_stores, hdf5_stores, read_sets
 from runner.domains.atomistic.data.extxyz import XyzSet
 from runner.domains.atomistic.data.frames import FrameSet
 from runner.domains.atomistic.data.other_formats import AseSet, LmdbSet, Md17Set
@@ -38,13 +38,8 @@ class System(NamedTuple):
 
 def find_systems(location: str, reading: ReadOptions) -> list[System]:
     """Returns the systems in a folder, a file, an HDF5 group (`file.hdf5#/group`), or a pattern's matches."""
-    path, group = Path(location).expanduser(), "/"
-    if not path.exists() and "#" in location:
-        file, _, group = location.rpartition("#")
-        path = Path(file).expanduser()
-    paths = [path] if path.exists() else _matches(path)
-    if not paths:
-        raise InputError(f"{path}: no such file or folder.")
+    paths, group = _paths_and_group(location)
+    paths = in_order(paths, reading.numeric_order)
     systems = []
     for each in paths:
         systems += _in_folder(each, reading) if each.is_dir() else _in_file(each, group or "/", reading)
@@ -56,10 +51,15 @@ def find_systems(location: str, reading: ReadOptions) -> list[System]:
     return systems
 
 
-def _matches(pattern: Path) -> list[Path]:
-    root = next(folder for folder in pattern.parents if folder.exists())
-    found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207  It skips hidden files.
-    return sorted(root / name for name in found)
+def _paths_and_group(location: str) -> tuple[list[Path], str]:
+    """Returns what a location names. A `#` is part of the path, unless it follows an HDF5 file's name."""
+    if paths := find_paths(location):
+        return paths, "/"
+    for mark in re.finditer("#", location):
+        paths = find_paths(location[: mark.start()])
+        if any(re.fullmatch(_HDF5, path.name.lower()) and path.is_file() for path in paths):
+            return paths, location[mark.end() :]
+    raise InputError(f"{Path(location).expanduser()}: no such file or folder.")
 
 
 def _in_folder(folder: Path, reading: ReadOptions) -> list[System]:
@@ -67,25 +67,24 @@ def _in_folder(folder: Path, reading: ReadOptions) -> list[System]:
 
     Beside such systems, other files are usually what they were made from.
     """
-    if stores := folder_stores(folder):
+    if stores := folder_stores(folder, reading.numeric_order):
         settings = reading.identity(has_conventions=False)
         return [
-            System(
-                read_sets(each, reading), [each.read_entries, "nopbc" in each.entries, settings], each.files
-            )
+            _system(each, reading, [each.read_entries, "nopbc" in each.entries, settings], each.files)
             for each in stores
         ]
     files = {
         file.resolve(): file
-        for file in reversed(_matches(folder / "**" / "*"))
+        for file in sorted(find_paths(folder / "**" / "*"), reverse=True)
         if file.is_file() and _format(file) and not (file.name == "lock.mdb" or _repeats_outcar(file))
     }
-    return [system for file in sorted(files.values()) for system in _in_file(file, "/", reading)]
+    ordered = in_order(files.values(), reading.numeric_order)
+    return [system for file in ordered for system in _in_file(file, "/", reading)]
 
 
 def _repeats_outcar(file: Path) -> bool:
     """Returns whether this is a `vasprun.xml` whose frames an `OUTCAR` beside it has too."""
-    return file.name.startswith("vasprun.xml") and any(file.parent.glob("OUTCAR" + file.name[11:]))
+    return file.name.startswith("vasprun.xml") and file.with_name("OUTCAR" + file.name[11:]).exists()
 
 
 def _format(file: Path) -> Any:
@@ -99,8 +98,13 @@ def _in_file(file: Path, group: str, reading: ReadOptions) -> list[System]:
     settings = reading.identity(has_conventions=False)
     # Only the first system lists the file, so that its content enters the fingerprint once.
     return [
-        System(
-            read_sets(store, reading), [store.path.rpartition("#")[2], settings], [] if place else store.files
-        )
-        for place, store in enumerate(hdf5_stores(file, group))
+        _system(store, reading, [store.path.rpartition("#")[2], settings], [] if place else store.files)
+        for place, store in enumerate(hdf5_stores(file, group, reading.numeric_order))
     ]
+
+
+def _system(store: SystemStore, reading: ReadOptions, identity: list[Any], files: Sequence[str]) -> System:
+    """Reads a DeePMD system. The order of its sets enters the identity only if it is not that of `files`."""
+    sets = [entry for entry in store.entries if entry.startswith("set.") and "/" not in entry]
+    ordered = in_order(sets, reading.numeric_order)
+    return System(read_sets(store, reading), identity if ordered == sets else [*identity, ordered], files)

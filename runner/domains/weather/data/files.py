@@ -1,6 +1,5 @@
 """Finds NetCDF and GRIB files and Zarr stores, and keeps a few of them open in each process."""
 
-import glob
 import logging
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import import_extra
+from runner.base.paths import find_paths, in_order
 from runner.contracts import InputError
 from runner.domains.weather.data import anemoi
 from runner.domains.weather.data.scratch import Scratch
@@ -43,7 +43,9 @@ def holds_arrays(place: Place) -> bool:
     return isinstance(place, str) or place.is_dir() or place.suffix.lower() in ARRAY_SUFFIXES
 
 
-def find_files(patterns: str | Sequence[str], suffixes: Sequence[str], key: str = "data.path") -> list[Place]:
+def find_files(
+    patterns: str | Sequence[str], suffixes: Sequence[str], key: str = "data.path", numeric_order: bool = True
+) -> list[Place]:
     """Returns the files that paths, folders and glob patterns name. A folder gives those with `suffixes`."""
     found: list[Place] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
@@ -56,11 +58,11 @@ def find_files(patterns: str | Sequence[str], suffixes: Sequence[str], key: str 
             matches = [file for file in matches if not file.name.startswith(".")]
             matches = _without_packed_copies(matches)
         else:
-            matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path))]  # noqa: PTH207
+            matches = find_paths(path, recursive=False)
         if not matches:
             problem = f"holds no {', '.join(suffixes)} file" if path.is_dir() else "does not exist"
             raise InputError(f"{key}: {path} {problem}.")
-        found += sorted(matches)
+        found += in_order(matches, numeric_order)
     if not found:
         raise InputError("data.path is empty. Name at least one file.")
     return list(dict.fromkeys(found))

@@ -173,6 +173,9 @@ class FileOptions(SampleOptions):
         path=True,
         machine=True,
     )
+    numeric_order: bool = option(
+        True, "Sorts the files of a folder or a pattern by their numbers, 9 before 10. False sorts as text."
+    )
     needs_windows: bool = option(
         True,
         "Requires the files to hold every window. `evaluate` and `predict` turn it off for other files than "
