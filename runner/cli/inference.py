@@ -34,8 +34,9 @@ def evaluate(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     """Prints a model's metrics on one split, as a line of JSON."""
     options = take_options(EvaluateOptions, keys)
     options.refuse_untrusted_code(path)
-    settings = check_config(config_for(path, keys, launcher, "scoring"))
-    metrics = launcher.start("evaluate", settings, split=options.split, **options.locate(path))
+    with options.code_for(path).in_use():
+        settings = check_config(config_for(path, keys, launcher, "scoring"))
+        metrics = launcher.start("evaluate", settings, split=options.split, **options.locate(path))
     print(to_json(metrics), flush=True)
     return 0
 
@@ -52,16 +53,19 @@ def predict(paths: list[Path], keys: dict[str, Any], launcher: Launcher) -> int:
         raise OptionError(
             "weights", options.weights, "names one file. Give a committee's files as its members."
         )
-    settings = in_one_process("predict", config_for(path, keys, launcher, "predicting"))
     output = Path(options.output or output_folder(path, "predictions")).expanduser().resolve()
     arguments = {"output": str(output), "steps": options.steps, "others": list(map(str, others))}
-    print(*launcher.start("predict", settings, **arguments, **options.locate(path)), sep="\n")
+    with options.code_for(path).in_use():
+        settings = in_one_process("predict", config_for(path, keys, launcher, "predicting"))
+        print(*launcher.start("predict", settings, **arguments, **options.locate(path)), sep="\n")
     return 0
 
 
 def export(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     """Writes a self-contained model, and prints its path as the last line."""
-    output, advice = export_model(path, take_options(ExportOptions, keys), keys, launcher)
+    options = take_options(ExportOptions, keys)
+    with options.code_for(path).in_use():
+        output, advice = export_model(path, options, keys, launcher)
     if advice:
         print(advice)
     print(output)

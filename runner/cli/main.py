@@ -33,6 +33,8 @@ def main(arguments: list[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     with SignalWatch() as signals:
         launcher = Launcher(signals, started_at=min(psutil.Process().create_time(), time.time()))
+        if sys.orig_argv[len(sys.orig_argv) - len(arguments) :] != arguments:  # Another program calls this.
+            launcher.command = [sys.executable, "-m", "runner", *arguments]
         status = _status_of(partial(_on_this_rank, arguments, launcher))
     flush_output()
     return status

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,26 @@ from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import InputError, report
-from runner.cli import presets
+from runner.cli import presets, search
 from runner.config.check import check_config
 from runner.experiment import sweeps
+from runner.experiment.run_code import Choice, plan_sweep
 from runner.store.run_directory import RunDirectory
+
+_choice: ContextVar[Choice | None] = ContextVar("choice", default=None)
+
+
+@contextmanager
+def planning_with(choice: Choice | None) -> Iterator[None]:
+    """Gives the command's key `code` to the planner, which Hydra itself builds."""
+    token = _choice.set(choice)
+    try:
+        yield
+    finally:
+        _choice.reset(token)
 
 
 def is_grid(hydra_config: Any) -> bool:
@@ -33,15 +48,25 @@ class SweepPlanner(Callback):
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         """Saves each job's config or, for a sweeper that chooses its jobs as it goes, that sweeper's seed."""
         folder = Path(config.hydra.sweep.dir).resolve()
-        if is_grid(config.hydra):
+        try:
             with suppress(HydraException):  # Hydra reports these itself, in a moment.
-                _plan_grid(config, folder)
+                if is_grid(config.hydra):
+                    _plan_grid(config, folder)
+                else:
+                    plan_sweep(folder, list(_possible_trials(config)), _choice.get())
+        except (InputError, OSError) as error:
+            # Hydra turns an exception in a callback into a warning.
+            raise SystemExit(report(error)) from None
         is_local = config.hydra.launcher._target_.endswith("BasicLauncher")
         sweep = sweeps.open_sweep(folder, sys.argv[1:], is_planned=is_grid(config.hydra) and is_local)
         sampler = config.hydra.sweeper.get("sampler") or {}
         if isinstance(sampler, DictConfig) and "seed" in sampler and sampler.seed is None:
             with read_write(sampler):
                 sampler.seed = sweep.get("seed")
+
+    def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
+        """Gives the result of a search its true sign."""
+        search.correct_results(config.hydra)
 
     def on_run_end(self, config: DictConfig, job_return: JobReturn | None = None, **_: Any) -> None:
         """Leaves Hydra after a failed run, before it prints a line of its own above our message."""
@@ -55,8 +80,8 @@ def _plan_grid(config: DictConfig, folder: Path) -> None:
     if not jobs:
         return
     if all(isinstance(job, InputError) for _, job in jobs):
-        # Hydra turns an exception in a callback into a warning.
-        raise SystemExit(report(jobs[0][1]))
+        raise jobs[0][1]
+    plan_sweep(folder, [job for _, job in jobs], _choice.get())
     for directory, job in jobs:
         directory.path.mkdir(parents=True, exist_ok=True)
         if not isinstance(job, InputError):
@@ -64,6 +89,25 @@ def _plan_grid(config: DictConfig, folder: Path) -> None:
     # Hydra's scan for plugins loads their modules again, so the sweeper's class is looked up now.
     sweeper: Any = get_class(config.hydra.sweeper._target_)
     sweeper.validate_batch_is_legal = _skip_validation_once
+
+
+def _possible_trials(config: DictConfig) -> Iterator[Any]:
+    """Yields unresolved configs that together name every `_target_` that a search may choose."""
+    loader = GlobalHydra.instance().config_loader()
+    axes = [f"{key}={values}" for key, values in (config.hydra.sweeper.get("params") or {}).items()]
+    given = OverridesParser.create(loader).parse_overrides([*axes, *config.hydra.overrides.task])
+    fixed = [str(each.input_line) for each in given if not each.is_sweep_override()]
+    variants: list[list[str]] = [[]]
+    for each in given:
+        names_parts = loader.get_group_options(each.key_or_group) or "_target_" in str(each.input_line)
+        if each.is_choice_sweep() and names_parts:
+            variants += [[f"{each.get_key_element()}={value}"] for value in each.sweep_string_iterator()]
+    for variant in variants:
+        with suppress(HydraException, OmegaConfBaseException):
+            composed = loader.load_sweep_config(config, [*fixed, *variant])
+            yield OmegaConf.to_container(
+                OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"])
+            )
 
 
 def _skip_validation_once(sweeper: Any, batch: object) -> None:

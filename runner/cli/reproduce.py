@@ -3,15 +3,18 @@
 from pathlib import Path
 from typing import Any
 
+from runner.cli.overrides import take_options
 from runner.experiment.launcher import Launcher
 from runner.experiment.reproduction import changed_circumstances, changed_results, repeat
+from runner.experiment.run_code import CodeChoice
 from runner.store.stored_run import StoredRun
 
 
 def reproduce(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     """Repeats the run at `path`, and prints what differs. The exit status is 1 if the results do."""
     original = StoredRun(path)
-    repetition = repeat(original, keys, launcher)
+    choice = take_options(CodeChoice, keys).code
+    repetition = repeat(original, keys, launcher, choice)
     for line in changed_circumstances(original.provenance, repetition.provenance):
         print(line)
     if not (original.model_file.exists() or original.checkpoints.exists()):

@@ -43,7 +43,8 @@ class FileConfigSource(file_config_source.FileConfigSource):
             raise ConfigLoadError(f"Config not found : {path}")
         run = StoredRun(path.parent)
         is_saved_config = path.name == run.config_file.name and run.provenance_file.exists()
-        text = to_yaml(run.config) if is_saved_config else read_yaml_text(path)
+        # The run may have been moved from the folder that its config names.
+        text = to_yaml(run.config | {"run_dir": str(run.path)}) if is_saved_config else read_yaml_text(path)
         try:
             config = OmegaConf.load(io.StringIO(text))
             header = self._get_header_dict(_without_markers(text))

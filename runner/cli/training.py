@@ -14,12 +14,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from runner.base.errors import InputError, RunError, report
-from runner.cli import mistakes, presets
+from runner.cli import mistakes, overrides, presets, search
 from runner.cli.commands import COMMANDS
-from runner.cli.planner import is_grid
+from runner.cli.planner import is_grid, planning_with
 from runner.config.settings import Settings
 from runner.experiment import sweeps
 from runner.experiment.launcher import Launcher, reopen
+from runner.experiment.run_code import Choice, CodeChoice, code_for_first_command
 from runner.store.stored_run import StoredRun
 
 Action = Callable[[Settings], None]
@@ -30,14 +31,20 @@ class Job:
     """Hydra's task function. A cluster launcher pickles it, and calls it in another process."""
 
     def __init__(
-        self, launcher: Launcher | None, adjust: sweeps.Adjust | None, instead: Action | None = None
+        self,
+        launcher: Launcher | None,
+        adjust: sweeps.Adjust | None,
+        choice: Choice | None,
+        command: list[str],
+        instead: Action | None = None,
     ):
         self._launcher, self._adjust, self._instead = launcher, adjust, instead
+        self._choice, self._command = choice, command
         self.failure: Exception | None = None
         """The error that a single run ended with, which Hydra itself does not pass on."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Job, (None, self._adjust)
+        return Job, (None, self._adjust, self._choice, self._command)
 
     def __call__(self, composed: DictConfig) -> float | None:
         """Runs the job of a composed config, and returns its objective to the sweeper."""
@@ -53,14 +60,17 @@ class Job:
     def _run_in_sweep(self, composed: DictConfig, hydra_config: Any) -> float | None:
         if self._instead:
             raise SystemExit(report(InputError("This shows one config. Leave out the sweep.")))
-        return sweeps.run_job(
+        objective = sweeps.run_job(
             hydra_config.runtime.output_dir,
             partial(presets.resolved, composed),
             self._launcher,
             self._adjust,
             given=hydra_config.overrides.task,
             is_trial=not is_grid(hydra_config),
+            choice=self._choice,
+            command=self._command,
         )
+        return search.for_sweeper(objective, StoredRun(hydra_config.runtime.output_dir), hydra_config)
 
     def _run_alone(self, composed: DictConfig, hydra_config: Any) -> float | None:
         assert self._launcher is not None
@@ -70,10 +80,11 @@ class Job:
                 config["run_dir"] = f"outputs/{presets.folder_name()}"
             else:  # The user has chosen a folder in Hydra's own way.
                 config["run_dir"] = hydra_config.runtime.output_dir
-        settings = mistakes.check_composed(config, hydra_config.runtime.choices)
         if self._instead:
-            return self._instead(settings)
-        return self._launcher.train(settings).get("objective")
+            return self._instead(mistakes.check_composed(config, hydra_config.runtime.choices))
+        with code_for_first_command(config["run_dir"], config, self._choice).in_use():
+            settings = mistakes.check_composed(config, hydra_config.runtime.choices)
+            return self._launcher.train(settings).get("objective")
 
 
 def run_hydra(
@@ -87,7 +98,9 @@ def run_hydra(
     `adjust` turns a sweep job's saved config into the one to resume with. `instead` replaces the training.
     """
     presets.register(COMMANDS)
-    job = Job(launcher, adjust, instead)
+    options, others = overrides.split_options(CodeChoice, arguments)
+    choice, arguments = None if others == arguments else options.code, others
+    job = Job(launcher, adjust, choice, launcher.command, instead)
 
     def task(composed: DictConfig) -> float | None:
         return job(composed)
@@ -99,7 +112,8 @@ def run_hydra(
     sys.argv[1:] = arguments
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Without it, Hydra prints an error itself and exits.
     try:
-        hydra.main(str(presets.CONF), "config", version_base="1.3")(task)()
+        with planning_with(choice):
+            hydra.main(str(presets.CONF), "config", version_base="1.3")(task)()
     except (Exception, SystemExit) as error:
         if job.failure:
             raise job.failure from job.failure.__cause__
@@ -111,11 +125,11 @@ def run_hydra(
     return 0
 
 
-def with_overrides(arguments: list[str], overrides: list[str]) -> list[str]:
-    """Inserts `overrides` before a command line's own, since Hydra wants all of them in one stretch."""
+def with_overrides(arguments: list[str], added: list[str]) -> list[str]:
+    """Inserts the `added` overrides before a command line's own, since Hydra wants all in one stretch."""
     places = (index for index, each in enumerate(arguments) if "=" in each and not each.startswith("-"))
     place = next(places, len(arguments))
-    return [*arguments[:place], *overrides, *arguments[place:]]
+    return [*arguments[:place], *added, *arguments[place:]]
 
 
 def _with_config_path(arguments: list[str]) -> list[str]:

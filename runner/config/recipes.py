@@ -33,7 +33,9 @@ def locate(target: str) -> Any:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
         owner = getattr(error, "obj", None)
-        if hasattr(owner, "__all__"):
+        if target.startswith("__main__"):
+            cure = "It was defined in a script or notebook, and exists only there. Move it into a module."
+        elif hasattr(owner, "__all__"):
             cure = suggest(target.rpartition(".")[2], owner.__all__)  # type: ignore[union-attr]
         elif isinstance(error, ModuleNotFoundError) and not f"{target}.".startswith(f"{error.name}."):
             cure = f"Install {error.name}, which its module imports."

@@ -15,8 +15,10 @@ from runner.base.signals import SignalWatch, stopped_by
 from runner.config.check import check_config, refuse_changes
 from runner.config.options import OptionError
 from runner.config.settings import Settings
+from runner.experiment.run_code import Choice, CodeChoice, code_for_first_command
 from runner.launch import slurm
 from runner.launch.processes import QUIET_TORCH, launch, under_launcher
+from runner.store.code_import import code_in_use
 from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
 from runner.store.stored_run import StoredRun
@@ -34,7 +36,7 @@ def unique_name() -> str:
 def reopen(run: StoredRun) -> dict[str, Any]:
     """Returns a run's config for another job on it, with `run_dir` set to where the run lies now.
 
-    It also lets the run's custom classes be imported from the folder in which it was started.
+    It also lets the user's modules be found in the folder in which the run was started.
     """
     config = run.config
     if started_in := run.provenance.get("working_directory"):
@@ -56,17 +58,25 @@ class Launcher:
     """When the first job counts as started, in seconds since 1970, if that was before it is launched."""
     owns_process: bool = True
     """False inside a user's program, whose memory allocator must stay as it is."""
+    command: list[str] = field(default_factory=lambda: list(sys.orig_argv), kw_only=True)
+    """The command line that the user typed, which a run records."""
     _has_advanced: bool = field(default=False, init=False)
 
     def train(self, settings: Settings) -> dict[str, Any]:
-        """Trains or continues the run in `settings.run_dir`, and returns its summary."""
+        """Trains or continues the run in `settings.run_dir`, and returns its summary.
+
+        It runs the code that is in use. If none is, it chooses the code as for a run's first command.
+        """
         assert settings.run_dir is not None
+        if not code_in_use():
+            with code_for_first_command(settings.run_dir, settings.as_dict()).in_use():
+                return self.train(settings)
         directory = RunDirectory(settings.run_dir)
         if directory.config_file.exists():
             refuse_changes(directory.config, settings)
         first_step = directory.summary.get("step", 0)
         try:
-            summary = self.start("train", settings)
+            summary = self.start("train", settings, command=self.command)
         except RunError as error:
             if error.exit_status == 1:
                 _record_if_abandoned(directory, str(error))
@@ -124,6 +134,8 @@ class Launcher:
         }
         self.started_at = None
         count = self._count_processes(settings)
+        if (code := code_in_use()) and (self.cluster or count > 1):
+            job["code"] = code.to_json()
         if self.cluster:
             self.cluster.channel.broadcast(job)
         elif count > 1:
@@ -194,17 +206,22 @@ def _record_if_abandoned(directory: RunDirectory, message: str) -> None:
                 record_failure(directory, message)
 
 
-def run(config: Mapping[str, Any]) -> dict[str, Any]:
+def run(config: Mapping[str, Any], *, code: Choice | None = None) -> dict[str, Any]:
     """Trains, or continues, the run that a resolved config describes, and returns its summary.
 
     `config` is plain data with the keys of a run's `config.yaml`; those left out take their defaults.
     A mistake in it, or in the data, raises `runner.InputError`; any other foreseen failure `runner.RunError`.
+
+    If your modules have changed since the run began, `code` must say which version continues it: the run's
+    `saved` copy, or the `current` files.
     """
     if under_launcher():
         raise InputError(
             "runner.run starts its own processes: use training.processes, or torchrun -m runner."
         )
     run_dir = config.get("run_dir") or f"outputs/{unique_name()}"
-    settings = check_config(upgraded_if_saved(config) | {"run_dir": run_dir})
-    with SignalWatch() as signals:
-        return Launcher(signals, owns_process=False).train(settings)
+    choice = None if code is None else CodeChoice.parse({"code": code}).code
+    with code_for_first_command(run_dir, config, choice).in_use():
+        settings = check_config(upgraded_if_saved(config) | {"run_dir": run_dir})
+        with SignalWatch() as signals:
+            return Launcher(signals, owns_process=False).train(settings)

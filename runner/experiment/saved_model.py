@@ -6,19 +6,22 @@ from typing import TYPE_CHECKING, Any
 
 from runner.base.errors import InputError
 from runner.config.check import check_config
-from runner.config.options import OptionError, Options, option
+from runner.config.options import OptionError, option
 from runner.config.overrides import Overrides, for_another_start
 from runner.config.recipes import is_recipe, options_class
 from runner.config.settings import Settings
 from runner.config.training import SINGLE_PROCESS
 from runner.experiment.launcher import Launcher, reopen
+from runner.experiment.run_code import CodeChoice, code_for_run
+from runner.store.code_copy import CodeCopy
+from runner.store.code_import import Code
 from runner.store.stored_run import StoredRun
 
 if TYPE_CHECKING:
     from runner.contracts import Purpose
 
 
-class WeightsChoice(Options):
+class WeightsChoice(CodeChoice):
     """The options that all commands on a saved model have."""
 
     weights: str = option(
@@ -33,6 +36,19 @@ class WeightsChoice(Options):
             return {"source": str(named.resolve()), "weights": "last"}
         return {"source": str(path), "weights": self.weights}
 
+    def code_for(self, path: Path) -> Code:
+        """Returns the code for the run, checkpoint or model file at `path`, and prints what differs today."""
+        if path.is_file() and not self.trust:
+            return Code({})
+        run = StoredRun(CodeCopy.of_weights(path).folder)
+        config = reopen(run) if run.config_file.exists() else {}
+        source = Path(self.locate(path)["source"])
+        is_other_run = CodeCopy.of_weights(source).folder != run.path
+        # The command names `weights` only as data, so another run's code needs the user's trust.
+        if is_other_run and self.code == "saved" and not self.trust:
+            _refuse_other_code(CodeCopy.of_weights(source), CodeCopy(run.path))
+        return code_for_run(run, config, self.code, source if self.trust else None)
+
     def refuse_untrusted_code(self, path: Path) -> None:
         """Refuses a model file that names custom classes, unless `trust` is set.
 
@@ -45,6 +61,15 @@ class WeightsChoice(Options):
                 load(path)
             except InputError as error:
                 raise InputError(str(error).replace("Pass trust=True", "Add trust=true")) from None
+
+
+def _refuse_other_code(theirs: CodeCopy, ours: CodeCopy) -> None:
+    then, now = theirs.checksums(), ours.checksums()
+    if changed := [name for name in then if now.get(name, then[name]) != then[name]]:
+        raise InputError(
+            f"weights: {theirs.folder} was trained with other versions of {', '.join(changed)} than "
+            f"{ours.folder}. Add trust=true to run those, or code=current for today's files."
+        )
 
 
 def output_folder(path: Path, name: str) -> Path:

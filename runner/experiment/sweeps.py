@@ -19,13 +19,13 @@ from runner.config.options import OptionError
 from runner.config.overrides import keys_of
 from runner.config.settings import Settings
 from runner.experiment.launcher import Launcher, RanksOutOfStep, Requeued
+from runner.experiment.run_code import SWEEP_FILE, Choice, code_for_job
 from runner.launch import slurm
 from runner.store.files import read_json, write_json
 from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
 from runner.store.stored_run import StoredRun, runs_in
-
-_SWEEP_FILE = "sweep.json"
+from runner.store.user_modules import modules_named
 
 Adjust = Callable[[dict[str, Any]], dict[str, Any]]
 """Turns a job's saved config into the config that `resume` continues it with."""
@@ -37,7 +37,7 @@ class JobFailed(RunError):
 
 def read_sweep(folder: Path) -> dict[str, Any] | None:
     """Returns the content of a sweep's `sweep.json`, or None if `folder` holds no sweep."""
-    path = folder / _SWEEP_FILE
+    path = folder / SWEEP_FILE
     return read_json(path, "sweep") if path.exists() else None
 
 
@@ -55,7 +55,7 @@ def open_sweep(folder: Path, arguments: Sequence[str], is_planned: bool) -> dict
         "is_planned": is_planned,
         "seed": secrets.randbelow(2**31),
     }
-    write_json(folder / _SWEEP_FILE, sweep)
+    write_json(folder / SWEEP_FILE, sweep)
     return sweep
 
 
@@ -86,28 +86,32 @@ def run_job(
     adjust: Adjust | None,
     given: Sequence[str] = (),
     is_trial: bool = False,
+    choice: Choice | None = None,
+    command: Sequence[str] = (),
 ) -> float | None:
     """Trains one job of a sweep in `folder`, and returns its objective.
 
     `compose` returns the job's config, and `given` are its overrides. `launcher` is None in a process that a
     cluster launcher has started. `adjust` is given by `resume`, which prefers a job's saved config. A trial
-    is a job whose values a search has chosen.
+    is a job whose values a search has chosen. `choice` is the key `code` of the user's `command`.
 
     A failure raises `JobFailed`, which leaves the other jobs to run. A signal ends the whole sweep.
     """
     directory = RunDirectory(folder)
     try:
-        is_saved = directory.config_file.exists()
-        if is_trial and is_saved:
-            _check_repeated_trial(directory, with_run_dir(compose(), directory), given)
-        config = directory.config if adjust and is_saved else with_run_dir(compose(), directory)
-        if adjust:
-            config = adjust(config) | {"run_dir": str(directory.path)}
-            if directory.is_finished and not config.get("resume", {}).get("extend_to"):
-                return directory.summary.get("objective")
-        settings = check_config(config)
-        summary = launcher.train(settings) if launcher else _train_remotely(settings)
-        return summary.get("objective")
+        with code_for_job(directory, choice).in_use() as code:
+            is_saved = directory.config_file.exists()
+            if is_trial and is_saved:
+                _check_repeated_trial(directory, with_run_dir(compose(), directory), given)
+            config = directory.config if adjust and is_saved else with_run_dir(compose(), directory)
+            if adjust:
+                config = adjust(config) | {"run_dir": str(directory.path)}
+                if directory.is_finished and not config.get("resume", {}).get("extend_to"):
+                    return directory.summary.get("objective")
+            code.include(modules_named(config))
+            settings = check_config(config)
+            summary = launcher.train(settings) if launcher else _train_remotely(settings, command)
+            return summary.get("objective")
     except JobFailed:
         raise
     except Exception as error:
@@ -140,12 +144,12 @@ def _check_repeated_trial(trial: StoredRun, config: dict[str, Any], given: Seque
         raise JobFailed(f"{trial.path} has failed before: see its run.log.")
 
 
-def _train_remotely(settings: Settings) -> dict[str, Any]:
+def _train_remotely(settings: Settings, command: Sequence[str]) -> dict[str, Any]:
     """Trains in a process that submitit has started, where no launcher exists yet."""
     signals = SignalWatch()
     try:
         with signals:
-            return _train_with_other_tasks(Launcher(signals), settings)
+            return _train_with_other_tasks(Launcher(signals, command=list(command)), settings)
     except RunError as error:
         if error.exit_status == 128 + signal.SIGUSR2 and not isinstance(error, Requeued):
             # submitit warns of the time limit with this signal. Now that all is saved, its handler requeues.
@@ -178,7 +182,7 @@ def _train_with_other_tasks(launcher: Launcher, settings: Settings) -> dict[str,
         cluster.leave()
 
 
-def finish(folder: Path, launcher: Launcher, adjust: Adjust) -> None:
+def finish(folder: Path, launcher: Launcher, adjust: Adjust, choice: Choice) -> None:
     """Continues each planned job that is not finished. Several commands that do so at once share the jobs."""
     failures = []
     queue = [(job, 0) for job in runs_in(folder)]
@@ -186,7 +190,7 @@ def finish(folder: Path, launcher: Launcher, adjust: Adjust) -> None:
         lock_file = folder / f".turn_{fingerprint(str(job.path.relative_to(folder)))}"
         try:
             with FileLock(lock_file, seconds_to_wait):
-                run_job(job.path, lambda: job.config, launcher, adjust)  # noqa: B023
+                run_job(job.path, lambda: job.config, launcher, adjust, choice=choice)  # noqa: B023
         except Timeout:
             if launcher.signals.received:
                 raise stopped_by(launcher.signals.received, "Another command is running the rest.") from None

@@ -1,8 +1,11 @@
 """Runs one job, given as plain data, on this rank."""
 
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from runner.base.assets import keeping_assets
@@ -21,8 +24,10 @@ from runner.launch.watchdog import Watchdog
 from runner.parallel.devices import claim_device, is_accelerator, keep_freed_memory, torch_switches
 from runner.parallel.world import World
 from runner.report.console import logging_to_console
+from runner.store.code_import import Code, code_in_use
 from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
+from runner.store.user_modules import sources_for
 
 if TYPE_CHECKING:
     from runner.parallel.cluster import Cluster
@@ -46,6 +51,19 @@ def _threads(context: Context, job: str) -> int | None:
     return choose_threads(torch.get_num_threads(), used_before)
 
 
+@contextmanager
+def _restoring_generators(device: torch.device) -> Iterator[None]:
+    """Gives the calling program its global random number generators back as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [device] if is_accelerator(device) else []
+    try:
+        with torch.random.fork_rng(devices, device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
 def run_on_rank(
     job: Mapping[str, Any], cluster: "Cluster | None", signals: SignalWatch, settings: Settings | None = None
 ) -> Any:
@@ -53,7 +71,16 @@ def run_on_rank(
 
     The process that made the job passes its `settings`, so that the config is not checked again.
     """
-    settings = settings or check_config(job["config"])
+    code = code_in_use() or (
+        Code.from_json(job["code"]) if "code" in job else Code(sources_for(job["config"]))
+    )
+    with code.in_use():
+        return _run_watched(job, cluster, signals, settings or check_config(job["config"]))
+
+
+def _run_watched(
+    job: Mapping[str, Any], cluster: "Cluster | None", signals: SignalWatch, settings: Settings
+) -> Any:
     training, owns_process = settings.training, job.get("owns_process", False)
     rank, size, store = (cluster.rank, cluster.size, cluster.new_store()) if cluster else (0, 1, None)
 
@@ -68,6 +95,7 @@ def run_on_rank(
             keep_freed_memory(world.device)
         context = Context(settings, world, signals, job["started_at"])
         with (
+            nullcontext() if owns_process else _restoring_generators(world.device),
             keeping_assets(context.directory.assets, may_write=job["name"] == "train"),
             logging_to_console(world.is_main),
             torch_switches(training, context.dtype, training.threads or _threads(context, job["name"])),

@@ -3,7 +3,7 @@
 import bisect
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -29,14 +29,18 @@ from runner.launch import slurm
 from runner.parallel.devices import device_name
 from runner.parallel.world import raised_by_all
 from runner.report.console import logging_to_file
+from runner.store.checkpoints import list_checkpoints
+from runner.store.code_copy import CodeCopy
+from runner.store.code_import import Code, code_in_use
+from runner.store.files import DamagedFile
 from runner.store.provenance import Provenance, record_failure
 from runner.store.run_directory import to_yaml
 
 log = logging.getLogger(__name__)
 
 
-def train(context: Context) -> dict[str, Any]:
-    """Trains or continues a run on this rank, and returns its summary."""
+def train(context: Context, command: Sequence[str] = ()) -> dict[str, Any]:
+    """Trains or continues a run on this rank, and returns its summary. The user has typed `command`."""
     world, directory = context.world, context.directory
     with ExitStack() as stack:
         if not world.no_timeout.on_main(lambda: stack.enter_context(_claimed(context))):
@@ -51,11 +55,7 @@ def train(context: Context) -> dict[str, Any]:
         fingerprints = world.no_timeout.on_main(partial(_check_data, context, workload.task_data, statistics))
         workload.warn_of_idle_devices(context)
         run = assemble(
-            context,
-            workload,
-            statistics,
-            stack,
-            lambda state: world.no_timeout.on_main(partial(_record_start, context, state, fingerprints)),
+            context, workload, statistics, stack, partial(_start, context, fingerprints, command, stack)
         )
         try:
             stop = fit(run)
@@ -140,6 +140,16 @@ def _weights_fingerprint(path: Path) -> str:
     return fingerprint(None, [path] if path.is_file() else sorted(models or path.rglob("manifest.json")))
 
 
+def _note_edits_since(source: Path, provenance: Provenance) -> None:
+    """Names the modules that differ from those of the run that `init_from` names, whose code never runs."""
+    sources = _code().sources
+    with suppress(DamagedFile):
+        theirs = CodeCopy.of_weights(source).checksums()
+        if changed := [s.file for name, s in sources.items() if theirs.get(name, s.sha256) != s.sha256]:
+            log.info("init_from: its run had other versions of %s. Today's are used.", ", ".join(changed))
+            provenance.record["init_from_edits"] = changed
+
+
 def _refuse_amending_nothing(resume: Resume) -> None:
     """Refuses the `resume.*` options for a new run."""
     for key, value in resume.as_dict().items():
@@ -193,7 +203,35 @@ def _amend(amendments: list[dict[str, Any]], resume: Resume, state: RunState) ->
         bisect.insort(amendments, {"step": state.step, **resume.as_dict()}, key=lambda each: each["step"])
 
 
-def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+def _start(
+    context: Context,
+    fingerprints: Mapping[str, str],
+    command: Sequence[str],
+    stack: ExitStack,
+    state: RunState,
+) -> dict[str, Any]:
+    """Records this start, and returns the provenance's essentials. Later imports go to the run's `code/`."""
+    essentials = context.world.no_timeout.on_main(
+        partial(_record_start, context, state, fingerprints, command)
+    )
+    code, copy = _code(), CodeCopy(context.directory.path)
+    # Any rank or loader worker may be the only one to import a module.
+    if not context.world.is_main:
+        copy.add(code.sources)
+    code.copies.append(copy)
+    stack.callback(code.copies.remove, copy)
+    return essentials
+
+
+def _code() -> Code:
+    code = code_in_use()
+    assert code is not None
+    return code
+
+
+def _record_start(
+    context: Context, state: RunState, fingerprints: Mapping[str, str], command: Sequence[str]
+) -> dict[str, Any]:
     """Records this start in the provenance and the summary, and returns the provenance's essentials."""
     world, training = context.world, context.settings.training
     provenance = Provenance(context.directory)
@@ -209,7 +247,12 @@ def _record_start(context: Context, state: RunState, fingerprints: Mapping[str, 
     }
     if context.settings.init_from and "init_from" not in provenance.record:
         provenance.record["init_from"] = _weights_fingerprint(Path(context.settings.init_from))
-    provenance.record_start(state.step, fingerprints, layout)
+        _note_edits_since(Path(context.settings.init_from), provenance)
+    is_resumed = state.step > 0 or bool(list_checkpoints(context.directory.checkpoints))
+    CodeCopy(context.directory.path).keep(_code().sources, state.step if is_resumed else None)
+    provenance.record_start(state.step, fingerprints, layout, command, context.settings.as_dict())
+    if missing := ", ".join(provenance.record["code_not_kept"]):
+        log.info("This run cannot be reproduced from its directory alone, which has no copy of %s.", missing)
     context.directory.update_summary(status="running", step=state.step)
     if context.settings.stats.mode == "update":
         context.index.save()

@@ -1,13 +1,14 @@
 """Writes and reads a model file: the whole weights, and the recipe that rebuilds the model."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +22,14 @@ from runner.contracts import Recipe, named_tensors
 from runner.parallel.deferred import Deferred
 from runner.parallel.shards import local, local_index
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
+from runner.store.code_copy import CodeCopy
+from runner.store.code_import import code_in_use, code_with
 from runner.store.files import DamagedFile, blaming_a_full_disk, write_atomically
 from runner.store.stored_run import StoredRun
 from runner.store.tensors import SavedTensors, can_be_saved, checksum, read_part, serialised, unread
 from runner.store.upgrade import FORMAT, upgraded
+
+log = logging.getLogger(__name__)
 
 MULTI_TASK = "runner.MultiTask"
 HALVES = (torch.float16, torch.bfloat16)
@@ -239,14 +244,23 @@ def _from_run(run: StoredRun, weights: str) -> SavedModel:
 
 
 def load(
-    path: Path | str, *, weights: str = "last", branch: str | None = None, trust: bool = False
+    path: Path | str,
+    *,
+    weights: str = "last",
+    branch: str | None = None,
+    trust: bool = False,
+    code: Literal["saved", "current"] = "saved",
 ) -> nn.Module:
     """Opens a saved model for inference in physical units: on the CPU, in evaluation mode.
 
     `path` is a model file, a checkpoint or a run directory, whose `weights` may also be `best`, `ema` or
     `best_ema`. `branch` picks one task's model out of several. A model made of classes from outside this
     package needs `trust=True`, since building it imports and runs the code that the file names.
+    That code is the `saved` copy in the run's `code/`, or with `code="current"` today's files. Modules that
+    your program has imported stay as they are.
     """
+    if code not in ("saved", "current"):
+        raise OptionError("code", code, f"not a valid choice. {suggest(code, ('saved', 'current'))}")
     saved = read_model(Path(path).expanduser(), weights)
     # Built alone, a task's model would follow its own options where it was trained with the first task's.
     is_picked = branch in saved.branches and (trust or not foreign_target(saved.recipe))
@@ -254,9 +268,22 @@ def load(
         saved = saved.branch(branch, "branch")
     if not trust and (target := foreign_target(saved.recipe)):
         raise InputError(f"{path} would run {target}, which is no model of runner's. Pass trust=True.")
-    with nullcontext() if trust else _within_its_weights(saved, path):
+    with _importing(Path(path).expanduser(), saved, code) if trust else _within_its_weights(saved, path):
         module = saved.build().eval()
     return module.get_submodule(f"tasks.{branch}") if is_picked else module
+
+
+def _importing(path: Path, saved: SavedModel, code: str) -> AbstractContextManager[object]:
+    """Returns a context in which imports give the chosen code of the run that `path` belongs to."""
+    copy = CodeCopy.of_weights(path)
+    if not (foreign_target(saved.recipe) and copy.exists):
+        return nullcontext()
+    if code == "current":
+        return code_with(copy.todays()).in_use()
+    chosen = code_with(copy.read())
+    if chosen is not code_in_use() and (changed := ", ".join(copy.differences())):
+        log.warning("Today's files differ from those in %s: %s. The copy is used.", copy.path, changed)
+    return chosen.in_use()
 
 
 @contextmanager

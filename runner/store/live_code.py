@@ -1,0 +1,96 @@
+"""Examines code that is loaded already. Python keeps no module's text, so only its bytecode can tell."""
+
+import hashlib
+import inspect
+import struct
+import sys
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import psutil
+
+from runner.store.user_modules import Source, file_of, is_library, modules_named
+
+
+def was_edited_since_import(module: ModuleType, source: Source) -> bool:
+    """Tells whether a module's file, read as `source`, no longer fits its functions or its bytecode file."""
+    status = Path(source.origin).stat()
+    # The time at which a process began is known only to about a second.
+    is_older = status.st_ctime < psutil.Process().create_time() - 2
+    if is_older or type(vars(module).get("__loader__")) is not SourceFileLoader:
+        return False
+    with suppress(OSError, struct.error):
+        flags, *stamp = struct.unpack_from("<3I", Path(vars(module).get("__cached__") or "").read_bytes(), 4)
+        if not flags and not sys.dont_write_bytecode and stamp != [int(status.st_mtime), status.st_size]:
+            return True
+    try:
+        compiled = set(_nested(compile(source.content, source.origin, "exec", dont_inherit=True)))
+    except (SyntaxError, ValueError):
+        return True
+    own = (each.__code__ for value in list(vars(module).values()) for each in _functions_of(value))
+    return any(code.co_filename == file_of(module) and code not in compiled for code in own)
+
+
+def not_among(kept: Container[str], config: Any) -> list[str]:
+    """Returns the `_target_`s of a config whose modules are neither installed nor among the `kept` ones."""
+    found = []
+    for target in modules_named(config):
+        name = target
+        while name and name not in sys.modules:
+            name = name.rpartition(".")[0]
+        is_installed = name in sys.stdlib_module_names or is_library(name, file_of(sys.modules.get(name)))
+        if name == "__main__" or (name and name not in kept and not is_installed):
+            found.append(target)
+    return found
+
+
+def digests_of_main(config: Any) -> dict[str, str]:
+    """Returns a digest of each class or function of a script or notebook that a config uses.
+
+    Those that they refer to count too. The values of global variables do not.
+    """
+    known = vars(sys.modules["__main__"])
+    names = [name.split(".")[1] for name in modules_named(config) if name.startswith("__main__.")]
+    digests = {}
+    for name in names:
+        value = known.get(name)
+        is_defined_there = inspect.isfunction(value) or inspect.isclass(value)
+        if name not in digests and is_defined_there and value.__module__ == "__main__":
+            functions = list(_functions_of(value))
+            codes = [code for function in functions for code in _nested(function.__code__)]
+            parts = [(code.co_code, code.co_names, _literal(code.co_consts)) for code in codes]
+            defaults = [_literal(function.__defaults__) for function in functions]
+            digests[name] = hashlib.sha256(repr((parts, defaults)).encode()).hexdigest()
+            names += [base.__name__ for base in getattr(value, "__bases__", ())]
+            names += [each for code in codes for each in code.co_names]
+    return {f"__main__.{name}": digest for name, digest in digests.items()}
+
+
+def _literal(value: object) -> object:
+    """Describes a constant in the same way in every process."""
+    if isinstance(value, tuple):
+        return [_literal(item) for item in value]
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    return value if isinstance(value, int | float | complex | str | bytes) else type(value).__name__
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    """Yields `code`, and that of every function and class that is defined in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _functions_of(value: Any) -> Iterator[FunctionType]:
+    """Yields a function itself, or the methods that a class defines, without their decorators."""
+    for member in vars(value).values() if issubclass(type(value), type) else [value]:
+        inner = member.fget if type(member) is property else member
+        is_function = type(inner) in (FunctionType, staticmethod, classmethod)
+        if is_function and isinstance(function := inspect.unwrap(inner), FunctionType):  # type: ignore[arg-type]
+            yield function
