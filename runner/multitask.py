@@ -65,10 +65,10 @@ def _shapes(module: nn.Module) -> dict[str, Any]:
 
 
 def compare_shared_modules(tasks: Mapping[str, nn.Module], shared: Sequence[str]) -> None:
-    """Refuses to share modules of different classes, and warns of attributes that differ.
+    """Refuses to share modules of different classes, or with different attributes.
 
-    A different class computes a different function. A different attribute, such as a dropout probability, may
-    be harmless.
+    The first task's module would compute something else than the other task's config says. A different
+    dropout probability changes no prediction, so it only gives a warning.
     """
     for path, task, kept, dropped in _shared_pairs(tasks, shared):
         _compare(kept, dropped, path, next(iter(tasks)), task)
@@ -90,7 +90,9 @@ def _compare(kept: nn.Module, dropped: nn.Module, path: str, first: str, task: s
             wanted = _name_or_value(value)
             if isinstance(wanted, int | float | str | tuple) and str(used) != str(wanted) and key[0] != "_":
                 problem = f"{name} runs with {key}={used} of task {first}, not the {wanted} of {task}"
-                log.warning("shared: %s, which only an export of that branch alone would follow.", problem)
+                if "drop" not in f"{type(kept_modules[name]).__name__} {key}".lower():
+                    raise InputError(f"shared: {problem}. Give both the same, or share less.")
+                log.warning("shared: %s. That task's own modules do use its value.", problem)
 
 
 def _name_or_value(attribute: Any) -> Any:

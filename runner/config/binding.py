@@ -5,7 +5,8 @@ activation function changes no shape, but invalidates the weights. Each option d
 `option(binds=...)`. The same rule serves `shared`, `init_from` and `init.architecture`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -109,3 +110,28 @@ def refuse_conflicts(recipes: Mapping[str, Mapping[str, Any]], shared: Sequence[
                 if each.rules and each.binds_module(path, prefix):
                     problem = f"task {first} has {each.first}, and they share '{path}'. Give both the same."
                     raise OptionError(f"tasks.{name}.model.{each.key}", each.second, problem)
+
+
+def model_keys(config: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Returns the dotted key of each model option that a config spells out, at the top and in its tasks."""
+    keys = []
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            keys += model_keys(value, f"{prefix}{key}.")
+        elif _is_model_key(f"{prefix}{key}"):
+            keys.append(f"{prefix}{key}")
+    return [key for key in keys if key.rpartition(".")[2] != "model"]
+
+
+def _is_model_key(key: str) -> bool:
+    return bool(re.match(r"(tasks\.[^.]+\.)?model(\.|$)", key))
+
+
+def with_changes_allowed(config: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Returns `config` with the model options among `keys` added to `init.may_change`, under `init_from`."""
+    init = config.get("init", {})
+    listed = (init.get("may_change") or []) if isinstance(init, Mapping) else None
+    if not config.get("init_from") or not isinstance(listed, list):
+        return dict(config)
+    given = [key for key in keys if _is_model_key(key) and key not in listed]
+    return {**config, "init": {**init, "may_change": listed + given}}

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from runner.base.errors import InputError
 from runner.config.training import Training
 from runner.contracts import MicroBatch, Outcome, Progress, Task
 from runner.engine.diagnostics import UpdateDiagnostics
@@ -16,15 +14,10 @@ from runner.engine.guards import diagnose
 from runner.engine.loss_scaler import LossScaler
 from runner.engine.objective import seed_all_ranks_alike
 from runner.optim.groups import ParameterGroups
+from runner.optim.saved_state import HeldOptimizer, MakeOptimizer, saved_shares
+from runner.optim.trial import OptimizerTrial
 from runner.parallel.model import ShardedModel
 from runner.parallel.optimizer_shards import OptimizerShard
-from runner.store.tensors import can_be_saved, read_part
-
-MakeOptimizer = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
-"""Builds an optimizer from its parameter groups."""
-
-_NUMBER_SUFFIX = "#"
-"""In a checkpoint, marks an entry of the optimizer's state that is a Python number and not a tensor."""
 
 
 class GradientRule:
@@ -32,7 +25,10 @@ class GradientRule:
 
     It implements `UpdateRule`. The optimizer works on the tensors of `shard`, which are all parameters or, at
     a higher ZeRO stage, this rank's part of them. The functions in `before_step` are called after clipping.
+    `make_trial` is given for a custom optimizer, to test it.
     """
+
+    is_in_doubt = False
 
     def __init__(
         self,
@@ -43,6 +39,7 @@ class GradientRule:
         training: Training,
         diagnostics: UpdateDiagnostics,
         before_step: Sequence[Callable[[Progress], None]] = (),
+        make_trial: Callable[[], OptimizerTrial] | None = None,
     ) -> None:
         self._model = model
         self._shard = shard
@@ -54,14 +51,32 @@ class GradientRule:
         self._max_nans_in_a_row = training.nan_skips
         self._scaler = LossScaler(training.precision == "fp16")
         self._nans_in_a_row = 0
-        self._has_stepped = False
+        self._make_trial = make_trial
         self.reset()
+        world = model.world
+        shares = world.host.gather(self._held.share if self._held else None)
+        self._shares = set(filter(None, shares))
+        """A digest of each different part of the parameters that some rank's optimizer updates."""
+        self._saves_tree = shares.index(shares[world.rank]) == world.rank
+        self._splits_tensors = any(world.host.gather(any(map(shard.state_index, shard.tensors))))
+
+    def check_optimizer(self) -> None:
+        """Refuses a custom optimizer that could not be resumed or sharded. All ranks must call it."""
+        if self._make_trial:
+            with self._model.world.no_timeout.failing_together():
+                trial = self._make_trial()
+                trial.check_resuming()
+                self._check_sharding(trial)
+
+    def _check_sharding(self, trial: OptimizerTrial) -> None:
+        if len(self._shares) > 1:
+            trial.check_sharding(self._splits_tensors)
 
     def reset(self) -> None:
-        """Builds a new optimizer, which has no state."""
+        """Builds a new optimizer, which has no state. All ranks must call it."""
         groups = self._groups.for_optimizer(self._shard.tensors)
         # If there are more ranks than parameters, some ranks have nothing to optimize.
-        self._optimizer = self._make_optimizer(groups) if groups else None
+        self._held = HeldOptimizer(self._make_optimizer, groups, self._shard.state_index) if groups else None
 
     def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
         """Makes one optimizer step, or skips the step if the loss or the gradient is not finite."""
@@ -121,88 +136,36 @@ class GradientRule:
     def _step(self, progress: Progress) -> None:
         """Steps the optimizer on this rank's shard, and brings the new weights back into the model."""
         self._shard.fetch()
-        if self._optimizer:
-            self._groups.schedule(self._optimizer, progress.clock, progress.clock_end)
+        if self._held:
+            self._groups.schedule(self._held.optimizer, progress.clock, progress.clock_end)
             # With a tensor's name in the seed, ranks that own different tensors draw different numbers.
             seed_all_ranks_alike(self._model.world, progress, "optimizer", next(iter(self._shard.tensors)))
-            if self._has_stepped:
-                self._optimizer.step()
-            else:
-                _checked_first_step(self._optimizer)
-                self._has_stepped = True
+            self._held.step()
         self._shard.publish()
 
     def state_bytes(self) -> int:
         """Returns the size of the tensors in this rank's optimizer state."""
-        if not self._optimizer:
-            return 0
-        states = self._optimizer.state.values()
-        return sum(value.nbytes for state in states for value in state.values() if isinstance(value, Tensor))
+        return self._held.state_bytes() if self._held else 0
 
     def state(self) -> dict[str, Tensor]:
         """Returns the optimizer state that this rank saves, under names such as `PARAMETER/exp_avg`.
 
         All ranks must call it. The tensors are whole, so that a run can resume with any sharding.
         """
-        saved = {}
+        saved = self._held.state(self._shard.full_state, self._saves_tree) if self._held else {}
         if self._model.world.is_main:
             counters = [self._scaler.scale, self._scaler.clean_steps, self._nans_in_a_row]
             saved["counters"] = torch.tensor(counters, dtype=torch.float64)
-        for name, tensor in self._shard.tensors.items():
-            state = self._optimizer.state.get(tensor, {}) if self._optimizer else {}
-            for entry, value in sorted(state.items()):
-                if value is None:
-                    continue
-                if isinstance(value, int | float):
-                    entry += _NUMBER_SUFFIX
-                    value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-                if (full := self._shard.full_state(name, value)) is not None:
-                    saved[f"{name}/{entry}"] = full
         return saved
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
-        """Loads this rank's part of the state. `saved` holds the results of `state` from all ranks."""
+        """Loads this rank's part of the results of `state` from all ranks. All ranks must call it."""
         self._scaler.scale = float(saved["counters"][0])
         self._scaler.clean_steps, self._nans_in_a_row = map(int, saved["counters"][1:])
-        if not self._optimizer:
-            return
-        names = [name for group in self._optimizer.param_groups for name in group["param_names"]]
-        indices = {name: index for index, name in enumerate(names)}
-        states: dict[int, dict[str, Any]] = {}
-        for key in saved:
-            name, _, entry = key.rpartition("/")
-            if name not in indices:
-                continue
-            parameter = self._shard.tensors[name]
-            value = read_part(saved, key, self._shard.state_index(name))
-            if value.shape == parameter.shape and value.ndim:
-                # Fused optimizers need a parameter and its state to have the same memory layout.
-                value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-            state = states.setdefault(indices[name], {})
-            is_number = entry.endswith(_NUMBER_SUFFIX)
-            state[entry.removesuffix(_NUMBER_SUFFIX)] = value.item() if is_number else value
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": states})
-
-
-def _checked_first_step(optimizer: torch.optim.Optimizer) -> None:
-    """Steps the optimizer, and raises an `InputError` if its state cannot be saved.
-
-    The first step creates the state. Without this check, the run would fail at a checkpoint hours later.
-    """
-    options_before = _group_options(optimizer)
-    optimizer.step()
-    if _group_options(optimizer) != options_before:
-        raise InputError("optimizer: it keeps state in its param_groups, which cannot be saved or sharded.")
-    for state in optimizer.state.values():
-        for entry, value in state.items():
-            if not isinstance(value, int | float | None) and not can_be_saved(value):
-                raise InputError(
-                    f"optimizer: its state '{entry}' is not a plain tensor or number, so it cannot be saved."
-                )
-
-
-def _group_options(optimizer: torch.optim.Optimizer) -> str:
-    """Returns a snapshot of everything in the parameter groups except the parameters."""
-    return repr(
-        [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
-    )
+        with self._model.world.no_timeout.failing_together():
+            if self._make_trial and set(saved_shares(saved)) not in (set(), self._shares):
+                trial = self._make_trial()
+                self._check_sharding(trial)
+                trial.check_moving(self._splits_tensors)
+            if self._held:
+                self._held.restore(saved)

@@ -4,7 +4,6 @@ One update makes several measurements in turn. Each measurement runs a new forwa
 batch, and then moves the weights. The filter's own arithmetic is in `runner.optim.kalman`.
 """
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,8 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from runner.base.errors import RunError
 from runner.contracts import Batch, Measurement, MicroBatch, Outcome, Progress, Task
 from runner.engine.diagnostics import UpdateDiagnostics
+from runner.engine.divergence import ResidualTrend
 from runner.engine.guards import diagnose
 from runner.engine.objective import Objective, seed_forward_pass
 from runner.multitask import BranchTask
@@ -22,11 +23,9 @@ from runner.optim.kalman import LKF, flat_indices
 from runner.parallel.devices import free_memory_bytes
 from runner.parallel.flat import FlatView
 from runner.parallel.model import ShardedModel
+from runner.parallel.world import raised_by_all
 
-log = logging.getLogger(__name__)
-
-_WINDOW = 20
-_DIVERGENCE_FACTOR = 4.0
+_TRENDS = "trends/"
 
 
 class MeasuredResiduals(NamedTuple):
@@ -41,33 +40,6 @@ class MeasuredResiduals(NamedTuple):
     num_residuals: float
 
 
-class _DivergenceWarning:
-    """Averages the residuals over windows of measurements, and warns if a mean is far above the best one."""
-
-    def __init__(self) -> None:
-        self._window: list[float] = []
-        self._best_mean = math.inf
-
-    def add(self, residual: float, kind: str, step: int) -> None:
-        """Adds the mean absolute residual of one measurement. `kind` and `step` are for the warning."""
-        self._window.append(residual)
-        if len(self._window) < _WINDOW:
-            return
-        mean = sum(self._window) / _WINDOW
-        self._window = []
-        if mean > _DIVERGENCE_FACTOR * self._best_mean:
-            log.warning(
-                "The Kalman filter diverges at step %d: the residuals of '%s' have grown from %.3g to %.3g. "
-                "Try a larger batch, or another optimizer.",
-                step,
-                kind,
-                self._best_mean,
-                mean,
-            )
-            self._best_mean = math.inf
-        self._best_mean = min(self._best_mean, mean)
-
-
 class KalmanRule:
     """Updates the weights as the LKF optimizer of DeePMD-kit does. It implements `UpdateRule`.
 
@@ -78,7 +50,6 @@ class KalmanRule:
         self._model = model
         self._filter = kalman
         self._diagnostics = diagnostics
-        self._warnings: dict[tuple[str, str], _DivergenceWarning] = defaultdict(_DivergenceWarning)
         world = model.world
         with world.host.failing_together():
             # The covariances may take a third of the memory, since a checkpoint briefly holds two copies.
@@ -90,6 +61,15 @@ class KalmanRule:
         """Gives the filter its initial covariances."""
         world = self._model.world
         self._filter.allocate(world.device, world.rank, world.size)
+        self._trends: dict[str, ResidualTrend] = defaultdict(ResidualTrend)
+        self._watched: dict[str, ResidualTrend] = {}
+        """The trends that the latest update has added to, by the kind of measurement."""
+        self._watched_step = -1
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the latest update's residuals are high, which may be the start of a divergence."""
+        return any(trend.high for trend in self._watched.values())
 
     def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
         """Makes the task's `measurements` in turn. The outcome holds the loss from before the first one."""
@@ -131,10 +111,26 @@ class KalmanRule:
             raise diagnose(self._model, {f"{measurement.kind} residuals": total}, progress.step)
         self._diagnostics.record_norms(progress, self._model.gradients(), 1.0)
         self._model.clear_gradients()
-        if num_samples:
-            warning = self._warnings[data_name, measurement.kind]
-            warning.add(total / num_samples, measurement.kind, progress.step)
+        if total:
+            self._refuse_divergence(total / num_samples, measurement.kind, data_name, progress.step)
         return MeasuredResiduals(gradient, total, num_samples, num_residuals)
+
+    def _refuse_divergence(self, residual: float, kind: str, data_name: str, step: int) -> None:
+        """Follows each step's first residual of a kind, which is from before the filter fitted that batch."""
+        if step != self._watched_step:
+            self._watched, self._watched_step = {}, step
+        if kind in self._watched:
+            return
+        trend = self._watched[kind] = self._trends[f"{data_name}/{kind}"]
+        if trend.add(residual, self._filter.options.divergence_factor or math.inf):
+            raise raised_by_all(
+                RunError(
+                    f"The Kalman filter diverges: in the {len(trend.high)} steps up to step {step}, the "
+                    f"residuals of '{kind}' have grown from {trend.usual:.3g} to {residual:.3g}. Any "
+                    "periodic checkpoint is from before that. Try a larger batch, or another optimizer. If "
+                    "the data itself gets harder in its order, resume with optimizer.divergence_factor=null."
+                )
+            )
 
     def _loss_for_display(
         self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress
@@ -185,9 +181,13 @@ class KalmanRule:
     def state(self) -> dict[str, Tensor]:
         """Returns this rank's covariances, and on rank 0 also the counters that all ranks have in common."""
         if self._model.world.is_main:
-            return self._filter.state() | {"counters": self._filter.counters()}
+            trends = {f"{_TRENDS}{key}": trend.state() for key, trend in self._trends.items()}
+            return self._filter.state() | trends | {"counters": self._filter.counters()}
         return self._filter.state()
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         """Loads this rank's part of the state. `saved` holds the results of `state` from all ranks."""
         self._filter.restore(saved["counters"], saved)
+        for key in saved:
+            if key.startswith(_TRENDS):
+                self._trends[key.removeprefix(_TRENDS)].restore(saved[key])

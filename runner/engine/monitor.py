@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
+from runner.base.errors import InputError
 from runner.contracts import Outcome, Progress, UpdateRule
 from runner.data.loader import RankBatch
 from runner.data.plan import Cursor
@@ -16,7 +17,7 @@ from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.parallel.devices import device_usage, peak_memory_bytes
-from runner.parallel.world import World
+from runner.parallel.world import World, raised_by_all
 from runner.report.reporter import Reporter
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Monitor:
     _first_step_seconds: float = 0.0
     _total_seconds: float = 0.0
     _num_steps: int = 0
+    _has_had_terms: bool = False
     _has_warned_of_no_terms: bool = False
     _step_started_at: float = 0.0
     _interval_flops: float = 0.0
@@ -89,9 +91,7 @@ class Monitor:
             if name.partition("/")[0] == "loss"
         }
         state.accumulate(run_values | losses)
-        if len(losses) == 1 and not self._has_warned_of_no_terms:
-            self._has_warned_of_no_terms = True
-            log.warning("The task counted no loss term in step %d, so it learnt nothing there.", state.step)
+        self._check_learning(state, has_terms=len(losses) != 1)
         if self.costs:
             self._interval_flops += self.costs[data.name].flops * data.splits["train"].sizes[ids].sum()
         if self.timeline.settings.diagnostics.samples:
@@ -100,6 +100,17 @@ class Monitor:
         if self.timeline.log_due(state):
             self._log_interval(state, progress)
             self._log_gradient_norms(state.step)
+
+    def _check_learning(self, state: RunState, has_terms: bool) -> None:
+        """Warns of the first batch without labels, and stops a run whose first epoch has had none at all."""
+        self._has_had_terms |= has_terms or state.step != self._num_steps  # An earlier start may have had.
+        has_seen_all = state.cursor.samples >= self.timeline.plan.epoch_samples
+        if not self._has_had_terms and (has_seen_all or state.step == state.total_steps):
+            problem = f"The task has counted no loss term in {state.step} steps, so the model learns nothing."
+            raise raised_by_all(InputError(f"{problem} Check that data.train has the labels of this loss."))
+        if not has_terms and not self._has_warned_of_no_terms:
+            self._has_warned_of_no_terms = True
+            log.warning("The task counted no loss term in step %d, so it learnt nothing there.", state.step)
 
     def _time_step(self) -> None:
         now = time.perf_counter()

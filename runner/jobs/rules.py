@@ -3,24 +3,31 @@
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+import torch
 
 from runner.base.errors import InputError
 from runner.config.options import OptionError
 from runner.config.recipes import arguments_of, build, locate
 from runner.config.settings import Settings
 from runner.contracts import ElementwiseOptimizer, Progress, Task, UpdateRule
+from runner.data.loader import seed_host_generators
 from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.gradient_rule import GradientRule
 from runner.engine.kalman_rule import KalmanRule
 from runner.engine.scaled_kalman_rule import ScaledKalmanRule
-from runner.optim.groups import ParameterGroups
+from runner.optim.groups import ParameterGroups, gives_momentum
 from runner.optim.kalman import LKF
 from runner.optim.muon import Muon
-from runner.optim.options import LKFOptions
-from runner.optim.schedules import Schedule
+from runner.optim.options import LKFOptions, OneCycleOptions
+from runner.optim.saved_state import is_built_in
+from runner.optim.schedules import OneCycle, Schedule
+from runner.optim.torch_schedule import TorchSchedule
+from runner.optim.trial import OptimizerTrial
+from runner.parallel.devices import seed_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.optimizer_shards import optimizer_shard
 
@@ -35,13 +42,14 @@ def build_rule(
     diagnostics: UpdateDiagnostics,
     tasks: Sequence[Task],
     before_step: Sequence[Callable[[Progress], None]],
+    is_new: bool = True,
 ) -> UpdateRule:
     """Returns a gradient rule around any torch optimizer, or a Kalman rule for LKF.
 
     `clock_end` is the run's length in the unit that schedules count. `before_step` are the callbacks that see
-    the gradients.
+    the gradients. In a run that `is_new`, a custom optimizer is tested. All ranks must call it.
     """
-    target, options = locate(settings.optimizer["_target_"]), build(arguments_of(settings.optimizer))
+    target = locate(settings.optimizer["_target_"])
     complex_names = [name for name in model.aliases.values() if model.meta_tensors[name].is_complex()]
     if complex_names and inspect.isclass(target) and issubclass(target, LKF | Muon):
         raise InputError(
@@ -52,7 +60,7 @@ def build_rule(
             what = "a callback's before_step" if before_step else "pipeline_parallel or expert_parallel"
             raise InputError(f"optimizer=lkf does not go with {what}. Use another optimizer.")
         shapes = [parameter.shape for parameter in model.trainable.values()]
-        kalman = target(shapes, _task_borders(settings, model), **options)
+        kalman = target(shapes, _task_borders(settings, model), **build(arguments_of(settings.optimizer)))
         _refuse_idle_prefactors(kalman.options, tasks)
         log.info(
             "Optimizer: LKF, rule %s, %d blocks of up to %d, %.0f MB a rank. It follows no schedule.",
@@ -63,13 +71,34 @@ def build_rule(
         )
         rule = ScaledKalmanRule if kalman.options.rule == "scaled" else KalmanRule
         return rule(model, kalman, diagnostics)
-    make = partial(target, lr=schedule.start_lr, **options)
+    make = partial(_make_optimizer, settings.optimizer, schedule.start_lr)
     groups = ParameterGroups(model.aliases, schedule, settings.training)
+    meta_tensors = {name: model.meta_tensors[name].detach() for name in model.aliases.values()}
+    _describe_optimizer(settings, make, groups, meta_tensors)
     _describe_own_schedules(groups, schedule, clock_end)
-    _describe_optimizer(make, groups, model)
     is_elementwise = isinstance(target, ElementwiseOptimizer) and target.elementwise
     shard = optimizer_shard(model, settings.training.zero_stage, is_elementwise)
-    return GradientRule(model, shard, groups, make, settings.training, diagnostics, before_step)
+    make_trial = None
+    if not is_built_in(target):
+        device = model.world.device
+        all_groups = groups.for_optimizer(meta_tensors)
+        make_trial = partial(OptimizerTrial, make, all_groups, device, partial(_seed_all, device))
+    gradient_rule = GradientRule(
+        model, shard, groups, make, settings.training, diagnostics, before_step, make_trial
+    )
+    if is_new:
+        gradient_rule.check_optimizer()
+    return gradient_rule
+
+
+def _make_optimizer(recipe: Mapping[str, Any], start_lr: float, groups: list[dict[str, Any]]) -> Any:
+    """Builds the arguments anew each time, so that no two optimizers share one, such as a generator."""
+    return locate(recipe["_target_"])(groups, lr=start_lr, **build(arguments_of(recipe)))
+
+
+def _seed_all(device: torch.device, seed: int) -> None:
+    seed_host_generators(seed)
+    seed_generators(device, seed)
 
 
 def _refuse_idle_prefactors(options: LKFOptions, tasks: Sequence[Task]) -> None:
@@ -103,15 +132,20 @@ def _task_borders(settings: Settings, model: ShardedModel) -> set[int]:
     return {number for number in range(1, len(owners)) if owners[number] != owners[number - 1]}
 
 
-def _describe_optimizer(make: Any, groups: ParameterGroups, model: ShardedModel) -> None:
+def _describe_optimizer(
+    settings: Settings, make: Any, groups: ParameterGroups, meta_tensors: Mapping[str, torch.Tensor]
+) -> None:
     """Checks and logs the optimizer. It is built over meta tensors, as a rank may hold only some weights."""
-    meta_tensors = {name: model.meta_tensors[name].detach() for name in model.aliases.values()}
+    name = settings.optimizer["_target_"].rpartition(".")[2]
     try:
         optimizer = make(groups.for_optimizer(meta_tensors))
     except (TypeError, ValueError) as error:
-        raise InputError(
-            f"optimizer: {make.func.__name__} refuses these parameters or options: {error}"
-        ) from error
+        raise InputError(f"optimizer: {name} refuses these parameters or options: {error}") from error
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise InputError(f"optimizer: the step of {name} needs a closure. Use an optimizer that needs none.")
+    groups.attach(getattr(optimizer, "defaults", {}), gives_momentum(settings.optimizer))
+    _refuse_idle_options(settings, groups, optimizer.param_groups[0])
     routes = optimizer.routes() if isinstance(optimizer, Muon) else {}
     for index, group in enumerate(groups.groups):
         if group.weight_decay and all(routes.get(name) == "adam" for name in group.names):
@@ -124,3 +158,30 @@ def _describe_optimizer(make: Any, groups: ParameterGroups, model: ShardedModel)
     )
     for name, route in routes.items():
         log.debug("  %s: %s", name, route if isinstance(route, str) else "muon, {} x ({}, {})".format(*route))
+
+
+def _refuse_idle_options(settings: Settings, groups: ParameterGroups, entries: Mapping[str, Any]) -> None:
+    """Refuses the options that this optimizer or schedule would ignore. `entries` is a parameter group."""
+    training = settings.training
+    decays = {
+        f"training.parameter_groups.{index}.weight_decay": group.weight_decay
+        for index, group in enumerate(training.parameter_groups)
+    }
+    for key, value in (decays | {"training.final_weight_decay": training.final_weight_decay}).items():
+        if value and "weight_decay" not in entries:
+            raise OptionError(
+                key, value, "the optimizer's param_groups have no weight_decay. Leave it unset."
+            )
+    for schedule in (group.schedule for group in groups.groups):
+        if isinstance(schedule, TorchSchedule) and training.clock != "steps":
+            raise OptionError(
+                "training.clock", training.clock, "torch's schedulers count updates. Use steps."
+            )
+        if isinstance(schedule, OneCycle) and not ("betas" in entries and groups.cycles_beta1(schedule)):
+            for key in ("base_momentum", "max_momentum"):
+                if (value := getattr(schedule.options, key)) != OneCycleOptions.defaults()[key]:
+                    problem = (
+                        "the optimizer has no betas, or its config gives them. Leave this unset, or add "
+                        "schedule.cycle_momentum=always."
+                    )
+                    raise OptionError(f"schedule.{key}", value, problem)

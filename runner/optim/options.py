@@ -123,6 +123,12 @@ class LKFOptions(Options):
         4, "The number of random groups of outputs that the `deepmd` rule measures in a step.", minimum=1
     )
     group_size: int = option(6, "The number of atoms or outputs in each of those groups.", minimum=1)
+    divergence_factor: float | None = option(
+        4.0,
+        "Stops the run if the residuals stay above this multiple of their lowest mean; null never stops it.",
+        above=1,
+        machine=True,
+    )
 
     def check(self) -> None:
         deepmd_keys = [key for key in self.declared() if "_pref_" in key or "group" in key]
@@ -251,7 +257,11 @@ class OneCycleOptions(DecayOptions):
     )
     warmup_start_factor: float = option(0.04, _WARMUP_START_FACTOR, minimum=0, maximum=1)
     stop_lr_ratio: float = option(4e-6, _STOP_LR_RATIO, minimum=0, maximum=1)
-    cycle_momentum: bool = option(True, "Lowers Adam's β₁ as the learning rate rises, and raises it again.")
+    cycle_momentum: bool | Literal["always"] = option(
+        True,
+        "Lowers Adam's β₁ as the learning rate rises, and raises it again. With true, `betas` or a "
+        "`momentum` in the optimizer's config stay as they are; `always` cycles β₁ even then.",
+    )
     base_momentum: float = option(0.85, "Adam's β₁ at the peak learning rate.", minimum=0, below=1)
     max_momentum: float = option(0.95, "Adam's β₁ at the run's start and end.", minimum=0, below=1)
 

@@ -207,8 +207,9 @@ def test_a_users_modules_are_compared_by_class_and_by_declaration(tmp_path):
         runner.run(two_tasks(users(tmp_path, "Declared"), ["0"], {"slope": 0.5}))
     runner.run(two_tasks(users(tmp_path / "declared", "Declared"), ["0"], {"width": 5}))
 
-    runner.run(two_tasks(users(tmp_path / "plain", "Leaky"), ["0"], {"slope": 0.5, "width": 5}))
-    assert "negative_slope=0.1 of task a, not the 0.5 of b" in (tmp_path / "plain/run.log").read_text()
+    with pytest.raises(runner.InputError, match=r"negative_slope=0\.1 of task a, not the 0\.5 of b"):
+        runner.run(two_tasks(users(tmp_path / "plain", "Leaky"), ["0"], {"slope": 0.5}))
+    runner.run(two_tasks(users(tmp_path / "plain", "Leaky"), ["0"], {"width": 5}))
     whole, alone = (runner.load(tmp_path / "plain", branch=name, trust=True) for name in (None, "b"))
     assert torch.equal(alone(-torch.eye(3)), whole("b", -torch.eye(3)))
 

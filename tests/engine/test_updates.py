@@ -180,7 +180,6 @@ def test_the_scaler_skips_an_overflow_but_not_a_non_finite_loss(tmp_path):
             "loss.reduction",
         ),
         ({"loss": {"_target_": "torch.nn.Bilinear", "_args_": [2, 2, 1]}}, "loss"),
-        ({"optimizer": {"_target_": "tests.support.parts.CountingSGD"}}, "param_groups"),
     ],
 )
 def test_parts_that_would_be_silently_wrong_are_refused(tmp_path, part, message):

@@ -1,13 +1,10 @@
 """The Kalman filter's `scaled` rule, and who gets which rule."""
 
-import logging
-
 import pytest
 import torch
 
 import runner
 from runner.config.check import check_config
-from runner.engine.kalman_rule import _DivergenceWarning
 from runner.store.upgrade import upgraded
 from tests.support.parts import Points, own
 from tests.support.runs import compose, train, weights
@@ -65,14 +62,6 @@ def test_deepmds_keys_and_stored_runs_get_deepmds_rule(tmp_path):
     assert chosen(upgraded("config", without_rule | {"format": 1}, "config.yaml")) == ("deepmd", 0.9987)
     with pytest.raises(runner.InputError, match=r"num_groups=2: needs optimizer\.rule=deepmd"):
         chosen(compose(tmp_path, "optimizer=lkf", "optimizer.rule=scaled", "optimizer.num_groups=2"))
-
-
-def test_growing_residuals_are_reported(caplog):
-    trend = _DivergenceWarning()
-    with caplog.at_level(logging.WARNING):
-        for step, size in enumerate([3.0] * 20 + [1.0] * 20 + [3.0] * 20 + [5.0] * 20):
-            trend.add(size, "f", step)
-    assert [message[:37] for message in caplog.messages] == ["The Kalman filter diverges at step 79"]
 
 
 @pytest.mark.slow

@@ -124,7 +124,18 @@ class MultiTaskSetup:
                 setup.options = revise_section(
                     setup.options, "fitting", cases=placed, case_index=placed.index(name)
                 )
-            else:
-                log.warning(
-                    "No case code is free, so task %s has that of %s.", name, cases[fitting.case_index]
+        if not any(spec.is_trained for spec in self.specs.values()):
+            self._refuse_equal_codes(coded)
+
+    def _refuse_equal_codes(self, coded: Mapping[str, Setup]) -> None:
+        """Refuses tasks that one fitting net could not tell apart. With their own nets, they need no code."""
+        users: dict[int, str] = {}
+        for name, setup in coded.items():
+            fitting = setup.options.fitting
+            other = users.setdefault(fitting.case_index, name)
+            if other != name and self._shares("fitting.nets"):
+                raise InputError(
+                    f"tasks.{name}: all {fitting.dim_case_embd} case codes of the pretrained model are "
+                    f"taken, so tasks {other} and {name} would have the same one. Start each from a saved "
+                    "task of its own with tasks.NAME.branch, or do not share fitting.nets."
                 )

@@ -1,0 +1,37 @@
+"""Finds the model options that a command gives itself, as opposed to those that a preset supplies."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.base.yaml_text import read_yaml_text
+from runner.config.binding import model_keys, with_changes_allowed
+from runner.config.overrides import keys_of
+
+
+def with_given_options(config: dict[str, Any], hydra_config: Any) -> dict[str, Any]:
+    """Adds the model options that the command gives to `init.may_change`, if the config has an `init_from`.
+
+    Those are the command line's, and those of a config file that sets `init_from` itself. Any other file may
+    have served the pretrained run as well, whose command line then changed its values.
+    """
+    if not config.get("init_from"):
+        return config
+    # A sweep's planner composes once for several jobs, but their keys are the same.
+    keys = sorted(keys_of(hydra_config.overrides.task) - {"model"})
+    for content in _chosen_files(hydra_config):
+        if isinstance(content, dict) and content.get("init_from"):
+            keys += model_keys(content)
+    return with_changes_allowed(config, keys)
+
+
+def _chosen_files(hydra_config: Any) -> Iterator[Any]:
+    """Yields the content of the primary config and of the experiment's file."""
+    runtime = hydra_config.runtime
+    folders = [Path(source.path) for source in runtime.config_sources if source.schema == "file"]
+    for name in (hydra_config.job.config_name, f"experiment/{runtime.choices.get('experiment')}"):
+        paths = (folder / f"{str(name).removesuffix('.yaml')}.yaml" for folder in folders)
+        if path := next(filter(Path.is_file, paths), None):
+            yield yaml.safe_load(read_yaml_text(path))

@@ -1,0 +1,164 @@
+"""Counts the validation and test samples that are copies of training samples.
+
+Samples are compared in two ways. Their places in the files (`Source.sample_spans`) cost nothing to compare,
+however large the data. Their contents are compared by digest, which also finds copies in other files, but
+needs to read them: so it covers a limited number of samples.
+"""
+
+import dataclasses
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.base.errors import InputError
+from runner.base.heartbeat import beat
+from runner.base.seeds import derive_key
+from runner.contracts import Source
+from runner.data.loader import fixed_subset, read_seeded
+from runner.data.shards import Shards
+from runner.data.task_data import TaskData
+from runner.engine.timeline import Timeline
+from runner.store.run_directory import RunDirectory
+
+log = logging.getLogger(__name__)
+
+_MIN_SAMPLES = 4096
+_MAX_SAMPLES = 100_000
+_BYTES_A_SAMPLE = 1 << 12
+"""A split's budget of bytes is this times its budget of samples, so fewer large samples are read."""
+_CHUNK = 32
+_NAMES_OF_SAMPLES = {"id", "idx", "index", "name", "path", "file", "filename", "origin", "mesh_file"}
+"""The entries of a sample that say where it comes from, and so differ between copies."""
+
+
+class _NotPlainData(Exception):
+    """Raised for a sample whose content cannot be compared."""
+
+
+def record_overlap(directory: RunDirectory, task_data: Iterable[TaskData], timeline: Timeline) -> None:
+    """Adds the entry `overlap` to a run's summary, unless an earlier start has done so."""
+    if "overlap" not in directory.summary:
+        num_trained = timeline.plan.length() * timeline.settings.training.batch_size
+        directory.update_summary(overlap=find_overlap(task_data, num_trained))
+
+
+def find_overlap(task_data: Iterable[TaskData], num_trained: int = 0) -> dict[str, dict[str, Any]]:
+    """Returns the entry `overlap` of the summary, and warns of each held-out split that has copies.
+
+    For each such split, the result has the number of `copies`, the number of its `samples`, and whether the
+    search was `complete`. If it was not, `copies` is a lower bound. `num_trained` is how many samples the
+    whole run trains on. A longer run can afford to compare more.
+    """
+    task_data = list(task_data)
+    held_out = {
+        data.with_prefix(name): split.source
+        for data in task_data
+        for name, split in data.splits.items()
+        if name != "train"
+    }
+    if not held_out:
+        return {}
+    limit = int(np.clip(num_trained // 10, _MIN_SAMPLES, _MAX_SAMPLES))
+    training = [data.splits["train"].source for data in task_data]
+    known = [digest for source in training for digest in _digests(source, limit, "train").values()]
+    has_read_all = len(known) == sum(map(len, training))
+    trained = set(known)
+    overlap = {}
+    for key, source in held_out.items():
+        digests = _digests(source, limit, "held out")
+        equal = [index for index, digest in digests.items() if digest in trained]
+        # Random augmentation can make two samples equal by chance, but hardly in a second draw as well.
+        again = _digests_of(source, equal, limit, "again") if source.uses_global_rng else digests
+        equal = [index for index in equal if again.get(index) in trained]
+        places = _shared_places(source, training)
+        if count := max(len(equal), len(places)):
+            example = f"those of {min(places)[0]}" if places else f"sample {equal[0]}"
+            problem = f"{count} of the {len(source)} samples of data.{key} are also trained on"
+            log.warning("%s, such as %s. Its metrics will be too good.", problem, example)
+        is_complete = has_read_all and len(digests) == len(source)
+        overlap[key] = {"copies": count, "samples": len(source), "complete": is_complete}
+    return overlap
+
+
+def _shared_places(source: Source, training: Sequence[Source]) -> set[tuple[str, int]]:
+    """Returns the file and the index of each sample that a training source reads from the same place."""
+    trained = defaultdict(list)
+    for each in training:
+        for place, span in each.sample_spans():
+            trained[place].append(span)
+    return {
+        (place, index)
+        for place, span in source.sample_spans()
+        for other in trained[place]
+        for index in range(max(span.start, other.start), min(span.stop, other.stop))
+    }
+
+
+def _digests(source: Source, limit: int, purpose: str) -> dict[int, bytes]:
+    """Returns the digests of at most `limit` samples, by id."""
+    # A scattered subset would load every shard.
+    subset = None if isinstance(source, Shards) else fixed_subset(len(source), limit)
+    return _digests_of(source, subset or range(min(len(source), limit)), limit, purpose)
+
+
+def _digests_of(source: Source, ids: Sequence[int], limit: int, purpose: str) -> dict[int, bytes]:
+    """Returns the digests of these samples, as far as the budget of bytes goes and they can be read."""
+    digests: dict[int, bytes] = {}
+    start, num_bytes = 0, 0
+    # The run itself reports a sample that cannot be read.
+    with suppress(InputError, _NotPlainData):
+        while start < len(ids) and num_bytes < limit * _BYTES_A_SAMPLE:
+            chunk = list(ids[start : start + min(start + 1, _CHUNK)])  # The first samples may be huge.
+            # With the same seeds, the random parts of two splits would be equal.
+            first_seed = derive_key("overlap", purpose) % 2**31
+            samples = read_seeded(source, chunk, [first_seed + index for index in chunk])
+            for index, sample in zip(chunk, samples, strict=True):
+                content = b"".join(_parts(source.content_of(sample)))
+                digests[index] = hashlib.sha256(content).digest()
+                num_bytes += len(content)
+            start += len(chunk)
+            beat()
+    return digests
+
+
+def _parts(value: Any) -> Iterator[bytes]:
+    """Yields bytes that identify plain data: arrays, numbers and text, in any containers."""
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().to_dense()
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        yield str(value.shape).encode()
+        yield value.tobytes()
+    elif isinstance(value, str | bytes | int | float | complex | np.generic | PurePath | None):
+        yield repr(value).encode() + b","
+    elif isinstance(value, list | tuple | np.ndarray) and not hasattr(value, "_asdict"):
+        yield b"["
+        for item in value:
+            yield from _parts(item)
+        yield b"]"
+    elif hasattr(value, "__array_interface__"):  # An image of PIL.
+        yield from _parts(np.asarray(value))
+    else:
+        entries = _entries(value)
+        for key in sorted(entries.keys() - _NAMES_OF_SAMPLES or entries.keys(), key=str):
+            yield f"{key}:".encode()
+            yield from _parts(entries[key])
+
+
+def _entries(value: Any) -> Mapping[Any, Any]:
+    """Returns the named parts of a mapping, a named tuple, a dataclass or a graph of PyTorch Geometric."""
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    for method in ("_asdict", "to_dict"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise _NotPlainData
