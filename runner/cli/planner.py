@@ -49,6 +49,8 @@ class SweepPlanner(Callback):
         """Saves each job's config or, for a sweeper that chooses its jobs as it goes, that sweeper's seed."""
         folder = Path(config.hydra.sweep.dir).resolve()
         try:
+            if not sweeps.read_sweep(folder):
+                presets.refuse_secrets_in_sweep(config)
             with suppress(HydraException):  # Hydra reports these itself, in a moment.
                 if is_grid(config.hydra):
                     _plan_grid(config, folder)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from runner.base.errors import InputError, suggest
-from runner.config.options import WHOLE_MODEL, Declaration, Options, children, section_class
+from runner.config.options import WHOLE_MODEL, Declaration, Options, children, section_class, with_secrets
 
 RESERVED_KEYS = ("_target_", "_partial_", "_args_")
 
@@ -71,6 +71,9 @@ def build(value: Any) -> Any:
         return [build(item) for item in value]
     if not isinstance(value, Mapping):
         return value
+    if is_recipe(value):
+        is_built_in = str(value["_target_"]).startswith("runner.")
+        value = with_secrets(value, options_class(value["_target_"]) if is_built_in else None)
     keywords = {key: build(item) for key, item in arguments_of(value).items()}
     if not is_recipe(value):
         return keywords

@@ -93,6 +93,8 @@ class Launcher:
         if not (settings.training.requeue and slurm.job_id()):
             return
         summary = StoredRun(str(settings.run_dir)).summary
+        if not summary:  # The folder has been renamed, and the same command would start the run anew.
+            return
         step, last_step = summary.get("step", 0), settings.training.stop_at_step
         self._has_advanced |= step != first_step
         reached_max_minutes = (

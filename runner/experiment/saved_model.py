@@ -1,10 +1,11 @@
 """Chooses the saved weights for `evaluate`, `predict` and `export`, and the config to use them under."""
 
-import glob
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.base.errors import InputError
+from runner.base.paths import find_paths
+from runner.base.secrets import REFERENCE
 from runner.config.check import check_config
 from runner.config.options import OptionError, option
 from runner.config.overrides import Overrides, for_another_start
@@ -185,6 +186,7 @@ def _exists(paths: Any) -> bool:
         return all(map(_exists, paths.values() if isinstance(paths, dict) else paths))
     if not isinstance(paths, str) or paths == "???":
         return False
+    if "://" in paths or REFERENCE.match(paths):
+        return True
     # What follows a # may select a part of the file.
-    patterns = (paths, paths.partition("#")[0])
-    return "://" in paths or any(Path(p).exists() or glob.glob(p, recursive=True) for p in patterns)  # noqa: PTH207
+    return any(find_paths(paths[:end]) for end, mark in enumerate(f"{paths}#") if mark == "#")

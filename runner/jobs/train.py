@@ -13,6 +13,7 @@ import torch
 
 from runner.base.errors import InputError, RunError, explain
 from runner.base.fingerprint import fingerprint
+from runner.base.followed import following
 from runner.base.signals import stopped_by
 from runner.config.check import refuse_changes, resume_command
 from runner.config.options import OptionError
@@ -47,6 +48,8 @@ def train(context: Context, command: Sequence[str] = ()) -> dict[str, Any]:
             _refuse_other_files(context)
             log.info("%s is finished already. To train on, give resume.extend_to=STEPS.", directory.path)
             return world.no_timeout.on_main(lambda: directory.summary)
+        with world.no_timeout.failing_together():
+            stack.enter_context(following(directory.path))
         log.info("Run directory: %s", directory.path)
         _describe_layout(context)
         workload = build_workload(context)

@@ -13,7 +13,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from runner.store.files import DamagedFile, read_json, sync_folder, write_atomically, write_json
+from runner.base.drafts import sync
+from runner.base.followed import present
+from runner.store.files import DamagedFile, read_json, write_atomically, write_json
 from runner.store.stored_run import StoredRun
 from runner.store.user_modules import Source, Sources, read_source, todays
 
@@ -27,9 +29,20 @@ class CodeCopy:
     """The code that is kept in the folder of a run or a sweep."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.path = folder / "code"
-        self._index_file = folder / "code.json"
+        self._folder = folder
+
+    @property
+    def folder(self) -> Path:
+        """The folder of the run or sweep. It follows a rename of a live run."""
+        return present(self._folder)
+
+    @property
+    def path(self) -> Path:
+        return self.folder / "code"
+
+    @property
+    def _index_file(self) -> Path:
+        return self.folder / "code.json"
 
     @classmethod
     def of_weights(cls, path: Path) -> "CodeCopy":
@@ -161,7 +174,7 @@ class CodeCopy:
                 write_atomically(path, source.content)
                 folders.update(each for each in path.parent.parents if each.is_relative_to(self.path))
         for folder in folders:
-            sync_folder(folder)
+            sync(folder)
 
 
 def _checked(index: Any) -> dict[str, Any] | None:

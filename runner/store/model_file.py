@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from runner.base.drafts import replacing
 from runner.base.errors import InputError, suggest
 from runner.base.heartbeat import beat
 from runner.config.binding import refuse_conflicts
@@ -24,7 +24,7 @@ from runner.parallel.shards import local, local_index
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from runner.store.code_copy import CodeCopy
 from runner.store.code_import import code_in_use, code_with
-from runner.store.files import DamagedFile, blaming_a_full_disk, write_atomically
+from runner.store.files import DamagedFile, write_atomically
 from runner.store.stored_run import StoredRun
 from runner.store.tensors import SavedTensors, can_be_saved, checksum, read_part, serialised, unread
 from runner.store.upgrade import FORMAT, upgraded
@@ -108,12 +108,8 @@ def write_pretrained(module: Any, folder: Path) -> None:
     """Calls the model's `save_pretrained`. The folder replaces an earlier one only once it is complete."""
     if not hasattr(module, "save_pretrained"):
         raise OptionError("format", "transformers", "this model has no save_pretrained. Use safetensors.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".draft_", dir=folder.parent) as scratch, blaming_a_full_disk(folder):
-        module.save_pretrained(draft := f"{scratch}/new")
-        if folder.exists():
-            folder.rename(f"{scratch}/old")
-        Path(draft).rename(folder)
+    with replacing(folder) as draft:
+        module.save_pretrained(str(draft))
 
 
 def widen(
