@@ -84,7 +84,7 @@ class WeightAverage(Hook):
 
 
 class SharedBuffers(Hook):
-    """Copies the running buffers of rank 0, such as batch statistics, to all ranks.
+    """Makes the running buffers, such as batch statistics, equal on all ranks.
 
     These buffers would otherwise differ between the ranks, and a checkpoint holds only those of rank 0.
     """

@@ -43,10 +43,24 @@ def build_module(
     the job's device.
     """
     settings = context.settings
-    deferred = Deferred()
     fits_bias = pretrained and any(member.task.has_output_bias for member in members.values())
     is_whole = fits_bias or settings.diagnostics.cost or not is_partitioned(context.world, settings.training)
-    with context.world.no_timeout.failing_together(), nullcontext() if is_whole else deferred:
+    with context.world.no_timeout.failing_together():
+        return build_alone(context, members, recipe, pretrained, is_whole=bool(is_whole))
+
+
+def build_alone(
+    context: Context,
+    members: Mapping[str, Member],
+    recipe: Recipe,
+    pretrained: Mapping[str, Pretrained] | None = None,
+    *,
+    is_whole: bool,
+) -> tuple[nn.Module, Deferred]:
+    """Does the work of `build_module` on this rank alone. Unless `is_whole`, the weights are deferred."""
+    settings = context.settings
+    deferred = Deferred()
+    with nullcontext() if is_whole else deferred:
         seed_host_generators(derive_key(settings.seed, "weights"))
         module = build(recipe) if pretrained is None else _build_new(recipe)
         if not isinstance(module, nn.Module):

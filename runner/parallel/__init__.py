@@ -7,9 +7,11 @@ This is the only package that calls `torch.distributed` or names an accelerator.
 - ZeRO stages 2 and 3, and HSDP (FSDP2): `fsdp` and `half_gather`
 - Sharded optimizer state: `optimizer_shards`
 - Tensor and context parallelism, and activation checkpointing: `plans`
-- Pipeline parallelism (1F1B): `pipeline`
+- Pipeline parallelism (1F1B): `pipeline` and `activations`
 - Expert parallelism: `experts`
+- Buffers that a pass changes, such as batch statistics: `buffers`
 - Deferred initialisation of a model that is too large for one rank: `deferred`
+- Running such a model unsplit, to check the split one against it: `streaming`
 
 `parallelize` applies them to a model in the right order.
 """

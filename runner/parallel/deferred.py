@@ -1,7 +1,9 @@
 """Deferred initialisation: builds a model without holding its weights, and notes how to compute each one."""
 
+import gc
+import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -32,6 +34,8 @@ class Deferred(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._fills: dict[torch.UntypedStorage, tuple[torch.Size, torch.dtype, Fill]] = {}
+        self._parameters = weakref.WeakValueDictionary[int, Tensor]()
+        """Each parameter that has been deferred, for as long as anything else holds it."""
         self.rng_digest = 0
         """A checksum of the generator's states. It differs between ranks if the model reseeds at random."""
 
@@ -42,6 +46,7 @@ class Deferred(TorchDispatchMode):
 
     def _defer(self, parameter: Tensor, fill: Fill) -> None:
         self._fills[parameter.untyped_storage()] = parameter.shape, parameter.dtype, fill
+        self._parameters[id(parameter)] = parameter
         parameter.untyped_storage().resize_(0)
         beat()
 
@@ -68,11 +73,28 @@ class Deferred(TorchDispatchMode):
         else:
             tensor.data = tensor.data.to(dtype)
 
+    def restore_held(self, except_for: Iterable[Tensor] = ()) -> None:
+        """Gives their values back to the deferred parameters that still exist, other than `except_for`.
+
+        A model may hold a module outside its `state_dict`, such as a teacher in a list. No shard is made of
+        that module's weights, so it must keep them.
+        """
+        spared = {parameter.untyped_storage() for parameter in except_for}
+
+        def held() -> set[torch.UntypedStorage]:
+            return {p.untyped_storage() for p in self._parameters.values()} & self._fills.keys() - spared
+
+        if held():
+            gc.collect()  # A module that was discarded may linger in a reference cycle.
+        for storage in held():
+            self._materialise(storage)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         takes_scalars = all(isinstance(each, int | float | None) for each in (*args[1:], *kwargs.values()))
         if takes_scalars and args and self._can_defer(args[0]):
-            fill = self._fill_after(func, args[0], lambda values: func(values, *args[1:], **kwargs))
+            scalars = args[1:]  # A fill must not keep its parameter alive.
+            fill = self._fill_after(func, args[0], lambda values: func(values, *scalars, **kwargs))
             if fill:
                 self._defer(args[0], fill)
                 return args[0]

@@ -4,13 +4,15 @@ import ctypes
 import gc
 import os
 import platform
+import random
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -81,6 +83,30 @@ def seed_generators(device: torch.device, seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if is_accelerator(device):
         torch.get_device_module(device).manual_seed(seed)
+
+
+def generator_states(device: torch.device) -> dict[str, Any]:
+    """Returns the states of the global generators of Python, NumPy and torch, as plain data."""
+    kind, keys, *rest = np.random.get_state()
+    states = {"python": random.getstate(), "numpy": (kind, np.asarray(keys).tobytes(), *rest)}
+    in_torch = {"host": torch.get_rng_state()}
+    if is_accelerator(device):
+        in_torch["device"] = torch.get_device_module(device).get_rng_state(device)
+    return states | {name: state.numpy().tobytes() for name, state in in_torch.items()}
+
+
+def restore_generators(device: torch.device, states: Mapping[str, Any]) -> None:
+    """Sets the generators that have an entry in `states`, which is part of a result of `generator_states`."""
+    for name, state in states.items():
+        if name == "python":
+            random.setstate(state)
+        elif name == "numpy":
+            np.random.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:]))
+        elif name == "host":
+            torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        else:
+            values = torch.frombuffer(bytearray(state), dtype=torch.uint8)
+            torch.get_device_module(device).set_rng_state(values, device)
 
 
 def synchronise(device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """The engine's one interface to a model, whatever its ZeRO stage and other kinds of parallelism."""
 
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, lru_cache, partial
@@ -12,14 +13,24 @@ from runner.base.errors import RunError
 from runner.base.heartbeat import beat
 from runner.config.training import Training
 from runner.contracts import Batch, MicroBatch, named_tensors
+from runner.parallel.buffers import RunningBuffers
 from runner.parallel.deferred import Deferred
 from runner.parallel.devices import is_accelerator
 from runner.parallel.lazy_tensors import LazyTensors
 from runner.parallel.parallelize import AUTOCAST, InitialValues, is_partitioned, parallelize, uninitialised
 from runner.parallel.pipeline import Pipeline
-from runner.parallel.shards import assign_owners, full_tensor, gather_like, is_sharded, local, num_shards
+from runner.parallel.shards import (
+    assign_owners,
+    bytes_of,
+    full_tensor,
+    gather_like,
+    is_sharded,
+    local,
+    local_index,
+    num_shards,
+)
 from runner.parallel.transfer import move
-from runner.parallel.world import World
+from runner.parallel.world import World, raised_by_all
 
 WeightLoader = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], None]
 """Writes saved weights into a rank's tensors. It is given those, and meta tensors of the whole model."""
@@ -28,10 +39,6 @@ WeightLoader = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], None]
 def _aliases(module: nn.Module) -> dict[str, str]:
     names = {parameter: name for name, parameter in module.named_parameters() if parameter.requires_grad}
     return {path: names[p] for path, p in module.named_parameters(remove_duplicate=False) if p in names}
-
-
-def _is_built_in(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("runner.")
 
 
 def _move_to_device(module: nn.Module, world: World) -> None:
@@ -78,10 +85,7 @@ class ShardedModel:
         """The name of the trainable parameter at each path of the whole model. A tied one has many paths."""
         self._trainable_names = list(dict.fromkeys(self.aliases.values()))
         self._buffer_names = [name for name, _ in module.named_buffers() if name in self.meta_tensors]
-        # Built-in modules never change their buffers in a pass, and those can be too large to copy or send.
-        # They are told apart before sharding, because FSDP2 changes the class of a module.
-        parents = {name: module.get_submodule(name.rpartition(".")[0]) for name in self._buffer_names}
-        custom_parents = {name: parent for name, parent in parents.items() if not _is_built_in(parent)}
+        self._running = RunningBuffers(module, world)
 
         initial = InitialValues(module, world, deferred or Deferred()) if self._is_partitioned else None
         _move_to_device(module, world)
@@ -93,7 +97,8 @@ class ShardedModel:
             load_weights(self._local_parameters | self.buffers(), self.meta_tensors)
         elif initial:
             initial.write_to(self._local_parameters)
-        self._pipeline = Pipeline(module, placement.stages, world) if placement.stages else None
+        stages = placement.stages
+        self._pipeline = Pipeline(module, stages, placement.model_hooks, world) if stages else None
 
         self.parameters = {n: p for n, p in self._local_parameters.items() if placement.is_owning_stage(n)}
         """The parameters that this rank has a part in updating and saving. They may be `DTensor`s."""
@@ -102,7 +107,6 @@ class ShardedModel:
         self._holders = {placement.names[path]: holders for path, holders in placement.holders.items()}
         self._count_weights = {n: num_shards(p) / self._holders[n].size for n, p in self.parameters.items()}
         """For each parameter, 1 over the number of ranks with this shard. A sum then counts it once."""
-        self._running_names = [n for n, parent in custom_parents.items() if parent not in placement.remote]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """Calls the module, under autocast if the run uses half precision."""
@@ -155,6 +159,7 @@ class ShardedModel:
         # The wrappers average the ranks' gradients. Scaling the loss by their number turns that into the sum.
         num_ranks = self.world.axes["data"]
         self._placement.refresh_copies(self._local_parameters)
+        self._running.before_passes()
         if self._pipeline:
             self._pipeline.run(len(micro_batches), forward, backward, num_ranks)
         else:
@@ -229,12 +234,17 @@ class ShardedModel:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Switches to evaluation mode without autograd. All ranks must call the model equally often."""
+        """Switches to evaluation mode without autograd.
+
+        All ranks must enter it, and call the model equally often.
+        """
         modes = {module: module.training for module in self.module.modules()}
         self.module.eval()
         self._placement.refresh_copies(self._local_parameters)
+        self._running.before_passes()
         with torch.no_grad():
             yield
+        self._running.share()  # A few modules, such as quantisation's observers, learn in evaluation too.
         self.module.train()
         for module, mode in modes.items():
             module.training = mode
@@ -245,12 +255,43 @@ class ShardedModel:
         return {name: self.module.get_buffer(name) for name in self._buffer_names}
 
     def running_buffers(self) -> dict[str, Tensor]:
-        """Returns the buffers that a training pass on this rank may change, such as batch statistics."""
-        return {name: self.module.get_buffer(name) for name in self._running_names}
+        """Returns the buffers that a pass may change, such as batch statistics."""
+        return self._running.current()
 
     def share_running_buffers(self) -> None:
-        """Broadcasts the running buffers from the first rank of each stage. All ranks must call it."""
-        self._placement.stage_world.broadcast(list(self.running_buffers().values()))
+        """Makes the running buffers equal on all ranks after `forward_backward`. All ranks must call it."""
+        self._running.share()
+
+    def refuse_unequal_copies(self) -> None:
+        """Raises a `RunError` if ranks hold different values of one weight, shard or buffer.
+
+        Only one of the copies is saved, so the saved model would not be the validated one. The copy of a
+        weight in a later pipeline stage is not compared, since it is overwritten before each use. All ranks
+        must call it.
+        """
+        if self.world.size == 1:
+            return
+        copied = {name: p for name, p in self.parameters.items() if self._count_weights[name] < 1}
+        checksums = {}
+        for name, tensor in (copied | self.buffers()).items():
+            values = bytes_of(local(tensor)).cpu().numpy()
+            checksums[name, str(local_index(tensor))] = zlib.crc32(values.data)
+            beat()
+        first: dict[tuple[str, str], int] = {}
+        unequal = {
+            shard[0]
+            for of_rank in self.world.host.collect(checksums)
+            for shard, checksum in of_rank.items()
+            if first.setdefault(shard, checksum) != checksum
+        }
+        if names := self.union_over_ranks(unequal):
+            listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+            message = (
+                f"The ranks' copies of {listed} differ, so this step is not saved. Earlier checkpoints are "
+                "intact. A forward pass, callback or optimizer that changes weights must do so alike on all "
+                "ranks. If none of yours does, a device may be faulty: resume on others."
+            )
+            raise raised_by_all(RunError(message))
 
     def by_holders(self, names: Collection[str]) -> dict[World, dict[str, Tensor]]:
         """Groups the named parameters by the ranks that hold them, which differ for experts."""
@@ -275,10 +316,8 @@ class ShardedModel:
         return kept
 
     def buffers_to_save(self) -> dict[str, Tensor]:
-        """Returns the buffers that this rank saves. The first rank of each stage saves that stage's."""
-        if not self._placement.stage_world.is_main:
-            return {}
-        return {name: b for name, b in self.buffers().items() if name in self._placement.owned_buffers}
+        """Returns the buffers that this rank saves. They are equal on all ranks, so rank 0 saves them."""
+        return self.buffers() if self.world.is_main else {}
 
     @cached_property
     def _source_ranks(self) -> dict[str, int]:
@@ -295,6 +334,7 @@ class ShardedModel:
         If the model is partitioned, each tensor is gathered only when `use` looks it up, so that rank 0 need
         not hold them all. Rank 0 broadcasts each name that it wants, and an empty name when it is done.
         """
+        self.refuse_unequal_copies()
         channel = self.world.no_timeout
         tensors = self.parameters | self.buffers()
         if not self._is_partitioned:

@@ -53,13 +53,18 @@ class InitialValues:
         self._fills: dict[str, Fill] = {}
         self._sent: dict[str, Tensor] = {}
         """A meta tensor for each parameter that rank 0 sends."""
+        self._note(module, deferred, ranks_drew_alike)
+        replace_parameters(module, uninitialised)
+        deferred.restore_held()
+
+    def _note(self, module: nn.Module, deferred: Deferred, ranks_drew_alike: bool) -> None:
+        """Notes where the values of each parameter will come from."""
         for name, parameter in module.named_parameters():
             fill = deferred.fill_of(parameter)
             if not (fill and ranks_drew_alike):
                 self._sent[name] = uninitialised(parameter)
-            if name not in self._sent or world.is_main:
+            if name not in self._sent or self._world.is_main:
                 self._fills[name] = fill or parameter.detach().__getitem__
-        replace_parameters(module, uninitialised)
 
     @torch.no_grad()
     def write_to(self, parameters: Mapping[str, Tensor]) -> None:
@@ -96,6 +101,8 @@ def parallelize(
         plans.apply_activation_checkpointing(module, blocks)
     if world.axes["context"] > 1:
         plans.apply_context_parallelism(module, world)
+    # The hooks that follow belong to a module's own stage alone.
+    placement.model_hooks = {planned: list(planned._forward_hooks) for planned in placement.stages}
     if world.axes["tensor"] > 1:
         plans.apply_tensor_parallelism(module, placement.stage_world.mesh["tensor"], placement.remote)
     if training.compile:

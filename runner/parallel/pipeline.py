@@ -7,15 +7,16 @@ consecutive ones. Every stage calls the model's whole `forward`, in which
 - a planned module of this stage runs as usual;
 - the first planned module of a later stage ends the call.
 
-So any code between the planned modules, such as skip connections and masks, runs as in one process.
+So any code between the planned modules, such as skip connections, masks and dropout, runs as in one process.
+A stage sends only the outputs that this code, or a later planned module, can still use (see `activations`).
 """
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ from runner.base.errors import InputError
 from runner.config.options import OptionError
 from runner.config.training import Training
 from runner.parallel import plans
+from runner.parallel.activations import Usage, unwatched, watch
+from runner.parallel.devices import generator_states, restore_generators
 from runner.parallel.world import World
 
 _KEY = "training.pipeline_parallel"
@@ -67,10 +70,10 @@ class _Output:
     name: str
     spec: str
     leaves: list[Any]
-    is_chained: bool = False
-    """Whether the module's first input tensor was the first output tensor of the planned module before it."""
-    is_dropped: bool = False
-    """Whether the first tensor is left out of messages, with NaN in its place. See `Pipeline._on_enter`."""
+    dropped: list[int] = field(default_factory=list)
+    """The indices of the leaves that no later stage reads. They are not sent, and have NaN in their place."""
+    generators: dict[str, Any] = field(default_factory=dict)
+    """The states in which the module left the random number generators that it drew from."""
 
     @classmethod
     def of(cls, name: str, value: Any) -> "_Output":
@@ -86,29 +89,31 @@ class _Output:
         return tree_unflatten(self.leaves, treespec_loads(self.spec))
 
     def tensors_to_send(self) -> list[Tensor]:
-        """Returns the tensors among the leaves, except a dropped one."""
-        tensors = _tensors(self.leaves)
-        return tensors[1:] if self.is_dropped else tensors
+        """Returns the tensors among the leaves, except the dropped ones."""
+        return _tensors([leaf for index, leaf in enumerate(self.leaves) if index not in self.dropped])
 
-    def drop_first_tensor(self) -> None:
-        """Replaces the first tensor, if it is a float, by a NaN of its shape, which takes no memory."""
-        index, tensor = next((i, leaf) for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor))
-        if tensor.is_floating_point():
-            self.leaves[index] = tensor.new_full((), torch.nan).expand(tensor.shape)
-            self.is_dropped = True
+    def drop(self, index: int) -> None:
+        """Replaces a floating-point leaf by a NaN of its shape, and leaves it out of messages."""
+        leaf = self.leaves[index]
+        self.leaves[index] = _nan(leaf.shape, leaf.dtype, leaf.device)
+        self.dropped.append(index)
+
+    def cloned(self) -> "_Output":
+        """Returns a copy with its own tensors, since the model may go on to change an output in place."""
+        leaves = [
+            leaf.clone() if isinstance(leaf, Tensor) and index not in self.dropped else leaf
+            for index, leaf in enumerate(self.leaves)
+        ]
+        return replace(self, leaves=leaves, dropped=list(self.dropped))
+
+
+def _nan(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns a tensor of NaNs that takes no memory."""
+    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _first_tensor(tree: Any) -> Tensor | None:
-    return next(iter(_tensors(tree)), None)
-
-
-def _cloned(leaves: list[Any]) -> list[Any]:
-    """Copies the tensors among `leaves`, since the model may go on to change an output in place."""
-    return [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
 
 def _transfer(
@@ -123,20 +128,21 @@ def _transfer(
     def describe(leaf: Any) -> Any:
         return (tuple(leaf.shape), leaf.dtype, leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
 
-    def allocate(leaf: Any) -> Any:
+    def allocate(leaf: Any, is_dropped: bool) -> Any:
         if not isinstance(leaf, tuple):
             return leaf
         shape, dtype, requires_grad = leaf
+        if is_dropped:
+            return _nan(shape, dtype, world.device)
         return torch.empty(shape, dtype=dtype, device=world.device, requires_grad=requires_grad)
 
     header: list[Any] = [vars(output) | {"leaves": list(map(describe, output.leaves))} for output in outputs]
     header = world.host.broadcast(header, source)
     if world.rank != source:
-        outputs = [_Output(**entry | {"leaves": list(map(allocate, entry["leaves"]))}) for entry in header]
-        tensors = [tensor for output in outputs for tensor in output.tensors_to_send()]
+        outputs = [_Output(**entry) for entry in header]
         for output in outputs:
-            if output.is_dropped:
-                output.drop_first_tensor()
+            output.leaves = [allocate(leaf, i in output.dropped) for i, leaf in enumerate(output.leaves)]
+        tensors = [tensor for output in outputs for tensor in output.tensors_to_send()]
     world.broadcast(tensors, source)
     return list(outputs)
 
@@ -160,10 +166,17 @@ class _InFlight:
 class Pipeline:
     """Runs this rank's stage of `model`, from which `Placement` has removed the other stages' parameters.
 
-    `stages` has the stage of each planned module. All ranks must create it, and call its methods together.
+    `stages` has the stage of each planned module. `model_hooks` has the ids of its forward hooks that
+    count as code between the planned modules. All ranks must create it, and call its methods together.
     """
 
-    def __init__(self, model: nn.Module, stages: Mapping[nn.Module, int], world: World) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        stages: Mapping[nn.Module, int],
+        model_hooks: Mapping[nn.Module, Sequence[int]],
+        world: World,
+    ) -> None:
         self._world = world
         self._stage = world.rank_along("pipeline")
         num_stages = world.axes["pipeline"]
@@ -175,48 +188,68 @@ class Pipeline:
         """The outputs of earlier stages that the current call has not yet reached."""
         self._outputs: list[_Output] = []
         """The outputs of the planned modules that the current call has passed, for the next stage."""
-        self._latest: Tensor | None = None
-        """The first tensor that the latest planned module returned."""
-        self._is_chained = False
+        self._watched: list[tuple[Usage, _Output, int]] = []
+        """The use of each leaf of `_outputs` that may still be dropped, with its output and its index."""
+        self._generators: dict[str, Any] = {}
+        """The generators' states when the latest planned module of this stage began."""
         self._current: _InFlight | None = None
         """The micro-batch whose forward pass is running. It is None outside training."""
         self._num_calls = 0
         names = {module: name for name, module in model.named_modules()}
         for module, stage in stages.items():
-            module.register_forward_pre_hook(partial(self._on_enter, stage), prepend=True, with_kwargs=True)
             if stage < self._stage:
                 module.forward = partial(self._replay, names[module])
+                module._forward_pre_hooks.clear()  # They prepare inputs or weights, as weight_norm does.
             elif self._next_link:
                 module.register_forward_hook(partial(self._record, names[module]))
+            module.register_forward_pre_hook(partial(self._on_enter, stage), prepend=True, with_kwargs=True)
+            for hook in model_hooks[module]:  # Each stage runs them, so they must not change what is sent.
+                cast(Any, module._forward_hooks).move_to_end(hook)
         model.forward = partial(self._forward_to_end_of_stage, model.forward)
 
-    def _on_enter(self, stage: int, module: nn.Module, *inputs: Any) -> None:
+    def _on_enter(self, stage: int, module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> Any:
         """Runs before each planned module, and ends the call if the module belongs to a later stage.
 
-        It also keeps messages small. In a chain A → B → C, where each module takes the output of the one
-        before, A's output is taken to be of no further use once C starts, and is dropped.
+        It also drops the outputs that are of no further use, which keeps messages small.
         """
-        self._is_chained = self._latest is not None and _first_tensor(inputs) is self._latest
-        if self._is_chained and len(self._outputs) > 1 and self._outputs[-1].is_chained:
-            self._outputs[-2].drop_first_tensor()
+        watched, self._watched = self._watched, []
+        for usage, output, index in watched:
+            if usage.is_over:
+                output.drop(index)
+            elif not usage.is_read:
+                self._watched.append((usage, output, index))
         if stage > self._stage:
             raise _EndOfStage
+        if stage == self._stage and self._next_link:
+            self._generators = generator_states(self._world.device)
+        return unwatched(arguments), {name: unwatched(value) for name, value in keywords.items()}
 
-    def _record(self, name: str, module: nn.Module, inputs: object, value: Any) -> None:
+    def _record(self, name: str, module: nn.Module, inputs: object, value: Any) -> Any:
         """Keeps the output of one of this stage's planned modules for the next stage."""
         output = _Output.of(name, value)
-        self._latest = _first_tensor(output.leaves)
-        self._outputs.append(_Output(name, output.spec, _cloned(output.leaves), self._is_chained))
+        states = generator_states(self._world.device)
+        output.generators = {kind: state for kind, state in states.items() if state != self._generators[kind]}
+        return self._hand_over(output, output.cloned())
 
     def _replay(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
         """Replaces the `forward` of an earlier stage's module, and returns the output that it had there."""
         if not self._received or self._received[0].name != name:
-            raise InputError(f"{_KEY}: the model calls {name} out of the order of its pipeline_plan.")
+            raise InputError(
+                f"{_KEY}: the model calls {name} out of the order of its pipeline_plan. List the modules in "
+                "the order of their calls, and leave out one that is called again later."
+            )
         output = self._received.popleft()
-        self._outputs.append(output)
-        value = _Output(name, output.spec, _cloned(output.leaves)).value()
-        self._latest = _first_tensor(value)
-        return value
+        restore_generators(self._world.device, output.generators)
+        return self._hand_over(output.cloned(), output) if self._next_link else output.cloned().value()
+
+    def _hand_over(self, output: _Output, kept: _Output) -> Any:
+        """Returns the value of `output` for the model, and watches whether its copy `kept` must be sent."""
+        self._outputs.append(kept)
+        for index, leaf in enumerate(output.leaves):
+            if type(leaf) is Tensor and leaf.is_floating_point() and index not in output.dropped:
+                output.leaves[index], usage = watch(leaf)
+                self._watched.append((usage, kept, index))
+        return output.value()
 
     def _forward_to_end_of_stage(
         self, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any
@@ -226,7 +259,7 @@ class Pipeline:
         `_EndOfStage` is caught here, inside the model's hooks, because FSDP2 needs a call that returns: it
         attaches its backward pass to the returned tensors.
         """
-        self._outputs, self._latest = [], None
+        self._outputs, self._watched = [], []
         try:
             value = forward(*arguments, **keywords)
         except _EndOfStage:
@@ -258,7 +291,7 @@ class Pipeline:
         if self._next_link:
             zero, activations = value
             _transfer(self._next_link, _EARLIER, self._outputs, activations)
-        self._outputs, self._latest = [], None
+        self._outputs, self._watched = [], []
         if self._current and self._next_link:
             self._current.loss = zero
             self._current.outputs = [tensor for tensor in activations if tensor.requires_grad]

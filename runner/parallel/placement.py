@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.training import Training
-from runner.parallel import experts
+from runner.parallel import experts, plans
 from runner.parallel.pipeline import assign_stages
-from runner.parallel.shards import local
+from runner.parallel.shards import is_split_along, local
 from runner.parallel.world import World
 
 
@@ -39,6 +39,22 @@ def _stand_in_parameters(stand_in: Tensor, recurse: bool = True) -> Iterator[Any
         yield stand_in
 
 
+def _stages_running(
+    model: nn.Module, planned: Mapping[nn.Module, int], num_stages: int
+) -> dict[nn.Module, set[int]]:
+    """Returns the stages that may run each module: those of the planned modules around it, or else all."""
+    stages = defaultdict[nn.Module, set[int]](set)
+
+    def visit(module: nn.Module, inherited: set[int]) -> None:
+        own = {planned[module]} if module in planned else inherited
+        stages[module] |= own
+        for child in module.children():
+            visit(child, own)
+
+    visit(model, set(range(num_stages)))
+    return stages
+
+
 class Placement:
     """Removes from a model the parameters of other pipeline stages and of other ranks' experts.
 
@@ -59,25 +75,26 @@ class Placement:
         """The ranks of this pipeline stage, with the device mesh for FSDP2 and tensor parallelism."""
         self.stages = assign_stages(model, training) if num_stages > 1 else {}
         """The stage of each module that the `pipeline_plan` names."""
-        stage_of = {inner: stage for module, stage in self.stages.items() for inner in module.modules()}
-        self.remote = {module for module, stage in stage_of.items() if stage != self._stage}
+        stages_of = _stages_running(model, self.stages, num_stages)
+        self.remote = {module for module, stages in stages_of.items() if self._stage not in stages}
         """The modules that only other ranks run, with their submodules."""
-        self.owned_buffers = {
-            name
-            for name, _ in model.named_buffers()
-            if stage_of.get(model.get_submodule(name.rpartition(".")[0]), 0) == self._stage
-        }
-        """The names of the buffers that this stage saves. The first stage saves those outside the plan."""
+        self.model_hooks: dict[nn.Module, list[int]] = {}
+        """The ids of the forward hooks on each planned module that every stage must run."""
         names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         users = defaultdict[str, set[int]](set)
         for module, _, parameter in _parameter_attributes(model):
-            users[names[parameter]] |= {stage_of[module]} if module in stage_of else set(range(num_stages))
+            users[names[parameter]] |= stages_of[module]
         self._stages_using = {name: tuple(sorted(stages)) for name, stages in users.items()}
         self._sharing_worlds = {
             stages: world.across_stages(stages)
             for stages in sorted(set(self._stages_using.values()))
             if len(stages) > 1
         }
+        tensor = world.axes["tensor"]
+        neighbours = np.arange(world.size).reshape(-1, 1, tensor, 1)
+        self._tensor_world = world.subworld(neighbours) if tensor > 1 else None
+        between = [m for m, style in plans.declared_in(model, "tensor_plan").items() if style == "between"]
+        self._between = {names[parameter] for module in between for parameter in module.parameters()}
         self.expert_lists: list[nn.Module] = []
         """The `ModuleList`s of experts in this stage that are distributed over ranks."""
         self.expert_world = self.stage_world
@@ -156,11 +173,12 @@ class Placement:
             world.broadcast(list(map(local, shared)))
 
     def reduce_gradients(self, parameters: Mapping[str, Tensor]) -> None:
-        """Completes the wrapper's reduction for experts and for shared parameters. All ranks must call it.
+        """Completes the wrapper's reduction for experts and for copies of a weight. All ranks must call it.
 
         An expert's gradient covers the tokens of the whole stage, but the wrapper has averaged it over fewer
         ranks, so it is rescaled. A shared parameter's gradients are summed into its owning stage.
         """
+        self._reduce_over_tensor_axis(parameters)
         if gradients := [local(p.grad) for p in self._expert_parameters() if p.grad is not None]:
             torch._foreach_mul_(gradients, self.expert_world.size / self.stage_world.size)
         for world, shared in self._shared({name: p for name, p in parameters.items() if p.requires_grad}):
@@ -171,6 +189,21 @@ class Placement:
             if not world.is_main:
                 for parameter in shared:
                     parameter.grad = None
+
+    def _reduce_over_tensor_axis(self, parameters: Mapping[str, Tensor]) -> None:
+        """Gives the tensor-parallel ranks one gradient for each weight that they do not split.
+
+        Each of them computes that gradient, but a GPU's atomic additions round it differently, and the copies
+        of the weight would drift apart. So it is averaged. For a weight `between` split layers each rank has
+        only its own part of the gradient, and those are summed.
+        """
+        if not self._tensor_world:
+            return
+        unsplit = {n: p for n, p in parameters.items() if not is_split_along(p, "tensor")}
+        gradients = {name: local(p.grad) for name, p in unsplit.items() if p.grad is not None}
+        self._tensor_world.sum_each(list(gradients.values()))
+        if repeated := [gradient for name, gradient in gradients.items() if name not in self._between]:
+            torch._foreach_div_(repeated, self._tensor_world.size)
 
 
 def _stage_world(world: World, training: Training) -> World:

@@ -5,7 +5,8 @@ A plan names submodules by patterns, in which `*` stands for one part of a name.
 - `repeated_blocks` names the blocks, which FSDP2 shards and activation checkpointing recomputes one by one.
   None means that the module differentiates in its forward pass (forces), and must stay whole.
 - `tensor_plan` maps linear layers to `column` or `row`, for tensor parallelism as in Megatron-LM. If a
-  layer's parent has the attribute `head_dim`, no attention head of that size is cut in two.
+  layer's parent has the attribute `head_dim`, no attention head of that size is cut in two. A module
+  that has weights and acts on the split activations, such as a norm of each head, is marked `between`.
 - `context_plan` maps modules to what context parallelism does with their output: `split` it along axis 1,
   `sum` it over the ranks, or `join` it along axis 1.
 - `pipeline_plan` names modules in the order of their calls. See `pipeline`.
@@ -16,6 +17,7 @@ A plan names submodules by patterns, in which `*` stands for one part of a name.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -27,6 +29,8 @@ from torch.utils.checkpoint import checkpoint
 
 from runner.base.errors import InputError
 from runner.config.options import OptionError
+from runner.parallel.buffers import UsingBuffers, copy_buffers, running_buffer_names
+from runner.parallel.devices import seed_generators
 from runner.parallel.world import World
 
 
@@ -123,11 +127,19 @@ def apply_activation_checkpointing(model: nn.Module, blocks: list[nn.Module]) ->
         if getattr(getattr(module, "config", None), "use_cache", None) is True:
             module.config.use_cache = False  # type: ignore[union-attr]
     for block in blocks:
-        block.forward = partial(_checkpointed, block.forward)
+        block.forward = partial(_checkpointed, block.forward, block, running_buffer_names(block))
 
 
-def _checkpointed(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """Wraps `checkpoint`, because `torch.compile` skips a module whose forward is that function itself."""
+def _checkpointed(
+    forward: Callable[..., Any], block: nn.Module, buffers: list[str], /, *arguments: Any, **keywords: Any
+) -> Any:
+    """Wraps `checkpoint`, because `torch.compile` skips a module whose forward is that function itself.
+
+    The recomputation gets the `buffers` that the first pass began with, and does not update them again.
+    """
+    if buffers and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        before = copy_buffers(block, buffers)
+        keywords["context_fn"] = lambda: (nullcontext(), UsingBuffers(block, before))
     return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
 
 
@@ -147,7 +159,9 @@ def apply_tensor_parallelism(model: nn.Module, mesh: Any, remote: Collection[nn.
         child: getattr(parent, "head_dim", 1) for parent in model.modules() for child in parent.children()
     }
     for layer, style in styles.items():
-        if layer in remote:
+        if style not in ("column", "row", "between"):
+            raise OptionError(key, size, f"the tensor_plan has '{style}'. Use column, row or between.")
+        if layer in remote or style == "between":
             continue
         width = layer.get_parameter("weight").shape[0 if style == "column" else 1]
         if width % size:
@@ -185,6 +199,8 @@ class _ContextHooks:
 
     def split(self, module: nn.Module, inputs: object, points: Tensor) -> Tensor:
         """Returns this rank's consecutive points of a (batch, points, ...) tensor."""
+        if module.training:  # So far the ranks have drawn alike. Their own points need their own dropout.
+            seed_generators(points.device, int(torch.randint(1 << 62, ())) + self._rank)
         count = points.shape[1]
         start = count * self._rank // self._size
         end = count * (self._rank + 1) // self._size

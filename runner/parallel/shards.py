@@ -70,6 +70,19 @@ def num_shards(tensor: Any) -> int:
     return math.prod(size for size, placement in axes if not placement.is_replicate())
 
 
+def is_split_along(tensor: Any, axis: str) -> bool:
+    """Returns whether the ranks along this axis of the device mesh hold different shards of `tensor`."""
+    names = tensor.device_mesh.mesh_dim_names if is_sharded(tensor) else ()
+    return axis in names and not tensor.placements[names.index(axis)].is_replicate()
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """Returns the entries of a plain tensor as a uint8 vector, in which a NaN equals itself."""
+    flat = tensor.detach().flatten()
+    # A vector of one entry counts as contiguous with any stride, but cannot be viewed with it.
+    return (flat if flat.stride() == (1,) else flat.new_empty(len(flat)).copy_(flat)).view(torch.uint8)
+
+
 def total_numel(tensors: Sequence[Tensor]) -> int:
     """Returns the number of entries in all `tensors` together."""
     return sum(tensor.numel() for tensor in tensors)

@@ -1,0 +1,329 @@
+"""Checks before training that a custom model, split over the ranks, computes what the plain model does.
+
+Rank 0 builds the model a second time, unsplit, and gives it the run's weights. Both models then make the same
+passes over a few training samples. Their outputs, losses, gradient norms and buffers must agree to rounding.
+"""
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from runner.base.errors import InputError, RunError, known_cause
+from runner.base.heartbeat import beat
+from runner.config.training import MESH_KEYS, Training
+from runner.contracts import Batch, MicroBatch, Recipe, Task, named_tensors
+from runner.data.loader import Request, seed_host_generators
+from runner.data.plan import Cursor
+from runner.jobs import models
+from runner.jobs.context import Context
+from runner.jobs.workload import Workload
+from runner.parallel.devices import generator_states, seed_generators
+from runner.parallel.model import ShardedModel
+from runner.parallel.parallelize import AUTOCAST, is_partitioned
+from runner.parallel.streaming import StreamedWeights
+from runner.parallel.transfer import move
+from runner.store.model_file import foreign_target, load_weights
+
+log = logging.getLogger(__name__)
+
+_MAX_BYTES = 1 << 29
+"""Rank 0 holds at most about this much of the plain model's weights. It fetches the rest when needed."""
+_MAX_SAMPLES = 3
+_MAX_ENTRIES = 1 << 16
+"""At most so many entries of an output or a buffer are compared."""
+_LAYOUT_KEYS = (*MESH_KEYS, "pipeline_split", "zero_stage", "blocks", "activation_checkpointing")
+_CURES = {
+    "pipeline_parallel": (
+        "A module of the pipeline_plan may pass results on only by returning them, and no other code may "
+        "read its weights. Take such a module out of the plan."
+    ),
+    "tensor_parallel": (
+        "In the tensor_plan, each column layer must lead to a row layer. The code between them must not mix "
+        "their features, and a module with weights there must be marked 'between'."
+    ),
+    "context_parallel": (
+        "The context_plan must 'sum' whatever adds up the points, and 'join' them before any other code "
+        "that combines points."
+    ),
+    "expert_parallel": (
+        "A list of the expert_plan must treat each token by itself, and no other code may use its experts."
+    ),
+}
+_SHARDING_CURE = (
+    "The model must reach each trainable weight through its module, and not through a list of its own. "
+    "Only a block's own forward may read the block's weights."
+)
+
+Values = dict[str, tuple[tuple[int, ...], Tensor]]
+"""The shape and some entries of each thing that a pass has computed, by a description of the thing."""
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One pass of a task's loss over a micro-batch."""
+
+    task: Task
+    micro_batch: MicroBatch
+    is_training: bool
+    has_gradients: bool
+
+
+def check_split_model(
+    context: Context, workload: Workload, model: ShardedModel, recipe: Recipe, is_first_start: bool
+) -> None:
+    """Raises an `InputError` if splitting a custom model has changed what it computes.
+
+    A run that continues is checked only if it is split in another way than at its first start. The model is
+    left as it was. All ranks must call it.
+    """
+    world, training = context.world, context.settings.training
+    if not (is_partitioned(world, training) or training.context_parallel > 1) or not foreign_target(recipe):
+        return
+    if not is_first_start and not world.no_timeout.on_main(partial(_has_new_layout, context)):
+        return
+    passes = list(_passes(context, workload))
+    plain: list[tuple[Values, bool] | str] = []
+
+    def run_plain(weights: Mapping[str, Tensor]) -> None:
+        module, streaming = _plain_model(context, workload, model, recipe, weights)
+        plain.extend(_run_plain(context, module, streaming, each) for each in passes)
+
+    # Code that was compiled for these samples could change which kernels the run uses.
+    with torch.compiler.set_stance("force_eager") if training.compile else nullcontext():
+        model.call_with_full_weights(run_plain)
+        for each, result in zip(passes, world.no_timeout.broadcast(plain), strict=True):
+            if isinstance(result, str):
+                log.warning("The split model is not fully checked. The plain one failed with %s", result)
+                continue
+            expected, is_random = result
+            found = _run_split(context, model, each)
+            with world.host.failing_together():
+                if (difference := _difference(found, expected, _tolerance(training))) and not is_random:
+                    raise _refusal(training, difference)
+
+
+def _has_new_layout(context: Context) -> bool:
+    then, now = context.directory.config["training"], context.settings.training.as_dict()
+    is_same = context.directory.provenance.get("processes") == context.world.size
+    return not is_same or any(then.get(key) != now[key] for key in _LAYOUT_KEYS)
+
+
+def _splits_draws(training: Training) -> bool:
+    """Returns whether dropout sees only a part of a tensor, and so cannot draw the plain model's masks."""
+    return training.tensor_parallel * training.context_parallel * training.expert_parallel > 1
+
+
+def _passes(context: Context, workload: Workload) -> Iterator[_Pass]:
+    """Yields the passes for each data set. All ranks get the same samples, so batch statistics agree."""
+    loader = workload.loader(context)
+    tokens = loader.splitter.micro_batch_tokens or loader.batch_tokens
+    splitter = replace(loader.splitter, num_ranks=1, micro_batch_tokens=tokens)
+    loader = replace(loader, splitter=splitter, rank=0, workers=0, pin_memory=False)
+    for data in loader.data_with("train"):
+        per_rank = math.ceil((data.batch_size or loader.batch_size) / context.world.axes["data"])
+        ids = list(range(min(_MAX_SAMPLES, per_rank, len(data.splits["train"].sizes))))
+        loaded = loader[Request(data=data.name, split="train", ids=ids, update_key=0, cursor=Cursor(step=1))]
+        with context.world.no_timeout.failing_together():
+            if isinstance(loaded, RunError):
+                raise loaded
+        micro_batch = MicroBatch(*loaded[0])
+        yield _Pass(data.task, micro_batch, is_training=False, has_gradients=False)
+        yield _Pass(data.task, micro_batch, is_training=True, has_gradients=True)
+        if _splits_draws(context.settings.training):
+            yield _Pass(data.task, micro_batch, is_training=False, has_gradients=True)
+
+
+def _plain_model(
+    context: Context, workload: Workload, model: ShardedModel, recipe: Recipe, weights: Mapping[str, Tensor]
+) -> tuple[nn.Module, Callable[[], AbstractContextManager[Any]]]:
+    """Returns the unsplit model with `weights` on this rank's device, and the context to run it in."""
+    fits = sum(tensor.nbytes for tensor in model.meta_tensors.values()) <= _MAX_BYTES
+    module, deferred = models.build_alone(context, workload.members, recipe, is_whole=fits)
+    module.train()
+    if fits:
+        load_weights(named_tensors(module), weights)
+        return module, nullcontext
+    deferred.restore_held(except_for=module.parameters())
+    for name, buffer in module.named_buffers():
+        buffer.data = (weights.get(name, buffer)).to(context.world.device, copy=True)
+    return module, StreamedWeights(module, weights, context.world.device, _MAX_BYTES).streaming
+
+
+@contextmanager
+def _set_up_for(each: _Pass, module: nn.Module) -> Iterator[None]:
+    """Sets the module's mode for one pass, and afterwards undoes changes to its buffers and attributes."""
+    attributes = [(vars(inner), dict(vars(inner))) for inner in module.modules()]
+    attributes += [(inner._buffers, dict(inner._buffers)) for inner in module.modules()]
+    buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
+    if not each.is_training:
+        module.eval()
+    # In evaluation mode, cuDNN's recurrent layers have no backward pass.
+    needs_fallback = each.has_gradients and not each.is_training
+    try:
+        with torch.backends.cudnn.flags(enabled=False) if needs_fallback else nullcontext():
+            yield
+    finally:
+        for current, before in attributes:
+            current.clear()
+            current.update(before)
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
+
+
+class _Recorder:
+    """Computes the loss of one pass with `model`, and keeps what is to be compared in `values`."""
+
+    def __init__(self, each: _Pass, model: Callable[..., Any], device: torch.device) -> None:
+        self._pass, self._model, self._device = each, model, device
+        self._generators: dict[str, Any] = {}
+        self.values: Values = {}
+        self.is_random = False
+        """Whether torch has drawn random numbers in the model's call, or after it."""
+
+    def loss(self, batch: Batch) -> Tensor:
+        """Returns the sum of the task's loss terms."""
+        seed_host_generators(0)
+        seed_generators(self._device, 0)
+        sums = self._pass.task.loss_sums(self._call, batch)
+        now = generator_states(self._device)
+        self.is_random = any(now.get(kind) != self._generators.get(kind) for kind in ("host", "device"))
+        self.keep({f"the loss term {term}": total for term, total in sums.items()})
+        return torch.stack([total.double().sum() for total in sums.values()]).sum()
+
+    def _call(self, *arguments: Any, **keywords: Any) -> Any:
+        self._generators = self._generators or generator_states(self._device)
+        output = self._model(*arguments, **keywords)
+        for leaf in tree_leaves(output):
+            if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()):
+                self.keep({f"output {len(self.values)}": leaf})
+        return output
+
+    def keep(self, tensors: Mapping[str, Tensor]) -> None:
+        """Keeps the shape of each tensor, and evenly spaced entries."""
+        for name, tensor in tensors.items():
+            entries = tensor.detach().flatten()[:: tensor.numel() // _MAX_ENTRIES | 1].cpu()
+            dtype = torch.complex128 if entries.is_complex() else torch.float64
+            self.values[name] = tuple(tensor.shape), entries.to(dtype, copy=True)
+
+    def keep_state(self, norms: Mapping[str, float], buffers: Mapping[str, Tensor]) -> None:
+        """Keeps the norm of each trainable weight's gradient, and the buffers after the pass."""
+        gradients = {f"the gradient of {name}": norm for name, norm in norms.items()}
+        self.keep({name: torch.tensor(norm, dtype=torch.float64) for name, norm in gradients.items()})
+        self.keep({f"the buffer {name}": buffer for name, buffer in buffers.items()})
+
+
+def _run_plain(
+    context: Context, module: nn.Module, streaming: Callable[[], AbstractContextManager[Any]], each: _Pass
+) -> tuple[Values, bool] | str:
+    """Returns the plain model's values, and whether chance may excuse a difference.
+
+    If the pass fails, as it does where one device lacks the memory, it returns the error as text.
+    """
+    training, device = context.settings.training, context.world.device
+    dtype = AUTOCAST.get(training.precision)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        with torch.autocast(device.type, dtype) if dtype else nullcontext():
+            return module(*arguments, **keywords)
+
+    def take_gradient(name: str, parameter: Any) -> None:
+        # A gradient is freed at once. If it comes in several parts, its norm is unknown.
+        norms[name] = math.nan if norms[name] else float(parameter.grad.to_dense().abs().double().norm())
+        parameter.grad = None
+        beat()
+
+    recorder = _Recorder(each, call, device)
+    trainable = {name: p for name, p in module.named_parameters() if p.requires_grad and each.has_gradients}
+    norms = dict.fromkeys(trainable, 0.0)
+    hooks = [p.register_post_accumulate_grad_hook(partial(take_gradient, n)) for n, p in trainable.items()]
+    try:
+        with _set_up_for(each, module), streaming(), torch.set_grad_enabled(each.has_gradients):
+            loss = recorder.loss(move(copy.deepcopy(each.micro_batch.batch), device))
+            if each.has_gradients:
+                loss.backward()
+            recorder.keep_state(norms, dict(module.named_buffers()))
+    except RunError:
+        raise
+    except Exception as error:
+        return _describe(error)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return recorder.values, recorder.is_random and _splits_draws(training)
+
+
+def _run_split(context: Context, model: ShardedModel, each: _Pass) -> Values:
+    """Returns the split model's values on this rank. In training, only the last stage has outputs."""
+    recorder = _Recorder(each, model, context.world.device)
+    micro_batch = copy.deepcopy(each.micro_batch)
+    norms: dict[str, float] = {}
+    try:
+        with _set_up_for(each, model.module):
+            if each.has_gradients:
+                share = 1 / context.world.axes["data"]
+                model.forward_backward(
+                    [micro_batch], lambda _, batch: share * recorder.loss(batch), lambda _: nullcontext()
+                )
+                model.finish_gradients([model.to_device(torch.zeros((), dtype=torch.float64))])
+                norms = dict.fromkeys(model.aliases.values(), 0.0) | model.norms(model.gradients())
+                model.clear_gradients()
+                model.share_running_buffers()
+            else:
+                with model.evaluating():
+                    recorder.loss(model.to_device(micro_batch.batch))
+            recorder.keep_state(norms, model.running_buffers())
+    except Exception as error:
+        if isinstance(error, RunError) or known_cause(error):
+            raise
+        raise _refusal(context.settings.training, f"it fails with {_describe(error)}") from error
+    return recorder.values
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__} ({str(error).strip().partition(chr(10))[0][:300]})"
+
+
+def _tolerance(training: Training) -> float:
+    """Returns the relative difference that rounding can explain, with a wide margin."""
+    if training.precision == "fp64":
+        return 1e-6
+    return 0.1 if training.precision in AUTOCAST else 2e-2 if training.tf32 else 2e-3
+
+
+def _difference(found: Values, expected: Values, tolerance: float) -> str | None:
+    """Describes the first of the values `found` that differs from the plain model's by more than rounding."""
+    norms = [float(norm) for name, (_, norm) in expected.items() if name.startswith("the gradient")]
+    # Some gradients, such as that of an attention key's bias, are nothing but the others' rounding errors.
+    noise = 0.1 * math.hypot(*filter(math.isfinite, norms))
+    for name, (shape, values) in found.items():
+        plain_shape, plain = expected.get(name, (None, values))
+        if shape != plain_shape:
+            return f"{name} has the shape {shape}, not {plain_shape}"
+        is_known = plain.isfinite()
+        gap, size = float((values - plain)[is_known].norm()), float(plain[is_known].norm())
+        # Under half precision, the mean of a normalised activation is noise too.
+        floor = noise if name.startswith("the gradient") else tolerance
+        if not gap <= tolerance * max(size, floor):
+            return f"{name} is off by {gap:.3g}, where its size is {size:.3g}"
+    return None
+
+
+def _refusal(training: Training, difference: str) -> InputError:
+    """Returns the error for a split model that differs, with the cure for each kind of split in use."""
+    keys = [key for key in _CURES if getattr(training, key) > 1]
+    cures = [_CURES[key] for key in keys] + [_SHARDING_CURE]
+    keys += ["zero_stage"] if training.zero_stage >= 2 else []
+    layout = " and ".join(f"training.{key}={getattr(training, key)}" for key in keys)
+    return InputError(
+        f"With {layout}, the model does not compute what it does in one process: {difference}. "
+        f"{' '.join(cures)} Correct the model, or train it without {layout}."
+    )
