@@ -76,6 +76,11 @@ class _Pass:
     is_training: bool
     has_gradients: bool
 
+    @property
+    def is_without_dropout(self) -> bool:
+        """Whether it takes gradients in evaluation mode, in place of a training pass that is random."""
+        return self.has_gradients and not self.is_training
+
 
 def check_split_model(
     context: Context, workload: Workload, model: ShardedModel, recipe: Recipe, is_first_start: bool
@@ -91,11 +96,13 @@ def check_split_model(
     if not is_first_start and not world.no_timeout.on_main(partial(_has_new_layout, context)):
         return
     passes = list(_passes(context, workload))
-    plain: list[tuple[Values, bool] | str] = []
+    plain: list[tuple[Values, bool] | str | None] = []
 
     def run_plain(weights: Mapping[str, Tensor]) -> None:
         module, streaming = _plain_model(context, workload, model, recipe, weights)
-        plain.extend(_run_plain(context, module, streaming, each) for each in passes)
+        for each in passes:
+            is_needed = not each.is_without_dropout or (isinstance(plain[-1], tuple) and plain[-1][1])
+            plain.append(_run_plain(context, module, streaming, each) if is_needed else None)
 
     # Code that was compiled for these samples could change which kernels the run uses.
     with torch.compiler.set_stance("force_eager") if training.compile else nullcontext():
@@ -103,6 +110,7 @@ def check_split_model(
         for each, result in zip(passes, world.no_timeout.broadcast(plain), strict=True):
             if isinstance(result, str):
                 log.warning("The split model is not fully checked. The plain one failed with %s", result)
+            if not isinstance(result, tuple):
                 continue
             expected, is_random = result
             found = _run_split(context, model, each)
@@ -138,8 +146,7 @@ def _passes(context: Context, workload: Workload) -> Iterator[_Pass]:
         micro_batch = MicroBatch(*loaded[0])
         yield _Pass(data.task, micro_batch, is_training=False, has_gradients=False)
         yield _Pass(data.task, micro_batch, is_training=True, has_gradients=True)
-        if _splits_draws(context.settings.training):
-            yield _Pass(data.task, micro_batch, is_training=False, has_gradients=True)
+        yield _Pass(data.task, micro_batch, is_training=False, has_gradients=True)
 
 
 def _plain_model(
@@ -167,9 +174,8 @@ def _set_up_for(each: _Pass, module: nn.Module) -> Iterator[None]:
     if not each.is_training:
         module.eval()
     # In evaluation mode, cuDNN's recurrent layers have no backward pass.
-    needs_fallback = each.has_gradients and not each.is_training
     try:
-        with torch.backends.cudnn.flags(enabled=False) if needs_fallback else nullcontext():
+        with torch.backends.cudnn.flags(enabled=False) if each.is_without_dropout else nullcontext():
             yield
     finally:
         for current, before in attributes:
@@ -322,7 +328,10 @@ def _refusal(training: Training, difference: str) -> InputError:
     keys = [key for key in _CURES if getattr(training, key) > 1]
     cures = [_CURES[key] for key in keys] + [_SHARDING_CURE]
     keys += ["zero_stage"] if training.zero_stage >= 2 else []
-    layout = " and ".join(f"training.{key}={getattr(training, key)}" for key in keys)
+    if training.activation_checkpointing:
+        keys.append("activation_checkpointing")
+        cures.append("A block that is recomputed must not change its arguments.")
+    layout = " and ".join(f"training.{key}={str(getattr(training, key)).lower()}" for key in keys)
     return InputError(
         f"With {layout}, the model does not compute what it does in one process: {difference}. "
         f"{' '.join(cures)} Correct the model, or train it without {layout}."
