@@ -74,6 +74,8 @@ class GradientRule:
 
     def reset(self) -> None:
         """Builds a new optimizer, which has no state. All ranks must call it."""
+        if self._make_trial:  # Its constructor may copy the weights, as that of Lookahead does.
+            self._shard.fetch_weights()
         groups = self._groups.for_optimizer(self._shard.tensors)
         # If there are more ranks than parameters, some ranks have nothing to optimize.
         self._held = HeldOptimizer(self._make_optimizer, groups, self._shard.state_index) if groups else None

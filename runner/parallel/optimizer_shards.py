@@ -41,6 +41,9 @@ class OptimizerShard:
     def fetch(self) -> None:
         """Gives `tensors` the model's current values and gradients."""
 
+    def fetch_weights(self) -> None:
+        """Gives `tensors` the model's values, for an optimizer whose constructor reads them."""
+
     def publish(self) -> None:
         """Writes the updated `tensors` back into the model, on all ranks."""
 
@@ -140,6 +143,18 @@ class ExchangedShard(OptimizerShard):
                         incoming[rank] += [weight[indices[name]], gradient[indices[name]]]
         self._exchange(outgoing, incoming)
 
+    @torch.no_grad()
+    def fetch_weights(self) -> None:
+        outgoing: list[list[Tensor]] = [[] for _ in self._indices]
+        for name, parameter in self._parameters.items():
+            if name in self._sent:
+                outgoing[self._owners[name]].append(local(parameter))
+        incoming = [
+            [weight[indices[name]] for name, weight in self.tensors.items() if name in received]
+            for indices, received in zip(self._indices, self._received, strict=True)
+        ]
+        self._exchange(outgoing, incoming)
+
     def publish(self) -> None:
         updated = self._with_gradients()
         owned = {name: self.tensors[name] for name in updated if name in self.tensors}
@@ -182,6 +197,10 @@ class JoinedShard(OptimizerShard):
     def fetch(self) -> None:
         for part in self._parts:
             part.fetch()
+
+    def fetch_weights(self) -> None:
+        for part in self._parts:
+            part.fetch_weights()
 
     def publish(self) -> None:
         for part in self._parts:
