@@ -39,9 +39,13 @@ class WeightsChoice(CodeChoice):
 
     def code_for(self, path: Path) -> Code:
         """Returns the code for the run, checkpoint or model file at `path`, and prints what differs today."""
+        from runner.store.model_file import read_model, refuse_edited_code
+
         if path.is_file() and not self.trust:
             return Code({})
         run = StoredRun(CodeCopy.of_weights(path).folder)
+        if run.path.is_file() and self.code == "saved":
+            refuse_edited_code(path, read_model(path))
         config = reopen(run) if run.config_file.exists() else {}
         source = Path(self.locate(path)["source"])
         is_other_run = CodeCopy.of_weights(source).folder != run.path

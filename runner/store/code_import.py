@@ -145,6 +145,13 @@ def code_with(sources: Mapping[str, Source]) -> Code:
     return outer if outer and has_all else Code(sources)
 
 
+def sources_of(recipe: Any) -> dict[str, Source]:
+    """Returns the user's modules that a recipe imports, in the version that is in use, or else today's."""
+    in_use = code.sources if (code := code_in_use()) else {}
+    names = user_modules.modules_named(recipe)
+    return user_modules.with_imports(names, (), lambda n: in_use.get(n) or user_modules.importable(n))
+
+
 def _top(name: str) -> str:
     return name.partition(".")[0]
 

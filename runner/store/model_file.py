@@ -23,11 +23,12 @@ from runner.parallel.deferred import Deferred
 from runner.parallel.shards import local, local_index
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from runner.store.code_copy import CodeCopy
-from runner.store.code_import import code_in_use, code_with
+from runner.store.code_import import code_in_use, code_with, sources_of
 from runner.store.files import DamagedFile, write_atomically
 from runner.store.stored_run import StoredRun
 from runner.store.tensors import SavedTensors, can_be_saved, checksum, read_part, serialised, unread
 from runner.store.upgrade import FORMAT, upgraded
+from runner.store.user_modules import todays
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ class SavedModel:
     """For each task, the recipe of the pretrained model that it started from."""
     has_final_bias: bool = False
     """Whether `training.final_bias` has been fitted to these weights."""
+    checksums_of_code: Mapping[str, str] = field(default_factory=dict)
+    """Of a model file: the SHA-256 of each of the user's modules that the recipe imported."""
 
     @property
     def branches(self) -> list[str]:
@@ -82,7 +85,11 @@ class SavedModel:
 
     def write(self, path: Path) -> None:
         """Writes a model file atomically."""
-        header = json.dumps({"format": FORMAT, **self.header(), "has_final_bias": self.has_final_bias})
+        checksums = {name: source.sha256 for name, source in sorted(sources_of(self.recipe).items())}
+        code = {"code": checksums or self.checksums_of_code} if checksums or self.checksums_of_code else {}
+        header = json.dumps(
+            {"format": FORMAT, **self.header(), "has_final_bias": self.has_final_bias, **code}
+        )
         metadata = {"runner": header, "sha256": checksum(header, self.weights)}
         write_atomically(path, serialised(self.weights, metadata))
 
@@ -198,7 +205,12 @@ def _from_file(path: Path) -> SavedModel:
         text = tensors.metadata["runner"]
         header = upgraded("model", json.loads(text) | beside, path)
         saved = SavedModel(
-            header["recipe"], header["dtype"], tensors, header["origins"], header["has_final_bias"]
+            header["recipe"],
+            header["dtype"],
+            tensors,
+            header["origins"],
+            header["has_final_bias"],
+            dict(header.get("code", {})),
         )
         is_intact = header["sha256"] is None or header["sha256"] == checksum(text, tensors)
     except (KeyError, ValueError, TypeError, RecursionError) as error:
@@ -269,11 +281,27 @@ def load(
     return module.get_submodule(f"tasks.{branch}") if is_picked else module
 
 
+def refuse_edited_code(path: Path, saved: SavedModel) -> None:
+    """Refuses a model file that lies apart from its run, if today's modules are not those that it ran."""
+    then = saved.checksums_of_code
+    in_use = code.sources if (code := code_in_use()) else {}
+    found = filter(None, (in_use.get(name) or todays(name) for name in then))
+    if changed := [source.origin for source in found if source.sha256 != then[source.name]]:
+        raise InputError(
+            f"The code has changed since {path} was written: {', '.join(changed)}. A model file holds no "
+            "code. Name its run, which does, or give code=current to put the weights into today's classes."
+        )
+
+
 def _importing(path: Path, saved: SavedModel, code: str) -> AbstractContextManager[object]:
     """Returns a context in which imports give the chosen code of the run that `path` belongs to."""
     copy = CodeCopy.of_weights(path)
-    if not (foreign_target(saved.recipe) and copy.exists):
+    if not foreign_target(saved.recipe):
         return nullcontext()
+    if not copy.exists:
+        if code == "saved":
+            refuse_edited_code(path, saved)
+        return code_with(sources_of(saved.recipe)).in_use()
     if code == "current":
         return code_with(copy.todays()).in_use()
     chosen = code_with(copy.read())

@@ -99,7 +99,7 @@ class Provenance:
         }
         self.record = {**context, "data": dict(fingerprints), **self.record}
         self._note_code(not_among(CodeCopy(self._directory.path).checksums(), config))
-        self.record["published"] = self._published()
+        self.record["hub"] = self._published()
         code = {"code_version": len(self.record["code"]["steps"]), "main_code": digests_of_main(config)}
         reason = "resume" if self.record["events"] else "new"
         self._add(event="start", step=step, reason=reason, **context, **code)

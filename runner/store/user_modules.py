@@ -5,7 +5,7 @@ import hashlib
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -159,7 +159,7 @@ def importable(name: str) -> Source | None:
     return None if is_library(name, file) else read_source(name, file)
 
 
-def todays(name: str, origin: str) -> Source | None:
+def todays(name: str, origin: str | None = None) -> Source | None:
     """Reads today's version of a module that once lay at `origin`, which need not be on `sys.path`."""
     return read_source(name, _place(name)[0]) or read_source(name, origin)
 
@@ -189,7 +189,9 @@ def imports_of(source: Source) -> frozenset[str]:
     return _imports_in(source.content, source.name if source.is_package else source.name.rpartition(".")[0])
 
 
-def with_imports(names: Iterable[str], known: Mapping[str, Source]) -> Sources:
+def with_imports(
+    names: Iterable[str], known: Iterable[str], read: Callable[[str], Source | None] = importable
+) -> Sources:
     """Reads the user's modules among `names`, their packages, and all that they import, early or late.
 
     The `known` modules are left out.
@@ -200,7 +202,7 @@ def with_imports(names: Iterable[str], known: Mapping[str, Source]) -> Sources:
         for name in _lineage(wanted):
             if name not in seen and all(name.split(".")):
                 seen.add(name)
-                if source := importable(name):
+                if source := read(name):
                     found[name] = source
                     queue += sorted(imports_of(source))
     return found

@@ -16,7 +16,7 @@ from runner.store import code_copy
 from runner.store.stored_run import StoredRun
 from runner.store.user_modules import Source, imports_of
 from tests.support.project import config, delete_sources, edit, forget_modules, write_project
-from tests.support.runs import assert_same_bits
+from tests.support.runs import assert_same_bits, cli
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
 
@@ -68,6 +68,19 @@ def test_a_loaded_model_imports_late_by_name_from_its_own_version(project):
     model = runner.load(project / "a", trust=True)
     assert torch.equal(model(X), expected(model, torch.relu, 2))
     assert "mine" not in sys.modules
+
+
+def test_a_model_file_apart_from_its_run_is_refused_once_its_class_is_edited(project):
+    runner.run(config(project / "a"))
+    file = (project / "a/model.safetensors").rename(project / "alone.safetensors")
+    edit(project, "my_sets/points.py", "sin", "tanh")
+    model = runner.load(file, trust=True)
+    assert torch.equal(model(X), expected(model, torch.relu, 2))
+    edit(project)
+    with pytest.raises(runner.InputError, match=r"mine/layers\.py.*code=current"):
+        runner.load(file, trust=True)
+    assert "mine/layers.py" in cli("export", file, "trust=true", cwd=project, status=2).stderr
+    assert torch.equal(runner.load(file, trust=True, code="current")(X), expected(model, torch.sigmoid, 2))
 
 
 def test_no_stored_code_runs_without_trust(project):

@@ -57,7 +57,8 @@ class CausalLM(nn.Module):
 
     def load_published(self) -> None:
         """Loads the pretrained weights of `options.name`, lazily. Adapters keep their initial values."""
-        weights = published.weights_of(self.options.name, published.config_from(self.options.config))
+        options = self.options
+        weights = published.weights_of(options.name, options.revision, published.config_from(options.config))
         for name, tensor in named_tensors(self.model).items():
             if ".lora_" not in name:
                 load_lazily(tensor, weights[name.replace(".base_layer.", ".")])
@@ -70,11 +71,12 @@ class CausalLM(nn.Module):
             if hasattr(layer, "get_delta_weight"):
                 weights[f"{path}.weight"] = weights[f"{path}.weight"] + layer.get_delta_weight("default")
         with suppress(OSError, InputError):
-            files = published.files_of(self.options.name)
+            files = published.files_of(self.options.name, self.options.revision)
             self.model.generation_config = transformers.GenerationConfig.from_pretrained(files)
         transformers.logging.disable_progress_bar()
         self.model.save_pretrained(folder, state_dict={k: v for k, v in weights.items() if ".lora_" not in k})
-        published.tokenizer_of(self.options.tokenizer or self.options.name).save_pretrained(folder)
+        name = self.options.tokenizer or self.options.name
+        published.tokenizer_of(name, self.options.tokenizer_revision).save_pretrained(folder)
 
 
 def _built(options: CausalLMOptions, dtype: torch.dtype) -> Any:

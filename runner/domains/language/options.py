@@ -6,12 +6,14 @@ from typing import Any
 from runner.config.options import REQUIRED, OptionError, Options, option
 
 
-def _resolve_folder(options: Options, key: str) -> None:
+def _resolve_folder(options: Options, key: str, revision_key: str) -> None:
     """Makes a name that is a folder absolute, so that the run continues from any working directory."""
     if not (name := getattr(options, key)):
         raise OptionError(key, "''", "name a model of the hub, or a folder.")
     if (folder := Path(name).expanduser()).is_dir():
         object.__setattr__(options, key, str(folder.resolve()))
+        if (revision := getattr(options, revision_key)) is not None:
+            raise OptionError(revision_key, revision, f"{name} is a folder, which has none. Set it to null.")
 
 
 class Lora(Options):
@@ -43,6 +45,9 @@ class CausalLMOptions(Options):
     kinds = ("text",)
 
     name: str = option(REQUIRED, "The name of a model on the Hugging Face hub, or a folder.", binds=())
+    revision: str | None = option(
+        None, "The commit, tag or branch of a model on the hub. null takes its main branch.", binds=()
+    )
     pretrained: bool = option(
         True, "Starts from the published weights. false takes only the architecture.", binds=()
     )
@@ -54,9 +59,12 @@ class CausalLMOptions(Options):
     tokenizer: str | None = option(
         None, "The tokenizer that an export includes. null takes the data's.", binds=()
     )
+    tokenizer_revision: str | None = option(
+        None, "The commit, tag or branch of that tokenizer. null takes the data's.", binds=()
+    )
 
     def check(self) -> None:
-        _resolve_folder(self, "name")
+        _resolve_folder(self, "name", "revision")
 
 
 class TextsOptions(Options):
@@ -76,8 +84,11 @@ class TextsOptions(Options):
         REQUIRED,
         "The model on the hub, or the folder, whose tokenizer is used. `data=texts` takes `model.name`.",
     )
+    tokenizer_revision: str | None = option(
+        None, "The commit, tag or branch of the tokenizer on the hub. `data=texts` takes `model.revision`."
+    )
     max_length: int = option(512, "The largest number of tokens in a sample.", minimum=4)
     packing: bool = option(True, "Lets short samples share a row, unseen by each other, in place of padding.")
 
     def check(self) -> None:
-        _resolve_folder(self, "tokenizer")
+        _resolve_folder(self, "tokenizer", "tokenizer_revision")

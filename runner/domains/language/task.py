@@ -41,6 +41,7 @@ class TextDescription:
     train: Source
     val: Source | None
     tokenizer: str
+    tokenizer_revision: str | None
     vocabulary: int
     """The number of tokens that the tokenizer has."""
     max_length: int
@@ -67,7 +68,10 @@ class NextToken(Task):
             self._surprisals[name] = -np.log((measured["counts"] + 1) / (measured["counts"] + 1).sum())
         if model["_target_"] != _MODEL:
             return model
-        entries = published.whole_config(model["name"], model["config"])
+        if model["revision"] and first.tokenizer == model["name"] and first.tokenizer_revision is None:
+            problem = f"the model is pinned, so pin its tokenizer too, to {model['revision']}."
+            raise OptionError("data.tokenizer_revision", None, problem)
+        entries = published.whole_config(model["name"], model["revision"], model["config"])
         config = published.config_from(entries).get_text_config()
         if config.vocab_size < first.vocabulary:
             problem = f"has {first.vocabulary} tokens, and the model only {config.vocab_size}. Use its own."
@@ -76,7 +80,11 @@ class NextToken(Task):
         most = getattr(config, "max_position_embeddings", None) or 0
         if 0 < most < length:
             raise OptionError("data.max_length", length, f"the model has only {most} positions.")
-        return model | {"config": entries, "tokenizer": model["tokenizer"] or first.tokenizer}
+        tokenizer = model["tokenizer"] or first.tokenizer
+        revision = model["tokenizer_revision"] or (
+            first.tokenizer_revision if tokenizer == first.tokenizer else None
+        )
+        return model | {"config": entries, "tokenizer": tokenizer, "tokenizer_revision": revision}
 
     def load_pretrained(self, model: nn.Module) -> None:
         if isinstance(model, CausalLM) and model.options.pretrained:

@@ -78,7 +78,8 @@ class Texts(Data):
 
     def __init__(self, **options: Any) -> None:
         self.options = parsed = TextsOptions.parse(options)
-        tokenizer = tokenizer_of(parsed.tokenizer)
+        self._tokenizer = parsed.tokenizer, parsed.tokenizer_revision
+        tokenizer = tokenizer_of(*self._tokenizer)
         self._vocabulary = len(tokenizer)
         reader = Reader(tokenizer, parsed.max_length)
         settings = {"tokenizer": fingerprint(tokenizer.get_vocab()), "max_length": parsed.max_length}
@@ -95,6 +96,7 @@ class Texts(Data):
             train=self.train,
             val=self.val,
             tokenizer=self.options.tokenizer,
+            tokenizer_revision=self.options.tokenizer_revision,
             vocabulary=self._vocabulary,
             max_length=self.options.max_length,
             packing=self.options.packing,
@@ -104,6 +106,6 @@ class Texts(Data):
         if loss is not None:
             raise InputError("loss: text is learnt by the cross-entropy of its next token. Use loss=null.")
         for name, data in datasets.items():
-            if not isinstance(data, Texts) or data.options.tokenizer != self.options.tokenizer:
+            if not isinstance(data, Texts) or data._tokenizer != self._tokenizer:
                 raise InputError(f"data.sources.{name} must be text, with the first source's tokenizer.")
         return NextToken({name: data.description() for name, data in datasets.items()})

@@ -11,7 +11,16 @@ import runner
 from tests.domains.language.harness import config, loss_by_transformers, write_model
 from tests.support.devices import ON_DEVICE, num_ranks
 from tests.support.layouts import assert_layouts_are_exact
-from tests.support.runs import assert_same_bits, assert_same_result, cli, rows, summary, train_all, weights
+from tests.support.runs import (
+    QUIET,
+    assert_same_bits,
+    assert_same_result,
+    cli,
+    rows,
+    summary,
+    train_all,
+    weights,
+)
 
 LORA = "model.lora.rank=2"
 
@@ -66,6 +75,37 @@ def test_a_run_needs_its_source_only_at_the_first_start(hub, pairs, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == "<end>"
     told = cli("export", "resumed", "format=transformers", "output=out", cwd=tmp_path, status=2).stderr
     assert "is in use" in told
+
+
+def test_a_run_records_the_hubs_commit_and_keeps_to_it(hub, pairs, tmp_path, monkeypatch):
+    cache, commits = tmp_path / "cache/models--me--tiny", {"gpt2": "a" * 40, "llama": "b" * 40}
+    for kind, commit in commits.items():
+        shutil.copytree(hub[kind], cache / "snapshots" / commit)
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(commits["gpt2"])
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache.parent))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    keys = ["experiment=language", "model.name=me/tiny", f"data.train={pairs[0]}", f"data.val={pairs[0]}"]
+    keys += ["data.max_length=32", "training.steps=2", "training.device=cpu", *QUIET]
+    cli(*keys, "run_dir=first", cwd=tmp_path)
+    recorded = json.loads((tmp_path / "first/provenance.json").read_text())["hub"]
+    assert {(each["name"], each["commit"]) for each in recorded} == {("me/tiny", commits["gpt2"])}
+    (cache / "refs/main").write_text(commits["llama"])
+    assert "bit for bit" in cli("reproduce", "first", cwd=tmp_path).stdout
+    pins = [f"{key}={commits['gpt2']}" for key in ("model.revision", "data.tokenizer_revision")]
+    cli(*keys, *pins, "run_dir=pinned", cwd=tmp_path)
+    assert rows(tmp_path / "pinned") == rows(tmp_path / "first")
+    shutil.rmtree(cache)
+    cli("export", "pinned", "format=transformers", cwd=tmp_path)
+
+
+def test_reproduce_takes_the_config_and_tokenizer_from_the_assets(hub, pairs, tmp_path):
+    source = shutil.copytree(hub["llama"], tmp_path / "source")
+    runner.run(config(tmp_path / "run", source, pairs[0], "model.pretrained=false"))
+    with pytest.raises(runner.InputError, match="is a folder"):
+        runner.run(config(tmp_path / "other", source, pairs[0], "model.revision=main"))
+    shutil.rmtree(source)
+    assert "bit for bit" in cli("reproduce", "run", cwd=tmp_path).stdout
 
 
 def test_an_export_is_a_start(hub, pairs, tmp_path):
