@@ -106,24 +106,36 @@ class Diagnostics(Options):
 
 
 class Best(Options):
-    """Holds the keys under `best`: the best models, and early stopping."""
+    """Holds the keys under `best`: the run's objective, its best models, and early stopping."""
 
     keep: int = option(
         0, "Keeps this many of the models with the best validation metric, in `best/`.", minimum=0
     )
     score: str | None = option(
-        None, "Names the validation metric that ranks the models. With null, uses the task's main metric."
+        None,
+        "Names the validation metric that is the run's objective. Best models, early stopping, searches and "
+        "`compare` follow it. With null, uses the task's main metric.",
     )
-    mode: Literal["min", "max"] = option(
-        "min", "Says whether a lower (`min`) or a higher (`max`) value of that metric is better."
+    mode: Literal["min", "max"] | None = option(
+        None,
+        "Says whether a lower (`min`) or a higher (`max`) objective is better. With null, asks the metric or "
+        "the task.",
     )
     start_step: int = option(0, "Ignores the validations before this step.", minimum=0)
     patience: int | None = option(
-        None, "Stops the run early after this many validations in a row without a new best.", minimum=1
+        None,
+        "Stops the run early after this many validations in a row without a new best. The best model is "
+        "kept, and gives the run's objective and test metrics.",
+        minimum=1,
     )
 
+    @property
+    def num_kept(self) -> int:
+        """The number of best models that are kept on disk."""
+        return max(self.keep, self.patience is not None)
+
     def check(self) -> None:
-        if not self.keep and self.patience is None and (self.score or self.mode != "min" or self.start_step):
+        if not self.num_kept and self.start_step:
             raise OptionError("keep", 0, "nothing is ranked without it, or best.patience. Try best.keep=1.")
 
 
@@ -166,6 +178,9 @@ class TaskSettings(Options):
     )
     loss: Any = option(
         None, "Gives this task its own loss. With null, it uses the top-level `loss`.", part=True
+    )
+    metrics: dict[str, Any] | None = option(
+        None, "Gives this task its own metrics. With null, it uses the top-level `metrics`.", part=True
     )
     model: dict[str, Any] = option({}, "Overrides keys of the top-level `model` for this task.", part=True)
     probability: float | None = option(
@@ -238,6 +253,12 @@ class Settings(Options):
         part=True,
     )
     data: Any = option(None, "Names the data set, a subclass of `Data`, by `_target_`.", part=True)
+    metrics: dict[str, Any] = option(
+        {},
+        "Adds validation and test metrics, by name. Each is the `_target_` of a torchmetrics class, or of a "
+        "function `f(output, target)` that gives one value for each sample.",
+        part=True,
+    )
     optimizer: Any = option(
         REQUIRED, "Names a torch optimizer or the Kalman filter by `_target_`.", part=True
     )
@@ -274,6 +295,11 @@ class Settings(Options):
                 raise OptionError(part, None, "choose one with data=NAME, or give one to every task.")
             if not is_used and getattr(self, part) is not None:
                 raise OptionError(part, "...", f"every task has its own. Remove this one with ~{part}.")
+        for task in self.each_task().values():
+            for name in task.metrics or {}:
+                if not re.fullmatch(r"[\w@.-]+", name) or name in ("step", "split", "ema", "speed"):
+                    problem = "choose a name of letters, digits, _, -, . and @ that the log does not use."
+                    raise OptionError("metrics", name, problem)
         if self.tasks:
             self._check_tasks()
 
@@ -320,6 +346,7 @@ class Settings(Options):
                 task,
                 data=task.data or self.data,
                 loss=task.loss or self.loss,
+                metrics=self.metrics if task.metrics is None else task.metrics,
                 model=merge_configs(self.model, task.model),
             )
             for name, task in tasks.items()

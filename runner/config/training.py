@@ -114,6 +114,18 @@ class Training(Options):
     )
     freeze: list[str] = option([], "Freezes the parameters that match these name patterns.")
 
+    dropout: bool = option(True, "With false, sets the probability of torch's dropout layers to 0.")
+    batch_statistics: bool = option(
+        True, "With false, batch normalisation uses its running statistics in training too, and keeps them."
+    )
+
+    coupling: Literal["auto", "batch", "none"] = option(
+        "auto",
+        "Says whether a custom loss compares the samples of a batch. `auto` tests that, `batch` takes the "
+        "loss over the whole batch in any case, and `none` calls a scalar loss for each sample and tests "
+        "nothing. A run keeps what its first start found.",
+        machine=True,
+    )
     device: str = option(
         "auto",
         "Selects the device, such as `cpu` or `cuda`. `auto` takes the accelerator if there is one.",

@@ -28,8 +28,9 @@ from runner.contracts.data import Data, Draw, Purpose, Quantity, Source, Statist
 from runner.contracts.fine_tuning import Member
 from runner.contracts.hooks import Measurement
 from runner.contracts.lazy_loading import load_lazily
+from runner.contracts.losses import sample_losses
 from runner.contracts.protocols import ElementwiseOptimizer, Exportable, SelfDescribing, Traceable
-from runner.contracts.task import Task, sample_losses
+from runner.contracts.task import Task
 from runner.contracts.updates import Callback, MicroBatch, Outcome, UpdateRule
 from runner.contracts.values import Arrays, Batch, Forward, Progress, Recipe, named_tensors
 

@@ -40,6 +40,14 @@ class TaskHooks:
     usual_steps = 1
     """The `steps` that `write_predictions` gets if the `predict` command gives none."""
 
+    def cut(self, batch: Batch, positions: list[int], num_samples: int) -> Batch:
+        """Returns the samples at `positions` of a collated batch of `num_samples`, on the host.
+
+        The engine needs it if `collate` mixes samples. It then collates the whole batch, and cuts it into
+        micro-batches. The default raises an `InputError`, and such a batch is then never split.
+        """
+        raise InputError(f"{type(self).__name__} cannot cut a collated batch.")
+
     def check_at_start(self, model: Forward, to_device: Callable[[Batch], Batch]) -> None:
         """Tests the model before a run trains or resumes, and raises an `InputError` if it is unsuitable.
 

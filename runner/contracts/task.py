@@ -2,18 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.base.errors import InputError
 from runner.contracts.data import Draw, Statistics
 from runner.contracts.fine_tuning import FineTuning
 from runner.contracts.hooks import TaskHooks
+from runner.contracts.losses import Coupling
 from runner.contracts.values import Arrays, Batch, Forward, Progress, Recipe
 
 if TYPE_CHECKING:
@@ -34,11 +32,15 @@ class Task(FineTuning, TaskHooks, ABC):
     - For each batch, call the model the same number of times on every rank.
 
     Where a method gets `source`, that is the name of a source in `data=mix`, or else the empty string.
-    `runner.testing.check` tests a task against these rules.
+    Before the first update, the engine tests that the loss of a few samples is a sum. The command `check`
+    tests the other rules.
     """
 
     objective: str
-    """The name of the main metric, which is a key of `scores`. Sweeps minimise it."""
+    """The name of the main metric, which is a key of `scores`. It is the default of `best.score`."""
+
+    higher_is_better: bool | None = None
+    """Whether a higher `objective` is better. With None, it is minimised."""
 
     num_examples = 0
     """The number of validation samples that `figures` should get."""
@@ -49,8 +51,8 @@ class Task(FineTuning, TaskHooks, ABC):
     weighs_labels = False
     """Whether the task supports `training.weighting=label`, by following `Draw.weighs_labels`."""
 
-    may_not_add = False
-    """Whether the loss might not be a sum over samples. If so, the engine tests that before it trains."""
+    coupling = Coupling()
+    """How the samples of a batch depend on each other. The engine tests custom parts, and sets this."""
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         """Returns the recipe of the whole model. It is called at every start, before the model is built.
@@ -133,6 +135,19 @@ class Task(FineTuning, TaskHooks, ABC):
         Give them in physical units, and include those of a trivial baseline for comparison.
         """
 
+    def direction(self, metric: str) -> Literal["min", "max"] | None:
+        """Returns whether a lower or a higher value of a metric of `scores` is better, or None if unknown."""
+        if metric == self.objective and self.higher_is_better is not None:
+            return "max" if self.higher_is_better else "min"
+        return "min" if "loss" in metric.split("/") else None
+
+    def output_and_target(self, output: Any, batch: Batch) -> tuple[Any, Any]:
+        """Returns the two arguments of the config's `metrics`. `output` is the model's, from `score_sums`."""
+        raise InputError(
+            f"metrics: {type(self).__name__} computes its metrics itself. Leave `metrics` empty, or give the "
+            "task a method output_and_target."
+        )
+
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
         """Returns one entry for each sample of the batch, with the NumPy data that `figures` plots."""
         return []
@@ -156,64 +171,3 @@ class Task(FineTuning, TaskHooks, ABC):
             steps: The number of time steps to predict ahead, where that applies.
         """
         return None
-
-
-def sample_losses(
-    loss: Callable[[Any, Any], Tensor], prediction: Any, target: Any, count: int | None = None
-) -> Tensor:
-    """Returns the loss of each sample, of shape (samples,), from any function `loss(prediction, target)`.
-
-    If `loss` keeps the sample axis, as with `reduction="none"`, its other axes are averaged. Class labels
-    that it ignores (`ignore_index`) are left out of that average. If `loss` returns a single number, it is
-    called again for each sample, because nothing tells whether that number is a mean or a sum.
-
-    Args:
-        loss: The loss function.
-        prediction: The model's output: tensors, possibly nested, whose first axis is the samples.
-        target: The labels, in the same form.
-        count: The number of samples. If it is given, a loss of another length raises an `InputError`, and
-            so does a loss that broadcasts the samples against each other.
-    """
-    values = loss(prediction, target)
-    if not values.ndim:
-        values = _one_sample_at_a_time(loss, prediction, target)
-    if count is not None and len(values) != count:
-        raise InputError(
-            f"loss: it gives {len(values)} values for {count} samples. The first axis of the output and of "
-            "the target must be the samples. For packed samples, write a Task that counts them itself."
-        )
-    are_tensors = isinstance(prediction, Tensor) and isinstance(target, Tensor)
-    if count and are_tensors and _is_outer_broadcast(values, prediction, target):
-        shapes = f"an output of {tuple(prediction.shape)} against a target of {tuple(target.shape)}"
-        raise InputError(f"loss: it broadcasts {shapes}, which compares unrelated entries. Reshape one.")
-    has_classes = isinstance(target, Tensor) and target.dtype == torch.long and target.shape == values.shape
-    if has_classes and values.ndim > 1:
-        # Padding must not count, because its amount depends on the other samples in the micro-batch.
-        return values.flatten(1).sum(1) / (target != ignored_class(loss)).flatten(1).sum(1).clamp_min(1)
-    return values.reshape(len(values), -1).mean(1)
-
-
-def ignored_class(loss: object) -> int:
-    """Returns the class label that `loss` ignores: its `ignore_index`, or torch's default of -100."""
-    return getattr(loss, "ignore_index", getattr(loss, "keywords", {}).get("ignore_index", -100))
-
-
-def _one_sample_at_a_time(loss: Callable[[Any, Any], Tensor], prediction: Any, target: Any) -> Tensor:
-    """Calls a loss that returns a single number on each sample, as a batch of one, and stacks the results."""
-    if any(isinstance(leaf, Tensor) and not leaf.ndim for leaf in tree_leaves(prediction)):
-        raise InputError(
-            "loss: it gives one number, and the model's output holds one that belongs to no sample. "
-            "Give one value for each sample, or use loss=null for the model's own mean loss."
-        )
-    getters = (itemgetter(slice(index, index + 1)) for index in range(len(tree_leaves(target)[0])))
-    return torch.stack([loss(*tree_map_only(Tensor, get, (prediction, target))) for get in getters])
-
-
-def _is_outer_broadcast(values: Tensor, prediction: Tensor, target: Tensor) -> bool:
-    """Returns whether the loss `values` came from broadcasting one side's sample axis against another axis.
-
-    The typical case is a loss of shape (B, B), from a prediction (B, 1) and a target (B,).
-    """
-    lower, higher = sorted((prediction, target), key=Tensor.dim)
-    is_repeated = 0 < lower.ndim < higher.ndim and values.shape[-lower.ndim :] == lower.shape
-    return is_repeated and values.numel() > max(lower.numel(), higher.numel())

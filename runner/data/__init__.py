@@ -7,5 +7,5 @@ and collates this rank's part. The exported classes let users train on data of t
 from runner.base.exports import lazy_exports
 
 __getattr__, __all__ = lazy_exports(
-    __name__, {"Datasets": "datasets", "DatasetSource": "datasets", "Mix": "mix", "Shards": "shards"}
+    __name__, {"Datasets": "datasets", "DatasetSource": "dataset_source", "Mix": "mix", "Shards": "shards"}
 )

@@ -1,8 +1,7 @@
 """Reads and collates this rank's part of each batch, either on demand or ahead of time in workers."""
 
-import random
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import tee
 from typing import Any
 
@@ -12,8 +11,9 @@ from torch.utils.data import Dataset
 
 from runner.base.errors import RunError, known_cause
 from runner.base.seeds import derive_key
-from runner.contracts import Draw, MicroBatch, Source
+from runner.contracts import Batch, Draw, MicroBatch
 from runner.data.plan import BatchPlan, Cursor, count_within
+from runner.data.seeding import read_seeded, seed_host_generators  # noqa: F401
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import TaskData
 from runner.data.workers import Workers
@@ -155,9 +155,22 @@ class Loader(Dataset):
         """
         data = self.task_data[request.data]
         split = data.splits[request.split]
-        parts = self.splitter.cut(split.sizes[request.ids], split.costs[request.ids])
+        coupling = data.task.coupling
+        # A loss that sees the whole batch must get the samples in the batch's order.
+        splitter = replace(self.splitter, balance=False) if coupling.loss == "batch" else self.splitter
+        parts = splitter.cut(split.sizes[request.ids], split.costs[request.ids])[self.rank]
+        # A dummy batch repeats a sample of the same batch, so it uses no parameter that would lie idle.
+        filled, size = [positions or [0] for positions in parts], len(request.ids)
         try:
-            return [self._load_micro_batch(request, positions) for positions in parts[self.rank]]
+            if coupling.collate and filled != [list(range(size))]:
+                whole = self.collated(request, range(size))
+                batches = (data.task.cut(whole, positions, size) for positions in filled)
+            else:
+                batches = (self.collated(request, positions) for positions in filled)
+            return [
+                self._micro_batch(request, batch, is_dummy=not positions)
+                for batch, positions in zip(batches, parts, strict=True)
+            ]
         except RunError as error:
             return error
         except Exception as error:
@@ -168,15 +181,17 @@ class Loader(Dataset):
                 raise
             return RunError(f"data.{data.with_prefix(request.split)} could not be loaded. {cause}".strip())
 
-    def _load_micro_batch(self, request: Request, positions: list[int]) -> tuple[Any, dict[str, float], bool]:
-        """Reads and collates the samples at these positions in the batch. No positions give a dummy batch."""
+    def _micro_batch(self, request: Request, batch: Batch, is_dummy: bool) -> tuple[Any, ...]:
+        """Returns the fields of a `MicroBatch`, with the batch packed if it is going to travel."""
+        task = self.task_data[request.data].task
+        counts = task.counts(batch) if request.cursor and not is_dummy else {}
+        return pack(batch, self.pin_memory) if self.workers or self.pin_memory else batch, counts, is_dummy
+
+    def collated(self, request: Request, positions: Sequence[int]) -> Batch:
+        """Reads and collates the samples at these positions in the batch."""
         data = self.task_data[request.data]
         split = data.splits[request.split]
         training = request.cursor is not None
-        is_dummy = not positions
-        if is_dummy:
-            # It repeats a sample of the same batch, so it uses no parameter that the batch leaves idle.
-            positions = [0]
         ids = [request.ids[position] for position in positions]
         seeds = [
             derive_key(request.update_key, request.data, index, position if training else 0)
@@ -193,11 +208,7 @@ class Loader(Dataset):
             sample_weights=split.sizes[ids].tolist() if self.weighting == "token" else None,
             weighs_labels=self.weighting == "label",
         )
-        batch = data.task.collate(read_seeded(split.source, ids, seeds), draw)
-        counts = data.task.counts(batch) if training and not is_dummy else {}
-        if self.workers or self.pin_memory:
-            batch = pack(batch, self.pin_memory)
-        return batch, counts, is_dummy
+        return data.task.collate(read_seeded(split.source, ids, seeds), draw)
 
 
 def fixed_subset(size: int, max_samples: int | None) -> list[int] | None:
@@ -210,21 +221,3 @@ def fixed_subset(size: int, max_samples: int | None) -> list[int] | None:
         return None
     generator = np.random.default_rng(derive_key("subset"))
     return sorted(generator.choice(size, max_samples, replace=False).tolist())
-
-
-def read_seeded(source: Source, ids: Sequence[int], seeds: Sequence[int]) -> list[Any]:
-    """Reads the samples `ids`. If the source uses the global generators, each sample gets its own seed."""
-    if not source.uses_global_rng:
-        return source.read(ids)
-    samples = []
-    for index, seed in zip(ids, seeds, strict=True):
-        seed_host_generators(seed)
-        samples += source.read([index])
-    return samples
-
-
-def seed_host_generators(seed: int) -> None:
-    """Seeds the global generators of Python and NumPy, and torch's generator for the CPU."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)

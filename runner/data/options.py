@@ -24,6 +24,17 @@ class DatasetsOptions(Options):
         "A function that joins a list of samples into one pair or dict. Null stacks the samples.",
         part=True,
     )
+    val_collate: Any = option(
+        None,
+        "The function that joins validation and test samples. Null uses `collate`. It is required if "
+        "`collate` mixes samples at random, as mixup does.",
+        part=True,
+    )
+    output: str | int | None = option(
+        None,
+        "The entry of the model's output that the loss and the metrics get, such as `logits` or `0`. Null "
+        "gives them the whole output.",
+    )
     target: str = option("labels", "The entry of a dict sample that holds its target.")
     label_shift: int | None = option(
         None,
@@ -36,6 +47,19 @@ class DatasetsOptions(Options):
         "The weights of further losses, by name. The model then returns `(output, {name: losses})`, with "
         "one value for each sample.",
         minimum=0,
+    )
+    # Like a data path, these two may change on a resume: the fingerprint tells if that changes the data.
+    watch_files: bool = option(
+        True,
+        "Fingerprints and watches the files that the datasets' keys name. Turn it off if one of "
+        "them is a cache that the dataset writes.",
+        machine=True,
+    )
+    seed_generators: bool = option(
+        True,
+        "Seeds a dataset's own random generators for each sample, and refuses a dataset whose samples "
+        "differ between two reads. With false, such a run neither resumes nor repeats exactly.",
+        machine=True,
     )
 
     def check(self) -> None:

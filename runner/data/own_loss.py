@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from runner.base.errors import InputError
 from runner.contracts import Arrays, Batch, Draw, Forward, Progress, Task
 from runner.data.options import DatasetsOptions
-from runner.data.samples import collate_samples, count_labels, has_class_labels
+from runner.data.samples import collate_samples, count_labels, cut_samples, has_class_labels, picked_output
 
 _IGNORE_INDEX = -100
 """The class label that torch and transformers leave out of a loss."""
@@ -24,7 +24,6 @@ class OwnLoss(Task):
 
     objective = "loss"
     weighs_tokens = weighs_labels = True
-    may_not_add = True
 
     def __init__(self, options: Mapping[str, DatasetsOptions]) -> None:
         if any(each.auxiliary_losses for each in options.values()):
@@ -37,19 +36,23 @@ class OwnLoss(Task):
         self._is_causal = any(map(_is_causal_language_model, model.modules()))
 
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
-        """Returns the model's `inputs`, and the `count` of what its loss will average."""
+        """Returns the model's `inputs`, the `target`, and each sample's count of what the loss averages."""
         options = self._options[draw.source]
-        inputs, target = collate_samples(samples, options, draw.dtype)
+        inputs, target = collate_samples(samples, options, draw)
         if draw.sample_weights:
-            count = float(sum(draw.sample_weights))
+            counts = torch.tensor(draw.sample_weights)
         elif has_class_labels(target) or draw.weighs_labels:
-            if has_class_labels(target) and target.ndim > 1:
-                shift = int(self._is_causal) if options.label_shift is None else options.label_shift
-                target = target[..., shift:]
-            count = float(count_labels(target, _IGNORE_INDEX).sum())
+            shift = int(self._is_causal) if options.label_shift is None else options.label_shift
+            is_sequence = has_class_labels(target) and target.ndim > 1
+            counts = count_labels(target[..., shift:] if is_sequence else target, _IGNORE_INDEX)
         else:
-            count = float(len(samples))
-        return {"inputs": inputs, "count": count}
+            counts = torch.ones(len(samples))
+        batch = {"inputs": inputs, "target": target, "counts": counts, "output": options.output}
+        return batch | {"count": float(counts.sum())}
+
+    def cut(self, batch: Batch, positions: list[int], num_samples: int) -> Batch:
+        part = cut_samples(batch, positions, num_samples)
+        return part | {"count": float(part["counts"].sum())}
 
     def counts(self, batch: Batch) -> dict[str, float]:
         return {"main": batch["count"]}
@@ -80,6 +83,9 @@ class OwnLoss(Task):
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
         return {"loss": float(sums["loss"] / sums["count"])} if sums["count"] else {}
+
+    def output_and_target(self, output: Any, batch: Batch) -> tuple[Any, Any]:
+        return picked_output(output, batch["output"]), batch["target"]
 
 
 def _is_causal_language_model(module: Any) -> bool:

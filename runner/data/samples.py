@@ -5,23 +5,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.data import default_collate
 
 from runner.base.errors import InputError, suggest
 from runner.config.options import OptionError
+from runner.contracts import Batch, Draw
 from runner.data.options import DatasetsOptions
 
 
 def collate_samples(
-    samples: list[Any], options: DatasetsOptions, dtype: torch.dtype, hides_target: bool = False
+    samples: list[Any], options: DatasetsOptions, draw: Draw, hides_target: bool = False
 ) -> tuple[Any, Any]:
-    """Returns the inputs and the target of a batch, with floating-point tensors converted to `dtype`.
+    """Returns the inputs and the target of a batch, with floating-point tensors converted to `draw.dtype`.
 
     If the samples are dicts, the target is the entry `options.target`. With `hides_target`, that entry must
     exist and is removed from the inputs. Otherwise the inputs keep it, and a missing target is None.
     """
-    batch = (options.collate or _stack)(samples)
+    collate = options.collate if draw.training else options.val_collate or options.collate
+    batch = (collate or _stack)(samples)
     if isinstance(batch, Mapping):
         if hides_target and options.target not in batch:
             problem = f"the samples have no such entry. {suggest(options.target, batch)}"
@@ -32,7 +34,7 @@ def collate_samples(
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         kind = type(samples[0]).__name__
         raise InputError(f"data: a sample must be a pair (input, target) or a dict, not a {kind}.")
-    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tuple(batch))
+    return tree_map_only(Tensor, lambda x: x.to(draw.dtype) if x.is_floating_point() else x, tuple(batch))
 
 
 def _stack(samples: list[Any]) -> Any:
@@ -52,6 +54,38 @@ def _list_to_tensor(value: Any) -> Any:
     while isinstance(first, list) and first:
         first = first[0]
     return torch.tensor(value) if isinstance(value, list) and isinstance(first, int | float) else value
+
+
+def cut_samples(batch: Batch, positions: list[int], num_samples: int) -> Batch:
+    """Keeps the rows at `positions` of each tensor, and list of texts, that has a row for each sample."""
+
+    def is_texts(value: Any) -> bool:
+        return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+
+    def cut(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value[positions] if value.shape[:1] == (num_samples,) else value
+        return [value[each] for each in positions] if is_texts(value) and len(value) == num_samples else value
+
+    return tree_map(cut, batch, is_leaf=is_texts)
+
+
+def picked_output(output: Any, entry: str | int | None) -> Any:
+    """Returns the entry of a model's output that `data.output` names, in at least float32."""
+    if entry is not None:
+        try:
+            is_attribute = isinstance(entry, str) and not isinstance(output, Mapping)
+            if isinstance(output, Tensor):
+                raise TypeError
+            output = getattr(output, str(entry)) if is_attribute else output[entry]
+        except (LookupError, AttributeError, TypeError):
+            cure = suggest(str(entry), output) if isinstance(output, Mapping) else ""
+            problem = f"the model's output, a {type(output).__name__}, has no such entry. {cure}"
+            raise OptionError("data.output", entry, problem.strip()) from None
+    # Losses and metrics are computed outside autocast, in full precision.
+    return tree_map_only(
+        Tensor, lambda x: x.float() if x.dtype in (torch.half, torch.bfloat16) else x, output
+    )
 
 
 def has_class_labels(target: Any) -> bool:

@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_map_only
 
 from runner.base.errors import InputError
 from runner.contracts import Arrays, Batch, Draw, Forward, Progress, Task, sample_losses
-from runner.contracts.task import ignored_class
+from runner.contracts.losses import ignored_class
 from runner.data.options import DatasetsOptions
-from runner.data.samples import collate_samples, count_labels
+from runner.data.samples import collate_samples, count_labels, cut_samples, has_class_labels, picked_output
 
 
 class Supervised(Task):
@@ -30,18 +30,31 @@ class Supervised(Task):
         self._auxiliary = list(dict.fromkeys(name for s in sources.values() for name in s.auxiliary_losses))
 
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
-        """Returns the `inputs`, the `target`, and the `weights` that the samples have in the loss."""
-        inputs, target = collate_samples(samples, self._sources[draw.source], draw.dtype, hides_target=True)
-        weights = torch.tensor(draw.sample_weights or [1] * len(samples), dtype=draw.dtype)
-        if draw.weighs_labels:
-            weights = count_labels(target, ignored_class(self._loss)).to(draw.dtype)
-        batch = {"inputs": inputs, "target": target, "weights": weights}
-        if draw.weighs_labels and not weights.all():
-            batch["has_unlabelled"] = True
+        """Returns the `inputs`, the `target`, and the samples' weights in the `main` and the `other` losses."""
+        options = self._sources[draw.source]
+        inputs, target = collate_samples(samples, options, draw, hides_target=True)
+        other = torch.tensor(draw.sample_weights or [1] * len(samples), dtype=draw.dtype)
+        main, form = other, self.coupling.loss
+        if draw.weighs_labels or form == "label_mean":
+            main = count_labels(target, ignored_class(self._loss)).to(draw.dtype)
+        batch = {
+            "inputs": inputs,
+            "target": target,
+            "weights": {"main": main, "other": main if draw.weighs_labels else other},
+            "output": options.output,
+            "has_unlabelled": not main.all(),
+        }
+        # A mean over the samples that have labels would depend on which samples share a micro-batch.
+        has_ignored = has_class_labels(target) and bool((target == ignored_class(self._loss)).any())
+        batch["is_one_call"] = form == "label_mean" or (form in ("mean", "sum") and not has_ignored)
         return batch
 
+    def cut(self, batch: Batch, positions: list[int], num_samples: int) -> Batch:
+        return cut_samples(batch, positions, num_samples)
+
     def counts(self, batch: Batch) -> dict[str, float]:
-        return dict.fromkeys(["main", *self._auxiliary], float(batch["weights"].sum()))
+        main, other = (float(batch["weights"][name].sum()) for name in ("main", "other"))
+        return {"main": main} | dict.fromkeys(self._auxiliary, other)
 
     def loss_weights(self, progress: Progress) -> dict[str, float]:
         weights = self._sources[progress.source].auxiliary_losses
@@ -52,28 +65,41 @@ class Supervised(Task):
 
     def loss_from(self, output: Any, batch: Batch) -> dict[str, Tensor]:
         prediction, auxiliary = self._split_output(output, batch)
-        losses = {"main": self._main_losses(prediction, batch), **auxiliary}
-        return {name: (values * batch["weights"]).sum() for name, values in losses.items()}
+        weights = batch["weights"]
+        sums = {"main": (self._main_losses(prediction, batch) * weights["main"]).sum()}
+        return sums | {name: (values * weights["other"]).sum() for name, values in auxiliary.items()}
 
     def _main_losses(self, prediction: Any, batch: Batch) -> Tensor:
-        """Returns the main loss of each sample, as (samples,)."""
-        losses = sample_losses(self._loss, prediction, batch["target"], len(batch["weights"]))
+        """Returns (samples,) values, whose sum with the `main` weights is that of the samples' losses."""
+        weights = batch["weights"]["main"]
+        if batch["is_one_call"]:
+            total = self._loss(prediction, batch["target"])
+            losses = (total / len(weights) if self.coupling.loss == "sum" else total).expand(len(weights))
+        else:
+            losses = sample_losses(self._loss, prediction, batch["target"], len(weights))
         # The mean of a sample without labels may be NaN.
-        return losses.where(batch["weights"] > 0, 0) if "has_unlabelled" in batch else losses
+        return losses.where(weights > 0, 0) if batch["has_unlabelled"] else losses
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
+        """Returns the weighted sum of each loss, and the sum of its weights, as (2,)."""
         prediction, auxiliary = self._split_output(self.call(model, batch), batch)
+        zeros, weights = tree_map_only(Tensor, torch.zeros_like, prediction), batch["weights"]
         losses = {
-            "loss": self._main_losses(prediction, batch),
-            "baseline/loss": self._main_losses(tree_map_only(Tensor, torch.zeros_like, prediction), batch),
-            **{f"loss/{name}": values for name, values in auxiliary.items()},
-            "count": torch.ones_like(batch["weights"]),
+            "loss": (self._main_losses(prediction, batch), weights["main"]),
+            "baseline/loss": (self._main_losses(zeros, batch), weights["main"]),
+            **{f"loss/{name}": (values, weights["other"]) for name, values in auxiliary.items()},
         }
-        return {name: (values.double() * batch["weights"]).sum() for name, values in losses.items()}
+        return {
+            name: torch.stack([(values.double() * weight).sum(), weight.double().sum()])
+            for name, (values, weight) in losses.items()
+        }
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
         """Returns the mean of each loss. `baseline/loss` is the loss of a model that outputs zeros."""
-        return {name: float(total / sums["count"]) for name, total in sums.items() if name != "count"}
+        return {name: float(total / count) for name, (total, count) in sums.items()}
+
+    def output_and_target(self, output: Any, batch: Batch) -> tuple[Any, Any]:
+        return self._split_output(output, batch)[0], batch["target"]
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
         if self._auxiliary:
@@ -90,17 +116,13 @@ class Supervised(Task):
 
     def _split_output(self, output: Any, batch: Batch) -> tuple[Any, Mapping[str, Tensor]]:
         """Separates the model's output into the prediction and the auxiliary losses of each sample."""
-        # The loss is computed outside autocast, in full precision.
-        output = tree_map_only(
-            Tensor, lambda x: x.float() if x.dtype in (torch.half, torch.bfloat16) else x, output
-        )
         if not self._auxiliary:
-            return output, {}
+            return picked_output(output, batch["output"]), {}
         losses = output[1] if isinstance(output, tuple) and isinstance(output[-1], Mapping) else {}
         shapes = {name: tuple(values.shape) for name, values in losses.items()}
-        expected = dict.fromkeys(self._auxiliary, (len(batch["weights"]),))
+        expected = dict.fromkeys(self._auxiliary, (len(batch["weights"]["main"]),))
         if shapes != expected:
             raise InputError(
                 f"data.auxiliary_losses needs the model to return (output, {expected}), not {shapes}."
             )
-        return output[0], losses
+        return picked_output(output[0], batch["output"]), picked_output(losses, None)

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from runner.contracts import Source, Task
+from runner.data.metrics import Metrics
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class TaskData:
     ratio: float = 1
     """How often it is trained on, relative to the other data sets. See `SourceInfo.ratio`."""
     batch_size: int | None = None
+    metrics: Metrics | None = None
+    """The metrics that the config adds to those of the task."""
+
+    def direction(self, metric: str) -> Literal["min", "max"] | None:
+        """Returns whether a lower or a higher value of a metric is better, or None if that is unknown."""
+        if self.metrics and metric in self.metrics:
+            return self.metrics.direction(metric)
+        return self.task.direction(metric)
 
     def with_prefix(self, key: str) -> str:
         """Returns `NAME/key`, or just `key` if the data set has no name."""

@@ -2,13 +2,12 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from runner.base.errors import suggest
-from runner.config.options import OptionError
 from runner.config.settings import Best
+from runner.engine.goal import Goal
 from runner.engine.state import RunState
 from runner.parallel.model import ShardedModel
 from runner.store.model_file import SavedModel
@@ -29,22 +28,13 @@ class BestModels:
     model: ShardedModel
     model_header: SavedModel
     directory: RunDirectory
-    objectives: Sequence[str]
-    """The name of the main metric of each data set that is validated."""
+    goal: Goal
     _files_of_checkpoints: deque[set[Path]] = field(default_factory=lambda: deque(maxlen=2))
 
     @property
     def is_enabled(self) -> bool:
         """Whether the run ranks its models, either to keep the best or to stop early."""
-        return bool(self.options.keep or self.options.patience)
-
-    def ranking_value(self, metrics: Mapping[str, float]) -> float:
-        """Returns the metric that `best.score` names, or by default the mean of the objectives."""
-        names = [self.options.score] if self.options.score else self.objectives
-        if not names or any(name not in metrics for name in names):
-            cure = suggest(self.options.score, metrics) if metrics else "Ranking needs validation data."
-            raise OptionError("best.score", self.options.score, f"there is no such validation score. {cure}")
-        return sum(metrics[name] for name in names) / len(names)
+        return self.options.num_kept > 0
 
     def consider(self, state: RunState, kind: str, metrics: Mapping[str, float]) -> None:
         """Ranks the model's current weights, and writes them to a file if they are among the best.
@@ -53,21 +43,29 @@ class BestModels:
         """
         if not self.is_enabled or state.step < self.options.start_step:
             return
-        entry = {"step": state.step, "score": self.ranking_value(metrics)}
+        entry = {"step": state.step, "score": self.goal.required_value(metrics)}
         entries = list(state.rankings.get(kind, []))
         if math.isfinite(entry["score"]):
             entries.append(entry)
-        sign = 1 if self.options.mode == "min" else -1
-        ranking = sorted(entries, key=lambda each: sign * each["score"])[: max(self.options.keep, 1)]
+        sign = 1 if self.goal.mode == "min" else -1
+        ranking = sorted(entries, key=lambda each: sign * each["score"])[: self.options.num_kept]
         state.rankings[kind] = ranking
         if kind == "best":
             is_new_best = ranking[:1] == [entry]
             state.validations_since_best = 0 if is_new_best else state.validations_since_best + 1
-        if self.options.keep and entry in ranking:
+        if entry in ranking:
             path = self.directory.best_file(kind, state.step)
             self.model.call_with_full_weights(
                 lambda weights: replace(self.model_header, weights=weights).write(path)
             )
+
+    def chosen(self, state: RunState) -> dict[str, float] | None:
+        """Returns the `step` and `score` of the best model if the run stands for it, and not for its last.
+
+        That is so with `best.patience`, which by design trains on beyond the best model.
+        """
+        ranking = state.rankings.get("best")
+        return ranking[0] if ranking and self.options.patience is not None else None
 
     def is_out_of_patience(self, state: RunState) -> bool:
         """Returns whether `best.patience` validations in a row have brought no new best model."""
@@ -79,8 +77,6 @@ class BestModels:
 
     def files(self, state: RunState) -> set[Path]:
         """Returns the files of the models in both rankings."""
-        if not self.options.keep:
-            return set()
         return {
             self.directory.best_file(kind, int(entry["step"]))
             for kind, ranking in state.rankings.items()
@@ -99,7 +95,7 @@ class BestModels:
 
         With `is_final`, it also deletes those that only an earlier checkpoint refers to.
         """
-        if not self.options.keep:
+        if not self.is_enabled:
             return
         needed = self.files(state)
         if not is_final:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from runner.contracts import Batch, MicroBatch, Progress, Task
 from runner.engine.objective import Objective, seed_forward_pass
+from runner.engine.whole_batch import over_whole_batch
 from runner.parallel.model import ShardedModel
 
 
@@ -22,9 +23,12 @@ def accumulate_gradients(
     """Leaves the gradient of the loss times `scale` in the parameters, and returns the loss terms."""
     objective = Objective(task, micro_batches, progress, model.world)
 
-    def loss(index: int, batch: Batch) -> Tensor:
+    def loss_sums(index: int, batch: Batch) -> dict[str, Tensor]:
         seed_forward_pass(model.world, progress, index)
-        return objective.add(index, task.loss_sums(model, batch), scale)
+        return task.loss_sums(model, batch)
 
-    model.forward_backward(micro_batches, loss, timing)
+    sums = over_whole_batch(loss_sums, model, task.coupling, micro_batches, progress.update_key)
+    model.forward_backward(
+        micro_batches, lambda index, batch: objective.add(index, sums(index, batch), scale), timing
+    )
     return objective

@@ -10,31 +10,26 @@ simply a run with one rank.
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from runner.base import heartbeat
-from runner.base.errors import InputError, RunError, suggest
-from runner.contracts import Arrays, UpdateRule
-from runner.data.loader import Loader, RankBatch, fixed_subset
+from runner.base.errors import RunError
+from runner.contracts import UpdateRule
+from runner.data.loader import RankBatch
 from runner.data.watch import DataWatch
+from runner.engine.evaluation import score
 from runner.engine.guards import refuse_non_finite_weights
 from runner.engine.hooks import Hook
 from runner.engine.monitor import Monitor
 from runner.engine.objective import local_counts
 from runner.engine.run import Run
 from runner.engine.state import RunState
-from runner.engine.stopping import Stop, Stopper, raise_together
+from runner.engine.stopping import Stop, Stopper
 from runner.engine.timeline import Timeline
-from runner.parallel.devices import seed_generators
-from runner.parallel.model import ShardedModel
 from runner.store.files import safe_name
 from runner.store.tensors import prefixed
 
@@ -129,68 +124,6 @@ def train_epoch(
     return None
 
 
-def val_epoch(
-    model: ShardedModel, batches: Iterable[RankBatch], interrupted: Callable[[], object] = lambda: False
-) -> Arrays | None:
-    """Adds up the task's `score_sums` over all batches and ranks, in float64. Each sample counts once.
-
-    All ranks must call it, and all get the same result. `interrupted` is called after each batch, and must
-    give the same answer on all ranks. If that answer is true, the result is None.
-    """
-    world = model.world
-    local_totals: dict[str, Tensor] = {}
-    with model.evaluating():
-        for rank_batch in batches:
-            heartbeat.beat()
-            raise_together(rank_batch.failure, world.host)
-            seed_generators(world.device, rank_batch.request.update_key)
-            for micro_batch in rank_batch.micro_batches:
-                sums = rank_batch.data.task.score_sums(model, model.to_device(micro_batch.batch))
-                if not micro_batch.is_dummy and world.counts_its_samples:
-                    _add_sums(local_totals, sums)
-            if interrupted():
-                return None
-    totals: dict[str, Tensor] = {}
-    for sums in world.host.gather({name: total.cpu() for name, total in local_totals.items()}):
-        _add_sums(totals, sums)
-    return {name: total.numpy() for name, total in totals.items()}
-
-
-def _add_sums(totals: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
-    for name, value in sums.items():
-        value = torch.as_tensor(value).detach().double()
-        if totals.get(name, value).shape != value.shape:
-            raise InputError(
-                f"The task's score_sums gives '{name}' in several shapes. Sum it over the samples."
-            )
-        totals[name] = totals.get(name, 0) + value
-
-
-def score(
-    model: ShardedModel,
-    loader: Loader,
-    split: str,
-    interrupted: Callable[[], object] = lambda: False,
-    num_batches: int | None = None,
-    max_samples: int | None = None,
-) -> dict[str, float] | None:
-    """Returns the metrics of every data set that has this split, or None if `val_epoch` was interrupted.
-
-    If the run has several data sets, each metric's name starts with the name of its data set. `max_samples`
-    limits each data set to a fixed subset, and `num_batches` to its first batches. All ranks must call it.
-    """
-    metrics: dict[str, float] = {}
-    for data in loader.data_with(split):
-        ids = fixed_subset(len(data.splits[split].source), max_samples)
-        with closing(loader.evaluation_batches(data, split, ids)) as batches:
-            sums = val_epoch(model, islice(batches, num_batches), interrupted)
-        if sums is None:
-            return None
-        for name, value in data.task.scores(sums, data.source_name).items():
-            metrics[data.with_prefix(name)] = float(value)
-    return metrics
-
-
 def _after_epoch(run: Run, stop: Stop | None = None) -> Stop | None:
     """Validates, saves and applies amendments, as far as each is due. Returns the reason to stop, if any.
 
@@ -272,11 +205,6 @@ def _validation_pass(run: Run, max_samples: int | None) -> _Validation | None:
     metrics = score_with(replace(run.loader, workers=0) if is_first else run.loader)
     if metrics is None:
         return None
-    for name in run.best.objectives:
-        if is_first and name not in metrics:
-            log.warning(
-                "The task's objective '%s' is not among its metrics. %s", name, suggest(name, metrics)
-            )
     sizes = [len(data.splits["val"].source) for data in run.loader.data_with("val")]
     num_samples = sum(min(size, max_samples or size) for size in sizes)
     samples_per_second = num_samples / (time.perf_counter() - started)
@@ -299,7 +227,7 @@ def _record_validation(run: Run, validation: _Validation) -> None:
     state.validated_step = state.step
     if metrics:
         # The console has room for a few metrics only, so the objectives come first.
-        objectives = [prefix + name for prefix in ("", "ema/") for name in run.best.objectives]
+        objectives = [prefix + name for prefix in ("", "ema/") for name in run.best.goal.names]
         headline = {name: state.scores.get(name) for name in objectives} | subset | metrics
         values = state.scores | {"speed/samples_per_second": samples_per_second}
         run.reporter.log_metrics(state.step, "val", values, headline)

@@ -61,17 +61,19 @@ class Run:
 
     def summary(self) -> dict[str, Any]:
         """Returns the entries of `summary.json` that describe the progress and the results so far."""
-        state, names = self.state, self.best.objectives
-        objectives = [state.scores[name] for name in names if name in state.scores]
+        state, goal = self.state, self.best.goal
+        chosen = self.best.chosen(state)
         summary: dict[str, Any] = {
             "step": state.step,
             "total_steps": state.total_steps,
             "skipped_steps": state.skipped_steps,
             "val": state.scores,
-            "objective": sum(objectives) / len(objectives) if objectives else None,
-            "objective_scores": list(names),
+            "objective": chosen["score"] if chosen else goal.value(state.scores),
+            "objective_mode": goal.mode,
+            "objective_scores": goal.names,
+            "objective_step": chosen["step"] if chosen else state.validated_step,
         }
-        if self.best.options.keep:
+        if self.best.is_enabled:
             summary |= state.rankings
         if self.monitor.seconds_to_first_step is not None:
             summary["seconds_per_step"] = self.monitor.seconds_per_step

@@ -27,6 +27,8 @@ class RunState:
     rankings: dict[str, list[dict[str, float]]] = field(default_factory=dict)
     """The `step` and `score` of the best validations, best first, under the keys `best` and `best_ema`."""
     validations_since_best: int = 0
+    couplings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The fields of each task's `Coupling`, as the run's first start found it, unless that is the default."""
     num_amendments: int = 0
     """How many of the recorded `resume.*` amendments have been applied."""
     log_bytes: dict[str, int] = field(default_factory=dict)

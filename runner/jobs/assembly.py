@@ -13,14 +13,15 @@ from torch import nn
 from runner.base.errors import InputError, import_extra
 from runner.config.recipes import build
 from runner.config.settings import Settings
+from runner.config.training import Training
 from runner.contracts import UpdateRule
 from runner.data.loader import Loader
-from runner.data.task_data import TaskData
 from runner.engine.best import BestModels
 from runner.engine.cost import Cost
 from runner.engine.diagnostics import UpdateDiagnostics
+from runner.engine.evaluation import score
+from runner.engine.goal import Goal
 from runner.engine.hooks import Hook, Housekeeping, Profiler, SharedBuffers, UserCallback, WeightAverage
-from runner.engine.loop import score
 from runner.engine.monitor import Monitor
 from runner.engine.run import Run
 from runner.engine.saving import SavedWeights
@@ -28,7 +29,8 @@ from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.jobs import estimates, models
 from runner.jobs.context import Context
-from runner.jobs.inspection import warn_of_doubtful_data, warn_unless_losses_add
+from runner.jobs.coupling import settle_couplings
+from runner.jobs.inspection import refuse_unrepeatable_data, warn_of_doubtful_data
 from runner.jobs.recipes import prepare_recipe, warn_of_unheeded_options
 from runner.jobs.rules import build_rule
 from runner.jobs.statistics import CachedStatistics
@@ -56,7 +58,10 @@ def assemble(
     """
     settings, world, directory = context.settings, context.world, context.directory
     checkpoint, damaged = _checkpoint_to_continue(context)
+    if not checkpoint:
+        world.no_timeout.on_main(lambda: refuse_unrepeatable_data(workload.task_data.values()))
     model, model_header, costs = _initial_model(context, workload, statistics, checkpoint)
+    _hold_layers_still(model.module, settings.training)
     timeline = Timeline(settings, workload.plan(settings), build(settings.schedule), workload.inspections)
     diagnostics = UpdateDiagnostics(model, settings.diagnostics, settings.logging.every_steps)
     state = RunState.from_json(checkpoint.content["state"]) if checkpoint else timeline.first_state()
@@ -74,13 +79,13 @@ def assemble(
     estimates.describe_memory(context, workload, model, costs)
 
     loader = workload.loader(context)
-    objectives = [_objective(data) for data in loader.data_with("val")]
-    best = BestModels(settings.best, model, model_header, directory, objectives)
+    state.couplings = settle_couplings(context, workload, model, state.couplings if checkpoint else None)
+    goal = Goal(settings.best, loader.data_with("val"))
+    best = BestModels(settings.best, model, model_header, directory, goal)
     best.note_checkpoint(state)
     _try_out(settings, replace(loader, workers=0), model, best)
 
     if not checkpoint:
-        warn_unless_losses_add(model, loader)
         world.no_timeout.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
     provenance = record_start(state)
     reporter = _open_reports(context, state, damaged, hooks, stack)
@@ -109,15 +114,6 @@ def assemble(
         provenance=provenance,
         saved_step=state.step if checkpoint else None,
     )
-
-
-def _objective(data: TaskData) -> str:
-    """Returns the name under which the task's main metric is logged for this data set."""
-    if not hasattr(data.task, "objective"):
-        raise InputError(
-            "The task needs an attribute objective: the name of the metric that sweeps minimise."
-        )
-    return data.with_prefix(data.task.objective)
 
 
 def _checkpoint_to_continue(context: Context) -> tuple[Checkpoint | None, list[Path]]:
@@ -186,6 +182,17 @@ def _initial_model(
     return model, SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}, origins), costs
 
 
+def _hold_layers_still(module: nn.Module, training: Training) -> None:
+    """Applies `training.dropout=false` and `training.batch_statistics=false`."""
+    for layer in module.modules():
+        if not training.dropout and isinstance(layer, nn.modules.dropout._DropoutNd):
+            layer.p = 0.0
+        if not training.dropout and isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
+            layer.dropout = 0.0
+        if not training.batch_statistics and isinstance(layer, nn.modules.batchnorm._NormBase):
+            layer.eval()
+
+
 def _layer_table(module: nn.Module, depth: int) -> str:
     """Returns a table of the model's layers and their parameter counts."""
     table = torchinfo.summary(module, depth=depth, verbose=0)
@@ -215,12 +222,14 @@ def _try_out(settings: Settings, loader: Loader, model: ShardedModel, best: Best
     with model.evaluating():
         for task in tasks.values():
             task.check_at_start(model, model.to_device)
-    if num_batches := settings.validation.sanity_batches:
-        scores = score(model, loader, "val", num_batches=num_batches) or {}
-        # The ranking metric may lack labels in these few batches.
-        if best.is_enabled and settings.best.score not in (None, *scores):
-            best.ranking_value(score(model, loader, "val") or {})
-    if best.is_enabled and not best.objectives:
-        best.ranking_value({})
+    goal, is_needed = best.goal, best.is_enabled or bool(settings.best.score)
+    if num_batches := max(settings.validation.sanity_batches, is_needed):
+        metrics = score(model, loader, "val", num_batches=num_batches) or {}
+        if goal.value(metrics) is None:  # These few batches may lack the labels of the objective.
+            metrics = score(model, loader, "val") or {}
+        if metrics or is_needed:
+            goal.required_value(metrics)
+    if goal.names:
+        log.info("Objective: %s %s", goal.mode, ", ".join(goal.names))
     if settings.logging.wandb_project:
         import_extra("wandb", "wandb")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from runner.contracts import Member, named_tensors
 from runner.data.loader import Loader
-from runner.engine.loop import score
+from runner.engine.evaluation import score
 from runner.engine.run import Run
 from runner.engine.stopping import Stop
 from runner.jobs.context import Context
@@ -102,7 +102,7 @@ def _draw(run: Run) -> None:
     if run.reporter.entries:
         from runner.report.plots import learning_curves
 
-        curves = learning_curves({"": run.reporter.entries}, run.best.objectives)
+        curves = learning_curves({"": run.reporter.entries}, run.best.goal.names)
         run.reporter.log_figure(run.state.step, "learning_curve", curves)
 
 

@@ -1,11 +1,9 @@
 """Reports on the data that a run would see, and warns a new run of likely mistakes in its data."""
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,21 +12,23 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from runner.base.errors import InputError
+from runner.base.errors import InputError, RunError
 from runner.contracts import Quantity, Source
-from runner.data.loader import Loader, fixed_subset, read_seeded
+from runner.data.dataset_source import DatasetSource, sample_bytes
+from runner.data.loader import fixed_subset
 from runner.data.overview import QuantitySummary, survey
-from runner.data.splitter import BatchSplitter
+from runner.data.seeding import read_seeded
 from runner.data.task_data import Split, TaskData
 from runner.jobs.context import Context
+from runner.jobs.probing import few_ids
 from runner.jobs.workload import build_workload
-from runner.parallel.model import ShardedModel
 
 log = logging.getLogger(__name__)
 
 _TOKENS_INSPECTED = 1 << 24
 _TOKENS_BEFORE_TRAINING = 1 << 16
 _MOST_SAMPLES = 50_000
+_SAMPLES_READ_TWICE = 8
 _MOST_WARNINGS = 5
 _MOST_OUTLIERS = 3
 
@@ -51,32 +51,33 @@ def warn_of_doubtful_data(task_data: Iterable[TaskData]) -> None:
                     log.warning("data.%s: %s", data.with_prefix(name), line)
 
 
-def warn_unless_losses_add(model: ShardedModel, loader: Loader) -> None:
-    """Compares the loss of two samples together and apart, for each task with `may_not_add`.
+def refuse_unrepeatable_data(task_data: Iterable[TaskData]) -> None:
+    """Reads a few samples of each custom source twice, in different orders, and refuses any that differ."""
+    for data in task_data:
+        for name, split in data.splits.items():
+            source = split.source
+            if isinstance(source, DatasetSource):
+                is_tested = source.seed_generators
+            else:
+                is_tested = not type(source).__module__.startswith("runner.")
+            if is_tested and (index := _unrepeatable_sample(source)) is not None:
+                raise InputError(
+                    f"data.{data.with_prefix(name)}: sample {index} differs between two reads, so the run "
+                    "could neither be resumed nor repeated. Draw random numbers from a generator that the "
+                    "dataset holds, or from the global ones (a Source must then set uses_global_rng), and "
+                    "make no new generator in each read. data.seed_generators=false accepts such a dataset."
+                )
 
-    All ranks must call it.
-    """
-    for data in loader.task_data.values():
-        if not data.task.may_not_add:
-            continue
-        together, apart = (_loss_of_two_samples(model, loader, data, size) for size in (2, 1))
-        if not math.isclose(together, apart, rel_tol=5e-3):
-            log.warning(
-                "loss=null: two samples sum to %.4g together and to %.4g apart, so the result depends on the "
-                "micro-batches. The loss must be a mean over class labels, samples, or, with "
-                "training.weighting=token, sizes().",
-                together,
-                apart,
-            )
 
+def _unrepeatable_sample(source: Source) -> int | None:
+    def read(ids: list[int]) -> dict[int, bytes]:
+        return {index: sample_bytes(read_seeded(source, [index], [index])[0]) for index in ids}
 
-def _loss_of_two_samples(model: ShardedModel, loader: Loader, data: TaskData, micro_batch_size: int) -> float:
-    ids = [0, min(1, len(data.splits["train"].source) - 1)]
-    alone = replace(loader, splitter=BatchSplitter(micro_batch_size=micro_batch_size), rank=0, workers=0)
-    (pair,) = alone.evaluation_batches(replace(data, batch_size=2), "train", ids)
-    with model.evaluating():
-        terms = [data.task.loss_sums(model, model.to_device(each.batch)) for each in pair.micro_batches]
-    return sum(float(total) for sums in terms for total in sums.values())
+    ids = few_ids(source, _SAMPLES_READ_TWICE)
+    with suppress(OSError, RunError):  # The run itself reports a sample that cannot be read.
+        first, second = read(ids), read(ids[::-1])
+        return next((index for index in ids if first[index] != second[index]), None)
+    return None
 
 
 def inspect(context: Context, samples: int | None, output: str) -> str:

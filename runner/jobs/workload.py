@@ -16,10 +16,13 @@ from runner.config.recipes import build, is_recipe, locate
 from runner.config.settings import Settings, TaskSettings
 from runner.config.training import Training
 from runner.contracts import Data, Member, Purpose, Task
-from runner.data.loader import Loader, seed_host_generators
+from runner.data.datasets import Datasets
+from runner.data.loader import Loader
+from runner.data.metrics import Metrics
 from runner.data.mix import Mix
 from runner.data.options import MixOptions
 from runner.data.plan import BatchPlan, Mode, SourceInfo
+from runner.data.seeding import seed_host_generators
 from runner.data.shards import Shards
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import Split, TaskData
@@ -62,6 +65,10 @@ class Workload:
     def has_training(self) -> bool:
         """Whether every data set has a training split."""
         return all("train" in data.splits for data in self.task_data.values())
+
+    def data_of(self, member: str) -> list[TaskData]:
+        """Returns the data sets of the task with this name."""
+        return [data for name, data in self.task_data.items() if member in ("", name.partition("/")[0])]
 
     def plan(self, settings: Settings) -> BatchPlan:
         """Returns the plan of which samples each step trains on."""
@@ -207,6 +214,9 @@ def _build_task(
         problem = "is no data config. Use runner.data.Datasets, with this dataset under train."
         raise OptionError("data._target_", config.data["_target_"], problem)
     datasets: Mapping[str, Any] = data.options.sources if isinstance(data, Mix) else {"": data}
+    for source, dataset in datasets.items():
+        if isinstance(dataset, Datasets):
+            dataset.watch_named_files(config.data["sources"][source] if source else config.data)
     mix = data.options if isinstance(data, Mix) else MixOptions(sources={"only": data})
     task = next(iter(datasets.values())).task(config.loss and _build_loss(config.loss, context), datasets)
     weighting = settings.training.weighting
@@ -216,6 +226,7 @@ def _build_task(
     for key, mode in bias_modes.items():
         if mode in ("set", "change") and not task.has_output_bias:
             raise OptionError(key, mode, "this model has no output bias to fit. Leave it unset.")
+    metrics = Metrics(build(config.metrics), context.world) if config.metrics else None
     task_data = [
         TaskData(
             name="/".join(filter(None, [name, source if len(datasets) > 1 else ""])),
@@ -224,6 +235,7 @@ def _build_task(
             splits=_splits(dataset),
             ratio=mix.ratios.get(source, 1),
             batch_size=mix.batch_sizes.get(source, config.batch_size),
+            metrics=metrics,
         )
         for source, dataset in datasets.items()
     ]
@@ -231,13 +243,8 @@ def _build_task(
 
 
 def _build_loss(recipe: Mapping[str, Any], context: Context) -> Any:
-    """Builds a loss, and refuses one that could not be summed exactly over micro-batches, or saved."""
+    """Builds a loss, and refuses one with parameters."""
     loss = build(recipe)
-    is_torchs = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or recipe["_target_"].startswith("torch.")
-    has_weights = getattr(loss, "weight", recipe.get("weight")) is not None
-    if is_torchs and has_weights and getattr(loss, "reduction", recipe.get("reduction", "mean")) == "mean":
-        problem = "a weighted mean divides by the weights that a micro-batch happens to hold. Use none."
-        raise OptionError("loss.reduction", "mean", problem)
     if isinstance(loss, nn.Module):
         if any(parameter.requires_grad for parameter in loss.parameters()):
             raise InputError(

@@ -24,6 +24,7 @@ Step = Mapping[Kind, Callable[[Content], Content]]
 _MACE = "runner.domains.atomistic.Mace"
 _WEATHER_FILES = {"areas": "cosine", "climatology_harmonics": 0, "lead_months": 0, "cf_valid_range": False}
 VALUES_OF_FORMAT_1: dict[str, Content] = {
+    "runner.data.Datasets": {"watch_files": False, "seed_generators": False},
     "runner.optim.LKF": {"rule": "deepmd"},
     "runner.domains.pde.RelativeL2": {"equal_channels": False},
     "runner.domains.pde.Fields": {"normalise_coordinates": False},
@@ -65,6 +66,10 @@ def _config_to_2(config: Content) -> Content:
         if str(part["_target_"]).startswith("runner.domains.weather.") and "max_memory_gb" in part:
             # In format 1, this machine key also decided whether the climatology has harmonics.
             part.setdefault("climatology_harmonics_gb", part["max_memory_gb"])
+    config.setdefault("training", {}).setdefault("coupling", "none")
+    best = config.get("best", {})
+    if best.get("mode") == "min" and not best.get("score"):
+        best["mode"] = None  # That was the default, and a task's main metric is still minimised.
     if config.get("init", {}).get("architecture"):
         _keep_meaning_of_architecture(config)
     return config

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -125,6 +125,10 @@ class NextToken(Task):
         means = {"": sums["loss"] / sums["count"], "baseline/": sums["baseline"] / sums["count"]}
         losses = {f"{prefix}loss": float(mean) for prefix, mean in means.items()}
         return losses | {f"{prefix}perplexity": float(np.exp(mean)) for prefix, mean in means.items()}
+
+    def direction(self, metric: str) -> Literal["min", "max"] | None:
+        """Returns `min`, since every metric is a loss or a perplexity."""
+        return "min"
 
     def check_at_start(self, model: Forward, to_device: Callable[[Batch], Batch]) -> None:
         """Refuses packing if the model's attention crosses the borders between packed samples."""

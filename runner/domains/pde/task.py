@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -200,6 +200,10 @@ class FieldTask(OperatorSetup):
             scores |= {key: overall[key] for key in keys} | {f"baseline/{key}": baseline[key] for key in keys}
         scores |= by_channel | {f"baseline/{key}": value for key, value in baseline_by_channel.items()}
         return scores | mean_loss(sums)
+
+    def direction(self, metric: str) -> Literal["min", "max"] | None:
+        """Returns `min`, since every metric is an error."""
+        return "min"
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
         residuals = (batch["y"] - self._predict(model, batch)) / batch["scale"]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -194,6 +194,15 @@ class ForecastTask(ForecastSetup):
         means = {term: float(np.divide(*sums[f"/{term}"])) for term in weights if sums[f"/{term}"][1]}
         loss = sum(weights[term] * mean for term, mean in means.items())
         return scores | {"loss": loss} | {f"loss/{term}": mean for term, mean in means.items()}
+
+    def direction(self, metric: str) -> Literal["min", "max"] | None:
+        """Returns `max` for correlations and skills, and `min` for errors. A bias or a spread has neither."""
+        for part in metric.split("/"):
+            if part.startswith("skill_vs_") or part.rpartition("_")[2] == "acc":
+                return "max"
+            if part.rpartition("_")[2] in ("rmse", "mae", "crps", "loss"):
+                return "min"
+        return None
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
         """Returns each sample's start, and its last step's truth and forecast.

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -209,6 +209,10 @@ class AtomisticTask(Task):
 
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
         return self.scorer.metrics(sums)
+
+    def direction(self, metric: str) -> Literal["min", "max"] | None:
+        """Returns `min`, since every metric is an error."""
+        return "min"
 
     def _plotted(self) -> list[Term]:
         return [term for term in self.setup.val.terms if term.is_main]
