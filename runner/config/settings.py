@@ -295,8 +295,8 @@ class Settings(Options):
                 raise OptionError(part, None, "choose one with data=NAME, or give one to every task.")
             if not is_used and getattr(self, part) is not None:
                 raise OptionError(part, "...", f"every task has its own. Remove this one with ~{part}.")
-        for task in self.each_task().values():
-            for name in task.metrics or {}:
+        for metrics in (self.metrics, *(task.metrics or {} for task in self.tasks.values())):
+            for name in metrics:
                 if not re.fullmatch(r"[\w@.-]+", name) or name in ("step", "split", "ema", "speed"):
                     problem = "choose a name of letters, digits, _, -, . and @ that the log does not use."
                     raise OptionError("metrics", name, problem)

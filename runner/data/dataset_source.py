@@ -23,16 +23,17 @@ class DatasetSource(Source):
 
     The dataset needs `__len__` and `__getitem__`. It may also have the methods `sizes()`, `files()` and
     `fingerprint()`, which mean the same as those of `Source`. With `seed_generators`, the random generators
-    that it holds are seeded for each sample, as the global ones are.
+    that it holds, or that its `collate` functions hold, are seeded for each sample, as the global ones are.
     """
 
     uses_global_rng = True
 
-    def __init__(self, dataset: Any, seed_generators: bool = True) -> None:
+    def __init__(self, dataset: Any, seed_generators: bool = True, collate: Sequence[Any] = ()) -> None:
         self.dataset = dataset
         self.seed_generators = seed_generators
+        self._collate = collate
         self._watched_files: list[str] = []
-        self._is_random: bool | None = None
+        self._is_random: bool | None = None if seed_generators else True
         """Whether a read has drawn random numbers. None before the first read."""
 
     def __len__(self) -> int:
@@ -66,7 +67,7 @@ class DatasetSource(Source):
         if not self.seed_generators:
             return []
         self.dataset[0]  # Some datasets make their generator at the first read.
-        return generators_in(self.dataset)
+        return generators_in([self.dataset, *self._collate])
 
     def sizes(self) -> np.ndarray:
         sizes = getattr(self.dataset, "sizes", None)

@@ -78,4 +78,4 @@ def _as_source(split: str, options: DatasetsOptions) -> Source:
             "must be a _target_ that gives a dataset with __len__ and __getitem__, or runner.data.Shards."
         )
         raise OptionError(f"data.{split}", dataset, problem)
-    return DatasetSource(dataset, options.seed_generators)
+    return DatasetSource(dataset, options.seed_generators, (options.collate, options.val_collate))

@@ -1,6 +1,7 @@
 """Finds out how a user's loss function relates to the losses of single samples, by trying it."""
 
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -37,7 +38,11 @@ def loss_form(call: LossCall, shared: Sequence[str]) -> LossForm:
     A few real samples may hide a coupling: class weights cancel if all are of one class, and a triplet loss
     needs repeated labels. So the loss is also tried on other pairings of the rows, and on other labels.
     """
-    trial = _Trial(call, shared)
+    with warnings.catch_warnings(action="ignore"):  # They would be about batches that the run never has.
+        return _loss_form(_Trial(call, shared), call.loss, bool(shared))
+
+
+def _loss_form(trial: "_Trial", loss: Any, has_shared_arguments: bool) -> LossForm:
     if not trial.has_rows:
         return "each"  # `sample_losses` explains what is wrong with such a batch.
     forms, has_gradient = trial.fitting_forms()
@@ -47,10 +52,10 @@ def loss_form(call: LossCall, shared: Sequence[str]) -> LossForm:
             forms, has_gradient = forms & fitting, has_gradient or varies
     if not has_gradient or not forms:
         return "each" if trial.only_broadcasts() else "batch"
-    if shared:
+    if has_shared_arguments:
         return "batch"
     # Without padding, both means are the same. Only torch's losses are then known to average over labels.
-    is_torchs = getattr(call.loss, "func", call.loss).__module__.startswith("torch.")
+    is_torchs = getattr(loss, "func", loss).__module__.startswith("torch.")
     order: list[LossForm] = ["each", "mean", "sum", "label_mean"]
     return "label_mean" if is_torchs and "label_mean" in forms else min(forms, key=order.index)
 

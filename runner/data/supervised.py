@@ -30,7 +30,7 @@ class Supervised(Task):
         self._auxiliary = list(dict.fromkeys(name for s in sources.values() for name in s.auxiliary_losses))
 
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
-        """Returns the `inputs`, the `target`, and the samples' weights in the `main` and the `other` losses."""
+        """Returns the `inputs`, the `target`, and the samples' `weights` in the main and other losses."""
         options = self._sources[draw.source]
         inputs, target = collate_samples(samples, options, draw, hides_target=True)
         other = torch.tensor(draw.sample_weights or [1] * len(samples), dtype=draw.dtype)

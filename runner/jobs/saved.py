@@ -17,9 +17,10 @@ from runner.config.binding import differences
 from runner.contracts import Batch, Purpose, Recipe, Source, Traceable
 from runner.data.loader import Loader
 from runner.data.splitter import BatchSplitter
-from runner.engine.loop import score
+from runner.engine.evaluation import score
 from runner.jobs import models
 from runner.jobs.context import Context
+from runner.jobs.coupling import settle_couplings
 from runner.jobs.outputs import write_outputs
 from runner.jobs.recipes import prepare_recipe
 from runner.jobs.statistics import CachedStatistics
@@ -64,6 +65,7 @@ def _restored(
     for data in loader.data_with(split):
         log.info("Data, %s: %s", data.with_prefix(split), data.splits[split].source.describe())
     with workload.watch.blaming_changed_files():
+        settle_couplings(context, workload, model, needs_loss=purpose == "scoring")
         yield model, loader
     workload.watch.verify()
 

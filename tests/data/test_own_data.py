@@ -75,14 +75,13 @@ def test_a_models_own_loss_is_that_of_the_whole_batch(tmp_path, size):
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
     row = rows(tmp_path / "run")[0]
     assert (row["loss"], row["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
-    assert "two samples sum" not in (tmp_path / "run/run.log").read_text()
     cli("export", "start", "format=transformers", "output=out", cwd=tmp_path)
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(**whole_batch()).loss == loss
 
 
-def test_an_own_loss_that_is_no_mean_is_warned_of(tmp_path):
-    runner.run(tokens(tmp_path, "Summing", None))
-    assert "the result depends on the micro-batches" in (tmp_path / "run.log").read_text()
+def test_an_own_loss_that_is_no_mean_is_not_split(tmp_path):
+    with pytest.raises(runner.InputError, match="together is not that of the same samples apart"):
+        runner.run(tokens(tmp_path, "Summing", None, "training.micro_batch_size=2"))
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])

@@ -263,9 +263,9 @@ class Misspelt(Regression):
     objective = "mes"
 
 
-def test_an_objective_that_is_no_score_is_told(tmp_path):
-    runner.run(config(tmp_path, loss=part("Misspelt")))
-    assert "objective 'mes' is not among its metrics" in (tmp_path / "run.log").read_text()
+def test_an_objective_that_is_no_metric_is_refused(tmp_path):
+    with pytest.raises(runner.InputError, match=r"objective 'mes' is not among its metrics.*'mse'"):
+        runner.run(config(tmp_path, loss=part("Misspelt")))
 
 
 CHECKED = []
