@@ -108,8 +108,11 @@ class Diagnostics(Options):
 class Best(Options):
     """Holds the keys under `best`: the run's objective, its best models, and early stopping."""
 
-    keep: int = option(
-        0, "Keeps this many of the models with the best validation metric, in `best/`.", minimum=0
+    keep: int | None = option(
+        None,
+        "Keeps this many of the models with the best objective, in `best/`. With null, keeps one if there "
+        "is a `patience`, and else none.",
+        minimum=0,
     )
     score: str | None = option(
         None,
@@ -132,11 +135,13 @@ class Best(Options):
     @property
     def num_kept(self) -> int:
         """The number of best models that are kept on disk."""
-        return max(self.keep, self.patience is not None)
+        return int(self.patience is not None) if self.keep is None else self.keep
 
     def check(self) -> None:
-        if not self.num_kept and self.start_step:
-            raise OptionError("keep", 0, "nothing is ranked without it, or best.patience. Try best.keep=1.")
+        if not self.keep and self.patience is None and self.start_step:
+            raise OptionError(
+                "keep", self.keep, "nothing is ranked without it, or best.patience. Try best.keep=1."
+            )
 
 
 Weights = Literal["last", "best", "ema", "best_ema"]
@@ -162,6 +167,12 @@ class Init(Options):
     )
     fresh: list[str] = option(
         [], "Leaves the tensors that match these name patterns newly initialised, such as those of a head."
+    )
+    may_change: list[str] | None = option(
+        None,
+        "Lists the model options, such as `model.act`, that may differ from the pretrained model's although "
+        "its weights depend on them. A command adds those that it gives itself.",
+        machine=True,
     )
     bias: Literal["auto", "keep", "set", "change"] = option(
         "auto",

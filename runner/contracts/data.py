@@ -87,6 +87,13 @@ class Source(ABC):
         """
         return []
 
+    def content_of(self, sample: Any) -> Any:
+        """Returns a sample's inputs and labels as plain data: arrays, numbers and text, in any containers.
+
+        The engine compares these to find copies. Override it if `read` gives only references to the samples.
+        """
+        return sample
+
     def files(self) -> Sequence[str | Path]:
         """Returns the files or folders that the source reads. A run stops if one of them changes."""
         return []

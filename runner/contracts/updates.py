@@ -55,6 +55,10 @@ class Callback(Protocol):
 class UpdateRule(Protocol):
     """Turns one batch into new weights, either with a gradient optimizer or with the Kalman filter."""
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the latest update may have begun to diverge. It is the same on all ranks."""
+
     def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
         """Makes one update. All ranks must call it, with the same number of micro-batches."""
 

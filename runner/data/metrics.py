@@ -13,6 +13,7 @@ from runner.parallel.world import World
 
 _MAX_VALUES = 1000
 """The most numbers that one metric may give, such as one for each class."""
+_VALUES_IN_AN_UPDATE = 1 << 20
 
 
 class Metrics:
@@ -28,6 +29,9 @@ class Metrics:
         self._objects = {name: metric for name, metric in metrics.items() if _is_stateful(metric)}
         self._functions = {name: metric for name, metric in metrics.items() if name not in self._objects}
         self._sums: dict[str, Tensor] = {}
+        self._waiting: list[tuple[Any, ...]] = []
+        """The outputs and targets that the objects have yet to get. All have the trailing shapes `_form`."""
+        self._form: tuple[torch.Size, torch.Size] | None = None
         for name, function in self._functions.items():
             if not callable(function):
                 problem = "must name a torchmetrics class by _target_, or a function, with _partial_: true."
@@ -51,7 +55,7 @@ class Metrics:
 
     def reset(self) -> None:
         """Starts a new pass."""
-        self._sums = {}
+        self._sums, self._waiting = {}, []
         for metric in self._objects.values():
             metric.reset()
 
@@ -65,9 +69,32 @@ class Metrics:
             if pair:
                 for name, function in self._functions.items():
                     self._sums[name] = self._sums.get(name, 0) + _sum_and_count(name, function, *pair)
+            for each in pairs if self._objects else ():
+                self._feed(*move(each, self._world.device))
+
+    def _feed(self, output: Any, target: Any) -> None:
+        """Updates the objects, with many samples at once if their tensors can be joined.
+
+        torchmetrics takes an output for probabilities if all of it lies in [0, 1]. A few logits may do so by
+        chance, and the result would then depend on the layout.
+        """
+        are_tensors = (
+            isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim and target.ndim
+        )
+        form = (output.shape[1:], target.shape[1:]) if are_tensors else None
+        size = len(self._waiting) * output.numel() if form else 0
+        if form is None or form != self._form or size > _VALUES_IN_AN_UPDATE:
+            self._flush()
+        self._form = form
+        self._waiting.append((output.clone() if form else output, target))
+
+    def _flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if len(waiting) > 1:
+            waiting = [tuple(torch.cat(side) for side in zip(*waiting, strict=True))]
+        for pair in waiting:
             for name, metric in self._objects.items():
-                for each in pairs:
-                    _call(name, metric.update, *move(each, self._world.device))
+                _call(name, metric.update, *pair)
 
     def compute(self) -> dict[str, float]:
         """Returns the metrics by name. One with several values gives `NAME/KEY`. All ranks must call it."""
@@ -83,6 +110,7 @@ class Metrics:
         return results
 
     def _computed(self, name: str) -> dict[str, float]:
+        self._flush()
         return dict(_named_numbers(name, _call(name, self._objects[name].compute)))
 
 

@@ -85,6 +85,14 @@ class ShardsOptions(Options):
         minimum=0,
     )
     at_once: int = option(4, "How many shards are held in memory and shuffled together.", minimum=1)
+    numeric_order: bool = option(
+        True, "Sorts the files of a pattern by their numbers, 9 before 10. False sorts as text."
+    )
+    check_every_shard: bool = option(
+        True,
+        "Takes a checksum of each shard at the first start, so that a resume refuses any rewritten one. "
+        "False reads only four shards.",
+    )
 
 
 class MixOptions(Options):

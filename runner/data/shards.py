@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from runner.base.errors import InputError
-from runner.base.fingerprint import fingerprint
+from runner.base.fingerprint import file_checksum, fingerprint
 from runner.base.heartbeat import beat
+from runner.base.paths import find_paths, in_order
 from runner.base.stamps import cached_for_files
 from runner.config.options import OptionError
 from runner.contracts import Source
@@ -18,7 +19,9 @@ from runner.data.loader import seed_host_generators
 from runner.data.options import ShardsOptions
 from runner.data.plan import ShardOrder
 
-_FINGERPRINT_FILES = 4
+_FEW_SHARDS = 4
+_FINGERPRINT_BYTES = 16 << 30
+"""How much of all shards a fingerprint reads. Beyond that, it reads evenly spaced blocks of each."""
 
 
 class Shards(Source):
@@ -33,7 +36,9 @@ class Shards(Source):
         if not callable(parsed.read):
             raise OptionError("read", parsed.read, "must be a function: add _partial_: true to its _target_.")
         patterns = [parsed.files] if isinstance(parsed.files, str) else parsed.files
-        self._files = [file for pattern in patterns for file in _matching_files(Path(pattern).absolute())]
+        self._files = [
+            file for pattern in patterns for file in _matching_files(pattern, parsed.numeric_order)
+        ]
         self._counts = np.array(self._all_counts(), dtype=np.int64)
         self._ends = self._counts.cumsum()
         self._samples_of = lru_cache(parsed.at_once)(self._load_and_check)
@@ -67,7 +72,7 @@ class Shards(Source):
         samples = self._load(shard)
         if len(samples) != self._counts[shard]:
             problem = f"{self._files[shard]} gives {len(samples)} samples, not {self._counts[shard]}"
-            raise InputError(f"{problem}. Correct `counts`, or set it to null to have them counted.")
+            raise InputError(f"{problem}. Start a new run with the right `counts`, or with null to count.")
         return samples
 
     def __len__(self) -> int:
@@ -89,21 +94,25 @@ class Shards(Source):
         return self._files
 
     def fingerprint(self) -> str:
-        """Returns a digest of each shard's sample count and file size, and of a few shards' contents."""
+        """Returns a digest of each shard's sample count, file size and content."""
         sizes = [Path(file).stat().st_size for file in self._files]
-        stride = math.ceil(len(sizes) / _FINGERPRINT_FILES)
-        return fingerprint([self._counts.tolist(), sizes], self._files[::stride])
+        described: list[Any] = [self._counts.tolist(), sizes]
+        if not self._options.check_every_shard:
+            return fingerprint(described, self._files[:: math.ceil(len(sizes) / _FEW_SHARDS)])
+        limit = None if sum(sizes) <= _FINGERPRINT_BYTES else _FINGERPRINT_BYTES // len(sizes)
+        checksums = [
+            cached_for_files(["checksum", limit], [file], partial(file_checksum, file, limit))
+            for file in self._files
+        ]
+        return fingerprint([*described, checksums])
 
     def describe(self) -> str:
         return f"{len(self)} samples in {len(self._files)} shards"
 
 
-def _matching_files(pattern: Path) -> list[str]:
-    """Returns the files that an absolute path or glob pattern names, sorted. There must be at least one."""
-    if pattern.is_file():
-        return [str(pattern)]
-    matches = Path(pattern.root).glob(str(pattern.relative_to(pattern.root)))
-    files = sorted(str(path) for path in matches if path.is_file())
-    if not files:
-        raise OptionError("files", pattern, "matches no file.")
-    return files
+def _matching_files(pattern: str, numeric_order: bool) -> list[str]:
+    """Returns the files that a path or a shell pattern names, sorted. There must be at least one."""
+    path = Path(pattern).expanduser().absolute()
+    if files := [str(match) for match in find_paths(path) if match.is_file()]:
+        return in_order(files, numeric_order)
+    raise OptionError("files", path, "matches no file.")

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from runner.base.followed import present
 from runner.config.settings import Best
 from runner.engine.goal import Goal
 from runner.engine.state import RunState
@@ -34,7 +35,7 @@ class BestModels:
     @property
     def is_enabled(self) -> bool:
         """Whether the run ranks its models, either to keep the best or to stop early."""
-        return self.options.num_kept > 0
+        return bool(self.options.keep or self.options.patience)
 
     def consider(self, state: RunState, kind: str, metrics: Mapping[str, float]) -> None:
         """Ranks the model's current weights, and writes them to a file if they are among the best.
@@ -48,12 +49,12 @@ class BestModels:
         if math.isfinite(entry["score"]):
             entries.append(entry)
         sign = 1 if self.goal.mode == "min" else -1
-        ranking = sorted(entries, key=lambda each: sign * each["score"])[: self.options.num_kept]
+        ranking = sorted(entries, key=lambda each: sign * each["score"])[: max(self.options.num_kept, 1)]
         state.rankings[kind] = ranking
         if kind == "best":
             is_new_best = ranking[:1] == [entry]
             state.validations_since_best = 0 if is_new_best else state.validations_since_best + 1
-        if entry in ranking:
+        if self.options.num_kept and entry in ranking:
             path = self.directory.best_file(kind, state.step)
             self.model.call_with_full_weights(
                 lambda weights: replace(self.model_header, weights=weights).write(path)
@@ -65,7 +66,7 @@ class BestModels:
         That is so with `best.patience`, which by design trains on beyond the best model.
         """
         ranking = state.rankings.get("best")
-        return ranking[0] if ranking and self.options.patience is not None else None
+        return ranking[0] if ranking and self.options.patience and self.options.num_kept else None
 
     def is_out_of_patience(self, state: RunState) -> bool:
         """Returns whether `best.patience` validations in a row have brought no new best model."""
@@ -77,6 +78,8 @@ class BestModels:
 
     def files(self, state: RunState) -> set[Path]:
         """Returns the files of the models in both rankings."""
+        if not self.options.num_kept:
+            return set()
         return {
             self.directory.best_file(kind, int(entry["step"]))
             for kind, ranking in state.rankings.items()
@@ -95,11 +98,12 @@ class BestModels:
 
         With `is_final`, it also deletes those that only an earlier checkpoint refers to.
         """
-        if not self.is_enabled:
+        if not self.options.num_kept:
             return
         needed = self.files(state)
         if not is_final:
-            needed.update(*self._files_of_checkpoints)
+            # The run directory may have been renamed since.
+            needed.update(present(path) for files in self._files_of_checkpoints for path in files)
         for kind in _RANKINGS:
             for path in set((self.directory.path / kind).glob("step_*.safetensors")) - needed:
                 path.unlink()

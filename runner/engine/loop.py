@@ -133,7 +133,8 @@ def _after_epoch(run: Run, stop: Stop | None = None) -> Stop | None:
     heartbeat.beat()
     if run.timeline.validation_due(state) and not (stop and stop.signal_number):
         _validate(run)
-    if run.timeline.checkpoint_due(state) or run.stopper.wants_checkpoint:
+    # Weights that may be diverging must not displace the last good checkpoint.
+    if (run.timeline.checkpoint_due(state) or run.stopper.wants_checkpoint) and not run.rule.is_in_doubt:
         _save_checkpoint(run)
     if not run.timeline.validation_due(state):
         _apply_amendments(run)
@@ -254,10 +255,11 @@ def _save_checkpoint(run: Run) -> None:
         return
     run.watch.verify()
     refuse_non_finite_weights(model, state.step)
+    model.refuse_unequal_copies()
     state.log_bytes = run.reporter.sync()
     run.writer.wait()  # The host must never hold two checkpoints in memory.
 
-    tensors, frozen = run.weights.collect()
+    tensors, frozen = run.weights.collect(run.writer.has_lost_frozen())
     tensors |= prefixed("optimizer", run.rule.state())
     for name, hook in run.hooks.items():
         tensors |= prefixed(name, hook.state())

@@ -104,8 +104,9 @@ def seed_forward_pass(world: World, progress: Progress, *indices: int) -> None:
 
     Python's and NumPy's generators get the same seed on all ranks. Their draws often choose a path through
     the model, and all ranks must take the same path. torch's generators, which dropout uses, get a seed for
-    each rank. Tensor-parallel ranks share that seed, since they hold the same activations.
+    each data-parallel rank. Ranks that work on the same samples share that seed, since they must all add the
+    same noise to them.
     """
     seed_host_generators(derive_key(progress.update_key, "path", *indices))
-    rank = world.rank_along("pipeline", "data", "context")
+    rank = world.rank_along("data")
     seed_generators(world.device, derive_key(progress.update_key, "pass", rank, *indices))

@@ -73,7 +73,7 @@ class Run:
             "objective_scores": goal.names,
             "objective_step": chosen["step"] if chosen else state.validated_step,
         }
-        if self.best.is_enabled:
+        if self.best.options.num_kept:
             summary |= state.rankings
         if self.monitor.seconds_to_first_step is not None:
             summary["seconds_per_step"] = self.monitor.seconds_per_step

@@ -11,6 +11,7 @@ import torchinfo
 from torch import nn
 
 from runner.base.errors import InputError, import_extra
+from runner.base.followed import steady
 from runner.config.recipes import build
 from runner.config.settings import Settings
 from runner.config.training import Training
@@ -31,13 +32,17 @@ from runner.jobs import estimates, models
 from runner.jobs.context import Context
 from runner.jobs.coupling import settle_couplings
 from runner.jobs.inspection import refuse_unrepeatable_data, warn_of_doubtful_data
+from runner.jobs.overlap import record_overlap
 from runner.jobs.recipes import prepare_recipe, warn_of_unheeded_options
 from runner.jobs.rules import build_rule
+from runner.jobs.split_check import check_split_model
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.warm_start import find_pretrained
 from runner.jobs.workload import Workload
+from runner.optim.torch_schedule import build_schedule
 from runner.parallel.model import ShardedModel
 from runner.report.reporter import MainReporter, Reporter
+from runner.store.best_files import restore_best_files
 from runner.store.checkpoints import Checkpoint, CheckpointWriter, newest_checkpoint, set_aside
 from runner.store.model_file import SavedModel
 
@@ -62,14 +67,18 @@ def assemble(
         world.no_timeout.on_main(lambda: refuse_unrepeatable_data(workload.task_data.values()))
     model, model_header, costs = _initial_model(context, workload, statistics, checkpoint)
     _hold_layers_still(model.module, settings.training)
-    timeline = Timeline(settings, workload.plan(settings), build(settings.schedule), workload.inspections)
+    check_split_model(context, workload, model, model_header.recipe, is_first_start=not checkpoint)
+    schedule = build_schedule(settings.schedule)
+    timeline = Timeline(settings, workload.plan(settings), schedule, workload.inspections)
     diagnostics = UpdateDiagnostics(model, settings.diagnostics, settings.logging.every_steps)
     state = RunState.from_json(checkpoint.content["state"]) if checkpoint else timeline.first_state()
     tasks = [member.task for member in workload.members.values()]
     hooks = _hooks(context, model)
     callbacks = [hook for hook in hooks.values() if isinstance(hook, UserCallback)]
     before_step = [callback.before_step for callback in callbacks if callback.sees_gradients]
-    rule = build_rule(settings, model, timeline.schedule, state.clock_end, diagnostics, tasks, before_step)
+    rule = build_rule(
+        settings, model, schedule, state.clock_end, diagnostics, tasks, before_step, not checkpoint
+    )
     average = WeightAverage(model, settings.training.ema_decay) if settings.training.ema_decay else None
     if average:
         hooks["ema"] = average
@@ -82,12 +91,15 @@ def assemble(
     state.couplings = settle_couplings(context, workload, model, state.couplings if checkpoint else None)
     goal = Goal(settings.best, loader.data_with("val"))
     best = BestModels(settings.best, model, model_header, directory, goal)
+    if best.files(state):
+        world.no_timeout.on_main(lambda: restore_best_files(directory, state.rankings, state.step))
     best.note_checkpoint(state)
     _try_out(settings, replace(loader, workers=0), model, best)
 
     if not checkpoint:
         world.no_timeout.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
     provenance = record_start(state)
+    world.no_timeout.on_main(lambda: record_overlap(directory, workload.task_data.values(), timeline))
     reporter = _open_reports(context, state, damaged, hooks, stack)
     log.info("%s at step %d of %d.", "Resuming" if checkpoint else "Starting", state.step, state.total_steps)
     return Run(
@@ -146,7 +158,7 @@ def _open_reports(
         reporter = MainReporter(directory, settings, state.step, state.log_bytes)
         stack.callback(reporter.close)
     if settings.diagnostics.profile_steps:
-        profiler = Profiler(settings.diagnostics, directory.path / "profile", world, state.step)
+        profiler = Profiler(settings.diagnostics, steady(directory.path / "profile"), world, state.step)
         hooks["profiler"] = stack.enter_context(closing(profiler))
     return reporter
 

@@ -17,6 +17,7 @@ from runner.engine.run import Run
 from runner.engine.stopping import Stop
 from runner.jobs.context import Context
 from runner.jobs.models import branch_of
+from runner.jobs.verification import load_in_place, verify_model_file
 from runner.parallel.model import ShardedModel
 from runner.store.model_file import load_weights, read_model
 from runner.store.provenance import Provenance
@@ -39,25 +40,40 @@ def conclude(context: Context, run: Run, members: Mapping[str, Member], stop: St
         Provenance(directory).record_stop(step, stop.reason if stop else ending)
         outcome = f"Stopped by {stop.reason}" if stop else ending.capitalize()
         log.info("%s at step %d: %s", outcome, step, directory.path)
-        return directory.update_summary(status="stopped" if stop else "finished", **run.summary(), **results)
+        return directory.update_summary(status="stopped" if stop else "finished", **run.summary() | results)
 
     return context.world.no_timeout.on_main(record)
 
 
 def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[str, Any]:
-    """Writes the final models, and returns the summary's entry for the test split, if there is one."""
+    """Writes the final models, checks them, and returns the summary's entries for the finished run."""
 
     def write(path: Path) -> None:
         run.model.call_with_full_weights(
             lambda weights: replace(run.model_header, weights=weights).write(path)
         )
 
-    write(context.directory.model_file)
+    directory = context.directory
+    write(directory.model_file)
     if run.average:
         with run.average.swapped_in():
-            write(context.directory.average_file)
+            write(directory.average_file)
     if context.settings.training.final_bias:
         _fit_final_biases(context, run, members)
+    verify_model_file(context, run.model, run.loader, directory.model_file)
+    if not (chosen := run.best.chosen(run.state)):
+        return _test(run)
+    load_in_place(context, run.model, directory.best_file("best", int(chosen["step"])))
+    # Its ranking may rest on a subset of the samples, or on the weights before `final_bias`.
+    metrics = score(run.model, run.loader, "val") or {}
+    results = {"objective": run.best.goal.value(metrics), "best_val": metrics, **_test(run)}
+    load_in_place(context, run.model, directory.model_file)
+    log.info("The objective and the test metrics are those of the best model, of step %d.", chosen["step"])
+    return results
+
+
+def _test(run: Run) -> dict[str, Any]:
+    """Evaluates the test split, and returns its entry for the summary. Without one, the result is empty."""
     if not (scores := score(run.model, run.loader, "test")):
         return {}
     run.reporter.log_metrics(run.state.step, "test", scores, scores)

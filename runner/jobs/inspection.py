@@ -20,6 +20,7 @@ from runner.data.overview import QuantitySummary, survey
 from runner.data.seeding import read_seeded
 from runner.data.task_data import Split, TaskData
 from runner.jobs.context import Context
+from runner.jobs.overlap import find_overlap
 from runner.jobs.probing import few_ids
 from runner.jobs.workload import build_workload
 
@@ -86,7 +87,9 @@ def inspect(context: Context, samples: int | None, output: str) -> str:
 
     lines = []
     values = defaultdict[str, dict[str, np.ndarray]](dict)
-    for data in build_workload(context).task_data.values():
+    task_data = build_workload(context).task_data.values()
+    context.world.no_timeout.on_main(lambda: find_overlap(task_data))
+    for data in task_data:
         for name, split in data.splits.items():
             source, ids = split.source, _ids(split, _TOKENS_INSPECTED, samples)
             summaries = survey(source, ids, source.quantities) or survey(

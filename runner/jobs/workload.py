@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -28,6 +27,7 @@ from runner.data.splitter import BatchSplitter
 from runner.data.task_data import Split, TaskData
 from runner.data.watch import DataWatch
 from runner.jobs.context import Context
+from runner.jobs.overlap import find_overlap
 from runner.launch.processes import cores_of_rank
 from runner.launch.watchdog import TIMEOUT_FRACTION
 from runner.multitask import BranchTask
@@ -157,8 +157,10 @@ def build_workload(context: Context, purpose: Purpose = "training") -> Workload:
         built = {name: _build_task(name, config, context, purpose) for name, config in configs.items()}
         everything = [data for _, task_data, _ in built.values() for data in task_data]
         watch = DataWatch((s.source for data in everything for s in data.splits.values()), context.world)
+    watch.take_checksums()
     if all("train" in data.splits for data in everything):
-        _warn_of_overlap(everything)
+        if purpose == "scoring":  # A training run does this later, and records the result.
+            context.world.no_timeout.on_main(lambda: find_overlap(everything))
     elif purpose == "training" or len(everything) > 1:
         raise OptionError("data.train", None, "only one model's `evaluate` and `predict` do without it.")
     if "" in built:
@@ -262,24 +264,3 @@ def _splits(data: Data) -> dict[str, Split]:
         if len(source) == 0:
             raise InputError(f"data.{name} holds no samples.")
     return {name: Split(source) for name, source in sources.items()}
-
-
-def _warn_of_overlap(task_data: list[TaskData]) -> None:
-    """Warns of validation or test samples that any task also trains on."""
-    trained = defaultdict(list)
-    for data in task_data:
-        for place, span in data.splits["train"].source.sample_spans():
-            trained[place].append(span)
-    held_out = [(data, name) for data in task_data for name in data.splits if name != "train"]
-    for data, name in held_out:
-        source = data.splits[name].source
-        shared = {
-            (place, index)
-            for place, span in source.sample_spans()
-            for other in trained[place]
-            for index in range(max(span.start, other.start), min(span.stop, other.stop))
-        }
-        if shared:
-            key = data.with_prefix(name)
-            problem = f"{len(shared)} of the {len(source)} samples of data.{key} are also trained on"
-            log.warning("%s, such as those of %s. Its scores will be too good.", problem, min(shared)[0])

@@ -11,6 +11,7 @@ rule instead: an option that is unset stays out of a digest.
 """
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -23,16 +24,18 @@ Step = Mapping[Kind, Callable[[Content], Content]]
 
 _MACE = "runner.domains.atomistic.Mace"
 _WEATHER_FILES = {"areas": "cosine", "climatology_harmonics": 0, "lead_months": 0, "cf_valid_range": False}
+_TEXT_ORDER = {"numeric_order": False}
 VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.data.Datasets": {"watch_files": False, "seed_generators": False},
     "runner.optim.LKF": {"rule": "deepmd"},
+    "runner.data.Shards": {"check_every_shard": False} | _TEXT_ORDER,
     "runner.domains.pde.RelativeL2": {"equal_channels": False},
-    "runner.domains.pde.Fields": {"normalise_coordinates": False},
-    "runner.domains.pde.Trajectories": {"normalise_coordinates": False},
-    "runner.domains.atomistic.Atoms": {"conventions": False},
+    "runner.domains.pde.Fields": {"normalise_coordinates": False} | _TEXT_ORDER,
+    "runner.domains.pde.Trajectories": {"normalise_coordinates": False} | _TEXT_ORDER,
+    "runner.domains.atomistic.Atoms": {"conventions": False} | _TEXT_ORDER,
     "runner.domains.weather.SimulatedAtmosphere": {"areas": "cosine"},
-    "runner.domains.weather.GridData": _WEATHER_FILES,
-    "runner.domains.weather.StationData": _WEATHER_FILES,
+    "runner.domains.weather.GridData": _WEATHER_FILES | _TEXT_ORDER,
+    "runner.domains.weather.StationData": _WEATHER_FILES | _TEXT_ORDER,
 }
 """By `_target_`: how a run behaved if its config of format 1 lacks one of these options."""
 
@@ -43,6 +46,9 @@ def _parts(value: Any) -> Iterator[Content]:
         if "_target_" in value:
             yield value
         for item in value.values():
+            yield from _parts(item)
+    elif isinstance(value, list):
+        for item in value:
             yield from _parts(item)
 
 
@@ -68,11 +74,28 @@ def _config_to_2(config: Content) -> Content:
             part.setdefault("climatology_harmonics_gb", part["max_memory_gb"])
     config.setdefault("training", {}).setdefault("coupling", "none")
     best = config.get("best", {})
+    if best.get("keep") == 0 and best.get("patience") is None:
+        best["keep"] = None  # The new default means the same here.
     if best.get("mode") == "min" and not best.get("score"):
         best["mode"] = None  # That was the default, and a task's main metric is still minimised.
     if config.get("init", {}).get("architecture"):
         _keep_meaning_of_architecture(config)
+    _keep_cycled_momentum(config)
     return config
+
+
+def _keep_cycled_momentum(config: Content) -> None:
+    """In format 1, the one-cycle schedule overwrote β₁ even if the optimizer's config gave it."""
+    optimizer = config.get("optimizer") or {}
+    if str(optimizer.get("_target_")).startswith("runner."):
+        is_given = optimizer.get("adam_beta1", 0.9) != 0.9
+    else:
+        names = (str(key) for part in _parts(optimizer) for key in part)
+        is_given = any(re.fullmatch(r"(adam_)?(betas|b(eta)?_?1)|momentum", name) for name in names)
+    groups = config.get("training", {}).get("parameter_groups", [])
+    for schedule in [config.get("schedule"), *(group.get("schedule") for group in groups)]:
+        if is_given and schedule and schedule.get("cycle_momentum") is True:
+            schedule["cycle_momentum"] = "always"
 
 
 def _keep_meaning_of_architecture(config: Content) -> None:

@@ -130,6 +130,14 @@ class FrameSource(Source):
                 spans += [(place, range(run[0], run[-1] + 1)) for run in runs]
         return spans
 
+    def content_of(self, sample: Sample) -> object:
+        frames = sample.frames
+        stored = frames.load(sample.number, frames.first_with.keys() - {"hessian", "real_atom_types"})
+        # Files may number the elements differently, and store an array in another shape.
+        types = [frames.names[number] if frames.names else number for number in stored.types.tolist()]
+        arrays = {name: np.ravel(array) for name, array in stored.arrays.items() if name != "real_atom_types"}
+        return " ".join(map(str, types)), arrays
+
     def describe(self) -> str:
         sizes = self.sizes()
         atoms = str(sizes.max()) if sizes.min() == sizes.max() else f"{sizes.min()} to {sizes.max()}"
