@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 from runner.base.fingerprint import fingerprint
 from runner.base.heartbeat import beat
 from runner.contracts import Source
-from runner.data.seeding import Generator, generators_in, host_state, seed_each, seed_host_generators
+from runner.data.seeding import Generator, generators_in, seed_each
+from runner.parallel.host_generators import host_state, seed_host_generators
 
 _FINGERPRINT_SAMPLES = 64
 

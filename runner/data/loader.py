@@ -13,10 +13,11 @@ from runner.base.errors import RunError, known_cause
 from runner.base.seeds import derive_key
 from runner.contracts import Batch, Draw, MicroBatch
 from runner.data.plan import BatchPlan, Cursor, count_within
-from runner.data.seeding import read_seeded, seed_host_generators  # noqa: F401
+from runner.data.seeding import read_seeded
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import TaskData
 from runner.data.workers import Workers
+from runner.parallel.host_generators import seed_host_generators  # noqa: F401
 from runner.parallel.transfer import pack
 
 LoadResult = list[tuple[Any, ...]] | RunError

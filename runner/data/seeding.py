@@ -12,6 +12,7 @@ import torch
 
 from runner.base.seeds import derive_key
 from runner.contracts import Source
+from runner.parallel.host_generators import seed_host_generators
 
 Generator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
@@ -19,19 +20,6 @@ _MAX_OBJECTS = 20_000
 _MAX_ITEMS = 1000
 """A longer list or dict is taken to hold data, and is not searched for generators."""
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
-
-
-def seed_host_generators(seed: int) -> None:
-    """Seeds the global generators of Python and NumPy, and torch's generator for the CPU."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-
-
-def host_state() -> tuple[Any, ...]:
-    """Returns a value that changes whenever a global generator on the host is used."""
-    _, keys, *position = np.random.get_state()
-    return random.getstate(), keys.tobytes(), position, torch.get_rng_state().numpy().tobytes()  # type: ignore[attr-defined]
 
 
 def read_seeded(source: Source, ids: Sequence[int], seeds: Sequence[int]) -> list[Any]:

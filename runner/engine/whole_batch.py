@@ -18,8 +18,8 @@ from runner.base.errors import InputError
 from runner.base.seeds import derive_key
 from runner.contracts import Batch, MicroBatch
 from runner.contracts.losses import Coupling, LossCall, batch_losses, intercepting_losses
-from runner.data.seeding import seed_host_generators
 from runner.parallel.devices import seed_generators
+from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World, raised_by_all
 

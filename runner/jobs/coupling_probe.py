@@ -22,7 +22,7 @@ from runner.data.loader import RankBatch, Request
 from runner.data.loss_forms import loss_form, shared_arguments
 from runner.data.own_loss import OwnLoss
 from runner.data.plan import Cursor
-from runner.data.seeding import host_state, read_seeded, seed_host_generators
+from runner.data.seeding import read_seeded
 from runner.data.splitter import BatchSplitter
 from runner.data.supervised import Supervised
 from runner.data.task_data import TaskData
@@ -31,6 +31,7 @@ from runner.jobs.context import Context
 from runner.jobs.probing import few_ids, rounding_tolerance
 from runner.jobs.workload import Workload
 from runner.parallel.devices import seed_generators
+from runner.parallel.host_generators import host_state, seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World, raised_by_all
 

@@ -13,12 +13,12 @@ from runner.base.errors import InputError, RunError
 from runner.config.training import Training
 from runner.contracts.losses import intercepting_losses
 from runner.data.loader import Loader
-from runner.data.seeding import seed_host_generators
 from runner.data.splitter import BatchSplitter
 from runner.engine.evaluation import recording
 from runner.jobs.context import Context
 from runner.jobs.probing import few_ids, probing, rounding_tolerance
 from runner.parallel.devices import seed_generators
+from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World, raised_by_all
 from runner.store.model_file import SavedModel, load_weights, read_model

@@ -21,7 +21,6 @@ from runner.data.metrics import Metrics
 from runner.data.mix import Mix
 from runner.data.options import MixOptions
 from runner.data.plan import BatchPlan, Mode, SourceInfo
-from runner.data.seeding import seed_host_generators
 from runner.data.shards import Shards
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import Split, TaskData
@@ -32,6 +31,7 @@ from runner.launch.processes import cores_of_rank
 from runner.launch.watchdog import TIMEOUT_FRACTION
 from runner.multitask import BranchTask
 from runner.parallel.devices import count_devices, is_accelerator
+from runner.parallel.host_generators import seed_host_generators
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ import torch
 
 import runner
 from runner.data import DatasetSource
-from runner.data.seeding import read_seeded, seed_host_generators
+from runner.data.seeding import read_seeded
+from runner.parallel.host_generators import seed_host_generators
 from tests.support.classifier import Blobs, classifier, part
 from tests.support.runs import assert_same_bits, assert_same_result, train_all
 
