@@ -69,7 +69,7 @@ class KalmanRule:
     @property
     def is_in_doubt(self) -> bool:
         """Whether the latest update's residuals are high, which may be the start of a divergence."""
-        return any(trend.high for trend in self._watched.values())
+        return any(trend.excess for trend in self._watched.values())
 
     def update(self, task: Task, micro_batches: Sequence[MicroBatch], progress: Progress) -> Outcome:
         """Makes the task's `measurements` in turn. The outcome holds the loss from before the first one."""
@@ -112,20 +112,23 @@ class KalmanRule:
         self._diagnostics.record_norms(progress, self._model.gradients(), 1.0)
         self._model.clear_gradients()
         if total:
-            self._refuse_divergence(total / num_samples, measurement.kind, data_name, progress.step)
+            self._refuse_divergence(total / num_samples, measurement.kind, data_name, progress)
         return MeasuredResiduals(gradient, total, num_samples, num_residuals)
 
-    def _refuse_divergence(self, residual: float, kind: str, data_name: str, step: int) -> None:
+    def _refuse_divergence(self, residual: float, kind: str, data_name: str, progress: Progress) -> None:
         """Follows each step's first residual of a kind, which is from before the filter fitted that batch."""
+        step = progress.step
         if step != self._watched_step:
             self._watched, self._watched_step = {}, step
         if kind in self._watched:
             return
         trend = self._watched[kind] = self._trends[f"{data_name}/{kind}"]
-        if trend.add(residual, self._filter.options.divergence_factor or math.inf):
+        if trend.add(
+            residual, self._filter.options.divergence_factor or math.inf, step + 1 == progress.total_steps
+        ):
             raise raised_by_all(
                 RunError(
-                    f"The Kalman filter diverges: in the {len(trend.high)} steps up to step {step}, the "
+                    f"The Kalman filter diverges: in the {len(trend.recent)} steps up to step {step}, the "
                     f"residuals of '{kind}' have grown from {trend.usual:.3g} to {residual:.3g}. Any "
                     "periodic checkpoint is from before that. Try a larger batch, or another optimizer. If "
                     "the data itself gets harder in its order, resume with optimizer.divergence_factor=null."

@@ -5,7 +5,10 @@ import pytest
 import torch
 
 import runner
+from runner.domains.atomistic.training.multitask import MultiTaskSetup
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
+from tests.domains.atomistic.harness import random_frame, write_system
+from tests.domains.atomistic.test_multitask import several
 from tests.support.parts import own
 from tests.support.runs import (
     assert_same_bits,
@@ -143,3 +146,25 @@ def test_the_shipped_experiment_validates_both_tasks(tmp_path):
     )["val"]
     assert {"coarse/rel_l2", "fine/baseline/rel_l2"} <= scores.keys()
     assert (tmp_path / "plots" / "fine_fields.png").exists()
+
+
+def test_two_tasks_never_get_one_case_code(tmp_path, monkeypatch):
+    frames = write_system(tmp_path / "frames", [random_frame(seed, 5) for seed in range(2)])
+
+    def job(folder, names, *keys):
+        tasks = dict.fromkeys(names, (frames, 1))
+        return several(tmp_path / folder, tasks, "model.fitting.dim_case_embd=2", "training.steps=0", *keys)
+
+    runner.run(job("before", "ab"))
+    start = f"init_from={tmp_path}/before"
+    with pytest.raises(runner.InputError, match="tasks a and c would have the same one"):
+        runner.run(job("after", "ac", start))
+    from_free_branch = job("after", "ac", start)
+    from_free_branch["tasks"]["c"]["branch"] = "b"
+    runner.run(from_free_branch)
+    assert runner.load(tmp_path / "after", branch="c").fitting.case_code.tolist() == [0, 1]
+
+    with monkeypatch.context() as as_released:
+        as_released.setattr(MultiTaskSetup, "_refuse_equal_codes", lambda *_: None)
+        runner.run(job("stored", "ac", start))
+    assert runner.run(job("stored", "ac", start, "resume.extend_to=1"))["step"] == 1
