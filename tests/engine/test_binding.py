@@ -20,7 +20,7 @@ from runner.store.model_file import read_model
 from tests.domains.pde.test_layouts import PRESETS as PAPER_PRESETS
 from tests.domains.weather.harness import SMALL
 from tests.support.parts import own
-from tests.support.runs import TINY_DARCY, cli, compose, train, weights
+from tests.support.runs import QUIET, TINY_DARCY, cli, compose, train, weights
 
 FIELDS = ["data.resolution=6", "data.num_train=3", "data.num_val=1"]
 ATOMS = ["experiment=potential", "data.cells=1", "data.num_train=3", "data.num_val=1"]
@@ -256,6 +256,58 @@ def test_an_argument_of_a_users_model_is_named_unless_its_modules_start_anew(tmp
     runner.run(users(tmp_path / "plain", "Leaky"))
     runner.run(users(tmp_path / "next", "Leaky", f"init_from={tmp_path}/plain", slope=0.5))
     assert "model.slope was absent, not 0.5" in warnings_of(tmp_path / "next")[0]
+
+
+@pytest.fixture(scope="module")
+def tanh(tmp_path_factory):
+    """The keys that fine-tune a model which was trained with another activation than the preset's."""
+    origin = tmp_path_factory.mktemp("origin")
+    train(origin, *TINY_DARCY, "model.act=tanh", "training.steps=0")
+    return [*TINY_DARCY, *QUIET, "training.steps=2", f"init_from={origin}"]
+
+
+def test_a_forgotten_option_is_refused_and_a_given_one_lasts(tanh, tmp_path):
+    refused = cli(*tanh, "run_dir=run", cwd=tmp_path, status=2).stderr
+    assert "model.act was tanh, not gelu" in refused and not (tmp_path / "run").exists()
+    cli(*tanh, "run_dir=run", "model.act=gelu", "training.stop_at_step=1", cwd=tmp_path)
+    cli("resume", "run", cwd=tmp_path)
+    cli("reproduce", "run", cwd=tmp_path)
+
+    stored = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
+    del stored["init"]["may_change"]
+    (tmp_path / "run/config.yaml").write_text(yaml.safe_dump(stored | {"format": 1}))
+    cli("reproduce", "run", cwd=tmp_path)
+
+
+def test_a_sweep_gives_the_options_that_it_varies(tanh, tmp_path):
+    cli("-m", *tanh, "model.act=gelu,tanh", "hydra.sweep.dir=sweep", cwd=tmp_path)
+    assert runner.load(tmp_path / "sweep/0").network.options.act == "gelu"
+    assert "model.act" in yaml.safe_load((tmp_path / "sweep/0/config.yaml").read_text())["init"]["may_change"]
+
+
+def test_a_file_gives_an_option_only_together_with_init_from(tanh, tmp_path):
+    *keys, source = tanh
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    for name, more, status in (
+        ("general", "", 2),
+        ("listing", "init: {may_change: [model.act]}", 0),
+        ("tuning", source.replace("=", ": "), 0),
+    ):
+        content = f"# @package _global_\nmodel: {{act: gelu}}\n{more}"
+        (tmp_path / f"conf/experiment/{name}.yaml").write_text(content)
+        cli("--config-dir", "conf", f"experiment={name}", *keys, source, cwd=tmp_path, status=status)
+
+
+def test_a_script_gives_the_options_in_its_config(tanh, tmp_path):
+    config = compose(tmp_path, *tanh)
+    del config["model"]["act"]
+    with pytest.raises(runner.InputError, match=r"init\.may_change=\[model\.act\]"):
+        runner.run(config)
+    several = two_tasks(config, [], {"act": "gelu"})
+    with pytest.raises(runner.InputError, match=r"task a: model\.act was tanh"):
+        runner.run(several)
+    several["tasks"]["a"]["model"] = {"act": "tanh"}
+    assert runner.run(several)["status"] == "finished"
 
 
 def test_a_free_option_follows_the_config_and_a_stored_run_keeps_its_own(tmp_path):
