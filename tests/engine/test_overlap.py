@@ -90,7 +90,8 @@ def test_generated_fields_have_none(tmp_path):
 @pytest.mark.parametrize("copies", [0, 2])
 def test_frames_in_another_file_are_found(tmp_path, copies):
     trained = write_system(tmp_path / "train", [random_frame(seed, 6) for seed in range(4)])
-    held_out = write_system(tmp_path / "val", [random_frame(seed - copies, 6) for seed in range(4, 7)])
+    seeds = [*range(copies), 7, 8, 9][:3]
+    held_out = write_system(tmp_path / "val", [random_frame(seed, 6) for seed in seeds])
     keys = ["experiment=potential", "data=atoms", f"data.train={trained}", f"data.val={held_out}"]
     overlap = train(tmp_path / "run", *keys, "training.steps=0")["overlap"]
     assert overlap == {"val": {"copies": copies, "samples": 3, "complete": True}}
