@@ -2,11 +2,13 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from runner.base.errors import InputError
 from runner.cli import training
 from runner.cli.overrides import take_options
 from runner.config.check import check_config
@@ -37,7 +39,7 @@ def resume(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     # Today's versions of the sweep's modules are found where it was started.
     sys.path.append(sweep["working_directory"])
     if sweep["is_planned"]:
-        plan_sweep(path, [job.config for job in runs_in(path) if job.config_file.exists()], choice)
+        plan_sweep(path, list(_configs_in(path)), choice)
         sweeps.finish(path, launcher, adjust, choice)
         return 0
     # A search, or a sweep on a cluster launcher, needs Hydra: run its command again, in its present folder.
@@ -49,3 +51,9 @@ def resume(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     # Hydra may import the user's classes while it composes.
     with Code(CodeCopy(path).read()).in_use() if choice == "saved" else nullcontext():
         return training.run_hydra([*arguments, f"code={choice}"], launcher, adjust)
+
+
+def _configs_in(sweep: Path) -> Iterator[dict[str, Any]]:
+    for job in runs_in(sweep):
+        with suppress(InputError):  # That job fails by itself, and the others go on.
+            yield job.config

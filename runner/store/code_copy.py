@@ -141,7 +141,8 @@ class CodeCopy:
 
         Returns them as they are kept, since another process may have added an earlier state of a file.
         """
-        if not (sources and self.folder.is_dir()):
+        known = self.checksums()
+        if all(known.get(name) == each.sha256 for name, each in sources.items()) or not self.folder.is_dir():
             return dict(sources)
         with self._changing() as index:
             index["steps"] = index["steps"] or [None]

@@ -101,7 +101,7 @@ class Code:
     @staticmethod
     def _namespace(name: str, found: ModuleSpec | None, inner: Source) -> ModuleSpec:
         """Returns the spec of a package that had no `__init__.py`. It may be gone, or have one now."""
-        if found and found.origin is None:
+        if found and not str(found.origin).endswith(".py"):
             return found
         spec = ModuleSpec(name, None, is_package=True)
         levels = inner.name.count(".") - name.count(".") + inner.is_package

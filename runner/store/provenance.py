@@ -47,7 +47,7 @@ def _distributions(folder: str) -> list[tuple[importlib.metadata.Distribution, s
     found = []
     for each in importlib.metadata.distributions(path=[folder]):
         listed = each.read_text("top_level.txt") or each.read_text("RECORD") or ""
-        found.append((each, set(re.findall(r"\n(\w+)", f"\n{listed}")) - {"__pycache__"}))
+        found.append((each, set(re.findall(r"\n(\w+)(?=-\d|[/.\n])", f"\n{listed}\n"))))
     return found
 
 

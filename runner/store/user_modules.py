@@ -61,12 +61,16 @@ def _lineage(name: str) -> list[str]:
     return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
 
 
-def file_of(module: object) -> str | None:
-    """Returns a module's `__file__`, without waking a module that imports its attributes lazily."""
+def _attribute(module: object, name: str) -> Any:
+    """Returns an attribute of a module or None, without waking a module that is loaded lazily."""
     with suppress(AttributeError):
-        file = object.__getattribute__(module, "__dict__").get("__file__")
-        return file if isinstance(file, str) else None
+        return object.__getattribute__(module, "__dict__").get(name)
     return None
+
+
+def file_of(module: object) -> str | None:
+    """Returns a module's `__file__`, if it has one."""
+    return file if isinstance(file := _attribute(module, "__file__"), str) else None
 
 
 @functools.cache
@@ -127,7 +131,7 @@ def ordinary_spec(name: str, path: Sequence[str] | None = None) -> ModuleSpec | 
 def _place(name: str) -> tuple[str | None, list[str]]:
     """Returns a module's file and the folders of its submodules. No package is imported for that."""
     if (module := sys.modules.get(name)) is not None:
-        return file_of(module), list(vars(module).get("__path__", ()))
+        return file_of(module), list(_attribute(module, "__path__") or ())
     package, _, last = name.rpartition(".")
     if not package:
         spec = ordinary_spec(name)
@@ -218,7 +222,7 @@ def _imported() -> Iterator[str]:
     """Yields the user's modules that are imported already. Those that a test runner has loaded are not."""
     for name, module in list(sys.modules.items()):
         if (file := file_of(module)) and not is_library(name, file):
-            spec = vars(module).get("__spec__")
+            spec = _attribute(module, "__spec__")
             if spec and spec.name == name and isinstance(spec.loader, SourceFileLoader):
                 yield name
 
