@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import InputError, report
 from runner.cli import presets, search
+from runner.cli.given import with_given_options
 from runner.config.check import check_config
 from runner.experiment import sweeps
 from runner.experiment.run_code import Choice, plan_sweep
@@ -124,10 +125,8 @@ def _checked_jobs(config: DictConfig, folder: Path) -> Iterator[tuple[RunDirecto
             composed.hydra.job.id = composed.hydra.job.num = number
         directory = RunDirectory(folder / str(composed.hydra.sweep.subdir))
         try:
-            yield (
-                directory,
-                check_config(sweeps.with_run_dir(presets.resolved(composed), directory)).as_dict(),
-            )
+            job = with_given_options(presets.resolved(composed), composed.hydra)
+            yield directory, check_config(sweeps.with_run_dir(job, directory)).as_dict()
         except InputError as error:
             yield directory, error
 

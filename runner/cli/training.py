@@ -4,7 +4,6 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from omegaconf import DictConfig
 from runner.base.errors import InputError, RunError, report
 from runner.cli import mistakes, overrides, presets, search
 from runner.cli.commands import COMMANDS
+from runner.cli.given import with_given_options
 from runner.cli.planner import is_grid, planning_with
 from runner.config.settings import Settings
 from runner.experiment import sweeps
@@ -62,7 +62,7 @@ class Job:
             raise SystemExit(report(InputError("This shows one config. Leave out the sweep.")))
         objective = sweeps.run_job(
             hydra_config.runtime.output_dir,
-            partial(presets.resolved, composed),
+            lambda: with_given_options(presets.resolved(composed), hydra_config),
             self._launcher,
             self._adjust,
             given=hydra_config.overrides.task,
@@ -74,7 +74,7 @@ class Job:
 
     def _run_alone(self, composed: DictConfig, hydra_config: Any) -> float | None:
         assert self._launcher is not None
-        config = presets.resolved(composed)
+        config = with_given_options(presets.resolved(composed), hydra_config)
         if config.get("run_dir") is None:
             if hydra_config.run.dir == ".":
                 config["run_dir"] = f"outputs/{presets.folder_name()}"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.base.errors import InputError, RunError
 from runner.base.signals import SignalWatch, stopped_by
+from runner.config.binding import model_keys, with_changes_allowed
 from runner.config.check import check_config, refuse_changes
 from runner.config.options import OptionError
 from runner.config.settings import Settings
@@ -221,9 +222,11 @@ def run(config: Mapping[str, Any], *, code: Choice | None = None) -> dict[str, A
         raise InputError(
             "runner.run starts its own processes: use training.processes, or torchrun -m runner."
         )
+    config = upgraded_if_saved(config)
+    config = with_changes_allowed(config, model_keys(config))  # The caller has written each of these keys.
     run_dir = config.get("run_dir") or f"outputs/{unique_name()}"
     choice = None if code is None else CodeChoice.parse({"code": code}).code
     with code_for_first_command(run_dir, config, choice).in_use():
-        settings = check_config(upgraded_if_saved(config) | {"run_dir": run_dir})
+        settings = check_config(config | {"run_dir": run_dir})
         with SignalWatch() as signals:
             return Launcher(signals, owns_process=False).train(settings)
