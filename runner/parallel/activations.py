@@ -48,6 +48,11 @@ class _Handle(Tensor):
         args, kwargs = tree_map_only(_Handle, read, (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # TorchScript and `torch.vmap` call operators without going through `__torch_function__`.
+        return cls.__torch_function__(func, types, args, kwargs)
+
 
 def watch(output: Tensor) -> tuple[Tensor, Usage]:
     """Returns a tensor to give the model in place of `output`, and the record of its use."""

@@ -6,6 +6,8 @@ from torch import nn
 
 from runner.config.recipes import build
 from runner.parallel.deferred import Deferred
+from runner.parallel.parallelize import InitialValues
+from runner.parallel.world import World
 from runner.store.model_file import read_model
 from tests.support.layouts import Tied
 from tests.support.presets import TINY
@@ -50,3 +52,15 @@ def test_a_built_in_model_is_not_held(tmp_path, name):
 @pytest.mark.parametrize("make", [Tied, Peculiar])
 def test_any_other_model_gets_its_values(make):
     assert_deferral_changes_nothing(make)
+
+
+@pytest.mark.parametrize("name", ["transolver", "weather"])
+def test_partitioning_gives_no_replaced_weight_its_memory_back(tmp_path, name):
+    train(tmp_path, *TINY[name], "training.steps=0")
+    with Deferred() as deferred:
+        model = build(read_model(tmp_path).recipe)
+        model.teachers = [nn.Linear(3, 3)]
+    storages = [p.untyped_storage() for p in model.parameters() if deferred.fill_of(p)]
+    InitialValues(model, World(device=torch.device("cpu")), deferred)
+    assert storages and not any(storage.nbytes() for storage in storages)
+    assert model.teachers[0].weight.untyped_storage().nbytes() == 36
