@@ -13,3 +13,4 @@ packing: true  # Packs short samples into one sequence instead of padding. They 
 
 # Keys that this preset changes:
 tokenizer: "${oc.select:model.name,'???'}"  # The model's own tokenizer, if model.name is set.
+tokenizer_revision: ${oc.select:model.revision,null}  # The model's own commit, if that is pinned.

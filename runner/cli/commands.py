@@ -28,8 +28,12 @@ class Command:
 
 
 COMMANDS = {
-    "resume": Command("resume", "Continues a run, or every unfinished job of a sweep."),
-    "reproduce": Command("reproduce", "Repeats a run from its saved config, into run_dir=NEW, and compares."),
+    "resume": Command("resume", "Continues a run, or every unfinished job of a sweep.", options="CodeChoice"),
+    "reproduce": Command(
+        "reproduce",
+        "Repeats a run from its saved config, into run_dir=NEW, and compares.",
+        options="CodeChoice",
+    ),
     "evaluate": Command(
         "inference", "Evaluates a run or a model file. The last line is JSON.", options="EvaluateOptions"
     ),
