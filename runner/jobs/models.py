@@ -15,7 +15,7 @@ from runner.config.recipes import build
 from runner.contracts import Member, Recipe, named_tensors
 from runner.data.loader import seed_host_generators
 from runner.jobs.context import Context
-from runner.jobs.recipes import recipe_of, warn_of_other_options
+from runner.jobs.recipes import recipe_of, refuse_other_options
 from runner.jobs.warm_start import Pretrained, load_pretrained_weights
 from runner.multitask import MultiTask, compare_shared_modules
 from runner.parallel.deferred import Deferred
@@ -82,7 +82,9 @@ def build_alone(
             fresh[name] = load_pretrained_weights(branch, task, pretrained[name], settings.init, label)
             if origin := pretrained[name].recipe:
                 loaded = named_tensors(branch).keys() - fresh[name]
-                warn_of_other_options(origin, members[name].model, recipe_of(recipe, name), loaded, label)
+                refuse_other_options(
+                    settings, name, origin, members[name].model, recipe_of(recipe, name), loaded
+                )
 
         if pretrained is not None:
             fill_branches(load, "starting weights")

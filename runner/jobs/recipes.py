@@ -93,21 +93,43 @@ def _replaced_options(given: Recipe, used: Mapping[str, Any], takes_architecture
     return replaced
 
 
-def warn_of_other_options(origin: Recipe, given: Recipe, used: Recipe, loaded: Set[str], label: str) -> None:
-    """Warns of options that differ from the pretrained model's, if a `loaded` tensor depends on them.
+def refuse_other_options(
+    settings: Settings, name: str, origin: Recipe, given: Recipe, used: Recipe, loaded: Set[str]
+) -> None:
+    """Refuses a task's options that differ from the pretrained model's, if they bind a `loaded` tensor.
 
     Many options change what weights mean without changing a shape, so strict loading cannot notice them.
+    Those in `init.may_change` are what the user has asked for, and are only named.
     """
+    label = f"init_from, task {name}" if name else "init_from"
     network, prefix = _network(used, given)
     saved = origin[NETWORK] if prefix and is_recipe(origin.get(NETWORK)) else origin
     if set(targets_in(saved)) != set(targets_in(network)):  # The file's own classes are not to be imported.
         log.warning("%s: the weights are those of another model, %s.", label, saved["_target_"])
         return
     asked = {each.key for each in differences(saved, complete_part(given))}
-    changes = []
+    changes = {}
     for each in differences(saved, json.loads(json.dumps(network))):
         is_adapted = each.rules and each.rules.adapted
-        if each.key in asked and not is_adapted and any(each.binds_tensor(name, prefix) for name in loaded):
-            changes.append(f"model.{each.key} was {each.first}, not {each.second}")
+        if each.key in asked and not is_adapted and any(each.binds_tensor(n, prefix) for n in loaded):
+            changes[f"model.{each.key}"] = f"model.{each.key} was {each.first}, not {each.second}"
+    if unasked := [key for key in changes if not _may_change(settings, name, key)]:
+        raise InputError(
+            f"{label}: {'; '.join(changes[key] for key in unasked)}. The saved weights would predict "
+            "something else. Give the saved values, or init.architecture=true for a built-in model. If the "
+            "change is meant, give the new value on the command line, or add "
+            f"'init.may_change=[{','.join(unasked)}]'."
+        )
     if changes:
-        log.warning("%s: %s. The saved weights now predict something else.", label, "; ".join(changes))
+        log.warning(
+            "%s: %s. The saved weights now predict something else.", label, "; ".join(changes.values())
+        )
+
+
+def _may_change(settings: Settings, task: str, key: str) -> bool:
+    """Returns whether `init.may_change` lists a model's option, a section around it, or an entry of it."""
+    if settings.init.may_change is None:
+        return True
+    key = f"{key.removesuffix(' (order)')}."
+    listed = (f"{each.removeprefix(f'tasks.{task}.')}." for each in settings.init.may_change)
+    return any(key.startswith(each) or each.startswith(key) for each in listed)
