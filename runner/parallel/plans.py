@@ -155,9 +155,7 @@ def apply_tensor_parallelism(model: nn.Module, mesh: Any, remote: Collection[nn.
     if not styles:
         problem = "the model has no tensor_plan. Models with forces cannot: their gradients would be wrong."
         raise OptionError(key, size, problem)
-    head_dims = {
-        child: getattr(parent, "head_dim", 1) for parent in model.modules() for child in parent.children()
-    }
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
     for layer, style in styles.items():
         if style not in ("column", "row", "between"):
             raise OptionError(key, size, f"the tensor_plan has '{style}'. Use column, row or between.")
@@ -166,12 +164,14 @@ def apply_tensor_parallelism(model: nn.Module, mesh: Any, remote: Collection[nn.
         width = layer.get_parameter("weight").shape[0 if style == "column" else 1]
         if width % size:
             raise OptionError(key, size, f"must divide the width of each split layer; one is {width}.")
-        if width // size % head_dims[layer]:
-            raise OptionError(
-                key, size, f"must divide the {width // head_dims[layer]} heads of a split layer."
-            )
+        head_dim = getattr(parents[layer], "head_dim", 1)
+        if width // size % head_dim:
+            raise OptionError(key, size, f"must divide the {width // head_dim} heads of a split layer.")
         parallel_style = ColwiseParallel() if style == "column" else RowwiseParallel()
         parallelize_module(layer, mesh, parallel_style, src_data_rank=None)
+        if not type(parents[layer]).__module__.startswith("runner."):
+            # The output is a view that autograd forbids to change in place, as `x += y` would.
+            layer.register_forward_hook(lambda module, inputs, output: output.clone())
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -111,7 +111,7 @@ EXACT = {
     "dropout": (["residual", "dropout", "outer dropout"], PIPELINE),
     "recomputed": (["centre", "inner norm"], PIPELINE | {"activation_checkpointing": True}),
     "unregistered": (["unregistered"], SHARDED),
-    "between": (["between"], TENSOR),
+    "between": (["between", "in place"], TENSOR),
     "Rounding": ([], TENSOR),
     "Counting": ([], PIPELINE),
     "noise in a pipeline": ([], PIPELINE),
