@@ -1,5 +1,5 @@
 # @package _global_
-# Searches with Optuna for the learning rate that gives the lowest validation error.
+# Searches with Optuna for the learning rate that gives the best objective (best.score), lowest or highest.
 # Needs the `optuna` extra.
 defaults:
   - override /hydra/sweeper: optuna

@@ -56,6 +56,7 @@ class SweepPlanner(Callback):
                 if is_grid(config.hydra):
                     _plan_grid(config, folder)
                 else:
+                    search.refuse_other_direction(OmegaConf.select(config, "best.mode"), config.hydra)
                     plan_sweep(folder, list(_possible_trials(config)), _choice.get())
         except (InputError, OSError) as error:
             # Hydra turns an exception in a callback into a warning.

@@ -78,6 +78,10 @@ class Code:
         tops = self._top_names()
         taken = {name: sys.modules.pop(name) for name in list(sys.modules) if _top(name) in tops}
         sys.modules.update({name: module for name, module in modules.items() if _top(name) in tops})
+        # torch.compile looks a function's module up by name, and would remember the first that it found.
+        lookup = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "_import_module", None)
+        if forget := getattr(lookup, "cache_clear", None):
+            forget()
         return taken
 
     def _top_names(self) -> set[str]:

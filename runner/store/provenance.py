@@ -19,6 +19,7 @@ from runner.store.code_copy import CodeCopy
 from runner.store.files import write_json
 from runner.store.live_code import digests_of_main, not_among
 from runner.store.run_directory import RunDirectory
+from runner.store.user_modules import file_of
 
 _UNCONDITIONAL = {"scipy", "h5py", "hydra", "ase", "vesin", "xarray"}
 """These modules count as imported, since a launcher or a loader worker may be the only one to use them."""
@@ -26,16 +27,22 @@ _UNCONDITIONAL = {"scipy", "h5py", "hydra", "ase", "vesin", "xarray"}
 
 def versions() -> dict[str, str]:
     """Returns the versions of Python, and of each distribution that has a module imported."""
-    imported = {name.partition(".")[0] for name in list(sys.modules)}
+    imported = {name for name in list(sys.modules) if "." not in name}
     found: dict[str, str] = {}
     for folder in sys.path:
         for distribution, modules in _distributions(str(Path(folder).absolute())):
-            if modules & imported or modules & _UNCONDITIONAL:
+            if modules & _UNCONDITIONAL or any(not _is_shadowed(name, folder) for name in modules & imported):
                 found.setdefault(*_name_and_version(distribution))
     found.pop("", None)
     with suppress(importlib.metadata.PackageNotFoundError):  # An editable install lists no modules.
         found["runner"] = importlib.metadata.version("runner")
     return {"python": platform.python_version(), **dict(sorted(found.items()))}
+
+
+def _is_shadowed(name: str, folder: str) -> bool:
+    """Tells whether a package in `folder`, such as a stray `tests`, has a namesake that is imported instead."""
+    file, package = file_of(sys.modules.get(name)), Path(folder, name).absolute()
+    return file is not None and package.is_dir() and not Path(file).is_relative_to(package)
 
 
 @functools.cache

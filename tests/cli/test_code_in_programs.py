@@ -13,6 +13,7 @@ import torch
 
 import runner
 from runner.store import code_copy
+from runner.store.code_import import Code
 from runner.store.stored_run import StoredRun
 from runner.store.user_modules import Source, imports_of
 from tests.support.project import config, delete_sources, edit, forget_modules, write_project
@@ -113,6 +114,19 @@ def test_a_second_call_after_an_edit_must_choose_its_code(project):
     assert runner.run(config(project / "current"), code="current")["val"] != saved["val"]
     with pytest.raises(runner.InputError, match="code"):
         runner.run(config(project / "saved"), code="newest")
+
+
+def test_each_version_compiles_with_its_own_globals(project):
+    edit(project, "mine/layers.py", "def ", "import torch\nGAIN = torch.tensor(1.0)\ndef ")
+    edit(project, "mine/layers.py", "x.relu()", "GAIN * x.relu()")
+    runner.run(config(project / "a"))
+    edit(project, "mine/layers.py", "1.0", "0.25")
+    runner.run(config(project / "b"))
+    for name in "ab":
+        torch.compiler.reset()
+        with Code(code_copy.CodeCopy(project / name).read()).in_use():
+            model = runner.load(project / name, trust=True)
+            assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(X), model(X))
 
 
 def test_a_class_of_the_script_marks_the_run_and_its_edit_is_refused(project, monkeypatch):
