@@ -40,7 +40,7 @@ def versions() -> dict[str, str]:
 
 
 def _is_shadowed(name: str, folder: str) -> bool:
-    """Tells whether a package in `folder`, such as a stray `tests`, has a namesake that is imported instead."""
+    """Tells whether a package in `folder`, such as a stray `tests`, is hidden by another of its name."""
     file, package = file_of(sys.modules.get(name)), Path(folder, name).absolute()
     return file is not None and package.is_dir() and not Path(file).is_relative_to(package)
 
