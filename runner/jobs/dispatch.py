@@ -1,11 +1,9 @@
 """Runs one job, given as plain data, on this rank."""
 
-import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from runner.base.assets import keeping_assets
@@ -22,6 +20,7 @@ from runner.launch.processes import exit_at_once
 from runner.launch.threads import choose_threads
 from runner.launch.watchdog import Watchdog
 from runner.parallel.devices import claim_device, is_accelerator, keep_freed_memory, torch_switches
+from runner.parallel.host_generators import restoring_host_generators
 from runner.parallel.world import World
 from runner.report.console import logging_to_console
 from runner.store.code_import import Code, code_in_use
@@ -54,14 +53,9 @@ def _threads(context: Context, job: str) -> int | None:
 @contextmanager
 def _restoring_generators(device: torch.device) -> Iterator[None]:
     """Gives the calling program its global random number generators back as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = [device] if is_accelerator(device) else []
-    try:
-        with torch.random.fork_rng(devices, device_type=device.type):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with restoring_host_generators(), torch.random.fork_rng(devices, device_type=device.type):
+        yield
 
 
 def run_on_rank(

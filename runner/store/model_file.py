@@ -20,6 +20,7 @@ from runner.config.options import OptionError
 from runner.config.recipes import build, locate, targets_in
 from runner.contracts import Recipe, named_tensors
 from runner.parallel.deferred import Deferred
+from runner.parallel.host_generators import restoring_host_generators, seed_host_generators
 from runner.parallel.shards import local, local_index
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from runner.store.code_copy import CodeCopy
@@ -55,6 +56,8 @@ class SavedModel:
     """Whether `training.final_bias` has been fitted to these weights."""
     checksums_of_code: Mapping[str, str] = field(default_factory=dict)
     """Of a model file: the SHA-256 of each of the user's modules that the recipe imported."""
+    seed: int | None = None
+    """The seed with which the model was built. It repeats random values that are kept outside the weights."""
 
     @property
     def branches(self) -> list[str]:
@@ -81,7 +84,7 @@ class SavedModel:
 
     def header(self) -> dict[str, object]:
         """Returns what a checkpoint or model file stores of the model besides its weights."""
-        return {"recipe": self.recipe, "dtype": self.dtype, "origins": self.origins}
+        return {"recipe": self.recipe, "dtype": self.dtype, "origins": self.origins, "seed": self.seed}
 
     def write(self, path: Path) -> None:
         """Writes a model file atomically."""
@@ -99,7 +102,9 @@ class SavedModel:
         dtype = torch.float64 if self.dtype == "float64" else torch.float32
         torch.set_default_dtype(dtype)
         try:
-            with torch.random.fork_rng(devices=[]):
+            with restoring_host_generators():
+                if self.seed is not None:
+                    seed_host_generators(self.seed)
                 module = build(self.recipe)
         finally:
             torch.set_default_dtype(previous)
@@ -211,6 +216,7 @@ def _from_file(path: Path) -> SavedModel:
             header["origins"],
             header["has_final_bias"],
             dict(header.get("code", {})),
+            header.get("seed"),
         )
         is_intact = header["sha256"] is None or header["sha256"] == checksum(text, tensors)
     except (KeyError, ValueError, TypeError, RecursionError) as error:
