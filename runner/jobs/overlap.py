@@ -21,7 +21,9 @@ from runner.base.errors import InputError
 from runner.base.heartbeat import beat
 from runner.base.seeds import derive_key
 from runner.contracts import Source
+from runner.data.dataset_source import DatasetSource
 from runner.data.loader import fixed_subset, read_seeded
+from runner.data.seeding import generators_in
 from runner.data.shards import Shards
 from runner.data.task_data import TaskData
 from runner.engine.timeline import Timeline
@@ -31,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _MIN_SAMPLES = 4096
 _MAX_SAMPLES = 100_000
-_BYTES_A_SAMPLE = 1 << 12
+_BYTES_A_SAMPLE = 1 << 14
 """A split's budget of bytes is this times its budget of samples, so fewer large samples are read."""
 _CHUNK = 32
 _NAMES_OF_SAMPLES = {"id", "idx", "index", "name", "path", "file", "filename", "origin", "mesh_file"}
@@ -103,6 +105,8 @@ def _shared_places(source: Source, training: Sequence[Source]) -> set[tuple[str,
 
 def _digests(source: Source, limit: int, purpose: str) -> dict[int, bytes]:
     """Returns the digests of at most `limit` samples, by id."""
+    if isinstance(source, DatasetSource) and not source.seed_generators and generators_in(source.dataset):
+        return {}  # Each read would advance those generators, and so change the run.
     # A scattered subset would load every shard.
     subset = None if isinstance(source, Shards) else fixed_subset(len(source), limit)
     return _digests_of(source, subset or range(min(len(source), limit)), limit, purpose)

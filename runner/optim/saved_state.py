@@ -24,7 +24,8 @@ MakeOptimizer = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 
 _NUMBER_SUFFIX = "#"
 """In a checkpoint without trees, marks an entry of `state` that is a Python number and not a tensor."""
-_TREES = "trees/"
+_TREES = "#trees/"
+"""The prefix of the trees, and of their tensors that belong to no parameter."""
 
 
 def is_built_in(optimizer_class: Any) -> bool:

@@ -167,7 +167,9 @@ class StateWriter:
         if id(value) in self._seen:
             return ["same", self._seen[id(value)][0]]
         is_data = isinstance(value, (Tensor, np.ndarray, dict, *_GENERATORS, *_SEQUENCES.values()))
-        if not is_data and place.path and _is_constant(value):
+        # torch files hooks under numbers that differ from one optimizer to the next.
+        holds_hooks = isinstance(value, OrderedDict) and value and place.path.endswith("_hooks")
+        if holds_hooks or (not is_data and place.path and _is_constant(value)):
             return self._constant(value, place)
         if not isinstance(value, tuple | frozenset):
             self._seen[id(value)] = place.key, value  # While the value lives, no other can take its id.

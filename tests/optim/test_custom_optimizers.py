@@ -100,3 +100,13 @@ def test_what_cannot_work_is_refused_before_training(tmp_path, name, keys, messa
     with pytest.raises(runner.InputError, match=message):
         runner.run(config(tmp_path / "run", name, *keys))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["Lookahead", "Late", "torch.optim.NAdam"])
+def test_the_state_moves_to_an_accelerator_and_back(tmp_path, name):
+    for device, stop in (("cpu", 2), ("auto", 4), ("auto", 5), ("cpu", "null")):
+        keys = [f"training.device={device}", "training.processes=1", f"training.stop_at_step={stop}"]
+        runner.run(config(tmp_path / "moved", name, *keys))
+    runner.run(config(tmp_path / "alone", name))
+    assert_same_result(tmp_path / "moved", tmp_path / "alone")

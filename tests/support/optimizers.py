@@ -20,9 +20,12 @@ class Corrected(Optimizer):
         super().__init__(params, {"lr": lr})
         self.count = 0
         self.recent = deque(maxlen=2)
+        self.register_step_pre_hook(self.advance)
+
+    def advance(self, *_):
+        self.count += 1
 
     def step(self):
-        self.count += 1
         self.recent.append(np.float64(1 / self.count))
         for group in self.param_groups:
             group["decay"] = 0.9 * group.get("decay", 1.0)
