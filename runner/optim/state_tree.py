@@ -204,9 +204,9 @@ class StateWriter:
             self.has_generator = True
             key = f"{place.owner or ''}{place.path}"  # Its state is not sharded like the parameter.
             self.tensors[key] = None, _generator_state(value)
-            is_numpy = isinstance(value, np.random.Generator)
+            kind = type(getattr(value, "bit_generator", value))
             on_host = not isinstance(value, torch.Generator) or value.device.type == "cpu"
-            return ["generator", key, _name_of(type(value.bit_generator if is_numpy else value)), on_host]
+            return ["generator", key, _name_of(kind), on_host]
         is_numpy = isinstance(value, np.ndarray)
         tensor = torch.from_numpy(value.copy()) if is_numpy and value.dtype.kind in "biufc" else value
         if not can_be_saved(tensor):
@@ -377,7 +377,7 @@ class StateReader:
             kind = _named(name)
             if not isinstance(kind, type) or not issubclass(kind, (*_GENERATORS, np.random.BitGenerator)):
                 raise _missing(place, name)
-            old = kind() if on_host else torch.Generator(self._device)
+            old = _named(name)() if on_host else torch.Generator(self._device)
             old = np.random.Generator(old) if isinstance(old, np.random.BitGenerator) else old
         _set_generator_state(old, self._read(key, None))
         return self._keep(old, place)
