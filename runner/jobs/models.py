@@ -12,13 +12,14 @@ from runner.base.patterns import select
 from runner.base.seeds import derive_key
 from runner.config.options import OptionError
 from runner.config.recipes import build
+from runner.config.training import Training
 from runner.contracts import Member, Recipe, named_tensors
-from runner.data.loader import seed_host_generators
 from runner.jobs.context import Context
 from runner.jobs.recipes import recipe_of, refuse_other_options
 from runner.jobs.warm_start import Pretrained, load_pretrained_weights
 from runner.multitask import MultiTask, compare_shared_modules
 from runner.parallel.deferred import Deferred
+from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.parallelize import AUTOCAST, is_partitioned
 from runner.store.model_file import MULTI_TASK, load_weights, refuse_unsaveable, widen
@@ -103,6 +104,17 @@ def shard_module(
     load = None if weights is None else lambda tensors, whole: load_weights(tensors, weights, whole)
     branches = dict(module.tasks.items()) if isinstance(module, MultiTask) else None
     return ShardedModel(module, context.world, context.settings.training, deferred, load, branches)
+
+
+def hold_layers_still(module: nn.Module, training: Training) -> None:
+    """Applies `training.dropout=false` and `training.batch_statistics=false` to a model in training mode."""
+    for layer in module.modules():
+        if not training.dropout and isinstance(layer, nn.modules.dropout._DropoutNd):
+            layer.p = 0.0
+        if not training.dropout and isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
+            layer.dropout = 0.0
+        if not training.batch_statistics and isinstance(layer, nn.modules.batchnorm._NormBase):
+            layer.eval()
 
 
 def _build_new(recipe: Recipe) -> object:

@@ -21,12 +21,15 @@ from runner.base.errors import InputError, RunError, known_cause
 from runner.base.heartbeat import beat
 from runner.config.training import MESH_KEYS, Training
 from runner.contracts import Batch, MicroBatch, Recipe, Task, named_tensors
-from runner.data.loader import Request, seed_host_generators
+from runner.contracts.losses import LossCall, batch_losses, intercepting_losses
+from runner.data.loader import Request
 from runner.data.plan import Cursor
 from runner.jobs import models
 from runner.jobs.context import Context
+from runner.jobs.probing import few_ids
 from runner.jobs.workload import Workload
 from runner.parallel.devices import generator_states, seed_generators
+from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.parallelize import AUTOCAST, is_partitioned
 from runner.parallel.streaming import StreamedWeights
@@ -60,7 +63,8 @@ _CURES = {
 }
 _SHARDING_CURE = (
     "The model must reach each trainable weight through its module, and not through a list of its own. "
-    "Only a block's own forward may read the block's weights."
+    "Only a block's own forward may read the block's weights. A model that differentiates in its forward "
+    "pass can have no plans, and needs repeated_blocks = None."
 )
 
 Values = dict[str, tuple[tuple[int, ...], Tensor]]
@@ -138,7 +142,7 @@ def _passes(context: Context, workload: Workload) -> Iterator[_Pass]:
     loader = replace(loader, splitter=splitter, rank=0, workers=0, pin_memory=False)
     for data in loader.data_with("train"):
         per_rank = math.ceil((data.batch_size or loader.batch_size) / context.world.axes["data"])
-        ids = list(range(min(_MAX_SAMPLES, per_rank, len(data.splits["train"].sizes))))
+        ids = few_ids(data.splits["train"].source, min(_MAX_SAMPLES, per_rank))
         loaded = loader[Request(data=data.name, split="train", ids=ids, update_key=0, cursor=Cursor(step=1))]
         with context.world.no_timeout.failing_together():
             if isinstance(loaded, RunError):
@@ -155,7 +159,7 @@ def _plain_model(
     """Returns the unsplit model with `weights` on this rank's device, and the context to run it in."""
     fits = sum(tensor.nbytes for tensor in model.meta_tensors.values()) <= _MAX_BYTES
     module, deferred = models.build_alone(context, workload.members, recipe, is_whole=fits)
-    module.train()
+    models.hold_layers_still(module.train(), context.settings.training)
     if fits:
         load_weights(named_tensors(module), weights)
         return module, nullcontext
@@ -185,6 +189,20 @@ def _set_up_for(each: _Pass, module: nn.Module) -> Iterator[None]:
             buffer.data.copy_(values)
 
 
+def _real_tensors(tree: Any) -> list[Tensor]:
+    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+    return [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+
+
+def _stand_in_losses(call: LossCall) -> Tensor:
+    """Takes the place of the user's loss, which on so few samples may be zero, as a contrastive one is."""
+    errors = []
+    for tensor in _real_tensors(call.prediction):
+        targets = torch.arange(tensor.numel(), device=tensor.device).cos()
+        errors.append((tensor.flatten().nan_to_num(0, 0, 0) - targets).abs().square().sum().double())
+    return torch.stack(errors).sum().expand(call.rows) if errors else batch_losses(call)
+
+
 class _Recorder:
     """Computes the loss of one pass with `model`, and keeps what is to be compared in `values`."""
 
@@ -199,7 +217,8 @@ class _Recorder:
         """Returns the sum of the task's loss terms."""
         seed_host_generators(0)
         seed_generators(self._device, 0)
-        sums = self._pass.task.loss_sums(self._call, batch)
+        with intercepting_losses(_stand_in_losses):
+            sums = self._pass.task.loss_sums(self._call, batch)
         now = generator_states(self._device)
         self.is_random = any(now.get(kind) != self._generators.get(kind) for kind in ("host", "device"))
         self.keep({f"the loss term {term}": total for term, total in sums.items()})
@@ -208,9 +227,8 @@ class _Recorder:
     def _call(self, *arguments: Any, **keywords: Any) -> Any:
         self._generators = self._generators or generator_states(self._device)
         output = self._model(*arguments, **keywords)
-        for leaf in tree_leaves(output):
-            if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()):
-                self.keep({f"output {len(self.values)}": leaf})
+        for tensor in _real_tensors(output):
+            self.keep({f"output {len(self.values)}": tensor})
         return output
 
     def keep(self, tensors: Mapping[str, Tensor]) -> None:

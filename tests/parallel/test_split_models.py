@@ -38,13 +38,23 @@ class Rounding(Assembled):
 
 
 class Counting(Assembled):
-    """Its output depends on how many training passes it has made."""
+    """Its output in training depends on how many training passes it has made."""
 
     passes = 0
 
     def forward(self, points):
         self.passes += self.training
-        return super().forward(points) * (1 + self.passes)
+        return super().forward(points) * (1 + self.passes * self.training)
+
+
+class Slope(Assembled):
+    """Differentiates in its forward pass, as a potential does, though it declares blocks."""
+
+    def forward(self, points):
+        with torch.enable_grad():
+            points = points.detach().requires_grad_()
+            energy = super().forward(points).sum()
+            return torch.autograd.grad(energy, points, create_graph=self.training)[0].sum(1)[:, :2]
 
 
 class Large(Assembled):
@@ -112,6 +122,7 @@ EXACT = {
     "recomputed": (["centre", "inner norm"], PIPELINE | {"activation_checkpointing": True}),
     "unregistered": (["unregistered"], SHARDED),
     "between": (["between", "in place"], TENSOR),
+    "held still": (["inner norm", "dropout"], SHARDED | {"batch_statistics": False, "dropout": False}),
     "Rounding": ([], TENSOR),
     "Counting": ([], PIPELINE),
     "noise in a pipeline": ([], PIPELINE),
@@ -125,6 +136,9 @@ REFUSED = {
     "unmarked": (["unmarked", "dropout"], TENSOR, "must be marked 'between'"),
     "unsummed": (["unsummed"], CONTEXT, "must 'sum'"),
     "capacity": (["capacity"], EXPERT, "each token by itself"),
+    "Slope sharded": ([], SHARDED, "repeated_blocks = None"),
+    "Slope split": ([], TENSOR, "repeated_blocks = None"),
+    "Slope staged": ([], PIPELINE, "repeated_blocks = None"),
     "Large unmarked": (["unmarked"], TENSOR, "the gradient of blocks.0.act.weight"),
 }
 CORRUPTED = {
@@ -173,7 +187,8 @@ def runs(tmp_path_factory):
 def test_a_split_model_gives_the_weights_and_buffers_of_one_process(runs, name, tmp_path):
     (root, errors), (parts, layout) = runs, EXACT[name]
     assert name not in errors, errors[name]["message"]
-    runner.run(config(tmp_path, name, parts, micro_batch_size=layout.get("micro_batch_size")))
+    kept = {key: layout[key] for key in ("micro_batch_size", "batch_statistics", "dropout") if key in layout}
+    runner.run(config(tmp_path, name, parts, **kept))
     assert_same_result(root / name, tmp_path)
     assert "not fully checked" not in (root / name / "run.log").read_text()
 
