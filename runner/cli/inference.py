@@ -55,6 +55,7 @@ def predict(paths: list[Path], keys: dict[str, Any], launcher: Launcher) -> int:
         )
     output = Path(options.output or output_folder(path, "predictions")).expanduser().resolve()
     arguments = {"output": str(output), "steps": options.steps, "others": list(map(str, others))}
+    arguments["code"] = options.code
     with options.code_for(path).in_use():
         settings = in_one_process("predict", config_for(path, keys, launcher, "predicting"))
         print(*launcher.start("predict", settings, **arguments, **options.locate(path)), sep="\n")

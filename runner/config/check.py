@@ -12,6 +12,7 @@ from runner.base.errors import InputError, suggest
 from runner.base.secrets import REFERENCE, without_secrets, written_secrets
 from runner.config.options import OptionError, Options, children
 from runner.config.recipes import arguments_of, flatten, is_recipe, locate, options_class
+from runner.config.schedulers import is_torch_scheduler, split_start_lr
 from runner.config.settings import Settings
 
 MISSING_HEADER = "An experiment file must begin with the line `# @package _global_`."
@@ -88,6 +89,10 @@ def complete_part(recipe: Mapping[str, Any]) -> dict[str, Any]:
     target, arguments = str(recipe["_target_"]), arguments_of(recipe)
     if declared := options_class(target):
         return {**recipe, **_complete(declared, arguments)}
+    if is_torch_scheduler(recipe):
+        recipe, start_lr = split_start_lr(recipe)
+        _check_signature(target, arguments_of(recipe))
+        return {**recipe, "start_lr": start_lr}
     _check_signature(target, arguments)
     return {key: _complete_within(key, value, is_part=True) for key, value in recipe.items()}
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from runner.base.drafts import drafts_in, publish
 from runner.base.errors import InputError
@@ -27,7 +28,7 @@ from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import Workload, build_workload
 from runner.parallel.model import ShardedModel
 from runner.store.files import safe_name
-from runner.store.model_file import SavedModel, read_model
+from runner.store.model_file import SavedModel, load, read_model
 from runner.store.program import write_onnx, write_program
 
 log = logging.getLogger(__name__)
@@ -136,13 +137,20 @@ def evaluate(
 
 
 def predict(
-    context: Context, source: str, weights: str, output: str, steps: int | None, others: Sequence[str] = ()
+    context: Context,
+    source: str,
+    weights: str,
+    output: str,
+    steps: int | None,
+    others: Sequence[str] = (),
+    code: Literal["saved", "current"] = "saved",
 ) -> list[str]:
     """Predicts the validation split, and returns the paths of the files, one for each data set.
 
     The files get their names only when all are complete. `others` are the further members of a committee.
+    Each is built with the `code` of its own run.
     """
-    members = [read_model(Path(each), weights).build().eval().to(context.world.device) for each in others]
+    members = [load(each, weights=weights, trust=True, code=code).to(context.world.device) for each in others]
 
     def to_device(batch: Batch) -> Batch:
         beat()
