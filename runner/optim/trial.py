@@ -13,6 +13,8 @@ from runner.optim.saved_state import HeldOptimizer, MakeOptimizer, tied_to_layou
 
 _STEPS = 12
 _STOPS = (1, 7)
+_LEARNING_RATE = 0.01
+"""With the run's own, which may be tiny, a difference could drown in rounding."""
 _MAX_LENGTH = 4
 _MAX_TENSORS = 4
 """A group has stand-ins for this many of its parameters: the first and the last ones."""
@@ -123,6 +125,8 @@ class OptimizerTrial:
                 for held, share, tensors in ranks:
                     for name, tensor in tensors.items():
                         tensor.grad = self._values[name][1 + step][share[name]].clone()
+                    for group in held.optimizer.param_groups:
+                        group["lr"] = _LEARNING_RATE
                     self._seed(2 * step + seed)
                     held.step()
                     for name, tensor in tensors.items():

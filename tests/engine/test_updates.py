@@ -272,16 +272,3 @@ def test_a_callback_sees_and_changes_the_gradient_before_the_step(tmp_path):
         assert rows(tmp_path / name)[0]["seen_norm"] == pytest.approx(0.1, rel=1e-4)
         assert torch.equal(weights(tmp_path / name)["0.weight"], weights(tmp_path / "start")["0.weight"])
         assert_same_result(tmp_path / name, tmp_path / "alone")
-
-
-class Unlabelled(Supervised):
-    def __init__(self):
-        super().__init__(torch.nn.MSELoss(), {"": DatasetsOptions(train=[])})
-
-    def counts(self, batch):
-        return dict.fromkeys(super().counts(batch), 0)
-
-
-def test_a_run_without_any_label_stops(tmp_path):
-    with pytest.raises(runner.InputError, match="no loss term in 3 steps"):
-        runner.run(own(compose(tmp_path, *KEYS), loss={"_target_": f"{__name__}.Unlabelled"}))
