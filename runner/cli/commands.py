@@ -47,6 +47,9 @@ COMMANDS = {
     "compare": Command("compare", "Tabulates and plots runs, or a sweep's jobs.", "RUN...", "CompareOptions"),
     "convert": Command("convert", "Turns a DeePMD-kit input into an experiment.", "INPUT", "ConvertOptions"),
     "inspect": Command("inspect", "Shows the data that a run would see.", "", "InspectOptions"),
+    "check": Command(
+        "check", "Tests the promises on an experiment, with its devices and layout.", "", "CheckOptions"
+    ),
     "tune": Command(
         "tune", "Times parallel layouts for these overrides. The last line is the fastest.", "", "TuneOptions"
     ),

@@ -23,6 +23,11 @@ class Checkpointing(Options):
     keep: int | None = option(
         3, "Keeps this many of the newest checkpoints. With null, keeps all.", minimum=1
     )
+    verify_model: bool = option(
+        True,
+        "Loads the final model file, and fails the run unless it gives the live model's outputs. A custom "
+        "model is also tried before training.",
+    )
 
 
 class Validation(Options):
@@ -37,6 +42,11 @@ class Validation(Options):
     max_samples: int | None = option(
         None,
         "Validates on a fixed subset of this many samples during the run. The last validation uses all.",
+        minimum=1,
+    )
+    limit: int | None = option(
+        None,
+        "Limits every evaluation to this many samples, also the last validation and the test, for a trial.",
         minimum=1,
     )
     sanity_batches: int = option(

@@ -79,6 +79,8 @@ class Loader(Dataset):
     batch_size: int
     batch_tokens: int | None = None
     weighting: str = "sample"
+    evaluation_limit: int | None = None
+    """The most samples of a split that are scored."""
     workers: int = 0
     pin_memory: bool = False
     few_shapes: bool = False
@@ -89,6 +91,11 @@ class Loader(Dataset):
     def data_with(self, split: str) -> list[TaskData]:
         """Returns the data sets that have this split."""
         return [data for data in self.task_data.values() if split in data.splits]
+
+    def scored_ids(self, data: TaskData, split: str, max_samples: int | None) -> Sequence[int]:
+        """Returns the samples of a split to score: all, or a fixed subset of at most `max_samples`."""
+        size = len(data.splits[split].source)
+        return fixed_subset(size, min(max_samples or size, self.evaluation_limit or size)) or range(size)
 
     def training_batches(
         self, plan: BatchPlan, cursor: Cursor, last_step: int

@@ -12,7 +12,7 @@ from torch import Tensor
 from runner.base import heartbeat
 from runner.base.errors import InputError
 from runner.contracts import Arrays, Batch, Forward
-from runner.data.loader import Loader, RankBatch, fixed_subset
+from runner.data.loader import Loader, RankBatch
 from runner.engine.stopping import raise_together
 from runner.engine.whole_batch import over_whole_batch
 from runner.parallel.devices import seed_generators
@@ -101,7 +101,7 @@ def score(
     """
     metrics: dict[str, float] = {}
     for data in loader.data_with(split):
-        ids = fixed_subset(len(data.splits[split].source), max_samples)
+        ids = loader.scored_ids(data, split, max_samples)
         if data.metrics:
             data.metrics.reset()
         with closing(loader.evaluation_batches(data, split, ids)) as batches:

@@ -206,8 +206,9 @@ def _validation_pass(run: Run, max_samples: int | None) -> _Validation | None:
     metrics = score_with(replace(run.loader, workers=0) if is_first else run.loader)
     if metrics is None:
         return None
-    sizes = [len(data.splits["val"].source) for data in run.loader.data_with("val")]
-    num_samples = sum(min(size, max_samples or size) for size in sizes)
+    validated = run.loader.data_with("val")
+    sizes = [len(data.splits["val"].source) for data in validated]
+    num_samples = sum(len(run.loader.scored_ids(data, "val", max_samples)) for data in validated)
     samples_per_second = num_samples / (time.perf_counter() - started)
 
     ema_metrics: dict[str, float] | None = {}

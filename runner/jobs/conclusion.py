@@ -60,7 +60,8 @@ def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[s
             write(directory.average_file)
     if context.settings.training.final_bias:
         _fit_final_biases(context, run, members)
-    verify_model_file(context, run.model, run.loader, directory.model_file)
+    if context.settings.checkpoint.verify_model:
+        verify_model_file(context, run.model, run.loader, directory.model_file)
     if not (chosen := run.best.chosen(run.state)):
         return _test(run)
     load_in_place(context, run.model, directory.best_file("best", int(chosen["step"])))

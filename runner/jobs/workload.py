@@ -106,6 +106,7 @@ class Workload:
             batch_size=training.batch_size,
             batch_tokens=training.batch_tokens,
             weighting=training.weighting,
+            evaluation_limit=context.settings.validation.limit,
             workers=self._workers(context) if training.workers == "auto" else training.workers,
             pin_memory=on_accelerator,
             few_shapes=training.captures_graphs,

@@ -94,7 +94,7 @@ class Wordy:
 
 class Remembering(torch.optim.SGD):
     def step(self):
-        self.state[self.param_groups[0]["params"][0]]["history"] = []
+        self.state[self.param_groups[0]["params"][0]]["history"] = iter([])
 
 
 @pytest.mark.parametrize(
@@ -185,9 +185,9 @@ def test_a_term_that_would_not_train_is_refused(tmp_path, fault, message):
         runner.run(config(tmp_path, loss=part("Regression", fault=fault)))
 
 
-def test_a_task_that_counts_nothing_is_told(tmp_path):
-    runner.run(config(tmp_path, loss=part("Regression", fault="uncounted")))
-    assert (tmp_path / "run.log").read_text().count("counted no loss term") == 1
+def test_a_task_that_counts_nothing_is_stopped(tmp_path):
+    with pytest.raises(runner.InputError, match="counted no loss term"):
+        runner.run(config(tmp_path, loss=part("Regression", fault="uncounted")))
 
 
 def pack(samples):
