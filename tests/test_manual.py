@@ -54,7 +54,7 @@ SMALLER = {
 
 
 def shortened(words):
-    if words and words[0] in COMMANDS and words[0] not in ("tune", "inspect"):
+    if words and words[0] in COMMANDS and words[0] not in ("tune", "inspect", "check"):
         return words
     if "--config-path" in words:
         return words

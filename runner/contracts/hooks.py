@@ -40,7 +40,7 @@ class TaskHooks:
     usual_steps = 1
     """The `steps` that `write_predictions` gets if the `predict` command gives none."""
 
-    def cut(self, batch: Batch, positions: list[int], num_samples: int) -> Batch:
+    def cut_batch(self, batch: Batch, positions: list[int], num_samples: int) -> Batch:
         """Returns the samples at `positions` of a collated batch of `num_samples`, on the host.
 
         The engine needs it if `collate` mixes samples. It then collates the whole batch, and cuts it into

@@ -51,7 +51,7 @@ class Task(FineTuning, TaskHooks, ABC):
     weighs_labels = False
     """Whether the task supports `training.weighting=label`, by following `Draw.weighs_labels`."""
 
-    coupling = Coupling()
+    sample_coupling = Coupling()
     """How the samples of a batch depend on each other. The engine tests custom parts, and sets this."""
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
@@ -135,7 +135,7 @@ class Task(FineTuning, TaskHooks, ABC):
         Give them in physical units, and include those of a trivial baseline for comparison.
         """
 
-    def direction(self, metric: str) -> Literal["min", "max"] | None:
+    def metric_direction(self, metric: str) -> Literal["min", "max"] | None:
         """Returns whether a lower or a higher value of a metric of `scores` is better, or None if unknown."""
         if metric == self.objective and self.higher_is_better is not None:
             return "max" if self.higher_is_better else "min"

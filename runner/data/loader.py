@@ -163,7 +163,7 @@ class Loader(Dataset):
         """
         data = self.task_data[request.data]
         split = data.splits[request.split]
-        coupling = data.task.coupling
+        coupling = data.task.sample_coupling
         # A loss that sees the whole batch must get the samples in the batch's order.
         splitter = replace(self.splitter, balance=False) if coupling.loss == "batch" else self.splitter
         parts = splitter.cut(split.sizes[request.ids], split.costs[request.ids])[self.rank]
@@ -172,7 +172,7 @@ class Loader(Dataset):
         try:
             if coupling.collate and filled != [list(range(size))]:
                 whole = self.collated(request, range(size))
-                batches = (data.task.cut(whole, positions, size) for positions in filled)
+                batches = (data.task.cut_batch(whole, positions, size) for positions in filled)
             else:
                 batches = (self.collated(request, positions) for positions in filled)
             return [

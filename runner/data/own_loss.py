@@ -50,7 +50,7 @@ class OwnLoss(Task):
         batch = {"inputs": inputs, "target": target, "counts": counts, "output": options.output}
         return batch | {"count": float(counts.sum())}
 
-    def cut(self, batch: Batch, positions: list[int], num_samples: int) -> Batch:
+    def cut_batch(self, batch: Batch, positions: list[int], num_samples: int) -> Batch:
         part = cut_samples(batch, positions, num_samples)
         return part | {"count": float(part["counts"].sum())}
 

@@ -34,7 +34,7 @@ class Supervised(Task):
         options = self._sources[draw.source]
         inputs, target = collate_samples(samples, options, draw, hides_target=True)
         other = torch.tensor(draw.sample_weights or [1] * len(samples), dtype=draw.dtype)
-        main, form = other, self.coupling.loss
+        main, form = other, self.sample_coupling.loss
         if draw.weighs_labels or form == "label_mean":
             main = count_labels(target, ignored_class(self._loss)).to(draw.dtype)
         batch = {
@@ -49,7 +49,7 @@ class Supervised(Task):
         batch["is_one_call"] = form == "label_mean" or (form in ("mean", "sum") and not has_ignored)
         return batch
 
-    def cut(self, batch: Batch, positions: list[int], num_samples: int) -> Batch:
+    def cut_batch(self, batch: Batch, positions: list[int], num_samples: int) -> Batch:
         return cut_samples(batch, positions, num_samples)
 
     def counts(self, batch: Batch) -> dict[str, float]:
@@ -74,7 +74,9 @@ class Supervised(Task):
         weights = batch["weights"]["main"]
         if batch["is_one_call"]:
             total = self._loss(prediction, batch["target"])
-            losses = (total / len(weights) if self.coupling.loss == "sum" else total).expand(len(weights))
+            losses = (total / len(weights) if self.sample_coupling.loss == "sum" else total).expand(
+                len(weights)
+            )
         else:
             losses = sample_losses(self._loss, prediction, batch["target"], len(weights))
         # The mean of a sample without labels may be NaN.

@@ -53,7 +53,7 @@ class TaskData:
         """Returns whether a lower or a higher value of a metric is better, or None if that is unknown."""
         if self.metrics and metric in self.metrics:
             return self.metrics.direction(metric)
-        return self.task.direction(metric)
+        return self.task.metric_direction(metric)
 
     def with_prefix(self, key: str) -> str:
         """Returns `NAME/key`, or just `key` if the data set has no name."""

@@ -27,7 +27,7 @@ def accumulate_gradients(
         seed_forward_pass(model.world, progress, index)
         return task.loss_sums(model, batch)
 
-    sums = over_whole_batch(loss_sums, model, task.coupling, micro_batches, progress.update_key)
+    sums = over_whole_batch(loss_sums, model, task.sample_coupling, micro_batches, progress.update_key)
     model.forward_backward(
         micro_batches, lambda index, batch: objective.add(index, sums(index, batch), scale), timing
     )

@@ -12,6 +12,7 @@ from torch import nn
 
 from runner.base.errors import InputError, import_extra
 from runner.base.followed import steady
+from runner.base.seeds import derive_key
 from runner.config.recipes import build
 from runner.config.settings import Settings
 from runner.config.training import Training
@@ -37,6 +38,7 @@ from runner.jobs.recipes import prepare_recipe, warn_of_unheeded_options
 from runner.jobs.rules import build_rule
 from runner.jobs.split_check import check_split_model
 from runner.jobs.statistics import CachedStatistics
+from runner.jobs.verification import refuse_unloadable
 from runner.jobs.warm_start import find_pretrained
 from runner.jobs.workload import Workload
 from runner.optim.torch_schedule import build_schedule
@@ -44,7 +46,7 @@ from runner.parallel.model import ShardedModel
 from runner.report.reporter import MainReporter, Reporter
 from runner.store.best_files import restore_best_files
 from runner.store.checkpoints import Checkpoint, CheckpointWriter, newest_checkpoint, set_aside
-from runner.store.model_file import SavedModel
+from runner.store.model_file import SavedModel, foreign_target
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +99,8 @@ def assemble(
     _try_out(settings, replace(loader, workers=0), model, best)
 
     if not checkpoint:
+        if settings.checkpoint.verify_model and foreign_target(model_header.recipe):
+            refuse_unloadable(context, model, loader, model_header)
         world.no_timeout.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
     provenance = record_start(state)
     world.no_timeout.on_main(lambda: record_overlap(directory, workload.task_data.values(), timeline))
@@ -191,7 +195,8 @@ def _initial_model(
     costs = estimates.measure_costs(context, workload, module) if settings.diagnostics.cost else {}
     weights = checkpoint.tensors.within("model") if checkpoint else None
     model = models.shard_module(context, module, deferred, weights)
-    return model, SavedModel(recipe, str(context.dtype).removeprefix("torch."), {}, origins), costs
+    dtype, seed = str(context.dtype).removeprefix("torch."), derive_key(settings.seed, "weights")
+    return model, SavedModel(recipe, dtype, {}, origins, seed=seed), costs
 
 
 def _hold_layers_still(module: nn.Module, training: Training) -> None:

@@ -36,7 +36,7 @@ def settle_couplings(
     stored: Mapping[str, Any] | None = None,
     needs_loss: bool = True,
 ) -> dict[str, dict[str, Any]]:
-    """Sets each task's `coupling`, and refuses a layout that would change the task's loss.
+    """Sets each task's `sample_coupling`, and refuses a layout that would change the task's loss.
 
     It returns what a checkpoint stores. A resumed run passes that as `stored`, and is not tested again. No
     layout is refused unless the job `needs_loss`. All ranks must call it.
@@ -56,7 +56,7 @@ def settle_couplings(
             coupling = Coupling(**context.world.host.broadcast(asdict(_merged(found))))
         else:
             coupling = Coupling()
-        member.task.coupling = coupling = _for_weighting(coupling, training)
+        member.task.sample_coupling = coupling = _for_weighting(coupling, training)
         for data in datasets if needs_loss else ():
             _refuse_split(coupling, data, training, context.world)
         if coupling != Coupling():

@@ -61,7 +61,7 @@ class CouplingProbe:
 
     def coupling(self) -> Coupling:
         """Returns the cheapest coupling with which the loss does not depend on how a batch is split."""
-        self._task.coupling = Coupling()
+        self._task.sample_coupling = Coupling()
         if len(self._groups[0]) < 2:
             return Coupling()
         try:
@@ -131,7 +131,7 @@ class CouplingProbe:
     ) -> dict[str, float]:
         """Returns each loss term of the samples `ids`, as an update with such micro-batches would have it."""
         model, task = self._model, self._data.task
-        self._task.coupling = coupling
+        self._task.sample_coupling = coupling
         micro_batches = self._batch(ids, micro_batch_size).micro_batches
 
         def loss_sums(index: int, batch: Batch) -> dict[str, Tensor]:

@@ -126,7 +126,7 @@ class NextToken(Task):
         losses = {f"{prefix}loss": float(mean) for prefix, mean in means.items()}
         return losses | {f"{prefix}perplexity": float(np.exp(mean)) for prefix, mean in means.items()}
 
-    def direction(self, metric: str) -> Literal["min", "max"] | None:
+    def metric_direction(self, metric: str) -> Literal["min", "max"] | None:
         """Returns `min`, since every metric is a loss or a perplexity."""
         return "min"
 

@@ -201,7 +201,7 @@ class FieldTask(OperatorSetup):
         scores |= by_channel | {f"baseline/{key}": value for key, value in baseline_by_channel.items()}
         return scores | mean_loss(sums)
 
-    def direction(self, metric: str) -> Literal["min", "max"] | None:
+    def metric_direction(self, metric: str) -> Literal["min", "max"] | None:
         """Returns `min`, since every metric is an error."""
         return "min"
 

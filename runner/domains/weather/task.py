@@ -195,7 +195,7 @@ class ForecastTask(ForecastSetup):
         loss = sum(weights[term] * mean for term, mean in means.items())
         return scores | {"loss": loss} | {f"loss/{term}": mean for term, mean in means.items()}
 
-    def direction(self, metric: str) -> Literal["min", "max"] | None:
+    def metric_direction(self, metric: str) -> Literal["min", "max"] | None:
         """Returns `max` for correlations and skills, and `min` for errors. A bias or a spread has neither."""
         for part in metric.split("/"):
             if part.startswith("skill_vs_") or part.rpartition("_")[2] == "acc":

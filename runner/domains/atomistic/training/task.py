@@ -210,7 +210,7 @@ class AtomisticTask(Task):
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
         return self.scorer.metrics(sums)
 
-    def direction(self, metric: str) -> Literal["min", "max"] | None:
+    def metric_direction(self, metric: str) -> Literal["min", "max"] | None:
         """Returns `min`, since every metric is an error."""
         return "min"
 
