@@ -68,7 +68,10 @@ def saved_as_experiment(folder, config):
 def test_the_command_passes_a_model_with_dropout_and_batch_norm_on_its_own_layout(tmp_path):
     layout = ["training.processes=3", "training.zero_stage=3", "training.precision=bf16"]
     model, loss = part("Classifier", dropout=0.3, batch_norm=True), part("dice")
-    arguments = saved_as_experiment(tmp_path, classifier(tmp_path, *layout, model=model, loss=loss))
+    data = {"train": part("Blobs", count=21)}  # Batch norm needs two samples on each rank.
+    arguments = saved_as_experiment(
+        tmp_path, classifier(tmp_path, *layout, model=model, loss=loss, data=data)
+    )
     rows = ["split batch = whole", "3 ranks = one", "resumed = unbroken", "loaded = trained"]
     found = verdicts(cli("check", *arguments, "steps=4", cwd=tmp_path).stdout)
     assert found == dict.fromkeys(rows, "ok") | {"device = CPU": "skipped"}

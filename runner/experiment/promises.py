@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from runner.base.errors import RunError
+from runner.base.errors import RunError, explain
 from runner.config.check import check_config
 from runner.config.settings import Settings, merge_configs
 from runner.config.training import SINGLE_PROCESS, Rampup
@@ -110,10 +110,11 @@ class Promises:
                 yield Row(name, "ok", test())
             except _Difference as difference:
                 yield Row(name, "FAILED", f"{difference}. {_HINTS[key]}")
-            except RunError as error:
-                if error.exit_status > 128:
+            except Exception as error:
+                message, status = explain(error)
+                if status > 128:
                     raise
-                yield Row(name, "FAILED", str(error))
+                yield Row(name, "FAILED", message)
 
     def _refuse_bad_input(self) -> None:
         """Makes the plainest run, and raises its error if that is a mistake in the config or the data."""
