@@ -125,16 +125,17 @@ def _is_done(context: Context) -> bool:
 
 
 def _refuse_other_files(context: Context) -> None:
-    """Refuses to report a finished run's metrics as those of other data that the keys now name."""
+    """Refuses to report a finished run's metrics as those of other data. Its own data may be gone."""
     saved, config = context.directory.config, context.settings.as_dict()
     try:
         workload = build_workload(context)
-        statistics = CachedStatistics(context, workload.watch, may_write=False)
-        context.world.no_timeout.on_main(partial(_check_data, context, workload.task_data, statistics))
     except InputError as error:
         if any(saved.get(key) != config[key] for key in ("data", "tasks")):
             raise
         log.warning("The scores are those of the data as it was. %s", error)
+        return
+    statistics = CachedStatistics(context, workload.watch, may_write=False)
+    context.world.no_timeout.on_main(partial(_check_data, context, workload.task_data, statistics))
 
 
 def _weights_fingerprint(path: Path) -> str:
