@@ -95,11 +95,17 @@ def _plan_grid(config: DictConfig, folder: Path) -> None:
     sweeper.validate_batch_is_legal = _skip_validation_once
 
 
+def _overrides_of(config: DictConfig) -> list[str]:
+    """Returns the sweeper's axes and the command's overrides. Resolved, they would hold secrets."""
+    unresolved: Any = OmegaConf.to_container(config.hydra)
+    axes = [f"{key}={values}" for key, values in (unresolved["sweeper"].get("params") or {}).items()]
+    return [*axes, *unresolved["overrides"]["task"]]
+
+
 def _possible_trials(config: DictConfig) -> Iterator[Any]:
     """Yields unresolved configs that together name every `_target_` that a search may choose."""
     loader = GlobalHydra.instance().config_loader()
-    axes = [f"{key}={values}" for key, values in (config.hydra.sweeper.get("params") or {}).items()]
-    given = OverridesParser.create(loader).parse_overrides([*axes, *config.hydra.overrides.task])
+    given = OverridesParser.create(loader).parse_overrides(_overrides_of(config))
     fixed = [str(each.input_line) for each in given if not each.is_sweep_override()]
     variants: list[list[str]] = [[]]
     for each in given:
@@ -141,8 +147,7 @@ def _compositions(config: DictConfig) -> Iterator[DictConfig]:
     loader = GlobalHydra.instance().config_loader()
     parser = OverridesParser.create(loader)
     naming = config.hydra.job.config.override_dirname
-    axes = [f"{key}={values}" for key, values in (config.hydra.sweeper.params or {}).items()]
-    given = parser.parse_overrides([*axes, *config.hydra.overrides.task])
+    given = parser.parse_overrides(_overrides_of(config))
     swept_keys = {each.key_or_group for each in given if each.is_sweep_override() and not each.is_delete()}
     plain_keys = {key for key in swept_keys if not loader.get_group_options(key)}
     compositions: dict[tuple[str, ...], DictConfig] = {}
