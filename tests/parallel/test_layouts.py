@@ -85,8 +85,11 @@ def test_layout_equals_one_process(runs, case, processes, stage):
     for ours, theirs in zip(rows(folder), rows(runs / case), strict=True):
         assert ours.pop("split") == theirs.pop("split")
         assert ours == pytest.approx(theirs, rel=1e-7)
-    # What is saved is whole, and named alike.
-    saved, reference = dict(last_checkpoint(folder).tensors), dict(last_checkpoint(runs / case).tensors)
+    # What is saved is whole, and named alike. A custom optimizer also has a description for each rank.
+    saved, reference = (
+        {name: tensor for name, tensor in last_checkpoint(run).tensors.items() if "#trees/" not in name}
+        for run in (folder, runs / case)
+    )
     torch.testing.assert_close(saved, reference, atol=1e-7, rtol=1e-6)
 
 

@@ -82,7 +82,8 @@ class Centre(nn.Module):
 
 class PointNorm(nn.BatchNorm1d):
     def forward(self, x):
-        return super().forward(x.flatten(0, 1)).view_as(x)
+        # Without the tanh, a bias before it would have only rounding errors as its gradient.
+        return super().forward(x.flatten(0, 1).tanh()).view_as(x)
 
 
 class Experts(nn.ModuleList):
