@@ -15,7 +15,6 @@ from runner.base.followed import steady
 from runner.base.seeds import derive_key
 from runner.config.recipes import build
 from runner.config.settings import Settings
-from runner.config.training import Training
 from runner.contracts import UpdateRule
 from runner.data.loader import Loader
 from runner.engine.best import BestModels
@@ -68,7 +67,7 @@ def assemble(
     if not checkpoint:
         world.no_timeout.on_main(lambda: refuse_unrepeatable_data(workload.task_data.values()))
     model, model_header, costs = _initial_model(context, workload, statistics, checkpoint)
-    _hold_layers_still(model.module, settings.training)
+    models.hold_layers_still(model.module, settings.training)
     check_split_model(context, workload, model, model_header.recipe, is_first_start=not checkpoint)
     schedule = build_schedule(settings.schedule)
     timeline = Timeline(settings, workload.plan(settings), schedule, workload.inspections)
@@ -197,17 +196,6 @@ def _initial_model(
     model = models.shard_module(context, module, deferred, weights)
     dtype, seed = str(context.dtype).removeprefix("torch."), derive_key(settings.seed, "weights")
     return model, SavedModel(recipe, dtype, {}, origins, seed=seed), costs
-
-
-def _hold_layers_still(module: nn.Module, training: Training) -> None:
-    """Applies `training.dropout=false` and `training.batch_statistics=false`."""
-    for layer in module.modules():
-        if not training.dropout and isinstance(layer, nn.modules.dropout._DropoutNd):
-            layer.p = 0.0
-        if not training.dropout and isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
-            layer.dropout = 0.0
-        if not training.batch_statistics and isinstance(layer, nn.modules.batchnorm._NormBase):
-            layer.eval()
 
 
 def _layer_table(module: nn.Module, depth: int) -> str:

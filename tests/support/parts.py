@@ -220,11 +220,6 @@ class Unreadable(Points):
         return super().__getitem__(index)
 
 
-class CountingSGD(torch.optim.SGD):
-    def step(self):
-        self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1
-
-
 def run_until_killed(config, num_operations):
     """Kills this process after so many operations on the run's files, however fast the machine is."""
     count = itertools.count()

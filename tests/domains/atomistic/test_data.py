@@ -204,8 +204,8 @@ def test_system_weights(tmp_path):
 @pytest.mark.parametrize("split", ["val", "test"])
 def test_held_out_systems_that_are_trained_on_warn(tmp_path_factory, tmp_path, split):
     with h5py.File(tmp_path / "all.h5", "w") as file:
-        for name in "ab":
-            system = write_system(tmp_path / "all" / name, system_frames())
+        for name, frames in (("a", system_frames()), ("b", system_frames(6)[3:])):
+            system = write_system(tmp_path / "all" / name, frames)
             file[f"{name}/type.raw"] = system_frames()[0].types
             file.update({f"{name}/set.000/{path.name}": np.load(path) for path in system.glob("set.000/*")})
     write_xyz(tmp_path / "a.xyz", system_frames())
