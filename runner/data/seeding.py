@@ -1,7 +1,9 @@
 """Seeds the random generators on the host, so that a sample does not depend on what was read before it."""
 
 import gc
+import logging
 import random
+import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
 from types import CodeType, FunctionType, ModuleType
@@ -13,12 +15,14 @@ import torch
 from runner.base.seeds import derive_key
 from runner.contracts import Source
 from runner.parallel.host_generators import seed_host_generators
+from runner.store.user_modules import is_library
 
 Generator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
 _MAX_OBJECTS = 20_000
 _MAX_ITEMS = 1000
 """A longer list or dict is taken to hold data, and is not searched for generators."""
+_DEAD_ENDS = (str, bytes, int, float, torch.Tensor, ModuleType, logging.Logger, random.SystemRandom)
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
 
@@ -50,13 +54,13 @@ def seed_each(generators: Iterable[Generator], seed: int) -> None:
 def generators_in(root: Any) -> list[Generator]:
     """Returns the random generators that an object holds or names, other than the global ones.
 
-    It looks through attributes, containers, closures, classes, and the globals that their functions use. The
-    order depends only on how the object is built, so it is the same in every process.
+    It looks through attributes, containers and closures. In the user's own code, it also looks through
+    classes and the globals that their functions use. The order is the same in every process.
     """
     found, seen, queue = [], {id(each) for each in _GLOBAL_GENERATORS}, deque([root])
     while queue and len(seen) < _MAX_OBJECTS:
         value = queue.popleft()
-        if id(value) in seen or isinstance(value, str | bytes | int | float | ModuleType):
+        if id(value) in seen or isinstance(value, _DEAD_ENDS):
             continue
         seen.add(id(value))
         if isinstance(value, Generator):
@@ -69,15 +73,24 @@ def generators_in(root: Any) -> list[Generator]:
 def _neighbours(value: Any) -> list[Any]:
     """Returns the objects through which `value` might reach a generator."""
     if isinstance(value, FunctionType):
-        names = _names_in(value.__code__)
+        names = _names_in(value.__code__) if _is_the_users(value) else []
         used = [value.__globals__[name] for name in names if name in value.__globals__]
         return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, *used]
     if isinstance(value, type):
-        return [*vars(value).values(), *value.__bases__]
+        return [*vars(value).values(), *value.__bases__] if _is_the_users(value) else []
     if isinstance(value, list | tuple | dict | deque) and len(value) > _MAX_ITEMS:
         return []
+    is_module_namespace = isinstance(value, dict) and "__spec__" in value
     # A set has no order that another process would share.
-    return [] if isinstance(value, set | frozenset | torch.Tensor) else gc.get_referents(value)
+    return [] if is_module_namespace or isinstance(value, set | frozenset) else gc.get_referents(value)
+
+
+def _is_the_users(definition: FunctionType | type) -> bool:
+    """Tells the user's code from a library's, whose generators may serve other purposes too."""
+    module = str(definition.__module__)
+    return module == "__main__" or not (
+        module.partition(".")[0] in sys.stdlib_module_names or is_library(module)
+    )
 
 
 def _names_in(code: CodeType) -> list[str]:

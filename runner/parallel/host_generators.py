@@ -18,8 +18,8 @@ def seed_host_generators(seed: int) -> None:
 
 def host_state() -> tuple[Any, ...]:
     """Returns a value that changes whenever one of these generators is used."""
-    _, keys, *position = np.random.get_state()
-    return random.getstate(), bytes(keys), position, torch.get_rng_state().numpy().tobytes()
+    of_numpy = [np.asarray(part).tobytes() for part in np.random.get_state()]
+    return random.getstate(), of_numpy, torch.get_rng_state().numpy().tobytes()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch
 
 import runner
 from runner.data import DatasetSource
-from runner.data.seeding import read_seeded
+from runner.data.seeding import generators_in, read_seeded
 from runner.parallel.host_generators import seed_host_generators
 from tests.support.classifier import Blobs, classifier, part
 from tests.support.runs import assert_same_bits, assert_same_result, train_all
@@ -52,6 +52,12 @@ def test_a_dataset_with_its_own_generators_resumes_and_splits_exactly(tmp_path):
     assert_same_result(tmp_path / "two", tmp_path / "whole")
     first, second = (read_seeded(DatasetSource(Noisy(3)), [0], [seed])[0][0] for seed in (1, 2))
     assert (first != second).all()
+
+
+def test_only_the_datasets_generators_are_found():
+    assert generators_in(torch.utils.data.Subset(torch.utils.data.TensorDataset(torch.ones(3)), [0])) == []
+    assert generators_in(Blobs(3)) == []
+    assert len(generators_in(torch.utils.data.ConcatDataset([Noisy(3)]))) == 4
 
 
 class RarelyRandom(Blobs):
