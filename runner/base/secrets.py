@@ -30,7 +30,7 @@ _SECRET_IN_TEXT = [
         rf"(?i)[?&;]([\w.-]*[_-])?({_SECRET_WORDS}|token|key|sig|signature|credential|auth)"
         r"=(?P<secret>[^\s&#'\"]+)",
         rf"(?i)(?<![a-z])({_SECRET_WORDS})=['\"]?(?P<secret>[^\s&,'\"\]}}]+)",
-        r"\b(?P<secret>(hf|ghp|gho|github_pat)_\w{30,})",
+        r"\b(hf|ghp|gho)_(?P<secret>[A-Za-z0-9]{30,})\b",
     )
 ]
 _SECRET_PART_OF_URL = re.compile(r"://(?:(?P<user>[^\s/]*)@)?[^\s?#]*(?P<query>\S*)")
@@ -101,7 +101,7 @@ def _revealed_text(key: str, text: str) -> str:
             _revealed.update((secret, quote(secret, safe="")))
         return secret
 
-    if MASK in text and _masked_value(key, text.replace(MASK, "x")) == text:
+    if MASK in text and _masked_value(key, text.replace(MASK, "x" * 30)) == text:
         raise MissingSecret(
             "a run does not store passwords or tokens. Give this key again, with the secret in it or with "
             "${oc.env:NAME} in its place."

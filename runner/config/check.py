@@ -200,19 +200,22 @@ def resume_command(run_dir: object) -> str:
     return shlex.join(["python", "-m", "runner", "resume", str(run_dir)])
 
 
+def differences_of_experiments(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """Returns a line for each experiment key in which a run's checked config and a later one differ."""
+    old, new = experiment_values(first), experiment_values(second)
+    return [
+        f"  {key}: {old.get(key, 'absent')} in the run, now {new.get(key, 'absent')}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]
+
+
 def refuse_changes(saved: Mapping[str, Any], settings: Settings) -> None:
     """Raises an `InputError` if `settings` and the `saved` config of a run differ in any experiment key."""
     config = settings.as_dict()
     if saved == config:
         return
-    old = experiment_values(check_config(saved).as_dict())
-    new = experiment_values(config)
-    changes = [
-        f"  {key}: {old.get(key, 'absent')} in the run, now {new.get(key, 'absent')}"
-        for key in old | new
-        if old.get(key) != new.get(key)
-    ]
-    if changes:
+    if changes := differences_of_experiments(check_config(saved).as_dict(), config):
         raise InputError(
             "\n".join([f"{settings.run_dir} holds another experiment. These keys differ:", *changes])
             + f"\nTo continue that run with the values that it began with: {resume_command(settings.run_dir)}"

@@ -1,4 +1,4 @@
-"""Detects data files that are changed or removed while a job reads them."""
+"""Detects data files that are changed or removed while a job reads them, and a run directory that is lost."""
 
 import functools
 import os
@@ -81,10 +81,9 @@ class DataWatch:
 
     def verify(self) -> None:
         """Checks all files, and raises an `InputError` if one has changed. All ranks must call it."""
-        if self._stamps:
-            with self._world.host.failing_together():
-                if change := self._first_change(self._restamped(self._local_files)):
-                    raise change
+        with self._world.host.failing_together():
+            if change := lost_folder() or self._first_change(self._restamped(self._local_files)):
+                raise change
 
     def refuse_changes(self) -> None:
         """Checks all files on this rank alone, and raises an `InputError` if one has changed."""

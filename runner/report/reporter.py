@@ -84,18 +84,23 @@ class MainReporter(Reporter):
             self._wandb = self._stack.enter_context(_wandb_run(directory, settings))
         self._bar: Any = None
         self._total_steps = 0
-        self._tensorboard: Any = None
+        self._writer: Any = None
         if settings.logging.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             # Purging hides what a killed run logged after its last checkpoint.
             folder = steady(directory.path / "tensorboard")
             writer = SummaryWriter(str(folder), purge_step=step + 1, flush_secs=10)
-            self._tensorboard = self._stack.enter_context(writer)
+            self._writer = self._stack.enter_context(writer)
 
     @property
     def entries(self) -> list[LogEntry]:
         return self._entries
+
+    @property
+    def _tensorboard(self) -> Any:
+        """TensorBoard's writer, unless the run directory is gone: all ranks are about to report that."""
+        return None if self._writer is None or lost_folder() else self._writer
 
     def show_progress(self, step: int, total_steps: int) -> None:
         self._total_steps = total_steps
@@ -117,10 +122,10 @@ class MainReporter(Reporter):
         self._files["metrics.jsonl"].add(entry)
         if self._wandb:
             self._wandb.log({"step": step} | {f"{split}/{k}": v for k, v in values.items() if v is not None})
-        if self._tensorboard:
+        if tensorboard := self._tensorboard:
             for name, value in values.items():
                 if isinstance(value, int | float):
-                    self._tensorboard.add_scalar(f"{split}/{name}", value, step)
+                    tensorboard.add_scalar(f"{split}/{name}", value, step)
         level = logging.INFO
         if split == "train" and self._bar is not None and not self._bar.disable:
             # The progress bar shows the training metrics, so their line goes only to the log file.
@@ -173,7 +178,7 @@ def _wandb_run(directory: RunDirectory, settings: Settings) -> Any:
         id=settings.logging.wandb_id,
         resume="allow" if settings.logging.wandb_id else None,
         group=directory.path.name,
-        dir=directory.path,
+        dir=steady(directory.path),
         config=masked_values(settings.as_dict()),
         # W&B would record the command line, and with it any password that was typed there.
         settings={"console": "off", "x_disable_meta": any(masked(each) != each for each in sys.argv)},

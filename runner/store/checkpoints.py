@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from runner.base.fingerprint import file_checksum
 from runner.base.followed import steady
 from runner.base.stamps import Stamp, stamp
 from runner.parallel.lazy_tensors import LazyTensors
+from runner.store.config_copy import copy_of_config, refuse_edited_config
 from runner.store.files import DamagedFile, read_json, write_durably
 from runner.store.tensors import SavedTensors, serialised, snapshot
 from runner.store.upgrade import FORMAT
@@ -46,6 +48,8 @@ class Checkpoint:
     """The size and checksum of each file in the folder `FROZEN` that it needs."""
     frozen_names: Set[str]
     """The names of the tensors that come from those files."""
+    config: str | None
+    """The run's config as YAML text, if the checkpoint has a copy of it."""
 
 
 def _digest(content: Any) -> str:
@@ -95,7 +99,7 @@ def _open(folder: Path) -> Checkpoint:
     own = [folder / name for name in manifest["files"]]
     tensors = SavedTensors([*(folder.parent / FROZEN / name for name in frozen), *own])
     frozen_names = tensors.keys() - SavedTensors(own).keys() if frozen else set()
-    return Checkpoint(folder, manifest["content"], tensors, frozen, frozen_names)
+    return Checkpoint(folder, manifest["content"], tensors, frozen, frozen_names, manifest.get("config"))
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -119,7 +123,8 @@ def list_checkpoints(root: Path) -> list[Path]:
 def newest_checkpoint(root: Path, channel: "Channel") -> tuple[Checkpoint | None, list[Path]]:
     """Returns the newest intact checkpoint, if there is any, and the damaged ones that are newer.
 
-    All ranks must call it. They share the work of checking the files.
+    All ranks must call it. They share the work of checking the files. A run whose `config.yaml` no longer
+    describes the checkpoint's experiment is refused.
     """
     damaged: list[Path] = []
     for name in channel.on_main(lambda: [folder.name for folder in reversed(list_checkpoints(root))]):
@@ -127,7 +132,9 @@ def newest_checkpoint(root: Path, channel: "Channel") -> tuple[Checkpoint | None
             own_damage = _damage(root / name, channel.rank, channel.size)
         damage = next(filter(None, channel.gather(own_damage)), None)
         if damage is None:
-            return _open(root / name), damaged
+            checkpoint = _open(root / name)
+            channel.on_main(partial(refuse_edited_config, root.parent, checkpoint.config))
+            return checkpoint, damaged
         log.warning("Checkpoint %s is damaged, so the one before it is tried: %s", name, damage)
         damaged.append(root / name)
     if damaged:
@@ -152,6 +159,7 @@ class CheckpointWriter:
         self._named_root, self._keep, self._channel = root, keep, channel
         self._frozen = last.frozen if last else {}
         self._stamps_of_frozen = self._stamp_frozen()
+        self._config = copy_of_config(root.parent) if channel.rank == 0 else None
         self._pending: Future[None] | None = None
 
     @property
@@ -223,6 +231,7 @@ class CheckpointWriter:
                 "files": self._write_rank_files(draft, tensors),
                 FROZEN: self._frozen,
                 "content": content,
+                "config": self._config,
             }
             channel.on_main(lambda: self._publish(draft, manifest))
         except (RunError, OSError):

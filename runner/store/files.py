@@ -5,8 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +36,6 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
         for part in [content] if isinstance(content, bytes) else content:
             file.write(part)
             beat()
-
-
-@contextmanager
-def blaming_a_full_disk(folder: Path) -> Iterator[None]:
-    """Leaves the report of a full disk to `explain`."""
-    yield
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
