@@ -81,14 +81,14 @@ def test_a_change_stops_the_run_and_reaches_no_checkpoint(tmp_path, monkeypatch,
         assert_same_bits(tmp_path / "run", tmp_path / "unbroken")
 
 
-def test_a_finished_run_and_its_verbs_report_changed_data(tmp_path, capsys):
+def test_a_finished_run_and_its_verbs_report_changed_data(tmp_path):
     path, keys = systems(tmp_path)
     train(tmp_path / "run", *keys)
     assert "changed" not in cli("evaluate", "run", f"data.val={tmp_path}/train", cwd=tmp_path).stdout
     for split in ("train", "val"):
         np.save(file := tmp_path / split / "set.000" / path.name, 2 * np.load(file))
-    train(tmp_path / "run", *keys)
-    assert "Warning: The scores are those of the data as it was" in capsys.readouterr().out
+    with pytest.raises(runner.InputError, match="The data has changed"):
+        train(tmp_path / "run", *keys)
     for name in ("evaluate", "predict"):
         told = cli(name, "run", cwd=tmp_path).stdout
         assert all(f"Warning: data.{split} has changed" in told for split in ("train", "val"))
