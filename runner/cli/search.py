@@ -38,8 +38,10 @@ def refuse_other_direction(mode: str | None, hydra_config: Any) -> None:
 
 
 def for_sweeper(objective: float | None, trial: StoredRun, hydra_config: Any) -> float | None:
-    """Returns the value that the sweeper is told for a trial."""
+    """Returns the value that the sweeper is told for a trial: that of its best model, if it keeps one."""
     summary = trial.summary
+    if objective is not None and _direction(hydra_config) and (ranking := summary.get("best")):
+        objective = ranking[0]["score"]
     refuse_other_direction(summary.get("objective_mode"), hydra_config)
     return -objective if objective is not None and _is_negated(summary, hydra_config) else objective
 

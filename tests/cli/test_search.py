@@ -32,6 +32,15 @@ def test_the_result_is_the_best_trial_with_its_true_value(tmp_path, keys, best):
     assert_found(best, tmp_path / "search")
 
 
+def test_a_trial_that_keeps_its_best_model_is_valued_by_it(tmp_path):
+    keys = ["best.mode=max", "best.keep=1", "validation.every_steps=1"]
+    cli(*SEARCH, *keys, cwd=write_project(tmp_path))
+    summaries = [run.summary for run in runs_in(tmp_path / "search")]
+    value = yaml.safe_load((tmp_path / "search/optimization_results.yaml").read_text())["best_value"]
+    assert value == max(each["best"][0]["score"] for each in summaries)
+    assert value > max(each["objective"] for each in summaries)
+
+
 @pytest.mark.parametrize(
     ("keys", "direction", "trials"), [(["best.mode=max"], "minimize", 0), ([], "maximize", 1)]
 )
