@@ -49,7 +49,9 @@ class _Handle(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         # TorchScript and `torch.vmap` call operators without going through `__torch_function__`.
         return cls.__torch_function__(func, types, args, kwargs)
 

@@ -101,7 +101,8 @@ def restore_generators(device: torch.device, states: Mapping[str, Any]) -> None:
         if name == "python":
             random.setstate(state)
         elif name == "numpy":
-            np.random.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:]))
+            kind, keys, position, has_normal, normal = state
+            np.random.set_state((kind, np.frombuffer(keys, np.uint32), position, has_normal, normal))
         elif name == "host":
             torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
         else:
