@@ -87,19 +87,25 @@ class _Pass:
 
 
 def check_split_model(
-    context: Context, workload: Workload, model: ShardedModel, recipe: Recipe, is_first_start: bool
+    context: Context,
+    workload: Workload,
+    model: ShardedModel,
+    recipe: Recipe,
+    is_first_start: bool,
+    will_train: bool = True,
 ) -> None:
     """Raises an `InputError` if splitting a custom model has changed what it computes.
 
-    A run that continues is checked only if it is split in another way than at its first start. The model is
-    left as it was. All ranks must call it.
+    A run that continues, or is evaluated, is checked only if it is split in another way than at its first
+    start. Unless it `will_train`, no gradients are compared. The model is left as it was. All ranks must
+    call it.
     """
     world, training = context.world, context.settings.training
     if not (is_partitioned(world, training) or training.context_parallel > 1) or not foreign_target(recipe):
         return
     if not is_first_start and not world.no_timeout.on_main(partial(_has_new_layout, context)):
         return
-    passes = list(_passes(context, workload))
+    passes = [each for each in _passes(context, workload) if will_train or not each.has_gradients]
     plain: list[tuple[Values, bool] | str | None] = []
 
     def run_plain(weights: Mapping[str, Tensor]) -> None:
@@ -352,5 +358,5 @@ def _refusal(training: Training, difference: str) -> InputError:
     layout = " and ".join(f"training.{key}={str(getattr(training, key)).lower()}" for key in keys)
     return InputError(
         f"With {layout}, the model does not compute what it does in one process: {difference}. "
-        f"{' '.join(cures)} Correct the model, or train it without {layout}."
+        f"{' '.join(cures)} Correct the model, or run it without {layout}."
     )
