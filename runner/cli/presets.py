@@ -1,5 +1,6 @@
 """Lists and composes the built-in config groups, and registers the resolvers that they use."""
 
+import logging
 import os
 import re
 import sys
@@ -17,7 +18,7 @@ from omegaconf.resolvers import oc
 
 from runner.base.errors import InputError, suggest
 from runner.base.fingerprint import fingerprint
-from runner.base.secrets import with_public_values, written_secrets
+from runner.base.secrets import masked, with_public_values, written_secrets
 from runner.cli.sources import PRESETS, SWEEPS, register_sources
 from runner.experiment.launcher import unique_name
 from runner.store.stored_run import StoredRun
@@ -49,9 +50,16 @@ def _by_optimizer(choices: Any, *, _root_: DictConfig) -> Any:
     return choices.get(_root_.optimizer._target_.rpartition(".")[2], choices["default"])
 
 
+def _masking(record: logging.LogRecord) -> bool:
+    record.msg, record.args = masked(record.getMessage()), None
+    return True
+
+
 def register(commands: Iterable[str] = ()) -> None:
     """Prepares Hydra to compose this package's configs. `commands` are the names that `--help` lists."""
     register_sources()
+    # Optuna's sweeper logs the URL of its database.
+    logging.getLogger("hydra_plugins.hydra_optuna_sweeper._impl").addFilter(_masking)
     listing = "\n".join(f"{group}: {', '.join(names)}" for group, names in groups().items())
     OmegaConf.register_new_resolver("folder_name", folder_name, replace=True, use_cache=True)
     OmegaConf.register_new_resolver("by_optimizer", _by_optimizer, replace=True)

@@ -20,7 +20,7 @@ from tests.support.meddling import flip_a_bit, shards
 from tests.support.parts import own
 from tests.support.runs import TINY_DARCY, assert_same_bits, cli, compose, summary, train
 
-ODD = "exp[1] #2*?@x"
+ODD = "exp[1] #2*?@::x"
 
 
 def test_numbers_sort_by_value():
@@ -63,7 +63,7 @@ def test_every_domain_trains_in_a_folder_with_an_odd_name(tmp_path, monkeypatch,
     keys = [key.replace(f"{folder}/", "./").replace(str(folder), ".") for key in kind(folder)[1]]
     keys = [key.replace("./tr*.xyz", "'tr*.xyz'").replace("./*.nc", "'*.nc'") for key in keys]
     shutil.copytree(folder, tmp_path / ODD)
-    for decoy in ("exp1 #2ab@x", "exp[1] "):
+    for decoy in ("exp1 #2ab@::x", "exp[1] "):
         (tmp_path / decoy).mkdir()
     for name in ("plain", ODD):
         monkeypatch.chdir(tmp_path / name)

@@ -145,8 +145,11 @@ def _datasets(path: Place) -> list[Any]:
     settings = {"cache": False, "decode_timedelta": False, "create_default_indexes": False}
     if isinstance(path, str) and not re.search(r"\.(zarr|zip)\b", path):
         return [xarray.open_dataset(path.removeprefix("file://"), engine="netcdf4", **settings)]
-    if isinstance(path, str) or path.is_dir():
-        return _zarr_datasets(str(path), None, settings)
+    if isinstance(path, str):
+        return _zarr_datasets(path, None, settings)
+    if path.is_dir():  # As text, a path with `::` in it would be read as a chain of URLs.
+        store = import_extra("zarr.storage", "weather").LocalStore(path, read_only=True)
+        return _zarr_datasets(store, None, settings)
     with path.open("rb") as file:
         start = file.read(4)
     if start == b"GRIB" or path.suffix.lower() in GRIB_SUFFIXES:
