@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from runner.base.fingerprint import fingerprint
 from runner.base.heartbeat import beat
 from runner.contracts import Source
 from runner.data.seeding import Generator, generators_in, seed_each
-from runner.parallel.host_generators import host_state, seed_host_generators
+from runner.parallel.host_generators import call_seeded, seed_host_generators
 
 _FINGERPRINT_SAMPLES = 64
 
@@ -50,12 +50,9 @@ class DatasetSource(Source):
             self._is_random = first != second or bool(self._generators)
         if not self._is_random:
             # Seeding takes longer than reading a small sample, so it is left out until a generator is used.
-            seed_host_generators(seeds[-1])
-            state = host_state()
-            samples = self.read(ids)
-            if host_state() == state:
+            samples, self._is_random = call_seeded(partial(self.read, ids), seeds[-1])
+            if not self._is_random:
                 return samples
-            self._is_random = True
         return list(map(self._read_one, ids, seeds))
 
     def _read_one(self, index: int, seed: int) -> Any:

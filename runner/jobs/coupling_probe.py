@@ -31,7 +31,7 @@ from runner.jobs.context import Context
 from runner.jobs.probing import few_ids, rounding_tolerance
 from runner.jobs.workload import Workload
 from runner.parallel.devices import seed_generators
-from runner.parallel.host_generators import host_state, seed_host_generators
+from runner.parallel.host_generators import call_seeded, seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World, raised_by_all
 
@@ -183,15 +183,13 @@ class CouplingProbe:
         )
 
         def others_rows(first: Any, seed: int) -> Iterator[Tensor]:
-            """Collates the samples with `first` in front, and yields the tensors without its row."""
+            """Collates the samples with `first` in front, and returns the tensors without its row."""
             seed_host_generators(seed)
             batch = self._task.collate(copy.deepcopy([first, *samples[1:]]), draw)
             leaves = (leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor))
             return (leaf[1:] for leaf in leaves if leaf.shape[:1] == (len(samples),))
 
-        seed_host_generators(0)
-        state = host_state()
-        if len(samples) < 2 or not list(others_rows(samples[0], 0)) or host_state() == state:
+        if len(samples) < 2 or not call_seeded(lambda: others_rows(samples[0], 0), 0)[1]:
             return False, False
         return True, any(
             one.shape == other.shape and not torch.equal(one.nan_to_num(), other.nan_to_num())

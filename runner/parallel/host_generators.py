@@ -1,12 +1,14 @@
 """Seeds, compares and restores the global random generators of Python, NumPy and torch on the host."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
+
+T = TypeVar("T")
 
 
 def seed_host_generators(seed: int) -> None:
@@ -16,10 +18,22 @@ def seed_host_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def host_state() -> tuple[Any, ...]:
-    """Returns a value that changes whenever one of these generators is used."""
-    of_numpy = [np.asarray(part).tobytes() for part in np.random.get_state()]
-    return random.getstate(), of_numpy, torch.get_rng_state().numpy().tobytes()
+def call_seeded(function: Callable[[], T], seed: int) -> tuple[T, bool]:
+    """Calls `function` with the generators seeded, and also returns whether it has used any of them.
+
+    Afterwards the generators are as `seed` leaves them.
+    """
+
+    def next_numbers() -> tuple[float, ...]:
+        # Comparing these is quicker than comparing the generators' states.
+        numbers = random.random(), np.random.random(), float(torch.rand((), device="cpu"))
+        seed_host_generators(seed)
+        return numbers
+
+    seed_host_generators(seed)
+    unused = next_numbers()
+    result = function()
+    return result, next_numbers() != unused
 
 
 @contextmanager
