@@ -1,5 +1,6 @@
 """Checks that a saved model, loaded as a user would load it, computes what the live one does."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,8 @@ from runner.parallel.model import ShardedModel
 from runner.parallel.world import World, raised_by_all
 from runner.store.model_file import SavedModel, load_weights, read_model
 
+log = logging.getLogger(__name__)
+
 MAX_WHOLE_BYTES = 1 << 30
 """The size of the largest model of which rank 0 builds a second, whole copy."""
 
@@ -38,8 +41,8 @@ Results = dict[str, list[Tensor]]
 def refuse_unloadable(context: Context, model: ShardedModel, loader: Loader, header: SavedModel) -> None:
     """Refuses a new model that its recipe and weights do not rebuild. All ranks must call it."""
     training = context.settings.training
-    live = _results(model, loader, training)
-    if not _can_be_built_whole(model, loader, training, live):
+    live = _live_results(model, loader, training)
+    if not live or not _can_be_built_whole(model, loader, training, live):
         return
 
     def compare(weights: Mapping[str, Tensor]) -> None:
@@ -55,7 +58,8 @@ def verify_model_file(context: Context, model: ShardedModel, loader: Loader, pat
     If no second copy fits beside the live model, the file is loaded into that, in the run's layout.
     """
     training, channel = context.settings.training, context.world.no_timeout
-    live = _results(model, loader, training)
+    if not (live := _live_results(model, loader, training)):
+        return
     if _can_be_built_whole(model, loader, training, live):
         problem = channel.on_main(lambda: _difference_of_whole(context, loader, read_model(path), live))
     else:
@@ -89,6 +93,17 @@ def _difference_of_whole(context: Context, loader: Loader, saved: SavedModel, li
     alone = Training(precision=training.precision, micro_batch_size=training.micro_batch_size)
     whole = ShardedModel(saved.build(), World(device=context.world.device), alone)
     return _difference(_results(whole, loader, alone), live, training)
+
+
+def _live_results(model: ShardedModel, loader: Loader, training: Training) -> Results:
+    """Returns the live model's results. They are empty if a task without validation data cannot validate."""
+    try:
+        return _results(model, loader, training)
+    except Exception as error:
+        if loader.data_with("val"):
+            raise
+        log.info("The model file is not checked, as the task cannot evaluate its training data: %r", error)
+        return {}
 
 
 def _results(model: ShardedModel, loader: Loader, training: Training, seed: int = 0) -> Results:

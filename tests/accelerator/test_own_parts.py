@@ -1,0 +1,35 @@
+"""Coupled losses, custom metrics, early stopping and the command `check` on the accelerator."""
+
+import pytest
+
+import runner
+from tests.engine.test_coupled_losses import CASES
+from tests.engine.test_metrics import METRICS
+from tests.support.classifier import classifier
+from tests.support.devices import ON_DEVICE, num_ranks
+from tests.support.runs import TINY_DARCY, assert_same_result, cli, summary, train_all
+from tests.test_check import verdicts
+
+pytestmark = pytest.mark.gpu
+
+
+def test_coupled_losses_and_metrics_equal_the_cpus(tmp_path):
+    names = ["temperature", "class weights", "plain"]
+
+    def config(name, folder, *keys):
+        metrics = {} if name == "temperature" else METRICS
+        return classifier(tmp_path / name / folder, "best.patience=9", *keys, metrics=metrics, **CASES[name])
+
+    split = [ON_DEVICE, "training.micro_batch_size=2", "training.zero_stage=3"]
+    halves = [config(name, "half", *split, "training.precision=fp16") for name in names]
+    train_all([*(config(name, "device", *split) for name in names), *halves], num_ranks())
+    for name in names:
+        expected = runner.run(config(name, "cpu"))["objective"]
+        assert_same_result(tmp_path / name / "device", tmp_path / name / "cpu", 1e-7)
+        if not (half := summary(tmp_path / name / "half"))["skipped_steps"]:
+            assert half["objective"] == pytest.approx(expected, rel=0.02)
+
+
+def test_check_passes(tmp_path):
+    keys = [*TINY_DARCY, ON_DEVICE, "training.precision=bf16", "training.zero_stage=3", "steps=2"]
+    assert set(verdicts(cli("check", *keys, cwd=tmp_path).stdout).values()) == {"ok"}
