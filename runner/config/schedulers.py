@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from runner.config.recipes import built_in_targets, is_recipe, locate, options_class
@@ -17,7 +18,9 @@ def is_torch_scheduler(value: Any) -> bool:
     target = locate(value["_target_"])
     if any(base.__name__ == "LRScheduler" for base in getattr(target, "__mro__", ())):
         return True
-    return callable(target) and list(inspect.signature(target).parameters)[:1] == ["optimizer"]
+    with suppress(TypeError, ValueError):  # Compiled code need not have a signature.
+        return list(inspect.signature(target).parameters)[:1] == ["optimizer"]
+    return False
 
 
 def split_start_lr(recipe: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:

@@ -32,11 +32,7 @@ def diagnose(model: ShardedModel, losses: Mapping[str, float], step: int) -> Run
     """
     refuse_non_finite_weights(model, step)
     if bad_losses := [name for name, value in losses.items() if not math.isfinite(value)]:
-        error = _non_finite_error(", ".join(bad_losses), step)
-        if step == 0 and model.world.axes["pipeline"] > 1:
-            hint = "In a pipeline, clone a module's output for the next module if it is also used later."
-            error.args = (f"{error} {hint}",)
-        return error
+        return _non_finite_error(", ".join(bad_losses), step)
     bad_gradients = _non_finite_names(model, model.gradients())
     return _non_finite_error(f"gradient of {bad_gradients}" if bad_gradients else "gradient norm", step)
 
