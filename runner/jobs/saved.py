@@ -24,6 +24,7 @@ from runner.jobs.context import Context
 from runner.jobs.coupling import settle_couplings
 from runner.jobs.outputs import write_outputs
 from runner.jobs.recipes import prepare_recipe
+from runner.jobs.split_check import check_split_model
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import Workload, build_workload
 from runner.parallel.model import ShardedModel
@@ -60,6 +61,8 @@ def _restored(
             )
         workload.members[""].task.adopt(module, statistics if purpose == "scoring" else None)
     model = models.shard_module(context, module, deferred, saved.weights)
+    if workload.has_training:
+        check_split_model(context, workload, model, recipe, is_first_start=False, will_train=False)
     loader = workload.loader(context)
     if not loader.data_with(split):
         raise InputError(f"The run has no {split} split. Give one with data.{split}=PATH.")

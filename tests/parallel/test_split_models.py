@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,14 @@ import torch
 from torch import nn
 
 import runner
+from runner.config.check import check_config
 from runner.jobs import split_check
 from runner.parallel.activations import watch
 from runner.parallel.shards import local
 from runner.parallel.streaming import StreamedWeights
 from tests.engine.test_own_parts import Regression
 from tests.support.assembled import Assembled, Clouds, Reverse, assembled
+from tests.support.ranks import run_jobs
 from tests.support.runs import assert_same_result, last_checkpoint, summary, weights
 from tests.support.survivors import train_each
 
@@ -232,6 +235,16 @@ def test_a_run_that_resumes_in_another_layout_is_checked(runs):
     root, errors = runs
     assert "must be marked 'between'" in errors["moved"]["message"]
     assert last_checkpoint(root / "moved").content["state"]["cursor"]["step"] == 1
+
+
+def test_a_run_that_is_evaluated_in_another_layout_is_checked(tmp_path):
+    scores = runner.run(config(tmp_path, "alone", ["unsummed"]))["val"]
+    job = {"name": "evaluate", "started_at": time.time()}
+    job["arguments"] = {"source": str(tmp_path), "weights": "last", "split": "val"}
+    configs = [config(tmp_path, "alone", ["unsummed"], **layout) for layout in (PIPELINE, CONTEXT)]
+    right, wrong = run_jobs([job | {"config": check_config(each).as_dict()} for each in configs], 2)
+    assert right["loss"] == pytest.approx(scores["loss"], abs=1e-12)
+    assert wrong["exit_status"] == 2 and "must 'sum'" in wrong["message"]
 
 
 @pytest.mark.parametrize("name", CORRUPTED)
