@@ -116,6 +116,18 @@ def test_a_second_call_after_an_edit_must_choose_its_code(project):
         runner.run(config(project / "saved"), code="newest")
 
 
+def test_a_job_can_load_another_run_as_a_committee_does(project):
+    runner.run(config(project / "a"))
+    edit(project)
+    runner.run(config(project / "b"))
+    forget_modules()
+    with Code(code_copy.CodeCopy(project / "a").read()).in_use():
+        other = runner.load(project / "b", trust=True)
+        own = importlib.import_module("mine.net").Net()
+        assert torch.equal(other(X), expected(other, torch.sigmoid, 2))
+        assert torch.equal(own(X), expected(own, torch.relu, 2))
+
+
 def test_each_version_compiles_with_its_own_globals(project):
     edit(project, "mine/layers.py", "def ", "import torch\nGAIN = torch.tensor(1.0)\ndef ")
     edit(project, "mine/layers.py", "x.relu()", "GAIN * x.relu()")
