@@ -46,6 +46,9 @@ def is_grid(hydra_config: Any) -> bool:
 class SweepPlanner(Callback):
     """The Hydra callback that `conf/config.yaml` installs."""
 
+    _local_folder: Path | None = None
+    """The folder of a sweep whose jobs run in this process, one after the other."""
+
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         """Saves each job's config or, for a sweeper that chooses its jobs as it goes, that sweeper's seed."""
         folder = Path(config.hydra.sweep.dir).resolve()
@@ -63,10 +66,16 @@ class SweepPlanner(Callback):
             raise SystemExit(report(error)) from None
         is_local = config.hydra.launcher._target_.endswith("BasicLauncher")
         sweep = sweeps.open_sweep(folder, sys.argv[1:], is_planned=is_grid(config.hydra) and is_local)
+        self._local_folder = folder if is_local else None
         sampler = config.hydra.sweeper.get("sampler") or {}
         if isinstance(sampler, DictConfig) and "seed" in sampler and sampler.seed is None:
             with read_write(sampler):
                 sampler.seed = sweep.get("seed")
+
+    def on_job_end(self, config: DictConfig, *_: Any, **__: Any) -> None:
+        """Stops a sweep whose folder is gone, before Hydra creates the next job's folder at the old path."""
+        if self._local_folder:
+            sweeps.stop_if_moved(self._local_folder)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         """Gives the result of a search its true sign."""

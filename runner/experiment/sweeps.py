@@ -59,6 +59,13 @@ def open_sweep(folder: Path, arguments: Sequence[str], is_planned: bool) -> dict
     return sweep
 
 
+def stop_if_moved(folder: Path) -> None:
+    """Ends the command if the sweep has left `folder`, where its next job would begin a second sweep."""
+    if not (folder / SWEEP_FILE).exists():
+        problem = f"{folder} was renamed or removed, so the sweep has stopped."
+        raise SystemExit(report(InputError(f"{problem} If you have the folder elsewhere, resume it there.")))
+
+
 def with_run_dir(config: dict[str, Any], job: StoredRun) -> dict[str, Any]:
     """Returns a job's composed config with the job's own folder as `run_dir`."""
     if config.get("run_dir") is not None:
@@ -187,6 +194,7 @@ def finish(folder: Path, launcher: Launcher, adjust: Adjust, choice: Choice) -> 
     failures = []
     queue = [(job, 0) for job in runs_in(folder)]
     for job, seconds_to_wait in queue:
+        stop_if_moved(folder)
         lock_file = folder / f".turn_{fingerprint(str(job.path.relative_to(folder)))}"
         try:
             with FileLock(lock_file, seconds_to_wait):

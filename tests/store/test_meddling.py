@@ -14,7 +14,7 @@ from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from tests.store.test_changes import fields, netcdf, systems, zarr
 from tests.support.meddling import flip_a_bit, meddling, shards
 from tests.support.parts import own
-from tests.support.runs import assert_same_bits, cli, compose, summary, train, train_all
+from tests.support.runs import QUIET, TINY_DARCY, assert_same_bits, cli, compose, summary, train, train_all
 
 
 def launch(config, processes):
@@ -87,6 +87,15 @@ def test_a_run_follows_its_renamed_folder(tmp_path, how, processes):
         return {path.relative_to(run) for path in run.rglob("*") if path.parent.name != "tensorboard"}
 
     assert entries(renamed) == entries(tmp_path / "unbroken")
+
+
+def test_a_sweep_stops_when_its_folder_is_renamed(tmp_path):
+    keys = [*TINY_DARCY, *QUIET, *meddling(tmp_path / "sweep/0", tmp_path / "sweep", "rename")]
+    done = cli("-m", *keys, "seed=1,2", "hydra.sweep.dir=sweep", cwd=tmp_path, status=2)
+    assert "so the sweep has stopped" in done.stderr
+    cli("resume", "elsewhere/renamed", cwd=tmp_path)
+    assert [summary(tmp_path / "elsewhere/renamed" / job)["status"] for job in "01"] == ["finished"] * 2
+    assert not (tmp_path / "sweep").exists()
 
 
 @pytest.mark.parametrize("processes", [1, 2])
