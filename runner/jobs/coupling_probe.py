@@ -38,7 +38,7 @@ from runner.parallel.world import World, raised_by_all
 log = logging.getLogger(__name__)
 
 _GROUP_SIZE = 4
-_NUM_GROUPS = 3
+_NUM_SAMPLES = 12
 _COLLATE_TRIES = 8
 """How often a collate function is called to see whether it mixes, which it may do only now and then."""
 
@@ -54,9 +54,12 @@ class CouplingProbe:
             workload.loader(context), rank=0, workers=0, pin_memory=False, few_shapes=False
         )
         self._split = next(iter(data.splits))
-        batch_size = _GROUP_SIZE if self._training.batch_tokens else self._training.batch_size
-        size = min(data.batch_size or batch_size, _GROUP_SIZE)
-        ids = few_ids(data.splits[self._split].source, size * _NUM_GROUPS)
+        training = self._training
+        batch_size = data.batch_size or (_GROUP_SIZE if training.batch_tokens else training.batch_size)
+        # Without gradients, twice the samples of a training pass should fit into memory.
+        in_a_pass = training.micro_batch_size or math.ceil(batch_size / context.world.axes["data"])
+        size = min(batch_size, 2 * in_a_pass, _GROUP_SIZE)
+        ids = few_ids(data.splits[self._split].source, _NUM_SAMPLES)
         self._groups = [ids[start : start + size] for start in range(0, len(ids), size)]
 
     def coupling(self) -> Coupling:
@@ -73,7 +76,9 @@ class CouplingProbe:
         except Exception as error:
             # The task may need gradients or training mode. If this is a fault, the first update will show it.
             log.debug("The loss cannot be tested in evaluation mode: %r", error)
-            return Coupling()
+            is_plain = isinstance(self._task, Supervised) and self._training.weighting == "sample"
+            # The whole batch is right for any loss.
+            return Coupling(loss="batch" if is_plain and not isinstance(error, InputError) else "each")
         self._refuse_mixed_validation()
         if base.is_indivisible or not self._agree(
             wholes[0], self._mean_losses(base, self._groups[0], None, 1)

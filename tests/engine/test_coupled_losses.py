@@ -106,6 +106,20 @@ def test_a_coupled_run_resumes_and_evaluates_as_it_began(tmp_path):
         runner.run(classifier(tmp_path / "cut", "training.coupling=none", "resume.extend_to=7", **case))
 
 
+class OnlyTraining(Classifier):
+    def forward(self, x):
+        assert self.training
+        return super().forward(x)
+
+
+def test_a_loss_that_cannot_be_tested_gets_the_whole_batch(tmp_path):
+    runner.run(classifier(tmp_path / "tested", **CASES["contrastive"]))
+    untested = classifier(tmp_path / "untested", model=local("OnlyTraining"), **CASES["contrastive"])
+    del untested["data"]["val"]
+    runner.run(untested)
+    torch.testing.assert_close(weights(tmp_path / "untested"), weights(tmp_path / "tested"), atol=0, rtol=0)
+
+
 class Counting(nn.CrossEntropyLoss):
     calls = 0
 

@@ -54,7 +54,8 @@ class Clip(Classifier):
 
 
 def contrastive(output, target, reduction="mean"):
-    return functional.cross_entropy(output @ target.T, torch.arange(len(output)), reduction=reduction)
+    own = torch.arange(len(output), device=output.device)
+    return functional.cross_entropy(output @ target.T, own, reduction=reduction)
 
 
 def clip_loss(output, target):
