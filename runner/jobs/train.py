@@ -188,7 +188,8 @@ def _check_data(
     if changed := [name for name in before | fingerprints if before.get(name) != fingerprints.get(name)]:
         raise InputError(
             f"The data has changed since {context.directory.path} started: {', '.join(changed)}. "
-            "Point the data keys at the original files, or use another run_dir."
+            "Point the data keys at the original files, as `resume` does with the run's own keys, or use "
+            "another run_dir."
         )
     return fingerprints
 

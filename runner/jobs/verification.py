@@ -1,7 +1,7 @@
 """Checks that a saved model, loaded as a user would load it, computes what the live one does."""
 
-import logging
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,6 @@ from runner.parallel.model import ShardedModel
 from runner.parallel.world import World, raised_by_all
 from runner.store.model_file import SavedModel, load_weights, read_model
 
-log = logging.getLogger(__name__)
-
 MAX_WHOLE_BYTES = 1 << 30
 """The size of the largest model of which rank 0 builds a second, whole copy."""
 
@@ -41,7 +39,7 @@ Results = dict[str, list[Tensor]]
 def refuse_unloadable(context: Context, model: ShardedModel, loader: Loader, header: SavedModel) -> None:
     """Refuses a new model that its recipe and weights do not rebuild. All ranks must call it."""
     training = context.settings.training
-    live = _live_results(model, loader, training)
+    live = _results(model, loader, training)
     if not live or not _can_be_built_whole(model, loader, training, live):
         return
 
@@ -58,7 +56,7 @@ def verify_model_file(context: Context, model: ShardedModel, loader: Loader, pat
     If no second copy fits beside the live model, the file is loaded into that, in the run's layout.
     """
     training, channel = context.settings.training, context.world.no_timeout
-    if not (live := _live_results(model, loader, training)):
+    if not (live := _results(model, loader, training)):
         return
     if _can_be_built_whole(model, loader, training, live):
         problem = channel.on_main(lambda: _difference_of_whole(context, loader, read_model(path), live))
@@ -95,27 +93,17 @@ def _difference_of_whole(context: Context, loader: Loader, saved: SavedModel, li
     return _difference(_results(whole, loader, alone), live, training)
 
 
-def _live_results(model: ShardedModel, loader: Loader, training: Training) -> Results:
-    """Returns the live model's results. They are empty if a task without validation data cannot validate."""
-    try:
-        return _results(model, loader, training)
-    except Exception as error:
-        if loader.data_with("val"):
-            raise
-        log.info("The model file is not checked, as the task cannot evaluate its training data: %r", error)
-        return {}
-
-
 def _results(model: ShardedModel, loader: Loader, training: Training, seed: int = 0) -> Results:
     """Validates the same few samples on each rank, and returns the output of the model's first call.
 
     Equal outputs give equal metrics, and unlike an accuracy they do not jump with a rounding error. The
-    task's sums stand in for an output that holds no tensors.
+    task's sums stand in for an output that holds no tensors. Without validation data it takes training
+    samples, and the result is empty if the task cannot evaluate those.
     """
     alone = replace(loader, splitter=BatchSplitter(), rank=0, workers=0)
     split = "val" if loader.data_with("val") else "train"
     results = {}
-    with probing(model, training):
+    with probing(model, training), nullcontext() if split == "val" else suppress(Exception):
         for data in loader.data_with(split):
             ids = few_ids(data.splits[split].source, min(training.micro_batch_size or 2, 2))
             (micro_batch,) = next(alone.evaluation_batches(data, split, ids)).micro_batches
@@ -138,7 +126,7 @@ def _real_tensors(value: Any) -> list[Tensor]:
 def _difference(loaded: Results, live: Results, training: Training) -> str | None:
     """Describes the first difference between two results that rounding does not explain, if there is one."""
     for name, tensors in live.items():
-        if [each.shape for each in tensors] != [each.shape for each in loaded[name]]:
+        if [each.shape for each in tensors] != [each.shape for each in loaded.get(name, [])]:
             return f"its output for data.{name} has other shapes"
         for pair in zip(tensors, loaded[name], strict=True):
             ours, theirs = (each.to(torch.complex128).nan_to_num(0, 0, 0) for each in pair)

@@ -24,7 +24,8 @@ def test_coupled_losses_and_metrics_equal_the_cpus(tmp_path):
     halves = [config(name, "half", *split, "training.precision=fp16") for name in names]
     train_all([*(config(name, "device", *split) for name in names), *halves], num_ranks())
     for name in names:
-        expected = runner.run(config(name, "cpu"))["objective"]
+        runner.run(config(name, "cpu"))
+        expected = runner.run(config(name, "single", "training.precision=fp32"))["objective"]
         assert_same_result(tmp_path / name / "device", tmp_path / name / "cpu", 1e-7)
         if not (half := summary(tmp_path / name / "half"))["skipped_steps"]:
             assert half["objective"] == pytest.approx(expected, rel=0.02)
