@@ -160,11 +160,11 @@ def experiment_values(config: Mapping[str, Any]) -> dict[str, Any]:
         for key, value, rules in flatten(config, Settings)
         if not (rules and rules.machine)
     }
-    # Two machine keys affect the result once validation stops the run early, or chooses its best models.
+    # These machine keys affect the result once validation stops the run early, or chooses its best models.
     if keys.get("best.patience") is not None:
         keys["validation.every_steps"] = config["validation"]["every_steps"]
     if keys.get("best.patience") is not None or keys.get("best.keep"):
-        keys["validation.max_samples"] = config["validation"]["max_samples"]
+        keys |= {f"validation.{key}": config["validation"][key] for key in ("max_samples", "limit")}
     return keys
 
 

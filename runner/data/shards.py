@@ -15,9 +15,9 @@ from runner.base.paths import find_paths, in_order
 from runner.base.stamps import cached_for_files
 from runner.config.options import OptionError
 from runner.contracts import Source
-from runner.data.loader import seed_host_generators
 from runner.data.options import ShardsOptions
 from runner.data.plan import ShardOrder
+from runner.parallel.host_generators import seed_host_generators
 
 _FEW_SHARDS = 4
 _FINGERPRINT_BYTES = 16 << 30

@@ -14,8 +14,8 @@ import torch
 from runner.base.errors import InputError
 from runner.base.heartbeat import beat
 from runner.contracts import Arrays, Source, Statistic
-from runner.data.loader import read_seeded
 from runner.data.plan import count_within
+from runner.data.seeding import read_seeded
 from runner.parallel.world import Channel
 
 _CHUNK_SAMPLES = 64

@@ -13,8 +13,8 @@ from torch import Tensor
 from runner.base.errors import InputError
 from runner.base.seeds import derive_key
 from runner.contracts import MicroBatch, Progress, Task
-from runner.data.loader import seed_host_generators
 from runner.parallel.devices import seed_generators
+from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.world import World
 
 

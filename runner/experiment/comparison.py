@@ -37,8 +37,8 @@ class Comparison:
             values = [name, *(self._configs[name].get(key) for key in self._keys)]
             values += [summary.get("status", "planned"), summary.get("step", 0)]
             # A run with early stopping stands for its best model.
-            scores = summary.get("status") == "finished" and summary.get("best_val")
-            values += [(scores or summary.get("val", {})).get(metric) for metric in metrics]
+            scores = summary.get("best_val") or summary.get("val", {})
+            values += [scores.get(metric) for metric in metrics]
             rows.append([_cell(value) for value in (*values, summary.get("seconds_per_step"))])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

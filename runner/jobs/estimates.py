@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from runner.contracts import Draw
-from runner.data.loader import read_seeded
+from runner.data.seeding import read_seeded
 from runner.engine.cost import Cost, measure_cost
 from runner.jobs.context import Context
 from runner.jobs.workload import Workload

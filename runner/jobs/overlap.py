@@ -22,8 +22,8 @@ from runner.base.heartbeat import beat
 from runner.base.seeds import derive_key
 from runner.contracts import Source
 from runner.data.dataset_source import DatasetSource
-from runner.data.loader import fixed_subset, read_seeded
-from runner.data.seeding import generators_in
+from runner.data.loader import fixed_subset
+from runner.data.seeding import generators_in, read_seeded
 from runner.data.shards import Shards
 from runner.data.task_data import TaskData
 from runner.engine.timeline import Timeline

@@ -14,7 +14,6 @@ from runner.config.options import OptionError
 from runner.config.recipes import arguments_of, build, locate
 from runner.config.settings import Settings
 from runner.contracts import ElementwiseOptimizer, Progress, Task, UpdateRule
-from runner.data.loader import seed_host_generators
 from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.gradient_rule import GradientRule
 from runner.engine.kalman_rule import KalmanRule
@@ -28,6 +27,7 @@ from runner.optim.schedules import OneCycle, Schedule
 from runner.optim.torch_schedule import TorchSchedule
 from runner.optim.trial import OptimizerTrial
 from runner.parallel.devices import seed_generators
+from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.optimizer_shards import optimizer_shard
 

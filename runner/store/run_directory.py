@@ -52,6 +52,7 @@ class RunDirectory(StoredRun):
             summary.pop("error", None)
         if summary["status"] != "finished":
             summary.pop("test", None)
+            summary.pop("best_val", None)
         write_json(self.summary_file, summary)
         return self.summary
 

@@ -152,7 +152,7 @@ def test_twenty_four_kills_change_no_bit(tmp_path):
     runner.run(config("unbroken"))
     folder, generator, kills_in_saves = tmp_path / "run", random.Random(0), 0
     for _ in range(24):
-        killed = processes.start(run_until_killed, config("run"), generator.randrange(100))
+        killed = processes.start(run_until_killed, config("run"), generator.randrange(180))
         assert processes.exit_codes([killed]) == [-signal.SIGKILL]
         kills_in_saves += any(folder.glob("checkpoints/.draft_*"))
     assert kills_in_saves

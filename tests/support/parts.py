@@ -223,9 +223,13 @@ class Unreadable(Points):
 def run_until_killed(config, num_operations):
     """Kills this process after so many operations on the run's files, however fast the machine is."""
     count = itertools.count()
+    # A run writes through its open folder, so that it can follow a rename.
+    names = config["run_dir"], f"/proc/{os.getpid()}/fd/"
 
     def audit(event, arguments):
-        is_on_run = event.startswith(("open", "os.", "shutil.")) and config["run_dir"] in str(arguments[:1])
+        is_on_run = event.startswith(("open", "os.", "shutil.")) and any(
+            name in str(arguments[:1]) for name in names
+        )
         if is_on_run and next(count) == num_operations:
             os.kill(os.getpid(), signal.SIGKILL)
 

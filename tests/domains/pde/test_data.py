@@ -120,8 +120,8 @@ def test_ambiguous_shapes_are_refused_until_the_axes_are_given(tmp_path):
     ],
 )
 def test_held_out_samples_that_are_trained_on_warn(tmp_path, files, sizes, warning):
-    for name in "ab":
-        np.savez(tmp_path / f"{name}.npz", x=X, y=Y)
+    for shift, name in enumerate("ab"):
+        np.savez(tmp_path / f"{name}.npz", x=X + shift, y=Y + shift)
     (tmp_path / "link.npz").symlink_to(tmp_path / "a.npz")
     keys = [f"data.{key}={[f'{tmp_path}/{name}.npz' for name in names]}" for key, names in files.items()]
     keys += [f"data.{key}={size}" for key, size in sizes.items()]
