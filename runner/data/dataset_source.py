@@ -98,6 +98,8 @@ def sample_bytes(sample: Any) -> bytes:
     for leaf in tree_leaves(sample):
         if isinstance(leaf, Tensor):
             leaf = leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray | np.generic | int | float | str):
+        if isinstance(leaf, np.ndarray) and leaf.dtype == object:  # Its own bytes are addresses.
+            parts.append(sample_bytes(leaf.tolist()))
+        elif isinstance(leaf, np.ndarray | np.generic | int | float | str):
             parts.append(np.asarray(leaf).tobytes())
     return b"".join(parts)

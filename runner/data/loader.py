@@ -17,7 +17,6 @@ from runner.data.seeding import read_seeded
 from runner.data.splitter import BatchSplitter
 from runner.data.task_data import TaskData
 from runner.data.workers import Workers
-from runner.parallel.host_generators import seed_host_generators  # noqa: F401
 from runner.parallel.transfer import pack
 
 LoadResult = list[tuple[Any, ...]] | RunError

@@ -1,18 +1,22 @@
 """Finds out how a user's loss function relates to the losses of single samples, by trying it."""
 
+import copy
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only, tree_map_with_path
 
 from runner.base.errors import InputError
 from runner.contracts.losses import LossCall, LossForm, batch_losses, ignored_class
 from runner.data.samples import count_labels, has_class_labels
+from runner.parallel.devices import seed_generators
+from runner.parallel.host_generators import restoring_host_generators, seed_host_generators
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +24,9 @@ _MIN_ROWS = 16
 _MAX_ROWS = 1024
 _MAX_VALUES = 1 << 20
 """The most numbers that the predictions of a made-up batch may hold."""
+_MARKS_OF_NO_LABEL = (-100, -1, 255)
+
+Fit = tuple[set[LossForm], bool]
 
 
 def shared_arguments(call: LossCall, smaller: LossCall) -> list[str]:
@@ -32,32 +39,55 @@ def shared_arguments(call: LossCall, smaller: LossCall) -> list[str]:
     ]
 
 
-def loss_form(call: LossCall, shared: Sequence[str]) -> LossForm:
+def loss_form(call: LossCall, shared: Sequence[str], batch_size: int) -> LossForm:
     """Compares the values and the gradients of a loss on the samples together with those apart.
 
-    A few real samples may hide a coupling: class weights cancel if all are of one class, and a triplet loss
-    needs repeated labels. So the loss is also tried on other pairings of the rows, and on other labels.
+    A few real samples may hide a coupling: class weights cancel if all are of one class, a triplet loss needs
+    repeated labels, and a mask needs missing ones. So the loss is also tried on other pairings of the rows,
+    on other labels, and on `batch_size` rows. Raises an `InputError` for a loss that changes as it is called.
     """
-    with warnings.catch_warnings(action="ignore"):  # They would be about batches that the run never has.
-        return _loss_form(_Trial(call, shared), call.loss, bool(shared))
+    # Warnings would be about batches that the run never has.
+    with warnings.catch_warnings(action="ignore"), restoring_host_generators():
+        before = _snapshot(call)
+        try:
+            form = _loss_form(_Trial(call, shared), bool(shared), batch_size)
+        except InputError:
+            return "each"  # `sample_losses` will explain what is wrong.
+        except Exception as error:
+            log.debug("The loss fails on a few samples: %r", error)
+            return "batch"
+        if not all(map(_agree, before, _snapshot(call))):
+            raise InputError(
+                "loss: it changes as it is called, and a resumed run would lose that state. Keep the state "
+                "in buffers of the model, or write a Task, whose loss_weights knows the step."
+            )
+    return form
 
 
-def _loss_form(trial: "_Trial", loss: Any, has_shared_arguments: bool) -> LossForm:
+def _snapshot(call: LossCall) -> list[Tensor]:
+    """Returns the loss's buffers and its value, or nothing if it fails."""
+    buffers = [each.double() + 0 for each in call.loss.buffers()] if isinstance(call.loss, nn.Module) else []
+    seed_host_generators(0)
+    for leaf in tree_leaves(call.prediction):
+        if isinstance(leaf, Tensor):
+            seed_generators(leaf.device, 0)
+    with suppress(Exception):
+        return [*buffers, call.loss(*copy.deepcopy((call.prediction, call.target)))]
+    return []
+
+
+def _loss_form(trial: "_Trial", has_shared_arguments: bool, batch_size: int) -> LossForm:
     if not trial.has_rows:
-        return "each"  # `sample_losses` explains what is wrong with such a batch.
+        return "batch" if trial.compares_other_rows() else "each"
     forms, has_gradient = trial.fitting_forms()
-    for variant in trial.variants():
+    for variant in trial.variants(batch_size) if forms else ():
         with suppress(Exception):  # A loss need not accept made-up labels.
-            fitting, varies = variant.fitting_forms()
+            fitting, varies = variant()
             forms, has_gradient = forms & fitting, has_gradient or varies
     if not has_gradient or not forms:
         return "each" if trial.only_broadcasts() else "batch"
-    if has_shared_arguments:
-        return "batch"
-    # Without padding, both means are the same. Only torch's losses are then known to average over labels.
-    is_torchs = getattr(loss, "func", loss).__module__.startswith("torch.")
     order: list[LossForm] = ["each", "mean", "sum", "label_mean"]
-    return "label_mean" if is_torchs and "label_mean" in forms else min(forms, key=order.index)
+    return "batch" if has_shared_arguments else min(forms, key=order.index)
 
 
 class _Trial:
@@ -73,6 +103,12 @@ class _Trial:
         leaves = tree_flatten_with_path((call.prediction, call.target))[0]
         sides = {path[0] for path, leaf in leaves if self._is_of_samples(path, leaf)}
         return call.rows > 1 and len(sides) == 2
+
+    def compares_other_rows(self) -> bool:
+        """Tells whether the loss gives one number for rows that are not samples, such as pairs of views."""
+        loss, prediction, target, _ = self._call
+        has_axis = any(isinstance(leaf, Tensor) and leaf.ndim for leaf in tree_leaves(prediction))
+        return has_axis and not loss(prediction, target).ndim
 
     def _is_of_samples(self, path: Any, leaf: Any) -> bool:
         is_long_enough = isinstance(leaf, Tensor) and leaf.shape[:1] == (self._call.rows,)
@@ -105,14 +141,21 @@ class _Trial:
             found = torch.autograd.grad(losses.mean(), list(copies.values()), materialize_grads=True)
         return losses.detach(), torch.cat([gradient.reshape(len(losses), -1) for gradient in found], 1)
 
-    def fitting_forms(self) -> tuple[set[LossForm], bool]:
-        """Returns the forms that explain the loss on these samples, and whether it has any gradient there."""
+    def fitting_forms(self, period: int | None = None) -> Fit:
+        """Returns the forms that explain the loss on these samples, and whether it has any gradient there.
+
+        `period` says after how many rows they repeat, which saves calls.
+        """
         call = self._call
         is_scalar = not call.loss(call.prediction, call.target).ndim
         losses, gradients = self._losses_and_gradients()
         has_gradient = bool(gradients.nan_to_num().any())
+        if not losses.isfinite().any():
+            raise FloatingPointError("The loss is not finite.")
+        period = period or call.rows
         try:
-            apart = [self._rows([row], [row])._losses_and_gradients() for row in range(call.rows)]
+            apart = [self._rows([row], [row])._losses_and_gradients() for row in range(period)]
+            apart = [apart[row % period] for row in range(call.rows)]
             each, each_gradient = (torch.cat(side) for side in zip(*apart, strict=True))
         except Exception as error:  # Many losses that compare samples cannot take a single one.
             log.debug("The loss fails on one sample: %r", error)
@@ -132,17 +175,21 @@ class _Trial:
             and _agree(gradients, (each_gradient * share[:, None]).where(share[:, None] > 0, 0))
         }, has_gradient
 
-    def variants(self) -> Iterator["_Trial"]:
-        """Yields trials with the same rows in other pairs, and with other labels."""
+    def variants(self, batch_size: int) -> Iterator[Callable[[], Fit]]:
+        """Yields `fitting_forms` for the same rows in other pairs, in a full batch, and with other labels."""
         rows, prediction, target = self._call.rows, self._call.prediction, self._call.target
         size = sum(leaf.numel() for leaf in tree_leaves(prediction) if isinstance(leaf, Tensor)) // rows
 
-        def repeated(wanted: int) -> _Trial:
+        def repeated(wanted: int, shift: int = 1) -> _Trial:
             numbers = range(max(min(wanted, _MAX_VALUES // max(size, 1)), 2))
-            return self._rows([n % rows for n in numbers], [(n + n // rows + 1) % rows for n in numbers])
+            return self._rows(
+                [n % rows for n in numbers], [(n + shift * (n // rows + 1)) % rows for n in numbers]
+            )
 
         mixed = repeated(_MIN_ROWS)
-        yield mixed
+        yield mixed.fitting_forms
+        if batch_size > _MIN_ROWS and size * batch_size <= _MAX_VALUES:
+            yield partial(repeated(batch_size, shift=0).fitting_forms, rows)
         if not isinstance(target, Tensor):
             return
         if has_class_labels(target):
@@ -153,11 +200,30 @@ class _Trial:
                 trial = repeated(min(max(classes, _MIN_ROWS), _MAX_ROWS))
                 real = trial._call.target
                 row = torch.arange(len(real), device=real.device).reshape(-1, *[1] * (real.ndim - 1))
-                yield trial._with_target((row % classes).where(real != ignored_class(self._call.loss), real))
-        elif ((target == 0) | (target == 1)).all():
+                labels = (row % classes).where(real != ignored_class(self._call.loss), real)
+                yield trial._with_target(labels).fitting_forms
+            for mark in dict.fromkeys((ignored_class(self._call.loss), *_MARKS_OF_NO_LABEL)):
+                yield partial(self._with_missing_labels, mark)
+        elif target.is_floating_point():
+            yield partial(self._with_missing_labels, torch.nan)
+        if not has_class_labels(target) and ((target == 0) | (target == 1)).all():
             flipped = mixed._call.target.clone()
             flipped[::3] = flipped[::3] == 0
-            yield mixed._with_target(flipped)
+            yield mixed._with_target(flipped).fitting_forms
+
+    def _with_missing_labels(self, mark: float) -> Fit:
+        """Returns the `fitting_forms` with `mark` in place of half the first sample's labels.
+
+        It runs on the CPU, where a loss that does not know the mark raises an ordinary error.
+        """
+        loss, *arguments, count = self._call
+        prediction, target = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True).contiguous(), arguments)
+        target.view(len(target), -1)[0, ::2] = mark
+        loss = copy.deepcopy(loss).cpu() if isinstance(loss, nn.Module) else loss
+        call = LossCall(loss, prediction, target, count)
+        if not batch_losses(call).isfinite().all():
+            raise FloatingPointError("The loss does not know this mark.")
+        return _Trial(call, self._shared).fitting_forms()
 
     def only_broadcasts(self) -> bool:
         """Tells whether the samples meet only because an output (B, 1) is broadcast against a target (B,).
@@ -169,7 +235,7 @@ class _Trial:
             return False
         if prediction.shape == target.shape or prediction.squeeze().shape != target.squeeze().shape:
             return False
-        with suppress(RuntimeError, ValueError, IndexError, InputError):
+        with suppress(Exception):
             return bool(self._with_target(target.reshape(prediction.shape)).fitting_forms()[0])
         return False
 

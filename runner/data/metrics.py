@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from runner.base.errors import InputError
 from runner.config.options import OptionError
@@ -121,7 +122,8 @@ def _is_stateful(metric: Any) -> bool:
 def _call(name: str, function: Any, *arguments: Any) -> Any:
     """Calls a part of the metric `name`, and turns its complaint about the arguments into an `InputError`."""
     try:
-        return function(*arguments)
+        # A metric that works in place must not change what the next one gets.
+        return function(*tree_map_only(Tensor, Tensor.clone, arguments))
     except (ValueError, TypeError, AttributeError, RuntimeError) as error:
         cure = "It gets (output, target); data.output picks one entry of the model's output."
         raise InputError(f"metrics.{name}: {type(error).__name__}: {error}\n{cure}") from error

@@ -57,17 +57,20 @@ def _list_to_tensor(value: Any) -> Any:
 
 
 def cut_samples(batch: Batch, positions: list[int], num_samples: int) -> Batch:
-    """Keeps the rows at `positions` of each tensor, and list of texts, that has a row for each sample."""
+    """Keeps the rows at `positions` of each tensor, and each plain list, that has a row for each sample."""
 
-    def is_texts(value: Any) -> bool:
-        return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    def is_plain_list(value: Any) -> bool:
+        # torch collates texts into a tuple, whereas a tuple of numbers is more likely a shape.
+        kinds = str | int | float if isinstance(value, list) else str
+        return isinstance(value, list | tuple) and all(isinstance(item, kinds) for item in value)
 
     def cut(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value[positions] if value.shape[:1] == (num_samples,) else value
-        return [value[each] for each in positions] if is_texts(value) and len(value) == num_samples else value
+        has_rows = is_plain_list(value) and len(value) == num_samples
+        return [value[each] for each in positions] if has_rows else value
 
-    return tree_map(cut, batch, is_leaf=is_texts)
+    return tree_map(cut, batch, is_leaf=is_plain_list)
 
 
 def picked_output(output: Any, entry: str | int | None) -> Any:

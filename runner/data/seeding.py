@@ -75,6 +75,8 @@ def _neighbours(value: Any) -> list[Any]:
     if isinstance(value, FunctionType):
         names = _names_in(value.__code__) if _is_the_users(value) else []
         used = [value.__globals__[name] for name in names if name in value.__globals__]
+        for module in [each for each in used if isinstance(each, ModuleType) and _is_the_users(each)]:
+            used += [vars(module)[name] for name in names if name in vars(module)]
         return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, *used]
     if isinstance(value, type):
         return [*vars(value).values(), *value.__bases__] if _is_the_users(value) else []
@@ -85,9 +87,9 @@ def _neighbours(value: Any) -> list[Any]:
     return [] if is_module_namespace or isinstance(value, set | frozenset) else gc.get_referents(value)
 
 
-def _is_the_users(definition: FunctionType | type) -> bool:
+def _is_the_users(definition: FunctionType | type | ModuleType) -> bool:
     """Tells the user's code from a library's, whose generators may serve other purposes too."""
-    module = str(definition.__module__)
+    module = definition.__name__ if isinstance(definition, ModuleType) else str(definition.__module__)
     return module == "__main__" or not (
         module.partition(".")[0] in sys.stdlib_module_names or is_library(module)
     )

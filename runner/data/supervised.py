@@ -27,7 +27,8 @@ class Supervised(Task):
     def __init__(self, loss: Any, sources: Mapping[str, DatasetsOptions]) -> None:
         self._loss = loss
         self._sources = sources
-        self._auxiliary = list(dict.fromkeys(name for s in sources.values() for name in s.auxiliary_losses))
+        self.auxiliary = list(dict.fromkeys(name for s in sources.values() for name in s.auxiliary_losses))
+        """The names of the model's further losses."""
 
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
         """Returns the `inputs`, the `target`, and the samples' `weights` in the main and other losses."""
@@ -54,11 +55,11 @@ class Supervised(Task):
 
     def counts(self, batch: Batch) -> dict[str, float]:
         main, other = (float(batch["weights"][name].sum()) for name in ("main", "other"))
-        return {"main": main} | dict.fromkeys(self._auxiliary, other)
+        return {"main": main} | dict.fromkeys(self.auxiliary, other)
 
     def loss_weights(self, progress: Progress) -> dict[str, float]:
         weights = self._sources[progress.source].auxiliary_losses
-        return {"main": 1.0} | {name: weights.get(name, 0.0) for name in self._auxiliary}
+        return {"main": 1.0} | {name: weights.get(name, 0.0) for name in self.auxiliary}
 
     def inputs(self, batch: Batch) -> Any:
         return tuple(batch["inputs"]) if isinstance(batch["inputs"], tuple | list) else batch["inputs"]
@@ -104,7 +105,7 @@ class Supervised(Task):
         return self._split_output(output, batch)[0], batch["target"]
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
-        if self._auxiliary:
+        if self.auxiliary:
             raise InputError("optimizer=lkf cannot follow data.auxiliary_losses. Use another optimizer.")
         prediction, _ = self._split_output(self.call(model, batch), batch)
         target = batch["target"]
@@ -118,11 +119,11 @@ class Supervised(Task):
 
     def _split_output(self, output: Any, batch: Batch) -> tuple[Any, Mapping[str, Tensor]]:
         """Separates the model's output into the prediction and the auxiliary losses of each sample."""
-        if not self._auxiliary:
+        if not self.auxiliary:
             return picked_output(output, batch["output"]), {}
         losses = output[1] if isinstance(output, tuple) and isinstance(output[-1], Mapping) else {}
         shapes = {name: tuple(values.shape) for name, values in losses.items()}
-        expected = dict.fromkeys(self._auxiliary, (len(batch["weights"]["main"]),))
+        expected = dict.fromkeys(self.auxiliary, (len(batch["weights"]["main"]),))
         if shapes != expected:
             raise InputError(
                 f"data.auxiliary_losses needs the model to return (output, {expected}), not {shapes}."

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from runner.base.errors import InputError
 from runner.base.followed import present
 from runner.config.settings import Best
 from runner.engine.goal import Goal
 from runner.engine.state import RunState
 from runner.parallel.model import ShardedModel
+from runner.parallel.world import raised_by_all
 from runner.store.model_file import SavedModel
 from runner.store.run_directory import RunDirectory
 
@@ -54,6 +56,13 @@ class BestModels:
         if kind == "best":
             is_new_best = ranking[:1] == [entry]
             state.validations_since_best = 0 if is_new_best else state.validations_since_best + 1
+            if not ranking and self.is_out_of_patience(state):
+                message = (
+                    f"The objective {', '.join(self.goal.names)} was not finite in any validation, so "
+                    "best.patience has no best model. A loss that compares samples may need more of them "
+                    "than the last validation batch has. Change the batch size, or best.score."
+                )
+                raise raised_by_all(InputError(message))
         if self.options.num_kept and entry in ranking:
             path = self.directory.best_file(kind, state.step)
             self.model.call_with_full_weights(

@@ -7,6 +7,7 @@ because both passes have the same seeds.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, count
 from typing import Any, NamedTuple, TypeVar
 
@@ -146,7 +147,7 @@ class _WholeBatch:
         ]
         columns = [tree_leaves((part.prediction, part.target)) for part in parts]
         sizes = [0 if is_dummy else part.rows for part, is_dummy in zip(parts, self._is_dummy, strict=True)]
-        starts, total = self._places(sizes, {_form(leaves, is_shared) for leaves in columns})
+        starts, total = self._places(sizes, set(map(partial(_form, is_shared), parts)))
         joined = [
             tensors[0] if shared else self._join(tensors, starts, sizes, total)
             for shared, tensors in zip(is_shared, zip(*columns, strict=True), strict=True)
@@ -164,11 +165,12 @@ class _WholeBatch:
             gradients = {leaf: each for leaf, each in zip(variables, found, strict=True) if each is not None}
         return _Solution(losses.detach(), gradients, is_shared, starts)
 
-    def _places(self, sizes: list[int], forms: set[str]) -> tuple[list[int], int]:
+    def _places(self, sizes: list[int], forms: set[str | None]) -> tuple[list[int], int]:
         """Returns the first row of each of this rank's micro-batches in the whole batch, and its length."""
         world = self._world
-        of_ranks = world.host.gather((world.rank_along("data"), sum(sizes), sorted(forms)))
-        if len({form for _, _, each in of_ranks for form in each}) > 1:
+        of_ranks = world.host.gather((world.rank_along("data"), sum(sizes), list(forms)))
+        forms = {form for _, _, each in of_ranks for form in each}
+        if len(forms) > 1 or None in forms:
             raise raised_by_all(InputError(_UNEVEN))
         rows = {rank: size for rank, size, _ in of_ranks}
         first = sum(size for rank, size in rows.items() if rank < world.rank_along("data"))
@@ -186,12 +188,15 @@ class _WholeBatch:
 
 
 _UNEVEN = (
-    "loss: it compares the samples of a batch, whose outputs or targets differ in shape between the "
-    "micro-batches or ranks. Pad all samples to one size, or train in one process without micro-batches."
+    "loss: it compares the samples of a batch, but the outputs or targets of the micro-batches and ranks "
+    "cannot be joined. Give them one row for each sample and pad them to one size, or train in one process "
+    "without micro-batches."
 )
 
 
-def _form(leaves: list[Any], is_shared: list[bool]) -> str:
-    """Describes what must be equal in all micro-batches for their arguments to be concatenated."""
-    shapes = [leaf.shape[1:] for leaf, shared in zip(leaves, is_shared, strict=False) if not shared]
-    return f"{len(leaves)} {shapes}"
+def _form(is_shared: list[bool], call: LossCall) -> str | None:
+    """Describes what all micro-batches must agree in to be joined. It is None if rows are not samples."""
+    leaves = tree_leaves((call.prediction, call.target))
+    shapes = [leaf.shape for leaf, shared in zip(leaves, is_shared, strict=False) if not shared]
+    has_rows = all(shape[:1] == (call.rows,) for shape in shapes)
+    return f"{len(leaves)} {[shape[1:] for shape in shapes]}" if has_rows else None

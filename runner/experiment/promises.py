@@ -23,8 +23,9 @@ TOLERANCE = 1e-8
 
 _VALIDATION_SAMPLES = 16
 _SPLIT_HINT = (
-    "Are the loss terms, counts and metrics sums over samples? The model must draw no random numbers outside "
-    "torch's dropout layers, and use no batch statistics outside its batch normalisation."
+    "Are the loss terms, counts and metrics sums over samples? For a loss that compares samples, give "
+    "training.coupling=batch. The model must draw no random numbers outside torch's dropout layers, and use "
+    "no batch statistics outside its batch normalisation."
 )
 _HINTS = {
     "micro": _SPLIT_HINT,
@@ -55,7 +56,7 @@ class Promises:
     """Trains variants of one experiment in `folder`, and compares them.
 
     The rows on resuming and loading use the experiment as it is. The others are about rounding errors, so
-    they use float64, a small batch, and neither dropout nor batch statistics.
+    they use float64, a batch that one process can hold, and neither dropout nor batch statistics.
     """
 
     def __init__(self, settings: Settings, launcher: Launcher, steps: int, folder: Path) -> None:
@@ -66,8 +67,9 @@ class Promises:
         if self._ranks == "auto":
             self._ranks = settings.usable_processes(count_devices(training.device))
         self._config = _shortened(settings, steps, folder)
-        # One sample more than the ranks divide gives them unequal parts.
-        batch_size = min(training.batch_size, 2 * max(int(self._ranks), 2) + 1)
+        # One process must hold the whole batch. One sample more than the ranks divide gives unequal parts.
+        in_a_pass = training.micro_batch_size or training.batch_size // int(self._ranks)
+        batch_size = min(training.batch_size, max(in_a_pass, 2 * max(int(self._ranks), 2) + 1))
         exact = {"precision": "fp64", "dropout": False, "batch_statistics": False, "batch_size": batch_size}
         exact |= {"compile": False, "compile_mode": "default", "rampup": Rampup().as_dict()}
         alone = (

@@ -43,15 +43,12 @@ def settle_couplings(
     """
     training, results = context.settings.training, {}
     for name, member in workload.members.items():
-        datasets = workload.data_of(name)
+        datasets, loss = workload.data_of(name), context.settings.each_task()[name].loss
         if stored is not None:
             coupling = Coupling(**stored.get(name, {}))
             _refuse_other_choice(training, coupling)
-        elif training.coupling != "none" and _is_custom(member.task, context.settings.each_task()[name].loss):
-            with probing(model, training):
-                found = [
-                    CouplingProbe(context, workload, model, member.task, data).coupling() for data in datasets
-                ]
+        elif training.coupling != "none" and _is_custom(member.task, loss):
+            found = [_tested(context, workload, model, member.task, loss, data) for data in datasets]
             # Ranks on other devices might round differently, but all must take the same way.
             coupling = Coupling(**context.world.host.broadcast(asdict(_merged(found))))
         else:
@@ -73,8 +70,24 @@ def _is_custom(task: Task, loss: Any) -> bool:
     return isinstance(task, Supervised | OwnLoss) or not all(name.startswith("runner.") for name in names)
 
 
+def _tested(
+    context: Context, workload: Workload, model: ShardedModel, task: Task, loss: Any, data: TaskData
+) -> Coupling:
+    """Tries a task on one data set in evaluation mode, and unless its loss is torch's, in training mode."""
+    training, loader = context.settings.training, workload.loader(context)
+    is_torchs = loss and loss["_target_"].startswith("torch.") and not getattr(task, "auxiliary", None)
+    modes = [False] if is_torchs or "train" not in data.splits else [False, True]
+    with probing(model, training):
+        found = [CouplingProbe(context, loader, model, task, data, mode).coupling() for mode in modes]
+    if known := [each for each in found if each]:
+        return _merged(known)
+    if isinstance(task, Supervised) and (training.weighting == "sample" or training.coupling == "batch"):
+        return Coupling(loss="batch")  # That is right for any loss.
+    return Coupling(is_indivisible=training.coupling == "batch")
+
+
 def _merged(found: Sequence[Coupling]) -> Coupling:
-    """Returns a coupling that is right for all sources of a mix."""
+    """Returns a coupling that is right for all that were `found`, such as those of a mix's sources."""
     forms = {each.loss for each in found}
     return Coupling(
         loss="batch" if "batch" in forms else forms.pop() if len(forms) == 1 else "each",
@@ -115,8 +128,9 @@ def _refuse_split(coupling: Coupling, data: TaskData, training: Training, world:
         message = (
             "The loss of a few samples together is not that of the same samples apart, so it would depend on "
             "the ranks and micro-batches. The model or the task compares samples, or does not give a mean "
-            f"over what is counted. {unsplit}. Or let the model return its outputs, and name the function "
-            "that compares them as `loss`. training.coupling=none accepts a loss that depends on the layout."
+            f"over what is counted. {unsplit}. Or let the model return outputs with one row for each "
+            "sample, and name the function that compares them as `loss`. training.coupling=none accepts a "
+            "loss that depends on the layout."
         )
         raise raised_by_all(InputError(message))
     if coupling.loss == "batch" and training.pipeline_parallel > 1:

@@ -1,37 +1,34 @@
 """Tries a task on a few samples together and apart, to find out how they depend on each other.
 
-It runs in evaluation mode, and changes nothing in the run.
+It runs without gradients, dropout and batch statistics, and changes nothing in the run.
 """
 
-import copy
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from runner.base.errors import InputError
 from runner.contracts import Batch, Draw, Task
 from runner.contracts.losses import Coupling, LossCall, intercepting_losses
-from runner.data.loader import RankBatch, Request
+from runner.data.collate_traits import CollateTraits, collate_traits
+from runner.data.loader import Loader, RankBatch, Request
 from runner.data.loss_forms import loss_form, shared_arguments
 from runner.data.own_loss import OwnLoss
 from runner.data.plan import Cursor
-from runner.data.seeding import read_seeded
 from runner.data.splitter import BatchSplitter
 from runner.data.supervised import Supervised
 from runner.data.task_data import TaskData
 from runner.engine.whole_batch import over_whole_batch
 from runner.jobs.context import Context
-from runner.jobs.probing import few_ids, rounding_tolerance
-from runner.jobs.workload import Workload
+from runner.jobs.probing import few_ids, restoring_state, rounding_tolerance
 from runner.parallel.devices import seed_generators
-from runner.parallel.host_generators import call_seeded, seed_host_generators
+from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World, raised_by_all
 
@@ -39,57 +36,81 @@ log = logging.getLogger(__name__)
 
 _GROUP_SIZE = 4
 _NUM_SAMPLES = 12
-_COLLATE_TRIES = 8
-"""How often a collate function is called to see whether it mixes, which it may do only now and then."""
+_STILL_LAYERS = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase, nn.MultiheadAttention)
 
 
 class CouplingProbe:
-    """Tries one task on a few samples of one data set. Every rank works on the same samples."""
+    """Tries one task on a few samples of one data set. Every rank works on the same samples.
+
+    It must be used within `probing`. With `in_training`, the model is called in training mode, in which it
+    may compute further terms.
+    """
 
     def __init__(
-        self, context: Context, workload: Workload, model: ShardedModel, task: Task, data: TaskData
+        self,
+        context: Context,
+        loader: Loader,
+        model: ShardedModel,
+        task: Task,
+        data: TaskData,
+        in_training: bool,
     ) -> None:
-        self._training, self._model, self._task, self._data = context.settings.training, model, task, data
-        self._loader = replace(
-            workload.loader(context), rank=0, workers=0, pin_memory=False, few_shapes=False
-        )
+        training = context.settings.training
+        self._training, self._model, self._task, self._data = training, model, task, data
+        self._loader = replace(loader, rank=0, workers=0, pin_memory=False, few_shapes=False)
         self._split = next(iter(data.splits))
-        training = self._training
-        batch_size = data.batch_size or (_GROUP_SIZE if training.batch_tokens else training.batch_size)
+        self._in_training = in_training
+        self._has_batch_statistics = False
+        self._batch_size = data.batch_size or (_NUM_SAMPLES if training.batch_tokens else training.batch_size)
         # Without gradients, twice the samples of a training pass should fit into memory.
-        in_a_pass = training.micro_batch_size or math.ceil(batch_size / context.world.axes["data"])
-        size = min(batch_size, 2 * in_a_pass, _GROUP_SIZE)
+        in_a_pass = training.micro_batch_size or math.ceil(self._batch_size / context.world.axes["data"])
         ids = few_ids(data.splits[self._split].source, _NUM_SAMPLES)
-        self._groups = [ids[start : start + size] for start in range(0, len(ids), size)]
+        self._size = size = min(self._batch_size, 2 * in_a_pass, _GROUP_SIZE, len(ids))
+        self._groups = [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
 
-    def coupling(self) -> Coupling:
-        """Returns the cheapest coupling with which the loss does not depend on how a batch is split."""
+    def coupling(self) -> Coupling | None:
+        """Returns the cheapest coupling with which the loss does not depend on how a batch is split.
+
+        It returns None if the model cannot be tried, for example because it needs gradients or more samples.
+        """
         self._task.sample_coupling = Coupling()
-        if len(self._groups[0]) < 2:
+        if self._size < 2:
             return Coupling()
         try:
             calls = [self._loss_calls(ids) for ids in (self._groups[0], self._groups[0][1:])]
-            base = self._coupling_of_loss(*calls)
+        except Exception as error:  # If this is a fault, the first update will show it.
+            log.debug("The model cannot be tried on a few samples: %r", error)
+            return None
+        base = self._coupling_of_loss(*calls)
+        try:
             wholes = [self._mean_losses(base, ids, None) for ids in self._groups]
-        except _ChangingLoss:
-            raise
         except Exception as error:
-            # The task may need gradients or training mode. If this is a fault, the first update will show it.
-            log.debug("The loss cannot be tested in evaluation mode: %r", error)
-            is_plain = isinstance(self._task, Supervised) and self._training.weighting == "sample"
-            # The whole batch is right for any loss.
-            return Coupling(loss="batch" if is_plain and not isinstance(error, InputError) else "each")
+            log.debug("The loss cannot be tried on a few samples: %r", error)
+            return base
         self._refuse_mixed_validation()
-        if base.is_indivisible or not self._agree(
-            wholes[0], self._mean_losses(base, self._groups[0], None, 1)
-        ):
-            return base  # A model that draws noise in evaluation mode gives nothing to compare.
-        collated_whole = replace(base, collate=True)
-        is_random = self._collation(self._split)[0]
-        for candidate in (collated_whole, base) if is_random else (base, collated_whole):
+        is_repeatable = self._agree(wholes[0], self._mean_losses(base, self._groups[0], None, seed=1))
+        # Noise leaves nothing to compare, and batch statistics are known to depend on the layout.
+        if base.is_indivisible or not is_repeatable or self._has_batch_statistics:
+            return base
+        collated_whole, traits = replace(base, collate=True), self._collate_traits(self._split)
+        for candidate in (collated_whole, base) if traits.is_random else (base, collated_whole):
             if self._can_be_split(candidate, wholes):
                 return candidate
-        return replace(base, is_indivisible=True)
+        # Random augmentation of a batch that cannot be cut is like dropout: other draws, but the same loss.
+        return replace(base, is_indivisible=traits.mixes or not traits.is_random)
+
+    def _call_model(self, *arguments: Any, **keywords: Any) -> Any:
+        if not self._in_training:
+            return self._model(*arguments, **keywords)
+        module = self._model.module
+        with restoring_state(module) as has_changed_buffers:
+            module.train()
+            for layer in module.modules():
+                if isinstance(layer, _STILL_LAYERS):
+                    layer.eval()
+            output = self._model(*arguments, **keywords)
+            self._has_batch_statistics |= any(self._model.world.host.max([has_changed_buffers()]))
+        return output
 
     def _batch(self, ids: list[int], micro_batch_size: int | None) -> RankBatch:
         cursor = Cursor(step=1) if self._split == "train" else None
@@ -107,7 +128,7 @@ class CouplingProbe:
 
         (micro_batch,) = self._batch(ids, None).micro_batches
         with intercepting_losses(record):
-            self._data.task.loss_sums(self._model, self._model.to_device(micro_batch.batch))
+            self._data.task.loss_sums(self._call_model, self._model.to_device(micro_batch.batch))
         return calls
 
     def _coupling_of_loss(self, calls: list[LossCall], of_fewer: list[LossCall]) -> Coupling:
@@ -117,15 +138,11 @@ class CouplingProbe:
             has_weights = isinstance(self._task, OwnLoss) and _has_class_weights(self._model.module)
             return Coupling(is_indivisible=is_forced or has_weights)
         call = calls[0]
-        if call.rows != len(self._groups[0]):  # The task shows the loss one sample at a time.
+        if call.rows != self._size:  # The task shows the loss one sample at a time.
             return Coupling(is_indivisible=is_forced)
         shared = tuple(shared_arguments(call, of_fewer[0]))
-        buffers = list(call.loss.buffers()) if isinstance(call.loss, nn.Module) else []
-        before = [buffer.clone() for buffer in buffers]
-        form = "batch" if is_forced else loss_form(call, shared)
-        if buffers and not all(map(torch.equal, before, call.loss.buffers())):  # type: ignore[attr-defined]
-            raise _ChangingLoss("loss: it changes its buffers, which are not saved. Move them to the model.")
-        if form != "batch":
+        form = loss_form(call, shared, self._batch_size)
+        if form != "batch" and not is_forced:
             return Coupling(loss=form if isinstance(self._task, Supervised) else "each")
         # A custom task may weigh the samples' losses unequally, which the gathered gradient would miss.
         is_built_in = type(self._task).__module__.startswith("runner.")
@@ -142,7 +159,7 @@ class CouplingProbe:
         def loss_sums(index: int, batch: Batch) -> dict[str, Tensor]:
             seed_host_generators(seed)
             seed_generators(model.world.device, seed)
-            return task.loss_sums(model, batch)
+            return task.loss_sums(self._call_model, batch)
 
         run = over_whole_batch(loss_sums, model, coupling, micro_batches, 0, World(device=model.world.device))
         sums, counts = defaultdict[str, float](float), defaultdict[str, float](float)
@@ -164,57 +181,38 @@ class CouplingProbe:
         return not self._model.world.host.max([not agrees])[0]
 
     def _can_be_split(self, coupling: Coupling, wholes: list[dict[str, float]]) -> bool:
-        """Tells whether micro-batches of one sample give the losses `wholes` of the undivided groups."""
+        """Tells whether the halves of each group give the losses `wholes` of the undivided groups."""
         try:
             return all(
-                self._agree(whole, self._mean_losses(coupling, ids, 1))
+                self._agree(whole, self._mean_losses(coupling, ids, (len(ids) + 1) // 2))
                 for ids, whole in zip(self._groups, wholes, strict=True)
             )
         except Exception as error:
             log.debug("A batch cannot be split with %s: %r", coupling, error)
             return False
 
-    def _collation(self, name: str) -> tuple[bool, bool]:
-        """Returns whether `collate` draws random numbers for a split, and whether it then mixes samples."""
-        split = self._data.splits[name]
-        ids = few_ids(split.source, _GROUP_SIZE + 1)
-        *samples, spare = read_seeded(split.source, ids, ids)
+    def _collate_traits(self, split: str) -> CollateTraits:
+        source = self._data.splits[split].source
+        ids = few_ids(source, _GROUP_SIZE + 1)
         draw = Draw(
             source=self._data.source_name,
-            training=name == "train",
+            training=split == "train",
             dtype=self._loader.dtype,
             update_key=0,
             sample_keys=ids[:-1],
         )
-
-        def others_rows(first: Any, seed: int) -> Iterator[Tensor]:
-            """Collates the samples with `first` in front, and returns the tensors without its row."""
-            seed_host_generators(seed)
-            batch = self._task.collate(copy.deepcopy([first, *samples[1:]]), draw)
-            leaves = (leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor))
-            return (leaf[1:] for leaf in leaves if leaf.shape[:1] == (len(samples),))
-
-        if len(samples) < 2 or not call_seeded(lambda: others_rows(samples[0], 0), 0)[1]:
-            return False, False
-        return True, any(
-            one.shape == other.shape and not torch.equal(one.nan_to_num(), other.nan_to_num())
-            for seed in range(_COLLATE_TRIES)
-            for one, other in zip(others_rows(samples[0], seed), others_rows(spare, seed), strict=True)
-        )
+        return collate_traits(self._task, source, ids, draw)
 
     def _refuse_mixed_validation(self) -> None:
         held_out = [name for name in self._data.splits if name != "train"]
-        if isinstance(self._task, Supervised | OwnLoss) and held_out and self._collation(held_out[0])[1]:
+        is_plain = isinstance(self._task, Supervised | OwnLoss)
+        if is_plain and held_out and self._collate_traits(held_out[0]).mixes:
             message = (
                 "data.val_collate: validation would use a collate function that mixes samples at random, as "
-                "mixup does. Name one that does not, such as torch.utils.data.default_collate with "
-                "_partial_: true."
+                "mixup does. Name one that does not, with _partial_: true. For samples of one shape, "
+                "torch.utils.data.default_collate will do."
             )
             raise raised_by_all(InputError(message))
-
-
-class _ChangingLoss(InputError):
-    """Says that a loss has a state of its own, which a resumed run would lose."""
 
 
 def _has_class_weights(module: nn.Module) -> bool:

@@ -1,10 +1,11 @@
 """What the tests of custom parts have in common: their samples, their mode and their tolerance."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
+from torch import nn
 
 from runner.base.seeds import derive_key
 from runner.config.training import Training
@@ -29,6 +30,25 @@ def probing(model: ShardedModel, training: Training) -> Iterator[None]:
     """
     with model.evaluating(), torch.compiler.set_stance("force_eager") if training.compile else nullcontext():
         yield
+
+
+@contextmanager
+def restoring_state(module: nn.Module) -> Iterator[Callable[[], bool]]:
+    """Undoes all changes to a module's mode, attributes and buffers within the context.
+
+    It yields a function that tells whether any buffer has changed so far.
+    """
+    attributes = [(vars(inner), dict(vars(inner))) for inner in module.modules()]
+    attributes += [(inner._buffers, dict(inner._buffers)) for inner in module.modules()]
+    buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
+    try:
+        yield lambda: not all(map(torch.equal, module.buffers(), (values for _, values in buffers)))
+    finally:
+        for current, before in attributes:
+            current.clear()
+            current.update(before)
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
 
 
 def rounding_tolerance(training: Training) -> float:

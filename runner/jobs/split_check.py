@@ -26,7 +26,7 @@ from runner.data.loader import Request
 from runner.data.plan import Cursor
 from runner.jobs import models
 from runner.jobs.context import Context
-from runner.jobs.probing import few_ids
+from runner.jobs.probing import few_ids, restoring_state
 from runner.jobs.workload import Workload
 from runner.parallel.devices import generator_states, seed_generators
 from runner.parallel.host_generators import seed_host_generators
@@ -178,21 +178,12 @@ def _plain_model(
 @contextmanager
 def _set_up_for(each: _Pass, module: nn.Module) -> Iterator[None]:
     """Sets the module's mode for one pass, and afterwards undoes changes to its buffers and attributes."""
-    attributes = [(vars(inner), dict(vars(inner))) for inner in module.modules()]
-    attributes += [(inner._buffers, dict(inner._buffers)) for inner in module.modules()]
-    buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
-    if not each.is_training:
-        module.eval()
     # In evaluation mode, cuDNN's recurrent layers have no backward pass.
-    try:
-        with torch.backends.cudnn.flags(enabled=False) if each.is_without_dropout else nullcontext():
-            yield
-    finally:
-        for current, before in attributes:
-            current.clear()
-            current.update(before)
-        for buffer, values in buffers:
-            buffer.data.copy_(values)
+    without_cudnn = torch.backends.cudnn.flags(enabled=False) if each.is_without_dropout else nullcontext()
+    with restoring_state(module), without_cudnn:
+        if not each.is_training:
+            module.eval()
+        yield
 
 
 def _real_tensors(tree: Any) -> list[Tensor]:

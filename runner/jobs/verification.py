@@ -1,7 +1,9 @@
 """Checks that a saved model, loaded as a user would load it, computes what the live one does."""
 
+import copy
+import logging
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,24 +14,27 @@ from torch.utils._pytree import tree_leaves
 
 from runner.base.errors import InputError, RunError
 from runner.config.training import Training
+from runner.contracts import Batch, Task
 from runner.contracts.losses import intercepting_losses
 from runner.data.loader import Loader
-from runner.data.splitter import BatchSplitter
 from runner.engine.evaluation import recording
 from runner.jobs.context import Context
-from runner.jobs.probing import few_ids, probing, rounding_tolerance
+from runner.jobs.probing import probing, rounding_tolerance
 from runner.parallel.devices import seed_generators
 from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World, raised_by_all
 from runner.store.model_file import SavedModel, load_weights, read_model
 
+log = logging.getLogger(__name__)
+
+_MAX_ENTRIES = 1 << 16
 MAX_WHOLE_BYTES = 1 << 30
 """The size of the largest model of which rank 0 builds a second, whole copy."""
 
 _CURE = (
     "Keep all that the model's output depends on in parameters and persistent buffers (register_buffer), "
-    "not in plain attributes."
+    "not in plain attributes. checkpoint.verify_model=false accepts the difference."
 )
 
 Results = dict[str, list[Tensor]]
@@ -38,16 +43,14 @@ Results = dict[str, list[Tensor]]
 
 def refuse_unloadable(context: Context, model: ShardedModel, loader: Loader, header: SavedModel) -> None:
     """Refuses a new model that its recipe and weights do not rebuild. All ranks must call it."""
-    training = context.settings.training
-    live = _results(model, loader, training)
-    if not live or not _can_be_built_whole(model, loader, training, live):
-        return
+    reference = _Reference(context, model, loader)
 
     def compare(weights: Mapping[str, Tensor]) -> None:
-        if problem := _difference_of_whole(context, loader, replace(header, weights=weights), live):
+        if problem := reference.difference_of_whole(replace(header, weights=weights)):
             raise InputError(f"model: loaded from its file it would be another model, as {problem}. {_CURE}")
 
-    model.call_with_full_weights(compare)
+    if reference.results and reference.allows_whole:
+        model.call_with_full_weights(compare)
 
 
 def verify_model_file(context: Context, model: ShardedModel, loader: Loader, path: Path) -> None:
@@ -55,15 +58,15 @@ def verify_model_file(context: Context, model: ShardedModel, loader: Loader, pat
 
     If no second copy fits beside the live model, the file is loaded into that, in the run's layout.
     """
-    training, channel = context.settings.training, context.world.no_timeout
-    if not (live := _results(model, loader, training)):
+    reference, channel = _Reference(context, model, loader), context.world.no_timeout
+    if not reference.results:
+        log.info("The model file is not checked, as the live model does not repeat its own output.")
         return
-    if _can_be_built_whole(model, loader, training, live):
-        problem = channel.on_main(lambda: _difference_of_whole(context, loader, read_model(path), live))
+    if reference.allows_whole:
+        problem = channel.on_main(lambda: reference.difference_of_whole(read_model(path)))
     else:
         load_in_place(context, model, path)
-        of_ranks = channel.gather(_difference(_results(model, loader, training), live, training))
-        problem = next(filter(None, of_ranks), None)
+        problem = next(filter(None, channel.gather(reference.difference(model))), None)
     if problem:
         message = f"{path} is not the model that was validated: {problem}. {_CURE} The checkpoints are kept."
         raise raised_by_all(RunError(message))
@@ -75,62 +78,77 @@ def load_in_place(context: Context, model: ShardedModel, path: Path) -> None:
         load_weights(model.parameters | model.buffers(), read_model(path).weights, model.meta_tensors)
 
 
-def _can_be_built_whole(model: ShardedModel, loader: Loader, training: Training, live: Results) -> bool:
-    """Tells whether a second, whole model fits on rank 0, and can be expected to give the `live` results."""
-    if sum(tensor.nbytes for tensor in model.meta_tensors.values()) > MAX_WHOLE_BYTES:
-        return False
-    if training.min_world_size == 1:
-        return True
-    # The ranks of a split model each draw their own noise, which one process cannot repeat.
-    draws_noise = bool(_difference(_results(model, loader, training, seed=1), live, training))
-    return not any(model.world.host.gather(draws_noise))
+class _Reference:
+    """The live model's outputs for the first micro-batch of each data set, which every rank evaluates.
 
-
-def _difference_of_whole(context: Context, loader: Loader, saved: SavedModel, live: Results) -> str | None:
-    training = context.settings.training
-    alone = Training(precision=training.precision, micro_batch_size=training.micro_batch_size)
-    whole = ShardedModel(saved.build(), World(device=context.world.device), alone)
-    return _difference(_results(whole, loader, alone), live, training)
-
-
-def _results(model: ShardedModel, loader: Loader, training: Training, seed: int = 0) -> Results:
-    """Validates the same few samples on each rank, and returns the output of the model's first call.
-
-    Equal outputs give equal metrics, and unlike an accuracy they do not jump with a rounding error. The
-    task's sums stand in for an output that holds no tensors. Without validation data it takes training
-    samples, and the result is empty if the task cannot evaluate those.
+    Equal outputs give equal metrics, and unlike an accuracy they do not jump with a rounding error. All ranks
+    must make it together.
     """
-    alone = replace(loader, splitter=BatchSplitter(), rank=0, workers=0)
-    split = "val" if loader.data_with("val") else "train"
-    results = {}
-    with probing(model, training), nullcontext() if split == "val" else suppress(Exception):
+
+    def __init__(self, context: Context, model: ShardedModel, loader: Loader) -> None:
+        self._training, self._device = context.settings.training, context.world.device
+        self._batches: list[tuple[str, Task, Batch]] = []
+        split = "val" if loader.data_with("val") else "train"
+        alone = replace(loader, rank=0, workers=0, pin_memory=False)
+        # Without validation data, a task need not be able to evaluate at all.
+        self._may_fail = split == "train"
         for data in loader.data_with(split):
-            ids = few_ids(data.splits[split].source, min(training.micro_batch_size or 2, 2))
-            (micro_batch,) = next(alone.evaluation_batches(data, split, ids)).micro_batches
-            seed_host_generators(seed)
-            seed_generators(model.world.device, seed)
-            batch, outputs = model.to_device(micro_batch.batch), list[Any]()
-            # A loss that compares samples need not work on so few.
-            with intercepting_losses(lambda call: torch.zeros(call.rows, device=model.world.device)):
-                sums = data.task.score_sums(recording(model, outputs.append), batch)
-            results[data.with_prefix(split)] = _real_tensors(outputs[:1]) or _real_tensors(sums)
-    return results
+            with suppress(Exception if self._may_fail else ()):
+                batch = next(alone.evaluation_batches(data, split)).micro_batches[0].batch
+                self._batches.append((data.with_prefix(split), data.task, batch))
+        self.results = self._outputs(model)
+        """It is empty if the model cannot be evaluated, or draws from a generator that no seed reaches."""
+
+        def varies(seed: int) -> bool:
+            return any(model.world.host.max([bool(self.difference(model, seed))]))
+
+        if varies(seed=0):
+            self.results = {}
+        fits = sum(tensor.nbytes for tensor in model.meta_tensors.values()) <= MAX_WHOLE_BYTES
+        # The ranks of a split model each draw their own noise, which one process cannot repeat.
+        self.allows_whole = fits and (self._training.min_world_size == 1 or not varies(seed=1))
+        """Whether a second, whole model fits on rank 0, and can be expected to give the `results`."""
+
+    def difference_of_whole(self, saved: SavedModel) -> str | None:
+        """Builds the saved model on this rank alone, and returns its `difference`."""
+        alone = Training(precision=self._training.precision)
+        return self.difference(ShardedModel(saved.build(), World(device=self._device), alone))
+
+    def difference(self, model: ShardedModel, seed: int = 0) -> str | None:
+        """Describes the first difference from the `results` that rounding does not explain, if any."""
+        found = self._outputs(model, seed)
+        for name, tensors in self.results.items():
+            if [each.shape for each in tensors] != [each.shape for each in found.get(name, [])]:
+                return f"its output for data.{name} has other shapes"
+            for pair in zip(tensors, found[name], strict=True):
+                ours, theirs = (each.nan_to_num(0, 0, 0) for each in pair)
+                gap, size = float((ours - theirs).norm()), max(float(ours.norm()), float(theirs.norm()))
+                if gap > 10 * rounding_tolerance(self._training) * size:
+                    return f"its output for data.{name} differs by {100 * gap / size:.2g}%"
+        return None
+
+    def _outputs(self, model: ShardedModel, seed: int = 0) -> Results:
+        """Returns the output of the model's first call for each batch, or else the task's sums."""
+        results = {}
+        # A loss that compares samples need not work on a part of a batch.
+        without_losses = intercepting_losses(lambda call: torch.zeros(call.rows, device=self._device))
+        with probing(model, self._training), without_losses, suppress(Exception if self._may_fail else ()):
+            for name, task, batch in self._batches:
+                seed_host_generators(seed)
+                seed_generators(self._device, seed)
+                outputs: list[Any] = []
+                sums = task.score_sums(
+                    recording(model, outputs.append), model.to_device(copy.deepcopy(batch))
+                )
+                results[name] = _real_tensors(outputs[:1]) or _real_tensors(sums)
+        return results
 
 
 def _real_tensors(value: Any) -> list[Tensor]:
-    """Returns the floating-point and complex tensors in `value`, on the CPU."""
+    """Returns evenly spaced entries of each floating-point or complex tensor in `value`, on the CPU."""
     tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
-    return [each.detach().cpu() for each in tensors if each.is_floating_point() or each.is_complex()]
-
-
-def _difference(loaded: Results, live: Results, training: Training) -> str | None:
-    """Describes the first difference between two results that rounding does not explain, if there is one."""
-    for name, tensors in live.items():
-        if [each.shape for each in tensors] != [each.shape for each in loaded.get(name, [])]:
-            return f"its output for data.{name} has other shapes"
-        for pair in zip(tensors, loaded[name], strict=True):
-            ours, theirs = (each.to(torch.complex128).nan_to_num(0, 0, 0) for each in pair)
-            gap, size = float((ours - theirs).norm()), max(float(ours.norm()), float(theirs.norm()))
-            if gap > 10 * rounding_tolerance(training) * size:
-                return f"its output for data.{name} differs by {100 * gap / size:.2g}%"
-    return None
+    return [
+        each.detach().flatten()[:: each.numel() // _MAX_ENTRIES | 1].cpu().to(torch.complex128, copy=True)
+        for each in tensors
+        if each.is_floating_point() or each.is_complex()
+    ]

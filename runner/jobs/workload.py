@@ -229,7 +229,7 @@ def _build_task(
     for key, mode in bias_modes.items():
         if mode in ("set", "change") and not task.has_output_bias:
             raise OptionError(key, mode, "this model has no output bias to fit. Leave it unset.")
-    metrics = Metrics(build(config.metrics), context.world) if config.metrics else None
+    metrics = _build_metrics(config.metrics, context) if config.metrics else None
     task_data = [
         TaskData(
             name="/".join(filter(None, [name, source if len(datasets) > 1 else ""])),
@@ -255,6 +255,17 @@ def _build_loss(recipe: Mapping[str, Any], context: Context) -> Any:
             )
         loss.to(context.world.device)
     return loss
+
+
+def _build_metrics(recipes: Mapping[str, Any], context: Context) -> Metrics:
+    metrics = {}
+    for name, recipe in recipes.items():
+        try:
+            metrics[name] = build(recipe)
+        except (TypeError, ValueError) as error:
+            cure = "A function needs _partial_: true, and a class its arguments."
+            raise InputError(f"metrics.{name} cannot be built: {error}. {cure}") from error
+    return Metrics(metrics, context.world)
 
 
 def _splits(data: Data) -> dict[str, Split]:

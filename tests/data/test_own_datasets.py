@@ -74,13 +74,20 @@ def test_leaving_out_the_seeding_changes_no_sample():
         torch.testing.assert_close(found, (expected, np.random.rand()), atol=0, rtol=0)
 
 
+def test_an_array_of_objects_is_identified_by_its_values():
+    def fingerprint(value):
+        return DatasetSource([np.array([float(value), f"text {value}"], dtype=object)]).fingerprint()
+
+    assert fingerprint("1.5") == fingerprint("1.5") != fingerprint("2.5")
+
+
 class ByTheClock(Blobs):
     def __getitem__(self, index):
         return self.x[index] + np.random.default_rng(time.time_ns()).normal(), self.y[index]
 
 
 def test_a_dataset_that_cannot_repeat_is_refused_at_the_first_start(tmp_path):
-    data = {"train": local("ByTheClock", count=17)}
+    data = {"train": local("ByTheClock", count=17), "val": local("ByTheClock", count=5)}
     with pytest.raises(runner.InputError, match=r"data\.train: sample \d+ differs between two reads"):
         runner.run(classifier(tmp_path / "run", data=data))
     assert runner.run(classifier(tmp_path / "run", data=data | {"seed_generators": False}))["step"] == 6

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -146,6 +147,18 @@ def by_sample(output, target):
     return (losses.sum(1) / (target >= 0).sum(1)).mean()
 
 
+def hardest(output, target):
+    return (output - target).square().flatten().topk(min(16, len(output))).values.mean()
+
+
+def with_hard_negatives(output, target):
+    return (output @ target.T).topk(5).values.logsumexp(1)
+
+
+def masked(output, target):
+    return (output - target)[~target.isnan()].square().mean()
+
+
 def correlation(output, target):
     return torch.corrcoef(torch.stack([output.flatten(), target]))[0, 1]
 
@@ -164,12 +177,19 @@ def test_each_form_of_loss_is_told_from_the_others():
         (correlation, values, values.exp()[:, 0], "batch"),
         (nn.CrossEntropyLoss(), logits, labels, "label_mean"),
         (lambda a, b: functional.cross_entropy(a, b), logits, padded, "label_mean"),
+        (lambda a, b: functional.cross_entropy(a, b), logits, labels, "label_mean"),
+        (lambda a, b: functional.cross_entropy(a, b), logits[:, :, 0], labels[:, 0], "label_mean"),
+        (lambda a, b: functional.cross_entropy(a, b, ignore_index=255), logits, labels, "batch"),
+        (nn.CrossEntropyLoss(ignore_index=255), logits, labels, "label_mean"),
+        (hardest, values, values.exp(), "batch"),
+        (with_hard_negatives, values, values.exp(), "batch"),
+        (masked, logits, logits.exp(), "batch"),
         (by_sample, logits, padded, "mean"),
         (parts.Weighted(), torch.zeros(4, 3), zeros, "batch"),
         (parts.triplet, logits.flatten(1), torch.arange(4), "batch"),
         (lambda a, b: ((a - b).square() * (1 + b)).sum() / (1 + b).sum(), values, 0 * values, "batch"),
     ]
-    found = [loss_form(LossCall(loss, output, target, 4), ()) for loss, output, target, _ in cases]
+    found = [loss_form(LossCall(loss, output, target, 4), (), 64) for loss, output, target, _ in cases]
     assert found == [form for *_, form in cases]
 
 
@@ -226,6 +246,76 @@ def test_mixup_mixes_the_whole_batch_and_stays_out_of_validation(tmp_path):
     assert loss == pytest.approx(expected.item(), abs=1e-12)
 
 
+class Mixup:
+    def __init__(self):
+        self.generator = np.random.default_rng()
+
+    def __call__(self, samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return x.lerp(x.flip(0), self.generator.random()), y
+
+
+def masking(samples):
+    """Draws as many numbers for each sample as it is long, and mixes nothing."""
+    return padded([(x * (torch.rand(len(x), 1) < 0.7), y) for x, y in samples])
+
+
+def test_mixing_is_told_from_other_random_collation(tmp_path):
+    with pytest.raises(runner.InputError, match=r"data\.val_collate"):
+        runner.run(classifier(tmp_path / "mixed", data={"collate": local("Mixup")}))
+    data = {"train": local("Sequences"), "val": local("Sequences"), "collate": local("masking")}
+    for name, *keys in (("one",), ("cut", "training.micro_batch_size=2")):
+        runner.run(classifier(tmp_path / name, *keys, data=data, model=local("Tagger")))
+    assert_same_result(tmp_path / "cut", tmp_path / "one")
+
+
+class TwoViews(Classifier):
+    def forward(self, x):
+        return super().forward(torch.cat([x, x.flip(1)]))
+
+
+def between_views(output, target):
+    return parts.contrastive(*output.chunk(2))
+
+
+def test_a_loss_on_rows_that_are_not_the_samples_is_whole_or_refused(tmp_path):
+    case = {"model": local("TwoViews"), "loss": local("between_views")}
+    runner.run(classifier(tmp_path / "one", "diagnostics.samples=true", **case))
+    torch.testing.assert_close(weights(tmp_path / "one"), plain_loop(tmp_path, case)[0], atol=1e-8, rtol=0)
+    with pytest.raises(runner.InputError, match="one row for each sample"):
+        runner.run(classifier(tmp_path / "cut", "training.micro_batch_size=2", **case))
+
+
+class Regularised(Classifier):
+    def forward(self, x):
+        return {"logits": super().forward(x)} | ({"hidden": self.first(x)} if self.training else {})
+
+
+def with_variance(output, target):
+    spread = output["hidden"].var(0, correction=0).sum() if "hidden" in output else 0
+    return functional.cross_entropy(output["logits"], target) + spread
+
+
+class Squeezing(Classifier):
+    """Loses the axis of the samples if it gets only one."""
+
+    def forward(self, x):
+        return super().forward(x)[:, :1].squeeze()
+
+
+def against_class(output, target):
+    return functional.binary_cross_entropy_with_logits(output, (target == 0).to(output.dtype))
+
+
+@pytest.mark.parametrize(
+    ("model", "loss"), [("Regularised", "with_variance"), ("Squeezing", "against_class")]
+)
+def test_a_model_is_tried_as_the_run_will_call_it(tmp_path, model, loss):
+    for name, *keys in (("one",), ("cut", "training.micro_batch_size=5")):
+        runner.run(classifier(tmp_path / name, *keys, model=local(model), loss=local(loss)))
+    assert_same_result(tmp_path / "cut", tmp_path / "one")
+
+
 class SelfScoring(Classifier):
     def __init__(self, kind):
         super().__init__()
@@ -234,7 +324,8 @@ class SelfScoring(Classifier):
 
     def forward(self, x, labels):
         logits = super().forward(x + (self.kind == "noise") * torch.randn_like(x))
-        return parts.dice(logits, labels) if self.kind == "dice" else self.loss(logits, labels)
+        compares = self.kind == "dice" or (self.kind == "dice in training" and self.training)
+        return (parts.dice if compares else self.loss)(logits, labels)
 
 
 def as_dict(samples):
@@ -246,7 +337,7 @@ def self_scoring(folder, kind, *keys):
     return classifier(folder, *keys, loss=None, model=model, data=data, dataset={"rare": 1})
 
 
-@pytest.mark.parametrize("kind", ["dice", "weights"])
+@pytest.mark.parametrize("kind", ["dice", "dice in training", "weights"])
 def test_a_models_own_coupled_loss_trains_whole_and_is_never_split(tmp_path, kind):
     assert runner.run(self_scoring(tmp_path / "whole", kind))["status"] == "finished"
     with pytest.raises(runner.InputError, match="name the function that compares them as `loss`"):
@@ -268,6 +359,19 @@ def test_a_pipeline_takes_a_coupled_loss_only_in_one_piece(tmp_path):
     assert "a pipeline cannot gather" in str(refusal)
 
 
+def spread_ratio(output, target):
+    """Is NaN for a batch of one sample."""
+    return output.std(0).mean()
+
+
+class WarmingUp:
+    calls = 0
+
+    def __call__(self, output, target):
+        self.calls += 1
+        return min(self.calls / 1000, 1) * functional.cross_entropy(output, target)
+
+
 class Remembering(nn.Module):
     def __init__(self):
         super().__init__()
@@ -281,7 +385,9 @@ class Remembering(nn.Module):
 @pytest.mark.parametrize(
     ("keys", "loss", "message"),
     [
-        ([], local("Remembering"), "changes its buffers"),
+        ([], local("Remembering"), "changes as it is called"),
+        ([], local("WarmingUp"), "changes as it is called"),
+        (["best.patience=1", "training.batch_size=9"], local("spread_ratio"), "not finite in any validation"),
         (["training.weighting=token"], part("dice"), "itself"),
     ],
 )

@@ -22,11 +22,12 @@ def local(name, **arguments):
 
 
 def is_wrong(output, target):
-    return output.argmax(1) != target
+    """Works in place, which no other metric may notice."""
+    return output.mul_(3).argmax(1) != target
 
 
 def mean_error(output, target):
-    return is_wrong(output, target).float().mean()
+    return is_wrong(output.clone(), target).float().mean()
 
 
 METRICS = {
@@ -103,6 +104,7 @@ def test_each_task_has_its_own_metrics(tmp_path):
         ([], {"metrics": {"error": local("mean_error")}}, r"metrics\.error: .*one value for each sample"),
         ([], {"metrics": {"loss": local("is_wrong")}}, r"metrics\.loss: the task has a metric of this name"),
         ([], {"metrics": {"error": "accuracy"}}, r"metrics\.error=accuracy: must name a torchmetrics class"),
+        ([], {"metrics": {"a": local("is_wrong") | {"_partial_": False}}}, r"metrics\.a .*_partial_: true"),
         ([], {"metrics": {"a": ACCURACY | {"num_classes": 5}}}, r"metrics\.a: ValueError"),
         ([], {"model": local("Named"), "data": {"output": "logit"}}, r"data\.output=logit: .*'logits'"),
         (["best.score=error"], {"metrics": METRICS}, r"best\.mode=.*lower or a higher error is better"),

@@ -208,7 +208,6 @@ def flat_errors(prediction, target):
     ("collate", "loss", "message"),
     [
         ("pack", {"_target_": "torch.nn.MSELoss", "reduction": "none"}, "1 values for 4 samples"),
-        ("pack", {"_target_": "torch.nn.MSELoss"}, "1 values for 4 samples"),
         (None, part("flat_errors", _partial_=True), "8 values for 4 samples"),
         ("one_label", {"_target_": "torch.nn.MSELoss", "reduction": "none"}, r"broadcasts.*\(4, 1\).*\(4,\)"),
     ],

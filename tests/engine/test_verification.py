@@ -74,6 +74,25 @@ def test_a_wrong_weight_in_the_file_is_found_at_any_size(tmp_path, monkeypatch, 
         runner.run(classifier(tmp_path / "wrong"))
 
 
+class Neighbours(Classifier):
+    def forward(self, x):
+        return super().forward(x) + 0 * torch.cdist(x, x).topk(3).values
+
+
+class Noisy(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        return super().forward(x + torch.randn(x.shape, generator=self.generator))
+
+
+@pytest.mark.parametrize("model", ["Neighbours", "Noisy"])
+def test_a_model_that_needs_several_samples_or_draws_its_own_noise_is_not_refused(tmp_path, model):
+    assert runner.run(classifier(tmp_path, model=local(model)))["status"] == "finished"
+
+
 def test_the_checks_change_no_bit(tmp_path):
     parts = {"model": part("Classifier", dropout=0.3, batch_norm=True)}
     parts["loss"] = {"_target_": "torch.nn.CrossEntropyLoss", "reduction": "none"}
