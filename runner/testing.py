@@ -34,7 +34,7 @@ def check(config: Mapping[str, Any], steps: int = 6) -> None:
     training |= {"micro_batch_size": None, "micro_batch_tokens": None}
     config = upgraded_if_saved(config)
     config = with_changes_allowed(config, model_keys(config))
-    settings = check_config(merge_configs(config, {"training": training}))
+    settings = check_config(merge_configs(config, {"training": training}) | {"run_dir": None})
     with SignalWatch() as signals, tempfile.TemporaryDirectory(prefix="runner-check-") as folder:
         rows = list(Promises(settings, Launcher(signals, owns_process=False), steps, Path(folder)).rows())
     if failures := [f"{row.name} fails: {row.detail}" for row in rows if row.verdict == "FAILED"]:

@@ -102,7 +102,9 @@ def assemble(
             refuse_unloadable(context, model, loader, model_header)
         world.no_timeout.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
     provenance = record_start(state)
-    world.no_timeout.on_main(lambda: record_overlap(directory, workload.task_data.values(), timeline))
+    world.no_timeout.on_main(
+        lambda: record_overlap(context, workload.task_data.values(), statistics, timeline)
+    )
     reporter = _open_reports(context, state, damaged, hooks, stack)
     log.info("%s at step %d of %d.", "Resuming" if checkpoint else "Starting", state.step, state.total_steps)
     return Run(

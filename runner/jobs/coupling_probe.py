@@ -63,9 +63,11 @@ class CouplingProbe:
         self._has_batch_statistics = False
         self._batch_size = data.batch_size or (_NUM_SAMPLES if training.batch_tokens else training.batch_size)
         # Without gradients, twice the samples of a training pass should fit into memory.
-        in_a_pass = training.micro_batch_size or math.ceil(self._batch_size / context.world.axes["data"])
+        self._in_a_pass = training.micro_batch_size or math.ceil(
+            self._batch_size / context.world.axes["data"]
+        )
         ids = few_ids(data.splits[self._split].source, _NUM_SAMPLES)
-        self._size = size = min(self._batch_size, 2 * in_a_pass, _GROUP_SIZE, len(ids))
+        self._size = size = min(self._batch_size, 2 * self._in_a_pass, _GROUP_SIZE, len(ids))
         self._groups = [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
 
     def coupling(self) -> Coupling | None:
@@ -80,7 +82,9 @@ class CouplingProbe:
             calls = [self._loss_calls(ids) for ids in (self._groups[0], self._groups[0][1:])]
         except Exception as error:  # If this is a fault, the first update will show it.
             log.debug("The model cannot be tried on a few samples: %r", error)
-            return None
+            # Samples that cannot share a batch, as those of different shapes, cannot be compared either.
+            is_one_by_one = self._in_a_pass == 1 and not isinstance(error, torch.OutOfMemoryError)
+            return Coupling() if is_one_by_one and self._training.coupling == "auto" else None
         base = self._coupling_of_loss(*calls)
         try:
             wholes = [self._mean_losses(base, ids, None) for ids in self._groups]

@@ -9,7 +9,7 @@ import dataclasses
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from runner.base.errors import InputError
+from runner.base.fingerprint import fingerprint
 from runner.base.heartbeat import beat
 from runner.base.seeds import derive_key
 from runner.contracts import Source
@@ -27,7 +28,8 @@ from runner.data.seeding import generators_in, read_seeded
 from runner.data.shards import Shards
 from runner.data.task_data import TaskData
 from runner.engine.timeline import Timeline
-from runner.store.run_directory import RunDirectory
+from runner.jobs.context import Context
+from runner.jobs.statistics import CachedStatistics
 
 log = logging.getLogger(__name__)
 
@@ -44,19 +46,41 @@ class _NotPlainData(Exception):
     """Raised for a sample whose content cannot be compared."""
 
 
-def record_overlap(directory: RunDirectory, task_data: Iterable[TaskData], timeline: Timeline) -> None:
-    """Adds the entry `overlap` to a run's summary, unless an earlier start has done so."""
-    if "overlap" not in directory.summary:
-        num_trained = timeline.plan.length() * timeline.settings.training.batch_size
-        directory.update_summary(overlap=find_overlap(task_data, num_trained))
+def record_overlap(
+    context: Context, task_data: Collection[TaskData], statistics: CachedStatistics, timeline: Timeline
+) -> None:
+    """Adds the entry `overlap` to the summary, unless an earlier start has done so. Only rank 0 calls it."""
+    if "overlap" in context.directory.summary:
+        return
+
+    def cached(key: object, compute: Callable[[], Any]) -> Any:
+        """Runs that share a `stats.file` share this result too."""
+        digests = {
+            data.with_prefix(name): statistics.fingerprint(split.source)
+            for data in task_data
+            for name, split in data.splits.items()
+        }
+        entries, name = context.index.entries, fingerprint([key, digests])
+        if name not in entries:
+            entries[name] = compute()
+            if context.settings.stats.file and context.settings.stats.mode == "update":
+                context.index.save()
+        return entries[name]
+
+    num_trained = timeline.plan.length() * context.settings.training.batch_size
+    context.directory.update_summary(overlap=find_overlap(task_data, num_trained, cached))
 
 
-def find_overlap(task_data: Iterable[TaskData], num_trained: int = 0) -> dict[str, dict[str, Any]]:
+def find_overlap(
+    task_data: Iterable[TaskData],
+    num_trained: int = 0,
+    cached: Callable[[object, Callable[[], Any]], Any] = lambda key, compute: compute(),
+) -> dict[str, dict[str, Any]]:
     """Returns the entry `overlap` of the summary, and warns of each held-out split that has copies.
 
     For each such split, the result has the number of `copies`, the number of its `samples`, and whether the
     search was `complete`. If it was not, `copies` is a lower bound. `num_trained` is how many samples the
-    whole run trains on. A longer run can afford to compare more.
+    whole run trains on. A longer run can afford to compare more. `cached` may keep the costly part.
     """
     task_data = list(task_data)
     held_out = {
@@ -69,24 +93,33 @@ def find_overlap(task_data: Iterable[TaskData], num_trained: int = 0) -> dict[st
         return {}
     limit = int(np.clip(num_trained // 10, _MIN_SAMPLES, _MAX_SAMPLES))
     training = [data.splits["train"].source for data in task_data]
+    by_content = cached(["overlap", limit], lambda: _compare_contents(training, held_out, limit))
+    overlap = {}
+    for key, source in held_out.items():
+        (num_equal, first_equal, is_complete), places = by_content[key], _shared_places(source, training)
+        if count := max(num_equal, len(places)):
+            example = f"those of {min(places)[0]}" if places else f"sample {first_equal}"
+            problem = f"{count} of the {len(source)} samples of data.{key} are also trained on"
+            log.warning("%s, such as %s. Its metrics will be too good.", problem, example)
+        overlap[key] = {"copies": count, "samples": len(source), "complete": is_complete}
+    return overlap
+
+
+def _compare_contents(
+    training: Sequence[Source], held_out: Mapping[str, Source], limit: int
+) -> dict[str, tuple[int, int | None, bool]]:
+    """Returns for each held-out split its number of copies, the first one's id, and whether all was read."""
     known = [digest for source in training for digest in _digests(source, limit, "train").values()]
     has_read_all = len(known) == sum(map(len, training))
-    trained = set(known)
-    overlap = {}
+    trained, results = set(known), {}
     for key, source in held_out.items():
         digests = _digests(source, limit, "held out")
         equal = [index for index, digest in digests.items() if digest in trained]
         # Random augmentation can make two samples equal by chance, but hardly in a second draw as well.
         again = _digests_of(source, equal, limit, "again") if source.uses_global_rng else digests
         equal = [index for index in equal if again.get(index) in trained]
-        places = _shared_places(source, training)
-        if count := max(len(equal), len(places)):
-            example = f"those of {min(places)[0]}" if places else f"sample {equal[0]}"
-            problem = f"{count} of the {len(source)} samples of data.{key} are also trained on"
-            log.warning("%s, such as %s. Its metrics will be too good.", problem, example)
-        is_complete = has_read_all and len(digests) == len(source)
-        overlap[key] = {"copies": count, "samples": len(source), "complete": is_complete}
-    return overlap
+        results[key] = len(equal), min(equal, default=None), has_read_all and len(digests) == len(source)
+    return results
 
 
 def _shared_places(source: Source, training: Sequence[Source]) -> set[tuple[str, int]]:

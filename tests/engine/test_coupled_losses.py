@@ -233,6 +233,18 @@ def test_padded_sequences_give_the_loss_of_the_whole_padded_batch(tmp_path, loss
     assert summary(tmp_path / "one")["val"]["loss"] == pytest.approx(expected, rel=1e-6)
 
 
+def test_samples_of_different_shapes_train_one_by_one(tmp_path):
+    data = {"train": local("Sequences"), "val": local("Sequences")}
+    case = {"data": data, "model": local("Tagger"), "loss": local("root_mean_square")}
+    runner.run(classifier(tmp_path / "tested", "training.micro_batch_size=1", **case))
+    runner.run(classifier(tmp_path / "each", "training.micro_batch_size=1", "training.coupling=none", **case))
+    assert_same_bits(tmp_path / "tested", tmp_path / "each")
+
+
+def root_mean_square(output, target):
+    return output.square().mean().sqrt()
+
+
 def test_mixup_mixes_the_whole_batch_and_stays_out_of_validation(tmp_path):
     with pytest.raises(runner.InputError, match=r"data\.val_collate"):
         runner.run(classifier(tmp_path / "mixed", data={"collate": part("mixup")}))
@@ -292,8 +304,8 @@ class Regularised(Classifier):
 
 
 def with_variance(output, target):
-    spread = output["hidden"].var(0, correction=0).sum() if "hidden" in output else 0
-    return functional.cross_entropy(output["logits"], target) + spread
+    variance = output["hidden"].var(0, correction=0).sum() if "hidden" in output else 0
+    return functional.cross_entropy(output["logits"], target) + variance
 
 
 class Squeezing(Classifier):
@@ -359,7 +371,7 @@ def test_a_pipeline_takes_a_coupled_loss_only_in_one_piece(tmp_path):
     assert "a pipeline cannot gather" in str(refusal)
 
 
-def spread_ratio(output, target):
+def spread(output, target):
     """Is NaN for a batch of one sample."""
     return output.std(0).mean()
 
@@ -387,7 +399,7 @@ class Remembering(nn.Module):
     [
         ([], local("Remembering"), "changes as it is called"),
         ([], local("WarmingUp"), "changes as it is called"),
-        (["best.patience=1", "training.batch_size=9"], local("spread_ratio"), "not finite in any validation"),
+        (["best.patience=1", "training.batch_size=9"], local("spread"), "not finite in any validation"),
         (["training.weighting=token"], part("dice"), "itself"),
     ],
 )

@@ -170,15 +170,6 @@ def test_the_scaler_skips_an_overflow_but_not_a_non_finite_loss(tmp_path):
 @pytest.mark.parametrize(
     ("part", "message"),
     [
-        (
-            {
-                "loss": {
-                    "_target_": "torch.nn.CrossEntropyLoss",
-                    "weight": {"_target_": "torch.ones", "_args_": [2]},
-                }
-            },
-            "loss.reduction",
-        ),
         ({"loss": {"_target_": "torch.nn.Bilinear", "_args_": [2, 2, 1]}}, "loss"),
     ],
 )

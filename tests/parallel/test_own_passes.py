@@ -84,6 +84,7 @@ def config(run_dir, model, *keys, **arguments):
         "training.batch_size=4",
         "training.micro_batch_size=1",
         "training.precision=fp64",
+        "training.coupling=none",  # A batch's first sample chooses the way for all.
     ]
     job = own(compose(run_dir, *short, "validation.sanity_batches=0", "training.timeout_minutes=1", *keys))
     job["loss"] = {"_target_": f"{__name__}.TwoCalls"} if model == "Chosen" else job["loss"]
@@ -104,6 +105,7 @@ def runs(tmp_path_factory):
     configs = [config(root / str(c), c[0], f"training.zero_stage={c[2]}", c[3], way=c[1]) for c in cases]
     for name, *more in (("whole",), ("cut", "training.stop_at_step=2"), ("cut",)):
         keys = ["training.zero_stage=3", "training.ema_decay=0.5", *more]
+        keys.append("checkpoint.verify_model=false")  # Rank 0 would read the final model file whole.
         configs.append(config(root / name, "NotesReads", *keys, folder=str(root)))
     return root, dict(zip(cases, train_all(configs, 2, may_fail=True), strict=False))
 
