@@ -21,6 +21,7 @@ from torch import nn
 import runner
 
 CHECKS = (
+    "code_for_first_command",
     "refuse_unrepeatable_data",
     "settle_couplings",
     "check_split_model",

@@ -14,7 +14,7 @@ from runner.base.fingerprint import fingerprint
 from runner.base.heartbeat import beat
 from runner.contracts import Source
 from runner.data.seeding import Generator, generators_in, seed_each
-from runner.parallel.host_generators import call_seeded, seed_host_generators
+from runner.parallel.host_generators import call_watched, seed_host_generators
 
 _FINGERPRINT_SAMPLES = 64
 
@@ -50,8 +50,9 @@ class DatasetSource(Source):
             self._is_random = first != second or bool(self._generators)
         if not self._is_random:
             # Seeding takes longer than reading a small sample, so it is left out until a generator is used.
-            samples, self._is_random = call_seeded(partial(self.read, ids), seeds[-1])
+            samples, self._is_random = call_watched(partial(self.read, ids))
             if not self._is_random:
+                seed_host_generators(seeds[-1])  # A collate function may draw from them next.
                 return samples
         return list(map(self._read_one, ids, seeds))
 

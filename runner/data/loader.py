@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Dataset
 
 from runner.base.errors import RunError, known_cause
-from runner.base.seeds import derive_key
+from runner.base.seeds import derive_key, derive_keys
 from runner.contracts import Batch, Draw, MicroBatch
 from runner.data.plan import BatchPlan, Cursor, count_within
 from runner.data.seeding import read_seeded
@@ -200,10 +200,8 @@ class Loader(Dataset):
         split = data.splits[request.split]
         training = request.cursor is not None
         ids = [request.ids[position] for position in positions]
-        seeds = [
-            derive_key(request.update_key, request.data, index, position if training else 0)
-            for index, position in zip(ids, positions, strict=True)
-        ]
+        places = positions if training else [0] * len(ids)
+        seeds = derive_keys(request.update_key, request.data, zip(ids, places, strict=True))
         draw = Draw(
             source=data.source_name,
             training=training,

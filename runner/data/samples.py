@@ -1,6 +1,6 @@
 """Collates the samples of a user's dataset, which are pairs or dicts, into inputs and a target."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -34,7 +34,15 @@ def collate_samples(
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         kind = type(samples[0]).__name__
         raise InputError(f"data: a sample must be a pair (input, target) or a dict, not a {kind}.")
-    return tree_map_only(Tensor, lambda x: x.to(draw.dtype) if x.is_floating_point() else x, tuple(batch))
+    inputs, target = (
+        _map_tensors(lambda x: x.to(draw.dtype) if x.is_floating_point() else x, each) for each in batch
+    )
+    return inputs, target
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Applies `function` to each tensor in `value`. A lone tensor does without torch's slow pytree."""
+    return function(value) if isinstance(value, Tensor) else tree_map_only(Tensor, function, value)
 
 
 def _stack(samples: list[Any]) -> Any:
@@ -86,9 +94,7 @@ def picked_output(output: Any, entry: str | int | None) -> Any:
             problem = f"the model's output, a {type(output).__name__}, has no such entry. {cure}"
             raise OptionError("data.output", entry, problem.strip()) from None
     # Losses and metrics are computed outside autocast, in full precision.
-    return tree_map_only(
-        Tensor, lambda x: x.float() if x.dtype in (torch.half, torch.bfloat16) else x, output
-    )
+    return _map_tensors(lambda x: x.float() if x.dtype in (torch.half, torch.bfloat16) else x, output)
 
 
 def has_class_labels(target: Any) -> bool:

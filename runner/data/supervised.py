@@ -34,7 +34,9 @@ class Supervised(Task):
         """Returns the `inputs`, the `target`, and the samples' `weights` in the main and other losses."""
         options = self._sources[draw.source]
         inputs, target = collate_samples(samples, options, draw, hides_target=True)
-        other = torch.tensor(draw.sample_weights or [1] * len(samples), dtype=draw.dtype)
+        other = torch.ones(len(samples), dtype=draw.dtype)
+        if draw.sample_weights:
+            other = torch.tensor(draw.sample_weights, dtype=draw.dtype)
         main, form = other, self.sample_coupling.loss
         if draw.weighs_labels or form == "label_mean":
             main = count_labels(target, ignored_class(self._loss)).to(draw.dtype)
@@ -45,17 +47,20 @@ class Supervised(Task):
             "output": options.output,
             "has_unlabelled": not main.all(),
         }
-        # A mean over the samples that have labels would depend on which samples share a micro-batch.
-        has_ignored = has_class_labels(target) and bool((target == ignored_class(self._loss)).any())
-        batch["is_one_call"] = form == "label_mean" or (form in ("mean", "sum") and not has_ignored)
+        batch["is_one_call"] = form == "label_mean"
+        if form in ("mean", "sum"):
+            # A mean over the samples that have labels would depend on which samples share a micro-batch.
+            batch["is_one_call"] = not (has_class_labels(target) and ignored_class(self._loss) in target)
         return batch
 
     def cut_batch(self, batch: Batch, positions: list[int], num_samples: int) -> Batch:
         return cut_samples(batch, positions, num_samples)
 
     def counts(self, batch: Batch) -> dict[str, float]:
-        main, other = (float(batch["weights"][name].sum()) for name in ("main", "other"))
-        return {"main": main} | dict.fromkeys(self.auxiliary, other)
+        weights = batch["weights"]
+        return {"main": float(weights["main"].sum())} | {
+            name: float(weights["other"].sum()) for name in self.auxiliary
+        }
 
     def loss_weights(self, progress: Progress) -> dict[str, float]:
         weights = self._sources[progress.source].auxiliary_losses

@@ -91,9 +91,9 @@ class _Reference:
         split = "val" if loader.data_with("val") else "train"
         alone = replace(loader, rank=0, workers=0, pin_memory=False)
         # Without validation data, a task need not be able to evaluate at all.
-        self._may_fail = split == "train"
+        self._tolerated = [Exception] if split == "train" else []
         for data in loader.data_with(split):
-            with suppress(Exception if self._may_fail else ()):
+            with suppress(*self._tolerated):
                 batch = next(alone.evaluation_batches(data, split)).micro_batches[0].batch
                 self._batches.append((data.with_prefix(split), data.task, batch))
         self.results = self._outputs(model)
@@ -132,7 +132,7 @@ class _Reference:
         results = {}
         # A loss that compares samples need not work on a part of a batch.
         without_losses = intercepting_losses(lambda call: torch.zeros(call.rows, device=self._device))
-        with probing(model, self._training), without_losses, suppress(Exception if self._may_fail else ()):
+        with probing(model, self._training), without_losses, suppress(*self._tolerated):
             for name, task, batch in self._batches:
                 seed_host_generators(seed)
                 seed_generators(self._device, seed)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -18,22 +19,23 @@ def seed_host_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def call_seeded(function: Callable[[], T], seed: int) -> tuple[T, bool]:
-    """Calls `function` with the generators seeded, and also returns whether it has used any of them.
-
-    Afterwards the generators are as `seed` leaves them.
-    """
-
-    def next_numbers() -> tuple[float, ...]:
-        # Comparing these is quicker than comparing the generators' states.
-        numbers = random.random(), np.random.random(), float(torch.rand((), device="cpu"))
-        seed_host_generators(seed)
-        return numbers
-
-    seed_host_generators(seed)
-    unused = next_numbers()
+def call_watched(function: Callable[[], T]) -> tuple[T, bool]:
+    """Calls `function`, and also returns whether it has used any of these generators. It reseeds them."""
+    unused = _first_numbers()
+    seed_host_generators(0)
     result = function()
-    return result, next_numbers() != unused
+    return result, _next_numbers() != unused
+
+
+def _next_numbers() -> tuple[float, ...]:
+    """Draws from each generator. Comparing these numbers is quicker than comparing the states."""
+    return random.random(), np.random.random(), torch.rand((), dtype=torch.float64, device="cpu").item()
+
+
+@cache
+def _first_numbers() -> tuple[float, ...]:
+    seed_host_generators(0)
+    return _next_numbers()
 
 
 @contextmanager

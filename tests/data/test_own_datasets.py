@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import runner
+from runner.base.seeds import derive_key, derive_keys
 from runner.data import DatasetSource
 from runner.data.seeding import generators_in, read_seeded
 from runner.parallel.host_generators import seed_host_generators
@@ -127,3 +128,8 @@ def test_a_file_that_the_config_names_is_fingerprinted_and_watched(tmp_path):
     job["training"] = job["training"] | {"callbacks": [local("Correct", path=paths[0])]}
     with pytest.raises(runner.InputError, match=r"a\.npy was changed"):
         runner.run(job)
+
+
+def test_the_quick_way_to_derive_seeds_gives_the_usual_ones():
+    pairs = [(0, 0), (np.int64(7), 3), (2**40, 1)]
+    assert derive_keys(5, "100% é/a", pairs) == [derive_key(5, "100% é/a", *pair) for pair in pairs]

@@ -167,15 +167,10 @@ def test_the_scaler_skips_an_overflow_but_not_a_non_finite_loss(tmp_path):
         runner.run(faulty(tmp_path / "loss", "loss", "training.precision=fp16"))
 
 
-@pytest.mark.parametrize(
-    ("part", "message"),
-    [
-        ({"loss": {"_target_": "torch.nn.Bilinear", "_args_": [2, 2, 1]}}, "loss"),
-    ],
-)
-def test_parts_that_would_be_silently_wrong_are_refused(tmp_path, part, message):
-    with pytest.raises(runner.InputError, match=message):
-        runner.run(own(compose(tmp_path, *KEYS)) | part)
+def test_a_loss_with_parameters_is_refused(tmp_path):
+    loss = {"_target_": "torch.nn.Bilinear", "_args_": [2, 2, 1]}
+    with pytest.raises(runner.InputError, match="neither trained nor saved"):
+        runner.run(own(compose(tmp_path, *KEYS)) | {"loss": loss})
 
 
 def test_an_error_in_a_loader_worker_leaves_no_worker(tmp_path):
