@@ -73,6 +73,8 @@ def _config_to_2(config: Content) -> Content:
             # In format 1, this machine key also decided whether the climatology has harmonics.
             part.setdefault("climatology_harmonics_gb", part["max_memory_gb"])
     config.setdefault("training", {}).setdefault("coupling", "none")
+    # The check reads samples and calls the model, which would advance generators that these hold.
+    config.setdefault("checkpoint", {}).setdefault("verify_model", False)
     best = config.get("best", {})
     if best.get("keep") == 0 and best.get("patience") is None:
         best["keep"] = None  # The new default means the same here.
