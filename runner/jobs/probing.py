@@ -1,17 +1,21 @@
 """What the tests of custom parts have in common: their samples, their mode and their tolerance."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from runner.base.seeds import derive_key
 from runner.config.training import Training
 from runner.contracts import Source
 from runner.data.shards import Shards
 from runner.parallel.model import ShardedModel
+
+_MAX_ENTRIES = 1 << 16
 
 
 def few_ids(source: Source, count: int) -> list[int]:
@@ -22,13 +26,15 @@ def few_ids(source: Source, count: int) -> list[int]:
     return generator.choice(len(source), min(count, len(source)), replace=False).tolist()
 
 
+def running_eagerly(training: Training) -> AbstractContextManager[Any]:
+    """Turns compilation off, since a test's batch sizes would decide how later batches are compiled."""
+    return torch.compiler.set_stance("force_eager") if training.compile else nullcontext()
+
+
 @contextmanager
 def probing(model: ShardedModel, training: Training) -> Iterator[None]:
-    """Lets a test call the model without leaving a trace. All ranks must call the model equally often.
-
-    A compiled model runs eagerly, since the test's batch sizes would decide how later batches are compiled.
-    """
-    with model.evaluating(), torch.compiler.set_stance("force_eager") if training.compile else nullcontext():
+    """Lets a test call the model without leaving a trace. All ranks must call the model equally often."""
+    with model.evaluating(), running_eagerly(training):
         yield
 
 
@@ -49,6 +55,18 @@ def restoring_state(module: nn.Module) -> Iterator[Callable[[], bool]]:
             current.update(before)
         for buffer, values in buffers:
             buffer.data.copy_(values)
+
+
+def real_tensors(tree: Any) -> list[Tensor]:
+    """Returns the floating-point and complex tensors in nested containers."""
+    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+    return [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+
+
+def spaced_entries(tensor: Tensor) -> Tensor:
+    """Returns a limited number of evenly spaced entries, as a copy on the CPU in double precision."""
+    entries = tensor.detach().flatten()[:: tensor.numel() // _MAX_ENTRIES | 1].cpu()
+    return entries.to(torch.complex128 if entries.is_complex() else torch.float64, copy=True)
 
 
 def rounding_tolerance(training: Training) -> float:

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from runner.base.errors import InputError, RunError, known_cause
 from runner.base.heartbeat import beat
@@ -26,7 +25,7 @@ from runner.data.loader import Request
 from runner.data.plan import Cursor
 from runner.jobs import models
 from runner.jobs.context import Context
-from runner.jobs.probing import few_ids, restoring_state
+from runner.jobs.probing import few_ids, real_tensors, restoring_state, running_eagerly, spaced_entries
 from runner.jobs.workload import Workload
 from runner.parallel.devices import generator_states, seed_generators
 from runner.parallel.host_generators import seed_host_generators
@@ -41,8 +40,6 @@ log = logging.getLogger(__name__)
 _MAX_BYTES = 1 << 29
 """Rank 0 holds at most about this much of the plain model's weights. It fetches the rest when needed."""
 _MAX_SAMPLES = 3
-_MAX_ENTRIES = 1 << 16
-"""At most so many entries of an output or a buffer are compared."""
 _LAYOUT_KEYS = (*MESH_KEYS, "pipeline_split", "zero_stage", "blocks", "activation_checkpointing")
 _CURES = {
     "pipeline_parallel": (
@@ -114,8 +111,7 @@ def check_split_model(
             is_needed = not each.is_without_dropout or (isinstance(plain[-1], tuple) and plain[-1][1])
             plain.append(_run_plain(context, module, streaming, each) if is_needed else None)
 
-    # Code that was compiled for these samples could change which kernels the run uses.
-    with torch.compiler.set_stance("force_eager") if training.compile else nullcontext():
+    with running_eagerly(training):
         model.call_with_full_weights(run_plain)
         for each, result in zip(passes, world.no_timeout.broadcast(plain), strict=True):
             if isinstance(result, str):
@@ -186,15 +182,10 @@ def _set_up_for(each: _Pass, module: nn.Module) -> Iterator[None]:
         yield
 
 
-def _real_tensors(tree: Any) -> list[Tensor]:
-    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
-    return [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
-
-
 def _stand_in_losses(call: LossCall) -> Tensor:
     """Takes the place of the user's loss, which on so few samples may be zero, as a contrastive one is."""
     errors = []
-    for tensor in _real_tensors(call.prediction):
+    for tensor in real_tensors(call.prediction):
         targets = torch.arange(tensor.numel(), device=tensor.device).cos()
         errors.append((tensor.flatten().nan_to_num(0, 0, 0) - targets).abs().square().sum().double())
     return torch.stack(errors).sum().expand(call.rows) if errors else batch_losses(call)
@@ -224,16 +215,14 @@ class _Recorder:
     def _call(self, *arguments: Any, **keywords: Any) -> Any:
         self._generators = self._generators or generator_states(self._device)
         output = self._model(*arguments, **keywords)
-        for tensor in _real_tensors(output):
+        for tensor in real_tensors(output):
             self.keep({f"output {len(self.values)}": tensor})
         return output
 
     def keep(self, tensors: Mapping[str, Tensor]) -> None:
         """Keeps the shape of each tensor, and evenly spaced entries."""
         for name, tensor in tensors.items():
-            entries = tensor.detach().flatten()[:: tensor.numel() // _MAX_ENTRIES | 1].cpu()
-            dtype = torch.complex128 if entries.is_complex() else torch.float64
-            self.values[name] = tuple(tensor.shape), entries.to(dtype, copy=True)
+            self.values[name] = tuple(tensor.shape), spaced_entries(tensor)
 
     def keep_state(self, norms: Mapping[str, float], buffers: Mapping[str, Tensor]) -> None:
         """Keeps the norm of each trainable weight's gradient, and the buffers after the pass."""

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from runner.base.errors import InputError, RunError
 from runner.config.training import Training
@@ -19,7 +18,7 @@ from runner.contracts.losses import intercepting_losses
 from runner.data.loader import Loader
 from runner.engine.evaluation import recording
 from runner.jobs.context import Context
-from runner.jobs.probing import probing, rounding_tolerance
+from runner.jobs.probing import probing, real_tensors, rounding_tolerance, spaced_entries
 from runner.parallel.devices import seed_generators
 from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
@@ -28,7 +27,6 @@ from runner.store.model_file import SavedModel, load_weights, read_model
 
 log = logging.getLogger(__name__)
 
-_MAX_ENTRIES = 1 << 16
 MAX_WHOLE_BYTES = 1 << 30
 """The size of the largest model of which rank 0 builds a second, whole copy."""
 
@@ -140,15 +138,5 @@ class _Reference:
                 sums = task.score_sums(
                     recording(model, outputs.append), model.to_device(copy.deepcopy(batch))
                 )
-                results[name] = _real_tensors(outputs[:1]) or _real_tensors(sums)
+                results[name] = list(map(spaced_entries, real_tensors(outputs[:1]) or real_tensors(sums)))
         return results
-
-
-def _real_tensors(value: Any) -> list[Tensor]:
-    """Returns evenly spaced entries of each floating-point or complex tensor in `value`, on the CPU."""
-    tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
-    return [
-        each.detach().flatten()[:: each.numel() // _MAX_ENTRIES | 1].cpu().to(torch.complex128, copy=True)
-        for each in tensors
-        if each.is_floating_point() or each.is_complex()
-    ]
