@@ -267,6 +267,8 @@ class Settings(Options):
         path=True,
         machine=True,
     )
+    tags: list[str] = option([], "Labels the run, for `compare` and W&B.", machine=True)
+    note: str | None = option(None, "Describes the run in your own words.", machine=True)
     model: Any = option(REQUIRED, "Names the model by `_target_`. It may be any `nn.Module`.", part=True)
     loss: Any = option(
         None,
