@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from runner.config.options import REQUIRED, OptionError, Options, option
+from runner.config.sweep import Sweep
 from runner.config.training import Training
 
 
@@ -305,6 +306,7 @@ class Settings(Options):
         {}, "Turns on measurements that do not change the result.", machine=True
     )
     stats: StatisticsCache = option({}, "Configures the cache of data statistics.", machine=True)
+    sweep: Sweep = option({}, "Runs a sweep in parallel, and drops its worst jobs early.", machine=True)
     resume: Resume = option({}, "Makes deliberate changes to a run that has already started.", machine=True)
 
     def check(self) -> None:
