@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+from runner.base.seeds import derive_key
 from runner.config.options import REQUIRED, OptionError, Options, option
 from runner.config.sweep import Sweep
 from runner.config.training import Training
@@ -23,6 +24,11 @@ class Checkpointing(Options):
     )
     keep: int | None = option(
         3, "Keeps this many of the newest checkpoints. With null, keeps all.", minimum=1
+    )
+    keep_every_steps: int | None = option(
+        None,
+        "Also saves a checkpoint every this many steps, and spares those from rotation and from `clean`.",
+        minimum=1,
     )
     verify_model: bool = option(
         True,
@@ -256,6 +262,32 @@ class Resume(Options):
     )
 
 
+class Fork(Options):
+    """Holds the keys under `fork`, in which the command `fork` records where a run has branched off."""
+
+    parent: str | None = option(None, "Names the run that this one was forked from.", machine=True)
+    step: int | None = option(
+        None, "Gives the step of the parent's checkpoint. It is null in a run that is no fork.", minimum=0
+    )
+    cooldown: int | None = option(
+        None, "Lowers the learning rate linearly to zero over this many steps.", minimum=1
+    )
+    reset_optimizer: bool = option(False, "Says that the fork began without the parent's optimizer state.")
+    restart_data: bool = option(False, "Says that the fork began the order of the data anew.")
+    new_length: bool = option(
+        False, "Says that the fork was given its own length, which replaces any extension of the parent."
+    )
+    first_seed: int | None = option(
+        None, "Gives the seed that the model was built with, if a fork has changed `seed`.", minimum=0
+    )
+    before: list[str] = option([], "Lists the parent's values of the keys that the fork has changed.")
+
+    def check(self) -> None:
+        for key, value in self.as_dict().items():
+            if self.step is None and value:
+                raise OptionError(key, value, "only a command sets this: python -m runner fork RUN.")
+
+
 class Settings(Options):
     """Holds a whole config. `check_config` returns one whose parts are checked and complete."""
 
@@ -308,6 +340,12 @@ class Settings(Options):
     stats: StatisticsCache = option({}, "Configures the cache of data statistics.", machine=True)
     sweep: Sweep = option({}, "Runs a sweep in parallel, and drops its worst jobs early.", machine=True)
     resume: Resume = option({}, "Makes deliberate changes to a run that has already started.", machine=True)
+    fork: Fork = option({}, "Records where a fork has branched off. The command `fork` sets these keys.")
+
+    @property
+    def model_seed(self) -> int:
+        """The seed with which the model is built. It also decides random values that are no weights."""
+        return derive_key(self.seed if self.fork.first_seed is None else self.fork.first_seed, "weights")
 
     def check(self) -> None:
         if self.init_from is None and self.init != Init():

@@ -67,8 +67,8 @@ class Timeline:
 
     def checkpoint_due(self, state: RunState) -> bool:
         """Returns whether a checkpoint is scheduled for this step."""
-        period = self.settings.checkpoint.every_steps
-        return is_multiple(state.step, period) or state.step == state.total_steps
+        periods = self.settings.checkpoint.every_steps, self.settings.checkpoint.keep_every_steps
+        return any(is_multiple(state.step, period) for period in periods) or state.step == state.total_steps
 
     def pauses_at(self, state: RunState) -> bool:
         """Returns whether `train_epoch` must return at this step, to inspect, stop, validate or save."""

@@ -1,18 +1,17 @@
 """Builds a run in order: statistics, model, initial weights, freezing, sharding, optimizer, restore."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torchinfo
 from torch import nn
 
 from runner.base.errors import InputError, import_extra
 from runner.base.followed import steady
-from runner.base.seeds import derive_key
 from runner.config.recipes import build
 from runner.config.settings import Settings
 from runner.contracts import UpdateRule
@@ -67,53 +66,33 @@ def assemble(
     if not checkpoint:
         world.no_timeout.on_main(lambda: refuse_unrepeatable_data(workload.task_data.values()))
     model, model_header, costs = _initial_model(context, workload, statistics, checkpoint)
-    models.hold_layers_still(model.module, settings.training)
-    check_split_model(context, workload, model, model_header.recipe, is_first_start=not checkpoint)
     schedule = build_schedule(settings.schedule)
     timeline = Timeline(settings, workload.plan(settings), schedule, workload.inspections)
-    diagnostics = UpdateDiagnostics(model, settings.diagnostics, settings.logging.every_steps)
     state = RunState.from_json(checkpoint.content["state"]) if checkpoint else timeline.first_state()
-    tasks = [member.task for member in workload.members.values()]
-    hooks = _hooks(context, model)
-    callbacks = [hook for hook in hooks.values() if isinstance(hook, UserCallback)]
-    before_step = [callback.before_step for callback in callbacks if callback.sees_gradients]
-    rule = build_rule(
-        settings, model, schedule, state.clock_end, diagnostics, tasks, before_step, not checkpoint
-    )
-    average = WeightAverage(model, settings.training.ema_decay) if settings.training.ema_decay else None
-    if average:
-        hooks["ema"] = average
-    if checkpoint:
-        _restore(checkpoint, rule, hooks)
-    log.info("Schedule: %s", timeline.schedule.describe(state.clock_end))
+    updates = _updates(context, workload, model, timeline, state, checkpoint)
     estimates.describe_memory(context, workload, model, costs)
 
     loader = workload.loader(context)
     state.couplings = settle_couplings(context, workload, model, state.couplings if checkpoint else None)
-    goal = Goal(settings.best, loader.data_with("val"))
-    best = BestModels(settings.best, model, model_header, directory, goal)
-    if best.files(state):
-        world.no_timeout.on_main(lambda: restore_best_files(directory, state.rankings, state.step))
-    best.note_checkpoint(state)
+    best = _best_models(context, model, model_header, loader, state)
     _try_out(settings, replace(loader, workers=0), model, best)
-
     if not checkpoint:
-        if settings.checkpoint.verify_model and foreign_target(model_header.recipe):
-            refuse_unloadable(context, model, loader, model_header)
-        world.no_timeout.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
+        _check_new_run(context, workload, model, model_header, loader)
+
     provenance = record_start(state)
     world.no_timeout.on_main(
         lambda: record_overlap(context, workload.task_data.values(), statistics, timeline)
     )
-    reporter = _open_reports(context, state, damaged, hooks, stack)
+    reporter = _open_reports(context, state, damaged, updates.hooks, stack)
     log.info("%s at step %d of %d.", "Resuming" if checkpoint else "Starting", state.step, state.total_steps)
+    rule, diagnostics = updates.rule, updates.diagnostics
     return Run(
         state=state,
         model=model,
         model_header=model_header,
         rule=rule,
-        hooks=hooks,
-        average=average,
+        hooks=updates.hooks,
+        average=updates.average,
         best=best,
         loader=loader,
         timeline=timeline,
@@ -124,9 +103,7 @@ def assemble(
         ),
         reporter=reporter,
         directory=directory,
-        writer=CheckpointWriter(
-            directory.checkpoints, settings.checkpoint.keep, world.background, checkpoint
-        ),
+        writer=CheckpointWriter(directory.checkpoints, settings.checkpoint, world.background, checkpoint),
         weights=SavedWeights(model, checkpoint),
         provenance=provenance,
         saved_step=state.step if checkpoint else None,
@@ -145,11 +122,63 @@ def _checkpoint_to_continue(context: Context) -> tuple[Checkpoint | None, list[P
     return checkpoint, damaged
 
 
-def _restore(checkpoint: Checkpoint, rule: UpdateRule, hooks: Mapping[str, Hook]) -> None:
-    """Loads the state of the optimizer and of each hook. The weights are loaded when the model is sharded."""
-    rule.restore(checkpoint.tensors.within("optimizer"))
-    for name, hook in hooks.items():
-        hook.restore(checkpoint.tensors.within(name))
+class _Updates(NamedTuple):
+    """What changes the weights in a step, and what runs after that."""
+
+    rule: UpdateRule
+    hooks: dict[str, Hook]
+    average: WeightAverage | None
+    diagnostics: UpdateDiagnostics
+
+
+def _updates(
+    context: Context,
+    workload: Workload,
+    model: ShardedModel,
+    timeline: Timeline,
+    state: RunState,
+    checkpoint: Checkpoint | None,
+) -> _Updates:
+    """Builds the update rule and the hooks, and gives them the state that the checkpoint has for them."""
+    settings = context.settings
+    diagnostics = UpdateDiagnostics(model, settings.diagnostics, settings.logging.every_steps)
+    tasks = [member.task for member in workload.members.values()]
+    hooks = _hooks(context, model)
+    callbacks = [hook for hook in hooks.values() if isinstance(hook, UserCallback)]
+    before_step = [callback.before_step for callback in callbacks if callback.sees_gradients]
+    rule = build_rule(
+        settings, model, timeline.schedule, state.clock_end, diagnostics, tasks, before_step, not checkpoint
+    )
+    average = WeightAverage(model, settings.training.ema_decay) if settings.training.ema_decay else None
+    if average:
+        hooks["ema"] = average
+    if checkpoint:
+        rule.restore(checkpoint.tensors.within("optimizer"))
+        for name, hook in hooks.items():
+            hook.restore(checkpoint.tensors.within(name))
+    log.info("Schedule: %s", timeline.schedule.describe(state.clock_end))
+    return _Updates(rule, hooks, average, diagnostics)
+
+
+def _best_models(
+    context: Context, model: ShardedModel, model_header: SavedModel, loader: Loader, state: RunState
+) -> BestModels:
+    """Returns what ranks the validated models, after checking the files of those that are ranked already."""
+    options, directory = context.settings.best, context.directory
+    best = BestModels(options, model, model_header, directory, Goal(options, loader.data_with("val")))
+    if best.files(state):
+        context.world.no_timeout.on_main(lambda: restore_best_files(directory, state.rankings, state.step))
+    best.note_checkpoint(state)
+    return best
+
+
+def _check_new_run(
+    context: Context, workload: Workload, model: ShardedModel, model_header: SavedModel, loader: Loader
+) -> None:
+    """Makes the checks of the model file and of the data that only a run's first start needs."""
+    if context.settings.checkpoint.verify_model and foreign_target(model_header.recipe):
+        refuse_unloadable(context, model, loader, model_header)
+    context.world.no_timeout.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
 
 
 def _open_reports(
@@ -196,8 +225,10 @@ def _initial_model(
     costs = estimates.measure_costs(context, workload, module) if settings.diagnostics.cost else {}
     weights = checkpoint.tensors.within("model") if checkpoint else None
     model = models.shard_module(context, module, deferred, weights)
-    dtype, seed = str(context.dtype).removeprefix("torch."), derive_key(settings.seed, "weights")
-    return model, SavedModel(recipe, dtype, {}, origins, seed=seed), costs
+    models.hold_layers_still(model.module, settings.training)
+    check_split_model(context, workload, model, recipe, is_first_start=not checkpoint)
+    dtype = str(context.dtype).removeprefix("torch.")
+    return model, SavedModel(recipe, dtype, {}, origins, seed=settings.model_seed), costs
 
 
 def _layer_table(module: nn.Module, depth: int) -> str:

@@ -21,6 +21,7 @@ from runner.base.errors import InputError, RunError
 from runner.base.fingerprint import file_checksum
 from runner.base.followed import steady
 from runner.base.stamps import Stamp, stamp
+from runner.config.settings import Checkpointing
 from runner.parallel.lazy_tensors import LazyTensors
 from runner.store.config_copy import copy_of_config, refuse_edited_config
 from runner.store.files import DamagedFile, read_json, write_durably
@@ -34,6 +35,8 @@ log = logging.getLogger(__name__)
 
 FROZEN = "frozen"
 """The folder beside the checkpoints that holds the frozen weights, which they all have in common."""
+KEEP = "KEEP"
+"""The empty file that marks a checkpoint of `checkpoint.keep_every_steps`."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,16 @@ def list_checkpoints(root: Path) -> list[Path]:
     return sorted(found, key=step_of)
 
 
+def is_kept(checkpoint: Path) -> bool:
+    """Tells whether a checkpoint is spared from rotation."""
+    return (checkpoint / KEEP).exists()
+
+
+def retire(checkpoint: Path) -> Path:
+    """Hides a folder before it is deleted, so that a crash leaves no half-deleted checkpoint under its name."""
+    return checkpoint.rename(checkpoint.with_name(f".old_{checkpoint.name}"))
+
+
 def newest_checkpoint(root: Path, channel: "Channel") -> tuple[Checkpoint | None, list[Path]]:
     """Returns the newest intact checkpoint, if there is any, and the damaged ones that are newer.
 
@@ -155,8 +168,10 @@ def set_aside(damaged: list[Path]) -> None:
 class CheckpointWriter:
     """Writes checkpoints in a background thread, one at a time. A failure is raised by the next call."""
 
-    def __init__(self, root: Path, keep: int | None, channel: "Channel", last: Checkpoint | None) -> None:
-        self._named_root, self._keep, self._channel = root, keep, channel
+    def __init__(
+        self, root: Path, options: Checkpointing, channel: "Channel", last: Checkpoint | None
+    ) -> None:
+        self._named_root, self._options, self._channel = root, options, channel
         self._frozen = last.frozen if last else {}
         self._stamps_of_frozen = self._stamp_frozen()
         self._config = copy_of_config(root.parent) if channel.rank == 0 else None
@@ -266,8 +281,17 @@ class CheckpointWriter:
         draft.rename(self._root / f"step_{manifest['step']:08d}")
         sync(self._root)
         sync(self._root.parent)  # The folder of the checkpoints may be new too.
-        if self._keep:
-            for old in list_checkpoints(self._root)[: -self._keep]:
-                # It is renamed first, so that a crash leaves no half-deleted checkpoint under a valid name.
-                old.rename(old.with_name(f".old_{old.name}"))
+        self._rotate()
         self._remove_leftovers()
+
+    def _rotate(self) -> None:
+        """Marks the checkpoints that are kept for good, and retires the old ones among the others."""
+        keep, period = self._options.keep, self._options.keep_every_steps
+        folders = list_checkpoints(self._root)
+        for folder in folders:
+            # The mark outlasts this start, whose command may be the only one that gives the period.
+            if period and step_of(folder) > 0 and step_of(folder) % period == 0 and not is_kept(folder):
+                (folder / KEEP).touch()
+        for old in folders[:-keep] if keep else ():
+            if not is_kept(old):
+                retire(old)
