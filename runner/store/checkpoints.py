@@ -129,7 +129,7 @@ def is_kept(checkpoint: Path) -> bool:
 
 
 def retire(checkpoint: Path) -> Path:
-    """Hides a folder before it is deleted, so that a crash leaves no half-deleted checkpoint under its name."""
+    """Hides a folder before it is deleted, so that a crash leaves no part of it under a valid name."""
     return checkpoint.rename(checkpoint.with_name(f".old_{checkpoint.name}"))
 
 
