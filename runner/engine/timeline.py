@@ -41,13 +41,18 @@ class Timeline:
 
     def progress(self, state: RunState, rank_batch: RankBatch) -> Progress:
         """Returns the `Progress` for the update on `rank_batch`, still without the label counts."""
+        return self.progress_at(state, rank_batch.data.source_name, rank_batch.request.update_key)
+
+    def progress_at(self, state: RunState, source: str, update_key: int) -> Progress:
+        """Returns the `Progress` before the next update. At the run's end, it has the last learning rate."""
         clock = self._clock(state.cursor)
+        learning_rate = self.schedule.learning_rate(min(clock, max(state.clock_end - 1, 0)), state.clock_end)
         return Progress(
             step=state.step,
             total_steps=state.total_steps,
-            lr_ratio=self.schedule.learning_rate(clock, state.clock_end) / self.schedule.start_lr,
-            source=rank_batch.data.source_name,
-            update_key=rank_batch.request.update_key,
+            lr_ratio=learning_rate / self.schedule.start_lr,
+            source=source,
+            update_key=update_key,
             clock=clock,
             clock_end=state.clock_end,
         )
@@ -71,7 +76,7 @@ class Timeline:
         return any(is_multiple(state.step, period) for period in periods) or state.step == state.total_steps
 
     def pauses_at(self, state: RunState) -> bool:
-        """Returns whether `train_epoch` must return at this step, to inspect, stop, validate or save."""
+        """Returns whether the updates must pause at this step, to inspect, stop, validate or save."""
         inspects = any(is_multiple(state.step, period) for period in self.inspection_periods)
         stops = state.step == self.settings.training.stop_at_step
         return inspects or stops or self.validation_due(state) or self.checkpoint_due(state)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from runner.base.drafts import sync
+from runner.base.drafts import publish, sync
 from runner.base.errors import InputError, RunError
 from runner.base.fingerprint import file_checksum
 from runner.base.followed import steady
@@ -277,9 +277,8 @@ class CheckpointWriter:
         """Completes a checkpoint and gives it its name. Only then are old ones removed."""
         signed = {**manifest, "sha256": _digest(manifest)}
         write_durably(draft / "manifest.json", json.dumps(signed, indent=2).encode())
-        sync(draft)
-        draft.rename(self._root / f"step_{manifest['step']:08d}")
-        sync(self._root)
+        # A step is saved a second time if a script has changed the weights since.
+        publish(draft, self._root / f"step_{manifest['step']:08d}")
         sync(self._root.parent)  # The folder of the checkpoints may be new too.
         self._rotate()
         self._remove_leftovers()
