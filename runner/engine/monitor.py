@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Monitor:
     """Times the updates, accumulates their metrics, and logs them every `logging.every_steps`.
 
-    The clock restarts with each `train_epoch`, so validation and saving do not count as step time.
+    The clock restarts after each pause, so validation and saving do not count as step time.
     """
 
     task_data: Mapping[str, TaskData]
@@ -75,8 +75,8 @@ class Monitor:
 
     def after_update(
         self, state: RunState, rank_batch: RankBatch, progress: Progress, outcome: Outcome
-    ) -> None:
-        """Records one update, and writes a log entry if one is due. All ranks must call it."""
+    ) -> dict[str, float]:
+        """Records one update, logs if that is due, and returns its metrics. All ranks must call it."""
         data, ids = rank_batch.data, rank_batch.request.ids
         self._time_step()
         if outcome.is_nan:
@@ -100,6 +100,7 @@ class Monitor:
         if self.timeline.log_due(state):
             self._log_interval(state, progress)
             self._log_gradient_norms(state.step)
+        return run_values | losses
 
     def _check_learning(self, state: RunState, has_terms: bool) -> None:
         """Warns of the first batch without labels, and stops a run whose first epoch has had none at all."""
