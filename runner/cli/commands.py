@@ -34,6 +34,9 @@ COMMANDS = {
         "Repeats a run from its saved config, into run_dir=NEW, and compares.",
         options="CodeChoice",
     ),
+    "fork": Command(
+        "fork", "Trains a new run, in run_dir=NEW, from a checkpoint. Keys may differ.", options="ForkOptions"
+    ),
     "evaluate": Command(
         "inference", "Evaluates a run or a model file. The last line is JSON.", options="EvaluateOptions"
     ),
@@ -45,6 +48,9 @@ COMMANDS = {
     ),
     "export": Command("inference", "Writes a self-contained model.", options="ExportOptions"),
     "compare": Command("compare", "Tabulates and plots runs, or a sweep's jobs.", "RUN...", "CompareOptions"),
+    "clean": Command(
+        "clean", "Lists, or removes, what finished runs can do without.", "RUN...", "CleanOptions"
+    ),
     "convert": Command("convert", "Turns a DeePMD-kit input into an experiment.", "INPUT", "ConvertOptions"),
     "inspect": Command("inspect", "Shows the data that a run would see.", "", "InspectOptions"),
     "check": Command(

@@ -17,7 +17,7 @@ def reproduce(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     repetition = repeat(original, keys, launcher, choice)
     for line in changed_circumstances(original.provenance, repetition.provenance):
         print(line)
-    if not (original.model_file.exists() or original.checkpoints.exists()):
+    if not (original.model_file.exists() or any(original.checkpoints.glob("step_*"))):
         print(f"{path} holds no weights, so there is nothing to compare. The new run is {repetition.path}.")
         return 0
     differences = list(changed_results(original, repetition))

@@ -145,16 +145,19 @@ class BatchPlan:
             name, ids, cursor = self.next(cursor)
             yield name, ids, cursor
 
-    def length(self) -> int:
-        """Returns the run's number of steps, whether the config gives steps, tokens, samples or epochs."""
-        training = self._training
+    def length(self, cursor: Cursor | None = None) -> int:
+        """Returns the run's number of steps, whether the config gives steps, tokens, samples or epochs.
+
+        A fork passes its `cursor`, since the steps up to there may have had other batches.
+        """
+        training, cursor = self._training, cursor or Cursor()
         if training.steps is not None:
             return training.steps
         if training.tokens is not None:
-            return self.advance(Cursor(), "tokens", training.tokens).step
+            return self.advance(cursor, "tokens", training.tokens).step
         samples = training.samples or math.ceil(round(training.epochs * self.epoch_samples, 6))
-        if len(self._names) > 1 or training.batch_tokens or training.rampup.start:
-            return self.advance(Cursor(), "samples", samples).step
+        if cursor.step or len(self._names) > 1 or training.batch_tokens or training.rampup.start:
+            return self.advance(cursor, "samples", samples).step
         batch_size = self._sources[self._names[0]].batch_size or training.batch_size
         passes, rest = divmod(samples, self.epoch_samples)
         return passes * math.ceil(self.epoch_samples / batch_size) + math.ceil(rest / batch_size)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +15,19 @@ from runner.engine.guards import diagnose
 from runner.engine.loss_scaler import LossScaler
 from runner.engine.objective import seed_all_ranks_alike
 from runner.optim.groups import ParameterGroups
+from runner.optim.handover import hand_over
 from runner.optim.saved_state import HeldOptimizer, MakeOptimizer, saved_shares
 from runner.optim.trial import OptimizerTrial
 from runner.parallel.model import ShardedModel
 from runner.parallel.optimizer_shards import OptimizerShard
+
+
+class OldOptimizer(NamedTuple):
+    """Says how the parent of a fork has built its optimizer, and what its schedules have set in it."""
+
+    make: MakeOptimizer
+    groups: ParameterGroups
+    schedule: Callable[[torch.optim.Optimizer], None]
 
 
 class GradientRule:
@@ -160,8 +170,11 @@ class GradientRule:
             saved["counters"] = torch.tensor(counters, dtype=torch.float64)
         return saved
 
-    def restore(self, saved: Mapping[str, Tensor]) -> None:
-        """Loads this rank's part of the results of `state` from all ranks. All ranks must call it."""
+    def restore(self, saved: Mapping[str, Tensor], old: OldOptimizer | None = None) -> None:
+        """Loads this rank's part of the results of `state` from all ranks. All ranks must call it.
+
+        A fork passes the `old` optimizer, if a custom one with other arguments or groups has saved them.
+        """
         self._scaler.scale = float(saved["counters"][0])
         self._scaler.clean_steps, self._nans_in_a_row = map(int, saved["counters"][1:])
         with self._model.world.no_timeout.failing_together():
@@ -169,5 +182,15 @@ class GradientRule:
                 trial = self._make_trial()
                 self._check_sharding(trial)
                 trial.check_moving(self._splits_tensors)
-            if self._held:
+            if old and self._make_trial:
+                self._make_trial().check_handing_over(old.make)
+            if old and self._held:
+                groups = old.groups.for_optimizer(self._shard.tensors)
+                held = HeldOptimizer(old.make, groups, self._shard.state_index)
+                hand_over(held, saved, self._held, old.schedule)
+            elif self._held:
                 self._held.restore(saved)
+
+    def reset_loss_scale(self) -> None:
+        """Gives the loss its first scale again, which depends on the precision."""
+        self._scaler = LossScaler(self._scaler.enabled)

@@ -1,10 +1,12 @@
 """The state of a run, apart from its tensors."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from runner.data.plan import Cursor
+from runner.optim.cooldown import Cooldown, SchedulePoint
 
 
 @dataclass(kw_only=True)
@@ -31,6 +33,8 @@ class RunState:
     """The fields of each task's `Coupling`, as the run's first start found it, unless that is the default."""
     num_amendments: int = 0
     """How many of the recorded `resume.*` amendments have been applied."""
+    cooldown: Cooldown | None = None
+    """The cool-down that a fork has begun."""
     log_bytes: dict[str, int] = field(default_factory=dict)
     """The length of each log file, such as `metrics.jsonl`. A resumed run cuts the file back to it."""
 
@@ -38,6 +42,11 @@ class RunState:
     def step(self) -> int:
         """The number of updates so far, including the skipped ones."""
         return self.cursor.step
+
+    @property
+    def schedule_length(self) -> int:
+        """The length for which the schedules are laid out. A cool-down leaves it as it was."""
+        return self.cooldown.held.total if self.cooldown else self.clock_end
 
     def accumulate(self, values: Mapping[str, float]) -> None:
         """Adds `values` to the means that the next log entry will show."""
@@ -58,4 +67,7 @@ class RunState:
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
         """Rebuilds a state from the result of `as_json`."""
+        values = copy.deepcopy(dict(values))
+        if cooldown := values.get("cooldown"):
+            values["cooldown"] = Cooldown(cooldown["start"], SchedulePoint(*cooldown["held"]))
         return cls(**{**values, "cursor": Cursor(**values["cursor"])})

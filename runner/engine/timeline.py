@@ -7,6 +7,7 @@ from runner.contracts import Progress
 from runner.data.loader import RankBatch
 from runner.data.plan import BatchPlan, Cursor
 from runner.engine.state import RunState
+from runner.optim.cooldown import schedule_point
 from runner.optim.schedules import Schedule
 
 
@@ -37,7 +38,7 @@ class Timeline:
         """
         if self.settings.training.clock == "steps":
             return step
-        return self._clock(self.plan.advance(cursor, "step", step))
+        return self.clock(self.plan.advance(cursor, "step", step))
 
     def progress(self, state: RunState, rank_batch: RankBatch) -> Progress:
         """Returns the `Progress` for the update on `rank_batch`, still without the label counts."""
@@ -45,8 +46,9 @@ class Timeline:
 
     def progress_at(self, state: RunState, source: str, update_key: int) -> Progress:
         """Returns the `Progress` before the next update. At the run's end, it has the last learning rate."""
-        clock = self._clock(state.cursor)
-        learning_rate = self.schedule.learning_rate(min(clock, max(state.clock_end - 1, 0)), state.clock_end)
+        clock = self.clock(state.cursor)
+        point = schedule_point(min(clock, max(state.clock_end - 1, 0)), state.clock_end, state.cooldown)
+        learning_rate = self.schedule.learning_rate(point.clock, point.total) * point.factor
         return Progress(
             step=state.step,
             total_steps=state.total_steps,
@@ -56,6 +58,15 @@ class Timeline:
             clock=clock,
             clock_end=state.clock_end,
         )
+
+    def describe(self, state: RunState) -> str:
+        """Returns a line on the schedule for the log. Raises an `OptionError` if it does not fit the run."""
+        line = self.schedule.describe(state.schedule_length)
+        if not state.cooldown:
+            return line
+        clock, total, factor = state.cooldown.held
+        first = self.schedule.learning_rate(clock, total) * factor
+        return f"{line}. Cool-down from {first:.3g} to 0 at step {state.total_steps}"
 
     def validation_due(self, state: RunState) -> bool:
         """Returns whether this step has a validation that has not been made yet.
@@ -81,6 +92,7 @@ class Timeline:
         stops = state.step == self.settings.training.stop_at_step
         return inspects or stops or self.validation_due(state) or self.checkpoint_due(state)
 
-    def _clock(self, cursor: Cursor) -> int:
+    def clock(self, cursor: Cursor) -> int:
+        """Returns what the clock of the schedules shows at `cursor`."""
         counters = {"steps": cursor.step, "samples": cursor.samples, "tokens": cursor.tokens}
         return counters[self.settings.training.clock]

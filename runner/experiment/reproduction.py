@@ -1,9 +1,10 @@
 """Repeats a run from its saved config, and tells how the repetition differs from it."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from runner.base.drafts import replacing
 from runner.base.errors import InputError
 from runner.config.check import check_config, refuse_changes
 from runner.config.overrides import Overrides, apply, for_another_start
@@ -23,7 +24,7 @@ def repeat(original: StoredRun, overrides: Overrides, launcher: Launcher, choice
         "run_dir": f"outputs/{unique_name()}",
         "stats.file": None,
         "stats.mode": "update",
-        "training.stop_at_step": None if original.is_finished else _last_saved_step(original),
+        "training.stop_at_step": None if original.is_finished else last_saved_step(original),
     }
     # The bits depend on these two, which the config may have left to the machine.
     defaults |= {f"training.{key}": provenance[key] for key in ("processes", "threads") if key in provenance}
@@ -35,31 +36,61 @@ def repeat(original: StoredRun, overrides: Overrides, launcher: Launcher, choice
     directory = RunDirectory(str(settings.run_dir))
     if directory.path == original.path or directory.summary_file.exists():
         raise InputError(f"run_dir={directory.path} holds a run already. Name a new folder.")
+    if settings.fork.step is not None:
+        _copy_origin(original, directory)
     if provenance["amendments"]:
         # The new run finds them in its provenance, and applies each at its step.
         planned = Provenance(directory)
         planned.record["amendments"] = provenance["amendments"]
         planned.write()
-    if original.assets.is_dir():
-        # What they were fetched from may be gone, or may have changed.
-        shutil.copytree(original.assets, directory.assets, ignore=_drafts, dirs_exist_ok=True)
-    copy, last_step = CodeCopy(original.path), settings.training.stop_at_step
-    for version, step in _earlier_versions(copy) if choice == "saved" else ():
-        stop = step if last_step is None else min(step, last_step)
-        with Code(copy.read(version)).in_use():
-            launcher.train(check_config(apply(config, {"training.stop_at_step": stop})))
-        if stop == last_step or directory.summary["step"] < stop:
-            return directory
-    with Code(newest.sources).in_use() if len(copy.index["steps"]) > 1 else newest.in_use():
-        launcher.train(settings)
+    copy_assets(original, directory)
+    copy = CodeCopy(original.path)
+    versions = earlier_versions(copy) if choice == "saved" else ()
+    stages = [(Code(copy.read(version)), step) for version, step in versions]
+    train_in_stages(
+        stages, Code(newest.sources) if len(copy.index["steps"]) > 1 else newest, config, launcher
+    )
     return directory
+
+
+def train_in_stages(
+    stages: Sequence[tuple[Code, int]], last: Code, config: dict[str, Any], launcher: Launcher
+) -> None:
+    """Trains a run with the code of each stage up to that stage's step, and from there with `last`."""
+    last_step = config["training"]["stop_at_step"]
+    for code, step in stages:
+        stop = step if last_step is None else min(step, last_step)
+        with code.in_use():
+            summary = launcher.train(check_config(apply(config, {"training.stop_at_step": stop})))
+        if stop == last_step or summary["step"] < stop:
+            return
+    with last.in_use():
+        launcher.train(check_config(config))
+
+
+def copy_assets(source: StoredRun, target: StoredRun) -> None:
+    """Gives a new run the assets of another. What they were fetched from may be gone, or may have changed."""
+    if source.assets.is_dir():
+        shutil.copytree(source.assets, target.assets, ignore=_drafts, dirs_exist_ok=True)
+
+
+def _copy_origin(fork: StoredRun, repetition: StoredRun) -> None:
+    from runner.store.origin import Origin
+
+    origin, copy = Origin.of(fork), Origin.of(repetition)
+    if not origin.config_file.exists():
+        raise InputError(f"{origin.path} is missing, which holds what the fork started from. Restore it.")
+    if copy.path.exists() and not copy.config_file.exists():
+        raise InputError(f"{copy.path} would be overwritten. Name a new folder as run_dir.")
+    with replacing(copy.path) as draft:
+        shutil.copytree(origin.path, draft)
 
 
 def _drafts(folder: str, names: list[str]) -> list[str]:
     return [name for name in names if name.startswith(".draft_") or name.endswith(".lock")]
 
 
-def _earlier_versions(copy: CodeCopy) -> Iterator[tuple[int, int]]:
+def earlier_versions(copy: CodeCopy) -> Iterator[tuple[int, int]]:
     """Yields each version of the code that a later one has replaced, and the step up to which it trained."""
     steps = [-1 if step is None else step for step in copy.index["steps"]]
     for version, start in enumerate(steps[:-1], start=1):
@@ -67,7 +98,8 @@ def _earlier_versions(copy: CodeCopy) -> Iterator[tuple[int, int]]:
             yield version, end
 
 
-def _last_saved_step(run: StoredRun) -> int | None:
+def last_saved_step(run: StoredRun) -> int | None:
+    """Returns the step of a run's newest checkpoint, or None if it has none."""
     from runner.store.checkpoints import list_checkpoints, step_of
 
     return max(map(step_of, list_checkpoints(run.checkpoints)), default=None)

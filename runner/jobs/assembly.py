@@ -30,11 +30,13 @@ from runner.engine.timeline import Timeline
 from runner.jobs import estimates, models
 from runner.jobs.context import Context
 from runner.jobs.coupling import settle_couplings
+from runner.jobs.fork_start import ForkStart
 from runner.jobs.inspection import refuse_unrepeatable_data, warn_of_doubtful_data
 from runner.jobs.overlap import record_overlap
 from runner.jobs.recipes import prepare_recipe, warn_of_unheeded_options
 from runner.jobs.rules import build_rule
 from runner.jobs.split_check import check_split_model
+from runner.jobs.start import Start
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.verification import refuse_unloadable
 from runner.jobs.warm_start import find_pretrained
@@ -63,20 +65,24 @@ def assemble(
     """
     settings, world, directory = context.settings, context.world, context.directory
     checkpoint, damaged = _checkpoint_to_continue(context)
-    if not checkpoint:
+    is_forking = settings.fork.step is not None and not checkpoint
+    start = ForkStart(context, workload, statistics) if is_forking else Start(checkpoint)
+    if start.has_new_parts:
         world.no_timeout.on_main(lambda: refuse_unrepeatable_data(workload.task_data.values()))
-    model, model_header, costs = _initial_model(context, workload, statistics, checkpoint)
+    model, model_header, costs = _initial_model(context, workload, statistics, start)
     schedule = build_schedule(settings.schedule)
     timeline = Timeline(settings, workload.plan(settings), schedule, workload.inspections)
-    state = RunState.from_json(checkpoint.content["state"]) if checkpoint else timeline.first_state()
-    updates = _updates(context, workload, model, timeline, state, checkpoint)
+    state = start.first_state(timeline)
+    updates = _updates(context, workload, model, timeline, state, start)
     estimates.describe_memory(context, workload, model, costs)
 
     loader = workload.loader(context)
-    state.couplings = settle_couplings(context, workload, model, state.couplings if checkpoint else None)
-    best = _best_models(context, model, model_header, loader, state)
+    state.couplings = settle_couplings(
+        context, workload, model, None if start.has_new_parts else state.couplings
+    )
+    best = _best_models(context, model, model_header, loader, state, start)
     _try_out(settings, replace(loader, workers=0), model, best)
-    if not checkpoint:
+    if start.has_new_parts:
         _check_new_run(context, workload, model, model_header, loader)
 
     provenance = record_start(state)
@@ -116,7 +122,7 @@ def _checkpoint_to_continue(context: Context) -> tuple[Checkpoint | None, list[P
     checkpoint, damaged = newest_checkpoint(directory.checkpoints, channel)
     if not checkpoint and channel.on_main(directory.model_file.exists):
         raise InputError(
-            f"{directory.path} has a model but no checkpoint to continue from. "
+            f"{directory.path} has a model but no checkpoint to continue from, as after `clean all=true`. "
             f"Start a new run from its weights, with init_from={directory.path}."
         )
     return checkpoint, damaged
@@ -137,7 +143,7 @@ def _updates(
     model: ShardedModel,
     timeline: Timeline,
     state: RunState,
-    checkpoint: Checkpoint | None,
+    start: Start,
 ) -> _Updates:
     """Builds the update rule and the hooks, and gives them the state that the checkpoint has for them."""
     settings = context.settings
@@ -147,25 +153,28 @@ def _updates(
     callbacks = [hook for hook in hooks.values() if isinstance(hook, UserCallback)]
     before_step = [callback.before_step for callback in callbacks if callback.sees_gradients]
     rule = build_rule(
-        settings, model, timeline.schedule, state.clock_end, diagnostics, tasks, before_step, not checkpoint
+        settings, model, timeline.schedule, state, diagnostics, tasks, before_step, not start.is_resuming
     )
     average = WeightAverage(model, settings.training.ema_decay) if settings.training.ema_decay else None
     if average:
         hooks["ema"] = average
-    if checkpoint:
-        rule.restore(checkpoint.tensors.within("optimizer"))
-        for name, hook in hooks.items():
-            hook.restore(checkpoint.tensors.within(name))
-    log.info("Schedule: %s", timeline.schedule.describe(state.clock_end))
+    start.restore(model, rule, hooks)
+    log.info("Schedule: %s", timeline.describe(state))
     return _Updates(rule, hooks, average, diagnostics)
 
 
 def _best_models(
-    context: Context, model: ShardedModel, model_header: SavedModel, loader: Loader, state: RunState
+    context: Context,
+    model: ShardedModel,
+    model_header: SavedModel,
+    loader: Loader,
+    state: RunState,
+    start: Start,
 ) -> BestModels:
     """Returns what ranks the validated models, after checking the files of those that are ranked already."""
     options, directory = context.settings.best, context.directory
     best = BestModels(options, model, model_header, directory, Goal(options, loader.data_with("val")))
+    context.world.no_timeout.on_main(lambda: start.take_over_files(best.files(state)))
     if best.files(state):
         context.world.no_timeout.on_main(lambda: restore_best_files(directory, state.rankings, state.step))
     best.note_checkpoint(state)
@@ -198,13 +207,13 @@ def _open_reports(
 
 
 def _initial_model(
-    context: Context, workload: Workload, statistics: CachedStatistics, checkpoint: Checkpoint | None
+    context: Context, workload: Workload, statistics: CachedStatistics, start: Start
 ) -> tuple[ShardedModel, SavedModel, dict[str, Cost]]:
     """Returns the sharded model with its first weights, its header for saving, and each data set's cost.
 
     A run that continues takes all from its checkpoint, and no longer needs the source of `init_from`.
     """
-    settings = context.settings
+    settings, checkpoint = context.settings, start.checkpoint
     pretrained = {}
     if checkpoint:
         saved, origins = checkpoint.content["model"]["recipe"], checkpoint.content["model"]["origins"]
@@ -216,17 +225,18 @@ def _initial_model(
                 )
         saved, origins = None, {name: each.recipe for name, each in pretrained.items() if each.recipe}
     recipe = prepare_recipe(settings, workload.members, statistics, origins, saved)
-    if not checkpoint:
+    if not start.is_resuming:
         warn_of_unheeded_options(settings, workload.members, recipe)
     module, deferred = models.build_module(
         context, workload.members, recipe, None if checkpoint else pretrained
     )
+    start.check_model(recipe, module)
     log.info("%s", _layer_table(module, depth=4 if settings.tasks else 3))
     costs = estimates.measure_costs(context, workload, module) if settings.diagnostics.cost else {}
     weights = checkpoint.tensors.within("model") if checkpoint else None
     model = models.shard_module(context, module, deferred, weights)
     models.hold_layers_still(model.module, settings.training)
-    check_split_model(context, workload, model, recipe, is_first_start=not checkpoint)
+    check_split_model(context, workload, model, recipe, is_first_start=not start.is_resuming)
     dtype = str(context.dtype).removeprefix("torch.")
     return model, SavedModel(recipe, dtype, {}, origins, seed=settings.model_seed), costs
 

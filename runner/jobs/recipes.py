@@ -59,7 +59,7 @@ def recipe_of(recipe: Recipe, name: str) -> Recipe:
     return recipe["tasks"].get(name, recipe) if recipe["_target_"] == MULTI_TASK else recipe
 
 
-def _network(recipe: Recipe, given: Recipe) -> tuple[Mapping[str, Any], str]:
+def network_of(recipe: Recipe, given: Recipe) -> tuple[Mapping[str, Any], str]:
     """Returns the part of a prepared `recipe` that stands for the `given` model, and its path prefix."""
     return (recipe, "") if NETWORK in given else unwrap_network(recipe)
 
@@ -70,7 +70,7 @@ def warn_of_unheeded_options(settings: Settings, members: Mapping[str, Member], 
     lines = [*idle_warnings(settings), *idle_warnings(replace(settings, model=None, tasks=tasks).as_dict())]
     for name, member in members.items():
         given = complete_part(member.model)
-        used = _network(recipe_of(recipe, name), given)[0]
+        used = network_of(recipe_of(recipe, name), given)[0]
         lines += idle_warnings(used, "model.")
         if settings.init_from and (replaced := _replaced_options(given, used, settings.init.architecture)):
             lines.append(
@@ -102,7 +102,7 @@ def refuse_other_options(
     Those in `init.may_change` are what the user has asked for, and are only named.
     """
     label = f"init_from, task {name}" if name else "init_from"
-    network, prefix = _network(used, given)
+    network, prefix = network_of(used, given)
     saved = origin[NETWORK] if prefix and is_recipe(origin.get(NETWORK)) else origin
     if set(targets_in(saved)) != set(targets_in(network)):  # The file's own classes are not to be imported.
         log.warning("%s: the weights are those of another model, %s.", label, saved["_target_"])

@@ -2,29 +2,34 @@
 
 import inspect
 import logging
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from runner.base.errors import InputError
+from runner.config.forks import changed_keys
 from runner.config.options import OptionError
 from runner.config.recipes import arguments_of, build, locate
 from runner.config.settings import Settings
 from runner.contracts import ElementwiseOptimizer, Progress, Task, UpdateRule
 from runner.engine.diagnostics import UpdateDiagnostics
-from runner.engine.gradient_rule import GradientRule
+from runner.engine.gradient_rule import GradientRule, OldOptimizer
 from runner.engine.kalman_rule import KalmanRule
 from runner.engine.scaled_kalman_rule import ScaledKalmanRule
+from runner.engine.state import RunState
+from runner.optim.adam import Adam, AdamW
 from runner.optim.groups import ParameterGroups, gives_momentum
+from runner.optim.handover import needs_reset
 from runner.optim.kalman import LKF
 from runner.optim.muon import Muon
 from runner.optim.options import LKFOptions, OneCycleOptions
 from runner.optim.saved_state import is_built_in
 from runner.optim.schedules import OneCycle, Schedule
-from runner.optim.torch_schedule import TorchSchedule
+from runner.optim.torch_schedule import TorchSchedule, build_schedule
 from runner.optim.trial import OptimizerTrial
 from runner.parallel.devices import seed_generators
 from runner.parallel.host_generators import seed_host_generators
@@ -38,7 +43,7 @@ def build_rule(
     settings: Settings,
     model: ShardedModel,
     schedule: Schedule,
-    clock_end: int,
+    state: RunState,
     diagnostics: UpdateDiagnostics,
     tasks: Sequence[Task],
     before_step: Sequence[Callable[[Progress], None]],
@@ -46,8 +51,8 @@ def build_rule(
 ) -> UpdateRule:
     """Returns a gradient rule around any torch optimizer, or a Kalman rule for LKF.
 
-    `clock_end` is the run's length in the unit that schedules count. `before_step` are the callbacks that see
-    the gradients. In a run that `is_new`, a custom optimizer is tested. All ranks must call it.
+    `before_step` are the callbacks that see the gradients. In a run that `is_new`, a custom optimizer is
+    tested. All ranks must call it.
     """
     target = locate(settings.optimizer["_target_"])
     complex_names = [name for name in model.aliases.values() if model.meta_tensors[name].is_complex()]
@@ -59,6 +64,11 @@ def build_rule(
         if before_step or settings.training.places_parameters:
             what = "a callback's before_step" if before_step else "pipeline_parallel or expert_parallel"
             raise InputError(f"optimizer=lkf does not go with {what}. Use another optimizer.")
+        if state.cooldown:
+            raise InputError(
+                "cooldown: the Kalman filter has no learning rate. Leave it out, and give training.steps. Or "
+                "cool down with optimizer=adamw resume.reset_optimizer=true."
+            )
         shapes = [parameter.shape for parameter in model.trainable.values()]
         kalman = target(shapes, _task_borders(settings, model), **build(arguments_of(settings.optimizer)))
         _refuse_idle_prefactors(kalman.options, tasks)
@@ -72,10 +82,10 @@ def build_rule(
         rule = ScaledKalmanRule if kalman.options.rule == "scaled" else KalmanRule
         return rule(model, kalman, diagnostics)
     make = partial(_make_optimizer, settings.optimizer, schedule.start_lr)
-    groups = ParameterGroups(model.aliases, schedule, settings.training)
+    groups = ParameterGroups(model.aliases, schedule, settings.training, state.cooldown)
     meta_tensors = {name: model.meta_tensors[name].detach() for name in model.aliases.values()}
     _describe_optimizer(settings, make, groups, meta_tensors)
-    _describe_own_schedules(groups, schedule, clock_end)
+    _describe_own_schedules(groups, schedule, state.schedule_length)
     is_elementwise = isinstance(target, ElementwiseOptimizer) and target.elementwise
     shard = optimizer_shard(model, settings.training.zero_stage, is_elementwise)
     make_trial = None
@@ -89,6 +99,73 @@ def build_rule(
     if is_new:
         gradient_rule.check_optimizer()
     return gradient_rule
+
+
+def restore_changed_rule(
+    rule: UpdateRule,
+    saved: Mapping[str, torch.Tensor],
+    model: ShardedModel,
+    old: Settings,
+    new: Settings,
+    state: RunState,
+) -> None:
+    """Gives a fork's `rule` the state that its parent has `saved` in `state`, with the settings `old`.
+
+    The `new` settings take effect. If the state does not fit them, it raises an `InputError`. All ranks must
+    call it.
+    """
+    changed = changed_keys(old, new)
+    with model.world.no_timeout.failing_together():
+        _refuse_unfit_state(model, old, new, changed)
+    if not isinstance(rule, GradientRule):
+        return rule.restore(saved)
+    pattern = r"optimizer|schedule|training\.(parameter_groups|final_weight_decay)"
+    if is_built_in(locate(new.optimizer["_target_"])) or not any(re.match(pattern, key) for key in changed):
+        rule.restore(saved)
+    else:
+        schedule = build_schedule(old.schedule)
+        make = partial(_make_optimizer, old.optimizer, schedule.start_lr)
+        groups = ParameterGroups(model.aliases, schedule, old.training, state.cooldown)
+
+        def schedule_last_step(optimizer: torch.optim.Optimizer) -> None:
+            groups.attach(getattr(optimizer, "defaults", {}), gives_momentum(old.optimizer))
+            groups.schedule(optimizer, max(state.clock_end - 1, 0), max(state.clock_end, 1))
+
+        rule.restore(saved, OldOptimizer(make, groups, schedule_last_step))
+    if "training.precision" in changed:
+        rule.reset_loss_scale()
+
+
+def _refuse_unfit_state(model: ShardedModel, old: Settings, new: Settings, changed: Iterable[str]) -> None:
+    """Refuses the changes after which an optimizer's saved state would mean something else."""
+    before, target = (locate(each.optimizer["_target_"]) for each in (old, new))
+    if before is not target and {before, target} != {Adam, AdamW}:
+        raise needs_reset(f"it is that of {old.optimizer['_target_']}")
+    fixed = []
+    if inspect.isclass(target) and issubclass(target, LKF):
+        if key := next((key for key in changed if key.startswith("schedule.")), None):
+            raise InputError(
+                f"{key} would have no effect: the Kalman filter has no learning rate. Leave it out."
+            )
+        fixed = [
+            "training.freeze",
+            *(f"optimizer.{key}" for key in ("rule", "kf_blocksize", "kalman_lambda")),
+        ]
+    elif not is_built_in(target):
+        changes_type = (old.training.precision == "fp64") != (new.training.precision == "fp64")
+        fixed = ["training.freeze", *["training.precision"] * changes_type]
+    elif issubclass(target, Muon) and old.optimizer != new.optimizer:
+        tensors = [
+            (name, model.meta_tensors[name].detach()) for name in dict.fromkeys(model.aliases.values())
+        ]
+        then, now = (
+            _make_optimizer(each.optimizer, 1.0, [{"params": tensors}]).routes() for each in (old, new)
+        )
+        for name, route in now.items():
+            if route != then[name] and {route, then[name]} != {"adam", "adamw"}:
+                raise needs_reset(f"{name} takes another route")
+    if key := next((key for key in changed if key in fixed), None):
+        raise needs_reset(f"that depends on {key}")
 
 
 def _make_optimizer(recipe: Mapping[str, Any], start_lr: float, groups: list[dict[str, Any]]) -> Any:

@@ -10,6 +10,7 @@ import torch
 from runner.base.patterns import select
 from runner.config.recipes import flatten
 from runner.config.training import Training
+from runner.optim.cooldown import Cooldown, schedule_point
 from runner.optim.options import AdamOptions
 from runner.optim.schedules import Schedule, cosine_between, linear_between
 from runner.optim.torch_schedule import TorchSchedule, build_schedule
@@ -36,12 +37,18 @@ class Group:
 class ParameterGroups:
     """The groups of `training.parameter_groups`, and a last one with all other trainable parameters."""
 
-    def __init__(self, aliases: Mapping[str, str], schedule: Schedule, training: Training) -> None:
+    def __init__(
+        self,
+        aliases: Mapping[str, str],
+        schedule: Schedule,
+        training: Training,
+        cooldown: Cooldown | None = None,
+    ) -> None:
         """Puts each parameter into the first group that matches any of its paths.
 
         `aliases` maps each path to the parameter's name. `schedule` serves the groups that have none.
         """
-        self._training = training
+        self._training, self._cooldown = training, cooldown
         self._keeps_momentum = False
         self.groups: list[Group] = []
         remaining = dict(aliases)
@@ -75,9 +82,10 @@ class ParameterGroups:
 
     def schedule(self, optimizer: torch.optim.Optimizer, clock: int, total: int) -> None:
         """Sets the optimizer's hyperparameters for the update at `clock`, in a run of length `total`."""
+        clock, total, factor = schedule_point(clock, total, self._cooldown)
         for param_group in optimizer.param_groups:
             group = self.groups[param_group["index"]]
-            param_group["lr"] = group.lr_scale * group.schedule.learning_rate(clock, total)
+            param_group["lr"] = group.lr_scale * group.schedule.learning_rate(clock, total) * factor
             if isinstance(group.schedule, TorchSchedule):
                 param_group.update(group.schedule.other_values(clock, total))
             beta1 = group.schedule.beta1(clock, total) if "betas" in param_group else None

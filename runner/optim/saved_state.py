@@ -47,12 +47,14 @@ class HeldOptimizer:
         groups: list[dict[str, Any]],
         index: Callable[[str], tuple[slice, ...]] = lambda name: (),
     ) -> None:
-        self._held, self._index = HeldParameters(groups), index
-        self.share = fingerprint([[name, str(index(name))] for name in self._held.tensors])[:16]
+        self.parameters, self._index = HeldParameters(groups), index
+        self.share = fingerprint([[name, str(index(name))] for name in self.parameters.tensors])[:16]
         """A digest that is equal on the ranks that update the same entries."""
         self.optimizer = make(groups)
         self._is_built_in = is_built_in(type(self.optimizer))
-        self._constants = None if self._is_built_in else StateWriter(self.optimizer, self._held).constants
+        self._constants = (
+            None if self._is_built_in else StateWriter(self.optimizer, self.parameters).constants
+        )
 
     def step(self) -> None:
         """Steps the optimizer. Raises an `InputError` if it changes a learning rate, which would be lost."""
@@ -66,7 +68,7 @@ class HeldOptimizer:
 
     def written(self) -> StateWriter:
         """Returns the optimizer's tree and tensors. Raises an `InputError` if they cannot be saved."""
-        return StateWriter(self.optimizer, self._held, self._constants)
+        return StateWriter(self.optimizer, self.parameters, self._constants)
 
     def state(
         self,
@@ -97,7 +99,7 @@ class HeldOptimizer:
     def _entries_of_state(self) -> dict[str, tuple[str, Tensor]]:
         return {
             f"{name}/{entry}": (name, value)
-            for name, tensor in self._held.tensors.items()
+            for name, tensor in self.parameters.tensors.items()
             for entry, value in self.optimizer.state.get(tensor, {}).items()
         }
 
@@ -119,18 +121,18 @@ class HeldOptimizer:
 
         try:
             tree = merge_trees([from_bytes(saved[f"{_TREES}{share}"]) for share in shares])
-            StateReader(self._held, read).restore(tree, self.optimizer)
+            StateReader(self.parameters, read).restore(tree, self.optimizer)
         except TreeConflict as conflict:
             raise tied_to_layout(f"its {conflict} differs between the ranks that saved it") from None
 
     def _restore_entries_of_state(self, saved: Mapping[str, Tensor]) -> None:
-        indices = {name: index for index, name in enumerate(self._held.tensors)}
+        indices = {name: index for index, name in enumerate(self.parameters.tensors)}
         states: dict[int, dict[str, Any]] = {}
         for key in saved:
             name, _, entry = key.rpartition("/")
             if name not in indices:
                 continue
-            parameter = self._held.tensors[name]
+            parameter = self.parameters.tensors[name]
             value = read_part(saved, key, self._index(name))
             if value.shape == parameter.shape and value.ndim:
                 # Fused optimizers need a parameter and its state to have the same memory layout.

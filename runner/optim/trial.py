@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.base.errors import InputError
+from runner.optim.handover import hand_over, needs_reset
 from runner.optim.saved_state import HeldOptimizer, MakeOptimizer, tied_to_layout
 
 _STEPS = 12
@@ -93,6 +94,16 @@ class OptimizerTrial:
         if self._expected and not self._agrees(layouts, by_tree=self._draws_numbers):
             raise tied_to_layout("in a trial, it gave other weights after a change of layout")
 
+    def check_handing_over(self, make_old: MakeOptimizer) -> None:
+        """Raises an `InputError` unless it can go on from the state of one with other arguments."""
+        try:
+            if self._expected:
+                self._run(dict.fromkeys((0, _STOPS[-1]), self._whole), make_old=make_old)
+        except InputError:
+            raise
+        except Exception as error:
+            raise needs_reset(f"with the new arguments, a trial step failed ({error!r})") from error
+
     def _halves(self, within_tensors: bool) -> list[Share]:
         if within_tensors:
             rows = [name for name, values in self._values.items() if values.ndim > 1 and values.shape[1] > 1]
@@ -112,8 +123,13 @@ class OptimizerTrial:
             return False
         return self._tree == self._expected_tree if by_tree else _are_close(weights, self._expected)
 
-    def _run(self, layouts: Mapping[int, list[Share]], seed: int = 0) -> dict[str, Tensor]:
-        """Returns the last weights. At each step in `layouts`, new optimizers take over from the old ones."""
+    def _run(
+        self, layouts: Mapping[int, list[Share]], seed: int = 0, make_old: MakeOptimizer | None = None
+    ) -> dict[str, Tensor]:
+        """Returns the last weights. At each step in `layouts`, new optimizers take over from the old ones.
+
+        `make_old` builds the first optimizers, if they have other arguments.
+        """
         weights = {name: values[0].clone() for name, values in self._values.items()}
         ranks: list[tuple[HeldOptimizer, Share, dict[str, Tensor]]] = []
         with _quiet(), torch.no_grad():
@@ -121,7 +137,7 @@ class OptimizerTrial:
                 if step in layouts:
                     saved = self._saved(ranks)
                     self._seed(2 * step + seed)
-                    ranks = [self._start(share, weights, saved) for share in layouts[step] if share]
+                    ranks = [self._start(share, weights, saved, make_old) for share in layouts[step] if share]
                 for held, share, tensors in ranks:
                     for name, tensor in tensors.items():
                         tensor.grad = self._values[name][1 + step][share[name]].clone()
@@ -137,15 +153,25 @@ class OptimizerTrial:
         return weights
 
     def _start(
-        self, share: Share, weights: Mapping[str, Tensor], saved: Mapping[str, Tensor]
+        self,
+        share: Share,
+        weights: Mapping[str, Tensor],
+        saved: Mapping[str, Tensor],
+        make_old: MakeOptimizer | None,
     ) -> tuple[HeldOptimizer, Share, dict[str, Tensor]]:
         tensors = {name: weights[name][index].clone().requires_grad_() for name, index in share.items()}
-        groups = [
-            {"params": [(name, tensors[name]) for name in group if name in tensors], "index": index}
-            for index, group in self._groups.items()
-        ]
-        held = HeldOptimizer(self._make, [group for group in groups if group["params"]], share.__getitem__)
-        if saved:
+
+        def built(make: MakeOptimizer) -> HeldOptimizer:
+            groups = [
+                {"params": [(name, tensors[name]) for name in group if name in tensors], "index": index}
+                for index, group in self._groups.items()
+            ]
+            return HeldOptimizer(make, [group for group in groups if group["params"]], share.__getitem__)
+
+        held = built(self._make if saved else make_old or self._make)
+        if saved and make_old:
+            hand_over(built(make_old), saved, held)
+        elif saved:
             held.restore(saved)
         return held, share, tensors
 

@@ -63,19 +63,24 @@ def _matches_its_checksum(manifest: dict[str, Any]) -> bool:
     return manifest.get("sha256") == _digest({key: v for key, v in manifest.items() if key != "sha256"})
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Returns a checkpoint's manifest. Raises a `DamagedFile` if that is not intact."""
     manifest = read_json(folder / "manifest.json", "manifest", _matches_its_checksum)
     if any(Path(name).name != name for name in [*manifest["files"], *manifest[FROZEN]]):
         raise DamagedFile(f"{folder / 'manifest.json'} names a file outside its folder.")
     return manifest
 
 
+def listed_files(folder: Path, manifest: Mapping[str, Any]) -> dict[Path, Any]:
+    """Returns the size and checksum of each file that a checkpoint needs, the frozen weights included."""
+    files = {folder.parent / FROZEN / name: entry for name, entry in manifest[FROZEN].items()}
+    return files | {folder / name: entry for name, entry in manifest["files"].items()}
+
+
 def _damage(folder: Path, rank: int = 0, num_ranks: int = 1) -> str | None:
     """Returns what is wrong with the manifest, or with the files that this rank checks, if anything."""
     try:
-        manifest = _read_manifest(folder)
-        files = {folder.parent / FROZEN / name: entry for name, entry in manifest[FROZEN].items()}
-        files |= {folder / name: entry for name, entry in manifest["files"].items()}
+        files = listed_files(folder, read_manifest(folder))
         for path, expected in list(files.items())[rank::num_ranks]:
             if damage := _damage_of_file(path, expected):
                 return damage
@@ -97,7 +102,7 @@ def _damage_of_file(path: Path, expected: Mapping[str, Any]) -> str | None:
 
 
 def _open(folder: Path) -> Checkpoint:
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     frozen = manifest[FROZEN]
     own = [folder / name for name in manifest["files"]]
     tensors = SavedTensors([*(folder.parent / FROZEN / name for name in frozen), *own])
