@@ -40,6 +40,6 @@ def watch(module, name, before, during):
 if __name__ == "__main__":
     folder = Path(sys.argv.pop(1))
     watch(train, "assemble", None, "resume" if (folder / "run/checkpoints").exists() else "start")
-    watch(loop, "_save_checkpoint", "train", "save")
+    watch(loop, "save_checkpoint", "train", "save")
     watch(train, "conclude", "save", "finish")
     runpy.run_module("runner", run_name="__main__")

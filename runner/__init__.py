@@ -6,6 +6,11 @@ __getattr__, __all__ = lazy_exports(
     __name__,
     {
         "run": "experiment.launcher",
+        "compose": "cli.composition",
+        "start": "experiment.script",
+        "train_epoch": "jobs.active_run",
+        "val_epoch": "jobs.active_run",
+        "live_object": "config.live",
         "MultiTask": "multitask",
         "load": "store.model_file",
         "InputError": "base.errors",

@@ -1,17 +1,15 @@
 """Turns Hydra's errors about a command line or a config file into messages that name the cure."""
 
-import argparse
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import hydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import InputError, suggest
 from runner.cli import presets
+from runner.cli.arguments import split_config_dir
 from runner.cli.commands import COMMANDS
 from runner.config.check import MISSING_HEADER, check_config
 from runner.config.options import OptionError
@@ -71,7 +69,7 @@ def _explain_missing_option(config_file: str, valid: Sequence[str]) -> str:
     group, _, choice = config_file.rpartition("/")
     if group.startswith("hydra/") and (extra := _EXTRA_OF_PLUGIN.get(choice.partition("_")[0])):
         return f"{group}={choice} needs an extra. In the project's folder, run: pip install '.[{extra}]'"
-    own_folder = "Your own conf folder is added with --config-dir FOLDER."
+    own_folder = "Your own options are read from ./conf, or from --config-dir FOLDER."
     return f"{group}={choice}: no such option. {suggest(choice, valid)} {own_folder}"
 
 
@@ -80,16 +78,10 @@ def _explain_unknown_key(key: str, override: str, arguments: list[str]) -> str:
     if "." not in key and (group := key.lstrip("+")) not in presets.groups():
         known = dict.fromkeys([*presets.groups(), *Settings.declared()])
         return f"{override}: unknown key. {suggest(group, known)}"
-    parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--config-dir", "-cd", type=Path)
-    flags, others = parser.parse_known_args(arguments)
-    overrides = [each for each in others if "=" in each and not each.startswith("-")]
-    overrides = [f"+{each}" if each == override else each for each in overrides]
-    if flags.config_dir:
-        overrides.append(f"hydra.searchpath=['file://{flags.config_dir.resolve()}']")
+    config_dir, overrides = split_config_dir(arguments)
+    overrides = [f"+{each}" if each == override else each for each in overrides if "=" in each]
     try:
-        with hydra.initialize_config_dir(str(presets.CONF), version_base="1.3"):
-            check_config(presets.resolved(hydra.compose("config", overrides)))
+        check_config(presets.resolved(presets.composed("config", overrides, config_dir)))
     except InputError as error:
         if str(error).startswith(key.split(".")[0]):
             return str(error)

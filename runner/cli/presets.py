@@ -4,10 +4,11 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from operator import getitem
+from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
@@ -19,20 +20,26 @@ from omegaconf.resolvers import oc
 from runner.base.errors import InputError, suggest
 from runner.base.fingerprint import fingerprint
 from runner.base.secrets import masked, with_public_values, written_secrets
-from runner.cli.sources import PRESETS, SWEEPS, register_sources
+from runner.cli.arguments import own_conf
+from runner.cli.sources import CONF, PRESETS, SWEEPS, register_sources
 from runner.experiment.launcher import unique_name
 from runner.store.stored_run import StoredRun
 from runner.store.upgrade import upgraded_if_saved
 
-CONF = PRESETS / "conf"
 _STAND_IN = re.compile(r"__env_(\w+?)_env__")
 
 
 def groups() -> dict[str, list[str]]:
-    """Returns the names of the options of each built-in config group."""
+    """Returns the names of the options of each config group: the built-in ones, and those in `./conf`."""
     folders = sorted(path for path in CONF.iterdir() if path.is_dir() and path.name not in ("sizes", "hydra"))
     folders.append(PRESETS / SWEEPS)
-    return {folder.name: sorted(path.stem for path in folder.glob("*.yaml")) for folder in folders}
+    own = own_conf() or CONF
+    return {
+        folder.name: sorted(
+            {path.stem for each in (folder, own / folder.name) for path in each.glob("*.yaml")}
+        )
+        for folder in folders
+    }
 
 
 def folder_name() -> str:
@@ -136,7 +143,20 @@ def compose_option(group: str, option: str) -> dict[str, Any]:
         )
     if option not in groups()[group]:
         raise InputError(f"{group}={option}: no such option. {suggest(option, groups()[group])}")
+    return resolved(composed(f"{group}/{option}", [], own_conf()))
+
+
+def composed(name: str, overrides: Sequence[str], config_dir: Path | None) -> DictConfig:
+    """Composes the config `name`, with its `hydra` section. A Hydra that is running stays as it is."""
     register()
-    GlobalHydra.instance().clear()
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        return resolved(compose(f"{group}/{option}"))
+    state = GlobalHydra.instance()
+    running, state.hydra = state.hydra, None
+    try:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            if config_dir:  # This is what Hydra's own flag does.
+                loader: Any = GlobalHydra.instance().config_loader()
+                loader.get_search_path().prepend("command-line", f"file://{config_dir.resolve()}", "schema")
+                loader.repository.initialize_sources(loader.get_search_path())
+            return compose(name, list(overrides), return_hydra_config=True)
+    finally:
+        GlobalHydra.instance().hydra = running

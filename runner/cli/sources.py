@@ -14,6 +14,7 @@ from hydra._internal.core_plugins import file_config_source, structured_config_s
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
@@ -31,6 +32,7 @@ from runner.store.stored_run import StoredRun
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the preset folders inside the package, and a checkout has them beside it.
 PRESETS = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+CONF = PRESETS / "conf"
 SWEEPS = "multirun_sweeps"
 
 
@@ -41,6 +43,8 @@ class FileConfigSource(file_config_source.FileConfigSource):
         path = Path(self.path, self._normalize_file_name(config_path))
         if not path.exists():
             raise ConfigLoadError(f"Config not found : {path}")
+        if path.is_relative_to(CONF) or path.is_relative_to(PRESETS / SWEEPS):
+            _refuse_hidden_file(path, path.relative_to(self.path))
         run = StoredRun(path.parent)
         is_saved_config = path.name == run.config_file.name and run.provenance_file.exists()
         # The run may have been moved from the folder that its config names.
@@ -51,6 +55,18 @@ class FileConfigSource(file_config_source.FileConfigSource):
         except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, RecursionError) as error:
             raise InputError(f"{path} is no valid config: {' '.join(str(error).split())[:400]}") from error
         return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+def _refuse_hidden_file(built_in: Path, name: Path) -> None:
+    """Refuses a different file of the user's with the name of a built-in option, which Hydra would prefer."""
+    hydra = GlobalHydra.instance()
+    for source in hydra.config_loader().get_sources() if hydra.is_initialized() and name.parent.name else ():
+        own = Path(source.path, name)
+        if source.scheme() == "file" and own.is_file() and own.read_bytes() != built_in.read_bytes():
+            choice = f"{name.parent}={name.stem}"
+            raise InputError(
+                f"{choice} is built in, so {own} would not be read. Give your file another name."
+            )
 
 
 def _without_markers(text: str) -> str:

@@ -38,9 +38,15 @@ class Outcome:
 class Callback(Protocol):
     """Runs custom code on every rank at each step. List it in `training.callbacks`. It needs no base class.
 
-    A callback has `after_update`, or `before_step(model, progress)`, or both. `before_step` runs before the
-    optimizer. It sees the clipped and unscaled gradients of the whole batch, and may change them. Both run
-    with autograd off. At ZeRO stages 2 and 3, the parameters are DTensors.
+    A callback has any of these three methods, which run with autograd off:
+
+    - `before_step(model, progress)` runs before the optimizer. It sees the clipped and unscaled gradients of
+      the whole batch, and may change them.
+    - `after_update(model, progress, outcome)` runs after each update.
+    - `after_validation(model, progress, metrics)` runs after each validation that the config schedules.
+
+    Each returns None, a dict of values to log, or True to end the run after this step. At ZeRO stages 2 and
+    3, the parameters are DTensors.
 
     If a callback has `state_dict` and `load_state_dict`, checkpoints include its state. That state must be a
     flat dict of tensors, and the same on all ranks.
@@ -48,8 +54,8 @@ class Callback(Protocol):
 
     def after_update(
         self, model: nn.Module, progress: Progress, outcome: Outcome
-    ) -> Mapping[str, float] | None:
-        """Runs after each update, and returns values to log, or None."""
+    ) -> Mapping[str, float] | bool | None:
+        """Runs after each update."""
 
 
 class UpdateRule(Protocol):

@@ -19,7 +19,7 @@ from runner.parallel.devices import seed_generators
 from runner.parallel.model import ShardedModel
 
 
-def val_epoch(
+def _total_sums(
     model: ShardedModel, batches: Iterable[RankBatch], interrupted: Callable[[], object] = lambda: False
 ) -> Arrays | None:
     """Adds up the task's `score_sums` over all batches and ranks, in float64, and updates custom metrics.
@@ -94,7 +94,7 @@ def score(
     num_batches: int | None = None,
     max_samples: int | None = None,
 ) -> dict[str, float] | None:
-    """Returns the metrics of every data set that has this split, or None if `val_epoch` was interrupted.
+    """Returns the metrics of every data set that has this split, or None if it was interrupted.
 
     If the run has several data sets, each metric's name starts with the name of its data set. `max_samples`
     limits each data set to a fixed subset, and `num_batches` to its first batches. All ranks must call it.
@@ -105,7 +105,7 @@ def score(
         if data.metrics:
             data.metrics.reset()
         with closing(loader.evaluation_batches(data, split, ids)) as batches:
-            sums = val_epoch(model, islice(batches, num_batches), interrupted)
+            sums = _total_sums(model, islice(batches, num_batches), interrupted)
         if sums is None:
             return None
         own = data.task.scores(sums, data.source_name)

@@ -105,31 +105,61 @@ class UserCallback(Hook):
     def __init__(self, model: ShardedModel, callback: Any, name: str) -> None:
         self.sees_gradients = callable(getattr(callback, "before_step", None))
         """Whether the update rule should call `before_step`."""
+        self.sees_metrics = callable(getattr(callback, "after_validation", None))
+        """Whether the loop should call `after_validation`."""
         self._has_after_update = callable(getattr(callback, "after_update", None))
-        if not self.sees_gradients and not self._has_after_update:
-            problem = "needs after_update(model, progress, outcome), or before_step(model, progress)."
+        if not (self.sees_gradients or self.sees_metrics or self._has_after_update):
+            problem = (
+                "needs after_update(model, progress, outcome), before_step(model, progress), or "
+                "after_validation(model, progress, metrics)."
+            )
             raise OptionError("training.callbacks", callback, problem)
         self._model = model
         self._callback = callback
         self._name = name
         self._values_to_log: dict[str, float] = {}
+        self._asks_to_stop = False
         self.state()  # Refuses a state that cannot be saved.
 
-    @torch.no_grad()
     def before_step(self, progress: Progress) -> None:
         """Shows the gradients to the callback. What it returns is logged after the update."""
         seed_all_ranks_alike(self._model.world, progress, f"{self._name} before")
-        self._values_to_log = dict(self._callback.before_step(self._model.module, progress) or {})
+        self._values_to_log = self._call("before_step", progress)
 
     def after_update(self, progress: Progress, outcome: Outcome) -> Mapping[str, float] | None:
         values, self._values_to_log = self._values_to_log, {}
         seed_all_ranks_alike(self._model.world, progress, self._name)
         if self._has_after_update:
-            with torch.no_grad():
-                values.update(self._callback.after_update(self._model.module, progress, outcome) or {})
+            values |= self._call("after_update", progress, outcome)
         if progress.step == 0:
             self.state()  # The first update may have added entries that cannot be saved.
         return {name: float(value) for name, value in values.items()}
+
+    def after_validation(self, progress: Progress, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Shows the metrics of a validation to the callback, and returns the values to log with them."""
+        seed_all_ranks_alike(self._model.world, progress, self._name)
+        values = self._call("after_validation", progress, dict(metrics))
+        return {name: float(value) for name, value in values.items()}
+
+    def take_stop_request(self) -> bool:
+        """Returns whether the callback has asked to end the run since the last call."""
+        asks, self._asks_to_stop = self._asks_to_stop, False
+        return asks
+
+    @torch.no_grad()
+    def _call(self, method: str, *arguments: Any) -> dict[str, Any]:
+        """Calls a method of the callback, notes a request to stop, and returns the values to log."""
+        result = getattr(self._callback, method)(self._model.module, *arguments)
+        if isinstance(result, Tensor | np.generic) and result.shape == ():
+            result = result.item()
+        if result is None or isinstance(result, bool):
+            self._asks_to_stop |= bool(result)
+            return {}
+        try:
+            return dict(result)
+        except (TypeError, ValueError):
+            problem = f"{method} must return None, a dict of values to log, or True to end the run."
+            raise OptionError("training.callbacks", type(self._callback).__name__, problem) from None
 
     def state(self) -> dict[str, Tensor]:
         """Returns the callback's `state_dict` as tensors on rank 0, and refuses entries of other types."""

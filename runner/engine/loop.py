@@ -1,114 +1,82 @@
-"""The training loop, which takes a run from its current step to its end or to an early stop.
+"""The training loop: updates the weights, and between the updates does whatever else is due.
 
-`fit` is the entry point. It calls `train_epoch`, which updates the weights until something else is due. It
-then validates (`val_epoch`), saves a checkpoint or stops, and calls `train_epoch` again. An "epoch" here is
-therefore any stretch of steps between two such pauses, and need not be one pass over the data.
+`advance` trains for an epoch, or for some steps. It pauses for each validation, checkpoint and amendment on
+its way, which `catch_up` makes. Those depend only on the config and the step, so the result is the same
+however a caller divides the run into calls.
 
 Every rank runs this code, and all ranks take the same decisions at the same steps. A run in one process is
 simply a run with one rank.
 """
 
 import logging
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
 from runner.base import heartbeat
-from runner.base.errors import RunError
-from runner.contracts import UpdateRule
-from runner.data.loader import RankBatch
-from runner.data.watch import DataWatch
-from runner.engine.evaluation import score
 from runner.engine.guards import refuse_non_finite_weights
-from runner.engine.hooks import Hook
-from runner.engine.monitor import Monitor
 from runner.engine.objective import local_counts
 from runner.engine.run import Run
-from runner.engine.state import RunState
-from runner.engine.stopping import Stop, Stopper
-from runner.engine.timeline import Timeline
-from runner.store.files import safe_name
+from runner.engine.validation import validate
 from runner.store.tensors import prefixed
 
 log = logging.getLogger(__name__)
 
 
-def fit(run: Run) -> Stop | None:
-    """Trains until the run ends or is asked to stop, and saves a checkpoint of the last step.
+def advance(run: Run, steps: int | None) -> dict[str, float]:
+    """Trains to the end of the epoch, or for `steps` steps, and returns the mean of each training metric.
 
-    Returns the reason for stopping early, or None if the run reached its end. If an error occurs between two
-    steps, such as a failure to load a batch, the run is saved before the error is raised.
+    It returns sooner if the run ends or is stopped. A validation that is due at its last step stays due.
     """
-    try:
-        stop = _train_until_stopped(run)
-    except RunError as error:
-        # At step 0 there is nothing to lose. After an inspection, a resumed run would inspect a second time.
-        if error.between_steps and run.state.step not in (0, run.inspected_step):
-            _save_checkpoint(run)
-            run.writer.wait()
-            error.args = (f"{error}\nThe run is saved at step {run.state.step}.",)
-        raise
-    finally:
-        heartbeat.in_training_loop = False
-    _save_checkpoint(run)
-    run.writer.wait()
-    return stop
+    state, first_step = run.state, run.state.step
+    totals: dict[str, tuple[float, int]] = {}
+
+    def has_arrived() -> bool:
+        if steps is None:
+            return state.step > first_step and state.cursor.ends_epoch
+        return state.step == first_step + steps
+
+    catch_up(run)
+    while not (run.is_over or has_arrived()):
+        _inspect_model(run)
+        for values in _updates(run):
+            for name, value in values.items():
+                total, count = totals.get(name, (0.0, 0))
+                totals[name] = total + value, count + 1
+            if has_arrived():
+                break
+        run.stop = run.stop or run.stopper.poll(state.step)
+        if not (run.timeline.validation_due(state) and (run.is_over or has_arrived())):
+            catch_up(run)
+    return {name: total / count for name, (total, count) in totals.items()}
 
 
-def _train_until_stopped(run: Run) -> Stop | None:
-    """Alternates between `train_epoch` and the work that is due after it."""
-    state = run.state
-    stop = _after_epoch(run)  # A resumed run may have stopped just before a validation.
-    while not stop and state.step < state.total_steps:
-        # An amendment may change the order of the data, so no batch is loaded beyond the next amendment.
-        last_step = min([state.total_steps, *(amendment["step"] for amendment in run.pending_amendments())])
-        with closing(run.loader.training_batches(run.timeline.plan, state.cursor, last_step)) as batches:
-            while not stop and state.step < min(last_step, state.total_steps):
-                _inspect_model(run)
-                hooks = run.hooks.values()
-                stop = train_epoch(
-                    state, batches, run.rule, hooks, run.timeline, run.monitor, run.stopper, run.watch
-                )
-                stop = _after_epoch(run, stop)
-    return stop
+def _updates(run: Run) -> Iterator[dict[str, float]]:
+    """Makes one update for each batch, advances the run's state, and yields the metrics of each update.
 
-
-def train_epoch(
-    state: RunState,
-    batches: Iterator[RankBatch],
-    rule: UpdateRule,
-    hooks: Iterable[Hook],
-    timeline: Timeline,
-    monitor: Monitor,
-    stopper: Stopper,
-    watch: DataWatch,
-) -> Stop | None:
-    """Makes one update for each batch, and advances `state`.
-
-    It returns when a validation, checkpoint or inspection is due, when the batches run out, or when the ranks
-    agree to stop. The result is the reason to stop, or None if training should go on.
+    It ends when something else is due, or when the ranks agree to stop, which it notes in `run.stop`.
     """
-    for num_updates, rank_batch in enumerate(monitor.timed_batches(state, batches)):
+    state, timeline, stopper = run.state, run.timeline, run.stopper
+    amended_steps = [amendment["step"] for amendment in run.pending_amendments()]
+    for num_updates, rank_batch in enumerate(run.monitor.timed_batches(state, run.batches)):
         task = rank_batch.data.task
-        failure = rank_batch.failure or watch.poll()
+        failure = rank_batch.failure or run.watch.poll()
         micro_batches = [] if failure else rank_batch.micro_batches
         progress = timeline.progress(state, rank_batch)
 
         # One message between the ranks adds up the label counts, and spreads stop requests and failures.
-        counts = local_counts(task, micro_batches, progress, monitor.world)
-        stop, counts = stopper.poll_and_sum(state.step, counts, failure)
+        counts = local_counts(task, micro_batches, progress, run.model.world)
+        run.stop, counts = stopper.poll_and_sum(state.step, counts, failure)
         # The first update is made in any case. The tasks have already inspected the model for it, and a run
         # that resumed here would inspect the model a second time.
-        if stop and num_updates > 0:
-            return stop
+        if run.stop and num_updates > 0:
+            return
 
         progress = replace(progress, counts={term: count for term, count in counts.items() if count > 0})
-        outcome = rule.update(task, micro_batches, progress)
-        for hook in hooks:
-            state.accumulate(hook.after_update(progress, outcome) or {})
+        outcome = run.rule.update(task, micro_batches, progress)
+        values: dict[str, float] = {}
+        for hook in run.hooks.values():
+            state.accumulate(of_hook := hook.after_update(progress, outcome) or {})
+            values |= of_hook
 
         assert rank_batch.request.cursor is not None
         state.cursor = rank_batch.request.cursor
@@ -116,31 +84,32 @@ def train_epoch(
             state.skipped_steps += 1
         if outcome.is_nan:
             state.nan_steps += 1
-        monitor.after_update(state, rank_batch, progress, outcome)
+        run.end_if_asked()
+        values |= run.monitor.after_update(state, rank_batch, progress, outcome)
         heartbeat.beat()
         heartbeat.in_training_loop = True
-        if stop or stopper.wants_checkpoint or timeline.pauses_at(state):
-            return stopper.poll(state.step)
-    return None
+        yield values
+        if run.stop or stopper.wants_checkpoint or timeline.pauses_at(state) or state.step in amended_steps:
+            return
 
 
-def _after_epoch(run: Run, stop: Stop | None = None) -> Stop | None:
-    """Validates, saves and applies amendments, as far as each is due. Returns the reason to stop, if any.
+def catch_up(run: Run) -> None:
+    """Validates, saves and applies amendments, as far as each is due, and updates `run.stop`.
 
     A stop signal leaves no time to validate. The validation then stays due, and the resumed run makes it.
     """
     state = run.state
     heartbeat.beat()
-    if run.timeline.validation_due(state) and not (stop and stop.signal_number):
-        _validate(run)
+    if run.timeline.validation_due(state) and not (run.stop and run.stop.signal_number):
+        validate(run)
     # Weights that may be diverging must not displace the last good checkpoint.
     if (run.timeline.checkpoint_due(state) or run.stopper.wants_checkpoint) and not run.rule.is_in_doubt:
-        _save_checkpoint(run)
-    if not run.timeline.validation_due(state):
-        _apply_amendments(run)
-        if state.step == state.total_steps:
-            return None
-    return stop or run.stopper.poll(state.step)
+        save_checkpoint(run)
+    if run.timeline.validation_due(state):  # A signal has come, which outranks any other reason to stop.
+        run.stop = run.stopper.poll(state.step)
+        return
+    _apply_amendments(run)
+    run.stop = None if state.step == state.total_steps else run.stop or run.stopper.poll(state.step)
 
 
 def _inspect_model(run: Run) -> None:
@@ -154,101 +123,7 @@ def _inspect_model(run: Run) -> None:
             run.state.accumulate({data.with_prefix(name): value for name, value in values.items()})
 
 
-class _Validation(NamedTuple):
-    """The result of one pass over the validation data."""
-
-    metrics: dict[str, float]
-    ema_metrics: dict[str, float]
-    """The metrics of the averaged weights. Empty if the run keeps no average."""
-    subset: dict[str, float]
-    """The entry `subset_samples` for the log. Empty if all samples were used."""
-    samples_per_second: float
-
-
-def _validate(run: Run) -> None:
-    """Validates the model, ranks it among the best models, and ends the run if `best.patience` has run out.
-
-    With `validation.max_samples`, models are ranked on that subset alone, so that they can be compared. The
-    last model is also validated on all samples, and those metrics are reported. If a stop signal interrupts
-    the validation, the run's state stays as it was.
-    """
-    state = run.state
-    max_samples = run.timeline.settings.validation.max_samples
-    may_be_last = state.step == state.total_steps or run.best.is_nearly_out_of_patience(state)
-    if may_be_last and not run.best.is_enabled:
-        max_samples = None
-    for_ranking = complete = _validation_pass(run, max_samples)
-    # This pass comes before the ranking changes anything, since a signal may still interrupt it.
-    if for_ranking and for_ranking.subset and may_be_last:
-        complete = _validation_pass(run, None)
-    if for_ranking is None or complete is None:
-        return
-
-    run.watch.verify()
-    if run.average:
-        with run.average.swapped_in():
-            run.best.consider(state, "best_ema", for_ranking.ema_metrics)
-    run.best.consider(state, "best", for_ranking.metrics)
-    if run.best.is_out_of_patience(state):
-        state.total_steps = state.step
-    _record_validation(run, complete if state.step == state.total_steps else for_ranking)
-
-
-def _validation_pass(run: Run, max_samples: int | None) -> _Validation | None:
-    """Scores the current weights and their average. Returns None if a stop signal interrupts it."""
-    started = time.perf_counter()
-    is_first = not run.has_validated
-    run.has_validated = True
-    score_with = partial(
-        score, run.model, split="val", interrupted=run.stopper.signal_number, max_samples=max_samples
-    )
-    # The first pass reads in this process. The workers of later passes then inherit what the sources cache.
-    metrics = score_with(replace(run.loader, workers=0) if is_first else run.loader)
-    if metrics is None:
-        return None
-    validated = run.loader.data_with("val")
-    sizes = [len(data.splits["val"].source) for data in validated]
-    num_samples = sum(len(run.loader.scored_ids(data, "val", max_samples)) for data in validated)
-    samples_per_second = num_samples / (time.perf_counter() - started)
-
-    ema_metrics: dict[str, float] | None = {}
-    if run.average:
-        with run.average.swapped_in():
-            ema_metrics = score_with(run.loader)
-    if ema_metrics is None:
-        return None
-    subset: dict[str, float] = {"subset_samples": num_samples} if num_samples < sum(sizes) else {}
-    return _Validation(metrics, ema_metrics, subset, samples_per_second)
-
-
-def _record_validation(run: Run, validation: _Validation) -> None:
-    """Writes the metrics to the run's state, the logs and the summary."""
-    state = run.state
-    metrics, ema_metrics, subset, samples_per_second = validation
-    state.scores = metrics | {f"ema/{name}": value for name, value in ema_metrics.items()} | subset
-    state.validated_step = state.step
-    if metrics:
-        # The console has room for a few metrics only, so the objectives come first.
-        objectives = [prefix + name for prefix in ("", "ema/") for name in run.best.goal.names]
-        headline = {name: state.scores.get(name) for name in objectives} | subset | metrics
-        values = state.scores | {"speed/samples_per_second": samples_per_second}
-        run.reporter.log_metrics(state.step, "val", values, headline)
-    if run.model.world.is_main:
-        _write_task_logs(run)
-        run.directory.update_summary(**run.summary())
-        run.best.prune(state)
-
-
-def _write_task_logs(run: Run) -> None:
-    """Lets each task write the log entries in the format of its field, such as DeePMD's `lcurve.out`."""
-    folder = run.directory.path
-    for data in run.loader.task_data.values():
-        entries = run.task_log_entries.setdefault(data.name, [])
-        entries += map(data.select_metrics, run.reporter.entries[len(entries) :])
-        data.task.write_logs(entries, folder / "logs" / safe_name(data.name) if data.name else folder)
-
-
-def _save_checkpoint(run: Run) -> None:
+def save_checkpoint(run: Run) -> None:
     """Starts to write a checkpoint in the background, unless the current step is already saved."""
     state, model = run.state, run.model
     run.stopper.note_checkpoint()

@@ -1,18 +1,20 @@
 """The parts of a run that the training loop works with."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Generator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from runner.contracts import UpdateRule
-from runner.data.loader import Loader
+from runner.data.loader import Loader, RankBatch
 from runner.data.watch import DataWatch
 from runner.engine.best import BestModels
-from runner.engine.hooks import Hook, WeightAverage
+from runner.engine.hooks import Hook, UserCallback, WeightAverage
 from runner.engine.monitor import Monitor
 from runner.engine.saving import SavedWeights
 from runner.engine.state import RunState
-from runner.engine.stopping import Stopper
+from runner.engine.stopping import Stop, Stopper
 from runner.engine.timeline import Timeline
 from runner.parallel.model import ShardedModel
 from runner.report.metrics import LogEntry
@@ -21,10 +23,12 @@ from runner.store.checkpoints import CheckpointWriter
 from runner.store.model_file import SavedModel
 from runner.store.run_directory import RunDirectory
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(kw_only=True)
 class Run:
-    """Holds everything that `fit` needs on one rank. `runner.jobs` builds it from the config."""
+    """Holds everything that the loop needs on one rank. `runner.jobs` builds it from the config."""
 
     state: RunState
     model: ShardedModel
@@ -48,12 +52,48 @@ class Run:
     """The step of the latest checkpoint."""
     provenance: Mapping[str, Any]
     """The amendments, and the other parts of the provenance that a checkpoint keeps as a backup."""
+    stop: Stop | None = None
+    """The reason why this start ends before the run does, once the ranks have agreed on one."""
     has_validated: bool = False
     """Whether this process has started a validation."""
     inspected_step: int | None = None
     """The latest step at which a task inspected the model."""
     task_log_entries: dict[str, list[LogEntry]] = field(default_factory=dict)
     """For each data set, the log entries that have been passed to `Task.write_logs`."""
+    batches: Generator[RankBatch, None, None] = field(init=False)
+    """The training batches of all remaining steps. The loader's workers start with the first."""
+
+    def __post_init__(self) -> None:
+        self.batches = self._remaining_batches()
+
+    def _remaining_batches(self) -> Generator[RankBatch, None, None]:
+        state = self.state
+        while state.step < state.total_steps:
+            # An amendment may change the order of the data, so no batch is loaded beyond the next one.
+            last_step = min([state.total_steps, *(each["step"] for each in self.pending_amendments())])
+            batches = self.loader.training_batches(self.timeline.plan, state.cursor, last_step)
+            with closing(batches):
+                yield from batches
+
+    def close(self) -> None:
+        """Ends the loader's workers."""
+        self.batches.close()
+
+    @property
+    def is_over(self) -> bool:
+        """Whether this start has no more steps to make, because the run has ended or is stopped."""
+        state = self.state
+        due = (each for each in self.pending_amendments() if each["step"] <= state.step)
+        is_extended = any((each["extend_to"] or 0) > state.step for each in due)
+        return self.stop is not None or (state.step >= state.total_steps and not is_extended)
+
+    def end_if_asked(self) -> None:
+        """Makes this step the run's last if a callback on any rank has asked for that. All ranks call it."""
+        callbacks = [hook for hook in self.hooks.values() if isinstance(hook, UserCallback)]
+        requests = [callback.take_stop_request() for callback in callbacks]
+        if requests and any(self.model.world.host.max(requests)):
+            log.info("A callback ends the run at step %d.", self.state.step)
+            self.state.total_steps = self.state.step
 
     def pending_amendments(self) -> list[dict[str, Any]]:
         """Returns the recorded `resume.*` options that have not been applied yet, oldest first."""

@@ -17,7 +17,9 @@ class Stop:
 
     reason: str
     signal_number: int = 0
-    """The signal that asked for the stop, or 0 if a limit in the config did."""
+    """The signal that asked for the stop, or 0 if none did."""
+    is_chosen: bool = False
+    """Whether a script has left the run, which no limit or signal has stopped."""
 
 
 @dataclass

@@ -81,12 +81,12 @@ class Launcher:
         except RunError as error:
             if error.exit_status == 1:
                 _record_if_abandoned(directory, str(error))
-            self._requeue_if_due(settings, first_step, error.exit_status - 128)
+            self.requeue_if_due(settings, first_step, error.exit_status - 128)
             raise
-        self._requeue_if_due(settings, first_step, 0)
+        self.requeue_if_due(settings, first_step, 0)
         return summary
 
-    def _requeue_if_due(self, settings: Settings, first_step: int, signal_number: int) -> None:
+    def requeue_if_due(self, settings: Settings, first_step: int, signal_number: int) -> None:
         """Requeues the SLURM job if the run stopped for lack of time.
 
         A job that was cancelled stays cancelled, and SLURM itself requeues a job that it pre-empts.
@@ -136,7 +136,7 @@ class Launcher:
             "owns_process": self.owns_process,
         }
         self.started_at = None
-        count = self._count_processes(settings)
+        count = self.count_processes(settings)
         if (code := code_in_use()) and (self.cluster or count > 1):
             job["code"] = code.to_json()
         if self.cluster:
@@ -166,7 +166,8 @@ class Launcher:
                 raise RanksOutOfStep from error
             raise
 
-    def _count_processes(self, settings: Settings) -> int:
+    def count_processes(self, settings: Settings) -> int:
+        """Returns the number of ranks that a job with these settings runs on, and refuses an unfit one."""
         training = settings.training
         if self.cluster:
             count = self.cluster.size
@@ -209,6 +210,23 @@ def _record_if_abandoned(directory: RunDirectory, message: str) -> None:
                 record_failure(directory, message)
 
 
+def from_caller(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the config that a Python program has given, in today's format and with a `run_dir`."""
+    init = config.get("init")
+    is_composed = isinstance(init, Mapping) and init.get("may_change") is not None and "format" not in config
+    config = upgraded_if_saved(config)
+    if (
+        not is_composed
+    ):  # `compose` lists the keys that were typed. Otherwise the caller has written them all.
+        config = with_changes_allowed(config, model_keys(config))
+    return {**config, "run_dir": config.get("run_dir") or f"outputs/{unique_name()}"}
+
+
+def code_choice(code: object) -> Choice | None:
+    """Checks the keyword `code` of a Python entry."""
+    return None if code is None else CodeChoice.parse({"code": code}).code
+
+
 def run(config: Mapping[str, Any], *, code: Choice | None = None) -> dict[str, Any]:
     """Trains, or continues, the run that a resolved config describes, and returns its summary.
 
@@ -220,13 +238,10 @@ def run(config: Mapping[str, Any], *, code: Choice | None = None) -> dict[str, A
     """
     if under_launcher():
         raise InputError(
-            "runner.run starts its own processes: use training.processes, or torchrun -m runner."
+            "runner.run starts its own processes: use training.processes. Under torchrun, use runner.start."
         )
-    config = upgraded_if_saved(config)
-    config = with_changes_allowed(config, model_keys(config))  # The caller has written each of these keys.
-    run_dir = config.get("run_dir") or f"outputs/{unique_name()}"
-    choice = None if code is None else CodeChoice.parse({"code": code}).code
-    with code_for_first_command(run_dir, config, choice).in_use():
-        settings = check_config(config | {"run_dir": run_dir})
+    config = from_caller(config)
+    with code_for_first_command(config["run_dir"], config, code_choice(code)).in_use():
+        settings = check_config(config)
         with SignalWatch() as signals:
             return Launcher(signals, owns_process=False).train(settings)

@@ -14,7 +14,6 @@ from runner.contracts import Member, named_tensors
 from runner.data.loader import Loader
 from runner.engine.evaluation import score
 from runner.engine.run import Run
-from runner.engine.stopping import Stop
 from runner.jobs.context import Context
 from runner.jobs.models import branch_of
 from runner.jobs.verification import load_in_place, verify_model_file
@@ -25,24 +24,24 @@ from runner.store.provenance import Provenance
 log = logging.getLogger(__name__)
 
 
-def conclude(context: Context, run: Run, members: Mapping[str, Member], stop: Stop | None) -> dict[str, Any]:
-    """Concludes a run that has finished, or that `stop` has stopped, and returns its summary on all ranks."""
-    directory, step = context.directory, run.state.step
+def conclude(context: Context, run: Run, members: Mapping[str, Member]) -> None:
+    """Concludes a run that has finished or is stopped. All ranks must call it."""
+    directory, step, stop = context.directory, run.state.step, run.stop
     results = {} if stop else _finish(context, run, members)
     run.watch.verify()
     if context.settings.logging.plots and not (stop and stop.signal_number):
         _draw(run)
     ending = "stopped early by best.patience" if run.best.is_out_of_patience(run.state) else "finished"
 
-    def record() -> dict[str, Any]:
+    def record() -> None:
         run.reporter.sync()
         run.best.prune(run.state, is_final=True)
         Provenance(directory).record_stop(step, stop.reason if stop else ending)
         outcome = f"Stopped by {stop.reason}" if stop else ending.capitalize()
         log.info("%s at step %d: %s", outcome, step, directory.path)
-        return directory.update_summary(status="stopped" if stop else "finished", **run.summary() | results)
+        directory.update_summary(status="stopped" if stop else "finished", **run.summary() | results)
 
-    return context.world.no_timeout.on_main(record)
+    context.world.no_timeout.on_main(record)
 
 
 def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Runs one job, given as plain data, on this rank."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,8 +41,10 @@ _JOBS: dict[str, Callable[..., Any]] = {
 """The jobs by name. Each takes a `Context` and the job's own arguments, and returns JSON data."""
 
 
-def _threads(context: Context, job: str) -> int | None:
-    """Returns the number of CPU threads for a single process that trains on a CPU, or None otherwise."""
+def count_threads(context: Context, job: str) -> int | None:
+    """Returns the job's number of CPU threads, or None to leave that to torch."""
+    if threads := context.settings.training.threads:
+        return threads
     if context.world.size > 1 or is_accelerator(context.world.device):
         return None
     first_start = context.directory.provenance if job == "train" else {}
@@ -75,24 +77,47 @@ def run_on_rank(
 def _run_watched(
     job: Mapping[str, Any], cluster: "Cluster | None", signals: SignalWatch, settings: Settings
 ) -> Any:
-    training, owns_process = settings.training, job.get("owns_process", False)
-    rank, size, store = (cluster.rank, cluster.size, cluster.new_store()) if cluster else (0, 1, None)
-
-    def give_up(error: RunError, tells: bool) -> None:
-        if rank == 0 and job["name"] == "train":
-            record_failure(RunDirectory(str(settings.run_dir)), str(error))
-        exit_at_once(error, tells)
-
-    with Watchdog(training.timeout_minutes, rank, size, store, give_up).watching(owns_process or size > 1):
-        world = cluster.world(training) if cluster else World(device=claim_device(training.device, 0))
+    name, owns_process = job["name"], job.get("owns_process", False)
+    with watched(name, settings, cluster, owns_process):
+        world = make_world(settings, cluster)
         if world.size == 1 and owns_process:
             keep_freed_memory(world.device)
         context = Context(settings, world, signals, job["started_at"])
         with (
             nullcontext() if owns_process else _restoring_generators(world.device),
-            keeping_assets(context.directory.assets, may_write=job["name"] == "train"),
             logging_to_console(world.is_main),
-            torch_switches(training, context.dtype, training.threads or _threads(context, job["name"])),
-            using_file_cache(context.index.entries),
+            set_up_for(name, context, count_threads(context, name)),
         ):
-            return _JOBS[job["name"]](context, **job["arguments"])
+            return _JOBS[name](context, **job["arguments"])
+
+
+def watched(
+    job: str, settings: Settings, cluster: "Cluster | None", owns_process: bool
+) -> AbstractContextManager[None]:
+    """Returns a context that ends the job if it stalls. All ranks must call it."""
+    rank, size, store = (cluster.rank, cluster.size, cluster.new_store()) if cluster else (0, 1, None)
+
+    def give_up(error: RunError, tells: bool) -> None:
+        if rank == 0 and job == "train":
+            record_failure(RunDirectory(str(settings.run_dir)), str(error))
+        exit_at_once(error, tells)
+
+    watchdog = Watchdog(settings.training.timeout_minutes, rank, size, store, give_up)
+    return watchdog.watching(owns_process or size > 1)
+
+
+def make_world(settings: Settings, cluster: "Cluster | None") -> World:
+    """Returns this rank's view of the job's ranks, with its device. All ranks must call it."""
+    training = settings.training
+    return cluster.world(training) if cluster else World(device=claim_device(training.device, 0))
+
+
+@contextmanager
+def set_up_for(job: str, context: Context, threads: int | None) -> Iterator[None]:
+    """Gives torch's global switches, the assets and the cache of file indexes the values of one job."""
+    with (
+        keeping_assets(context.directory.assets, may_write=job == "train"),
+        torch_switches(context.settings.training, context.dtype, threads),
+        using_file_cache(context.index.entries),
+    ):
+        yield

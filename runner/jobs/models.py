@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from runner.base.errors import InputError
 from runner.base.patterns import select
-from runner.base.seeds import derive_key
+from runner.config.live import handing_over_models
 from runner.config.options import OptionError
 from runner.config.recipes import build
 from runner.config.training import Training
@@ -46,7 +46,7 @@ def build_module(
     settings = context.settings
     fits_bias = pretrained and any(member.task.has_output_bias for member in members.values())
     is_whole = fits_bias or settings.diagnostics.cost or not is_partitioned(context.world, settings.training)
-    with context.world.no_timeout.failing_together():
+    with context.world.no_timeout.failing_together(), handing_over_models():
         return build_alone(context, members, recipe, pretrained, is_whole=bool(is_whole))
 
 
@@ -62,7 +62,7 @@ def build_alone(
     settings = context.settings
     deferred = Deferred()
     with nullcontext() if is_whole else deferred:
-        seed_host_generators(derive_key(settings.seed, "weights"))
+        seed_host_generators(settings.model_seed)
         module = build(recipe) if pretrained is None else _build_new(recipe)
         if not isinstance(module, nn.Module):
             raise OptionError("model._target_", recipe["_target_"], "gives no torch.nn.Module.")

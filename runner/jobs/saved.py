@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def _restored(
+def restored(
     context: Context, source: str, weights: str, split: str, purpose: Purpose, alone: bool = False
 ) -> Iterator[tuple[ShardedModel, Loader]]:
     """Yields the model with the `weights` of `source`, and a loader for its data.
@@ -132,7 +132,7 @@ def evaluate(
     context: Context, source: str, weights: str, split: str, alone: bool = False
 ) -> dict[str, float]:
     """Returns the metrics of a saved model on one split."""
-    with _restored(context, source, weights, split, "scoring", alone) as (model, loader):
+    with restored(context, source, weights, split, "scoring", alone) as (model, loader):
         stopper = context.stopper()
         if (scores := score(model, loader, split, stopper.signal_number)) is None:
             raise stopped_by(stopper.signal_number(), "Nothing was scored.")
@@ -160,7 +160,7 @@ def predict(
         return model.to_device(batch)
 
     with ExitStack() as stack:
-        with _restored(context, source, weights, "val", "predicting") as (model, loader), model.evaluating():
+        with restored(context, source, weights, "val", "predicting") as (model, loader), model.evaluating():
             folder = stack.enter_context(drafts_in(Path(output)))
             drafts = []
             for data in loader.data_with("val"):
@@ -187,7 +187,7 @@ def export_program(
     context: Context, source: str, weights: str, branch: str, output: str, as_onnx: bool = False
 ) -> None:
     """Traces the model on the inputs that its task gives it for a validation sample."""
-    with _restored(context, source, weights, "val", "predicting") as (model, loader):
+    with restored(context, source, weights, "val", "predicting") as (model, loader):
         _trace(model, loader, branch, partial(write_onnx if as_onnx else write_program, path=Path(output)))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from runner.base.errors import RunError
+from runner.base.errors import InputError, RunError
 from runner.config.options import OptionError
 from runner.config.training import Training
 from runner.launch.slurm import LOOPBACK
@@ -122,6 +122,8 @@ def join_cluster(minutes: float, file: Path | None = None) -> Cluster:
     The ranks meet through `file` if it is given, and else at MASTER_ADDR:MASTER_PORT. A rank that has not
     arrived within `minutes` is named in a `RunError`.
     """
+    if dist.is_initialized():
+        raise InputError("runner connects the ranks itself. Remove your own call of init_process_group.")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     timeout = timedelta(minutes=minutes)
     store = dist.FileStore(str(file), -1) if file else _connect(rank, timeout)

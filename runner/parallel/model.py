@@ -248,6 +248,10 @@ class ShardedModel:
         self.module.train()
         for module, mode in modes.items():
             module.training = mode
+        self.reshard()
+
+    def reshard(self) -> None:
+        """Frees the whole weights that a forward pass without a backward pass has left gathered."""
         self._wrapper.reshard()
 
     def buffers(self) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from runner.config.live import live_recipes
 from runner.store.user_modules import Source, file_of, is_library, modules_named
 
 
@@ -36,8 +37,11 @@ def was_edited_since_import(module: ModuleType, source: Source) -> bool:
 
 
 def not_among(kept: Container[str], config: Any) -> list[str]:
-    """Returns the `_target_`s of a config whose modules are neither installed nor among the `kept` ones."""
-    found = []
+    """Returns the `_target_`s of a config whose modules are neither installed nor among the `kept` ones.
+
+    A live object always counts, since no config can build it.
+    """
+    found = [f"the live {recipe['key']}" for recipe in live_recipes(config)]
     for target in modules_named(config):
         name = target
         while name and name not in sys.modules:
@@ -62,12 +66,48 @@ def digests_of_main(config: Any) -> dict[str, str]:
         if name not in digests and is_defined_there and value.__module__ == "__main__":
             functions = list(_functions_of(value))
             codes = [code for function in functions for code in _nested(function.__code__)]
-            parts = [(code.co_code, code.co_names, _literal(code.co_consts)) for code in codes]
-            defaults = [_literal(function.__defaults__) for function in functions]
-            digests[name] = hashlib.sha256(repr((parts, defaults)).encode()).hexdigest()
+            digests[name] = _digest_of(functions)
             names += [base.__name__ for base in getattr(value, "__bases__", ())]
             names += [each for code in codes for each in code.co_names]
     return {f"__main__.{name}": digest for name, digest in digests.items()}
+
+
+def describe_code(value: object) -> list[str]:
+    """Returns the name of a function, or of an object's class, and digests of the user's code behind it.
+
+    That is its own code, and that of the user's base classes and of the functions and classes that it names.
+    """
+    value = value.__func__ if inspect.ismethod(value) else value
+    queue: list[Any] = [value if inspect.isroutine(value) or inspect.isclass(value) else type(value)]
+    described = [queue[0].__qualname__]
+    for each in queue:
+        module = str(getattr(each, "__module__", None))
+        is_installed = module in sys.stdlib_module_names or is_library(
+            module, file_of(sys.modules.get(module))
+        )
+        if is_installed and module != "__main__":
+            continue
+        functions = list(_functions_of(each))
+        described.append(_digest_of(functions))
+        named = list(getattr(each, "__bases__", ()))
+        for function in functions:
+            names = (name for code in _nested(function.__code__) for name in code.co_names)
+            named += map(function.__globals__.get, names)
+            with suppress(ValueError):  # A cell is empty until its variable is set.
+                cells = [cell.cell_contents for cell in function.__closure__ or ()]
+                described.append(repr(_literal(tuple(cells))))
+                named += cells
+        for other in named:
+            if (inspect.isfunction(other) or inspect.isclass(other)) and other not in queue:
+                queue.append(other)
+    return described
+
+
+def _digest_of(functions: list[FunctionType]) -> str:
+    codes = [code for function in functions for code in _nested(function.__code__)]
+    parts = [(code.co_code, code.co_names, _literal(code.co_consts)) for code in codes]
+    defaults = [_literal(function.__defaults__) for function in functions]
+    return hashlib.sha256(repr((parts, defaults)).encode()).hexdigest()
 
 
 def _literal(value: object) -> object:

@@ -1,0 +1,251 @@
+"""The run that `runner.start` returns. It guards the run against what a script may do between two calls."""
+
+import atexit
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Self
+
+from torch import nn
+
+from runner.base.errors import InputError, RunError
+from runner.data.loader import Loader
+from runner.engine import loop
+from runner.engine.evaluation import score
+from runner.engine.run import Run
+from runner.engine.stopping import Stop
+from runner.engine.validation import validate_again
+from runner.experiment.live_objects import note_digests
+from runner.experiment.shared_process import SharedProcess
+from runner.jobs.active_run import ActiveRun
+from runner.jobs.saved import restored
+from runner.jobs.train import opened
+from runner.parallel.model import ShardedModel
+from runner.parallel.shards import local
+from runner.parallel.world import raised_by_all
+from runner.report.console import logging_to_console
+from runner.store.tensors import checksum
+
+_CLOSE, _FAIL = "close", "close after an error"
+_open_runs: dict[str, "ScriptRun"] = {}
+"""This process's open runs, by their folders."""
+
+
+def open_run(process: SharedProcess) -> "ScriptRun":
+    """Opens the run that the process's settings describe. All ranks must call it."""
+    context = process.context
+    with process.taken_over(), ExitStack() as stack:
+        stack.enter_context(logging_to_console(context.world.is_main))
+        parts = stack.enter_context(opened(context, process.launcher.command))
+        if parts:
+            run: ScriptRun = TrainingRun(process, stack, parts)
+        else:
+            split = "val" if context.directory.summary.get("val") else "train"
+            saved = restored(context, str(context.directory.path), "last", split, "scoring")
+            run = FinishedRun(process, stack, *stack.enter_context(saved))
+    _open_runs[str(context.settings.run_dir)] = run
+    return run
+
+
+def close_earlier(run_dir: str) -> None:
+    """Closes this process's run in `run_dir`, if one is open, as it is when a notebook's cell runs again."""
+    if earlier := _open_runs.get(run_dir):
+        earlier.close()
+
+
+@atexit.register
+def _warn_of_open_runs() -> None:
+    """Python starts no threads while it exits, so the runs cannot be saved here."""
+    for folder, run in _open_runs.items():
+        if run.rank == 0 and isinstance(run, TrainingRun):
+            cure = "Use `with runner.start(...) as run`, or call run.close()."
+            print(
+                f"Warning: {folder} was left open, so it ends at its last checkpoint. {cure}", file=sys.stderr
+            )
+
+
+class ScriptRun(ActiveRun):
+    """A run that a script has opened. It takes over the contexts on `stack`, and leaves them in `close`."""
+
+    def __init__(self, process: SharedProcess, stack: ExitStack) -> None:
+        self._context = process.context
+        self._process = process
+        self._stack: ExitStack | None = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(_CLOSE if kind is None else _FAIL)
+
+    def __repr__(self) -> str:
+        status = "open" if self._stack else "closed"
+        return f"<{status} run {self.path}, at step {self.step} of {self.total_steps}>"
+
+    def close(self) -> None:
+        """Saves a checkpoint, writes the model if the run has ended, and frees the run directory."""
+        self._close(_CLOSE)
+
+    def _close(self, call: str) -> None:
+        if not self._stack:
+            return
+        with self._process.taken_over(), self._leaving():
+            # A rank that has made another call gets an error for it, and then comes here too.
+            while not set(calls := self._context.world.host.gather(call)) <= {_CLOSE, _FAIL}:
+                pass
+            self._wind_up(has_failed=_FAIL in calls)
+
+    def _wind_up(self, has_failed: bool) -> None:
+        """Does what is left to do before the run is saved and closed."""
+
+    @contextmanager
+    def _leaving(self) -> Iterator[None]:
+        """Closes the run after the block. An error in the block is recorded as the run's failure."""
+        stack, self._stack = self._stack, None
+        assert stack is not None
+        _open_runs.pop(str(self._context.settings.run_dir), None)
+        try:
+            with stack:
+                yield
+        finally:
+            note_digests(self._context.settings.as_dict(), self._process.objects)
+
+    @contextmanager
+    def _working(self, call: str) -> Iterator[None]:
+        if not self._stack:
+            raise InputError(f"{call}: {self.path} is closed. Call runner.start to open it again.")
+        with self._process.taken_over():
+            calls = self._context.world.host.gather(call)
+            if rank := next((rank for rank, other in enumerate(calls) if other != calls[0]), None):
+                problem = f"Rank 0 has called {calls[0]}, but rank {rank} {calls[rank]}."
+                raise raised_by_all(RunError(f"{problem} All ranks must make the same calls."))
+            yield
+
+
+class TrainingRun(ScriptRun):
+    """A script's run that had not finished when it was opened.
+
+    Between the calls the model is in evaluation mode, so that a look at its output changes no batch
+    statistics. The script may change its weights. They are then saved and validated anew where that matters.
+    """
+
+    def __init__(self, process: SharedProcess, stack: ExitStack, parts: Run) -> None:
+        self._parts = parts
+        self._first_step = parts.state.step
+        self._parameters = {id(each): each.requires_grad for each in self.model.parameters()}
+        self._lend_model()
+        super().__init__(process, stack)
+
+    @property
+    def finished(self) -> bool:
+        return not self._stack or super().finished
+
+    @contextmanager
+    def _working(self, call: str) -> Iterator[None]:
+        with super()._working(call):
+            self._refuse_other_parameters()
+            try:
+                self._take_model_back()
+                yield
+            except BaseException:
+                with self._leaving():  # The error may have come in the middle of an update.
+                    raise
+            if (stop := self._parts.stop) and stop.signal_number:
+                with self._leaving():
+                    pass
+            self._lend_model()
+
+    def _wind_up(self, has_failed: bool) -> None:
+        parts = self._parts
+        self._take_model_back()
+        if not has_failed:
+            loop.catch_up(parts)
+        if has_failed or not parts.is_over:
+            parts.stop = Stop("an error in the script" if has_failed else "the script", is_chosen=True)
+
+    @contextmanager
+    def _leaving(self) -> Iterator[None]:
+        """Also requeues a SLURM job that has run out of time, as the command does."""
+        launcher, settings = self._process.launcher, self._context.settings
+        try:
+            with super()._leaving():
+                yield
+        except RunError as error:
+            if self.rank == 0 and error.exit_status > 128:
+                launcher.requeue_if_due(settings, self._first_step, error.exit_status - 128)
+            raise
+        finally:
+            self.model.eval()
+        if self.rank == 0 and (stop := self._parts.stop) and not stop.is_chosen:
+            launcher.requeue_if_due(settings, self._first_step, 0)
+
+    def _lend_model(self) -> None:
+        """Puts the model into evaluation mode, and notes what `_take_model_back` needs."""
+        parts, state = self._parts, self._parts.state
+        self._modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        # Only a checkpoint or the last validation can be outdated by a change of the weights.
+        is_recorded = parts.saved_step == state.step or state.validated_step == state.total_steps
+        self._checksum = _checksum(parts.model) if is_recorded else None
+
+    def _take_model_back(self) -> None:
+        """Restores the model's mode, and drops gradients and records that the script has outdated."""
+        parts, state = self._parts, self._parts.state
+        parts.model.reshard()
+        has_changed = self._checksum is not None and self._checksum != _checksum(parts.model)
+        self.model.train()
+        for module, mode in self._modes.items():
+            module.training = mode
+        parts.model.clear_gradients()
+        if self._checksum is not None and parts.model.world.host.max([has_changed])[0]:
+            parts.saved_step = None
+            if state.validated_step == state.total_steps:
+                validate_again(parts)
+
+    def _refuse_other_parameters(self) -> None:
+        """Refuses parameters that the optimizer does not know, since nothing would train them."""
+        self._parts.model.reshard()
+        with self._context.world.host.failing_together():
+            for name, parameter in self.model.named_parameters():
+                was_trainable = self._parameters.get(id(parameter))
+                if was_trainable is None or (parameter.requires_grad and not was_trainable):
+                    raise InputError(
+                        f"The model's {name} is new or was frozen at the start, so the optimizer does not "
+                        "have it. Change weights in place, or start a new run with the changed model."
+                    )
+
+
+class FinishedRun(ScriptRun):
+    """A script's run that had finished before. It offers the saved model, and changes no file."""
+
+    def __init__(self, process: SharedProcess, stack: ExitStack, model: ShardedModel, loader: Loader) -> None:
+        super().__init__(process, stack)
+        self._model, self._loader = model, loader
+        self.model.eval()
+
+    @property
+    def model(self) -> nn.Module:
+        return self._model.module
+
+    @property
+    def step(self) -> int:
+        return int(self.summary["step"])
+
+    @property
+    def total_steps(self) -> int:
+        return self.step
+
+    @property
+    def finished(self) -> bool:
+        return True
+
+    def _save(self) -> None:
+        raise InputError(f"{self.path} is finished, so it takes no further checkpoint. Start a new run.")
+
+    def _validate(self) -> dict[str, float]:
+        return score(self._model, self._loader, "val") or {}
+
+
+def _checksum(model: ShardedModel) -> str:
+    """Returns a checksum of this rank's parameters and buffers."""
+    return checksum("", {name: local(each) for name, each in (model.parameters | model.buffers()).items()})
