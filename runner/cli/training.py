@@ -16,8 +16,10 @@ from runner.base.errors import InputError, RunError, report
 from runner.cli import mistakes, overrides, presets, search
 from runner.cli.commands import COMMANDS
 from runner.cli.given import with_given_options
-from runner.cli.planner import is_grid, planning_with
+from runner.cli.planner import Command, is_grid, planning_with
+from runner.config.options import convert
 from runner.config.settings import Settings
+from runner.config.sweep import Sweep
 from runner.experiment import sweeps
 from runner.experiment.launcher import Launcher, reopen
 from runner.experiment.run_code import Choice, CodeChoice, code_for_first_command
@@ -62,7 +64,7 @@ class Job:
             raise SystemExit(report(InputError("This shows one config. Leave out the sweep.")))
         objective = sweeps.run_job(
             hydra_config.runtime.output_dir,
-            lambda: with_given_options(presets.resolved(composed), hydra_config),
+            lambda: _job_config(composed, hydra_config),
             self._launcher,
             self._adjust,
             given=hydra_config.overrides.task,
@@ -85,6 +87,15 @@ class Job:
         with code_for_first_command(config["run_dir"], config, self._choice).in_use():
             settings = mistakes.check_composed(config, hydra_config.runtime.choices)
             return self._launcher.train(settings).get("objective")
+
+
+def _job_config(composed: DictConfig, hydra_config: Any) -> dict[str, Any]:
+    """Returns the config of a job that Hydra's own launcher runs, which knows no `sweep.*` keys."""
+    config = with_given_options(presets.resolved(composed), hydra_config)
+    convert("sweep", config.get("sweep", {}), Sweep).refuse_any(
+        "this needs the callback hydra.callbacks.plan_sweep of runner's own config. Leave it out."
+    )
+    return config
 
 
 def run_hydra(
@@ -112,7 +123,7 @@ def run_hydra(
     sys.argv[1:] = arguments
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Without it, Hydra prints an error itself and exits.
     try:
-        with planning_with(choice):
+        with planning_with(Command(launcher, adjust, choice, may_sweep=not instead)):
             hydra.main(str(presets.CONF), "config", version_base="1.3")(task)()
     except (Exception, SystemExit) as error:
         if job.failure:

@@ -39,7 +39,8 @@ def code_for_first_command(run_dir: object, config: Any, choice: Choice | None =
         _refuse_edited_main(run, config)
     # Nobody has typed the command of a job that SLURM starts again.
     if choice is None and not slurm.is_restart():
-        _refuse_edits(_copy_for(run), run.path)
+        advice = "runner.run takes the same choice, as code='saved' or code='current'."
+        _refuse_edits(_copy_for(run), run.path, advice)
     return code_for_run(run, config, choice or "saved")
 
 
@@ -67,7 +68,9 @@ def plan_sweep(folder: Path, configs: Any, choice: Choice | None) -> None:
     if choice is None and not slurm.is_restart() and copy.differences():
         started = (job for job in runs_in(folder) if job.summary)
         if not all(map(_has_come_to_nothing, started)):
-            _refuse_edits(copy, folder)
+            _refuse_edits(
+                copy, folder, "To add jobs to the sweep, add code=saved or code=current to this command."
+            )
         choice = "current"
     _tell_differences(copy, choice or "saved")
     if choice == "current" or not copy.exists:
@@ -85,6 +88,11 @@ def code_for_job(job: StoredRun, choice: Choice | None) -> Code:
     if own.exists and choice != "current" and not _has_come_to_nothing(job):
         return Code(own.read())
     return Code(sweeps.read(), [sweeps]) if sweeps else Code({})
+
+
+def code_of_sweep(folder: Path) -> Code:
+    """Returns the code with which the saved configs of a sweep's jobs can be checked."""
+    return Code(CodeCopy(folder).read())
 
 
 def _copy_of_sweep(job: StoredRun) -> CodeCopy | None:
@@ -114,14 +122,13 @@ def _tell_differences(copy: CodeCopy, choice: Choice) -> None:
         print(f"Today's files differ from those in {copy.path}: {changed}. {used}", flush=True)
 
 
-def _refuse_edits(copy: CodeCopy, path: Path) -> None:
+def _refuse_edits(copy: CodeCopy, path: Path, advice: str) -> None:
     if changed := copy.differences():
         raise InputError(
             f"The code has changed since {path} started: {', '.join(changed)}.\n"
             f"To continue with the code that it began with: {resume_command(path)}\n"
             f"To continue with today's code: {resume_command(path)} code=current\n"
-            "runner.run takes the same choice, as code='saved' or code='current'. "
-            "For a new experiment, use another folder."
+            f"{advice} For a new experiment, use another folder."
         )
 
 

@@ -1,4 +1,4 @@
-"""Runs the jobs of a sweep. Each job is a run directory, and `sweep.json` says how to finish them all."""
+"""Runs one job of a sweep, and keeps `sweep.json`, which says how to finish them all."""
 
 import gc
 import os
@@ -6,18 +6,18 @@ import secrets
 import signal
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
+from typing import Any, Self
 
 from runner.base.errors import InputError, RunError, explain, report
-from runner.base.fingerprint import fingerprint
-from runner.base.signals import SignalWatch, stopped_by
+from runner.base.signals import SignalWatch
 from runner.config.check import check_config, experiment_values
 from runner.config.options import OptionError
 from runner.config.overrides import keys_of
 from runner.config.settings import Settings
+from runner.experiment.halving import train_to_rung
 from runner.experiment.launcher import Launcher, RanksOutOfStep, Requeued
 from runner.experiment.run_code import SWEEP_FILE, Choice, code_for_job
 from runner.launch import slurm
@@ -32,7 +32,24 @@ Adjust = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 class JobFailed(RunError):
-    """A job's failure that is already reported and recorded. Hydra raises it again once all jobs have run."""
+    """A job's failure that is already reported and recorded. It is raised again once all jobs have run."""
+
+    reason = ""
+    """The message that was reported."""
+
+    @classmethod
+    def of(cls, job: StoredRun, reason: str) -> Self:
+        failure = cls(f"The sweep has failed jobs, the first in {job.path}: see its run.log.")
+        failure.reason = reason
+        return failure
+
+
+class JobStopped(SystemExit):
+    """Ends a sweep whose job a signal has stopped. It is no `Exception`, after which Hydra would go on."""
+
+    def __init__(self, status: int, reason: str = "") -> None:
+        super().__init__(status)
+        self.reason = reason
 
 
 def read_sweep(folder: Path) -> dict[str, Any] | None:
@@ -41,22 +58,32 @@ def read_sweep(folder: Path) -> dict[str, Any] | None:
     return read_json(path, "sweep") if path.exists() else None
 
 
-def open_sweep(folder: Path, arguments: Sequence[str], is_planned: bool) -> dict[str, Any]:
-    """Returns the content of a sweep's `sweep.json`, which it writes first if the sweep is new.
+def open_sweep(folder: Path, arguments: Sequence[str], **entries: Any) -> dict[str, Any]:
+    """Records a command in a sweep's `sweep.json`, which it creates if need be, and returns the content.
 
-    `arguments` are the sweep's command line. `is_planned` says that every job's config is saved beforehand,
-    and that the jobs run on this machine, so that `finish` can do without Hydra.
+    `arguments` are the command line. With the entry `is_planned`, the jobs' configs are saved and the jobs
+    run on this machine, so that `resume` can do without Hydra.
     """
-    if sweep := read_sweep(folder):
-        return sweep
-    sweep = {
-        "arguments": list(arguments),
-        "working_directory": str(Path.cwd()),
-        "is_planned": is_planned,
-        "seed": secrets.randbelow(2**31),
-    }
+    command = {"arguments": list(arguments), "working_directory": str(Path.cwd())}
+    if not read_sweep(folder):
+        entries = {"is_planned": False, "seed": secrets.randbelow(2**31)} | entries
+    return update_sweep(folder, **command, **entries)
+
+
+def update_sweep(folder: Path, **entries: Any) -> dict[str, Any]:
+    """Changes these entries of a sweep's `sweep.json`, and returns its content."""
+    sweep = (read_sweep(folder) or {}) | entries
     write_json(folder / SWEEP_FILE, sweep)
     return sweep
+
+
+def saved_configs(folder: Path) -> list[dict[str, Any]]:
+    """Returns the saved configs of a sweep's jobs."""
+    configs = []
+    for job in runs_in(folder):
+        with suppress(InputError):  # That job fails by itself, and the others go on.
+            configs.append(job.config)
+    return configs
 
 
 def stop_if_moved(folder: Path) -> None:
@@ -67,23 +94,47 @@ def stop_if_moved(folder: Path) -> None:
 
 
 def with_run_dir(config: dict[str, Any], job: StoredRun) -> dict[str, Any]:
-    """Returns a job's composed config with the job's own folder as `run_dir`."""
-    if config.get("run_dir") is not None:
+    """Returns a job's composed config with its own folder as `run_dir`, and without the sweep's keys."""
+    if config.get("run_dir") not in (None, str(job.path)):
         raise OptionError(
             "run_dir", config["run_dir"], "a sweep has many. Give its folder as hydra.sweep.dir."
         )
-    return config | {"run_dir": str(job.path)}
+    return config | {"run_dir": str(job.path), "sweep": {}}
 
 
-def plan_job(directory: RunDirectory, config: dict[str, Any]) -> None:
-    """Saves a job's checked config before the sweep starts, so that `resume` finds the job.
+def never_ran(job: StoredRun) -> bool:
+    """Tells whether a job has failed before its first start, so that a corrected command may replace it."""
+    return job.summary.get("status") == "failed" and not job.provenance_file.exists()
 
-    A saved config stays, unless its job failed before its first start: that one takes the corrected command.
-    """
-    never_ran = directory.summary.get("status") == "failed" and not directory.provenance_file.exists()
-    amends_a_run = any(config["resume"].values())
-    if (never_ran or not directory.config_file.exists()) and not amends_a_run:
-        directory.write_config(config)
+
+def plan_job(directory: RunDirectory, config: dict[str, Any] | InputError) -> None:
+    """Saves a job's checked config, or what is wrong with it, unless it has one that may have run."""
+    directory.path.mkdir(parents=True, exist_ok=True)
+    if directory.config_file.exists() and not never_ran(directory):
+        return
+    if isinstance(config, InputError):
+        directory.config_file.unlink(missing_ok=True)
+        record_failure(directory, str(config))
+    elif not any(config["resume"].values()):
+        directory.write_config(config | {"run_dir": str(directory.path)})
+
+
+def saved_config(job: StoredRun) -> dict[str, Any]:
+    """Returns a planned job's config. If its command had a mistake, it raises an `InputError` with that."""
+    if never_ran(job) and not job.config_file.exists():
+        raise InputError(f"{job.summary.get('error')}\nGive the sweep's command again, corrected.")
+    return job.config
+
+
+def config_to_run(
+    job: StoredRun, compose: Callable[[], dict[str, Any]], adjust: Adjust | None
+) -> dict[str, Any] | None:
+    """Returns the config that a job starts with, or None if `resume` has nothing to do for it."""
+    if not adjust:
+        return with_run_dir(compose(), job)
+    config = adjust(saved_config(job))
+    is_done = job.is_finished and not config.get("resume", {}).get("extend_to")
+    return None if is_done else config | {"run_dir": str(job.path)}
 
 
 def run_job(
@@ -95,29 +146,31 @@ def run_job(
     is_trial: bool = False,
     choice: Choice | None = None,
     command: Sequence[str] = (),
+    divisor: int | None = None,
 ) -> float | None:
     """Trains one job of a sweep in `folder`, and returns its objective.
 
     `compose` returns the job's config, and `given` are its overrides. `launcher` is None in a process that a
     cluster launcher has started. `adjust` is given by `resume`, which prefers a job's saved config. A trial
     is a job whose values a search has chosen. `choice` is the key `code` of the user's `command`.
+    With a `divisor`, the job runs only to that rung of successive halving.
 
     A failure raises `JobFailed`, which leaves the other jobs to run. A signal ends the whole sweep.
     """
     directory = RunDirectory(folder)
     try:
         with code_for_job(directory, choice).in_use() as code:
-            is_saved = directory.config_file.exists()
-            if is_trial and is_saved:
+            if is_trial and directory.config_file.exists():
                 _check_repeated_trial(directory, with_run_dir(compose(), directory), given)
-            config = directory.config if adjust and is_saved else with_run_dir(compose(), directory)
-            if adjust:
-                config = adjust(config) | {"run_dir": str(directory.path)}
-                if directory.is_finished and not config.get("resume", {}).get("extend_to"):
-                    return directory.summary.get("objective")
+            elif is_trial and adjust:  # A resumed search has come to a new trial.
+                compose, adjust = partial(adjust, compose()), None
+            if not (config := config_to_run(directory, compose, adjust)):
+                return directory.summary.get("objective")
             code.include(modules_named(config))
             settings = check_config(config)
-            summary = launcher.train(settings) if launcher else _train_remotely(settings, command)
+            if not launcher:
+                return _train_remotely(settings, command).get("objective")
+            summary = train_to_rung(launcher, settings, divisor) if divisor else launcher.train(settings)
             return summary.get("objective")
     except JobFailed:
         raise
@@ -125,12 +178,12 @@ def run_job(
         message, status = explain(error)
         report(error)
         if status > 128:
-            raise SystemExit(status) from None
+            raise JobStopped(status, message) from None
         if not directory.summary_file.exists():
             record_failure(directory, message)
     # Hydra keeps what is raised. If that were chained to the error, the job's memory would stay in use.
     gc.collect()
-    raise JobFailed(f"The sweep has failed jobs, the first in {directory.path}: see its run.log.")
+    raise JobFailed.of(directory, message)
 
 
 def _check_repeated_trial(trial: StoredRun, config: dict[str, Any], given: Sequence[str]) -> None:
@@ -187,24 +240,3 @@ def _train_with_other_tasks(launcher: Launcher, settings: Settings) -> dict[str,
         if cluster.rank == 0:
             cluster.channel.broadcast(status)
         cluster.leave()
-
-
-def finish(folder: Path, launcher: Launcher, adjust: Adjust, choice: Choice) -> None:
-    """Continues each planned job that is not finished. Several commands that do so at once share the jobs."""
-    failures = []
-    queue = [(job, 0) for job in runs_in(folder)]
-    for job, seconds_to_wait in queue:
-        stop_if_moved(folder)
-        lock_file = folder / f".turn_{fingerprint(str(job.path.relative_to(folder)))}"
-        try:
-            with FileLock(lock_file, seconds_to_wait):
-                run_job(job.path, lambda: job.config, launcher, adjust, choice=choice)  # noqa: B023
-        except Timeout:
-            if launcher.signals.received:
-                raise stopped_by(launcher.signals.received, "Another command is running the rest.") from None
-            # Another command has this job. Come back to it, in case that command is stopped.
-            queue.append((job, 1))
-        except JobFailed as failure:
-            failures.append(failure)
-    if failures:
-        raise failures[0]

@@ -27,6 +27,8 @@ _served_folder: Path | None = None
 
 QUIET_TORCH = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
 """Silences DDP's advice, on every rank, against the search for unused parameters. Exact resume needs it."""
+OWN_DEVICES = "RUNNER_OWN_DEVICES"
+"""The variable with the indices of the accelerators that a parallel sweep gives to a job and its ranks."""
 
 
 def under_launcher() -> bool:
@@ -103,12 +105,19 @@ def _result(folder: Path, codes: list[int | None]) -> Any:
     reports = {int(path.stem): json.loads(path.read_text()) for path in folder.glob("[0-9]*.json")}
     for rank, code in enumerate(codes):
         if code and rank not in reports:
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
+            how = how_it_ended(code)
             raise RunError(f"Rank {rank} {how}, so the others were ended. The last checkpoint is intact.")
     if failures := [each for each in reports.values() if each["status"]]:
         first = min(failures, key=lambda each: each["time"])
         raise error_with_status(first["message"], first["status"])
     return reports[0]["result"]
+
+
+def how_it_ended(exit_code: int) -> str:
+    """Describes the end of a process, as the rest of a sentence about it."""
+    if exit_code < 0:
+        return f"was killed by {signal.Signals(-exit_code).name}"
+    return f"ended with status {exit_code}"
 
 
 def serve(folder: Path, work: Callable[[Any, Path, SignalWatch], Any]) -> int:

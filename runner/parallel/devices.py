@@ -19,6 +19,7 @@ import torch
 from runner.base.errors import suggest
 from runner.config.options import OptionError
 from runner.config.training import Training
+from runner.launch.processes import OWN_DEVICES
 
 
 def device_type(requested: str) -> str:
@@ -36,20 +37,34 @@ def device_type(requested: str) -> str:
 
 def count_devices(requested_device: str) -> int:
     """Returns how many ranks this machine can hold: one for each accelerator, or one on the CPU."""
-    return 1 if device_type(requested_device) == "cpu" else torch.accelerator.device_count()
+    return 1 if device_type(requested_device) == "cpu" else len(_own_devices())
+
+
+def count_accelerators(requested_device: str) -> int:
+    """Returns how many accelerators `training.device` selects. That is 0 for the CPU or a missing device."""
+    with suppress(OptionError):
+        return 0 if device_type(requested_device) == "cpu" else len(_own_devices())
+    return 0
+
+
+def _own_devices() -> list[int]:
+    """Returns the indices of the job's accelerators: all that are visible, or its share in a sweep."""
+    if share := os.environ.get(OWN_DEVICES):
+        return [int(index) for index in share.split(",")]
+    return list(range(torch.accelerator.device_count()))
 
 
 def claim_device(requested: str, local_rank: int) -> torch.device:
     """Returns this rank's device. An accelerator is also made current, and its peak memory is reset."""
     if (kind := device_type(requested)) == "cpu":
         return torch.device("cpu")
-    if local_rank >= (count := torch.accelerator.device_count()):
-        problem = f"this node has {count} visible {kind} devices, one for each process. Start fewer."
+    if local_rank >= len(indices := _own_devices()):
+        problem = f"this node has {len(indices)} visible {kind} devices, one for each process. Start fewer."
         raise OptionError("training.processes", f"{local_rank + 1} or more", problem)
-    torch.accelerator.set_device_index(local_rank)
+    torch.accelerator.set_device_index(indices[local_rank])
     torch.get_device_module(kind).init()
     torch.accelerator.reset_peak_memory_stats()
-    return torch.device(kind, local_rank)
+    return torch.device(kind, indices[local_rank])
 
 
 def keep_freed_memory(device: torch.device) -> None:

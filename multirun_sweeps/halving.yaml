@@ -1,0 +1,10 @@
+# @package _global_
+# Tries nine peak learning rates by successive halving, for the steps of about two and a third whole runs.
+# All run to a ninth of their steps, the best three to a third, and the best of those to the end.
+sweep:
+  halving: 3
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      schedule.start_lr: 1e-4,2e-4,5e-4,1e-3,2e-3,5e-3,1e-2,2e-2,5e-2

@@ -1,0 +1,117 @@
+"""Finds the jobs of a sweep by their experiments, so that a later command runs only the new ones."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from runner.base.errors import InputError
+from runner.base.secrets import without_secrets
+from runner.config.check import check_config, experiment_values, resume_command
+from runner.config.recipes import flatten
+from runner.config.settings import Settings
+from runner.store.stored_run import StoredRun
+
+
+@dataclass(frozen=True)
+class JobValues:
+    """The values of a job's config, by dotted key. A null value counts as absent."""
+
+    experiment: Mapping[str, Any]
+    machine: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """Takes the values from a checked config."""
+        experiment = experiment_values(config)
+        machine = {
+            key: without_secrets(value, key)
+            for key, value, _ in flatten(config, Settings)
+            if key not in experiment and key != "run_dir"
+        }
+        return cls(experiment, machine)
+
+    def identity(self, axes: Collection[str] = (), ignored: str = "") -> frozenset[tuple[str, Any]]:
+        """Returns what tells this job from others: its experiment, and the machine keys among `axes`."""
+        values = {**self.experiment, **{key: self.machine.get(key) for key in axes}}
+        return frozenset(
+            (key, _hashable(value)) for key, value in values.items() if value is not None and key != ignored
+        )
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+
+
+def stored_values(jobs: Iterable[StoredRun]) -> dict[Path, JobValues]:
+    """Returns the values of each job whose saved config can be read, by the job's folder."""
+    found = {}
+    for job in jobs:
+        with suppress(InputError):
+            found[job.path] = JobValues.of(check_config(job.config).as_dict())
+    return found
+
+
+def machine_axes(jobs: Iterable[JobValues]) -> set[str]:
+    """Returns the machine keys that are swept: those that differ between jobs of one experiment."""
+    by_experiment = defaultdict(list)
+    for job in jobs:
+        by_experiment[job.identity()].append(job.machine)
+    return {
+        key
+        for first, *others in by_experiment.values()
+        for other in others
+        for key in _differing(first, other)
+    }
+
+
+def axes_of_sweep(record: Mapping[str, Any], stored: Mapping[Path, JobValues]) -> set[str]:
+    """Returns the machine keys that a sweep's commands have swept so far.
+
+    They are recorded, since the jobs of two commands may also differ in keys that neither has swept.
+    """
+    return set(record["machine_axes"]) if "machine_axes" in record else machine_axes(stored.values())
+
+
+def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    return [key for key in {**first, **second} if first.get(key) != second.get(key)]
+
+
+def find_jobs(
+    wanted: Sequence[JobValues | None], stored: Mapping[Path, JobValues], axes: Collection[str]
+) -> list[Path | None]:
+    """Returns the folder of each `wanted` job, or None for a new one. No folder is given twice."""
+    folders = defaultdict(list)
+    for path, job in stored.items():
+        folders[job.identity(axes)].append(path)
+    return [same.pop(0) if job and (same := folders[job.identity(axes)]) else None for job in wanted]
+
+
+def refuse_drift(
+    folder: Path, new: Iterable[JobValues], others: Mapping[Path, JobValues], given: Collection[str]
+) -> None:
+    """Refuses a new job that repeats one of the `others` except in keys that the command has not `given`.
+
+    A config file or a default has then changed, and the whole grid would silently be trained a second time.
+    """
+
+    def is_given(key: str) -> bool:
+        return any(key == each or key.startswith((f"{each}.", f"{each} ")) for each in given)
+
+    for job in new:
+        for path, other in others.items():
+            then, now = other.experiment, job.experiment
+            if (keys := _differing(then, now)) and not any(map(is_given, keys)):
+                lines = [f"  {key}: {then.get(key)} in the job, now {now.get(key)}" for key in keys]
+                raise InputError(
+                    "\n".join(
+                        [f"{path} differs from this command's job in keys that it does not give:", *lines]
+                    )
+                    + "\nTo add jobs to the sweep, give those keys on the command line, with either value."
+                    + f"\nTo continue it with the values that it began with: {resume_command(folder)}"
+                    + "\nFor a new sweep, use another hydra.sweep.dir."
+                )

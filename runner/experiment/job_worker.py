@@ -1,0 +1,32 @@
+"""The program of a process that runs the jobs of a sweep with `sweep.parallel`, one after the other."""
+
+import sys
+from typing import Any
+
+import yaml
+
+from runner.base.signals import SignalWatch
+from runner.experiment import sweeps
+from runner.experiment.launcher import Launcher
+from runner.launch.pool import serve
+
+
+def _work(request: dict[str, Any], signals: SignalWatch) -> dict[str, Any]:
+    """Counts the accelerators for a device type, or else runs a job and tells how that ended."""
+    if "device" in request:
+        from runner.parallel.devices import count_accelerators
+
+        return {"count": count_accelerators(request["device"])}
+    launcher = Launcher(signals, command=request.pop("command"))
+    config = yaml.safe_load(request.pop("config"))
+    try:
+        sweeps.run_job(config["run_dir"], lambda: config, launcher, None, **request)
+    except sweeps.JobFailed as failure:
+        return {"failure": failure.reason}
+    except sweeps.JobStopped as stop:
+        return {"stop": stop.reason, "status": stop.code}
+    return {}
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1:], _work)
