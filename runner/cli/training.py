@@ -14,6 +14,7 @@ from omegaconf import DictConfig
 
 from runner.base.errors import InputError, RunError, report
 from runner.cli import mistakes, overrides, presets, search
+from runner.cli.arguments import adapted
 from runner.cli.commands import COMMANDS
 from runner.cli.given import with_given_options
 from runner.cli.planner import Command, is_grid, planning_with
@@ -116,8 +117,7 @@ def run_hydra(
     def task(composed: DictConfig) -> float | None:
         return job(composed)
 
-    # Hydra takes `group=null` in a file, but not on the command line.
-    arguments = ["~loss" if each == "loss=null" else each for each in _with_config_path(arguments)]
+    arguments = adapted(_with_config_path(arguments))
     # Hydra takes -m only before or after all overrides.
     arguments.sort(key=lambda argument: argument not in _MULTIRUN_FLAGS)
     sys.argv[1:] = arguments
