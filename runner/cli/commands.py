@@ -21,13 +21,14 @@ class Command:
     module: str
     """The module of `runner.cli` that has the function. It is imported on use, so that start-up is quick."""
     summary: str
-    paths: Literal["RUN", "RUN...", "INPUT", ""] = "RUN"
+    paths: Literal["RUN", "RUN...", "INPUT", "NAME", ""] = "RUN"
     """The paths that the command takes, as its usage line shows them."""
     options: str | None = None
     """The name of its `Options` class in that module, for `--help`."""
 
 
 COMMANDS = {
+    "new": Command("new", "Writes a small project that runs at once, into the folder NAME.", "NAME"),
     "resume": Command("resume", "Continues a run, or every unfinished job of a sweep.", options="CodeChoice"),
     "reproduce": Command(
         "reproduce",
@@ -66,7 +67,8 @@ def run_command(name: str, arguments: list[str], launcher: Launcher) -> int:
     """Runs a command, or prints its help, and returns the exit status."""
     command = COMMANDS[name]
     module = importlib.import_module(f"runner.cli.{command.module}")
-    usage = " ".join(filter(None, ["python -m runner", name, command.paths, "[key=value ...]"]))
+    keys_shown = "" if command.paths == "NAME" else "[key=value ...]"
+    usage = " ".join(filter(None, ["python -m runner", name, command.paths, keys_shown]))
     if {"-h", "--help"} & set(arguments):
         print(usage, "", command.summary, sep="\n")
         if command.options:

@@ -28,6 +28,7 @@ from runner.engine.saving import SavedWeights
 from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.jobs import estimates, models
+from runner.jobs.claim import refuse_unfit_validation
 from runner.jobs.context import Context
 from runner.jobs.coupling import settle_couplings
 from runner.jobs.fork_start import ForkStart
@@ -151,6 +152,8 @@ def _updates(
     tasks = [member.task for member in workload.members.values()]
     hooks = _hooks(context, model)
     callbacks = [hook for hook in hooks.values() if isinstance(hook, UserCallback)]
+    if any(callback.sees_metrics for callback in callbacks):
+        refuse_unfit_validation(context, workload)
     before_step = [callback.before_step for callback in callbacks if callback.sees_gradients]
     rule = build_rule(
         settings, model, timeline.schedule, state, diagnostics, tasks, before_step, not start.is_resuming
