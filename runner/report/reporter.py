@@ -1,6 +1,7 @@
 """Sends a run's metrics and figures to the console, the run directory, TensorBoard and W&B."""
 
 import logging
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -12,12 +13,13 @@ from tqdm import tqdm
 from runner.base.drafts import replacing
 from runner.base.errors import import_extra
 from runner.base.followed import lost_folder, steady
-from runner.base.secrets import masked, masked_values
 from runner.config.settings import Settings
 from runner.report.console import format_metrics
 from runner.report.metrics import LogEntry, LogFile
+from runner.report.wandb_run import start_wandb
 from runner.store.files import safe_name
 from runner.store.run_directory import RunDirectory
+from runner.store.run_record import RunRecord, read_record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -71,6 +73,8 @@ class MainReporter(Reporter):
         self._directory = directory
         self._stack = ExitStack()
         self._files: dict[str, LogFile] = {}
+        # An extended run has ended before. Its log is about to lose the entry of that test.
+        tests = [entry for entry in directory.rows if entry["split"] == "test"]
         names = ["metrics.jsonl"]
         if settings.diagnostics.samples or (directory.path / "samples.jsonl").exists():
             names.append("samples.jsonl")
@@ -81,17 +85,25 @@ class MainReporter(Reporter):
         self._wandb: Any = None
         self._sends_images = settings.logging.wandb_images
         if settings.logging.wandb_project:
-            self._wandb = self._stack.enter_context(_wandb_run(directory, settings))
+            self._wandb = self._stack.enter_context(start_wandb(directory, settings, read_record(directory)))
         self._bar: Any = None
         self._total_steps = 0
         self._writer: Any = None
         if settings.logging.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
+            from runner.report.tensorboard_hparams import write_hparams
+
+            write_hparams(directory.path / "tensorboard", record := read_record(directory))
             # Purging hides what a killed run logged after its last checkpoint.
             folder = steady(directory.path / "tensorboard")
             writer = SummaryWriter(str(folder), purge_step=step + 1, flush_secs=10)
             self._writer = self._stack.enter_context(writer)
+            if _has_ended_before(record):
+                # TensorBoard shows a metric's last value, which would pass for the extended run's result.
+                names = [*_final_metrics(record), *(f"final/test/{name}" for each in tests for name in each)]
+                for name in set(names) - {"final/test/step", "final/test/split"}:
+                    writer.add_scalar(name, math.nan, step)
 
     @property
     def entries(self) -> list[LogEntry]:
@@ -159,29 +171,30 @@ class MainReporter(Reporter):
 
     def close(self) -> None:
         try:
-            self._stack.close()
+            with self._stack:
+                self._log_results()
         except OSError:
             if not lost_folder():  # That is reported already, and TensorBoard would hide the message.
                 raise
 
+    def _log_results(self) -> None:
+        """Sends the final metrics to TensorBoard and W&B, if the run has reached its end."""
+        if not (self._writer or self._wandb) or lost_folder() or not self._directory.is_finished:
+            return
+        record = read_record(self._directory)
+        metrics = _final_metrics(record)
+        if self._wandb:
+            self._wandb.log({"step": record.step} | metrics)
+        for name, value in metrics.items() if self._writer else ():
+            self._writer.add_scalar(name, value, record.step)
 
-def _wandb_run(directory: RunDirectory, settings: Settings) -> Any:
-    """Starts a Weights & Biases run.
 
-    Its metrics are plotted against the metric `step`. That step goes back when a run resumes from an earlier
-    checkpoint, which the step counter of W&B cannot do.
-    """
-    run = import_extra("wandb", "wandb").init(
-        project=settings.logging.wandb_project,
-        entity=settings.logging.wandb_entity,
-        name=settings.logging.wandb_name,
-        id=settings.logging.wandb_id,
-        resume="allow" if settings.logging.wandb_id else None,
-        group=directory.path.name,
-        dir=steady(directory.path),
-        config=masked_values(settings.as_dict()),
-        # W&B would record the command line, and with it any password that was typed there.
-        settings={"console": "off", "x_disable_meta": any(masked(each) != each for each in sys.argv)},
-    )
-    run.define_metric("*", step_metric="step")
-    return run
+def _final_metrics(record: RunRecord) -> dict[str, float]:
+    """Returns a run's results, under names that TensorBoard's HParams page lists before all others."""
+    values = {"objective": record.objective, "step": record.step, **record.metrics}
+    return {f"final/{name}": math.nan if value is None else value for name, value in values.items()}
+
+
+def _has_ended_before(record: RunRecord) -> bool:
+    stops = (event for event in record.run.provenance["events"] if event["event"] == "stop")
+    return any(stop["reason"].startswith(("finished", "stopped early")) for stop in stops)

@@ -1,6 +1,7 @@
 """Reads a run directory. Imports no torch, so that commands such as `compare` start quickly."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,10 @@ from runner.base.paths import in_order
 from runner.base.yaml_text import read_yaml_text
 from runner.store.files import DamagedFile, read_json
 from runner.store.upgrade import upgraded
+
+_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_OWN_FOLDERS = {"assets", "checkpoints", "code", "tensorboard", "wandb"}
+"""The folders of a run that hold no other run, whatever their files are called."""
 
 
 class _Entry:
@@ -54,6 +59,16 @@ class StoredRun:
         self._path = present(self._path)
         return self._path
 
+    @property
+    def sweep_folder(self) -> Path | None:
+        """The folder of the sweep whose job this is, or None. A run inside another run is no job."""
+        for folder in self.path.parents:
+            if (folder / "sweep.json").is_file():
+                return folder
+            if (folder / "provenance.json").is_file():
+                break
+        return None
+
     def best_file(self, kind: str, step: int) -> Path:
         """Returns the path of the best model that was saved at `step`. `kind` is `best` or `best_ema`."""
         return self.path / kind / f"step_{step:08d}.safetensors"
@@ -64,7 +79,7 @@ class StoredRun:
         if not self.config_file.is_file():
             raise InputError(f"{self.path} is no run directory: it has no config.yaml.")
         try:
-            config = yaml.safe_load(read_yaml_text(self.config_file))
+            config = yaml.load(read_yaml_text(self.config_file), _SAFE_LOADER)
             if not isinstance(config, dict) or "training" not in config:
                 raise ValueError("it has no training section")
             return upgraded("config", config, self.config_file)
@@ -128,5 +143,27 @@ class StoredRun:
 
 def runs_in(folder: Path) -> list[StoredRun]:
     """Returns every run at or below `folder`. A sweep's jobs come in the order of their numbers."""
-    paths = {file.parent for name in ("config.yaml", "summary.json") for file in folder.rglob(name)}
-    return [StoredRun(path) for path in in_order(paths)]
+    return [StoredRun(path) for path in run_folders(folder)]
+
+
+def run_folders(folder: Path, follow_links: bool = False) -> list[Path]:
+    """Returns each folder at or below `folder` that has a config or a summary, but no hidden one.
+
+    A folder that several links lead to is returned once, under its own path if that lies in `folder`.
+    """
+    found, seen, starts = [], set(), [folder]
+    for start in starts:
+        for place, names, files in os.walk(start):
+            if (real := os.path.realpath(place)) in seen:
+                names.clear()
+                continue
+            seen.add(real)
+            if is_run := "config.yaml" in files or "summary.json" in files:
+                found.append(Path(place))
+            has_started = is_run and "provenance.json" in files
+            names[:] = sorted(n for n in names if n[0] != "." and not (has_started and n in _OWN_FOLDERS))
+            if follow_links:
+                # A link to a folder above would bring in all the neighbours of `folder`.
+                links = (path for name in names if (path := Path(place, name)).is_symlink())
+                starts += [link for link in links if not Path(real).is_relative_to(link.resolve())]
+    return in_order(found)

@@ -1,0 +1,92 @@
+"""Starts a run's Weights & Biases (W&B) run, in the group whose curves W&B averages."""
+
+import re
+import secrets
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runner.base.errors import InputError, import_extra
+from runner.base.fingerprint import fingerprint
+from runner.base.followed import steady
+from runner.base.secrets import masked, masked_values
+from runner.config.settings import Settings
+from runner.store.provenance import Provenance
+from runner.store.run_directory import RunDirectory
+from runner.store.run_record import RunRecord, as_text, config_keys
+from runner.store.stored_run import StoredRun, runs_in
+
+_MAX_TAG_LENGTH = 64
+_MAX_GROUP_LENGTH = 128
+_INCIDENTAL_KEY = re.compile(
+    r"seed|tags|note|fork\.parent|(checkpoint|diagnostics|logging|stats|sweep)\..*"
+    r"|training\.(device|threads)"
+)
+"""Jobs that differ only in these keys are one group. A sweep over ZeRO stages or data paths has several."""
+
+
+def start_wandb(directory: RunDirectory, settings: Settings, record: RunRecord) -> Any:
+    """Starts a W&B run, with the tags and the note in `record`.
+
+    Its metrics are plotted against the metric `step`. That step goes back when a run resumes from an earlier
+    checkpoint, which the step counter of W&B cannot do.
+    """
+    labels = {key: record.machine.get(key) for key in ("tags", "note")}
+    run = import_extra("wandb", "wandb").init(
+        project=settings.logging.wandb_project,
+        entity=settings.logging.wandb_entity,
+        name=settings.logging.wandb_name,
+        id=settings.logging.wandb_id,
+        resume="allow" if settings.logging.wandb_id else None,
+        group=_group(directory),
+        tags=[str(tag)[:_MAX_TAG_LENGTH] for tag in labels["tags"] or () if tag != ""] or None,
+        notes=labels["note"],
+        dir=steady(directory.path),
+        config=masked_values(settings.as_dict()) | labels,
+        # W&B would record the command line, and with it any password that was typed there.
+        settings={"console": "off", "x_disable_meta": any(masked(each) != each for each in sys.argv)},
+    )
+    run.define_metric("*", step_metric="step")
+    return run
+
+
+def _group(directory: RunDirectory) -> str:
+    """Returns a run's group. The provenance keeps it, so that it outlasts a move of the folder."""
+    provenance = Provenance(directory)
+    if "wandb_group" not in provenance.record:
+        sweep = directory.sweep_folder
+        alone = _named(directory.path.name, secrets.token_hex())
+        provenance.record["wandb_group"] = _group_of_job(directory, sweep) if sweep else alone
+        provenance.write()
+    return provenance.record["wandb_group"]
+
+
+def _group_of_job(job: StoredRun, sweep: Path) -> str:
+    """Names a group after its sweep and the keys that the sweep varies, unless another seed has named it."""
+    own, varied = _keys(job), set()
+    for other in runs_in(sweep):
+        with suppress(InputError):  # That job fails by itself.
+            keys = _keys(other)
+            if keys == own and (group := other.provenance.get("wandb_group")):
+                return group
+            varied |= {key for key in own.keys() & keys.keys() if own[key] != keys[key]}
+    parts = [f"{key.rpartition('.')[2]}={_short(value)}" for key, value in own.items() if key in varied]
+    # The file tells this sweep from an earlier one at the same path.
+    identity = [str(sweep), (sweep / "sweep.json").read_text(errors="replace"), own]
+    return _named(" ".join([sweep.name, *parts]), fingerprint(identity))
+
+
+def _keys(job: StoredRun) -> dict[str, Any]:
+    """Returns a job's keys, without the seed and the others that make no new group."""
+    experiment, machine = config_keys(job.config)
+    return {key: value for key, value in (experiment | machine).items() if not _INCIDENTAL_KEY.fullmatch(key)}
+
+
+def _short(value: Any) -> str:
+    text = as_text(value)
+    return text.rpartition(".")[2] if all(map(str.isidentifier, text.split("."))) else text.rpartition("/")[2]
+
+
+def _named(words: str, digest: str) -> str:
+    return f"{words[: _MAX_GROUP_LENGTH - 11]} {digest[:10]}"
