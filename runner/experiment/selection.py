@@ -129,7 +129,7 @@ def _matches(key: str, value: Any, wanted: Any) -> bool:
         return value == str(wanted) or (is_class and is_its_name)
     if isinstance(wanted, str):
         with suppress(ValueError):  # YAML would read 1e-3 as text.
-            return not isinstance(value, bool) and value == float(wanted)
+            return float(wanted) == value
         with suppress(yaml.YAMLError, ValueError):
             wanted = yaml.safe_load(wanted)
     return bool(value == wanted)
