@@ -1,5 +1,6 @@
 """Ranks experiments by their objective, in one table for each set of runs whose objectives compare."""
 
+import copy
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -184,7 +185,7 @@ class Comparison:
         for run in self.damaged:
             nowhere = Table((), "", {}, [Line({}, [run])])
             records.append(self._record(None, nowhere, 0, nowhere.lines[0], list(columns)))
-        return records
+        return copy.deepcopy(records)  # Runs share the lists among their values.
 
     def _record(
         self, number: int | None, table: Table, place: int, line: Line, columns: Sequence[str]

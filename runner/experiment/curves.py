@@ -1,5 +1,6 @@
 """Averages the learning curves of a line's runs, over steps, samples or seconds."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal
@@ -34,8 +35,8 @@ def _series(entries: Sequence[LogEntry], split: str, names: Sequence[str]) -> Se
     for entry in entries if names else ():
         if entry["split"] == split:
             with suppress(KeyError, TypeError, ValueError):
-                values[int(entry["step"])] = sum(entry[name] for name in names) / len(names)
-    steps = sorted(step for step, value in values.items() if np.isfinite(value))
+                values[int(entry["step"])] = sum(map(entry.__getitem__, names)) / len(names)
+    steps = sorted(step for step, value in values.items() if math.isfinite(value))
     return np.array(steps, float), np.array([values[step] for step in steps], float)
 
 

@@ -18,6 +18,7 @@ CODE, DATA, PRETRAINED = "code", "data fingerprint", "init_from fingerprint"
 """The differences between runs that no config shows. A line holds them among its keys."""
 DATA_KEY = re.compile(r"(tasks\.[^.]+\.)?data(\.|$)")
 SEED_KEY = re.compile(r"(?i)(seed|random_state)[^.]*$")
+_NESTED = (dict, list, tuple)
 BY_SEED = "by seed"
 """Stands for the values of a key that follows the run's seed, as `model.seed=${seed}` does."""
 
@@ -95,8 +96,8 @@ def grouped(items: Iterable[ItemT], by: Callable[[ItemT], Any]) -> list[list[Ite
 
 def _hashable(value: Any) -> Hashable:
     if isinstance(value, dict):
-        return frozenset((key, _hashable(item)) for key, item in value.items())
-    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+        return frozenset([(k, _hashable(v)) if type(v) in _NESTED else (k, v) for k, v in value.items()])
+    return tuple(map(_hashable, value)) if type(value) in _NESTED else value
 
 
 def differing(many: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -160,7 +161,7 @@ def _swept_machine_keys(runs: Sequence[RunRecord]) -> list[str]:
 
 def _mark_keys_that_follow_the_seed(keys: Mapping[RunRecord, Keys]) -> None:
     """Puts `BY_SEED` in place of each further seed that changes if, and only if, the run's seed does."""
-    seeds = {key for each in keys.values() for key in each if SEED_KEY.search(key)}
+    seeds = set(filter(SEED_KEY.search, set().union(*keys.values())))
 
     def paths(run: RunRecord) -> Keys:
         return {key: value for key, value in run.machine.items() if DATA_KEY.match(key)}

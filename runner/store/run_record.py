@@ -3,17 +3,20 @@
 It imports neither torch nor the code that a config names, so it is quick, and safe on a stranger's runs.
 """
 
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from typing import Any
 
 from runner.base.errors import InputError
 from runner.base.secrets import without_secrets
 from runner.config.check import experiment_values
+from runner.config.options import section_class
 from runner.config.recipes import flatten
-from runner.config.settings import Settings, TaskSettings, Validation
+from runner.config.settings import Settings, TaskSettings
 from runner.store.code_copy import CodeCopy
 from runner.store.stored_run import StoredRun
 
@@ -116,17 +119,44 @@ def config_keys(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
     All options of a custom part count as experiment keys, since only its code could say otherwise.
     """
-    plain = _plain(without_secrets(dict(config)))
-    plain["validation"] = Validation.defaults() | plain.get("validation", {})
-    plain["tasks"] = {name: TaskSettings.defaults() | task for name, task in plain.get("tasks", {}).items()}
-    decisive = experiment_values(plain)
     experiment, machine = {}, {}
-    for key, value, _ in flatten(plain, Settings):
-        name = key.removesuffix("._target_").removesuffix(f".{_FOREIGN_TARGET}")
-        if key in decisive:
-            experiment[name] = value
-        elif not _OF_ONE_START.match(key):
-            machine[name] = value
+    for name, value in (_default_config() | dict(config)).items():
+        if not _OF_ONE_START.match(f"{name}."):
+            decisive, others = _section_keys(str(name), json.dumps(_plain(value)))
+            experiment |= decisive
+            machine |= others
+    # Validation decides the result if it stops the run early, or chooses its best models.
+    for key in _decisive_validation(experiment["best.keep"], experiment["best.patience"]):
+        experiment[key] = machine.pop(key)
+    return experiment, machine
+
+
+@cache
+def _default_config() -> dict[str, Any]:
+    return Settings.defaults()
+
+
+@cache
+def _decisive_validation(keep: int | None, patience: int | None) -> list[str]:
+    config = _default_config() | {"best": {"keep": keep, "patience": patience}}
+    return [key for key in experiment_values(config) if key.startswith("validation.")]
+
+
+@lru_cache(maxsize=256)
+def _section_keys(name: str, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Does the work of `config_keys` for one top-level key. A sweep's jobs have most of these in common."""
+    annotation, outer = Settings.declared().get(name, (None, None))
+    value = without_secrets(json.loads(text), name)
+    if name == "tasks":
+        value = {task: TaskSettings.defaults() | keys for task, keys in value.items()}
+    section = section_class(annotation)
+    experiment: dict[str, Any] = {}
+    machine: dict[str, Any] = {}
+    for key, item, rules in flatten(value, section, f"{name}.") if section else flatten({name: value}):
+        is_machine = any(each and each.machine for each in (outer, rules))
+        key = key.removesuffix("._target_").removesuffix(f".{_FOREIGN_TARGET}")
+        if not _OF_ONE_START.match(key):
+            (machine if is_machine else experiment)[key] = item
     return experiment, machine
 
 

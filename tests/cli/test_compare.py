@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 
 import runner
 from runner.cli.main import main
+from runner.config.check import check_config, experiment_values
 from runner.experiment.curves import mean_curves
-from runner.store.run_record import read_record
+from runner.store.run_record import config_keys, read_record
 from runner.store.stored_run import StoredRun, runs_in
 from tests.support import project
 from tests.support.compared import ADAM, ADAMW, as_sweep, scored_by, train
@@ -461,3 +462,30 @@ def test_seconds_count_on_across_a_resume_without_its_pause(tmp_path):
     loss, val = mean_curves([read_record(run)], "seconds")
     assert loss.x.tolist() == pytest.approx([1, 6.9, 7.9, 8.9])
     assert val.x[-1] == loss.x[-1]
+
+
+def test_a_fork_is_a_line_of_its_own_and_branches_off_its_parents_curve(tmp_path, compare, figures):
+    for seed in range(2):
+        train(tmp_path / f"trunk{seed}", seed=seed, checkpoint__every_steps=2)
+        assert main(["fork", f"trunk{seed}", "step=2", "cooldown=3", f"run_dir=cool{seed}"]) == 0
+    assert main(["fork", "trunk0", "step=2", "run_dir=same"]) == 0
+    records = runner.runs(tmp_path)
+    assert sorted(column(records, "runs")) == [["cool0", "cool1"], ["same"], ["trunk0", "trunk1"]]
+    assert set(column(records, "table")) == {1}
+    assert "fork.cooldown" in compare(".", plot=True).split()
+    curves = {
+        each["runs"][0]: line.get_xydata()
+        for each, line in zip(records, figures[0].axes[0].lines, strict=True)
+    }
+    assert curves["cool0"][:, 0].tolist() == [2, 3, 4, 5]
+    assert curves["cool0"][0].tolist() == curves["trunk0"][1].tolist()
+    compare("cool0", "x=seconds", plot=True)
+    assert len(figures[1].axes[0].lines[0].get_xdata()) == 5
+
+
+def test_keys_are_of_the_kind_that_a_resume_takes_them_for():
+    for run in runs_in(ROOT / "tests/store/runs/1"):
+        config = check_config(run.config).as_dict()
+        config["best"]["patience"] = 2
+        expected = {key.removesuffix("._target_") for key in experiment_values(config)}
+        assert config_keys(config)[0].keys() == expected
