@@ -1,10 +1,13 @@
-"""Coupled losses, custom metrics, early stopping and the command `check` on the accelerator."""
+"""Coupled losses, custom metrics, early stopping, a script and the command `check` on the accelerator."""
 
 import pytest
+import torch
 
 import runner
 from tests.engine.test_coupled_losses import CASES
 from tests.engine.test_metrics import METRICS
+from tests.script.test_live_objects import fresh, parts
+from tests.script.test_loop import loop
 from tests.support.classifier import classifier
 from tests.support.devices import ON_DEVICE, num_ranks
 from tests.support.runs import TINY_DARCY, assert_same_result, cli, summary, train_all
@@ -34,3 +37,13 @@ def test_coupled_losses_and_metrics_equal_the_cpus(tmp_path):
 def test_check_passes(tmp_path):
     keys = [*TINY_DARCY, ON_DEVICE, "training.precision=bf16", "training.zero_stage=3", "steps=2"]
     assert set(verdicts(cli("check", *keys, cwd=tmp_path).stdout).values()) == {"ok"}
+
+
+def test_a_script_with_a_live_model_equals_the_cpus(tmp_path):
+    generator = torch.get_device_module().get_rng_state()
+    loop(classifier(tmp_path / "device", ON_DEVICE, "training.stop_at_step=4"), **parts(net := fresh()))
+    loop(classifier(tmp_path / "device", ON_DEVICE), steps=1, **parts(net))
+    assert torch.equal(torch.get_device_module().get_rng_state(), generator)
+    assert not net.last.weight.is_cpu
+    loop(classifier(tmp_path / "cpu"), **parts(fresh()))
+    assert_same_result(tmp_path / "device", tmp_path / "cpu", 1e-7)

@@ -12,13 +12,16 @@ from torch import nn
 import runner
 from tests.script.test_loop import loop
 from tests.support.classifier import Blobs, Classifier, classifier
+from tests.support.presets import DOMAINS
 from tests.support.processes import TIMEOUT_SECONDS
 from tests.support.runs import TINY_DARCY, cli, compose, environment, rows, summary, weights
 
+CONVOLUTION = {"_target_": "torch.nn.Conv2d", "in_channels": None, "out_channels": None, "kernel_size": 1}
+
 
 def fresh(seed=0, **options):
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
         return Classifier(**options)
 
 
@@ -92,13 +95,15 @@ def test_any_part_of_a_config_may_be_live(tmp_path):
     assert seen[-1] == pytest.approx(float((net(held_out.x).argmax(1) == held_out.y).double().mean()))
 
 
-class Pointwise(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Conv2d(1, 1, 1)
-
-    def forward(self, x):
-        return self.layer(x)
+def test_a_live_network_serves_a_built_in_domain(tmp_path):
+    keys = [key for key in DOMAINS["weather"] if not key.startswith("model.")]
+    runner.run(compose(tmp_path / "first", *keys, "training.steps=0") | {"model": CONVOLUTION})
+    runner.run(compose(tmp_path / "command", *keys) | {"model": CONVOLUTION})
+    net = next(
+        each for each in runner.load(tmp_path / "first", trust=True).modules() if type(each) is nn.Conv2d
+    )
+    loop(compose(tmp_path / "live", *keys), model=net)
+    torch.testing.assert_close(weights(tmp_path / "live"), weights(tmp_path / "command"), atol=0, rtol=0)
 
 
 def test_the_commands_say_that_only_a_script_can_use_the_run(tmp_path):

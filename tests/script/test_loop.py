@@ -21,7 +21,8 @@ BUSY = ("training.steps=8", "training.ema_decay=0.5", "best.keep=1", "checkpoint
 
 def noisy(run_dir, *keys):
     """Eight steps, in epochs of three, of a model with dropout and batch statistics."""
-    return classifier(run_dir, *BUSY, *keys, model=part("Classifier", dropout=0.3, batch_norm=True))
+    model = part("Classifier", dropout=0.3, batch_norm=True)
+    return classifier(run_dir, *BUSY, *keys, model=model, data={"train": part("Blobs", count=18)})
 
 
 def loop(config, steps=None, **parts):
