@@ -11,6 +11,7 @@ __getattr__, __all__ = lazy_exports(
         "train_epoch": "jobs.active_run",
         "val_epoch": "jobs.active_run",
         "live_object": "config.live",
+        "runs": "experiment.comparison",
         "MultiTask": "multitask",
         "load": "store.model_file",
         "InputError": "base.errors",

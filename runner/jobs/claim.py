@@ -2,13 +2,14 @@
 
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from runner.base.errors import InputError, explain
 from runner.config.check import refuse_changes
 from runner.config.options import OptionError
+from runner.config.overrides import keys_of
 from runner.config.settings import Resume
 from runner.data.task_data import TaskData
 from runner.jobs.context import Context
@@ -16,6 +17,7 @@ from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import Workload, build_workload
 from runner.parallel.world import raised_by_all
 from runner.report.console import logging_to_file
+from runner.store.labels import relabel
 from runner.store.provenance import record_failure
 from runner.store.run_directory import to_yaml
 
@@ -23,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def claimed(context: Context) -> Iterator[bool]:
+def claimed(context: Context, command: Sequence[str]) -> Iterator[bool]:
     """Holds the directory's lock and log file, on rank 0. Yields whether there is anything left to do.
 
     It saves a new run's config. If the run then fails before it has started, it removes that config again.
@@ -43,6 +45,7 @@ def claimed(context: Context) -> Iterator[bool]:
             directory.write_config(settings.as_dict())
         else:
             refuse_changes(directory.config, settings)
+            relabel(directory, settings.as_dict(), keys_of(word for word in command if "=" in word))
         if _is_done(context):
             yield False
             return

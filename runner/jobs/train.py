@@ -48,7 +48,7 @@ def opened(context: Context, command: Sequence[str]) -> Iterator[Run | None]:
     """
     world, directory = context.world, context.directory
     with ExitStack() as stack:
-        if not world.no_timeout.on_main(lambda: stack.enter_context(claimed(context))):
+        if not world.no_timeout.on_main(lambda: stack.enter_context(claimed(context, command))):
             refuse_other_files(context)
             log.info("%s is finished already. To train on, give resume.extend_to=STEPS.", directory.path)
             yield None
