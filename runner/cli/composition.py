@@ -10,6 +10,8 @@ from runner.cli import mistakes, presets
 from runner.cli.arguments import adapted, split_config_dir
 from runner.cli.given import with_given_options
 
+_NO_SWEEPS = "runner.compose gives one config. Leave out the sweep, and loop over its values."
+
 
 def compose(*overrides: str, config_dir: str | Path | None = None) -> dict[str, Any]:
     """Returns the config of `python -m runner OVERRIDES` as plain data, for `runner.start` or `runner.run`.
@@ -28,9 +30,11 @@ def compose(*overrides: str, config_dir: str | Path | None = None) -> dict[str, 
     try:
         composed = presets.composed("config", for_hydra, folder)
     except mistakes.HYDRA_ERRORS as error:
+        if "Ambiguous value" in str(error):
+            raise InputError(f"{_NO_SWEEPS} A list is written [a,b].") from None
         raise InputError(mistakes.explain_hydra_error(error, arguments)) from None
     if composed.hydra.mode == RunMode.MULTIRUN:
-        raise InputError("runner.compose gives one config. Leave out the sweep, and loop over its values.")
+        raise InputError(_NO_SWEEPS)
     config = with_given_options(presets.resolved(composed), composed.hydra)
     if config.get("run_dir") is None and composed.hydra.run.dir != ".":
         config["run_dir"] = composed.hydra.run.dir

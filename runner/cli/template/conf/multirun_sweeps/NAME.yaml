@@ -7,5 +7,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      schedule.start_lr: 3e-3,1e-2,3e-2,1e-1
+      schedule.start_lr: 1e-2,3e-2,1e-1,3e-1
       seed: 0,1,2
