@@ -92,8 +92,9 @@ def find_leftovers(run: StoredRun, used: dict[Path, Path], everything: bool) -> 
         found.notes.append(str(error))
         return found
 
+    inside = [path for path in used if run.path in path.parents]
+
     def is_free(path: Path) -> bool:
-        inside = (each for each in used if each.is_relative_to(run.path) and each != run.path)
         user = next((used[p] for p in inside if p.is_relative_to(path) or path.is_relative_to(p)), None)
         if user:
             found.notes.append(f"{path.relative_to(run.path)} stays, since {user} uses it.")
@@ -106,6 +107,8 @@ def find_leftovers(run: StoredRun, used: dict[Path, Path], everything: bool) -> 
         free = [folder for folder in free if folder != folders[-1]]
     elif folders and _holds_only_its_own(run.checkpoints / FROZEN, folders[-1]):
         free.append(run.checkpoints / FROZEN)
+    # A removal that was interrupted has left these.
+    free += [folder for folder in run.checkpoints.glob(".old_*/") if folder.resolve() == folder]
     # An index beside the cache shows that some run, wherever it lies, has named the cache in `stats.file`.
     is_shared = Path(f"{run.stats_file}.index.json").exists()
     caches = [run.index_file, *([run.stats_file] if everything and not is_shared else [])]

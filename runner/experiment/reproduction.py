@@ -64,6 +64,7 @@ def train_in_stages(
             summary = launcher.train(check_config(apply(config, {"training.stop_at_step": stop})))
         if stop == last_step or summary["step"] < stop:
             return
+        config = config | {"resume": {}}  # These keys act each time they are given.
     with last.in_use():
         launcher.train(check_config(config))
 

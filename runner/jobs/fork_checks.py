@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -18,12 +19,13 @@ from runner.config.forks import changed_keys
 from runner.config.overrides import apply
 from runner.config.recipes import flatten
 from runner.config.settings import Settings
-from runner.contracts import Recipe, named_tensors
+from runner.contracts import Recipe, Source, named_tensors
 from runner.data.plan import BatchPlan, Cursor
 from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.jobs import models
 from runner.jobs.context import Context
+from runner.jobs.overlap import _shared_places
 from runner.jobs.recipes import network_of, prepare_recipe, recipe_of
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import Workload, build_workload
@@ -49,40 +51,67 @@ def _parts(settings: Settings, *kinds: str) -> Any:
     return [[without_secrets(getattr(task, kind)) for kind in kinds] for task in tasks]
 
 
+def _alone(context: Context, settings: Settings) -> Context:
+    """Returns a context in which this rank works without the others, and with these settings."""
+    return replace(context, settings=settings, world=World(device=context.world.device))
+
+
+def _workload_if_any(context: Context) -> Workload | None:
+    """Opens the parent's data, unless that has been moved or removed."""
+    with suppress(InputError, OSError):
+        return build_workload(context)
+    return None
+
+
 def changed_splits(
+    context: Context,
     parent: Settings,
-    settings: Settings,
     workload: Workload,
     statistics: CachedStatistics,
     then: Mapping[str, str] | None,
 ) -> list[str]:
     """Returns the splits whose samples are not the parent's, whose fingerprints were `then`.
 
-    It refuses files that have changed by themselves, and a new division into training and held-out samples.
+    It refuses files that have changed by themselves. Only rank 0 calls it.
     """
-    sources = {
-        data.with_prefix(name): split.source
+    now = {
+        data.with_prefix(name): statistics.fingerprint(split.source)
         for data in workload.task_data.values()
         for name, split in data.splits.items()
     }
-    now = {name: statistics.fingerprint(source) for name, source in sources.items()}
     changed = [name for name in {**then, **now} if then.get(name) != now.get(name)] if then else []
-    if changed and _parts(parent, "data") == _parts(settings, "data"):
+    if changed and _parts(parent, "data") == _parts(context.settings, "data"):
         raise InputError(
-            f"The data has changed since {settings.fork.parent} started: {', '.join(changed)}. Restore the "
-            "files. To fork onto other data, give it another path, and name that in the command."
+            f"The data has changed since {context.settings.fork.parent} started: {', '.join(changed)}. "
+            "Restore the files. To fork onto other data, give it another path, and name that in the command."
         )
-    for data in workload.task_data.values():
-        places = {name: {place for place, _ in s.source.sample_spans()} for name, s in data.splits.items()}
-        for name in places.keys() - {"train"}:
-            is_divided_anew = {data.with_prefix(name), data.with_prefix("train")} <= set(changed)
-            if is_divided_anew and places[name] & places["train"]:
-                raise InputError(
-                    f"data.{data.with_prefix(name)} is held out of the training files, and the fork divides "
-                    "those anew. The parent may have trained on the samples that are held out now. Name "
-                    f"separate files with data.{name}=PATH."
-                )
+    if any(name.endswith("train") for name in changed):
+        _refuse_leaks(workload, _workload_if_any(_alone(context, parent)), changed)
     return changed
+
+
+def _refuse_leaks(workload: Workload, parents: Workload | None, changed: Sequence[str]) -> None:
+    """Refuses to hold out samples that the parent may have trained on, and the fork does not.
+
+    The run's own search for copies would miss those, since it sees only the fork's training data.
+    """
+    before = [data.splits["train"].source for data in parents.task_data.values()] if parents else []
+    for data in workload.task_data.values():
+        train = data.splits["train"].source
+        for name, split in data.splits.items():
+            if name == "train" or data.with_prefix(name) not in changed:
+                continue
+            # A new file may hold the parent's samples too, at other places.
+            divided = _places([split.source]) & _places([train]) - _places(before)
+            if divided or _shared_places(split.source, before) - _shared_places(split.source, [train]):
+                raise InputError(
+                    f"data.{data.with_prefix(name)}: the parent may have trained on samples that the fork "
+                    f"holds out. Name files that it has not seen, with data.{name}=PATH."
+                )
+
+
+def _places(sources: Iterable[Source]) -> set[str]:
+    return {place for source in sources for place, _ in source.sample_spans()}
 
 
 def refuse_other_shapes(settings: Settings, checkpoint: Checkpoint, module: nn.Module) -> None:
@@ -136,20 +165,20 @@ def refuse_overwritten_tensors(
     settings = context.settings
     if _parts(parent, "model", "loss", "data") == _parts(settings, "model", "loss", "data"):
         return
-    alone = replace(context, world=World(device=context.world.device))
+    alone, kinds = _alone(context, settings), ["model", "loss"]
     workload = build_workload(alone)
-    twin = replace(alone, settings=_with_parts_of(parent, settings, "model", "loss"))
     if not has_new_samples:
-        with_old_data = replace(alone, settings=_with_parts_of(parent, settings, "model", "loss", "data"))
+        old = _workload_if_any(_alone(context, _with_parts_of(parent, settings, "data")))
         # Data that is drawn otherwise may have other statistics too, but these are not the point of it.
-        if _draws_alike(with_old_data, workload.plan(settings)):
-            twin = with_old_data
+        if old and _are_equal(
+            *(_batches(each.plan(settings), Cursor(), _BATCHES_COMPARED) for each in (old, workload))
+        ):
+            kinds.append("data")
+    twin = _alone(context, _with_parts_of(parent, settings, *kinds))
     if twin.settings == settings:
         return
-    theirs, ours = (
-        _first_tensors(twin, build_workload(twin), checkpoint),
-        _first_tensors(alone, workload, checkpoint),
-    )
+    theirs = _first_tensors(twin, build_workload(twin), checkpoint)
+    ours = _first_tensors(alone, workload, checkpoint)
     if name := next((name for name in ours if ours[name] != theirs.get(name)), None):
         raise InputError(
             f"{', '.join(keys) or 'The changed data key'} would not take effect: it decides the initial "
@@ -159,20 +188,13 @@ def refuse_overwritten_tensors(
 
 
 def _with_parts_of(parent: Settings, settings: Settings, *kinds: str) -> Settings:
-    def taken(old: Any, new: Any) -> Any:
-        return replace(new, **{kind: getattr(old, kind) for kind in kinds})
+    """Returns the fork's `settings` with these parts of the parent, also in each task."""
 
-    tasks = {name: taken(parent.tasks[name], task) for name, task in settings.tasks.items()}
-    return replace(settings, tasks=tasks, **{kind: getattr(parent, kind) for kind in kinds})
+    def parts(options: Any) -> dict[str, Any]:
+        return {kind: getattr(options, kind) for kind in kinds}
 
-
-def _draws_alike(context: Context, plan: BatchPlan) -> bool:
-    """Tells whether the data of `context` still exists, and gives the first batches of `plan`."""
-    try:
-        other = build_workload(context).plan(context.settings)
-    except (InputError, OSError):
-        return False
-    return _are_equal(*(_batches(each, Cursor(), _BATCHES_COMPARED) for each in (plan, other)))
+    tasks = {name: replace(task, **parts(parent.tasks[name])) for name, task in settings.tasks.items()}
+    return replace(settings, tasks=tasks, **parts(parent))
 
 
 def _first_tensors(context: Context, workload: Workload, checkpoint: Checkpoint) -> dict[str, str]:

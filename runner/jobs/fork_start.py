@@ -68,7 +68,7 @@ class ForkStart(Start):
         self._changed = changed_keys(self._parent, self._settings)
         self._new_splits = channel.on_main(
             lambda: fork_checks.changed_splits(
-                self._parent, self._settings, workload, statistics, self._provenance.get("data")
+                context, self._parent, workload, statistics, self._provenance.get("data")
             )
         )
         self._has_new_samples = any(name.endswith("train") for name in self._new_splits)
@@ -163,6 +163,10 @@ class ForkStart(Start):
         if has_new_scores:
             state.scores = {}
         if has_new_scores or subsets[0] != subsets[1] or not (best.keep or best.patience):
+            if state.rankings and (best.keep or best.patience):
+                log.info(
+                    "The parent's best models do not compare with the fork's, so the ranking begins anew."
+                )
             state.rankings, state.validations_since_best = {}, 0
         if not self._settings.training.ema_decay:
             state.rankings.pop("best_ema", None)

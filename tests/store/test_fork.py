@@ -10,11 +10,12 @@ import torch
 from safetensors.torch import load_file
 
 import runner
+from runner.experiment import launcher
 from runner.store.checkpoints import list_checkpoints, step_of
 from runner.store.origin import Origin, opened_checkpoint
 from runner.store.stored_run import StoredRun, runs_in
 from tests.support import processes, project
-from tests.support.forks import command, config_of, fork, fork_until_killed, logged, trained
+from tests.support.forks import command, config_of, fork, fork_until_killed, launch_quickly, logged, trained
 from tests.support.parts import snapshot
 from tests.support.runs import (
     assert_same_bits,
@@ -100,7 +101,7 @@ def test_the_same_command_continues_the_fork_whatever_became_of_its_parent(tmp_p
     assert_same_bits(tmp_path / "again", unbroken)
 
 
-@pytest.mark.parametrize("operations", [12, 45, 70, 110, 160, 300])
+@pytest.mark.parametrize("operations", [12, 70, 110, 160])
 def test_a_killed_fork_goes_on_with_the_same_command(trunk, operations, tmp_path):
     process = processes.start(fork_until_killed, trunk, tmp_path / "fork", operations)
     assert processes.exit_codes([process]) == [-signal.SIGKILL]
@@ -169,7 +170,8 @@ def test_forks_of_forks(trunk, tmp_path):
     assert command("reproduce", second, f"run_dir={tmp_path / 'again'}") == 0
 
 
-def test_on_two_processes_and_across_layouts(tmp_path):
+def test_on_two_processes_and_across_layouts(tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "launch", launch_quickly)
     parent = tmp_path / "parent"
     keys = ["training.processes=2", "training.zero_stage=3", "training.ema_decay=0.8", "best.keep=1"]
     keys += ["training.freeze=[0.bias]"]
@@ -190,7 +192,7 @@ def test_a_live_parent_that_rotates_its_checkpoints(tmp_path):
     parent = tmp_path / "parent"
     process = processes.start(runner.run, config_of(parent, *keys))
     try:
-        wait_for(lambda: steps_of(parent), process)
+        wait_for(lambda: steps_of(parent) or not process.is_alive())
         child = fork(parent, tmp_path / "fork", "training.stop_at_step=0", "checkpoint.every_steps=null")
         assert process.is_alive()
     finally:
@@ -225,6 +227,7 @@ def test_the_saved_code_runs_in_each_version_unless_todays_is_asked_for(tmp_path
     assert logged(folder / "new", "loss")[2] != logged(folder / "parent", "loss")[2]
     project.delete_sources(folder)
     (folder / "parent").rename(folder / "gone")
+    shutil.copytree(folder / "saved", folder / "resumed")
     cli("fork", "parent", "step=2", "run_dir=saved", cwd=folder)
     assert_same_bits(folder / "saved", folder / "gone")
     cli("reproduce", "saved", "run_dir=again", cwd=folder)

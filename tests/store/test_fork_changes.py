@@ -25,18 +25,18 @@ def trunk(tmp_path_factory):
     return trained(tmp_path_factory.mktemp("changes") / "trunk", *keys)
 
 
+def checkpoint_at(run, step):
+    return read_checkpoint(run / "checkpoints" / f"step_{step:08d}")
+
+
 def tensors_at(run, step):
-    return read_checkpoint(run / "checkpoints" / f"step_{step:08d}").tensors
+    return checkpoint_at(run, step).tensors
 
 
 def assert_refused(parent, tmp_path, message, *keys):
     with pytest.raises(runner.InputError, match=message):
         fork(parent, tmp_path / "refused", *keys)
     assert not (tmp_path / "refused").exists()
-
-
-def assert_same_weights(run, reference):
-    torch.testing.assert_close(weights(run), weights(reference), atol=0, rtol=0)
 
 
 SCHEDULES = ["constant", "exp", "cosine", "wsd", "one_cycle", "linear", "inverse_sqrt"]
@@ -87,7 +87,7 @@ def test_loss_weights_follow_the_cooldown(tmp_path):
     own = [row for row in rows(child) if row["split"] == "train"][5:]
     assert [row["lr_ratio"] / own[0]["lr_ratio"] for row in own] == pytest.approx([1, 0.75, 0.5, 0.25])
     for row in own:
-        terms = {"e": row["loss/energy"], "f": row["loss/force"], "v": row.get("loss/virial") or 0}
+        terms = {"e": row["loss/e"], "f": row["loss/f"]}
         ends = {key: (loss[f"start_pref_{key}"], loss[f"limit_pref_{key}"]) for key in terms}
         weight = {key: limit + (start - limit) * row["lr_ratio"] for key, (start, limit) in ends.items()}
         assert row["loss"] == pytest.approx(sum(weight[key] * terms[key] for key in terms), rel=1e-9)
@@ -144,7 +144,7 @@ def test_a_custom_optimizer_keeps_its_progress_and_takes_its_new_arguments(tmp_p
         ({"_target_": "torch.optim.Adam"}, "optimizer.amsgrad=true", "trial step failed"),
         ({"_target_": "torch.optim.Adam"}, "training.freeze=[0.bias]", "depends on training.freeze"),
         ({"_target_": "torch.optim.Adagrad"}, "optimizer.initial_accumulator_value=1.0", "sum begins"),
-        ({"_target_": "runner.optim.HybridMuon"}, "optimizer.routes={0.weight:adam}", "another route"),
+        ({"_target_": "runner.optim.HybridMuon"}, "optimizer.routes={0*weight:adam}", "another route"),
         ({"_target_": "runner.optim.AdamW"}, "optimizer=hybrid_muon", "that of runner.optim.AdamW"),
         (
             {"_target_": "runner.optim.LKF"},
@@ -154,8 +154,7 @@ def test_a_custom_optimizer_keeps_its_progress_and_takes_its_new_arguments(tmp_p
     ],
 )
 def test_a_state_that_does_not_fit_needs_a_reset(optimizer, key, message, tmp_path):
-    parent = trained(tmp_path / "parent", optimizer=optimizer)
-    key = key.replace("{0.weight:adam}", "{0*weight:adam}")
+    parent = trained(tmp_path / "parent", "training.max_grad_norm=null", optimizer=optimizer)
     assert_refused(parent, tmp_path, f"{message}.*resume.reset_optimizer=true", "step=4", key)
     child = fork(parent, tmp_path / "fork", "step=4", key, "resume.reset_optimizer=true")
     assert logged(child, "loss")[:4] == logged(parent, "loss")[:4]
@@ -180,7 +179,7 @@ def test_the_kalman_filter_has_no_learning_rate(tmp_path):
             ["step=4", "schedule.start_lr=0.01", "schedule.warmup_steps=3"],
             "warmup_steps would have no effect",
         ),
-        (["step=4", "training.rampup={start:1,samples:10}"], "rampup.start would have no effect"),
+        (["step=4", "training.rampup={start:1,samples:10}"], "changes no batch"),
         (["step=4", "model.width=9"], r"has shape \(7, 3\), not \(9, 3\).*init_from"),
         (["step=4", "model.batch_norm=true"], "is missing.*init_from"),
         (["step=4", "init_from=elsewhere"], "init_from cannot change"),
@@ -299,13 +298,9 @@ def test_an_average_may_begin_change_or_end(trunk, tmp_path):
     second = tensors_at(fork(first, tmp_path / "second", "step=5", "training.ema_decay=0.5"), 6)
     torch.testing.assert_close(second["ema/0.weight"], (after["ema/0.weight"] + second["model/0.weight"]) / 2)
     without = fork(first, tmp_path / "without", "step=6", "training.ema_decay=null")
-    assert_same_bits_but_for_the_log(without, trunk)
-
-
-def assert_same_bits_but_for_the_log(run, reference):
-    assert_same_weights(run, reference)
-    assert last_checkpoint(run).tensors.keys() == last_checkpoint(reference).tensors.keys()
-    assert summary(run).keys() == summary(reference).keys()
+    ours, theirs = (dict(last_checkpoint(run).tensors) for run in (without, trunk))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    assert summary(without).keys() == summary(trunk).keys()
 
 
 def test_weights_may_be_frozen_and_thawed(trunk, tmp_path):
@@ -336,7 +331,7 @@ def test_best_models_are_ranked_on_only_as_far_as_they_compare(trunk, tmp_path):
         assert sorted(steps) == sorted(int(path.stem[5:]) for path in child.glob("best/*"))
         return steps
 
-    before = [entry["step"] for entry in last_state(trunk, 6)["rankings"]["best"]]
+    before = [entry["step"] for entry in checkpoint_at(trunk, 6).content["state"]["rankings"]["best"]]
     assert ranked("schedule.start_lr=50") == before
     assert ranked("schedule.start_lr=50", "best.keep=1") == before[:1]
     assert (
@@ -345,10 +340,6 @@ def test_best_models_are_ranked_on_only_as_far_as_they_compare(trunk, tmp_path):
         == ranked("loss._target_=torch.nn.L1Loss")
         == [8]
     )
-
-
-def last_state(run, step):
-    return read_checkpoint(run / "checkpoints" / f"step_{step:08d}").content["state"]
 
 
 def test_more_patience_trains_on_as_if_it_had_been_given_at_first(tmp_path):
