@@ -348,6 +348,10 @@ class Settings(Options):
         return derive_key(self.seed if self.fork.first_seed is None else self.fork.first_seed, "weights")
 
     def check(self) -> None:
+        # A sweep takes these keys out of its jobs' configs.
+        self.sweep.refuse_any(
+            "only a sweep takes this key. Add -m and an axis, such as seed=0,1, or leave it out."
+        )
         if self.init_from is None and self.init != Init():
             raise OptionError("init_from", None, "the init.* keys need a source to start from.")
         if self.shared and len(self.tasks) < 2:
