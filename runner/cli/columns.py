@@ -38,12 +38,13 @@ def laid_out(columns: Sequence[Column], remarks: Sequence[str], width: int) -> I
     def room() -> int:
         return width - sum(column.width + len(_GAP) for column in shown)
 
-    folded = []
+    folded: list[Column] = []
     # The columns that tell most rows apart have the first claim.
-    for column in sorted(columns, key=lambda column: -min(len(set(column.cells)), 3)):
+    claims = sorted(columns, key=lambda column: -min(len(set(column.cells)), 3))
+    for column in claims:
         if column.if_too_wide == "fold":
             (shown if column.width <= room() else folded).append(column)
-    for column in columns:
+    for column in claims:
         if column.if_too_wide == "drop" and column.width + len(_GAP) + max(map(len, remarks)) <= room():
             shown.append(column)
     shown.sort(key=columns.index)

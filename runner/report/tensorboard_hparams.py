@@ -1,6 +1,8 @@
 """Gives TensorBoard's HParams page a run's config."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -21,9 +23,16 @@ def write_hparams(folder: Path, record: RunRecord) -> None:
     """
     # A null is left out, because TensorBoard cannot sort a column of both numbers and text.
     keys = {key: value for key, value in (record.experiment | record.machine).items() if value is not None}
-    values = {key: value if isinstance(value, int | float) else as_text(value) for key, value in keys.items()}
+    values = {key: _shown(value) for key, value in keys.items()}
     # Without a trial's id, TensorBoard names each row after its folder, and averages no two runs.
     summary = hparams_pb(values, trial_id="")
     with replacing(folder / _FILE) as draft, draft.open("wb") as file:
         for event in (Event(file_version="brain.Event:2"), Event(summary=summary)):
             RecordWriter(file).write(event.SerializeToString())
+
+
+def _shown(value: Any) -> float | str:
+    """Returns a number or a text. The page's columns are narrow, so a built-in class loses its module."""
+    return (
+        value if isinstance(value, int | float) else re.sub(r"^runner\.(\w+\.)*(?=[A-Z])", "", as_text(value))
+    )

@@ -119,7 +119,8 @@ def config_keys(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
     All options of a custom part count as experiment keys, since only its code could say otherwise.
     """
-    experiment, machine = {}, {}
+    experiment: dict[str, Any] = {}
+    machine: dict[str, Any] = {}
     for name, value in (_default_config() | dict(config)).items():
         if not _OF_ONE_START.match(f"{name}."):
             decisive, others = _section_keys(str(name), json.dumps(_plain(value)))

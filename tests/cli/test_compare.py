@@ -216,11 +216,12 @@ def test_copies_links_and_reproductions_are_no_further_seeds(grid, copy):
     assert "linked" in column(runner.runs(copy), "run")
 
 
-def test_a_swept_machine_key_gets_a_line_for_each_value(tmp_path):
+def test_a_swept_machine_key_gets_a_line_for_each_value(tmp_path, compare):
     sweep = as_sweep(tmp_path / "sweep")
     for job in range(4):
         train(sweep / str(job), seed=job % 2, training__zero_stage=job // 2)
     assert sorted((each["training.zero_stage"], each["n"]) for each in runner.runs(sweep)) == [(0, 2), (1, 2)]
+    assert "s/step" in compare(sweep).splitlines()[0]
 
 
 def test_a_learning_rate_is_shown_beside_another_schedule(tmp_path, compare):

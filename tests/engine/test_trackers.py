@@ -12,9 +12,11 @@ from tensorboard.context import RequestContext
 from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
 
+import runner
+from runner.cli.main import main
 from runner.config.check import check_config
 from runner.store.run_directory import RunDirectory
-from tests.support.compared import ADAM, ADAMW, as_sweep, config, train
+from tests.support.compared import ADAMW, as_sweep, config, train
 
 
 def hparams_page(folder, sorted_by):
@@ -50,7 +52,7 @@ def test_the_hparams_page_has_each_runs_keys_and_final_metrics(tmp_path):
     logged("extending", resume__extend_to=8, training__stop_at_step=6)
     rows = hparams_page(tmp_path, sorted_by="training.max_grad_norm")
     assert len(rows) == 6
-    assert (rows["plain"]["optimizer"], rows["other"]["optimizer"]) == (ADAM, ADAMW)
+    assert (rows["plain"]["optimizer"], rows["other"]["optimizer"]) == ("Adam", "AdamW")
     assert (rows["plain"]["tags"], rows["plain"]["note"]) == ("[a,b]", "https://me:***@example.org")
     assert rows["other"]["model.bias"] is False and "model.bias" not in rows["plain"]
     assert rows["plain"]["final/objective"] == rows["resumed"]["final/objective"] == pytest.approx(plain)
@@ -102,3 +104,18 @@ def test_a_jobs_group_is_its_sweep_and_its_keys_but_the_seed(tmp_path, started):
     assert started(sweep / "4", training__zero_stage=1)["group"] not in groups
     assert started(sweep / "5", seed=2)["group"] == groups[0]
     assert started(sweep / "0" / "inner", seed=3)["group"] not in groups
+
+
+def test_a_fork_and_a_reproduction_are_not_averaged_with_their_original(tmp_path, started):
+    group = started(tmp_path / "run", checkpoint__every_steps=2)["group"]
+    for command in (["fork", str(tmp_path / "run"), "step=2"], ["reproduce", str(tmp_path / "run")]):
+        assert main([*command, f"run_dir={tmp_path / command[0]}"]) == 0
+        assert sys.modules["wandb"].init.call_args.kwargs["group"] != group
+
+
+def test_a_scripts_run_has_final_metrics_too(tmp_path):
+    with runner.start(config(tmp_path / "run", logging__tensorboard=True)) as run:
+        while not run.finished:
+            runner.train_epoch(run)
+            loss = runner.val_epoch(run)["loss"]
+    assert hparams_page(tmp_path, "seed")["run"]["final/objective"] == pytest.approx(loss)
