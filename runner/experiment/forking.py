@@ -12,7 +12,7 @@ from runner.config.forks import fork_config, fork_settings
 from runner.config.overrides import Overrides
 from runner.config.settings import Settings
 from runner.experiment.launcher import Launcher, reopen, unique_name
-from runner.experiment.reproduction import copy_assets, earlier_versions, last_saved_step, train_in_stages
+from runner.experiment.reproduction import copy_assets, earlier_versions, train_run
 from runner.experiment.run_code import SWEEP_FILE, Choice, code_for_run
 from runner.store.code_copy import CodeCopy
 from runner.store.code_import import Code
@@ -40,7 +40,7 @@ def fork_run(
     overrides = {**overrides, "run_dir": str(directory.path)}
     if directory.config_file.exists():
         config, code = _same_fork(parent, directory, overrides, step, cooldown, choice, launcher)
-        return train_fork(directory, config, code, choice, launcher)
+        return train_run(directory, config, code, choice, launcher)
     saved = reopen(parent)
     with _removed_unless_started(directory) as made:
         with opened_checkpoint(parent, step) as checkpoint:
@@ -51,7 +51,7 @@ def fork_run(
                 before = check_config(saved)
                 settings = fork_settings(before, config)
                 _write_fork(directory, checkpoint, before, settings, code, choice, made)
-        train_fork(directory, settings.as_dict(), code, choice, launcher)
+        train_run(directory, settings.as_dict(), code, choice, launcher)
 
 
 def _machine_of(parent: StoredRun, overrides: Overrides, launcher: Launcher) -> dict[str, Any]:
@@ -166,20 +166,3 @@ def _is_same_run(first: StoredRun, second: StoredRun) -> bool:
     return first.config.get("run_dir") == second.config.get("run_dir") and (
         not all(starts) or starts[0] == starts[1]
     )
-
-
-def train_fork(
-    run: StoredRun, config: dict[str, Any], code: Code, choice: Choice, launcher: Launcher
-) -> None:
-    """Trains a run with `code`. A fork whose parent took on other code at a later step does so there too."""
-    history, own = CodeCopy(Origin.of(run).path), CodeCopy(run.path).checksums()
-    versions = {number: history.read(number) for number in range(1, len(history.index["steps"]) + 1)}
-    follows_parent = any(
-        all(own.get(name, source.sha256) == source.sha256 for name, source in sources.items())
-        for sources in versions.values()
-    )
-    if choice == "current" or not follows_parent:
-        return train_in_stages([], code, config, launcher)
-    done = last_saved_step(run) or config["fork"]["step"]
-    stages = [(Code(code.sources | versions[n]), end) for n, end in earlier_versions(history) if end > done]
-    train_in_stages(stages, Code(code.sources | versions[len(versions)]), config, launcher)

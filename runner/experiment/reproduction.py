@@ -13,7 +13,7 @@ from runner.experiment.run_code import Choice, code_for_run
 from runner.store.code_copy import CodeCopy
 from runner.store.code_import import Code
 from runner.store.provenance import Provenance
-from runner.store.run_directory import RunDirectory
+from runner.store.run_directory import ORIGIN, RunDirectory
 from runner.store.stored_run import StoredRun
 
 
@@ -47,13 +47,29 @@ def repeat(original: StoredRun, overrides: Overrides, launcher: Launcher, choice
     copy = CodeCopy(original.path)
     versions = earlier_versions(copy) if choice == "saved" else ()
     stages = [(Code(copy.read(version)), step) for version, step in versions]
-    train_in_stages(
+    _train_in_stages(
         stages, Code(newest.sources) if len(copy.index["steps"]) > 1 else newest, config, launcher
     )
     return directory
 
 
-def train_in_stages(
+def train_run(run: StoredRun, config: dict[str, Any], code: Code, choice: Choice, launcher: Launcher) -> None:
+    """Trains or continues a run with `code`.
+
+    If it is a fork whose parent took on other code at a later step, it does so there too. That ends once the
+    fork has been given code that its parent never had.
+    """
+    history = CodeCopy(run.path / ORIGIN)
+    numbers = range(1, len(history.index["steps"]) + 1) if choice == "saved" else ()
+    versions, own = {number: history.read(number) for number in numbers}, code.sources
+    if not any(all(own.get(n, s).sha256 == s.sha256 for n, s in each.items()) for each in versions.values()):
+        return _train_in_stages([], code, config, launcher)
+    done = last_saved_step(run) or config["fork"]["step"]
+    stages = [(Code(own | versions[number]), end) for number, end in earlier_versions(history) if end > done]
+    _train_in_stages(stages, Code(own | versions[len(versions)]), config, launcher)
+
+
+def _train_in_stages(
     stages: Sequence[tuple[Code, int]], last: Code, config: dict[str, Any], launcher: Launcher
 ) -> None:
     """Trains a run with the code of each stage up to that stage's step, and from there with `last`."""

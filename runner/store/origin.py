@@ -14,11 +14,10 @@ from runner.store.checkpoints import list_checkpoints, listed_files, read_manife
 from runner.store.code_copy import CodeCopy
 from runner.store.files import DamagedFile, write_atomically, write_durably, write_json
 from runner.store.model_file import read_model
-from runner.store.run_directory import to_yaml
+from runner.store.run_directory import ORIGIN, to_yaml
 from runner.store.stored_run import StoredRun
 from runner.store.upgrade import FORMAT
 
-ORIGIN = "origin"
 _CHUNK_BYTES = 16 << 20
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 

@@ -16,6 +16,8 @@ from runner.store.files import write_atomically, write_json
 from runner.store.stored_run import StoredRun
 from runner.store.upgrade import FORMAT
 
+ORIGIN = "origin"
+"""The folder in which a fork keeps what it has started from."""
 _FIRST_SUMMARY = {
     "status": "running",
     "step": 0,

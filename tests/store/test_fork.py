@@ -230,6 +230,8 @@ def test_the_saved_code_runs_in_each_version_unless_todays_is_asked_for(tmp_path
     shutil.copytree(folder / "saved", folder / "resumed")
     cli("fork", "parent", "step=2", "run_dir=saved", cwd=folder)
     assert_same_bits(folder / "saved", folder / "gone")
+    cli("resume", "resumed", cwd=folder)
+    assert_same_bits(folder / "resumed", folder / "gone")
     cli("reproduce", "saved", "run_dir=again", cwd=folder)
 
 
