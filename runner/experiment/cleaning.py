@@ -37,7 +37,7 @@ class Leftovers:
 
 def runs_within(paths: Sequence[Path]) -> list[StoredRun]:
     """Returns each run at or below `paths` once. It follows no link out of them."""
-    runs = {}
+    runs: dict[Path, StoredRun] = {}
     for path in paths:
         found = [run for run in runs_in(path) if run.path.is_relative_to(path) and _config_of(run)]
         if not found:

@@ -54,7 +54,8 @@ def test_by_default_the_run_can_still_be_extended_and_forked(run, finished, tmp_
     assert_same_bits(run, whole)
 
 
-def test_after_all_the_model_still_serves_and_the_rest_says_why_not(tmp_path):
+def test_after_all_the_model_still_serves_and_the_rest_says_why_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     run = tmp_path / "run"
     train(run, *TINY_DARCY, "training.ema_decay=0.8", "best.keep=1", "training.freeze=[*bias]")
     command("clean", run, "all=true", "yes=true")

@@ -278,6 +278,15 @@ def test_built_in_models_and_tasks(tmp_path):
     assert_refused(STORED / "darcy_multitask", tmp_path, "shared cannot change", "shared=[]")
 
 
+def test_a_data_key_takes_effect_unless_it_changes_what_the_weights_mean(tmp_path):
+    parent = STORED / "burgers"
+    losses = json.loads(parent.with_suffix(".json").read_text())["losses"]
+    assert logged(fork(parent, tmp_path / "fork", "data.rollout_steps=3"), "loss")[5] != pytest.approx(
+        losses[5]
+    )
+    assert_refused(parent, tmp_path, "predict_change is False.*init_from", "data.predict_change=false")
+
+
 def test_data_files_may_be_replaced_only_by_name(tmp_path):
     files = {split: shutil.copy(STORED / f"alloy_{split}.xyz", tmp_path) for split in ("train", "val")}
     parent = fork(STORED / "potential", tmp_path / "parent", *(f"data.{s}={f}" for s, f in files.items()))
