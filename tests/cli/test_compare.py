@@ -490,3 +490,10 @@ def test_keys_are_of_the_kind_that_a_resume_takes_them_for():
         config["best"]["patience"] = 2
         expected = {key.removesuffix("._target_") for key in experiment_values(config)}
         assert config_keys(config)[0].keys() == expected
+
+
+def test_a_run_with_patience_stands_for_its_best_model(tmp_path):
+    keys = scored_by("distance", "max") | {"training__steps": 20, "best__patience": 2}
+    train(tmp_path, 0.05, **keys)
+    (record,), summary = runner.runs(tmp_path), StoredRun(tmp_path).summary
+    assert record["mean"] == record["val/score"] == summary["best_val"]["score"] > summary["val"]["score"]

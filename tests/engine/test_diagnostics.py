@@ -102,12 +102,13 @@ def test_weights_and_biases_offline(tmp_path):
         *QUIET,
         "run_dir=run",
         *("logging.wandb_project=test", "logging.wandb_entity=our_team", "logging.wandb_name=first_try"),
-        *("logging.wandb_id=abc123", "logging.plots=true"),
+        *("logging.wandb_id=abc123", "logging.plots=true", "tags=[for_paper]", "note=my_words"),
         cwd=tmp_path,
         env=environment(**offline, **homes),
     )
     (record,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
     assert all(text in record.read_bytes() for text in (b"val/rel_l2", b"our_team", b"first_try"))
+    assert all(text in record.read_bytes() for text in (b"final/objective", b"for_paper", b"my_words"))
     assert record.name == "run-abc123.wandb" and list(
         record.parent.glob("files/media/images/plots/fields*.png")
     )
