@@ -10,12 +10,12 @@ from typing import Any
 from runner.cli import training
 from runner.cli.grid_launcher import quoted
 from runner.cli.overrides import take_options
-from runner.config.check import check_config
 from runner.config.options import OptionError, convert
 from runner.config.overrides import apply, for_another_start, keys_of
 from runner.config.sweep import Sweep
 from runner.experiment import scheduler, sweeps
 from runner.experiment.launcher import Launcher, reopen
+from runner.experiment.reproduction import train_run
 from runner.experiment.run_code import CodeChoice, code_for_run, plan_sweep
 from runner.store.code_copy import CodeCopy
 from runner.store.code_import import Code
@@ -32,8 +32,7 @@ def resume(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
         keys = {"training.processes": "auto", **keys}
     if not (sweep := sweeps.read_sweep(path)):
         config = for_another_start(reopen(run := StoredRun(path)), keys)
-        with code_for_run(run, config, choice).in_use():
-            launcher.train(check_config(config))
+        train_run(run, config, code_for_run(run, config, choice), choice, launcher)
         return 0
     changes = apply({}, {key: keys.pop(key) for key in list(keys) if key.partition(".")[0] == "sweep"})
     options = convert("sweep", apply({"sweep": sweep.get("options", {})}, changes)["sweep"], Sweep)
