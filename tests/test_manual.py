@@ -62,7 +62,8 @@ def shortened(words):
     smaller = [] if "data" in chosen else SMALLER.get(chosen.get("experiment", "darcy"), [])
     if chosen.get("multirun_sweeps") == "slurm":
         smaller = [*smaller, "hydra/launcher=submitit_local", "hydra.launcher.gpus_per_node=0"]
-    return [*words, *smaller, *BRIEF]
+    # Later commands name the steps of the checkpoints that such a run keeps.
+    return [*words, *smaller, *(BRIEF[1:] if "checkpoint.keep_every_steps" in chosen else BRIEF)]
 
 
 def write_stand_ins(folder):

@@ -25,7 +25,7 @@ from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.jobs import models
 from runner.jobs.context import Context
-from runner.jobs.overlap import _shared_places
+from runner.jobs.overlap import shared_places
 from runner.jobs.recipes import network_of, prepare_recipe, recipe_of
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import Workload, build_workload
@@ -103,7 +103,7 @@ def _refuse_leaks(workload: Workload, parents: Workload | None, changed: Sequenc
                 continue
             # A new file may hold the parent's samples too, at other places.
             divided = _places([split.source]) & _places([train]) - _places(before)
-            if divided or _shared_places(split.source, before) - _shared_places(split.source, [train]):
+            if divided or shared_places(split.source, before) - shared_places(split.source, [train]):
                 raise InputError(
                     f"data.{data.with_prefix(name)}: the parent may have trained on samples that the fork "
                     f"holds out. Name files that it has not seen, with data.{name}=PATH."

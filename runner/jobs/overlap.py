@@ -96,7 +96,7 @@ def find_overlap(
     by_content = cached(["overlap", limit], lambda: _compare_contents(training, held_out, limit))
     overlap = {}
     for key, source in held_out.items():
-        (num_equal, first_equal, is_complete), places = by_content[key], _shared_places(source, training)
+        (num_equal, first_equal, is_complete), places = by_content[key], shared_places(source, training)
         if count := max(num_equal, len(places)):
             example = f"those of {min(places)[0]}" if places else f"sample {first_equal}"
             problem = f"{count} of the {len(source)} samples of data.{key} are also trained on"
@@ -122,7 +122,7 @@ def _compare_contents(
     return results
 
 
-def _shared_places(source: Source, training: Sequence[Source]) -> set[tuple[str, int]]:
+def shared_places(source: Source, training: Sequence[Source]) -> set[tuple[str, int]]:
     """Returns the file and the index of each sample that a training source reads from the same place."""
     trained = defaultdict(list)
     for each in training:
