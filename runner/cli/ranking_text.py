@@ -171,11 +171,15 @@ def _remark(table: Table, line: Line, is_grouped: bool) -> str:
     if is_grouped and line.left_out:
         remarks.append(", ".join(f"{count} {status}" for status, count in line.left_out.items()))
     if not line.counted and line.best.step:
-        value = "" if line.best.objective is None else f" with {line.best.objective:.4g}"
-        if is_grouped:
-            remarks[-1] += f" at step {line.best.step}{value}"
-        elif value:
-            remarks.append(f"so far{value.removeprefix(' with')}")
+        best = line.best
+        if best.objective is not None:
+            remarks.append(
+                f"best run {best.objective:.4g} at step {best.step}"
+                if is_grouped
+                else f"so far {best.objective:.4g}"
+            )
+        elif is_grouped:
+            remarks[-1] += f" at step {best.step}"
     return "; ".join(remarks)
 
 

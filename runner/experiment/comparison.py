@@ -226,12 +226,12 @@ def _tables(lines: Sequence[Line]) -> list[Table]:
     """Puts the lines whose objectives compare into one table, and sorts each table."""
     parts = [part for line in lines for part in _by_objective(line)]
     results = [part for part in parts if part.counted]
-    bases = {line: _basis(line.counted) for line in results}
+    bases = {line: basis_of(line.counted) for line in results}
     # An unfinished line goes with the runs that it will compare with. Those that know most come first.
     waiting = [part for part in parts if not part.counted]
     for line in sorted(waiting, key=lambda line: (line.best.objective_names is None, not line.best.data)):
         peer = next((other for other in bases if _is_scored_alike(line.best, other.best)), None)
-        bases[line] = bases[peer] if peer else _basis([line.best])
+        bases[line] = bases[peer] if peer else basis_of([line.best])
     tables = []
     for same in grouped(bases, bases.__getitem__):
         names, mode, basis = bases[same[0]]
@@ -248,7 +248,7 @@ def _by_objective(line: Line) -> Iterator[Line]:
     yield from (Line(dict(line.keys), other) for other in others)
 
 
-def _basis(runs: Sequence[RunRecord]) -> tuple[tuple[str, ...], str, Keys]:
+def basis_of(runs: Sequence[RunRecord]) -> tuple[tuple[str, ...], str, Keys]:
     """Returns all that two lines must share if their objectives are to compare."""
     run = runs[0]
     names = run.objective_names or ()
@@ -284,7 +284,7 @@ def _is_scored_alike(run: RunRecord, other: RunRecord) -> bool:
         if any(run.experiment[key] != other.experiment[key] for key in ("best.score", "best.mode")):
             return False
         run = replace(run, objective_names=other.objective_names, mode=other.mode)
-    return _basis([run]) == _basis([replace(other, status=run.status)])
+    return basis_of([run]) == basis_of([replace(other, status=run.status)])
 
 
 def _show_paths(lines: Sequence[Line], with_machine_keys: bool) -> None:

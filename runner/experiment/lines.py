@@ -60,7 +60,7 @@ class Line:
     def best(self) -> RunRecord:
         """The counted run with the best objective. Without one, it is the run that has come furthest."""
         if self.mean is None:
-            return max(self.counted or self.runs, key=lambda run: run.step)
+            return min(self.counted or self.runs, key=lambda run: (-run.step, cost(run.objective, run.mode)))
         return min(self.counted, key=lambda run: cost(run.objective, run.mode))
 
     @cached_property
@@ -90,14 +90,15 @@ def grouped(items: Iterable[ItemT], by: Callable[[ItemT], Any]) -> list[list[Ite
     """Groups the items for which `by` gives equal plain data, and keeps their order."""
     groups: dict[Hashable, list[ItemT]] = {}
     for item in items:
-        groups.setdefault(_hashable(by(item)), []).append(item)
+        groups.setdefault(hashable(by(item)), []).append(item)
     return list(groups.values())
 
 
-def _hashable(value: Any) -> Hashable:
+def hashable(value: Any) -> Hashable:
+    """Returns plain data in a form that can be the key of a dict."""
     if isinstance(value, dict):
-        return frozenset([(k, _hashable(v)) if type(v) in _NESTED else (k, v) for k, v in value.items()])
-    return tuple(map(_hashable, value)) if type(value) in _NESTED else value
+        return frozenset([(k, hashable(v)) if type(v) in _NESTED else (k, v) for k, v in value.items()])
+    return tuple(map(hashable, value)) if type(value) in _NESTED else value
 
 
 def differing(many: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -171,7 +172,7 @@ def _mark_keys_that_follow_the_seed(keys: Mapping[RunRecord, Keys]) -> None:
 
     for runs in grouped(keys, without_seeds):
         for key in seeds - {"seed"}:
-            pairs = {(keys[run]["seed"], _hashable(keys[run].get(key))) for run in runs}
+            pairs = {(keys[run]["seed"], hashable(keys[run].get(key))) for run in runs}
             if 1 < len(pairs) == len(dict(pairs)) == len({value for _, value in pairs}):
                 # Each seed then has data of its own, unless the files have changed between two runs.
                 has_own_data = DATA_KEY.match(key) and all(

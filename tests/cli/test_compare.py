@@ -159,7 +159,8 @@ def test_failed_and_unfinished_runs_are_counted_and_not_averaged(grid, copy, com
     assert tables(copy) == [sorted([high["run"], middle["run"], low["run"]])]
     text = " ".join(compare(copy).split())
     assert "10 runs: 3 finished, 1 not finite (sweep/7), 1 failed (sweep/6), 3 dropped by halving," in text
-    assert "rests on fewer seeds than others" in text or high["rank"] == 2
+    edit_json(sweep / "8" / "summary.json", objective=0.0)
+    assert "rests on fewer seeds than others: 1 against 2." in compare(copy)
 
 
 def test_a_nan_objective_has_no_rank_and_gives_valid_json(tmp_path, compare):
@@ -497,3 +498,15 @@ def test_a_run_with_patience_stands_for_its_best_model(tmp_path):
     train(tmp_path, 0.05, **keys)
     (record,), summary = runner.runs(tmp_path), StoredRun(tmp_path).summary
     assert record["mean"] == record["val/score"] == summary["best_val"]["score"] > summary["val"]["score"]
+
+
+def test_the_jobs_that_halving_drops_are_counted_as_such(tmp_path, compare):
+    keys = [
+        "schedule.start_lr=1e-4,1e-3,1e-2",
+        "training.steps=9",
+        "sweep.halving=3",
+        "hydra.sweep.dir=sweep",
+    ]
+    cli("-m", *project.MINE, *keys, cwd=project.write_project(tmp_path))
+    assert [(each["n"], each["dropped"]) for each in runner.runs("sweep")] == [(1, 0), (0, 1), (0, 1)]
+    assert "3 runs: 1 finished, 2 dropped by halving." in compare("sweep")
