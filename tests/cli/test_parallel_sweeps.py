@@ -12,6 +12,7 @@ import torch
 
 from runner.launch import pool
 from runner.store.stored_run import StoredRun, runs_in
+from tests.support.folders import ROOT
 from tests.support.project import MINE
 from tests.support.runs import assert_same_bits, cli, environment, wait_for
 from tests.support.sweeps import SWEEP, WITH_MISHAPS, ends, order_mishap, write_sweep_project
@@ -132,6 +133,7 @@ def test_each_job_gets_a_device_of_its_own(project):
     note = "meet('met'); Path(f'device_{self.rate}').write_text(str(next(model.parameters()).device.index))"
     for rate in (0.1, 0.2):
         order_mishap(project, rate, 1, note)
+    variables = environment(PYTHONPATH=os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]))
     keys = [
         *MINE,
         "-m",
@@ -140,10 +142,8 @@ def test_each_job_gets_a_device_of_its_own(project):
         "training.device=auto",
         "training.batch_size=1",
     ]
-    cli(*keys, "sweep.parallel=auto", "hydra.sweep.dir=sweep", cwd=project, env=environment())
+    cli(*keys, "sweep.parallel=auto", "hydra.sweep.dir=sweep", cwd=project, env=variables)
     assert sorted(int(path.read_text()) for path in project.glob("device_*")) == [0, count // 2]
     assert ends(project / "sweep") == [("finished", 6)] * 2
-    done = cli(
-        *keys, "sweep.parallel=2", f"training.processes={count}", cwd=project, env=environment(), status=2
-    )
+    done = cli(*keys, "sweep.parallel=2", f"training.processes={count}", cwd=project, env=variables, status=2)
     assert f"needs {2 * count} GPUs" in done.stderr
