@@ -1,10 +1,12 @@
 """Plans a grid: composes its jobs, finds those that the sweep's folder has already, and saves the others."""
 
 import itertools
+import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from runner.cli import presets
 from runner.cli.given import with_given_options
 from runner.config.check import check_config, resume_command
 from runner.config.options import OptionError, convert
+from runner.config.overrides import apply
 from runner.config.sweep import Sweep
 from runner.experiment import growth, sweeps
 from runner.experiment.growth import JobValues
@@ -106,12 +109,17 @@ def _compositions(config: DictConfig) -> Iterator[_Composition]:
 
 @dataclass(frozen=True)
 class GridJob:
-    """One job of a command, with the folder that it has been given."""
+    """One job of a command."""
 
     overrides: Sequence[str]
-    folder: Path
     config: dict[str, Any] | InputError
     """The checked config, or what is wrong with it."""
+    folder: Path = Path()
+    """The job's folder, once it has been found or chosen."""
+
+    @cached_property
+    def values(self) -> JobValues | None:
+        return None if isinstance(self.config, InputError) else JobValues.of(self.config)
 
 
 def plan_grid(
@@ -122,46 +130,66 @@ def plan_grid(
     A mistake that all jobs have ends the command, before anything is written. If the command `is_resumed`,
     the result has all of the folder's jobs, and no new ones unless the planning was cut short.
     """
-    compositions = list(_compositions(config))
-    configs = [each.checked(folder, number) for number, each in enumerate(compositions)]
-    if isinstance(first := configs[0], InputError) and all(isinstance(each, InputError) for each in configs):
-        raise first
+    compositions, given = list(_compositions(config)), _given(config)
+    jobs = [GridJob(each.lines, each.checked(folder, number)) for number, each in enumerate(compositions)]
+    if isinstance(error := jobs[0].config, InputError) and not any(job.values for job in jobs):
+        raise error
     record, stored_jobs = sweeps.read_sweep(folder) or {}, runs_in(folder)
     stored = growth.stored_values(stored_jobs)
-    wanted = [None if isinstance(each, InputError) else JobValues.of(each) for each in configs]
-    axes = growth.axes_of_sweep(record, stored) | growth.machine_axes(filter(None, wanted))
-    found = growth.find_jobs(wanted, stored, axes)
-    others = [job for job in stored_jobs if job.path not in found]
+    jobs = _inheriting(jobs, growth.inherited_options(stored), given)
+    axes = growth.axes_of_sweep(record, stored) | growth.machine_axes(
+        job.values for job in jobs if job.values
+    )
+    found = growth.find_jobs([job.values for job in jobs], stored, axes)
+    # A job that has failed before its first start gives way to a new one.
+    kept = {job.path for job in stored_jobs if job.path not in found and not sweeps.never_ran(job)}
 
     if is_resumed and not record.get("is_planning"):
-        jobs = [GridJob(c.lines, p, job) for c, p, job in zip(compositions, found, configs, strict=True) if p]
+        planned = [replace(job, folder=path) for job, path in zip(jobs, found, strict=True) if path]
         plan_sweep(folder, sweeps.saved_configs(folder), choice)
     else:
-        kept = {job.path for job in others if not sweeps.never_ran(job)}
-        if not is_resumed:
-            new = [job for job, path in zip(wanted, found, strict=True) if job and not path]
-            growth.refuse_drift(
-                folder, new, {p: job for p, job in stored.items() if p in kept}, _given(config)
-            )
+        new = [job.values for job, path in zip(jobs, found, strict=True) if job.values and not path]
+        growth.refuse_drift(folder, new, {path: job for path, job in stored.items() if path in kept}, given)
         folders = _with_new_folders(folder, compositions, found, kept)
-        jobs = list(map(GridJob, (each.lines for each in compositions), folders, configs))
-        plan_sweep(folder, configs, choice)
-        # Until all configs are saved, `resume` has to give the command again.
-        entries["machine_axes"] = sorted(axes)
-        sweeps.open_sweep(
-            folder, record["arguments"] if is_resumed else sys.argv[1:], is_planning=True, **entries
-        )
-        for each in jobs:
-            sweeps.plan_job(RunDirectory(each.folder), each.config)
-        sweeps.update_sweep(folder, is_planning=False)
-    planned = {job.folder for job in jobs}
-    left_out = [job.path for job in others if job.path not in planned]
+        planned = [replace(job, folder=path) for job, path in zip(jobs, folders, strict=True)]
+        plan_sweep(folder, [job.config for job in jobs], choice)
+        arguments = record["arguments"] if is_resumed else sys.argv[1:]
+        _save(folder, planned, arguments, machine_axes=sorted(axes), **entries)
+
+    taken = {job.folder for job in planned}
+    others = [job.path for job in stored_jobs if job.path not in taken]
     if is_resumed:  # These run with their saved configs, so any overrides serve.
         problem = InputError("This job is not among those of the last command.")
-        return jobs + [GridJob(compositions[0].lines, path, problem) for path in left_out]
+        return planned + [GridJob(jobs[0].overrides, problem, path) for path in others]
     if stored:
-        _tell_growth(folder, len(jobs), found.count(None), left_out)
-    return jobs
+        _tell_growth(folder, len(jobs), found.count(None), others)
+    return planned
+
+
+def _inheriting(
+    jobs: Sequence[GridJob], inherited: Mapping[tuple[str, str, str], Any], given: Collection[str]
+) -> list[GridJob]:
+    """Gives the jobs those values of `growth.inherited_options` that the command has not `given` itself."""
+    result, told = [], {}
+    for job in jobs:
+        if not isinstance(job.config, InputError):
+            values = growth.values_to_inherit(job.config, inherited)
+            values = {key: value for key, value in values.items() if key not in given}
+            lines = [f"{key}={json.dumps(value)}" for key, value in values.items()]
+            job = GridJob([*job.overrides, *(f"++{line}" for line in lines)], apply(job.config, values))
+            told |= dict.fromkeys(lines)
+        result.append(job)
+    if told:
+        print(f"The sweep keeps the values that it began with: {' '.join(sorted(told))}", flush=True)
+    return result
+
+
+def _save(folder: Path, jobs: Sequence[GridJob], arguments: Sequence[str], **entries: Any) -> None:
+    # Until all configs are saved, `resume` has to give the command again.
+    sweeps.open_sweep(folder, arguments, is_planning=True, **entries)
+    for job in jobs:
+        sweeps.plan_job(RunDirectory(job.folder), job.config)
+    sweeps.update_sweep(folder, is_planning=False)
 
 
 def _given(config: DictConfig) -> set[str]:

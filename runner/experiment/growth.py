@@ -1,17 +1,21 @@
 """Finds the jobs of a sweep by their experiments, so that a later command runs only the new ones."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
+
 from runner.base.errors import InputError
 from runner.base.secrets import without_secrets
+from runner.base.yaml_text import read_yaml_text
 from runner.config.check import check_config, experiment_values, resume_command
-from runner.config.recipes import flatten
+from runner.config.recipes import flatten, is_recipe, options_class
 from runner.config.settings import Settings
+from runner.experiment.lines import differing, grouped, hashable
 from runner.store.stored_run import StoredRun
 
 
@@ -33,18 +37,10 @@ class JobValues:
         }
         return cls(experiment, machine)
 
-    def identity(self, axes: Collection[str] = (), ignored: str = "") -> frozenset[tuple[str, Any]]:
+    def identity(self, axes: Collection[str] = ()) -> Hashable:
         """Returns what tells this job from others: its experiment, and the machine keys among `axes`."""
         values = {**self.experiment, **{key: self.machine.get(key) for key in axes}}
-        return frozenset(
-            (key, _hashable(value)) for key, value in values.items() if value is not None and key != ignored
-        )
-
-
-def _hashable(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return frozenset((key, _hashable(item)) for key, item in value.items())
-    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+        return hashable({key: value for key, value in values.items() if value is not None})
 
 
 def stored_values(jobs: Iterable[StoredRun]) -> dict[Path, JobValues]:
@@ -58,15 +54,8 @@ def stored_values(jobs: Iterable[StoredRun]) -> dict[Path, JobValues]:
 
 def machine_axes(jobs: Iterable[JobValues]) -> set[str]:
     """Returns the machine keys that are swept: those that differ between jobs of one experiment."""
-    by_experiment = defaultdict(list)
-    for job in jobs:
-        by_experiment[job.identity()].append(job.machine)
-    return {
-        key
-        for first, *others in by_experiment.values()
-        for other in others
-        for key in _differing(first, other)
-    }
+    experiments = grouped(jobs, JobValues.identity)
+    return {key for same in experiments for key in differing([job.machine for job in same])}
 
 
 def axes_of_sweep(record: Mapping[str, Any], stored: Mapping[Path, JobValues]) -> set[str]:
@@ -77,10 +66,6 @@ def axes_of_sweep(record: Mapping[str, Any], stored: Mapping[Path, JobValues]) -
     return set(record["machine_axes"]) if "machine_axes" in record else machine_axes(stored.values())
 
 
-def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
-    return [key for key in {**first, **second} if first.get(key) != second.get(key)]
-
-
 def find_jobs(
     wanted: Sequence[JobValues | None], stored: Mapping[Path, JobValues], axes: Collection[str]
 ) -> list[Path | None]:
@@ -89,6 +74,43 @@ def find_jobs(
     for path, job in stored.items():
         folders[job.identity(axes)].append(path)
     return [same.pop(0) if job and (same := folders[job.identity(axes)]) else None for job in wanted]
+
+
+def inherited_options(stored: Mapping[Path, JobValues]) -> dict[tuple[str, str, str], Any]:
+    """Returns the options that the jobs' saved configs do not state, with the values that the jobs run with.
+
+    Those options are newer than the sweep. New jobs need the same values to be the same experiments, whatever
+    the defaults are today. Each is named by its part's dotted key, the part's `_target_` and its own name.
+    """
+    inherited = {}
+    for path, *_ in grouped(stored, lambda path: list(stored[path].experiment)):
+        stated = dict(_parts(yaml.safe_load(read_yaml_text(StoredRun(path).config_file))))
+        for key, part in _parts(StoredRun(path).config):
+            for name in part.keys() - stated.get(key, part).keys():
+                if f"{key}.{name}" in stored[path].experiment:
+                    inherited[key, part["_target_"], name] = part[name]
+    return inherited
+
+
+def values_to_inherit(
+    config: Mapping[str, Any], inherited: Mapping[tuple[str, str, str], Any]
+) -> dict[str, Any]:
+    """Returns, by dotted key, the `inherited_options` that a checked config leaves at another default."""
+    parts, values = dict(_parts(config)), {}
+    for (key, target, name), value in inherited.items():
+        declared = options_class(target) if parts.get(key, {}).get("_target_") == target else None
+        if declared and value != parts[key].get(name) == declared.defaults().get(name):
+            values[f"{key}.{name}"] = value
+    return values
+
+
+def _parts(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each mapping with a `_target_`, with its dotted key."""
+    for key, value in section.items():
+        if isinstance(value, Mapping):
+            if is_recipe(value):
+                yield f"{prefix}{key}", value
+            yield from _parts(value, f"{prefix}{key}.")
 
 
 def refuse_drift(
@@ -105,7 +127,8 @@ def refuse_drift(
     for job in new:
         for path, other in others.items():
             then, now = other.experiment, job.experiment
-            if (keys := _differing(then, now)) and not any(map(is_given, keys)):
+            keys = [key for key in {**then, **now} if then.get(key) != now.get(key)]
+            if keys and not any(map(is_given, keys)):
                 lines = [f"  {key}: {then.get(key)} in the job, now {now.get(key)}" for key in keys]
                 raise InputError(
                     "\n".join(

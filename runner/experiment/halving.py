@@ -7,7 +7,7 @@ is kept in the job's summary. The choice is a function of the summaries alone, s
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,10 +16,14 @@ from typing import Any
 
 from runner.base.errors import InputError
 from runner.config.options import OptionError
+from runner.config.overrides import keys_of
 from runner.config.settings import Settings
-from runner.experiment.growth import JobValues
+from runner.experiment.comparison import basis_of
 from runner.experiment.launcher import Launcher
+from runner.experiment.lines import cost, hashable, lines_of, mean_of
+from runner.store.labels import relabel
 from runner.store.run_directory import RunDirectory
+from runner.store.run_record import RunRecord, read_record
 from runner.store.stored_run import StoredRun
 
 
@@ -44,6 +48,8 @@ def train_to_rung(launcher: Launcher, settings: Settings, divisor: int) -> dict[
     if steps is None and "planned_steps" not in directory.summary and not directory.is_finished:
         # The length depends on the data, so only a start of the job tells it.
         _record(directory, planned_steps=_train_until(launcher, settings, 0)["total_steps"])
+    with directory.locked():  # No start would store the labels of a job that is dropped.
+        relabel(directory, settings.as_dict(), keys_of(launcher.command))
     summary = directory.summary
     step = _rung_step(summary, steps, divisor)
     if step is None or directory.is_finished or str(step) in summary.get("rungs", {}):
@@ -124,9 +130,7 @@ class Ranking:
     """The number of different objectives. Jobs compete only with those that have the same one."""
 
 
-def rank(
-    jobs: Mapping[Path, JobValues], axes: Collection[str], failed: Collection[Path], divisor: int, factor: int
-) -> Ranking:
+def rank(jobs: Sequence[Path], failed: Collection[Path], divisor: int, factor: int) -> Ranking:
     """Ranks the `jobs` at a rung, and promotes one in `factor` of them, rounded up.
 
     Jobs that differ only in their seed count as one, with their mean objective. A job that has `failed`, or
@@ -134,35 +138,44 @@ def rank(
     rung without being ranked there goes on, and takes no other job's place.
     """
     ranking = Ranking()
-    groups: dict[object, dict[Path, float | None]] = defaultdict(dict)
-    for path, job in jobs.items():
-        summary = StoredRun(path).summary
+    values: dict[RunRecord, float | None] = {}
+    for job in filter(None, map(_as_planned, jobs)):
+        summary = job.run.summary
         step = _rung_step(summary, job.experiment["training.steps"], divisor)
         value = _value_at(summary, step)
-        if value is None and (path in failed or summary.get("status") == "failed"):
+        if value is None and (job.run.path in failed or summary.get("status") == "failed"):
             value = math.nan
-        if value is None and (step is None or summary.get("step", 0) <= step):
-            ranking.behind.append(path)
+        if value is None and (step is None or job.step <= step):
+            ranking.behind.append(job.run.path)
         else:
-            groups[job.identity(axes, ignored="seed")][path] = value
-    contests: dict[object, list[tuple[float, list[Path]]]] = defaultdict(list)
-    for group in groups.values():
-        if values := [value for value in group.values() if value is not None]:
-            sign = -1 if StoredRun(next(iter(group))).summary.get("objective_mode") == "max" else 1
-            mean = sign * fmean(values)
-            contest = _contest(jobs, list(group)) if math.isfinite(mean) else None
-            contests[contest].append((mean, list(group)))
+            values[job] = value
+    contests: dict[Hashable, list[tuple[float, list[Path]]]] = defaultdict(list)
+    num_hopeless = 0
+    for line in lines_of(list(values), group=True):
+        paths = [job.run.path for job in line.runs]
+        if (mean := mean_of([values[job] for job in line.runs if values[job] is not None])) is None:
+            ranking.promoted += paths
+        elif math.isfinite(mean):
+            contests[hashable(basis_of(line.runs))].append((cost(mean, line.runs[0].mode), paths))
         else:
-            ranking.promoted += group
-    # A job that has failed may not have told its objective, but it counts among the jobs of a single contest.
-    hopeless = contests.pop(None, [])
+            ranking.dropped += paths
+            num_hopeless += 1
     ranking.num_contests = len(contests)
-    ranking.dropped += (path for _, paths in hopeless for path in paths)
     for entries in contests.values():
-        places = math.ceil((len(entries) + len(hopeless) * (len(contests) == 1)) / factor)
+        # A failed job may not have told its objective, so it counts only if there is no other contest.
+        places = math.ceil((len(entries) + num_hopeless * (len(contests) == 1)) / factor)
         for place, (_, paths) in enumerate(sorted(entries, key=lambda entry: entry[0])):
             (ranking.promoted if place < places else ranking.dropped).extend(paths)
     return ranking
+
+
+def _as_planned(path: Path) -> RunRecord | None:
+    """Returns a job's record without what may change after its rungs, or None if it cannot be read."""
+    job = read_record(StoredRun(path))
+    if job.status == "damaged":
+        return None
+    experiment = {key: value for key, value in job.experiment.items() if not key.startswith("resume.")}
+    return replace(job, status="stopped", experiment=experiment, code={})
 
 
 def _value_at(summary: Mapping[str, Any], step: int | None) -> float | None:
@@ -173,18 +186,3 @@ def _value_at(summary: Mapping[str, Any], step: int | None) -> float | None:
     if str(step) not in values:
         return None
     return math.nan if values[str(step)] is None else values[str(step)]
-
-
-def _contest(jobs: Mapping[Path, JobValues], seeds: Sequence[Path]) -> str:
-    """Describes what the objective of some jobs measures: the metric, its definition and the data."""
-    path = min(seeds, key=lambda path: jobs[path].experiment["seed"])
-    run, values = StoredRun(path), {**jobs[path].experiment, **jobs[path].machine}
-    summary = run.summary
-    names = summary.get("objective_scores", [])
-    metrics = {name.rpartition("/")[2] for name in names}
-    sections = [f"metrics.{metric}." for metric in metrics] + ["validation.limit"]
-    if any("loss" in metric for metric in metrics):
-        sections.append("loss.")
-    definition = {key: value for key, value in values.items() if any(each in key for each in sections)}
-    data = {name: each for name, each in run.provenance.get("data", {}).items() if name.endswith("val")}
-    return repr([names, summary.get("objective_mode"), sorted(definition.items()), sorted(data.items())])

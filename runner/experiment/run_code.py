@@ -90,11 +90,6 @@ def code_for_job(job: StoredRun, choice: Choice | None) -> Code:
     return Code(sweeps.read(), [sweeps]) if sweeps else Code({})
 
 
-def code_of_sweep(folder: Path) -> Code:
-    """Returns the code with which the saved configs of a sweep's jobs can be checked."""
-    return Code(CodeCopy(folder).read())
-
-
 def _copy_of_sweep(job: StoredRun) -> CodeCopy | None:
     return next((CodeCopy(each) for each in job.path.parents if (each / SWEEP_FILE).is_file()), None)
 

@@ -18,13 +18,14 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from runner.base.errors import InputError, RunError, report
 from runner.base.fingerprint import fingerprint
+from runner.base.paths import in_order
 from runner.base.signals import stopped_by
 from runner.config.check import resume_command
 from runner.config.options import OptionError
 from runner.config.sweep import Sweep
-from runner.experiment import growth, halving, sweeps
+from runner.experiment import halving, sweeps
 from runner.experiment.launcher import Launcher
-from runner.experiment.run_code import Choice, code_of_sweep
+from runner.experiment.run_code import Choice
 from runner.experiment.slots import Slot, open_slots
 from runner.experiment.sweep_progress import SweepProgress
 from runner.experiment.sweeps import JobFailed
@@ -97,7 +98,7 @@ def run_jobs(
         if options.halving:
             jobs = _halve(scheduler, jobs, options.halving)
         scheduler.run(jobs)
-    if failed := sorted(scheduler.failures, key=lambda path: (len(str(path)), path)):
+    if failed := in_order(scheduler.failures):
         raise scheduler.failures[failed[0]]
 
 
@@ -116,13 +117,11 @@ def _halve(scheduler: "_Scheduler", jobs: Sequence[PlannedJob], factor: int) -> 
     The folder's other jobs compete with what they have reached, but are not trained.
     """
     folder = scheduler.folder
-    with code_of_sweep(folder).in_use():
-        rivals = growth.stored_values(runs_in(folder))
-    axes = growth.axes_of_sweep(sweeps.read_sweep(folder) or {}, rivals)
+    rivals = [job.path for job in runs_in(folder)]
     for divisor in halving.divisors(factor):
         scheduler.run(jobs, divisor)
         jobs = [job for job in jobs if job.directory.path not in scheduler.failures]
-        ranking = halving.rank(rivals, axes, scheduler.failures, divisor, factor)
+        ranking = halving.rank(rivals, scheduler.failures, divisor, factor)
         rung = f"Halving at 1/{divisor} of the steps"
         if any(job.directory.path in ranking.behind for job in jobs):
             scheduler.progress.tell(f"{rung} waits for stopped jobs. Continue with: {resume_command(folder)}")
@@ -134,14 +133,14 @@ def _halve(scheduler: "_Scheduler", jobs: Sequence[PlannedJob], factor: int) -> 
         jobs = [job for job in jobs if job.directory.path in ranking.promoted]
         if not ranking.promoted and not scheduler.failures:
             raise RunError(f"{rung}: no job has a finite objective. Check best.score, and the jobs' run.log.")
-        names = ", ".join(str(path.relative_to(folder)) for path in ranking.promoted)
+        names = ", ".join(str(path.relative_to(folder)) for path in in_order(ranking.promoted))
         scheduler.progress.tell(f"{rung}: {len(ranking.promoted)} of {len(rivals)} jobs go on ({names}).")
         if ranking.num_contests > 1:
             scheduler.progress.tell(
                 f"The jobs have {ranking.num_contests} different objectives or validation sets. "
                 "Each job is ranked among those with the same."
             )
-        rivals = {path: values for path, values in rivals.items() if path in ranking.promoted}
+        rivals = [path for path in rivals if path in ranking.promoted]
     halving.mark(rivals, is_dropped=False)
     return jobs
 

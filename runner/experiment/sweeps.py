@@ -22,6 +22,7 @@ from runner.experiment.launcher import Launcher, RanksOutOfStep, Requeued
 from runner.experiment.run_code import SWEEP_FILE, Choice, code_for_job
 from runner.launch import slurm
 from runner.store.files import read_json, write_json
+from runner.store.labels import LABEL_KEYS
 from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
 from runner.store.stored_run import StoredRun, runs_in
@@ -132,8 +133,9 @@ def config_to_run(
     """Returns the config that a job starts with, or None if `resume` has nothing to do for it."""
     if not adjust:
         return with_run_dir(compose(), job)
-    config = adjust(saved_config(job))
-    is_done = job.is_finished and not config.get("resume", {}).get("extend_to")
+    config = adjust(saved := saved_config(job))
+    has_new_labels = any(config.get(key) != saved.get(key) for key in LABEL_KEYS)
+    is_done = job.is_finished and not (config.get("resume", {}).get("extend_to") or has_new_labels)
     return None if is_done else config | {"run_dir": str(job.path)}
 
 

@@ -5,9 +5,10 @@ import signal
 
 import pytest
 
+from runner.config.overrides import apply
 from runner.experiment import halving
-from runner.experiment.growth import JobValues
 from runner.store.files import write_json
+from runner.store.run_directory import RunDirectory
 from runner.store.stored_run import StoredRun, runs_in
 from tests.support.parts import snapshot
 from tests.support.runs import assert_same_bits, cli
@@ -49,6 +50,8 @@ def test_survivors_have_the_bits_of_whole_runs_and_dropped_jobs_can_be_finished(
     cli("resume", "sweep", cwd=project)
     assert [snapshot(job.path) for job in runs_in(sweep)] == before
     assert "only a sweep" in cli("resume", "sweep/0", "sweep.halving=3", cwd=project, status=2).stderr
+    cli("resume", "sweep", "tags=[first]", cwd=project)
+    assert (ends(sweep), [job.config["tags"] for job in runs_in(sweep)]) == (HALVED, [["first"]] * 4)
     cli("resume", "sweep/0", cwd=project)
     cli("resume", "sweep", "sweep.halving=null", cwd=project)
     for job in "023":
@@ -105,14 +108,16 @@ def test_jobs_without_validation_data_are_refused(project):
 
 def promoted(tmp_path, *jobs, failed=()):
     """Ranks made-up jobs at a ninth. Each is its config's values, and the entries of its summary."""
-    values = {}
-    for number, (config, entries) in enumerate(jobs):
+    paths = [tmp_path / str(number) for number in range(len(jobs))]
+    for path, (keys, entries) in zip(paths, jobs, strict=True):
+        config = {"training.steps": 90, "loss._target_": "Loss", "model._target_": path.name} | keys
+        RunDirectory(path).write_config(apply({}, config))
         summary = {"status": "stopped", "step": 10, "objective_scores": ["error"], "objective_mode": "min"}
-        write_json(tmp_path / str(number) / "summary.json", summary | entries)
-        values[tmp_path / str(number)] = JobValues(
-            {"seed": 0, "training.steps": 90, "name": number} | config, {}
+        write_json(path / "summary.json", summary | entries)
+        write_json(
+            path / "provenance.json", {"amendments": [], "events": [], "data": {"val": keys.get("note", "")}}
         )
-    ranking = halving.rank(values, (), [tmp_path / str(number) for number in failed], 9, 3)
+    ranking = halving.rank(paths, [paths[number] for number in failed], 9, 3)
     return sorted(int(path.name) for path in ranking.promoted)
 
 
@@ -123,7 +128,9 @@ def at_rung(value, **config):
 def test_seeds_go_on_or_stop_together_by_their_mean(tmp_path):
     values = {"lucky": (0.1, 0.9), "steady": (0.4, 0.4), "diverged": (0.0, math.nan)}
     jobs = [
-        at_rung(value, name=name, seed=seed) for name in values for seed, value in enumerate(values[name])
+        at_rung(value, model={"_target_": name}, seed=seed)
+        for name in values
+        for seed, value in enumerate(values[name])
     ]
     assert promoted(tmp_path, *jobs) == [2, 3]
 
@@ -150,4 +157,5 @@ def test_only_jobs_with_the_same_objective_compete(tmp_path):
         return config, {"rungs": {"10": value}, "objective_scores": [score]}
 
     others = [job(0.1, "error"), job(0.2, "error"), job(9.0, "loss"), job(8.0, "loss")]
-    assert promoted(tmp_path, *others, job(70.0, "loss", **{"loss.weight": 10})) == [0, 3, 4]
+    others += [job(70.0, "loss", **{"loss.weight": 10}), job(0.9, "error", note="other data")]
+    assert promoted(tmp_path, *others) == [0, 3, 4, 5]
