@@ -13,7 +13,7 @@ from runner.base.errors import InputError
 from runner.base.secrets import without_secrets
 from runner.base.yaml_text import read_yaml_text
 from runner.config.check import check_config, experiment_values, resume_command
-from runner.config.recipes import flatten, is_recipe, options_class
+from runner.config.recipes import flatten, is_recipe
 from runner.config.settings import Settings
 from runner.experiment.lines import differing, grouped, hashable
 from runner.store.stored_run import StoredRun
@@ -95,13 +95,13 @@ def inherited_options(stored: Mapping[Path, JobValues]) -> dict[tuple[str, str, 
 def values_to_inherit(
     config: Mapping[str, Any], inherited: Mapping[tuple[str, str, str], Any]
 ) -> dict[str, Any]:
-    """Returns, by dotted key, the `inherited_options` that a checked config leaves at another default."""
-    parts, values = dict(_parts(config)), {}
-    for (key, target, name), value in inherited.items():
-        declared = options_class(target) if parts.get(key, {}).get("_target_") == target else None
-        if declared and value != parts[key].get(name) == declared.defaults().get(name):
-            values[f"{key}.{name}"] = value
-    return values
+    """Returns, by dotted key, the `inherited_options` for which a checked config has other values."""
+    parts = dict(_parts(config))
+    return {
+        f"{key}.{name}": value
+        for (key, target, name), value in inherited.items()
+        if parts.get(key, {}).get("_target_") == target and parts[key].get(name) != value
+    }
 
 
 def _parts(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
