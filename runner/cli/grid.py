@@ -27,6 +27,7 @@ from runner.experiment import growth, sweeps
 from runner.experiment.growth import JobValues
 from runner.experiment.run_code import Choice, plan_sweep
 from runner.store.run_directory import RunDirectory
+from runner.store.run_record import as_text
 from runner.store.stored_run import StoredRun, runs_in
 
 
@@ -74,14 +75,15 @@ class _Composition:
         """Returns the folder that `hydra.sweep.subdir` names for this job under a `number`."""
         return StoredRun(sweep / str(self.config(number).hydra.sweep.subdir)).path
 
-    def checked(self, sweep: Path, number: int) -> dict[str, Any] | InputError:
-        """Returns the job's checked config, or what is wrong with it."""
-        directory = StoredRun(self.folder(sweep, number))
+    def job(self, sweep: Path, values: Mapping[str, Any]) -> "GridJob":
+        """Returns this job with further `values`, by dotted key, and checks its config."""
+        directory = StoredRun(self.folder(sweep, 0))
+        overrides = [*self.lines, *(f"++{key}={json.dumps(value)}" for key, value in values.items())]
         try:
-            job = with_given_options(presets.resolved(self.shared), self.shared.hydra)
-            return check_config(sweeps.with_run_dir(job, directory)).as_dict()
+            config = apply(with_given_options(presets.resolved(self.shared), self.shared.hydra), values)
+            return GridJob(overrides, check_config(sweeps.with_run_dir(config, directory)).as_dict())
         except InputError as error:
-            return error
+            return GridJob(overrides, error)
 
 
 def _compositions(config: DictConfig) -> Iterator[_Composition]:
@@ -131,12 +133,11 @@ def plan_grid(
     the result has all of the folder's jobs, and no new ones unless the planning was cut short.
     """
     compositions, given = list(_compositions(config)), _given(config)
-    jobs = [GridJob(each.lines, each.checked(folder, number)) for number, each in enumerate(compositions)]
-    if isinstance(error := jobs[0].config, InputError) and not any(job.values for job in jobs):
-        raise error
     record, stored_jobs = sweeps.read_sweep(folder) or {}, runs_in(folder)
     stored = growth.stored_values(stored_jobs)
-    jobs = _inheriting(jobs, growth.inherited_options(stored), given)
+    jobs = _jobs_of(folder, compositions, stored, given)
+    if isinstance(error := jobs[0].config, InputError) and not any(job.values for job in jobs):
+        raise error
     axes = growth.axes_of_sweep(record, stored) | growth.machine_axes(
         job.values for job in jobs if job.values
     )
@@ -166,22 +167,23 @@ def plan_grid(
     return planned
 
 
-def _inheriting(
-    jobs: Sequence[GridJob], inherited: Mapping[tuple[str, str, str], Any], given: Collection[str]
+def _jobs_of(
+    folder: Path,
+    compositions: Sequence[_Composition],
+    stored: Mapping[Path, JobValues],
+    given: Collection[str],
 ) -> list[GridJob]:
-    """Gives the jobs those values of `growth.inherited_options` that the command has not `given` itself."""
-    result, told = [], {}
-    for job in jobs:
-        if not isinstance(job.config, InputError):
-            values = growth.values_to_inherit(job.config, inherited)
-            values = {key: value for key, value in values.items() if key not in given}
-            lines = [f"{key}={json.dumps(value)}" for key, value in values.items()]
-            job = GridJob([*job.overrides, *(f"++{line}" for line in lines)], apply(job.config, values))
-            told |= dict.fromkeys(lines)
-        result.append(job)
-    if told:
-        print(f"The sweep keeps the values that it began with: {' '.join(sorted(told))}", flush=True)
-    return result
+    """Returns a command's jobs, with the `growth.inherited_options` that it has not `given` itself."""
+    inherited, jobs, kept = growth.inherited_options(stored), [], set()
+    for composition in compositions:
+        job = composition.job(folder, {})
+        values = {} if isinstance(job.config, InputError) else growth.values_to_inherit(job.config, inherited)
+        values = {key: value for key, value in values.items() if key not in given}
+        jobs.append(composition.job(folder, values) if values else job)
+        kept |= {f"{key}={as_text(value)}" for key, value in values.items()}
+    if kept:
+        print(f"The sweep keeps the values that it began with: {' '.join(sorted(kept))}", flush=True)
+    return jobs
 
 
 def _save(folder: Path, jobs: Sequence[GridJob], arguments: Sequence[str], **entries: Any) -> None:

@@ -81,8 +81,9 @@ def _evaluate(launcher: Launcher, settings: Settings, summary: Mapping[str, Any]
 
 
 def _record(directory: RunDirectory, **entries: Any) -> None:
-    with directory.locked():
-        directory.update_summary(**entries)
+    if directory.config_file.exists():  # The lock would create a folder that was renamed anew.
+        with directory.locked():
+            directory.update_summary(**entries)
 
 
 def refuse_early_amendments(configs: Mapping[Path, Mapping[str, Any]]) -> None:

@@ -24,7 +24,7 @@ def _work(request: dict[str, Any], signals: SignalWatch) -> dict[str, Any]:
     except sweeps.JobFailed as failure:
         return {"failure": failure.reason}
     except sweeps.JobStopped as stop:
-        return {"stop": stop.reason, "status": stop.code}
+        return {"stop": stop.code}
     return {}
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from runner.base.errors import InputError, RunError, report
+from runner.base.errors import InputError, RunError
 from runner.base.fingerprint import fingerprint
 from runner.base.paths import in_order
 from runner.base.signals import stopped_by
@@ -28,7 +28,7 @@ from runner.experiment.launcher import Launcher
 from runner.experiment.run_code import Choice
 from runner.experiment.slots import Slot, open_slots
 from runner.experiment.sweep_progress import SweepProgress
-from runner.experiment.sweeps import JobFailed
+from runner.experiment.sweeps import JobFailed, JobStopped
 from runner.launch.pool import WorkerDied, wait_for_any
 from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
@@ -62,12 +62,9 @@ class PlannedJob:
 def refuse_parallel_ranks(options: Sweep, launcher: Launcher) -> None:
     """Raises an `OptionError` if jobs are to run in parallel although all processes exist already."""
     if options.parallel is not None and launcher.cluster:
-        problem = (
-            "the processes of torchrun or srun run each job together. Give sweep.parallel=null, or start"
-        )
-        raise OptionError(
-            "sweep.parallel", options.parallel, f"{problem} one process, with training.processes=N."
-        )
+        problem = "the processes of torchrun or srun run each job together."
+        cure = "Give sweep.parallel=null, or start one process and give training.processes=N."
+        raise OptionError("sweep.parallel", options.parallel, f"{problem} {cure}")
 
 
 def run_jobs(
@@ -120,6 +117,7 @@ def _halve(scheduler: "_Scheduler", jobs: Sequence[PlannedJob], factor: int) -> 
     rivals = [job.path for job in runs_in(folder)]
     for divisor in halving.divisors(factor):
         scheduler.run(jobs, divisor)
+        sweeps.stop_if_moved(folder)
         jobs = [job for job in jobs if job.directory.path not in scheduler.failures]
         ranking = halving.rank(rivals, scheduler.failures, divisor, factor)
         rung = f"Halving at 1/{divisor} of the steps"
@@ -153,6 +151,8 @@ class _Turn:
     lock: BaseFileLock
     slot: Slot | None = None
     failure: JobFailed | None = None
+    stop_status: int = 0
+    """The exit status that belongs to the signal which has stopped the job, if one has."""
 
 
 @dataclass
@@ -189,7 +189,7 @@ class _Scheduler:
             self.progress.show(turn.job.directory for turn in self._running)
         if self._stop_status:
             consequence = f"Continue the sweep with: {resume_command(self.folder)}"
-            raise SystemExit(report(stopped_by(self._stop_status - 128, consequence)))
+            raise stopped_by(self._stop_status - 128, consequence)
 
     def end(self, jobs: Sequence[PlannedJob]) -> None:
         """Tells jobs that this command is done with them."""
@@ -224,9 +224,11 @@ class _Scheduler:
         """Starts no further job, and asks the running ones to save and stop."""
         if not self._stop_status:
             self._stop_status = status
+            # A worker may have had the terminal's Ctrl-C already, and would not save after a second.
+            number = signal.SIGTERM if status == 128 + signal.SIGINT else status - 128
             for turn in self._running:
                 if turn.slot:
-                    turn.slot.worker.send_signal(status - 128)
+                    turn.slot.worker.send_signal(number)
 
     def _start(self, job: PlannedJob, divisor: int | None) -> None:
         sweeps.stop_if_moved(self.folder)
@@ -264,6 +266,8 @@ class _Scheduler:
             )
         except JobFailed as failure:
             turn.failure = failure
+        except JobStopped as stop:
+            turn.stop_status = int(stop.code or 0)
 
     def _collect(self, turn: _Turn, divisor: int | None) -> None:
         """Frees a job's slot if its worker has answered or died."""
@@ -286,11 +290,10 @@ class _Scheduler:
             sweeps.stop_if_moved(self.folder)
             with suppress(InputError), directory.locked():
                 record_failure(directory, answer["failure"])
-        if "stop" in answer:
-            self.progress.tell(f"Job {self.progress.name(directory)}: {answer['stop']}")
-            self._stop(answer["status"])
-            turn.lock.release()
-            return
+        if status := answer.get("stop"):
+            turn.stop_status = status
+            step = directory.summary.get("step", 0)
+            self.progress.tell(f"Job {self.progress.name(directory)} has stopped at step {step}.")
         if "failure" in answer:
             turn.failure = JobFailed.of(directory, answer["failure"])
             self.progress.tell_failure(directory, answer["failure"])
@@ -300,7 +303,9 @@ class _Scheduler:
         turn.lock.release()
         if turn.failure:
             self.failures[turn.job.directory.path] = turn.failure
-        if turn.failure or divisor is None:
+        if turn.stop_status:
+            self._stop(turn.stop_status)
+        elif turn.failure or divisor is None:
             self.end([turn.job])
         else:
             halving.refuse_job_without_objective(turn.job.directory)

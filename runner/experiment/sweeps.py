@@ -48,10 +48,6 @@ class JobFailed(RunError):
 class JobStopped(SystemExit):
     """Ends a sweep whose job a signal has stopped. It is no `Exception`, after which Hydra would go on."""
 
-    def __init__(self, status: int, reason: str = "") -> None:
-        super().__init__(status)
-        self.reason = reason
-
 
 def read_sweep(folder: Path) -> dict[str, Any] | None:
     """Returns the content of a sweep's `sweep.json`, or None if `folder` holds no sweep."""
@@ -180,7 +176,7 @@ def run_job(
         message, status = explain(error)
         report(error)
         if status > 128:
-            raise JobStopped(status, message) from None
+            raise JobStopped(status) from None
         if not directory.summary_file.exists():
             record_failure(directory, message)
     # Hydra keeps what is raised. If that were chained to the error, the job's memory would stay in use.

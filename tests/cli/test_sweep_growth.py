@@ -118,14 +118,14 @@ def test_a_sweep_that_records_no_axes_grows(project):
 def test_new_jobs_inherit_the_options_whose_defaults_have_changed_since(tmp_path):
     keys = ["-m", *TINY_DARCY, *QUIET, "optimizer=lkf", "training.stop_at_step=0", "training.device=cpu"]
     keys += ["loss=mse", "hydra.sweep.dir=sweep"]
-    cli(*keys, "seed=0", cwd=tmp_path)
+    cli(*keys, "seed=0", "optimizer.rule=deepmd", cwd=tmp_path)
     path = tmp_path / "sweep/0/config.yaml"
     config = yaml.safe_load(path.read_text())
-    assert config["optimizer"].pop("rule") != "deepmd"
+    del config["optimizer"]["rule"]
     for each in path.parent.iterdir():
         shutil.rmtree(each) if each.is_dir() else each.unlink()
     path.write_text(yaml.safe_dump(config | {"format": 1}))
-    assert 'optimizer.rule="deepmd"' in cli(*keys, "seed=0,1", cwd=tmp_path).stdout
+    assert "began with: optimizer.rule=deepmd" in cli(*keys, "seed=0,1", cwd=tmp_path).stdout
     assert jobs(tmp_path / "sweep", "seed", "optimizer.rule") == {"0": (0, "deepmd"), "1": (1, "deepmd")}
 
 
