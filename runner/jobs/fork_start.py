@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 
 _PARTS = r"(tasks\.[^.]+\.)?(model|loss|data)\b"
 _BATCHES = r"seed|(tasks\.[^.]+\.)?data\b|(training|tasks\.[^.]+)\.(batch_|rampup|epochs|probability)"
+_COUPLINGS = rf"{_PARTS}|(training|tasks\.[^.]+)\.(weighting|batch_|dropout)"
+"""The keys after which the tests of a run's first start may find something else."""
 _SCORES = (
     rf"{_PARTS}|(tasks\.[^.]+\.)?metrics\b|best\.(score|mode|start_step)"
     r"|training\.(precision|weighting|final_bias)"
@@ -72,7 +74,7 @@ class ForkStart(Start):
             )
         )
         self._has_new_samples = any(name.endswith("train") for name in self._new_splits)
-        self.has_new_parts = bool(self._new_splits or self._changes(rf"{_PARTS}|training\.weighting"))
+        self.has_new_parts = bool(self._new_splits or self._changes(_COUPLINGS))
         self._saved = RunState.from_json(self.checkpoint.content["state"])
         self._describe()
 
@@ -161,7 +163,8 @@ class ForkStart(Start):
         subsets = [(each.validation.max_samples, each.validation.limit) for each in (old, self._settings)]
         has_new_scores = any(name.endswith("val") for name in self._new_splits) or self._changes(_SCORES)
         if has_new_scores:
-            state.scores = {}
+            # The next training entry of the log would otherwise average two different losses.
+            state.scores, state.interval = {}, {}
         if has_new_scores or subsets[0] != subsets[1] or not (best.keep or best.patience):
             if state.rankings and (best.keep or best.patience):
                 log.info(

@@ -300,6 +300,13 @@ def test_data_files_may_be_replaced_only_by_name(tmp_path):
     assert_refused(parent, tmp_path, "The data has changed since", "cooldown=1")
 
 
+def test_the_first_logged_loss_is_the_forks_own(tmp_path):
+    parent = trained(tmp_path / "parent", "logging.every_steps=5")
+    keys = ["step=4", "loss._target_=torch.nn.L1Loss"]
+    each_step = fork(parent, tmp_path / "each", *keys, "logging.every_steps=1")
+    assert logged(fork(parent, tmp_path / "fork", *keys), "loss")[0] == logged(each_step, "loss")[0]
+
+
 def test_an_average_may_begin_change_or_end(trunk, tmp_path):
     first = fork(trunk, tmp_path / "first", "step=4", "training.ema_decay=0.75", "checkpoint.every_steps=1")
     start, after = tensors_at(trunk, 4)["model/0.weight"], tensors_at(first, 5)
