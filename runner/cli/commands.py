@@ -48,7 +48,9 @@ COMMANDS = {
         "PredictOptions",
     ),
     "export": Command("inference", "Writes a self-contained model.", options="ExportOptions"),
-    "compare": Command("compare", "Tabulates and plots runs, or a sweep's jobs.", "RUN...", "CompareOptions"),
+    "compare": Command(
+        "compare", "Ranks runs, averaged over seeds, and plots them.", "RUN...", "CompareOptions"
+    ),
     "clean": Command(
         "clean", "Lists, or removes, what finished runs can do without.", "RUN...", "CleanOptions"
     ),
