@@ -11,7 +11,6 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from runner.base.errors import InputError
@@ -75,9 +74,8 @@ def _evaluate(launcher: Launcher, settings: Settings, summary: Mapping[str, Any]
         return None
     if summary["objective_step"] == summary["step"] and "subset_samples" not in summary["val"]:
         return summary["objective"]
-    weights = "ema" if all(name.startswith("ema/") for name in names) else "last"
-    metrics = launcher.start("evaluate", settings, source=settings.run_dir, weights=weights, split="val")
-    return fmean(metrics[name.removeprefix("ema/") if weights == "ema" else name] for name in names)
+    metrics = launcher.start("evaluate", settings, source=settings.run_dir, weights="last", split="val")
+    return mean_of([metrics.get(name) for name in names])
 
 
 def _record(directory: RunDirectory, **entries: Any) -> None:

@@ -129,7 +129,9 @@ def _halve(scheduler: "_Scheduler", jobs: Sequence[PlannedJob], factor: int) -> 
         halving.mark(ranking.behind, is_dropped=False)
         scheduler.end([job for job in jobs if job.directory.path not in ranking.promoted])
         jobs = [job for job in jobs if job.directory.path in ranking.promoted]
-        if not ranking.promoted and not scheduler.failures:
+        if not ranking.promoted:
+            if scheduler.failures:
+                return []
             raise RunError(f"{rung}: no job has a finite objective. Check best.score, and the jobs' run.log.")
         names = ", ".join(str(path.relative_to(folder)) for path in in_order(ranking.promoted))
         scheduler.progress.tell(f"{rung}: {len(ranking.promoted)} of {len(rivals)} jobs go on ({names}).")
