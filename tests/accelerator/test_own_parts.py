@@ -1,4 +1,4 @@
-"""Coupled losses, custom metrics, early stopping, a script and the command `check` on the accelerator."""
+"""Coupled losses, custom metrics, early stopping, a script, a fork and `check` on the accelerator."""
 
 import pytest
 import torch
@@ -10,7 +10,8 @@ from tests.script.test_live_objects import fresh, parts
 from tests.script.test_loop import loop
 from tests.support.classifier import classifier
 from tests.support.devices import ON_DEVICE, num_ranks
-from tests.support.runs import TINY_DARCY, assert_same_result, cli, summary, train_all
+from tests.support.forks import fork, trained
+from tests.support.runs import TINY_DARCY, assert_same_bits, assert_same_result, cli, summary, train_all
 from tests.test_check import verdicts
 
 pytestmark = pytest.mark.gpu
@@ -47,3 +48,12 @@ def test_a_script_with_a_live_model_equals_the_cpus(tmp_path):
     assert not net.last.weight.is_cpu
     loop(classifier(tmp_path / "cpu"), **parts(fresh()))
     assert_same_result(tmp_path / "device", tmp_path / "cpu", 1e-7)
+
+
+def test_a_fork_has_its_parents_bits_and_cools_down_as_on_the_cpu(tmp_path):
+    keys = ("optimizer=hybrid_muon", "training.ema_decay=0.8")
+    parent = trained(tmp_path / "parent", ON_DEVICE, "training.deterministic=true", *keys)
+    assert_same_bits(fork(parent, tmp_path / "same", "step=2"), parent)
+    cooling = ("step=4", "cooldown=3", "model.dropout=0")
+    on_cpu = fork(parent, tmp_path / "cpu", *cooling, "training.device=cpu")
+    assert_same_result(fork(parent, tmp_path / "device", *cooling), on_cpu, 1e-7)
