@@ -1,7 +1,7 @@
 """Turns a user's map-style PyTorch dataset into a `Source`, whose samples depend only on their seeds."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from runner.base.fingerprint import fingerprint
+from runner.base.fingerprint import WHOLE_FILE_BYTES, fingerprint
 from runner.base.heartbeat import beat
 from runner.contracts import Source
 from runner.data.seeding import Generator, generators_in, seed_each
@@ -32,6 +32,8 @@ class DatasetSource(Source):
     def __init__(self, dataset: Any, seed_generators: bool = True, collate: Sequence[Any] = ()) -> None:
         self.dataset = dataset
         self.seed_generators = seed_generators
+        self.is_live = False
+        """Whether a script has given the dataset, so that no config or file says what it holds."""
         self._collate = collate
         self._watched_files: list[str] = []
         self._is_random: bool | None = None if seed_generators else True
@@ -81,7 +83,10 @@ class DatasetSource(Source):
         return [*(map(str, files()) if callable(files) else ()), *self._watched_files]
 
     def fingerprint(self) -> str:
-        """Returns the dataset's own fingerprint, or a digest of its length, its files and 64 samples."""
+        """Returns the dataset's own fingerprint, or a digest of its length, its files and 64 samples.
+
+        For a live dataset, the digest also covers the tensors and arrays that it holds in memory.
+        """
         own = getattr(self.dataset, "fingerprint", None)
         if callable(own):
             return str(own())
@@ -89,8 +94,30 @@ class DatasetSource(Source):
         for index in np.unique(np.linspace(0, len(self) - 1, _FINGERPRINT_SAMPLES).astype(int)).tolist():
             beat()
             digest.update(sample_bytes(self._read_one(index, index)))
+        for values in _held_values(self.dataset, depth=6) if self.is_live else ():
+            beat()
+            digest.update(sample_bytes(values))
         of_samples = digest.hexdigest()[:32]
         return fingerprint(of_samples, self._watched_files) if self._watched_files else of_samples
+
+
+def _held_values(holder: Any, depth: int) -> Iterator[Any]:
+    """Yields the tensors, arrays and numbers in a dataset's public attributes, lists and inner datasets.
+
+    Mappings and private attributes are left out, since they often hold caches that fill as samples are read.
+    """
+    if isinstance(holder, Tensor | np.ndarray):
+        if not isinstance(holder, np.memmap) and holder.nbytes <= WHOLE_FILE_BYTES:
+            yield holder
+    elif isinstance(holder, list | tuple) and depth > 0:
+        for item in tree_leaves(holder):
+            yield from [item] if isinstance(item, int | float) else _held_values(item, depth - 1)
+    elif hasattr(holder, "to_numpy"):
+        yield holder.to_numpy()
+    elif depth > 0 and hasattr(holder, "__getitem__") and not isinstance(holder, Mapping):
+        for name, value in getattr(holder, "__dict__", {}).items():
+            if not name.startswith("_") and "cache" not in name:
+                yield from _held_values(value, depth - 1)
 
 
 def sample_bytes(sample: Any) -> bytes:

@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from runner.base.errors import InputError
+from runner.config.live import live_recipes
 from runner.config.options import OptionError, children
 from runner.contracts import Data, Source, Task
 from runner.data.dataset_source import DatasetSource
@@ -27,8 +28,10 @@ class Datasets(Data):
     def watch_named_files(self, recipe: Mapping[str, Any]) -> None:
         """Makes each file that `recipe`, the config of this object, gives to a dataset a part of its data."""
         for split in ("train", "val", "test"):
-            if self.options.watch_files and isinstance(source := getattr(self, split), DatasetSource):
-                source.watch(list(_named_files(recipe[split])))
+            if isinstance(source := getattr(self, split), DatasetSource):
+                source.is_live = any(live_recipes(recipe[split]))
+                if self.options.watch_files:
+                    source.watch(list(_named_files(recipe[split])))
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
         """Returns `OwnLoss` if `loss` is None, `loss` itself if it is a `Task`, and else `Supervised`."""

@@ -79,6 +79,11 @@ class Run:
         """Ends the loader's workers."""
         self.batches.close()
 
+    def restart_batches(self) -> None:
+        """Drops the batches that are loaded ahead. New workers then load them again."""
+        self.batches.close()
+        self.batches = self._remaining_batches()
+
     @property
     def is_over(self) -> bool:
         """Whether this start has no more steps to make, because the run has ended or is stopped."""

@@ -3,8 +3,9 @@
 import copy
 import itertools
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -18,9 +19,13 @@ from runner.base.fingerprint import fingerprint
 from runner.config.live import TARGET, LiveObject, live_recipes
 from runner.config.options import OptionError
 from runner.config.recipes import is_recipe
+from runner.config.training import Training
+from runner.contracts import named_tensors
 from runner.data.dataset_source import sample_bytes
 from runner.parallel.shards import is_sharded
 from runner.store.live_code import describe_code
+from runner.store.model_file import refuse_unsaveable
+from runner.store.tensors import checksum
 
 _DATASETS = "runner.data.Datasets"
 _SPLITS = ("train", "val", "test")
@@ -28,6 +33,10 @@ _BUILT_BY_THE_RUN = {
     "optimizer": "the run builds it for the model that it has placed. Name the class by _target_.",
     "schedule": "the run builds it for its own optimizer. Name the class by _target_.",
 }
+_SET_BY_THE_RUN = ("p", "dropout", "forward", "recomputes", "_compiled_call_impl")
+"""The attributes of a model's modules that `training.dropout`, recomputation and compilation replace."""
+_split_models = weakref.WeakSet[nn.Module]()
+"""The models that a run has split over ranks, which cannot be undone."""
 _first_digests: dict[tuple[str, str], str] = {}
 """The digest that an object began a run with, by the run's folder and its digest when the run closed."""
 
@@ -112,10 +121,11 @@ def _traits(value: Any, key: str) -> Iterator[Any]:
     for part in value.modules() if isinstance(value, nn.Module) else [value]:
         yield describe_code(part)
         if key.rpartition(".")[2] not in _SPLITS:
-            attributes = getattr(part, "__dict__", {}).items()
-            yield [(name, _plain(item)) for name, item in attributes if name != "training" and name[0] != "_"]
+            attributes = getattr(part, "__dict__", {})
+            names = sorted(name for name in attributes if name != "training" and name[0] != "_")
+            yield [(name, _plain(attributes[name])) for name in names]
     if isinstance(value, nn.Module):
-        yield [(name, parameter.shape) for name, parameter in value.named_parameters()]
+        yield [(name, each.shape, each.requires_grad) for name, each in value.named_parameters()]
         if key == "loss":
             yield sample_bytes(list(value.buffers()))
 
@@ -141,7 +151,7 @@ def prepared(objects: Mapping[str, Any], precision: str) -> dict[str, LiveObject
 
 
 def _live_model(key: str, model: nn.Module, precision: str) -> LiveObject:
-    if any(is_sharded(each) or each.is_meta for each in model.parameters()):
+    if model in _split_models or any(is_sharded(each) or each.is_meta for each in model.parameters()):
         raise InputError(
             f"{key}: its weights are sharded or missing, as after a parallel run. Build it anew."
         )
@@ -169,6 +179,38 @@ def _without_weights(model: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
     return copy.deepcopy(model, memo).cpu()
+
+
+def _models(objects: Mapping[str, LiveObject]) -> list[nn.Module]:
+    return [each.original for each in objects.values() if each.copy]
+
+
+def weights_checksum(objects: Mapping[str, LiveObject]) -> str | None:
+    """Returns a checksum of the present weights of the live models, or None if there is no such model."""
+    checksums = []
+    for model in _models(objects):
+        refuse_unsaveable(model)
+        checksums.append(checksum("", named_tensors(model)))
+    return fingerprint(checksums) if checksums else None
+
+
+@contextmanager
+def borrowed(objects: Mapping[str, LiveObject], training: Training) -> Iterator[None]:
+    """Takes a run's settings off the live models after the block, so that they do not reach the next run."""
+    models = _models(objects)
+    trainable = [(each, each.requires_grad) for model in models for each in model.parameters()]
+    attributes = [(vars(each), dict(vars(each))) for model in models for each in model.modules()]
+    try:
+        yield
+    finally:
+        for parameter, requires_grad in trainable:
+            parameter.requires_grad_(requires_grad)
+        for now, before in attributes:
+            for name in _SET_BY_THE_RUN:
+                now.pop(name, None)
+            now.update({name: before[name] for name in _SET_BY_THE_RUN if name in before})
+        if training.min_world_size > 1:
+            _split_models.update(models)
 
 
 def note_digests(config: Mapping[str, Any], objects: Mapping[str, LiveObject]) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.base.errors import InputError
 from runner.base.signals import SignalWatch
+from runner.config.binding import with_changes_allowed
 from runner.config.check import check_config, experiment_values
 from runner.config.options import OptionError
 from runner.config.settings import Settings
@@ -57,15 +58,17 @@ def start(
         raise InputError(f"runner.start takes a config, as runner.compose returns it, not {config!r:.60}.")
     parts = {"model": model, "loss": loss, "train": train, "val": val, "test": test}
     given = live_objects.with_parts(config, {name: part for name, part in parts.items() if part is not None})
+    # An open run has its settings on its model, so it is closed before that is looked at.
+    close_earlier(given.get("run_dir") and _absolute(given["run_dir"]), given.get("model"))
     given, objects = live_objects.separated(given)
     choice, cluster = code_choice(code), _join_ranks(given)
     channel = cluster.channel if cluster else Channel()
 
-    config = from_caller(given)
+    # The caller has chosen each live object, as if by a key on the command line.
+    config = with_changes_allowed(from_caller(given), objects)
     if not given.get("run_dir"):  # Each rank has made up a name of its own.
         config["run_dir"] = channel.broadcast(config["run_dir"])
-    config["run_dir"] = str(Path(str(config["run_dir"])).expanduser().resolve())
-    close_earlier(config["run_dir"])
+    config["run_dir"] = _absolute(config["run_dir"])
     if saved := channel.on_main(lambda: _saved_config(config["run_dir"])):
         with channel.failing_together():
             live_objects.settle_digests(config, saved, accepts_changes=choice == "current")
@@ -78,6 +81,10 @@ def start(
             live = live_objects.prepared(objects, settings.training.precision)
         _refuse_different_configs(settings, channel)
     return open_run(SharedProcess(launcher, settings, own_code, live))
+
+
+def _absolute(run_dir: object) -> str:
+    return str(Path(str(run_dir)).expanduser().resolve())
 
 
 def _saved_config(run_dir: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The run that `runner.start` returns. It guards the run against what a script may do between two calls."""
 
 import atexit
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,16 +16,20 @@ from runner.engine.evaluation import score
 from runner.engine.run import Run
 from runner.engine.stopping import Stop
 from runner.engine.validation import validate_again
-from runner.experiment.live_objects import note_digests
+from runner.experiment.live_objects import borrowed, note_digests, weights_checksum
 from runner.experiment.shared_process import SharedProcess
 from runner.jobs.active_run import ActiveRun
+from runner.jobs.context import Context
 from runner.jobs.saved import restored
 from runner.jobs.train import opened
 from runner.parallel.model import ShardedModel
 from runner.parallel.shards import local
 from runner.parallel.world import raised_by_all
 from runner.report.console import logging_to_console
+from runner.store.provenance import Provenance
 from runner.store.tensors import checksum
+
+log = logging.getLogger(__name__)
 
 _CLOSE, _FAIL = "close", "close after an error"
 _open_runs: dict[str, "ScriptRun"] = {}
@@ -35,8 +40,14 @@ def open_run(process: SharedProcess) -> "ScriptRun":
     """Opens the run that the process's settings describe. All ranks must call it."""
     context = process.context
     with process.taken_over(), ExitStack() as stack:
+        with context.world.no_timeout.failing_together():
+            first_weights = weights_checksum(process.objects)
+        stack.enter_context(borrowed(process.objects, context.settings.training))
         stack.enter_context(logging_to_console(context.world.is_main))
         parts = stack.enter_context(opened(context, process.launcher.command))
+        if first_weights:
+            is_new = parts is not None and parts.saved_step is None
+            context.world.no_timeout.on_main(lambda: _note_first_weights(context, first_weights, is_new))
         if parts:
             run: ScriptRun = TrainingRun(process, stack, parts)
         else:
@@ -47,10 +58,21 @@ def open_run(process: SharedProcess) -> "ScriptRun":
     return run
 
 
-def close_earlier(run_dir: str) -> None:
-    """Closes this process's run in `run_dir`, if one is open, as it is when a notebook's cell runs again."""
-    if earlier := _open_runs.get(run_dir):
-        earlier.close()
+def _note_first_weights(context: Context, weights: str, is_new: bool) -> None:
+    """Records the weights that a live model begins a new run with, so that `compare` tells runs apart."""
+    if not is_new:
+        log.info("The live model takes the weights of this run, in place of its own.")
+    elif not context.settings.init_from:
+        provenance = Provenance(context.directory)
+        provenance.record["initial_weights"] = weights
+        provenance.write()
+
+
+def close_earlier(run_dir: object, model: object) -> None:
+    """Closes this process's open runs in `run_dir` or of `model`, as when a notebook's cell runs again."""
+    for folder, run in list(_open_runs.items()):
+        if folder == run_dir or any(module is model for module in run.model.modules()):
+            run.close()
 
 
 @atexit.register
@@ -144,6 +166,7 @@ class TrainingRun(ScriptRun):
     def _working(self, call: str) -> Iterator[None]:
         with super()._working(call):
             self._refuse_other_parameters()
+            self._reload_live_data()
             try:
                 self._take_model_back()
                 yield
@@ -201,6 +224,20 @@ class TrainingRun(ScriptRun):
             parts.saved_step = None
             if state.validated_step == state.total_steps:
                 validate_again(parts)
+
+    def _reload_live_data(self) -> None:
+        """Drops the batches that workers have loaded ahead, since the script may have changed a dataset."""
+        if not any("data" in key.split(".")[:3:2] for key in self._process.objects):
+            return
+        self._parts.restart_batches()
+        with self._context.world.host.failing_together():
+            for data in self._parts.loader.task_data.values():
+                for name, split in data.splits.items():
+                    if len(split.source) != len(split.sizes):
+                        raise InputError(
+                            f"data.{data.with_prefix(name)} has {len(split.source)} samples now, but the run "
+                            f"began with {len(split.sizes)}. Start a new run for other samples."
+                        )
 
     def _refuse_other_parameters(self) -> None:
         """Refuses parameters that the optimizer does not know, since nothing would train them."""

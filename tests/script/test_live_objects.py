@@ -14,7 +14,7 @@ from tests.script.test_loop import loop
 from tests.support.classifier import Blobs, Classifier, classifier
 from tests.support.presets import DOMAINS
 from tests.support.processes import TIMEOUT_SECONDS
-from tests.support.runs import TINY_DARCY, cli, compose, environment, rows, summary, weights
+from tests.support.runs import TINY_DARCY, assert_same_bits, cli, compose, environment, rows, summary, weights
 
 CONVOLUTION = {"_target_": "torch.nn.Conv2d", "in_channels": None, "out_channels": None, "kernel_size": 1}
 
@@ -76,6 +76,67 @@ def test_another_object_does_not_continue_a_run_unless_the_user_says_so(tmp_path
         runner.start(classifier(tmp_path), **parts(fresh()) | {"train": Blobs(17, seed=2)})
     assert summary(tmp_path)["status"] == "stopped"
     assert loop(classifier(tmp_path), code="current", **parts(fresh()) | change)[-1][-1] == 6
+
+
+def test_a_runs_settings_do_not_stay_on_the_model(tmp_path):
+    keys = ("training.freeze=[first.*]", "training.dropout=false", "training.activation_checkpointing=true")
+    used = fresh(dropout=0.5)
+    left_open = runner.start(classifier(tmp_path / "probe", *keys), **parts(used))
+    runner.train_epoch(left_open)
+    (other := fresh(dropout=0.5).double()).load_state_dict(used.state_dict())
+    loop(classifier(tmp_path / "used"), **parts(used))
+    loop(classifier(tmp_path / "other"), **parts(other))
+    torch.testing.assert_close(weights(tmp_path / "used"), weights(tmp_path / "other"), atol=0, rtol=0)
+    assert summary(tmp_path / "probe")["status"] == "stopped"
+    assert len(runner.runs(tmp_path / "used", tmp_path / "other")) == 1
+
+
+def test_compare_averages_initial_weights_only_if_they_follow_the_seed(tmp_path):
+    for seed in range(2):
+        loop(classifier(tmp_path / f"scratch_{seed}", f"seed={seed}"), **parts(fresh(seed)))
+    assert [line["n"] for line in runner.runs(tmp_path)] == [2]
+    for seed in range(2):
+        loop(classifier(tmp_path / f"pretrained_{seed}", f"seed={seed}"), **parts(fresh(9)))
+    (frozen := fresh()).first.requires_grad_(False)
+    loop(classifier(tmp_path / "frozen"), **parts(frozen))
+    for line in runner.runs(tmp_path):
+        assert len({name.partition("_")[0] for name in line["runs"]}) == 1 and not line["repeated"]
+
+
+def test_one_changed_label_among_many_is_other_data(tmp_path):
+    def start(flipped):
+        points = Blobs(1000)
+        points.y[flipped] = (points.y[flipped] + 1) % 3
+        return runner.start(classifier(tmp_path), train=torch.utils.data.Subset(points, range(900)))
+
+    start(1).close()
+    start(1).close()
+    with pytest.raises(runner.InputError, match="The data has changed"):
+        start(2)
+
+
+def test_a_dataset_may_change_between_calls_also_with_workers(tmp_path):
+    for workers in (0, 1):
+        points = Blobs(17)
+        with runner.start(
+            classifier(tmp_path / str(workers), f"training.workers={workers}"), train=points
+        ) as run:
+            runner.train_epoch(run, steps=2)
+            points.x = 3 * points.x
+            runner.train_epoch(run, steps=4)
+            points.x = points.x[:5]
+            with pytest.raises(runner.InputError, match=r"data\.train has 5 samples now"):
+                runner.val_epoch(run)
+            points.x = Blobs(17).x
+    assert_same_bits(tmp_path / "1", tmp_path / "0")
+
+
+def test_a_live_model_can_start_from_another_live_run(tmp_path):
+    loop(classifier(tmp_path / "first"), **parts(fresh()))
+    (net := fresh(1)).first.requires_grad_(False)
+    keys = ("init.may_change=[]", "training.steps=0")
+    loop(classifier(tmp_path / "second", *keys) | {"init_from": f"{tmp_path}/first"}, **parts(net))
+    torch.testing.assert_close(dict(net.state_dict()), weights(tmp_path / "first"), atol=0, rtol=0)
 
 
 def test_any_part_of_a_config_may_be_live(tmp_path):
