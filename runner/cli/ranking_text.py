@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from runner.cli.columns import Column, laid_out, wrapped
-from runner.experiment.comparison import SUBSET, VALIDATION_DATA, Comparison, Table
+from runner.experiment.comparison import CODE_OF, SUBSET, VALIDATION_DATA, Comparison, Table
 from runner.experiment.lines import (
     BY_SEED,
     CODE,
@@ -52,6 +52,10 @@ def heading(table: Table, tables: Sequence[Table]) -> str:
     apart = [key for key in differing(described) if key in own and key != "data"]
     # The options of a class that only this table has would say nothing more than its name.
     apart = [key for key in apart if "." not in key or len({str(d[key]) for d in described if key in d}) > 1]
+    for key in [key for key in apart if key.startswith(CODE_OF)]:
+        named = key.removeprefix(CODE_OF)
+        if all(other.get(key) == own[key] for other in described if other.get(named) == own[named]):
+            apart.remove(key)  # Another class has other code in any case.
     if any(
         other is not own
         and all(other.get(key) == own[key] for key in apart)
@@ -173,11 +177,8 @@ def _remark(table: Table, line: Line, is_grouped: bool) -> str:
     if not line.counted and line.best.step:
         best = line.best
         if best.objective is not None:
-            remarks.append(
-                f"best run {best.objective:.4g} at step {best.step}"
-                if is_grouped
-                else f"so far {best.objective:.4g}"
-            )
+            what = "best run" if is_grouped else "so far"
+            remarks.append(f"{what} {best.objective:.4g} at step {best.objective_step}")
         elif is_grouped:
             remarks[-1] += f" at step {best.step}"
     return "; ".join(remarks)

@@ -25,9 +25,13 @@ from runner.experiment.lines import (
     lines_of,
 )
 from runner.experiment.selection import Where, find_runs, selected
+from runner.store.code_copy import CodeCopy
+from runner.store.definitions import definition_digest
 from runner.store.run_record import STATUSES, RunRecord
 
 VALIDATION_DATA, SUBSET = "validation data", "validation samples"
+CODE_OF = "code of "
+"""Begins the name of a checksum of the user's class or function that a key names."""
 _SCORING_KEY = re.compile(r"(tasks\.[^.]+\.)?(data|loss|metrics)(\.|$)|best\.(score|mode)|validation\.limit")
 _EXPLAINED_BY = {
     "fork.new_length": "",
@@ -104,11 +108,17 @@ class Table:
         if self._num_values(key) > 1:
             return True
         # One value is left, which some lines lack. An empty list has given way to the keys of its items.
-        is_empty = all(line.keys.get(key, []) in ([], {}) for line in self.lines)
-        if key == CODE or (is_empty and any(each.startswith(f"{key}.") for each in self._differing)):
+        has_items = any(each.startswith(f"{key}.") for each in self._differing)
+        is_unset = all(line.keys.get(key) is None for line in self.lines)
+        if key == CODE or is_unset or (has_items and self._is_empty(key)):
             return False
-        classes = [each for each in self._differing if key.startswith(f"{each}.")]
+        classes = [
+            each for each in self._differing if key.startswith(f"{each}.") and not self._is_empty(each)
+        ]
         return not _decide(classes, key, [line.keys | {key: key in line.keys} for line in self.lines])
+
+    def _is_empty(self, key: str) -> bool:
+        return all(line.keys.get(key) in (None, [], {}) for line in self.lines)
 
     def is_near_first(self, line: Line) -> bool:
         """Tells whether a line's mean is no further from the first's than the larger of their deviations."""
@@ -263,12 +273,19 @@ def basis_of(runs: Sequence[RunRecord]) -> tuple[tuple[str, ...], str, Keys]:
     if "loss" in words:
         sections += ["loss", r"training\.weighting"]
     defining = re.compile(rf"(tasks\.[^.]+\.)?({'|'.join(sections)})(\.|$)")
-    basis |= {
-        key: value
-        for key, value in run.experiment.items()
-        if defining.match(key) and not SEED_KEY.search(key)
-    }
+    for key, value in run.experiment.items():
+        if defining.match(key) and not SEED_KEY.search(key):
+            basis[key] = value
+            if digest := _code_behind(run, value):
+                basis[CODE_OF + key] = digest
     return names, run.mode, basis
+
+
+def _code_behind(run: RunRecord, value: Any) -> str | None:
+    """Returns a digest of the user's class or function that a key's value names, if it names one."""
+    if not isinstance(value, str) or value.startswith(("runner.", "torch.")) or not run.code:
+        return None
+    return run.code.get(value, "")[:8] or definition_digest(CodeCopy(run.run.path), value)
 
 
 def _validation_data(run: RunRecord) -> tuple[tuple[str, str], ...]:

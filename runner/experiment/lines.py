@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from runner.base.fingerprint import fingerprint
-from runner.store.run_record import RunRecord
+from runner.store.run_record import INITIAL_WEIGHTS, RunRecord
 
 ItemT = TypeVar("ItemT")
 Keys = dict[str, Any]
@@ -17,7 +17,8 @@ Keys = dict[str, Any]
 CODE, DATA, PRETRAINED = "code", "data fingerprint", "init_from fingerprint"
 """The differences between runs that no config shows. A line holds them among its keys."""
 DATA_KEY = re.compile(r"(tasks\.[^.]+\.)?data(\.|$)")
-SEED_KEY = re.compile(r"(?i)(seed|random_state)[^.]*$")
+SEED_KEY = re.compile(rf"(?i)(seed|random_state)[^.]*$|^{INITIAL_WEIGHTS}$")
+"""Matches the keys that may follow the run's seed."""
 _NESTED = (dict, list, tuple)
 BY_SEED = "by seed"
 """Stands for the values of a key that follows the run's seed, as `model.seed=${seed}` does."""

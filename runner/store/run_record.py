@@ -21,6 +21,8 @@ from runner.store.code_copy import CodeCopy
 from runner.store.stored_run import StoredRun
 
 STATUSES = ("finished", "not finite", "failed", "dropped", "stopped", "running", "planned", "damaged")
+INITIAL_WEIGHTS = "initial weights"
+"""The key of a checksum of the weights that a script's live model began with."""
 _FOREIGN_TARGET = "_foreign_target_"
 _OF_ONE_START = re.compile(r"run_dir|resume\.|training\.(stop_at_step|max_minutes)")
 """A saved config has these keys as its first start had them, so they say nothing about the run."""
@@ -41,6 +43,8 @@ class RunRecord:
     machine: dict[str, Any] = field(default_factory=dict)
     step: int = 0
     objective: float | None = None
+    objective_step: int | None = None
+    """The step at which the objective was measured. In an unfinished run it may lie before `step`."""
     objective_names: tuple[str, ...] | None = None
     """The metrics whose mean is the objective. It is None until the run has said which they are."""
     mode: str = "min"
@@ -89,6 +93,11 @@ def _read(run: StoredRun, name: str) -> RunRecord:
     names, mode, objective = _objective(summary, experiment, val)
     if status == "stopped" and summary.get("dropped_at_step", -1) == summary.get("step"):
         status = "dropped"
+    objective_step = summary.get("objective_step", summary.get("step"))
+    if status != "finished" and str(summary.get("step")) in summary.get("rungs", {}):
+        objective, objective_step = _number(summary["rungs"][str(summary["step"])]), summary["step"]
+    if weights := provenance.get("initial_weights"):
+        experiment[INITIAL_WEIGHTS] = str(weights)[:8]
     if status == "finished" and names and objective is None:
         status = "not finite"
     subset = summary.get("val", {}).get("subset_samples")
@@ -102,6 +111,7 @@ def _read(run: StoredRun, name: str) -> RunRecord:
         machine=machine,
         step=int(summary.get("step", 0)),
         objective=objective,
+        objective_step=objective_step,
         objective_names=names,
         mode=mode,
         metrics={f"{split}/{key}": _number(v) for split, each in splits.items() for key, v in each.items()},

@@ -510,3 +510,58 @@ def test_the_jobs_that_halving_drops_are_counted_as_such(tmp_path, compare):
     cli("-m", *project.MINE, *keys, cwd=project.write_project(tmp_path))
     assert [(each["n"], each["dropped"]) for each in runner.runs("sweep")] == [(1, 0), (0, 1), (0, 1)]
     assert "3 runs: 1 finished, 2 dropped by halving." in compare("sweep")
+
+
+def test_a_dropped_job_shows_the_value_of_its_rung(tmp_path, compare):
+    keys = [
+        "schedule.start_lr=1e-4,1e-3,1e-2",
+        "training.steps=45",
+        "sweep.halving=3",
+        "hydra.sweep.dir=sweep",
+    ]
+    cli("-m", *project.MINE, *keys, cwd=project.write_project(tmp_path))
+    summary = StoredRun(tmp_path / "sweep" / "1").summary
+    assert (summary["objective_step"], summary["step"]) == (4, 5)
+    assert f"{summary['rungs']['5']:.4g} at step 5" in " ".join(compare("sweep").split())
+
+
+def test_an_added_callback_is_a_column_and_an_unset_key_is_none(tmp_path):
+    train(tmp_path / "a")
+    train(tmp_path / "b", training__callbacks=[{"_target_": "tests.support.forks.Counter"}])
+    train(tmp_path / "c", best__patience=2)
+    keys = {key for key in runner.runs(tmp_path)[0] if "." in key}
+    assert keys == {"training.callbacks.0", "best.patience"}
+
+
+SCORED = """
+import torch
+
+POWER = 1
+
+class Net(torch.nn.Linear):
+    pass
+
+def _gap(output, target):
+    return (output - target).abs() ** POWER
+
+def error(output, target):
+    return _gap(output, target).sum(1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "num_tables"),
+    [
+        ("pass", "gain = 2", 1),
+        ("sum(1)", "sum(1)  # Of each sample.", 1),
+        ("= 1", "= 2", 2),
+        ("abs", "exp", 2),
+    ],
+)
+def test_an_edited_metric_is_another_objective_but_an_edit_beside_it_is_not(tmp_path, old, new, num_tables):
+    project.write_project(tmp_path)
+    keys = ["metrics={error:{_target_:scored.error,_partial_:true}}", "best.score=error", "best.mode=min"]
+    for name, text in {"before": SCORED, "after": SCORED.replace(old, new)}.items():
+        (tmp_path / "scored.py").write_text(text)
+        cli(*project.MINE, *keys, f"run_dir=runs/{name}", cwd=tmp_path)
+    assert len(tables(tmp_path / "runs")) == num_tables
