@@ -36,10 +36,22 @@ def apply(config: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
             result = merge_configs(result, choice.content)
     for key, value in overrides.items():
         if not isinstance(value, GroupChoice):
-            for name in reversed(key.split(".")):
-                value = {name: value}
-            result = merge_configs(result, value)
+            result = merge_configs(result, _nested(key.split("."), value, result))
     return result
+
+
+def _nested(names: list[str], value: Any, present: Any) -> Any:
+    """Returns what to merge into `present` to give it `value` under `names`. A number picks a list's item."""
+    if not names:
+        return value
+    name, *inner = names
+    if isinstance(present, list) and name.isdecimal() and int(name) < len(present):
+        items, index = list(present), int(name)
+        change = _nested(inner, value, items[index])
+        is_merged = isinstance(items[index], Mapping) and isinstance(change, Mapping)
+        items[index] = merge_configs(items[index], change) if is_merged else change
+        return items
+    return {name: _nested(inner, value, present.get(name) if isinstance(present, Mapping) else None)}
 
 
 def for_another_start(saved: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:

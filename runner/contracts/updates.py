@@ -48,8 +48,8 @@ class Callback(Protocol):
     Each returns None, a dict of values to log, or True to end the run after this step. At ZeRO stages 2 and
     3, the parameters are DTensors.
 
-    If a callback has `state_dict` and `load_state_dict`, checkpoints include its state. That state must be a
-    flat dict of tensors, and the same on all ranks.
+    If a callback has `state_dict` and `load_state_dict`, checkpoints include its state. That state must be
+    the same on all ranks. It is a flat dict of tensors, arrays, numbers, lists of numbers and None.
     """
 
     def after_update(

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,14 @@ from runner.config.options import OptionError
 from runner.config.settings import Diagnostics
 from runner.config.training import Training
 from runner.contracts import Outcome, Progress
+from runner.engine.callback_state import as_tensors, from_tensors
 from runner.engine.objective import seed_all_ranks_alike
 from runner.engine.timeline import is_multiple
 from runner.parallel.devices import empty_cache, recording_allocations
 from runner.parallel.model import ShardedModel
-from runner.parallel.shards import full_tensor, local, local_index
+from runner.parallel.shards import local, local_index
 from runner.parallel.world import World
-from runner.store.tensors import SavedTensors, can_be_saved
+from runner.store.tensors import SavedTensors
 
 
 class Hook:
@@ -162,24 +163,15 @@ class UserCallback(Hook):
             raise OptionError("training.callbacks", type(self._callback).__name__, problem) from None
 
     def state(self) -> dict[str, Tensor]:
-        """Returns the callback's `state_dict` as tensors on rank 0, and refuses entries of other types."""
+        """Returns the callback's `state_dict` as tensors on rank 0."""
         if not hasattr(self._callback, "state_dict"):
             return {}
-        tensors = {}
-        for name, value in self._callback.state_dict().items():
-            with suppress(TypeError, ValueError):
-                tensors[name] = (
-                    full_tensor(value) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-                )
-            if not can_be_saved(tensors.get(name)):
-                problem = "this entry of its state_dict cannot be saved. Give tensors or numbers."
-                raise OptionError("training.callbacks", name, problem)
+        tensors = as_tensors(self._callback.state_dict())
         return tensors if self._model.world.is_main else {}
 
     def restore(self, saved: SavedTensors) -> None:
         if saved:
-            device = self._model.world.device
-            self._callback.load_state_dict({name: tensor.to(device) for name, tensor in saved.items()})
+            self._callback.load_state_dict(from_tensors(saved, self._model.world.device))
 
 
 class Housekeeping(Hook):

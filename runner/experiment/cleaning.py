@@ -104,7 +104,9 @@ def find_leftovers(run: StoredRun, used: dict[Path, Path], everything: bool) -> 
     folders = list_checkpoints(run.checkpoints)
     if free != folders:
         # Without its last checkpoint, an extended run would go back to an earlier one.
-        free = [folder for folder in free if folder != folders[-1]]
+        if folders[-1] in free:
+            free.remove(folders[-1])
+            found.notes.append(f"checkpoints/{folders[-1].name} stays, since an earlier checkpoint does.")
     elif folders and _holds_only_its_own(run.checkpoints / FROZEN, folders[-1]):
         free.append(run.checkpoints / FROZEN)
     # A removal that was interrupted has left these.

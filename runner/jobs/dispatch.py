@@ -88,7 +88,11 @@ def _run_watched(
             logging_to_console(world.is_main),
             set_up_for(name, context, count_threads(context, name)),
         ):
-            return _JOBS[name](context, **job["arguments"])
+            try:
+                return _JOBS[name](context, **job["arguments"])
+            except SystemExit as request:  # It would end a whole sweep, and could pass for a success.
+                cure = "Raise an exception instead. A callback ends its run by returning True."
+                raise RunError(f"Your code has called sys.exit({request.code!r}). {cure}") from request
 
 
 def watched(

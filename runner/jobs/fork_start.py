@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +19,7 @@ from runner.config.forks import changed_keys
 from runner.config.options import OptionError
 from runner.config.recipes import build
 from runner.contracts import Recipe, UpdateRule
+from runner.engine.callback_state import TYPES, as_tensors
 from runner.engine.hooks import Hook
 from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
@@ -86,7 +86,9 @@ class ForkStart(Start):
         fork, now = self._settings.fork, experiment_values(self._settings.as_dict())
         log.info("Fork of %s at step %d.", fork.parent, fork.step)
         for key, value in self._changed.items():
-            log.info("  %s: %s, was %s", key, now.get(key, "absent"), value)
+            # A list or a mapping that is empty on one side has its items listed on the other.
+            if not any(other.startswith(f"{key}.") for other in self._changed):
+                log.info("  %s: %s, was %s", key, now.get(key, "absent"), value)
         if self._new_splits:
             log.info("  Other data: %s. The model keeps its statistics.", ", ".join(self._new_splits))
 
@@ -140,7 +142,7 @@ class ForkStart(Start):
         fork, amendments = self._settings.fork, self._amendments()
         has_ended = state.step == state.total_steps
         is_planned_anew = fork.new_length or fork.restart_data or self._has_new_samples
-        is_planned_anew |= bool(self._changes(rf"{_BATCHES}|best\.patience"))
+        is_planned_anew |= bool(self._changes(rf"{_BATCHES}|best\.patience|training\.callbacks"))
         if is_planned_anew:
             extended = _extended_length(amendments[: state.num_amendments], state.step)
             state.total_steps = extended or timeline.plan.length(state.cursor)
@@ -223,12 +225,9 @@ def _with_new_arguments(saved: Mapping[str, Tensor], old: Recipe, new: Recipe) -
     """Returns a callback's `saved` state, without the entries that only repeat its `old` arguments."""
     if old == new or not saved:
         return saved
-    first, anew = (
-        {name: torch.as_tensor(np.array(value)) for name, value in build(recipe).state_dict().items()}
-        for recipe in (old, new)
-    )
+    first, anew = (as_tensors(build(recipe).state_dict()) for recipe in (old, new))
     state = anew | dict(saved)
-    for name in first.keys() & anew.keys():
+    for name in first.keys() & anew.keys() - {TYPES}:
         if not torch.equal(first[name], anew[name]):
             if not torch.equal(first[name], state[name]):
                 raise InputError(

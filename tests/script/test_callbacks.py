@@ -1,12 +1,15 @@
 """Callbacks that see the validations, and that end a run."""
 
 import math
+import sys
 
+import numpy as np
 import pytest
 import torch
 
 import runner
 from tests.support.classifier import classifier
+from tests.support.forks import fork
 from tests.support.runs import assert_same_bits, assert_same_result, rows, summary, train_all
 
 
@@ -83,3 +86,46 @@ def test_a_callback_that_cannot_work_is_refused(tmp_path):
     del without["data"]["val"]
     with pytest.raises(runner.InputError, match="needs validation data"):
         runner.run(without)
+
+
+class Historian:
+    """Keeps plain values, as a callback that is written without a thought of checkpoints does."""
+
+    def __init__(self):
+        self.losses, self.best, self.count, self.flag, self.array = [], None, 0, False, np.zeros(2)
+
+    def after_validation(self, model, progress, metrics):
+        self.losses.append(metrics["loss"])
+        self.best = None if progress.step < 5 else min(self.losses)
+        self.count, self.flag, self.array = self.count + 1, not self.flag, self.array + 1
+        return {"types": len({type(value) for value in vars(self).values()}), "total": sum(self.losses)}
+
+    def state_dict(self):
+        return vars(self)
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_plain_values_in_a_callbacks_state_come_back_as_they_were(tmp_path):
+    runner.run(config(tmp_path / "a", "Historian"))
+    for step in (0, 4, 7, "null"):
+        runner.run(config(tmp_path / "b", "Historian", f"training.stop_at_step={step}"))
+    assert_same_bits(tmp_path / "b", tmp_path / "a")
+
+
+def test_a_fork_with_other_callbacks_goes_on_where_the_parents_have_ended_it(tmp_path):
+    runner.run(config(tmp_path / "parent", "Counter", limit=2))
+    assert summary(fork(tmp_path / "parent", tmp_path / "a", "training.callbacks=[]"))["step"] == 20
+    assert summary(fork(tmp_path / "parent", tmp_path / "b", "training.callbacks.0.limit=4"))["step"] == 12
+
+
+class Quitter:
+    def after_update(self, model, progress, outcome):
+        sys.exit(0)
+
+
+def test_sys_exit_is_a_failure_of_the_run_alone(tmp_path):
+    with pytest.raises(runner.RunError, match=r"sys\.exit\(0\).*returning True"):
+        runner.run(config(tmp_path, "Quitter"))
+    assert summary(tmp_path)["status"] == "failed"
