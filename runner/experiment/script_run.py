@@ -4,7 +4,7 @@ import atexit
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
 from torch import nn
@@ -76,14 +76,17 @@ def close_earlier(run_dir: object, model: object) -> None:
 
 
 @atexit.register
-def _warn_of_open_runs() -> None:
-    """Python starts no threads while it exits, so the runs cannot be saved here."""
-    for folder, run in _open_runs.items():
+def _abandon_open_runs() -> None:
+    """Leaves the open runs as a second Ctrl-C would. Saving needs a thread, and Python starts none at exit.
+
+    Python would otherwise wait for the loader's workers for ever.
+    """
+    for folder, run in list(_open_runs.items()):
         if run.rank == 0 and isinstance(run, TrainingRun):
-            cure = "Use `with runner.start(...) as run`, or call run.close()."
-            print(
-                f"Warning: {folder} was left open, so it ends at its last checkpoint. {cure}", file=sys.stderr
-            )
+            problem = f"{folder} was left open, so it ends at its last checkpoint."
+            print(f"Warning: {problem} Use `with runner.start(...)`, or call run.close().", file=sys.stderr)
+        with suppress(KeyboardInterrupt), run._leaving():
+            raise KeyboardInterrupt
 
 
 class ScriptRun(ActiveRun):

@@ -6,6 +6,8 @@ import math
 import os
 import random
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -14,7 +16,8 @@ import torch
 import runner
 from tests.support.classifier import classifier, part
 from tests.support.presets import DOMAINS
-from tests.support.runs import assert_same_bits, compose, last_checkpoint, rows, summary
+from tests.support.processes import TIMEOUT_SECONDS
+from tests.support.runs import assert_same_bits, compose, environment, last_checkpoint, rows, summary
 
 BUSY = ("training.steps=8", "training.ema_decay=0.5", "best.keep=1", "checkpoint.every_steps=2")
 
@@ -221,3 +224,19 @@ def test_mistakes_name_the_cure_and_leave_the_run_usable(tmp_path, command):
     assert_same_bits(tmp_path / "a", command)
     with pytest.raises(runner.InputError, match="holds another experiment"):
         runner.start(noisy(tmp_path / "a", "seed=3"))
+
+
+def test_a_script_that_forgets_to_close_its_run_ends_with_a_warning(tmp_path, command):
+    config = noisy(tmp_path, "training.workers=1")
+    script = f"import runner; runner.train_epoch(runner.start({config!r}), steps=5)"
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        env=environment(),
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_SECONDS,
+    )
+    assert (done.returncode, summary(tmp_path)["status"]) == (0, "running")
+    assert "was left open" in done.stderr and "Traceback" not in done.stderr
+    runner.run(config)
+    assert_same_bits(tmp_path, command)
