@@ -59,7 +59,8 @@ def shortened(words):
     if "--config-path" in words:
         return words
     chosen = dict(word.partition("=")[::2] for word in words)
-    smaller = [] if "data" in chosen else SMALLER.get(chosen.get("experiment", "darcy"), [])
+    is_own = "data" in chosen or chosen.get("multirun_sweeps") == "demo"
+    smaller = [] if is_own else SMALLER.get(chosen.get("experiment", "darcy"), [])
     if chosen.get("multirun_sweeps") == "slurm":
         smaller = [*smaller, "hydra/launcher=submitit_local", "hydra.launcher.gpus_per_node=0"]
     # Later commands name the steps of the checkpoints that such a run keeps.

@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
@@ -97,6 +98,9 @@ class MainReporter(Reporter):
             write_hparams(directory.path / "tensorboard", record := read_record(directory))
             # Purging hides what a killed run logged after its last checkpoint.
             folder = steady(directory.path / "tensorboard")
+            # TensorBoard reads the starts in the order of their files' names, which count whole seconds.
+            if any(folder.glob(f"events.out.tfevents.{int(now := time.time()):010d}.*")):
+                time.sleep(1 - now % 1)
             writer = SummaryWriter(str(folder), purge_step=step + 1, flush_secs=10)
             self._writer = self._stack.enter_context(writer)
             if _has_ended_before(record):

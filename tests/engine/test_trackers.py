@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_multiplexer import EventM
 from tensorboard.context import RequestContext
 from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
+from tensorboard.summary.writer import event_file_writer
 
 import runner
 from runner.cli.main import main
@@ -37,7 +38,10 @@ def hparams_page(folder, sorted_by):
     }
 
 
-def test_the_hparams_page_has_each_runs_keys_and_final_metrics(tmp_path):
+def test_the_hparams_page_has_each_runs_keys_and_final_metrics(tmp_path, monkeypatch):
+    # A file's name ends in this count, and as text the 11 of the resumed start sorts before its first 9.
+    monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(7))
+
     def logged(name, **keys):
         test = {"_target_": "tests.support.parts.Points", "count": 4, "seed": 2}
         return train(tmp_path / name, logging__tensorboard=True, data__test=test, **keys)
