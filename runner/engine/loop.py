@@ -35,7 +35,8 @@ def advance(run: Run, steps: int | None) -> dict[str, float]:
             return state.step > first_step and state.cursor.ends_epoch
         return state.step == first_step + steps
 
-    catch_up(run)
+    if _must_pause(run):
+        catch_up(run)
     while not (run.is_over or has_arrived()):
         _inspect_model(run)
         for values in _updates(run):
@@ -44,9 +45,10 @@ def advance(run: Run, steps: int | None) -> dict[str, float]:
                 totals[name] = total + value, count + 1
             if has_arrived():
                 break
-        run.stop = run.stop or run.stopper.poll(state.step)
-        if not (run.timeline.validation_due(state) and (run.is_over or has_arrived())):
-            catch_up(run)
+        if _must_pause(run):
+            run.stop = run.stop or run.stopper.poll(state.step)
+            if not (run.timeline.validation_due(state) and (run.is_over or has_arrived())):
+                catch_up(run)
     return {name: total / count for name, (total, count) in totals.items()}
 
 
@@ -56,7 +58,6 @@ def _updates(run: Run) -> Iterator[dict[str, float]]:
     It ends when something else is due, or when the ranks agree to stop, which it notes in `run.stop`.
     """
     state, timeline, stopper = run.state, run.timeline, run.stopper
-    amended_steps = [amendment["step"] for amendment in run.pending_amendments()]
     for num_updates, rank_batch in enumerate(run.monitor.timed_batches(state, run.batches)):
         task = rank_batch.data.task
         failure = rank_batch.failure or run.watch.poll()
@@ -89,8 +90,14 @@ def _updates(run: Run) -> Iterator[dict[str, float]]:
         heartbeat.beat()
         heartbeat.in_training_loop = True
         yield values
-        if run.stop or stopper.wants_checkpoint or timeline.pauses_at(state) or state.step in amended_steps:
+        if _must_pause(run):
             return
+
+
+def _must_pause(run: Run) -> bool:
+    """Tells whether anything but an update is due at this step. It needs no message between the ranks."""
+    is_amended = any(amendment["step"] == run.state.step for amendment in run.pending_amendments())
+    return bool(run.stop) or run.stopper.wants_checkpoint or is_amended or run.timeline.pauses_at(run.state)
 
 
 def catch_up(run: Run) -> None:
