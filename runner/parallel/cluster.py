@@ -99,7 +99,7 @@ class Cluster:
         Call it only after work that all ranks have ended together. After a failure on some ranks it would
         wait for ranks that are gone, so the process should just exit.
         """
-        self.channel.max([0])
+        self.channel.barrier()
         dist.destroy_process_group()
 
     def _group_along(
