@@ -119,7 +119,6 @@ class ScriptRun(ActiveRun):
             while not set(calls := self._context.world.host.gather(call)) <= {_CLOSE, _FAIL}:
                 pass
             self._wind_up(has_failed=_FAIL in calls)
-        self._context.world.no_timeout.barrier()
 
     def _wind_up(self, has_failed: bool) -> None:
         """Does what is left to do before the run is saved and closed."""

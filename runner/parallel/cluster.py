@@ -1,7 +1,9 @@
 """Connects the processes that were launched together, and creates their process groups."""
 
+import atexit
 import os
 import socket
+import time
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -99,7 +101,7 @@ class Cluster:
         Call it only after work that all ranks have ended together. After a failure on some ranks it would
         wait for ranks that are gone, so the process should just exit.
         """
-        self.channel.barrier()
+        self.channel.max([0])
         dist.destroy_process_group()
 
     def _group_along(
@@ -139,7 +141,30 @@ def join_cluster(minutes: float, file: Path | None = None) -> Cluster:
                 raise RunError(f"{name_ranks(late)} has not started within {_as_option(timeout)}.") from None
         raise RunError(f"Not all ranks have started within {_as_option(timeout)}.") from None
     dist.init_process_group("gloo", timeout=_DEFAULT_GROUP_TIMEOUT, world_size=size, rank=rank, store=store)
+    atexit.register(_wait_for_gloo_threads)
     return Cluster(int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)), store)
+
+
+def _wait_for_gloo_threads() -> None:
+    """Delays Python's shutdown until gloo's worker threads are idle.
+
+    A worker frees a collective's tensors after it has delivered the result, and takes the GIL for that. If
+    Python shuts down in between, a finished run ends with SIGABRT. `destroy_process_group` does not help,
+    since the threads live as long as any model or device mesh refers to their group.
+    """
+    idle_checks = 0
+    while idle_checks < 3:  # A busy thread also sleeps now and then, while it waits for the GIL.
+        time.sleep(0.01)
+        idle_checks = 0 if _is_gloo_busy() else idle_checks + 1
+
+
+def _is_gloo_busy() -> bool:
+    """Returns whether Linux lists a worker thread of gloo as running, or as waiting for a core."""
+    for status in Path("/proc/self/task").glob("*/stat"):
+        with suppress(OSError):  # The thread has ended.
+            if b"(pt_gloo_runloop) R" in status.read_bytes():
+                return True
+    return False
 
 
 def _connect(rank: int, timeout: timedelta) -> dist.Store:

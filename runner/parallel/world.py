@@ -51,14 +51,6 @@ class Channel:
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
 
-    def barrier(self) -> None:
-        """Waits for all ranks. Make it a process's last collective, since it has no tensors.
-
-        gloo frees a collective's tensors in a thread, which aborts the process if Python is exiting by then.
-        """
-        if self.size > 1:
-            dist.barrier(self._group)
-
     def sum(self, values: Sequence[float]) -> list[float]:
         """Returns the sum of each value over the ranks, computed in float64."""
         return self._reduce(values, dist.ReduceOp.SUM)
