@@ -17,7 +17,7 @@ def _work(request: dict[str, Any], signals: SignalWatch) -> dict[str, Any]:
         from runner.parallel.devices import count_accelerators
 
         return {"count": count_accelerators(request["device"])}
-    launcher = Launcher(signals, command=request.pop("command"))
+    launcher = Launcher(signals, command=request.pop("command"), defers_requeue=True)
     config = yaml.safe_load(request.pop("config"))
     try:
         sweeps.run_job(config["run_dir"], lambda: config, launcher, None, **request)

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import signal
 import sys
 import time
 from collections.abc import Mapping
@@ -16,8 +15,8 @@ from runner.config.binding import model_keys, with_changes_allowed
 from runner.config.check import check_config, refuse_changes
 from runner.config.options import OptionError
 from runner.config.settings import Settings
+from runner.experiment import requeue
 from runner.experiment.run_code import Choice, CodeChoice, code_for_first_command
-from runner.launch import slurm
 from runner.launch.processes import QUIET_TORCH, launch, under_launcher
 from runner.store.code_import import code_in_use
 from runner.store.provenance import record_failure
@@ -61,7 +60,8 @@ class Launcher:
     """False inside a user's program, whose memory allocator must stay as it is."""
     command: list[str] = field(default_factory=lambda: list(sys.orig_argv), kw_only=True)
     """The command line that the user typed, which a run records."""
-    _has_advanced: bool = field(default=False, init=False)
+    defers_requeue: bool = field(default=False, kw_only=True)
+    """True for the jobs of a sweep that requeues its SLURM job itself, once all of them have saved."""
 
     def train(self, settings: Settings) -> dict[str, Any]:
         """Trains or continues the run in `settings.run_dir`, and returns its summary.
@@ -81,37 +81,10 @@ class Launcher:
         except RunError as error:
             if error.exit_status == 1:
                 _record_if_abandoned(directory, str(error))
-            self.requeue_if_due(settings, first_step, error.exit_status - 128)
+            requeue.after_run(settings, first_step, error.exit_status - 128, self.defers_requeue)
             raise
-        self.requeue_if_due(settings, first_step, 0)
+        requeue.after_run(settings, first_step, 0, self.defers_requeue)
         return summary
-
-    def requeue_if_due(self, settings: Settings, first_step: int, signal_number: int) -> None:
-        """Requeues the SLURM job if the run stopped for lack of time.
-
-        A job that was cancelled stays cancelled, and SLURM itself requeues a job that it pre-empts.
-        """
-        if not (settings.training.requeue and slurm.job_id()):
-            return
-        summary = StoredRun(str(settings.run_dir)).summary
-        if not summary:  # The folder has been renamed, and the same command would start the run anew.
-            return
-        step, last_step = summary.get("step", 0), settings.training.stop_at_step
-        self._has_advanced |= step != first_step
-        reached_max_minutes = (
-            not signal_number and summary["status"] == "stopped" and (last_step is None or step < last_step)
-        )
-        was_warned = signal_number in (signal.SIGUSR1, signal.SIGUSR2)
-        reached_time_limit = signal_number == signal.SIGTERM and slurm.is_out_of_time()
-        if not (reached_max_minutes or was_warned or reached_time_limit):
-            return
-        if slurm.is_restart() and not self._has_advanced:
-            raise RunError(
-                "training.requeue: this turn ended before its first step. Ask SLURM for more time."
-            )
-        slurm.requeue()
-        message = f"Saved at step {step}. SLURM job {slurm.job_id()} is requeued."
-        raise Requeued(message, 128 + (signal_number or signal.SIGUSR1))
 
     def join(self, minutes: float) -> "Cluster":
         """Connects to the other ranks of `torchrun` or `srun`, and waits at most `minutes` for them."""
@@ -187,14 +160,6 @@ class Launcher:
         return count
 
 
-class Requeued(RunError):
-    """Ends a command whose run has saved its state, and whose SLURM job will start again."""
-
-    def __init__(self, message: str, exit_status: int) -> None:
-        super().__init__(message)
-        self.exit_status = exit_status
-
-
 class RanksOutOfStep(BaseException):
     """Says that only some ranks of `torchrun` have failed, so that their collectives no longer match.
 
@@ -212,12 +177,13 @@ def _record_if_abandoned(directory: RunDirectory, message: str) -> None:
 
 def from_caller(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config that a Python program has given, in today's format and with a `run_dir`."""
+    if requeue.is_wanted(config) and not config.get("run_dir"):
+        raise OptionError("training.requeue", True, "give a run_dir, or each turn would start a new run.")
     init = config.get("init")
     is_composed = isinstance(init, Mapping) and init.get("may_change") is not None and "format" not in config
     config = upgraded_if_saved(config)
-    if (
-        not is_composed
-    ):  # `compose` lists the keys that were typed. Otherwise the caller has written them all.
+    # `compose` lists the keys that were typed. Otherwise the caller has written them all.
+    if not is_composed:
         config = with_changes_allowed(config, model_keys(config))
     return {**config, "run_dir": config.get("run_dir") or f"outputs/{unique_name()}"}
 

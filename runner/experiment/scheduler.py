@@ -7,9 +7,9 @@ either can be killed at any moment. Several commands on one sweep share its jobs
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from runner.base.signals import stopped_by
 from runner.config.check import resume_command
 from runner.config.options import OptionError
 from runner.config.sweep import Sweep
-from runner.experiment import halving, sweeps
+from runner.experiment import halving, requeue, sweeps
 from runner.experiment.launcher import Launcher
 from runner.experiment.run_code import Choice
 from runner.experiment.slots import Slot, open_slots
@@ -82,11 +82,11 @@ def run_jobs(
     configs = _planned_configs(jobs, adjust) if options != Sweep() else {}
     if options.halving:
         halving.refuse_early_amendments(configs)
-    with ExitStack() as stack:
+    with _requeueing(jobs, adjust), ExitStack() as stack:
         progress = stack.enter_context(
             SweepProgress(folder, len(jobs), is_shown=options.parallel is not None)
         )
-        scheduler = _Scheduler(folder, launcher, adjust, choice, progress)
+        scheduler = _Scheduler(folder, replace(launcher, defers_requeue=True), adjust, choice, progress)
         if options.parallel is not None:
             scheduler.idle = open_slots(folder, options.parallel, list(configs.values()))
             stack.callback(scheduler.close)
@@ -97,6 +97,24 @@ def run_jobs(
         scheduler.run(jobs)
     if failed := in_order(scheduler.failures):
         raise scheduler.failures[failed[0]]
+
+
+@contextmanager
+def _requeueing(jobs: Sequence[PlannedJob], adjust: sweeps.Adjust | None) -> Iterator[None]:
+    """Requeues the SLURM job, if the configs ask for that, after the block has stopped for lack of time."""
+
+    def progress() -> list[object]:
+        summaries = (job.directory.summary for job in jobs)
+        return [(summary.get("step", 0), summary.get("rungs")) for summary in summaries]
+
+    before = progress()
+    try:
+        yield
+    except RunError as error:
+        if error.exit_status > 128 and any(map(requeue.is_wanted, _planned_configs(jobs, adjust).values())):
+            requeue.note_progress(progress() != before)
+            requeue.after_signal(error.exit_status - 128, "The sweep is saved.")
+        raise
 
 
 def _planned_configs(jobs: Sequence[PlannedJob], adjust: sweeps.Adjust | None) -> dict[Path, dict[str, Any]]:

@@ -16,6 +16,7 @@ from runner.engine.evaluation import score
 from runner.engine.run import Run
 from runner.engine.stopping import Stop
 from runner.engine.validation import validate_again
+from runner.experiment import requeue
 from runner.experiment.live_objects import borrowed, note_digests, weights_checksum
 from runner.experiment.shared_process import SharedProcess
 from runner.jobs.active_run import ActiveRun
@@ -44,7 +45,13 @@ def open_run(process: SharedProcess) -> "ScriptRun":
             first_weights = weights_checksum(process.objects)
         stack.enter_context(borrowed(process.objects, context.settings.training))
         stack.enter_context(logging_to_console(context.world.is_main))
-        parts = stack.enter_context(opened(context, process.launcher.command))
+        first_step = context.directory.summary.get("step", 0)
+        try:
+            parts = stack.enter_context(opened(context, process.launcher.command))
+        except RunError as error:
+            if error.exit_status > 128:
+                process.requeue_if_due(first_step, error.exit_status - 128)
+            raise
         if first_weights:
             is_new = parts is not None and parts.saved_step is None
             context.world.no_timeout.on_main(lambda: _note_first_weights(context, first_weights, is_new))
@@ -192,18 +199,19 @@ class TrainingRun(ScriptRun):
     @contextmanager
     def _leaving(self) -> Iterator[None]:
         """Also requeues a SLURM job that has run out of time, as the command does."""
-        launcher, settings = self._process.launcher, self._context.settings
         try:
             with super()._leaving():
                 yield
         except RunError as error:
-            if self.rank == 0 and error.exit_status > 128:
-                launcher.requeue_if_due(settings, self._first_step, error.exit_status - 128)
+            if error.exit_status > 128:
+                self._process.requeue_if_due(self._first_step, error.exit_status - 128)
             raise
         finally:
             self.model.eval()
-        if self.rank == 0 and (stop := self._parts.stop) and not stop.is_chosen:
-            launcher.requeue_if_due(settings, self._first_step, 0)
+        if (stop := self._parts.stop) and stop.is_chosen:
+            requeue.note_progress(self.step != self._first_step)
+        else:
+            self._process.requeue_if_due(self._first_step, 0)
 
     def _lend_model(self) -> None:
         """Puts the model into evaluation mode, and notes what `_take_model_back` needs."""

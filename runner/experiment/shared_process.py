@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from runner.base import heartbeat
+from runner.base.signals import SignalWatch
 from runner.config.live import LiveObject, offering
 from runner.config.settings import Settings
+from runner.experiment import requeue
 from runner.experiment.launcher import Launcher
 from runner.jobs.context import Context
 from runner.jobs.dispatch import count_threads, make_world, set_up_for, watched
@@ -17,6 +19,8 @@ from runner.parallel.devices import generator_states, restore_generators
 from runner.store.code_import import Code
 
 _LOGGER = logging.getLogger("runner")
+_warnings = SignalWatch()
+"""Keeps SLURM's warning of the time limit if it comes between two calls, where it would end the process."""
 
 
 class SharedProcess:
@@ -33,6 +37,8 @@ class SharedProcess:
         self.launcher = launcher
         self.objects = objects
         self._code = code
+        if requeue.is_wanted(settings.as_dict()):
+            _warnings.catch_unhandled(requeue.WARNINGS)
         started_at = time.time()
         with watched("train", settings, launcher.cluster, owns_process=False):
             world = make_world(settings, launcher.cluster)
@@ -60,7 +66,17 @@ class SharedProcess:
                 watched("train", context.settings, self.launcher.cluster, owns_process=False),
             ):
                 stack.enter_context(each)
+            context.signals.received = context.signals.received or _warnings.received
             yield
+
+    def requeue_if_due(self, first_step: int, signal_number: int) -> None:
+        """Requeues the SLURM job if the run has stopped for lack of time. All ranks must call it.
+
+        The other ranks wait for rank 0, since `srun` may end all tasks as soon as one of them exits.
+        """
+        settings, channel = self.context.settings, self.context.world.no_timeout
+        if requeue.is_wanted(settings.as_dict()):
+            channel.on_main(lambda: requeue.after_run(settings, first_step, signal_number))
 
     def _exchange(self) -> None:
         """Swaps the present generator states and log handlers with those that were set aside."""

@@ -18,7 +18,8 @@ from runner.config.options import OptionError
 from runner.config.overrides import keys_of
 from runner.config.settings import Settings
 from runner.experiment.halving import train_to_rung
-from runner.experiment.launcher import Launcher, RanksOutOfStep, Requeued
+from runner.experiment.launcher import Launcher, RanksOutOfStep
+from runner.experiment.requeue import Requeued
 from runner.experiment.run_code import SWEEP_FILE, Choice, code_for_job
 from runner.launch import slurm
 from runner.store.files import read_json, write_json

@@ -7,7 +7,7 @@ import pytest
 from runner.launch import slurm as variables
 from runner.store.stored_run import StoredRun
 from tests.support.folders import ROOT
-from tests.support.runs import QUIET, TINY_DARCY, assert_same_bits, compose, summary, train_all
+from tests.support.runs import QUIET, TINY_DARCY, assert_same_bits, compose, summary, train, train_all
 
 SCRIPT = ROOT / "docs" / "examples" / "slurm" / "job.sh"
 
@@ -105,6 +105,43 @@ def test_the_tasks_of_a_submitit_job_are_one_run_that_requeues(slurm, tmp_path):
     assert (reasons(run), summary(run)["status"]) == (["SIGUSR2", "finished"], "finished")
     assert StoredRun(run).config["training"]["processes"] == "auto"
     assert_same_bits(run, tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+def test_a_parallel_sweep_with_halving_outlasts_the_time_limit(slurm, tmp_path):
+    keys = [*gated(tmp_path), "training.zero_stage=0", "training.steps=180", "training.threads=1"]
+    sweep = ["-m", "schedule.start_lr=1e-2,1e-6", "sweep.parallel=2", "sweep.halving=2"]
+    job = slurm("sbatch", "--parsable", "--cpus-per-task=2", SCRIPT, *keys, *sweep, cwd=tmp_path)
+    slurm.wait_for(lambda: len(list(tmp_path.glob("*/slurm_*/?"))) == 2)
+    best, worst = sorted(tmp_path.glob("*/slurm_*/?"))
+    advances(slurm, best, 1)
+    slurm("scancel", "--signal=USR1", job)
+    slurm.wait_for(lambda: slurm.field(job, "Restarts") == "1")
+    (tmp_path / "open").touch()
+    slurm.release(job, 1)
+    train(tmp_path / "unbroken", *keys, "schedule.start_lr=1e-2")
+    slurm.wait_for(lambda: slurm.field(job, "JobState") == "COMPLETED")
+    assert (reasons(best)[0], summary(worst)["dropped_at_step"]) == ("SIGUSR1", 45)
+    assert "Error" not in (tmp_path / f"slurm-{job}.out").read_text()
+    assert_same_bits(best, tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+def test_a_script_on_two_tasks_requeues_after_a_warning_between_its_calls(slurm, tmp_path):
+    keys = [*TINY_DARCY, *QUIET, "model.dropout=0.1", "training.device=cpu"]
+    script = tmp_path / "job.sh"
+    script.write_text(SCRIPT.read_text().replace("-m runner", "-m tests.cluster.script"))
+    job = slurm("sbatch", "--parsable", "--ntasks=2", script, *keys, "run_dir=run", cwd=tmp_path)
+    slurm.wait_for(lambda: len(list(tmp_path.glob("waiting_*"))) == 2)
+    slurm("scancel", "--signal=USR1", job)
+    train_all([compose(tmp_path / "unbroken", *keys)], 2)
+    (tmp_path / "open").touch()
+    slurm.release(job, 1)
+    slurm.wait_for(lambda: slurm.field(job, "JobState") == "COMPLETED")
+    assert reasons(tmp_path / "run") == ["SIGUSR1", "finished"]
+    assert_same_bits(tmp_path / "run", tmp_path / "unbroken")
 
 
 def test_a_task_on_one_of_several_nodes_knows_its_place(monkeypatch):

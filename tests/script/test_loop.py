@@ -163,6 +163,15 @@ def test_a_stopped_script_continues_to_the_same_bits(tmp_path, command, monkeypa
     assert_same_bits(tmp_path, command)
 
 
+@pytest.mark.parametrize("entry", [runner.start, runner.run])
+def test_a_program_that_requeues_must_name_its_run(tmp_path, monkeypatch, entry):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with pytest.raises(runner.InputError, match="give a run_dir"):
+        entry(noisy(tmp_path, "training.requeue=true") | {"run_dir": None})
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_finished_run_opens_with_its_model_and_stays_as_it_is(tmp_path):
     (*_, (_, last, _)) = loop(noisy(tmp_path))
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
