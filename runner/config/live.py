@@ -52,10 +52,10 @@ def handing_over_models() -> Iterator[None]:
         yield
 
 
-def live_object(key: str, type: str, digest: str) -> Any:
+def live_object(key: str, type: str, digest: str, constants: str) -> Any:
     """Returns the object that a script has given to `runner.start` under the config's `key`.
 
-    `type` and `digest` describe that object, so that another object makes another experiment.
+    The other arguments describe that object, so that another object makes another experiment.
     """
     if (found := (_objects.get() or {}).get(key)) is None:
         raise InputError(

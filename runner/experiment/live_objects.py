@@ -23,7 +23,8 @@ from runner.config.training import Training
 from runner.contracts import named_tensors
 from runner.data.dataset_source import sample_bytes
 from runner.parallel.shards import is_sharded
-from runner.store.live_code import describe_code
+from runner.parallel.world import Channel
+from runner.store.live_code import describe_code, describe_constants
 from runner.store.model_file import refuse_unsaveable
 from runner.store.tensors import checksum
 
@@ -37,8 +38,12 @@ _SET_BY_THE_RUN = ("p", "dropout", "forward", "recomputes", "_compiled_call_impl
 """The attributes of a model's modules that `training.dropout`, recomputation and compilation replace."""
 _split_models = weakref.WeakSet[nn.Module]()
 """The models that a run has split over ranks, which cannot be undone."""
-_first_digests: dict[tuple[str, str], str] = {}
-"""The digest that an object began a run with, by the run's folder and its digest when the run closed."""
+_first_digests: dict[tuple[str, str, str], str] = {}
+"""The digests that an object began a run with, by the run's folder, its key and each digest at the close."""
+_DIFFERENCES = {
+    "digest": "its code, layers or attributes differ",
+    "constants": "a global variable that its code reads has another value",
+}
 
 
 def with_parts(config: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,7 +81,7 @@ def separated(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
             return [plain(item, f"{key}.{index}") for index, item in enumerate(value)]
         _refuse_misplaced(key, value, config)
         objects[key] = value
-        return {"_target_": TARGET, "key": key, "type": _type_name(value), "digest": _digest(key, value)}
+        return {"_target_": TARGET, "key": key, "type": _type_name(value), **_digests(key, value)}
 
     return plain(config, ""), objects
 
@@ -101,8 +106,18 @@ def _refuse_misplaced(key: str, value: Any, config: Mapping[str, Any]) -> None:
         raise OptionError(key, name, "each task builds a model of its own. Name it by _target_.")
 
 
-def _digest(key: str, value: Any) -> str:
-    return fingerprint(repr(list(_traits(value, key))))[:12]
+def _digests(key: str, value: Any) -> dict[str, str]:
+    """Returns a `digest` of the object itself, and one of the global `constants` that its code reads."""
+    described = {"digest": _traits(value, key), "constants": map(describe_constants, _parts_of(value))}
+    return {name: fingerprint(repr(list(each)))[:12] for name, each in described.items()}
+
+
+def _parts_of(value: Any) -> list[Any]:
+    if isinstance(value, partial):
+        return [
+            part for item in (value.func, *value.args, *value.keywords.values()) for part in _parts_of(item)
+        ]
+    return list(value.modules()) if isinstance(value, nn.Module) else [value]
 
 
 def _traits(value: Any, key: str) -> Iterator[Any]:
@@ -118,7 +133,7 @@ def _traits(value: Any, key: str) -> Iterator[Any]:
         for name, item in [("", value.func), *enumerate(value.args), *value.keywords.items()]:
             yield name, _plain(item), *_traits(item, key)
         return
-    for part in value.modules() if isinstance(value, nn.Module) else [value]:
+    for part in _parts_of(value):
         yield describe_code(part)
         if key.rpartition(".")[2] not in _SPLITS:
             attributes = getattr(part, "__dict__", {})
@@ -217,7 +232,15 @@ def note_digests(config: Mapping[str, Any], objects: Mapping[str, LiveObject]) -
     """Lets these very objects continue their run, although training may have changed their attributes."""
     for recipe in live_recipes(config):
         if found := objects.get(recipe["key"]):
-            _first_digests[config["run_dir"], _digest(recipe["key"], found.original)] = recipe["digest"]
+            for name, digest in _digests(recipe["key"], found.original).items():
+                _first_digests[config["run_dir"], recipe["key"], digest] = recipe[name]
+
+
+def share_constants(config: dict[str, Any], channel: Channel) -> None:
+    """Lets the global constants of rank 0 count on all ranks, since one such as `RANK` differs by right."""
+    of_main = channel.broadcast({recipe["key"]: recipe["constants"] for recipe in live_recipes(config)})
+    for recipe in live_recipes(config):
+        recipe["constants"] = of_main.get(recipe["key"])
 
 
 def settle_digests(config: dict[str, Any], saved: Mapping[str, Any], accepts_changes: bool) -> None:
@@ -228,11 +251,12 @@ def settle_digests(config: dict[str, Any], saved: Mapping[str, Any], accepts_cha
     before = {recipe["key"]: recipe for recipe in live_recipes(saved)}
     for recipe in live_recipes(config):
         first = before.get(recipe["key"], recipe)
-        digests = recipe["digest"], _first_digests.get((config["run_dir"], recipe["digest"]))
-        if first["digest"] not in digests and not accepts_changes:
-            raise InputError(
-                f"{config['run_dir']} was started with another {recipe['key']}: its code, layers or "
-                "attributes differ. For a new experiment, use another run_dir. To continue this run with "
-                "today's objects, give runner.start code='current'."
-            )
+        for name, difference in _DIFFERENCES.items():
+            at_first = _first_digests.get((config["run_dir"], recipe["key"], recipe[name]))
+            if first[name] not in (recipe[name], at_first) and not accepts_changes:
+                raise InputError(
+                    f"{config['run_dir']} was started with another {recipe['key']}: {difference}. For a new "
+                    "experiment, use another run_dir. To continue this run with today's objects, give "
+                    "runner.start code='current'."
+                )
         recipe.update(first)

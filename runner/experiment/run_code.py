@@ -135,7 +135,7 @@ def _refuse_edited_main(run: StoredRun, config: Any) -> None:
     then, now = starts[-1].get("main_code", {}), digests_of_main(config)
     if changed := [name for name in then if name in now and now[name] != then[name]]:
         raise InputError(
-            f"The code has changed since {run.path} started: {', '.join(changed)}. A run keeps no copy of a "
-            "script or notebook. Undo the change, or give runner.run code='current' to continue with it. "
-            "For a new experiment, use another run_dir."
+            f"The code has changed since {run.path} started: {', '.join(changed)}, or a global variable that "
+            "it reads. A run keeps no copy of a script or notebook. Undo the change, or give code='current' "
+            "to continue with it. For a new experiment, use another run_dir."
         )

@@ -63,6 +63,7 @@ def start(
     given, objects = live_objects.separated(given)
     choice, cluster = code_choice(code), _join_ranks(given)
     channel = cluster.channel if cluster else Channel()
+    live_objects.share_constants(given, channel)
 
     # The caller has chosen each live object, as if by a key on the command line.
     config = with_changes_allowed(from_caller(given), objects)

@@ -88,7 +88,9 @@ def assemble(
 
     provenance = record_start(state)
     world.no_timeout.on_main(
-        lambda: record_overlap(context, workload.task_data.values(), statistics, timeline)
+        lambda: record_overlap(
+            context, workload.task_data.values(), statistics, timeline, start.trained_before()
+        )
     )
     reporter = _open_reports(context, state, damaged, updates.hooks, stack)
     log.info("%s at step %d of %d.", "Resuming" if checkpoint else "Starting", state.step, state.total_steps)

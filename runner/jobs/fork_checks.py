@@ -86,16 +86,18 @@ def changed_splits(
             "Restore the files. To fork onto other data, give it another path, and name that in the command."
         )
     if any(name.endswith("train") for name in changed):
-        _refuse_leaks(workload, _workload_if_any(_alone(context, parent)), changed)
+        _refuse_leaks(workload, parents_training(context, parent), changed)
     return changed
 
 
-def _refuse_leaks(workload: Workload, parents: Workload | None, changed: Sequence[str]) -> None:
-    """Refuses to hold out samples that the parent may have trained on, and the fork does not.
+def parents_training(context: Context, parent: Settings) -> list[Source]:
+    """Returns the parent's training data, as far as it can still be opened."""
+    workload = _workload_if_any(_alone(context, parent))
+    return [data.splits["train"].source for data in workload.task_data.values()] if workload else []
 
-    The run's own search for copies would miss those, since it sees only the fork's training data.
-    """
-    before = [data.splits["train"].source for data in parents.task_data.values()] if parents else []
+
+def _refuse_leaks(workload: Workload, before: Sequence[Source], changed: Sequence[str]) -> None:
+    """Refuses to hold out places in the files that the parent may have trained on, and the fork does not."""
     for data in workload.task_data.values():
         train = data.splits["train"].source
         for name, split in data.splits.items():

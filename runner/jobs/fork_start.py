@@ -18,7 +18,7 @@ from runner.config.check import check_config, experiment_values
 from runner.config.forks import changed_keys
 from runner.config.options import OptionError
 from runner.config.recipes import build
-from runner.contracts import Recipe, UpdateRule
+from runner.contracts import Recipe, Source, UpdateRule
 from runner.engine.callback_state import TYPES, as_tensors
 from runner.engine.hooks import Hook
 from runner.engine.state import RunState
@@ -204,6 +204,9 @@ class ForkStart(Start):
                     saved = self.checkpoint.tensors.within(f"callback_{found}")
                     states[index] = _with_new_arguments(saved, old.pop(found), recipe)
         return states
+
+    def trained_before(self) -> list[Source]:
+        return fork_checks.parents_training(self._context, self._parent) if self._has_new_samples else []
 
     def take_over_files(self, best_files: set[Path]) -> None:
         directory = self._context.directory

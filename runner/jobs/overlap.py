@@ -47,7 +47,11 @@ class _NotPlainData(Exception):
 
 
 def record_overlap(
-    context: Context, task_data: Collection[TaskData], statistics: CachedStatistics, timeline: Timeline
+    context: Context,
+    task_data: Collection[TaskData],
+    statistics: CachedStatistics,
+    timeline: Timeline,
+    trained_before: Sequence[Source],
 ) -> None:
     """Adds the entry `overlap` to the summary, unless an earlier start has done so. Only rank 0 calls it."""
     if "overlap" in context.directory.summary:
@@ -60,7 +64,10 @@ def record_overlap(
             for data in task_data
             for name, split in data.splits.items()
         }
-        entries, name = context.index.entries, fingerprint([key, digests])
+        entries, name = (
+            context.index.entries,
+            fingerprint([key, digests, *map(statistics.fingerprint, trained_before)]),
+        )
         if name not in entries:
             entries[name] = compute()
             if context.settings.stats.file and context.settings.stats.mode == "update":
@@ -68,19 +75,21 @@ def record_overlap(
         return entries[name]
 
     num_trained = timeline.plan.length() * context.settings.training.batch_size
-    context.directory.update_summary(overlap=find_overlap(task_data, num_trained, cached))
+    context.directory.update_summary(overlap=find_overlap(task_data, num_trained, cached, trained_before))
 
 
 def find_overlap(
     task_data: Iterable[TaskData],
     num_trained: int = 0,
     cached: Callable[[object, Callable[[], Any]], Any] = lambda key, compute: compute(),
+    trained_before: Sequence[Source] = (),
 ) -> dict[str, dict[str, Any]]:
     """Returns the entry `overlap` of the summary, and warns of each held-out split that has copies.
 
     For each such split, the result has the number of `copies`, the number of its `samples`, and whether the
     search was `complete`. If it was not, `copies` is a lower bound. `num_trained` is how many samples the
     whole run trains on. A longer run can afford to compare more. `cached` may keep the costly part.
+    The samples of `trained_before`, such as those of a fork's parent, count as training samples too.
     """
     task_data = list(task_data)
     held_out = {
@@ -92,7 +101,7 @@ def find_overlap(
     if not held_out:
         return {}
     limit = int(np.clip(num_trained // 10, _MIN_SAMPLES, _MAX_SAMPLES))
-    training = [data.splits["train"].source for data in task_data]
+    training = [*(data.splits["train"].source for data in task_data), *trained_before]
     by_content = cached(["overlap", limit], lambda: _compare_contents(training, held_out, limit))
     overlap = {}
     for key, source in held_out.items():

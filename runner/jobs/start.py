@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from runner.contracts import Recipe, UpdateRule
+from runner.contracts import Recipe, Source, UpdateRule
 from runner.engine.hooks import Hook
 from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
@@ -39,6 +39,10 @@ class Start:
             rule.restore(self.checkpoint.tensors.within("optimizer"))
             for name, hook in hooks.items():
                 hook.restore(self.checkpoint.tensors.within(name))
+
+    def trained_before(self) -> list[Source]:
+        """Returns the data of another run that these weights were trained on. Only rank 0 calls it."""
+        return []
 
     def take_over_files(self, best_files: set[Path]) -> None:
         """Puts into the run directory what the state refers to, if it is not there. Only rank 0 calls it."""

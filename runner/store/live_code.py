@@ -1,10 +1,11 @@
 """Examines code that is loaded already. Python keeps no module's text, so only its bytecode can tell."""
 
+import dis
 import hashlib
 import inspect
 import struct
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -15,6 +16,8 @@ import psutil
 
 from runner.config.live import live_recipes
 from runner.store.user_modules import Source, file_of, is_library, modules_named
+
+_CONSTANT = (int, float, complex, str, bytes, tuple)
 
 
 def was_edited_since_import(module: ModuleType, source: Source) -> bool:
@@ -55,7 +58,7 @@ def not_among(kept: Container[str], config: Any) -> list[str]:
 def digests_of_main(config: Any) -> dict[str, str]:
     """Returns a digest of each class or function of a script or notebook that a config uses.
 
-    Those that they refer to count too. The values of global variables do not.
+    Those that they refer to count too, and so do the global constants that they read.
     """
     known = vars(sys.modules["__main__"])
     names = [name.split(".")[1] for name in modules_named(config) if name.startswith("__main__.")]
@@ -66,20 +69,32 @@ def digests_of_main(config: Any) -> dict[str, str]:
         if name not in digests and is_defined_there and value.__module__ == "__main__":
             functions = list(_functions_of(value))
             codes = [code for function in functions for code in _nested(function.__code__)]
-            digests[name] = _digest_of(functions)
+            digests[name] = _digest_of(functions, _constants_of(functions))
             names += [base.__name__ for base in getattr(value, "__bases__", ())]
             names += [each for code in codes for each in code.co_names]
     return {f"__main__.{name}": digest for name, digest in digests.items()}
 
 
 def describe_code(value: object) -> list[str]:
-    """Returns the name of a function, or of an object's class, and digests of the user's code behind it.
+    """Returns the name of a function, or of an object's class, and digests of the user's code behind it."""
+    functions = list(_user_functions(value))
+    cells = [_literal(_cells_of(function)) for function in functions]
+    return [_definition_of(value).__qualname__, _digest_of(functions, cells)]
 
-    That is its own code, and that of the user's base classes and of the functions and classes that it names.
-    """
+
+def describe_constants(value: object) -> list[tuple[str, object]]:
+    """Returns the global constants that the user's code behind a function or an object reads."""
+    return _constants_of(_user_functions(value))
+
+
+def _definition_of(value: object) -> Any:
     value = value.__func__ if inspect.ismethod(value) else value
-    queue: list[Any] = [value if inspect.isroutine(value) or inspect.isclass(value) else type(value)]
-    described = [queue[0].__qualname__]
+    return value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
+
+
+def _user_functions(value: object) -> Iterator[FunctionType]:
+    """Yields the functions of `value`, of its base classes and of all that they name, except a library's."""
+    queue = [_definition_of(value)]
     for each in queue:
         module = str(getattr(each, "__module__", None))
         is_installed = module in sys.stdlib_module_names or is_library(
@@ -87,27 +102,56 @@ def describe_code(value: object) -> list[str]:
         )
         if is_installed and module != "__main__":
             continue
-        functions = list(_functions_of(each))
-        described.append(_digest_of(functions))
         named = list(getattr(each, "__bases__", ()))
-        for function in functions:
+        for function in _functions_of(each):
+            yield function
             names = (name for code in _nested(function.__code__) for name in code.co_names)
-            named += map(function.__globals__.get, names)
-            with suppress(ValueError):  # A cell is empty until its variable is set.
-                cells = [cell.cell_contents for cell in function.__closure__ or ()]
-                described.append(repr(_literal(tuple(cells))))
-                named += cells
+            named += [*map(function.__globals__.get, names), *_cells_of(function)]
         for other in named:
             if (inspect.isfunction(other) or inspect.isclass(other)) and other not in queue:
                 queue.append(other)
-    return described
 
 
-def _digest_of(functions: list[FunctionType]) -> str:
+def _cells_of(function: FunctionType) -> tuple[Any, ...]:
+    with suppress(ValueError):  # A cell is empty until its variable is set.
+        return tuple(cell.cell_contents for cell in function.__closure__ or ())
+    return ()
+
+
+def _constants_of(functions: Iterable[FunctionType]) -> list[tuple[str, object]]:
+    """Returns the numbers and texts that functions read as `NAME`, `NAME.attribute` or `NAME["key"]`.
+
+    A global that they assign to is their state, such as a counter, and is left out.
+    """
+    bodies = [
+        (function.__globals__, [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"])
+        for function in functions
+        for code in _nested(function.__code__)
+    ]
+    assigned = {step.argval for _, steps in bodies for step in steps if step.opname == "STORE_GLOBAL"}
+    return [
+        (step.argval, _literal(value))
+        for known, steps in bodies
+        for index, step in enumerate(steps)
+        if step.opname == "LOAD_GLOBAL" and step.argval not in assigned
+        if isinstance(value := _followed(known.get(step.argval), steps[index + 1 :]), _CONSTANT)
+    ]
+
+
+def _followed(value: Any, steps: list[dis.Instruction]) -> Any:
+    """Returns the attribute or item of `value` that the next `steps` read, without running any code."""
+    if steps[0].opname == "LOAD_ATTR" and not isinstance(value, _CONSTANT):
+        return _followed(inspect.getattr_static(value, steps[0].argval, None), steps[1:])
+    if type(value) is dict and steps[0].opname == "LOAD_CONST" and steps[1].opname.startswith("BINARY_"):
+        return _followed(value.get(steps[0].argval), steps[2:])
+    return value
+
+
+def _digest_of(functions: list[FunctionType], constants: object = None) -> str:
     codes = [code for function in functions for code in _nested(function.__code__)]
     parts = [(code.co_code, code.co_names, _literal(code.co_consts)) for code in codes]
     defaults = [_literal(function.__defaults__) for function in functions]
-    return hashlib.sha256(repr((parts, defaults)).encode()).hexdigest()
+    return hashlib.sha256(repr((parts, defaults, constants)).encode()).hexdigest()
 
 
 def _literal(value: object) -> object:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -76,6 +77,36 @@ def test_another_object_does_not_continue_a_run_unless_the_user_says_so(tmp_path
         runner.start(classifier(tmp_path), **parts(fresh()) | {"train": Blobs(17, seed=2)})
     assert summary(tmp_path)["status"] == "stopped"
     assert loop(classifier(tmp_path), code="current", **parts(fresh()) | change)[-1][-1] == 6
+
+
+NOTEBOOK = """
+import argparse, torch
+SLOPE, args, options, calls, unused = 1.0, argparse.Namespace(slope=1.0, out="a"), {"slope": 1.0}, 0, 0
+
+def scaled(x):
+    return SLOPE * x
+
+def loss(logits, labels):
+    global calls
+    calls += 1
+    return torch.nn.functional.cross_entropy(scaled(logits) * args.slope * options["slope"], labels)
+"""
+
+
+@pytest.mark.parametrize("change", ["SLOPE = 2.0", "args.slope = 2.0", "options['slope'] = 2.0"])
+@pytest.mark.parametrize("is_live", [True, False])
+def test_another_value_of_a_global_constant_does_not_continue_a_run(tmp_path, monkeypatch, change, is_live):
+    def run_cell(cell, *keys, **choice):
+        monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+        exec(NOTEBOOK + cell, vars(main))
+        loss = main.loss if is_live else {"_target_": "__main__.loss", "_partial_": True}
+        return loop(classifier(tmp_path, *keys) | {"loss": loss}, **choice)[-1][-1]
+
+    run_cell("", "training.stop_at_step=2")
+    assert run_cell("calls, unused, args.out = 5, 1, 'b'", "training.stop_at_step=4") == 4
+    with pytest.raises(runner.InputError, match="global variable"):
+        run_cell(change)
+    assert run_cell(change, code="current") == 6
 
 
 def test_a_runs_settings_do_not_stay_on_the_model(tmp_path):

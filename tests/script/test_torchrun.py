@@ -16,11 +16,19 @@ from tests.support.processes import TIMEOUT_SECONDS
 from tests.support.runs import assert_same_bits, assert_same_result, environment, summary, train_all
 
 STAGES = (0, 1, 3)
+RANK = os.environ.get("RANK")
+
+
+def loss_that_reads_the_rank(logits, labels):
+    assert RANK in ("0", "1")
+    return torch.nn.functional.cross_entropy(logits, labels)
 
 
 def script(folder):
     """Runs on each of two ranks."""
-    rank = int(os.environ["RANK"])
+    rank = int(RANK)
+    for key in ("training.stop_at_step=2", "training.stop_at_step=null"):
+        loop(classifier(folder / "live_loss", key), **parts(fresh()) | {"loss": loss_that_reads_the_rank})
     for stage in STAGES:
         key = f"training.zero_stage={stage}"
         loop(noisy(folder / f"script_{stage}", key, "training.stop_at_step=4"))
@@ -67,7 +75,7 @@ def test_a_stopped_and_continued_script_has_the_bits_of_the_command(folder):
 
 def test_a_live_model_on_two_ranks_equals_one(folder):
     loop(classifier(folder / "live"), **parts(fresh()))
-    for stage in (*STAGES, "pipeline"):
+    for stage in (*STAGES, "pipeline", "loss"):
         assert_same_result(folder / f"live_{stage}", folder / "live")
 
 

@@ -11,6 +11,7 @@ import runner
 from runner.store.checkpoints import read_checkpoint
 from runner.store.stored_run import StoredRun
 from tests.support.forks import Telling, command, config_of, fork, logged, trained
+from tests.support.parts import own
 from tests.support.runs import TINY_DARCY, assert_same_bits, last_checkpoint, rows, summary, train, weights
 
 PARTS = "tests.support.forks"
@@ -298,6 +299,15 @@ def test_data_files_may_be_replaced_only_by_name(tmp_path):
     )
     shutil.copy(files["train"], files["val"])
     assert_refused(parent, tmp_path, "The data has changed since", "cooldown=1")
+
+
+def test_held_out_copies_of_the_parents_training_samples_are_counted(tmp_path):
+    parent = trained(tmp_path / "parent", data=own({})["data"])
+    onto_new_data = ["cooldown=1", "data.train.seed=2"]
+    assert summary(fork(parent, tmp_path / "new", *onto_new_data))["overlap"]["val"]["copies"] == 0
+    leaking = fork(parent, tmp_path / "leaking", *onto_new_data, "data.val.seed=0", "data.val.count=11")
+    assert summary(leaking)["overlap"]["val"] == {"copies": 11, "samples": 11, "complete": True}
+    assert "also trained on" in (leaking / "run.log").read_text()
 
 
 def test_the_first_logged_loss_is_the_forks_own(tmp_path):
