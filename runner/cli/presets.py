@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
@@ -18,12 +17,10 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
 from runner.base.errors import InputError, suggest
-from runner.base.fingerprint import fingerprint
 from runner.base.secrets import masked, with_public_values, written_secrets
 from runner.cli.arguments import own_conf
 from runner.cli.sources import CONF, PRESETS, SWEEPS, register_sources
-from runner.experiment.launcher import unique_name
-from runner.store.stored_run import StoredRun
+from runner.experiment.launcher import folder_name
 from runner.store.upgrade import upgraded_if_saved
 
 _STAND_IN = re.compile(r"__env_(\w+?)_env__")
@@ -40,16 +37,6 @@ def groups() -> dict[str, list[str]]:
         )
         for folder in folders
     }
-
-
-def folder_name() -> str:
-    """Returns the name of a new run or sweep folder. A requeued SLURM job gets the name that it had."""
-    if not (job := os.environ.get("SLURM_JOB_ID")):
-        return unique_name()
-    name = f"slurm_{job}_{fingerprint(sys.argv[1:])[:6]}"
-    # Within one allocation, a command may well be typed twice.
-    is_repeat = "SLURM_RESTART_COUNT" not in os.environ and StoredRun(f"outputs/{name}").is_finished
-    return unique_name() if is_repeat else name
 
 
 def _by_optimizer(choices: Any, *, _root_: DictConfig) -> Any:

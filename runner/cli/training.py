@@ -22,7 +22,7 @@ from runner.config.options import convert
 from runner.config.settings import Settings
 from runner.config.sweep import Sweep
 from runner.experiment import sweeps
-from runner.experiment.launcher import Launcher, reopen
+from runner.experiment.launcher import Launcher, folder_name, reopen
 from runner.experiment.run_code import Choice, CodeChoice, code_for_first_command
 from runner.store.stored_run import StoredRun
 
@@ -80,7 +80,7 @@ class Job:
         config = with_given_options(presets.resolved(composed), hydra_config)
         if config.get("run_dir") is None:
             if hydra_config.run.dir == ".":
-                config["run_dir"] = f"outputs/{presets.folder_name()}"
+                config["run_dir"] = f"outputs/{folder_name()}"
             else:  # The user has chosen a folder in Hydra's own way.
                 config["run_dir"] = hydra_config.runtime.output_dir
         if self._instead:

@@ -16,6 +16,7 @@ from runner.base import heartbeat
 from runner.engine.guards import refuse_non_finite_weights
 from runner.engine.objective import local_counts
 from runner.engine.run import Run
+from runner.engine.state import Totals, add_to, means_of
 from runner.engine.validation import validate
 from runner.store.tensors import prefixed
 
@@ -28,7 +29,7 @@ def advance(run: Run, steps: int | None) -> dict[str, float]:
     It returns sooner if the run ends or is stopped. A validation that is due at its last step stays due.
     """
     state, first_step = run.state, run.state.step
-    totals: dict[str, tuple[float, int]] = {}
+    totals: Totals = {}
 
     def has_arrived() -> bool:
         if steps is None:
@@ -40,16 +41,14 @@ def advance(run: Run, steps: int | None) -> dict[str, float]:
     while not (run.is_over or has_arrived()):
         _inspect_model(run)
         for values in _updates(run):
-            for name, value in values.items():
-                total, count = totals.get(name, (0.0, 0))
-                totals[name] = total + value, count + 1
+            add_to(totals, values)
             if has_arrived():
                 break
         if _must_pause(run):
             run.stop = run.stop or run.stopper.poll(state.step)
             if not (run.timeline.validation_due(state) and (run.is_over or has_arrived())):
                 catch_up(run)
-    return {name: total / count for name, (total, count) in totals.items()}
+    return means_of(totals)
 
 
 def _updates(run: Run) -> Iterator[dict[str, float]]:

@@ -8,6 +8,21 @@ from typing import Any, Self
 from runner.data.plan import Cursor
 from runner.optim.cooldown import Cooldown, SchedulePoint
 
+Totals = dict[str, list[float]]
+"""The sum and the count of each metric."""
+
+
+def add_to(totals: Totals, values: Mapping[str, float]) -> None:
+    """Adds one value of each metric to `totals`, in place."""
+    for name, value in values.items():
+        total, count = totals.get(name, (0.0, 0))
+        totals[name] = [total + value, count + 1]
+
+
+def means_of(totals: Totals) -> dict[str, float]:
+    """Returns the mean of each metric."""
+    return {name: total / count for name, (total, count) in totals.items()}
+
 
 @dataclass(kw_only=True)
 class RunState:
@@ -21,7 +36,7 @@ class RunState:
     """The number of updates that were not applied, for any reason."""
     nan_steps: int = 0
     """The number of skipped updates that were not caused by an overflow of the float16 loss scale."""
-    interval: dict[str, list[float]] = field(default_factory=dict)
+    interval: Totals = field(default_factory=dict)
     """The sum and the count of each training metric since the last log entry."""
     scores: dict[str, float] = field(default_factory=dict)
     """The metrics of the latest validation, which was made at `validated_step`."""
@@ -50,13 +65,11 @@ class RunState:
 
     def accumulate(self, values: Mapping[str, float]) -> None:
         """Adds `values` to the means that the next log entry will show."""
-        for name, value in values.items():
-            total, count = self.interval.get(name, (0.0, 0))
-            self.interval[name] = [total + value, count + 1]
+        add_to(self.interval, values)
 
     def take_means(self) -> dict[str, float]:
         """Returns the mean of each accumulated value, and starts a new logging interval."""
-        means = {name: total / count for name, (total, count) in self.interval.items()}
+        means = means_of(self.interval)
         self.interval = {}
         return means
 

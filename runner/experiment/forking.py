@@ -11,7 +11,7 @@ from runner.config.check import check_config, differences_of_experiments, resume
 from runner.config.forks import fork_config, fork_settings
 from runner.config.overrides import Overrides
 from runner.config.settings import Settings
-from runner.experiment.launcher import Launcher, reopen, unique_name
+from runner.experiment.launcher import Launcher, folder_name, reopen
 from runner.experiment.reproduction import copy_assets, earlier_versions, train_run
 from runner.experiment.run_code import SWEEP_FILE, Choice, code_for_run
 from runner.store.code_copy import CodeCopy
@@ -36,7 +36,7 @@ def fork_run(
     launcher: Launcher,
 ) -> None:
     """Trains the fork that these arguments describe. If `run_dir` holds that fork already, it continues."""
-    directory = RunDirectory(str(overrides.get("run_dir") or f"outputs/{unique_name()}"))
+    directory = RunDirectory(str(overrides.get("run_dir") or f"outputs/{folder_name()}"))
     overrides = {**overrides, "run_dir": str(directory.path)}
     if directory.config_file.exists():
         config, code = _same_fork(parent, directory, overrides, step, cooldown, choice, launcher)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from runner.base.errors import InputError, RunError
+from runner.base.fingerprint import fingerprint
 from runner.base.signals import SignalWatch, stopped_by
 from runner.config.binding import model_keys, with_changes_allowed
 from runner.config.check import check_config, refuse_changes
@@ -31,6 +32,16 @@ if TYPE_CHECKING:
 def unique_name() -> str:
     """Returns a name for a new run directory: the date, the time and a random suffix."""
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+
+
+def folder_name() -> str:
+    """Returns the name of a command's new folder. A requeued SLURM job gets the name that it had."""
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return unique_name()
+    name = f"slurm_{job}_{fingerprint(sys.argv[1:])[:6]}"
+    # Within one allocation, a command may well be typed twice.
+    is_repeat = "SLURM_RESTART_COUNT" not in os.environ and StoredRun(f"outputs/{name}").is_finished
+    return unique_name() if is_repeat else name
 
 
 def reopen(run: StoredRun) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from runner.base.drafts import replacing
 from runner.base.errors import InputError
 from runner.config.check import check_config, refuse_changes
+from runner.config.options import OptionError
 from runner.config.overrides import Overrides, apply, for_another_start
 from runner.experiment.launcher import Launcher, reopen, unique_name
 from runner.experiment.run_code import Choice, code_for_run
@@ -24,6 +25,7 @@ def repeat(original: StoredRun, overrides: Overrides, launcher: Launcher, choice
         "run_dir": f"outputs/{unique_name()}",
         "stats.file": None,
         "stats.mode": "update",
+        "training.requeue": False,
         "training.stop_at_step": None if original.is_finished else last_saved_step(original),
     }
     # The bits depend on these two, which the config may have left to the machine.
@@ -33,6 +35,9 @@ def repeat(original: StoredRun, overrides: Overrides, launcher: Launcher, choice
     with newest.in_use():
         settings = check_config(config)
         refuse_changes(saved, settings)
+    if settings.training.requeue:
+        problem = "each turn would begin the repetition anew. Leave it out, and continue with `resume`."
+        raise OptionError("training.requeue", True, problem)
     directory = RunDirectory(str(settings.run_dir))
     if directory.path == original.path or directory.summary_file.exists():
         raise InputError(f"run_dir={directory.path} holds a run already. Name a new folder.")

@@ -132,6 +132,17 @@ def test_a_requeued_slurm_job_continues_its_run(tmp_path, monkeypatch):
     assert [event["reason"] for event in events if event["event"] == "start"] == ["new", "resume"]
 
 
+def test_a_requeued_fork_continues_and_a_reproduction_is_never_requeued(tmp_path, monkeypatch):
+    train(tmp_path / "parent", *TINY_DARCY, "training.requeue=true")
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    for _ in range(2):
+        cli("fork", "parent", "cooldown=2", "training.stop_at_step=7", cwd=tmp_path)
+    assert len(list((tmp_path / "outputs").iterdir())) == 1
+    cli("reproduce", "parent", "run_dir=again", cwd=tmp_path)
+    assert "requeue: false" in (tmp_path / "again" / "config.yaml").read_text()
+    assert "`resume`" in cli("reproduce", "parent", "training.requeue=true", cwd=tmp_path, status=2).stderr
+
+
 def test_two_launches_at_once_get_two_directories(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("time.strftime", lambda *_: "noon")

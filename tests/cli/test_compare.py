@@ -500,26 +500,11 @@ def test_a_run_with_patience_stands_for_its_best_model(tmp_path):
     assert record["mean"] == record["val/score"] == summary["best_val"]["score"] > summary["val"]["score"]
 
 
-def test_the_jobs_that_halving_drops_are_counted_as_such(tmp_path, compare):
-    keys = [
-        "schedule.start_lr=1e-4,1e-3,1e-2",
-        "training.steps=9",
-        "sweep.halving=3",
-        "hydra.sweep.dir=sweep",
-    ]
-    cli("-m", *project.MINE, *keys, cwd=project.write_project(tmp_path))
+def test_the_jobs_that_halving_drops_are_counted_and_show_the_value_of_their_rung(tmp_path, compare):
+    keys = ["schedule.start_lr=1e-4,1e-3,1e-2", "training.steps=45", "sweep.halving=3"]
+    cli("-m", *project.MINE, *keys, "hydra.sweep.dir=sweep", cwd=project.write_project(tmp_path))
     assert [(each["n"], each["dropped"]) for each in runner.runs("sweep")] == [(1, 0), (0, 1), (0, 1)]
     assert "3 runs: 1 finished, 2 dropped by halving." in compare("sweep")
-
-
-def test_a_dropped_job_shows_the_value_of_its_rung(tmp_path, compare):
-    keys = [
-        "schedule.start_lr=1e-4,1e-3,1e-2",
-        "training.steps=45",
-        "sweep.halving=3",
-        "hydra.sweep.dir=sweep",
-    ]
-    cli("-m", *project.MINE, *keys, cwd=project.write_project(tmp_path))
     summary = StoredRun(tmp_path / "sweep" / "1").summary
     assert (summary["objective_step"], summary["step"]) == (4, 5)
     assert f"{summary['rungs']['5']:.4g} at step 5" in " ".join(compare("sweep").split())
