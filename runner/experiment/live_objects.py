@@ -237,7 +237,7 @@ def note_digests(config: Mapping[str, Any], objects: Mapping[str, LiveObject]) -
 
 
 def share_constants(config: dict[str, Any], channel: Channel) -> None:
-    """Lets the global constants of rank 0 count on all ranks, since one such as `RANK` differs by right."""
+    """Lets the global constants of rank 0 count on all ranks, since one such as `RANK` must differ."""
     of_main = channel.broadcast({recipe["key"]: recipe["constants"] for recipe in live_recipes(config)})
     for recipe in live_recipes(config):
         recipe["constants"] = of_main.get(recipe["key"])
