@@ -108,7 +108,7 @@ def _refuse_misplaced(key: str, value: Any, config: Mapping[str, Any]) -> None:
 
 def _digests(key: str, value: Any) -> dict[str, str]:
     """Returns a `digest` of the object itself, and one of the global `constants` that its code reads."""
-    described = {"digest": _traits(value, key), "constants": map(describe_constants, _parts_of(value))}
+    described = {"digest": _traits(value, key), "constants": describe_constants(_parts_of(value))}
     return {name: fingerprint(repr(list(each)))[:12] for name, each in described.items()}
 
 

@@ -89,7 +89,7 @@ def assemble(
     provenance = record_start(state)
     world.no_timeout.on_main(
         lambda: record_overlap(
-            context, workload.task_data.values(), statistics, timeline, start.trained_before()
+            context, workload.task_data.values(), statistics, timeline, start.trained_before
         )
     )
     reporter = _open_reports(context, state, damaged, updates.hooks, stack)

@@ -85,8 +85,6 @@ def changed_splits(
             f"The data has changed since {context.settings.fork.parent} started: {', '.join(changed)}. "
             "Restore the files. To fork onto other data, give it another path, and name that in the command."
         )
-    if any(name.endswith("train") for name in changed):
-        _refuse_leaks(workload, parents_training(context, parent), changed)
     return changed
 
 
@@ -96,7 +94,7 @@ def parents_training(context: Context, parent: Settings) -> list[Source]:
     return [data.splits["train"].source for data in workload.task_data.values()] if workload else []
 
 
-def _refuse_leaks(workload: Workload, before: Sequence[Source], changed: Sequence[str]) -> None:
+def refuse_leaks(workload: Workload, before: Sequence[Source], changed: Sequence[str]) -> None:
     """Refuses to hold out places in the files that the parent may have trained on, and the fork does not."""
     for data in workload.task_data.values():
         train = data.splits["train"].source

@@ -18,7 +18,7 @@ from runner.config.check import check_config, experiment_values
 from runner.config.forks import changed_keys
 from runner.config.options import OptionError
 from runner.config.recipes import build
-from runner.contracts import Recipe, Source, UpdateRule
+from runner.contracts import Recipe, UpdateRule
 from runner.engine.callback_state import TYPES, as_tensors
 from runner.engine.hooks import Hook
 from runner.engine.state import RunState
@@ -74,9 +74,16 @@ class ForkStart(Start):
             )
         )
         self._has_new_samples = any(name.endswith("train") for name in self._new_splits)
+        if self._has_new_samples:
+            channel.on_main(self._open_parents_data)
         self.has_new_parts = bool(self._new_splits or self._changes(_COUPLINGS))
         self._saved = RunState.from_json(self.checkpoint.content["state"])
         self._describe()
+
+    def _open_parents_data(self) -> None:
+        """Opens the parent's training data, and refuses to hold out any of it. Only rank 0 calls it."""
+        self.trained_before = fork_checks.parents_training(self._context, self._parent)
+        fork_checks.refuse_leaks(self._workload, self.trained_before, self._new_splits)
 
     def _changes(self, pattern: str) -> list[str]:
         """Returns the changed keys that begin with a regular expression."""
@@ -204,9 +211,6 @@ class ForkStart(Start):
                     saved = self.checkpoint.tensors.within(f"callback_{found}")
                     states[index] = _with_new_arguments(saved, old.pop(found), recipe)
         return states
-
-    def trained_before(self) -> list[Source]:
-        return fork_checks.parents_training(self._context, self._parent) if self._has_new_samples else []
 
     def take_over_files(self, best_files: set[Path]) -> None:
         directory = self._context.directory

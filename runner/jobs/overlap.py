@@ -64,10 +64,8 @@ def record_overlap(
             for data in task_data
             for name, split in data.splits.items()
         }
-        entries, name = (
-            context.index.entries,
-            fingerprint([key, digests, *map(statistics.fingerprint, trained_before)]),
-        )
+        entries = context.index.entries
+        name = fingerprint([key, digests, *map(statistics.fingerprint, trained_before)])
         if name not in entries:
             entries[name] = compute()
             if context.settings.stats.file and context.settings.stats.mode == "update":

@@ -23,6 +23,8 @@ class Start:
         """Whether that is one of the run's own checkpoints."""
         self.has_new_parts = checkpoint is None
         """Whether the model, loss and data are used together for the first time, and so need their checks."""
+        self.trained_before: list[Source] = []
+        """The data of another run that these weights were trained on. Only rank 0 has it."""
 
     def check_model(self, recipe: Recipe, module: nn.Module) -> None:
         """Refuses a newly built model that cannot go on from the checkpoint. All ranks must call it."""
@@ -39,10 +41,6 @@ class Start:
             rule.restore(self.checkpoint.tensors.within("optimizer"))
             for name, hook in hooks.items():
                 hook.restore(self.checkpoint.tensors.within(name))
-
-    def trained_before(self) -> list[Source]:
-        """Returns the data of another run that these weights were trained on. Only rank 0 calls it."""
-        return []
 
     def take_over_files(self, best_files: set[Path]) -> None:
         """Puts into the run directory what the state refers to, if it is not there. Only rank 0 calls it."""

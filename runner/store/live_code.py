@@ -82,9 +82,12 @@ def describe_code(value: object) -> list[str]:
     return [_definition_of(value).__qualname__, _digest_of(functions, cells)]
 
 
-def describe_constants(value: object) -> list[tuple[str, object]]:
-    """Returns the global constants that the user's code behind a function or an object reads."""
-    return _constants_of(_user_functions(value))
+def describe_constants(values: Iterable[object]) -> list[list[tuple[str, object]]]:
+    """Returns the global constants that the user's code behind some functions or objects reads.
+
+    Each class is examined once, since a model may have hundreds of layers of one class.
+    """
+    return [_constants_of(_user_functions(each)) for each in dict.fromkeys(map(_definition_of, values))]
 
 
 def _definition_of(value: object) -> Any:
