@@ -267,7 +267,7 @@ def _trainable(wanted: Sequence[Term], labelled: list[Term], contents: DataConte
     if not wanted:
         raise InputError("loss: every term has weight 0. Give one a positive prefactor.")
     for term in wanted:
-        if term in labelled:
+        if term in labelled or (labelled and term.is_optional):
             continue
         problem = contents.missing(" with ".join(f"'{field.name}'" for field in fields_of([term])))
         if not labelled or term.name in ("f", "fr"):
