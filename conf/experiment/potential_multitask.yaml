@@ -27,7 +27,7 @@ model:
     neuron: [32, 32]
     dim_case_embd: 4
 schedule:
-  start_lr: 1e-2
+  start_lr: ${if_pretrained:1e-3,1e-2}  # Fine-tuning starts lower.
   stop_lr: 1e-4
 training:
   steps: 1000

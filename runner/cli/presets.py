@@ -44,6 +44,13 @@ def _by_optimizer(choices: Any, *, _root_: DictConfig) -> Any:
     return choices.get(_root_.optimizer._target_.rpartition(".")[2], choices["default"])
 
 
+def _if_pretrained(then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
+    """Resolves `${if_pretrained:A,B}` to A if the run has `init_from` or a `model.pretrained`, else to B."""
+    models = ["model", *(f"tasks.{name}.model" for name in _root_.get("tasks") or ())]
+    keys = ["init_from", *(f"{model}.pretrained" for model in models)]
+    return then if any(OmegaConf.select(_root_, key) for key in keys) else otherwise
+
+
 def _masking(record: logging.LogRecord) -> bool:
     record.msg, record.args = masked(record.getMessage()), None
     return True
@@ -57,6 +64,7 @@ def register(commands: Iterable[str] = ()) -> None:
     listing = "\n".join(f"{group}: {', '.join(names)}" for group, names in groups().items())
     OmegaConf.register_new_resolver("folder_name", folder_name, replace=True, use_cache=True)
     OmegaConf.register_new_resolver("by_optimizer", _by_optimizer, replace=True)
+    OmegaConf.register_new_resolver("if_pretrained", _if_pretrained, replace=True)
     for name, text in {"groups": listing, "commands": ", ".join(commands)}.items():
         OmegaConf.register_new_resolver(name, lambda text=text: text, replace=True)
 
