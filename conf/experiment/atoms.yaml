@@ -13,7 +13,8 @@ defaults:
 model:
   rcut: 4.5
 schedule:
-  start_lr: "${by_optimizer:{default: 1e-2, HybridMuon: 4e-2}}"
+  # Fine-tuning starts at 1e-3, since a higher rate makes a model forget what it has learnt.
+  start_lr: "${if_pretrained:1e-3,${by_optimizer:{default: 1e-2, HybridMuon: 4e-2}}}"
   stop_lr_ratio: 1e-3
   warmup_ratio: 0.03
   decay_phase_ratio: 0.6
