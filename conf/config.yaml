@@ -8,8 +8,8 @@
 #    `training`, `logging` and the other general keys, and `/options/TARGET` gives the keys of a `_target_`.
 #    A group file therefore lists only the common keys, but the command line can set all of them.
 #
-# 2. `sizes/` holds the values that depend on both the experiment and the model (or optimizer). They cannot
-#    be in the experiment's file, because each model has other keys. An experiment that lists
+# 2. `sizes/` holds the values that depend on both the experiment and the model, loss or optimizer. They
+#    cannot be in the experiment's file, because each model has other keys. An experiment that lists
 #    `/sizes: water` gets sizes/water/se_a.yaml with `model=se_a`, and sizes/water/dpa3.yaml with
 #    `model=dpa3`. Those values replace the ones in model/. A model without such a file is left as it is.
 #
@@ -25,6 +25,8 @@ defaults:
   # Merges sizes/EXPERIMENT/MODEL.yaml into `model`, if that file exists.
   - optional sizes@model: ${oc.select:sizes,none}/${oc.select:model,none}
   - loss: relative_l2
+  # Merges sizes/EXPERIMENT/LOSS.yaml into `loss`, if that file exists.
+  - optional sizes@loss: ${oc.select:sizes,none}/${oc.select:loss,none}
   - data: darcy
   - optimizer: adamw
   # Merges sizes/EXPERIMENT/OPTIMIZER.yaml into `optimizer`, if that file exists.

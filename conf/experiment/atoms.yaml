@@ -4,7 +4,7 @@
 defaults:
   - /sizes: atoms  # Model sizes come from conf/sizes/atoms/.
   - _self_
-  - override /model: se_a
+  - override /model: moments
   - override /loss: ener
   - override /data: atoms
   - override /optimizer: hybrid_muon
@@ -13,7 +13,7 @@ defaults:
 model:
   rcut: 4.5
 schedule:
-  start_lr: "${by_optimizer:{default: 1e-2, HybridMuon: 4e-2}}"
+  start_lr: "${by_optimizer:{default: 1e-2, HybridMuon: 2e-2}}"
   stop_lr_ratio: 1e-3
   warmup_ratio: 0.03
   decay_phase_ratio: 0.6

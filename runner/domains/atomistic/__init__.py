@@ -11,6 +11,7 @@ __getattr__, __all__ = lazy_exports(
     {
         "Atoms": "data.datasets",
         "Emt": "data.datasets",
+        "Moments": "families.moments.model",
         "SeA": "families.se_a.model",
         "Dpa1": "families.dpa1.model",
         "Dpa3": "families.dpa3.model",

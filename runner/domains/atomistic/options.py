@@ -16,6 +16,7 @@ from runner.domains.atomistic.config.losses import (
 from runner.domains.atomistic.families.dpa1.options import Dpa1Options
 from runner.domains.atomistic.families.dpa3.options import Dpa3Options
 from runner.domains.atomistic.families.mace.options import MaceOptions
+from runner.domains.atomistic.families.moments.options import MomentsOptions
 from runner.domains.atomistic.families.se_a.options import SeAOptions
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "EnerLossOptions",
     "EnerSpinLossOptions",
     "MaceOptions",
+    "MomentsOptions",
     "PropertyLossOptions",
     "SeAOptions",
     "TensorLossOptions",

@@ -32,13 +32,28 @@ class EnergyTermsOptions(LossOptions):
     limit_pref_v: float = _limit(0.0, "virial error")
     start_pref_ae: float = _start(0.0, "error of atomic energies")
     limit_pref_ae: float = _limit(0.0, "error of atomic energies")
-    loss_func: Literal["mse", "mae"] = option("mse", "Squared or absolute errors.")
+    loss_func: Literal["mse", "mae", "smooth_mae"] = option(
+        "mse", "Squared errors, absolute errors, or absolute errors that are rounded off within beta of zero."
+    )
+    beta: list[float] = option(
+        [0.002, 0.1, 0.02],
+        "Where smooth_mae turns linear: [eV/atom, eV/Å, eV/atom] for energies, forces and virials.",
+        above=0,
+    )
+    optional_terms: list[Literal["v", "ae", "h"]] = option(
+        [], "Terms that are left out without a warning if the data has no labels for them."
+    )
     intensive_ener_virial: bool = option(False, "Divide squared energy and virial errors by N², not N.")
     enable_atom_ener_coeff: bool = option(False, "Weight atomic energies by atom_ener_coeff in the total.")
 
+    def idle(self) -> dict[str, str]:
+        return {} if self.loss_func == "smooth_mae" else {"beta": "loss_func=smooth_mae"}
+
     def check(self) -> None:
-        if self.intensive_ener_virial and self.loss_func == "mae":
+        if self.intensive_ener_virial and self.loss_func != "mse":
             raise OptionError("intensive_ener_virial", True, "applies only to loss_func=mse.")
+        if len(self.beta) != 3:
+            raise OptionError("beta", self.beta, "give three numbers: [energy, force, virial].")
 
 
 class EnerLossOptions(EnergyTermsOptions):
@@ -58,11 +73,11 @@ class EnerLossOptions(EnergyTermsOptions):
         "Where the Huber function turns linear: one number, or [eV/atom, eV/Å, eV/atom] for e, f and v.",
         above=0,
     )
-    f_use_norm: bool = option(False, "With mae or Huber, penalise the length of each atom's force error.")
+    f_use_norm: bool = option(False, "Unless errors are squared, penalise the length of each atom's force error.")
     relative_f: float | None = option(None, "Divide force errors by |force| plus this, in eV/Å.", above=0)
 
     def idle(self) -> dict[str, str]:
-        idle = {}
+        idle = super().idle()
         if not any(self.weights("f") + self.weights("pf")):
             idle["f_use_norm"] = idle["relative_f"] = "a weight on forces"
         if not self.use_huber:
@@ -73,10 +88,10 @@ class EnerLossOptions(EnergyTermsOptions):
         super().check()
         if isinstance(self.huber_delta, list) and len(self.huber_delta) != 3:
             raise OptionError("huber_delta", self.huber_delta, "give one number or [energy, force, virial].")
-        if self.f_use_norm and not (self.use_huber or self.loss_func == "mae"):
-            raise OptionError("f_use_norm", True, "needs loss_func=mae or use_huber=true.")
-        if self.use_huber and (self.loss_func == "mae" or self.intensive_ener_virial):
-            raise OptionError("use_huber", True, "excludes loss_func=mae and intensive_ener_virial.")
+        if self.f_use_norm and not self.use_huber and self.loss_func == "mse":
+            raise OptionError("f_use_norm", True, "needs loss_func=mae or smooth_mae, or use_huber=true.")
+        if self.use_huber and (self.loss_func != "mse" or self.intensive_ener_virial):
+            raise OptionError("use_huber", True, "needs loss_func=mse, and excludes intensive_ener_virial.")
         for term in ("pf", "h", "gf"):
             if self.use_huber and any(self.weights(term)):
                 raise OptionError("use_huber", True, f"the term {term} has no Huber form. Turn one off.")

@@ -18,6 +18,7 @@ from runner.domains.atomistic.training.losses.terms import (
     StoredWidth,
     Term,
     huber,
+    smooth_absolute,
 )
 
 ENERGY = Field("energy", False, 1)
@@ -98,14 +99,15 @@ class _EnergyLoss(Loss):
 
     def _penalty(self, quantity: int) -> Penalty:
         """Returns the penalty on energies (0), forces (1) or virials (2)."""
+        if self.options.loss_func == "smooth_mae":
+            return partial(smooth_absolute, beta=self.options.beta[quantity])
         return torch.abs if self.options.loss_func == "mae" else torch.square
 
     def _term(self, kind: type[Term], name: str, label: Field, unit: str, quantity: int, **more: Any) -> Term:
         """Returns a term with the weights and the penalty that the options give it."""
         more.setdefault("penalty", self._penalty(quantity))
-        return kind(
-            name=name, metric=name, label=label, unit=unit, weights=self.options.weights(name), **more
-        )
+        more |= {"weights": self.options.weights(name), "is_optional": name in self.options.optional_terms}
+        return kind(name=name, metric=name, label=label, unit=unit, **more)
 
     def _energy_terms(self) -> list[Term]:
         power = int(self._penalty(0) is torch.square and not self.options.intensive_ener_virial)
