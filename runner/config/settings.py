@@ -177,6 +177,11 @@ class Init(Options):
         False,
         "Takes the options that the weights depend on from the pretrained model, instead of from `model`.",
     )
+    trust: bool = option(
+        False,
+        "Lets `init_from` be a pickle, such as a model file of MACE. Loading a pickle can run any code.",
+        machine=True,
+    )
     strict: bool = option(
         True,
         "Refuses tensors that are missing, unused or of the wrong shape. With false, lists them and "
@@ -194,7 +199,8 @@ class Init(Options):
     bias: Literal["auto", "keep", "set", "change"] = option(
         "auto",
         "Fits the output bias to the new data: `set` fits the labels, and `change` the model's errors. "
-        "`auto` is `change` for a pretrained head, and `set` for a new one.",
+        "`keep` fits nothing. `auto` is `change` for a pretrained head or a custom potential, and `set` for "
+        "a new head. Unlike the other keys here, it also applies without `init_from`.",
     )
 
 
@@ -352,7 +358,7 @@ class Settings(Options):
         self.sweep.refuse_any(
             "only a sweep takes this key. Add -m and an axis, such as seed=0,1, or leave it out."
         )
-        if self.init_from is None and self.init != Init():
+        if self.init_from is None and self.init != Init(bias=self.init.bias):
             raise OptionError("init_from", None, "the init.* keys need a source to start from.")
         if self.shared and len(self.tasks) < 2:
             raise OptionError("shared", self.shared, "there must be two or more tasks to share it.")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from runner.config.binding import with_unbound_options
+from runner.config.options import OptionError
 from runner.contracts.values import Recipe
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class FineTuning:
 
     1. `read_foreign`, `continue_from`, `pin_sizes` and `join`;
     2. `Task.prepare`, after which it builds the model, and `Task.initialise`;
-    3. `load_pretrained`, `adapt_weights` and `fit_bias`.
+    3. `load_pretrained`, `adapt_weights` and `start_bias`.
 
     A run that resumes from a checkpoint skips `read_foreign` and the third group.
     """
@@ -42,8 +43,8 @@ class FineTuning:
     def read_foreign(self, content: Any) -> tuple[Recipe, dict[str, Tensor]] | None:
         """Converts a checkpoint of another training program, for `init_from`.
 
-        `content` is what `torch.load` has returned. The result is the model's recipe and its weights by name,
-        or None if the task does not know the format.
+        `content` is what `torch.load` has returned, which under `init.trust` may be any object. The result is
+        the model's recipe and its weights by name, or None if the task does not know the format.
         """
         return None
 
@@ -91,6 +92,17 @@ class FineTuning:
         that the pretrained model lacks keeps its value in `model`.
         """
         return weights
+
+    def start_bias(self, model: nn.Module, mode: str, fresh: Collection[str] | None) -> None:
+        """Applies `init.bias`, whose value is `mode`, at a run's first start. By default it calls `fit_bias`.
+
+        `fresh` has the names of the tensors that were not loaded from `init_from`, and is None without that
+        key. Override this method if a model can bring trained weights of its own.
+        """
+        if mode == "keep" and fresh is None:
+            raise OptionError("init.bias", mode, "a new model has no bias to keep. Give init_from.")
+        if mode in ("set", "change") or (mode == "auto" and fresh is not None):
+            self.fit_bias(model, mode, fresh or ())
 
     def fit_bias(self, model: nn.Module, mode: str, fresh: Collection[str] = ()) -> None:
         """Fits the model's output bias to the training data, for `init.bias` and `training.final_bias`.

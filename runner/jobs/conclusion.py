@@ -18,6 +18,7 @@ from runner.jobs.context import Context
 from runner.jobs.models import branch_of
 from runner.jobs.verification import load_in_place, verify_model_file
 from runner.parallel.model import ShardedModel
+from runner.report.console import format_metrics
 from runner.store.model_file import load_weights, read_model
 from runner.store.provenance import Provenance
 
@@ -93,6 +94,9 @@ def _fit_final_biases(context: Context, run: Run, members: Mapping[str, Member])
     load_weights(run.model.buffers(), on_main(partial(_refit, context, members, directory.model_file)))
     run.state.scores = (score(run.model, run.loader, "val") or {}) | scores
     log.info("The output bias of each saved model is fitted to the training data.")
+    if run.state.scores:
+        headline = {name: run.state.scores.get(name) for name in run.best.goal.names} | run.state.scores
+        log.info("step %d val, with that bias: %s", run.state.step, format_metrics(headline))
 
 
 def _refit(context: Context, members: Mapping[str, Member], path: Path) -> dict[str, Tensor]:

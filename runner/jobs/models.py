@@ -44,7 +44,7 @@ def build_module(
     the job's device.
     """
     settings = context.settings
-    fits_bias = pretrained and any(member.task.has_output_bias for member in members.values())
+    fits_bias = pretrained is not None and any(member.task.has_output_bias for member in members.values())
     is_whole = fits_bias or settings.diagnostics.cost or not is_partitioned(context.world, settings.training)
     with context.world.no_timeout.failing_together(), handing_over_models():
         return build_alone(context, members, recipe, pretrained, is_whole=bool(is_whole))
@@ -91,9 +91,9 @@ def build_alone(
             fill_branches(load, "starting weights")
         if is_whole:
             module.to(context.world.device)
-        if settings.init.bias != "keep":
-            for name, not_loaded in fresh.items():
-                members[name].task.fit_bias(branches[name], settings.init.bias, not_loaded)
+        if pretrained is not None:
+            for name, member in members.items():
+                member.task.start_bias(branches[name], settings.init.bias, fresh.get(name))
     return module, deferred
 
 

@@ -40,7 +40,7 @@ def find_pretrained(settings: Settings, tasks: Mapping[str, Task]) -> dict[str, 
     else:
         if settings.init.weights != "last":
             raise InputError(f"init_from={path} is another program's file: unset init.weights.")
-        content = state_dicts.read_content(path)
+        content = state_dicts.read_content(path, settings.init.trust)
         found = {name: _from_foreign(content, name, task, settings) for name, task in tasks.items()}
     recipes = (each.recipe for each in found.values())
     if settings.init.architecture and any(recipe is None or foreign_target(recipe) for recipe in recipes):
@@ -83,6 +83,7 @@ def load_pretrained_weights(
         # A tied weight is loaded once, under its first name.
         paths = module.state_dict(keep_vars=True)
         saved = {n: tensor for n, tensor in saved.items() if n in tensors or n not in paths}
+        saved = {n: state_dicts.in_shape_of(tensor, tensors.get(n, tensor)) for n, tensor in saved.items()}
     else:
         saved = task.adapt_weights(saved, pretrained.recipe, module)
     for pattern in init.fresh:

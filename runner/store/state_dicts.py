@@ -1,16 +1,20 @@
 """Reads weights that another program saved, for `init_from`."""
 
 import json
+import os
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.base.errors import InputError
 from runner.store.tensors import SavedTensors
+
+_UNSAFE_LOADING = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+"""The environment variable that makes `torch.load` unpickle anything by default."""
 
 
 def is_own_format(path: Path) -> bool:
@@ -37,19 +41,44 @@ def _is_safetensors(path: Path) -> bool:
         return file.read(9)[8:] == b"{"
 
 
-def read_content(path: Path) -> Any:
-    """Loads a safetensors or PyTorch file, memory-mapped where the format allows, without running code."""
+def read_content(path: Path, trust: bool = False) -> Any:
+    """Loads a safetensors or PyTorch file, memory-mapped where the format allows.
+
+    No code in the file is run, unless it is a pickle of other objects than tensors and `trust` is set.
+    """
     if (files := _published_files(path)) or _is_safetensors(path):
         return SavedTensors(files or [path]).unread
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # torch has many errors for a file that is cut short or foreign.
-        cause = "it holds objects other than tensors" if "weights_only" in str(error) else repr(error)
-        raise InputError(f"init_from={path} cannot be read: {cause}. Save a plain state dict.") from error
+        if "weights_only" not in str(error):
+            raise InputError(f"init_from={path} cannot be read: {error!r}. Save it again.") from error
+        if not trust:
+            raise InputError(
+                f"init_from={path} holds objects other than tensors, and loading such a pickle can run any "
+                "code. If you trust its source, add init.trust=true. Otherwise use a plain state dict."
+            ) from error
+    return _unpickle(path)
+
+
+def _unpickle(path: Path) -> Any:
+    """Loads a pickle that the user trusts."""
+    was_unsafe = _UNSAFE_LOADING in os.environ
+    try:
+        return torch.load(path, map_location="cpu", weights_only=False)
+    except ModuleNotFoundError as error:
+        raise InputError(f"init_from={path} needs the package {error.name}. Install it.") from error
+    except Exception as error:  # The pickle's own code may raise anything.
+        raise InputError(f"init_from={path} cannot be unpickled: {error!r}.") from error
+    finally:
+        if not was_unsafe:  # A package that the pickle imports may have set it, as MACE does.
+            os.environ.pop(_UNSAFE_LOADING, None)
 
 
 def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
     """Returns the state dict in a file's `content`: at the top, or where most training scripts put it."""
+    if isinstance(content, nn.Module):
+        content = content.state_dict()
     if isinstance(content, Mapping):
         nested = [content.get(key) for key in ("state_dict", "model_state_dict", "model")]
         for candidate in (*nested, content):
@@ -58,6 +87,13 @@ def state_dict_in(content: Any, path: Path) -> dict[str, Tensor]:
     raise InputError(
         f"init_from={path} holds no state dict. Save one with torch.save(model.state_dict(), ...)."
     )
+
+
+def in_shape_of(tensor: Tensor, wanted: Tensor) -> Tensor:
+    """Gives `tensor` the shape of `wanted`, if the two differ only by leading axes of length 1."""
+    short, long = sorted((tuple(tensor.shape), tuple(wanted.shape)), key=len)
+    is_padded = short != long and (1,) * (len(long) - len(short)) + short == long
+    return tensor.reshape(wanted.shape) if is_padded else tensor
 
 
 def _prefixes(names: Collection[str]) -> list[str]:
