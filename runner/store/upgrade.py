@@ -22,7 +22,8 @@ Content = dict[str, Any]
 Step = Mapping[Kind, Callable[[Content], Content]]
 """For each kind of file that a new format changes, a pure function from the old content to the new."""
 
-_MACE = "runner.domains.atomistic.Mace"
+_ATOMISTIC = "runner.domains.atomistic."
+_MACE = f"{_ATOMISTIC}Mace"
 _WEATHER_FILES = {"areas": "cosine", "climatology_harmonics": 0, "lead_months": 0, "cf_valid_range": False}
 _TEXT_ORDER = {"numeric_order": False}
 VALUES_OF_FORMAT_1: dict[str, Content] = {
@@ -83,7 +84,30 @@ def _config_to_2(config: Content) -> Content:
     if config.get("init", {}).get("architecture"):
         _keep_meaning_of_architecture(config)
     _keep_cycled_momentum(config)
+    _keep_first_bias(config)
     return config
+
+
+def _keep_first_bias(config: Content) -> None:
+    """In format 1, the first bias of a custom potential or a bare state dict was the fit to the labels."""
+    tasks = [config | {k: v for k, v in each.items() if v} for each in config.get("tasks", {}).values()]
+    parts = [
+        (each.get("loss") or {}, config.get("model", {}) | each.get("model", {}))
+        for each in tasks or [config]
+    ]
+    if not all(str(loss.get("_target_")).startswith(_ATOMISTIC) for loss, _ in parts):
+        return
+    targets = [str(model.get("_target_")) for _, model in parts]
+    is_custom = not all(target.startswith(_ATOMISTIC) for target in targets)
+    if source := config.get("init_from"):
+        is_wrapped = is_custom or _MACE in targets
+        is_changed = (
+            is_wrapped and config.get("init", {}).get("bias") == "keep" and source.endswith((".pt", ".pth"))
+        )
+    else:
+        is_changed = is_custom
+    if is_changed:
+        config.setdefault("init", {})["bias"] = "set"
 
 
 def _keep_cycled_momentum(config: Content) -> None:

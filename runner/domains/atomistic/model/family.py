@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from runner.config.binding import with_unbound_options
-from runner.config.recipes import arguments_of, locate, options_class
+from runner.config.recipes import arguments_of, built_in_targets, locate, options_class
 from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe
 from runner.domains.atomistic.config.deepmd_input import Section
 from runner.domains.atomistic.config.models import parse_section
@@ -111,6 +111,8 @@ class Family:
 
     has_all_heads = False
     """Whether the model honours `fitting`, `spin` and `atom_exclude_types`. If not, they are refused."""
+    brings_weights = False
+    """Whether a newly built model may have trained weights. Its first bias is then fitted to its errors."""
     sizes_from_data: tuple[str, ...] = ("type_map",)
     """The options that the data decides. A saved model keeps its values when it is resumed or scored."""
     deepmd_types: ClassVar[Mapping[str, str]] = {}
@@ -154,6 +156,24 @@ class Family:
         sizes = {key: saved[key] for key in self.sizes_from_data if model.get(key) is None}
         return self.configure(model | sizes, type_map), extend_output_bias
 
+    def published_types(self, model: Recipe) -> list[str]:
+        """Returns the types that a newly built `model` was trained on. They are added to the type map."""
+        return []
+
+    def own_bias(self, model: Any) -> torch.Tensor | None:
+        """Returns the (types, 1) bias in eV with which a built model gives its network's own energies.
+
+        It is used for trained weights that come without an output bias. None leaves the fit to the labels.
+        """
+        return None
+
+    def from_published(self, target: str, content: Any) -> tuple[Recipe, Tensors] | None:
+        """Converts what `torch.load` gave for `init_from`, if it is a file of this model's own package.
+
+        The result is the recipe and the weights that `inherit` gets. `target` is this family's `_target_`.
+        """
+        return None
+
     def reach(self, model: Any) -> Reach:
         """Returns how far the energy of an atom looks in a built model."""
         return Reach()
@@ -179,6 +199,14 @@ def family_named_by(options: object) -> Any:
 def family_of_target(target: str) -> Any:
     """Returns the `Family` that the options of a `_target_` name, or None. It imports a user's target."""
     return family_named_by(options_class(target))
+
+
+def read_published(content: Any) -> tuple[Recipe, Tensors] | None:
+    """Returns the recipe and the weights in another package's file, if a built-in family can read it."""
+    for target, declared in built_in_targets():
+        if (family := family_named_by(declared)) and (found := family.from_published(target, content)):
+            return found
+    return None
 
 
 def parse_options(recipe: Recipe) -> Any:

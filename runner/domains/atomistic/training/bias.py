@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from runner.contracts import Arrays
+from runner.contracts import Arrays, InputError
 from runner.domains.atomistic.data import Frame, Sample
 from runner.domains.atomistic.graph import build_graph
 from runner.domains.atomistic.model import AtomicModel
@@ -21,6 +22,36 @@ FRAMES_TO_PREDICT = 2000
 """About as many evenly spaced frames stand for a larger data set."""
 POOR_FIT = 3.0
 """A fit of the new types alone is reported if it leaves this many times the error of a fit of all types."""
+
+
+def take_own_bias(model: AtomicModel, setup: Setup, fresh: Collection[str] | None) -> bool:
+    """Makes a model predict its own energies, if its weights may be trained but came without an output bias.
+
+    Such weights are those of a bare state dict, or those that the network has when it is built. A bias that
+    is fitted to the labels would count their energies twice. `fresh` has the names of the tensors that were
+    not loaded from `init_from`, and is None without that key. Returns whether the bias was replaced.
+    """
+    if fresh is None:
+        lacks_bias = model.family.brings_weights
+    else:
+        lacks_bias = setup.spec.starts_from_state_dict and "fitting.bias" in fresh
+    if not lacks_bias or (own := model.family.own_bias(model)) is None:
+        return False
+    model.fitting.bias.copy_(own)
+    _store(model, _with_presets(model)[0])
+    return True
+
+
+@contextmanager
+def evaluating(model: AtomicModel) -> Iterator[None]:
+    """Puts a model into evaluation mode for a while, so that a fit changes none of its running statistics."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def set_bias(model: AtomicModel, setup: Setup) -> None:
@@ -70,6 +101,8 @@ def _survey_errors(model: AtomicModel, setup: Setup) -> Arrays:
         with torch.no_grad():
             outputs = model(build_graph([frame], setup.finder), ())
         errors = {n: frame.arrays[n] - outputs[n].cpu().numpy() for n in names & frame.arrays.keys()}
+        if not all(np.isfinite(values).all() for values in errors.values()):
+            raise InputError(f"{frame.location}: the model's output is not finite, so no bias can be fitted.")
         survey = merge_surveys([survey, surveyor.labels([dataclasses.replace(frame, arrays=errors)])])
     return survey
 

@@ -8,7 +8,7 @@ import numpy as np
 from runner.config.binding import refuse_conflicts
 from runner.contracts import InputError, Member, OptionError, Statistics
 from runner.domains.atomistic.config.models import revise_section
-from runner.domains.atomistic.training.setup import Setup, TaskSpec
+from runner.domains.atomistic.training.setup import Setup, TaskSpec, family_for
 from runner.domains.atomistic.training.sizing import DataContents
 from runner.domains.atomistic.training.survey import merge_surveys
 
@@ -46,7 +46,7 @@ class MultiTaskSetup:
         return self.setups[name]
 
     def _choose_type_map(self) -> list[str]:
-        """Returns the given type map, or else the pretrained types followed by those new in the data."""
+        """Returns the given type map, or else the types of `init_from`, the data and published weights."""
         models = [self.members[name].model for name in self.specs]
         if given := [list(map(str, model["type_map"])) for model in models if model.get("type_map")]:
             for other in given:
@@ -62,6 +62,7 @@ class MultiTaskSetup:
         if inherited and unnamed:
             log.warning("%s has no type_map.raw. Its types are taken to be %s.", unnamed[0].path, inherited)
         names = inherited + [name for frames in sets for name in frames.names or ()]
+        names += [name for model in models for name in family_for(model).published_types(model)]
         if not names:
             return [str(index) for index in range(max(frames.num_types for frames in sets))]
         return list(dict.fromkeys(names))

@@ -163,7 +163,8 @@ class Setup:
             )
         else:
             options = revise(options, fitting=ENERGY_HEAD)
-        saved = pretrained.recipe if pretrained else {}
+        self.published_types = family.published_types(architecture)
+        saved = pretrained.recipe if pretrained else {"type_map": self.published_types}
         vacuum_energies = choose_vacuum_energies(GraphRules(options), self.spec.train, saved)
         self.options = revise(options, vacuum_energies=vacuum_energies)
         self.rules = family.neighbours(self.options)
@@ -211,7 +212,8 @@ class Setup:
     def initialise(self, model: nn.Module) -> None:
         """Writes the output bias and the family's statistics into the buffers of a new model."""
         bias, spread = output_statistics(self.survey, self.rules)
-        buffers = {"fitting.bias": bias, "fitting.spread": spread, "fitting.observed": self.observed()}
+        known = self.observed() | np.isin(self.rules.type_map, self.published_types)
+        buffers = {"fitting.bias": bias, "fitting.spread": spread, "fitting.observed": known}
         for name, values in (buffers | self.sized.buffers).items():
             model.get_buffer(name).copy_(torch.from_numpy(values))
 

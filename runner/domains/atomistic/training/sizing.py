@@ -208,7 +208,7 @@ def choose_vacuum_energies(
     learnt = [name for name in found if name in pretrained.get("type_map", ()) and name not in saved]
     ignored = list(found) if obstacles else learnt
     if ignored:
-        cause = f"a model with {obstacles[0]}" if obstacles else "init_from, which did not pin them"
+        cause = f"a model with {obstacles[0]}" if obstacles else "a pretrained model, which did not pin them"
         log.warning("The IsolatedAtom frames of %s are ordinary frames to %s.", ", ".join(ignored), cause)
     if obstacles:
         return None

@@ -25,8 +25,9 @@ from runner.domains.atomistic.convert.checkpoint import read_checkpoint
 from runner.domains.atomistic.data import FrameSource, Sample
 from runner.domains.atomistic.graph import Tensors, build_graph
 from runner.domains.atomistic.model import AtomicModel, Pretrained
+from runner.domains.atomistic.model.family import read_published
 from runner.domains.atomistic.training.batch import Batch, Comparison, build_batch
-from runner.domains.atomistic.training.bias import change_bias, set_bias
+from runner.domains.atomistic.training.bias import change_bias, evaluating, set_bias, take_own_bias
 from runner.domains.atomistic.training.kalman import group_measurements, whole_measurements
 from runner.domains.atomistic.training.lcurve import LearningCurve, monitor_name
 from runner.domains.atomistic.training.losses.energy import ENERGY
@@ -87,7 +88,7 @@ class AtomisticTask(Task):
         """The (types,) mask of those in the data that the pretrained head was not trained on."""
 
     def read_foreign(self, content: Any) -> tuple[Recipe, Tensors] | None:
-        found = read_checkpoint(content)
+        found = read_checkpoint(content) or read_published(content)
         self.spec.starts_from_state_dict = found is None
         return found
 
@@ -150,6 +151,14 @@ class AtomisticTask(Task):
                     bias[model.rules.type_index("preset_out_bias", name)] = values
             weights["fitting.bias"] = torch.from_numpy(refit_bias(setup.survey, setup.rules, bias, is_free))
         return weights
+
+    def start_bias(self, model: Any, mode: str, fresh: Collection[str] | None) -> None:
+        """Starts from the model's own energies if it brings any, and then applies `init.bias`."""
+        if not take_own_bias(model, self.setup, fresh):
+            super().start_bias(model, mode, fresh)
+        elif mode != "keep":
+            with evaluating(model):
+                self.fit_bias(model, mode)
 
     def fit_bias(self, model: Any, mode: str, fresh: Collection[str] = ()) -> None:
         """Sets or changes the output bias. `auto` sets it for a fresh fitting net, and else changes it."""

@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+import torch
+
 from runner.config.recipes import build
 from runner.contracts import InputError, OptionError, Recipe
 from runner.domains.atomistic.config.models import revise
@@ -16,6 +18,8 @@ POTENTIAL = "runner.domains.atomistic.Potential"
 
 class CustomFamily(Family):
     """Fills in the network's arguments `num_types`, `type_map` and `avg_num_neighbors`, if null."""
+
+    brings_weights = True
 
     def configure(self, model: Recipe, type_map: list[str]) -> Any:
         if (model.get("num_types") or len(type_map)) < len(type_map):
@@ -53,6 +57,9 @@ class CustomFamily(Family):
         if _is_null(model, "avg_num_neighbors"):
             model = model | {"avg_num_neighbors": saved["network"].get("avg_num_neighbors") or None}
         return self.configure(model, type_map), extend_output_bias
+
+    def own_bias(self, model: Any) -> torch.Tensor:
+        return torch.zeros_like(model.fitting.bias)
 
     def reach(self, model: Any) -> Reach:
         """Takes the network's attribute `num_hops`, if it has one. It may gather at either end of a pair."""
