@@ -15,11 +15,38 @@ from runner.domains.atomistic.families.mace.options import MaceOptions
 from runner.domains.atomistic.graph import Graph
 from runner.domains.precision import full_precision
 
+PLAIN_OPTIONS = (
+    "num_bessel",
+    "num_polynomial_cutoff",
+    "max_ell",
+    "num_interactions",
+    "correlation",
+    "radial_MLP",
+    "radial_type",
+    "pair_repulsion",
+    "distance_transform",
+    "apply_cutoff",
+    "use_edge_irreps_first",
+    "use_reduced_cg",
+    "use_so3",
+    "use_agnostic_product",
+    "use_last_readout_only",
+    "heads",
+)
+"""The options that MACE's constructor takes as they are."""
+IRREPS_OPTIONS = ("hidden_irreps", "MLP_irreps", "edge_irreps")
+CLASS_OPTIONS = {
+    "interaction_first": ("interaction_cls_first", "interaction_classes"),
+    "interaction": ("interaction_cls", "interaction_classes"),
+    "readout": ("readout_cls", "readout_classes"),
+}
+"""For each option that names a class: the constructor's argument, and MACE's table of such classes."""
+
 
 class Mace(nn.Module):
     """Holds a `ScaleShiftMACE` as `model`, which takes MACE's state dicts.
 
-    The output bias replaces its E0s.
+    The energies leave out the model's E0s, since the output bias takes their place.
     """
 
     options_class = MaceOptions
@@ -31,59 +58,25 @@ class Mace(nn.Module):
         super().__init__()
         self.options = parsed = MaceOptions.parse(options)
         self.rcut = parsed.rcut
+        self.head = _head_index(parsed)
         self._is_checked = False
-
-        elements = sorted(_atomic_numbers("elements", parsed.elements or parsed.type_map))
         self.register_buffer("numbers", torch.tensor(_atomic_numbers("type_map", parsed.type_map)), False)
-        modules = _import_mace()
-        irreps = import_extra("e3nn.o3", "mace").Irreps
-        for key in ("interaction_first", "interaction"):
-            if (name := getattr(parsed, key)) not in modules.interaction_classes:
-                raise OptionError(f"model.{key}", name, suggest(name, modules.interaction_classes))
-        same = (
-            "num_bessel",
-            "num_polynomial_cutoff",
-            "max_ell",
-            "num_interactions",
-            "correlation",
-            "radial_MLP",
-        )
-        self.model = modules.ScaleShiftMACE(
-            **{key: getattr(parsed, key) for key in same},
-            r_max=parsed.rcut,
-            interaction_cls=modules.interaction_classes[parsed.interaction],
-            interaction_cls_first=modules.interaction_classes[parsed.interaction_first],
-            hidden_irreps=irreps(parsed.hidden_irreps),
-            MLP_irreps=irreps(parsed.MLP_irreps),
-            gate=nn.functional.silu,
-            num_elements=len(elements),
-            atomic_numbers=elements,
-            atomic_energies=np.zeros(len(elements)),
-            avg_num_neighbors=parsed.avg_num_neighbors or 1.0,
-            atomic_inter_scale=1.0,
-            atomic_inter_shift=0.0,
-        )
+        self.model = build_mace(parsed)
 
     def forward(self, graph: Graph) -> Tensor:
-        """Returns the (atoms,) energies in eV."""
+        """Returns the (atoms,) energies in eV, without the E0s."""
+        e0s = self.e0s()
+        energies = node_energies(self.model, self.numbers[graph.types], graph, self.head)
+        return energies - e0s[graph.types]
+
+    def e0s(self) -> Tensor:
+        """Returns the (types,) E0s of the chosen head, in eV."""
         self._check_loaded_buffers()
-        vectors, count = graph.vectors, len(graph.types)
-        data = {
-            # It takes the pairs' vectors as shifts between positions that are all zero.
-            "positions": vectors.new_zeros(count, 3),
-            "shifts": vectors,
-            "unit_shifts": torch.zeros_like(vectors),
-            "edge_index": torch.stack([graph.centre, graph.neighbour]),
-            "node_attrs": (self.numbers[graph.types, None] == self.model.atomic_numbers).to(vectors.dtype),
-            "batch": torch.zeros_like(graph.types),
-            "ptr": torch.arange(2, device=vectors.device) * count,
-            "cell": vectors.new_zeros(3, 3),
-        }
-        with full_precision(vectors):  # Its contractions fail under autocast.
-            return self.model(data, training=self.training, compute_force=False)["node_energy"]
+        columns = (self.numbers[:, None] == self.model.atomic_numbers).int().argmax(1)
+        return torch.atleast_2d(self.model.atomic_energies_fn.atomic_energies)[self.head][columns]
 
     def _check_loaded_buffers(self) -> None:
-        """Refuses weights for another cut-off or other elements, and zeroes their E0s. It runs once."""
+        """Refuses weights for another cut-off or other elements. It runs once."""
         if self._is_checked:
             return
         if abs(float(self.model.r_max) - self.rcut) > 1e-5:
@@ -91,8 +84,62 @@ class Mace(nn.Module):
         if not torch.isin(self.numbers, known := self.model.atomic_numbers).all():
             problem = f"its weights are for the atomic numbers {known.tolist()}"
             raise InputError(f"model: {problem}, but the data has {self.options.type_map}.")
-        self.model.atomic_energies_fn.atomic_energies.zero_()
         self._is_checked = True
+
+
+def build_mace(options: MaceOptions) -> Any:
+    """Returns a new `ScaleShiftMACE`, whose E0s and shift are 0 and whose scale is 1."""
+    elements = sorted(_atomic_numbers("elements", options.elements or options.type_map))
+    modules = import_mace()
+    irreps = import_extra("e3nn.o3", "mace").Irreps
+    arguments = {key: getattr(options, key) for key in PLAIN_OPTIONS}
+    arguments |= {key: irreps(text) for key in IRREPS_OPTIONS if (text := getattr(options, key))}
+    for key, (argument, table) in CLASS_OPTIONS.items():
+        name, classes = getattr(options, key), getattr(modules, table)
+        if name not in classes:
+            raise OptionError(f"model.{key}", name, suggest(name, classes))
+        arguments[argument] = classes[name]
+    by_head = (len(options.heads),) if options.heads else ()
+    return modules.ScaleShiftMACE(
+        **arguments,
+        r_max=options.rcut,
+        gate=modules.gate_dict[str(options.gate)],
+        num_elements=len(elements),
+        atomic_numbers=elements,
+        atomic_energies=np.zeros((*by_head, len(elements))),
+        avg_num_neighbors=options.avg_num_neighbors or 1.0,
+        atomic_inter_scale=np.ones(by_head).tolist(),
+        atomic_inter_shift=np.zeros(by_head).tolist(),
+    )
+
+
+def node_energies(model: Any, numbers: Tensor, graph: Graph, head: int) -> Tensor:
+    """Returns the (atoms,) energies in eV of a `ScaleShiftMACE`'s head, for (atoms,) atomic `numbers`."""
+    vectors, count = graph.vectors, len(numbers)
+    data = {
+        # It takes the pairs' vectors as shifts between positions that are all zero.
+        "positions": vectors.new_zeros(count, 3),
+        "shifts": vectors,
+        "unit_shifts": torch.zeros_like(vectors),
+        "edge_index": torch.stack([graph.centre, graph.neighbour]),
+        "node_attrs": (numbers[:, None] == model.atomic_numbers).to(vectors.dtype),
+        "batch": torch.zeros_like(numbers),
+        "head": numbers.new_full((1,), head),
+        "ptr": torch.arange(2, device=vectors.device) * count,
+        "cell": vectors.new_zeros(3, 3),
+    }
+    with full_precision(vectors):  # Its contractions fail under autocast.
+        return model(data, training=model.training, compute_force=False)["node_energy"]
+
+
+def _head_index(options: MaceOptions) -> int:
+    """Returns the position of `head` among the `heads`. Only a single head need not be named."""
+    heads = options.heads or ["Default"]
+    if options.head is None and len(heads) == 1:
+        return 0
+    if options.head not in heads:
+        raise OptionError("model.head", options.head, f"choose one of the model's heads: {', '.join(heads)}.")
+    return heads.index(options.head)
 
 
 def _atomic_numbers(key: str, symbols: list[str] | None) -> list[int]:
@@ -102,7 +149,7 @@ def _atomic_numbers(key: str, symbols: list[str] | None) -> list[int]:
     return [numbers[symbol] for symbol in symbols]
 
 
-def _import_mace() -> Any:
+def import_mace() -> Any:
     """Imports MACE's modules, and restores the safe default of `torch.load`.
 
     The import turns that default off, which its e3nn needs only at that moment.

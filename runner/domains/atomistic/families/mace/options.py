@@ -1,6 +1,8 @@
 """The options of `model=mace`."""
 
-from runner.config.options import Options, option
+from typing import Literal
+
+from runner.config.options import OptionError, Options, option
 
 
 class MaceOptions(Options):
@@ -29,3 +31,23 @@ class MaceOptions(Options):
     avg_num_neighbors: float | None = option(
         None, "Divides the summed messages; null takes the training data's mean.", above=0
     )
+    pair_repulsion: bool = option(False, "Adds MACE's own ZBL repulsion.")
+    distance_transform: Literal["Agnesi", "Soft"] | None = option(
+        None, "Transforms distances by the elements' covalent radii, before the radial basis."
+    )
+    radial_type: Literal["bessel", "gaussian", "chebyshev"] = option("bessel", "The radial basis.")
+    apply_cutoff: bool = option(True, "Applies the envelope before the radial net; false applies it after.")
+    edge_irreps: str | None = option(None, "Features that enter a message; null takes hidden_irreps.")
+    use_edge_irreps_first: bool = option(False, "The first layer too uses the scalars of edge_irreps.")
+    use_reduced_cg: bool = option(True, "Uses the smaller product basis, if cuequivariance is installed.")
+    use_so3: bool = option(False, "Ignores parity, so that mirror images may differ.")
+    use_agnostic_product: bool = option(False, "Gives all elements the same weights in the product basis.")
+    use_last_readout_only: bool = option(False, "Reads the energy from the last layer alone.")
+    readout: str = option("NonLinearReadoutBlock", "MACE's class of the last read-out.")
+    gate: Literal["silu", "tanh", "abs"] | None = option("silu", "Activation of the last read-out.")
+    heads: list[str] | None = option(None, "Names of all heads that the network has weights for.")
+    head: str | None = option(None, "The head to train and predict with, if there are several.", adapted=True)
+
+    def check(self) -> None:
+        if self.heads == []:
+            raise OptionError("heads", self.heads, "give at least one name, or null.")
