@@ -11,7 +11,7 @@ defaults:
   - override /schedule: wsd
 
 model:
-  rcut: 4.5
+  rcut: "${by_model:{default: 4.5, SevenNet: 5.0}}"
 schedule:
   # Fine-tuning starts at 1e-3, since a higher rate makes a model forget what it has learnt.
   start_lr: "${if_pretrained:1e-3,${by_optimizer:{default: 2e-2, HybridMuon: 4e-2}}}"

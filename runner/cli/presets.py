@@ -39,9 +39,10 @@ def groups() -> dict[str, list[str]]:
     }
 
 
-def _by_optimizer(choices: Any, *, _root_: DictConfig) -> Any:
-    """Resolves `${by_optimizer:{...}}` to the entry for the optimizer's class name, or else to `default`."""
-    return choices.get(_root_.optimizer._target_.rpartition(".")[2], choices["default"])
+def _by_class(part: str, choices: Any, *, _root_: DictConfig) -> Any:
+    """Resolves `${by_PART:{...}}` to the entry for the class name of that part, or else to `default`."""
+    target = OmegaConf.select(_root_, f"{part}._target_", default="")
+    return choices.get(target.rpartition(".")[2], choices["default"])
 
 
 def _if_pretrained(then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
@@ -63,7 +64,8 @@ def register(commands: Iterable[str] = ()) -> None:
     logging.getLogger("hydra_plugins.hydra_optuna_sweeper._impl").addFilter(_masking)
     listing = "\n".join(f"{group}: {', '.join(names)}" for group, names in groups().items())
     OmegaConf.register_new_resolver("folder_name", folder_name, replace=True, use_cache=True)
-    OmegaConf.register_new_resolver("by_optimizer", _by_optimizer, replace=True)
+    for part in ("optimizer", "model"):
+        OmegaConf.register_new_resolver(f"by_{part}", partial(_by_class, part), replace=True)
     OmegaConf.register_new_resolver("if_pretrained", _if_pretrained, replace=True)
     for name, text in {"groups": listing, "commands": ", ".join(commands)}.items():
         OmegaConf.register_new_resolver(name, lambda text=text: text, replace=True)

@@ -1,0 +1,1 @@
+"""The published models of the sevenn package, as a custom network."""

@@ -1,0 +1,21 @@
+"""The options of `model=sevennet`."""
+
+from typing import Literal
+
+from runner.config.options import Options, option
+
+
+class SevenNetOptions(Options):
+    """The options of the SevenNet network. The published model decides its sizes."""
+
+    kinds = ("atoms",)
+    family_class = "runner.domains.atomistic.families.sevennet.family.SevenNetFamily"
+
+    # No path is allowed: sevenn unpickles what it is given, and a model file from anywhere sets this option.
+    pretrained: Literal["7net-0", "7net-l3i5"] = option(
+        "7net-0", "The published model, out of those that come with the sevenn package."
+    )
+    rcut: float = option(5.0, "Cut-off radius in Å. It must be the published one.", above=0)
+    type_map: list[str] | None = option(
+        None, "Chemical symbols; null takes the data's, and then the model's other elements.", adapted=True
+    )
