@@ -15,8 +15,9 @@
 #
 # 3. `${by_optimizer:{default: 5e-3, AdaMuon: 1e-2}}` picks a value by the class name in
 #    `optimizer._target_`, or else the `default`. Experiments use it to give each optimizer a suitable
-#    learning rate. `${if_pretrained:1e-3,1e-2}` is the first value in a run with `init_from` or
-#    `model.pretrained`, and else the second. The potentials use it to fine-tune at a lower rate.
+#    learning rate. `${by_model:...}` does the same by `model._target_`. `${if_pretrained:1e-3,1e-2}` is the
+#    first value in a run with `init_from` or `model.pretrained`, and else the second. The potentials use it
+#    to fine-tune at a lower rate.
 #
 # Later entries of this list override earlier ones, and the command line overrides all.
 defaults:

@@ -11,7 +11,7 @@ defaults:
   - override /schedule: wsd
 
 model:
-  rcut: 4.5
+  rcut: "${by_model:{default: 4.5, SevenNet: 5.0}}"
 schedule:
   # Fine-tuning starts at 1e-3, since a higher rate makes a model forget what it has learnt.
   start_lr: "${if_pretrained:1e-3,${by_optimizer:{default: 1e-2, HybridMuon: 2e-2}}}"
@@ -20,8 +20,8 @@ schedule:
   decay_phase_ratio: 0.6
   decay_type: linear
 training:
-  steps: "${by_optimizer:{default: 3600, LKF: 1000}}"
-  batch_tokens: 200  # Atoms in a batch.
+  steps: "${by_model:{default: ${by_optimizer:{default: 3600, LKF: 1000}}, SevenNet: 200}}"
+  batch_tokens: "${by_model:{default: 200, SevenNet: 64}}"  # Atoms in a batch.
 validation:
   every_steps: 1000
   max_samples: 64

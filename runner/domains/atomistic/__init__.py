@@ -16,6 +16,7 @@ __getattr__, __all__ = lazy_exports(
         "Dpa1": "families.dpa1.model",
         "Dpa3": "families.dpa3.model",
         "Mace": "families.mace.model",
+        "SevenNet": "families.sevennet.model",
         "Potential": "families.own.model",
         "Graph": "graph",
         "EnerLoss": "training.losses.energy",

@@ -18,6 +18,7 @@ from runner.domains.atomistic.families.dpa3.options import Dpa3Options
 from runner.domains.atomistic.families.mace.options import MaceOptions
 from runner.domains.atomistic.families.moments.options import MomentsOptions
 from runner.domains.atomistic.families.se_a.options import SeAOptions
+from runner.domains.atomistic.families.sevennet.options import SevenNetOptions
 
 __all__ = [
     "EXPORT_FORMATS",
@@ -33,5 +34,6 @@ __all__ = [
     "MomentsOptions",
     "PropertyLossOptions",
     "SeAOptions",
+    "SevenNetOptions",
     "TensorLossOptions",
 ]
