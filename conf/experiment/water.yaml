@@ -11,6 +11,8 @@ defaults:
 
 model:
   type_map: [O, H]
+  short_range:
+    zbl: false  # DeePMD-kit's model has no repulsive wall.
 training:
   steps: 100000
   batch_size: 1

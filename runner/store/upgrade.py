@@ -23,6 +23,8 @@ Step = Mapping[Kind, Callable[[Content], Content]]
 """For each kind of file that a new format changes, a pure function from the old content to the new."""
 
 _MACE = "runner.domains.atomistic.Mace"
+_DEEPMD = tuple(f"runner.domains.atomistic.{name}" for name in ("SeA", "Dpa1", "Dpa3"))
+_SWITCH = {"sw_rmin": 0.8, "sw_rmax": 1.0}
 _WEATHER_FILES = {"areas": "cosine", "climatology_harmonics": 0, "lead_months": 0, "cf_valid_range": False}
 _TEXT_ORDER = {"numeric_order": False}
 VALUES_OF_FORMAT_1: dict[str, Content] = {
@@ -83,7 +85,48 @@ def _config_to_2(config: Content) -> Content:
     if config.get("init", {}).get("architecture"):
         _keep_meaning_of_architecture(config)
     _keep_cycled_momentum(config)
+    _keep_potentials_of_config(config)
     return config
+
+
+def _keep_potential(model: Content, drops_neighbours: bool) -> None:
+    """Changes a model's complete options in place, if they are those of a built-in potential.
+
+    Format 1 had no wall and no training range, and its ZBL repulsion was always blended in. Where
+    `keep_all_neighbours` was null, se_a and DPA-1 dropped neighbours, unless the run had `init_from`.
+    """
+    if (target := model.get("_target_")) not in (*_DEEPMD, _MACE):
+        return
+    section = {"zbl": False} | model.get("short_range", {})
+    if section["zbl"]:
+        section = _SWITCH | section
+    else:
+        section |= {key: None for key, default in _SWITCH.items() if section.get(key) == default}
+    model |= {"short_range": section, "training_range": False}
+    if drops_neighbours and target in _DEEPMD[:2] and model.get("keep_all_neighbours") is None:
+        model["keep_all_neighbours"] = False
+
+
+def _keep_potentials_of_config(config: Content) -> None:
+    """Applies `_keep_potential` to the top-level model, and to each task's changes to that model."""
+    base, drops_neighbours = config.get("model") or {}, not config.get("init_from")
+    for task in config.get("tasks", {}).values():
+        own = task.get("model", {})
+        if own.get("_target_", base.get("_target_")) != base.get("_target_"):
+            _keep_potential(own, drops_neighbours)
+        elif changed := own.keys() & {"short_range", "keep_all_neighbours"}:
+            merged = base | own | {"short_range": base.get("short_range", {}) | own.get("short_range", {})}
+            _keep_potential(merged, drops_neighbours)
+            own |= {key: merged[key] for key in changed}
+    _keep_potential(base, drops_neighbours)
+
+
+def _header_to_2(header: Content) -> Content:
+    """Upgrades the recipes in what a model file or a checkpoint says of its model."""
+    header = copy.deepcopy(header)
+    for part in _parts(header):
+        _keep_potential(part, drops_neighbours=True)
+    return _with_own_mace_options(header)
 
 
 def _keep_cycled_momentum(config: Content) -> None:
@@ -126,7 +169,7 @@ def _with_own_mace_options(header: Content) -> Content:
 
 
 def _manifest_to_2(manifest: Content) -> Content:
-    content = manifest["content"] | {"model": _with_own_mace_options(manifest["content"]["model"])}
+    content = manifest["content"] | {"model": _header_to_2(manifest["content"]["model"])}
     # A checkpoint without a copy of the provenance knows only how many amendments have had their effect.
     done = {"step": 0, "reset_optimizer": False, "restart_data": False, "extend_to": None}
     provenance = {"amendments": [done] * content["state"]["num_amendments"]}
@@ -135,7 +178,7 @@ def _manifest_to_2(manifest: Content) -> Content:
 
 def _model_to_2(header: Content) -> Content:
     """A checksum of None means that the file was written without one."""
-    return {"sha256": None, "has_final_bias": False, **_with_own_mace_options(header)}
+    return {"sha256": None, "has_final_bias": False, **_header_to_2(header)}
 
 
 def _provenance_to_2(record: Content) -> Content:

@@ -100,7 +100,36 @@ class SpinOptions(Options):
     )
 
 
-class ModelOptions(Options):
+class WallOptions(Options):
+    """The section `model.short_range`, which makes atoms repel where the training data ends."""
+
+    zbl: bool | None = option(
+        None,
+        "Add the ZBL repulsion below the data's shortest distances; null: for any potential of elements.",
+        binds=(),
+    )
+
+    @property
+    def blends(self) -> bool:
+        """Whether a pair energy replaces the network at short range, which only DeePMD-kit's models offer."""
+        return False
+
+    @property
+    def has_wall(self) -> bool:
+        """Whether the model adds the wall. A run's set-up has replaced null by then."""
+        return bool(self.zbl) and not self.blends
+
+
+class LimitOptions(Options):
+    """The options for frames outside the training data. A network's options may inherit them too."""
+
+    short_range: WallOptions = option({}, "The repulsive wall.", binds=())
+    training_range: bool | None = option(
+        None, "Store the range of the data, and flag atoms outside it; null: for any potential.", binds=()
+    )
+
+
+class ModelOptions(LimitOptions):
     """The base class of every family's options."""
 
     kinds = ("atoms",)

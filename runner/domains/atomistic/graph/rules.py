@@ -116,6 +116,11 @@ class GraphRules:
         """
         return runs.counts.ravel(), runs.rows, None
 
+    def interacting(self) -> np.ndarray:
+        """Returns the (types, types) mask of the pairs of atoms that both have an output and see each other."""
+        has_output = self.has_output[: len(self.type_map)]
+        return np.outer(has_output, has_output)
+
     def order(self, types: np.ndarray) -> np.ndarray:
         """Returns the permutation that brings nodes of these types into the model's order, centres first."""
         return np.argsort(~self.has_output[types], kind="stable")

@@ -1,6 +1,6 @@
 """The base class of all models of atoms."""
 
-import warnings
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runner.contracts import Arrays, Recipe
+from runner.contracts import Arrays, InputError, Recipe
 from runner.domains.atomistic.config.exports import EXPORT_FORMATS
 from runner.domains.atomistic.config.models import ModelOptions
 from runner.domains.atomistic.data import Frame, MemorySet, Sample, StoredFrame
@@ -18,6 +18,8 @@ from runner.domains.atomistic.model.derivatives import derive_outputs
 from runner.domains.atomistic.model.family import Family, family_named_by
 from runner.domains.atomistic.model.heads import OutputBias
 from runner.domains.atomistic.model.layers import HostCopy
+from runner.domains.atomistic.model.training_range import AtomPairs, TrainingRange
+from runner.domains.atomistic.model.wall import Wall
 from runner.domains.precision import full_precision
 
 LOSS_OF_HEAD = {"spin": "EnerSpin", "dipole": "Tensor", "polar": "Tensor"}
@@ -25,7 +27,7 @@ LOSS_OF_HEAD = {"spin": "EnerSpin", "dipole": "Tensor", "polar": "Tensor"}
 
 
 class AtomicModel(nn.Module):
-    """The base class of every model of atoms. It adds the bias, sums over frames and takes derivatives.
+    """The base class of every model of atoms. It adds the wall and the bias, and takes derivatives.
 
     A subclass sets `fitting`, which is an `OutputBias` or a `Head`, and implements `atomic_outputs`.
     """
@@ -42,6 +44,8 @@ class AtomicModel(nn.Module):
         self.family: Family = family_named_by(options)
         self.rules = self.family.neighbours(options)
         self.register_buffer("unit", torch.ones(()), persistent=False)
+        self.wall = Wall(self.rules) if options.short_range.has_wall else None
+        self.training_range = TrainingRange(self.rules) if options.training_range else None
         self.compiled: Any = None
         self._observed = HostCopy()
 
@@ -65,23 +69,29 @@ class AtomicModel(nn.Module):
         }
 
     def atomic_outputs(self, graph: BatchGraph, vectors: Tensor, shortcuts: bool) -> Tensor:
-        """Returns the (centres, width) outputs without their bias, as a function of the (3, pairs) `vectors`.
+        """Returns the (centres, width) outputs without the bias and the wall, given the (3, pairs) `vectors`.
 
         With `shortcuts` the model may use faster forms that give forces and their gradients, but no Hessian.
         """
         raise NotImplementedError
 
+    def outputs_with_wall(self, graph: BatchGraph, vectors: Tensor, shortcuts: bool) -> Tensor:
+        """Returns `atomic_outputs`, plus the energies of the wall if the model has one."""
+        fitted = self.atomic_outputs(graph, vectors, shortcuts)
+        with full_precision(vectors):
+            return fitted if self.wall is None else self.wall(fitted, graph, vectors)
+
     def outputs(
         self, graph: BatchGraph, vectors: Tensor, derivatives: Collection[str], is_training: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """Returns `atomic_outputs`, and the gradient of their sum by `vectors` if that is at hand already.
+        """Returns `outputs_with_wall`, and the gradient of their sum by `vectors` if that is at hand already.
 
         Every evaluation comes through here, so this is the place for a model to choose a faster form.
         """
         may_compile = self.compiled and is_training and self.training
         if may_compile and (traced := self.compiled(self, graph, derivatives)):
             return traced
-        return self.atomic_outputs(graph, vectors, "hessian" not in derivatives), None
+        return self.outputs_with_wall(graph, vectors, "hessian" not in derivatives), None
 
     def compile(self, mode: str = "default") -> None:  # type: ignore[override]
         """Compiles the training passes, forces included. Evaluation stays eager."""
@@ -124,7 +134,7 @@ class AtomicModel(nn.Module):
         derivatives = derivatives if self.predicts_energy else ()
         is_training = torch.is_grad_enabled()
         if not is_training:
-            self.warn_of_unseen_types(graph.present_types)
+            self.refuse_unseen_types(graph.present_types)
         full = graph.expand(self.unit)
         with torch.set_grad_enabled(is_training or bool(derivatives)):
             vectors = full.vectors.detach().requires_grad_(bool(derivatives))
@@ -140,12 +150,22 @@ class AtomicModel(nn.Module):
                     outputs |= derive_outputs(gradient, vectors, full, derivatives, is_training)
         return outputs if is_training else {name: values.detach() for name, values in outputs.items()}
 
-    def warn_of_unseen_types(self, types: Sequence[int]) -> None:
-        """Warns if the model was not trained on some of these types."""
+    def refuse_unseen_types(self, types: Sequence[int]) -> None:
+        """Raises an `InputError` if the model was not trained on some of these types."""
         observed = self._observed.of(self.fitting.observed)
         if unseen := sorted(self.type_map[index] for index in types if not observed[index]):
-            message = f"The model was not trained on {', '.join(unseen)}, so its predictions mean little."
-            warnings.warn(message, stacklevel=2)
+            raise InputError(
+                f"The model was not trained on {', '.join(unseen)}, so it cannot predict frames with such "
+                "atoms. Add frames with them to the training data, or leave these frames out."
+            )
+
+    def extrapolation(self, frame: Frame, finder: NeighbourFinder) -> Arrays:
+        """Returns the (atoms, 1) output `extrapolation` by name, or nothing without a `training_range`."""
+        if self.training_range is None:
+            return {}
+        self.refuse_unseen_types(np.unique(frame.types).tolist())
+        pairs = AtomPairs.of(finder.pairs(frame), len(frame.types))
+        return {"extrapolation": self.training_range.extrapolation(*pairs)[:, None]}
 
     def _sum_atoms(self, fitted: Tensor, graph: BatchGraph, baseline_bias: Tensor | None) -> Tensors:
         """Adds the bias and sums over frames, in float64: at 10⁴ eV, float32 has no digits left for meV."""
@@ -182,7 +202,8 @@ class AtomicModel(nn.Module):
         """Returns one frame's outputs in Å and eV, as (width,) or (atoms, width). A Hessian is (3N, 3N).
 
         `symbols` are names of the type map, and `inputs` are `fparam`, `aparam` and `spin` where the model
-        takes them. Without a `box` the frame is not periodic.
+        takes them. Without a `box` the frame is not periodic. A model that knows its `training_range` also
+        gives `extrapolation`, which is 0 for each atom inside that range.
         """
         fields = self.rules.inputs()
         if unknown := inputs.keys() - {field.name for field in fields}:
@@ -192,9 +213,11 @@ class AtomicModel(nn.Module):
         stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
         sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
         frame = self.rules.reader(fields).read(sample)
-        graph = build_graph([frame], NeighbourFinder(self.rules))
+        finder = NeighbourFinder(self.rules, cache_mb=math.inf)  # One search serves both of its users.
+        flags = self.extrapolation(frame, finder)
+        graph = build_graph([frame], finder)
         asked = {"force": True, "virial": True, "hessian": hessian, "atom_virial": atom_virial}
-        arrays = as_arrays(self(graph, [name for name in asked if asked[name]]))
+        arrays = as_arrays(self(graph, [name for name in asked if asked[name]])) | flags
         shapes = {self.fitting.frame_output.name: (-1,), "virial": (3, 3), "hessian": (3 * len(types), -1)}
         return {name: values.reshape(shapes.get(name, values.shape)) for name, values in arrays.items()}
 

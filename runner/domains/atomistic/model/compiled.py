@@ -47,7 +47,7 @@ def _evaluate(model: Any, graph: BatchGraph, differentiate: bool) -> Outputs:
     """Returns the model's atomic outputs and their gradient. This is the function that is compiled."""
     vectors = _watched(graph.vectors) if differentiate else graph.vectors
     # The shortcuts keep state between passes, which a traced graph cannot.
-    fitted = model.atomic_outputs(graph, vectors, shortcuts=not torch.compiler.is_compiling())
+    fitted = model.outputs_with_wall(graph, vectors, shortcuts=not torch.compiler.is_compiling())
     with full_precision(vectors):
         return fitted, _pair_gradient(fitted, vectors) if differentiate else None
 

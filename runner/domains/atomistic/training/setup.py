@@ -18,6 +18,7 @@ from runner.domains.atomistic.families.own.family import CustomFamily
 from runner.domains.atomistic.graph import GraphRules, NeighbourFinder, build_graph
 from runner.domains.atomistic.model import Family, Pretrained, SizedModel, SizingFacts, family_of_target
 from runner.domains.atomistic.training.batch import fields_of
+from runner.domains.atomistic.training.limits import choose_limits, limit_buffers
 from runner.domains.atomistic.training.losses.energy import ENERGY
 from runner.domains.atomistic.training.losses.terms import Loss, Term
 from runner.domains.atomistic.training.sizing import (
@@ -74,9 +75,15 @@ class TaskSpec:
     """The validation and test data."""
     cache_mb: float
     pretrained: Pretrained | None = None
-    is_trained: bool = False
-    """Whether the model's sizes are settled, whatever the frames."""
+    saved: Recipe | None = None
+    """The recipe of the run's own model, if that is resumed or evaluated."""
     starts_from_state_dict: bool = False
+    starts_from_deepmd: bool = False
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the model's sizes are settled, whatever the frames."""
+        return self.saved is not None
 
 
 def family_for(model: Recipe) -> Family:
@@ -109,8 +116,9 @@ class Setup:
         self.train = SplitTerms([t for t in terms if any(t.weights)], rules, loss, [*for_bias, *weights])
         self.val = SplitTerms([term for term in terms if term.is_scored], rules, loss)
 
+        with_range = self.options.short_range.has_wall or self.options.training_range
         surveys = statistics(
-            self._requests("atoms", self.train, spec.train)
+            self._requests("atoms", self.train, spec.train, with_range)
             + self._requests("validation_atoms", self.val, spec.scored)
         )
         self.survey = self.pooled = merge_surveys(surveys[: len(spec.train)], MERGES | rules.merges)
@@ -130,7 +138,7 @@ class Setup:
     ) -> None:
         """Chooses the family, and sets the options and rules as far as they are known before the survey."""
         loss, pretrained = self.spec.loss, self.spec.pretrained
-        architecture = model
+        architecture = given = model
         # The engine takes the architecture only from built-in classes, so no foreign code is imported here.
         if pretrained and pretrained.takes_architecture:
             if family_of_target(pretrained.recipe["_target_"]):
@@ -163,13 +171,17 @@ class Setup:
             )
         else:
             options = revise(options, fitting=ENERGY_HEAD)
+        options = choose_limits(options, given, self.spec.saved, self.spec.starts_from_deepmd)
         saved = pretrained.recipe if pretrained else {}
         vacuum_energies = choose_vacuum_energies(GraphRules(options), self.spec.train, saved)
         self.options = revise(options, vacuum_energies=vacuum_energies)
         self.rules = family.neighbours(self.options)
 
-    def _requests(self, name: str, split: SplitTerms, sources: Sequence[FrameSource]) -> list[Statistic]:
-        return [Surveyor(split.reader, self.finder, split.terms).statistic(name, each) for each in sources]
+    def _requests(
+        self, name: str, split: SplitTerms, sources: Sequence[FrameSource], with_range: bool = False
+    ) -> list[Statistic]:
+        surveyor = Surveyor(split.reader, self.finder, split.terms, with_range)
+        return [surveyor.statistic(name, each) for each in sources]
 
     def finish(self, shares_descriptor: bool) -> None:
         """Lets the family choose the sizes that depend on the surveys, and sets `recipe`."""
@@ -209,9 +221,10 @@ class Setup:
         return self.survey["nodes"][: len(self.rules.type_map)] > 0
 
     def initialise(self, model: nn.Module) -> None:
-        """Writes the output bias and the family's statistics into the buffers of a new model."""
+        """Writes the output bias, the data's range and the family's statistics into a new model."""
         bias, spread = output_statistics(self.survey, self.rules)
         buffers = {"fitting.bias": bias, "fitting.spread": spread, "fitting.observed": self.observed()}
+        buffers |= limit_buffers(self.rules, self.survey, not self.spec.starts_from_state_dict)
         for name, values in (buffers | self.sized.buffers).items():
             model.get_buffer(name).copy_(torch.from_numpy(values))
 

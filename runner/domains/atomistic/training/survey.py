@@ -10,6 +10,7 @@ from runner.contracts import Arrays, OptionError, Source, Statistic, deviation, 
 from runner.domains.atomistic.data import Frame, FrameReader, Sample
 from runner.domains.atomistic.graph import GraphRules, NeighbourFinder
 from runner.domains.atomistic.model import output_fields
+from runner.domains.atomistic.model.training_range import RANGE_MERGES, AtomPairs, measure_range
 from runner.domains.atomistic.training.batch import has_labels
 from runner.domains.atomistic.training.losses.terms import Term
 
@@ -30,6 +31,7 @@ MERGES: dict[str, Callable[..., np.ndarray]] = {
     "frame_labels": merge_moments,
     "atom_labels": merge_moments,
     "frame_fit": _triangle,
+    **RANGE_MERGES,
 }
 """How two values of each statistic of the labels and inputs are joined. `GraphRules.merges` has the rest."""
 
@@ -41,10 +43,15 @@ def merge_surveys(surveys: Sequence[Arrays], merges: Mapping[str, Callable[..., 
 
 
 class Surveyor:
-    """Measures the geometry, inputs and labels of frames, in a form that merges."""
+    """Measures the geometry, inputs and labels of frames, in a form that merges.
 
-    def __init__(self, reader: FrameReader, finder: NeighbourFinder, terms: Sequence[Term]) -> None:
-        self.reader, self.finder, self.terms = reader, finder, terms
+    `with_range` adds the shortest distances and the numbers of neighbours.
+    """
+
+    def __init__(
+        self, reader: FrameReader, finder: NeighbourFinder, terms: Sequence[Term], with_range: bool = False
+    ) -> None:
+        self.reader, self.finder, self.terms, self.with_range = reader, finder, terms, with_range
         self.rules = finder.rules
         self.frame_label, self.atom_label = output_fields(self.rules.options.fitting)
 
@@ -60,15 +67,15 @@ class Surveyor:
             "output": self.frame_label.name,
             "intensive": rules.options.fitting.intensive,
         }
+        if self.with_range:
+            settings["with_range"] = True
         merges = MERGES | rules.merges
         return Statistic(name=name, source=source, settings=settings, measure=self.measure, merge=merges)
 
     def measure(self, samples: list[Sample]) -> Arrays:
         """Reads and surveys some frames."""
         frames = [self.reader.read(sample) for sample in samples]
-        geometry = merge_surveys(
-            [self.rules.measure(self.finder.pairs(frame)) for frame in frames], self.rules.merges
-        )
+        geometry = merge_surveys(list(map(self._geometry, frames)), RANGE_MERGES | self.rules.merges)
         labelled = [sum(has_labels(frame, term) for frame in frames) for term in self.terms]
         inputs = {
             field.name: moments_of(np.concatenate([frame.arrays[field.name] for frame in frames]))
@@ -76,6 +83,13 @@ class Surveyor:
             if field.name in MERGES
         }
         return geometry | inputs | self.labels(frames) | {"labelled_frames": np.array(labelled)}
+
+    def _geometry(self, frame: Frame) -> Arrays:
+        pairs = self.finder.pairs(frame)
+        found = self.rules.measure(pairs)
+        if self.with_range:
+            found |= measure_range(AtomPairs.of(pairs, len(frame.types)), self.rules)
+        return found
 
     def labels(self, frames: Sequence[Frame]) -> Arrays:
         """Returns what the fit of the output bias needs of the frames' labels."""

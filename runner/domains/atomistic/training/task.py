@@ -29,6 +29,7 @@ from runner.domains.atomistic.training.batch import Batch, Comparison, build_bat
 from runner.domains.atomistic.training.bias import change_bias, set_bias
 from runner.domains.atomistic.training.kalman import group_measurements, whole_measurements
 from runner.domains.atomistic.training.lcurve import LearningCurve, monitor_name
+from runner.domains.atomistic.training.limits import inherited_limits, without_limits
 from runner.domains.atomistic.training.losses.energy import ENERGY
 from runner.domains.atomistic.training.losses.terms import Loss, Term
 from runner.domains.atomistic.training.metrics import Scorer
@@ -89,6 +90,7 @@ class AtomisticTask(Task):
     def read_foreign(self, content: Any) -> tuple[Recipe, Tensors] | None:
         found = read_checkpoint(content)
         self.spec.starts_from_state_dict = found is None
+        self.spec.starts_from_deepmd = found is not None
         return found
 
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
@@ -129,14 +131,15 @@ class AtomisticTask(Task):
         self.setup.initialise(model)
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
-        self.spec.is_trained = True
+        self.spec.saved = saved
         keys = family_for(model).sizes_from_data
         return model | {key: saved[key] for key in keys if key in saved and key in model}
 
     def adapt_weights(self, weights: Tensors, origin: Recipe, model: Any) -> Tensors:
         """Lets the family move the weights to the new type map, and gives added types their first bias."""
         setup = self.setup
-        weights = setup.adapt_weights(weights, model)
+        limits = inherited_limits(setup.rules, setup.survey, weights, origin)
+        weights = setup.adapt_weights(without_limits(weights), model) | limits
         if "fitting.observed" in weights:
             is_added = ~np.isin(model.type_map, origin["type_map"])
             self._new_types = setup.observed() & (is_added | (weights["fitting.observed"] == 0).numpy())

@@ -126,10 +126,15 @@ class DeepmdFamily(Family):
             raise InputError(
                 "DeePMD-kit cannot express the denoise head. Fine-tune the model on labels first."
             )
-        if options.short_range.enabled:
+        if options.short_range.blends:
             raise InputError("model.short_range cannot be written for DeePMD-kit. Use format=lammps.")
-        if options.keep_all_neighbours:
-            warning = (
+        if options.short_range.has_wall:
+            warning += (
+                "Warning: the file lacks the repulsive wall, which DeePMD-kit cannot express. It predicts the "
+                "same unless two atoms are closer than in the training data. format=lammps keeps the wall.\n"
+            )
+        if options.keep_all_neighbours is not False:
+            warning += (
                 f"Warning: DeePMD-kit drops neighbours beyond sel={options.sel}, which this model keeps. "
                 "For frames denser than its training data, use format=lammps.\n"
             )

@@ -91,7 +91,7 @@ class DeepmdInheritance:
     def _with_architecture(self, given: Any) -> Any:
         """Returns the saved options, except those that bind no kept weight and those that `given` adds."""
         is_set = {
-            "short_range": given.short_range.zbl or given.short_range.table is not None,
+            "short_range": given.short_range.blends,
             "data_stat_protect": given.data_stat_protect != given.defaults()["data_stat_protect"],
             # With blocks by type, there is a fitting net for each type that has an output.
             "atom_exclude_types": given.atom_exclude_types and not self.before.blocks_by_type,
@@ -164,7 +164,8 @@ class DeepmdInheritance:
         types, nodes = self.new_indices(False), self.new_indices(True)
         has_same_head = output_fields(self.saved.fitting) == output_fields(model.options.fitting)
         # A pair energy learns nothing, so a given one may replace the saved one, or be the first.
-        has_new_pair_energy = self.options.short_range.zbl or self.options.short_range.table is not None
+        blend = self.options.short_range
+        has_new_pair_energy = blend.blends and (blend.zbl or blend.table is not None)
         result = {}
         for name, tensor in weights.items():
             index = nodes if BY_NODE_TYPE.fullmatch(name) else types

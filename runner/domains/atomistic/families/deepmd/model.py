@@ -137,7 +137,7 @@ class DeepmdModel(AtomicModel):
         hidden_layers = range(len(options.fitting.neuron))
         self.autocast_layers = ["descriptor.blocks", *(f"fitting.nets.*.{index}" for index in hidden_layers)]
         self.short_range: ShortRange | None = None
-        if options.short_range.enabled:
+        if options.short_range.blends:
             self.short_range = Zbl(rules) if options.short_range.zbl else PairTable(rules)
 
     def outputs(self, graph: BatchGraph, *arguments: Any) -> Any:  # type: ignore[override]

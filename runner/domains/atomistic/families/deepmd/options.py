@@ -2,40 +2,48 @@
 
 import re
 
-from runner.config.options import OptionError, Options, option
-from runner.domains.atomistic.config.models import DESCRIPTOR, INPUTS, Activation, ModelOptions
+from runner.config.options import OptionError, option
+from runner.domains.atomistic.config.models import DESCRIPTOR, INPUTS, Activation, ModelOptions, WallOptions
 
 SHAPES = "descriptor"
 """What an option binds if it changes the shape of any of the descriptor's weights."""
 AUTO_SEL = re.compile(r"auto(?::([1-9]\d*\.?\d*))?")
 
 
-class ShortRangeOptions(Options):
-    """The section `model.short_range`, which blends in a pair energy where atoms come close."""
+class ShortRangeOptions(WallOptions):
+    """The section `model.short_range`. A table or a switch chooses DeePMD-kit's blend in place of the wall."""
 
     table: str | None = option(
         None, "Text file: r in Å, then a pair energy in eV for each pair of types.", path=True, machine=True
     )
-    zbl: bool = option(False, "Use the universal ZBL repulsion in place of a file.")
-    sw_rmin: float = option(
-        0.8, "Below this soft minimum distance only the pair energy acts, in Å.", minimum=0
+    sw_rmin: float | None = option(
+        None, "Blend: below this soft minimum distance only the pair energy acts, in Å; else 0.8.", minimum=0
     )
-    sw_rmax: float = option(1.0, "Above this soft minimum distance only the network acts, in Å.", above=0)
-    smin_alpha: float = option(0.1, "Decay length of the soft minimum, in Å.", above=0)
+    sw_rmax: float | None = option(
+        None, "Blend: above this soft minimum distance only the network acts, in Å; else 1.0.", above=0
+    )
+    smin_alpha: float = option(0.1, "Blend: decay length of the soft minimum, in Å.", above=0)
     grid: list[float] | None = option(None, "Filled in from the file: its first r, last r and row count.")
 
     @property
-    def enabled(self) -> bool:
-        """Whether the model has a pair energy."""
-        return self.zbl or self.table is not None or self.grid is not None
+    def blends(self) -> bool:
+        return any(value is not None for value in (self.table, self.grid, self.sw_rmin, self.sw_rmax))
+
+    @property
+    def switch_range(self) -> tuple[float, float]:
+        """The soft minimum distances in Å between which the blend goes over to the network."""
+        return 0.8 if self.sw_rmin is None else self.sw_rmin, self.sw_rmax or 1.0
 
     def check(self) -> None:
         if self.zbl and self.table is not None:
             raise OptionError("zbl", True, "cannot be combined with a table. Give one.")
-        if not self.enabled and self.as_dict() != self.defaults():
+        if self.blends and not (self.zbl or self.table is not None or self.grid is not None):
             raise OptionError("table", None, "the other short_range options need a table, or zbl=true.")
-        if self.sw_rmin >= self.sw_rmax:
-            raise OptionError("sw_rmin", self.sw_rmin, f"must be below sw_rmax={self.sw_rmax}.")
+        if not self.blends and self.smin_alpha != self.defaults()["smin_alpha"]:
+            raise OptionError("smin_alpha", self.smin_alpha, "needs a table, or zbl=true with sw_rmax.")
+        start, end = self.switch_range
+        if start >= end:
+            raise OptionError("sw_rmin", start, f"must be below sw_rmax={end}.")
 
 
 class DeepmdOptions(ModelOptions):
@@ -51,7 +59,7 @@ class DeepmdOptions(ModelOptions):
     )
     keep_all_neighbours: bool | None = option(
         None,
-        "Use neighbours beyond sel too, which is then only a divisor; null: only after init_from.",
+        "Use neighbours beyond sel too; false drops them; null uses them, but sel must fit a new run's data.",
         binds=DESCRIPTOR,
         adapted=True,
     )
@@ -71,7 +79,7 @@ class DeepmdOptions(ModelOptions):
         0.01, "Floor of the deviation of fparam and aparam.", above=0, binds=INPUTS
     )
     short_range: ShortRangeOptions = option(
-        {}, "A pair energy that takes over at short distances.", binds=("fitting", "short_range")
+        {}, "The repulsive wall, or a blend with a pair energy.", binds=("fitting", "short_range")
     )
 
     @property
@@ -96,10 +104,10 @@ class DeepmdOptions(ModelOptions):
         for key in ("exclude_types", "pair_exclude_types"):
             if any(len(pair) != 2 for pair in getattr(self, key)):
                 raise OptionError(key, getattr(self, key), "expected pairs, such as [[O, H]].")
-        if self.fitting.type not in (None, "ener") and (self.short_range.enabled or self.spin.use_spin):
+        if self.fitting.type not in (None, "ener") and (self.short_range.blends or self.spin.use_spin):
             raise OptionError("fitting.type", self.fitting.type, "spin and short_range need the ener head.")
-        if self.short_range.enabled and self.spin.use_spin:
-            raise OptionError("spin.use_spin", self.spin.use_spin, "cannot be combined with short_range.")
+        if self.short_range.blends and self.spin.use_spin:
+            raise OptionError("spin.use_spin", self.spin.use_spin, "cannot be combined with a blend.")
 
 
 class EmbeddingOptions(DeepmdOptions):

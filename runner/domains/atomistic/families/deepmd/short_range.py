@@ -1,4 +1,4 @@
-"""A pair energy that takes over from the network where atoms come close."""
+"""DeePMD-kit's blend: a pair energy that takes over from the network where atoms come close."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -8,15 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.base.errors import import_extra
 from runner.contracts import InputError, OptionError
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
 from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.atomistic.model import lengths, switch
-
-COULOMB = 14.399645478  # eV Å
-ZBL_LENGTH = 0.46850  # Å
-ZBL_SCREENING = ((0.18175, 3.19980), (0.50986, 0.94229), (0.28022, 0.40290), (0.02817, 0.20162))
+from runner.domains.atomistic.model.wall import nuclear_charges, zbl_energies
 
 
 class ShortRange(nn.Module, ABC):
@@ -53,7 +49,7 @@ class ShortRange(nn.Module, ABC):
         weights = torch.exp((nearest[centre] - distances) / options.smin_alpha)
         total = zeros.index_add(0, centre, weights) + nearest.isinf()
         soft_minimum = zeros.index_add(0, centre, weights * distances) / total
-        share = (switch(soft_minimum, options.sw_rmin, options.sw_rmax) * nearest.isfinite())[:, None]
+        share = (switch(soft_minimum, *options.switch_range) * nearest.isfinite())[:, None]
         return (1 - share) * fitted + share * zeros.index_add(0, centre, energies / 2)[:, None]
 
 
@@ -64,17 +60,11 @@ class Zbl(ShortRange):
 
     def __init__(self, rules: SlotRules) -> None:
         super().__init__(rules)
-        numbers = import_extra("ase.data", "atomistic").atomic_numbers
-        for name in rules.type_map:
-            if not numbers.get(name):
-                raise OptionError("model.short_range.zbl", True, f"'{name}' is no element. Give a table.")
-        self.register_buffer("charges", torch.tensor([float(numbers[name]) for name in rules.type_map]))
+        self.register_buffer("charges", nuclear_charges(rules))
 
     def pair_energies(self, distances: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        one, other = self.charges[first], self.charges[second]
-        reduced = distances * (one**0.23 + other**0.23) / ZBL_LENGTH
-        screening = sum(share * torch.exp(-decay * reduced) for share, decay in ZBL_SCREENING)
-        return COULOMB * one * other / distances * screening * switch(distances, 0.8 * self.rcut, self.rcut)
+        energies = zbl_energies(distances, self.charges[first], self.charges[second])
+        return energies * switch(distances, 0.8 * self.rcut, self.rcut)
 
 
 class PairTable(ShortRange):

@@ -2,7 +2,7 @@
 
 Nodes are sorted by type, those with an output (the *centres*) first. DeePMD gives each atom a fixed number of
 slots and sends the empty ones through the network too. They are all alike, so here one stand-in pair beyond
-the cut-off counts for all empty slots of a block. With `keep_all_neighbours` their number may fall below
+the cut-off counts for all empty slots of a block. Beyond `sel` neighbours their number falls below
 zero: a pair that crosses the cut-off still takes the place of one stand-in, so the energy stays continuous.
 """
 
@@ -90,11 +90,11 @@ class SlotRules(GraphRules):
     def select_pairs(self, pairs: Pairs) -> tuple[Pairs, np.ndarray, np.ndarray]:
         """Keeps the pairs that contribute. The tallies are the (nodes, blocks) empty slots."""
         slots = self.slots
-        if not self.options.keep_all_neighbours and (self._count(pairs) > slots).any():
+        if self.options.keep_all_neighbours is False and (self._count(pairs) > slots).any():
             warnings.warn(
-                f"An atom has more neighbours than sel={self.options.sel}, so the farthest are dropped. "
-                "A run with init_from=MODEL init.architecture=true init.bias=keep training.steps=0 makes one "
-                "that uses all.",
+                f"An atom has more neighbours than sel={self.options.sel}, so the farthest are dropped, "
+                "as model.keep_all_neighbours=false asks. A run with init_from=MODEL init.architecture=true "
+                "init.bias=keep training.steps=0 makes a model that uses all.",
                 stacklevel=2,
             )
             pairs = pairs.select(_rank_by_distance(pairs.centre, pairs) < slots.sum())
@@ -147,6 +147,10 @@ class SlotRules(GraphRules):
             "emptied": np.argwhere(self.emptied).tolist(),
             "silenced": np.argwhere(self.silenced).tolist(),
         }
+
+    def interacting(self) -> np.ndarray:
+        atoms = slice(len(self.type_map))
+        return super().interacting() & ~(self.emptied | self.silenced)[atoms, atoms]
 
     def order(self, types: np.ndarray) -> np.ndarray:
         """Sorts the nodes by type, with the centres first."""

@@ -127,7 +127,7 @@ class Dpa1Descriptor(nn.Module):
         num_filled = filled.sum(-1, keepdim=True)
         stand_in = self.num_slots - num_filled if self.options.smooth_type_embedding else num_filled == 0
         counts = torch.cat([stand_in.to(filled.dtype).abs(), filled[..., 1:]], -1)
-        may_overflow = self.options.keep_all_neighbours and self.options.smooth_type_embedding
+        may_overflow = self.options.keep_all_neighbours is not False and self.options.smooth_type_embedding
         return Neighbourhood(fade, gate, counts.log(), stand_in < 0 if may_overflow else None)
 
 

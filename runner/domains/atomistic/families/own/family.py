@@ -5,7 +5,7 @@ from typing import Any
 
 from runner.config.recipes import build
 from runner.contracts import InputError, OptionError, Recipe
-from runner.domains.atomistic.config.models import revise
+from runner.domains.atomistic.config.models import LimitOptions, revise
 from runner.domains.atomistic.model import Family, Pretrained, Reach, SizedModel, SizingFacts, WeightAdapter
 from runner.domains.atomistic.model.family import extend_output_bias, refuse_reordered_types
 
@@ -15,7 +15,10 @@ POTENTIAL = "runner.domains.atomistic.Potential"
 
 
 class CustomFamily(Family):
-    """Fills in the network's arguments `num_types`, `type_map` and `avg_num_neighbors`, if null."""
+    """Fills in the network's arguments `num_types`, `type_map` and `avg_num_neighbors`, if null.
+
+    If the network has the arguments `short_range` or `training_range`, the wrapper follows them.
+    """
 
     def configure(self, model: Recipe, type_map: list[str]) -> Any:
         if (model.get("num_types") or len(type_map)) < len(type_map):
@@ -23,7 +26,8 @@ class CustomFamily(Family):
         sizes = {"num_types": len(type_map), "type_map": type_map}
         network = model | {key: size for key, size in sizes.items() if _is_null(model, key)}
         # Only the built network knows its cut-off.
-        potential = build({"_target_": POTENTIAL, "network": network, "type_map": type_map})
+        limits = {key: model[key] for key in LimitOptions.declared() if key in model}
+        potential = build({"_target_": POTENTIAL, "network": network, "type_map": type_map, **limits})
         return revise(potential.options, network=network)
 
     def size(self, options: Any, facts: SizingFacts) -> SizedModel:
@@ -40,6 +44,10 @@ class CustomFamily(Family):
         recipe = {"_target_": POTENTIAL, "network": options.network, "type_map": options.type_map}
         if options.vacuum_energies:
             recipe["vacuum_energies"] = options.vacuum_energies
+        if options.short_range.has_wall:
+            recipe["short_range"] = {"zbl": True}
+        if options.training_range:
+            recipe["training_range"] = True
         return recipe
 
     def inherit(

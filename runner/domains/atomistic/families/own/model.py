@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner.contracts import InputError, OptionError
-from runner.domains.atomistic.config.models import ENERGY_HEAD
+from runner.domains.atomistic.config.models import ENERGY_HEAD, parse_section
 from runner.domains.atomistic.families.own.options import CustomOptions
 from runner.domains.atomistic.graph import BatchGraph, CompactGraph, Graph
 from runner.domains.atomistic.model import AtomicModel, OutputBias, family_named_by
@@ -16,19 +16,29 @@ from runner.domains.atomistic.model.recompute import recomputing
 class Potential(AtomicModel):
     """Wraps a `network` that has a cut-off `rcut` in Å, and maps a `Graph` to (atoms,) energies in eV.
 
-    The wrapper adds the output bias, and takes the derivatives.
+    The wrapper adds the wall and the output bias, and takes the derivatives.
     """
 
     def __init__(
-        self, network: Any, type_map: list[str], vacuum_energies: dict[str, float | None] | None = None
+        self,
+        network: Any,
+        type_map: list[str],
+        vacuum_energies: dict[str, float | None] | None = None,
+        short_range: dict[str, Any] | None = None,
+        training_range: bool | None = None,
     ) -> None:
         if not isinstance(network, nn.Module) or getattr(network, "rcut", None) is None:
             problem = "a model for atoms is a module with an attribute rcut, in Å. Or use model=se_a."
             raise OptionError("model._target_", type(network).__name__, problem)
-        rcut = float(network.rcut)  # type: ignore[arg-type]
-        super().__init__(
-            CustomOptions(type_map=type_map, rcut=rcut, fitting=ENERGY_HEAD, vacuum_energies=vacuum_energies)
-        )
+        options = {
+            "type_map": type_map,
+            "rcut": float(network.rcut),  # type: ignore[arg-type]
+            "fitting": ENERGY_HEAD,
+            "vacuum_energies": vacuum_energies,
+            "short_range": short_range or {},
+            "training_range": training_range,
+        }
+        super().__init__(parse_section(CustomOptions, options, "model"))
         self.family = family_named_by(getattr(network, "options_class", None)) or self.family
         self.network, self.fitting = network, OutputBias(self.rules)
         patterns = getattr(network, "repeated_blocks", None) or ()
@@ -60,16 +70,19 @@ class Potential(AtomicModel):
 
 
 class _Energies(nn.Module):
-    """Maps the tensors of a `Graph` to float64 (atoms,) energies, with the bias."""
+    """Maps the tensors of a `Graph` to float64 (atoms,) energies, with the wall and the bias."""
 
     bias: Tensor
 
     def __init__(self, potential: Potential) -> None:
         super().__init__()
-        self.network = potential.network
+        self.network, self.wall = potential.network, potential.wall
         self.register_buffer("bias", potential.folded_bias())
 
     def forward(
         self, types: Tensor, frame: Tensor, centre: Tensor, neighbour: Tensor, vectors: Tensor
     ) -> Tensor:
-        return self.bias[types, 0] + self.network(Graph(types, frame, centre, neighbour, vectors))
+        energies = self.bias[types, 0] + self.network(Graph(types, frame, centre, neighbour, vectors))
+        if self.wall is None:
+            return energies
+        return energies + self.wall.atom_energies(types, centre, neighbour, vectors.T)
