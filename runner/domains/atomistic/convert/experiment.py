@@ -83,7 +83,7 @@ def _convert_parts(model: ImportedModel, loss: Section, data: Section, folder: P
     """Converts one task: its model, its loss, and the section that names its data."""
     groups: dict[str, str | None] = {"data": "atoms", "model": model.group}
     config: Recipe = {"model": model.options, "training": model.training}
-    if short_range := model.options.get("short_range"):
+    if "table" in (short_range := model.options.get("short_range", {})):
         short_range["table"] = _locate(short_range["table"], folder)
     groups["loss"], config["loss"] = convert_loss(loss)
     train, val = data.section("training_data"), data.section("validation_data")

@@ -64,7 +64,7 @@ class OnPairList:
         *indices, vectors = arrays
         listed = PairList._make([*(each.astype(np.int64) for each in indices), vectors])
         types = listed.types[listed.owned]
-        self.model.warn_of_unseen_types(np.unique(types).tolist())
+        self.model.refuse_unseen_types(np.unique(types).tolist())
         method = self._in_chunks if self.hops == 1 and self._gathers_at_centre else self._with_surroundings
         energies, gradients = method(listed)
         return energies + self._bias[types] * self.model.rules.has_output[types], gradients

@@ -43,6 +43,7 @@ NOT_OF_DESCRIPTOR = {
     "fitting",
     "spin",
     "short_range",
+    "training_range",
 }
 """Our options that are not looked for in DeePMD-kit's section `descriptor`."""
 REDUNDANT = re.compile(r"\._networks\.|\.compress_(info|data)\.|type_embd_data|default_(fparam|chg_spin)")
@@ -75,8 +76,9 @@ class DeepmdReader:
         options["fitting"] = _convert_head(fitting)
         if spin.values:
             options["spin"] = spin.take_all(["use_spin", "virtual_scale"])
+        options["short_range"] = {"zbl": False}
         if table := model.take("use_srtab"):
-            options["short_range"] = {"table": table} | model.take_all(["sw_rmin", "sw_rmax", "smin_alpha"])
+            options["short_range"] |= {"table": table} | model.take_all(["sw_rmin", "sw_rmax", "smin_alpha"])
         parse_section(declared, options, "model")
         options |= _per_type_options(model, fitting, options)
         training = _precision_and_freezing(descriptor, fitting)

@@ -1,9 +1,10 @@
 """The options of `model=mace`."""
 
-from runner.config.options import Options, option
+from runner.config.options import option
+from runner.domains.atomistic.config.models import LimitOptions
 
 
-class MaceOptions(Options):
+class MaceOptions(LimitOptions):
     """The options of the MACE network, under mace-torch's names."""
 
     kinds = ("atoms",)
