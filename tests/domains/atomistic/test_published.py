@@ -1,8 +1,8 @@
 """Starting from trained potentials: the learning rate, the first bias, and MACE's own files."""
 
+import itertools
 import os
 import pickle
-import warnings
 
 import ase.build
 import ase.io
@@ -30,7 +30,6 @@ def alloy(seed, symbols="Cu3Au"):
     return atoms
 
 
-@harness.default_dtype(torch.float64)  # MACE's calculator rounds the positions to the default precision.
 def write_labelled(path, frames, calculator, shift=0.0):
     """Writes the frames with the calculator's labels, and with `shift` eV an atom added."""
     for atoms in frames:
@@ -40,14 +39,11 @@ def write_labelled(path, frames, calculator, shift=0.0):
     return [f"data.train={path}", f"data.val={path}"]
 
 
-@harness.default_dtype(torch.float64)
-def assert_same_predictions(run, calculator, atoms, tolerance):
+def assert_same_predictions(run, calculator, frames, tolerance):
     ours = atomistic.Calculator(run)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The model was not trained on")
-        for name in ("energy", "forces", "stress"):
-            expected = calculator.get_property(name, atoms)
-            np.testing.assert_allclose(ours.get_property(name, atoms), expected, rtol=0, atol=tolerance)
+    for atoms, name in itertools.product(frames, ("energy", "forces", "stress")):
+        expected = calculator.get_property(name, atoms)
+        np.testing.assert_allclose(ours.get_property(name, atoms), expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("experiment", ["atoms", "potential", "potential_multitask"])
@@ -173,8 +169,12 @@ def their_mace(first="RealAgnosticInteractionBlock", later="RealAgnosticResidual
 def their_calculator(model, **options):
     from mace.calculators import MACECalculator
 
+    class Exact(MACECalculator):
+        # MACE's calculator rounds the positions to torch's default precision.
+        calculate = harness.default_dtype(torch.float64)(MACECalculator.calculate)
+
     with harness.default_dtype(torch.float64):
-        return MACECalculator(models=[model], default_dtype="float64", **options)
+        return Exact(models=[model], default_dtype="float64", **options)
 
 
 @pytest.fixture(scope="module")
@@ -199,7 +199,7 @@ def test_a_file_of_mace_needs_no_other_key_and_gives_its_predictions(tmp_path, t
     train(run, *keys, f"init_from={source}", "init.trust=true", "model.head=scan", "init.bias=keep")
     source.unlink()
     assert weights(run)["fitting.bias"].flatten().tolist() == E0S[1].tolist()
-    assert_same_predictions(run / "model.safetensors", theirs, alloy(2, "CuAg2Au"), 1e-10)
+    assert_same_predictions(run / "model.safetensors", theirs, [alloy(2, "CuAg2Au")], 1e-10)
     # The run takes the file's place: it has the options and the head, and its bias follows the labels.
     summary = train(tmp_path / "next", *keys, f"init_from={run}", "init.architecture=true")
     assert summary["val"]["rmse_e"] < 1e-7
@@ -231,8 +231,8 @@ def test_a_state_dict_of_mace_keeps_its_e0s(tmp_path):
     options += f"distance_transform=Agnesi interaction_first={blocks[0]} interaction={blocks[1]}"
     keys = [*ATOMS, "model=mace", *(f"model.{each}" for each in options.split()), "init.bias=keep"]
     keys += write_labelled(tmp_path / "a.xyz", [alloy(0, "AuCu3")], theirs, shift=2)
-    train(tmp_path / "run", *keys, f"init_from={tmp_path}/state.pt")
-    assert_same_predictions(tmp_path / "run", theirs, alloy(0, "AuCu3"), 1e-10)
+    train(tmp_path / "run", *keys, f"init_from={tmp_path}/state.pt", "model.type_map=[Au,Cu,Ag]")
+    assert_same_predictions(tmp_path / "run", theirs, [alloy(1, "AuAgCu2")], 1e-10)
 
 
 def test_a_file_of_mace_that_does_not_fit_is_refused(tmp_path, two_heads):

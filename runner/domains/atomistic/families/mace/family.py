@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
+from runner.config.binding import with_unbound_options
 from runner.contracts import InputError, OptionError, Recipe
 from runner.domains.atomistic.families.mace.model_file import convert_module
 from runner.domains.atomistic.families.own.family import CustomFamily
 from runner.domains.atomistic.graph import Tensors
-from runner.domains.atomistic.model import Pretrained, Reach, WeightAdapter
+from runner.domains.atomistic.model import Pretrained, Reach, SizedModel, SizingFacts, WeightAdapter
 
 MACE = "runner.domains.atomistic.Mace"
 PREFIX = "network.model."
@@ -38,6 +40,8 @@ class MaceFamily(CustomFamily):
                 raise InputError(
                     f"The MACE in init_from {problem}. Leave out the frames with other elements."
                 )
+            if model["_target_"] == MACE:
+                saved = with_unbound_options(saved, model)
             return self.configure(saved | {"type_map": type_map, "head": head}, type_map), _with_e0s_as_bias
         if trained := saved.get("network", {}).get("head"):
             if head not in (None, trained):
@@ -45,6 +49,12 @@ class MaceFamily(CustomFamily):
                 raise OptionError("model.head", head, problem)
             model = model | {"head": trained}
         return super().inherit(model, type_map, pretrained)
+
+    def size(self, options: Any, facts: SizingFacts) -> SizedModel:
+        sized = super().size(options, facts)
+        if facts.starts_from_state_dict:  # MACE keeps weights only for the elements that it was trained on.
+            sized.buffers["fitting.observed"] = np.ones(len(options.type_map), dtype=np.int64)
+        return sized
 
     def own_bias(self, model: Any) -> torch.Tensor:
         return model.network.e0s()[:, None]
@@ -57,6 +67,8 @@ def _with_e0s_as_bias(weights: Tensors, model: Any) -> Tensors:
     """Adds the output bias to the weights of a file of MACE's own. It knows all types of the map."""
     columns = [model.network.options.elements.index(name) for name in model.type_map]
     e0s = weights[f"{PREFIX}atomic_energies_fn.atomic_energies"][model.network.head, columns]
-    own = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("network.")}
-    observed = torch.ones_like(model.fitting.observed)
-    return own | weights | {"fitting.bias": e0s[:, None], "fitting.observed": observed}
+    return weights | {
+        "fitting.bias": e0s[:, None],
+        "fitting.spread": model.fitting.spread,
+        "fitting.observed": torch.ones_like(model.fitting.observed),
+    }

@@ -2,10 +2,11 @@
 
 from typing import Literal
 
-from runner.config.options import OptionError, Options, option
+from runner.config.options import OptionError, option
+from runner.domains.atomistic.config.models import LimitOptions
 
 
-class MaceOptions(Options):
+class MaceOptions(LimitOptions):
     """The options of the MACE network, under mace-torch's names."""
 
     kinds = ("atoms",)

@@ -2,10 +2,11 @@
 
 from typing import Literal
 
-from runner.config.options import Options, option
+from runner.config.options import option
+from runner.domains.atomistic.config.models import LimitOptions
 
 
-class SevenNetOptions(Options):
+class SevenNetOptions(LimitOptions):
     """The options of the SevenNet network. The published model decides its sizes."""
 
     kinds = ("atoms",)
