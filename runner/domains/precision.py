@@ -1,6 +1,7 @@
-"""Keeps chosen parts of a model out of autocast."""
+"""Sets the precision of chosen parts of a model."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
@@ -9,3 +10,14 @@ from torch import Tensor
 def full_precision(like: Tensor) -> AbstractContextManager[object]:
     """Suspends autocast on the device of `like`."""
     return torch.autocast(like.device.type, enabled=False)
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Sets torch's default precision for a while, to build another package's model in it."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)

@@ -1,4 +1,4 @@
-"""SevenNet's published weights. These tests need the extra `sevennet`, which cannot be installed beside MACE."""
+"""SevenNet's published weights. These tests need the extra `sevennet`, in an environment without MACE."""
 
 from importlib.util import find_spec
 

@@ -17,6 +17,7 @@ from runner.domains.atomistic.families.mace.model import (
 )
 from runner.domains.atomistic.families.mace.options import MaceOptions
 from runner.domains.atomistic.graph import Graph, Tensors
+from runner.domains.precision import default_dtype
 
 TOLERANCE = 1e-5
 """The largest difference in eV between an atom's energy in the file's model and in the rebuilt one.
@@ -32,16 +33,12 @@ def convert_module(module: Any) -> tuple[MaceOptions, Tensors]:
     differences are ignored, and the rebuilt model must instead give the file's energies.
     """
     options = _options_of(module)
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
+    with default_dtype(torch.float64):
         rebuilt, saved = build_mace(options), module.double().state_dict()
         for name, tensor in rebuilt.state_dict().items():
             if name in saved and saved[name].numel() in (1, tensor.numel()):
                 tensor.copy_(saved[name].flatten().expand(tensor.numel()).view_as(tensor))
         _refuse_other_energies(module, rebuilt, options)
-    finally:
-        torch.set_default_dtype(previous)
     return options, rebuilt.state_dict()
 
 
@@ -54,8 +51,8 @@ def _options_of(module: Any) -> MaceOptions:
         config = import_extra("mace.tools.scripts_utils", "mace").extract_config_mace_model(module)
     except AttributeError as error:  # It fails on any radial basis but Bessel's.
         raise InputError(
-            f"init_from: mace-torch cannot extract this model's options ({error}). Save its state_dict(), and "
-            "give its options under `model`."
+            f"init_from: mace-torch cannot extract this model's options ({error}). Save its state_dict(), "
+            "and give its options under `model`."
         ) from error
     if config["embedding_specs"]:
         inputs = ", ".join(config["embedding_specs"])

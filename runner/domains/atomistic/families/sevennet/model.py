@@ -11,7 +11,7 @@ from runner.base.errors import import_extra
 from runner.contracts import InputError, OptionError
 from runner.domains.atomistic.families.sevennet.options import SevenNetOptions
 from runner.domains.atomistic.graph import Graph
-from runner.domains.precision import full_precision
+from runner.domains.precision import default_dtype, full_precision
 
 UNUSED_MODULES = ("onehot_idx_to_onehot", "reduce_total_enegy", "force_output")
 """SevenNet's one-hot encoding, which is always float32, and its sum over atoms and its forces."""
@@ -40,7 +40,8 @@ class SevenNet(nn.Module):
             raise OptionError("model.rcut", parsed.rcut, f"the weights are for {self.rcut:g} Å.")
         self.num_hops = int(checkpoint.config["num_convolution_layer"])
         self.num_elements = len(elements)
-        modules = checkpoint.build_model().named_children()
+        with default_dtype(torch.float32):  # sevenn loads its checkpoints only in that precision.
+            modules = checkpoint.build_model().named_children()
         self.model = nn.ModuleDict({name: each for name, each in modules if name not in UNUSED_MODULES})
         self.model.to(torch.get_default_dtype())
 
