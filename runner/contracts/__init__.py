@@ -26,7 +26,7 @@ from runner.config.export_format import ExportFormat
 from runner.config.options import OptionError, Options, option
 from runner.contracts.data import Data, Draw, Purpose, Quantity, Source, Statistic, Statistics
 from runner.contracts.fine_tuning import Member
-from runner.contracts.hooks import Measurement
+from runner.contracts.hooks import Measurement, Review
 from runner.contracts.lazy_loading import load_lazily
 from runner.contracts.losses import sample_losses
 from runner.contracts.protocols import ElementwiseOptimizer, Exportable, SelfDescribing, Traceable
@@ -55,6 +55,7 @@ __all__ = [
     "Purpose",
     "Quantity",
     "Recipe",
+    "Review",
     "SelfDescribing",
     "Source",
     "Statistic",

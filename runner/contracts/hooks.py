@@ -29,6 +29,16 @@ class Measurement:
     """Returns a vector (label − prediction) / normaliser for each sample. It is empty without a label."""
 
 
+@dataclass(frozen=True)
+class Review:
+    """Holds what `TaskHooks.review` has found."""
+
+    summary: Mapping[str, Any]
+    """JSON data, which `summary.json` gets under `review`."""
+    figures: "Callable[[], dict[str, Figure]]" = dict
+    """Returns Matplotlib figures by name. It is called only if the run writes plots."""
+
+
 class TaskHooks:
     """Holds the methods of `Task` that few tasks override.
 
@@ -61,6 +71,14 @@ class TaskHooks:
         it makes the same change on every rank.
         """
         return {}
+
+    def review(self, load_model: Callable[[], nn.Module]) -> Review | None:
+        """Examines the final model of a finished run, for example far from its data, and logs what it finds.
+
+        It runs on rank 0 alone. `load_model` builds the whole model from its file, on the run's device and in
+        evaluation mode. An error is reported, and does not fail the run.
+        """
+        return None
 
     def adopt(self, model: nn.Module, statistics: Statistics | None) -> None:
         """Sets the task up from a trained model. It replaces `prepare` when there is no training data.

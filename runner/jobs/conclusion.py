@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ def conclude(context: Context, run: Run, members: Mapping[str, Member]) -> None:
     """Concludes a run that has finished or is stopped. All ranks must call it."""
     directory, step, stop = context.directory, run.state.step, run.stop
     results = {} if stop else _finish(context, run, members)
+    if not stop:
+        results |= context.world.no_timeout.on_main(partial(_review, context, run, members))
     run.watch.verify()
     if context.settings.logging.plots and not (stop and stop.signal_number):
         _draw(run)
@@ -70,6 +72,25 @@ def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[s
     load_in_place(context, run.model, directory.model_file)
     log.info("The objective and the test metrics are those of the best model, of step %d.", chosen["step"])
     return results
+
+
+def _review(context: Context, run: Run, members: Mapping[str, Member]) -> dict[str, Any]:
+    """Lets each task examine its model as saved, and returns the summary's entry, if any task has one."""
+    load = cache(lambda: read_model(context.directory.model_file).build().to(context.world.device).eval())
+    found = {}
+    for name, member in members.items():
+        prefix = f"{name}/" if name else ""
+        try:
+            review = member.task.review(partial(lambda branch: branch_of(load(), branch), name))
+        except Exception as error:  # The model is trained and saved, whatever it does on unusual inputs.
+            log.warning("The final model could not be examined (%s: %s).", type(error).__name__, error)
+            found[f"{prefix}error"] = str(error)
+            continue
+        if review:
+            found |= {prefix + key: value for key, value in review.summary.items()}
+            for key, figure in (review.figures() if context.settings.logging.plots else {}).items():
+                run.reporter.log_figure(run.state.step, prefix + key, figure)
+    return {"review": found} if found else {}
 
 
 def _test(run: Run) -> dict[str, Any]:

@@ -55,6 +55,7 @@ class RunDirectory(StoredRun):
         if summary["status"] != "finished":
             summary.pop("test", None)
             summary.pop("best_val", None)
+            summary.pop("review", None)
         write_json(self.summary_file, summary)
         return self.summary
 

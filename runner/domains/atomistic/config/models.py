@@ -115,6 +115,11 @@ class WallOptions(Options):
         return False
 
     @property
+    def least_distance(self) -> float:
+        """The distance in Å below which the model has no energy. Only a table has one."""
+        return 0.0
+
+    @property
     def has_wall(self) -> bool:
         """Whether the model adds the wall. A run's set-up has replaced null by then."""
         return bool(self.zbl) and not self.blends

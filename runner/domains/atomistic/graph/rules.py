@@ -116,8 +116,12 @@ class GraphRules:
         """
         return runs.counts.ravel(), runs.rows, None
 
+    def cost(self, pairs: Pairs) -> float:
+        """Estimates the memory that a pass over a frame takes, as a number of pairs."""
+        return len(pairs.centre)
+
     def interacting(self) -> np.ndarray:
-        """Returns the (types, types) mask of the pairs of atoms that both have an output and see each other."""
+        """Returns the (types, types) mask of the pairs that see each other and both have an output."""
         has_output = self.has_output[: len(self.type_map)]
         return np.outer(has_output, has_output)
 

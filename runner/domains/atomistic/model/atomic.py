@@ -13,7 +13,14 @@ from runner.contracts import Arrays, InputError, Recipe
 from runner.domains.atomistic.config.exports import EXPORT_FORMATS
 from runner.domains.atomistic.config.models import ModelOptions
 from runner.domains.atomistic.data import Frame, MemorySet, Sample, StoredFrame
-from runner.domains.atomistic.graph import BatchGraph, CompactGraph, NeighbourFinder, Tensors, build_graph
+from runner.domains.atomistic.graph import (
+    BatchGraph,
+    CompactGraph,
+    GraphRules,
+    NeighbourFinder,
+    Tensors,
+    build_graph,
+)
 from runner.domains.atomistic.model.derivatives import derive_outputs
 from runner.domains.atomistic.model.family import Family, family_named_by
 from runner.domains.atomistic.model.heads import OutputBias
@@ -124,12 +131,13 @@ class AtomicModel(nn.Module):
         graph: CompactGraph,
         derivatives: Collection[str] = ("force", "virial"),
         baseline_bias: Tensor | None = None,
+        pairs: AtomPairs | None = None,
     ) -> Tensors:
         """Returns the outputs under the names of their labels, each as (frames, width) or (atoms, width).
 
         `derivatives` chooses among force, virial, atom_virial and hessian, for the energy head. The
         `baseline/` outputs are those of a model that has only the (types, width) `baseline_bias`, by default
-        this one's bias.
+        this one's bias. Given the `pairs` of a single frame, a `training_range` adds `extrapolation`.
         """
         derivatives = derivatives if self.predicts_energy else ()
         is_training = torch.is_grad_enabled()
@@ -148,6 +156,8 @@ class AtomicModel(nn.Module):
                             fitted.sum(), vectors, create_graph=keeps, materialize_grads=True
                         )
                     outputs |= derive_outputs(gradient, vectors, full, derivatives, is_training)
+        if pairs and self.training_range:
+            outputs["extrapolation"] = torch.from_numpy(self.training_range.extrapolation(*pairs)[:, None])
         return outputs if is_training else {name: values.detach() for name, values in outputs.items()}
 
     def refuse_unseen_types(self, types: Sequence[int]) -> None:
@@ -158,14 +168,6 @@ class AtomicModel(nn.Module):
                 f"The model was not trained on {', '.join(unseen)}, so it cannot predict frames with such "
                 "atoms. Add frames with them to the training data, or leave these frames out."
             )
-
-    def extrapolation(self, frame: Frame, finder: NeighbourFinder) -> Arrays:
-        """Returns the (atoms, 1) output `extrapolation` by name, or nothing without a `training_range`."""
-        if self.training_range is None:
-            return {}
-        self.refuse_unseen_types(np.unique(frame.types).tolist())
-        pairs = AtomPairs.of(finder.pairs(frame), len(frame.types))
-        return {"extrapolation": self.training_range.extrapolation(*pairs)[:, None]}
 
     def _sum_atoms(self, fitted: Tensor, graph: BatchGraph, baseline_bias: Tensor | None) -> Tensors:
         """Adds the bias and sums over frames, in float64: at 10⁴ eV, float32 has no digits left for meV."""
@@ -213,13 +215,18 @@ class AtomicModel(nn.Module):
         stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
         sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
         frame = self.rules.reader(fields).read(sample)
-        finder = NeighbourFinder(self.rules, cache_mb=math.inf)  # One search serves both of its users.
-        flags = self.extrapolation(frame, finder)
-        graph = build_graph([frame], finder)
+        graph, pairs = graph_and_pairs(frame, self.rules)
         asked = {"force": True, "virial": True, "hessian": hessian, "atom_virial": atom_virial}
-        arrays = as_arrays(self(graph, [name for name in asked if asked[name]])) | flags
+        arrays = as_arrays(self(graph, [name for name in asked if asked[name]], pairs=pairs))
         shapes = {self.fitting.frame_output.name: (-1,), "virial": (3, 3), "hessian": (3 * len(types), -1)}
         return {name: values.reshape(shapes.get(name, values.shape)) for name, values in arrays.items()}
+
+
+def graph_and_pairs(frame: Frame, rules: GraphRules) -> tuple[CompactGraph, AtomPairs | None]:
+    """Returns the arguments `graph` and `pairs` of `AtomicModel.forward` for one frame, from one search."""
+    finder = NeighbourFinder(rules, cache_mb=math.inf)
+    pairs = AtomPairs.of(finder.pairs(frame), len(frame.types)) if rules.options.training_range else None
+    return build_graph([frame], finder), pairs
 
 
 def as_arrays(outputs: Tensors) -> Arrays:

@@ -117,6 +117,11 @@ class TrainingRange(nn.Module):
             )
         return found
 
+    def covers(self, pairs: Pairs, num_atoms: int) -> bool:
+        """Returns whether all atoms of a frame are inside the range, given all its pairs. It logs nothing."""
+        own = AtomPairs.of(pairs, num_atoms)
+        return not (self._by_count(own).any() or self._by_distance(own).any())
+
     def _least_distances(self, pairs: AtomPairs) -> np.ndarray:
         """Returns the (pairs,) distances below which each pair is flagged."""
         table = self.shortest.cpu().numpy() * self._interacting * (1 - DISTANCE_MARGIN)
@@ -140,7 +145,7 @@ class TrainingRange(nn.Module):
         name = self.type_map[kind]
         if by_cause[1] > by_cause[0]:
             count, fewest, most = pairs.counts(self.rcut)[atom], self.fewest[kind], self.most[kind]
-            return f"One {name} atom has {count:.0f} neighbours, and the data has {fewest:.0f} to {most:.0f}."
+            return f"One {name} atom has {count:.1f} neighbours; the data has {fewest:.1f} to {most:.1f}."
         own = np.flatnonzero(pairs.centre == atom)
         pair = own[np.argmax(self._least_distances(pairs)[own] / pairs.distances[own].clip(min=1e-6))]
         other = pairs.types[pairs.neighbour[pair]]

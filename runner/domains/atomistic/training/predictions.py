@@ -27,14 +27,19 @@ def format_prediction(
     """Returns a frame's text, with the mean over `outputs` and the models `others` of a committee.
 
     The predictions take the names of their labels, which get `REF_` before theirs. All else in `given` stays.
+    Of a committee's `extrapolation`, each atom gets the largest.
     """
     symbols = [rules.type_map[kind] for kind in frame.types]
     members = [
         model.predict(symbols, frame.coord, frame.box, frame.periodic, **frame.arrays) for model in others
     ]
-    arrays = combine([as_arrays(outputs), *members])
+    members.insert(0, as_arrays(outputs))
+    distances = [each.pop("extrapolation") for each in members if "extrapolation" in each]
+    arrays = combine(members)
+    if distances:
+        arrays["extrapolation"] = np.max(distances, axis=0)
     of_frame, of_atom = output_fields(rules.options.fitting)
-    by_atom = ("force", "force_mag", of_atom.name, "force_deviation")
+    by_atom = ("force", "force_mag", of_atom.name, "force_deviation", "extrapolation")
     columns = {WRITTEN_AS.get(name, name): arrays[name] for name in by_atom if name in arrays}
     keys = {name: arrays[name] for name in (of_frame.name, "virial") if name in arrays}
     if "virial" in keys and all(frame.periodic):
@@ -59,7 +64,7 @@ def _beside(predicted: Arrays, given: Arrays) -> Arrays:
     for name, values in given.items():
         if (usual := usual_spelling(name)) in taken:
             name = f"REF_{WRITTEN_AS.get(usual, usual)}"
-            if name in given or usual.endswith("deviation"):
+            if name in given or usual.endswith(("deviation", "extrapolation")):
                 name = name.replace("REF_", "previous_")
         kept[name] = values
     return predicted | kept

@@ -123,6 +123,7 @@ class Setup:
         )
         self.survey = self.pooled = merge_surveys(surveys[: len(spec.train)], MERGES | rules.merges)
         self.all_splits = merge_surveys(surveys, rules.merges)
+        self._types_of_all_splits = self.all_splits["nodes"][: len(type_map)] > 0
         check_type_names(sets, type_map, bool(model.get("type_map") or spec.pretrained))
         self.train.terms = _trainable(self.train.terms, self.train.labelled(self.survey), contents)
         self.val.terms = self.val.labelled(merge_surveys(surveys[len(spec.train) :])) if spec.scored else []
@@ -160,7 +161,8 @@ class Setup:
             options = family.configure(model, type_map)
         if family.has_all_heads:
             options = complete_head(options, loss, contents, statistics)
-            _warn_of_ignored_inputs(model, options, contents)
+            if not self.spec.is_trained:
+                _refuse_ignored_inputs(model, options, contents)
         elif (
             options.spin.use_spin
             or options.atom_exclude_types
@@ -228,6 +230,20 @@ class Setup:
         for name, values in (buffers | self.sized.buffers).items():
             model.get_buffer(name).copy_(torch.from_numpy(values))
 
+    def refuse_unseen_types(self, model: Forward, to_device: Callable[[Any], Any]) -> None:
+        """Raises an `InputError` if the held-out frames have a type that the model has never trained on."""
+        if not (types := np.flatnonzero(self._types_of_all_splits & ~self.observed()).tolist()):
+            return
+        # Only the model knows which types its pretrained weights have seen.
+        frame = self.train.reader.read(self.spec.train[0].read([0])[0])
+        graph = build_graph([frame], self.finder, torch.float32)._replace(present_types=tuple(types))
+        try:
+            model(to_device(graph), ())
+        except InputError as error:
+            raise InputError(
+                f"The validation or test data has a type that data.train lacks. {error}"
+            ) from None
+
     def check(self, model: Forward, to_device: Callable[[Any], Any]) -> dict[str, float]:
         """Runs the family's check of the model, if it has one, on evenly spaced training frames."""
         if not self.sized.check:
@@ -265,14 +281,17 @@ class TrainedSetup(Setup):
             self.val.warn_of_unlabelled(spec.scored, "held-out")
 
 
-def _warn_of_ignored_inputs(model: Recipe, options: ModelOptions, contents: DataContents) -> None:
-    """Warns if the data has `fparam` or `aparam`, and only the pretrained model keeps it from being read."""
+def _refuse_ignored_inputs(model: Recipe, options: ModelOptions, contents: DataContents) -> None:
+    """Refuses data with `fparam` or `aparam` if only the pretrained model keeps that from being read."""
     for name in ("fparam", "aparam"):
         key = f"numb_{name}"
         is_left_to_data = model.get("fitting", {}).get(key) is None
         if is_left_to_data and name in contents.array_names and not getattr(options.fitting, key):
             cure = f"give model.fitting.{key} and init.fresh=[fitting], without init.architecture"
-            log.warning("The data's %s is ignored, as init_from took none. To use it, %s.", name, cure)
+            raise InputError(
+                f"The data has {name}, but the model of init_from takes none. To ignore it, give "
+                f"model.fitting.{key}=0. To use it, {cure}."
+            )
 
 
 def _trainable(wanted: Sequence[Term], labelled: list[Term], contents: DataContents) -> list[Term]:

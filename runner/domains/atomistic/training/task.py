@@ -18,6 +18,7 @@ from runner.contracts import (
     Member,
     Progress,
     Recipe,
+    Review,
     Statistics,
     Task,
 )
@@ -25,6 +26,7 @@ from runner.domains.atomistic.convert.checkpoint import read_checkpoint
 from runner.domains.atomistic.data import FrameSource, Sample
 from runner.domains.atomistic.graph import Tensors, build_graph
 from runner.domains.atomistic.model import AtomicModel, Pretrained
+from runner.domains.atomistic.model.atomic import graph_and_pairs
 from runner.domains.atomistic.training.batch import Batch, Comparison, build_batch
 from runner.domains.atomistic.training.bias import change_bias, set_bias
 from runner.domains.atomistic.training.kalman import group_measurements, whole_measurements
@@ -35,6 +37,7 @@ from runner.domains.atomistic.training.losses.terms import Loss, Term
 from runner.domains.atomistic.training.metrics import Scorer
 from runner.domains.atomistic.training.multitask import MultiTaskSetup
 from runner.domains.atomistic.training.predictions import format_prediction
+from runner.domains.atomistic.training.review import review_potential
 from runner.domains.atomistic.training.setup import (
     CHECK_EVERY_STEPS,
     Setup,
@@ -84,6 +87,7 @@ class AtomisticTask(Task):
         self._multi_task: MultiTaskSetup | None = None
         self._name = ""
         self._committee: Sequence[nn.Module] = ()
+        self._scores_unseen_types = False
         self._new_types: np.ndarray | None = None
         """The (types,) mask of those in the data that the pretrained head was not trained on."""
 
@@ -167,6 +171,19 @@ class AtomisticTask(Task):
         else:
             change_bias(model, self.setup)
 
+    def check_at_start(self, model: Forward, to_device: Callable[[Any], Any]) -> None:
+        """Refuses held-out frames with a type that the model will not have been trained on."""
+        # A run of format 1, which has no training range, may have begun with such frames and must finish.
+        self._scores_unseen_types = self.spec.is_trained and not self.setup.options.training_range
+        if not self._scores_unseen_types:
+            self.setup.refuse_unseen_types(model, to_device)
+
+    def review(self, load_model: Callable[[], Any]) -> Review | None:
+        options = self.setup.options
+        if options.fitting.type != "ener" or not options.training_range:
+            return None
+        return review_potential(load_model(), self.setup, self._name)
+
     def collate(self, samples: list[Sample], draw: Draw) -> Batch:
         split = self.setup.train if draw.training else self.setup.val
         frames = [
@@ -204,7 +221,8 @@ class AtomisticTask(Task):
 
     def _compare(self, model: Forward, batch: Batch, terms: Sequence[Term]) -> Comparison:
         """Evaluates the model on a validation batch, with the baseline that the training labels give."""
-        outputs = model(batch.graph, _derivatives(batch, terms), baseline_bias=self.setup.baseline_bias)
+        graph = batch.graph._replace(present_types=()) if self._scores_unseen_types else batch.graph
+        outputs = model(graph, _derivatives(batch, terms), baseline_bias=self.setup.baseline_bias)
         return Comparison(outputs, batch)
 
     def score_sums(self, model: Forward, batch: Batch) -> Tensors:
@@ -263,7 +281,8 @@ class AtomisticTask(Task):
             for sample in self.val[source].read(range(len(self.val[source]))):
                 frame = reader.read(sample)
                 given = sample.frames.other_entries(sample.number)
-                outputs = model(to_device(build_graph([frame], self.setup.finder)))
+                graph, pairs = graph_and_pairs(frame, rules)
+                outputs = model(to_device(graph), pairs=pairs)
                 file.write(format_prediction(frame, given, outputs, rules, self._committee))
         return path
 

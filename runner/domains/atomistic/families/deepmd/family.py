@@ -130,8 +130,8 @@ class DeepmdFamily(Family):
             raise InputError("model.short_range cannot be written for DeePMD-kit. Use format=lammps.")
         if options.short_range.has_wall:
             warning += (
-                "Warning: the file lacks the repulsive wall, which DeePMD-kit cannot express. It predicts the "
-                "same unless two atoms are closer than in the training data. format=lammps keeps the wall.\n"
+                "Warning: the file lacks the repulsive wall, which DeePMD-kit cannot express. It predicts "
+                "the same unless two atoms are closer than in the training data. format=lammps keeps it.\n"
             )
         if options.keep_all_neighbours is not False:
             warning += (

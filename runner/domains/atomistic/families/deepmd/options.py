@@ -11,7 +11,7 @@ AUTO_SEL = re.compile(r"auto(?::([1-9]\d*\.?\d*))?")
 
 
 class ShortRangeOptions(WallOptions):
-    """The section `model.short_range`. A table or a switch chooses DeePMD-kit's blend in place of the wall."""
+    """The section `model.short_range`. A table or a switch chooses DeePMD-kit's blend, and no wall."""
 
     table: str | None = option(
         None, "Text file: r in Å, then a pair energy in eV for each pair of types.", path=True, machine=True
@@ -28,6 +28,10 @@ class ShortRangeOptions(WallOptions):
     @property
     def blends(self) -> bool:
         return any(value is not None for value in (self.table, self.grid, self.sw_rmin, self.sw_rmax))
+
+    @property
+    def least_distance(self) -> float:
+        return self.grid[0] if self.grid else 0.0
 
     @property
     def switch_range(self) -> tuple[float, float]:

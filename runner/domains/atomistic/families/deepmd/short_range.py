@@ -28,9 +28,9 @@ class ShortRange(nn.Module, ABC):
 
     def check_distance(self, distance: float) -> None:
         """Raises an `InputError` if the pair energy is not defined at this distance, in Å."""
-        if (grid := self.options.grid) and distance < grid[0]:
+        if distance < (least := self.options.least_distance):
             raise InputError(
-                f"Two atoms are {distance:.3g} Å apart, but the short-range table starts at {grid[0]:.3g} Å."
+                f"Two atoms are {distance:.3g} Å apart, but the short-range table starts at {least:.3g} Å."
             )
 
     def forward(self, fitted: Tensor, graph: BatchGraph, vectors: Tensor) -> Tensor:

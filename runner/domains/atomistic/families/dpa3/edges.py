@@ -15,6 +15,8 @@ from runner.domains.atomistic.families.dpa3.options import Dpa3Options
 from runner.domains.atomistic.graph import PairRuns, Pairs, starts_of
 
 CHARGES, MULTIPLICITIES = range(-100, 100), range(100)
+ANGLES_PER_PAIR = 16
+"""About this many angles take the memory that one pair takes in a wide model such as MACE."""
 
 
 class Edges(NamedTuple):
@@ -67,6 +69,11 @@ class EdgeRules(SlotRules):
         found = super().measure(pairs)
         most_short = np.bincount(pairs.centre[pairs.distances() < self.options.a_rcut]).max(initial=0)
         return found | {"most_neighbours": np.append(found["most_neighbours"], most_short)}
+
+    def cost(self, pairs: Pairs) -> float:
+        """Also counts the angles, whose number grows with the square of the density."""
+        short = np.bincount(pairs.centre[pairs.distances() < self.options.a_rcut])
+        return len(pairs.centre) + self.options.update_angle * float(short @ short) / ANGLES_PER_PAIR
 
     def cache_key(self) -> dict[str, Any]:
         return super().cache_key() | {"a_rcut": self.options.a_rcut}
