@@ -98,7 +98,9 @@ def dimer_curves(
 def _distances(radius: float, rcut: float, least: float) -> np.ndarray:
     """Returns a dimer's distances in Å, from deep inside the wall to just within the cut-off."""
     radius, end = min(max(radius, 0.1), 0.99 * rcut), 0.999 * rcut
-    grid = np.concatenate([np.geomspace(0.3 * radius, radius, 13)[:-1], np.geomspace(radius, end, 16)])
+    # The points are dense just below the radius, where the wall is still weak.
+    inside = radius * (1 - 0.7 * np.linspace(1, 0, 12, endpoint=False) ** 2)
+    grid = np.concatenate([inside, np.geomspace(radius, end, 16)])
     return grid[grid > least]
 
 
