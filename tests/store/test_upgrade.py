@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import runner
 from runner.config.check import check_config
 from runner.config.recipes import options_class
+from runner.domains.atomistic.model import parse_options
 from runner.store import upgrade
 from runner.store.stored_run import StoredRun
 from tests.support.parts import snapshot
@@ -77,7 +78,22 @@ def test_a_mace_among_other_tasks_keeps_the_options_that_it_was_trained_with():
 
     recipe = {"_target_": "runner.MultiTask", "tasks": {"a": mace(4), "b": {"_target_": "a.B", "rcut": 4}}}
     header = {"recipe": recipe, "origins": {"a": mace(5), "b": {"_target_": "a.B", "rcut": 5}}}
-    assert upgrade.upgraded("model", header, "")["origins"] == header["origins"] | {"a": mace(4)}
+    result = upgrade.upgraded("model", header, "")
+    assert result["origins"] == header["origins"] | {"a": result["recipe"]["tasks"]["a"]}
+    assert result["origins"]["a"]["network"]["rcut"] == 4
+
+
+def test_a_potential_keeps_its_blend_and_gets_no_wall():
+    stored = yaml.safe_load((HERE / "runs" / "1" / "potential" / "config.yaml").read_text())
+    stored["tasks"] = {"plain": {}, "zbl": {"model": {"short_range": {"zbl": True, "sw_rmax": 1.2}}}}
+    tasks = check_config(upgrade.upgraded("config", stored, "")).each_task()
+    plain, zbl = (parse_options(task.model) for task in tasks.values())
+    assert (plain.short_range.zbl, plain.short_range.blends) == (False, False)
+    assert zbl.short_range.blends and zbl.short_range.switch_range == (0.8, 1.2)
+    assert plain.training_range is plain.keep_all_neighbours is False
+    recipe = stored["model"] | {"short_range": stored["model"]["short_range"] | {"zbl": True}}
+    saved = upgrade.upgraded("model", {"recipe": recipe, "origins": {}}, "")["recipe"]
+    assert parse_options(saved).short_range.blends
 
 
 def test_reading_a_stored_run_changes_nothing(tmp_path):

@@ -101,10 +101,10 @@ def test_a_set_bias_fits_the_labels(origins, key, tmp_path):
     np.testing.assert_allclose(model.fitting.bias, mean / 6)
 
 
-def test_an_unseen_type_warns(tmp_path):
+def test_an_unseen_type_is_refused(tmp_path):
     keys = [*SIZES, *write_data(tmp_path / "data"), "model.type_map=[O,H,C,N]", "model.sel=30"]
     train(tmp_path / "run", *SMALL, *keys, "training.steps=0")
-    with pytest.warns(UserWarning, match="not trained on N,"):
+    with pytest.raises(InputError, match="not trained on N,"):
         predict(runner.load(tmp_path / "run"), names=["O", "N", "C"])
 
 
@@ -119,13 +119,20 @@ def test_a_short_range_energy_can_be_added_and_exchanged(origins, tmp_path):
     data = [*write_data(tmp_path / "data"), "init.bias=keep"]
     np.savetxt(tmp_path / "table", np.column_stack([np.linspace(0, 3, 4), np.full((4, 6), 7.0)]))
     table, zbl = f"model.short_range.table={tmp_path}/table", "model.short_range.zbl=true"
-    origin = origins / "se_a"
+    origin, blend = origins / "se_a", [zbl, "model.short_range.sw_rmax=1.0"]
     # ZBL's energy of two hydrogen atoms 0.3 Å apart.
-    for step, (keys, expected) in enumerate([([zbl], 16.54), ([table], 7.0), ([], 7.0), ([zbl], 16.54)]):
+    for step, (keys, expected) in enumerate([(blend, 16.54), ([table], 7.0), ([], 7.0), (blend, 16.54)]):
         model = tuned(tmp_path / str(step), origin, *data, *keys)
         energy = model.predict(["H", "H"], [[0, 0, 0], [0.3, 0, 0]])["energy"].item()
         assert energy - 2 * model.fitting.bias[1].item() == pytest.approx(expected, abs=0.01)
         origin = tmp_path / str(step) / "run"
+
+
+def test_types_without_names_are_not_guessed_from_the_pretrained_model(origins, tmp_path):
+    data = write_data(tmp_path / "data", names=None)
+    with pytest.raises(InputError, match=r"no type_map.raw.*model.type_map=\[O,H,C\]"):
+        tuned(tmp_path / "guessed", origins / "se_a", *data)
+    assert tuned(tmp_path / "given", origins / "se_a", *data, "model.type_map=[O,H,C]").type_map == NAMES
 
 
 def test_given_options_are_honoured_or_named(origins, tmp_path):

@@ -7,13 +7,14 @@ import torch
 
 from runner.base.errors import InputError
 from runner.domains import atomistic
-from runner.domains.atomistic.families.deepmd.short_range import COULOMB
+from runner.domains.atomistic.model.wall import COULOMB
 from tests.domains.atomistic.harness import (
     NAMES,
     SE_A,
     TINY,
     TINY_DPA1,
     TINY_DPA3,
+    V2,
     build,
     from_recipe,
     random_frame,
@@ -21,10 +22,15 @@ from tests.domains.atomistic.harness import (
 from tests.domains.atomistic.test_families import ROTATION, ZBL, Probe, close
 
 
-def test_a_prediction_beyond_sel_warns():
-    model = from_recipe(TINY | {"type_map": NAMES, "sel": 1, **SE_A})
+@pytest.mark.parametrize("options", [TINY | SE_A, TINY_DPA1 | V2])
+def test_neighbours_beyond_sel_are_kept_unless_the_model_drops_them(options):
+    def energy(**keys):
+        model = from_recipe(options | {"type_map": NAMES, "sel": 1} | keys)
+        return model.predict(["O", "H", "H"], [[0, 0, 0], [1, 0, 0], [0, 1.1, 0]])["energy"]
+
+    assert energy() == energy(keep_all_neighbours=True)
     with pytest.warns(UserWarning, match="more neighbours than sel"):
-        model.predict(["O", "H", "H"], [[0, 0, 0], [1, 0, 0], [0, 1.1, 0]])
+        assert energy() != energy(keep_all_neighbours=False)
 
 
 @pytest.mark.parametrize(("one", "other"), [(TINY, TINY_DPA1), (TINY_DPA3, TINY_DPA3)])

@@ -21,8 +21,9 @@ FADE = 0.25
 NO_ATOMS = 1e6
 """The fewest neighbours of a type that the data lacks. Any real count replaces it."""
 
-RANGE_MERGES = {"shortest": np.minimum, "fewest": np.minimum, "most": np.maximum}
-"""For each buffer of `TrainingRange` that `measure_range` returns, how two sets of frames are joined."""
+SHORTEST, FEWEST, MOST = (f"training_range.{name}" for name in ("shortest", "fewest", "most"))
+RANGE_MERGES = {SHORTEST: np.minimum, FEWEST: np.minimum, MOST: np.maximum}
+"""For each of a model's buffers that `measure_range` returns, how two sets of frames are joined."""
 
 
 class AtomPairs(NamedTuple):
@@ -62,7 +63,7 @@ def measure_range(pairs: AtomPairs, rules: GraphRules) -> Arrays:
     np.minimum.at(shortest, pairs.kinds(size), pairs.distances)
     np.minimum.at(fewest, pairs.types, counts)
     np.maximum.at(most, pairs.types, counts)
-    return {"shortest": shortest.reshape(size, size), "fewest": fewest, "most": most}
+    return {SHORTEST: shortest.reshape(size, size), FEWEST: fewest, MOST: most}
 
 
 class TrainingRange(nn.Module):

@@ -9,13 +9,13 @@ import torch
 from runner.contracts import Arrays, Recipe
 from runner.domains.atomistic.config.models import revise, revise_section
 from runner.domains.atomistic.graph import GraphRules, Tensors
-from runner.domains.atomistic.model.training_range import RANGE_MERGES
+from runner.domains.atomistic.model.training_range import RANGE_MERGES, SHORTEST
 from runner.domains.atomistic.model.wall import nuclear_charges, obstacle_to_zbl, wall_radii
 
 log = logging.getLogger(__name__)
 
-WALL, RANGE = "wall.", "training_range."
-"""The prefixes of the buffers that this module fills."""
+RADII, IS_COMPLETE = "wall.radii", "training_range.is_complete"
+"""The buffers that this module fills, besides those of `RANGE_MERGES`."""
 
 
 def choose_limits(options: Any, model: Recipe, saved: Recipe | None, is_deepmds: bool) -> Any:
@@ -52,16 +52,18 @@ def limit_buffers(rules: GraphRules, survey: Arrays, knows_all_data: bool) -> Ar
     """Returns the buffers of the model's wall and training range, as far as it has them, by name."""
     buffers = {}
     if rules.options.short_range.has_wall:
-        buffers[f"{WALL}radii"] = wall_radii(rules, survey["shortest"], knows_all_data)
+        buffers[RADII] = wall_radii(rules, survey[SHORTEST], knows_all_data)
     if rules.options.training_range:
-        buffers |= {f"{RANGE}{name}": survey[name] for name in RANGE_MERGES}
-        buffers[f"{RANGE}is_complete"] = np.array(int(knows_all_data))
+        buffers |= {name: survey[name] for name in RANGE_MERGES}
+        buffers[IS_COMPLETE] = np.array(int(knows_all_data))
     return buffers
 
 
 def without_limits(weights: Tensors) -> Tensors:
     """Returns a pretrained model's weights without those that `inherited_limits` replaces."""
-    return {name: tensor for name, tensor in weights.items() if not name.startswith((WALL, RANGE))}
+    return {
+        name: tensor for name, tensor in weights.items() if name not in (RADII, IS_COMPLETE, *RANGE_MERGES)
+    }
 
 
 def inherited_limits(rules: GraphRules, survey: Arrays, weights: Tensors, origin: Recipe) -> Tensors:
@@ -69,7 +71,7 @@ def inherited_limits(rules: GraphRules, survey: Arrays, weights: Tensors, origin
 
     `weights` and `origin` are that model's. Types are matched by name.
     """
-    if "shortest" not in survey:
+    if SHORTEST not in survey:
         return {}
 
     def joined(values: np.ndarray, name: str, merge: Any) -> np.ndarray:
@@ -81,8 +83,8 @@ def inherited_limits(rules: GraphRules, survey: Arrays, weights: Tensors, origin
         values[place] = merge(values[place], weights[name].double().numpy()[np.ix_(*[old] * values.ndim)])
         return values
 
-    union = {name: joined(survey[name], f"{RANGE}{name}", merge) for name, merge in RANGE_MERGES.items()}
-    buffers = limit_buffers(rules, union, bool(weights.get(f"{RANGE}is_complete", False)))
-    if (name := f"{WALL}radii") in buffers:
-        buffers[name] = joined(buffers[name], name, np.minimum)
+    union = {name: joined(survey[name], name, merge) for name, merge in RANGE_MERGES.items()}
+    buffers = limit_buffers(rules, union, bool(weights.get(IS_COMPLETE, False)))
+    if RADII in buffers:
+        buffers[RADII] = joined(buffers[RADII], RADII, np.minimum)
     return {name: torch.from_numpy(values) for name, values in buffers.items()}

@@ -1,5 +1,6 @@
 """Sets several tasks up together: one type map, the statistics of shared modules, and the case codes."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from runner.domains.atomistic.config.models import revise_section
 from runner.domains.atomistic.training.setup import Setup, TaskSpec
 from runner.domains.atomistic.training.sizing import DataContents
 from runner.domains.atomistic.training.survey import merge_surveys
+
+log = logging.getLogger(__name__)
 
 
 class MultiTaskSetup:
@@ -56,12 +59,14 @@ class MultiTaskSetup:
         saved = [spec.pretrained.recipe for spec in specs if spec.pretrained]
         inherited = [name for recipe in saved for name in recipe.get("type_map") or ()]
         unnamed = [frames for frames in sets if frames.names is None]
-        is_a_guess = len(set(inherited)) > 1 and not all(map(str.isdigit, inherited))
-        if unnamed and is_a_guess and not any(spec.is_trained for spec in specs):
-            raise InputError(
-                f"{unnamed[0].path} has no type_map.raw. Add one, or say what its numbers mean. If they "
-                f"follow the pretrained model, give 'model.type_map=[{','.join(dict.fromkeys(inherited))}]'."
-            )
+        if inherited and unnamed:
+            is_a_guess = len(set(inherited)) > 1 and not all(map(str.isdigit, inherited))
+            if is_a_guess and not any(spec.reads_data_as_before for spec in specs):
+                raise InputError(
+                    f"{unnamed[0].path} has no type_map.raw. Add one. Or, if its numbers are those of the "
+                    f"pretrained model, give 'model.type_map=[{','.join(dict.fromkeys(inherited))}]'."
+                )
+            log.warning("%s has no type_map.raw. Its types are taken to be %s.", unnamed[0].path, inherited)
         names = inherited + [name for frames in sets for name in frames.names or ()]
         if not names:
             return [str(index) for index in range(max(frames.num_types for frames in sets))]

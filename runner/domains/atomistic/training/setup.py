@@ -85,6 +85,11 @@ class TaskSpec:
         """Whether the model's sizes are settled, whatever the frames."""
         return self.saved is not None
 
+    @property
+    def reads_data_as_before(self) -> bool:
+        """Whether doubtful data is read as the run's earlier start read it, or as DeePMD-kit would."""
+        return self.is_trained or self.starts_from_deepmd
+
 
 def family_for(model: Recipe) -> Family:
     """Returns the family that a model's options name. A module that names none is a custom network."""
@@ -161,8 +166,7 @@ class Setup:
             options = family.configure(model, type_map)
         if family.has_all_heads:
             options = complete_head(options, loss, contents, statistics)
-            if not self.spec.is_trained:
-                _refuse_ignored_inputs(model, options, contents)
+            _refuse_ignored_inputs(model, options, contents, self.spec)
         elif (
             options.spin.use_spin
             or options.atom_exclude_types
@@ -281,17 +285,21 @@ class TrainedSetup(Setup):
             self.val.warn_of_unlabelled(spec.scored, "held-out")
 
 
-def _refuse_ignored_inputs(model: Recipe, options: ModelOptions, contents: DataContents) -> None:
+def _refuse_ignored_inputs(
+    model: Recipe, options: ModelOptions, contents: DataContents, spec: TaskSpec
+) -> None:
     """Refuses data with `fparam` or `aparam` if only the pretrained model keeps that from being read."""
     for name in ("fparam", "aparam"):
         key = f"numb_{name}"
         is_left_to_data = model.get("fitting", {}).get(key) is None
         if is_left_to_data and name in contents.array_names and not getattr(options.fitting, key):
             cure = f"give model.fitting.{key} and init.fresh=[fitting], without init.architecture"
-            raise InputError(
-                f"The data has {name}, but the model of init_from takes none. To ignore it, give "
-                f"model.fitting.{key}=0. To use it, {cure}."
-            )
+            if not spec.reads_data_as_before:
+                raise InputError(
+                    f"The data has {name}, but the model of init_from takes none. To ignore it, give "
+                    f"model.fitting.{key}=0. To use it, {cure}."
+                )
+            log.warning("The data's %s is ignored, as init_from took none. To use it, %s.", name, cure)
 
 
 def _trainable(wanted: Sequence[Term], labelled: list[Term], contents: DataContents) -> list[Term]:
