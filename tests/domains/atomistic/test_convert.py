@@ -41,6 +41,7 @@ def test_options_are_carried_over(tmp_path):
         "type_map": ["O", "H"],
         "sel": [46, 92],
         "axis_neuron": 2,
+        "short_range": {"zbl": False},
         "preset_out_bias": {"H": -13.6},
         "fitting": {"type": "ener", "neuron": [8], "numb_fparam": 0, "numb_aparam": 0},
     }

@@ -152,7 +152,11 @@ def test_its_checkpoints_give_its_forces(tmp_path):
     ("model", "loss", "named"),
     [
         (harness.TINY_MACE, atomistic.EnerLoss, "Mace"),
-        (harness.TINY | {"short_range": {"zbl": True}}, atomistic.EnerLoss, "model.short_range"),
+        (
+            harness.TINY | {"short_range": {"zbl": True, "sw_rmax": 1.0}},
+            atomistic.EnerLoss,
+            "model.short_range",
+        ),
         (DPA1 | {"set_davg_zero": False}, atomistic.EnerLoss, "model.set_davg_zero"),
         (harness.TINY, atomistic.DenoiseLoss, "denoise"),
     ],

@@ -257,10 +257,10 @@ def test_unlabelled_frames_and_ignored_inputs_are_named(tmp_path, capsys):
         in capsys.readouterr().out
     )
     path.write_text(xyz(FRAMES, "fparam=300"))
-    train(
-        tmp_path / "b", *TINY_RUN, f"data.train={path}", f"init_from={tmp_path / 'a'}", "init.fresh=[fitting]"
-    )
-    assert "The data's fparam is ignored" in capsys.readouterr().out
+    keys = [*TINY_RUN, f"data.train={path}", f"init_from={tmp_path / 'a'}", "init.fresh=[fitting]"]
+    with pytest.raises(InputError, match=r"The data has fparam.*numb_fparam=0"):
+        train(tmp_path / "b", *keys)
+    assert train(tmp_path / "c", *keys, "model.fitting.numb_fparam=0")["status"] == "finished"
 
 
 def test_a_held_out_fraction_is_fixed_and_never_trained_on(tmp_path, capsys):
