@@ -13,6 +13,7 @@ import shutil
 import string
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import ase.io
 import numpy as np
@@ -24,6 +25,7 @@ import xarray as xr
 from runner.cli.commands import COMMANDS
 from tests.domains.atomistic.harness import random_frame, write_system
 from tests.domains.atomistic.test_lammps import triclinic
+from tests.domains.atomistic.test_published import their_mace
 from tests.domains.language.harness import skip_without_the_hub
 from tests.domains.pde.test_layouts import write_meshes
 from tests.support.folders import ROOT
@@ -85,6 +87,7 @@ def write_atoms(folder):
     liquid.info["energy_xtb"], liquid.arrays["forces_xtb"] = -1.0, np.zeros((len(liquid), 3))
     for name, count in (("xtb_train_200", 10), ("xtb_test", 1), ("liquid", 1)):
         ase.io.write(folder / f"solvent_{name}.xyz", [liquid] * count)
+    ase.io.write(folder / "frames.xyz", [liquid] * 10)
     water = random_frame(0)
     water = water._replace(types=water.types % 2, arrays=water.arrays | {"box": 20 * np.eye(3)})
     for number in range(4):
@@ -114,6 +117,10 @@ def write_weather(folder):
 
 
 def run_line(words, cwd):
+    if "model=sevennet" in words and not find_spec("sevenn"):
+        return  # It cannot be installed beside MACE.
+    if "init_from=foundation.model" in words:
+        torch.save(their_mace(atomic_numbers=[1, 6, 8]), cwd / "foundation.model")
     if words[:3] == ["python", "-m", "runner"]:
         cli(*shortened(words[3:]), cwd=cwd)
     elif words[0] == "torchrun":
