@@ -23,7 +23,7 @@ import torch
 import xarray as xr
 
 from runner.cli.commands import COMMANDS
-from tests.domains.atomistic.harness import random_frame, write_system
+from tests.domains.atomistic.harness import random_frame, write_system, xyz
 from tests.domains.atomistic.test_lammps import triclinic
 from tests.domains.atomistic.test_published import their_mace
 from tests.domains.language.harness import skip_without_the_hub
@@ -87,7 +87,8 @@ def write_atoms(folder):
     liquid.info["energy_xtb"], liquid.arrays["forces_xtb"] = -1.0, np.zeros((len(liquid), 3))
     for name, count in (("xtb_train_200", 10), ("xtb_test", 1), ("liquid", 1)):
         ase.io.write(folder / f"solvent_{name}.xyz", [liquid] * count)
-    ase.io.write(folder / "frames.xyz", [liquid] * 10)
+    for name in ("broad", "new", "frames"):
+        (folder / f"{name}.xyz").write_text(xyz([random_frame(seed) for seed in range(10)]))
     water = random_frame(0)
     water = water._replace(types=water.types % 2, arrays=water.arrays | {"box": 20 * np.eye(3)})
     for number in range(4):
