@@ -96,6 +96,7 @@ class Case:
             self.config["model"]["use_srtab"] = str(self.scratch / "table.txt")
         options = convert_model(Section(self.config["model"])).recipe
         options["fitting"]["case_index"] = int(self.data.get("case_index", 0))
+        options["keep_all_neighbours"] = False  # The batch "overflow" has more neighbours than sel.
         losses = self.config["losses"]
         kind, loss = convert_loss(Section(losses[loss_name or next(iter(losses))]))
         frames = [frame for batch in ("bulk", "tiny", "cluster") for frame in self.frames(batch)]

@@ -8,6 +8,7 @@ from torch import nn
 
 import runner
 from runner.base.errors import InputError
+from runner.base.signals import SignalWatch
 from runner.cli import inference
 from runner.domains import atomistic
 from runner.domains.atomistic.data.frames import StoredFrame
@@ -156,7 +157,7 @@ def test_a_run_ends_with_curves_and_predict_flags_atoms(tmp_path):
     data = [f"data.{split}={tmp_path}/{split}.xyz" for split in ("train", "val")]
     summary = train(tmp_path / "run", *TINY_RUN, *data, "logging.plots=true")
     assert len(summary["review"]["dimers"]) == 6 and (tmp_path / "run" / "plots" / "curves.png").exists()
-    assert inference.predict([tmp_path / "run"], {}, Launcher()) == 0
+    assert inference.predict([tmp_path / "run"], {}, Launcher(SignalWatch(), owns_process=False)) == 0
     path = tmp_path / "run" / "predictions" / "predictions.extxyz"
     found = [atoms.arrays["extrapolation"] for atoms in ase.io.read(path, ":")]
     np.testing.assert_allclose(found, [[0, 0], [1 - 0.5 / 0.95] * 2], atol=1e-7)
@@ -181,7 +182,7 @@ def test_an_unseen_element_is_refused_before_training_and_in_every_use(tmp_path)
     train(tmp_path / "run", *keys, f"data.val={tmp_path}/seen.xyz")
     for job, path in ((inference.evaluate, tmp_path / "run"), (inference.predict, [tmp_path / "run"])):
         with pytest.raises(InputError, match="not trained on C,"):
-            job(path, {"data.val": unseen}, Launcher())
+            job(path, {"data.val": unseen}, Launcher(SignalWatch(), owns_process=False))
     with pytest.raises(InputError, match="not trained on C,"):
         atomistic.Calculator(tmp_path / "run").get_potential_energy(ase.io.read(unseen))
     # What the pretrained model has seen may be validated.
