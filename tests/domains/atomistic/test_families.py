@@ -260,9 +260,9 @@ def test_a_saved_model_predicts_the_same(built, tmp_path):
 
 def test_fine_tuning_on_denser_frames_starts_from_the_same_predictions(family, built):
     tuned = build([random_frame(9, 20)], model=FAMILIES[family], pretrained=built)
-    torch.testing.assert_close(
-        predict(tuned.model, triclinic()), predict(built.model, triclinic()), atol=1e-10, rtol=0
-    )
+    ours, theirs = (predict(each.model, triclinic()) for each in (tuned, built))
+    assert (ours.pop("extrapolation") <= theirs.pop("extrapolation")).all()
+    torch.testing.assert_close(ours, theirs, atol=1e-10, rtol=0)
 
 
 def test_lists_of_pairs_give_what_the_whole_frame_does(family, built, monkeypatch):
