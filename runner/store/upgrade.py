@@ -102,7 +102,8 @@ def _keep_potential(model: Content, drops_neighbours: bool) -> None:
         section = _SWITCH | section
     else:
         section |= {key: None for key, default in _SWITCH.items() if section.get(key) == default}
-    model |= {"short_range": section, "training_range": False}
+    model["short_range"] = section
+    model.setdefault("training_range", False)
     if drops_neighbours and target in _DEEPMD[:2] and model.get("keep_all_neighbours") is None:
         model["keep_all_neighbours"] = False
 
