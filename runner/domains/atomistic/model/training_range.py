@@ -144,6 +144,8 @@ class TrainingRange(nn.Module):
         """Says why one atom is outside the data, given its two numbers."""
         kind = pairs.types[atom]
         name = self.type_map[kind]
+        if self.fewest[kind] == NO_ATOMS:
+            return f"The data has no {name} atom, though a pretrained model's data may have had some."
         if by_cause[1] > by_cause[0]:
             count, fewest, most = pairs.counts(self.rcut)[atom], self.fewest[kind], self.most[kind]
             return f"One {name} atom has {count:.1f} neighbours; the data has {fewest:.1f} to {most:.1f}."
