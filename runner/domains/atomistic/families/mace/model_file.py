@@ -19,10 +19,10 @@ from runner.domains.atomistic.families.mace.options import MaceOptions
 from runner.domains.atomistic.graph import Graph, Tensors
 from runner.domains.precision import default_dtype
 
-TOLERANCE = 1e-5
+TOLERANCE = 1e-9
 """The largest difference in eV between an atom's energy in the file's model and in the rebuilt one.
 
-It is also the relative tolerance, and leaves room for constants that the file holds in float32.
+It is also the relative tolerance. Both models run in float64, whatever the file's precision.
 """
 
 
