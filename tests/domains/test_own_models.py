@@ -109,7 +109,11 @@ def test_it_predicts_and_its_program_gives_the_same_energies(trained, tmp_path):
 def test_it_is_fine_tuned_on_its_own_order_of_types(trained, tmp_path):
     start = [f"init_from={trained}", "training.steps=0", "data.elements=[Au,Cu]"]
     runner.run(potential(tmp_path / "kept", *start, "init.bias=keep"))
-    torch.testing.assert_close(weights(tmp_path / "kept"), weights(trained), atol=0, rtol=0)
+    kept, before = (
+        {name: each for name, each in weights(run).items() if name.startswith(("network.", "fitting."))}
+        for run in (tmp_path / "kept", trained)
+    )
+    torch.testing.assert_close(kept, before, atol=0, rtol=0)
     runner.run(potential(tmp_path / "more", *start, "data.elements=[Ag,Cu]", "init.fresh=[embedding]"))
     assert runner.load(tmp_path / "more", trust=True).type_map == ["Cu", "Au", "Ag"]
     with pytest.raises(runner.InputError, match="none of DeePMD's models"):

@@ -107,7 +107,8 @@ def test_the_hessian_includes_the_wall():
 def test_a_traced_pass_has_the_wall_of_the_eager_one():
     built = build(FRAMES, model=TINY | {"keep_all_neighbours": True})
     graph = built.batch([dimer(0, 1, 0.5), FRAMES[0]]).graph.expand(built.model.unit)
-    traced = torch.compile(compiled._evaluate, backend="aot_eager", fullgraph=True)(built.model, graph, True)
+    evaluate = torch.compile(compiled._evaluate, backend="aot_eager", fullgraph=True)
+    traced = evaluate(built.model, graph._replace(closest=None), True)
     assert traced[0].max() > 10
     torch.testing.assert_close(traced, compiled._evaluate(built.model, graph, True))
 

@@ -55,6 +55,7 @@ def build_graph(
     lengths, rows, pair_index = rules.index_pairs(runs)
     added_ends = np.zeros((2, lengths.sum() - counts.sum()), np.int8)
 
+    closest = np.concatenate([each.closest for each in selected], 1)
     atoms = np.concatenate([start + np.arange(size) for start, size in zip(first_node, sizes, strict=False)])
     # A spare centre borrows the inputs of the last atom.
     centre_atom = np.searchsorted(atoms, centres).clip(max=len(atoms) - 1)
@@ -77,7 +78,8 @@ def build_graph(
         },
         centres_of_type=tuple(np.bincount(types[centres], minlength=rules.num_node_types).tolist()),
         num_real_pairs=int(counts.sum()) + plan.num_pairs,
-        min_distance=min(each.min_distance for each in selected),
+        min_distance=float(closest[1].min(initial=rules.rcut)),
+        closest=closest,
         for_training=for_training,
         present_types=tuple(np.unique(types[atoms]).tolist()),
         rank=torch.from_numpy(rank),

@@ -5,6 +5,7 @@ Pairs outnumber nodes a hundredfold. They travel to the device as small integers
 
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -73,6 +74,11 @@ class BatchGraph(NamedTuple):
     """The number of pairs before the stand-ins that a family may append."""
     min_distance: float
     """The shortest pair of the batch, in Å."""
+    closest: np.ndarray | None
+    """(2, any) on the host: each kind of pair in each frame, and its shortest distance in Å.
+
+    A kind is the centre's type × the number of node types + the neighbour's type. A compiled pass gets None.
+    """
     for_training: bool
     """Whether this is a training batch, for which a model may use a faster, approximate form."""
 
@@ -94,6 +100,7 @@ class CompactGraph(NamedTuple):
     centres_of_type: tuple[int, ...]
     num_real_pairs: int
     min_distance: float
+    closest: np.ndarray
     for_training: bool
     present_types: tuple[int, ...]
     rank: Tensor

@@ -26,7 +26,8 @@ class SelectedPairs(NamedTuple):
     shifts: np.ndarray
     tallies: np.ndarray
     """(nodes, any): what `GraphRules.select_pairs` has counted besides."""
-    min_distance: float
+    closest: np.ndarray
+    """(2, kinds): see `BatchGraph.closest`."""
 
 
 class NeighbourFinder:
@@ -68,8 +69,8 @@ class NeighbourFinder:
         if (selected := self._selected.get(frame.key)) is None:
             pairs, counts, tallies = self.rules.select_pairs(self.pairs(frame))
             ends = _compact(np.stack([pairs.neighbour, pairs.image]))
-            shortest = float(pairs.distances().min(initial=self.rules.rcut))
-            selected = SelectedPairs(_compact(counts), ends, pairs.shifts, _compact(tallies), shortest)
+            closest = _closest(pairs, self.rules.num_node_types)
+            selected = SelectedPairs(_compact(counts), ends, pairs.shifts, _compact(tallies), closest)
             if frame.key in self._found:
                 self._free_bytes += _size(self._found.pop(frame.key))
             self._keep(self._selected, frame, selected)
@@ -101,6 +102,14 @@ class NeighbourFinder:
         codes = _compact(np.ravel_multi_index(shifts.T + reach, (2 * reach + 1,) * 3))
         _, firsts, image = np.unique(codes, return_index=True, return_inverse=True)
         return *(_compact(indices).take(order) for indices in (*nodes.T, image)), _compact(shifts[firsts].T)
+
+
+def _closest(pairs: Pairs, num_types: int) -> np.ndarray:
+    """Returns the kinds of pair that occur, and the shortest distance of each, as (2, kinds)."""
+    table, types = np.full(num_types**2, np.inf), pairs.types.astype(np.intp)
+    np.minimum.at(table, (types * num_types)[pairs.centre] + types[pairs.neighbour], pairs.distances())
+    kinds = np.flatnonzero(table < np.inf)
+    return np.stack([kinds, table[kinds]])
 
 
 def _refuse_crowding(frame: Frame, rcut: float) -> None:

@@ -103,7 +103,7 @@ class CompiledPass:
             self._warn("batches with Hessians run eagerly, as their second derivative cannot be traced")
             return None
         # Every value of a float would get a graph of its own.
-        arguments = model, graph._replace(min_distance=float("inf")), bool(derivatives)
+        arguments = model, graph._replace(min_distance=float("inf"), closest=None), bool(derivatives)
         try:
             with _settings(may_compile=self.num_graphs < MAX_GRAPHS):
                 outputs = self._function(*arguments)

@@ -1,6 +1,6 @@
 """Building blocks of models: DeePMD-kit's residual perceptrons, and functions of the pair vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, cast
 
@@ -148,18 +148,19 @@ def lengths(vectors: Tensor) -> Tensor:
 class HostCopy:
     """Reads a buffer on the host, without waiting for the device each time."""
 
-    def __init__(self) -> None:
+    def __init__(self, convert: Callable[[list[Any]], Any] = list) -> None:
+        self._convert = convert
         self._stamp: object = None
         self._values: Any = None
 
     def of(self, buffer: Tensor) -> Any:
-        """Returns the buffer's values as a list.
+        """Returns the buffer's values, as a list or as what `convert` makes of that.
 
         They are fetched again only after it is written or replaced.
         """
         stamp = None if buffer.is_inference() else (buffer.data_ptr(), buffer._version)
         if stamp is None or stamp != self._stamp:
-            self._stamp, self._values = stamp, buffer.tolist()
+            self._stamp, self._values = stamp, self._convert(buffer.tolist())
         return self._values
 
 

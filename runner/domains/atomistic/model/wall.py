@@ -10,7 +10,7 @@ from torch.nn import functional
 from runner.base.errors import import_extra
 from runner.contracts import OptionError
 from runner.domains.atomistic.graph import BatchGraph, GraphRules
-from runner.domains.atomistic.model.layers import lengths, switch
+from runner.domains.atomistic.model.layers import HostCopy, lengths, switch
 
 COULOMB = 14.399645478  # eV Å
 ZBL_LENGTH = 0.46850  # Å
@@ -75,15 +75,12 @@ class Wall(nn.Module):
         self.num_companion_types = rules.num_node_types - self.num_types
         self.register_buffer("charges", nuclear_charges(rules), persistent=False)
         self.register_buffer("radii", torch.zeros(self.num_types, self.num_types))
-
-    def _radii_of(self, first: Tensor, second: Tensor) -> Tensor:
-        """Returns the (pairs,) radii, given the node types of both ends. A spin's companion has no wall."""
-        radii = functional.pad(self.radii, (0, self.num_companion_types) * 2)
-        return radii.flatten().index_select(0, first * len(radii) + second)
+        self._on_host = HostCopy(np.array)
 
     def pair_energies(self, distances: Tensor, first: Tensor, second: Tensor) -> Tensor:
         """Returns the (pairs,) energies in eV, given the distances in Å and the types of both ends."""
-        radii = self._radii_of(first, second).to(distances.dtype)
+        table = functional.pad(self.radii, (0, self.num_companion_types) * 2)  # A companion has no wall.
+        radii = table.flatten().index_select(0, first * len(table) + second).to(distances.dtype)
         is_inside = distances < radii
         # Harmless values in place of the other pairs keep all derivatives finite.
         distances, radii = distances.where(is_inside, 1.0), radii.where(is_inside, 1.0)
@@ -98,12 +95,12 @@ class Wall(nn.Module):
 
     def forward(self, fitted: Tensor, graph: BatchGraph, vectors: Tensor) -> Tensor:
         """Returns the network's (centres, 1) energies `fitted`, plus those of the wall."""
-        types, centre, neighbour = graph.node_type, graph.centre, graph.neighbour
-        # Hardly any pair is inside the wall. Picking them out would make a GPU wait, or break a traced graph.
-        if vectors.is_cpu and not torch.compiler.is_compiling():
-            radii = self._radii_of(types.index_select(0, centre), types.index_select(0, neighbour))
-            inside = (lengths(vectors.detach()) < radii).nonzero()[:, 0]
-            if not len(inside):
-                return fitted
-            centre, neighbour, vectors = centre[inside], neighbour[inside], vectors[:, inside]
-        return fitted + self.atom_energies(types, centre, neighbour, vectors)[: len(fitted), None]
+        if graph.closest is not None and not self._is_touched(graph.closest):
+            return fitted
+        energies = self.atom_energies(graph.node_type, graph.centre, graph.neighbour, vectors)
+        return fitted + energies[: len(fitted), None]
+
+    def _is_touched(self, closest: np.ndarray) -> bool:
+        """Returns whether any pair is inside the wall. Few batches have one, and the host can tell."""
+        radii = np.pad(self._on_host.of(self.radii), (0, self.num_companion_types))
+        return bool((closest[1] < radii.take(closest[0].astype(np.intp))).any())
