@@ -1,6 +1,5 @@
 """Builds a task and its model as the engine does, from frames in memory."""
 
-import contextlib
 import functools
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from runner.domains.atomistic.data.finding import System
 from runner.domains.atomistic.data.frames import MemorySet, Sample, StoredFrame
 from runner.domains.atomistic.data.source import FrameSource
 from runner.domains.atomistic.training.task import AtomisticTask
+from runner.domains.precision import default_dtype
 
 NAMES = ["O", "H", "C"]
 TINY = {"rcut": 3.5, "neuron": [4, 8], "axis_neuron": 2, "fitting": {"neuron": [6, 6]}}
@@ -64,16 +64,6 @@ def measure(requests, chunk=3):
             merged[key] = functools.reduce(merge, [part[key] for part in parts if key in part])
         results.append(merged)
     return results
-
-
-@contextlib.contextmanager
-def default_dtype(dtype):
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 def source_of(frames, names=NAMES):
