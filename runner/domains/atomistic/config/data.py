@@ -84,7 +84,17 @@ class AtomsOptions(_FramesOptions):
     conventions: bool = option(
         True, "Follow MACE's and NEP's conventions for label names, weights, isolated atoms and units."
     )
-    skip_unconverged: bool = option(False, "Leave out VASP's steps that used all of NELM.")
+    charge_and_spin: bool = option(
+        True,
+        "Read a frame's keys charge and spin (the multiplicity) as charge_spin, and refuse frames that differ "
+        "in them if the model reads neither.",
+    )
+    lammps_types: list[str] | None = option(
+        None,
+        "The names of the types 1, 2, … in LAMMPS's dumps and data files; null takes the file's elements or "
+        "masses, or else the model's type map.",
+    )
+    skip_unconverged: bool = option(True, "Leave out VASP's steps that used all of NELM.")
 
     def check(self) -> None:
         if self.val and self.val_fraction:

@@ -1,7 +1,7 @@
 """Translates the names and units in other programs' files into ours."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from runner.contracts import Arrays
 from runner.domains.atomistic.config.data import ENERGY_UNITS, LENGTH_UNITS
-from runner.domains.atomistic.data.frames import standard_name
+from runner.domains.atomistic.data.charges import with_charge_spin
+from runner.domains.atomistic.data.frames import FrameEntries, standard_name
 
 SPELLINGS = {
     "pos": "coord",
@@ -79,6 +80,10 @@ class ReadOptions:
     conventions: bool = True
     numeric_order: bool = True
     """It is no part of `identity`, since a fingerprint reads the files in their order."""
+    charge_and_spin: bool = True
+    """It is no part of `identity`, since no cached statistic depends on it."""
+    lammps_types: tuple[str, ...] = ()
+    """It enters the identity of LAMMPS's files alone."""
 
     def identity(self, has_conventions: bool = True) -> Any:
         """Returns these options for a data fingerprint. An unset option stays out of a digest.
@@ -118,9 +123,7 @@ class ReadOptions:
         factors |= {name: _factor(name, unit) for name, unit in declared.items()}
         return {name: factor for name, factor in factors.items() if factor != 1}
 
-    def arrays(
-        self, groups: Iterable[Mapping[str, Any]], wanted: Collection[str], factors: Mapping[str, float]
-    ) -> Arrays:
+    def arrays(self, frame: FrameEntries, wanted: Collection[str], factors: Mapping[str, float]) -> Arrays:
         """Returns a frame's keys and columns under our names, the `wanted` ones as numbers in eV and Å.
 
         It raises a `ValueError` if two of those contradict each other.
@@ -129,7 +132,10 @@ class ReadOptions:
         if "virial" in wanted:
             wanted.add("stress")
         arrays: Arrays = {}
-        for group in groups:
+        keys = frame.keys
+        if self.charge_and_spin and "charge_spin" not in self.stored_as:
+            keys = with_charge_spin(keys, "charge_spin" in wanted, ignored=self.stored_as.values())
+        for group in (keys, frame.columns):
             stored_names: dict[str, str] = {}
             for stored, values in group.items():
                 if (name := self.name(stored)) is None or (self.conventions and UNIT_KEY.fullmatch(name)):

@@ -56,7 +56,13 @@ class Atoms(FrameData):
         self.options = parsed = AtomsOptions.parse(options)
         stored_as = _with_standard_keys(parsed.stored_as)
         self._reading = ReadOptions(
-            stored_as, parsed.energy_unit, parsed.length_unit, parsed.conventions, parsed.numeric_order
+            stored_as,
+            parsed.energy_unit,
+            parsed.length_unit,
+            parsed.conventions,
+            parsed.numeric_order,
+            parsed.charge_and_spin,
+            tuple(parsed.lammps_types or ()),
         )
         self.train = None
         self.val = self._scored("val", parsed.val)
@@ -94,14 +100,17 @@ class Atoms(FrameData):
         return FrameSource(source.systems, chosen=self._usable(split, source))
 
     def _usable(self, split: str, source: FrameSource) -> np.ndarray:
-        """Returns the mask of the frames that are kept, and warns of unconverged ones."""
+        """Returns the mask of the frames that are kept, and counts the unconverged ones."""
         doubtful = np.concatenate(
             [np.isin(numbers, frames.unconverged) for frames, numbers in source.by_set()]
         )
         skips = self.options.skip_unconverged
         if doubtful.any():
-            fate = "They are left out." if skips else "data.skip_unconverged=true leaves them out."
+            fate = "They are left out." if skips else "They are used, as data.skip_unconverged is false."
             count = f"{doubtful.sum()} of {len(source)} frames are unconverged, having used all of NELM"
+            if skips and doubtful.all():
+                cure = "Run VASP with a higher NELM, or use them with data.skip_unconverged=false"
+                raise InputError(f"data.{split}: {count}: {source.name(doubtful)}. {cure}.")
             log.warning("data.%s: %s: %s. %s", split, count, source.name(doubtful), fate)
         return ~(doubtful & skips)
 

@@ -252,7 +252,7 @@ class DeepmdSet(FrameSet):
             for entry in reversed(store.entries)
             if entry.startswith(f"{folder}/")
         }
-        self.stored_as = reading.stored_as
+        self.stored_as, self.tells_charges = reading.stored_as, reading.charge_and_spin
         self._factors = reading.factors({})
         self.stored_names = {stem: standard_name(stem, self.stored_as) for stem in stems.values()}
         self.entries = {name: entry for entry, stem in stems.items() if (name := self.stored_names[stem])}

@@ -14,6 +14,7 @@ from runner.domains.atomistic.data.conventions import ReadOptions
 from runner.domains.atomistic.data.deepmd import SystemStore, folder_stores, hdf5_stores, read_sets
 from runner.domains.atomistic.data.extxyz import XyzSet
 from runner.domains.atomistic.data.frames import FrameSet
+from runner.domains.atomistic.data.lammps_files import LammpsSet, is_lammps_file
 from runner.domains.atomistic.data.other_formats import AseSet, LmdbSet, Md17Set
 
 _PACKED = r"(\.(gz|bz2|xz))?"
@@ -24,7 +25,7 @@ _FORMATS: dict[str, Any] = {
     r".*\.l?mdb": LmdbSet,
     rf".*\.(traj|db)|outcar.*|vasprun.*\.xml{_PACKED}": AseSet,
 }
-"""The reader for each pattern of file names. Any other file goes to ASE, but only if it is named itself."""
+"""The reader for each pattern of file names. Any other file is read only if it is named itself."""
 
 
 class System(NamedTuple):
@@ -46,7 +47,7 @@ def find_systems(location: str, reading: ReadOptions) -> list[System]:
     if not systems:
         raise InputError(
             f"{location}: holds no frames. A system is a folder or group with type.raw, or a file such as "
-            ".xyz, .traj, .db, .npz, OUTCAR or vasprun.xml. HDF5 and other files must be named themselves."
+            ".xyz, .traj, .db, .npz, OUTCAR or vasprun.xml. HDF5, LAMMPS and other files must be named themselves."
         )
     return systems
 
@@ -94,6 +95,9 @@ def _format(file: Path) -> Any:
 
 def _in_file(file: Path, group: str, reading: ReadOptions) -> list[System]:
     if not re.fullmatch(_HDF5, file.name.lower()):
+        if not _format(file) and is_lammps_file(file):
+            identity = [reading.identity(), "lammps", reading.lammps_types]
+            return [System([LammpsSet(file, reading)], identity, [str(file)])]
         return [System([(_format(file) or AseSet)(file, reading)], reading.identity(), [str(file)])]
     settings = reading.identity(has_conventions=False)
     # Only the first system lists the file, so that its content enters the fingerprint once.

@@ -80,6 +80,8 @@ class FrameSet(ABC):
     """For each name in the files, our name of that array, or None if it is not read."""
     unconverged: Sequence[int] = ()
     """The frames whose calculation ran out of iterations."""
+    tells_charges = False
+    """Whether `data.charge_and_spin` is on, so that a model may not ignore differences in `charge_spin`."""
 
     @abstractmethod
     def load(self, index: int, names: Collection[str]) -> StoredFrame:
@@ -103,6 +105,10 @@ class FrameSet(ABC):
             if PER_ATOM.fullmatch(name) and arrays[name].size % count == 0
         }
         return FrameEntries(arrays, columns)
+
+    def check_numbers(self, type_map: Sequence[str]) -> None:
+        """Raises an `InputError` if the types, which have no `names`, cannot be taken for those of a map."""
+        return
 
     def locate(self, name: str) -> str:
         """Returns the path of the file that holds an array."""
@@ -207,6 +213,8 @@ class FrameReader:
     def _remap(self, sample: Sample, types: np.ndarray) -> np.ndarray:
         """Translates the set's type indices into the model's."""
         names = sample.frames.names
+        if names is None:
+            sample.frames.check_numbers(self.type_map)
         limit = len(self.type_map if names is None else names)
         if len(types) and types.max() >= limit:
             known = f"model.type_map={self.type_map}" if names is None else f"its type map {names}"

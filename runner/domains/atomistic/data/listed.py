@@ -23,6 +23,7 @@ class ListedSet(FrameSet):
 
     def __init__(self, path: str, reading: ReadOptions) -> None:
         self.path, self.reading, self.stored_as = path, reading, reading.stored_as
+        self.tells_charges = reading.charge_and_spin
 
     def stored(self, index: int) -> FrameEntries:
         """Returns all entries of a frame, with its geometry, and in the file's units."""

@@ -40,6 +40,8 @@ class AseSet(ListedSet):
         formats = import_extra("ase.io.formats", "atomistic")
         try:
             kind = formats.filetype(str(path))
+            if kind.startswith("lammps"):  # `LammpsSet` has taken all that it can read.
+                raise ValueError("only LAMMPS's text dumps and data files are read")
             self._frames = [self._frame(atoms) for atoms in _read_with_ase(path, kind)]
         except Exception as error:  # Its hundred readers raise whatever they meet.
             problem = f"ASE cannot read it ({type(error).__name__}: {error})"
