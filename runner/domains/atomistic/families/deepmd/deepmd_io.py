@@ -80,8 +80,8 @@ class DeepmdReader:
         if table := model.take("use_srtab"):
             options["short_range"] |= {"table": table} | model.take_all(["sw_rmin", "sw_rmax", "smin_alpha"])
         parse_section(declared, options, "model")
-        options |= _per_type_options(model, fitting, options)
-        training = _precision_and_freezing(descriptor, fitting)
+        options |= per_type_options(model, fitting, options)
+        training = precision_and_freezing(descriptor, fitting, ("descriptor", "fitting"))
         for section in (descriptor, fitting, spin, model):
             section.close(harmless=ONLY_FOR_TRAINING)
         parse_section(declared, options, "model")
@@ -138,7 +138,7 @@ def _convert_head(fitting: Section) -> Recipe:
     return defaults | fitting.take_all(name for name in FittingOptions.declared() if name not in foreign)
 
 
-def _per_type_options(model: Section, fitting: Section, options: Recipe) -> Recipe:
+def per_type_options(model: Section, fitting: Section, options: Recipe) -> Recipe:
     """Converts the options that DeePMD-kit gives as lists along the type map."""
     selected = fitting.take("sel_type")
     in_vacuum = fitting.take("atom_ener")
@@ -165,17 +165,17 @@ def _per_type_options(model: Section, fitting: Section, options: Recipe) -> Reci
     return found
 
 
-def _precision_and_freezing(descriptor: Section, fitting: Section) -> Recipe:
-    """Returns `training.precision` and `training.freeze`, which DeePMD-kit sets for each part."""
+def precision_and_freezing(descriptor: Section, fitting: Section, paths: Sequence[str]) -> Recipe:
+    """Returns `training.precision` and `training.freeze`, which DeePMD-kit sets for the two `paths`."""
     names = {"default": "fp64", "float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
     precisions = {section.choose("precision", "default", names) for section in (descriptor, fitting)}
     training: Recipe = {"precision": next(name for name in names.values() if name in precisions)}
     if len(precisions) > 1:
         fitting.note("precision", f"the whole model has one precision, here {training['precision']}.")
-    for section, pattern in ((descriptor, "descriptor.*"), (fitting, "fitting.*")):
+    for section, path in zip((descriptor, fitting), paths, strict=True):
         if section.values.get("trainable") is False:
             section.take("trainable")
-            training.setdefault("freeze", []).append(pattern)
+            training.setdefault("freeze", []).append(f"{path}.*")
     return training
 
 
@@ -183,6 +183,7 @@ Node = dict[str, Any]
 
 OF_EMBEDDING = ("rcut", "rcut_smth", "neuron", "axis_neuron", "resnet_dt", "set_davg_zero", "type_one_side")
 OF_FITTING = ("neuron", "resnet_dt", "numb_fparam", "numb_aparam", "dim_case_embd", "default_fparam")
+BELOW_ANY_BOND = 0.5  # Å
 PLAIN_TABLE = {"use_econf_tebd": False, "use_tebd_bias": False}
 
 
@@ -248,7 +249,14 @@ class DeepmdWriter:
             spin = {"use_spin": (rules.spin_scale > 0).tolist(), "virtual_scale": rules.spin_scale.tolist()}
             whole = {"type": "spin_ener", "backbone_model": whole, "spin": spin}
             script |= {"spin": spin}
-        return {"software": "runner", "model": whole, "model_def_script": script, "@variables": {}}
+        # A spin's companion lies closer than any atom, so no table for the atoms' distances would cover it.
+        ranges = {"min_nbor_dist": self._shortest_distance()} if rules.spin_scale is None else {}
+        return {"software": "runner", "model": whole, "model_def_script": script, "@variables": ranges}
+
+    def _shortest_distance(self) -> Tensor:
+        """Returns the distance in Å from which `dp compress` tabulates finely: the data's shortest."""
+        known = self.model.training_range
+        return known.shortest.min() if known and known.is_complete else torch.tensor(BELOW_ANY_BOND)
 
     def _by_node(self, rows: Tensor, value: float) -> Tensor:
         """Extends rows by type with one for each companion's type."""
