@@ -1,5 +1,6 @@
 """Both ways between here and DeePMD-kit."""
 
+import io
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ import torch
 import runner
 from runner.contracts import InputError
 from runner.domains import atomistic
+from runner.domains.atomistic.data import StoredFrame
 from runner.domains.atomistic.export import for_deepmd
 from tests.domains.atomistic import harness
 from tests.domains.atomistic.harness import TINY_RUN, random_frame, write_system
@@ -117,6 +119,33 @@ def test_dp_test_gives_our_predictions(tmp_path):
 
 
 @pytest.mark.slow
+def test_dp_compress_takes_the_export(tmp_path):
+    if not list(peers_python().parents[1].glob("lib/*/site-packages/deepmd/lib/libdeepmd_op_pt.*")):
+        pytest.skip("needs DeePMD-kit's C++ operators, which its wheel has")
+    frames, models, lines = frames_of(3), {}, []
+    write_system(tmp_path / "data", frames, ELEMENTS[:3])
+    for name, options in (("se_a", harness.TINY), ("dpa1_v2", DPA1 | harness.V2 | {"attn_layer": 0})):
+        models[name] = harness.build(harness.source_of(frames, ELEMENTS[:3]), model=options).model
+        (tmp_path / f"{name}.dp").write_bytes(for_deepmd.export(models[name], b"", Path("a.dp"), None)[0])
+        lines += [f"convert-backend {name}.dp {name}.pth", f"--pt compress -i {name}.pth -o small_{name}.pth"]
+        lines += [f"test -m small_{name}.pth -s data -d {name}"]
+    dp(tmp_path, lines)
+    for name, model in models.items():
+        ours = predictions(model, frames, "force")
+        np.testing.assert_allclose(detailed(tmp_path, name, ".f.out"), ours, atol=1e-6, err_msg=name)
+
+
+def test_the_file_has_the_shortest_distance_of_the_data():
+    dimers = [
+        StoredFrame(np.arange(2), (False,) * 3, random_frame(0, 2).arrays | {"coord": np.diag([0, r, 0])[:2]})
+        for r in (1.5, 1.25)
+    ]
+    content = for_deepmd.export(harness.build(dimers).model, b"", Path("a.dp"), None)[0]
+    with h5py.File(io.BytesIO(content)) as file:
+        assert file[json.loads(file.attrs["json"])["@variables"]["min_nbor_dist"]][()] == 1.25
+
+
+@pytest.mark.slow
 def test_its_checkpoints_give_its_forces(tmp_path):
     cases, lines = [(name, count) for name in MODELS for count in (2, 4, 8)], []
     for name, count in cases:
@@ -152,7 +181,11 @@ def test_its_checkpoints_give_its_forces(tmp_path):
     ("model", "loss", "named"),
     [
         (harness.TINY_MACE, atomistic.EnerLoss, "Mace"),
-        (harness.TINY | {"short_range": {"zbl": True}}, atomistic.EnerLoss, "model.short_range"),
+        (
+            harness.TINY | {"short_range": {"zbl": True, "sw_rmax": 1.0}},
+            atomistic.EnerLoss,
+            "model.short_range",
+        ),
         (DPA1 | {"set_davg_zero": False}, atomistic.EnerLoss, "model.set_davg_zero"),
         (harness.TINY, atomistic.DenoiseLoss, "denoise"),
     ],

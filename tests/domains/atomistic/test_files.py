@@ -324,8 +324,37 @@ def test_real_files_train_with_their_force_rms_as_the_baseline(tmp_path, name, c
     assert ("frames are unconverged" in capsys.readouterr().out) == ("unconverged" in name)
 
 
-def test_unconverged_steps_are_named_and_can_be_left_out(caplog):
+def test_unconverged_steps_are_left_out_and_counted(caplog):
     path = str(real_data("atoms/OUTCAR.ch4.unconverged"))
-    source = Atoms(train=path, skip_unconverged=True).train
+    source = Atoms(train=path).train
     assert [sample.number for sample in source.read(range(len(source)))] == [2]
     assert f"2 of 3 frames are unconverged, having used all of NELM: {path}, frame 0, 1" in caplog.text
+    assert len(Atoms(train=path, skip_unconverged=False).train) == 3
+
+
+def vasprun(*iterations):
+    """One Mo atom, whose steps took so many iterations of the 3 allowed. Their energies count up."""
+    rows = "".join(f"<v>{row}</v>" for row in ("3 0 0", "0 3 0", "0 0 3"))
+    crystal = f'<crystal><varray name="basis">{rows}</varray></crystal>'
+    crystal += '<varray name="positions"><v>0 0 0</v></varray>'
+    text = (
+        '<modeling><kpoints><varray name="kpointlist"><v>0 0 0</v></varray><varray name="weights"><v>1</v>'
+        '</varray></kpoints><parameters><i type="int" name="NELM">3</i></parameters>'
+        '<atominfo><array name="atoms"><set><rc><c>Mo</c></rc></set></array></atominfo>'
+        f'<structure name="initialpos">{crystal}</structure>'
+    )
+    for step, count in enumerate(iterations):
+        energy = f'<energy><i name="e_fr_energy">{step}</i><i name="e_0_energy">{step}</i></energy>'
+        cycles = f"<scstep>{energy}</scstep>" * count
+        text += f"<calculation>{cycles}<structure>{crystal}</structure>{energy}</calculation>"
+    return f"{text}</modeling>"
+
+
+def test_only_converged_steps_are_read(tmp_path):
+    (path := tmp_path / "vasprun.xml").write_text(vasprun(3, 2, 3, 1))
+    source = Atoms(train=str(path)).train
+    samples = source.read(range(len(source)))
+    assert [frames.load(number, ["energy"]).arrays["energy"] for frames, number in samples] == [1, 3]
+    path.write_text(vasprun(3, 3))
+    with pytest.raises(InputError, match=r"2 of 2 frames are unconverged.*higher NELM"):
+        Atoms(train=str(path))

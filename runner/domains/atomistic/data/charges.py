@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from runner.contracts import Arrays, InputError, Statistic, Statistics
-from runner.domains.atomistic.data.frames import Sample
+from runner.domains.atomistic.data.frames import Frame, Sample
 
 KEYS = {"charge": 0, "total_charge": 0, "spin": 1, "total_spin": 1, "multiplicity": 1}
 """The keys of a frame that give `charge_spin`, each with its place in that array. `total_…` are MACE's."""
 NEUTRAL_SINGLET = (0.0, 1.0)
 """Stands in for the one of the two that a frame does not state."""
+CHARGES, MULTIPLICITIES = range(-100, 100), range(100)
 ROUNDING = 0.01
 """Two charges are equal within this, since a file may give the sum of rounded partial charges."""
 
@@ -45,6 +46,15 @@ def with_charge_spin(
     pair = [found[place][1] if place in found else usual for place, usual in enumerate(NEUTRAL_SINGLET)]
     others = {key: value for key, value in keys.items() if key != "spin" or key not in stated}
     return others | {"charge_spin": np.array(pair)}
+
+
+def embedding_rows(frame: Frame) -> tuple[int, int]:
+    """Returns the rows of a frame's charge and multiplicity in DeePMD-kit's embedding tables."""
+    charge, multiplicity = frame.arrays["charge_spin"][0].tolist()
+    if charge not in CHARGES or multiplicity not in MULTIPLICITIES:
+        problem = "it must be a whole charge from -100 to 99, and a multiplicity from 0 to 99"
+        raise InputError(f"{frame.location}: charge_spin is {charge:g}, {multiplicity:g}, but {problem}.")
+    return CHARGES.index(charge), MULTIPLICITIES.index(multiplicity)
 
 
 def refuse_mixed_states(sources: Sequence[Any], statistics: Statistics) -> None:
