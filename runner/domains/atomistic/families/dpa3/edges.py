@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.contracts import Arrays, InputError, OptionError
+from runner.contracts import Arrays, OptionError
 from runner.domains.atomistic.data import Field, Frame
+from runner.domains.atomistic.data.charges import embedding_rows
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
 from runner.domains.atomistic.families.dpa3.options import Dpa3Options
 from runner.domains.atomistic.graph import PairRuns, Pairs, starts_of
-
-CHARGES, MULTIPLICITIES = range(-100, 100), range(100)
 
 
 class Edges(NamedTuple):
@@ -88,14 +87,5 @@ class EdgeRules(SlotRules):
         """Gives `charge_spin` as (frames, 2) rows of the two embedding tables."""
         inputs = super().encode_inputs(frames, *centres)
         if self.options.add_chg_spin_ebd:
-            inputs["charge_spin"] = np.array([_embedding_rows(frame) for frame in frames])
+            inputs["charge_spin"] = np.array([embedding_rows(frame) for frame in frames])
         return inputs
-
-
-def _embedding_rows(frame: Frame) -> tuple[int, int]:
-    """Returns the rows of a frame's charge and multiplicity in their tables."""
-    charge, multiplicity = frame.arrays["charge_spin"][0].tolist()
-    if charge not in CHARGES or multiplicity not in MULTIPLICITIES:
-        problem = "it must be a whole charge from -100 to 99, and a multiplicity from 0 to 99"
-        raise InputError(f"{frame.location}: charge_spin is {charge:g}, {multiplicity:g}, but {problem}.")
-    return CHARGES.index(charge), MULTIPLICITIES.index(multiplicity)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from runner.contracts import OptionError
+from runner.domains.atomistic.data.charges import CHARGES, MULTIPLICITIES
 from runner.domains.atomistic.families.deepmd.model import DeepmdModel, Environment
-from runner.domains.atomistic.families.dpa3.edges import CHARGES, MULTIPLICITIES, EdgeRules, Edges
+from runner.domains.atomistic.families.dpa3.edges import EdgeRules, Edges
 from runner.domains.atomistic.families.dpa3.options import Dpa3Options
 from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.atomistic.model import Features, Linear, embedding_table, lengths, switch
