@@ -14,6 +14,7 @@ from runner.config.binding import unwrap_network, with_unbound_options
 from runner.contracts import Arrays, Forward, InputError, Recipe, Statistic, Statistics
 from runner.domains.atomistic.config.models import ENERGY_HEAD, FittingOptions, ModelOptions, revise
 from runner.domains.atomistic.data import HESSIAN, WEIGHTS, Field, FrameSource
+from runner.domains.atomistic.data.charges import refuse_mixed_states
 from runner.domains.atomistic.families.own.family import CustomFamily
 from runner.domains.atomistic.graph import GraphRules, NeighbourFinder, build_graph
 from runner.domains.atomistic.model import Family, Pretrained, SizedModel, SizingFacts, family_of_target
@@ -108,6 +109,8 @@ class Setup:
         rules = self.rules
         sets = DataContents([*spec.train, *spec.scored]).sets
         check_array_names(sets, self.options.fitting.property_name)
+        if not (spec.is_trained or any(field.name == "charge_spin" for field in rules.inputs())):
+            refuse_mixed_states([*spec.train, *spec.scored], statistics)
         self.finder = NeighbourFinder(rules, spec.cache_mb)
         terms = loss.terms(rules, contents.width)
         # No other label of a potential gives its bias and baseline, so energies are read even without weight.
