@@ -12,6 +12,7 @@ from torch import nn
 import runner
 from runner.base.errors import import_extra
 from runner.contracts import InputError
+from runner.domains.atomistic.data.charges import with_charge_spin
 from runner.domains.atomistic.model.committee import combine
 
 if TYPE_CHECKING:
@@ -67,9 +68,9 @@ class Calculator(ase_calculator.Calculator):
 
     def _inputs(self, atoms: Any) -> dict[str, Any]:
         """Returns those of the model's extra inputs that `atoms` has."""
-        stores = {
-            field.name: atoms.arrays if field.per_atom else atoms.info for field in self.model.rules.inputs()
-        }
+        fields = self.model.rules.inputs()
+        keys = with_charge_spin(atoms.info, any(field.name == "charge_spin" for field in fields))
+        stores = {field.name: atoms.arrays if field.per_atom else keys for field in fields}
         return {name: store[name] for name, store in stores.items() if name in store}
 
     def check_state(self, atoms: Any, tol: float = 1e-15) -> list[str]:
