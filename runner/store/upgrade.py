@@ -26,6 +26,7 @@ _MACE = "runner.domains.atomistic.Mace"
 _DEEPMD = tuple(f"runner.domains.atomistic.{name}" for name in ("SeA", "Dpa1", "Dpa3"))
 _SWITCH = {"sw_rmin": 0.8, "sw_rmax": 1.0}
 _WEATHER_FILES = {"areas": "cosine", "climatology_harmonics": 0, "lead_months": 0, "cf_valid_range": False}
+_ATOMS_FILES = {"conventions": False, "charge_and_spin": False, "skip_unconverged": False}
 _TEXT_ORDER = {"numeric_order": False}
 VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.data.Datasets": {"watch_files": False, "seed_generators": False},
@@ -34,7 +35,7 @@ VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.domains.pde.RelativeL2": {"equal_channels": False},
     "runner.domains.pde.Fields": {"normalise_coordinates": False} | _TEXT_ORDER,
     "runner.domains.pde.Trajectories": {"normalise_coordinates": False} | _TEXT_ORDER,
-    "runner.domains.atomistic.Atoms": {"conventions": False} | _TEXT_ORDER,
+    "runner.domains.atomistic.Atoms": _ATOMS_FILES | _TEXT_ORDER,
     "runner.domains.weather.SimulatedAtmosphere": {"areas": "cosine"},
     "runner.domains.weather.GridData": _WEATHER_FILES | _TEXT_ORDER,
     "runner.domains.weather.StationData": _WEATHER_FILES | _TEXT_ORDER,
