@@ -100,6 +100,8 @@ class ImportedModel(NamedTuple):
     training: dict[str, Any]
     """The keys of `training` that DeePMD-kit keeps with the model."""
     weights: Tensors
+    shared_paths: Mapping[tuple[str, str], list[str]] | None = None
+    """The modules that tasks share, by DeePMD-kit's part and level, if they are not the usual ones."""
 
 
 class Family:
