@@ -41,6 +41,7 @@ def test_options_are_carried_over(tmp_path):
         "type_map": ["O", "H"],
         "sel": [46, 92],
         "axis_neuron": 2,
+        "short_range": {"zbl": False},
         "preset_out_bias": {"H": -13.6},
         "fitting": {"type": "ener", "neuron": [8], "numb_fparam": 0, "numb_aparam": 0},
     }
@@ -105,6 +106,8 @@ def test_selected_types_become_exclusions(tmp_path):
             {"model": {"descriptor": {"type": "se_atten", "attn_mask": True}}},
             r"model\.descriptor\.attn_mask has no",
         ),
+        ({"model": {"type_map": ["O"]}}, r"model\.descriptor is missing\. A model needs a descriptor"),
+        ({"model": {"descriptor": {"rcut": 6}}}, r"model\.descriptor\.type is missing"),
         ({"loss": []}, "loss must be a mapping"),
         ({"training": {"numb_steps": 1}}, r"training\.training_data\.systems"),
     ],

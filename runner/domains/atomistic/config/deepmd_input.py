@@ -42,6 +42,9 @@ NO_EFFECT: dict[str, Any] = {
     "use_aparam_as_mask": False,
     "use_default_pf": False,
     "allow_missing_label": False,
+    "use_compile": False,
+    "enable_tf32": False,
+    "use_amp": False,
     "profiling": False,
     "enable_profiler": False,
     "stripped_type_embedding": False,
@@ -66,6 +69,9 @@ REASONS = {
     "stat_file": "the cache has another format; see stats.file.",
     "scale_by_worker": "batch size and learning rate hold for the whole run, on any number of processes.",
     "metric": "both MAE and RMSE are always reported.",
+    "use_compile": "see training.compile, which model=dpa4 refuses.",
+    "enable_tf32": "see training.tf32.",
+    "use_amp": "model=dpa4 runs outside autocast.",
     "numb_generalized_coord": "it is taken from drdq.",
 }
 """What the user is told about some of the options that are not carried over."""
@@ -96,6 +102,9 @@ class Section:
     `name` is its dotted key. `notes` collects, for the whole input, a line for each option that is not
     carried over.
     """
+
+    task_index = 0
+    """For the model of one of several tasks, the position of the task's name in alphabetical order."""
 
     def __init__(self, values: Any, name: str = "", notes: list[str] | None = None) -> None:
         if not isinstance(values, Mapping):

@@ -39,7 +39,8 @@ def _branch(state: Mapping[str, Any], name: str, parameters: Any) -> tuple[Recip
         if model.values.get(key):
             raise InputError(f"model.{key} is not supported. Convert its input and train anew.")
     fitting = Section(model.values.get("fitting_net", {}), "model.fitting_net")
-    fitting.choose("type", "ener", {"ener": None})
+    if not str(head := fitting.take("type", "ener")).endswith("ener"):
+        raise InputError(f"model.fitting_net.type={head} is not supported, as it gives no energy.")
     if any(value is not None for value in fitting.take("atom_ener", [])):
         raise InputError("model.fitting_net.atom_ener is not supported.")
     prefix = f"model.{name}.atomic_model."

@@ -104,9 +104,8 @@ def _convert_tasks(root: Section, model: Section, training: Section, folder: Pat
     models, shared = split_models(model)
     losses, data = root.section("loss_dict"), training.section("data_dict")
     tasks, settings, frames = {}, {}, 1
-    for name, section in models.items():
+    for name, imported in models.items():
         task_data = data.section(name)
-        imported = convert_model(section)
         groups, parts = _convert_parts(imported, losses.section(name), task_data, folder)
         loss = LOSSES[str(groups["loss"])].__name__.removesuffix("Options")
         tasks[name] = {

@@ -41,10 +41,14 @@ def convert_model(model: Section, tensors: Tensors | None = None) -> ImportedMod
     for target, declared in built_in_targets():
         if family := family_named_by(declared):
             readers |= dict.fromkeys(family.deepmd_types, (family, target))
-    model.choose("type", "standard", {"standard": None})
+    # The type of a model is "standard", or else that of its descriptor, which then need not repeat it.
+    named = model.choose("type", "standard", {"standard": None} | {name: name for name in readers})
     # A copy of the section, since choosing takes the option out, and the family reads it again.
     descriptor = Section(model.values.get("descriptor", {}), model.key("descriptor"))
-    family, target = descriptor.choose("type", "missing", readers)
+    if not (named or "type" in descriptor.values):
+        problem = f"{descriptor.key('type') if descriptor.values else descriptor.name} is missing"
+        raise InputError(f"{problem}. A model needs a descriptor of one of the types {', '.join(readers)}.")
+    family, target = descriptor.choose("type", named, readers)
     return family.from_deepmd(target, model, tensors)
 
 
@@ -67,13 +71,15 @@ def convert_loss(loss: Section) -> tuple[str, Recipe]:
     return group, options
 
 
-def split_models(model: Section) -> tuple[dict[str, Section], list[str]]:
-    """Returns each task's model with the shared parts written out, and the paths of the shared modules."""
+def split_models(model: Section) -> tuple[dict[str, ImportedModel], list[str]]:
+    """Returns each task's converted model, and the paths of the shared modules."""
     parts, listed = model.section("shared_dict").values, model.section("model_dict")
     models: dict[str, Section] = {}
     links: dict[str, dict[str, list[str]]] = {"descriptor": {}, "fitting_net": {}}
-    for name in list(listed.values):
+    names = list(listed.values)
+    for name in names:
         models[name] = task = listed.section(name)
+        task.task_index = sorted(names).index(name)
         task.values = model.values | task.values
         for key in ("type_map", *links):
             if isinstance(link := task.values.get(key), str):
@@ -85,16 +91,17 @@ def split_models(model: Section) -> tuple[dict[str, Section], list[str]]:
                     links[key].setdefault(part, []).append(level or "0")
     if not models:
         raise InputError("model.model_dict holds no task.")
-    shared = []
+    imported = {name: convert_model(section) for name, section in models.items()}
+    paths, shared = imported[names[0]].shared_paths or SHARED_PATHS, []
     for key, users in links.items():
         # The first user of a part is its owner, whose level says nothing.
         for part, (_, *levels) in users.items():
             if not levels:
                 continue
-            if len(levels) + 1 < len(models) or len(set(levels)) > 1 or (key, levels[0]) not in SHARED_PATHS:
+            if len(levels) + 1 < len(models) or len(set(levels)) > 1 or (key, levels[0]) not in paths:
                 raise InputError(f"model.shared_dict.{part} must be shared by all tasks, and at one level.")
-            shared += SHARED_PATHS[key, levels[0]]
-    return models, shared
+            shared += paths[key, levels[0]]
+    return imported, shared
 
 
 def convert_chances(training: Section, tasks: dict[str, Recipe]) -> None:

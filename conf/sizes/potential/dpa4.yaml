@@ -1,0 +1,5 @@
+# The sizes of model=dpa4 with experiment=potential.
+descriptor:
+  channels: 16
+  lmax: 1
+  n_blocks: 2

@@ -1,0 +1,1 @@
+"""DPA-4, as an adapter over the installed DeePMD-kit."""
