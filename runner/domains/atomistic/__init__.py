@@ -15,6 +15,7 @@ __getattr__, __all__ = lazy_exports(
         "SeA": "families.se_a.model",
         "Dpa1": "families.dpa1.model",
         "Dpa3": "families.dpa3.model",
+        "Dpa4": "families.dpa4.model",
         "Mace": "families.mace.model",
         "Potential": "families.own.model",
         "Graph": "graph",

@@ -15,6 +15,7 @@ from runner.domains.atomistic.config.losses import (
 )
 from runner.domains.atomistic.families.dpa1.options import Dpa1Options
 from runner.domains.atomistic.families.dpa3.options import Dpa3Options
+from runner.domains.atomistic.families.dpa4.options import Dpa4Options
 from runner.domains.atomistic.families.mace.options import MaceOptions
 from runner.domains.atomistic.families.moments.options import MomentsOptions
 from runner.domains.atomistic.families.se_a.options import SeAOptions
@@ -26,6 +27,7 @@ __all__ = [
     "DosLossOptions",
     "Dpa1Options",
     "Dpa3Options",
+    "Dpa4Options",
     "EmtOptions",
     "EnerLossOptions",
     "EnerSpinLossOptions",
