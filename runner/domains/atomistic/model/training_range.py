@@ -21,8 +21,9 @@ FADE = 0.25
 NO_ATOMS = 1e6
 """The fewest neighbours of a type that the data lacks. Any real count replaces it."""
 
-RANGE_MERGES = {"shortest": np.minimum, "fewest": np.minimum, "most": np.maximum}
-"""For each buffer of `TrainingRange` that `measure_range` returns, how two sets of frames are joined."""
+SHORTEST, FEWEST, MOST = (f"training_range.{name}" for name in ("shortest", "fewest", "most"))
+RANGE_MERGES = {SHORTEST: np.minimum, FEWEST: np.minimum, MOST: np.maximum}
+"""For each of a model's buffers that `measure_range` returns, how two sets of frames are joined."""
 
 
 class AtomPairs(NamedTuple):
@@ -62,7 +63,7 @@ def measure_range(pairs: AtomPairs, rules: GraphRules) -> Arrays:
     np.minimum.at(shortest, pairs.kinds(size), pairs.distances)
     np.minimum.at(fewest, pairs.types, counts)
     np.maximum.at(most, pairs.types, counts)
-    return {"shortest": shortest.reshape(size, size), "fewest": fewest, "most": most}
+    return {SHORTEST: shortest.reshape(size, size), FEWEST: fewest, MOST: most}
 
 
 class TrainingRange(nn.Module):
@@ -117,6 +118,11 @@ class TrainingRange(nn.Module):
             )
         return found
 
+    def covers(self, pairs: Pairs, num_atoms: int) -> bool:
+        """Returns whether all atoms of a frame are inside the range, given all its pairs. It logs nothing."""
+        own = AtomPairs.of(pairs, num_atoms)
+        return not (self._by_count(own).any() or self._by_distance(own).any())
+
     def _least_distances(self, pairs: AtomPairs) -> np.ndarray:
         """Returns the (pairs,) distances below which each pair is flagged."""
         table = self.shortest.cpu().numpy() * self._interacting * (1 - DISTANCE_MARGIN)
@@ -140,7 +146,7 @@ class TrainingRange(nn.Module):
         name = self.type_map[kind]
         if by_cause[1] > by_cause[0]:
             count, fewest, most = pairs.counts(self.rcut)[atom], self.fewest[kind], self.most[kind]
-            return f"One {name} atom has {count:.0f} neighbours, and the data has {fewest:.0f} to {most:.0f}."
+            return f"One {name} atom has {count:.1f} neighbours; the data has {fewest:.1f} to {most:.1f}."
         own = np.flatnonzero(pairs.centre == atom)
         pair = own[np.argmax(self._least_distances(pairs)[own] / pairs.distances[own].clip(min=1e-6))]
         other = pairs.types[pairs.neighbour[pair]]

@@ -60,6 +60,12 @@ class MultiTaskSetup:
         inherited = [name for recipe in saved for name in recipe.get("type_map") or ()]
         unnamed = [frames for frames in sets if frames.names is None]
         if inherited and unnamed:
+            is_a_guess = len(set(inherited)) > 1 and not all(map(str.isdigit, inherited))
+            if is_a_guess and not any(spec.reads_data_as_before for spec in specs):
+                raise InputError(
+                    f"{unnamed[0].path} has no type_map.raw. Add one. Or, if its numbers are those of the "
+                    f"pretrained model, give 'model.type_map=[{','.join(dict.fromkeys(inherited))}]'."
+                )
             log.warning("%s has no type_map.raw. Its types are taken to be %s.", unnamed[0].path, inherited)
         names = inherited + [name for frames in sets for name in frames.names or ()]
         if not names:
