@@ -13,10 +13,9 @@ import runner
 from runner.contracts import InputError
 from runner.domains.atomistic import Calculator, convert_deepmd
 from runner.domains.atomistic.families.dpa4.options import DESCRIPTOR, FITTING_NET, Dpa4Options
-from tests.domains.atomistic import harness
+from tests.domains.atomistic import harness, test_lammps
 from tests.domains.atomistic.harness import NAMES, random_frame, write_system
 from tests.domains.atomistic.test_deepmd_export import detailed, dp, predictions
-from tests.domains.atomistic.test_lammps import through_pair_lists, triclinic
 from tests.support.runs import assert_same_bits, cli, summary, train
 
 needs_deepmd = pytest.mark.skipif(not importlib.util.find_spec("deepmd"), reason="needs the dpa4 extra")
@@ -98,15 +97,22 @@ def test_a_key_that_would_be_ignored_is_refused():
 )
 def test_the_pairs_that_lammps_lists_give_the_calculators_forces(changes):
     method = multiprocessing.get_start_method(allow_none=True)
-    model, atoms = harness.build(FRAMES, model=TINY | changes).model.eval(), triclinic()
+    model, atoms = harness.build(FRAMES, model=TINY | changes).model.eval(), test_lammps.triclinic()
     assert multiprocessing.get_start_method(allow_none=True) == method
     with torch.no_grad():
         for parameter in model.parameters():  # Its blocks start as the identity.
             parameter += 0.3 * torch.randn_like(parameter)
     atoms.calc = Calculator(model)
-    found = through_pair_lists(model, model.family.reach(model).hops, atoms)
+    found = test_lammps.through_pair_lists(model, model.family.reach(model).hops, atoms)
     np.testing.assert_allclose(found["force"], atoms.get_forces(), atol=1e-9)
     assert np.isfinite(model.predict(["O"], [[0, 0, 0]])["force"]).all()
+
+
+@pytest.mark.slow
+@needs_deepmd
+def test_real_lammps_runs_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(test_lammps.MODELS, "dpa4", TINY)
+    test_lammps.test_real_lammps_equals_the_calculator_and_conserves_energy("dpa4", 1, tmp_path)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import runner
 from runner.base.errors import InputError
 from runner.domains.atomistic.convert.checkpoint import read_checkpoint
 from tests.domains.atomistic.harness import random_frame, write_system
@@ -21,10 +22,11 @@ FOLDER = Path(__file__).parent / "checkpoints"
 def test_an_imported_model_has_the_errors_of_dp_test(name, tmp_path):
     data = write_system(tmp_path / "data", [random_frame(s, fparam=2, aparam=(7, 1)) for s in range(4)])
     keys = [f"init_from={FOLDER}/{name}.pt", "init.architecture=true", "init.bias=keep", "training.steps=0"]
-    keys += ["data=atoms", f"data.train={data}", f"data.val={data}", "training.precision=fp64"]
-    scores = train(tmp_path / "run", "experiment=potential", *keys)["val"]
+    keys += [f"data.train={data}", f"data.val={data}", "training.precision=fp64"]
+    scores = train(tmp_path / "run", "experiment=atoms", *keys)["val"]
     expected = json.loads((FOLDER / "dp_test.json").read_text())[name]
     assert {key: scores[key] for key in expected} == pytest.approx(expected, rel=1e-9)
+    assert runner.load(tmp_path / "run").wall is None
 
 
 @pytest.mark.parametrize(
