@@ -39,6 +39,15 @@ def write_input(folder, name, model, **training):
     return path
 
 
+def perturbed(model):
+    """A new DPA-4 does not see the geometry yet, since its blocks start as the identity."""
+    built = harness.build(FRAMES, model=model)
+    with torch.no_grad():
+        for parameter in built.model.eval().parameters():
+            parameter += 0.3 * torch.randn_like(parameter)
+    return built
+
+
 def two_tasks():
     parts = {"types": NAMES, "body": MODEL["descriptor"] | {"type": "dpa4"}}
     parts["head"] = {"type": "dpa4_ener", "dim_case_embd": 2, "case_film_embd": True}
@@ -97,21 +106,19 @@ def test_a_key_that_would_be_ignored_is_refused():
 )
 def test_the_pairs_that_lammps_lists_give_the_calculators_forces(changes):
     method = multiprocessing.get_start_method(allow_none=True)
-    model, atoms = harness.build(FRAMES, model=TINY | changes).model.eval(), test_lammps.triclinic()
+    model, atoms = perturbed(TINY | changes).model, test_lammps.triclinic()
     assert multiprocessing.get_start_method(allow_none=True) == method
-    with torch.no_grad():
-        for parameter in model.parameters():  # Its blocks start as the identity.
-            parameter += 0.3 * torch.randn_like(parameter)
     atoms.calc = Calculator(model)
     found = test_lammps.through_pair_lists(model, model.family.reach(model).hops, atoms)
     np.testing.assert_allclose(found["force"], atoms.get_forces(), atol=1e-9)
+    assert np.abs(found["force"]).max() > 1e-3
     assert np.isfinite(model.predict(["O"], [[0, 0, 0]])["force"]).all()
 
 
 @pytest.mark.slow
 @needs_deepmd
 def test_real_lammps_runs_it(tmp_path, monkeypatch):
-    monkeypatch.setitem(test_lammps.MODELS, "dpa4", TINY)
+    monkeypatch.setattr(test_lammps, "built", lambda *_: perturbed(TINY))
     test_lammps.test_real_lammps_equals_the_calculator_and_conserves_energy("dpa4", 1, tmp_path)
 
 

@@ -86,8 +86,8 @@ class AtomsOptions(_FramesOptions):
     )
     charge_and_spin: bool = option(
         True,
-        "Read a frame's keys charge and spin (the multiplicity) as charge_spin, and refuse frames that differ "
-        "in them if the model reads neither.",
+        "Read a frame's keys charge and spin (the multiplicity) as charge_spin, and refuse frames that "
+        "differ in them if the model reads neither.",
     )
     lammps_types: list[str] | None = option(
         None,

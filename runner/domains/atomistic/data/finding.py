@@ -47,7 +47,8 @@ def find_systems(location: str, reading: ReadOptions) -> list[System]:
     if not systems:
         raise InputError(
             f"{location}: holds no frames. A system is a folder or group with type.raw, or a file such as "
-            ".xyz, .traj, .db, .npz, OUTCAR or vasprun.xml. HDF5, LAMMPS and other files must be named themselves."
+            ".xyz, .traj, .db, .npz, OUTCAR or vasprun.xml. "
+            "HDF5, LAMMPS and other files must be named themselves."
         )
     return systems
 

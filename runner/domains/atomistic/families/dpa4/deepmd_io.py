@@ -46,7 +46,8 @@ def read_model(target: str, model: Section, tensors: Tensors | None) -> Imported
         options["case_index"] = model.task_index
     for section in (descriptor, fitting, model):
         section.close(harmless=HARMLESS)
-    parsed, weights = parse_section(Dpa4Options, options, "model"), {}
+    parsed = parse_section(Dpa4Options, options, "model")
+    weights: Tensors = {}
     if tensors is not None:
         weights, options["version"] = _weights(parsed, tensors)
     recipe = {"_target_": target} | options

@@ -23,7 +23,7 @@ def _import(module: str) -> ModuleType:
         raise
     except Exception as error:  # Its wheel is tied to one torch, and the e3nn of the mace extra is too old.
         raise InputError(
-            f"DeePMD-kit cannot be imported: {str(error).splitlines()[0]} Install it in an environment "
+            f"DeePMD-kit cannot be imported ({type(error).__name__}). Install it in an environment "
             "without the mace extra, and for your torch: pip install --no-binary deepmd-kit '.[dpa4]'"
         ) from error
     finally:
@@ -53,7 +53,10 @@ def _section(options: Dpa4Options, **of_both: Any) -> dict[str, Any]:
 def completed(options: Dpa4Options) -> Any:
     """Returns the options with DeePMD-kit's defaults written out, so that a saved model keeps them."""
     section = _section(options)
-    parts = {name: {k: v for k, v in section[name].items() if k not in SET_ELSEWHERE} for name in SECTIONS}
+    parts: dict[str, Any] = {
+        name: {key: value for key, value in section[name].items() if key not in SET_ELSEWHERE}
+        for name in SECTIONS
+    }
     latest = _import("pt.model.descriptor.sezm").DescrptSeZM.LATEST_VERSION
     if (options.version or latest) > latest:
         raise InputError(f"model.version={options.version} needs a newer DeePMD-kit. This one has {latest}.")
