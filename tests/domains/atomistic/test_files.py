@@ -279,7 +279,8 @@ def test_a_held_out_fraction_is_fixed_and_never_trained_on(tmp_path, capsys):
 
 def test_a_run_from_before_the_conventions_goes_on_without_them(tmp_path):
     (path := tmp_path / "a.xyz").write_text(LONE + xyz(FRAMES, "config_weight=7 energy-unit=hartree"))
-    keys = [*TINY_RUN, f"data.train={path}"]
+    keys = [*TINY_RUN, f"data.train={path}", "model.short_range.zbl=false", "model.training_range=false"]
+    keys += ["model.keep_all_neighbours=false"]
     train(tmp_path / "unbroken", *keys, "data.conventions=false")
     train(tmp_path / "old", *keys, "data.conventions=false", "training.stop_at_step=1")
     config = yaml.safe_load((stored := tmp_path / "old" / "config.yaml").read_text())
