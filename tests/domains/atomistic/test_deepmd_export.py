@@ -1,5 +1,6 @@
 """Both ways between here and DeePMD-kit."""
 
+import io
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ import torch
 import runner
 from runner.contracts import InputError
 from runner.domains import atomistic
+from runner.domains.atomistic.data import StoredFrame
 from runner.domains.atomistic.export import for_deepmd
 from tests.domains.atomistic import harness
 from tests.domains.atomistic.harness import TINY_RUN, random_frame, write_system
@@ -114,6 +116,33 @@ def test_dp_test_gives_our_predictions(tmp_path):
     forces = [predictions(*models[name], "force").reshape(2, 8, 3) for name in ("se_a_4", "dpa1_v2_4")]
     largest = np.sqrt(np.var(forces, 0).sum(2)).max(1)
     np.testing.assert_allclose(np.loadtxt(tmp_path / "devi.out")[:, 4], largest, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_dp_compress_takes_the_export(tmp_path):
+    if not list(peers_python().parents[1].glob("lib/*/site-packages/deepmd/lib/libdeepmd_op_pt.*")):
+        pytest.skip("needs DeePMD-kit's C++ operators, which its wheel has")
+    frames, models, lines = frames_of(3), {}, []
+    write_system(tmp_path / "data", frames, ELEMENTS[:3])
+    for name, options in (("se_a", harness.TINY), ("dpa1_v2", DPA1 | harness.V2 | {"attn_layer": 0})):
+        models[name] = harness.build(harness.source_of(frames, ELEMENTS[:3]), model=options).model
+        (tmp_path / f"{name}.dp").write_bytes(for_deepmd.export(models[name], b"", Path("a.dp"), None)[0])
+        lines += [f"convert-backend {name}.dp {name}.pth", f"--pt compress -i {name}.pth -o small_{name}.pth"]
+        lines += [f"test -m small_{name}.pth -s data -d {name}"]
+    dp(tmp_path, lines)
+    for name, model in models.items():
+        ours = predictions(model, frames, "force")
+        np.testing.assert_allclose(detailed(tmp_path, name, ".f.out"), ours, atol=1e-6, err_msg=name)
+
+
+def test_the_file_has_the_shortest_distance_of_the_data():
+    dimers = [
+        StoredFrame(np.arange(2), (False,) * 3, random_frame(0, 2).arrays | {"coord": np.diag([0, r, 0])[:2]})
+        for r in (1.5, 1.25)
+    ]
+    content = for_deepmd.export(harness.build(dimers).model, b"", Path("a.dp"), None)[0]
+    with h5py.File(io.BytesIO(content)) as file:
+        assert file[json.loads(file.attrs["json"])["@variables"]["min_nbor_dist"]][()] == 1.25
 
 
 @pytest.mark.slow
