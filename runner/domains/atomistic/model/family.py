@@ -20,6 +20,7 @@ from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe
 from runner.domains.atomistic.config.deepmd_input import Section
 from runner.domains.atomistic.config.models import parse_section
 from runner.domains.atomistic.graph import CompactGraph, GraphRules, Padding, Tensors
+from runner.domains.atomistic.model.moment_form import MomentForm
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +119,8 @@ class Family:
 
     The first choice is the one that has only the model's defaults.
     """
+    moment_form: Callable[[Any], MomentForm] | None = None
+    """Is called with a potential without spin, and writes its energy in the form that makes dynamics fast."""
 
     def configure(self, model: Recipe, type_map: list[str]) -> Any:
         """Returns the options for the config `model` and a type map, before the data is surveyed."""
