@@ -82,13 +82,11 @@ class NeighbourFinder:
 
     def _search(self, frame: Frame, types: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
         """Returns the centre, neighbour, image and shifts of `Pairs`, in the smallest integers."""
-        _refuse_crowding(frame, self.rules.rcut)
+        cell = cell_for_search(frame, self.rules.rcut)
         search = import_extra("vesin", "atomistic").NeighborList(
             cutoff=self.rules.rcut, full_list=True, n_threads=1
         )
-        nodes, shifts, distances = search.compute(
-            positions, _complete_cell(frame), list(frame.periodic), "PSd"
-        )
+        nodes, shifts, distances = search.compute(positions, cell, list(frame.periodic), "PSd")
         nodes = nodes.astype(np.int64)
         for first, second in nodes[distances < COINCIDENCE]:
             if max(first, second) < len(frame.types):
@@ -101,6 +99,12 @@ class NeighbourFinder:
         codes = _compact(np.ravel_multi_index(shifts.T + reach, (2 * reach + 1,) * 3))
         _, firsts, image = np.unique(codes, return_index=True, return_inverse=True)
         return *(_compact(indices).take(order) for indices in (*nodes.T, image)), _compact(shifts[firsts].T)
+
+
+def cell_for_search(frame: Frame, rcut: float) -> np.ndarray:
+    """Returns the (3, 3) cell to give vesin, or raises an `InputError` if the frame cannot be searched."""
+    _refuse_crowding(frame, rcut)
+    return _complete_cell(frame)
 
 
 def _refuse_crowding(frame: Frame, rcut: float) -> None:

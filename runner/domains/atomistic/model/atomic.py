@@ -188,6 +188,17 @@ class AtomicModel(nn.Module):
             "baseline/spread": head.spread.amax(0),
         }
 
+    def read_frame(self, symbols: Any, coord: Any, box: Any, pbc: Any, **inputs: Any) -> Frame:
+        """Checks the arguments of `predict`, and returns them as a frame in the model's types."""
+        fields = self.rules.inputs()
+        if unknown := inputs.keys() - {field.name for field in fields}:
+            raise TypeError(f"This model does not take {', '.join(sorted(unknown))}.")
+        names, types = np.unique(symbols, return_inverse=True)
+        periodic = tuple(bool(flag) and box is not None for flag in np.broadcast_to(pbc, 3))
+        stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
+        sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
+        return self.rules.reader(fields).read(sample)
+
     @torch.no_grad()
     def predict(
         self,
@@ -205,20 +216,17 @@ class AtomicModel(nn.Module):
         takes them. Without a `box` the frame is not periodic. A model that knows its `training_range` also
         gives `extrapolation`, which is 0 for each atom inside that range.
         """
-        fields = self.rules.inputs()
-        if unknown := inputs.keys() - {field.name for field in fields}:
-            raise TypeError(f"This model does not take {', '.join(sorted(unknown))}.")
-        names, types = np.unique(symbols, return_inverse=True)
-        periodic = tuple(bool(flag) and box is not None for flag in np.broadcast_to(pbc, 3))
-        stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
-        sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
-        frame = self.rules.reader(fields).read(sample)
+        frame = self.read_frame(symbols, coord, box, pbc, **inputs)
         finder = NeighbourFinder(self.rules, cache_mb=math.inf)  # One search serves both of its users.
         flags = self.extrapolation(frame, finder)
         graph = build_graph([frame], finder)
         asked = {"force": True, "virial": True, "hessian": hessian, "atom_virial": atom_virial}
         arrays = as_arrays(self(graph, [name for name in asked if asked[name]])) | flags
-        shapes = {self.fitting.frame_output.name: (-1,), "virial": (3, 3), "hessian": (3 * len(types), -1)}
+        shapes = {
+            self.fitting.frame_output.name: (-1,),
+            "virial": (3, 3),
+            "hessian": (3 * len(frame.types), -1),
+        }
         return {name: values.reshape(shapes.get(name, values.shape)) for name, values in arrays.items()}
 
 
