@@ -15,6 +15,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from runner.domains.atomistic.data import Frame
+from runner.domains.atomistic.fused import fuse
 from runner.domains.atomistic.graph import NeighbourFinder, Pairs, build_graph
 
 PAIRS_AT_ONCE = {"cpu": 12_000, "accelerator": 2_000_000}
@@ -53,7 +54,9 @@ class _Given(NeighbourFinder):
 class OnPairList:
     """Evaluates `model`, whose energies reach `hops` cut-offs, with fixed `inputs` such as `fparam`."""
 
-    def __init__(self, model: Any, hops: int, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, model: Any, hops: int, inputs: Mapping[str, Any], exact: bool = False) -> None:
+        """Prepares the model. Unless `exact` is set, it goes through tables where it can."""
+        self._fused = None if exact else fuse(model)
         self.model, self.hops = model.requires_grad_(False), hops
         self.inputs = {name: np.array([values], dtype=np.float64) for name, values in inputs.items()}
         self._bias = model.folded_bias()[:, 0].cpu().numpy()
@@ -65,6 +68,11 @@ class OnPairList:
         listed = PairList._make([*(each.astype(np.int64) for each in indices), vectors])
         types = listed.types[listed.owned]
         self.model.refuse_unseen_types(np.unique(types).tolist())
+        distances = np.sqrt(np.einsum("pa,pa->p", vectors, vectors))
+        if (known := self.model.training_range) is not None:  # It warns when an atom first leaves the range.
+            known.extrapolation(listed.types, listed.centre, listed.neighbour, distances, listed.owned)
+        if self._fused and (result := self._fused(*listed, distances, self.inputs)):
+            return result
         method = self._in_chunks if self.hops == 1 and self._gathers_at_centre else self._with_surroundings
         energies, gradients = method(listed)
         return energies + self._bias[types] * self.model.rules.has_output[types], gradients

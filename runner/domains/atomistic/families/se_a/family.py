@@ -10,6 +10,7 @@ from runner.domains.atomistic.families.deepmd.family import DeepmdFamily
 from runner.domains.atomistic.families.deepmd.inheritance import DeepmdInheritance
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
 from runner.domains.atomistic.families.se_a.deepmd_io import SeAReader, SeAWriter
+from runner.domains.atomistic.families.se_a.moments import SeAMoments
 from runner.domains.atomistic.families.se_a.table import KNOT_COUNTS
 from runner.domains.atomistic.graph import Tensors
 from runner.domains.atomistic.model import SizedModel, SizingFacts
@@ -53,6 +54,7 @@ class SeAFamily(DeepmdFamily):
     inheritance_class = SeAInheritance
     reader_class = SeAReader
     writer_class = SeAWriter
+    moment_form = SeAMoments
 
     def neighbours(self, options: Any) -> SlotRules:
         return SlotRules(options, blocks_by_type=True)
