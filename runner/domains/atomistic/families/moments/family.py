@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from runner.contracts import deviation
+from runner.domains.atomistic.families.moments.form import NetworkMoments
 from runner.domains.atomistic.families.moments.slots import MomentRules
 from runner.domains.atomistic.model import Family, Reach, SizedModel, SizingFacts
 
@@ -16,6 +17,7 @@ class MomentsFamily(Family):
     """The family of `model=moments`."""
 
     has_all_heads = True
+    moment_form = NetworkMoments
 
     def neighbours(self, options: Any) -> MomentRules:
         return MomentRules(options)
