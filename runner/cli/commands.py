@@ -47,7 +47,12 @@ COMMANDS = {
         "RUN...",
         "PredictOptions",
     ),
-    "export": Command("inference", "Writes a self-contained model.", options="ExportOptions"),
+    "export": Command(
+        "inference",
+        "Writes a self-contained model. Several potentials form a committee.",
+        "RUN...",
+        "ExportOptions",
+    ),
     "compare": Command(
         "compare", "Ranks runs, averaged over seeds, and plots them.", "RUN...", "CompareOptions"
     ),

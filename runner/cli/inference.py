@@ -6,7 +6,7 @@ from typing import Any, Literal
 from runner.cli.overrides import take_options
 from runner.config.check import check_config
 from runner.config.options import OptionError, option
-from runner.experiment.export import ExportOptions, export_model
+from runner.experiment.export import ExportOptions, export_committee, export_model
 from runner.experiment.launcher import Launcher, reopen
 from runner.experiment.saved_model import WeightsChoice, config_for, in_one_process, output_folder
 from runner.store.files import to_json
@@ -41,9 +41,8 @@ def evaluate(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     return 0
 
 
-def predict(paths: list[Path], keys: dict[str, Any], launcher: Launcher) -> int:
-    """Writes predictions and prints their paths. Several `paths` are the members of a committee."""
-    options = take_options(PredictOptions, keys)
+def _check_members(paths: list[Path], options: WeightsChoice) -> None:
+    """Checks the runs or model files of a command that takes a committee."""
     path, *others = paths
     for each in paths:
         options.refuse_untrusted_code(each)
@@ -53,6 +52,13 @@ def predict(paths: list[Path], keys: dict[str, Any], launcher: Launcher) -> int:
         raise OptionError(
             "weights", options.weights, "names one file. Give a committee's files as its members."
         )
+
+
+def predict(paths: list[Path], keys: dict[str, Any], launcher: Launcher) -> int:
+    """Writes predictions and prints their paths. Several `paths` are the members of a committee."""
+    options = take_options(PredictOptions, keys)
+    path, *others = paths
+    _check_members(paths, options)
     output = Path(options.output or output_folder(path, "predictions")).expanduser().resolve()
     arguments = {"output": str(output), "steps": options.steps, "others": list(map(str, others))}
     arguments["code"] = options.code
@@ -62,11 +68,15 @@ def predict(paths: list[Path], keys: dict[str, Any], launcher: Launcher) -> int:
     return 0
 
 
-def export(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
-    """Writes a self-contained model, and prints its path as the last line."""
+def export(paths: list[Path], keys: dict[str, Any], launcher: Launcher) -> int:
+    """Writes a self-contained model, and prints its path last. Several `paths` form a committee."""
     options = take_options(ExportOptions, keys)
-    with options.code_for(path).in_use():
-        output, advice = export_model(path, options, keys, launcher)
+    if len(paths) > 1:
+        _check_members(paths, options)
+        output, advice = export_committee(paths, options, keys)
+    else:
+        with options.code_for(paths[0]).in_use():
+            output, advice = export_model(paths[0], options, keys, launcher)
     if advice:
         print(advice)
     print(output)

@@ -25,3 +25,5 @@ class ExportFormat:
     """
     options: type[Options] = NoOptions
     """Declares the further keys that the command takes with this format."""
+    committee_writer: str | None = None
+    """The same as `writer`, for `export RUN RUN ...`. It gets a list of models and a list of their files."""

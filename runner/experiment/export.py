@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.base.assets import keeping_assets
 from runner.base.errors import suggest
-from runner.config.export_format import NoOptions
+from runner.config.export_format import ExportFormat, NoOptions
 from runner.config.options import OptionError, Options, option
 from runner.config.recipes import built_in_targets, locate
 from runner.experiment.launcher import Launcher, reopen
@@ -125,18 +125,51 @@ def _write_models_format(
     saved: "SavedModel", path: Path, options: ExportOptions, keys: dict[str, Any]
 ) -> tuple[Path, str]:
     """Writes one of the formats in the model's `export_formats`."""
+    model = saved.build().eval()
+    chosen = _format_of(model, options)
+    own_options = _own_options(chosen.options, keys)
+    output = options.output_file(path, chosen.suffix)
+    content, advice = locate(chosen.writer)(model, _file_of(saved), output, own_options)
+    write_atomically(output, content)
+    return output, advice
+
+
+def export_committee(paths: list[Path], options: ExportOptions, keys: dict[str, Any]) -> tuple[Path, str]:
+    """Exports several runs or model files as one file. Returns that file, and advice on how to use it."""
+    from runner.store.model_file import read_model
+
+    alone = OptionError("format", options.format, "takes one run or model file, and no committee.")
+    if options.format in GENERAL_FORMATS:
+        raise alone
+    models, files = [], []
+    for path in paths:
+        with options.code_for(path).in_use(), keeping_assets(StoredRun(path).assets, may_write=False):
+            saved = read_model(path, options.weights).branch(options.branch, "branch")
+            models.append(saved.build().eval())
+        files.append(_file_of(saved))
+        chosen = _format_of(models[-1], options)
+        if (writer := chosen.committee_writer) is None:
+            raise alone
+    own_options = _own_options(chosen.options, keys)
+    output = options.output_file(paths[0], f"-committee{chosen.suffix}")
+    content, advice = locate(writer)(models, files, output, own_options)
+    write_atomically(output, content)
+    return output, advice
+
+
+def _format_of(model: Any, options: ExportOptions) -> ExportFormat:
+    """Returns the chosen one of the model's own formats."""
     from runner.contracts import Exportable
 
-    model = saved.build().eval()
     formats = model.export_formats if isinstance(model, Exportable) else {}
     if options.format not in formats:
         valid = suggest(options.format, [*GENERAL_FORMATS, *formats])
         raise OptionError("format", options.format, f"this model cannot be written in that format. {valid}")
-    chosen = formats[options.format]
-    own_options = _own_options(chosen.options, keys)
-    output = options.output_file(path, chosen.suffix)
+    return formats[options.format]
+
+
+def _file_of(saved: "SavedModel") -> bytes:
+    """Returns the bytes of a model's safetensors file."""
     with TemporaryDirectory() as scratch:
         saved.write(model_file := Path(scratch, "model.safetensors"))
-        content, advice = locate(chosen.writer)(model, model_file.read_bytes(), output, own_options)
-    write_atomically(output, content)
-    return output, advice
+        return model_file.read_bytes()

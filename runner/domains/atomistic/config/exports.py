@@ -1,5 +1,7 @@
 """The formats that `export` can write for a model of atoms."""
 
+from typing import Literal
+
 from runner.config.export_format import ExportFormat
 from runner.config.options import Options, option
 
@@ -8,6 +10,11 @@ class LammpsOptions(Options):
     """The further keys of `export format=lammps`."""
 
     inputs: dict[str, list[float]] = option({}, "Fixed inputs of the model, such as {fparam:[300]}.")
+    exact: bool = option(False, "Evaluate the networks themselves, without tables.")
+    dynamics: Literal["mean", "first"] = option(
+        "mean", "What moves a committee's atoms: its `mean`, or at less cost its `first` member."
+    )
+    deviation_file: str = option("model_devi.out", "Where LAMMPS writes a committee's deviation.")
 
 
 EXPORT_FORMATS = {
@@ -21,5 +28,6 @@ EXPORT_FORMATS = {
         suffix=".pkl",
         writer="runner.domains.atomistic.export.for_lammps:export",
         options=LammpsOptions,
+        committee_writer="runner.domains.atomistic.export.for_lammps:export_committee",
     ),
 }
