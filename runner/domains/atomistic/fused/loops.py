@@ -75,12 +75,12 @@ def _prepare(given: Neighbours, atom: int, splines: Splines, basis: Monomials, s
         pair = given.starts[atom] + n
         distance, other = given.distances[pair], given.neighbour_type[pair]
         root, inverse, intervals = math.sqrt(distance), 1 / distance, splines.intervals[own, other]
-        scale = intervals * (1 / (splines.end - splines.start))
-        position = (min(root, splines.end) - splines.start) * scale
+        scale = splines.density[own, other]
+        position = intervals - max(splines.end - root, 0) * scale
         interval = min(int(position), intervals - 1)
         firsts[n] = (splines.first_row[own, other] + interval) * splines.width
         t = position - interval
-        s, sixth = 1 - t, 1 / 6 if root < splines.end else 0
+        s, sixth = 1 - t, 1 / 6 if root < splines.end else 0  # A pair beyond the cut-off counts for nothing.
         half = 1.5 * sixth * scale * root * inverse
         weights[n, 0], weights[n, 1] = s * s * s * sixth, (4 + t * t * (3 * t - 6)) * sixth
         weights[n, 3], weights[n, 2] = t * t * t * sixth, (4 + s * s * (3 * s - 6)) * sixth
@@ -89,21 +89,17 @@ def _prepare(given: Neighbours, atom: int, splines: Splines, basis: Monomials, s
         for a in range(3):
             powers[(a + 1) * room + n] = given.vectors[pair, a] * inverse
     for k in range(4, len(basis.parent)):
-        parent, axis = basis.parent[k] * room, basis.factor[k] * room
+        parent, factor = basis.parent[k] * room, basis.factor[k] * room
         for n in range(0, count, LANES):
-            store(powers, k * room + n, load(powers, parent + n) * load(powers, axis + n))
+            store(powers, k * room + n, load(powers, parent + n) * load(powers, factor + n))
 
 
 @_helper
-def _blend(splines: Splines, first: int, weights: np.ndarray, at: int, out: np.ndarray) -> None:
-    """Sums the four rows that start at the index `first`, times `weights[at : at + 4]`, into `out`."""
+def _blend(splines: Splines, first: int, weights: np.ndarray, n: int, at: int, out: np.ndarray) -> None:
+    """Sums the four rows that start at the index `first`, times `weights[n, at : at + 4]`, into `out`."""
     table, width = splines.coefficients, splines.width
-    w0, w1, w2, w3 = (
-        repeat(weights[at]),
-        repeat(weights[at + 1]),
-        repeat(weights[at + 2]),
-        repeat(weights[at + 3]),
-    )
+    w0, w1 = repeat(weights[n, at]), repeat(weights[n, at + 1])
+    w2, w3 = repeat(weights[n, at + 2]), repeat(weights[n, at + 3])
     for c in range(first, first + width, LANES):
         early = w0 * load(table, c) + w1 * load(table, c + width)
         store(out, c - first, early + w2 * load(table, c + 2 * width) + w3 * load(table, c + 3 * width))
@@ -127,17 +123,18 @@ def sum_moments(given: Neighbours, chunk: np.ndarray, splines: Splines, basis: M
     No pair may lie below the splines' start.
     """
     width, channels, size = splines.width, splines.channels, len(basis.parent)
-    columns = basis.degree * channels % width
+    columns = basis.degree * channels % width  # These are all 0 if the degrees share their functions.
     scratch, room = _scratch(given, chunk, basis)
-    firsts, weights, powers = scratch[0], scratch[1].ravel(), scratch[2]
+    firsts, weights, powers = scratch
     radial, sums = np.empty(width, np.float32), np.empty(size * channels, np.float32)
     for row, atom in enumerate(chunk):
         _prepare(given, atom, splines, basis, scratch)
         count = given.starts[atom + 1] - given.starts[atom]
         sums[:] = 0
         for n in range(count):
-            _blend(splines, firsts[n], weights, 8 * n, radial)
+            _blend(splines, firsts[n], weights, n, 0, radial)
             for k in range(size):
+                # An unsigned index spares Numba its test for a negative one.
                 power, column = repeat(powers[np.uint64(k * room + n)]), columns[k]
                 for c in range(0, channels, LANES):
                     at = k * channels + c
@@ -151,9 +148,9 @@ def pull_back(
 ) -> None:
     """Turns a gradient by the result of `sum_moments` into one by the vectors, in the (pairs, 3) `out`."""
     width, channels, size = splines.width, splines.channels, len(basis.parent)
-    columns = basis.degree * channels % width
+    columns = basis.degree * channels % width  # These are all 0 if the degrees share their functions.
     scratch, room = _scratch(given, chunk, basis)
-    firsts, weights, powers = scratch[0], scratch[1].ravel(), scratch[2]
+    firsts, weights, powers = scratch
     by_sums, by_powers = np.empty(size * channels, np.float32), np.empty_like(powers)
     radial, slopes = np.empty(width, np.float32), np.empty(width, np.float32)
     along = np.empty(room, np.float32)
@@ -163,8 +160,8 @@ def pull_back(
         by_sums[:], by_powers[:] = 0, 0
         _add_rows(basis.to_harmonics.T, by_moments[row], by_sums, channels)
         for n in range(count):
-            _blend(splines, firsts[n], weights, 8 * n, radial)
-            _blend(splines, firsts[n], weights, 8 * n + 4, slopes)
+            _blend(splines, firsts[n], weights, n, 0, radial)
+            _blend(splines, firsts[n], weights, n, 4, slopes)
             by_distance = repeat(0)
             for k in range(size):
                 with_values, with_slopes, column = repeat(0), repeat(0), columns[k]
@@ -172,15 +169,20 @@ def pull_back(
                     gradient = load(by_sums, k * channels + c)
                     with_values = with_values + gradient * load(radial, column + c)
                     with_slopes = with_slopes + gradient * load(slopes, column + c)
-                by_powers[np.uint64(k * room + n)] = sum_lanes(with_values)
-                by_distance = by_distance + with_slopes * repeat(powers[np.uint64(k * room + n)])
+                at = np.uint64(k * room + n)
+                by_powers[at] = sum_lanes(with_values)
+                by_distance = by_distance + with_slopes * repeat(powers[at])
             along[n] = sum_lanes(by_distance)
-        for k in range(size - 1, 3, -1):
-            parent, axis = basis.parent[k] * room, basis.factor[k] * room
+        for k in range(size - 1, 3, -1):  # Back through the products of `_prepare`.
+            parent, factor = basis.parent[k] * room, basis.factor[k] * room
             for n in range(0, count, LANES):
                 gradient = load(by_powers, k * room + n)
-                store(by_powers, parent + n, load(by_powers, parent + n) + gradient * load(powers, axis + n))
-                store(by_powers, axis + n, load(by_powers, axis + n) + gradient * load(powers, parent + n))
+                store(
+                    by_powers, parent + n, load(by_powers, parent + n) + gradient * load(powers, factor + n)
+                )
+                store(
+                    by_powers, factor + n, load(by_powers, factor + n) + gradient * load(powers, parent + n)
+                )
         for n in range(count):
             pair, outwards = given.starts[atom] + n, 0.0
             inverse = 1 / given.distances[pair]

@@ -17,9 +17,9 @@ from runner.domains.atomistic.model.moment_form import MomentForm
 
 SHORTEST = 0.4
 """Where the tables start, in Å. The shortest chemical bond has 0.74 Å."""
-INTERVAL_COUNTS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
+INTERVAL_COUNTS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
 GOAL, LIMIT = 2e-5, 2e-4
-"""Bounds on the error of a spline's slope at any distance, relative to the slope there plus the median slope.
+"""Bounds on the error of a spline's slope anywhere, relative to the slope there plus a typical pair's.
 
 A spline grows until it meets the goal. The rounding of its coefficients grows too, and may prevent that. The
 best one is then used if it is within the limit.
@@ -35,11 +35,13 @@ class Splines(NamedTuple):
     """(types, types)"""
     intervals: np.ndarray
     """(types, types): the number of intervals, or 0 if the pair has no spline."""
+    density: np.ndarray
+    """(types, types): the intervals for each unit of √r. The last one ends at the cut-off."""
     width: int
     channels: int
     """The number of channels, rounded up to whole vectors. A row has them once, or once for each degree."""
     start: float
-    """√r at the first knot. `end` is that of the cut-off."""
+    """The smallest √r that all splines cover. `end` is that of the cut-off."""
     end: float
 
 
@@ -64,8 +66,8 @@ class RadialTables:
         _, groups, self.num_channels = self._exact(np.array([end]), 0, 0).shape
         channels = LANES * math.ceil(self.num_channels / LANES)
         first_row, intervals = np.zeros((2, num_types, num_types), dtype=np.int64)
-        rows = np.zeros(0, dtype=np.float32)
-        self.splines = Splines(rows, first_row, intervals, groups * channels, channels, start, end)
+        rows, density = np.zeros(0, dtype=np.float32), np.zeros(intervals.shape)
+        self.splines = Splines(rows, first_row, intervals, density, groups * channels, channels, start, end)
 
     def cover(self, centre_types: np.ndarray, neighbour_types: np.ndarray) -> bool:
         """Fits the missing splines between these types. Returns whether all of them are accurate enough."""
@@ -73,7 +75,8 @@ class RadialTables:
         if splines.start < splines.end and not self._tried[wanted].all():
             parts = [splines.coefficients]
             for pair in itertools.product(centre_types.tolist(), neighbour_types.tolist()):
-                if not self._tried[pair] and (rows := self._fit(*pair)) is not None:
+                if not self._tried[pair] and (fitted := self._fit(*pair)):
+                    rows, splines.density[pair] = fitted
                     splines.first_row[pair] = sum(map(len, parts)) // splines.width
                     splines.intervals[pair] = len(rows) - 3
                     parts.append(np.pad(rows, [(0, 0), (0, 0), (0, -self.num_channels % LANES)]).ravel())
@@ -89,17 +92,19 @@ class RadialTables:
     def _slopes(self, roots: np.ndarray, *pair: int, step: float = 1e-6) -> np.ndarray:
         return (self._exact(roots + step, *pair) - self._exact(roots - step, *pair)) / (2 * step)
 
-    def _fit(self, *pair: int) -> np.ndarray | None:
-        """Returns the float32 coefficients of the smallest spline that is accurate enough, or None."""
+    def _knots(self, count: int) -> tuple[np.ndarray, float]:
+        """Returns the √r of about `count` intervals and of three more at each end, and their spacing."""
         start, end = self.splines.start, self.splines.end
-        first, last = self._slopes(np.array([start, end]), *pair)
-        if not np.isfinite([first, last]).all():
-            return None
+        spacing, joint = (end - start) / count, math.sqrt(self._form.joint or 0)
+        if start < joint < end - spacing:
+            spacing = (end - joint) / math.ceil((end - joint) / spacing)
+        return end - spacing * np.arange(math.ceil((end - start) / spacing - 1e-9) + 3, -4, -1), spacing
+
+    def _fit(self, *pair: int) -> tuple[np.ndarray, float] | None:
+        """Returns the float32 coefficients and the density of the smallest spline that is accurate enough."""
         best, least = None, LIMIT
-        for count in INTERVAL_COUNTS:
-            spacing = (end - start) / count
-            knots = start + spacing * np.arange(-3, count + 4)
-            values = self._exact(knots[3:-3], *pair)
+        for knots, spacing in map(self._knots, INTERVAL_COUNTS):
+            values, (first, last) = self._exact(knots[3:-3], *pair), self._slopes(knots[[3, -4]], *pair)
             ends = [(1, first)], [(1, last)]
             spline = make_interp_spline(knots[3:-3], values, t=knots, bc_type=ends, check_finite=False)
             rows = spline.c.astype(np.float32)
@@ -108,9 +113,10 @@ class RadialTables:
             exact = self._slopes(probes, *pair)
             errors = np.linalg.norm(BSpline(knots, rows, 3)(probes, 1) - exact, axis=2)
             sizes = np.linalg.norm(exact, axis=2)
+            typical = np.average(sizes, axis=0, weights=probes**5)  # The number of pairs grows as r² dr.
             # The last term admits the rounding noise in the slope of a constant.
-            if (error := (errors / (sizes + np.median(sizes, axis=0) + 1e-7)).max()) < least:
-                best, least = rows, error
+            if (error := (errors / (sizes + typical + 1e-7)).max()) < least:
+                best, least = (rows, 1 / spacing), error
             if least <= GOAL:
                 break
         return best

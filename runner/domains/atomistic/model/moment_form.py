@@ -29,6 +29,8 @@ class MomentForm(ABC):
     """The highest degree of the harmonics."""
     shortest: float = 0.0
     """The form holds only while no pair is shorter than this, in Å."""
+    joint: float | None = None
+    """A distance in Å at which the radial functions' third derivative jumps. The tables put a knot there."""
     most_neighbours: np.ndarray | None = None
     """(types,): the form holds only while no atom has more neighbours of a type. None means no limit."""
 

@@ -23,6 +23,7 @@ class SeAMoments(MomentForm):
     def __init__(self, model: Any) -> None:
         self.model = model
         options, rules = model.options, model.rules
+        self.joint = model.descriptor.environment.start
         if options.short_range.blends:
             # A soft minimum is at least the shortest distance, so beyond sw_rmax nothing is blended in.
             self.shortest = max(options.short_range.switch_range[1], (options.short_range.grid or [0])[0])
