@@ -114,7 +114,7 @@ class FusedPotential:
         if not (is_accurate := self._tables.cover(*present)):
             warnings.warn(
                 "No table follows this model's functions of the distance closely enough, as happens with an "
-                "activation that has a kink. The model is evaluated exactly, which is slower.",
+                "activation that has a kink or a very narrow switch. The slower, exact form is used.",
                 stacklevel=2,
             )
         return is_accurate
