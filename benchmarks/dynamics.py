@@ -31,14 +31,16 @@ pair_coeff * * O H
 velocity all create 300 1
 timestep 0.0005
 fix move all nve
-run 1
+run {warm_up}
 run {steps}
 """
 THREADS = ("OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PARALLELISM_THREADS")
 TRAINING = ["training.steps=300", "validation.max_samples=4", "logging.plots=false"]
 QUICK_LEARNER = ["optimizer=hybrid_muon", "schedule=wsd", "schedule.start_lr=1e-2"]
-"""The stock recipe's nets would hardly leave their first values in so few steps, and be easy to interpolate."""
-FAST_STEPS, SLOW_STEPS = 20, 3
+"""The stock recipe's nets would hardly change in so few steps, and would be too easy to interpolate."""
+FAST_STEPS, SLOW_STEPS = 30, 5
+WARM_UP = 4
+"""Steps that are not timed. TorchScript optimises DeePMD-kit's model during its first calls."""
 
 
 def output_of(folder, *command, **environment):
@@ -84,7 +86,7 @@ def time_calculator(run, steps):
     atoms = ase.io.read("water.traj")
     atoms.calc = Calculator(run)
     dynamics = VelocityVerlet(atoms, 0.5 * units.fs)
-    dynamics.run(1)
+    dynamics.run(WARM_UP)
     start = time.process_time()
     dynamics.run(steps)
     print(len(atoms) * steps / (time.process_time() - start))
@@ -96,7 +98,7 @@ def in_calculator(folder, code, run, steps):
 
 
 def in_lammps(folder, program, style, steps, before="", **environment):
-    (folder / "in.lmp").write_text(INPUT.format(before=before, style=style, steps=steps))
+    (folder / "in.lmp").write_text(INPUT.format(before=before, style=style, warm_up=WARM_UP, steps=steps))
     log = output_of(folder, program, "-in", "in.lmp", OMPI_MCA_btl="self", OMPI_MCA_pml="ob1", **environment)
     seconds, atoms = re.findall(r"Loop time of (\S+) .* steps with (\d+)", log)[-1]
     share = float(re.findall(r"(\S+)% CPU use", log)[-1]) / 100

@@ -32,7 +32,7 @@ class _Member:
 
     def __init__(self, model: Any, exact: bool, is_shared: bool) -> None:
         """`is_shared` tells that the caller holds the module too, and so may go on training it."""
-        self.model, self._exact, self._is_shared = model, exact, is_shared
+        self.model, self._exact, self.is_shared = model, exact, is_shared
         self._prepare()
 
     def _tensors(self) -> list[torch.Tensor]:
@@ -41,7 +41,7 @@ class _Member:
     def _prepare(self) -> None:
         self._fused = None if self._exact else fuse(self.model)
         # Values are compared, since torch does not count the changes that are made through `.data`.
-        is_watched = self._is_shared or self._fused
+        is_watched = self.is_shared or self._fused
         self._weights = [each.detach().clone() for each in self._tensors()] if is_watched else None
 
     def has_changed(self) -> bool:
@@ -124,7 +124,7 @@ class Calculator(ase_calculator.Calculator):
             last, now = self._last_inputs, self._inputs(atoms)
             if last.keys() != now.keys() or not all(np.array_equal(last[name], now[name]) for name in now):
                 changes.append("inputs")
-            if any(member.has_changed() for member in self._members):
+            if any(member.is_shared and member.has_changed() for member in self._members):
                 changes.append("weights")
         return changes
 
