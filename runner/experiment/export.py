@@ -148,7 +148,7 @@ def export_committee(paths: list[Path], options: ExportOptions, keys: dict[str, 
             models.append(saved.build().eval())
         files.append(_file_of(saved))
         chosen = _format_of(models[-1], options)
-        if (writer := chosen.committee_writer) is None:
+        if not (writer := chosen.committee_writer or ""):
             raise alone
     own_options = _own_options(chosen.options, keys)
     output = options.output_file(paths[0], f"-committee{chosen.suffix}")

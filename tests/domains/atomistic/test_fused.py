@@ -142,12 +142,20 @@ def test_the_wall_and_the_range_act_at_any_distance(options, caplog):
         assert caplog.text.count("outside the training data") == 1
 
 
+class Doubled(atomistic.SeA):
+    def atomic_outputs(self, *arguments):
+        return 2 * super().atomic_outputs(*arguments)
+
+
 def test_what_no_table_serves_is_evaluated_exactly():
     def assert_exact(model):
         assert_equal(results(Calculator(model), atoms), results(Calculator(model, exact=True), atoms))
 
     atoms = triclinic()
     assert_exact(build(TINY).double())
+    subclassed = build(TINY)
+    subclassed.__class__ = Doubled
+    assert_exact(subclassed)
     assert_exact(build(TINY | {"short_range": {"zbl": True, "sw_rmin": 1.0, "sw_rmax": 2.0}}))
     with pytest.warns(UserWarning, match="farthest are dropped"):
         sparse = [random_frame(0, num_atoms=3, periodic=(False,) * 3)]

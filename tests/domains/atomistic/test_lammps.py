@@ -255,7 +255,7 @@ def test_a_committee_sums_its_deviation_over_ghosts_and_ranks(dynamics, tmp_path
 
 def test_what_cannot_be_a_committee_is_refused(tmp_path):
     paths = model_files(tmp_path, rcut=3.0)
-    with pytest.raises(InputError, match="number 3 sees .* within 3 Å"):
+    with pytest.raises(InputError, match=r"number 3 sees .* within 3 Å"):
         exported(paths)
     for name in ("deepmd", "safetensors"):
         with pytest.raises(InputError, match="no committee"):

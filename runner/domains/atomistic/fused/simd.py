@@ -5,6 +5,7 @@ notice a change of this file, so save `loops.py` again after one.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -14,6 +15,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 LANES = 16
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _INDEX = ir.IntType(32)
+_intrinsic: Callable[[Any], Any] = intrinsic
+"""Numba's decorator. Its own annotation counts a first argument that callers do not pass."""
 
 
 class _Lanes(types.Type):
@@ -41,7 +44,7 @@ def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INDEX, LANES), order))
 
 
-@intrinsic
+@_intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
     """Returns `array[index : index + LANES]` of a flat array, without checking its bounds."""
 
@@ -51,7 +54,7 @@ def load(_: Any, array: Any, index: Any) -> Any:
     return _lanes(_floats, types.intp), generate
 
 
-@intrinsic
+@_intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     """Sets `array[index : index + LANES]` of a flat array, without checking its bounds."""
 
@@ -61,7 +64,7 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     return types.none(_floats, types.intp, _lanes), generate
 
 
-@intrinsic
+@_intrinsic
 def repeat(_: Any, number: Any) -> Any:
     """Returns a vector with this number in every lane."""
 
@@ -88,7 +91,7 @@ _define(operator.add, "fadd")
 _define(operator.mul, "fmul")
 
 
-@intrinsic
+@_intrinsic
 def sum_lanes(_: Any, vector: Any) -> Any:
     """Returns the sum of a vector's lanes."""
 
