@@ -26,7 +26,8 @@ class SelectedPairs(NamedTuple):
     shifts: np.ndarray
     tallies: np.ndarray
     """(nodes, any): what `GraphRules.select_pairs` has counted besides."""
-    min_distance: float
+    closest: np.ndarray
+    """(2, kinds): see `BatchGraph.closest`."""
 
 
 class NeighbourFinder:
@@ -68,8 +69,8 @@ class NeighbourFinder:
         if (selected := self._selected.get(frame.key)) is None:
             pairs, counts, tallies = self.rules.select_pairs(self.pairs(frame))
             ends = _compact(np.stack([pairs.neighbour, pairs.image]))
-            shortest = float(pairs.distances().min(initial=self.rules.rcut))
-            selected = SelectedPairs(_compact(counts), ends, pairs.shifts, _compact(tallies), shortest)
+            closest = _closest(pairs, self.rules.num_node_types)
+            selected = SelectedPairs(_compact(counts), ends, pairs.shifts, _compact(tallies), closest)
             if frame.key in self._found:
                 self._free_bytes += _size(self._found.pop(frame.key))
             self._keep(self._selected, frame, selected)
@@ -105,6 +106,14 @@ def cell_for_search(frame: Frame, rcut: float) -> np.ndarray:
     """Returns the (3, 3) cell to give vesin, or raises an `InputError` if the frame cannot be searched."""
     _refuse_crowding(frame, rcut)
     return _complete_cell(frame)
+
+
+def _closest(pairs: Pairs, num_types: int) -> np.ndarray:
+    """Returns the kinds of pair that occur, and the shortest distance of each, as (2, kinds)."""
+    table, types = np.full(num_types**2, np.inf), pairs.types.astype(np.intp)
+    np.fmin.at(table, (types * num_types)[pairs.centre] + types[pairs.neighbour], pairs.distances())
+    kinds = np.flatnonzero(table < np.inf)
+    return np.stack([kinds, table[kinds]])
 
 
 def _refuse_crowding(frame: Frame, rcut: float) -> None:
