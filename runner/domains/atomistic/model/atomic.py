@@ -190,6 +190,17 @@ class AtomicModel(nn.Module):
             "baseline/spread": head.spread.amax(0),
         }
 
+    def read_frame(self, symbols: Any, coord: Any, box: Any, pbc: Any, **inputs: Any) -> Frame:
+        """Checks the arguments of `predict`, and returns them as a frame in the model's types."""
+        fields = self.rules.inputs()
+        if unknown := inputs.keys() - {field.name for field in fields}:
+            raise TypeError(f"This model does not take {', '.join(sorted(unknown))}.")
+        names, types = np.unique(symbols, return_inverse=True)
+        periodic = tuple(bool(flag) and box is not None for flag in np.broadcast_to(pbc, 3))
+        stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
+        sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
+        return self.rules.reader(fields).read(sample)
+
     @torch.no_grad()
     def predict(
         self,
@@ -207,18 +218,10 @@ class AtomicModel(nn.Module):
         takes them. Without a `box` the frame is not periodic. A model that knows its `training_range` also
         gives `extrapolation`, which is 0 for each atom inside that range.
         """
-        fields = self.rules.inputs()
-        if unknown := inputs.keys() - {field.name for field in fields}:
-            raise TypeError(f"This model does not take {', '.join(sorted(unknown))}.")
-        names, types = np.unique(symbols, return_inverse=True)
-        periodic = tuple(bool(flag) and box is not None for flag in np.broadcast_to(pbc, 3))
-        stored = StoredFrame(types, periodic, {"coord": coord, "box": box, **inputs})
-        sample = Sample(MemorySet("The given atoms", names.tolist(), [stored]), 0)
-        frame = self.rules.reader(fields).read(sample)
-        graph, pairs = graph_and_pairs(frame, self.rules)
+        graph, pairs = graph_and_pairs(self.read_frame(symbols, coord, box, pbc, **inputs), self.rules)
         asked = {"force": True, "virial": True, "hessian": hessian, "atom_virial": atom_virial}
         arrays = as_arrays(self(graph, [name for name in asked if asked[name]], pairs=pairs))
-        shapes = {self.fitting.frame_output.name: (-1,), "virial": (3, 3), "hessian": (3 * len(types), -1)}
+        shapes = {self.fitting.frame_output.name: (-1,), "virial": (3, 3), "hessian": (3 * len(symbols), -1)}
         return {name: values.reshape(shapes.get(name, values.shape)) for name, values in arrays.items()}
 
 
