@@ -4,3 +4,11 @@ defaults:
   - _self_
 
 _target_: runner.domains.atomistic.Moments
+
+# Common keys, at their defaults:
+rcut: 4.5  # Cut-off radius, in angstrom.
+max_degree: 4  # Highest degree of the spherical harmonics.
+radial_width: 32  # Number of learnt functions of the distance.
+channels: 8  # Number of products of each degree and order.
+fitting:
+  neuron: [64, 64]  # Layer widths of the fitting net.

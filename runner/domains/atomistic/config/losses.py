@@ -73,7 +73,9 @@ class EnerLossOptions(EnergyTermsOptions):
         "Where the Huber function turns linear: one number, or [eV/atom, eV/Å, eV/atom] for e, f and v.",
         above=0,
     )
-    f_use_norm: bool = option(False, "Unless errors are squared, penalise the length of each atom's force error.")
+    f_use_norm: bool = option(
+        False, "Unless errors are squared, penalise the length of each atom's force error."
+    )
     relative_f: float | None = option(None, "Divide force errors by |force| plus this, in eV/Å.", above=0)
 
     def idle(self) -> dict[str, str]:

@@ -11,7 +11,8 @@ Activation = Literal["tanh", "gelu", "silu", "relu", "relu6", "softplus", "sigmo
 HeadType = Literal["ener", "dipole", "polar", "dos", "property", "denoise"]
 
 DESCRIPTOR = tuple(
-    f"descriptor.{part}.*" for part in ("environment", "table", "net", "nets", "strip", "blocks", "edge_embd")
+    f"descriptor.{part}.*"
+    for part in ("environment", "table", "net", "nets", "strip", "blocks", "edge_embd", "radial", "products")
 )
 """The modules that an option binds if it changes the meaning of the descriptor's weights.
 

@@ -80,6 +80,8 @@ class GraphRules:
 
     merges: ClassVar[dict[str, Callable[..., np.ndarray]]] = {"nodes": np.add, "pairs": np.add}
     """For each key that `measure` returns, the function that joins the values of two sets of frames."""
+    trains_with_wall: ClassVar[bool] = False
+    """Whether the wall reaches into the bonds, so that the network learns only what the wall leaves."""
 
     def __init__(self, options: ModelOptions) -> None:
         if options.type_map is None:

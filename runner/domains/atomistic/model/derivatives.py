@@ -1,6 +1,7 @@
 """Computes forces, virials and Hessians from the energy's gradient with respect to the pair vectors."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,26 @@ from torch.nn import functional
 from runner.domains.atomistic.graph import BatchGraph, Tensors
 
 HESSIAN_ROWS_AT_ONCE = 64
+
+PullBack = Callable[[Tensor], Tensor]
+"""Carries a gradient back through a function: its transposed Jacobian."""
+
+
+class ForForces(torch.autograd.Function):
+    """Attaches `values` to `vectors` for one backward pass, the one for forces.
+
+    The later pass is for the weights, on which the geometry does not depend; it goes on to `values` alone.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, values: Tensor, pull_back: PullBack) -> Tensor:
+        ctx.pull_back = pull_back
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        pull_back, ctx.pull_back = ctx.pull_back, None
+        return pull_back and pull_back(gradient), gradient, None
 
 
 def derive_outputs(

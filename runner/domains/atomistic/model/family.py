@@ -12,11 +12,12 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 
 from runner.config.binding import with_unbound_options
 from runner.config.recipes import arguments_of, built_in_targets, locate, options_class
-from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe
+from runner.contracts import Arrays, Forward, InputError, OptionError, Recipe, deviation
 from runner.domains.atomistic.config.deepmd_input import Section
 from runner.domains.atomistic.config.models import parse_section
 from runner.domains.atomistic.graph import CompactGraph, GraphRules, Padding, Tensors
@@ -212,6 +213,27 @@ def read_published(content: Any) -> tuple[Recipe, Tensors] | None:
         if (family := family_named_by(declared)) and (found := family.from_published(target, content)):
             return found
     return None
+
+
+def input_statistics(facts: SizingFacts, least_deviation: float) -> Arrays:
+    """Returns the buffers with which a `Head` standardises `fparam` and `aparam`, as far as it takes them."""
+    buffers = {}
+    for name in facts.train.keys() & {"fparam", "aparam"}:
+        moments = facts.pooled[name]
+        buffers[f"fitting.inputs.{name}.mean"] = moments[1]
+        buffers[f"fitting.inputs.{name}.std"] = deviation(moments).clip(min=least_deviation)
+    return buffers
+
+
+def padding_for(rules: GraphRules, facts: SizingFacts, num_pairs: float, has_net_by_type: bool) -> Padding:
+    """Returns the padding for training frames with `num_pairs` in all, and the surveyed `most_neighbours`."""
+    kinds, has_output = np.arange(rules.num_node_types), rules.has_output
+    if not has_net_by_type:
+        # The first type with an output, and the first without, stand for all.
+        kinds = np.where(has_output, has_output.argmax(), has_output.argmin())
+    nodes = np.bincount(kinds, facts.train["nodes"], len(kinds)) / facts.num_frames
+    widths = facts.train["most_neighbours"].astype(np.int64)
+    return Padding(kinds, nodes, num_pairs / facts.num_frames, widths)
 
 
 def parse_options(recipe: Recipe) -> Any:

@@ -1,4 +1,8 @@
-"""A repulsive wall below the training data: the ZBL pair energy, switched on where the data ends."""
+"""A repulsive wall: the ZBL pair energy, switched on where the training data ends.
+
+A family may instead train with a wall that starts just outside a bond. The network then learns the
+difference from ZBL, which is a far better guess at distances that the data has rarely or never.
+"""
 
 from collections.abc import Sequence
 
@@ -22,6 +26,8 @@ CAP = 0.8
 """A radius is at most this fraction of the sum of covalent radii, so that a pair can still form a bond."""
 CAP_OF_UNKNOWN_DATA = 0.6
 """The same, if a model has learnt from unknown data. Even the bond of Cr₂, at 0.604, lies above it."""
+TRAINED_RADIUS, TRAINED_FULL_STRENGTH = 1.1, 0.3
+"""A wall that is trained with starts at this multiple of the sum of covalent radii, and rises more slowly."""
 CLEARANCE = 1e-4
 """The gap in Å between a radius and the shortest training distance. It exceeds float32's rounding."""
 
@@ -55,15 +61,27 @@ def nuclear_charges(rules: GraphRules) -> Tensor:
     return torch.tensor([float(number) for number in atomic_numbers(rules.type_map)])
 
 
-def wall_radii(rules: GraphRules, shortest: np.ndarray, knows_all_data: bool) -> np.ndarray:
-    """Returns the (types, types) radii in Å, given each pair's `shortest` distance in the training data."""
+def _bond_lengths(rules: GraphRules) -> np.ndarray:
+    """Returns the (types, types) sums of covalent radii, in Å."""
     covalent = import_extra("ase.data", "atomistic").covalent_radii[atomic_numbers(rules.type_map)]
-    cap = (CAP if knows_all_data else CAP_OF_UNKNOWN_DATA) * np.add.outer(covalent, covalent)
+    return np.add.outer(covalent, covalent)
+
+
+def radii_below_data(rules: GraphRules, shortest: np.ndarray, knows_all_data: bool) -> np.ndarray:
+    """Returns (types, types) distances in Å below the data, given each pair's `shortest` distance in it."""
+    cap = (CAP if knows_all_data else CAP_OF_UNKNOWN_DATA) * _bond_lengths(rules)
     return np.minimum(shortest - CLEARANCE, cap).clip(0, rules.rcut) * rules.interacting()
 
 
+def wall_radii(rules: GraphRules, shortest: np.ndarray, knows_all_data: bool) -> np.ndarray:
+    """Returns the (types, types) radii of a model's wall in Å. The arguments are as in `radii_below_data`."""
+    if rules.trains_with_wall:
+        return (TRAINED_RADIUS * _bond_lengths(rules)).clip(0, rules.rcut) * rules.interacting()
+    return radii_below_data(rules, shortest, knows_all_data)
+
+
 class Wall(nn.Module):
-    """Gives each pair of atoms the energy U_ZBL(r) · s(r), where s falls from 1 at 0.7 r₀ to 0 at r₀."""
+    """Gives each pair of atoms the energy U_ZBL(r) · s(r), where s falls smoothly from 1 to 0 at r₀."""
 
     radii: Tensor
     """(types, types): each pair's r₀ in Å, or 0 for a pair without a wall."""
@@ -72,6 +90,7 @@ class Wall(nn.Module):
     def __init__(self, rules: GraphRules) -> None:
         super().__init__()
         self.num_types = len(rules.type_map)
+        self.full_strength = TRAINED_FULL_STRENGTH if rules.trains_with_wall else FULL_STRENGTH
         self.num_companion_types = rules.num_node_types - self.num_types
         self.register_buffer("charges", nuclear_charges(rules), persistent=False)
         self.register_buffer("radii", torch.zeros(self.num_types, self.num_types))
@@ -85,7 +104,7 @@ class Wall(nn.Module):
         # Harmless values in place of the other pairs keep all derivatives finite.
         distances, radii = distances.where(is_inside, 1.0), radii.where(is_inside, 1.0)
         one, other = (self.charges[types % self.num_types].to(distances.dtype) for types in (first, second))
-        return zbl_energies(distances, one, other) * switch(distances / radii, FULL_STRENGTH, 1.0)
+        return zbl_energies(distances, one, other) * switch(distances / radii, self.full_strength, 1.0)
 
     def atom_energies(self, types: Tensor, centre: Tensor, neighbour: Tensor, vectors: Tensor) -> Tensor:
         """Returns the (nodes,) energies in eV. Each of the (3, pairs) vectors gives half to its centre."""

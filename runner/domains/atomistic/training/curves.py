@@ -16,7 +16,7 @@ from runner.contracts import Arrays, beat
 from runner.domains.atomistic.data import Frame
 from runner.domains.atomistic.graph import NeighbourFinder, build_graph
 from runner.domains.atomistic.model import AtomicModel
-from runner.domains.atomistic.model.wall import obstacle_to_zbl, wall_radii
+from runner.domains.atomistic.model.wall import obstacle_to_zbl, radii_below_data
 
 VOLUMES = np.concatenate([np.geomspace(0.2, 1, 17)[:-1], np.geomspace(1, 2, 8)])
 """The volumes of the crystal, as multiples of the training frame's."""
@@ -59,10 +59,10 @@ def dimer_curves(
     """
     assert model.training_range is not None
     rules, shortest = model.rules, model.training_range.shortest.cpu().numpy()
-    if model.wall is not None:
+    if model.wall is not None and not rules.trains_with_wall:
         radii = model.wall.radii.double().cpu().numpy()
-    else:  # The dimer should repel where the wall would be.
-        radii = 0.5 * shortest if obstacle_to_zbl(rules) else wall_radii(rules, shortest, True)
+    else:  # The dimer should repel where a wall below the data would be.
+        radii = 0.5 * shortest if obstacle_to_zbl(rules) else radii_below_data(rules, shortest, True)
     grids = [_distances(radii[pair], rules.rcut, model.options.short_range.least_distance) for pair in pairs]
     frames = []
     for (first, second), grid in zip(pairs, grids, strict=True):

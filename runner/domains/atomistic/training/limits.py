@@ -18,17 +18,22 @@ RADII, IS_COMPLETE = "wall.radii", "training_range.is_complete"
 """The buffers that this module fills, besides those of `RANGE_MERGES`."""
 
 
-def choose_limits(options: Any, model: Recipe, saved: Recipe | None, is_deepmds: bool) -> Any:
-    """Returns the options with true or false for `short_range.zbl` and `training_range`.
+def choose_limits(
+    rules: GraphRules, model: Recipe, saved: Recipe | None, pretrained: Recipe, is_deepmds: bool
+) -> Any:
+    """Returns the rules' options with true or false for `short_range.zbl` and `training_range`.
 
-    The config `model` decides, and never a pretrained model, except that one from DeePMD-kit gets a wall only
-    on request. For a model that is resumed or evaluated, null means what its `saved` recipe says.
+    The config `model` decides. For a model that is resumed or evaluated, null means what its `saved` recipe
+    says. A model from DeePMD-kit gets a wall only on request, and a potential that has been trained with its
+    wall follows the `pretrained` recipe.
     """
-    zbl, has_range = _choices(model)
+    options, (zbl, has_range) = rules.options, _choices(model)
+    continues_potential = options.fitting.type == pretrained.get("fitting", {}).get("type") == "ener"
+    if zbl is None and rules.trains_with_wall and continues_potential:
+        zbl = _choices(pretrained)[0]
     if saved:
         had_zbl, had_range = map(bool, _choices(saved))
         zbl, has_range = had_zbl if zbl is None else zbl, had_range if has_range is None else has_range
-    rules = GraphRules(options)
     if options.short_range.blends:
         zbl = bool(options.short_range.zbl)
     elif zbl is None and not is_deepmds:

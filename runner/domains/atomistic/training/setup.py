@@ -161,7 +161,7 @@ class Setup:
         self.target = architecture["_target_"]
         self.family = family = family_for(architecture)
         if not family.has_all_heads and ("ener" not in loss.heads or loss.needs_spin):
-            problem = f"{type(loss).__name__} needs a model with other heads, such as model=se_a"
+            problem = f"{type(loss).__name__} needs a model with other heads, such as model=moments"
             raise InputError(f"{problem}. Yours can take loss=ener.")
         if pretrained:
             options, self.adapt_weights = family.inherit(model, type_map, pretrained)
@@ -180,10 +180,11 @@ class Setup:
             )
         else:
             options = revise(options, fitting=ENERGY_HEAD)
-        options = choose_limits(options, given, self.spec.saved, self.spec.starts_from_deepmd)
         self.published_types = family.published_types(architecture)
         saved = pretrained.recipe if pretrained else {"type_map": self.published_types}
-        vacuum_energies = choose_vacuum_energies(GraphRules(options), self.spec.train, saved)
+        rules = family.neighbours(options)
+        options = choose_limits(rules, given, self.spec.saved, saved, self.spec.starts_from_deepmd)
+        vacuum_energies = choose_vacuum_energies(rules, self.spec.train, saved)
         self.options = revise(options, vacuum_energies=vacuum_energies)
         self.rules = family.neighbours(self.options)
 

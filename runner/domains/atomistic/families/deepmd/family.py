@@ -25,7 +25,7 @@ from runner.domains.atomistic.model import (
     family_of_target,
     parse_options,
 )
-from runner.domains.atomistic.model.family import ImportedModel
+from runner.domains.atomistic.model.family import ImportedModel, input_statistics, padding_for
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +52,7 @@ class DeepmdFamily(Family):
         rules = self.neighbours(options)
         mean, std = self.environment_statistics(rules, facts.pooled)
         buffers = {"descriptor.environment.mean": mean, "descriptor.environment.std": std}
-        for name in facts.train.keys() & {"fparam", "aparam"}:
-            moments = facts.pooled[name]
-            buffers[f"fitting.inputs.{name}.mean"] = moments[1]
-            buffers[f"fitting.inputs.{name}.std"] = deviation(moments).clip(min=options.data_stat_protect)
+        buffers |= input_statistics(facts, options.data_stat_protect)
         if (path := options.short_range.table) is not None:
             table = read_pair_table(path, rules.type_map)
             first, last = table[[0, -1], 0].tolist()
@@ -70,14 +67,7 @@ class DeepmdFamily(Family):
 
     def choose_slots(self, rules: Any, facts: SizingFacts) -> tuple[dict[str, Any], Padding | None]:
         """Returns the options that count the slots, and the padding that goes with them."""
-        survey, has_output = facts.train, rules.has_output
-        kinds = np.arange(rules.num_node_types)
-        if not rules.blocks_by_type:
-            # No net belongs to a type, so the first with an output, and the first without, stand for all.
-            kinds = np.where(has_output, has_output.argmax(), has_output.argmin())
-        nodes = np.bincount(kinds, survey["nodes"], len(kinds)) / facts.num_frames
-        pairs = survey["radial"][0].sum() / facts.num_frames
-        padding = Padding(kinds, nodes, pairs, survey["most_neighbours"].astype(np.int64))
+        padding = padding_for(rules, facts, facts.train["radial"][0].sum(), rules.blocks_by_type)
         return {"sel": _choose_sel(rules, facts)}, padding
 
     def environment_statistics(self, rules: Any, survey: Arrays) -> tuple[np.ndarray, np.ndarray]:

@@ -15,28 +15,9 @@ from runner.domains.atomistic.families.deepmd.short_range import PairTable, Shor
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
 from runner.domains.atomistic.graph import BatchGraph
 from runner.domains.atomistic.model import AtomicModel, Features, lengths, switch
+from runner.domains.atomistic.model.derivatives import PullBack
 from runner.domains.atomistic.model.heads import HEADS, Head
 from runner.domains.precision import full_precision
-
-PullBack = Callable[[Tensor], Tensor]
-"""Carries a gradient back through a function: its transposed Jacobian."""
-
-
-class ForForces(torch.autograd.Function):
-    """Attaches `values` to `vectors` for one backward pass, the one for forces.
-
-    The later pass is for the weights, on which the geometry does not depend; it goes on to `values` alone.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, vectors: Tensor, values: Tensor, pull_back: PullBack) -> Tensor:
-        ctx.pull_back = pull_back
-        return values.view_as(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None]:
-        pull_back, ctx.pull_back = ctx.pull_back, None
-        return pull_back and pull_back(gradient), gradient, None
 
 
 def to_slots(values: Tensor, graph: BatchGraph) -> Tensor:

@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 class Dpa3Inheritance(DeepmdInheritance):
     """Also keeps `a_sel`, the default charge and spin, and whether edges are dropped."""
 
-    def with_saved_slots(self, options: Any) -> Any:
+    def with_saved_sizes(self, options: Any) -> Any:
         # DeePMD-kit's usual a_sel does drop edges, and the weights have been trained with that.
         deciding = self.saved if self.given.keep_all_neighbours is None else self.given
         return revise(
-            super().with_saved_slots(options),
+            super().with_saved_sizes(options),
             a_sel=self.saved.a_sel if isinstance(options.a_sel, str) else options.a_sel,
             keep_all_neighbours=deciding.keep_all_neighbours is not False,
             default_chg_spin=options.default_chg_spin or self.saved.default_chg_spin,

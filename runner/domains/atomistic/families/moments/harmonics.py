@@ -1,6 +1,7 @@
 """Real spherical harmonics, with their gradients and their products.
 
 The harmonics of degree l fill the rows l² to (l + 1)² − 1, and are scaled so that their squares sum to 1.
+Those of degree 1 are x, y and z.
 """
 
 import functools
@@ -26,7 +27,7 @@ def solid_harmonics(points: np.ndarray, max_degree: int) -> np.ndarray:
         scale = math.sqrt((2 * n + 1) / (2 * n + 2)) if n else 1
         cosine, sine = last[n], last[-n] if n else 0
         rows.append(row | {n + 1: scale * (x * cosine - y * sine), -n - 1: scale * (y * cosine + x * sine)})
-    return np.stack([row[m] for row in rows for m in sorted(row)])
+    return np.stack([row[m] for row in rows for m in sorted(row, key=lambda m: (-abs(m), -m))])
 
 
 def degrees_of_rows(max_degree: int) -> np.ndarray:

@@ -37,6 +37,7 @@ class MomentRules(GraphRules):
     """Keeps all pairs of every centre, except those with the companion of an atom that has no spin."""
 
     merges: ClassVar = GraphRules.merges | {"most_neighbours": np.maximum}
+    trains_with_wall = True
 
     def select_pairs(self, pairs: Pairs) -> tuple[Pairs, np.ndarray, np.ndarray]:
         is_idle = np.zeros(self.num_node_types, dtype=bool)

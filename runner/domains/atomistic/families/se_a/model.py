@@ -10,7 +10,6 @@ from torch.nn import functional
 from runner.domains.atomistic.families.deepmd.model import (
     DeepmdModel,
     Environment,
-    ForForces,
     contract,
     from_slots,
     to_slots,
@@ -20,6 +19,7 @@ from runner.domains.atomistic.families.se_a.options import SeAOptions
 from runner.domains.atomistic.families.se_a.table import EmbeddingTable
 from runner.domains.atomistic.graph import BatchGraph, CompactGraph, Tensors
 from runner.domains.atomistic.model import EmbeddingNet, Features
+from runner.domains.atomistic.model.derivatives import ForForces
 from runner.domains.precision import full_precision
 
 

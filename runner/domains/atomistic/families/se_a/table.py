@@ -12,8 +12,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from runner.domains.atomistic.families.deepmd.model import Environment, ForForces
+from runner.domains.atomistic.families.deepmd.model import Environment
 from runner.domains.atomistic.graph import BatchGraph, CompactGraph, Tensors
+from runner.domains.atomistic.model.derivatives import ForForces
 from runner.domains.atomistic.model.layers import HostCopy
 
 KNOT_COUNTS = (128, 256, 512, 1024)
