@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from tqdm import tqdm
@@ -70,6 +70,14 @@ def logging_to_file(path: Path) -> Iterator[None]:
 
 
 def format_metrics(values: Mapping[str, float | None], limit: int = 4) -> str:
-    """Formats the first `limit` values that are not None as one line, such as `loss 0.12  lr 0.001`."""
+    """Formats the first `limit` values that are not None as one line, such as `loss 0.12  lr 0.001`.
+
+    If the values begin with metrics that are each followed by their baseline, up to five such pairs are shown.
+    """
     present = {name: value for name, value in values.items() if value is not None}
+    names = list(present)[:10]
+    paired = takewhile(
+        lambda pair: pair[1] == f"baseline/{pair[0]}", zip(names[::2], names[1::2], strict=False)
+    )
+    limit = max(limit, 2 * len(list(paired)))
     return "  ".join(f"{name} {value:.4g}" for name, value in islice(present.items(), limit))

@@ -47,6 +47,8 @@ TINY_RUN = [
     ),
     *("model.rcut=3.5", "model.neuron=[4,8]", "model.axis_neuron=2", "model.fitting.neuron=[6]"),
 ]
+MOMENTS = {"_target_": "runner.domains.atomistic.Moments", "rcut": 3.5}
+TINY_MOMENTS = MOMENTS | {"radial_width": 5, "channels": 2, "fitting": {"neuron": [6, 6]}}
 SE_A = {"_target_": "runner.domains.atomistic.SeA"}
 SPRINGS = {"_target_": "tests.domains.atomistic.springs.model.Springs", "rcut": 3.5}
 V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True, "set_davg_zero": False}

@@ -28,6 +28,7 @@ from tests.domains.atomistic.harness import (
     TINY,
     TINY_DPA1,
     TINY_DPA3,
+    TINY_MOMENTS,
     V2,
     build,
     measure,
@@ -41,6 +42,8 @@ from tests.support.runs import compose, weights
 
 ZBL = {"short_range": {"zbl": True, "sw_rmin": 0.9, "sw_rmax": 1.7}}
 POTENTIALS = {
+    "moments": TINY_MOMENTS,
+    "moments_spin": TINY_MOMENTS | {"max_degree": 2, "spin": {"use_spin": [True, False, True]}},
     "se_a": TINY,
     "dpa1": TINY_DPA1,
     "dpa1_v2": TINY_DPA1 | V2,
@@ -58,7 +61,7 @@ POTENTIALS = {
     "spin": TINY | {"spin": {"use_spin": [True, False, True]}},
 }
 """Every family, and the variants that take other paths through it."""
-SMOOTH = ["se_a", "dpa1_v2", "zbl", "dpa3_sequential", "mace", "own", "springs"]
+SMOOTH = ["moments", "se_a", "dpa1_v2", "zbl", "dpa3_sequential", "mace", "own", "springs"]
 ROTATION = Rotation.from_rotvec([0.3, -1.1, 0.8]).as_matrix()
 
 
@@ -184,9 +187,8 @@ def test_autocast_keeps_forces_in_full_precision(probe):
 @pytest.mark.parametrize("name", [name for name in POTENTIALS if name not in ("mace", "own", "springs")])
 def test_the_accelerator_agrees_and_never_waits(name):
     frames = [random_frame(seed, spin=(7, 3)) for seed in range(2)]
-    built = build(
-        frames, model=POTENTIALS[name] | ({} if "dpa" in name else {"tabulate": True}), dtype=torch.float32
-    )
+    table = {} if "_target_" in POTENTIALS[name] else {"tabulate": True}
+    built = build(frames, model=POTENTIALS[name] | table, dtype=torch.float32)
     graph = built.batch(frames).graph
     expected = built.model(graph)["force"]
     model, graph = built.model.to(KIND), move(graph, torch.device(KIND))
@@ -286,7 +288,7 @@ def config(folder, model, *keys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["se_a", "dpa1_v2", "dpa3", "mace", "springs"])
+@pytest.mark.parametrize("name", ["moments", "se_a", "dpa1_v2", "dpa3", "mace", "springs"])
 def test_the_promises_hold(name, tmp_path):
     runner.testing.check(config(tmp_path / "run", FAMILIES[name], "sharding=zero3"))
 

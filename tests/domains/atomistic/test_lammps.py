@@ -49,14 +49,13 @@ class Gossip(torch.nn.Module):
 SMOOTH = {"keep_all_neighbours": True}
 MODELS = {
     "se_a": harness.TINY | SMOOTH | {"short_range": {"zbl": True, "sw_rmin": 1.0, "sw_rmax": 1.5}},
+    "moments": harness.TINY_MOMENTS,
     "dpa1_v2": harness.TINY_DPA1 | harness.V2 | SMOOTH | {"pair_exclude_types": [["C", "C"]]},
     "dpa3": harness.TINY_DPA3 | harness.POLYNOMIAL | {"nlayers": 2},
     "mace": harness.TINY_MACE,
     "springs": harness.SPRINGS,
     "own": {"_target_": f"{__name__}.Gossip"},
 }
-
-
 """One model of each family."""
 
 

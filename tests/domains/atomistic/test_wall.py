@@ -48,8 +48,7 @@ class Pairwise(nn.Module):
 
 
 CUSTOM = {"_target_": f"{__name__}.Pairwise"}
-MOMENTS = {"_target_": "runner.domains.atomistic.Moments", "rcut": 3.5}
-MODELS = {"se_a": TINY, "dpa1": TINY_DPA1, "dpa3": TINY_DPA3, "moments": MOMENTS}
+MODELS = {"se_a": TINY, "dpa1": TINY_DPA1, "dpa3": TINY_DPA3}
 MODELS |= {"springs": SPRINGS, "custom": CUSTOM}
 
 

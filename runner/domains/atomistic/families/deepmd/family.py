@@ -88,7 +88,8 @@ class DeepmdFamily(Family):
         target = pretrained.recipe["_target_"]
         if not pretrained.takes_architecture and target != model["_target_"]:
             if not (target.startswith("runner.") and isinstance(family_of_target(target), DeepmdFamily)):
-                raise InputError(f"init_from holds a {target}, which is none of DeePMD's models.")
+                problem = f"init_from holds a {target}, which is none of DeePMD's models."
+                raise InputError(f"{problem} Give that model, or init.architecture=true.")
             raise InputError("init_from has another descriptor than `model`. Use init.architecture=true.")
         if isinstance(family_of_target(model["_target_"]), DeepmdFamily):
             given = parse_options(model)
