@@ -16,12 +16,13 @@ from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_s
 from runner.contracts import InputError
 from runner.domains import atomistic
 from runner.domains.atomistic import Atoms, Calculator
-from runner.domains.atomistic.fused import loops, potential, tables
+from runner.domains.atomistic.fused import potential, simd, tables
 from tests.domains.atomistic import harness
 from tests.domains.atomistic.harness import TINY, random_frame, xyz
 from tests.domains.atomistic.test_lammps import through_pair_lists, triclinic
 
 MOMENTS = {"_target_": "runner.domains.atomistic.Moments", "rcut": 3.5}
+CASES = {"neuron": [6, 12, 12], "activation_function": "gelu", "resnet_dt": True, "dim_case_embd": 2}
 SERVED = {
     "se_a": TINY,
     "one_side": TINY | {"type_one_side": True, "resnet_dt": True, "set_davg_zero": True, "neuron": [9, 18]},
@@ -32,7 +33,9 @@ SERVED = {
     "within_sel": TINY | {"sel": [30, 30, 30], "keep_all_neighbours": False},
     "idle_blend": TINY | {"short_range": {"zbl": True, "sw_rmin": 0.5, "sw_rmax": 0.7}},
     "moments": MOMENTS,
-    "degree_4": MOMENTS | {"max_degree": 4, "atom_exclude_types": ["C"]},
+    "degree_1": MOMENTS | {"max_degree": 1, "radial_width": 5, "channels": 1, "fitting": {"neuron": []}},
+    "degree_3": MOMENTS | {"max_degree": 3, "channels": 5, "atom_exclude_types": ["C"], "fitting": CASES},
+    "degree_8": MOMENTS | {"max_degree": 8, "radial_width": 40, "channels": 3},
 }
 PROPERTIES = ["energies", "forces", "stress", "stresses", "extrapolation"]
 
@@ -177,7 +180,7 @@ def test_threads_share_the_work_and_change_no_bit(monkeypatch):
         if threading.get_ident() not in seen:
             seen.add(threading.get_ident())
             barrier.wait(60)
-        sum_moments(*arguments)
+        return sum_moments(*arguments)
 
     monkeypatch.setattr(potential, "sum_moments", meet)
     try:
@@ -226,4 +229,4 @@ def test_loops_run_where_no_cache_can_be_written(method, error, monkeypatch):
         raise error
 
     monkeypatch.setattr(numba.core.caching.FunctionCache, method, fail)
-    assert loops._compiled(lambda number: number + 1)(1) == 2
+    assert simd.compiled(lambda number: number + 1)(1) == 2

@@ -1,18 +1,25 @@
 """The loops over pairs, compiled by Numba. None of them makes an array of pairs × channels.
 
-They release the GIL, and sum in the order of the pairs, so the number of threads changes no result.
+They release the GIL, and sum in the order of the pairs, so the number of threads changes no result. They
+take four pairs at a time, which keeps most operands in registers.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
-from runner.domains.atomistic.fused.simd import LANES, load, repeat, store, sum_lanes
-from runner.domains.atomistic.fused.tables import Monomials, Splines
+from runner.domains.atomistic.fused.simd import (
+    LANES,
+    compiled,
+    inlined,
+    load,
+    repeat,
+    spread,
+    store,
+    store_sums,
+)
+from runner.domains.atomistic.fused.tables import Monomials, Sparse, Splines, WallTerms
 
 
 class Neighbours(NamedTuple):
@@ -29,29 +36,28 @@ class Neighbours(NamedTuple):
     distances: np.ndarray
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles a loop at its first call. The code is cached on disk, unless no folder can be written."""
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
-    uncached = numba.njit(function, **options)
-    try:
-        cached = numba.njit(function, cache=True, **options)
-    except RuntimeError:
-        return uncached
-
-    @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
-        try:
-            return (uncached if uncached.signatures else cached)(*arguments)
-        except OSError:  # The disk is full, or another rank has just replaced a file on NFS.
-            return uncached(*arguments)
-
-    return call
+@inlined
+def _load_four(array: np.ndarray, at: int, step: int) -> Any:
+    return load(array, at), load(array, at + step), load(array, at + 2 * step), load(array, at + 3 * step)
 
 
-_helper = numba.njit(error_model="numpy", forceinline=True)
+@inlined
+def _spread_four(array: np.ndarray, at: int, step: int) -> Any:
+    first, second = spread(array, at), spread(array, at + step)
+    return first, second, spread(array, at + 2 * step), spread(array, at + 3 * step)
 
 
-@_helper
+@inlined
+def _add_dot(total: Any, a: Any, b: Any) -> Any:
+    return total + a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
+
+
+@inlined
+def _add_each(totals: Any, a: Any, b: Any) -> Any:
+    return totals[0] + a[0] * b[0], totals[1] + a[1] * b[1], totals[2] + a[2] * b[2], totals[3] + a[3] * b[3]
+
+
+@inlined
 def _scratch(given: Neighbours, chunk: np.ndarray, basis: Monomials) -> Any:
     """Returns the arrays that `_prepare` fills, with room for the pairs of any centre, and that room."""
     most = 1
@@ -59,142 +65,185 @@ def _scratch(given: Neighbours, chunk: np.ndarray, basis: Monomials) -> Any:
         most = max(most, given.starts[atom + 1] - given.starts[atom])
     room = (most + LANES - 1) // LANES * LANES
     powers = np.ones(max(len(basis.parent), 4) * room, np.float32)
-    return (np.empty(room, np.int64), np.empty((room, 8), np.float32), powers), room
+    return (np.zeros(room, np.int64), np.zeros(8 * room, np.float32), powers), room
 
 
-@_helper
-def _prepare(given: Neighbours, atom: int, splines: Splines, basis: Monomials, scratch: Any) -> None:
-    """Finds what each pair of one centre needs, in loops that are long enough to keep the processor busy.
+@inlined
+def _prepare(given: Neighbours, atom: int, splines: Splines, basis: Monomials, scratch: Any) -> int:
+    """Finds what each pair of one centre needs, and returns the number of pairs.
 
-    That is the index of its first spline coefficient, the four B-splines and their slopes in 1/Å, and the
-    flat (monomials, room) powers of its direction, whose rows 1 to 3 are the direction itself.
+    That is the index of its first spline coefficient, the flat (8, room) four B-splines and their slopes in
+    1/Å, and the flat (monomials, room) powers of its direction, whose rows 1 to 3 are the direction itself.
     """
     firsts, weights, powers = scratch
-    own, room, count = given.centre_type[atom], len(firsts), given.starts[atom + 1] - given.starts[atom]
+    own, room, start = np.uint64(given.centre_type[atom]), len(firsts), given.starts[atom]
+    count = given.starts[atom + 1] - start
+    for n in range(0, 3 * room, LANES):  # The places after the last pair count for nothing.
+        store(weights, n, repeat(0))
     for n in range(count):
-        pair = given.starts[atom] + n
-        distance, other = given.distances[pair], given.neighbour_type[pair]
-        root, inverse, intervals = math.sqrt(distance), 1 / distance, splines.intervals[own, other]
-        scale = splines.density[own, other]
-        position = intervals - max(splines.end - root, 0) * scale
+        pair = np.uint64(start + n)
+        distance, kind = given.distances[pair], (own, np.uint64(given.neighbour_type[pair]))
+        root, inverse, intervals = math.sqrt(distance), 1 / distance, splines.intervals[kind]
+        position = intervals - max(splines.end - root, 0.0) * splines.density[kind]
         interval = min(int(position), intervals - 1)
-        firsts[n] = (splines.first_row[own, other] + interval) * splines.width
-        t = position - interval
-        s, sixth = 1 - t, 1 / 6 if root < splines.end else 0  # A pair beyond the cut-off counts for nothing.
-        half = 1.5 * sixth * scale * root * inverse
-        weights[n, 0], weights[n, 1] = s * s * s * sixth, (4 + t * t * (3 * t - 6)) * sixth
-        weights[n, 3], weights[n, 2] = t * t * t * sixth, (4 + s * s * (3 * s - 6)) * sixth
-        weights[n, 4], weights[n, 5] = -s * s * half, t * (3 * t - 4) * half
-        weights[n, 7], weights[n, 6] = t * t * half, s * (4 - 3 * s) * half
+        firsts[n] = (splines.first_row[kind] + interval) * splines.width
+        if root < splines.end:
+            weights[n], weights[np.uint64(room + n)] = position - interval, 1 / 6
+            weights[np.uint64(2 * room + n)] = splines.density[kind] * root * inverse / 4
         for a in range(3):
-            powers[(a + 1) * room + n] = given.vectors[pair, a] * inverse
+            powers[np.uint64((a + 1) * room + n)] = given.vectors[pair, a] * inverse
+    for n in range(0, count, LANES):
+        t, sixth, half, _ = _load_four(weights, n, room)
+        s, three, four, six = repeat(1) - t, repeat(3), repeat(4), repeat(6)
+        values = s * s * s, four + t * t * (three * t - six), four + s * s * (three * s - six), t * t * t
+        slopes = (t - repeat(1)) * s, t * (three * t - four), s * (four - three * s), t * t
+        for k in range(4):
+            store(weights, k * room + n, values[k] * sixth)
+            store(weights, (k + 4) * room + n, slopes[k] * half)
     for k in range(4, len(basis.parent)):
         parent, factor = basis.parent[k] * room, basis.factor[k] * room
         for n in range(0, count, LANES):
             store(powers, k * room + n, load(powers, parent + n) * load(powers, factor + n))
+    return count
 
 
-@_helper
-def _blend(splines: Splines, first: int, weights: np.ndarray, n: int, at: int, out: np.ndarray) -> None:
-    """Sums the four rows that start at the index `first`, times `weights[n, at : at + 4]`, into `out`."""
-    table, width = splines.coefficients, splines.width
-    w0, w1 = repeat(weights[n, at]), repeat(weights[n, at + 1])
-    w2, w3 = repeat(weights[n, at + 2]), repeat(weights[n, at + 3])
-    for c in range(first, first + width, LANES):
-        early = w0 * load(table, c) + w1 * load(table, c + width)
-        store(out, c - first, early + w2 * load(table, c + 2 * width) + w3 * load(table, c + 3 * width))
+@inlined
+def _blend(splines: Splines, scratch: Any, n: int, column: int, row: int) -> Any:
+    """Returns a vector of the radial functions of pair `n` if `row` is 0, or of their slopes if it is 4."""
+    firsts, weights, _ = scratch
+    rows = _load_four(splines.coefficients, firsts[np.uint64(n)] + column, splines.width)
+    return _add_dot(repeat(0), rows, _spread_four(weights, row * len(firsts) + n, len(firsts)))
 
 
-@_helper
-def _add_rows(matrix: np.ndarray, rows: np.ndarray, out: np.ndarray, channels: int) -> None:
-    """Adds matrix @ rows to `out`. Both are flat, and have `channels` columns."""
-    for i in range(matrix.shape[0]):
-        for j in range(matrix.shape[1]):
-            if matrix[i, j]:
-                for c in range(0, channels, LANES):
-                    at = i * channels + c
-                    store(out, at, load(out, at) + repeat(matrix[i, j]) * load(rows, j * channels + c))
+@inlined
+def _blend_four(splines: Splines, scratch: Any, n: int, column: int, row: int) -> Any:
+    return (
+        _blend(splines, scratch, n, column, row),
+        _blend(splines, scratch, n + 1, column, row),
+        _blend(splines, scratch, n + 2, column, row),
+        _blend(splines, scratch, n + 3, column, row),
+    )
 
 
-@_compiled
-def sum_moments(given: Neighbours, chunk: np.ndarray, splines: Splines, basis: Monomials, out: Any) -> None:
-    """Adds the moments of the centres `chunk` to the (chunk, harmonics × channels) array `out`.
+@inlined
+def _multiply(matrix: Sparse, rows: Any, step: int, out: Any, out_step: int, channels: int) -> None:
+    """Sets `out` to matrix @ rows. Both are flat, and a row of `channels` starts at each of their steps."""
+    for c in range(0, channels, LANES):
+        for i in range(len(matrix.starts) - 1):
+            total = repeat(0)
+            for term in range(matrix.starts[i], matrix.starts[i + 1]):
+                total = total + spread(matrix.values, term) * load(rows, matrix.columns[term] * step + c)
+            store(out, i * out_step + c, total)
 
-    No pair may lie below the splines' start.
-    """
-    width, channels, size = splines.width, splines.channels, len(basis.parent)
-    columns = basis.degree * channels % width  # These are all 0 if the degrees share their functions.
+
+@compiled
+def sum_moments(given: Neighbours, chunk: np.ndarray, splines: Splines, basis: Monomials) -> np.ndarray:
+    """Returns the (harmonics, chunk, channels) moments. No pair may lie below the splines' start."""
+    channels, groups = splines.channels, basis.groups
     scratch, room = _scratch(given, chunk, basis)
-    firsts, weights, powers = scratch
-    radial, sums = np.empty(width, np.float32), np.empty(size * channels, np.float32)
+    powers, sums = scratch[2], np.empty(len(basis.parent) * channels, np.float32)
+    out = np.empty(len(basis.parent) * len(chunk) * channels, np.float32)
     for row, atom in enumerate(chunk):
-        _prepare(given, atom, splines, basis, scratch)
-        count = given.starts[atom + 1] - given.starts[atom]
         sums[:] = 0
-        for n in range(count):
-            _blend(splines, firsts[n], weights, n, 0, radial)
-            for k in range(size):
-                # An unsigned index spares Numba its test for a negative one.
-                power, column = repeat(powers[np.uint64(k * room + n)]), columns[k]
+        for n in range(0, _prepare(given, atom, splines, basis, scratch), 4):
+            for group in range(len(groups) - 1):
                 for c in range(0, channels, LANES):
-                    at = k * channels + c
-                    store(sums, at, load(sums, at) + power * load(radial, column + c))
-        _add_rows(basis.to_harmonics, sums, out[row], channels)
+                    radial = _blend_four(splines, scratch, n, group * channels + c, 0)
+                    for k in range(groups[group], groups[group + 1]):
+                        at = k * channels + c
+                        store(
+                            sums, at, _add_dot(load(sums, at), radial, _spread_four(powers, k * room + n, 1))
+                        )
+        _multiply(basis.to_harmonics, sums, channels, out[row * channels :], len(chunk) * channels, channels)
+    return out.reshape(-1, len(chunk), channels)
 
 
-@_compiled
+@compiled
 def pull_back(
     given: Neighbours, chunk: np.ndarray, splines: Splines, basis: Monomials, by_moments: Any, out: Any
 ) -> None:
-    """Turns a gradient by the result of `sum_moments` into one by the vectors, in the (pairs, 3) `out`."""
-    width, channels, size = splines.width, splines.channels, len(basis.parent)
-    columns = basis.degree * channels % width  # These are all 0 if the degrees share their functions.
+    """Turns a flat gradient by the result of `sum_moments` into the (pairs, 3) `out`, by the vectors."""
+    channels, groups, zeros = splines.channels, basis.groups, (repeat(0), repeat(0), repeat(0), repeat(0))
     scratch, room = _scratch(given, chunk, basis)
-    firsts, weights, powers = scratch
-    by_sums, by_powers = np.empty(size * channels, np.float32), np.empty_like(powers)
-    radial, slopes = np.empty(width, np.float32), np.empty(width, np.float32)
-    along = np.empty(room, np.float32)
+    powers, radial = scratch[2], np.empty(4 * channels, np.float32)
+    by_sums, by_powers = np.empty(len(basis.parent) * channels, np.float32), np.zeros_like(powers)
     for row, atom in enumerate(chunk):
-        _prepare(given, atom, splines, basis, scratch)
-        count = given.starts[atom + 1] - given.starts[atom]
-        by_sums[:], by_powers[:] = 0, 0
-        _add_rows(basis.to_harmonics.T, by_moments[row], by_sums, channels)
-        for n in range(count):
-            _blend(splines, firsts[n], weights, n, 0, radial)
-            _blend(splines, firsts[n], weights, n, 4, slopes)
-            by_distance = repeat(0)
-            for k in range(size):
-                with_values, with_slopes, column = repeat(0), repeat(0), columns[k]
+        count = _prepare(given, atom, splines, basis, scratch)
+        _multiply(
+            basis.transposed, by_moments[row * channels :], len(chunk) * channels, by_sums, channels, channels
+        )
+        for n in range(0, count, 4):
+            by_distance = zeros
+            for group in range(len(groups) - 1):
                 for c in range(0, channels, LANES):
-                    gradient = load(by_sums, k * channels + c)
-                    with_values = with_values + gradient * load(radial, column + c)
-                    with_slopes = with_slopes + gradient * load(slopes, column + c)
-                at = np.uint64(k * room + n)
-                by_powers[at] = sum_lanes(with_values)
-                by_distance = by_distance + with_slopes * repeat(powers[at])
-            along[n] = sum_lanes(by_distance)
-        for k in range(size - 1, 3, -1):  # Back through the products of `_prepare`.
-            parent, factor = basis.parent[k] * room, basis.factor[k] * room
-            for n in range(0, count, LANES):
-                gradient = load(by_powers, k * room + n)
-                store(
-                    by_powers, parent + n, load(by_powers, parent + n) + gradient * load(powers, factor + n)
-                )
-                store(
-                    by_powers, factor + n, load(by_powers, factor + n) + gradient * load(powers, parent + n)
-                )
-        for n in range(count):
-            pair, outwards = given.starts[atom] + n, 0.0
-            inverse = 1 / given.distances[pair]
-            for a in range(1, 4):
-                outwards += by_powers[a * room + n] * powers[a * room + n]
-            # A direction does not change along itself, so that part of its gradient is taken out.
-            for a in range(1, 4):
-                across = by_powers[a * room + n] - outwards * powers[a * room + n]
-                out[pair, a - 1] = across * inverse + along[n] * powers[a * room + n]
+                    by_radial, column = zeros, group * channels + c
+                    for k in range(groups[group], groups[group + 1]):
+                        gradient = _load_four(by_sums, k * channels + c, 0)
+                        by_radial = _add_each(by_radial, gradient, _spread_four(powers, k * room + n, 1))
+                    by_distance = _add_each(
+                        by_distance, by_radial, _blend_four(splines, scratch, n, column, 4)
+                    )
+                    for j in range(4):
+                        store(radial, 4 * c + j * LANES, _blend(splines, scratch, n + j, column, 0))
+                for k in range(max(groups[group], 1), groups[group + 1]):
+                    totals = zeros
+                    for c in range(0, channels, LANES):
+                        gradient = _load_four(by_sums, k * channels + c, 0)
+                        totals = _add_each(totals, gradient, _load_four(radial, 4 * c, LANES))
+                    store_sums(by_powers, k * room + n, totals)
+            store_sums(by_powers, n, by_distance)  # The first power is a constant, so its row is free.
+        _to_vectors(given, given.starts[atom], count, basis, powers, by_powers, room, out)
 
 
-@_compiled
+@inlined
+def _to_vectors(
+    given: Neighbours, start: int, count: int, basis: Monomials, powers: Any, by: Any, room: int, out: Any
+) -> None:
+    """Writes one centre's rows of `out`. `by` has the gradients by the distance, and by the other powers."""
+    for k in range(len(basis.parent) - 1, 3, -1):  # Back through the products of `_prepare`.
+        parent, factor = basis.parent[k] * room, basis.factor[k] * room
+        for n in range(0, count, LANES):
+            gradient = load(by, k * room + n)
+            store(by, parent + n, load(by, parent + n) + gradient * load(powers, factor + n))
+            store(by, factor + n, load(by, factor + n) + gradient * load(powers, parent + n))
+    for n in range(count):
+        pair, rows = (
+            np.uint64(start + n),
+            (np.uint64(room + n), np.uint64(2 * room + n), np.uint64(3 * room + n)),
+        )
+        inverse = 1 / given.distances[pair]
+        # A direction does not change along itself, so that part of its gradient is taken out.
+        outwards = (
+            by[rows[0]] * powers[rows[0]] + by[rows[1]] * powers[rows[1]] + by[rows[2]] * powers[rows[2]]
+        )
+        for a in range(3):
+            out[pair, a] = by[rows[a]] * inverse + (by[n] - outwards * inverse) * powers[rows[a]]
+
+
+@compiled
+def add_wall(given: Neighbours, wall: WallTerms, energies: np.ndarray, gradients: np.ndarray) -> None:
+    """Adds half of each pair's `Wall.pair_energies` to its centre, and the slope of that to its gradient."""
+    for atom in range(len(energies)):
+        own = given.centre_type[atom]
+        for pair in range(np.uint64(given.starts[atom]), np.uint64(given.starts[atom + 1])):
+            distance, other = given.distances[pair], given.neighbour_type[pair]
+            radius = wall.radii[own, other]
+            if distance < radius:
+                energy = slope = 0.0
+                for share, decay in wall.screening:
+                    rate = decay * wall.inverse_lengths[own, other]
+                    term = share * wall.strengths[own, other] * math.exp(-rate * distance) / (2 * distance)
+                    energy, slope = energy + term, slope - term * (rate + 1 / distance)
+                span = radius * (1 - wall.full_strength)
+                u = min((radius - distance) / span, 1.0)
+                switch = u * u * u * (10 + u * (6 * u - 15))
+                energies[atom] += energy * switch
+                slope = slope * switch - energy * 30 * (u * (1 - u)) ** 2 / span
+                for a in range(3):
+                    gradients[pair, a] += slope / distance * given.vectors[pair, a]
+
+
+@compiled
 def sum_forces(
     centre: np.ndarray, neighbour: np.ndarray, vectors: np.ndarray, gradients: np.ndarray, num_atoms: int
 ) -> tuple[np.ndarray, np.ndarray]:

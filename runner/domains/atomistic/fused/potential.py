@@ -1,6 +1,6 @@
 """Computes a potential's energies and gradients through tables, a few hundred atoms at a time.
 
-For each chunk of atoms, one loop sums the moments, torch turns them into energies and returns the gradient by
+For each chunk of atoms, one loop sums the moments, the form turns them into energies and their gradient by
 the moments, and a second loop turns that into the gradient by each pair's vector.
 """
 
@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from runner.base.errors import import_extra
 from runner.contracts import Arrays
 from runner.domains.atomistic.data import Frame
-from runner.domains.atomistic.fused.loops import Neighbours, pull_back, sum_forces, sum_moments
-from runner.domains.atomistic.fused.tables import RadialTables, expand_harmonics
+from runner.domains.atomistic.fused.loops import Neighbours, add_wall, pull_back, sum_forces, sum_moments
+from runner.domains.atomistic.fused.tables import RadialTables, WallTerms, expand_harmonics
 from runner.domains.atomistic.fused.threads import for_each
 from runner.domains.atomistic.graph.neighbours import cell_for_search
 from runner.domains.atomistic.model.moment_form import Centres
@@ -46,8 +47,8 @@ class FusedPotential:
         precise = copy.deepcopy(model, {id(model.compiled): None}).double()
         precise_form = model.family.moment_form(precise)
         self._tables = RadialTables(precise_form, len(model.type_map), model.rules.rcut)
-        self._monomials = expand_harmonics(precise_form)
-        self._wall = precise.wall
+        self._monomials = expand_harmonics(precise_form, self._tables.num_groups)
+        self._wall = precise.wall and WallTerms.of(precise.wall)
         self._bias = model.folded_bias()[:, 0].numpy() * model.rules.has_output
 
     def predict(self, frame: Frame, atom_virial: bool) -> Arrays | None:
@@ -98,7 +99,7 @@ class FusedPotential:
         energies, gradients = self._bias[given.centre_type], np.zeros(vectors.shape)
         for_each(partial(self._add_network, given, inputs, energies, gradients), self._chunks(given))
         if self._wall is not None:
-            self._add_wall(given, rows, energies, gradients)
+            add_wall(given, self._wall, energies, gradients)
         return energies, gradients
 
     def _serves(self, given: Neighbours, rows: np.ndarray) -> bool:
@@ -137,32 +138,17 @@ class FusedPotential:
     ) -> None:
         """Adds the network's share to the `energies` of some centres, and writes their pairs' `gradients`."""
         splines, monomials, types = self._tables.splines, self._monomials, given.centre_type[chunk]
-        sums = np.zeros((len(chunk), len(monomials.to_harmonics) * splines.channels), dtype=np.float32)
-        sum_moments(given, chunk, splines, monomials, sums)
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            moments = torch.from_numpy(sum_moments(given, chunk, splines, monomials))
             rows = {name: values[chunk % len(values)] for name, values in inputs.items()}
             centres = Centres(
                 torch.from_numpy(types),
                 tuple(np.bincount(types, minlength=len(self._bias)).tolist()),
                 {name: torch.from_numpy(values).float() for name, values in rows.items()},
             )
-            padded = torch.from_numpy(sums).requires_grad_()
-            moments = padded.unflatten(1, (-1, splines.channels))[..., : self._tables.num_channels]
-            fitted = self._form.energies(moments, centres)
-            (by_sums,) = torch.autograd.grad(fitted.sum(), padded)
-        energies[chunk] += fitted.detach().numpy()[:, 0]
-        pull_back(given, chunk, splines, monomials, by_sums.contiguous().numpy(), gradients)
-
-    def _add_wall(self, given: Neighbours, rows: np.ndarray, energies: Any, gradients: Any) -> None:
-        """Adds the wall, without a table: few pairs are ever inside it."""
-        radii = self._wall.radii.numpy()
-        near = np.flatnonzero(given.distances < radii.max())
-        ends = np.stack([given.centre_type[rows[near]], given.neighbour_type[near]])
-        is_inside = given.distances[near] < radii[*ends]
-        if len(near := near[is_inside]):
-            with torch.inference_mode(False), torch.enable_grad():
-                distances = torch.from_numpy(given.distances[near]).requires_grad_()
-                halves = self._wall.pair_energies(distances, *torch.from_numpy(ends[:, is_inside])) / 2
-                (slopes,) = torch.autograd.grad(halves.sum(), distances)
-            energies += np.bincount(rows[near], halves.detach().numpy(), len(energies))
-            gradients[near] += given.vectors[near] * (slopes.numpy() / given.distances[near])[:, None]
+            used = moments[..., : self._tables.num_channels]
+            fitted, by_moments = self._form.differentiate(used, centres)
+            if used.shape != moments.shape:
+                by_moments = functional.pad(by_moments, (0, splines.channels - used.shape[2]))
+        energies[chunk] += fitted.numpy()[:, 0]
+        pull_back(given, chunk, splines, monomials, by_moments.numpy().ravel(), gradients)

@@ -1,15 +1,19 @@
 """Gives Numba a vector of sixteen float32 numbers, which LLVM maps to the processor's SIMD registers.
 
 Numba vectorises only long loops, and the loops over a pair's channels are short. Numba's cache does not
-notice a change of this file, so save `loops.py` again after one.
+notice a change of this file, so save the files with loops again after one.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.cgutils import get_or_insert_function, unpack_tuple
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
@@ -17,6 +21,28 @@ _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _INDEX = ir.IntType(32)
 _intrinsic: Callable[[Any], Any] = intrinsic
 """Numba's decorator. Its own annotation counts a first argument that callers do not pass."""
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles a loop at its first call. The code is cached on disk, unless no folder can be written."""
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+    uncached = numba.njit(function, **options)
+    try:
+        cached = numba.njit(function, cache=True, **options)
+    except RuntimeError:
+        return uncached
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        try:
+            return (uncached if uncached.signatures else cached)(*arguments)
+        except OSError:  # The disk is full, or another rank has just replaced a file on NFS.
+            return uncached(*arguments)
+
+    return call
+
+
+inlined = numba.njit(error_model="numpy", forceinline=True)
 
 
 class _Lanes(types.Type):
@@ -40,8 +66,8 @@ def _address(context: Any, builder: Any, array: Any, index: Any) -> Any:
     return builder.bitcast(builder.gep(first, [index]), _VECTOR.as_pointer())
 
 
-def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INDEX, LANES), order))
+def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INDEX, len(order)), order))
 
 
 @_intrinsic
@@ -70,7 +96,7 @@ def repeat(_: Any, number: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         vector = builder.insert_element(ir.Constant(_VECTOR, None), arguments[0], _INDEX(0))
-        return _shuffle(builder, vector, [0] * LANES)
+        return _shuffle(builder, vector, vector, [0] * LANES)
 
     return _lanes(types.float32), generate
 
@@ -88,17 +114,42 @@ def _define(operation: Any, instruction: str) -> None:
 
 
 _define(operator.add, "fadd")
+_define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
 
 
 @_intrinsic
-def sum_lanes(_: Any, vector: Any) -> Any:
-    """Returns the sum of a vector's lanes."""
+def inverse_root(_: Any, vector: Any) -> Any:
+    """Returns 1 / √x in each lane."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        (total,) = arguments
-        for distance in (LANES >> n for n in range(1, LANES.bit_length())):
-            total = builder.fadd(total, _shuffle(builder, total, [lane ^ distance for lane in range(LANES)]))
-        return builder.extract_element(total, _INDEX(0))
+        kind = ir.FunctionType(_VECTOR, [_VECTOR])
+        root = builder.call(get_or_insert_function(builder.module, kind, f"llvm.sqrt.v{LANES}f32"), arguments)
+        return builder.fdiv(ir.Constant(_VECTOR, [1.0] * LANES), root)
 
-    return types.float32(_lanes), generate
+    return _lanes(_lanes), generate
+
+
+@_intrinsic
+def store_sums(_: Any, array: Any, index: Any, vectors: Any) -> Any:
+    """Sets `array[index : index + 4]` to the sums of the lanes of four vectors, without checking bounds."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        def add(first: Any, second: Any, lanes: Any, distance: int) -> Any:
+            parts = (_shuffle(builder, first, second, [n + step for n in lanes]) for step in (0, distance))
+            return builder.fadd(*parts)
+
+        a, b, c, d = (add(each, each, range(8), 8) for each in unpack_tuple(builder, arguments[2]))
+        pairs = [0, 2, 8, 10, 4, 6, 12, 14]  # This order is one instruction of AVX.
+        halves = add(add(a, b, pairs, 1), add(c, d, pairs, 1), pairs, 1)
+        sums = add(halves, halves, range(4), 4)
+        address = _address(context, builder, *arguments[:2])
+        builder.store(sums, builder.bitcast(address, sums.type.as_pointer()), align=4)
+
+    return types.none(_floats, types.intp, types.UniTuple(_lanes, 4)), generate
+
+
+@inlined
+def spread(array: np.ndarray, index: int) -> Any:
+    """Returns a vector with `array[index]` in every lane."""
+    return repeat(array[np.uint64(index)])  # An unsigned index spares Numba its test for a negative one.

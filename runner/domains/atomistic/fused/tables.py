@@ -6,7 +6,7 @@ spaced in √r, and so lie closer at short distances, where the functions vary f
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from scipy.interpolate import BSpline, make_interp_spline
 
 from runner.domains.atomistic.fused.simd import LANES
 from runner.domains.atomistic.model.moment_form import MomentForm
+from runner.domains.atomistic.model.wall import COULOMB, ZBL_LENGTH, ZBL_SCREENING, Wall
 
 SHORTEST = 0.4
 """Where the tables start, in Å. The shortest chemical bond has 0.74 Å."""
@@ -45,15 +46,53 @@ class Splines(NamedTuple):
     end: float
 
 
+class Sparse(NamedTuple):
+    """The entries of a matrix that are not 0, row by row."""
+
+    starts: np.ndarray
+    """(rows + 1,) uint64. Unsigned numbers spare Numba its tests for a negative index."""
+    columns: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, matrix: np.ndarray) -> Self:
+        """Takes entries below 1e-6 for rounding errors."""
+        rows, columns = (np.abs(matrix) > 1e-6).nonzero()
+        starts = np.searchsorted(rows, np.arange(len(matrix) + 1)).astype(np.uint64)
+        return cls(starts, columns.copy(), matrix[rows, columns].astype(np.float32))
+
+
+class WallTerms(NamedTuple):
+    """The constants of a `Wall`. The arrays are (types, types), in eV and Å."""
+
+    radii: np.ndarray
+    strengths: np.ndarray
+    inverse_lengths: np.ndarray
+    full_strength: float
+    screening: tuple[tuple[float, float], ...] = ZBL_SCREENING
+
+    @classmethod
+    def of(cls, wall: Wall) -> Self:
+        """Reads a wall in float64."""
+        charges = wall.charges.numpy()
+        inverse_lengths = np.add.outer(charges**0.23, charges**0.23) / ZBL_LENGTH
+        strengths = COULOMB * np.outer(charges, charges)
+        return cls(wall.radii.numpy(), strengths, inverse_lengths, wall.full_strength)
+
+
 class Monomials(NamedTuple):
-    """The products xᵃ yᵇ zᶜ up to some degree, in which the loops sum the moments."""
+    """The products xᵃ yᵇ zᶜ up to some degree, in which the loops sum the moments.
+
+    On the sphere z² is 1 − x² − y², so c is 0 or 1, and there are as many monomials as harmonics.
+    """
 
     parent: np.ndarray
     """(monomials,): each is an earlier one, its parent, times `factor`, which is one of x, y and z."""
     factor: np.ndarray
-    degree: np.ndarray
-    to_harmonics: np.ndarray
-    """(harmonics, monomials) float32"""
+    groups: np.ndarray
+    """Where the monomials of each set of radial functions start, and where the last ones end."""
+    to_harmonics: Sparse
+    transposed: Sparse
 
 
 class RadialTables:
@@ -63,11 +102,12 @@ class RadialTables:
         self._form = form
         start, end = math.sqrt(max(SHORTEST, form.shortest)), math.sqrt(rcut)
         self._tried = np.zeros((num_types, num_types), dtype=bool)
-        _, groups, self.num_channels = self._exact(np.array([end]), 0, 0).shape
+        _, self.num_groups, self.num_channels = self._exact(np.array([end]), 0, 0).shape
         channels = LANES * math.ceil(self.num_channels / LANES)
         first_row, intervals = np.zeros((2, num_types, num_types), dtype=np.int64)
         rows, density = np.zeros(0, dtype=np.float32), np.zeros(intervals.shape)
-        self.splines = Splines(rows, first_row, intervals, density, groups * channels, channels, start, end)
+        width = self.num_groups * channels
+        self.splines = Splines(rows, first_row, intervals, density, width, channels, start, end)
 
     def cover(self, centre_types: np.ndarray, neighbour_types: np.ndarray) -> bool:
         """Fits the missing splines between these types. Returns whether all of them are accurate enough."""
@@ -122,23 +162,21 @@ class RadialTables:
         return best
 
 
-def expand_harmonics(form: MomentForm) -> Monomials:
-    """Returns the monomials that the harmonics of a float64 `form` consist of."""
+def expand_harmonics(form: MomentForm, num_groups: int) -> Monomials:
+    """Returns the monomials of a float64 `form` that has so many sets of radial functions."""
     degrees = range(form.max_degree + 1)
     factors = [each for n in degrees for each in itertools.combinations_with_replacement(range(3), n)]
-    directions = np.random.default_rng(0).normal(size=(3, 4 * len(factors)))
+    factors = [each for each in factors if each.count(2) < 2]
+    directions = np.random.default_rng(0).normal(size=(3, 16 * len(factors)))
     directions /= np.linalg.norm(directions, axis=0)
     monomials = np.stack([directions[list(each)].prod(0) for each in factors])
     harmonics = form.harmonics(torch.from_numpy(directions)).numpy()
-    degree = np.array([len(each) for each in factors])
+    groups = np.array([*range(num_groups), len(degrees)]) ** 2
     matrix = np.zeros((len(harmonics), len(factors)))
-    for n in degrees:
-        rows = slice(n * n, (n + 1) ** 2)
-        matrix[rows, degree == n] = np.linalg.lstsq(monomials[degree == n].T, harmonics[rows].T)[0].T
-    # The float64 copy of a model has its constants to the precision of float32.
-    if not np.allclose(matrix @ monomials, harmonics, atol=1e-5):
-        raise ValueError(f"The harmonics of {type(form).__name__} are not homogeneous polynomials.")
-    matrix[np.abs(matrix) < 1e-6] = 0
+    for rows in itertools.starmap(slice, itertools.pairwise(groups)):
+        matrix[rows, rows] = np.linalg.lstsq(monomials[rows].T, harmonics[rows].T)[0].T
+    if not np.allclose(matrix @ monomials, harmonics, atol=1e-9):
+        raise ValueError(f"The harmonics of {type(form).__name__} are not the polynomials that it declares.")
     parent = np.array([factors.index(each[:-1]) for each in factors])
     factor = np.array([factors.index(each[-1:]) for each in factors])
-    return Monomials(parent, factor, degree, matrix.astype(np.float32))
+    return Monomials(parent, factor, groups, Sparse.of(matrix), Sparse.of(matrix.T))

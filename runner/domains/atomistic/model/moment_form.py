@@ -5,9 +5,11 @@ in this form, dynamics looks the radial functions up in tables, and computes the
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from runner.domains.atomistic.graph import Tensors
@@ -20,6 +22,13 @@ class Centres(NamedTuple):
     centres_of_type: tuple[int, ...]
     inputs: Tensors
     """`fparam` and `aparam`, with a row for each centre."""
+
+
+def with_gradient(function: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns a function's values, and the gradient of their sum by its `inputs`."""
+    with torch.enable_grad():
+        values = function(inputs := inputs.detach().requires_grad_())
+        return values.detach(), torch.autograd.grad(values.sum(), inputs)[0]
 
 
 class MomentForm(ABC):
@@ -38,8 +47,8 @@ class MomentForm(ABC):
     def radial(self, distances: Tensor, centre_type: int, neighbour_type: int) -> Tensor:
         """Returns the (distances, degrees, channels) radial functions at (distances,) in Å.
 
-        The second size is 1 if all degrees share their functions. Only distances up to the cut-off matter,
-        but the functions must go on smoothly just beyond it.
+        The second size is 1 if all degrees share their functions, as they must if `max_degree` exceeds 1.
+        Only distances up to the cut-off matter, but the functions must go on smoothly just beyond it.
         """
 
     @abstractmethod
@@ -55,3 +64,10 @@ class MomentForm(ABC):
 
         They equal the model's `atomic_outputs`, and so have no bias.
         """
+
+    def differentiate(self, moments: Tensor, centres: Centres) -> tuple[Tensor, Tensor]:
+        """Returns the `energies` and the gradient of their sum, for (harmonics, centres, channels) moments.
+
+        A family may override this with a faster way than autograd.
+        """
+        return with_gradient(lambda each: self.energies(each.transpose(0, 1), centres), moments)
