@@ -17,7 +17,7 @@ from runner.domains.atomistic.fused.simd import (
     repeat,
     spread,
     store,
-    store_sums,
+    store_columns,
 )
 from runner.domains.atomistic.fused.tables import Monomials, Sparse, Splines, WallTerms
 
@@ -100,9 +100,8 @@ def _prepare(given: Neighbours, atom: int, splines: Splines, basis: Monomials, s
         for k in range(4):
             store(weights, k * room + n, values[k] * sixth)
             store(weights, (k + 4) * room + n, slopes[k] * half)
-    for k in range(4, len(basis.parent)):
-        parent, factor = basis.parent[k] * room, basis.factor[k] * room
-        for n in range(0, count, LANES):
+        for k in range(4, len(basis.parent)):
+            parent, factor = basis.parent[np.uint64(k)] * room, basis.factor[np.uint64(k)] * room
             store(powers, k * room + n, load(powers, parent + n) * load(powers, factor + n))
     return count
 
@@ -165,33 +164,51 @@ def pull_back(
     """Turns a flat gradient by the result of `sum_moments` into the (pairs, 3) `out`, by the vectors."""
     channels, groups, zeros = splines.channels, basis.groups, (repeat(0), repeat(0), repeat(0), repeat(0))
     scratch, room = _scratch(given, chunk, basis)
-    powers, radial = scratch[2], np.empty(4 * channels, np.float32)
-    by_sums, by_powers = np.empty(len(basis.parent) * channels, np.float32), np.zeros_like(powers)
+    powers, size = scratch[2], len(basis.parent)
+    radial, by_distance = np.zeros(channels * room, np.float32), np.zeros(LANES * room, np.float32)
+    width = splines.width
+    rows = np.empty(8 * width, np.float32)
+    # Four monomials are taken at a time, so there are spare rows.
+    by_sums, by_powers = np.zeros((size + 3) * channels, np.float32), np.zeros((size + 3) * room, np.float32)
     for row, atom in enumerate(chunk):
         count = _prepare(given, atom, splines, basis, scratch)
         _multiply(
             basis.transposed, by_moments[row * channels :], len(chunk) * channels, by_sums, channels, channels
         )
         for n in range(0, count, 4):
-            by_distance = zeros
+            for j in range(4):
+                first = scratch[0][np.uint64(n + j)]
+                of_values, of_slopes = (
+                    _spread_four(scratch[1], n + j, room),
+                    _spread_four(scratch[1], 4 * room + n + j, room),
+                )
+                for c in range(0, width, LANES):
+                    coefficients = _load_four(splines.coefficients, first + c, width)
+                    store(rows, 8 * c + j * LANES, _add_dot(repeat(0), coefficients, of_values))
+                    store(rows, 8 * c + (j + 4) * LANES, _add_dot(repeat(0), coefficients, of_slopes))
+            totals = zeros
             for group in range(len(groups) - 1):
                 for c in range(0, channels, LANES):
                     by_radial, column = zeros, group * channels + c
                     for k in range(groups[group], groups[group + 1]):
                         gradient = _load_four(by_sums, k * channels + c, 0)
                         by_radial = _add_each(by_radial, gradient, _spread_four(powers, k * room + n, 1))
-                    by_distance = _add_each(
-                        by_distance, by_radial, _blend_four(splines, scratch, n, column, 4)
-                    )
-                    for j in range(4):
-                        store(radial, 4 * c + j * LANES, _blend(splines, scratch, n + j, column, 0))
-                for k in range(max(groups[group], 1), groups[group + 1]):
-                    totals = zeros
-                    for c in range(0, channels, LANES):
-                        gradient = _load_four(by_sums, k * channels + c, 0)
-                        totals = _add_each(totals, gradient, _load_four(radial, 4 * c, LANES))
-                    store_sums(by_powers, k * room + n, totals)
-            store_sums(by_powers, n, by_distance)  # The first power is a constant, so its row is free.
+                    totals = _add_each(totals, by_radial, _load_four(rows, 8 * column + 4 * LANES, LANES))
+            store_columns(by_distance, n, room, totals)
+            for c in range(0, channels, LANES):  # Only the last group depends on the direction.
+                store_columns(radial, c * room + n, room, _load_four(rows, 8 * (width - channels + c), LANES))
+        for n in range(0, count, LANES):  # From here on, the lanes are pairs and not channels.
+            total = repeat(0)
+            for c in range(LANES):
+                total = total + load(by_distance, c * room + n)
+            store(by_powers, n, total)  # The first power is a constant, so its row is free.
+            for k in range(1, size, 4):
+                totals = zeros
+                for c in range(channels):
+                    gradients = _spread_four(by_sums, k * channels + c, channels)
+                    totals = _add_each(totals, gradients, _load_four(radial, c * room + n, 0))
+                for j in range(4):
+                    store(by_powers, (k + j) * room + n, totals[j])
         _to_vectors(given, given.starts[atom], count, basis, powers, by_powers, room, out)
 
 
@@ -200,9 +217,9 @@ def _to_vectors(
     given: Neighbours, start: int, count: int, basis: Monomials, powers: Any, by: Any, room: int, out: Any
 ) -> None:
     """Writes one centre's rows of `out`. `by` has the gradients by the distance, and by the other powers."""
-    for k in range(len(basis.parent) - 1, 3, -1):  # Back through the products of `_prepare`.
-        parent, factor = basis.parent[k] * room, basis.factor[k] * room
-        for n in range(0, count, LANES):
+    for n in range(0, count, LANES):
+        for k in range(len(basis.parent) - 1, 3, -1):  # Back through the products of `_prepare`.
+            parent, factor = basis.parent[np.uint64(k)] * room, basis.factor[np.uint64(k)] * room
             gradient = load(by, k * room + n)
             store(by, parent + n, load(by, parent + n) + gradient * load(powers, factor + n))
             store(by, factor + n, load(by, factor + n) + gradient * load(powers, parent + n))

@@ -131,22 +131,27 @@ def inverse_root(_: Any, vector: Any) -> Any:
 
 
 @_intrinsic
-def store_sums(_: Any, array: Any, index: Any, vectors: Any) -> Any:
-    """Sets `array[index : index + 4]` to the sums of the lanes of four vectors, without checking bounds."""
+def store_columns(_: Any, array: Any, index: Any, step: Any, vectors: Any) -> Any:
+    """Stores lane n of four vectors at `index + n * step` of a flat array, without checking its bounds."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        def add(first: Any, second: Any, lanes: Any, distance: int) -> Any:
-            parts = (_shuffle(builder, first, second, [n + step for n in lanes]) for step in (0, distance))
-            return builder.fadd(*parts)
+        array, index, step, vectors = arguments
+        a, b, c, d = unpack_tuple(builder, vectors)
+        for start in range(0, LANES, 8):
+            for low in (0, 2):  # Each of these shuffles is one instruction of AVX.
+                order = [start + low + n + side for n in (0, 1, 4, 5) for side in (0, LANES)]
+                halves = _shuffle(builder, a, b, order), _shuffle(builder, c, d, order)
+                for lane in (0, 1):
+                    both = _shuffle(builder, *halves, [2 * lane + n for n in (0, 1, 8, 9, 4, 5, 12, 13)])
+                    for n in (0, 4):
+                        column = _shuffle(builder, both, both, list(range(n, n + 4)))
+                        at = builder.add(index, builder.mul(step, step.type(start + low + lane + n)))
+                        address = builder.bitcast(
+                            _address(context, builder, array, at), column.type.as_pointer()
+                        )
+                        builder.store(column, address, align=4)
 
-        a, b, c, d = (add(each, each, range(8), 8) for each in unpack_tuple(builder, arguments[2]))
-        pairs = [0, 2, 8, 10, 4, 6, 12, 14]  # This order is one instruction of AVX.
-        halves = add(add(a, b, pairs, 1), add(c, d, pairs, 1), pairs, 1)
-        sums = add(halves, halves, range(4), 4)
-        address = _address(context, builder, *arguments[:2])
-        builder.store(sums, builder.bitcast(address, sums.type.as_pointer()), align=4)
-
-    return types.none(_floats, types.intp, types.UniTuple(_lanes, 4)), generate
+    return types.none(_floats, types.intp, types.intp, types.UniTuple(_lanes, 4)), generate
 
 
 @inlined
