@@ -114,12 +114,16 @@ class Head(OutputBias):
         """Turns the nets' outputs into those of the centres, whose (centres,) `types` are given."""
         return fitted
 
+    def with_inputs(self, features: Tensor, graph: BatchGraph) -> Tensor:
+        """Appends `fparam`, `aparam` and the case code to (centres, width) features."""
+        if not (self.inputs or len(self.case_code)):
+            return features
+        extras = [standardise(graph.inputs[name]) for name, standardise in self.inputs.items()]
+        return torch.cat([features, *extras, self.case_code.expand(len(features), -1)], 1)
+
     def forward(self, features: Features, graph: BatchGraph) -> Tensor:
         """Returns the (centres, width) outputs, without their bias."""
-        inputs = features.invariant
-        if self.inputs or len(self.case_code):
-            extras = [standardise(graph.inputs[name]) for name, standardise in self.inputs.items()]
-            inputs = torch.cat([inputs, *extras, self.case_code.expand(len(inputs), -1)], 1)
+        inputs = self.with_inputs(features.invariant, graph)
         parts: Sequence[Tensor] = [inputs]
         if self.net_types:
             parts = inputs.split([graph.centres_of_type[t] for t in self.net_types])
