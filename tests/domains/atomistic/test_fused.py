@@ -22,7 +22,7 @@ from tests.domains.atomistic.harness import TINY, random_frame, xyz
 from tests.domains.atomistic.test_lammps import through_pair_lists, triclinic
 
 MOMENTS = {"_target_": "runner.domains.atomistic.Moments", "rcut": 3.5}
-CASES = {"neuron": [6, 12, 12], "activation_function": "gelu", "resnet_dt": True, "dim_case_embd": 2}
+CASES = {"neuron": [7, 14, 14], "activation_function": "silu", "resnet_dt": True, "dim_case_embd": 2}
 SERVED = {
     "se_a": TINY,
     "one_side": TINY | {"type_one_side": True, "resnet_dt": True, "set_davg_zero": True, "neuron": [9, 18]},
@@ -33,8 +33,15 @@ SERVED = {
     "within_sel": TINY | {"sel": [30, 30, 30], "keep_all_neighbours": False},
     "idle_blend": TINY | {"short_range": {"zbl": True, "sw_rmin": 0.5, "sw_rmax": 0.7}},
     "moments": MOMENTS,
-    "degree_1": MOMENTS | {"max_degree": 1, "radial_width": 5, "channels": 1, "fitting": {"neuron": []}},
+    "degree_1": MOMENTS
+    | {
+        "max_degree": 1,
+        "radial_width": 5,
+        "channels": 1,
+        "fitting": {"neuron": [], "activation_function": "silu"},
+    },
     "degree_3": MOMENTS | {"max_degree": 3, "channels": 5, "atom_exclude_types": ["C"], "fitting": CASES},
+    "tanh_head": MOMENTS | {"radial_width": 12, "fitting": {"neuron": [8], "activation_function": "tanh"}},
     "degree_8": MOMENTS | {"max_degree": 8, "radial_width": 40, "channels": 3},
 }
 PROPERTIES = ["energies", "forces", "stress", "stresses", "extrapolation"]

@@ -11,11 +11,16 @@ import numpy as np
 
 from runner.domains.atomistic.fused.simd import (
     LANES,
+    add_dot,
+    add_each,
     compiled,
     inlined,
     load,
+    load_four,
+    multiply_four,
     repeat,
     spread,
+    spread_four,
     store,
     store_columns,
 )
@@ -34,27 +39,6 @@ class Neighbours(NamedTuple):
     vectors: np.ndarray
     """(pairs, 3) float64, from centre to neighbour, in Å."""
     distances: np.ndarray
-
-
-@inlined
-def _load_four(array: np.ndarray, at: int, step: int) -> Any:
-    return load(array, at), load(array, at + step), load(array, at + 2 * step), load(array, at + 3 * step)
-
-
-@inlined
-def _spread_four(array: np.ndarray, at: int, step: int) -> Any:
-    first, second = spread(array, at), spread(array, at + step)
-    return first, second, spread(array, at + 2 * step), spread(array, at + 3 * step)
-
-
-@inlined
-def _add_dot(total: Any, a: Any, b: Any) -> Any:
-    return total + a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
-
-
-@inlined
-def _add_each(totals: Any, a: Any, b: Any) -> Any:
-    return totals[0] + a[0] * b[0], totals[1] + a[1] * b[1], totals[2] + a[2] * b[2], totals[3] + a[3] * b[3]
 
 
 @inlined
@@ -93,7 +77,7 @@ def _prepare(given: Neighbours, atom: int, splines: Splines, basis: Monomials, s
         for a in range(3):
             powers[np.uint64((a + 1) * room + n)] = given.vectors[pair, a] * inverse
     for n in range(0, count, LANES):
-        t, sixth, half, _ = _load_four(weights, n, room)
+        t, sixth, half, _ = load_four(weights, n, room)
         s, three, four, six = repeat(1) - t, repeat(3), repeat(4), repeat(6)
         values = s * s * s, four + t * t * (three * t - six), four + s * s * (three * s - six), t * t * t
         slopes = (t - repeat(1)) * s, t * (three * t - four), s * (four - three * s), t * t
@@ -110,8 +94,8 @@ def _prepare(given: Neighbours, atom: int, splines: Splines, basis: Monomials, s
 def _blend(splines: Splines, scratch: Any, n: int, column: int, row: int) -> Any:
     """Returns a vector of the radial functions of pair `n` if `row` is 0, or of their slopes if it is 4."""
     firsts, weights, _ = scratch
-    rows = _load_four(splines.coefficients, firsts[np.uint64(n)] + column, splines.width)
-    return _add_dot(repeat(0), rows, _spread_four(weights, row * len(firsts) + n, len(firsts)))
+    rows = load_four(splines.coefficients, firsts[np.uint64(n)] + column, splines.width)
+    return add_dot(repeat(0), rows, spread_four(weights, row * len(firsts) + n, len(firsts)))
 
 
 @inlined
@@ -150,9 +134,7 @@ def sum_moments(given: Neighbours, chunk: np.ndarray, splines: Splines, basis: M
                     radial = _blend_four(splines, scratch, n, group * channels + c, 0)
                     for k in range(groups[group], groups[group + 1]):
                         at = k * channels + c
-                        store(
-                            sums, at, _add_dot(load(sums, at), radial, _spread_four(powers, k * room + n, 1))
-                        )
+                        store(sums, at, add_dot(load(sums, at), radial, spread_four(powers, k * room + n, 1)))
         _multiply(basis.to_harmonics, sums, channels, out[row * channels :], len(chunk) * channels, channels)
     return out.reshape(-1, len(chunk), channels)
 
@@ -179,34 +161,31 @@ def pull_back(
             for j in range(4):
                 first = scratch[0][np.uint64(n + j)]
                 of_values, of_slopes = (
-                    _spread_four(scratch[1], n + j, room),
-                    _spread_four(scratch[1], 4 * room + n + j, room),
+                    spread_four(scratch[1], n + j, room),
+                    spread_four(scratch[1], 4 * room + n + j, room),
                 )
                 for c in range(0, width, LANES):
-                    coefficients = _load_four(splines.coefficients, first + c, width)
-                    store(rows, 8 * c + j * LANES, _add_dot(repeat(0), coefficients, of_values))
-                    store(rows, 8 * c + (j + 4) * LANES, _add_dot(repeat(0), coefficients, of_slopes))
+                    coefficients = load_four(splines.coefficients, first + c, width)
+                    store(rows, 8 * c + j * LANES, add_dot(repeat(0), coefficients, of_values))
+                    store(rows, 8 * c + (j + 4) * LANES, add_dot(repeat(0), coefficients, of_slopes))
             totals = zeros
             for group in range(len(groups) - 1):
                 for c in range(0, channels, LANES):
                     by_radial, column = zeros, group * channels + c
                     for k in range(groups[group], groups[group + 1]):
-                        gradient = _load_four(by_sums, k * channels + c, 0)
-                        by_radial = _add_each(by_radial, gradient, _spread_four(powers, k * room + n, 1))
-                    totals = _add_each(totals, by_radial, _load_four(rows, 8 * column + 4 * LANES, LANES))
+                        gradient = load_four(by_sums, k * channels + c, 0)
+                        by_radial = add_each(by_radial, gradient, spread_four(powers, k * room + n, 1))
+                    totals = add_each(totals, by_radial, load_four(rows, 8 * column + 4 * LANES, LANES))
             store_columns(by_distance, n, room, totals)
             for c in range(0, channels, LANES):  # Only the last group depends on the direction.
-                store_columns(radial, c * room + n, room, _load_four(rows, 8 * (width - channels + c), LANES))
+                store_columns(radial, c * room + n, room, load_four(rows, 8 * (width - channels + c), LANES))
         for n in range(0, count, LANES):  # From here on, the lanes are pairs and not channels.
             total = repeat(0)
             for c in range(LANES):
                 total = total + load(by_distance, c * room + n)
             store(by_powers, n, total)  # The first power is a constant, so its row is free.
             for k in range(1, size, 4):
-                totals = zeros
-                for c in range(channels):
-                    gradients = _spread_four(by_sums, k * channels + c, channels)
-                    totals = _add_each(totals, gradients, _load_four(radial, c * room + n, 0))
+                totals = multiply_four(by_sums, k * channels, channels, channels, radial, n, room)
                 for j in range(4):
                     store(by_powers, (k + j) * room + n, totals[j])
         _to_vectors(given, given.starts[atom], count, basis, powers, by_powers, room, out)

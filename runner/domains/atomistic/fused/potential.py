@@ -19,6 +19,7 @@ from runner.base.errors import import_extra
 from runner.contracts import Arrays
 from runner.domains.atomistic.data import Frame
 from runner.domains.atomistic.fused.loops import Neighbours, add_wall, pull_back, sum_forces, sum_moments
+from runner.domains.atomistic.fused.simd import LANES
 from runner.domains.atomistic.fused.tables import RadialTables, WallTerms, expand_harmonics
 from runner.domains.atomistic.fused.threads import for_each
 from runner.domains.atomistic.graph.neighbours import cell_for_search
@@ -49,6 +50,8 @@ class FusedPotential:
         self._tables = RadialTables(precise_form, len(model.type_map), model.rules.rcut)
         self._monomials = expand_harmonics(precise_form, self._tables.num_groups)
         self._wall = precise.wall and WallTerms.of(precise.wall)
+        # Freeing a large block makes glibc keep the chunks' memory, and not fault it in again at each step.
+        np.empty(30 << 20, np.uint8)
         self._bias = model.folded_bias()[:, 0].numpy() * model.rules.has_output
 
     def predict(self, frame: Frame, atom_virial: bool) -> Arrays | None:
@@ -126,7 +129,8 @@ class FusedPotential:
         order = order[self.model.rules.has_output[given.centre_type[order]]]
         cost = len(given.distances) + ATOM_COST * len(order)
         count = 1 << (cost // CHUNK_COST).bit_length()  # A power of two keeps 2, 4 or 8 threads equally busy.
-        return [chunk for chunk in np.array_split(order, count) if len(chunk)]
+        size = LANES * math.ceil(max(len(order), 1) / (count * LANES))
+        return [order[start : start + size] for start in range(0, len(order), size)]
 
     def _add_network(
         self,

@@ -158,3 +158,39 @@ def store_columns(_: Any, array: Any, index: Any, step: Any, vectors: Any) -> An
 def spread(array: np.ndarray, index: int) -> Any:
     """Returns a vector with `array[index]` in every lane."""
     return repeat(array[np.uint64(index)])  # An unsigned index spares Numba its test for a negative one.
+
+
+@inlined
+def load_four(array: np.ndarray, at: int, step: int) -> Any:
+    """Returns the four vectors that start at `at`, and after each further `step`."""
+    return load(array, at), load(array, at + step), load(array, at + 2 * step), load(array, at + 3 * step)
+
+
+@inlined
+def spread_four(array: np.ndarray, at: int, step: int) -> Any:
+    """Returns `spread` of the four numbers at `at`, and after each further `step`."""
+    first, second = spread(array, at), spread(array, at + step)
+    return first, second, spread(array, at + 2 * step), spread(array, at + 3 * step)
+
+
+@inlined
+def add_dot(total: Any, a: Any, b: Any) -> Any:
+    """Adds the products of two sets of four vectors to one vector."""
+    return total + a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
+
+
+@inlined
+def add_each(totals: Any, a: Any, b: Any) -> Any:
+    """Adds the products of two sets of four vectors to a third set."""
+    return totals[0] + a[0] * b[0], totals[1] + a[1] * b[1], totals[2] + a[2] * b[2], totals[3] + a[3] * b[3]
+
+
+@inlined
+def multiply_four(matrix: Any, first: int, stride: int, width: int, vectors: Any, at: int, step: int) -> Any:
+    """Multiplies four rows of a flat matrix, `stride` apart, by `width` vectors that are `step` apart."""
+    totals = repeat(0), repeat(0), repeat(0), repeat(0)
+    for c in range(width):
+        totals = add_each(
+            totals, spread_four(matrix, first + c, stride), load_four(vectors, at + c * step, 0)
+        )
+    return totals

@@ -5,7 +5,6 @@ in this form, dynamics looks the radial functions up in tables, and computes the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -22,13 +21,6 @@ class Centres(NamedTuple):
     centres_of_type: tuple[int, ...]
     inputs: Tensors
     """`fparam` and `aparam`, with a row for each centre."""
-
-
-def with_gradient(function: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns a function's values, and the gradient of their sum by its `inputs`."""
-    with torch.enable_grad():
-        values = function(inputs := inputs.detach().requires_grad_())
-        return values.detach(), torch.autograd.grad(values.sum(), inputs)[0]
 
 
 class MomentForm(ABC):
@@ -68,6 +60,9 @@ class MomentForm(ABC):
     def differentiate(self, moments: Tensor, centres: Centres) -> tuple[Tensor, Tensor]:
         """Returns the `energies` and the gradient of their sum, for (harmonics, centres, channels) moments.
 
-        A family may override this with a faster way than autograd.
+        A family may override this with a faster way than autograd, which may overwrite the moments.
         """
-        return with_gradient(lambda each: self.energies(each.transpose(0, 1), centres), moments)
+        with torch.enable_grad():
+            moments = moments.detach().requires_grad_()
+            energies = self.energies(moments.transpose(0, 1), centres)
+            return energies.detach(), torch.autograd.grad(energies.sum(), moments)[0]

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from runner.domains.atomistic.families.moments.harmonics import degrees_of_rows, solid_harmonics
-from runner.domains.atomistic.families.moments.model import SCALAR_SCALE
-from runner.domains.atomistic.model import Features
-from runner.domains.atomistic.model.moment_form import Centres, MomentForm, with_gradient
+from runner.domains.atomistic.families.moments.harmonics import solid_harmonics
+from runner.domains.atomistic.model.moment_form import Centres, MomentForm
 
 
 class NetworkMoments(MomentForm):
@@ -21,8 +20,10 @@ class NetworkMoments(MomentForm):
         self.max_degree = model.options.max_degree
         products = self.descriptor.products
         weights = products.weight.detach() * products.degree_scales[:, None]
-        self._mixing = weights[degrees_of_rows(self.max_degree)].mT.contiguous()
-        self._table = loops.product_table(self.max_degree)
+        self._table = loops.product_table(weights.numpy())
+        self._net = None
+        if model.options.fitting.activation_function == "silu":
+            self._net = loops.net_table(self.fitting.nets["all"])
 
     def radial(self, distances: Tensor, centre_type: int, neighbour_type: int) -> Tensor:
         types = (torch.full(distances.shape, each) for each in (centre_type, neighbour_type))
@@ -37,19 +38,12 @@ class NetworkMoments(MomentForm):
     def differentiate(self, moments: Tensor, centres: Centres) -> tuple[Tensor, Tensor]:
         from runner.domains.atomistic.families.moments import loops
 
-        _, count, width = moments.shape
-        if count * self.descriptor.products.channels < loops.LANES:
+        if self._net is None:
             return super().differentiate(moments, centres)
-        mixed = (self._mixing @ moments.mT).view(3 * len(moments), -1).numpy()
-        overlaps, saved = loops.overlaps(mixed, self._table)
-        products = torch.from_numpy(overlaps).view(-1, count).T
-        parts = [SCALAR_SCALE * moments[0], products, self.descriptor.type_embedding(centres.node_type)]
-        unused = moments.new_empty(count, 3, 0)  # The head of an energy reads no vectors.
-        energies, by_features = with_gradient(
-            lambda each: self.fitting(Features(each, unused), centres), torch.cat(parts, 1)
-        )
-        by_overlaps = by_features[:, width : width + products.shape[1]].numpy().T.ravel()
-        by_mixed = torch.from_numpy(loops.pull_back(mixed, self._table, saved, by_overlaps))
-        by_moments = by_mixed.view(len(moments), -1, count).mT @ self._mixing
-        by_moments[0].add_(by_features[:, :width], alpha=SCALAR_SCALE)
-        return energies, by_moments
+        _, count, width = moments.shape
+        if any(padding := (0, -width % loops.LANES, 0, -count % loops.LANES)):
+            moments = functional.pad(moments, padding)
+        embedded = self.descriptor.type_embedding(centres.node_type)
+        others = functional.pad(self.fitting.with_inputs(embedded, centres), (0, 0, *padding[2:]))
+        energies = loops.differentiate(moments.numpy(), others.numpy(), self._table, self._net)
+        return torch.from_numpy(energies[:count, None]), moments[:, :count, :width]
