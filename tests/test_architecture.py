@@ -114,7 +114,7 @@ def test_the_engine_does_no_arithmetic_on_ranks():
 
 def test_the_folders_of_the_atomistic_domain_import_in_one_direction():
     """Every import counts, also under TYPE_CHECKING or in a function, except those of `FrameData.task`."""
-    order = ["config", "data", "graph", "model", "families", "convert", "training", "fused", "export"]
+    order = ["config", "data", "graph", "model", "fused", "families", "convert", "training", "export"]
     # Exported files name `lammps`. The package and `options` only list the exported names.
     heights = {name: height for height, name in enumerate(order)} | {"lammps": 8, "options": 9, "": 9}
     package, root = "runner.domains.atomistic", ROOT / "runner" / "domains" / "atomistic"
