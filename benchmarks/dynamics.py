@@ -1,7 +1,7 @@
 """Measures dynamics on 1,536 atoms of water and one core: speed, the tables' error, and energy conservation.
 
 It compares DeePMD-kit's stock se_a model with the same weights in an earlier version of this project, and in
-DeePMD-kit's own pair style after `dp compress`. Rates are atom-steps in a second of CPU time.
+DeePMD-kit's own calculator and pair style after `dp compress`. Rates are atom-steps in a second of CPU time.
 """
 
 import argparse
@@ -38,7 +38,8 @@ THREADS = ("OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PA
 TRAINING = ["training.steps=300", "validation.max_samples=4", "logging.plots=false"]
 QUICK_LEARNER = ["optimizer=hybrid_muon", "schedule=wsd", "schedule.start_lr=1e-2"]
 """The stock recipe's nets would hardly change in so few steps, and would be too easy to interpolate."""
-FAST_STEPS, SLOW_STEPS = 30, 5
+OURS, THEIRS = "runner.domains.atomistic.Calculator", "deepmd.calculator.DP"
+FAST_STEPS, SLOW_STEPS = 50, 5
 WARM_UP = 4
 """Steps that are not timed. TorchScript optimises DeePMD-kit's model during its first calls."""
 
@@ -79,12 +80,10 @@ def prepare(folder, arguments):
     return atoms
 
 
-def time_calculator(run, steps):
-    """Runs in a process of its own, which may have the earlier code on its path."""
-    from runner.domains.atomistic import Calculator
-
+def time_calculator(calculator, steps):
+    """Runs in a process of its own, which may have the earlier code or DeePMD-kit on its path."""
     atoms = ase.io.read("water.traj")
-    atoms.calc = Calculator(run)
+    atoms.calc = calculator
     dynamics = VelocityVerlet(atoms, 0.5 * units.fs)
     dynamics.run(WARM_UP)
     start = time.process_time()
@@ -92,9 +91,12 @@ def time_calculator(run, steps):
     print(len(atoms) * steps / (time.process_time() - start))
 
 
-def in_calculator(folder, code, run, steps):
-    program = f"from dynamics import time_calculator; time_calculator({run!r}, {steps})"
-    return float(output_of(folder, sys.executable, "-c", program, PYTHONPATH=f"{code}{os.pathsep}{HERE}"))
+def in_calculator(folder, python, code, class_name, model, steps):
+    module, _, name = class_name.rpartition(".")
+    program = (
+        f"import dynamics, {module} as module; dynamics.time_calculator(module.{name}({model!r}), {steps})"
+    )
+    return float(output_of(folder, python, "-c", program, PYTHONPATH=f"{code}{os.pathsep}{HERE}").split()[-1])
 
 
 def in_lammps(folder, program, style, steps, before="", **environment):
@@ -112,7 +114,7 @@ def contestants(folder, arguments):
         imports = os.pathsep.join([str(code), *(entry for entry in sys.path if "site-packages" in entry)])
         paths = {"PYTHONPATH": imports, "PATH": f"{arguments.lmp.parent}:{os.environ['PATH']}"}
         return [
-            partial(in_calculator, folder, code, run, steps),
+            partial(in_calculator, folder, sys.executable, code, OURS, run, steps),
             partial(in_lammps, folder, arguments.lmp, f"mliap unified {export}.pkl 0", steps, **paths),
         ]
 
@@ -124,8 +126,8 @@ def contestants(folder, arguments):
     if arguments.plugin:
         theirs = arguments.plugin_lmp, "deepmd compressed.pth", SLOW_STEPS, f"plugin load {arguments.plugin}"
         libraries = {"LD_LIBRARY_PATH": arguments.plugin_libraries, "PYTHONPATH": ""}
-        rows["Stock se_a, compressed, in pair_style deepmd"] = [
-            None,
+        rows["Stock se_a, compressed, in DeePMD-kit"] = [
+            partial(in_calculator, folder, arguments.dp_python, HERE, THEIRS, "compressed.pth", SLOW_STEPS),
             partial(in_lammps, folder, *theirs, **libraries),
         ]
     return rows
@@ -166,6 +168,7 @@ def main():
     parser.add_argument("--plugin-lmp", type=path, help="the LAMMPS that it was built for")
     parser.add_argument("--plugin-libraries", default="", help="its LD_LIBRARY_PATH")
     parser.add_argument("--dp", default="dp", help="DeePMD-kit's command, with its C++ operators")
+    parser.add_argument("--dp-python", default="python", help="a Python with ASE and such a DeePMD-kit")
     parser.add_argument("--folder", type=path, help="keeps the trained models for the next time")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--nve-steps", type=int, default=1000)
@@ -176,13 +179,13 @@ def main():
         rows = contestants(folder, arguments)
         # The contestants take turns, so that a busy spell of the machine hits them all.
         rounds = [
-            {name: [timer and timer() for timer in timers] for name, timers in rows.items()}
+            {name: [timer() for timer in timers] for name, timers in rows.items()}
             for _ in range(arguments.rounds)
         ]
         print_header("Model", "Calculator", "LAMMPS")
         for name in rows:
             columns = zip(*(each[name] for each in rounds), strict=True)
-            print_row(name, *(median(rates) if rates[0] else "" for rates in columns))
+            print_row(name, *(median(rates) for rates in columns))
         print_accuracy(folder, small, arguments.nve_steps)
 
 
