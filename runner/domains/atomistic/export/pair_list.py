@@ -68,7 +68,7 @@ class OnPairList:
         listed = PairList._make([*(each.astype(np.int64) for each in indices), vectors])
         types = listed.types[listed.owned]
         self.model.refuse_unseen_types(np.unique(types).tolist())
-        distances = np.sqrt(np.einsum("pa,pa->p", vectors, vectors))
+        distances = np.sqrt(sum(np.square(vectors).T))
         if (known := self.model.training_range) is not None:  # It warns when an atom first leaves the range.
             known.extrapolation(listed.types, listed.centre, listed.neighbour, distances, listed.owned)
         if self._fused and (result := self._fused(*listed, distances, self.inputs)):

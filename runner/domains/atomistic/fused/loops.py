@@ -48,7 +48,7 @@ def _scratch(given: Neighbours, chunk: np.ndarray, basis: Monomials) -> Any:
     for atom in chunk:
         most = max(most, given.starts[atom + 1] - given.starts[atom])
     room = (most + LANES - 1) // LANES * LANES
-    powers = np.ones(max(len(basis.parent), 4) * room, np.float32)
+    powers = np.ones(len(basis.parent) * room, np.float32)
     return (np.zeros(room, np.int64), np.zeros(8 * room, np.float32), powers), room
 
 
@@ -91,84 +91,80 @@ def _prepare(given: Neighbours, atom: int, splines: Splines, basis: Monomials, s
 
 
 @inlined
-def _blend(splines: Splines, scratch: Any, n: int, column: int, row: int) -> Any:
-    """Returns a vector of the radial functions of pair `n` if `row` is 0, or of their slopes if it is 4."""
+def _blend(splines: Splines, scratch: Any, n: int, column: int) -> Any:
+    """Returns the vector of the radial functions of pair `n` that starts at `column`."""
     firsts, weights, _ = scratch
     rows = load_four(splines.coefficients, firsts[np.uint64(n)] + column, splines.width)
-    return add_dot(repeat(0), rows, spread_four(weights, row * len(firsts) + n, len(firsts)))
+    return add_dot(repeat(0), rows, spread_four(weights, n, len(firsts)))
 
 
 @inlined
-def _blend_four(splines: Splines, scratch: Any, n: int, column: int, row: int) -> Any:
-    return (
-        _blend(splines, scratch, n, column, row),
-        _blend(splines, scratch, n + 1, column, row),
-        _blend(splines, scratch, n + 2, column, row),
-        _blend(splines, scratch, n + 3, column, row),
-    )
-
-
-@inlined
-def _multiply(matrix: Sparse, rows: Any, step: int, out: Any, out_step: int, channels: int) -> None:
-    """Sets `out` to matrix @ rows. Both are flat, and a row of `channels` starts at each of their steps."""
+def _multiply(matrix: Sparse, rows: np.ndarray, out: np.ndarray, channels: int) -> None:
+    """Sets `out` to matrix @ rows. Both are flat, and have `channels` columns."""
     for c in range(0, channels, LANES):
         for i in range(len(matrix.starts) - 1):
             total = repeat(0)
             for term in range(matrix.starts[i], matrix.starts[i + 1]):
-                total = total + spread(matrix.values, term) * load(rows, matrix.columns[term] * step + c)
-            store(out, i * out_step + c, total)
+                total = total + spread(matrix.values, term) * load(rows, matrix.columns[term] * channels + c)
+            store(out, i * channels + c, total)
 
 
 @compiled
 def sum_moments(given: Neighbours, chunk: np.ndarray, splines: Splines, basis: Monomials) -> np.ndarray:
-    """Returns the (harmonics, chunk, channels) moments. No pair may lie below the splines' start."""
-    channels, groups = splines.channels, basis.groups
+    """Returns the (chunk, harmonics, channels) moments. No pair may lie below the splines' start."""
+    channels, groups, size = splines.channels, basis.groups, len(basis.parent)
     scratch, room = _scratch(given, chunk, basis)
-    powers, sums = scratch[2], np.empty(len(basis.parent) * channels, np.float32)
-    out = np.empty(len(basis.parent) * len(chunk) * channels, np.float32)
+    powers, sums = scratch[2], np.empty(size * channels, np.float32)
+    out = np.empty((len(chunk), size * channels), np.float32)
     for row, atom in enumerate(chunk):
         sums[:] = 0
         for n in range(0, _prepare(given, atom, splines, basis, scratch), 4):
             for group in range(len(groups) - 1):
                 for c in range(0, channels, LANES):
-                    radial = _blend_four(splines, scratch, n, group * channels + c, 0)
+                    column = group * channels + c
+                    radial = (
+                        _blend(splines, scratch, n, column),
+                        _blend(splines, scratch, n + 1, column),
+                        _blend(splines, scratch, n + 2, column),
+                        _blend(splines, scratch, n + 3, column),
+                    )
                     for k in range(groups[group], groups[group + 1]):
                         at = k * channels + c
                         store(sums, at, add_dot(load(sums, at), radial, spread_four(powers, k * room + n, 1)))
-        _multiply(basis.to_harmonics, sums, channels, out[row * channels :], len(chunk) * channels, channels)
-    return out.reshape(-1, len(chunk), channels)
+        _multiply(basis.to_harmonics, sums, out[row], channels)
+    return out.reshape(len(chunk), size, channels)
+
+
+@inlined
+def _look_up(splines: Splines, scratch: Any, n: int, out: np.ndarray) -> None:
+    """Fills the flat (vectors of a row, 2, 4, LANES) `out` with the functions and slopes of four pairs."""
+    (firsts, weights, _), room, width = scratch, len(scratch[0]), splines.width
+    for j in range(4):
+        first, of_values = firsts[np.uint64(n + j)], spread_four(weights, n + j, room)
+        of_slopes = spread_four(weights, 4 * room + n + j, room)
+        for c in range(0, width, LANES):
+            coefficients = load_four(splines.coefficients, first + c, width)
+            store(out, 8 * c + j * LANES, add_dot(repeat(0), coefficients, of_values))
+            store(out, 8 * c + (j + 4) * LANES, add_dot(repeat(0), coefficients, of_slopes))
 
 
 @compiled
 def pull_back(
     given: Neighbours, chunk: np.ndarray, splines: Splines, basis: Monomials, by_moments: Any, out: Any
 ) -> None:
-    """Turns a flat gradient by the result of `sum_moments` into the (pairs, 3) `out`, by the vectors."""
-    channels, groups, zeros = splines.channels, basis.groups, (repeat(0), repeat(0), repeat(0), repeat(0))
+    """Turns a (chunk, harmonics × channels) gradient by the moments into the (pairs, 3) `out`, by vectors."""
+    channels, groups, size = splines.channels, basis.groups, len(basis.parent)
     scratch, room = _scratch(given, chunk, basis)
-    powers, size = scratch[2], len(basis.parent)
+    powers, rows = scratch[2], np.empty(8 * splines.width, np.float32)
     radial, by_distance = np.zeros(channels * room, np.float32), np.zeros(LANES * room, np.float32)
-    width = splines.width
-    rows = np.empty(8 * width, np.float32)
     # Four monomials are taken at a time, so there are spare rows.
     by_sums, by_powers = np.zeros((size + 3) * channels, np.float32), np.zeros((size + 3) * room, np.float32)
     for row, atom in enumerate(chunk):
         count = _prepare(given, atom, splines, basis, scratch)
-        _multiply(
-            basis.transposed, by_moments[row * channels :], len(chunk) * channels, by_sums, channels, channels
-        )
+        _multiply(basis.transposed, by_moments[row], by_sums, channels)
         for n in range(0, count, 4):
-            for j in range(4):
-                first = scratch[0][np.uint64(n + j)]
-                of_values, of_slopes = (
-                    spread_four(scratch[1], n + j, room),
-                    spread_four(scratch[1], 4 * room + n + j, room),
-                )
-                for c in range(0, width, LANES):
-                    coefficients = load_four(splines.coefficients, first + c, width)
-                    store(rows, 8 * c + j * LANES, add_dot(repeat(0), coefficients, of_values))
-                    store(rows, 8 * c + (j + 4) * LANES, add_dot(repeat(0), coefficients, of_slopes))
-            totals = zeros
+            _look_up(splines, scratch, n, rows)
+            totals = zeros = repeat(0), repeat(0), repeat(0), repeat(0)
             for group in range(len(groups) - 1):
                 for c in range(0, channels, LANES):
                     by_radial, column = zeros, group * channels + c
@@ -178,7 +174,8 @@ def pull_back(
                     totals = add_each(totals, by_radial, load_four(rows, 8 * column + 4 * LANES, LANES))
             store_columns(by_distance, n, room, totals)
             for c in range(0, channels, LANES):  # Only the last group depends on the direction.
-                store_columns(radial, c * room + n, room, load_four(rows, 8 * (width - channels + c), LANES))
+                values = load_four(rows, 8 * (splines.width - channels + c), LANES)
+                store_columns(radial, c * room + n, room, values)
         for n in range(0, count, LANES):  # From here on, the lanes are pairs and not channels.
             total = repeat(0)
             for c in range(LANES):
@@ -188,41 +185,32 @@ def pull_back(
                 totals = multiply_four(by_sums, k * channels, channels, channels, radial, n, room)
                 for j in range(4):
                     store(by_powers, (k + j) * room + n, totals[j])
-        _to_vectors(given, given.starts[atom], count, basis, powers, by_powers, room, out)
-
-
-@inlined
-def _to_vectors(
-    given: Neighbours, start: int, count: int, basis: Monomials, powers: Any, by: Any, room: int, out: Any
-) -> None:
-    """Writes one centre's rows of `out`. `by` has the gradients by the distance, and by the other powers."""
-    for n in range(0, count, LANES):
-        for k in range(len(basis.parent) - 1, 3, -1):  # Back through the products of `_prepare`.
-            parent, factor = basis.parent[np.uint64(k)] * room, basis.factor[np.uint64(k)] * room
-            gradient = load(by, k * room + n)
-            store(by, parent + n, load(by, parent + n) + gradient * load(powers, factor + n))
-            store(by, factor + n, load(by, factor + n) + gradient * load(powers, parent + n))
-    for n in range(count):
-        pair, rows = (
-            np.uint64(start + n),
-            (np.uint64(room + n), np.uint64(2 * room + n), np.uint64(3 * room + n)),
-        )
-        inverse = 1 / given.distances[pair]
-        # A direction does not change along itself, so that part of its gradient is taken out.
-        outwards = (
-            by[rows[0]] * powers[rows[0]] + by[rows[1]] * powers[rows[1]] + by[rows[2]] * powers[rows[2]]
-        )
-        for a in range(3):
-            out[pair, a] = by[rows[a]] * inverse + (by[n] - outwards * inverse) * powers[rows[a]]
+            for k in range(size - 1, 3, -1):  # Back through the products of `_prepare`.
+                parent, factor = basis.parent[np.uint64(k)] * room + n, basis.factor[np.uint64(k)] * room + n
+                by_product = load(by_powers, k * room + n)
+                store(by_powers, parent, load(by_powers, parent) + by_product * load(powers, factor))
+                store(by_powers, factor, load(by_powers, factor) + by_product * load(powers, parent))
+        for n in range(count):
+            pair, outwards = np.uint64(given.starts[atom] + n), np.float32(0)
+            inverse = 1 / given.distances[pair]
+            places = np.uint64(room + n), np.uint64(2 * room + n), np.uint64(3 * room + n)
+            for at in places:
+                outwards += by_powers[at] * powers[at]
+            # A direction does not change along itself, so that part of its gradient is taken out.
+            for a, at in enumerate(places):
+                out[pair, a] = by_powers[at] * inverse + (by_powers[n] - outwards * inverse) * powers[at]
 
 
 @compiled
 def add_wall(given: Neighbours, wall: WallTerms, energies: np.ndarray, gradients: np.ndarray) -> None:
     """Adds half of each pair's `Wall.pair_energies` to its centre, and the slope of that to its gradient."""
+    reach = wall.radii.max()
     for atom in range(len(energies)):
-        own = given.centre_type[atom]
         for pair in range(np.uint64(given.starts[atom]), np.uint64(given.starts[atom + 1])):
-            distance, other = given.distances[pair], given.neighbour_type[pair]
+            distance = given.distances[pair]
+            if distance >= reach:
+                continue
+            own, other = given.centre_type[atom], given.neighbour_type[pair]
             radius = wall.radii[own, other]
             if distance < radius:
                 energy = slope = 0.0

@@ -155,4 +155,4 @@ class FusedPotential:
             if used.shape != moments.shape:
                 by_moments = functional.pad(by_moments, (0, splines.channels - used.shape[2]))
         energies[chunk] += fitted.numpy()[:, 0]
-        pull_back(given, chunk, splines, monomials, by_moments.numpy().ravel(), gradients)
+        pull_back(given, chunk, splines, monomials, by_moments.flatten(1).contiguous().numpy(), gradients)

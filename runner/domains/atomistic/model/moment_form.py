@@ -27,7 +27,7 @@ class MomentForm(ABC):
     """One model's energy in terms of moments. A new form is made whenever the model's weights change."""
 
     max_degree: int
-    """The highest degree of the harmonics."""
+    """The highest degree of the harmonics, which is at least 1."""
     shortest: float = 0.0
     """The form holds only while no pair is shorter than this, in Å."""
     joint: float | None = None
@@ -58,11 +58,11 @@ class MomentForm(ABC):
         """
 
     def differentiate(self, moments: Tensor, centres: Centres) -> tuple[Tensor, Tensor]:
-        """Returns the `energies` and the gradient of their sum, for (harmonics, centres, channels) moments.
+        """Returns the `energies` and the gradient of their sum by the moments.
 
         A family may override this with a faster way than autograd, which may overwrite the moments.
         """
         with torch.enable_grad():
             moments = moments.detach().requires_grad_()
-            energies = self.energies(moments.transpose(0, 1), centres)
+            energies = self.energies(moments, centres)
             return energies.detach(), torch.autograd.grad(energies.sum(), moments)[0]

@@ -40,10 +40,10 @@ class NetworkMoments(MomentForm):
 
         if self._net is None:
             return super().differentiate(moments, centres)
-        _, count, width = moments.shape
-        if any(padding := (0, -width % loops.LANES, 0, -count % loops.LANES)):
+        count, _, width = moments.shape
+        if any(padding := (0, -width % loops.LANES, 0, 0, 0, -count % loops.LANES)):
             moments = functional.pad(moments, padding)
         embedded = self.descriptor.type_embedding(centres.node_type)
-        others = functional.pad(self.fitting.with_inputs(embedded, centres), (0, 0, *padding[2:]))
+        others = functional.pad(self.fitting.with_inputs(embedded, centres), (0, 0, 0, padding[-1]))
         energies = loops.differentiate(moments.numpy(), others.numpy(), self._table, self._net)
-        return torch.from_numpy(energies[:count, None]), moments[:, :count, :width]
+        return torch.from_numpy(energies[:count, None]), moments[:count, :, :width]

@@ -212,11 +212,11 @@ def _head(net: NetTable, values: np.ndarray, slopes: np.ndarray) -> Any:
 
 @compiled
 def differentiate(moments: np.ndarray, others: np.ndarray, table: ProductTable, net: NetTable) -> np.ndarray:
-    """Returns the (atoms,) energies, and replaces the (harmonics, atoms, width) moments by the gradient.
+    """Returns the (atoms,) energies, and replaces the (atoms, harmonics, width) moments by the gradient.
 
     The atoms and the width must fill whole vectors. The (atoms, any) `others` are the last inputs of the net.
     """
-    (size, count, width), flat = moments.shape, moments.ravel()
+    (count, size, width), flat = moments.shape, moments.ravel()
     length, rows, products = size * LANES, table.mixing.shape[1], table.width * LANES
     functions = np.zeros((rows + table.channels) * length, np.float32)
     by_mixed = np.zeros_like(functions)
@@ -227,7 +227,7 @@ def differentiate(moments: np.ndarray, others: np.ndarray, table: ProductTable, 
         for k in range(size - 1, -1, -1):  # This leaves the moments of degree 0 in `turned`.
             for n in range(0, LANES, 4):
                 for c in range(0, width, LANES):
-                    four = load_four(flat, (k * count + start + n) * width + c, width)
+                    four = load_four(flat, ((start + n) * size + k) * width + c, size * width)
                     store_columns(turned, c * LANES + n, LANES, four)
             _apply(table.mixing[table.degrees[k]], rows, width, turned, LANES, functions[k * LANES :], length)
         for at in range(products):
@@ -244,6 +244,6 @@ def differentiate(moments: np.ndarray, others: np.ndarray, table: ProductTable, 
                 turned[at] += scale * features[at]
             for c in range(0, width, 4):
                 store_columns(
-                    flat, (k * count + start) * width + c, width, load_four(turned, c * LANES, LANES)
+                    flat, (start * size + k) * width + c, size * width, load_four(turned, c * LANES, LANES)
                 )
     return energies
