@@ -12,56 +12,50 @@ from measure import measured, print_header, print_row, script, water
 from peers import install
 
 SMALL_WATER = ["model.neuron=[8,16,32]", "model.axis_neuron=4", "model.fitting.neuron=[32,32]"]
-CURVES = {"se_a": (250, 1000, 3600), "dpa3": (150, 600), "mace": (150, 600), "DeePMD-kit": (150, 600)}
+CURVES = {
+    "moments": (150, 600, 2400),
+    "se_a": (250, 1000, 3600),
+    **dict.fromkeys(("dpa3", "mace", "DeePMD-kit"), (150, 600)),
+}
 """The steps of each run, which has its whole schedule."""
 
 
 def cases(data):
     on_water = ["experiment=atoms", "data=atoms", *water(data / "deepmd/water")[1:]]
-    solvent = [
-        f"data.train={data}/atoms/solvent_xtb_train_200.xyz",
-        f"data.val={data}/atoms/solvent_xtb_test.xyz",
-    ]
-    solvent += [
-        "+data.stored_as.energy=energy_xtb",
-        "+data.stored_as.force=forces_xtb",
-        "data.conventions=false",
-    ]
+
+    def files(train, val):
+        return ["experiment=atoms", f"data.train={data}/atoms/{train}", f"data.val={data}/atoms/{val}"]
+
+    labels = "data.stored_as={energy:energy_xtb,force:forces_xtb}"
     return {
         "water": on_water,
-        "solvent": ["experiment=atoms", *solvent],
+        "mo": files("mo_train.xyz", "mo_test.xyz"),
+        "solvent": [*files("solvent_xtb_train_200.xyz", "solvent_xtb_test.xyz"), labels],
+        "nopbc": ["experiment=atoms", f"data.train={data}/deepmd/nopbc", "data.val_fraction=0.1"],
         "potential": ["experiment=potential"],
         "adam_100": ["experiment=potential", "optimizer=adam", "training.steps=100"],
         "lkf_100": ["experiment=potential", "optimizer=lkf", "training.steps=100"],
         "lkf_400": ["experiment=potential", "optimizer=lkf", "training.steps=400"],
-        "lkf_water": [*on_water, *SMALL_WATER, "optimizer=lkf", "training.steps=1450"],
+        "lkf_water": [*on_water, "model=se_a", *SMALL_WATER, "optimizer=lkf", "training.steps=1450"],
         "lkf_darcy": ["experiment=darcy", "optimizer=lkf", "training.steps=300"],
     }
 
 
-def trained(*overrides):
-    """The last scores, and the seconds of all steps."""
-    with tempfile.TemporaryDirectory() as run:
-        measured(
-            [
-                sys.executable,
-                "-m",
-                "runner",
-                *overrides,
-                "logging.plots=false",
-                "training.device=cpu",
-                f"run_dir={run}",
-            ]
-        )
-        summary = json.loads((Path(run) / "summary.json").read_text())
-    return summary["val"] | {"seconds": summary["seconds_per_step"] * summary["step"]}
+def trained(*overrides, folder=None):
+    """The last metrics, the seconds of all steps, and the CPU seconds of the whole command."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run, before = folder or Path(scratch), sum(os.times()[2:4])
+        measured([sys.executable, "-m", "runner", *overrides, "training.device=cpu", f"run_dir={run}"])
+        summary = json.loads((run / "summary.json").read_text())
+    seconds = summary["seconds_per_step"] * summary["step"]
+    return summary["val"] | {"seconds": seconds, "cpu_seconds": sum(os.times()[2:4]) - before}
 
 
-def presets(table, names):
+def presets(table, names, keep):
     print_header("Case", "Figure", "Median", "Lowest", "Highest", "Baseline")
     for name in names:
-        runs = [trained(*table[name], f"seed={seed}") for seed in range(3)]
-        for figure in (each for each in ("rmse_f", "rmse_e", "rel_l2", "seconds") if each in runs[0]):
+        runs = [trained(*table[name], f"seed={n}", folder=keep and keep / f"{name}_{n}") for n in range(3)]
+        for figure in (each for each in ("rmse_f", "rmse_e", "rmse_v", "rel_l2", "cpu_seconds") if each in runs[0]):
             values = [run[figure] for run in runs]
             print_row(
                 name, figure, median(values), min(values), max(values), runs[0].get(f"baseline/{figure}", "")
@@ -101,9 +95,10 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True, help="the folder of public data")
     parser.add_argument("--environment", type=Path, default=Path(".venv-peers"), help="where the peers go")
     parser.add_argument("--picture", default="docs/error_against_time.png")
+    parser.add_argument("--keep", type=Path, help="a new folder for the presets' runs, such as KEEP/mo_0")
     options, os.environ["OMP_NUM_THREADS"] = parser.parse_args(), "1"
     table = cases(data := options.data.resolve())
     chosen = options.only or [*table, "curves"]
-    presets(table, [name for name in chosen if name != "curves"])
+    presets(table, [name for name in chosen if name != "curves"], options.keep)
     if "curves" in chosen:
         curves(table["water"], data / "deepmd/water", install(options.environment.resolve()), options.picture)

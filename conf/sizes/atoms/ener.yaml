@@ -1,7 +1,7 @@
 # The loss of experiment=atoms. Absolute errors keep a few frames with huge forces from ruling the fit.
 loss_func: smooth_mae
-start_pref_e: 1.0
-limit_pref_e: 5.0
+start_pref_e: 0.3
+limit_pref_e: 3.0
 start_pref_f: 1.0
 limit_pref_f: 1.0
 # Virials, atomic energies and Hessians count if the data has them. The Kalman filter cannot measure them.

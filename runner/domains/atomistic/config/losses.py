@@ -36,7 +36,7 @@ class EnergyTermsOptions(LossOptions):
         "mse", "Squared errors, absolute errors, or absolute errors that are rounded off within beta of zero."
     )
     beta: list[float] = option(
-        [0.002, 0.1, 0.02],
+        [0.005, 0.03, 0.02],
         "Where smooth_mae turns linear: [eV/atom, eV/Å, eV/atom] for energies, forces and virials.",
         above=0,
     )
