@@ -206,6 +206,8 @@ FRAMES = [random_frame(0), random_frame(1, 4, (False,) * 3), random_frame(2, 1),
 
 def test_every_built_in_family_is_listed():
     targets = {(SE_A | options)["_target_"] for options in FAMILIES.values()}
+    # These two cannot be installed beside MACE, and have test files of their own.
+    targets |= {"runner.domains.atomistic.SevenNet", "runner.domains.atomistic.Dpa4"}
     assert {target for target, options in built_in_targets() if family_named_by(options)} <= targets
 
 
