@@ -152,6 +152,12 @@ def test_the_wall_and_the_range_act_at_any_distance(options, caplog):
         assert caplog.text.count("outside the training data") == 1
 
 
+def test_a_saturated_head_gives_the_models_results():
+    model, atoms = build(MOMENTS), triclinic()
+    model.fitting.nets["all"][0].bias.data[:8] = torch.tensor([-1e4, -300, -30, -8, 8, 30, 50, 300])
+    assert_close(results(through_tables(model), atoms), model, atoms)
+
+
 class Doubled(atomistic.SeA):
     def atomic_outputs(self, *arguments):
         return 2 * super().atomic_outputs(*arguments)

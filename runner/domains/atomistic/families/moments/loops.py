@@ -81,10 +81,8 @@ def net_table(net: FittingNet) -> NetTable:
     layers: list[Any] = list(net)
     widths = np.array([each.in_features for each in layers] + [1])
     size = widths.max() + LANES
-    weights, (biases, dt) = (
-        np.zeros((len(layers), size, size), np.float32),
-        np.ones((2, len(layers), size), np.float32),
-    )
+    weights = np.zeros((len(layers), size, size), np.float32)
+    biases, dt = np.ones((2, len(layers), size), np.float32)
     for n, layer in enumerate(layers):
         rows = slice(layer.out_features)
         weights[n, rows, : layer.in_features], biases[n, rows] = layer.weight.detach(), layer.bias.detach()
@@ -154,10 +152,8 @@ def _pull_back(table: ProductTable, functions: Any, scales: Any, by_overlaps: An
         for k, degree in enumerate(table.degrees):
             at, first = f + k * LANES, (3 * degree * channels + c) * LANES
             two, three = load(by_overlaps, first), load(by_overlaps, first + channels * LANES)
-            four, (own, _, h, fg) = (
-                load(by_overlaps, first + 2 * channels * LANES),
-                load_four(functions, at, step),
-            )
+            four = load(by_overlaps, first + 2 * channels * LANES)
+            own, _, h, fg = load_four(functions, at, step)
             store(out, at, two * h)
             store(out, at + 2 * step, two * own + three * fg)
             # The gradient by fg takes the place of fg.
@@ -216,7 +212,7 @@ def differentiate(moments: np.ndarray, others: np.ndarray, table: ProductTable, 
 
     The atoms and the width must fill whole vectors. The (atoms, any) `others` are the last inputs of the net.
     """
-    (count, size, width), flat = moments.shape, moments.ravel()
+    (count, size, width), flat = moments.shape, moments.reshape(-1)
     length, rows, products = size * LANES, table.mixing.shape[1], table.width * LANES
     functions = np.zeros((rows + table.channels) * length, np.float32)
     by_mixed = np.zeros_like(functions)
@@ -243,7 +239,6 @@ def differentiate(moments: np.ndarray, others: np.ndarray, table: ProductTable, 
             for at in range(0 if k else products):
                 turned[at] += scale * features[at]
             for c in range(0, width, 4):
-                store_columns(
-                    flat, (start * size + k) * width + c, size * width, load_four(turned, c * LANES, LANES)
-                )
+                four = load_four(turned, c * LANES, LANES)
+                store_columns(flat, (start * size + k) * width + c, size * width, four)
     return energies
