@@ -170,3 +170,19 @@ def test_two_tasks_share_the_network_and_one_starts_a_run_of_another_family(tmp_
     train(tmp_path / "one", *start, "init.architecture=true")
     for name, tensor in noble.named_parameters():
         assert torch.equal(weights(tmp_path / "one")[name], tensor)
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    """The keys that start from a run of the recipe without changing it, and that run's metrics."""
+    folder = tmp_path_factory.mktemp("first")
+    data = write_system(folder / "data", [random_frame(0)])
+    keys = [f"data.train={data}", f"data.val={data}", "model.training_range=false", "training.steps=0"]
+    metrics = train(folder / "run", *RECIPE, *keys)["val"]
+    return [*keys, f"init_from={folder}/run", "init.bias=keep"], metrics
+
+
+def test_the_architecture_includes_the_wall_that_the_experiment_turns_off(first_run, tmp_path, capsys):
+    keys = ["experiment=water", "model.type_map=[O,H,C]", "init.architecture=true", *first_run[0]]
+    assert train(tmp_path, *keys)["val"]["rmse_f"] == first_run[1]["rmse_f"]
+    assert "model.short_range.zbl=True (not False)" in "".join(capsys.readouterr())

@@ -19,17 +19,22 @@ RADII, IS_COMPLETE = "wall.radii", "training_range.is_complete"
 
 
 def choose_limits(
-    rules: GraphRules, model: Recipe, saved: Recipe | None, pretrained: Recipe, is_deepmds: bool
+    rules: GraphRules,
+    model: Recipe,
+    saved: Recipe | None,
+    pretrained: Recipe,
+    is_deepmds: bool,
+    takes_architecture: bool,
 ) -> Any:
     """Returns the rules' options with true or false for `short_range.zbl` and `training_range`.
 
     The config `model` decides. For a model that is resumed or evaluated, null means what its `saved` recipe
-    says. A model from DeePMD-kit gets a wall only on request, and a potential that has been trained with its
-    wall follows the `pretrained` recipe.
+    says. A model from DeePMD-kit gets a wall only on request. A potential whose weights depend on its wall
+    follows the `pretrained` recipe where the config has null, and always if it `takes_architecture`.
     """
     options, (zbl, has_range) = rules.options, _choices(model)
     continues_potential = options.fitting.type == pretrained.get("fitting", {}).get("type") == "ener"
-    if zbl is None and rules.trains_with_wall and continues_potential:
+    if (zbl is None or takes_architecture) and rules.trains_with_wall and continues_potential:
         zbl = _choices(pretrained)[0]
     if saved:
         had_zbl, had_range = map(bool, _choices(saved))

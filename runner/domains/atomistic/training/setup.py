@@ -183,7 +183,8 @@ class Setup:
         self.published_types = family.published_types(architecture)
         saved = pretrained.recipe if pretrained else {"type_map": self.published_types}
         rules = family.neighbours(options)
-        options = choose_limits(rules, given, self.spec.saved, saved, self.spec.starts_from_deepmd)
+        is_taken = bool(pretrained and pretrained.takes_architecture)
+        options = choose_limits(rules, given, self.spec.saved, saved, self.spec.starts_from_deepmd, is_taken)
         vacuum_energies = choose_vacuum_energies(rules, self.spec.train, saved)
         self.options = revise(options, vacuum_energies=vacuum_energies)
         self.rules = family.neighbours(self.options)
