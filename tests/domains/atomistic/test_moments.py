@@ -186,3 +186,9 @@ def test_the_architecture_includes_the_wall_that_the_experiment_turns_off(first_
     keys = ["experiment=water", "model.type_map=[O,H,C]", "init.architecture=true", *first_run[0]]
     assert train(tmp_path, *keys)["val"]["rmse_f"] == first_run[1]["rmse_f"]
     assert "model.short_range.zbl=True (not False)" in "".join(capsys.readouterr())
+
+
+def test_a_blend_is_refused_for_the_architecture_of_moments(first_run, tmp_path):
+    keys = ["experiment=atoms", "model=se_a", "init.architecture=true", *first_run[0]]
+    with pytest.raises(runner.InputError, match="takes no blend"):
+        train(tmp_path, *keys, "model.short_range.zbl=true", "model.short_range.sw_rmax=1.0")

@@ -14,6 +14,7 @@ from runner.domains.atomistic.model import (
     SizedModel,
     SizingFacts,
     WeightAdapter,
+    family_of_target,
     parse_options,
 )
 from runner.domains.atomistic.model.family import input_statistics, padding_for
@@ -52,7 +53,12 @@ class MomentsFamily(Family):
         if (target := pretrained.recipe["_target_"]) == model["_target_"]:
             given = parse_options(model)
         elif pretrained.takes_architecture:
-            # Another family's `short_range` may have other keys. The set-up reads `zbl` from the config.
+            # Another family's `short_range` may have other keys. The set-up decides `zbl`.
+            if family_of_target(model["_target_"]) and parse_options(model).short_range.blends:
+                raise InputError(
+                    "model.short_range: init_from holds a moments network, which has a wall and takes no "
+                    "blend with a pair energy. Leave out those keys."
+                )
             common = model.keys() & ModelOptions.declared().keys() - {"short_range"}
             given = parse_section(MomentsOptions, {key: model[key] for key in common}, "model")
         else:
