@@ -32,7 +32,7 @@ class FineTuning:
 
     1. `read_foreign`, `continue_from`, `pin_sizes` and `join`;
     2. `Task.prepare`, after which it builds the model, and `Task.initialise`;
-    3. `load_pretrained`, `adapt_weights` and `start_bias`.
+    3. `load_pretrained`, `adapt_weights`, `changed_options` and `start_bias`.
 
     A run that resumes from a checkpoint skips `read_foreign` and the third group.
     """
@@ -92,6 +92,14 @@ class FineTuning:
         that the pretrained model lacks keeps its value in `model`.
         """
         return weights
+
+    def changed_options(self, origin: Recipe, loaded: Collection[str]) -> Mapping[str, tuple[Any, Any]]:
+        """Returns the old and new value of each model option whose change `adapt_weights` cannot make up for.
+
+        The engine compares all options that bind a `loaded` tensor, except those declared as `adapted`. It
+        treats the options that are returned here, by their dotted keys within `model`, in the same way.
+        """
+        return {}
 
     def start_bias(self, model: nn.Module, mode: str, fresh: Collection[str] | None) -> None:
         """Applies `init.bias`, whose value is `mode`, at a run's first start. By default it calls `fit_bias`.

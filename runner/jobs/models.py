@@ -83,9 +83,7 @@ def build_alone(
             fresh[name] = load_pretrained_weights(branch, task, pretrained[name], settings.init, label)
             if origin := pretrained[name].recipe:
                 loaded = named_tensors(branch).keys() - fresh[name]
-                refuse_other_options(
-                    settings, name, origin, members[name].model, recipe_of(recipe, name), loaded
-                )
+                refuse_other_options(settings, name, origin, members[name], recipe_of(recipe, name), loaded)
 
         if pretrained is not None:
             fill_branches(load, "starting weights")

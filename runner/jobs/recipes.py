@@ -94,7 +94,7 @@ def _replaced_options(given: Recipe, used: Mapping[str, Any], takes_architecture
 
 
 def refuse_other_options(
-    settings: Settings, name: str, origin: Recipe, given: Recipe, used: Recipe, loaded: Set[str]
+    settings: Settings, name: str, origin: Recipe, member: Member, used: Recipe, loaded: Set[str]
 ) -> None:
     """Refuses a task's options that differ from the pretrained model's, if they bind a `loaded` tensor.
 
@@ -102,17 +102,18 @@ def refuse_other_options(
     Those in `init.may_change` are what the user has asked for, and are only named.
     """
     label = f"init_from, task {name}" if name else "init_from"
-    network, prefix = network_of(used, given)
+    network, prefix = network_of(used, member.model)
     saved = origin[NETWORK] if prefix and is_recipe(origin.get(NETWORK)) else origin
     if set(targets_in(saved)) != set(targets_in(network)):  # The file's own classes are not to be imported.
         log.warning("%s: the weights are those of another model, %s.", label, saved["_target_"])
         return
-    asked = {each.key for each in differences(saved, complete_part(given))}
-    changes = {}
+    asked = {each.key for each in differences(saved, complete_part(member.model))}
+    values = dict(member.task.changed_options(origin, loaded))
     for each in differences(saved, json.loads(json.dumps(network))):
         is_adapted = each.rules and each.rules.adapted
         if each.key in asked and not is_adapted and any(each.binds_tensor(n, prefix) for n in loaded):
-            changes[f"model.{each.key}"] = f"model.{each.key} was {each.first}, not {each.second}"
+            values[each.key] = each.first, each.second
+    changes = {f"model.{key}": f"model.{key} was {old}, not {new}" for key, (old, new) in values.items()}
     if unasked := [key for key in changes if not _may_change(settings, name, key)]:
         raise InputError(
             f"{label}: {'; '.join(changes[key] for key in unasked)}. The saved weights would predict "

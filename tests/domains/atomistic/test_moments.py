@@ -8,11 +8,14 @@ from scipy.spatial.transform import Rotation
 from scipy.special import eval_legendre
 
 import runner
+from runner.base.signals import SignalWatch
+from runner.config.check import check_config
 from runner.contracts import Draw
 from runner.domains import atomistic
 from runner.domains.atomistic.data.frames import MemorySet, Sample
 from runner.domains.atomistic.families.moments.harmonics import Harmonics, degrees_of_rows
 from runner.domains.atomistic.model import compiled
+from runner.experiment.launcher import Launcher
 from tests.domains.atomistic.harness import (
     NAMES,
     TINY_MOMENTS,
@@ -192,3 +195,37 @@ def test_a_blend_is_refused_for_the_architecture_of_moments(first_run, tmp_path)
     keys = ["experiment=atoms", "model=se_a", "init.architecture=true", *first_run[0]]
     with pytest.raises(runner.InputError, match="takes no blend"):
         train(tmp_path, *keys, "model.short_range.zbl=true", "model.short_range.sw_rmax=1.0")
+
+
+@pytest.mark.parametrize(
+    ("key", "change"),
+    [
+        ("model.short_range.zbl=false", "model.short_range.zbl was True, not False"),
+        ("model.atom_exclude_types=[2]", "model.atom_exclude_types was [], not ['C']"),
+    ],
+)
+def test_a_change_of_the_head_must_be_asked_for(key, change, first_run, tmp_path, capsys):
+    assert change in refusal(compose(tmp_path / "refused", *RECIPE, *first_run[0], key))
+    train(tmp_path / "asked", *RECIPE, *first_run[0], key)
+    assert f"{change}. The saved weights now predict something else" in "".join(capsys.readouterr())
+
+
+def test_a_forgotten_scale_is_refused(tmp_path):
+    data = write_system(tmp_path / "data", [random_frame(0, polarizability=9)])
+    keys = [*RECIPE, "loss=tensor", f"data.train={data}", "training.steps=0"]
+    train(tmp_path / "first", *keys, "model.fitting.scale=[1,2,3]")
+    keys += [f"init_from={tmp_path}/first", "model.type_map=[C,H,O]"]
+    assert "model.fitting.scale was [1.0, 2.0, 3.0], not 1.0" in refusal(compose(tmp_path / "refused", *keys))
+    train_as_composed(compose(tmp_path / "reordered", *keys, "model.fitting.scale=[3,2,1]"))
+
+
+def train_as_composed(config):
+    """Trains as if every model option came from a preset. `runner.run` would count them as given."""
+    config["init"]["may_change"] = []
+    return Launcher(SignalWatch(), owns_process=False).train(check_config(config))
+
+
+def refusal(config):
+    with pytest.raises(runner.InputError, match="would predict something else") as caught:
+        train_as_composed(config)
+    return str(caught.value)

@@ -1,6 +1,5 @@
 """Carries the options and weights of a pretrained model over to a new run. Types are matched by name."""
 
-import logging
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -14,8 +13,6 @@ from runner.domains.atomistic.config.models import DESCRIPTOR, revise, revise_se
 from runner.domains.atomistic.graph import GraphRules, Tensors
 from runner.domains.atomistic.model.family import Pretrained, parse_options
 from runner.domains.atomistic.model.heads import output_fields
-
-log = logging.getLogger(__name__)
 
 HEAD_SIZES = ("numb_fparam", "numb_aparam", "numb_dos", "task_dim", "property_name", "type")
 
@@ -137,15 +134,6 @@ class Inheritance:
                     "else. Use that value, or init.architecture=true."
                 )
                 raise OptionError(f"model.{key}", used[key], problem)
-        same_head = {
-            "fitting.scale": self.options.fitting.scale == self.saved.fitting.scale,
-            "atom_exclude_types": np.array_equal(ours.has_output[old], theirs.has_output[old]),
-        }
-        for key, is_same in same_head.items():
-            if self.keeps_head and not is_same:
-                log.warning(
-                    "model.%s differs from that of init_from, so its head predicts something else here.", key
-                )
 
     def new_indices(self, with_companions: bool) -> dict[int, int]:
         """Maps the index of each pretrained type that is kept to its index in the new type map."""
@@ -176,3 +164,23 @@ class Inheritance:
             else:
                 result[name] = tensor
         return result
+
+
+def changes_of_head(before: GraphRules, now: GraphRules) -> dict[str, tuple[Any, Any]]:
+    """Returns both values of each option under which a kept fitting net would predict something else.
+
+    Options by type count only for the types that both models have.
+    """
+    common = [name for name in before.type_map if name in now.type_map]
+
+    def values(rules: GraphRules) -> dict[str, Any]:
+        options, types = rules.options, [rules.type_map.index(name) for name in common]
+        scales = rules.per_type("fitting.scale", options.fitting.scale)[types].tolist()
+        return {
+            "fitting.scale": scales[0] if len(set(scales)) == 1 else scales,
+            "atom_exclude_types": [rules.type_map[each] for each in types if not rules.has_output[each]],
+            "short_range.zbl": rules.trains_with_wall and options.short_range.has_wall,
+        }
+
+    old, new = values(before), values(now)
+    return {key: (old[key], new[key]) for key in old if old[key] != new[key]}

@@ -25,9 +25,10 @@ from runner.contracts import (
 from runner.domains.atomistic.convert.checkpoint import read_checkpoint
 from runner.domains.atomistic.data import FrameSource, Sample
 from runner.domains.atomistic.graph import Tensors, build_graph
-from runner.domains.atomistic.model import AtomicModel, Pretrained
+from runner.domains.atomistic.model import AtomicModel, Pretrained, parse_options
 from runner.domains.atomistic.model.atomic import graph_and_pairs
 from runner.domains.atomistic.model.family import read_published
+from runner.domains.atomistic.model.inheritance import changes_of_head
 from runner.domains.atomistic.training.batch import Batch, Comparison, build_batch
 from runner.domains.atomistic.training.bias import change_bias, evaluating, set_bias, take_own_bias
 from runner.domains.atomistic.training.kalman import group_measurements, whole_measurements
@@ -159,6 +160,12 @@ class AtomisticTask(Task):
                     bias[model.rules.type_index("preset_out_bias", name)] = values
             weights["fitting.bias"] = torch.from_numpy(refit_bias(setup.survey, setup.rules, bias, is_free))
         return weights
+
+    def changed_options(self, origin: Recipe, loaded: Collection[str]) -> Mapping[str, tuple[Any, Any]]:
+        family = self.setup.family
+        if not (family.has_all_heads and any(name.startswith("fitting.nets.") for name in loaded)):
+            return {}
+        return changes_of_head(family.neighbours(parse_options(origin)), self.setup.rules)
 
     def start_bias(self, model: Any, mode: str, fresh: Collection[str] | None) -> None:
         """Starts from the model's own energies if it brings any, and then applies `init.bias`."""
