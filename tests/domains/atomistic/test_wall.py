@@ -178,6 +178,12 @@ def test_fine_tuning_covers_both_data_sets_with_types_matched_by_name():
     assert torch.equal(added.wall.radii, new.wall.radii)
 
 
+def test_a_type_that_is_no_longer_excluded_gets_its_wall():
+    old = build(FRAMES, model=TINY_DPA1 | {"atom_exclude_types": ["C"]})
+    new, fresh = (build(FRAMES, model=TINY_DPA1, pretrained=each).model for each in (old, None))
+    assert fresh.wall.radii.all() and torch.equal(new.wall.radii, fresh.wall.radii)
+
+
 def test_a_model_with_unknown_data_keeps_its_short_bonds_through_every_fine_tuning():
     names, far = ["N", "Cr"], [dimer(0, 1, 2.0)]
     built = first = build(source_of(far, names), model=CUSTOM | OFF)

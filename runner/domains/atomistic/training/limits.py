@@ -96,5 +96,10 @@ def inherited_limits(rules: GraphRules, survey: Arrays, weights: Tensors, origin
     union = {name: joined(survey[name], name, merge) for name, merge in RANGE_MERGES.items()}
     buffers = limit_buffers(rules, union, bool(weights.get(IS_COMPLETE, False)))
     if RADII in buffers:
-        buffers[RADII] = joined(buffers[RADII], RADII, np.minimum)
+        buffers[RADII] = joined(buffers[RADII], RADII, _lower_radii)
     return {name: torch.from_numpy(values) for name, values in buffers.items()}
+
+
+def _lower_radii(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """Returns the smaller radii. An old one of 0 is that of an excluded pair, and sets no limit."""
+    return np.where(old > 0, np.minimum(new, old), new)
