@@ -151,7 +151,7 @@ def test_where_no_wall_can_be_only_a_request_is_refused():
         (dipoles, atomistic.TensorLoss(), "dipole"),
     ):
         assert build(data, loss).model.wall is None
-        with pytest.raises(InputError, match=f"model.short_range.zbl=True: .*{reason}"):
+        with pytest.raises(InputError, match=f"model.short_range.zbl=True: .*{reason}.*Give false"):
             build(data, loss, TINY | {"short_range": {"zbl": True}})
 
 

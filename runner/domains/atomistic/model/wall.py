@@ -57,7 +57,7 @@ def obstacle_to_zbl(rules: GraphRules) -> str | None:
 def nuclear_charges(rules: GraphRules) -> Tensor:
     """Returns the (types,) charges for `zbl_energies`, or raises an `OptionError` if it cannot apply."""
     if obstacle := obstacle_to_zbl(rules):
-        raise OptionError("model.short_range.zbl", True, f"{obstacle}. Leave it null.")
+        raise OptionError("model.short_range.zbl", True, f"{obstacle}. Give false.")
     return torch.tensor([float(number) for number in atomic_numbers(rules.type_map)])
 
 
