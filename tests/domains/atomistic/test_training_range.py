@@ -25,6 +25,7 @@ from tests.domains.atomistic.harness import (
     xyz,
 )
 from tests.domains.atomistic.test_wall import dimer
+from tests.support.forks import fork
 from tests.support.runs import compose, train
 
 
@@ -185,6 +186,8 @@ def test_an_unseen_element_is_refused_before_training_and_in_every_use(tmp_path)
             job(path, {"data.val": unseen}, Launcher(SignalWatch(), owns_process=False))
     with pytest.raises(InputError, match="not trained on C,"):
         atomistic.Calculator(tmp_path / "run").get_potential_energy(ase.io.read(unseen))
+    with pytest.raises(InputError, match=r"began without.*init_from.*not trained on C,"):
+        fork(tmp_path / "run", tmp_path / "fork", f"data.train={unseen}", "training.steps=4")
     # What the pretrained model has seen may be validated.
     tuning = [f"init_from={tmp_path}/run", f"data.train={unseen}", f"data.val={tmp_path}/seen.xyz"]
     assert train(tmp_path / "tuned", *keys, *tuning)["status"] == "finished"

@@ -243,8 +243,10 @@ class Setup:
             model.get_buffer(name).copy_(torch.from_numpy(values))
 
     def refuse_unseen_types(self, model: Forward, to_device: Callable[[Any], Any]) -> None:
-        """Raises an `InputError` if the held-out frames have a type that the model has never trained on."""
-        if not (types := np.flatnonzero(self._types_of_all_splits & ~self.observed()).tolist()):
+        """Raises an `InputError` if any frames have a type that the model does not count as trained on."""
+        # A fork keeps its parent's statistics, so its own training data may have such a type too.
+        doubtful = self._types_of_all_splits & (self.spec.is_trained | ~self.observed())
+        if not (types := np.flatnonzero(doubtful).tolist()):
             return
         # Only the model knows which types its pretrained weights have seen.
         frame = self.train.reader.read(self.spec.train[0].read([0])[0])
@@ -252,9 +254,10 @@ class Setup:
         try:
             model(to_device(graph), ())
         except InputError as error:
-            raise InputError(
-                f"The validation or test data has a type that data.train lacks. {error}"
-            ) from None
+            problem = "The validation or test data has a type that data.train lacks."
+            if self.spec.is_trained:
+                problem = "The data has a type that the run began without. Start a new run with init_from."
+            raise InputError(f"{problem} {error}") from None
 
     def check(self, model: Forward, to_device: Callable[[Any], Any]) -> dict[str, float]:
         """Runs the family's check of the model, if it has one, on evenly spaced training frames."""
