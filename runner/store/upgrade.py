@@ -76,6 +76,11 @@ def _config_to_2(config: Content) -> Content:
         if str(part["_target_"]).startswith("runner.domains.weather.") and "max_memory_gb" in part:
             # In format 1, this machine key also decided whether the climatology has harmonics.
             part.setdefault("climatology_harmonics_gb", part["max_memory_gb"])
+        if part["_target_"] == f"{_ATOMISTIC}Atoms":
+            # Format 1 left LAMMPS's files to ASE. Only the run's own files are still read in that way.
+            splits = [part.get(split) or [] for split in ("train", "val", "test")]
+            paths = [path for each in splits for path in ([each] if isinstance(each, str) else each)]
+            part.setdefault("read_by_ase", paths)
     config.setdefault("training", {}).setdefault("coupling", "none")
     # The check reads samples and calls the model, which would advance generators that these hold.
     config.setdefault("checkpoint", {}).setdefault("verify_model", False)

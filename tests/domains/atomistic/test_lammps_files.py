@@ -10,6 +10,7 @@ import pytest
 from runner.contracts import InputError
 from runner.domains.atomistic import Atoms
 from runner.domains.atomistic.data.frames import Field, FrameReader
+from runner.store.upgrade import upgraded
 from tests.domains.atomistic import harness
 
 CELL = np.array([[9.0, 0, 0], [2.0, 8.0, 0], [-1.0, 0.5, 7.0]])
@@ -113,3 +114,19 @@ def test_training_needs_to_be_told_the_elements(tmp_path):
     told = Atoms(train=str(path), lammps_types=["Pd", "H"]).train
     assert harness.build(told).model.type_map == ["Pd", "H"]
     assert told.fingerprint() != Atoms(train=str(path), lammps_types=["H", "Pd"]).train.fingerprint()
+
+
+def test_a_run_of_format_1_reads_its_own_dump_as_before_but_predicts_none_so(tmp_path):
+    old, new = tmp_path / "old.dump", tmp_path / "new.dump"
+    for path in (old, new):
+        path.write_text(dump("id type x y z fx fy fz"))
+    stored = {"_target_": "runner.domains.atomistic.Atoms", "train": str(old), "val": [str(old)]}
+    options = upgraded("config", {"data": stored}, "")["data"]
+    del options["_target_"]
+    data = Atoms(**options)
+    assert data.train.sets[0].names == ["H", "He"] and data.train.systems[0].identity == {}
+    built = harness.build(data.train, val=data.val)
+    with pytest.raises(InputError, match=r"old\.dump is read as when this run began"):
+        built.task.write_predictions(built.model, lambda graph: graph, "", tmp_path / "out", 1)
+    assert Atoms(**options | {"val": str(new)}).val.sets[0].names is None
+    assert Atoms(**options | {"lammps_types": ["Pd", "H"]}).val.sets[0].names == ["Pd", "H"]

@@ -94,6 +94,13 @@ class AtomsOptions(_FramesOptions):
         "The names of the types 1, 2, … in LAMMPS's dumps and data files; null takes the file's elements or "
         "masses, or else the model's type map.",
     )
+    read_by_ase: list[str] = option(
+        [],
+        "Entries of train, val and test whose LAMMPS files are read as ASE does: type 1 as H, and with an "
+        "energy of 0. It is filled in for runs that began so. lammps_types overrides it.",
+        path=True,
+        machine=True,
+    )
     skip_unconverged: bool = option(True, "Leave out VASP's steps that used all of NELM.")
 
     def check(self) -> None:

@@ -84,6 +84,8 @@ class ReadOptions:
     """It is no part of `identity`, since no cached statistic depends on it."""
     lammps_types: tuple[str, ...] = ()
     """It enters the identity of LAMMPS's files alone."""
+    lammps_by_ase: bool = False
+    """Whether LAMMPS's files are read like any other that ASE knows, as `data.read_by_ase` asks."""
 
     def identity(self, has_conventions: bool = True) -> Any:
         """Returns these options for a data fingerprint. An unset option stays out of a digest.

@@ -78,10 +78,12 @@ class Atoms(FrameData):
                 self.val = FrameSource(everything.systems, chosen=held_out)
             self._check_stored_as()
 
-    @staticmethod
-    def _find(paths: str | list[str], reading: ReadOptions) -> FrameSource:
-        listed = [paths] if isinstance(paths, str) else paths
-        return FrameSource([system for path in listed for system in find_systems(path, reading)])
+    def _find(self, paths: str | list[str], reading: ReadOptions) -> FrameSource:
+        systems = []
+        for path in [paths] if isinstance(paths, str) else paths:
+            by_ase = path in self.options.read_by_ase and not reading.lammps_types
+            systems += find_systems(path, replace(reading, lammps_by_ase=by_ase))
+        return FrameSource(systems)
 
     def _scored(self, split: str, paths: str | list[str] | None) -> FrameSource | None:
         """Opens a held-out split, whose files need not use the names that the training files have."""

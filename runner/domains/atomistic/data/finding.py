@@ -96,7 +96,7 @@ def _format(file: Path) -> Any:
 
 def _in_file(file: Path, group: str, reading: ReadOptions) -> list[System]:
     if not re.fullmatch(_HDF5, file.name.lower()):
-        if not _format(file) and is_lammps_file(file):
+        if not (_format(file) or reading.lammps_by_ase) and is_lammps_file(file):
             identity = [reading.identity(), "lammps", reading.lammps_types]
             return [System([LammpsSet(file, reading)], identity, [str(file)])]
         return [System([(_format(file) or AseSet)(file, reading)], reading.identity(), [str(file)])]

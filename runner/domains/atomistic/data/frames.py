@@ -80,6 +80,8 @@ class FrameSet(ABC):
     """For each name in the files, our name of that array, or None if it is not read."""
     unconverged: Sequence[int] = ()
     """The frames whose calculation ran out of iterations."""
+    doubt = ""
+    """Says why the frames may be misread, if they may. `predict` then refuses them."""
     tells_charges = False
     """Whether `data.charge_and_spin` is on, so that a model may not ignore differences in `charge_spin`."""
 

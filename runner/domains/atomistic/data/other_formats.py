@@ -1,6 +1,7 @@
 """Reads the files that ASE knows, the arrays of MD17, and DeePMD-kit's LMDB."""
 
 import functools
+import logging
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,8 @@ from runner.contracts import InputError, beat
 from runner.domains.atomistic.data.conventions import ReadOptions
 from runner.domains.atomistic.data.frames import PER_ATOM, FrameEntries
 from runner.domains.atomistic.data.listed import ListedSet
+
+log = logging.getLogger(__name__)
 
 MD17_NAMES = {
     "z": "Z",
@@ -40,8 +43,14 @@ class AseSet(ListedSet):
         formats = import_extra("ase.io.formats", "atomistic")
         try:
             kind = formats.filetype(str(path))
-            if kind.startswith("lammps"):  # `LammpsSet` has taken all that it can read.
-                raise ValueError("only LAMMPS's text dumps and data files are read")
+            if kind.startswith("lammps"):
+                if not reading.lammps_by_ase:  # `LammpsSet` has taken all that it can read.
+                    raise ValueError("only LAMMPS's text dumps and data files are read")
+                self.doubt = (
+                    f"{path} is read as when this run began, which may take type 1 for H and gives forces an "
+                    "energy of 0. For predictions or a new run, give data.lammps_types or 'data.read_by_ase=[]'."
+                )
+                log.warning("%s", self.doubt)
             self._frames = [self._frame(atoms) for atoms in _read_with_ase(path, kind)]
         except Exception as error:  # Its hundred readers raise whatever they meet.
             problem = f"ASE cannot read it ({type(error).__name__}: {error})"

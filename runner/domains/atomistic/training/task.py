@@ -291,6 +291,8 @@ class AtomisticTask(Task):
             )
         if source not in self.val:
             raise InputError("There are no frames to predict. Give data.val.")
+        if doubts := [frames.doubt for frames in self.val[source].sets if frames.doubt]:
+            raise InputError(doubts[0])
         rules = self.setup.rules
         path = stem.with_name(f"{stem.name}.extxyz")
         reader = rules.reader(rules.inputs())
