@@ -60,6 +60,11 @@ def test_type_numbers_follow_the_type_map_and_forces_come_without_an_energy(read
     np.testing.assert_allclose(first.arrays["force"], FORCES)
 
 
+def test_the_assumed_order_of_types_is_named_once(read, caplog):
+    read(2 * dump())
+    assert caplog.text.count("1 as Pd, 2 as H") == 1
+
+
 def test_any_name_compression_and_line_ending(read):
     assert len(read(gzip.compress(2 * dump().encode()), name="dump.1000.gz")) == 2
     assert len(read(2 * f"ITEM: TIME\n0.5\n{dump()}".replace("\n", "\r\n"), name="traj")) == 2

@@ -4,6 +4,7 @@ Left to itself, ASE takes the types 1, 2, … for H, He, …, and gives a dump w
 """
 
 import io
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +18,8 @@ from runner.contracts import InputError, OptionError, beat
 from runner.domains.atomistic.data.conventions import ReadOptions
 from runner.domains.atomistic.data.frames import FrameEntries
 from runner.domains.atomistic.data.listed import ListedSet
+
+log = logging.getLogger(__name__)
 
 HEAD_BYTES = 16384
 """So much of a file is read to tell whether LAMMPS wrote it."""
@@ -57,7 +60,7 @@ class LammpsSet(ListedSet):
         if units := re.search(r"^ITEM: UNITS\s+(\w+)", text, re.MULTILINE):
             reading = replace(reading, energy_unit=None, length_unit=None)
         super().__init__(str(path), reading)
-        self._is_named, self._num_declared = True, 0
+        self._is_named, self._num_declared, self._has_warned = True, 0, False
         try:
             is_dump = _DUMP.search(text)
             self._frames = list(
@@ -82,6 +85,12 @@ class LammpsSet(ListedSet):
         if len(type_map) != self.num_types:
             counts = f"has the type numbers 1 to {self.num_types}, and the model has {len(type_map)} types"
             raise InputError(f"{self.path}: {counts}. {CURE}.")
+        if len(type_map) > 1 and not self._has_warned:
+            self._has_warned = True
+            guess = ", ".join(f"{number} as {name}" for number, name in enumerate(type_map, start=1))
+            log.warning(
+                "%s names no elements, so the model's order is assumed: %s. %s.", self.path, guess, CURE
+            )
 
     def _dump(self, text: str, units: str) -> Iterator[FrameEntries]:
         """Yields the frames of a dump, whose unit style is `units`."""
