@@ -5,7 +5,7 @@ from typing import Any
 
 from runner.cli.overrides import take_options
 from runner.experiment.launcher import Launcher
-from runner.experiment.reproduction import changed_circumstances, changed_results, repeat
+from runner.experiment.reproduction import added_tensors, changed_circumstances, changed_results, repeat
 from runner.experiment.run_code import CodeChoice
 from runner.store.stored_run import StoredRun
 
@@ -20,6 +20,8 @@ def reproduce(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     if not (original.model_file.exists() or any(original.checkpoints.glob("step_*"))):
         print(f"{path} holds no weights, so there is nothing to compare. The new run is {repetition.path}.")
         return 0
+    for line in added_tensors(original, repetition):
+        print(line)
     differences = list(changed_results(original, repetition))
     print(*differences, "The results differ." if differences else "The results match, bit for bit.", sep="\n")
     return 1 if differences else 0

@@ -143,14 +143,22 @@ def changed_circumstances(then: dict[str, Any], now: dict[str, Any]) -> Iterator
             yield f"{key} was {', then '.join(map(str, values))}, and is {now[key]} now."
 
 
+def added_tensors(original: StoredRun, repetition: StoredRun) -> Iterator[str]:
+    """Yields a sentence if the model has gained tensors, as a newer release may add. They have no old value."""
+    from runner.store.model_file import read_model
+
+    if added := sorted(read_model(repetition.path).weights.keys() - read_model(original.path).weights.keys()):
+        yield f"The model now also has {', '.join(added)}, which cannot be compared."
+
+
 def changed_results(original: StoredRun, repetition: StoredRun) -> Iterator[str]:
-    """Yields a sentence if any weights differ, and one for each final metric that differs."""
+    """Yields a sentence if any of the original's weights differ, and one for each final metric that differs."""
     from runner.store.model_file import read_model
 
     then, now = read_model(original.path).weights, read_model(repetition.path).weights
     gaps = {}
-    for name in then.keys() | now.keys():
-        if name not in then or name not in now or then[name].shape != now[name].shape:
+    for name in then:
+        if name not in now or then[name].shape != now[name].shape:
             gaps[name] = float("inf")
         elif not ((then[name] == now[name]) | (then[name].isnan() & now[name].isnan())).all():
             gaps[name] = float((then[name].double() - now[name].double()).abs().max())

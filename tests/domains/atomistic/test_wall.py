@@ -14,6 +14,8 @@ from runner.domains import atomistic
 from runner.domains.atomistic.data.frames import StoredFrame
 from runner.domains.atomistic.export import for_deepmd
 from runner.domains.atomistic.model import compiled
+from runner.experiment.reproduction import added_tensors, changed_results
+from runner.store.stored_run import StoredRun
 from tests.domains.atomistic.harness import (
     NAMES,
     SPRINGS,
@@ -24,6 +26,7 @@ from tests.domains.atomistic.harness import (
     build,
     random_frame,
     source_of,
+    write_system,
     xyz,
 )
 from tests.support.runs import compose, train
@@ -233,3 +236,13 @@ def test_each_task_has_the_wall_of_its_own_data(tmp_path):
         }
         assert radii == pytest.approx(expected, abs=2e-4)
     assert {"a/holes", "b/holes", "c/holes"} <= summary["review"].keys()
+
+
+def test_a_repetition_that_only_gains_a_wall_has_the_same_results(tmp_path):
+    data = write_system(tmp_path / "data", [random_frame(0)])
+    keys = [*TINY_RUN, f"data.train={data}", f"data.val={data}", "model.training_range=false"]
+    for name, zbl in (("without", "false"), ("with", "true")):
+        train(tmp_path / name, *keys, f"model.short_range.zbl={zbl}", "training.steps=1")
+    runs = StoredRun(tmp_path / "without"), StoredRun(tmp_path / "with")
+    assert not list(changed_results(*runs)) and "wall.radii" in next(added_tensors(*runs))
+    assert "wall.radii" in next(changed_results(*runs[::-1]))
