@@ -149,6 +149,17 @@ def test_the_recipe_trains_on_and_shows_every_label_of_the_data(labels, terms, t
     assert "left out" not in console
 
 
+@pytest.mark.parametrize("has_totals", [True, False])
+def test_atomic_energies_share_the_bias_out_among_the_types_of_one_composition(has_totals):
+    offsets, frames = np.array([-430.0, -13.0, -150.0]), [random_frame(s, energy=None) for s in range(2)]
+    for types, _, arrays in frames:
+        arrays |= {"atom_ener": offsets[types]} | (
+            {"energy": offsets[types].sum(keepdims=True)} if has_totals else {}
+        )
+    model = build(frames, atomistic.EnerLoss(start_pref_ae=1, optional_terms=["ae"]), TINY_MOMENTS).model
+    np.testing.assert_allclose(model.fitting.bias[:, 0], offsets)
+
+
 def test_the_kalman_filter_trains_on_data_with_virials(tmp_path):
     data = write_system(tmp_path / "data", [random_frame(seed, virial=9) for seed in range(2)])
     keys = [*RECIPE, f"data.train={data}", f"data.val={data}", "optimizer=lkf"]

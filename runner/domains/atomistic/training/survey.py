@@ -30,6 +30,7 @@ MERGES: dict[str, Callable[..., np.ndarray]] = {
     "aparam": merge_moments,
     "frame_labels": merge_moments,
     "atom_labels": merge_moments,
+    "atom_energies": merge_moments,
     "frame_fit": _triangle,
     **RANGE_MERGES,
 }
@@ -54,6 +55,8 @@ class Surveyor:
         self.reader, self.finder, self.terms, self.with_range = reader, finder, terms, with_range
         self.rules = finder.rules
         self.frame_label, self.atom_label = output_fields(self.rules.options.fitting)
+        # DeePMD-kit's bias ignores atomic energies, and so does that of a loss which demands them as it does.
+        self.with_atom_energies = any(term.name == "ae" and term.is_optional for term in terms)
 
     def statistic(self, name: str, source: Source) -> Statistic:
         """Returns the request for a source's survey, with all that it depends on as its cache key."""
@@ -69,6 +72,8 @@ class Surveyor:
         }
         if self.with_range:
             settings["with_range"] = True
+        if self.with_atom_energies:
+            settings["with_atom_energies"] = True
         merges = MERGES | rules.merges
         return Statistic(name=name, source=source, settings=settings, measure=self.measure, merge=merges)
 
@@ -112,15 +117,16 @@ class Surveyor:
         }
 
     def _atom_labels(self, frames: Sequence[Frame]) -> Arrays:
-        """Returns the moments of the atomic labels by type. Atomic energies do not set the bias."""
+        """Returns the moments of the atomic labels by type. Atomic energies have a key of their own."""
         frames = [frame for frame in frames if self.atom_label.name in frame.arrays]
-        if not frames or self.atom_label.name == "atom_ener":
+        is_energy = self.atom_label.name == "atom_ener"
+        if not frames or (is_energy and not self.with_atom_energies):
             return {}
         labels = np.concatenate([frame.arrays[self.atom_label.name] for frame in frames])
         types = np.concatenate([frame.types for frame in frames])
         has_output = self.rules.has_output[types]
         by_type = [moments_of(labels[has_output & (types == t)]) for t in range(len(self.rules.type_map))]
-        return {"atom_labels": np.stack(by_type, 1)}
+        return {"atom_energies" if is_energy else "atom_labels": np.stack(by_type, 1)}
 
 
 def output_statistics(survey: Arrays, rules: GraphRules, pins: bool = True) -> tuple[np.ndarray, np.ndarray]:
@@ -130,7 +136,7 @@ def output_statistics(survey: Arrays, rules: GraphRules, pins: bool = True) -> t
     """
     fitting = rules.options.fitting
     shape = (len(rules.type_map), output_fields(fitting)[0].width)
-    bias, spread, is_known = np.zeros(shape), np.ones(shape), np.zeros(shape[0], dtype=bool)
+    bias, spread, is_known = _guess(survey, shape), np.ones(shape), np.zeros(shape[0], dtype=bool)
     if "atom_labels" in survey:
         moments = survey["atom_labels"]
         is_known = moments[0, :, 0] > 0
@@ -143,7 +149,7 @@ def output_statistics(survey: Arrays, rules: GraphRules, pins: bool = True) -> t
         index = rules.type_index("preset_out_bias", name)
         bias[index], is_known[index] = values, True
     if "frame_fit" in survey and fitting.distinguish_types:
-        bias[~is_known], spread[~has_atom_labels] = _fit_bias(survey["frame_fit"], bias, is_known)
+        bias[~is_known], spread[~has_atom_labels] = _fit_bias(survey, bias, is_known)
     elif "frame_fit" in survey:
         bias[~is_known], spread[:] = survey["frame_labels"][1], deviation(survey["frame_labels"])
     # Labels that the bias explains exactly leave nothing to scale by.
@@ -158,7 +164,7 @@ def refit_bias(survey: Arrays, rules: GraphRules, bias: np.ndarray, is_free: np.
         bias[labelled], is_free[labelled] = survey["atom_labels"][1, labelled], False
     if "frame_fit" in survey and rules.options.fitting.distinguish_types:
         is_free &= survey["frame_fit"][:, : len(bias)].any(0)
-        bias[is_free] = _fit_bias(survey["frame_fit"], bias, ~is_free)[0]
+        bias[is_free] = _fit_bias(survey, bias, ~is_free)[0]
     elif "frame_fit" in survey:
         bias[is_free] = survey["frame_labels"][1]
     return bias
@@ -170,12 +176,21 @@ def unexplained(survey: Arrays, bias: np.ndarray) -> float:
     return float(np.linalg.norm(labels - counts @ bias) / np.linalg.norm(ones))
 
 
-def _fit_bias(triangle: np.ndarray, bias: np.ndarray, is_known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the smallest least-squares bias of the other types, and the residual's deviation."""
-    counts, ones, labels = np.split(triangle, [len(bias), len(bias) + 1], axis=1)
-    remainder = labels - counts[:, is_known] @ bias[is_known]
+def _guess(survey: Arrays, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns each type's mean atomic energy as (types, width), or zeros if the survey has none."""
+    return survey["atom_energies"][1].copy() if "atom_energies" in survey else np.zeros(shape)
+
+
+def _fit_bias(survey: Arrays, bias: np.ndarray, is_known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the least-squares bias of the other types nearest to the guess, and the residual's deviation.
+
+    Frames of one composition leave open how their energy is shared among the types.
+    """
+    counts, ones, labels = np.split(survey["frame_fit"], [len(bias), len(bias) + 1], axis=1)
+    guess = _guess(survey, bias.shape)[~is_known]
+    remainder = labels - counts[:, is_known] @ bias[is_known] - counts[:, ~is_known] @ guess
     fitted = np.linalg.lstsq(counts[:, ~is_known], remainder, rcond=RANK_TOLERANCE)[0]
     residual = remainder - counts[:, ~is_known] @ fitted
     num_frames = np.square(ones).sum()
     centred = residual - ones * (ones.T @ residual) / num_frames
-    return fitted, np.sqrt(np.square(centred).sum(0) / num_frames)
+    return guess + fitted, np.sqrt(np.square(centred).sum(0) / num_frames)
