@@ -144,7 +144,7 @@ def changed_circumstances(then: dict[str, Any], now: dict[str, Any]) -> Iterator
 
 
 def added_tensors(original: StoredRun, repetition: StoredRun) -> Iterator[str]:
-    """Yields a sentence if the model has gained tensors, as a newer release may add. They have no old value."""
+    """Yields a sentence if the model has gained tensors, such as a newer release may add."""
     from runner.store.model_file import read_model
 
     if added := sorted(read_model(repetition.path).weights.keys() - read_model(original.path).weights.keys()):
@@ -152,7 +152,7 @@ def added_tensors(original: StoredRun, repetition: StoredRun) -> Iterator[str]:
 
 
 def changed_results(original: StoredRun, repetition: StoredRun) -> Iterator[str]:
-    """Yields a sentence if any of the original's weights differ, and one for each final metric that differs."""
+    """Yields a sentence if any original weights differ, and one for each final metric that differs."""
     from runner.store.model_file import read_model
 
     then, now = read_model(original.path).weights, read_model(repetition.path).weights

@@ -48,7 +48,7 @@ class AseSet(ListedSet):
                     raise ValueError("only LAMMPS's text dumps and data files are read")
                 self.doubt = (
                     f"{path} is read as when this run began, which may take type 1 for H and gives forces an "
-                    "energy of 0. For predictions or a new run, give data.lammps_types or 'data.read_by_ase=[]'."
+                    "energy of 0. To predict or train anew, give data.lammps_types or data.read_by_ase=[]."
                 )
                 log.warning("%s", self.doubt)
             self._frames = [self._frame(atoms) for atoms in _read_with_ase(path, kind)]
