@@ -55,7 +55,9 @@ def presets(table, names, keep):
     print_header("Case", "Figure", "Median", "Lowest", "Highest", "Baseline")
     for name in names:
         runs = [trained(*table[name], f"seed={n}", folder=keep and keep / f"{name}_{n}") for n in range(3)]
-        for figure in (each for each in ("rmse_f", "rmse_e", "rmse_v", "rel_l2", "cpu_seconds") if each in runs[0]):
+        for figure in (
+            each for each in ("rmse_f", "rmse_e", "rmse_v", "rel_l2", "cpu_seconds") if each in runs[0]
+        ):
             values = [run[figure] for run in runs]
             print_row(
                 name, figure, median(values), min(values), max(values), runs[0].get(f"baseline/{figure}", "")

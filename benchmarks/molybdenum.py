@@ -1,4 +1,4 @@
-"""Properties of bcc molybdenum from trained potentials: the lattice, its elasticity, and the search for holes."""
+"""Properties of bcc molybdenum from trained potentials: the lattice, its elasticity, and any holes."""
 
 import argparse
 from pathlib import Path

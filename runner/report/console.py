@@ -72,7 +72,7 @@ def logging_to_file(path: Path) -> Iterator[None]:
 def format_metrics(values: Mapping[str, float | None], limit: int = 4) -> str:
     """Formats the first `limit` values that are not None as one line, such as `loss 0.12  lr 0.001`.
 
-    If the values begin with metrics that are each followed by their baseline, up to five such pairs are shown.
+    If the values begin with pairs of a metric and its baseline, up to five such pairs are shown.
     """
     present = {name: value for name, value in values.items() if value is not None}
     names = list(present)[:10]

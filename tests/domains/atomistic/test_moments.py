@@ -110,6 +110,22 @@ def test_the_wall_starts_outside_the_bond_whatever_the_data_and_becomes_zbl():
     assert energies[0] == pytest.approx(3680, rel=0.01)  # ZBL's value in eV.
 
 
+def test_far_below_the_data_only_the_wall_changes_whatever_the_weights():
+    model = build(FRAMES, model=TINY_MOMENTS | {"short_range": {"zbl": False}}).model
+    torch.nn.init.normal_(model.descriptor.radial.weight, std=3)
+    shortest = model.descriptor.radial.shortest
+    torch.testing.assert_close(shortest, model.training_range.shortest)
+
+    def force(fraction):
+        coord = [[0, 0, 0], [fraction * shortest[1, 1].item(), 0, 0]]
+        return abs(model.predict(["H", "H"], coord)["force"][0, 0])
+
+    assert force(0.2) < 0.01 * max(map(force, (0.9, 1.0, 1.1)))
+    before = predict(model, FRAMES[0])["force"]
+    shortest.zero_()
+    np.testing.assert_allclose(predict(model, FRAMES[0])["force"], before, atol=1e-13)
+
+
 @pytest.mark.parametrize("has_wall", [True, False])
 def test_fine_tuning_with_other_types_keeps_the_predictions_and_the_wall(has_wall):
     first = build(FRAMES, model=TINY_MOMENTS | {"short_range": {"zbl": has_wall}})

@@ -7,6 +7,7 @@ from runner.domains.atomistic.config.models import ModelOptions, parse_section
 from runner.domains.atomistic.families.moments.form import NetworkMoments
 from runner.domains.atomistic.families.moments.options import MomentsOptions
 from runner.domains.atomistic.families.moments.slots import MomentRules
+from runner.domains.atomistic.graph import Tensors
 from runner.domains.atomistic.model import (
     Family,
     Pretrained,
@@ -20,15 +21,22 @@ from runner.domains.atomistic.model.family import input_statistics, padding_for
 from runner.domains.atomistic.model.inheritance import Inheritance
 
 LEAST_INPUT_DEVIATION = 0.01
+SHORTEST = "descriptor.radial.shortest"
 
 
 class MomentsInheritance(Inheritance):
-    """Also moves the radial biases of each type and pair of types."""
+    """Also moves the radial biases of each type and pair of types, and joins the shortest distances."""
 
     type_axes: ClassVar = Inheritance.type_axes | {
         r"descriptor\.radial\.(centre|neighbour)_bias": 1,
-        r"descriptor\.radial\.pair_bias": 2,
+        r"descriptor\.radial\.(pair_bias|shortest)": 2,
     }
+
+    def adapt_weights(self, weights: Tensors, model: Any) -> Tensors:
+        result = super().adapt_weights(weights, model)
+        if (own := model.get_buffer(SHORTEST)).shape == result[SHORTEST].shape:
+            result[SHORTEST] = own.minimum(result[SHORTEST].to(own))
+        return result
 
 
 class MomentsFamily(Family):
@@ -43,6 +51,8 @@ class MomentsFamily(Family):
     def size(self, options: Any, facts: SizingFacts) -> SizedModel:
         padding = padding_for(self.neighbours(options), facts, facts.train["pairs"][0], has_net_by_type=False)
         buffers = input_statistics(facts, LEAST_INPUT_DEVIATION)
+        if not facts.moves_atoms:
+            buffers[SHORTEST] = facts.pooled["shortest"]
         return super().size(options, facts)._replace(buffers=buffers, padding=padding)
 
     def inherit(

@@ -109,15 +109,15 @@ class MomentDescriptor(nn.Module):
         shape = graph.pair_index.pairs.shape
         distances, directions = self._geometry(graph, vectors.detach())
         harmonics = self.harmonics(directions)
-        hidden, slopes = (x.unflatten(0, shape) for x in self.radial.hidden_with_slopes(distances, *types))
-        envelope, envelope_slope = self.radial.envelope(distances)
-        angular = (harmonics * envelope).unflatten(1, shape).transpose(0, 1).contiguous()
+        radial = self.radial.with_slopes(distances, *types)
+        hidden, slopes = radial.hidden.unflatten(0, shape), radial.hidden_slope.unflatten(0, shape)
+        angular = (harmonics * radial.envelope).unflatten(1, shape).transpose(0, 1).contiguous()
 
         def pull_back(gradient: Tensor) -> Tensor:
             by_angular = (gradient @ hidden.mT).transpose(0, 1).flatten(1)
             along = ((gradient @ slopes.mT) * angular).sum(1).flatten()
-            along = along + (by_angular * harmonics).sum(0) * envelope_slope
-            across = self.harmonics.pull_back(by_angular, harmonics) * (envelope / distances)
+            along = (along + (by_angular * harmonics).sum(0) * radial.envelope_slope) * radial.stretch
+            across = self.harmonics.pull_back(by_angular, harmonics) * (radial.envelope / distances)
             by_slot = across + (along - (across * directions).sum(0)) * directions
             return functional.pad(by_slot, (0, 1)).gather(1, graph.pair_index.places.expand(3, -1))
 

@@ -36,7 +36,7 @@ class SlotShape(NamedTuple):
 class MomentRules(GraphRules):
     """Keeps all pairs of every centre, except those with the companion of an atom that has no spin."""
 
-    merges: ClassVar = GraphRules.merges | {"most_neighbours": np.maximum}
+    merges: ClassVar = GraphRules.merges | {"most_neighbours": np.maximum, "shortest": np.minimum}
     trains_with_wall = True
 
     def select_pairs(self, pairs: Pairs) -> tuple[Pairs, np.ndarray, np.ndarray]:
@@ -56,7 +56,9 @@ class MomentRules(GraphRules):
 
     def measure(self, pairs: Pairs) -> Arrays:
         most = np.bincount(pairs.centre, minlength=1).max(keepdims=True)
-        return super().measure(pairs) | {"most_neighbours": most}
+        shortest = np.full((self.num_node_types,) * 2, self.rcut)
+        np.minimum.at(shortest, (pairs.types[pairs.centre], pairs.types[pairs.neighbour]), pairs.distances())
+        return super().measure(pairs) | {"most_neighbours": most, "shortest": shortest}
 
     def cache_key(self) -> dict[str, Any]:
         return super().cache_key() | {"family": "moments"}
