@@ -21,7 +21,7 @@ class DeepmdInheritance(Inheritance):
     }
 
     def with_new_types(self, options: Any) -> Any:
-        changes = {
+        changes: dict[str, Any] = {
             key: [pair for pair in map(self.named, getattr(options, key)) if set(pair) <= set(self.type_map)]
             for key in ("exclude_types", "pair_exclude_types")
         }
