@@ -183,6 +183,11 @@ def test_the_kalman_filter_trains_on_data_with_virials(tmp_path):
     assert after["rmse_f"] < before["rmse_f"] and "rmse_v" in after
 
 
+def test_a_denoising_task_has_the_statistics_that_a_potential_would_share():
+    noisy, plain = build(FRAMES, atomistic.DenoiseLoss(), TINY_MOMENTS), build(FRAMES, model=TINY_MOMENTS)
+    assert torch.equal(noisy.model.descriptor.radial.shortest, plain.model.descriptor.radial.shortest)
+
+
 def test_two_tasks_share_the_network_and_one_starts_a_run_of_another_family(tmp_path):
     config = compose(tmp_path / "both", "experiment=potential_multitask", "training.steps=3")
     config["model"] = TINY_MOMENTS | {"fitting": {"neuron": [6], "dim_case_embd": 2}}

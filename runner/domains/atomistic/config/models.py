@@ -106,7 +106,7 @@ class WallOptions(Options):
 
     zbl: bool | None = option(
         None,
-        "Add the ZBL repulsion below the data's shortest distances; null: for any potential of elements.",
+        "Add the ZBL repulsion between atoms that come close; null: for any potential of elements.",
         binds=(),
     )
 

@@ -51,9 +51,7 @@ class MomentsFamily(Family):
 
     def size(self, options: Any, facts: SizingFacts) -> SizedModel:
         padding = padding_for(self.neighbours(options), facts, facts.train["pairs"][0], has_net_by_type=False)
-        buffers = input_statistics(facts, LEAST_INPUT_DEVIATION)
-        if not facts.moves_atoms:
-            buffers[SHORTEST] = facts.pooled["shortest"]
+        buffers = input_statistics(facts, LEAST_INPUT_DEVIATION) | {SHORTEST: facts.pooled["shortest"]}
         return super().size(options, facts)._replace(buffers=buffers, padding=padding)
 
     def inherit(

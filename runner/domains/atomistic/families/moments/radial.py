@@ -57,7 +57,7 @@ class Radial(nn.Module):
 
     frequencies: Tensor
     shortest: Tensor
-    """(types, types): the shortest training distance in Å, or 0 where the values never level off."""
+    """(types, types): the shortest training distance in Å. A pair that the data lacks has the cut-off."""
 
     def __init__(self, options: MomentsOptions, num_types: int) -> None:
         super().__init__()
