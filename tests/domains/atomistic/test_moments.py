@@ -8,11 +8,14 @@ from scipy.spatial.transform import Rotation
 from scipy.special import eval_legendre
 
 import runner
+from runner.base.signals import SignalWatch
+from runner.config.check import check_config
 from runner.contracts import Draw
 from runner.domains import atomistic
 from runner.domains.atomistic.data.frames import MemorySet, Sample
 from runner.domains.atomistic.families.moments.harmonics import Harmonics, degrees_of_rows
 from runner.domains.atomistic.model import compiled
+from runner.experiment.launcher import Launcher
 from tests.domains.atomistic.harness import (
     NAMES,
     TINY_MOMENTS,
@@ -110,6 +113,22 @@ def test_the_wall_starts_outside_the_bond_whatever_the_data_and_becomes_zbl():
     assert energies[0] == pytest.approx(3680, rel=0.01)  # ZBL's value in eV.
 
 
+def test_far_below_the_data_only_the_wall_changes_whatever_the_weights():
+    model = build(FRAMES, model=TINY_MOMENTS | {"short_range": {"zbl": False}}).model
+    torch.nn.init.normal_(model.descriptor.radial.weight, std=3)
+    shortest = model.descriptor.radial.shortest
+    torch.testing.assert_close(shortest, model.training_range.shortest)
+
+    def force(fraction):
+        coord = [[0, 0, 0], [fraction * shortest[1, 1].item(), 0, 0]]
+        return abs(model.predict(["H", "H"], coord)["force"][0, 0])
+
+    assert force(0.2) < 0.01 * max(map(force, (0.9, 1.0, 1.1)))
+    before = predict(model, FRAMES[0])["force"]
+    shortest.zero_()
+    np.testing.assert_allclose(predict(model, FRAMES[0])["force"], before, atol=1e-13)
+
+
 @pytest.mark.parametrize("has_wall", [True, False])
 def test_fine_tuning_with_other_types_keeps_the_predictions_and_the_wall(has_wall):
     first = build(FRAMES, model=TINY_MOMENTS | {"short_range": {"zbl": has_wall}})
@@ -146,11 +165,27 @@ def test_the_recipe_trains_on_and_shows_every_label_of_the_data(labels, terms, t
     assert "left out" not in console
 
 
+@pytest.mark.parametrize("has_totals", [True, False])
+def test_atomic_energies_share_the_bias_out_among_the_types_of_one_composition(has_totals):
+    offsets, frames = np.array([-430.0, -13.0, -150.0]), [random_frame(s, energy=None) for s in range(2)]
+    for types, _, arrays in frames:
+        arrays |= {"atom_ener": offsets[types]} | (
+            {"energy": offsets[types].sum(keepdims=True)} if has_totals else {}
+        )
+    model = build(frames, atomistic.EnerLoss(start_pref_ae=1, optional_terms=["ae"]), TINY_MOMENTS).model
+    np.testing.assert_allclose(model.fitting.bias[:, 0], offsets)
+
+
 def test_the_kalman_filter_trains_on_data_with_virials(tmp_path):
     data = write_system(tmp_path / "data", [random_frame(seed, virial=9) for seed in range(2)])
     keys = [*RECIPE, f"data.train={data}", f"data.val={data}", "optimizer=lkf"]
     before, after = (train(tmp_path / f"{n}", *keys, f"training.steps={n}")["val"] for n in (0, 8))
     assert after["rmse_f"] < before["rmse_f"] and "rmse_v" in after
+
+
+def test_a_denoising_task_has_the_statistics_that_a_potential_would_share():
+    noisy, plain = build(FRAMES, atomistic.DenoiseLoss(), TINY_MOMENTS), build(FRAMES, model=TINY_MOMENTS)
+    assert torch.equal(noisy.model.descriptor.radial.shortest, plain.model.descriptor.radial.shortest)
 
 
 def test_two_tasks_share_the_network_and_one_starts_a_run_of_another_family(tmp_path):
@@ -170,3 +205,59 @@ def test_two_tasks_share_the_network_and_one_starts_a_run_of_another_family(tmp_
     train(tmp_path / "one", *start, "init.architecture=true")
     for name, tensor in noble.named_parameters():
         assert torch.equal(weights(tmp_path / "one")[name], tensor)
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    """The keys that start from a run of the recipe without changing it, and that run's metrics."""
+    folder = tmp_path_factory.mktemp("first")
+    data = write_system(folder / "data", [random_frame(0)])
+    keys = [f"data.train={data}", f"data.val={data}", "model.training_range=false", "training.steps=0"]
+    metrics = train(folder / "run", *RECIPE, *keys)["val"]
+    return [*keys, f"init_from={folder}/run", "init.bias=keep"], metrics
+
+
+def test_the_architecture_includes_the_wall_that_the_experiment_turns_off(first_run, tmp_path, capsys):
+    keys = ["experiment=water", "model.type_map=[O,H,C]", "init.architecture=true", *first_run[0]]
+    assert train(tmp_path, *keys)["val"]["rmse_f"] == first_run[1]["rmse_f"]
+    assert "model.short_range.zbl=True (not False)" in "".join(capsys.readouterr())
+
+
+def test_a_blend_is_refused_for_the_architecture_of_moments(first_run, tmp_path):
+    keys = ["experiment=atoms", "model=se_a", "init.architecture=true", *first_run[0]]
+    with pytest.raises(runner.InputError, match="takes no blend"):
+        train(tmp_path, *keys, "model.short_range.zbl=true", "model.short_range.sw_rmax=1.0")
+
+
+@pytest.mark.parametrize(
+    ("key", "change"),
+    [
+        ("model.short_range.zbl=false", "model.short_range.zbl was True, not False"),
+        ("model.atom_exclude_types=[2]", "model.atom_exclude_types was [], not ['C']"),
+    ],
+)
+def test_a_change_of_the_head_must_be_asked_for(key, change, first_run, tmp_path, capsys):
+    assert change in refusal(compose(tmp_path / "refused", *RECIPE, *first_run[0], key))
+    train(tmp_path / "asked", *RECIPE, *first_run[0], key)
+    assert f"{change}. The saved weights now predict something else" in "".join(capsys.readouterr())
+
+
+def test_a_forgotten_scale_is_refused(tmp_path):
+    data = write_system(tmp_path / "data", [random_frame(0, polarizability=9)])
+    keys = [*RECIPE, "loss=tensor", f"data.train={data}", "training.steps=0"]
+    train(tmp_path / "first", *keys, "model.fitting.scale=[1,2,3]")
+    keys += [f"init_from={tmp_path}/first", "model.type_map=[C,H,O]"]
+    assert "model.fitting.scale was [1.0, 2.0, 3.0], not 1.0" in refusal(compose(tmp_path / "refused", *keys))
+    train_as_composed(compose(tmp_path / "reordered", *keys, "model.fitting.scale=[3,2,1]"))
+
+
+def train_as_composed(config):
+    """Trains as if every model option came from a preset. `runner.run` would count them as given."""
+    config["init"]["may_change"] = []
+    return Launcher(SignalWatch(), owns_process=False).train(check_config(config))
+
+
+def refusal(config):
+    with pytest.raises(runner.InputError, match="would predict something else") as caught:
+        train_as_composed(config)
+    return str(caught.value)

@@ -14,6 +14,8 @@ from runner.domains import atomistic
 from runner.domains.atomistic.data.frames import StoredFrame
 from runner.domains.atomistic.export import for_deepmd
 from runner.domains.atomistic.model import compiled
+from runner.experiment.reproduction import added_tensors, changed_results
+from runner.store.stored_run import StoredRun
 from tests.domains.atomistic.harness import (
     NAMES,
     SPRINGS,
@@ -24,6 +26,7 @@ from tests.domains.atomistic.harness import (
     build,
     random_frame,
     source_of,
+    write_system,
     xyz,
 )
 from tests.support.runs import compose, train
@@ -151,7 +154,7 @@ def test_where_no_wall_can_be_only_a_request_is_refused():
         (dipoles, atomistic.TensorLoss(), "dipole"),
     ):
         assert build(data, loss).model.wall is None
-        with pytest.raises(InputError, match=f"model.short_range.zbl=True: .*{reason}"):
+        with pytest.raises(InputError, match=f"model.short_range.zbl=True: .*{reason}.*Give false"):
             build(data, loss, TINY | {"short_range": {"zbl": True}})
 
 
@@ -176,6 +179,12 @@ def test_fine_tuning_covers_both_data_sets_with_types_matched_by_name():
     without = build(source_of([dimer(0, 1, 0.6), dimer(0, 0, 1.0)], ["O", "H"]), model=TINY | OFF)
     added = build(data, model=TINY | {"type_map": ["C", "H", "O"]}, pretrained=without).model
     assert torch.equal(added.wall.radii, new.wall.radii)
+
+
+def test_a_type_that_is_no_longer_excluded_gets_its_wall():
+    old = build(FRAMES, model=TINY_DPA1 | {"atom_exclude_types": ["C"]})
+    new, fresh = (build(FRAMES, model=TINY_DPA1, pretrained=each).model for each in (old, None))
+    assert fresh.wall.radii.all() and torch.equal(new.wall.radii, fresh.wall.radii)
 
 
 def test_a_model_with_unknown_data_keeps_its_short_bonds_through_every_fine_tuning():
@@ -227,3 +236,13 @@ def test_each_task_has_the_wall_of_its_own_data(tmp_path):
         }
         assert radii == pytest.approx(expected, abs=2e-4)
     assert {"a/holes", "b/holes", "c/holes"} <= summary["review"].keys()
+
+
+def test_a_repetition_that_only_gains_a_wall_has_the_same_results(tmp_path):
+    data = write_system(tmp_path / "data", [random_frame(0)])
+    keys = [*TINY_RUN, f"data.train={data}", f"data.val={data}", "model.training_range=false"]
+    for name, zbl in (("without", "false"), ("with", "true")):
+        train(tmp_path / name, *keys, f"model.short_range.zbl={zbl}", "training.steps=1")
+    runs = StoredRun(tmp_path / "without"), StoredRun(tmp_path / "with")
+    assert not list(changed_results(*runs)) and "wall.radii" in next(added_tensors(*runs))
+    assert "wall.radii" in next(changed_results(*runs[::-1]))

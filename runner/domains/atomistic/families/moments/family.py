@@ -7,6 +7,7 @@ from runner.domains.atomistic.config.models import ModelOptions, parse_section
 from runner.domains.atomistic.families.moments.form import NetworkMoments
 from runner.domains.atomistic.families.moments.options import MomentsOptions
 from runner.domains.atomistic.families.moments.slots import MomentRules
+from runner.domains.atomistic.graph import Tensors
 from runner.domains.atomistic.model import (
     Family,
     Pretrained,
@@ -14,21 +15,29 @@ from runner.domains.atomistic.model import (
     SizedModel,
     SizingFacts,
     WeightAdapter,
+    family_of_target,
     parse_options,
 )
 from runner.domains.atomistic.model.family import input_statistics, padding_for
 from runner.domains.atomistic.model.inheritance import Inheritance
 
 LEAST_INPUT_DEVIATION = 0.01
+SHORTEST = "descriptor.radial.shortest"
 
 
 class MomentsInheritance(Inheritance):
-    """Also moves the radial biases of each type and pair of types."""
+    """Also moves the radial biases of each type and pair of types, and joins the shortest distances."""
 
     type_axes: ClassVar = Inheritance.type_axes | {
         r"descriptor\.radial\.(centre|neighbour)_bias": 1,
-        r"descriptor\.radial\.pair_bias": 2,
+        r"descriptor\.radial\.(pair_bias|shortest)": 2,
     }
+
+    def adapt_weights(self, weights: Tensors, model: Any) -> Tensors:
+        result = super().adapt_weights(weights, model)
+        if (own := model.get_buffer(SHORTEST)).shape == result[SHORTEST].shape:
+            result[SHORTEST] = own.minimum(result[SHORTEST].to(own))
+        return result
 
 
 class MomentsFamily(Family):
@@ -42,7 +51,7 @@ class MomentsFamily(Family):
 
     def size(self, options: Any, facts: SizingFacts) -> SizedModel:
         padding = padding_for(self.neighbours(options), facts, facts.train["pairs"][0], has_net_by_type=False)
-        buffers = input_statistics(facts, LEAST_INPUT_DEVIATION)
+        buffers = input_statistics(facts, LEAST_INPUT_DEVIATION) | {SHORTEST: facts.pooled["shortest"]}
         return super().size(options, facts)._replace(buffers=buffers, padding=padding)
 
     def inherit(
@@ -52,7 +61,12 @@ class MomentsFamily(Family):
         if (target := pretrained.recipe["_target_"]) == model["_target_"]:
             given = parse_options(model)
         elif pretrained.takes_architecture:
-            # Another family's `short_range` may have other keys. The set-up reads `zbl` from the config.
+            # Another family's `short_range` may have other keys. The set-up decides `zbl`.
+            if family_of_target(model["_target_"]) and parse_options(model).short_range.blends:
+                raise InputError(
+                    "model.short_range: init_from holds a moments network, which has a wall and takes no "
+                    "blend with a pair energy. Leave out those keys."
+                )
             common = model.keys() & ModelOptions.declared().keys() - {"short_range"}
             given = parse_section(MomentsOptions, {key: model[key] for key in common}, "model")
         else:
