@@ -87,6 +87,12 @@ def write_atoms(folder):
     liquid.info["energy_xtb"], liquid.arrays["forces_xtb"] = -1.0, np.zeros((len(liquid), 3))
     for name, count in (("xtb_train_200", 10), ("xtb_test", 1), ("liquid", 1)):
         ase.io.write(folder / f"solvent_{name}.xyz", [liquid] * count)
+    box = "0 6\n" * 3
+    atoms = "1 O 1 1 1\n2 C 2.2 1 1\n3 H 2.8 1.9 1\n4 H 2.8 0.1 1\n"
+    (folder / "liquid.dump").write_text(
+        f"ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n4\nITEM: BOX BOUNDS pp pp pp\n{box}"
+        f"ITEM: ATOMS id element x y z\n{atoms}"
+    )
     for name in ("broad", "new", "frames"):
         (folder / f"{name}.xyz").write_text(xyz([random_frame(seed) for seed in range(10)]))
     water = random_frame(0)

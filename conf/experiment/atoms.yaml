@@ -1,6 +1,6 @@
 # @package _global_
 # Trains an interatomic potential on your own frames. Set data.train and data.val.
-# It takes two or three minutes on one core.
+# It takes about two minutes on one core.
 defaults:
   - /sizes: atoms  # Model sizes come from conf/sizes/atoms/.
   - _self_
@@ -13,8 +13,8 @@ defaults:
 model:
   rcut: "${by_model:{default: 4.5, SevenNet: 5.0}}"
 schedule:
-  # Fine-tuning starts at 1e-3, since a higher rate makes a model forget what it has learnt.
-  start_lr: "${if_pretrained:1e-3,${by_optimizer:{default: 1e-2, HybridMuon: 2e-2}}}"
+  # Fine-tuning starts lower, since a high rate makes a model forget what it has learnt.
+  start_lr: "${if_pretrained:${by_model:{default: 1e-3, Moments: 1e-4}},${by_optimizer:{default: 1e-2, HybridMuon: 2e-2}}}"
   stop_lr_ratio: 1e-3
   warmup_ratio: 0.03
   decay_phase_ratio: 0.6

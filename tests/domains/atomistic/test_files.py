@@ -318,6 +318,7 @@ REAL = {
 def test_real_files_train_with_their_force_rms_as_the_baseline(tmp_path, name, capsys):
     path = real_data(f"atoms/{name}")
     names = ["data.stored_as={energy:energy_xtb,force:forces_xtb}"] * ("xtb" in name)
+    names += ["data.skip_unconverged=false"]  # The RMS is that of all frames.
     train(tmp_path, *TINY_RUN, f"data.train={path}", f"data.val={path}", "training.batch_size=16", *names)
     baseline = summary(tmp_path)["val"]["baseline/rmse_f"]
     assert baseline == pytest.approx(REAL[name], abs=6e-5) if REAL[name] else 0.7 < baseline < 0.9

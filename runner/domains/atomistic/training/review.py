@@ -45,7 +45,7 @@ def review_potential(model: AtomicModel, setup: Setup, task_name: str) -> Review
     if holes:
         more = len(holes) - HOLES_ON_CONSOLE
         lines = [*holes[:HOLES_ON_CONSOLE], *[f"summary.json names {more} more."] * (more > 0)]
-        cure = "Dynamics that get there will collapse. Add such frames to the training data."
+        cure = "Dynamics that get there may collapse. Add such frames to the training data."
         log.warning("Found %d hole(s) in %s. %s %s", len(holes), checked, " ".join(lines), cure)
     else:
         log.info("Found no hole in %s.", checked)
