@@ -14,7 +14,7 @@ model:
   rcut: "${by_model:{default: 4.5, SevenNet: 5.0}}"
 schedule:
   # Fine-tuning starts lower, since a high rate makes a model forget what it has learnt.
-  start_lr: "${if_pretrained:${by_model:{default: 1e-3, Moments: 5e-5}},${by_optimizer:{default: 1e-2, HybridMuon: 2e-2}}}"
+  start_lr: "${if_pretrained:${by_model:{default: 1e-3, Moments: 3e-4}},${by_optimizer:{default: 1e-2, HybridMuon: 2e-2}}}"
   stop_lr_ratio: 1e-3
   warmup_ratio: 0.03
   decay_phase_ratio: 0.6

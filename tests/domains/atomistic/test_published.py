@@ -55,7 +55,7 @@ def test_trained_weights_get_a_gentle_learning_rate_unless_one_is_given(experime
         return runner.compose(f"experiment={experiment}", *files, *keys)["schedule"]["start_lr"]
 
     assert rate() >= 1e-2
-    assert rate("init_from=a") == (5e-5 if experiment == "atoms" else 1e-3)
+    assert rate("init_from=a") == (3e-4 if experiment == "atoms" else 1e-3)
     assert rate("init_from=a", "model=se_a") == 1e-3
     assert rate("init_from=a", "schedule.start_lr=0.03") == 0.03
     if experiment != "potential_multitask":
