@@ -137,6 +137,8 @@ def test_a_run_of_format_1_keeps_its_order(tmp_path, kind):
         return config["data"]["train"] if kind is numbered_shards else config["data"]
 
     part(then).update(old_values)
+    if kind in (numbered_frames, numbered_sets):
+        then["model"]["keep_all_neighbours"] = False  # That is what null meant in format 1.
     runner.run(today | {"run_dir": str(tmp_path / "today")})
     runner.run(then | {"run_dir": str(tmp_path / "whole")})
     then["training"]["stop_at_step"] = 2

@@ -41,10 +41,10 @@ def write_input(folder, name, model, **training):
 
 def perturbed(model):
     """A new DPA-4 does not see the geometry yet, since its blocks start as the identity."""
-    built = harness.build(FRAMES, model=model)
+    built, generator = harness.build(FRAMES, model=model), torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in built.model.eval().parameters():
-            parameter += 0.3 * torch.randn_like(parameter)
+            parameter += 0.3 * torch.randn(parameter.shape, generator=generator)
     return built
 
 
