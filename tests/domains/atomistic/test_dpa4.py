@@ -119,6 +119,9 @@ def test_the_pairs_that_lammps_lists_give_the_calculators_forces(changes):
 @needs_deepmd
 def test_real_lammps_runs_it(tmp_path, monkeypatch):
     monkeypatch.setattr(test_lammps, "built", lambda *_: perturbed(TINY))
+    # These random weights are stiff, and the integrator's own error falls with the square of the step.
+    finer = test_lammps.RUN.replace("timestep 0.0001", "timestep 0.000025").replace("run 30", "run 120")
+    monkeypatch.setattr(test_lammps, "RUN", finer)
     test_lammps.test_real_lammps_equals_the_calculator_and_conserves_energy("dpa4", 1, tmp_path)
 
 
