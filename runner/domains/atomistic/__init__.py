@@ -1,8 +1,8 @@
 """Interatomic potentials and other models of atoms, with DeePMD-kit's data formats and maths.
 
-Each folder imports only those before it: `config`, `data`, `graph`, `model`, `families`, `convert`,
-`training`, `fused`, `export`. A new potential is a folder in `families`, and `model/family.py` says what it
-must supply.
+Each folder imports only those before it: `config`, `data`, `graph`, `model`, `fused`, `families`,
+`convert`, `training`, `export`. A new potential is a folder in `families`, and `model/family.py` says what
+it must supply.
 """
 
 from runner.base.exports import lazy_exports
