@@ -110,8 +110,7 @@ def cell_for_search(frame: Frame, rcut: float) -> np.ndarray:
 
 def _closest(pairs: Pairs, num_types: int) -> np.ndarray:
     """Returns the kinds of pair that occur, and the shortest distance of each, as (2, kinds)."""
-    table, types = np.full(num_types**2, np.inf), pairs.types.astype(np.intp)
-    np.fmin.at(table, (types * num_types)[pairs.centre] + types[pairs.neighbour], pairs.distances())
+    table = pairs.shortest(num_types).ravel()
     kinds = np.flatnonzero(table < np.inf)
     return np.stack([kinds, table[kinds]])
 

@@ -34,6 +34,12 @@ class Pairs(NamedTuple):
         """Returns the (pairs,) lengths in Å."""
         return np.sqrt(np.einsum("ap,ap->p", self.vectors, self.vectors))
 
+    def shortest(self, num_types: int) -> np.ndarray:
+        """Returns the (types, types) shortest distances in Å, with infinity where no such pair occurs."""
+        table, types = np.full(num_types**2, np.inf), self.types.astype(np.intp)
+        np.fmin.at(table, (types * num_types)[self.centre] + types[self.neighbour], self.distances())
+        return table.reshape(num_types, num_types)
+
     def select(self, keep: np.ndarray) -> Self:
         """Returns the pairs that a mask or a list of indices picks."""
         kept = {name: getattr(self, name)[..., keep] for name in ("centre", "neighbour", "vectors", "image")}

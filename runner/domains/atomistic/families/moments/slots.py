@@ -56,8 +56,7 @@ class MomentRules(GraphRules):
 
     def measure(self, pairs: Pairs) -> Arrays:
         most = np.bincount(pairs.centre, minlength=1).max(keepdims=True)
-        shortest = np.full((self.num_node_types,) * 2, self.rcut)
-        np.minimum.at(shortest, (pairs.types[pairs.centre], pairs.types[pairs.neighbour]), pairs.distances())
+        shortest = pairs.shortest(self.num_node_types).clip(max=self.rcut)
         return super().measure(pairs) | {"most_neighbours": most, "shortest": shortest}
 
     def cache_key(self) -> dict[str, Any]:
