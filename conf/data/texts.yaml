@@ -1,4 +1,4 @@
-# Your own text, for a language model. See docs/language.md.
+# Your own text or conversations, with or without images. See docs/language.md.
 defaults:
   - /options/runner.domains.language.Texts@_here_  # Defaults of all keys (docs/config.md).
   - _self_
@@ -8,8 +8,8 @@ _target_: runner.domains.language.Texts
 # Common keys, at their defaults:
 train: ???  # Required: .txt or .jsonl files.
 val: null  # Validation files.
-max_length: 512  # Maximum number of tokens in a sample.
-packing: true  # Packs short samples into one sequence instead of padding. They cannot attend to each other.
+max_length: null  # Maximum number of tokens in a sample. null keeps conversations whole, and cuts others at 512.
+chat_template: null  # A Jinja file that replaces the tokenizer's chat template.
 
 # Keys that this preset changes:
 tokenizer: "${oc.select:model.name,'???'}"  # The model's own tokenizer, if model.name is set.

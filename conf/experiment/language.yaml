@@ -1,5 +1,5 @@
 # @package _global_
-# Fine-tunes a causal language model. Set model.name and data.train.
+# Fine-tunes a language or vision-language model. Set model.name and data.train.
 defaults:
   - override /model: causal_lm
   - override /loss: null
@@ -13,6 +13,7 @@ schedule:
 training:
   batch_size: 8
   weighting: label
+  balance: true
   max_grad_norm: 1.0
 logging:
   every_steps: 10

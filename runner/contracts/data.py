@@ -109,6 +109,10 @@ class Source(ABC):
         """Returns a warning for each likely mistake in these samples: where it is and how to fix it."""
         return []
 
+    def show(self, index: int) -> str:
+        """Returns one sample as text, if it has such a form. `inspect` prints that for the first sample."""
+        return ""
+
     def describe(self) -> str:
         """Returns a one-line description for the log."""
         return f"{len(self)} samples"

@@ -107,12 +107,18 @@ def inspect(context: Context, samples: int | None, output: str) -> str:
                     # A summary keeps only some of the values, which may not include the outliers.
                     left_out = np.setdiff1d([value for value, _ in outliers], summary.values)
                     values[title][name] = np.r_[summary.values, left_out]
+            lines += [f"  {_printable(line)}" for line in source.show(0).splitlines()]
             lines += [*(f"  Doubt: {doubt}" for doubt in source.doubts(ids)), ""]
     if values and context.world.is_main:
         Path(output).parent.mkdir(parents=True, exist_ok=True)
         histograms(values).savefig(output, dpi=100)
         lines.append(output)
     return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    """Spells out the control characters in a user's data, which a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def _leaves(source: Source, ids: list[int]) -> list[Quantity]:

@@ -4,6 +4,8 @@ A plan names submodules by patterns, in which `*` stands for one part of a name.
 
 - `repeated_blocks` names the blocks, which FSDP2 shards and activation checkpointing recomputes one by one.
   None means that the module differentiates in its forward pass (forces), and must stay whole.
+- `conditional_blocks` names blocks that only some batches run, such as an image encoder's. They are
+  recomputed like the others, but sharded with the module around them, so that the ranks may differ.
 - `tensor_plan` maps linear layers to `column` or `row`, for tensor parallelism as in Megatron-LM. If a
   layer's parent has the attribute `head_dim`, no attention head of that size is cut in two. A module
   that has weights and acts on the split activations, such as a norm of each head, is marked `between`.
@@ -66,13 +68,19 @@ def declared_in(model: nn.Module, attribute: str) -> dict[nn.Module, Any]:
     return declared
 
 
-def find_blocks(model: nn.Module, patterns: Iterable[str], min_bytes: int = 0) -> list[nn.Module]:
-    """Returns the `repeated_blocks` of at least `min_bytes`, and all modules that `patterns` match.
+def find_blocks(model: nn.Module, patterns: Iterable[str], min_bytes: int | None = None) -> list[nn.Module]:
+    """Returns the declared blocks, and all modules that `patterns` match.
+
+    With `min_bytes`, it leaves out the declared blocks that are not sharded by themselves: the smaller ones,
+    and the conditional ones.
 
     `patterns` is `training.blocks`. A block comes before any block that contains it, as FSDP2 needs.
     """
-    declared = declared_in(model, "repeated_blocks")
-    blocks = {module for module in declared if sum(p.nbytes for p in module.parameters()) >= min_bytes}
+    blocks = set(declared_in(model, "repeated_blocks"))
+    if min_bytes is None:
+        blocks.update(declared_in(model, "conditional_blocks"))
+    else:
+        blocks = {module for module in blocks if sum(p.nbytes for p in module.parameters()) >= min_bytes}
     for pattern in patterns:
         if any(map(_must_stay_whole, model.modules())):
             raise OptionError("training.blocks", pattern, "a model with forces cannot be cut into blocks.")

@@ -33,6 +33,7 @@ VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.data.Datasets": {"watch_files": False, "seed_generators": False},
     "runner.optim.LKF": {"rule": "deepmd"},
     "runner.data.Shards": {"check_every_shard": False} | _TEXT_ORDER,
+    "runner.domains.language.Texts": {"repeat_special_tokens": True, "max_length": 512, "packing": True},
     "runner.domains.pde.RelativeL2": {"equal_channels": False},
     "runner.domains.pde.Fields": {"normalise_coordinates": False} | _TEXT_ORDER,
     "runner.domains.pde.Trajectories": {"normalise_coordinates": False} | _TEXT_ORDER,

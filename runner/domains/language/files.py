@@ -1,67 +1,61 @@
 """Reads `.txt` and `.jsonl` files into samples of tokens."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from runner.contracts import InputError, beat
+from runner.domains.language.chat import Chat, moved
+from runner.domains.language.images import open_image
+from runner.domains.language.messages import Message, image_paths, is_answer, messages_of
+from runner.domains.language.options import TextsOptions
 
 _BLOCK_CHARACTERS = 1 << 20
+_USUAL_LENGTH = 512
+"""The length of a window, and the limit for a pair, without `data.max_length`."""
 
 
 class Sample(NamedTuple):
-    """The tokens of one window of text, or of one prompt with its completion."""
+    """One window of text, one prompt with its completion, or one conversation."""
 
-    tokens: list[int]
-    num_unlabelled: int = 1
-    """The number of leading tokens that are not predicted: the first token, or the prompt."""
+    tokens: np.ndarray
+    labelled: np.ndarray
+    """(length,) whether each token is predicted. The first never is."""
+    text: str = ""
+    """The conversation as its template writes it, if it has images. The processor needs both together."""
+    images: Sequence[str] = ()
+
+
+class Entry(NamedTuple):
+    """A sample as it was read. One without a labelled token is counted, and then left out."""
+
+    sample: Sample
     is_shortened: bool = False
+    is_conversation: bool = False
+    num_pixel_values: int = 0
+    line: int = 0
 
 
-class Reader:
-    """Tokenises files into samples of at most `max_length` tokens."""
+@contextmanager
+def _naming(path: Path, line: int = 0) -> Iterator[None]:
+    """Adds the file, and the line if there is one, to an error about their content."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 ({error}). Save it as that.") from error
+    except InputError as error:
+        if not line:
+            raise
+        raise InputError(f"{path}, line {line}: {error}") from error
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
-        self._tokenizer, self._max_length = tokenizer, max_length
-        adds_start = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
-        self._start = [tokenizer.bos_token_id] if adds_start else []
-        self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
-    def samples(self, path: Path) -> Iterator[Sample]:
-        """Yields the samples of one file, in order."""
-        read = {".txt": self._text, ".jsonl": self._records}.get(path.suffix.lower())
-        if read is None:
-            raise InputError(f"{path} is neither .txt nor .jsonl. Convert it, or rename it.")
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                yield from read(file)
-        except UnicodeError as error:
-            raise InputError(f"{path} is not UTF-8 ({error}). Save it as that.") from error
-
-    def _encoded(self, text: str) -> list[int]:
-        if "\0" in text:
-            raise UnicodeError("it has NUL characters, as UTF-16 does")
-        text.encode()  # JSON can spell half a character.
-        beat()
-        return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-
-    def _windows(self, tokens: list[int]) -> Iterator[Sample]:
-        width = self._max_length - len(self._start)
-        windows = (self._start + tokens[start : start + width] for start in range(0, len(tokens), width))
-        return (Sample(window) for window in windows if len(window) > 1)
-
-    def _text(self, file: TextIO) -> Iterator[Sample]:
-        rest: list[int] = []
-        width = self._max_length - len(self._start)
-        while block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
-            tokens = rest + self._encoded(block)
-            whole = len(tokens) - len(tokens) % width
-            yield from self._windows(tokens[:whole])
-            rest = tokens[whole:]
-        yield from self._windows(rest)
-
-    def _records(self, file: TextIO) -> Iterator[Sample]:
+def _records(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yields the number and the content of each line of a `.jsonl` file."""
+    with _naming(path), path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
                 continue
@@ -69,17 +63,113 @@ class Reader:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
                 problem = f"is no JSON ({getattr(error, 'msg', error)}). Write one object on each line"
-                raise InputError(f"{file.name}, line {number} {problem}.") from error
-            match record:
-                case {"prompt": str(prompt), "completion": str(completion)}:
-                    yield from self._completed(prompt, completion)
-                case {"text": str(text)} if "completion" not in record:
-                    yield from self._windows(self._encoded(text) + self._end if text else [])
-                case _:
-                    problem = "needs the string `text`, or the strings `prompt` and `completion`"
-                    raise InputError(f"{file.name}, line {number} {problem}; it is {line.strip()[:80]}")
+                raise InputError(f"{path}, line {number} {problem}.") from error
+            beat()
+            yield number, record
 
-    def _completed(self, prompt: str, completion: str) -> Iterator[Sample]:
+
+def _kind(record: Any) -> str:
+    """Returns the key by which a line is read."""
+    match record:
+        case {"prompt": str(), "completion": str()}:
+            return "completion"
+        case {"messages": list()}:
+            return "messages"
+        case {"text": str()} if "completion" not in record:
+            return "text"
+    problem = "it needs the list `messages`, the string `text`, or the strings `prompt` and `completion`"
+    raise InputError(f"{problem}; it is {json.dumps(record)[:80]}")
+
+
+class Reader:
+    """Tokenises files into samples."""
+
+    def __init__(self, chat: Chat, options: TextsOptions) -> None:
+        self.chat, self._options = chat, options
+        self._room = (options.max_length or _USUAL_LENGTH) - len(chat.start)
+
+    def images_of(self, path: Path) -> list[Path]:
+        """Returns the images that a file names, without opening them. A missing one is refused."""
+        images = []
+        for number, record in _records(path) if self.chat.takes_images and _is_jsonl(path) else ():
+            with _naming(path, number):
+                for image in image_paths(messages_of(record)) if _kind(record) == "messages" else ():
+                    images.append(path.parent / image)
+                    if not images[-1].is_file():
+                        open_image(images[-1])
+        return images
+
+    def entries(self, path: Path) -> Iterator[Entry]:
+        """Yields the samples of one file, in order."""
+        if _is_jsonl(path):
+            for number, record in _records(path):
+                with _naming(path, number):
+                    yield from (entry._replace(line=number) for entry in self._of_record(record, path.parent))
+        elif path.suffix.lower() == ".txt":
+            with _naming(path):
+                yield from self._running_text(path)
+        else:
+            raise InputError(f"{path} is neither .txt nor .jsonl. Convert it, or rename it.")
+
+    def _of_record(self, record: Any, folder: Path) -> Iterator[Entry]:
+        kind = _kind(record)
+        if kind == "messages":
+            json.dumps(record, ensure_ascii=False).encode()  # JSON can spell half a character.
+            tools = {"tools": record["tools"]} if record.get("tools") else {}
+            yield self._conversation(messages_of(record), folder, tools)
+        elif self.chat.takes_images and (record.get("image") or record.get("images")):
+            raise InputError("only `messages` can show an image. Write the line as a conversation.")
+        elif kind == "completion":
+            yield from self._completed(record["prompt"], record["completion"])
+        elif text := record["text"]:
+            yield from self._windows(self._without_start(self._encoded(text)) + self._end_for(text))
+
+    def _encoded(self, text: str) -> list[int]:
+        if "\0" in text:
+            raise UnicodeError("it has NUL characters, as UTF-16 does")
+        text.encode()
+        beat()
+        tokens = self.chat.tokens(text)
+        self._refuse_placeholders(tokens)
+        return tokens
+
+    def _refuse_placeholders(self, tokens: Any) -> None:
+        if self.chat.image_token is not None and self.chat.image_token in tokens:
+            token = self.chat.tokenizer.convert_ids_to_tokens(self.chat.image_token)
+            raise InputError(
+                f'the text has {token} but no image. Give {{"type": "image", "path": …}} for it.'
+            )
+
+    def _without_start(self, tokens: list[int]) -> list[int]:
+        """Removes a start token that a text spells out, since each sample gets one."""
+        has_start = tokens[:1] == self.chat.start and not self._options.repeat_special_tokens
+        return tokens[1:] if has_start else tokens
+
+    def _end_for(self, text: str) -> list[int]:
+        """Returns the end token, unless `text` ends with it."""
+        tokenizer = self.chat.tokenizer
+        if tokenizer.eos_token_id is None:
+            return []
+        has_end = text.rstrip().endswith(tokenizer.eos_token) and not self._options.repeat_special_tokens
+        return [] if has_end else [tokenizer.eos_token_id]
+
+    def _windows(self, tokens: list[int]) -> Iterator[Entry]:
+        for start in range(0, len(tokens), self._room):
+            if len(window := self.chat.start + tokens[start : start + self._room]) > 1:
+                yield Entry(_labelled_from(window, 1))
+
+    def _running_text(self, path: Path) -> Iterator[Entry]:
+        rest: list[int] | None = None
+        with path.open(encoding="utf-8-sig") as file:
+            while block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
+                tokens = self._encoded(block)
+                tokens = self._without_start(tokens) if rest is None else rest + tokens
+                whole = len(tokens) - len(tokens) % self._room
+                yield from self._windows(tokens[:whole])
+                rest = tokens[whole:]
+        yield from self._windows(rest or [])
+
+    def _completed(self, prompt: str, completion: str) -> Iterator[Entry]:
         """Yields the sample of a prompt and its completion, unless nothing is left to predict.
 
         If both do not fit, the prompt loses its beginning, down to half the room, and then the completion its
@@ -88,10 +178,46 @@ class Reader:
         before, both = self._encoded(prompt), self._encoded(prompt + completion)
         # No token may reach across the border, since a prompt is given to the model alone.
         after = both[len(before) :] if both[: len(before)] == before else self._encoded(completion)
-        after = after + self._end
-        room = self._max_length - len(self._start)
-        context = self._start + before[-max(room - len(after), room // 2) :]
-        tokens = (context + after)[: self._max_length]
-        num_unlabelled = max(len(context), 1)
-        if len(tokens) > num_unlabelled:
-            yield Sample(tokens, num_unlabelled, len(before) + len(after) > room)
+        before, after = (self._without_start(before), after) if before else ([], self._without_start(after))
+        after = after + self._end_for(completion)
+        start, room = self.chat.start, self._room
+        context = start + before[-max(room - len(after), room // 2) :]
+        sample = _labelled_from((context + after)[: len(start) + room], max(len(context), 1))
+        if sample.labelled.any():
+            yield Entry(sample, is_shortened=len(before) + len(after) > room)
+
+    def _conversation(self, messages: list[Message], folder: Path, tools: dict[str, Any]) -> Entry:
+        """Returns a conversation up to its last labelled token within `data.max_length`.
+
+        Images cannot be cut, so the turns from the last image on are dropped unless a label follows it.
+        """
+        text, tokens, answers = self.chat.labelled(messages, **tools)
+        num_pixel_values, images = 0, image_paths(messages)
+        if images:
+            inputs = self.chat.with_images([text], [[folder / each for each in images]], shapes_only=True)
+            expanded = inputs["input_ids"][0].numpy()
+            tokens, answers = expanded, [moved(answer, tokens, expanded) for answer in answers]
+            num_pixel_values = sum(x.numel() for x in inputs.values() if x.is_floating_point())
+        else:
+            self._refuse_placeholders(tokens)
+        labelled = np.zeros(len(tokens), bool)
+        for answer in answers:
+            labelled[max(answer.start, 1) : answer.stop] = True
+        length = int(np.flatnonzero(labelled[: self._options.max_length]).max(initial=0)) + 1
+        is_shortened = bool(labelled[length:].any())
+        if images:
+            last = max(index for index, message in enumerate(messages) if image_paths([message]))
+            earlier = sum(map(is_answer, messages[:last]))
+            if earlier and (earlier >= len(answers) or length <= answers[earlier].start):
+                entry = self._conversation(messages[:last], folder, tools)
+                return entry._replace(is_shortened=entry.is_shortened or is_shortened)
+        sample = Sample(tokens[:length], labelled[:length], text if images else "", images)
+        return Entry(sample, is_shortened, True, num_pixel_values)
+
+
+def _is_jsonl(path: Path) -> bool:
+    return path.suffix.lower() == ".jsonl"
+
+
+def _labelled_from(tokens: list[int], first: int) -> Sample:
+    return Sample(np.array(tokens), np.arange(len(tokens)) >= first)

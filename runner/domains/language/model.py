@@ -1,4 +1,4 @@
-"""Wraps a causal language model of transformers, with its parallel plans and optional LoRA adapters."""
+"""Wraps a language or vision-language model of transformers, with its parallel plans and LoRA adapters."""
 
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from runner.base.errors import import_extra, suggest
 from runner.contracts import InputError, OptionError, load_lazily, named_tensors
 from runner.domains.language import published
+from runner.domains.language.chat import Chat
 from runner.domains.language.options import CausalLMOptions, Lora
 from runner.domains.language.published import transformers
 
@@ -29,21 +30,37 @@ class CausalLM(nn.Module):
         )
         if parsed.lora.rank:
             _add_adapters(self.model, parsed.lora)
+        self._declare_plans()
+
+    def _declare_plans(self) -> None:
+        """Sets the attributes from which the engine learns how to shard the model."""
         paths = {module: path for path, module in self.named_modules()}
         kinds = {kind for module in paths for kind in getattr(module, "_no_split_modules", None) or ()}
-        self.repeated_blocks = tuple(path for module, path in paths.items() if type(module).__name__ in kinds)
-        ends = paths[self.model.get_input_embeddings()], paths[self.model.get_output_embeddings()]
+        decoder = self.model.get_decoder() if published.reads_images(self.model.config) else self.model
+        for_all = set(decoder.modules())
+        blocks = [module for module in paths if type(module).__name__ in kinds]
+        self.repeated_blocks = tuple(paths[block] for block in blocks if block in for_all)
+        self.conditional_blocks = tuple(paths[block] for block in blocks if block not in for_all)
+        embeddings = self.model.get_input_embeddings()
+        if decoder is not self.model:
+            embeddings.register_forward_hook(_needing_a_gradient)
+        ends = paths[embeddings], paths[self.model.get_output_embeddings()]
         self.pipeline_plan = (ends[0], *self.repeated_blocks, ends[1])
-        plan = self.model.config.base_model_tp_plan or {}
-        if set(plan.values()) <= _STYLES.keys() and not parsed.lora.rank:
-            self.tensor_plan = {f"{paths[self.model.base_model]}.{k}": _STYLES[v] for k, v in plan.items()}
+        plan = decoder.config.base_model_tp_plan or {}
+        if set(plan.values()) <= _STYLES.keys() and not self.options.lora.rank:
+            self.tensor_plan = {f"{paths[decoder.base_model]}.{k}": _STYLES[v] for k, v in plan.items()}
 
     def forward(
-        self, input_ids: Tensor, position_ids: Tensor | None = None, places: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        places: Tensor | None = None,
+        **images: Tensor,
     ) -> Tensor:
         """Returns logits (rows, length, vocabulary), or (places, vocabulary) at `places` of the flat rows.
 
         A new sample, which does not see the earlier ones, begins wherever `position_ids` returns to 0.
+        `images` are the further tensors of a vision-language model's processor, such as `pixel_values`.
         """
 
         def choose(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -52,13 +69,20 @@ class CausalLM(nn.Module):
         head = self.model.get_output_embeddings()
         positions = {} if position_ids is None else {"position_ids": position_ids}
         with nullcontext() if places is None else head.register_forward_pre_hook(choose):
-            logits = self.model(input_ids=input_ids, use_cache=False, **positions).logits
+            logits = self.model(input_ids=input_ids, use_cache=False, **positions, **images).logits
         return logits if places is None else logits.squeeze(0)
+
+    def chat(self) -> Chat:
+        """Returns the tokenizer or processor and the chat template that the model was trained with."""
+        options = self.options
+        name, revision = options.tokenizer or options.name, options.tokenizer_revision
+        return Chat(published.processor_of(name, revision, options.image_processor), options.chat_template)
 
     def load_published(self) -> None:
         """Loads the pretrained weights of `options.name`, lazily. Adapters keep their initial values."""
         options = self.options
-        weights = published.weights_of(options.name, options.revision, published.config_from(options.config))
+        config = published.config_from(options.config)
+        weights = published.weights_of(options.name, options.revision, config, options.vision)
         for name, tensor in named_tensors(self.model).items():
             if ".lora_" not in name:
                 load_lazily(tensor, weights[name.replace(".base_layer.", ".")])
@@ -75,17 +99,30 @@ class CausalLM(nn.Module):
             self.model.generation_config = transformers.GenerationConfig.from_pretrained(files)
         transformers.logging.disable_progress_bar()
         self.model.save_pretrained(folder, state_dict={k: v for k, v in weights.items() if ".lora_" not in k})
-        name = self.options.tokenizer or self.options.name
-        published.tokenizer_of(name, self.options.tokenizer_revision).save_pretrained(folder)
+        self.chat().processor.save_pretrained(folder)
+
+
+def _needing_a_gradient(embeddings: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    """Makes frozen embeddings pass a gradient, as images do. Sharded ranks must agree on that."""
+    if output.requires_grad or not torch.is_grad_enabled():
+        return output
+    return output.detach().requires_grad_().clone()  # The model may write the images into it in place.
 
 
 def _built(options: CausalLMOptions, dtype: torch.dtype) -> Any:
     config = published.config_from(options.config)
     if options.dropout is not None:
-        for key, value in vars(config).items():
-            if "drop" in key and type(value) in (int, float):
-                setattr(config, key, options.dropout)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        _set_dropout(config, options.dropout)
+    return published.model_from(config, dtype, options.vision)
+
+
+def _set_dropout(config: Any, rate: float) -> None:
+    """Replaces the dropout rates of a config, and of those inside it, such as an image encoder's."""
+    for key, value in vars(config).items():
+        if "drop" in key and type(value) in (int, float):
+            setattr(config, key, rate)
+        elif isinstance(value, transformers.PreTrainedConfig):
+            _set_dropout(value, rate)
 
 
 def _built_with_zeros(options: CausalLMOptions) -> Any:

@@ -1,5 +1,6 @@
 """The options of the language model and its data."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,23 @@ class CausalLMOptions(Options):
     tokenizer_revision: str | None = option(
         None, "The commit, tag or branch of that tokenizer. null takes the data's.", binds=()
     )
+    chat_template: str | None = option(
+        None, "The chat template, in Jinja, for `generate` and exports. null takes the data's.", binds=()
+    )
+    image_processor: dict[str, Any] = option(
+        {}, "The image processor's settings for `generate` and exports. Empty takes the data's.", binds=()
+    )
+    conversational: bool = option(
+        False, "Makes `generate` use the chat template. Training on `messages` turns it on.", binds=()
+    )
+    vision: bool = option(
+        False,
+        "Builds the image encoder of a model that can also be built without. Data with images turns it on.",
+        binds=(),
+    )
+    freeze_encoder: bool = option(
+        False, "Keeps the image encoder as it is, and gives it no adapters.", binds=()
+    )
 
     def check(self) -> None:
         _resolve_folder(self, "name", "revision")
@@ -87,8 +105,35 @@ class TextsOptions(Options):
     tokenizer_revision: str | None = option(
         None, "The commit, tag or branch of the tokenizer on the hub. `data=texts` takes `model.revision`."
     )
-    max_length: int = option(512, "The largest number of tokens in a sample.", minimum=4)
-    packing: bool = option(True, "Lets short samples share a row, unseen by each other, in place of padding.")
+    max_length: int | None = option(
+        None,
+        "The largest number of tokens in a sample. null keeps conversations whole, and means 512 for others.",
+        minimum=4,
+    )
+    packing: bool | None = option(
+        None,
+        "Lets short samples share a row, unseen by each other, in place of padding. null packs where that is "
+        "right for the model, and true refuses other models.",
+        machine=True,
+    )
+    chat_template: str | None = option(
+        None, "Replaces the tokenizer's chat template: a file, or the Jinja text itself."
+    )
+    image_processor: dict[str, Any] = option(
+        {}, "The settings to replace in a vision-language model's image processor, such as its `size`."
+    )
+    repeat_special_tokens: bool = option(
+        False, "Adds a start and an end token even to a text that has them, as runs of format 1 did."
+    )
 
     def check(self) -> None:
         _resolve_folder(self, "tokenizer", "tokenizer_revision")
+        if (template := self.chat_template) is not None and not re.search("{[{%]", template):
+            # The run's config then holds the text, so that the run does not need the file again.
+            try:
+                text = Path(template).expanduser().read_text("utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise OptionError("chat_template", template, f"cannot be read ({error}).") from error
+            if not re.search("{[{%]", text):
+                raise OptionError("chat_template", template, "holds no Jinja template.")
+            object.__setattr__(self, "chat_template", text)

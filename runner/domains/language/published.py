@@ -1,10 +1,13 @@
 """Fetches published models from the hub or a folder. Everything but the weights is kept with the run."""
 
 import json
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from runner.base.errors import import_extra, suggest
 from runner.contracts import InputError, OptionError, kept
@@ -15,10 +18,23 @@ _ORIGIN = "origin.json"
 """A run copies this file of each of its assets into its provenance."""
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keeps the warnings of transformers off the console."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
 def _opened(kind: str, name: str | Path, **options: Any) -> Any:
     """Calls `from_pretrained` of the class `kind`. Code that comes with a model is never run."""
     try:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
+    except ImportError as error:
+        raise InputError(f"{name} needs another package: {' '.join(str(error).split())}") from error
     except (OSError, ValueError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -48,16 +64,38 @@ def _kept(part: str, name: str, revision: str | None, fetch: Callable[[Path, str
     return kept({part: name} | ({"revision": revision} if revision else {}), fill)
 
 
-def tokenizer_of(name: str, revision: str | None) -> Any:
-    """Returns the tokenizer of a published model."""
+def processor_of(name: str, revision: str | None, changes: Mapping[str, Any] | None = None) -> Any:
+    """Returns the tokenizer of a published model, or the whole processor of a vision-language model.
 
-    def fetch(folder: Path, commit: str | None) -> None:
-        tokenizer = _opened("AutoTokenizer", name, revision=commit)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise InputError(f"{name} has no tokenizer. Name one with data.tokenizer.")
-        tokenizer.save_pretrained(folder)
+    `changes` replace settings of its image processor.
+    """
+    folder = _kept("tokenizer", name, revision, partial(_fetch_processor, name))
+    if not (folder / transformers.utils.PROCESSOR_NAME).exists():
+        if changes:
+            raise OptionError("data.image_processor", changes, f"{name} has no image processor.")
+        return _opened("AutoTokenizer", folder)
+    processor = _opened("AutoProcessor", folder)
+    settings = processor.image_processor.to_dict()
+    for key, value in (changes or {}).items():
+        if not hasattr(processor.image_processor, key):
+            raise OptionError(f"data.image_processor.{key}", value, f"unknown. {suggest(key, settings)}")
+    # The default backend depends on whether torchvision is installed, and resizes to other pixels.
+    processor.image_processor = _opened("AutoImageProcessor", folder, backend="pil", **changes or {})
+    return processor
 
-    return _opened("AutoTokenizer", _kept("tokenizer", name, revision, fetch))
+
+def _fetch_processor(name: str, folder: Path, commit: str | None) -> None:
+    processor = _opened("AutoTokenizer", name, revision=commit)
+    if len(processor) <= len(processor.all_special_ids):
+        raise InputError(f"{name} has no tokenizer. Name one with data.tokenizer.")
+    config = None
+    with suppress(InputError):  # A tokenizer may come without a model.
+        config = _opened("AutoConfig", name, revision=commit)
+    if reads_images(config):
+        # A model that can be built for text alone does not need its processor.
+        with suppress(InputError) if _reads_text(config) else nullcontext():
+            processor = _opened("AutoProcessor", name, revision=commit)
+    processor.save_pretrained(folder)
 
 
 def files_of(name: str, revision: str | None) -> Path:
@@ -69,6 +107,11 @@ def files_of(name: str, revision: str | None) -> Path:
             transformers.GenerationConfig.from_pretrained(name, revision=commit).save_pretrained(folder)
 
     return _kept("config", name, revision, fetch)
+
+
+def config_of(name: str, revision: str | None) -> Any:
+    """Returns the config of a published model."""
+    return _opened("AutoConfig", files_of(name, revision))
 
 
 def config_from(entries: Mapping[str, Any]) -> Any:
@@ -86,9 +129,29 @@ def config_from(entries: Mapping[str, Any]) -> Any:
         config = transformers.AutoConfig.for_model(**plain(entries))
     except Exception as error:  # Its validators raise errors of their own.
         raise InputError(f"model.config: {str(error)[:300]}") from error
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    if not (_reads_text(config) or reads_images(config)) or config.is_encoder_decoder:
         raise InputError(f"model.name: a {config.model_type} is no causal language model.")
     return config
+
+
+def _reads_text(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def reads_images(config: Any) -> bool:
+    """Tells whether a config is that of a vision-language model."""
+    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _model_class(config: Any, vision: bool) -> str:
+    """Returns the class that builds a model. Some configs have one for text alone, which is the smaller."""
+    return "AutoModelForImageTextToText" if vision or not _reads_text(config) else "AutoModelForCausalLM"
+
+
+def model_from(config: Any, dtype: torch.dtype, vision: bool) -> Any:
+    """Builds a model of transformers with new weights."""
+    kind = getattr(transformers, _model_class(config, vision))
+    return kind.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def whole_config(name: str, revision: str | None, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,18 +159,24 @@ def whole_config(name: str, revision: str | None, changes: Mapping[str, Any]) ->
 
     With a `model_type` among the changes, nothing is taken from `name`.
     """
-    entries = {} if "model_type" in changes else _opened("AutoConfig", files_of(name, revision)).to_dict()
+    entries = {} if "model_type" in changes else config_of(name, revision).to_dict()
     known = config_from(entries or {"model_type": changes["model_type"]})
-    for key in changes:
+    return json.loads(json.dumps(config_from(_changed(entries, known, changes, "model.config")).to_dict()))
+
+
+def _changed(entries: Mapping[str, Any], known: Any, changes: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """Returns `entries` with `changes`, which must be keys of the config `known` or of those inside it."""
+    result = dict(entries)
+    for key, value in changes.items():
         if not hasattr(known, key) and "transformers_version" not in changes:
-            raise OptionError(
-                f"model.config.{key}", changes[key], f"unknown. {suggest(key, known.to_dict())}"
-            )
-    changes = {known.attribute_map.get(key, key): value for key, value in changes.items()}
-    return json.loads(json.dumps(config_from(entries | changes).to_dict()))
+            raise OptionError(f"{path}.{key}", value, f"unknown. {suggest(key, known.to_dict())}")
+        if key in known.sub_configs and isinstance(value, Mapping) and entries.get(key):
+            value = _changed(entries[key], getattr(known, key), value, f"{path}.{key}")
+        result[known.attribute_map.get(key, key)] = value
+    return result
 
 
-def weights_of(name: str, revision: str | None, config: Any) -> dict[str, Any]:
+def weights_of(name: str, revision: str | None, config: Any, vision: bool) -> dict[str, Any]:
     """Returns the weights of a published model. They stay memory-mapped from their files.
 
     They are those of the commit that the run has recorded, even if the hub has a newer one by now.
@@ -115,9 +184,8 @@ def weights_of(name: str, revision: str | None, config: Any) -> dict[str, Any]:
     if not Path(name).is_dir() and (origin := files_of(name, revision) / _ORIGIN).exists():
         revision = json.loads(origin.read_bytes())["commit"]
     transformers.logging.disable_progress_bar()
-    model, report = _opened(
-        "AutoModelForCausalLM", name, revision=revision, config=config, dtype="auto", output_loading_info=True
-    )
+    options = {"revision": revision, "config": config, "dtype": "auto", "output_loading_info": True}
+    model, report = _opened(_model_class(config, vision), name, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} has no weights for {', '.join(missing[:5])}. Try model.pretrained=false.")
     return model.state_dict(keep_vars=True)

@@ -1,10 +1,10 @@
 """The task of predicting the next token."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -24,28 +24,31 @@ from runner.contracts import (
     Statistics,
     Task,
 )
-from runner.domains.language import packing, published
+from runner.domains.language import batches, packing, published
+from runner.domains.language.chat import Chat
+from runner.domains.language.files import Sample
 from runner.domains.language.model import CausalLM
+from runner.domains.language.options import TextsOptions
+from runner.domains.language.source import TextSource
+
+log = logging.getLogger(__name__)
 
 _MODEL = "runner.domains.language.CausalLM"
 _BASELINE_SAMPLES = 4096
+_FROM_DATA = ("chat_template", "image_processor", "conversational", "vision")
+"""The model's options that follow the data unless they are set."""
+_WHY_NOT_PACKED = {
+    "images": "samples with images cannot share a row",
+    "pads": "this model lets packed samples see each other, or gives them other positions",
+    "unknown": "this model cannot be tested for it",
+}
 
-Samples = list[tuple[np.ndarray, int]]
-"""Each sample is its tokens, and the number of leading tokens that have no label."""
 
+class TextDescription(NamedTuple):
+    """What the task knows about one data set of texts."""
 
-@dataclass(frozen=True, kw_only=True)
-class TextDescription:
-    """What the task knows about one data set of texts. The data object makes it, and the task reads it."""
-
-    train: Source
-    val: Source | None
-    tokenizer: str
-    tokenizer_revision: str | None
-    vocabulary: int
-    """The number of tokens that the tokenizer has."""
-    max_length: int
-    packing: bool
+    options: TextsOptions
+    splits: Mapping[str, TextSource]
 
 
 class NextToken(Task):
@@ -54,48 +57,103 @@ class NextToken(Task):
     objective = "loss"
     weighs_tokens = weighs_labels = True
 
-    def __init__(self, datasets: Mapping[str, TextDescription]) -> None:
-        self._datasets = datasets
+    def __init__(self, datasets: Mapping[str, TextDescription], chat: Chat) -> None:
+        self._datasets, self._chat = datasets, chat
+        self._sources = [source for data in datasets.values() for source in data.splits.values()]
         self._surprisals: dict[str, np.ndarray] = {}
+        self._max_width = max(int(source.sizes().max()) for source in self._sources)
+        """The most tokens that a row may have."""
+        self._packed: set[str] = set()
+        """The data sets whose samples share rows."""
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
-        return model | {"config": saved["config"] | model["config"]} if saved["_target_"] == _MODEL else model
+        if saved["_target_"] != _MODEL:
+            return model
+        from_data = {key: model[key] or saved[key] for key in _FROM_DATA if key in saved}
+        return model | from_data | {"config": saved["config"] | model["config"]}
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
-        first = next(iter(self._datasets.values()))
-        requests = [_token_counts(data.train, first.vocabulary) for data in self._datasets.values()]
+        vocabulary, data = len(self._chat.tokenizer), next(iter(self._datasets.values())).options
+        trained = [each.splits["train"] for each in self._datasets.values()]
+        requests = [_token_counts(source, vocabulary) for source in trained]
         for name, measured in zip(self._datasets, statistics(requests), strict=True):
             self._surprisals[name] = -np.log((measured["counts"] + 1) / (measured["counts"] + 1).sum())
         if model["_target_"] != _MODEL:
+            self._choose_packing("unknown")
             return model
-        if model["revision"] and first.tokenizer == model["name"] and first.tokenizer_revision is None:
+        if model["revision"] and data.tokenizer == model["name"] and data.tokenizer_revision is None:
             problem = f"the model is pinned, so pin its tokenizer too, to {model['revision']}."
             raise OptionError("data.tokenizer_revision", None, problem)
         entries = published.whole_config(model["name"], model["revision"], model["config"])
-        config = published.config_from(entries).get_text_config()
-        if config.vocab_size < first.vocabulary:
-            problem = f"has {first.vocabulary} tokens, and the model only {config.vocab_size}. Use its own."
-            raise OptionError("data.tokenizer", first.tokenizer, problem)
-        length = max(data.max_length for data in self._datasets.values())
-        most = getattr(config, "max_position_embeddings", None) or 0
-        if 0 < most < length:
-            raise OptionError("data.max_length", length, f"the model has only {most} positions.")
-        tokenizer = model["tokenizer"] or first.tokenizer
+        found = {
+            "chat_template": data.chat_template,
+            "image_processor": data.image_processor,
+            "conversational": any(source.has_conversations for source in trained),
+            "vision": any(source.has_images for source in self._sources),
+        }
+        model = model | {key: model[key] or found[key] for key in _FROM_DATA}
+        self._fit_to(published.config_from(entries), model["vision"], data.tokenizer)
+        self._choose_packing(packing.verdict(entries, model["vision"]))
+        tokenizer = model["tokenizer"] or data.tokenizer
         revision = model["tokenizer_revision"] or (
-            first.tokenizer_revision if tokenizer == first.tokenizer else None
+            data.tokenizer_revision if tokenizer == data.tokenizer else None
         )
         return model | {"config": entries, "tokenizer": tokenizer, "tokenizer_revision": revision}
+
+    def _fit_to(self, config: Any, vision: bool, tokenizer: str) -> None:
+        """Refuses data that the model with this config cannot read, and limits the rows to its positions."""
+        if vision and not published.reads_images(config):
+            raise InputError(f"model.name: a {config.model_type} reads no images. Name a model that does.")
+        text, vocabulary = config.get_text_config(), len(self._chat.tokenizer)
+        # A published tokenizer may have a few tokens that its model lacks, and that no text uses.
+        if text.vocab_size < vocabulary and any(
+            each.has_token_from(text.vocab_size) for each in self._sources
+        ):
+            problem = f"has {vocabulary} tokens, and the model only {text.vocab_size}. Use its own."
+            raise OptionError("data.tokenizer", tokenizer, problem)
+        most = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or 0
+        if most <= 0:
+            return
+        for data in self._datasets.values():
+            if (data.options.max_length or 0) > most:
+                problem = f"the model has only {most} positions."
+                raise OptionError("data.max_length", data.options.max_length, problem)
+        for source in self._sources:
+            if (sizes := source.sizes()).max() > most:
+                raise InputError(
+                    f"{source.place(int(sizes.argmax()))} gives a sample of {sizes.max()} tokens, but the "
+                    f"model has only {most} positions. To shorten such samples, give data.max_length={most}."
+                )
+        self._max_width = most
+
+    def _choose_packing(self, verdict: packing.Verdict) -> None:
+        """Decides which data sets are packed, given what the model allows."""
+        if verdict == "sees_ahead":
+            raise InputError(
+                "model.name: its tokens see later ones, and so their labels. Use a causal model."
+            )
+        self._packed = set()
+        for name, data in self._datasets.items():
+            cause = "images" if any(source.has_images for source in data.splits.values()) else verdict
+            if data.options.packing is False:
+                continue
+            if cause == "packs":
+                self._packed.add(name)
+            elif data.options.packing and cause != "unknown":
+                raise OptionError("data.packing", "true", f"{_WHY_NOT_PACKED[cause]}. Set it to null.")
+            else:
+                log.info("Samples are padded, without packing: %s.", _WHY_NOT_PACKED[cause])
 
     def load_pretrained(self, model: nn.Module) -> None:
         if isinstance(model, CausalLM) and model.options.pretrained:
             model.load_published()
 
-    def collate(self, samples: Samples, draw: Draw) -> Batch:
-        data = self._datasets[draw.source]
-        batch = _joined(samples, data.packing)
-        if draw.few_shapes:
-            batch["inputs"] = _in_few_shapes(batch["inputs"], data.max_length)
-        num_labels = np.array([len(tokens) - skip for tokens, skip in samples])
+    def collate(self, samples: list[Sample], draw: Draw) -> Batch:
+        packed_width = self._max_width if draw.source in self._packed else None
+        batch = batches.joined(samples, self._chat, draw.dtype, packed_width)
+        if draw.few_shapes and not any(sample.images for sample in samples):
+            batch["inputs"] = batches.in_few_shapes(batch["inputs"], self._max_width)
+        num_labels = np.array([sample.labelled.sum() for sample in samples])
         shares = num_labels if draw.weighs_labels else np.array(draw.sample_weights or [1] * len(samples))
         return batch | {
             "weights": torch.from_numpy(np.repeat(shares / num_labels, num_labels)).to(draw.dtype),
@@ -134,63 +192,22 @@ class NextToken(Task):
         """Returns `min`, since every metric is a loss or a perplexity."""
         return "min"
 
-    def check_at_start(self, model: Forward, to_device: Callable[[Batch], Batch]) -> None:
-        """Refuses packing if the model's attention crosses the borders between packed samples."""
-        if any(data.packing for data in self._datasets.values()):
-            rows = [{"input_ids": torch.tensor([[first, first, 3, 4]])} for first in (1, 2)]
-            borders = {"position_ids": torch.tensor([[0, 1, 0, 1]]), "places": torch.tensor([2, 3])}
-            one, other = (model(**to_device(row | borders)) for row in rows)
-            if (one - other).abs().max() > torch.finfo(one.dtype).eps ** 0.5 * one.float().std():
-                raise OptionError("data.packing", "true", "this model lets packed samples see each other.")
-
     def write_predictions(
         self, model: Forward, to_device: Callable[[Batch], Batch], source: str, stem: Path, steps: int
     ) -> Path:
         """Writes a line of JSON for each sample, with its labelled tokens and the loss of each."""
         if steps != 1:
-            raise InputError("steps: predict scores the given text. To generate, export format=transformers.")
-        held_out = self._datasets[source].val
-        assert held_out is not None
+            raise InputError("steps: predict scores the given text. To write text, use `generate`.")
+        held_out = self._datasets[source].splits["val"]
         path = stem.with_name(f"{stem.name}.jsonl")
         with path.open("w", encoding="utf-8") as file:
             for index in range(len(held_out)):
-                batch = to_device(_joined(held_out.read([index]), packs=False))
+                batch = to_device(
+                    batches.joined(held_out.read([index]), self._chat, torch.get_default_dtype(), None)
+                )
                 losses = _losses(self.call(model, batch), batch)
                 print(json.dumps({"tokens": batch["labels"].tolist(), "loss": losses.tolist()}), file=file)
         return path
-
-
-def _joined(samples: Samples, packs: bool) -> Batch:
-    """Lays the samples out in rows, and returns the model's inputs and the labels.
-
-    Padding follows its row's samples, so causal attention needs no mask for it.
-    """
-    starts, num_rows, width = packing.lay_out([len(tokens) for tokens, _ in samples], packs)
-    ids, is_start, places = np.zeros(num_rows * width, np.int64), np.zeros(num_rows * width, bool), []
-    for start, (tokens, skip) in zip(starts, samples, strict=True):
-        ids[start : start + len(tokens)] = tokens
-        is_start[start : start + len(tokens) + 1 : len(tokens)] = True
-        places.append(start + np.arange(skip - 1, len(tokens) - 1))
-    inputs = {"input_ids": ids.reshape(num_rows, width), "places": np.concatenate(places)}
-    if num_rows < len(samples):
-        counter = np.arange(len(ids))
-        inputs["position_ids"] = (counter - np.maximum.accumulate(counter * is_start)).reshape(
-            num_rows, width
-        )
-    labels = torch.from_numpy(ids[inputs["places"] + 1])
-    return {"inputs": {name: torch.from_numpy(values) for name, values in inputs.items()}, "labels": labels}
-
-
-def _in_few_shapes(inputs: Mapping[str, Tensor], max_length: int) -> dict[str, Tensor]:
-    """Pads the rows and the places to one of a few sizes. The logits of the added places come last."""
-    width, places = inputs["input_ids"].shape[1], inputs["places"]
-    wider = packing.rounded_up(width)
-    if width <= max_length:  # The model may have no further positions.
-        wider = min(wider, max_length)
-    # Only packed rows are wider than that, and there each added token has the position 0.
-    rows = {name: nn.functional.pad(x, (0, wider - width)) for name, x in inputs.items() if name != "places"}
-    places = places + places // width * (wider - width)
-    return rows | {"places": nn.functional.pad(places, (0, packing.rounded_up(len(places)) - len(places)))}
 
 
 def _losses(logits: Tensor, batch: Batch) -> Tensor:
@@ -202,8 +219,8 @@ def _losses(logits: Tensor, batch: Batch) -> Tensor:
 def _token_counts(source: Source, vocabulary: int) -> Statistic:
     """Returns the statistic that counts how often each token is a label, in evenly spaced samples."""
 
-    def measure(samples: Samples) -> Arrays:
-        labels = np.concatenate([tokens[skip:] for tokens, skip in samples])
+    def measure(samples: list[Sample]) -> Arrays:
+        labels = np.concatenate([sample.tokens[sample.labelled] for sample in samples])
         return {"counts": np.bincount(labels, minlength=vocabulary)}
 
     ids = range(0, len(source), -(-len(source) // _BASELINE_SAMPLES))

@@ -3,9 +3,11 @@
 import json
 import random
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.runs import compose
@@ -20,18 +22,93 @@ KINDS = {
 WORDS = ["the", "cat", "saw", "a", "dog", "café", "and", "ran"]
 
 
-def write_model(folder, kind, dtype=torch.float32):
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<stop>\n{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+PARTS = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+VISION |= {"image_size": 8, "patch_size": 2, "initializer_range": 0.3}
+
+
+def byte_tokenizer(*special, **options):
+    """One token for each byte, then <end> as 256, <stop> as 257, and the `special` ones."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(
-        folder
-    )
+    core = Tokenizer(models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<end>", "<stop>", *special])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", **options)
+
+
+def write_model(folder, kind, dtype=torch.float32, **sizes):
+    byte_tokenizer(chat_template=CHAT_TEMPLATE).save_pretrained(folder)
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **KINDS[kind])
+    config = transformers.AutoConfig.for_model(kind, **SIZES | KINDS.get(kind, {}) | sizes)
     transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
     return folder
+
+
+def write_vision_model(folder, kind, dtype=torch.float32):
+    """Writes an `idefics3`, which cuts an image into tiles, a `llava` or a `gemma3`, with its processor."""
+    text = SIZES | {"vocab_size": 310, "max_position_embeddings": 256, "intermediate_size": 12}
+    text |= {"model_type": "llama", "pad_token_id": 256}
+    template = CHAT_TEMPLATE.replace("{{ m.content }}", PARTS)
+    square = {"height": 8, "width": 8}
+    if kind == "idefics3":
+        tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+        tokenizer = byte_tokenizer("<image>", "<global-img>", *tiles, pad_token="<end>")
+        images = transformers.Idefics3ImageProcessorPil(
+            size={"longest_edge": 16}, max_image_size={"longest_edge": 8}
+        )
+        processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
+        sizes = {"vision_config": VISION, "scale_factor": 2, "pad_token_id": 256, "image_token_id": 258}
+    elif kind == "llava":
+        tokenizer = byte_tokenizer("<image>", pad_token="<end>")
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=square)
+        strategy = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        processor = transformers.LlavaProcessor(images, tokenizer, 2, chat_template=template, **strategy)
+        sizes = {"vision_config": VISION | {"model_type": "clip_vision_model"}, "image_token_id": 258}
+    else:
+        names = {"boi_token": "<image>", "image_token": "<soft>", "eoi_token": "</image>"}
+        tokenizer = byte_tokenizer(*names.values(), pad_token="<end>", extra_special_tokens=names)
+        images = transformers.Gemma3ImageProcessorPil(size=square)
+        processor = transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=4)
+        text |= {"model_type": "gemma3_text", "head_dim": 4, "num_key_value_heads": 1, "sliding_window": 8}
+        sizes = {"vision_config": VISION, "mm_tokens_per_image": 4, "image_token_index": 259}
+    processor.save_pretrained(folder)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(
+        transformers.AutoConfig.for_model(kind, text_config=text, **sizes)
+    )
+    for parameter in model.parameters():  # Gemma's projector starts at zero, which would hide the images.
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records), "utf-8")
+    return path
+
+
+def write_conversations(path, num_images):
+    """Writes a conversation for each entry of `num_images`. A second image comes in a second question."""
+    generator, records = random.Random(0), []
+    for line, count in enumerate(num_images):
+        messages = []
+        for turn in range(max(count, 1 + line % 2)):
+            content = generator.choice(WORDS)
+            if turn < count:
+                name, shape = f"{path.stem}-{line}-{turn}.png", (generator.choice([6, 16]), 16, 3)
+                pixels = np.random.default_rng([line, turn]).integers(256, size=shape, dtype=np.uint8)
+                Image.fromarray(pixels).save(path.parent / name)
+                content = [{"type": "image", "path": name}, {"type": "text", "text": content}]
+            answer = generator.choice(WORDS)
+            messages += [{"role": "user", "content": content}, {"role": "assistant", "content": answer}]
+        records.append({"messages": messages})
+    write_lines(path, records)
+    return records
 
 
 def write_pairs(path, count, seed=0):
@@ -41,7 +118,7 @@ def write_pairs(path, count, seed=0):
         return " ".join(generator.choices(WORDS, k=generator.randint(1, 3)))
 
     records = [{"prompt": words(), "completion": " " + words()} for _ in range(count)]
-    path.write_text("".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records), "utf-8")
+    write_lines(path, records)
     return records
 
 
