@@ -25,6 +25,7 @@ from runner.optim.adam import Adam, AdamW
 from runner.optim.groups import ParameterGroups, gives_momentum
 from runner.optim.handover import needs_reset
 from runner.optim.kalman import LKF
+from runner.optim.layers import roles_in
 from runner.optim.muon import Muon
 from runner.optim.options import LKFOptions, OneCycleOptions
 from runner.optim.saved_state import is_built_in
@@ -81,7 +82,7 @@ def build_rule(
         )
         rule = ScaledKalmanRule if kalman.options.rule == "scaled" else KalmanRule
         return rule(model, kalman, diagnostics)
-    make = partial(_make_optimizer, settings.optimizer, schedule.start_lr)
+    make = partial(_make_optimizer, model, settings.optimizer, schedule.start_lr)
     groups = ParameterGroups(model.aliases, schedule, settings.training, state.cooldown)
     meta_tensors = {name: model.meta_tensors[name].detach() for name in model.aliases.values()}
     _describe_optimizer(settings, make, groups, meta_tensors)
@@ -124,7 +125,7 @@ def restore_changed_rule(
         rule.restore(saved)
     else:
         schedule = build_schedule(old.schedule)
-        make = partial(_make_optimizer, old.optimizer, schedule.start_lr)
+        make = partial(_make_optimizer, model, old.optimizer, schedule.start_lr)
         groups = ParameterGroups(model.aliases, schedule, old.training, state.cooldown)
 
         def schedule_last_step(optimizer: torch.optim.Optimizer) -> None:
@@ -159,7 +160,7 @@ def _refuse_unfit_state(model: ShardedModel, old: Settings, new: Settings, chang
             (name, model.meta_tensors[name].detach()) for name in dict.fromkeys(model.aliases.values())
         ]
         then, now = (
-            _make_optimizer(each.optimizer, 1.0, [{"params": tensors}]).routes() for each in (old, new)
+            _make_optimizer(model, each.optimizer, 1.0, [{"params": tensors}]).routes() for each in (old, new)
         )
         for name, route in now.items():
             if route != then[name] and {route, then[name]} != {"adam", "adamw"}:
@@ -168,9 +169,15 @@ def _refuse_unfit_state(model: ShardedModel, old: Settings, new: Settings, chang
         raise needs_reset(f"that depends on {key}")
 
 
-def _make_optimizer(recipe: Mapping[str, Any], start_lr: float, groups: list[dict[str, Any]]) -> Any:
+def _make_optimizer(
+    model: ShardedModel, recipe: Mapping[str, Any], start_lr: float, groups: list[dict[str, Any]]
+) -> Any:
     """Builds the arguments anew each time, so that no two optimizers share one, such as a generator."""
-    return locate(recipe["_target_"])(groups, lr=start_lr, **build(arguments_of(recipe)))
+    optimizer = locate(recipe["_target_"])(groups, lr=start_lr, **build(arguments_of(recipe)))
+    # The recipe of a user's subclass has only the keys that the user gave, and its routes stay as they were.
+    if isinstance(optimizer, Muon) and recipe.get("route_by_layer"):
+        optimizer.assign_routes(roles_in(model.module, model.aliases, model.meta_tensors))
+    return optimizer
 
 
 def _seed_all(device: torch.device, seed: int) -> None:

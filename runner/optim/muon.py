@@ -18,6 +18,7 @@ from torch.optim.optimizer import ParamsT
 
 from runner.base.patterns import matches, select
 from runner.config.options import OptionError
+from runner.optim.layers import Role
 from runner.optim.newton_schulz import POLAR_EXPRESS, POLISHED, QUINTIC, orthogonalise
 from runner.optim.options import AdaMuonOptions, HybridMuonOptions, MuonOptions
 
@@ -88,11 +89,15 @@ class Muon(torch.optim.Optimizer):
         )
         self.options = options
         self._routes: dict[Tensor, Route] = {}
+        self.assign_routes({})
+
+    def assign_routes(self, roles: Mapping[str, Role]) -> None:
+        """Routes the parameters anew, with the `roles` that their layers give them, before any step."""
         for group in self.param_groups:
             if "param_names" not in group:
                 raise ValueError(f"{type(self).__name__} routes by name: pass model.named_parameters().")
             for name, parameter in zip(group["param_names"], group["params"], strict=True):
-                self._routes[parameter] = self._route(name, parameter.shape)
+                self._routes[parameter] = self._route(name, parameter.shape, roles.get(name))
 
     def routes(self) -> dict[str, Route]:
         """Returns each parameter's route by name. Refuses a pattern in the `routes` option that is unused."""
@@ -105,7 +110,7 @@ class Muon(torch.optim.Optimizer):
             select(routes, pattern, "optimizer.routes")
         return routes
 
-    def _route(self, name: str, shape: torch.Size) -> Route:
+    def _route(self, name: str, shape: torch.Size, role: Role | None) -> Route:
         """Returns the route of the first pattern in the `routes` option that matches, or else the default."""
         for pattern, route in self.options.routes.items():
             if matches(name, pattern):
@@ -113,6 +118,15 @@ class Muon(torch.optim.Optimizer):
                     problem = f"{name} has shape {tuple(shape)}, which is no matrix. Narrow the pattern."
                     raise OptionError(f"optimizer.routes.{pattern}", route, problem)
                 return _as_one_matrix(shape) if route == "muon" else route
+        default = self._default_route(name, shape)
+        if isinstance(default, str) or role is None:
+            return default
+        if role == "experts":
+            return self._experts_route(name, shape)
+        return "adamw" if role == "embedding" else "adam"
+
+    def _experts_route(self, name: str, shape: torch.Size) -> Route:
+        """Returns the route of a weight with one matrix for each expert, along its first axis."""
         return self._default_route(name, shape)
 
     def _default_route(self, name: str, shape: torch.Size) -> Route:
@@ -210,6 +224,9 @@ class AdaMuon(Muon):
 
     def _default_route(self, name: str, shape: torch.Size) -> Route:
         return _as_one_matrix(shape) if len(shape) >= 2 else "adam"
+
+    def _experts_route(self, name: str, shape: torch.Size) -> Route:
+        return (shape[0], shape[1], shape[2])
 
     def _directions(self, batches: list[_MatrixBatch], lookaheads: list[Tensor], half: bool) -> list[Tensor]:
         torch._foreach_sign_(lookaheads)

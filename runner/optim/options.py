@@ -63,6 +63,11 @@ class MuonOptions(_AdamFamily):
         "Maps name patterns of parameters to `adam`, `adamw` or `muon`, ahead of the built-in rules. "
         "`muon` treats a tensor as one matrix of shape (first axis, all other axes).",
     )
+    route_by_layer: bool = option(
+        True,
+        "Gives embeddings and output heads to AdamW, and orthogonalises each of several fused experts by "
+        "itself. With false, only names and shapes decide the routes.",
+    )
     iteration_precision: Literal["auto", "full", "half"] = option(
         "auto",
         "The precision of the Newton-Schulz iteration. "

@@ -31,6 +31,8 @@ _ATOMS_FILES = {"conventions": False, "charge_and_spin": False, "skip_unconverge
 _TEXT_ORDER = {"numeric_order": False}
 VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.data.Datasets": {"watch_files": False, "seed_generators": False},
+    "runner.optim.AdaMuon": {"route_by_layer": False},
+    "runner.optim.HybridMuon": {"route_by_layer": False},
     "runner.optim.LKF": {"rule": "deepmd"},
     "runner.data.Shards": {"check_every_shard": False} | _TEXT_ORDER,
     "runner.domains.pde.RelativeL2": {"equal_channels": False},

@@ -40,6 +40,7 @@ class AtomicModel(nn.Module):
     """
 
     repeated_blocks = None
+    route_by_layer = False  # Muon updates the type embeddings too, as in DeePMD-kit.
     export_formats = EXPORT_FORMATS
     fitting: OutputBias
     unit: Tensor
