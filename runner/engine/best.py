@@ -3,17 +3,16 @@
 import math
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.base.errors import InputError
 from runner.base.followed import present
 from runner.config.settings import Best
 from runner.engine.goal import Goal
+from runner.engine.saving import SavedWeights
 from runner.engine.state import RunState
-from runner.parallel.model import ShardedModel
 from runner.parallel.world import raised_by_all
-from runner.store.model_file import SavedModel
 from runner.store.run_directory import RunDirectory
 
 _RANKINGS = ("best", "best_ema")
@@ -28,8 +27,7 @@ class BestModels:
     """
 
     options: Best
-    model: ShardedModel
-    model_header: SavedModel
+    weights: SavedWeights
     directory: RunDirectory
     goal: Goal
     _files_of_checkpoints: deque[set[Path]] = field(default_factory=lambda: deque(maxlen=2))
@@ -64,10 +62,7 @@ class BestModels:
                 )
                 raise raised_by_all(InputError(message))
         if self.options.num_kept and entry in ranking:
-            path = self.directory.best_file(kind, state.step)
-            self.model.call_with_full_weights(
-                lambda weights: replace(self.model_header, weights=weights).write(path)
-            )
+            self.weights.write_model(self.directory.best_file(kind, state.step))
 
     def chosen(self, state: RunState) -> dict[str, float] | None:
         """Returns the `step` and `score` of the best model if the run stands for it, and not for its last.

@@ -141,7 +141,7 @@ def save_checkpoint(run: Run) -> None:
     state.log_bytes = run.reporter.sync()
     run.writer.wait()  # The host must never hold two checkpoints in memory.
 
-    tensors, frozen = run.weights.collect(run.writer.has_lost_frozen())
+    tensors, frozen = run.weights.collect()
     tensors |= prefixed("optimizer", run.rule.state())
     for name, hook in run.hooks.items():
         tensors |= prefixed(name, hook.state())

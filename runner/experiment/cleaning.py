@@ -107,7 +107,10 @@ def find_leftovers(run: StoredRun, used: dict[Path, Path], everything: bool) -> 
             free.remove(folders[-1])
             found.notes.append(f"checkpoints/{folders[-1].name} stays, since an earlier checkpoint does.")
     elif folders and _holds_only_its_own(run.checkpoints / FROZEN, folders[-1]):
-        free.append(run.checkpoints / FROZEN)
+        if not _needs_frozen(run):
+            free.append(run.checkpoints / FROZEN)
+        else:
+            found.notes.append(f"checkpoints/{FROZEN} stays, since the model files need it.")
     # A removal that was interrupted has left these.
     free += [folder for folder in run.checkpoints.glob(".old_*/") if folder.resolve() == folder]
     # An index beside the cache shows that some run, wherever it lies, has named the cache in `stats.file`.
@@ -141,6 +144,15 @@ def _spare_checkpoints(found: Leftovers, everything: bool) -> list[Path]:
         if folder not in plain:
             found.notes.append(f"checkpoints/{folder.name} stays, since it is not as the run wrote it.")
     return plain
+
+
+def _needs_frozen(run: StoredRun) -> bool:
+    """Tells whether any model file in the run, such as a user's copy of a best one, lacks frozen weights."""
+    for path in (*run.path.glob("*.safetensors"), *run.path.glob("best*/*.safetensors")):
+        with suppress(InputError):
+            if read_model(path).needs_frozen:
+                return True
+    return False
 
 
 def _holds_only_its_own(folder: Path, checkpoint: Path) -> bool:

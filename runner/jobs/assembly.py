@@ -81,7 +81,9 @@ def assemble(
     state.couplings = settle_couplings(
         context, workload, model, None if start.has_new_parts else state.couplings
     )
-    best = _best_models(context, model, model_header, loader, state, start)
+    writer = CheckpointWriter(directory.checkpoints, settings.checkpoint, world.background, checkpoint)
+    weights = SavedWeights(model, model_header, writer, checkpoint)
+    best = _best_models(context, weights, loader, state, start)
     _try_out(settings, replace(loader, workers=0), model, best)
     if start.has_new_parts:
         _check_new_run(context, workload, model, model_header, loader)
@@ -112,8 +114,8 @@ def assemble(
         ),
         reporter=reporter,
         directory=directory,
-        writer=CheckpointWriter(directory.checkpoints, settings.checkpoint, world.background, checkpoint),
-        weights=SavedWeights(model, checkpoint),
+        writer=writer,
+        weights=weights,
         provenance=provenance,
         saved_step=state.step if checkpoint else None,
     )
@@ -169,16 +171,11 @@ def _updates(
 
 
 def _best_models(
-    context: Context,
-    model: ShardedModel,
-    model_header: SavedModel,
-    loader: Loader,
-    state: RunState,
-    start: Start,
+    context: Context, weights: SavedWeights, loader: Loader, state: RunState, start: Start
 ) -> BestModels:
     """Returns what ranks the validated models, after checking the files of those that are ranked already."""
     options, directory = context.settings.best, context.directory
-    best = BestModels(options, model, model_header, directory, Goal(options, loader.data_with("val")))
+    best = BestModels(options, weights, directory, Goal(options, loader.data_with("val")))
     context.world.no_timeout.on_main(lambda: start.take_over_files(best.files(state)))
     if best.files(state):
         context.world.no_timeout.on_main(lambda: restore_best_files(directory, state.rankings, state.step))

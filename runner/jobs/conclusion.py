@@ -49,17 +49,12 @@ def conclude(context: Context, run: Run, members: Mapping[str, Member]) -> None:
 
 def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[str, Any]:
     """Writes the final models, checks them, and returns the summary's entries for the finished run."""
-
-    def write(path: Path) -> None:
-        run.model.call_with_full_weights(
-            lambda weights: replace(run.model_header, weights=weights).write(path)
-        )
-
     directory = context.directory
-    write(directory.model_file)
+    if run.weights.write_model(directory.model_file):
+        log.info("The model files need checkpoints/frozen/. `export` writes a file that stands alone.")
     if run.average:
         with run.average.swapped_in():
-            write(directory.average_file)
+            run.weights.write_model(directory.average_file)
     if context.settings.training.final_bias:
         _fit_final_biases(context, run, members)
     if context.settings.checkpoint.verify_model:
@@ -127,7 +122,7 @@ def _refit(context: Context, members: Mapping[str, Member], path: Path) -> dict[
     if not saved.has_final_bias:  # A best model has it already if the run was killed here, or was extended.
         for name, member in members.items():
             member.task.fit_bias(branch_of(module, name), str(context.settings.training.final_bias))
-        replace(saved, weights=named_tensors(module), has_final_bias=True).write(path)
+        replace(saved, weights=named_tensors(module), has_final_bias=True).write(path, in_run=True)
     return {name: b.cpu() for name, b in module.named_buffers() if name in saved.weights}
 
 

@@ -13,7 +13,7 @@ from runner.config.settings import Init, Settings
 from runner.contracts import Recipe, Task, load_lazily, named_tensors
 from runner.store import state_dicts
 from runner.store.model_file import SavedModel, foreign_target, mismatches, read_model, refuse_mismatches
-from runner.store.tensors import unread
+from runner.store.tensors import SavedTensors
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def find_pretrained(settings: Settings, tasks: Mapping[str, Task]) -> dict[str, 
     path = Path(settings.init_from)
     if state_dicts.is_own_format(path):
         saved = read_model(path, settings.init.weights)
-        saved = replace(saved, weights=unread(saved.weights))
+        saved = replace(saved, weights=_mapped(saved.weights, tasks))
         found = {name: _from_saved(saved, name, settings) for name in tasks}
     else:
         if settings.init.weights != "last":
@@ -46,6 +46,15 @@ def find_pretrained(settings: Settings, tasks: Mapping[str, Task]) -> dict[str, 
     if settings.init.architecture and any(recipe is None or foreign_target(recipe) for recipe in recipes):
         raise InputError(f"init.architecture: {path} describes no built-in model. Give `model` yourself.")
     return found
+
+
+def _mapped(weights: Mapping[str, Tensor], tasks: Mapping[str, Task]) -> Mapping[str, Tensor]:
+    """Returns memory-mapped weights. Frozen ones may be stored in a narrower type, which loading widens."""
+    assert isinstance(weights, SavedTensors)
+    if all(type(task).adapt_weights is Task.adapt_weights for task in tasks.values()):
+        return weights.mapped
+    # A task that computes with the weights must get their true types.
+    return {name: tensor.to(weights.unread[name].dtype) for name, tensor in weights.mapped.items()}
 
 
 def _from_foreign(content: object, name: str, task: Task, settings: Settings) -> Pretrained:

@@ -45,5 +45,5 @@ def _restore(run: StoredRun, kind: str, step: int) -> None:
                 f"{problem}, and no checkpoint has its weights. Restore the file. Or move away the "
                 f"checkpoints after step {step}, so that the run trains that model again."
             ) from error
-        read_model(checkpoints[step], "ema" if kind == "best_ema" else "last").write(path)
+        read_model(checkpoints[step], "ema" if kind == "best_ema" else "last").write(path, in_run=True)
         log.info("%s, so it has been written again from its checkpoint.", problem)

@@ -7,8 +7,9 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from runner.config.settings import Checkpointing
 from runner.parallel.lazy_tensors import LazyTensors
 from runner.store.config_copy import copy_of_config, refuse_edited_config
 from runner.store.files import DamagedFile, read_json, write_durably
-from runner.store.tensors import SavedTensors, serialised, snapshot
+from runner.store.tensors import SavedTensors, narrow, serialised, snapshot
 from runner.store.upgrade import FORMAT
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FROZEN = "frozen"
-"""The folder beside the checkpoints that holds the frozen weights, which they all have in common."""
+"""The folder beside the checkpoints that holds the frozen weights, which they share with the model files."""
 KEEP = "KEEP"
 """The empty file that marks a checkpoint of `checkpoint.keep_every_steps`."""
 
@@ -227,6 +228,11 @@ class CheckpointWriter:
         )
         executor.shutdown(wait=False)
 
+    def save_frozen(self, frozen: dict[str, Tensor]) -> None:
+        """Writes this rank's frozen weights at once, ahead of the next checkpoint. All ranks must call it."""
+        self.wait()
+        self._write_frozen(snapshot(frozen))
+
     def wait(self) -> None:
         """Waits for the checkpoint that is being written, and raises its error if it failed."""
         pending, self._pending = self._pending, None
@@ -236,15 +242,9 @@ class CheckpointWriter:
     def _write(
         self, step: int, tensors: dict[str, Tensor], content: dict[str, Any], frozen: dict[str, Tensor] | None
     ) -> None:
-        channel = self._channel
-        with channel.failing_together():
-            draft = self._root / f".draft_{step:08d}"
-        channel.on_main(self._remove_leftovers)
-        try:
-            if frozen is not None:
-                self._frozen = self._write_rank_files(draft, frozen)
-                channel.on_main(lambda: self._publish_frozen(draft))
-                self._stamps_of_frozen = self._stamp_frozen()
+        if frozen is not None:
+            self._write_frozen(frozen)
+        with self._draft(f"{step:08d}") as draft:
             manifest = {
                 "format": FORMAT,
                 "step": step,
@@ -253,18 +253,36 @@ class CheckpointWriter:
                 "content": content,
                 "config": self._config,
             }
-            channel.on_main(lambda: self._publish(draft, manifest))
+            self._channel.on_main(lambda: self._publish(draft, manifest))
+
+    def _write_frozen(self, frozen: dict[str, Tensor]) -> None:
+        with self._draft(FROZEN) as draft:
+            self._frozen = self._write_rank_files(draft, frozen, narrows=True)
+            self._channel.on_main(lambda: self._publish_frozen(draft))
+        self._stamps_of_frozen = self._stamp_frozen()
+
+    @contextmanager
+    def _draft(self, name: str) -> Iterator[Path]:
+        """Yields the path of a hidden folder, which is removed if writing it fails."""
+        with self._channel.failing_together():
+            draft = self._root / f".draft_{name}"
+        self._channel.on_main(self._remove_leftovers)
+        try:
+            yield draft
         except (RunError, OSError):
             shutil.rmtree(draft, ignore_errors=True)
             raise
 
-    def _write_rank_files(self, folder: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    def _write_rank_files(
+        self, folder: Path, tensors: dict[str, Tensor], narrows: bool = False
+    ) -> dict[str, Any]:
         """Writes this rank's file, freeing each tensor in turn. Returns each file's size and checksum."""
         with self._channel.failing_together():
             folder.mkdir(parents=True, exist_ok=True)
             path = folder / f"rank_{self._channel.rank:04d}.safetensors"
+            metadata = narrow(tensors) if narrows else None
             meta_tensors = {name: tensor.to("meta") for name, tensor in tensors.items()}
-            digest = write_durably(path, serialised(LazyTensors(meta_tensors, tensors.pop)))
+            digest = write_durably(path, serialised(LazyTensors(meta_tensors, tensors.pop), metadata))
             entry = {"bytes": path.stat().st_size, "sha256": digest}
         return dict(self._channel.gather((path.name, entry)))
 
@@ -273,6 +291,7 @@ class CheckpointWriter:
         sync(draft)
         shutil.rmtree(self._root / FROZEN, ignore_errors=True)
         draft.rename(self._root / FROZEN)
+        sync(self._root)  # A model file may need them before any checkpoint does.
 
     def _remove_leftovers(self) -> None:
         for folder in [*self._root.glob(".draft_*"), *self._root.glob(".old_*")]:

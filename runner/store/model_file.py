@@ -1,11 +1,11 @@
-"""Writes and reads a model file: the whole weights, and the recipe that rebuilds the model."""
+"""Writes and reads a model file: the weights, and the recipe that rebuilds the model."""
 
 import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,10 +22,11 @@ from runner.contracts import Recipe, named_tensors
 from runner.parallel.deferred import Deferred
 from runner.parallel.host_generators import restoring_host_generators, seed_host_generators
 from runner.parallel.shards import local, local_index
-from runner.store.checkpoints import list_checkpoints, read_checkpoint
+from runner.store.checkpoints import FROZEN, list_checkpoints, read_checkpoint
 from runner.store.code_copy import CodeCopy
 from runner.store.code_import import code_in_use, code_with, sources_of
 from runner.store.files import DamagedFile, write_atomically
+from runner.store.frozen import with_frozen, without_frozen
 from runner.store.stored_run import StoredRun
 from runner.store.tensors import SavedTensors, can_be_saved, checksum, read_part, serialised, unread
 from runner.store.upgrade import FORMAT, upgraded
@@ -58,6 +59,8 @@ class SavedModel:
     """Of a model file: the SHA-256 of each of the user's modules that the recipe imported."""
     seed: int | None = None
     """The seed with which the model was built. It repeats random values that are kept outside the weights."""
+    needs_frozen: bool = False
+    """Of a model file: whether some of the weights have come from its run's frozen copy."""
 
     @property
     def branches(self) -> list[str]:
@@ -86,15 +89,20 @@ class SavedModel:
         """Returns what a checkpoint or model file stores of the model besides its weights."""
         return {"recipe": self.recipe, "dtype": self.dtype, "origins": self.origins, "seed": self.seed}
 
-    def write(self, path: Path) -> None:
-        """Writes a model file atomically."""
+    def write(self, path: Path, *, in_run: bool = False) -> bool:
+        """Writes a model file atomically. It stands alone, unless it is one of the files `in_run`.
+
+        Those may leave out the frozen weights that their run has stored. Returns whether it does.
+        """
+        weights, frozen = without_frozen(self.weights, path) if in_run else (self.weights, {})
         checksums = {name: source.sha256 for name, source in sorted(sources_of(self.recipe).items())}
         code = {"code": checksums or self.checksums_of_code} if checksums or self.checksums_of_code else {}
         header = json.dumps(
-            {"format": FORMAT, **self.header(), "has_final_bias": self.has_final_bias, **code}
+            {"format": FORMAT, **self.header(), "has_final_bias": self.has_final_bias, **code, **frozen}
         )
-        metadata = {"runner": header, "sha256": checksum(header, self.weights)}
-        write_atomically(path, serialised(self.weights, metadata))
+        metadata = {"runner": header, "sha256": checksum(header, weights)}
+        write_atomically(path, serialised(weights, metadata))
+        return bool(frozen)
 
     def build(self) -> nn.Module:
         """Builds the model on the CPU, and loads the weights. No random number generator is advanced."""
@@ -219,6 +227,8 @@ def _from_file(path: Path) -> SavedModel:
             header.get("seed"),
         )
         is_intact = header["sha256"] is None or header["sha256"] == checksum(text, tensors)
+        if is_intact and FROZEN in header:
+            saved = replace(saved, weights=with_frozen(tensors, header[FROZEN], path), needs_frozen=True)
     except (KeyError, ValueError, TypeError, RecursionError) as error:
         if "runner" not in tensors.metadata:
             raise InputError(f"{path} holds tensors but no model recipe: runner did not write it.") from error

@@ -100,7 +100,8 @@ def _copy_best(parent: StoredRun, draft: Origin, kind: str, step: int) -> None:
             sources.append((folder, "ema" if kind == "best_ema" else "last"))
     for path, weights in sources:
         with suppress(InputError):
-            return read_model(path, weights).write(draft.best_file(kind, step))
+            read_model(path, weights).write(draft.best_file(kind, step), in_run=True)
+            return
 
 
 @contextmanager

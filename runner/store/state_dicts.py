@@ -47,7 +47,7 @@ def read_content(path: Path, trust: bool = False) -> Any:
     No code in the file is run, unless it is a pickle of other objects than tensors and `trust` is set.
     """
     if (files := _published_files(path)) or _is_safetensors(path):
-        return SavedTensors(files or [path]).unread
+        return SavedTensors(files or [path]).mapped
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # torch has many errors for a file that is cut short or foreign.

@@ -19,6 +19,9 @@ from runner.parallel.lazy_tensors import LazyTensors
 from runner.store.files import DamagedFile
 
 _LARGE_BYTES = 1 << 18
+_NARROWED = "narrowed"
+"""The entry of a file's metadata with the true type of each tensor that is stored in a narrower one."""
+_FLOATS = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)}
 
 
 def snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -78,6 +81,29 @@ def _bytes_of(tensor: Tensor) -> Any:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
 
 
+def have_same_bits(first: Tensor, second: Tensor) -> bool:
+    """Tells whether two tensors have the same type, shape and bits. Unlike `==`, it tells -0 from 0."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    beat()
+    return not first.numel() or bool((_bytes_of(first) == _bytes_of(second)).all())
+
+
+def narrow(tensors: dict[str, Tensor]) -> dict[str, str]:
+    """Replaces each floating-point tensor by the narrowest type that holds it exactly.
+
+    Weights that were published in bfloat16 and are held in float32 thus take their published size. Returns
+    the metadata with which `SavedTensors` reads them in their true types.
+    """
+    types = {}
+    for name, tensor in tensors.items():
+        for dtype in _FLOATS.values() if str(tensor.dtype) in _FLOATS else ():
+            if dtype.itemsize < tensor.itemsize and have_same_bits(tensor.to(dtype).to(tensor.dtype), tensor):
+                tensors[name], types[name] = tensor.to(dtype), str(tensor.dtype)
+                break
+    return {_NARROWED: json.dumps(types, sort_keys=True)} if types else {}
+
+
 def checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
     """Returns the SHA-256 of a model file's header and of each tensor's name, type, shape and values."""
     digest = hashlib.sha256(header.encode())
@@ -98,7 +124,10 @@ class _File:
             self.opened = safe_open(path, "pt")
             names = self.opened.keys()
             self.mapped = {name: self.opened.get_tensor(name) for name in names}
-        except (OSError, SafetensorError) as error:
+            self.unread = dict(self.mapped)
+            for name, dtype in json.loads((self.opened.metadata() or {}).get(_NARROWED, "{}")).items():
+                self.unread[name] = self.mapped[name].to("meta", _FLOATS[dtype])
+        except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedFile(f"{path} is no readable safetensors file ({error}).") from error
 
     def read(self, key: str, index: tuple[slice, ...]) -> Tensor:
@@ -108,14 +137,11 @@ class _File:
             if tensor.nbytes > _LARGE_BYTES:
                 again = safe_open(self._path, "pt")
                 tensor = again.get_tensor(key) if self._path.stat().st_ino == self._inode else tensor
-        return (tensor[index] if tensor.ndim else tensor).clone()
+        return (tensor[index] if tensor.ndim else tensor).to(self.unread[key].dtype, copy=True)
 
 
 class SavedTensors(LazyTensors):
-    """The tensors of some safetensors files, read on demand. If a name repeats, the later file wins.
-
-    Its `unread` tensors are memory-mapped, so they have the values too.
-    """
+    """The tensors of some safetensors files, read on demand. If a name repeats, the later file wins."""
 
     def __init__(self, paths: Iterable[Path] = (), places: Mapping[str, tuple[_File, str]] = {}) -> None:
         self._places = dict(places)
@@ -123,7 +149,13 @@ class SavedTensors(LazyTensors):
         for file in map(_File, paths):
             self._places |= {name: (file, name) for name in file.mapped}
             self.metadata |= file.opened.metadata() or {}
-        self.unread = {name: file.mapped[key] for name, (file, key) in self._places.items()}
+        self.unread = {name: file.unread[key] for name, (file, key) in self._places.items()}
+        self.mapped = {name: file.mapped[key] for name, (file, key) in self._places.items()}
+        """The memory-mapped values, in the types in which they are stored. See `narrow`."""
+
+    def joined(self, other: "SavedTensors", names: Iterable[str]) -> "SavedTensors":
+        """Returns these tensors, and those of `other` that have the `names`."""
+        return SavedTensors((), self._places | {name: other._places[name] for name in names})
 
     def within(self, *folders: str) -> "SavedTensors":
         """Returns the tensors named `folder/...`, without that prefix. A later folder wins."""
