@@ -25,5 +25,10 @@ class ExportFormat:
     """
     options: type[Options] = NoOptions
     """Declares the further keys that the command takes with this format."""
+    is_folder: bool = False
+    """Whether the result is a folder. The writer is then `writer(model, folder, options)`.
+
+    It makes and fills that folder, which is renamed to the output once it is complete, and returns the text.
+    """
     committee_writer: str | None = None
     """The same as `writer`, for `export RUN RUN ...`. It gets a list of models and a list of their files."""

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from runner.base.assets import keeping_assets
+from runner.base.drafts import replacing
 from runner.base.errors import suggest
 from runner.config.export_format import ExportFormat, NoOptions
 from runner.config.options import OptionError, Options, option
@@ -56,6 +57,13 @@ class ExportOptions(WeightsChoice):
         """Returns `output_path`, for a format that is a single file."""
         if (output := self.output_path(path, suffix)).is_dir():
             raise OptionError("output", output, "is a folder. Name a file.")
+        return output
+
+    def unused_folder(self, path: Path, suffix: str) -> Path:
+        """Returns `output_path`, for a format that is a folder. Only the default one may be replaced."""
+        output = self.output_path(path, suffix)
+        if self.output and output.exists() and (output.is_file() or any(output.iterdir())):
+            raise OptionError("output", output, "is in use. Name a new or empty folder.")
         return output
 
 
@@ -114,9 +122,7 @@ def _trace(path: Path, options: ExportOptions, keys: dict[str, Any], launcher: L
 def _save_pretrained(saved: "SavedModel", path: Path, options: ExportOptions) -> Path:
     from runner.store.model_file import write_pretrained
 
-    output = options.output_path(path, "")
-    if options.output and output.exists() and (output.is_file() or any(output.iterdir())):
-        raise OptionError("output", output, "is in use. Name a new or empty folder.")
+    output = options.unused_folder(path, "")
     write_pretrained(saved.build(), output)
     return output
 
@@ -128,6 +134,9 @@ def _write_models_format(
     model = saved.build().eval()
     chosen = _format_of(model, options)
     own_options = _own_options(chosen.options, keys)
+    if chosen.is_folder:
+        with replacing(output := options.unused_folder(path, chosen.suffix)) as draft:
+            return output, locate(chosen.writer)(model, draft, own_options)
     output = options.output_file(path, chosen.suffix)
     content, advice = locate(chosen.writer)(model, _file_of(saved), output, own_options)
     write_atomically(output, content)
