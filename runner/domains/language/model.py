@@ -1,16 +1,16 @@
 """Wraps a causal language model of transformers, with its parallel plans and optional LoRA adapters."""
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from runner.base.errors import import_extra, suggest
-from runner.contracts import InputError, OptionError, load_lazily, named_tensors
-from runner.domains.language import published
-from runner.domains.language.options import CausalLMOptions, Lora
+from runner.base.errors import import_extra
+from runner.contracts import InputError, load_lazily
+from runner.domains.language import adapters, experts, exports, published
+from runner.domains.language.options import EXPORT_FORMATS, CausalLMOptions
 from runner.domains.language.published import transformers
 
 _STYLES = {"colwise": "column", "rowwise": "row"}
@@ -18,6 +18,8 @@ _STYLES = {"colwise": "column", "rowwise": "row"}
 
 class CausalLM(nn.Module):
     """A causal language model. Its attribute `model` is transformers' own, so `model.generate` works."""
+
+    export_formats = EXPORT_FORMATS
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -27,8 +29,9 @@ class CausalLM(nn.Module):
         self.model = (
             _built_with_zeros(parsed) if parsed.pretrained else _built(parsed, torch.get_default_dtype())
         )
+        experts.choose_kernel(self.model)
         if parsed.lora.rank:
-            _add_adapters(self.model, parsed.lora)
+            adapters.add_adapters(self.model, parsed.lora)
         paths = {module: path for path, module in self.named_modules()}
         kinds = {kind for module in paths for kind in getattr(module, "_no_split_modules", None) or ()}
         self.repeated_blocks = tuple(path for module, path in paths.items() if type(module).__name__ in kinds)
@@ -59,22 +62,16 @@ class CausalLM(nn.Module):
         """Loads the pretrained weights of `options.name`, lazily. Adapters keep their initial values."""
         options = self.options
         weights = published.weights_of(options.name, options.revision, published.config_from(options.config))
-        for name, tensor in named_tensors(self.model).items():
-            if ".lora_" not in name:
-                load_lazily(tensor, weights[name.replace(".base_layer.", ".")])
+        for name, tensor in adapters.base_tensors(self.model).items():
+            load_lazily(tensor, weights[name])
 
-    @torch.no_grad()
     def save_pretrained(self, folder: str | Path) -> None:
         """Writes a folder that transformers opens, with the tokenizer and with the adapters merged."""
-        weights = {k.replace(".base_layer.", "."): v for k, v in self.model.state_dict().items()}
-        for path, layer in self.model.named_modules():
-            if hasattr(layer, "get_delta_weight"):
-                weights[f"{path}.weight"] = weights[f"{path}.weight"] + layer.get_delta_weight("default")
-        with suppress(OSError, InputError):
-            files = published.files_of(self.options.name, self.options.revision)
-            self.model.generation_config = transformers.GenerationConfig.from_pretrained(files)
-        transformers.logging.disable_progress_bar()
-        self.model.save_pretrained(folder, state_dict={k: v for k, v in weights.items() if ".lora_" not in k})
+        exports.write_merged(self.model, self.options, Path(folder))
+        self.save_tokenizer(folder)
+
+    def save_tokenizer(self, folder: str | Path) -> None:
+        """Writes the files of the tokenizer into a folder."""
         name = self.options.tokenizer or self.options.name
         published.tokenizer_of(name, self.options.tokenizer_revision).save_pretrained(folder)
 
@@ -101,25 +98,3 @@ def _built_with_zeros(options: CausalLMOptions) -> Any:
         for parameter in model.parameters():
             parameter.zero_()
     return model
-
-
-def _add_adapters(model: Any, lora: Lora) -> None:
-    peft = import_extra("peft", "language")
-    layers = {path: layer for path, layer in model.named_modules() if _is_linear(layer)}
-    layers = {path: layer for path, layer in layers.items() if layer is not model.get_output_embeddings()}
-    for end in lora.layers:
-        if not any(f".{path}".endswith(f".{end}") for path in layers):
-            names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
-            raise OptionError("model.lora.layers", end, f"no such layer. {suggest(end, names)}")
-    config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * (lora.rank or 0),
-        lora_dropout=lora.dropout,
-        target_modules=lora.layers or "all-linear",
-        fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in layers.values()),
-    )
-    peft.inject_adapter_in_model(config, model)
-
-
-def _is_linear(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear | transformers.Conv1D)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from runner.config.export_format import ExportFormat
 from runner.config.options import REQUIRED, OptionError, Options, option
 
 
@@ -30,8 +31,8 @@ class Lora(Options):
     dropout: float = option(0.0, "The dropout rate on the adapters' inputs.", minimum=0, below=1, binds=())
     layers: list[str] = option(
         [],
-        "The layers to adapt, by the ends of their names. An empty list takes every linear layer but the "
-        "head.",
+        "The linear layers, experts' weights and routers to adapt, by the ends of their names. An empty list "
+        "takes peft's `all-linear`.",
     )
 
     def check(self) -> None:
@@ -65,6 +66,30 @@ class CausalLMOptions(Options):
 
     def check(self) -> None:
         _resolve_folder(self, "name", "revision")
+
+
+class AdapterOptions(Options):
+    """The further keys of `export format=adapter`."""
+
+    base: str | None = option(None, "The base model's folder or name on the hub, if that is not model.name.")
+    revision: str | None = option(None, "The commit, tag or branch of `base` on the hub.")
+
+    def check(self) -> None:
+        if self.base is not None:
+            _resolve_folder(self, "base", "revision")
+        elif self.revision is not None:
+            raise OptionError("revision", self.revision, "belongs to `base`. Give that too.")
+
+
+EXPORT_FORMATS = {
+    "adapter": ExportFormat(
+        summary="a language model's LoRA adapters, as a folder for peft",
+        suffix="-adapter",
+        writer="runner.domains.language.exports:write_adapter",
+        options=AdapterOptions,
+        is_folder=True,
+    ),
+}
 
 
 class TextsOptions(Options):

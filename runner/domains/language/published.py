@@ -107,13 +107,19 @@ def whole_config(name: str, revision: str | None, changes: Mapping[str, Any]) ->
     return json.loads(json.dumps(config_from(entries | changes).to_dict()))
 
 
+def recorded_commit(name: str, revision: str | None) -> str | None:
+    """Returns the commit of a hub model that the run has recorded, or else `revision`."""
+    if not Path(name).is_dir() and (origin := files_of(name, revision) / _ORIGIN).exists():
+        return json.loads(origin.read_bytes())["commit"]
+    return revision
+
+
 def weights_of(name: str, revision: str | None, config: Any) -> dict[str, Any]:
     """Returns the weights of a published model. They stay memory-mapped from their files.
 
     They are those of the commit that the run has recorded, even if the hub has a newer one by now.
     """
-    if not Path(name).is_dir() and (origin := files_of(name, revision) / _ORIGIN).exists():
-        revision = json.loads(origin.read_bytes())["commit"]
+    revision = recorded_commit(name, revision)
     transformers.logging.disable_progress_bar()
     model, report = _opened(
         "AutoModelForCausalLM", name, revision=revision, config=config, dtype="auto", output_loading_info=True
