@@ -1,17 +1,17 @@
 """Wraps a language or vision-language model of transformers, with its parallel plans and LoRA adapters."""
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from runner.base.errors import import_extra, suggest
-from runner.contracts import InputError, OptionError, load_lazily, named_tensors
-from runner.domains.language import published
+from runner.base.errors import import_extra
+from runner.contracts import InputError, OptionError, load_lazily
+from runner.domains.language import adapters, experts, exports, published
 from runner.domains.language.chat import Chat
-from runner.domains.language.options import CausalLMOptions, Lora
+from runner.domains.language.options import EXPORT_FORMATS, CausalLMOptions
 from runner.domains.language.published import transformers
 
 _STYLES = {"colwise": "column", "rowwise": "row"}
@@ -19,6 +19,8 @@ _STYLES = {"colwise": "column", "rowwise": "row"}
 
 class CausalLM(nn.Module):
     """A causal language model. Its attribute `model` is transformers' own, so `model.generate` works."""
+
+    export_formats = EXPORT_FORMATS
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -28,9 +30,20 @@ class CausalLM(nn.Module):
         self.model = (
             _built_with_zeros(parsed) if parsed.pretrained else _built(parsed, torch.get_default_dtype())
         )
+        experts.choose_kernel(self.model)
+        frozen = self._encoder_path() if parsed.freeze_encoder else None
         if parsed.lora.rank:
-            _add_adapters(self.model, parsed.lora)
+            adapters.add_adapters(self.model, parsed.lora, frozen)
+        elif frozen:
+            self.model.get_submodule(frozen).requires_grad_(False)
         self._declare_plans()
+
+    def _encoder_path(self) -> str:
+        """Returns the name of the image encoder within transformers' model."""
+        encoder = self.model.get_encoder(modality="image")
+        if encoder in (self.model, self.model.base_model):
+            raise OptionError("model.freeze_encoder", "true", "this model has no image encoder.")
+        return next(path for path, module in self.model.named_modules() if module is encoder)
 
     def _declare_plans(self) -> None:
         """Sets the attributes from which the engine learns how to shard the model."""
@@ -83,22 +96,12 @@ class CausalLM(nn.Module):
         options = self.options
         config = published.config_from(options.config)
         weights = published.weights_of(options.name, options.revision, config, options.vision)
-        for name, tensor in named_tensors(self.model).items():
-            if ".lora_" not in name:
-                load_lazily(tensor, weights[name.replace(".base_layer.", ".")])
+        for name, tensor in adapters.base_tensors(self.model).items():
+            load_lazily(tensor, weights[name])
 
-    @torch.no_grad()
     def save_pretrained(self, folder: str | Path) -> None:
         """Writes a folder that transformers opens, with the tokenizer and with the adapters merged."""
-        weights = {k.replace(".base_layer.", "."): v for k, v in self.model.state_dict().items()}
-        for path, layer in self.model.named_modules():
-            if hasattr(layer, "get_delta_weight"):
-                weights[f"{path}.weight"] = weights[f"{path}.weight"] + layer.get_delta_weight("default")
-        with suppress(OSError, InputError):
-            files = published.files_of(self.options.name, self.options.revision)
-            self.model.generation_config = transformers.GenerationConfig.from_pretrained(files)
-        transformers.logging.disable_progress_bar()
-        self.model.save_pretrained(folder, state_dict={k: v for k, v in weights.items() if ".lora_" not in k})
+        exports.write_merged(self.model, self.options, Path(folder))
         self.chat().processor.save_pretrained(folder)
 
 
@@ -138,25 +141,3 @@ def _built_with_zeros(options: CausalLMOptions) -> Any:
         for parameter in model.parameters():
             parameter.zero_()
     return model
-
-
-def _add_adapters(model: Any, lora: Lora) -> None:
-    peft = import_extra("peft", "language")
-    layers = {path: layer for path, layer in model.named_modules() if _is_linear(layer)}
-    layers = {path: layer for path, layer in layers.items() if layer is not model.get_output_embeddings()}
-    for end in lora.layers:
-        if not any(f".{path}".endswith(f".{end}") for path in layers):
-            names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
-            raise OptionError("model.lora.layers", end, f"no such layer. {suggest(end, names)}")
-    config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * (lora.rank or 0),
-        lora_dropout=lora.dropout,
-        target_modules=lora.layers or "all-linear",
-        fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in layers.values()),
-    )
-    peft.inject_adapter_in_model(config, model)
-
-
-def _is_linear(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear | transformers.Conv1D)

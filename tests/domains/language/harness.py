@@ -150,6 +150,33 @@ def loss_by_transformers(name, records):
     return float(model(padded(rows, 0), attention_mask=mask, labels=padded(labels, -100)).loss)
 
 
+@torch.no_grad()
+def chat_loss_by_transformers(model, name, records, folder):
+    """The loss of one padded batch, which the processor makes. Each answer lies between `a:` and <stop>."""
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    conversations = json.loads(json.dumps([record["messages"] for record in records]))
+    options = {"padding": True, "padding_side": "right"}
+    if hasattr(processor, "image_processor"):
+        for message in (message for messages in conversations for message in messages):
+            if isinstance(message["content"], str):
+                message["content"] = [{"type": "text", "text": message["content"]}]
+            elif "path" in (part := message["content"][0]):
+                part["path"] = str(folder / part["path"])
+        options = {"processor_kwargs": options}
+    else:
+        processor.pad_token, processor.padding_side = "<end>", "right"
+    batch = processor.apply_chat_template(
+        conversations, tokenize=True, return_dict=True, return_tensors="pt", **options
+    )
+    header = getattr(processor, "tokenizer", processor)("\na:").input_ids
+    labels = torch.full_like(batch["input_ids"], -100)
+    for row, ids in zip(labels, batch["input_ids"].tolist(), strict=True):
+        for start in (place for place in range(3, len(ids)) if ids[place - 3 : place] == header):
+            end = ids.index(257, start) + 1
+            row[start:end] = torch.tensor(ids[start:end])
+    return float(model(**batch, labels=labels).loss)
+
+
 def skip_without_the_hub(*names):
     for name in names:
         try:
