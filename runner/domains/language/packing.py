@@ -21,10 +21,10 @@ Verdict = Literal["packs", "pads", "sees_ahead", "unknown"]
 _HEADS, _VOCABULARY, _LENGTH = 2, 64, 7
 _MAX_PARAMETERS = 200_000_000
 _SMALL = {
-    r"intermediate|ffn_(hidden_size|dim)$|n_inner|d_inner|d_?ff$|mlp_dim|lora_rank": 16,
+    r"intermediate|ffn_(hidden_size|dim)$|n_inner|d_inner|d_?ff$|mlp_dim|lora_rank|state_size|d_state": 16,
     r"vocab_size": _VOCABULARY,
     # A sample must reach across these, or a layer that counts from the row's start would go unnoticed.
-    r"^(sliding_window|window_size|attention_chunk_size|floor_scale)$": 4,
+    r"^(sliding_window|window_size|floor_scale)$|chunk_size$": 4,
 }
 """The largest value that the miniature has for each key that matches."""
 
@@ -41,13 +41,16 @@ def verdict(entries: Mapping[str, Any], vision: bool) -> Verdict:
         try:
             model = _miniature(entries, vision)
             alone = model(input_ids=second, use_cache=False).logits
-            followed = model(input_ids=torch.cat([second, first], 1), use_cache=False).logits
+            one, other = (
+                model(input_ids=torch.cat([second, later], 1), use_cache=False).logits[:, :_LENGTH]
+                for later in (first, second)
+            )
             if not alone.isfinite().all():
                 return "unknown"
         except Exception as error:  # Any code of transformers may object to the small sizes.
             log.debug("No miniature of the model runs: %r", error)
             return "unknown"
-        if not _agree(followed[:, :_LENGTH], alone):
+        if not _agree(one, other):
             return "sees_ahead"
         row = {"input_ids": torch.cat([first, second], 1), "position_ids": torch.arange(_LENGTH).repeat(1, 2)}
         try:
@@ -88,7 +91,7 @@ def _narrowed(config: Any) -> dict[str, Any]:
             entries[shared] = _HEADS if entries[shared] == entries[heads] else 1
         entries[heads] = _HEADS
     for key, value in entries.items():
-        if hasattr(getattr(config, key, None), "attribute_map"):
+        if key in config.sub_configs and value:
             entries[key] = _narrowed(getattr(config, key))
         elif key == "pad_token_id" and isinstance(value, int):
             entries[key] = min(value, 1)
