@@ -35,7 +35,8 @@ class Chat:
         self.tokenizer = tokenizer = processor.tokenizer if self.takes_images else processor
         self.template = template or processor.chat_template or tokenizer.chat_template
         processor.chat_template = self.template
-        self.image_token = getattr(processor, "image_token_id", None) if self.takes_images else None
+        self.placeholder = str(getattr(processor, "image_token", "")) if self.takes_images else ""
+        """The text that stands for an image until the processor replaces it by the image's tokens."""
         adds_start = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
         self.start: list[int] = [tokenizer.bos_token_id] if adds_start else []
         """The token that the tokenizer puts before a text, if any."""
@@ -107,20 +108,32 @@ class Chat:
 
     def _as_string(self, message: Message) -> str:
         return "".join(
-            self.processor.image_token if part["type"] == "image" else part["text"]
-            for part in parts_of(message)
+            self.placeholder if part["type"] == "image" else part["text"] for part in parts_of(message)
         )
 
     @cached_property
     def stop_tokens(self) -> list[int]:
         """The end token, and the special tokens with which the template closes an answer."""
-        tokens = {self.tokenizer.eos_token_id} - {None}
+        closings = set()
         for ending in ([], [_QUESTION]):
             with suppress(InputError):
-                after = self.render([_QUESTION, _MARKED_ANSWER, *ending]).partition(_MARK)[2].lstrip()
-                added = self.tokenizer.added_tokens_decoder.items()
-                tokens |= {number for number, token in added if after.startswith(token.content)}
-        return sorted(tokens)
+                after = self.render([_QUESTION, _MARKED_ANSWER, *ending]).partition(_MARK)[2]
+                closings.add(self._closing_of(after).lstrip())
+        tokens = {self._added_tokens.get(closing) for closing in closings} | {self.tokenizer.eos_token_id}
+        return sorted(token for token in tokens if token is not None)
+
+    @cached_property
+    def _added_tokens(self) -> dict[str, int]:
+        """The special tokens by their text. Some tokenizers also add runs of white space, which are none."""
+        tokenizer = self.tokenizer
+        added = tokenizer.get_added_vocab() | {tokenizer.eos_token or "": tokenizer.eos_token_id}
+        return {text: number for text, number in added.items() if text.strip()}
+
+    def _closing_of(self, rest: str) -> str:
+        """Returns the special token that begins the `rest` after an answer, with any space before it."""
+        words = rest.lstrip()
+        token = max(filter(words.startswith, self._added_tokens), key=len, default="")
+        return token and rest[: len(rest) - len(words)] + token
 
     def labelled(self, messages: Sequence[Message], **options: Any) -> tuple[str, np.ndarray, list[range]]:
         """Returns a conversation's text, its tokens, and the range of tokens of each answer.
@@ -158,11 +171,7 @@ class Chat:
         prompt = self.render(messages[:index], add_generation_prompt=True, **options) if index else None
         start = len(prompt) if prompt and text.startswith(prompt) else place
         end = len(text) - _common_length(marked[place:][::-1], text[max(start, place) :][::-1])
-        rest = text[end:].lstrip()
-        for closing in self.tokenizer.convert_ids_to_tokens(self.stop_tokens):
-            if rest.startswith(closing):
-                return start, len(text) - len(rest) + len(closing)
-        return start, end
+        return start, end + len(self._closing_of(text[end:]))
 
 
 def _common_length(one: str, other: str) -> int:

@@ -129,13 +129,11 @@ class Reader:
             raise UnicodeError("it has NUL characters, as UTF-16 does")
         text.encode()
         beat()
-        tokens = self.chat.tokens(text)
-        self._refuse_placeholders(tokens)
-        return tokens
+        self._refuse_placeholders(text)
+        return self.chat.tokens(text)
 
-    def _refuse_placeholders(self, tokens: Any) -> None:
-        if self.chat.image_token is not None and self.chat.image_token in tokens:
-            token = self.chat.tokenizer.convert_ids_to_tokens(self.chat.image_token)
+    def _refuse_placeholders(self, text: str) -> None:
+        if (token := self.chat.placeholder) and token in text:
             raise InputError(
                 f'the text has {token} but no image. Give {{"type": "image", "path": …}} for it.'
             )
@@ -193,13 +191,13 @@ class Reader:
         """
         text, tokens, answers = self.chat.labelled(messages, **tools)
         num_pixel_values, images = 0, image_paths(messages)
+        for part in (part for message in messages for part in message["content"] if "text" in part):
+            self._refuse_placeholders(part["text"])
         if images:
             inputs = self.chat.with_images([text], [[folder / each for each in images]], shapes_only=True)
             expanded = inputs["input_ids"][0].numpy()
             tokens, answers = expanded, [moved(answer, tokens, expanded) for answer in answers]
             num_pixel_values = sum(x.numel() for x in inputs.values() if x.is_floating_point())
-        else:
-            self._refuse_placeholders(tokens)
         labelled = np.zeros(len(tokens), bool)
         for answer in answers:
             labelled[max(answer.start, 1) : answer.stop] = True

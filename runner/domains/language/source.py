@@ -43,7 +43,7 @@ class TextSource(Source):
         self._tokens = np.memmap(folder / "tokens", "<i4", "r")
         self._labelled = np.memmap(folder / "labelled", "?", "r")
         self._index = np.memmap(folder / "index", _ENTRY, "r")
-        self._with_images = np.memmap(folder / "images", "u1", "r") if self.has_images else None
+        self._with_images: np.ndarray | None = np.memmap(folder / "images", "u1", "r") if self.has_images else None
         self._left_out = json.loads((folder / "left_out").read_bytes())
 
     def _write(self, reader: Reader, folder: Path) -> None:
@@ -83,7 +83,7 @@ class TextSource(Source):
     def has_token_from(self, number: int) -> bool:
         """Tells whether any sample has a token of this number or above, other than an image's."""
         found = set(np.unique(self._tokens[self._tokens >= number]).tolist())
-        return bool(found - {self._chat.image_token})
+        return bool(found - {getattr(self._chat.processor, "image_token_id", None)})
 
     def place(self, index: int) -> str:
         """Returns the file that a sample comes from, with its line if it has one."""

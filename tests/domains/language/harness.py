@@ -10,6 +10,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from runner.domains.language import Texts
 from tests.support.runs import compose
 
 SIZES = {"vocab_size": 260, "max_position_embeddings": 32, "hidden_size": 8, "num_hidden_layers": 2}
@@ -17,7 +18,6 @@ SIZES |= {"num_attention_heads": 2, "bos_token_id": 256, "eos_token_id": 256, "i
 KINDS = {
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "llama": {"intermediate_size": 12},
-    "bloom": {},
 }
 WORDS = ["the", "cat", "saw", "a", "dog", "café", "and", "ran"]
 
@@ -27,7 +27,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}a:{% endif %}"
 )
 PARTS = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
-VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+VISION = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 VISION |= {"image_size": 8, "patch_size": 2, "initializer_range": 0.3}
 
 
@@ -49,11 +49,12 @@ def write_model(folder, kind, dtype=torch.float32, **sizes):
     return folder
 
 
-def write_vision_model(folder, kind, dtype=torch.float32):
+def write_vision_model(folder, kind, dtype=torch.float32, inner=12):
     """Writes an `idefics3`, which cuts an image into tiles, a `llava` or a `gemma3`, with its processor."""
-    text = SIZES | {"vocab_size": 310, "max_position_embeddings": 256, "intermediate_size": 12}
+    text = SIZES | {"vocab_size": 310, "max_position_embeddings": 256, "intermediate_size": inner}
     text |= {"model_type": "llama", "pad_token_id": 256}
     template = CHAT_TEMPLATE.replace("{{ m.content }}", PARTS)
+    vision = VISION | {"intermediate_size": inner}
     square = {"height": 8, "width": 8}
     if kind == "idefics3":
         tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
@@ -62,20 +63,20 @@ def write_vision_model(folder, kind, dtype=torch.float32):
             size={"longest_edge": 16}, max_image_size={"longest_edge": 8}
         )
         processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
-        sizes = {"vision_config": VISION, "scale_factor": 2, "pad_token_id": 256, "image_token_id": 258}
+        sizes = {"vision_config": vision, "scale_factor": 2, "pad_token_id": 256, "image_token_id": 258}
     elif kind == "llava":
         tokenizer = byte_tokenizer("<image>", pad_token="<end>")
         images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=square)
         strategy = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
         processor = transformers.LlavaProcessor(images, tokenizer, 2, chat_template=template, **strategy)
-        sizes = {"vision_config": VISION | {"model_type": "clip_vision_model"}, "image_token_id": 258}
+        sizes = {"vision_config": vision | {"model_type": "clip_vision_model"}, "image_token_id": 258}
     else:
         names = {"boi_token": "<image>", "image_token": "<soft>", "eoi_token": "</image>"}
         tokenizer = byte_tokenizer(*names.values(), pad_token="<end>", extra_special_tokens=names)
         images = transformers.Gemma3ImageProcessorPil(size=square)
         processor = transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=4)
         text |= {"model_type": "gemma3_text", "head_dim": 4, "num_key_value_heads": 1, "sliding_window": 8}
-        sizes = {"vision_config": VISION, "mm_tokens_per_image": 4, "image_token_index": 259}
+        sizes = {"vision_config": vision, "mm_tokens_per_image": 4, "image_token_index": 259}
     processor.save_pretrained(folder)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(
@@ -175,6 +176,12 @@ def chat_loss_by_transformers(model, name, records, folder):
             end = ids.index(257, start) + 1
             row[start:end] = torch.tensor(ids[start:end])
     return float(model(**batch, labels=labels).loss)
+
+
+def texts(name, path, **options):
+    """The source of a file, and each of its samples as text, with the labelled tokens in brackets."""
+    source = Texts(train=str(path), tokenizer=str(name), **options).train
+    return source, [source.show(index).partition("\n")[2] for index in range(len(source))]
 
 
 def skip_without_the_hub(*names):

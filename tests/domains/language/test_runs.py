@@ -175,11 +175,13 @@ def test_a_device_agrees_with_the_cpu(hub, pairs, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "keys", "message"),
     [
-        ("bloom", [], "data.packing=true: this model lets packed samples see each other"),
+        ("gpt2", ["model.freeze_encoder=true"], "this model has no image encoder"),
+        ("gpt2", ["model.vision=true"], "a gpt2 reads no images"),
+        ("gpt2", ["model.config={model_type: bert}"], "its tokens see later ones"),
         ("gpt2", ["data.max_length=33"], "only 32 positions"),
         ("gpt2", ["model.config={n_layers: 1}"], "model.config.n_layers=1: unknown. Did you mean 'n_layer'"),
         ("gpt2", ["model.config={num_hidden_layers: 3}"], "has no weights for transformer.h.2"),
-        ("gpt2", ["model.config={vocab_size: 99}"], "has 257 tokens"),
+        ("gpt2", ["model.config={vocab_size: 99}"], "has 258 tokens"),
         ("gpt2", ["model.config={model_type: t5}"], "no causal language model"),
         ("gpt2", [LORA, "model.lora.layers=[q_proj]"], "no such layer.*c_attn"),
         ("gpt2", ["model.lora.alpha=4"], "model.lora.rank=null"),
