@@ -89,11 +89,11 @@ def in_one_process(command: str, config: dict[str, Any]) -> Settings:
     return check_config(config)
 
 
-def config_for(path: Path, keys: Overrides, launcher: Launcher, purpose: "Purpose") -> dict[str, Any]:
+def config_for(path: Path, keys: Overrides, launcher: Launcher, purpose: "Purpose | None") -> dict[str, Any]:
     """Returns the config for using the run or model file at `path`, with the command's `keys` applied.
 
     Unless the keys say otherwise, the job has one process, which holds as many samples at once as one rank
-    did in training.
+    did in training. `purpose` is None for a job that opens no data.
     """
     if path.is_file():
         saved, processes = _config_of_model_file(path), 1
@@ -119,7 +119,7 @@ def config_for(path: Path, keys: Overrides, launcher: Launcher, purpose: "Purpos
     }
     config = for_another_start(saved | {"training": training | layout}, keys)
     has_runs_data = "data" not in keys and not path.is_file()
-    return _without_unneeded_training_data(config, keys, has_runs_data, purpose)
+    return _without_unneeded_training_data(config, keys, has_runs_data, purpose) if purpose else config
 
 
 def _config_of_model_file(path: Path) -> dict[str, Any]:
