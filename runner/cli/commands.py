@@ -25,6 +25,8 @@ class Command:
     """The paths that the command takes, as its usage line shows them."""
     options: str | None = None
     """The name of its `Options` class in that module, for `--help`."""
+    verbatim: tuple[str, ...] = ()
+    """The keys whose values reach the function as they were typed, and not through Hydra's grammar."""
 
 
 COMMANDS = {
@@ -46,6 +48,12 @@ COMMANDS = {
         "Writes predictions for data.val in its field's format. Several potentials form a committee.",
         "RUN...",
         "PredictOptions",
+    ),
+    "generate": Command(
+        "generate",
+        "Prints a language model's greedy answer to prompt=TEXT, which needs only the shell's quotes.",
+        options="GenerateOptions",
+        verbatim=("prompt", "system", "image"),
     ),
     "export": Command(
         "inference",
@@ -85,13 +93,14 @@ def run_command(name: str, arguments: list[str], launcher: Launcher) -> int:
     function = getattr(module, name)
     if not command.paths:
         return function(arguments, launcher)
+    texts, arguments = overrides.split_verbatim(command.verbatim, arguments)
     takes_several = command.paths.endswith("...")
     given = [each for index, each in enumerate(arguments) if _is_path(each, index == 0, takes_several)]
     if not given or (len(given) > 1 and not takes_several):
         raise InputError(f"Usage: {usage}")
     paths = [Path(each).expanduser().resolve() for each in given]
     keys = overrides.parse([argument for argument in arguments if argument not in given])
-    return function(paths if takes_several else paths[0], keys, launcher)
+    return function(paths if takes_several else paths[0], keys | texts, launcher)
 
 
 def _is_path(argument: str, is_first: bool, takes_several: bool) -> bool:

@@ -32,6 +32,20 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     }
 
 
+def split_verbatim(keys: Sequence[str], arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Returns the values of these `keys` as they were typed, and the other arguments."""
+    texts, others = {}, []
+    for argument in arguments:
+        name, equals, text = argument.partition("=")
+        if not equals or (key := name.lstrip("+")) not in keys:
+            others.append(argument)
+        elif key in texts:
+            raise InputError(f"{key} is given twice. Give one value. A list is written [a,b].")
+        else:
+            texts[key] = text
+    return texts, others
+
+
 def take_options(declared: type[OptionsT], keys: dict[str, Any]) -> OptionsT:
     """Removes a command's own options from the parsed `keys`, which leaves the config's, and returns them."""
     return declared.parse({key: keys.pop(key) for key in declared.declared() if key in keys})

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from runner.base.seeds import derive_key
 from runner.config.options import REQUIRED, OptionError, Options, option
+from runner.config.prompt import Prompt
 from runner.config.sweep import Sweep
 from runner.config.training import Training
 
@@ -59,6 +60,15 @@ class Validation(Options):
     sanity_batches: int = option(
         2, "Runs this many validation batches before training, to find errors early.", minimum=0
     )
+    prompts: list[str | Prompt] = option(
+        [],
+        "Logs a language model's greedy answers to these prompts at each validation. An entry is a text, or "
+        "a mapping of `generate`'s keys: `prompt`, and any of `image`, `system`, `chat`, `max_new_tokens`.",
+    )
+
+    def each_prompt(self) -> list[Prompt]:
+        """Returns the `prompts`, with each plain text as a `Prompt` too."""
+        return [Prompt(prompt=each) if isinstance(each, str) else each for each in self.prompts]
 
 
 class Logging(Options):

@@ -24,8 +24,10 @@ from runner.base.moments import deviation, merge_moments, moments_of
 from runner.base.seeds import derive_key
 from runner.config.export_format import ExportFormat
 from runner.config.options import OptionError, Options, option
+from runner.config.prompt import Prompt
 from runner.contracts.data import Data, Draw, Purpose, Quantity, Source, Statistic, Statistics
 from runner.contracts.fine_tuning import Member
+from runner.contracts.generation import Answer, Decoding, Generative
 from runner.contracts.hooks import Measurement, Review
 from runner.contracts.lazy_loading import load_lazily
 from runner.contracts.losses import sample_losses
@@ -35,15 +37,18 @@ from runner.contracts.updates import Callback, MicroBatch, Outcome, UpdateRule
 from runner.contracts.values import Arrays, Batch, Forward, Progress, Recipe, named_tensors
 
 __all__ = [
+    "Answer",
     "Arrays",
     "Batch",
     "Callback",
     "Data",
+    "Decoding",
     "Draw",
     "ElementwiseOptimizer",
     "ExportFormat",
     "Exportable",
     "Forward",
+    "Generative",
     "InputError",
     "Measurement",
     "Member",
@@ -52,6 +57,7 @@ __all__ = [
     "Options",
     "Outcome",
     "Progress",
+    "Prompt",
     "Purpose",
     "Quantity",
     "Recipe",

@@ -1,12 +1,12 @@
 """The parts of a run that the training loop works with."""
 
 import logging
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.contracts import UpdateRule
+from runner.contracts import Answer, Prompt, UpdateRule
 from runner.data.loader import Loader, RankBatch
 from runner.data.watch import DataWatch
 from runner.engine.best import BestModels
@@ -25,6 +25,9 @@ from runner.store.run_directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
+Answers = dict[str, tuple[Prompt, Answer]]
+"""Each of `validation.prompts` with its answer, by the name that it has in the log."""
+
 
 @dataclass(kw_only=True)
 class Run:
@@ -39,6 +42,8 @@ class Run:
     """The hooks, by the name under which a checkpoint stores their state."""
     average: WeightAverage | None
     best: BestModels
+    answer_prompts: Callable[[], Answers | None]
+    """Answers `validation.prompts` with the present weights. It gives None if a stop signal interrupts it."""
     loader: Loader
     timeline: Timeline
     stopper: Stopper

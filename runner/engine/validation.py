@@ -56,7 +56,7 @@ def validate(run: Run) -> None:
     # This pass comes before the ranking changes anything, since a signal may still interrupt it.
     if for_ranking and for_ranking.subset and may_be_last:
         complete = _validation_pass(run, None)
-    if for_ranking is None or complete is None:
+    if for_ranking is None or complete is None or (answers := run.answer_prompts()) is None:
         return
 
     run.watch.verify()
@@ -72,6 +72,8 @@ def validate(run: Run) -> None:
         _record_validation(run, for_ranking, logged)
     else:  # A callback may have changed the weights, and the final metrics must be those of the model file.
         _record_validation(run, _complete_pass(run) if callbacks else complete, logged)
+    for name, (prompt, answer) in answers.items():
+        run.reporter.log_answer(state.step, name, prompt, answer)
 
 
 def _show_to_callbacks(run: Run, callbacks: list[UserCallback], validation: _Validation) -> dict[str, float]:

@@ -32,6 +32,7 @@ from runner.jobs.claim import refuse_unfit_validation
 from runner.jobs.context import Context
 from runner.jobs.coupling import settle_couplings
 from runner.jobs.fork_start import ForkStart
+from runner.jobs.generation import prepare_prompts
 from runner.jobs.inspection import refuse_unrepeatable_data, warn_of_doubtful_data
 from runner.jobs.overlap import record_overlap
 from runner.jobs.recipes import prepare_recipe, warn_of_unheeded_options
@@ -83,6 +84,7 @@ def assemble(
     )
     best = _best_models(context, model, model_header, loader, state, start)
     _try_out(settings, replace(loader, workers=0), model, best)
+    answer_prompts = prepare_prompts(context, model)
     if start.has_new_parts:
         _check_new_run(context, workload, model, model_header, loader)
 
@@ -103,6 +105,7 @@ def assemble(
         hooks=updates.hooks,
         average=updates.average,
         best=best,
+        answer_prompts=answer_prompts,
         loader=loader,
         timeline=timeline,
         stopper=context.stopper(),

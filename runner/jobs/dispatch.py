@@ -13,6 +13,7 @@ from runner.base.stamps import using_file_cache
 from runner.config.check import check_config
 from runner.config.settings import Settings
 from runner.jobs.context import Context
+from runner.jobs.generation import generate
 from runner.jobs.inspection import inspect
 from runner.jobs.saved import evaluate, export_program, predict
 from runner.jobs.train import train
@@ -42,6 +43,7 @@ _JOBS: dict[str, Callable[..., Any]] = {
     "train": train,
     "evaluate": evaluate,
     "predict": predict,
+    "generate": generate,
     "export": export_program,
     "inspect": inspect,
 }

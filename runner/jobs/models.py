@@ -128,7 +128,7 @@ def _fill_branches(
     branches: Mapping[str, nn.Module], shared: list[str], fill: Callable[[str], None], what: str
 ) -> None:
     """Calls `fill` for each task, and refuses tasks that write different values into a shared module."""
-    first = next(iter(branches))
+    first = next(iter(branches), "")
     agreed = {}
     for name, branch in branches.items():
         fill(name)

@@ -18,6 +18,7 @@ from runner.jobs.assembly import assemble
 from runner.jobs.claim import check_data, claimed, refuse_other_files
 from runner.jobs.conclusion import conclude
 from runner.jobs.context import Context
+from runner.jobs.generation import refuse_unfit_prompts
 from runner.jobs.start_record import record_start
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import build_workload
@@ -57,6 +58,7 @@ def opened(context: Context, command: Sequence[str]) -> Iterator[Run | None]:
             stack.enter_context(following(directory.path))
         log.info("Run directory: %s", directory.path)
         _describe_layout(context)
+        refuse_unfit_prompts(context)
         workload = build_workload(context)
         statistics = CachedStatistics(context, workload.watch, may_write=True)
         stack.enter_context(workload.watch.blaming_changed_files())

@@ -1,6 +1,7 @@
 """Sends the package's log messages to the console and to `run.log`."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -67,6 +68,11 @@ def logging_to_file(path: Path) -> Iterator[None]:
     handler.setFormatter(_WithoutSecrets("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     with _attached(handler):
         yield
+
+
+def printable(text: str) -> str:
+    """Returns `text` with escapes such as `\\x1b` for its control characters, except line breaks and tabs."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def format_metrics(values: Mapping[str, float | None], limit: int = 4) -> str:

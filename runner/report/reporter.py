@@ -1,7 +1,9 @@
 """Sends a run's metrics and figures to the console, the run directory, TensorBoard and W&B."""
 
+import html
 import logging
 import math
+import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -17,9 +19,11 @@ from runner.base import slurm_job
 from runner.base.drafts import replacing
 from runner.base.errors import import_extra
 from runner.base.followed import lost_folder, steady
+from runner.base.secrets import masked
 from runner.base.signals import SignalWatch
 from runner.config.settings import Settings
-from runner.report.console import format_metrics
+from runner.contracts import Answer, Prompt
+from runner.report.console import format_metrics, printable
 from runner.report.metrics import LogEntry, LogFile
 from runner.report.service import Service
 from runner.report.wandb_run import is_wandb_in_use, reset_wandb, start_wandb, wandb_arguments
@@ -51,6 +55,9 @@ class Reporter:
 
     def log_figure(self, step: int, name: str, figure: "Figure") -> None:
         """Saves a figure as `plots/NAME.png`, and sends it to TensorBoard and W&B as far as configured."""
+
+    def log_answer(self, step: int, name: str, prompt: Prompt, answer: Answer) -> None:
+        """Shows a prompt and its answer on the console, and sends them to TensorBoard and W&B as text."""
 
     def log_histogram(self, step: int, name: str, values: Sequence[float]) -> None:
         """Sends a histogram of `values` to TensorBoard."""
@@ -144,8 +151,10 @@ class MainReporter(Reporter):
             # The progress bar shows the training metrics, so their line goes only to the log file.
             self._bar.set_postfix_str(format_metrics(headline, limit=2), refresh=False)
             level = logging.DEBUG
-        position = f"{step}/{self._total_steps}" if self._total_steps else step
-        log.log(level, "step %s %-5s %s", position, split, format_metrics(headline))
+        log.log(level, "step %s %-5s %s", self._position(step), split, format_metrics(headline))
+
+    def _position(self, step: int) -> str:
+        return f"{step}/{self._total_steps}" if self._total_steps else str(step)
 
     def log_figure(self, step: int, name: str, figure: "Figure") -> None:
         path = self._directory.plots_folder / f"{safe_name(name)}.png"
@@ -161,6 +170,20 @@ class MainReporter(Reporter):
             self._tensorboard.send(
                 lambda writer: writer.add_image(tag, imread(file)[..., :3], step, dataformats="HWC")
             )
+
+    def log_answer(self, step: int, name: str, prompt: Prompt, answer: Answer) -> None:
+        asked = "".join(f"[{path.name}] " for path in prompt.images) + prompt.prompt
+        note = f" (cut off by {answer.cut_by})" if answer.cut_by else ""
+        # `repr` escapes control characters, and keeps each entry of the log on one line.
+        log.info("step %s %s %r -> %r%s", self._position(step), name, asked, answer.text, note)
+        tag, text = f"val/{name}", printable(masked(f"Prompt:\n{asked}\n\nAnswer{note}:\n{answer.text}"))
+        if self._wandb:
+            wandb, page = import_extra("wandb", "wandb"), f"<pre>{html.escape(text)}</pre>"
+            self._wandb.send(lambda run: run.log({"step": step, tag: wandb.Html(page)}))
+        if self._tensorboard:
+            # TensorBoard renders Markdown. No text can close a code block whose fence is longer than its own.
+            fence = "```" + max(re.findall("`+", text), default="")
+            self._tensorboard.send(lambda writer: writer.add_text(tag, f"{fence}\n{text}\n{fence}", step))
 
     def log_histogram(self, step: int, name: str, values: Sequence[float]) -> None:
         # TensorBoard raises an error for a histogram without a finite value.
