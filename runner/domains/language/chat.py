@@ -151,18 +151,23 @@ class Chat:
             marked = self.render(others, **options)
         except InputError:  # The template insists that a tool's result follows a call.
             marked = self.render(others[: index + 1], **options)
-            text = text[: len(commonprefix([text, self.render(messages[: index + 1], **options)]))]
+            text = text[: _common_length(text, self.render(messages[: index + 1], **options))]
         if _MARK not in marked:
             raise InputError("the chat template leaves an answer out. Give another with data.chat_template.")
-        place = len(commonprefix([marked, text]))
+        place = _common_length(marked, text)
         prompt = self.render(messages[:index], add_generation_prompt=True, **options) if index else None
         start = len(prompt) if prompt and text.startswith(prompt) else place
-        end = len(text) - len(commonprefix([marked[place:][::-1], text[max(start, place) :][::-1]]))
+        end = len(text) - _common_length(marked[place:][::-1], text[max(start, place) :][::-1])
         rest = text[end:].lstrip()
         for closing in self.tokenizer.convert_ids_to_tokens(self.stop_tokens):
             if rest.startswith(closing):
                 return start, len(text) - len(rest) + len(closing)
         return start, end
+
+
+def _common_length(one: str, other: str) -> int:
+    """Returns the number of characters with which two texts begin alike."""
+    return len(commonprefix([one, other]))  # noqa: RUF071
 
 
 def moved(answer: range, tokens: np.ndarray, expanded: np.ndarray) -> range:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from runner.domains.language import published
+from runner.domains.language import experts, published
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +67,7 @@ def _miniature(entries: Mapping[str, Any], vision: bool) -> Any:
     if size > _MAX_PARAMETERS:
         raise MemoryError(f"it would have {size} parameters")
     model = published.model_from(config, torch.float32, vision)
+    experts.choose_kernel(model)
     # A weight that starts at zero, such as a gate, could hide what passes through it.
     for parameter in model.parameters():
         scale = 0.5 * max(parameter.shape[-2:]) ** -0.5 if parameter.ndim > 1 else 0.1
