@@ -1,5 +1,6 @@
 """Wraps a language or vision-language model of transformers, with its parallel plans and LoRA adapters."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from runner.base.errors import import_extra
-from runner.contracts import InputError, OptionError, load_lazily
+from runner.contracts import Answer, Decoding, InputError, OptionError, Prompt, load_lazily
 from runner.domains.language import adapters, experts, exports, published
 from runner.domains.language.chat import Chat
+from runner.domains.language.generation import Question
 from runner.domains.language.options import EXPORT_FORMATS, CausalLMOptions
 from runner.domains.language.published import transformers
 
@@ -90,6 +92,10 @@ class CausalLM(nn.Module):
         options = self.options
         name, revision = options.tokenizer or options.name, options.tokenizer_revision
         return Chat(published.processor_of(name, revision, options.image_processor), options.chat_template)
+
+    def prepare_answer(self, prompt: Prompt) -> Callable[[Decoding], Answer]:
+        """Returns the function that writes the greedy answer to a prompt. See `Generative`."""
+        return Question(self.model, self.options, self.chat(), prompt).answer
 
     def load_published(self) -> None:
         """Loads the pretrained weights of `options.name`, lazily. Adapters keep their initial values."""
