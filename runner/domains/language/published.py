@@ -143,6 +143,12 @@ def reads_images(config: Any) -> bool:
     return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
+def num_positions(config: Any) -> int:
+    """Returns the largest number of tokens that a model takes, or 0 if its config names no limit."""
+    text = config.get_text_config()
+    return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or 0
+
+
 def _model_class(config: Any, vision: bool) -> str:
     """Returns the class that builds a model. Some configs have one for text alone, which is the smaller."""
     return "AutoModelForImageTextToText" if vision or not _reads_text(config) else "AutoModelForCausalLM"

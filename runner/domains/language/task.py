@@ -111,7 +111,7 @@ class NextToken(Task):
         ):
             problem = f"has {vocabulary} tokens, and the model only {text.vocab_size}. Use its own."
             raise OptionError("data.tokenizer", tokenizer, problem)
-        most = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or 0
+        most = published.num_positions(config)
         if most <= 0:
             return
         for data in self._datasets.values():
