@@ -31,7 +31,7 @@ class Question:
         self._ends = _end_tokens(model, options, chat)
         self._limit, self._cut_by = prompt.max_new_tokens, f"max_new_tokens={prompt.max_new_tokens}"
         length = self._inputs["input_ids"].shape[1]
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+        positions = published.num_positions(model.config)
         if 0 < positions <= length:
             raise InputError(
                 f"The prompt has {length} tokens, which leaves none of the model's {positions} positions for "
@@ -162,7 +162,8 @@ def _decode_without_cache(forward: Forward, inputs: dict[str, Tensor], step: Ste
 @contextmanager
 def _encoding_images_once(model: Any) -> Iterator[None]:
     """Makes a model reuse the features of the first images that it encodes."""
-    base, features = model.base_model, []
+    base = model.base_model
+    features: list[Any] = []
     encode = getattr(base, "get_image_features", None)
 
     def remembered(*arguments: Any, **keywords: Any) -> Any:
