@@ -24,9 +24,9 @@ class Question:
     def __init__(self, model: Any, options: CausalLMOptions, chat: Chat, prompt: Prompt) -> None:
         self._model, self._tokenizer = model, chat.tokenizer
         self._is_chat = options.conversational if prompt.chat is None else prompt.chat
+        if chat.placeholder and chat.placeholder in prompt.prompt:
+            raise OptionError("prompt", prompt.prompt, "it spells an image's placeholder. Leave that out.")
         self._inputs = _conversation(model, chat, prompt) if self._is_chat else _plain(chat, prompt)
-        if not prompt.images and chat.image_token in self._inputs["input_ids"][0].tolist():
-            raise OptionError("image", None, "the prompt spells an image's placeholder. Leave that out.")
         self._placeholder = getattr(model.config, "image_token_id", None) if prompt.images else None
         self._ends = _end_tokens(model, options, chat)
         self._limit, self._cut_by = prompt.max_new_tokens, f"max_new_tokens={prompt.max_new_tokens}"

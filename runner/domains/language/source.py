@@ -43,7 +43,9 @@ class TextSource(Source):
         self._tokens = np.memmap(folder / "tokens", "<i4", "r")
         self._labelled = np.memmap(folder / "labelled", "?", "r")
         self._index = np.memmap(folder / "index", _ENTRY, "r")
-        self._with_images: np.ndarray | None = np.memmap(folder / "images", "u1", "r") if self.has_images else None
+        self._with_images: np.ndarray | None = (
+            np.memmap(folder / "images", "u1", "r") if self.has_images else None
+        )
         self._left_out = json.loads((folder / "left_out").read_bytes())
 
     def _write(self, reader: Reader, folder: Path) -> None:

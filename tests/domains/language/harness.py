@@ -187,6 +187,6 @@ def texts(name, path, **options):
 def skip_without_the_hub(*names):
     for name in names:
         try:
-            transformers.AutoModel.from_pretrained(name)
+            transformers.utils.cached_file(name, "model.safetensors")
         except OSError:
             pytest.skip(f"{name} cannot be downloaded")

@@ -2,14 +2,21 @@
 
 import json
 import pydoc_data.topics
+import random
+from pathlib import Path
 
 import pytest
+import transformers
+from PIL import Image, ImageDraw
 
-from tests.domains.language.harness import config, loss_by_transformers, skip_without_the_hub
+import runner
+from tests.domains.language import harness
+from tests.domains.language.harness import config, loss_by_transformers, skip_without_the_hub, texts
 from tests.support.folders import ROOT
 from tests.support.runs import cli, rows, summary, train_all
 
 NAME = "distilbert/distilgpt2"
+CHAT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hub")]
 
 
@@ -38,8 +45,57 @@ def test_distilgpt2_learns_at_stage_3(tmp_path, keys):
     expected = summary(run)["val"]["loss"]
     assert loss_by_transformers(run / "export/model", held_out) == pytest.approx(expected, rel=1e-5)
     if "lora" in keys[0]:
-        stored = sum(path.stat().st_size for path in run.glob("checkpoints/step_*/*"))
-        assert stored < 0.05 * (run / "model.safetensors").stat().st_size
+        exported = bytes_in(run / "export")
+        assert bytes_in(run) - exported < 1.2 * exported
+
+
+def bytes_in(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def test_the_labelled_tokens_of_smollm2_are_exactly_its_answers(tmp_path):
+    skip_without_the_hub(CHAT)
+    answers = ["Paris.", "def f():\n    return 'é🙂'\n", "Paris."]
+    turns = [[{"role": "user", "content": "Paris."}, {"role": "assistant", "content": a}] for a in answers]
+    system = [{"role": "system", "content": "Be brief."}]
+    conversations = [turns[0], system + turns[0] + turns[1] + turns[2]]
+    path = harness.write_lines(tmp_path / "chat.jsonl", [{"messages": each} for each in conversations])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
+    for messages, sample in zip(conversations, texts(CHAT, path)[0].read([0, 1]), strict=True):
+        # Only the line break after the last end token is left out.
+        assert sample.tokens.tolist() == tokenizer.apply_chat_template(messages).input_ids[:-1]
+        expected = "".join(f"{each['content']}<|im_end|>" for each in messages if each["role"] == "assistant")
+        assert tokenizer.decode(sample.tokens[sample.labelled]) == expected
+
+
+def draw_picture(path, colour, seed):
+    """A disc of a random size at a random place."""
+    generator, picture = random.Random(seed), Image.new("RGB", (96, 96), "white")
+    centre = generator.randint(32, 64), generator.randint(32, 64)
+    ImageDraw.Draw(picture).circle(centre, generator.randint(18, 30), fill=colour)
+    picture.save(path)
+    return path.name
+
+
+def test_smolvlm_learns_new_words_for_pictures(tmp_path):
+    """The words are arbitrary. It sees one picture for each, and `generate` gets other pictures."""
+    skip_without_the_hub(VISION)
+    words, question, records = {"red": "Stop", "blue": "Swim"}, "Which signal?", []
+    for seed, colour in enumerate(words):
+        image = {"type": "image", "path": draw_picture(tmp_path / f"{seed}.png", colour, seed)}
+        asked = {"role": "user", "content": [image, {"type": "text", "text": question}]}
+        records.append({"messages": [asked, {"role": "assistant", "content": words[colour]}]})
+    path, run = harness.write_lines(tmp_path / "signals.jsonl", records), tmp_path / "run"
+    keys = ["model.lora.rank=8", "model.freeze_encoder=true", "data.max_length=null", "data.val=null"]
+    keys += ["data.image_processor={do_image_splitting: false}", "schedule.start_lr=1e-3"]
+    runner.run(config(run, VISION, path, *keys, "training.batch_size=2", "training.steps=12"))
+    published = Path(transformers.utils.cached_file(VISION, "model.safetensors")).stat().st_size
+    assert bytes_in(run) < 1.2 * published
+    for colour, word in words.items():
+        image = draw_picture(tmp_path / "new.png", colour, seed=100)
+        assert (
+            cli("generate", run, f"prompt={question}", f"image={image}", cwd=tmp_path).stdout == f"{word}\n"
+        )
 
 
 def test_requests_to_the_hub_stay_off_the_console(tmp_path):
