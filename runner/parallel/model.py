@@ -158,7 +158,7 @@ class ShardedModel:
 
         # The wrappers average the ranks' gradients. Scaling the loss by their number turns that into the sum.
         num_ranks = self.world.axes["data"]
-        self._placement.refresh_copies(self._local_parameters)
+        self.refresh_copies()
         self._running.before_passes()
         if self._pipeline:
             self._pipeline.run(len(micro_batches), forward, backward, num_ranks)
@@ -169,6 +169,10 @@ class ShardedModel:
                     backward(index, [total], [torch.full_like(total, num_ranks)])
         self._wrapper.end_update()
         self._placement.reduce_gradients(self._local_parameters)
+
+    def refresh_copies(self) -> None:
+        """Updates the later pipeline stages' copies of shared weights. All ranks must call it."""
+        self._placement.refresh_copies(self._local_parameters)
 
     def finish_gradients(self, scalars: Sequence[Tensor]) -> list[float]:
         """Drops the gradients that no rank produced, and returns the sums of `scalars` over the ranks.
@@ -234,7 +238,7 @@ class ShardedModel:
         """
         modes = {module: module.training for module in self.module.modules()}
         self.module.eval()
-        self._placement.refresh_copies(self._local_parameters)
+        self.refresh_copies()
         self._running.before_passes()
         with torch.no_grad():
             yield
