@@ -28,7 +28,7 @@ from runner.contracts.data import Data, Draw, Purpose, Quantity, Source, Statist
 from runner.contracts.fine_tuning import Member
 from runner.contracts.hooks import Measurement, Review
 from runner.contracts.lazy_loading import load_lazily
-from runner.contracts.losses import sample_losses
+from runner.contracts.losses import sample_losses, sum_over_update
 from runner.contracts.protocols import ElementwiseOptimizer, Exportable, SelfDescribing, Traceable
 from runner.contracts.task import Task
 from runner.contracts.updates import Callback, MicroBatch, Outcome, UpdateRule
@@ -74,4 +74,5 @@ __all__ = [
     "named_tensors",
     "option",
     "sample_losses",
+    "sum_over_update",
 ]  # fmt: skip

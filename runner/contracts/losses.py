@@ -1,4 +1,4 @@
-"""Turns any function `loss(prediction, target)` into one value for each sample."""
+"""Gives a loss one value for each sample, and sums over the whole update, however the batch is split."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -63,6 +63,32 @@ def intercepting_losses(interceptor: Callable[[LossCall], Tensor]) -> Iterator[N
         yield
     finally:
         _interceptor.reset(token)
+
+
+_adder: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("adder", default=None)
+
+
+@contextmanager
+def answering_update_sums(adder: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Lets `adder` answer each call of `sum_over_update` within the context."""
+    token = _adder.set(adder)
+    try:
+        yield
+    finally:
+        _adder.reset(token)
+
+
+def sum_over_update(values: Tensor) -> Tensor:
+    """Returns the sum of `values` over all ranks and micro-batches of the update, without gradient.
+
+    Use it in a task's loss for a factor that depends on the whole batch, such as how often each class is
+    predicted. The task must set `uses_update_sum`, and call this exactly once for each micro-batch.
+
+    Args:
+        values: Sums over the micro-batch's samples, always of the same shape. The result is in float64.
+    """
+    own = values.detach().to(torch.float64, copy=True)
+    return adder(own) if (adder := _adder.get()) else own
 
 
 def sample_losses(

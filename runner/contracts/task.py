@@ -51,6 +51,12 @@ class Task(FineTuning, TaskHooks, ABC):
     weighs_labels = False
     """Whether the task supports `training.weighting=label`, by following `Draw.weighs_labels`."""
 
+    uses_update_sum = False
+    """Whether the loss calls `sum_over_update`. Several micro-batches then cost a pass without gradients."""
+
+    logged_sums: tuple[str, ...] = ()
+    """The entries of `loss_from` that are no loss terms, but sums of fixed shapes for `logged_values`."""
+
     sample_coupling = Coupling()
     """How the samples of a batch depend on each other. The engine tests custom parts, and sets this."""
 
@@ -113,6 +119,13 @@ class Task(FineTuning, TaskHooks, ABC):
         same number of calls.
         """
         return self.loss_from(self.call(model, batch), batch)
+
+    def logged_values(self, sums: Arrays) -> dict[str, float]:
+        """Returns further values to log in training, given the totals of `logged_sums` over one update.
+
+        A log entry has the mean of each value over its updates. The Kalman filter logs none.
+        """
+        return {name: float(total) for name, total in sums.items()}
 
     def call(self, model: Forward, batch: Batch) -> Any:
         """Calls the model with `inputs(batch)`, and returns its output."""

@@ -1,7 +1,7 @@
 """Defines one update of the weights: its input, its outcome, and the callbacks around it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -29,6 +29,8 @@ class Outcome:
 
     values: dict[str, float]
     """The values to log: `loss`, `loss/<term>` for each term that had labels, and the update rule's own."""
+    task_values: dict[str, float] = field(default_factory=dict)
+    """The result of `Task.logged_values`, which is logged too."""
     applied: bool = True
     """Whether the weights were updated. It is False if the step was skipped."""
     is_nan: bool = False

@@ -55,5 +55,5 @@ def measure_cost(module: nn.Module, loss_sums: Callable[[nn.Module], dict[str, T
     with torch.autograd.graph.saved_tensors_hooks(record_saved, lambda tensor: tensor):
         loss_sums(module)
     with sdpa_kernel(SDPBackend.MATH), _FlopCounter() as counter:
-        torch.stack([total.double() for total in loss_sums(module).values()]).sum().backward()
+        torch.stack([total.double().sum() for total in loss_sums(module).values()]).sum().backward()
     return Cost(counter.total / tokens, sum(saved_bytes.values()) / tokens)

@@ -12,6 +12,7 @@ from torch import Tensor
 from runner.base import heartbeat
 from runner.base.errors import InputError
 from runner.contracts import Arrays, Batch, Forward
+from runner.contracts.losses import answering_update_sums
 from runner.data.loader import Loader, RankBatch
 from runner.engine.stopping import raise_together
 from runner.engine.whole_batch import over_whole_batch
@@ -43,6 +44,13 @@ def _total_sums(
     return {name: total.numpy() for name, total in totals.items()}
 
 
+def _refuse_update_sum(values: Tensor) -> Tensor:
+    raise InputError(
+        "The task's score_sums calls sum_over_update, but validation has no update. Return both factors from "
+        "score_sums, and multiply them in `scores`."
+    )
+
+
 def _evaluate_batch(model: ShardedModel, rank_batch: RankBatch) -> Iterator[dict[str, Tensor]]:
     """Yields the `score_sums` of each micro-batch that this rank counts, and updates the custom metrics."""
     data, world, seed = rank_batch.data, model.world, rank_batch.request.update_key
@@ -51,7 +59,8 @@ def _evaluate_batch(model: ShardedModel, rank_batch: RankBatch) -> Iterator[dict
     def score_sums(index: int, batch: Batch) -> dict[str, Tensor]:
         if index == 0:
             seed_generators(world.device, seed)
-        return data.task.score_sums(recording(model, outputs.append) if data.metrics else model, batch)
+        with answering_update_sums(_refuse_update_sum):
+            return data.task.score_sums(recording(model, outputs.append) if data.metrics else model, batch)
 
     evaluate = over_whole_batch(score_sums, model, data.task.sample_coupling, rank_batch.micro_batches, seed)
     for index, micro_batch in enumerate(rank_batch.micro_batches):

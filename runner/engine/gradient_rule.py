@@ -109,7 +109,8 @@ class GradientRule:
         if math.isfinite(values["loss"] + norm):
             self._diagnostics.record_norms(progress, gradients, scale)
             with timing("optimizer"):
-                outcome = Outcome(values=values | self._unscale_and_clip(gradients, norm))
+                values |= self._unscale_and_clip(gradients, norm)
+                outcome = Outcome(values=values, task_values=objective.task_values())
                 for callback in self._before_step:
                     callback(progress)
                 self._step(progress)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner.contracts import Batch, MicroBatch, Progress, Task
 from runner.engine.objective import Objective, seed_forward_pass
-from runner.engine.whole_batch import over_whole_batch
+from runner.engine.whole_batch import over_whole_batch, with_update_sum
 from runner.parallel.model import ShardedModel
 
 
@@ -27,7 +27,8 @@ def accumulate_gradients(
         seed_forward_pass(model.world, progress, index)
         return task.loss_sums(model, batch)
 
-    sums = over_whole_batch(loss_sums, model, task.sample_coupling, micro_batches, progress.update_key)
+    summed = with_update_sum(loss_sums, model, task, micro_batches)
+    sums = over_whole_batch(summed, model, task.sample_coupling, micro_batches, progress.update_key)
     model.forward_backward(
         micro_batches, lambda index, batch: objective.add(index, sums(index, batch), scale), timing
     )

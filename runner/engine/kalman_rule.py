@@ -18,6 +18,7 @@ from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.divergence import ResidualTrend
 from runner.engine.guards import diagnose
 from runner.engine.objective import Objective, seed_forward_pass
+from runner.engine.whole_batch import with_update_sum
 from runner.multitask import BranchTask
 from runner.optim.kalman import LKF, flat_indices
 from runner.parallel.devices import free_memory_bytes
@@ -142,8 +143,11 @@ class KalmanRule:
         model = self._model
         objective = Objective(task, micro_batches, progress, model.world)
         with model.evaluating():
+            loss_sums = with_update_sum(
+                lambda _, batch: task.loss_sums(model, batch), model, task, micro_batches
+            )
             for index, micro_batch in enumerate(micro_batches):
-                objective.add(index, task.loss_sums(model, model.to_device(micro_batch.batch)))
+                objective.add(index, loss_sums(index, model.to_device(micro_batch.batch)))
         totals = objective.totals()
         values = objective.values(model.world.sum(torch.stack(totals)).tolist() if totals else [])
         if not math.isfinite(values["loss"]):

@@ -90,7 +90,8 @@ class Monitor:
             for name, value in outcome.values.items()
             if name.partition("/")[0] == "loss"
         }
-        state.accumulate(run_values | losses)
+        of_task = {data.with_prefix(name): value for name, value in outcome.task_values.items()}
+        state.accumulate(values := run_values | losses | of_task)
         self._check_learning(state, has_terms=len(losses) != 1)
         if self.costs:
             self._interval_flops += self.costs[data.name].flops * data.splits["train"].sizes[ids].sum()
@@ -100,7 +101,7 @@ class Monitor:
         if self.timeline.log_due(state):
             self._log_interval(state, progress)
             self._log_gradient_norms(state.step)
-        return run_values | losses
+        return values
 
     def _check_learning(self, state: RunState, has_terms: bool) -> None:
         """Warns of the first batch without labels, and stops a run whose first epoch has had none at all."""

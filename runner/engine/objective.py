@@ -52,14 +52,22 @@ class Objective:
         self._weights = task.loss_weights(progress)
         self._counts = progress.counts
         self._micro_batches = micro_batches
+        self._task, self._world = task, world
         self._counts_its_samples = world.counts_its_samples
+        self._logged: dict[str, Tensor] = {}
         self._zero = torch.zeros((), dtype=torch.float64, device=world.device)
         self._totals = dict.fromkeys(self._counts, self._zero)
 
     def add(self, index: int, sums: Mapping[str, Tensor], scale: float = 1.0) -> Tensor:
         """Records the loss `sums` of micro-batch `index`, and returns its part of the loss times `scale`."""
+        micro_batch, sums = self._micro_batches[index], dict(sums)
+        for name in self._task.logged_sums:
+            if name not in sums:
+                raise InputError(f"The task's logged_sums has {name}, but its loss gives no such entry.")
+            own = sums.pop(name).detach().double()
+            is_counted = self._counts_its_samples and not micro_batch.is_dummy
+            self._logged[name] = self._logged.get(name, 0) + (own if is_counted else torch.zeros_like(own))
         _refuse_unweighted_terms("loss", sums, self._weights)
-        micro_batch = self._micro_batches[index]
         for term in self._counts:
             is_missing = term not in sums and micro_batch.counts.get(term)
             if is_missing or (term in sums and sums[term].numel() != 1):
@@ -79,6 +87,16 @@ class Objective:
     def totals(self) -> list[Tensor]:
         """Returns this rank's sum of each loss term that has labels in the batch."""
         return list(self._totals.values())
+
+    def task_values(self) -> dict[str, float]:
+        """Returns the task's `logged_values` for the whole batch. All ranks must call it."""
+        if not self._task.logged_sums:
+            return {}
+        world, sums = self._world, self._logged
+        if world.axes["pipeline"] > 1:  # Only the last stage has seen the loss.
+            shapes = world.host.broadcast({name: tuple(x.shape) for name, x in sums.items()}, world.size - 1)
+            sums = sums or {name: self._zero.new_zeros(shape) for name, shape in shapes.items()}
+        return self._task.logged_values({name: world.sum(x).cpu().numpy() for name, x in sums.items()})
 
     def values(self, totals: Sequence[float]) -> dict[str, float]:
         """Returns `loss` and each `loss/TERM`, given the results of `totals` added over all ranks."""

@@ -4,6 +4,8 @@ The loss's arguments are gathered from all ranks and micro-batches. Each rank ev
 differentiates it by the predictions. A micro-batch then propagates its own rows of that gradient through the
 model. With several micro-batches, the arguments come from a first pass without gradients. This is exact,
 because both passes have the same seeds.
+
+A loss that needs only one sum over the batch gets it from `sum_over_update`, by the same first pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,8 +20,14 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tre
 
 from runner.base.errors import InputError
 from runner.base.seeds import derive_key
-from runner.contracts import Batch, MicroBatch
-from runner.contracts.losses import Coupling, LossCall, batch_losses, intercepting_losses
+from runner.contracts import Batch, MicroBatch, Task
+from runner.contracts.losses import (
+    Coupling,
+    LossCall,
+    answering_update_sums,
+    batch_losses,
+    intercepting_losses,
+)
 from runner.parallel.devices import seed_generators
 from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
@@ -47,16 +55,12 @@ def over_whole_batch(
         return run
     whole = _WholeBatch(world or model.world, coupling, micro_batches, seed)
     if len(micro_batches) > 1:
-        # The second pass updates the batch statistics, and must find them as the first pass did.
-        buffers = {name: buffer.clone() for name, buffer in model.running_buffers().items()}
-        # In training it must also be compiled alike, since compiled dropout draws other masks than eager.
-        like_second_pass = model.training_pass if torch.is_grad_enabled() else nullcontext
-        with torch.no_grad():
-            for index, micro_batch in enumerate(micro_batches):
-                with like_second_pass(), intercepting_losses(whole.recorder()):
-                    run(index, model.to_device(micro_batch.batch))
-            for name, buffer in model.running_buffers().items():
-                buffer.copy_(buffers[name])
+
+        def record(index: int, batch: Batch) -> None:
+            with intercepting_losses(whole.recorder()):
+                run(index, batch)
+
+        _first_pass(record, model, micro_batches)
 
     def run_on_whole(index: int, batch: Batch) -> T:
         numbers = count()
@@ -64,6 +68,75 @@ def over_whole_batch(
             return run(index, batch)
 
     return run_on_whole
+
+
+def with_update_sum(
+    run: Pass[T],
+    model: ShardedModel,
+    task: Task,
+    micro_batches: Sequence[MicroBatch],
+    world: World | None = None,
+) -> Pass[T]:
+    """Returns `run`, changed so that `sum_over_update` covers all ranks and micro-batches.
+
+    It is called in the same way as `over_whole_batch`.
+    """
+    world = world or model.world
+
+    def answered(adder: Callable[[int, Tensor], Tensor], index: int, batch: Batch) -> T:
+        calls = count()
+
+        def answer(values: Tensor) -> Tensor:
+            # The argument of a second call might depend on the first one's result, which a first pass lacks.
+            if next(calls) or not task.uses_update_sum:
+                raise InputError(_NOT_ONCE)
+            return adder(index, values)
+
+        with answering_update_sums(answer):
+            result = run(index, batch)
+        if task.uses_update_sum and not next(calls):
+            raise InputError(_NOT_ONCE)
+        return result
+
+    def counted(index: int, values: Tensor) -> Tensor:
+        is_counted = world.counts_its_samples and not micro_batches[index].is_dummy
+        return values if is_counted else torch.zeros_like(values)
+
+    if not task.uses_update_sum or (len(micro_batches) == 1 and world.axes["data"] == 1):
+        return partial(answered, lambda _, values: values)
+    # In a pipeline's training pass, only the last stage reaches the loss, so the ranks cannot meet there.
+    if len(micro_batches) == 1 and world.axes["pipeline"] == 1:
+        return partial(answered, lambda index, values: world.sum(counted(index, values)))
+    parts = []
+
+    def record(index: int, values: Tensor) -> Tensor:
+        parts.append(counted(index, values))
+        return values.clone()
+
+    _first_pass(partial(answered, record), model, micro_batches)
+    total = world.sum(torch.stack(parts).sum(0))
+    return partial(answered, lambda *_: total.clone())
+
+
+_NOT_ONCE = (
+    "A task whose loss calls sum_over_update must set uses_update_sum = True, and then call it exactly once "
+    "for each micro-batch. Join several sums into one tensor."
+)
+
+
+def _first_pass(run: Pass[Any], model: ShardedModel, micro_batches: Sequence[MicroBatch]) -> None:
+    """Calls `run` for each micro-batch without gradients, and leaves no trace in the model."""
+    # The second pass updates the batch statistics, and must find them as the first pass did.
+    buffers = {name: buffer.clone() for name, buffer in model.running_buffers().items()}
+    # In training it must also be compiled alike, since compiled dropout draws other masks than eager.
+    like_second_pass = model.training_pass if torch.is_grad_enabled() else nullcontext
+    model.refresh_copies()
+    with torch.no_grad():
+        for index, micro_batch in enumerate(micro_batches):
+            with like_second_pass():
+                run(index, model.to_device(micro_batch.batch))
+        for name, buffer in model.running_buffers().items():
+            buffer.copy_(buffers[name])
 
 
 class _Solution(NamedTuple):

@@ -24,7 +24,7 @@ from runner.data.plan import Cursor
 from runner.data.splitter import BatchSplitter
 from runner.data.supervised import Supervised
 from runner.data.task_data import TaskData
-from runner.engine.whole_batch import over_whole_batch
+from runner.engine.whole_batch import over_whole_batch, with_update_sum
 from runner.jobs.context import Context
 from runner.jobs.probing import few_ids, restoring_state, rounding_tolerance
 from runner.parallel.devices import seed_generators
@@ -165,11 +165,13 @@ class CouplingProbe:
             seed_generators(model.world.device, seed)
             return task.loss_sums(self._call_model, batch)
 
-        run = over_whole_batch(loss_sums, model, coupling, micro_batches, 0, World(device=model.world.device))
+        alone = World(device=model.world.device)
+        summed = with_update_sum(loss_sums, model, task, micro_batches, alone)
+        run = over_whole_batch(summed, model, coupling, micro_batches, 0, alone)
         sums, counts = defaultdict[str, float](float), defaultdict[str, float](float)
         for index, micro_batch in enumerate(micro_batches):
             for term, total in run(index, model.to_device(micro_batch.batch)).items():
-                sums[term] += float(total)
+                sums[term] += 0.0 if term in task.logged_sums else float(total)
             for term, count in task.counts(micro_batch.batch).items():
                 counts[term] += count
         return {term: sums[term] / count for term, count in counts.items() if count}
