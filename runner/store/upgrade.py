@@ -37,6 +37,7 @@ VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.domains.pde.Fields": {"normalise_coordinates": False} | _TEXT_ORDER,
     "runner.domains.pde.Trajectories": {"normalise_coordinates": False} | _TEXT_ORDER,
     "runner.domains.atomistic.Atoms": _ATOMS_FILES | _TEXT_ORDER,
+    "runner.domains.language.CausalLM": {"balance_loss": False},
     "runner.domains.weather.SimulatedAtmosphere": {"areas": "cosine"},
     "runner.domains.weather.GridData": _WEATHER_FILES | _TEXT_ORDER,
     "runner.domains.weather.StationData": _WEATHER_FILES | _TEXT_ORDER,

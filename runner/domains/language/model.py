@@ -35,6 +35,7 @@ class CausalLM(nn.Module):
         paths = {module: path for path, module in self.named_modules()}
         kinds = {kind for module in paths for kind in getattr(module, "_no_split_modules", None) or ()}
         self.repeated_blocks = tuple(path for module, path in paths.items() if type(module).__name__ in kinds)
+        self.routers = experts.Routers(self, parsed.balance_loss)
         ends = paths[self.model.get_input_embeddings()], paths[self.model.get_output_embeddings()]
         self.pipeline_plan = (ends[0], *self.repeated_blocks, ends[1])
         plan = self.model.config.base_model_tp_plan or {}
@@ -42,11 +43,16 @@ class CausalLM(nn.Module):
             self.tensor_plan = {f"{paths[self.model.base_model]}.{k}": _STYLES[v] for k, v in plan.items()}
 
     def forward(
-        self, input_ids: Tensor, position_ids: Tensor | None = None, places: Tensor | None = None
-    ) -> Tensor:
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        places: Tensor | None = None,
+        is_token: Tensor | None = None,
+    ) -> Any:
         """Returns logits (rows, length, vocabulary), or (places, vocabulary) at `places` of the flat rows.
 
         A new sample, which does not see the earlier ones, begins wherever `position_ids` returns to 0.
+        A mixture of experts takes `is_token`, which is false for padding, and then adds `Routers.sums`.
         """
 
         def choose(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -54,9 +60,13 @@ class CausalLM(nn.Module):
 
         head = self.model.get_output_embeddings()
         positions = {} if position_ids is None else {"position_ids": position_ids}
-        with nullcontext() if places is None else head.register_forward_pre_hook(choose):
-            logits = self.model(input_ids=input_ids, use_cache=False, **positions).logits
-        return logits if places is None else logits.squeeze(0)
+        # transformers' own balance loss would be that of this micro-batch, with its padding.
+        quiet = {"output_router_logits": False} if self.routers else {}
+        choosing = nullcontext() if places is None else head.register_forward_pre_hook(choose)
+        with choosing, nullcontext([]) if is_token is None else self.routers.watching() as routes:
+            logits = self.model(input_ids=input_ids, use_cache=False, **positions, **quiet).logits
+        logits = logits if places is None else logits.squeeze(0)
+        return logits if is_token is None else (logits, self.routers.sums(routes, is_token))
 
     def load_published(self) -> None:
         """Loads the pretrained weights of `options.name`, lazily. Adapters keep their initial values."""

@@ -57,6 +57,9 @@ class CausalLMOptions(Options):
         None, "Replaces all of the model's dropout rates.", minimum=0, below=1, binds=()
     )
     lora: Lora = option({}, "Adds low-rank adapters (LoRA).")
+    balance_loss: bool = option(
+        True, "Adds the experts' balance loss, if the model's config has `output_router_logits`.", binds=()
+    )
     tokenizer: str | None = option(
         None, "The tokenizer that an export includes. null takes the data's.", binds=()
     )

@@ -1,6 +1,7 @@
 """The task of predicting the next token."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +25,10 @@ from runner.contracts import (
     Statistics,
     Task,
 )
-from runner.domains.language import packing, published
+from runner.domains.language import experts, packing, published
 from runner.domains.language.model import CausalLM
+
+log = logging.getLogger(__name__)
 
 _MODEL = "runner.domains.language.CausalLM"
 _BASELINE_SAMPLES = 4096
@@ -57,6 +60,7 @@ class NextToken(Task):
     def __init__(self, datasets: Mapping[str, TextDescription]) -> None:
         self._datasets = datasets
         self._surprisals: dict[str, np.ndarray] = {}
+        self._weights = {"main": 1.0}
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
         return model | {"config": saved["config"] | model["config"]} if saved["_target_"] == _MODEL else model
@@ -86,13 +90,20 @@ class NextToken(Task):
         )
         return model | {"config": entries, "tokenizer": tokenizer, "tokenizer_revision": revision}
 
+    def initialise(self, model: nn.Module) -> None:
+        if isinstance(model, CausalLM) and model.routers:
+            self.logged_sums, self.uses_update_sum = ("load",), bool(model.routers.weight)
+            self._weights |= {"balance": model.routers.weight} if model.routers.weight else {}
+            if model.routers.advice:
+                log.info("%s", model.routers.advice)
+
     def load_pretrained(self, model: nn.Module) -> None:
         if isinstance(model, CausalLM) and model.options.pretrained:
             model.load_published()
 
     def collate(self, samples: Samples, draw: Draw) -> Batch:
         data = self._datasets[draw.source]
-        batch = _joined(samples, data.packing)
+        batch = _joined(samples, data.packing, marks_tokens=draw.training and bool(self.logged_sums))
         if draw.few_shapes:
             batch["inputs"] = _in_few_shapes(batch["inputs"], data.max_length)
         num_labels = np.array([len(tokens) - skip for tokens, skip in samples])
@@ -104,17 +115,27 @@ class NextToken(Task):
         }
 
     def counts(self, batch: Batch) -> dict[str, float]:
-        return {"main": batch["count"]}
+        balance = {"balance": float(batch["inputs"]["is_token"].sum())} if self.uses_update_sum else {}
+        return {"main": batch["count"]} | balance
 
     def loss_weights(self, progress: Progress) -> dict[str, float]:
-        return {"main": 1.0}
+        return self._weights
 
     def inputs(self, batch: Batch) -> Any:
         return batch["inputs"]
 
-    def loss_from(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def loss_from(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        sums = {}
+        if (is_token := batch["inputs"].get("is_token")) is not None:
+            output, routes = output
+            sums["load"] = routes["load"]
+            if self.uses_update_sum:
+                sums["balance"] = experts.balance_sum(routes, is_token)
         logits = output[: len(batch["labels"])] if len(output) > len(batch["labels"]) else output
-        return {"main": (_losses(logits, batch) * batch["weights"]).sum()}
+        return {"main": (_losses(logits, batch) * batch["weights"]).sum()} | sums
+
+    def logged_values(self, sums: Arrays) -> dict[str, float]:
+        return experts.load_metrics(sums["load"])
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         total = _losses(self.call(model, batch), batch).double().sum()
@@ -160,7 +181,7 @@ class NextToken(Task):
         return path
 
 
-def _joined(samples: Samples, packs: bool) -> Batch:
+def _joined(samples: Samples, packs: bool, marks_tokens: bool = False) -> Batch:
     """Lays the samples out in rows, and returns the model's inputs and the labels.
 
     Padding follows its row's samples, so causal attention needs no mask for it.
@@ -172,6 +193,9 @@ def _joined(samples: Samples, packs: bool) -> Batch:
         is_start[start : start + len(tokens) + 1 : len(tokens)] = True
         places.append(start + np.arange(skip - 1, len(tokens) - 1))
     inputs = {"input_ids": ids.reshape(num_rows, width), "places": np.concatenate(places)}
+    if marks_tokens:
+        filled = [start + np.arange(len(tokens)) for start, (tokens, _) in zip(starts, samples, strict=True)]
+        inputs["is_token"] = np.isin(np.arange(len(ids)), np.concatenate(filled)).reshape(num_rows, width)
     if num_rows < len(samples):
         counter = np.arange(len(ids))
         inputs["position_ids"] = (counter - np.maximum.accumulate(counter * is_start)).reshape(
