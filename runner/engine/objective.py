@@ -94,7 +94,7 @@ class Objective:
             return {}
         world, sums = self._world, self._logged
         if world.axes["pipeline"] > 1:  # Only the last stage has seen the loss.
-            shapes = world.host.broadcast({name: tuple(x.shape) for name, x in sums.items()}, world.size - 1)
+            shapes = max(world.host.gather({name: tuple(x.shape) for name, x in sums.items()}), key=len)
             sums = sums or {name: self._zero.new_zeros(shape) for name, shape in shapes.items()}
         return self._task.logged_values({name: world.sum(x).cpu().numpy() for name, x in sums.items()})
 
