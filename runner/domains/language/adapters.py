@@ -1,5 +1,6 @@
 """Adds low-rank adapters (LoRA) to a model of transformers, and merges them. peft makes and applies them."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from runner.domains.language.options import Lora
 from runner.domains.language.published import transformers
 
 
-def add_adapters(model: Any, lora: Lora) -> None:
-    """Adds the adapters to `model` in place, and freezes all of its other weights."""
+def add_adapters(model: Any, lora: Lora, excluded: str | None) -> None:
+    """Adds the adapters in place, except in the module `excluded`, and freezes all other weights."""
     peft = import_extra("peft", "language")
     modules, weights = _targets(model, lora.layers)
     config = peft.LoraConfig(
@@ -22,6 +23,7 @@ def add_adapters(model: Any, lora: Lora) -> None:
         lora_dropout=lora.dropout,
         target_modules=modules if lora.layers else "all-linear",
         target_parameters=weights or None,
+        exclude_modules=excluded and rf"{re.escape(excluded)}\..*",
         fan_in_fan_out=any(isinstance(layer, transformers.Conv1D) for layer in model.modules()),
     )
     try:

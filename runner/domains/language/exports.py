@@ -45,7 +45,7 @@ def write_adapter(module: Any, folder: Path, keys: AdapterOptions) -> str:
     if not options.lora.rank:
         raise OptionError("format", "adapter", f"this model was trained without model.lora.rank. {_MERGE}")
     name, revision = (keys.base, keys.revision) if keys.base else (options.name, options.revision)
-    _refuse_other_base(model, options.config, name, revision)
+    _refuse_other_base(model, options, name, revision)
     # peft has no task type for vision-language models. Without one, its AutoPeftModel takes the class's name.
     is_text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None) is type(model)
     config = replace(
@@ -60,18 +60,19 @@ def write_adapter(module: Any, folder: Path, keys: AdapterOptions) -> str:
     weights = import_extra("peft", "language").get_peft_model_state_dict(model, save_embedding_layers=False)
     named = {f"base_model.model.{key}": weight.contiguous() for key, weight in weights.items()}
     save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
-    module.save_tokenizer(folder)
+    module.chat().processor.save_pretrained(folder)
     opener = "AutoPeftModelForCausalLM" if is_text else "AutoPeftModel"
     return f"Open it with peft.{opener}.from_pretrained. Its base model is {name}."
 
 
-def _refuse_other_base(model: Any, entries: Mapping[str, Any], name: str, revision: str | None) -> None:
-    """Refuses a published model that differs from the frozen part of `model`, whose config has `entries`."""
+def _refuse_other_base(model: Any, options: CausalLMOptions, name: str, revision: str | None) -> None:
+    """Refuses a published model that differs from the frozen part of `model`."""
     problem = f"on {name}, the adapter would not give the trained model"
     try:
         theirs = published.whole_config(name, revision, {})
-        changed = ", ".join(_changed_keys(published.whole_config(name, revision, entries), theirs))
-        weights = {} if changed else published.weights_of(name, revision, published.config_from(theirs))
+        changed = ", ".join(_changed_keys(published.whole_config(name, revision, options.config), theirs))
+        config = published.config_from(theirs)
+        weights = {} if changed else published.weights_of(name, revision, config, options.vision)
     except InputError as error:
         problem = f"the base model is needed, to compare it with the run's. {error}"
         raise OptionError("format", "adapter", f"{problem} If it has moved, give base=FOLDER.") from error

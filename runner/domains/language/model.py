@@ -1,4 +1,4 @@
-"""Wraps a causal language model of transformers, with its parallel plans and optional LoRA adapters."""
+"""Wraps a language or vision-language model of transformers, with its parallel plans and LoRA adapters."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.base.errors import import_extra
-from runner.contracts import InputError, load_lazily
+from runner.contracts import InputError, OptionError, load_lazily
 from runner.domains.language import adapters, experts, exports, published
+from runner.domains.language.chat import Chat
 from runner.domains.language.options import EXPORT_FORMATS, CausalLMOptions
 from runner.domains.language.published import transformers
 
@@ -30,29 +31,49 @@ class CausalLM(nn.Module):
             _built_with_zeros(parsed) if parsed.pretrained else _built(parsed, torch.get_default_dtype())
         )
         experts.choose_kernel(self.model)
+        frozen = self._encoder_path() if parsed.freeze_encoder else None
         if parsed.lora.rank:
-            adapters.add_adapters(self.model, parsed.lora)
+            adapters.add_adapters(self.model, parsed.lora, frozen)
+        elif frozen:
+            self.model.get_submodule(frozen).requires_grad_(False)
+        self._declare_plans()
+
+    def _encoder_path(self) -> str:
+        """Returns the name of the image encoder within transformers' model."""
+        encoder = self.model.get_encoder(modality="image")
+        if encoder in (self.model, self.model.base_model):
+            raise OptionError("model.freeze_encoder", "true", "this model has no image encoder.")
+        return next(path for path, module in self.model.named_modules() if module is encoder)
+
+    def _declare_plans(self) -> None:
+        """Sets the attributes from which the engine learns how to shard the model."""
         paths = {module: path for path, module in self.named_modules()}
         kinds = {kind for module in paths for kind in getattr(module, "_no_split_modules", None) or ()}
-        self.repeated_blocks = tuple(path for module, path in paths.items() if type(module).__name__ in kinds)
-        self.routers = experts.Routers(self, parsed.balance_loss)
-        ends = paths[self.model.get_input_embeddings()], paths[self.model.get_output_embeddings()]
+        decoder = self.model.get_decoder() if published.reads_images(self.model.config) else self.model
+        for_all = set(decoder.modules())
+        blocks = [module for module in paths if type(module).__name__ in kinds]
+        self.repeated_blocks = tuple(paths[block] for block in blocks if block in for_all)
+        self.conditional_blocks = tuple(paths[block] for block in blocks if block not in for_all)
+        embeddings = self.model.get_input_embeddings()
+        if decoder is not self.model:
+            embeddings.register_forward_hook(_needing_a_gradient)
+        ends = paths[embeddings], paths[self.model.get_output_embeddings()]
         self.pipeline_plan = (ends[0], *self.repeated_blocks, ends[1])
-        plan = self.model.config.base_model_tp_plan or {}
-        if set(plan.values()) <= _STYLES.keys() and not parsed.lora.rank:
-            self.tensor_plan = {f"{paths[self.model.base_model]}.{k}": _STYLES[v] for k, v in plan.items()}
+        plan = decoder.config.base_model_tp_plan or {}
+        if set(plan.values()) <= _STYLES.keys() and not self.options.lora.rank:
+            self.tensor_plan = {f"{paths[decoder.base_model]}.{k}": _STYLES[v] for k, v in plan.items()}
 
     def forward(
         self,
         input_ids: Tensor,
         position_ids: Tensor | None = None,
         places: Tensor | None = None,
-        is_token: Tensor | None = None,
-    ) -> Any:
+        **images: Tensor,
+    ) -> Tensor:
         """Returns logits (rows, length, vocabulary), or (places, vocabulary) at `places` of the flat rows.
 
         A new sample, which does not see the earlier ones, begins wherever `position_ids` returns to 0.
-        A mixture of experts takes `is_token`, which is false for padding, and then adds `Routers.sums`.
+        `images` are the further tensors of a vision-language model's processor, such as `pixel_values`.
         """
 
         def choose(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -60,39 +81,51 @@ class CausalLM(nn.Module):
 
         head = self.model.get_output_embeddings()
         positions = {} if position_ids is None else {"position_ids": position_ids}
-        # transformers' own balance loss would be that of this micro-batch, with its padding.
-        quiet = {"output_router_logits": False} if self.routers else {}
-        choosing = nullcontext() if places is None else head.register_forward_pre_hook(choose)
-        with choosing, nullcontext([]) if is_token is None else self.routers.watching() as routes:
-            logits = self.model(input_ids=input_ids, use_cache=False, **positions, **quiet).logits
-        logits = logits if places is None else logits.squeeze(0)
-        return logits if is_token is None else (logits, self.routers.sums(routes, is_token))
+        with nullcontext() if places is None else head.register_forward_pre_hook(choose):
+            logits = self.model(input_ids=input_ids, use_cache=False, **positions, **images).logits
+        return logits if places is None else logits.squeeze(0)
+
+    def chat(self) -> Chat:
+        """Returns the tokenizer or processor and the chat template that the model was trained with."""
+        options = self.options
+        name, revision = options.tokenizer or options.name, options.tokenizer_revision
+        return Chat(published.processor_of(name, revision, options.image_processor), options.chat_template)
 
     def load_published(self) -> None:
         """Loads the pretrained weights of `options.name`, lazily. Adapters keep their initial values."""
         options = self.options
-        weights = published.weights_of(options.name, options.revision, published.config_from(options.config))
+        config = published.config_from(options.config)
+        weights = published.weights_of(options.name, options.revision, config, options.vision)
         for name, tensor in adapters.base_tensors(self.model).items():
             load_lazily(tensor, weights[name])
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Writes a folder that transformers opens, with the tokenizer and with the adapters merged."""
         exports.write_merged(self.model, self.options, Path(folder))
-        self.save_tokenizer(folder)
+        self.chat().processor.save_pretrained(folder)
 
-    def save_tokenizer(self, folder: str | Path) -> None:
-        """Writes the files of the tokenizer into a folder."""
-        name = self.options.tokenizer or self.options.name
-        published.tokenizer_of(name, self.options.tokenizer_revision).save_pretrained(folder)
+
+def _needing_a_gradient(embeddings: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    """Makes frozen embeddings pass a gradient, as images do. Sharded ranks must agree on that."""
+    if output.requires_grad or not torch.is_grad_enabled():
+        return output
+    return output.detach().requires_grad_().clone()  # The model may write the images into it in place.
 
 
 def _built(options: CausalLMOptions, dtype: torch.dtype) -> Any:
     config = published.config_from(options.config)
     if options.dropout is not None:
-        for key, value in vars(config).items():
-            if "drop" in key and type(value) in (int, float):
-                setattr(config, key, options.dropout)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        _set_dropout(config, options.dropout)
+    return published.model_from(config, dtype, options.vision)
+
+
+def _set_dropout(config: Any, rate: float) -> None:
+    """Replaces the dropout rates of a config, and of those inside it, such as an image encoder's."""
+    for key, value in vars(config).items():
+        if "drop" in key and type(value) in (int, float):
+            setattr(config, key, rate)
+        elif isinstance(value, transformers.PreTrainedConfig):
+            _set_dropout(value, rate)
 
 
 def _built_with_zeros(options: CausalLMOptions) -> Any:
