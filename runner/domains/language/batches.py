@@ -11,22 +11,32 @@ from runner.domains.language.chat import Chat
 from runner.domains.language.files import Sample
 
 
-def joined(samples: Sequence[Sample], chat: Chat, dtype: torch.dtype, packed_width: int | None) -> Batch:
+def joined(
+    samples: Sequence[Sample],
+    chat: Chat,
+    dtype: torch.dtype,
+    packed_width: int | None,
+    marks_tokens: bool = False,
+) -> Batch:
     """Returns the model's `inputs`, and the (labels,) tensor `labels`.
 
     Samples share rows of at most `packed_width` tokens, or with None get a row each. Padding follows its
-    row's samples, so causal attention needs no mask for it.
+    row's samples, so causal attention needs no mask for it. With `marks_tokens`, the input `is_token` is
+    false there.
     """
     starts, num_rows, width = lay_out([len(sample.tokens) for sample in samples], packed_width)
     # The padding repeats a labelled token, since that is never an image's placeholder.
     ids = np.full(num_rows * width, samples[0].tokens[-1], np.int64)
-    is_start, places = np.zeros(len(ids), bool), []
+    is_start, is_token, places = np.zeros(len(ids), bool), np.zeros(len(ids), bool), []
     for start, sample in zip(starts, samples, strict=True):
         length = len(sample.tokens)
         ids[start : start + length] = sample.tokens
+        is_token[start : start + length] = True
         is_start[start : start + length + 1 : length] = True
         places.append(start + np.flatnonzero(sample.labelled) - 1)
     arrays = {"input_ids": ids.reshape(num_rows, width), "places": np.concatenate(places)}
+    if marks_tokens:
+        arrays["is_token"] = is_token.reshape(num_rows, width)
     if num_rows < len(samples):
         counter = np.arange(len(ids))
         positions = counter - np.maximum.accumulate(counter * is_start)

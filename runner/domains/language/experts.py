@@ -46,7 +46,7 @@ class Routers:
         """Says why the model trains without a balance loss, if it does."""
         forward = inspect.unwrap(type(model).forward)
         if _THEIR_LOSS not in forward.__code__.co_names:
-            self.advice = f"transformers has no balance loss for a {config.model_type}, so none is added."
+            self.advice = f"transformers has no balance loss for {model.config.model_type}, so none is added."
         elif not may_balance:
             self.advice = "The experts train without their balance loss, since model.balance_loss is false."
         elif not getattr(config, "output_router_logits", False):

@@ -37,6 +37,7 @@ class CausalLM(nn.Module):
         elif frozen:
             self.model.get_submodule(frozen).requires_grad_(False)
         self._declare_plans()
+        self.routers = experts.Routers(self, parsed.balance_loss)
 
     def _encoder_path(self) -> str:
         """Returns the name of the image encoder within transformers' model."""
@@ -68,12 +69,14 @@ class CausalLM(nn.Module):
         input_ids: Tensor,
         position_ids: Tensor | None = None,
         places: Tensor | None = None,
+        is_token: Tensor | None = None,
         **images: Tensor,
-    ) -> Tensor:
+    ) -> Any:
         """Returns logits (rows, length, vocabulary), or (places, vocabulary) at `places` of the flat rows.
 
         A new sample, which does not see the earlier ones, begins wherever `position_ids` returns to 0.
         `images` are the further tensors of a vision-language model's processor, such as `pixel_values`.
+        With `is_token`, which is false for padding, a mixture of experts also returns `Routers.sums`.
         """
 
         def choose(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -81,9 +84,13 @@ class CausalLM(nn.Module):
 
         head = self.model.get_output_embeddings()
         positions = {} if position_ids is None else {"position_ids": position_ids}
-        with nullcontext() if places is None else head.register_forward_pre_hook(choose):
-            logits = self.model(input_ids=input_ids, use_cache=False, **positions, **images).logits
-        return logits if places is None else logits.squeeze(0)
+        # transformers' own balance loss would be that of this micro-batch, with its padding.
+        quiet = {"output_router_logits": False} if self.routers else {}
+        choosing = nullcontext() if places is None else head.register_forward_pre_hook(choose)
+        with choosing, nullcontext([]) if is_token is None else self.routers.watching() as routes:
+            logits = self.model(input_ids=input_ids, use_cache=False, **positions, **quiet, **images).logits
+        logits = logits if places is None else logits.squeeze(0)
+        return logits if is_token is None else (logits, self.routers.sums(routes, is_token))
 
     def chat(self) -> Chat:
         """Returns the tokenizer or processor and the chat template that the model was trained with."""

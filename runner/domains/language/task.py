@@ -24,7 +24,7 @@ from runner.contracts import (
     Statistics,
     Task,
 )
-from runner.domains.language import batches, packing, published
+from runner.domains.language import batches, experts, packing, published
 from runner.domains.language.chat import Chat
 from runner.domains.language.files import Sample
 from runner.domains.language.model import CausalLM
@@ -61,6 +61,7 @@ class NextToken(Task):
         self._datasets, self._chat = datasets, chat
         self._sources = [source for data in datasets.values() for source in data.splits.values()]
         self._surprisals: dict[str, np.ndarray] = {}
+        self._weights = {"main": 1.0}
         self._max_width = max(int(source.sizes().max()) for source in self._sources)
         """The most tokens that a row may have."""
         self._packed: set[str] = set()
@@ -144,13 +145,21 @@ class NextToken(Task):
             else:
                 log.info("Samples are padded, without packing: %s.", _WHY_NOT_PACKED[cause])
 
+    def initialise(self, model: nn.Module) -> None:
+        if isinstance(model, CausalLM) and model.routers:
+            self.logged_sums, self.uses_update_sum = ("load",), bool(model.routers.weight)
+            self._weights |= {"balance": model.routers.weight} if model.routers.weight else {}
+            if model.routers.advice:
+                log.info("%s", model.routers.advice)
+
     def load_pretrained(self, model: nn.Module) -> None:
         if isinstance(model, CausalLM) and model.options.pretrained:
             model.load_published()
 
     def collate(self, samples: list[Sample], draw: Draw) -> Batch:
         packed_width = self._max_width if draw.source in self._packed else None
-        batch = batches.joined(samples, self._chat, draw.dtype, packed_width)
+        marks_tokens = draw.training and bool(self.logged_sums)
+        batch = batches.joined(samples, self._chat, draw.dtype, packed_width, marks_tokens)
         if draw.few_shapes and not any(sample.images for sample in samples):
             batch["inputs"] = batches.in_few_shapes(batch["inputs"], self._max_width)
         num_labels = np.array([sample.labelled.sum() for sample in samples])
@@ -162,17 +171,27 @@ class NextToken(Task):
         }
 
     def counts(self, batch: Batch) -> dict[str, float]:
-        return {"main": batch["count"]}
+        balance = {"balance": float(batch["inputs"]["is_token"].sum())} if self.uses_update_sum else {}
+        return {"main": batch["count"]} | balance
 
     def loss_weights(self, progress: Progress) -> dict[str, float]:
-        return {"main": 1.0}
+        return self._weights
 
     def inputs(self, batch: Batch) -> Any:
         return batch["inputs"]
 
-    def loss_from(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def loss_from(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        sums = {}
+        if (is_token := batch["inputs"].get("is_token")) is not None:
+            output, routes = output
+            sums["load"] = routes["load"]
+            if self.uses_update_sum:
+                sums["balance"] = experts.balance_sum(routes, is_token)
         logits = output[: len(batch["labels"])] if len(output) > len(batch["labels"]) else output
-        return {"main": (_losses(logits, batch) * batch["weights"]).sum()}
+        return {"main": (_losses(logits, batch) * batch["weights"]).sum()} | sums
+
+    def logged_values(self, sums: Arrays) -> dict[str, float]:
+        return experts.load_metrics(sums["load"])
 
     def score_sums(self, model: Forward, batch: Batch) -> dict[str, Tensor]:
         total = _losses(self.call(model, batch), batch).double().sum()
