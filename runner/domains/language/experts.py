@@ -54,6 +54,10 @@ class Routers:
             self.advice = f"The experts train without their balance loss. To add it, give {key}=true."
         elif indices:
             self.weight = self._checked_weight(model, forward.__globals__[_THEIR_LOSS])
+        # transformers' own loss would go unused, and makes `generate` fail on padded prompts.
+        for part in model.modules():
+            if getattr(getattr(part, "config", None), "output_router_logits", False):
+                part.config.output_router_logits = False
         self._paths = []
         for path in module.repeated_blocks:
             block = module.get_submodule(path)

@@ -84,11 +84,9 @@ class CausalLM(nn.Module):
 
         head = self.model.get_output_embeddings()
         positions = {} if position_ids is None else {"position_ids": position_ids}
-        # transformers' own balance loss would be that of this micro-batch, with its padding.
-        quiet = {"output_router_logits": False} if self.routers else {}
         choosing = nullcontext() if places is None else head.register_forward_pre_hook(choose)
         with choosing, nullcontext([]) if is_token is None else self.routers.watching() as routes:
-            logits = self.model(input_ids=input_ids, use_cache=False, **positions, **quiet, **images).logits
+            logits = self.model(input_ids=input_ids, use_cache=False, **positions, **images).logits
         logits = logits if places is None else logits.squeeze(0)
         return logits if is_token is None else (logits, self.routers.sums(routes, is_token))
 

@@ -1,5 +1,6 @@
 """The balance loss of a mixture of experts is transformers' own, and it and the load ignore the layout."""
 
+import json
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +14,7 @@ from runner.domains.language import CausalLM
 from runner.domains.language.task import NextToken
 from tests.domains.language.harness import config
 from tests.domains.language.mixtures import FAMILIES, opened, write_mixture
+from tests.support.devices import ON_DEVICE, num_ranks
 from tests.support.runs import assert_same_result, rows, summary, train_all, weights
 
 AUTO = transformers.AutoModelForCausalLM
@@ -119,6 +121,7 @@ def test_a_second_pass_is_made_only_where_it_is_needed(
     assert "experts/" not in console
 
 
+@pytest.mark.slow
 def test_layouts_give_one_processs_weights_losses_and_load(mixtral, pairs, tmp_path):
     def run(name, model, *layout):
         keys = [FP64, "training.steps=2", *models[model], *(f"training.{key}" for key in layout)]
@@ -147,6 +150,14 @@ def test_layouts_give_one_processs_weights_losses_and_load(mixtral, pairs, tmp_p
         assert logged(split, "experts/") == logged(alone, "experts/")
 
 
+@pytest.mark.gpu
+def test_a_device_agrees_with_the_cpu_on_the_balance_loss(mixtral, pairs, tmp_path):
+    keys = [LORA, "training.steps=2", "training.micro_batch_size=2"]
+    train_all([config(tmp_path / "device", mixtral, pairs[0], *keys, ON_DEVICE)], num_ranks())
+    runner.run(config(tmp_path / "cpu", mixtral, pairs[0], *keys))
+    torch.testing.assert_close(*(logged(tmp_path / n, "loss") for n in ("device", "cpu")), rtol=1e-3, atol=0)
+
+
 def test_a_run_of_format_1_resumes_without_the_balance_loss(mixtral, pairs, tmp_path):
     for name, *keys in (["whole"], ["old", "training.stop_at_step=1"]):
         runner.run(config(tmp_path / name, mixtral, pairs[0], "model.balance_loss=false", *keys))
@@ -155,6 +166,12 @@ def test_a_run_of_format_1_resumes_without_the_balance_loss(mixtral, pairs, tmp_
     (tmp_path / "old/config.yaml").write_text(yaml.safe_dump(stored | {"format": 1}))
     runner.run(stored | {"format": 1, "training": stored["training"] | {"stop_at_step": None}})
     assert_same_result(tmp_path / "old", tmp_path / "whole", tolerance=0)
+
+
+def test_a_model_with_the_balance_loss_generates_from_padded_prompts(mixtral):
+    model = CausalLM(name="tiny", config=json.loads((mixtral / "config.json").read_text())).model
+    ids, mask = torch.tensor([[0, 5, 6], [4, 5, 6]]), torch.tensor([[0, 1, 1], [1, 1, 1]])
+    assert model.generate(ids, attention_mask=mask, min_new_tokens=2, max_new_tokens=2).shape == (2, 5)
 
 
 def test_another_formula_is_refused():
