@@ -81,13 +81,19 @@ def merged_weights(model: nn.Module, scratch: Path) -> dict[str, Tensor]:
     """
     weights = _without_adapters(model.state_dict())
     layers: dict[str, Any] = {
-        n: each for n, each in model.named_modules() if hasattr(each, "get_delta_weight")
+        f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}": layer
+        for path, layer in model.named_modules()
+        if hasattr(layer, "get_delta_weight")
     }
-    for number, (path, layer) in enumerate(layers.items()):
-        name = f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
-        base, change = weights[name], layer.get_delta_weight("default")
-        merged = (base + change).cpu()
+    dtypes = {}
+    for name, layer in layers.items():
+        merged = (weights[name] + layer.get_delta_weight("default")).cpu()
         # A plain write reports a full disk. A write through a mapping would kill the process.
-        (file := scratch / str(number)).write_bytes(merged.flatten().view(torch.uint8).numpy().data)
-        weights[name] = torch.from_file(str(file), size=merged.numel(), dtype=merged.dtype).view(merged.shape)
+        (scratch / name).write_bytes(merged.flatten().view(torch.uint8).numpy().data)
+        dtypes[name] = merged.dtype
+        del merged
+    # Mapping them within that loop would fragment the heap, which then keeps each sum's memory.
+    for name, dtype in dtypes.items():
+        size, shape = weights[name].numel(), weights[name].shape
+        weights[name] = torch.from_file(str(scratch / name), size=size, dtype=dtype).view(shape)
     return weights
