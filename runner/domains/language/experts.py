@@ -139,7 +139,8 @@ class _Tap:
         block.register_forward_hook(self._take_off)
 
     def _forward(self, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        self._inside = routes = []
+        routes: list[Route] = []
+        self._inside = routes
         try:
             return forward(*arguments, **keywords), routes
         finally:
@@ -168,7 +169,8 @@ def _routers_of(decoder: Any) -> dict[nn.Module, int]:
         listed = getattr(part, "can_record_outputs", {}).get("router_logits", [])
         for recorder in listed if isinstance(listed, list) else [listed]:
             # A recorder may be a bare class.
-            kind, name = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None)
+            kind: Any = getattr(recorder, "target_class", recorder)
+            name = getattr(recorder, "layer_name", None)
             for path, layer in part.named_modules():
                 if isinstance(layer, kind) and (not name or f".{name.strip('.')}." in f".{path}."):
                     indices[layer] = getattr(recorder, "index", 1)
