@@ -85,7 +85,8 @@ class CausalLM(nn.Module):
         head = self.model.get_output_embeddings()
         positions = {} if position_ids is None else {"position_ids": position_ids}
         choosing = nullcontext() if places is None else head.register_forward_pre_hook(choose)
-        with choosing, nullcontext([]) if is_token is None else self.routers.watching() as routes:
+        watching: Any = nullcontext() if is_token is None else self.routers.watching()
+        with choosing, watching as routes:
             logits = self.model(input_ids=input_ids, use_cache=False, **positions, **images).logits
         logits = logits if places is None else logits.squeeze(0)
         return logits if is_token is None else (logits, self.routers.sums(routes, is_token))
