@@ -97,7 +97,7 @@ class CausalLM(nn.Module):
         """Returns the tokenizer or processor and the chat template that the model was trained with."""
         options = self.options
         name, revision = options.tokenizer or options.name, options.tokenizer_revision
-        return Chat(published.processor_of(name, revision, options.image_processor), options.chat_template)
+        return Chat(published.processor_of(name, revision, options.processor), options.chat_template)
 
     def prepare_answer(self, prompt: Prompt) -> Callable[[Decoding], Answer]:
         """Returns the function that writes the greedy answer to a prompt. See `Generative`."""

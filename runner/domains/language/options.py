@@ -70,8 +70,8 @@ class CausalLMOptions(Options):
     chat_template: str | None = option(
         None, "The chat template, in Jinja, for `generate` and exports. null takes the data's.", binds=()
     )
-    image_processor: dict[str, Any] = option(
-        {}, "The image processor's settings for `generate` and exports. Empty takes the data's.", binds=()
+    processor: dict[str, Any] = option(
+        {}, "The processor's settings for `generate` and exports. Empty takes the data's.", binds=()
     )
     conversational: bool = option(
         False, "Makes `generate` use the chat template. Training on `messages` turns it on.", binds=()
@@ -147,8 +147,9 @@ class TextsOptions(Options):
     chat_template: str | None = option(
         None, "Replaces the tokenizer's chat template: a file, or the Jinja text itself."
     )
-    image_processor: dict[str, Any] = option(
-        {}, "The settings to replace in a vision-language model's image processor, such as its `size`."
+    processor: dict[str, Any] = option(
+        {},
+        "The settings to replace in a vision-language model's processor or its image processor, such as `size`.",
     )
     repeat_special_tokens: bool = option(
         False, "Adds a start and an end token even to a text that has them, as runs of format 1 did."

@@ -67,20 +67,25 @@ def _kept(part: str, name: str, revision: str | None, fetch: Callable[[Path, str
 def processor_of(name: str, revision: str | None, changes: Mapping[str, Any] | None = None) -> Any:
     """Returns the tokenizer of a published model, or the whole processor of a vision-language model.
 
-    `changes` replace settings of its image processor.
+    `changes` replace settings of that processor, or of the image processor within it.
     """
     folder = _kept("tokenizer", name, revision, partial(_fetch_processor, name))
     if not (folder / transformers.utils.PROCESSOR_NAME).exists():
         if changes:
-            raise OptionError("data.image_processor", changes, f"{name} has no image processor.")
+            raise OptionError("data.processor", changes, f"{name} has only a tokenizer, and no processor.")
         return _opened("AutoTokenizer", folder)
-    processor = _opened("AutoProcessor", folder)
-    settings = processor.image_processor.to_dict()
+    processor, of_images = _opened("AutoProcessor", folder), {}
+    own = processor.to_dict()
     for key, value in (changes or {}).items():
-        if not hasattr(processor.image_processor, key):
-            raise OptionError(f"data.image_processor.{key}", value, f"unknown. {suggest(key, settings)}")
+        if key in own:
+            setattr(processor, key, value)
+        if hasattr(processor.image_processor, key):
+            of_images[key] = value
+        elif key not in own:
+            known = own | processor.image_processor.to_dict()
+            raise OptionError(f"data.processor.{key}", value, f"unknown. {suggest(key, known)}")
     # The default backend depends on whether torchvision is installed, and resizes to other pixels.
-    processor.image_processor = _opened("AutoImageProcessor", folder, backend="pil", **changes or {})
+    processor.image_processor = _opened("AutoImageProcessor", folder, backend="pil", **of_images)
     return processor
 
 

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _MODEL = "runner.domains.language.CausalLM"
 _BASELINE_SAMPLES = 4096
-_FROM_DATA = ("chat_template", "image_processor", "conversational", "vision")
+_FROM_DATA = ("chat_template", "processor", "conversational", "vision")
 """The model's options that follow the data unless they are set."""
 _WHY_NOT_PACKED = {
     "images": "samples with images cannot share a row",
@@ -88,7 +88,7 @@ class NextToken(Task):
         entries = published.whole_config(model["name"], model["revision"], model["config"])
         found = {
             "chat_template": data.chat_template,
-            "image_processor": data.image_processor,
+            "processor": data.processor,
             "conversational": any(source.has_conversations for source in trained),
             "vision": any(source.has_images for source in self._sources),
         }

@@ -13,7 +13,7 @@ from runner.domains.language.options import TextsOptions
 from runner.domains.language.source import TextSource
 from runner.domains.language.task import NextToken, TextDescription
 
-_SHARED_KEYS = ("tokenizer", "tokenizer_revision", "chat_template", "image_processor")
+_SHARED_KEYS = ("tokenizer", "tokenizer_revision", "chat_template", "processor")
 
 
 class Texts(Data):
@@ -23,7 +23,7 @@ class Texts(Data):
         self.options = parsed = TextsOptions.parse(options)
         name, revision = parsed.tokenizer, parsed.tokenizer_revision
         self._chat = chat = Chat(
-            published.processor_of(name, revision, parsed.image_processor), parsed.chat_template
+            published.processor_of(name, revision, parsed.processor), parsed.chat_template
         )
         reader = Reader(chat, parsed)
         pixel_cost = cost_of_a_pixel_value(published.config_of(name, revision)) if chat.takes_images else 0
@@ -42,7 +42,7 @@ class Texts(Data):
         settings = {"tokenizer": fingerprint(chat.tokenizer.get_vocab()), "max_length": options.max_length}
         if options.repeat_special_tokens:  # Such a run's fingerprints were taken of these two alone.
             return settings | {key: value for key in _SHARED_KEYS[2:] if (value := getattr(options, key))}
-        return settings | {"chat_template": chat.template, "image_processor": options.image_processor}
+        return settings | {"chat_template": chat.template, "processor": options.processor}
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
         if loss is not None:

@@ -149,7 +149,7 @@ def test_a_run_follows_its_moved_images_and_refuses_changed_ones(vision_hub, tmp
     (tmp_path / "here").mkdir()
     write_conversations(path := tmp_path / "here/chat.jsonl", [1, 0, 2, 1, 1])
     base, stop = shutil.copytree(vision_hub["idefics3"], tmp_path / "base"), "training.stop_at_step=1"
-    keys = [WHOLE, "data.image_processor={do_image_splitting: false}"]
+    keys = [WHOLE, "data.processor={do_image_splitting: false}"]
     runner.run(config(tmp_path / "whole", base, path, *keys))
     runner.run(config(tmp_path / "run", base, path, *keys, stop))
     shutil.rmtree(base)
