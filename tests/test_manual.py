@@ -39,7 +39,11 @@ LEFT_TO_CI = ("python3 -m venv", "pytest", ".ci/run", "sbatch")
 ONE_NODE = {"NODES": "1", "GPUS": "2", "ENDPOINT": "127.0.0.1:0"}
 BRIEF = ["++training.steps=2", "++training.device=cpu", "++logging.plots=false"]
 NEEDS_THE_HUB = {
-    "language.md": ["distilbert/distilgpt2"],
+    "language.md": [
+        "distilbert/distilgpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+    ],
     "own-model.md": ["distilbert/distilgpt2", "facebook/dinov2-small"],
 }
 FEW_SAMPLES = ["++data.num_train=8", "++data.num_val=4"]

@@ -73,10 +73,10 @@ def _kind(record: Any) -> str:
     match record:
         case {"prompt": str(), "completion": str()}:
             return "completion"
-        case {"messages": list()}:
-            return "messages"
         case {"text": str()} if "completion" not in record:
             return "text"
+        case {"messages": list()}:
+            return "messages"
     problem = "it needs the list `messages`, the string `text`, or the strings `prompt` and `completion`"
     raise InputError(f"{problem}; it is {json.dumps(record)[:80]}")
 
