@@ -26,7 +26,7 @@ def joined(
     """
     starts, num_rows, width = lay_out([len(sample.tokens) for sample in samples], packed_width)
     # The padding repeats a labelled token, since that is never an image's placeholder.
-    ids = np.full(num_rows * width, samples[0].tokens[-1], np.int64)
+    ids = np.full(num_rows * width, samples[0].labels[-1], np.int64)
     is_start, is_token, places = np.zeros(len(ids), bool), np.zeros(len(ids), bool), []
     for start, sample in zip(starts, samples, strict=True):
         length = len(sample.tokens)

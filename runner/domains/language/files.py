@@ -29,6 +29,11 @@ class Sample(NamedTuple):
     """The conversation as its template writes it, if it has images. The processor needs both together."""
     images: Sequence[str] = ()
 
+    @property
+    def labels(self) -> np.ndarray:
+        """The labelled tokens."""
+        return self.tokens[self.labelled]
+
 
 class Entry(NamedTuple):
     """A sample as it was read. One without a labelled token is counted, and then left out."""
@@ -185,7 +190,7 @@ class Reader:
             yield Entry(sample, is_shortened=len(before) + len(after) > room)
 
     def _conversation(self, messages: list[Message], folder: Path, tools: dict[str, Any]) -> Entry:
-        """Returns a conversation up to its last labelled token within `data.max_length`.
+        """Returns a conversation. One that exceeds `data.max_length` ends at its last label within that.
 
         Images cannot be cut, so the turns from the last image on are dropped unless a label follows it.
         """
@@ -201,9 +206,11 @@ class Reader:
         labelled = np.zeros(len(tokens), bool)
         for answer in answers:
             labelled[max(answer.start, 1) : answer.stop] = True
-        length = int(np.flatnonzero(labelled[: self._options.max_length]).max(initial=0)) + 1
+        length, limit = len(tokens), self._options.max_length
+        if limit and length > limit:
+            length = int(np.flatnonzero(labelled[:limit]).max(initial=0)) + 1
         is_shortened = bool(labelled[length:].any())
-        if images:
+        if images and length < len(tokens):
             last = max(index for index, message in enumerate(messages) if image_paths([message]))
             earlier = sum(map(is_answer, messages[:last]))
             if earlier and (earlier >= len(answers) or length <= answers[earlier].start):

@@ -50,7 +50,7 @@ class TextSource(Source):
 
     def _write(self, reader: Reader, folder: Path) -> None:
         """Writes the samples. Their texts and images' paths go into `images`, as lines of JSON."""
-        left_out = []
+        left_out: list[list[int]] = []
         with ExitStack() as stack:
             names = "tokens", "labelled", "images", "index"
             tokens, labelled, images, index = (stack.enter_context((folder / n).open("wb")) for n in names)
@@ -151,7 +151,7 @@ class TextSource(Source):
                 f"data.max_length. The first is {self._place(*self._left_out[0])}."
             )
         whole = np.flatnonzero(self._index["is_conversation"] & ~self._index["is_shortened"])
-        if len(whole) and self._sample(whole[0]).tokens[-1] not in self._chat.stop_tokens:
+        if len(whole) and self._sample(whole[0]).labels[-1] not in self._chat.stop_tokens:
             doubts.append(
                 "The chat template ends an answer with no special token, so the model does not learn to "
                 "stop. Give one that does, with data.chat_template."

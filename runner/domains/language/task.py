@@ -239,7 +239,7 @@ def _token_counts(source: Source, vocabulary: int) -> Statistic:
     """Returns the statistic that counts how often each token is a label, in evenly spaced samples."""
 
     def measure(samples: list[Sample]) -> Arrays:
-        labels = np.concatenate([sample.tokens[sample.labelled] for sample in samples])
+        labels = np.concatenate([sample.labels for sample in samples])
         return {"counts": np.bincount(labels, minlength=vocabulary)}
 
     ids = range(0, len(source), -(-len(source) // _BASELINE_SAMPLES))

@@ -24,7 +24,7 @@ def shown(hub, tmp_path, *records, **options):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (None, "u:hi<stop>\na:⟦hi<stop>⟧\nu:and?<stop>\na:⟦ café <stop>⟧"),
+        (None, "u:hi<stop>\na:⟦hi<stop>⟧\nu:and?<stop>\na:⟦ café <stop>⟧\n"),
         (
             EACH + "{{ m.role[0] }}:{{ m.content | trim }} <end>" + PROMPT,
             "u:hi <end>a:⟦hi <end>⟧u:and? <end>a:⟦café <end>⟧",
@@ -60,8 +60,8 @@ def test_the_usual_variants_of_a_message_are_read(hub, tmp_path):
     assert shown(
         hub, tmp_path, chat("system", "s", "user", parts, "assistant", parts, "user", "?"), unweighted
     ) == [
-        "s:s<stop>\nu:hi<stop>\na:⟦hi<stop>⟧",
-        "u:hi<stop>\na:hi<stop>\nu:and?<stop>\na:⟦ café <stop>⟧",
+        "s:s<stop>\nu:hi<stop>\na:⟦hi<stop>⟧\nu:?<stop>\n",
+        "u:hi<stop>\na:hi<stop>\nu:and?<stop>\na:⟦ café <stop>⟧\n",
     ]
 
 
@@ -70,19 +70,19 @@ def test_a_call_of_a_tool_is_labelled_and_its_result_is_not(hub, tmp_path):
     template = "{{ tools[0].name }}" + CHAT_TEMPLATE.replace("{{ m.content }}", call)
     record = chat("user", "?", "assistant", None, "tool", "7", "assistant", "7", tools=[{"name": "T"}])
     record["messages"][1]["tool_calls"] = [{"function": {"name": "add"}}]
-    expected = "Tu:?<stop>\na:⟦add<stop>⟧\nt:7<stop>\na:⟦7<stop>⟧"
+    expected = "Tu:?<stop>\na:⟦add<stop>⟧\nt:7<stop>\na:⟦7<stop>⟧\n"
     assert shown(hub, tmp_path, record, chat_template=template) == [expected]
 
 
 def test_a_conversation_is_whole_unless_a_limit_is_given(hub, tmp_path):
     records = chat("user", "?", "assistant", "ab" * 300), chat("user", "ab" * 9, "assistant", "!")
     path = write_lines(tmp_path / "chat.jsonl", records)
-    assert texts(hub["llama"], path)[0].sizes().tolist() == [608, 26]
+    assert texts(hub["llama"], path)[0].sizes().tolist() == [609, 27]
     source, samples = texts(hub["llama"], path, max_length=10)
     assert samples == ["u:?<stop>\na:⟦aba⟧"]
     shortened, left_out = source.doubts([0])
     assert "1 of 1 samples are shortened" in shortened and left_out.endswith("chat.jsonl, line 2.")
-    with pytest.raises(runner.InputError, match=r"line 1 gives a sample of 608 tokens.*data\.max_length=32"):
+    with pytest.raises(runner.InputError, match=r"line 1 gives a sample of 609 tokens.*data\.max_length=32"):
         runner.run(config(tmp_path / "run", hub["llama"], path, "data.max_length=null"))
 
 

@@ -62,10 +62,9 @@ def test_the_labelled_tokens_of_smollm2_are_exactly_its_answers(tmp_path):
     path = harness.write_lines(tmp_path / "chat.jsonl", [{"messages": each} for each in conversations])
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
     for messages, sample in zip(conversations, texts(CHAT, path)[0].read([0, 1]), strict=True):
-        # Only the line break after the last end token is left out.
-        assert sample.tokens.tolist() == tokenizer.apply_chat_template(messages).input_ids[:-1]
+        assert sample.tokens.tolist() == tokenizer.apply_chat_template(messages).input_ids
         expected = "".join(f"{each['content']}<|im_end|>" for each in messages if each["role"] == "assistant")
-        assert tokenizer.decode(sample.tokens[sample.labelled]) == expected
+        assert tokenizer.decode(sample.labels) == expected
 
 
 def draw_picture(path, colour, seed):
