@@ -12,6 +12,7 @@ schedule:
   warmup_ratio: 0.03
 training:
   batch_size: 8
+  micro_batch_tokens: 2048  # Bounds the memory, since one picture may be a thousand tokens. null lifts it.
   weighting: label
   balance: true
   max_grad_norm: 1.0

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from runner.config.options import OptionError, Options, option
 from runner.config.recipes import built_in_targets, locate
 from runner.experiment.launcher import Launcher, reopen
 from runner.experiment.saved_model import WeightsChoice, config_for, in_one_process, output_folder
+from runner.store.code_copy import CodeCopy
 from runner.store.files import write_atomically
 from runner.store.stored_run import StoredRun
 
@@ -92,11 +94,17 @@ def export_model(
     run = StoredRun(path)
     if run.config_file.exists():
         reopen(run)
-    with keeping_assets(run.assets, may_write=False):
+    with _with_assets_of(path):
         if options.format == "transformers":
             _own_options(NoOptions, keys)
             return _save_pretrained(saved, path, options), ""
         return _write_models_format(saved, path, options, keys)
+
+
+def _with_assets_of(path: Path) -> AbstractContextManager[None]:
+    """Lets a model use the assets of the run at `path`, or of the run that holds the file at `path`."""
+    folder = CodeCopy.of_weights(path).folder
+    return keeping_assets(StoredRun(folder).assets, may_write=False) if folder.is_dir() else nullcontext()
 
 
 def _own_options(declared: type[Options], keys: dict[str, Any]) -> Options:
@@ -152,7 +160,7 @@ def export_committee(paths: list[Path], options: ExportOptions, keys: dict[str, 
         raise alone
     models, files = [], []
     for path in paths:
-        with options.code_for(path).in_use(), keeping_assets(StoredRun(path).assets, may_write=False):
+        with options.code_for(path).in_use(), _with_assets_of(path):
             saved = read_model(path, options.weights).branch(options.branch, "branch")
             models.append(saved.build().eval())
         files.append(_file_of(saved))

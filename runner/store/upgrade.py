@@ -28,6 +28,8 @@ _DEEPMD = tuple(f"{_ATOMISTIC}{name}" for name in ("SeA", "Dpa1", "Dpa3"))
 _SWITCH = {"sw_rmin": 0.8, "sw_rmax": 1.0}
 _WEATHER_FILES = {"areas": "cosine", "climatology_harmonics": 0, "lead_months": 0, "cf_valid_range": False}
 _ATOMS_FILES = {"conventions": False, "charge_and_spin": False, "skip_unconverged": False}
+_TEXTS = {"repeat_special_tokens": True, "read_messages": False}
+_CAUSAL_LM = "runner.domains.language.CausalLM"
 _TEXT_ORDER = {"numeric_order": False}
 VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.data.Datasets": {"watch_files": False, "seed_generators": False},
@@ -35,12 +37,12 @@ VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.optim.HybridMuon": {"route_by_layer": False},
     "runner.optim.LKF": {"rule": "deepmd"},
     "runner.data.Shards": {"check_every_shard": False} | _TEXT_ORDER,
-    "runner.domains.language.Texts": {"repeat_special_tokens": True, "max_length": 512, "packing": True},
+    "runner.domains.language.Texts": _TEXTS | {"max_length": 512, "packing": True},
     "runner.domains.pde.RelativeL2": {"equal_channels": False},
     "runner.domains.pde.Fields": {"normalise_coordinates": False} | _TEXT_ORDER,
     "runner.domains.pde.Trajectories": {"normalise_coordinates": False} | _TEXT_ORDER,
     "runner.domains.atomistic.Atoms": _ATOMS_FILES | _TEXT_ORDER,
-    "runner.domains.language.CausalLM": {"balance_loss": False},
+    _CAUSAL_LM: {"balance_loss": False},
     "runner.domains.weather.SimulatedAtmosphere": {"areas": "cosine"},
     "runner.domains.weather.GridData": _WEATHER_FILES | _TEXT_ORDER,
     "runner.domains.weather.StationData": _WEATHER_FILES | _TEXT_ORDER,
@@ -155,6 +157,8 @@ def _header_to_2(header: Content) -> Content:
     header = copy.deepcopy(header)
     for part in _parts(header):
         _keep_potential(part, drops_neighbours=True)
+        if part["_target_"] == _CAUSAL_LM:
+            part.update(VALUES_OF_FORMAT_1[_CAUSAL_LM] | part)
     return _with_own_mace_options(header)
 
 

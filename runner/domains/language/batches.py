@@ -24,9 +24,13 @@ def joined(
     row's samples, so causal attention needs no mask for it. With `marks_tokens`, the input `is_token` is
     false there.
     """
-    starts, num_rows, width = lay_out([len(sample.tokens) for sample in samples], packed_width)
-    # The padding repeats a labelled token, since that is never an image's placeholder.
-    ids = np.full(num_rows * width, samples[0].labels[-1], np.int64)
+    lengths = [len(sample.tokens) for sample in samples]
+    if has_images := any(sample.images for sample in samples):  # The processor keeps the samples' order.
+        starts, num_rows, width = np.arange(len(lengths)) * max(lengths), len(lengths), max(lengths)
+    else:
+        starts, num_rows, width = lay_out(lengths, packed_width)
+    # Token 0 might be an image's placeholder, which a labelled token never is.
+    ids = np.full(num_rows * width, samples[0].labels[-1] if has_images else 0, np.int64)
     is_start, is_token, places = np.zeros(len(ids), bool), np.zeros(len(ids), bool), []
     for start, sample in zip(starts, samples, strict=True):
         length = len(sample.tokens)
@@ -42,7 +46,7 @@ def joined(
         positions = counter - np.maximum.accumulate(counter * is_start)
         arrays["position_ids"] = positions.reshape(num_rows, width)
     inputs = {name: torch.from_numpy(values) for name, values in arrays.items()}
-    if any(sample.images for sample in samples):
+    if has_images:
         inputs = _image_tensors(samples, chat, dtype, width) | inputs
     return {"inputs": inputs, "labels": torch.from_numpy(ids[arrays["places"] + 1])}
 
@@ -72,12 +76,10 @@ def lay_out(lengths: Sequence[int], packed_width: int | None) -> tuple[np.ndarra
 
     Packed rows are about as wide as the longest sample: in one long row, attention would cost much more.
     """
-    layouts = [(np.arange(len(lengths)) * max(lengths), len(lengths), max(lengths))]
+    layouts = [_assign_rows(lengths, len(lengths))]
     if packed_width:
         full = sum(lengths) // max(lengths)
-        packed = (
-            _assign_rows(lengths, count) for count in (full + 1, full, full + 2) if count < len(lengths)
-        )
+        packed = (_assign_rows(lengths, count) for count in (min(full + 1, len(lengths)), full))
         layouts += [layout for layout in packed if layout[2] <= packed_width]
     return min(layouts, key=lambda layout: layout[1] * layout[2])
 

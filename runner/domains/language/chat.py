@@ -1,6 +1,7 @@
 """Turns text and conversations into a model's inputs, with its own tokenizer, template and processor."""
 
 import copy
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -35,11 +36,19 @@ class Chat:
         self.tokenizer = tokenizer = processor.tokenizer if self.takes_images else processor
         self.template = template or processor.chat_template or tokenizer.chat_template
         processor.chat_template = self.template
-        self.placeholder = str(getattr(processor, "image_token", "")) if self.takes_images else ""
+        self._placeholder = str(getattr(processor, "image_token", "")) if self.takes_images else ""
         """The text that stands for an image until the processor replaces it by the image's tokens."""
+        self._takes_parts: dict[str, bool] = {}
         adds_start = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
         self.start: list[int] = [tokenizer.bos_token_id] if adds_start else []
         """The token that the tokenizer puts before a text, if any."""
+
+    def refuse_placeholders(self, text: str) -> None:
+        """Refuses a text that spells a token for an image, since the model would look for that image."""
+        if self.takes_images:
+            for token in (self._placeholder, str(getattr(self.tokenizer, "image_token", ""))):
+                if token and token in text:
+                    raise InputError(f"the text has {token} but no image. Leave it out: an image needs none.")
 
     def tokens(self, text: str) -> list[int]:
         """Returns the tokens that `text` spells, and no others."""
@@ -89,8 +98,19 @@ class Chat:
                 "it has an image, but the model has no image processor. Name a vision-language model. Some "
                 "of those need `pip install torchvision`."
             )
-        form = parts_of if self._takes_parts else self._as_string
-        return self._applied([message | {"content": form(message)} for message in messages], **options)
+        for index, message in enumerate(messages):
+            if message["role"] not in self._takes_parts:
+                self._takes_parts[message["role"]] = self._reads_parts(messages[:index], message["role"])
+        forms = [parts_of if self._takes_parts[each["role"]] else self._as_string for each in messages]
+        messages = [each | {"content": form(each)} for each, form in zip(messages, forms, strict=True)]
+        if "tojson" in str(self.template):
+            messages = list(map(_with_parsed_arguments, messages))
+        return self._applied(messages, **options)
+
+    def _renders_as(self, text: str, messages: Sequence[Message], **options: Any) -> bool:
+        with suppress(InputError):
+            return self.render(messages, **options) == text
+        return False
 
     def _applied(self, messages: Sequence[Message], **options: Any) -> str:
         try:
@@ -98,28 +118,31 @@ class Chat:
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the chat template refuses the messages: {error}") from error
 
-    @cached_property
-    def _takes_parts(self) -> bool:
-        """Whether the template reads a content as a list of parts. Others would print that list as it is."""
-        with suppress(InputError):
-            text = self._applied([{"role": "user", "content": [{"type": "text", "text": _MARK}]}])
-            return _MARK in text and "type" not in text.partition(_MARK)[0][-24:]
+    def _reads_parts(self, before: Sequence[Message], role: str) -> bool:
+        """Tells whether the template reads a list of parts from this role, or would print it as it is."""
+        marked = {"role": role, "content": [{"type": "text", "text": _MARK}]}
+        after = [_QUESTION] if role in ("system", "developer") else []
+        for form in (self._as_string, parts_of):
+            others = [each | {"content": form(each)} for each in (*before, *after)]
+            with suppress(InputError):
+                text = self._applied([*others[: len(before)], marked, *others[len(before) :]])
+                return _MARK in text and "type" not in text.partition(_MARK)[0][-24:]
         return False
 
     def _as_string(self, message: Message) -> str:
         return "".join(
-            self.placeholder if part["type"] == "image" else part["text"] for part in parts_of(message)
+            self._placeholder if part["type"] == "image" else part["text"] for part in parts_of(message)
         )
 
     @cached_property
     def stop_tokens(self) -> list[int]:
         """The end token, and the special tokens with which the template closes an answer."""
-        closings = set()
+        tokens = {self.tokenizer.eos_token_id}
         for ending in ([], [_QUESTION]):
             with suppress(InputError):
                 after = self.render([_QUESTION, _MARKED_ANSWER, *ending]).partition(_MARK)[2]
-                closings.add(self._closing_of(after).lstrip())
-        tokens = {self._added_tokens.get(closing) for closing in closings} | {self.tokenizer.eos_token_id}
+                closing = self._closing_of(after, 0 if ending else len(after))
+                tokens |= {number for text, number in self._added_tokens.items() if closing.endswith(text)}
         return sorted(token for token in tokens if token is not None)
 
     @cached_property
@@ -129,11 +152,15 @@ class Chat:
         added = tokenizer.get_added_vocab() | {tokenizer.eos_token or "": tokenizer.eos_token_id}
         return {text: number for text, number in added.items() if text.strip()}
 
-    def _closing_of(self, rest: str) -> str:
-        """Returns the special token that begins the `rest` after an answer, with any space before it."""
-        words = rest.lstrip()
-        token = max(filter(words.startswith, self._added_tokens), key=len, default="")
-        return token and rest[: len(rest) - len(words)] + token
+    def _closing_of(self, rest: str, reach: int) -> str:
+        """Returns the `rest` after an answer up to its first special token, or nothing if there is none.
+
+        Only white space may lie before that token, or else up to `reach` characters of the answer's own turn.
+        """
+        for skip in [len(rest) - len(rest.lstrip()), *range(reach)]:
+            if found := [token for token in self._added_tokens if rest.startswith(token, skip)]:
+                return rest[:skip] + max(found, key=len)
+        return ""
 
     def labelled(self, messages: Sequence[Message], **options: Any) -> tuple[str, np.ndarray, list[range]]:
         """Returns a conversation's text, its tokens, and the range of tokens of each answer.
@@ -141,6 +168,8 @@ class Chat:
         An image is still one placeholder here.
         """
         text = self.render(messages, **options)
+        if options and self._renders_as(text, messages):
+            raise _left_out("the line's `tools`")
         encoded = self.tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=True)
         if "offset_mapping" not in encoded:
             raise InputError("`messages` need a fast tokenizer. Write `prompt` and `completion` instead.")
@@ -156,22 +185,46 @@ class Chat:
     ) -> tuple[int, int]:
         """Returns where in the conversation's `text` the answer at `index` starts, and where it ends.
 
-        It starts after the prompt from which the model would write it, and ends after its end token. Some
-        templates rewrite earlier turns, so the text is compared with one in which only this answer differs.
+        It starts after the prompt from which the model would write it, and ends after its end token. To find
+        its end, the text is compared with one in which only this answer differs.
         """
-        others = [*messages[:index], _MARKED_ANSWER, *messages[index + 1 :]]
-        try:
-            marked = self.render(others, **options)
-        except InputError:  # The template insists that a tool's result follows a call.
-            marked = self.render(others[: index + 1], **options)
-            text = text[: _common_length(text, self.render(messages[: index + 1], **options))]
+        before, answer = messages[:index], messages[index]
+        so_far = self.render([*before, answer], **options)
+        silent = {key: value for key, value in answer.items() if key != "tool_calls"}
+        if answer.get("tool_calls") and self._renders_as(so_far, [*before, silent], **options):
+            raise _left_out("an answer's `tool_calls`")
+        marked = self.render([*before, _MARKED_ANSWER], **options)
+        if is_rewritten := not text.startswith(so_far):  # The template changes a turn once others follow.
+            try:
+                marked = self.render([*before, _MARKED_ANSWER, *messages[index + 1 :]], **options)
+                so_far, is_found = text, text.endswith(marked.partition(_MARK)[2])
+            except InputError:  # It insists that a tool's result follows a call.
+                so_far = text[: _common_length(text, so_far)]
+                is_found = so_far.rstrip().endswith(tuple(self._added_tokens))
+            if not is_found:
+                raise InputError("the chat template hides where an answer ends. Give data.chat_template.")
         if _MARK not in marked:
-            raise InputError("the chat template leaves an answer out. Give another with data.chat_template.")
-        place = _common_length(marked, text)
-        prompt = self.render(messages[:index], add_generation_prompt=True, **options) if index else None
+            raise _left_out("an answer")
+        place = _common_length(marked, so_far)
+        prompt = self.render(before, add_generation_prompt=True, **options) if before else None
         start = len(prompt) if prompt and text.startswith(prompt) else place
-        end = len(text) - _common_length(marked[place:][::-1], text[max(start, place) :][::-1])
-        return start, end + len(self._closing_of(text[end:]))
+        end = len(so_far) - _common_length(marked[place:][::-1], so_far[max(start, place) :][::-1])
+        return start, end + len(self._closing_of(text[end:], 0 if is_rewritten else len(so_far) - end))
+
+
+def _left_out(what: str) -> InputError:
+    return InputError(f"the chat template leaves out {what}. Give another with data.chat_template.")
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    """Parses the arguments of calls, which OpenAI's files hold as text, so that they are not quoted twice."""
+    if not message.get("tool_calls"):
+        return message
+    calls = copy.deepcopy(message["tool_calls"])
+    for call in calls:
+        with suppress(KeyError, TypeError, ValueError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message | {"tool_calls": calls}
 
 
 def _common_length(one: str, other: str) -> int:

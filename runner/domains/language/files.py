@@ -73,15 +73,15 @@ def _records(path: Path) -> Iterator[tuple[int, Any]]:
             yield number, record
 
 
-def _kind(record: Any) -> str:
+def _kind(record: Any, options: TextsOptions) -> str:
     """Returns the key by which a line is read."""
     match record:
+        case {"messages": list()} if options.read_messages:
+            return "messages"
         case {"prompt": str(), "completion": str()}:
             return "completion"
         case {"text": str()} if "completion" not in record:
             return "text"
-        case {"messages": list()}:
-            return "messages"
     problem = "it needs the list `messages`, the string `text`, or the strings `prompt` and `completion`"
     raise InputError(f"{problem}; it is {json.dumps(record)[:80]}")
 
@@ -98,7 +98,8 @@ class Reader:
         images = []
         for number, record in _records(path) if self.chat.takes_images and _is_jsonl(path) else ():
             with _naming(path, number):
-                for image in image_paths(messages_of(record)) if _kind(record) == "messages" else ():
+                is_conversation = _kind(record, self._options) == "messages"
+                for image in image_paths(messages_of(record)) if is_conversation else ():
                     images.append(path.parent / image)
                     if not images[-1].is_file():
                         open_image(images[-1])
@@ -117,7 +118,7 @@ class Reader:
             raise InputError(f"{path} is neither .txt nor .jsonl. Convert it, or rename it.")
 
     def _of_record(self, record: Any, folder: Path) -> Iterator[Entry]:
-        kind = _kind(record)
+        kind = _kind(record, self._options)
         if kind == "messages":
             json.dumps(record, ensure_ascii=False).encode()  # JSON can spell half a character.
             tools = {"tools": record["tools"]} if record.get("tools") else {}
@@ -134,14 +135,8 @@ class Reader:
             raise UnicodeError("it has NUL characters, as UTF-16 does")
         text.encode()
         beat()
-        self._refuse_placeholders(text)
+        self.chat.refuse_placeholders(text)
         return self.chat.tokens(text)
-
-    def _refuse_placeholders(self, text: str) -> None:
-        if (token := self.chat.placeholder) and token in text:
-            raise InputError(
-                f'the text has {token} but no image. Give {{"type": "image", "path": …}} for it.'
-            )
 
     def _without_start(self, tokens: list[int]) -> list[int]:
         """Removes a start token that a text spells out, since each sample gets one."""
@@ -197,7 +192,7 @@ class Reader:
         text, tokens, answers = self.chat.labelled(messages, **tools)
         num_pixel_values, images = 0, image_paths(messages)
         for part in (part for message in messages for part in message["content"] if "text" in part):
-            self._refuse_placeholders(part["text"])
+            self.chat.refuse_placeholders(part["text"])
         if images:
             inputs = self.chat.with_images([text], [[folder / each for each in images]], shapes_only=True)
             expanded = inputs["input_ids"][0].numpy()

@@ -24,8 +24,10 @@ class Question:
     def __init__(self, model: Any, options: CausalLMOptions, chat: Chat, prompt: Prompt) -> None:
         self._model, self._tokenizer = model, chat.tokenizer
         self._is_chat = options.conversational if prompt.chat is None else prompt.chat
-        if chat.placeholder and chat.placeholder in prompt.prompt:
-            raise OptionError("prompt", prompt.prompt, "it spells an image's placeholder. Leave that out.")
+        try:
+            chat.refuse_placeholders(f"{prompt.system or ''} {prompt.prompt}")
+        except InputError as error:
+            raise OptionError("prompt", prompt.prompt, str(error)) from error
         self._inputs = _conversation(model, chat, prompt) if self._is_chat else _plain(chat, prompt)
         self._placeholder = getattr(model.config, "image_token_id", None) if prompt.images else None
         self._ends = _end_tokens(model, options, chat)

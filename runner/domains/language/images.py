@@ -27,6 +27,8 @@ def open_image(path: str | Path) -> Image.Image:
         raise InputError(f"the image {path} cannot be read ({error}). Save it again as PNG.") from error
     # Pillow would clip deeper pixels to 255, which leaves a white picture.
     if image.mode.startswith("I;16"):
+        if np.asarray(image).max() < 1 << 12:
+            raise InputError(f"the image {path} uses at most 12 of its 16 bits. Save it with 8 bits.")
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise InputError(f"the image {path} has 32-bit values, whose range is unknown. Save it with 8 bits.")

@@ -70,6 +70,10 @@ def _part(given: Any, unclaimed: Iterator[Any]) -> dict[str, str]:
             path = given.get("path") or given.get("image") or given.get("url") or next(unclaimed, None)
         case _:
             raise InputError(f"a part of a message must be {_PARTS}; one is {str(given)[:80]}")
-    if not isinstance(path, str) or re.match(r"data:|\w+://", path):
+    if (
+        not isinstance(path, str)
+        or re.match(r"data:|\w+://", path)
+        or re.search("[^/]{256}|.{4096}|\0", path)
+    ):
         raise InputError(f"an image needs the `path` of a file on this machine, not {str(path)[:60]}.")
     return {"type": "image", "path": path}

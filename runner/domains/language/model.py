@@ -1,7 +1,8 @@
 """Wraps a language or vision-language model of transformers, with its parallel plans and LoRA adapters."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,7 @@ class CausalLM(nn.Module):
         positions = {} if position_ids is None else {"position_ids": position_ids}
         choosing = nullcontext() if places is None else head.register_forward_pre_hook(choose)
         watching: Any = nullcontext() if is_token is None else self.routers.watching()
-        with choosing, watching as routes:
+        with choosing, watching as routes, _blaming(self.options.processor if images else {}):
             logits = self.model(input_ids=input_ids, use_cache=False, **positions, **images).logits
         logits = logits if places is None else logits.squeeze(0)
         return logits if is_token is None else (logits, self.routers.sums(routes, is_token))
@@ -115,6 +116,18 @@ class CausalLM(nn.Module):
         """Writes a folder that transformers opens, with the tokenizer and with the adapters merged."""
         exports.write_merged(self.model, self.options, Path(folder))
         self.chat().processor.save_pretrained(folder)
+
+
+@contextmanager
+def _blaming(settings: dict[str, Any]) -> Iterator[None]:
+    """Names the user's settings of the processor, if there are any, when the model rejects its inputs."""
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        if not (settings and re.search("match|shape|divisible|number of elements", str(error))):
+            raise
+        problem = f"the model cannot read the images that these settings give ({error}). Change them."
+        raise OptionError("data.processor", settings, problem) from error
 
 
 def _needing_a_gradient(embeddings: nn.Module, inputs: object, output: Tensor) -> Tensor:

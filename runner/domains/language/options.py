@@ -149,7 +149,10 @@ class TextsOptions(Options):
     )
     processor: dict[str, Any] = option(
         {},
-        "The settings to replace in a vision-language model's processor or its image processor, such as `size`.",
+        "The settings to replace in a vision-language model's processor, such as `size`.",
+    )
+    read_messages: bool = option(
+        True, "Reads a line's `messages` ahead of its other keys. false reads only those, as format 1 did."
     )
     repeat_special_tokens: bool = option(
         False, "Adds a start and an end token even to a text that has them, as runs of format 1 did."

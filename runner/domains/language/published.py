@@ -76,7 +76,10 @@ def processor_of(name: str, revision: str | None, changes: Mapping[str, Any] | N
         return _opened("AutoTokenizer", folder)
     processor, of_images = _opened("AutoProcessor", folder), {}
     own = processor.to_dict()
+    fixed = getattr(processor, "images_kwargs", None) or {}  # It passes these in each call.
     for key, value in (changes or {}).items():
+        if fixed.get(key, value) != value:
+            raise OptionError(f"data.processor.{key}", value, f"this processor always uses {fixed[key]}.")
         if key in own:
             setattr(processor, key, value)
         if hasattr(processor.image_processor, key):

@@ -72,10 +72,14 @@ class TextSource(Source):
                     raise InputError(f"{path} holds no text to learn from.{cure}")
         (folder / "left_out").write_text(json.dumps(left_out))
 
+    def num_images(self) -> np.ndarray:
+        """Returns the number of images in each sample."""
+        return self._index["num_images"]
+
     @property
     def has_images(self) -> bool:
         """Whether any sample has an image."""
-        return bool(self._index["num_images"].any())
+        return bool(self.num_images().any())
 
     @property
     def has_conversations(self) -> bool:
@@ -172,5 +176,5 @@ class TextSource(Source):
         return f"{self.place(index)}, with its labelled tokens in ⟦ ⟧:\n{start}{text}"
 
     def describe(self) -> str:
-        images = int(self._index["num_images"].sum())
+        images = int(self.num_images().sum())
         return f"{len(self)} samples, {len(self._tokens)} tokens" + (f", {images} images" if images else "")

@@ -106,6 +106,13 @@ class NextToken(Task):
         if vision and not published.reads_images(config):
             raise InputError(f"model.name: a {config.model_type} reads no images. Name a model that does.")
         text, vocabulary = config.get_text_config(), len(self._chat.tokenizer)
+        # In such a model, a sample without an image gives other logits beside one with images than alone.
+        for source in self._sources if getattr(text, "cross_attention_layers", None) else ():
+            if source.has_images and not source.num_images().all():
+                raise InputError(
+                    f"{source.place(int(source.num_images().argmin()))} has no image, but this model cannot "
+                    "mix such samples with others. Put them into another source of data=mix."
+                )
         # A published tokenizer may have a few tokens that its model lacks, and that no text uses.
         if text.vocab_size < vocabulary and any(
             each.has_token_from(text.vocab_size) for each in self._sources

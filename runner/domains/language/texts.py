@@ -40,9 +40,12 @@ class Texts(Data):
         """Returns all but the files that the samples depend on, for their fingerprint."""
         options, chat = self.options, self._chat
         settings = {"tokenizer": fingerprint(chat.tokenizer.get_vocab()), "max_length": options.max_length}
-        if options.repeat_special_tokens:  # Such a run's fingerprints were taken of these two alone.
-            return settings | {key: value for key in _SHARED_KEYS[2:] if (value := getattr(options, key))}
-        return settings | {"chat_template": chat.template, "processor": options.processor}
+        # What is unset stays out, so that the fingerprints of format 1 hold.
+        further = {
+            "special_tokens_once": not options.repeat_special_tokens,
+            "messages": options.read_messages and [chat.template, options.processor],
+        }
+        return settings | {key: value for key, value in further.items() if value}
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
         if loss is not None:

@@ -4,12 +4,13 @@ import pytest
 import transformers
 
 import runner
-from tests.domains.language.harness import CHAT_TEMPLATE, config, texts, write_lines
+from tests.domains.language.harness import CHAT_TEMPLATE, PARTS, config, texts, write_lines
 from tests.support.runs import assert_same_bits, cli
 
 TWO_TURNS = ["user", "hi", "assistant", "hi", "user", "and?", "assistant", " café "]
 EACH = "{% for m in messages %}"
 PROMPT = "{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]}
 
 
 def chat(*roles_and_contents, **more):
@@ -55,7 +56,7 @@ def test_each_answer_is_labelled_with_its_end_token(hub, tmp_path, template, exp
 
 def test_the_usual_variants_of_a_message_are_read(hub, tmp_path):
     parts = [{"type": "text", "text": "h", "path": None}, {"type": "text", "text": "i"}]
-    unweighted = chat(*TWO_TURNS, prompt="Other keys are not read.")
+    unweighted = chat(*TWO_TURNS, prompt="Other keys", text="are not read.")
     unweighted["messages"][1] |= {"weight": 0, "tool_calls": None}
     assert shown(
         hub, tmp_path, chat("system", "s", "user", parts, "assistant", parts, "user", "?"), unweighted
@@ -72,6 +73,23 @@ def test_a_call_of_a_tool_is_labelled_and_its_result_is_not(hub, tmp_path):
     record["messages"][1]["tool_calls"] = [{"function": {"name": "add"}}]
     expected = "Tu:?<stop>\na:⟦add<stop>⟧\nt:7<stop>\na:⟦7<stop>⟧\n"
     assert shown(hub, tmp_path, record, chat_template=template) == [expected]
+
+
+def test_a_template_that_numbers_its_calls_labels_each_call_alone(hub, tmp_path):
+    call = "{% if m.tool_calls %}{% set n.calls = n.calls + 1 %}{{ n.calls }}"
+    call += "{{ m.tool_calls[0].function.arguments | tojson }}{% endif %}{{ m.content }}"
+    template = "{% set n = namespace(calls=0) %}" + CHAT_TEMPLATE.replace("{{ m.content }}", call)
+    question, result = chat("user", "?", "tool", "7")["messages"]
+    turn = 'u:?<stop>\na:⟦{}{{"a": 1}}<stop>⟧\nt:7<stop>\n'
+    record = {"messages": [question, CALL, result] * 2}
+    assert shown(hub, tmp_path, record, chat_template=template) == [turn.format(1) + turn.format(2)]
+
+
+def test_each_role_gets_its_content_in_the_form_that_the_template_reads(hub, tmp_path):
+    forms = "{% if m.role == 'user' %}" + PARTS + "{% elif m.role == 'system' %}{{ m.content }}"
+    template = CHAT_TEMPLATE.replace("{{ m.content }}", forms + "{% else %}{{ m.content + '.' }}{% endif %}")
+    record = chat("system", "S", "user", "U", "assistant", "A")
+    assert shown(hub, tmp_path, record, chat_template=template) == ["s:S<stop>\nu:U<stop>\na:⟦A.<stop>⟧\n"]
 
 
 def test_a_conversation_is_whole_unless_a_limit_is_given(hub, tmp_path):
@@ -97,7 +115,13 @@ def test_a_conversation_is_whole_unless_a_limit_is_given(hub, tmp_path):
         (chat(*TWO_TURNS, images=["a.png"]), {}, "line 2: no message shows the image a.png"),
         ({"conversations": []}, {}, "line 2: it needs the list `messages`"),
         (chat(*TWO_TURNS), {"chat_template": "{{ raise_exception('No.') }}"}, "line 1: the chat .* No."),
-        (chat(*TWO_TURNS), {"chat_template": "{{ messages[0].content }}"}, "leaves an answer out"),
+        (chat(*TWO_TURNS), {"chat_template": "{{ messages[0].content }}"}, "leaves out an answer"),
+        (
+            chat(*TWO_TURNS, tools=[{"name": "add"}]),
+            {},
+            "line 2: the chat template leaves out the line's `tools`",
+        ),
+        ({"messages": [chat("user", "?")["messages"][0], CALL]}, {}, "leaves out an answer's `tool_calls`"),
         (chat(*TWO_TURNS), {"chat_template": "no.jinja"}, "chat_template=no.jinja: cannot be read"),
     ],
 )

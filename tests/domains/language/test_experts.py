@@ -7,7 +7,6 @@ from functools import partial
 import pytest
 import torch
 import transformers
-import yaml
 
 import runner
 from runner.domains.language import CausalLM
@@ -156,16 +155,6 @@ def test_a_device_agrees_with_the_cpu_on_the_balance_loss(mixtral, pairs, tmp_pa
     train_all([config(tmp_path / "device", mixtral, pairs[0], *keys, ON_DEVICE)], num_ranks())
     runner.run(config(tmp_path / "cpu", mixtral, pairs[0], *keys))
     torch.testing.assert_close(*(logged(tmp_path / n, "loss") for n in ("device", "cpu")), rtol=1e-3, atol=0)
-
-
-def test_a_run_of_format_1_resumes_without_the_balance_loss(mixtral, pairs, tmp_path):
-    for name, *keys in (["whole"], ["old", "training.stop_at_step=1"]):
-        runner.run(config(tmp_path / name, mixtral, pairs[0], "model.balance_loss=false", *keys))
-    stored = yaml.safe_load((tmp_path / "old/config.yaml").read_text())
-    del stored["model"]["balance_loss"]
-    (tmp_path / "old/config.yaml").write_text(yaml.safe_dump(stored | {"format": 1}))
-    runner.run(stored | {"format": 1, "training": stored["training"] | {"stop_at_step": None}})
-    assert_same_result(tmp_path / "old", tmp_path / "whole", tolerance=0)
 
 
 def test_a_model_with_the_balance_loss_generates_from_padded_prompts(mixtral):

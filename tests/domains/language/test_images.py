@@ -131,6 +131,8 @@ def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
             asking({"type": "image", "url": "https://example.org/a.png"}),
             "an image needs the `path` of a file",
         ),
+        (asking({"type": "image", "image": "iVBOR" * 99}), "an image needs the `path` of a file"),
+        (asking({"type": "image", "path": "dark.png"}), r"the image \S* uses at most 12 of its 16 bits"),
         (asking({"type": "image"}), "an image needs the `path` of a file"),
         (asking({"type": "text", "text": "<image>"}), "the text has <image> but no image"),
         (asking(IMAGE, {"type": "text", "text": "<image>"}), "the text has <image> but no image"),
@@ -139,10 +141,26 @@ def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
 )
 def test_a_bad_image_is_named_with_its_line(vision_hub, tmp_path, record, message):
     Image.effect_noise((64, 64), 50).save(tmp_path / "a.png")
+    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(tmp_path / "dark.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "a.png").read_bytes()[:-900])
     path = write_lines(tmp_path / "chat.jsonl", [asking(IMAGE), record])
     with pytest.raises(runner.InputError, match=rf"chat\.jsonl, line 2: {message}"):
         texts(vision_hub["llava"], path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("llava", "{crop: 4}", "data.processor.crop=4: unknown. Did you mean"),
+        ("gemma3", "{do_pan_and_scan: true}", "this processor always uses False"),
+        ("idefics3", "{image_seq_len: 3}", "data.processor=.*the model cannot read the images"),
+        ("llava", "{crop_size: {height: 4, width: 4}}", "data.processor=.*the model cannot read the images"),
+    ],
+)
+def test_an_unfit_setting_of_the_processor_is_named(vision_hub, tmp_path, kind, settings, message):
+    write_conversations(path := tmp_path / "chat.jsonl", [1])
+    with pytest.raises(runner.InputError, match=message):
+        runner.run(config(tmp_path / "run", vision_hub[kind], path, WHOLE, f"data.processor={settings}"))
 
 
 def test_a_run_follows_its_moved_images_and_refuses_changed_ones(vision_hub, tmp_path):

@@ -108,6 +108,15 @@ def test_reproduce_takes_the_config_and_tokenizer_from_the_assets(hub, pairs, tm
     assert "bit for bit" in cli("reproduce", "run", cwd=tmp_path).stdout
 
 
+def test_a_model_file_exports_inside_and_outside_its_run(hub, pairs, tmp_path):
+    scores = runner.run(config(tmp_path / "run", hub["llama"], pairs[0], LORA))["val"]
+    cli("export", "run", "output=alone.safetensors", cwd=tmp_path)
+    for number, file in enumerate(["run/model.safetensors", "alone.safetensors"]):
+        cli("export", file, "format=transformers", f"output=out{number}", cwd=tmp_path)
+        loss = loss_by_transformers(tmp_path / f"out{number}", pairs[1])
+        assert loss == pytest.approx(scores["loss"], rel=1e-6)
+
+
 def test_an_export_is_a_start(hub, pairs, tmp_path):
     scores = runner.run(config(tmp_path / "a", hub["gpt2"], pairs[0]))["val"]
     cli("export", "a", "format=transformers", "output=out", cwd=tmp_path)
