@@ -62,9 +62,9 @@ def test_state_that_the_file_lacks_fails_the_run_and_loses_nothing(tmp_path):
 
 @pytest.mark.parametrize("max_bytes", [1 << 30, 0])
 def test_a_wrong_weight_in_the_file_is_found_at_any_size(tmp_path, monkeypatch, max_bytes):
-    def write(saved, path):
+    def write(saved, path, **options):
         wrong = dict(saved.weights) | {"last.bias": saved.weights["last.bias"] + 1e-3}
-        original(SavedModel(saved.recipe, saved.dtype, wrong), path)
+        original(SavedModel(saved.recipe, saved.dtype, wrong), path, **options)
 
     original = SavedModel.write
     monkeypatch.setattr(verification, "MAX_WHOLE_BYTES", max_bytes)
