@@ -44,7 +44,7 @@ def ours(run, name, file, *keys):
     seconds = runner(run, STEPS, "experiment=language", *data, *quiet, *keys)["step"]
     source = Texts(train=str(file), tokenizer=name, max_length=LENGTH).train
     steps = map(json.loads, (run / "samples.jsonl").read_text().splitlines())
-    return seconds, [[tokens.tolist() for tokens, _ in source.read(step["ids"])] for step in steps]
+    return seconds, [[each.tokens.tolist() for each in source.read(step["ids"])] for step in steps]
 
 
 def trainer(name, file):

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import runner
+from runner.domains.language.batches import in_few_shapes, joined
+from runner.domains.language.files import Sample
 from runner.domains.language.model import CausalLM
-from runner.domains.language.task import _in_few_shapes, _joined
 from runner.parallel.cuda_graphs import copied
 from tests.domains.language import harness as language
 from tests.support import cuda_graphs
@@ -165,9 +166,10 @@ def test_text_comes_in_few_shapes_with_the_same_logits(packs):
     model = CausalLM(name="tiny", pretrained=False, config=GPT2).double()
     generator, shapes = np.random.default_rng(0), set()
     for _ in range(200):
-        samples = [(generator.integers(256, size=size), 1) for size in generator.integers(2, 30, 8)]
-        inputs = _joined(samples, packs)["inputs"]
-        padded = _in_few_shapes(inputs, max_length=29)
+        sizes = generator.integers(2, 30, 8)
+        samples = [Sample(generator.integers(256, size=size), np.arange(size) > 0) for size in sizes]
+        inputs = joined(samples, None, torch.float64, 29 if packs else None)["inputs"]
+        padded = in_few_shapes(inputs, max_width=29)
         if (shape := tuple(each.shape for each in padded.values())) not in shapes:
             torch.testing.assert_close(model(**padded)[: len(inputs["places"])], model(**inputs))
         shapes.add(shape)
