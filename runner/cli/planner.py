@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import InputError, report
+from runner.base.variables import holding
 from runner.cli import grid, presets, search
 from runner.cli.grid_launcher import GridLauncher
 from runner.experiment import scheduler, sweeps
@@ -41,14 +42,9 @@ class Command:
 _command: ContextVar[Command] = ContextVar("command")
 
 
-@contextmanager
-def planning_with(command: Command) -> Iterator[None]:
+def planning_with(command: Command) -> AbstractContextManager[None]:
     """Gives the `command` to the planner, which Hydra itself builds."""
-    token = _command.set(command)
-    try:
-        yield
-    finally:
-        _command.reset(token)
+    return holding(_command, command)
 
 
 def is_grid(hydra_config: Any) -> bool:

@@ -1,7 +1,7 @@
 """Gives a loss one value for each sample, and sums over the whole update, however the batch is split."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import itemgetter
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.base.errors import InputError
+from runner.base.variables import holding
 
 LossForm = Literal["each", "mean", "sum", "label_mean", "batch"]
 
@@ -52,30 +53,20 @@ class LossCall(NamedTuple):
 _interceptor: ContextVar[Callable[[LossCall], Tensor] | None] = ContextVar("interceptor", default=None)
 
 
-@contextmanager
-def intercepting_losses(interceptor: Callable[[LossCall], Tensor]) -> Iterator[None]:
+def intercepting_losses(interceptor: Callable[[LossCall], Tensor]) -> AbstractContextManager[None]:
     """Lets `interceptor` answer each call of `sample_losses` within the context.
 
     In this way the engine reaches a user's loss inside any task: to test it, and to show it the whole batch.
     """
-    token = _interceptor.set(interceptor)
-    try:
-        yield
-    finally:
-        _interceptor.reset(token)
+    return holding(_interceptor, interceptor)
 
 
 _adder: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("adder", default=None)
 
 
-@contextmanager
-def answering_update_sums(adder: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def answering_update_sums(adder: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
     """Lets `adder` answer each call of `sum_over_update` within the context."""
-    token = _adder.set(adder)
-    try:
-        yield
-    finally:
-        _adder.reset(token)
+    return holding(_adder, adder)
 
 
 def sum_over_update(values: Tensor) -> Tensor:

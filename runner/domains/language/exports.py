@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,9 +28,8 @@ def write_merged(model: Any, options: CausalLMOptions, folder: Path) -> None:
     """Writes transformers' `model` with its adapters merged into their layers, and leaves it unchanged."""
     twin = copy.copy(model)  # It has the same layers. Saving edits the config.
     twin.config = copy.deepcopy(model.config)
-    with suppress(OSError, InputError):
-        files = published.files_of(options.name, options.revision)
-        twin.generation_config = transformers.GenerationConfig.from_pretrained(files)
+    if (settings := published.generation_config_of(options.name, options.revision)) is not None:
+        twin.generation_config = settings
     transformers.logging.disable_progress_bar()
     folder.mkdir(parents=True, exist_ok=True)
     # The system's temporary folder may be small, or lie in memory.

@@ -1,7 +1,7 @@
 """Writes a model's greedy answer to a prompt, with transformers' `generate` where the layout allows."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -107,11 +107,8 @@ def _plain(chat: Chat, prompt: Prompt) -> dict[str, Tensor]:
 
 def _end_tokens(model: Any, options: CausalLMOptions, chat: Chat) -> set[int]:
     """Returns the ids that end an answer: the tokenizer's, the chat template's and the published ones."""
-    configs = [model.generation_config]
-    with suppress(OSError, InputError):  # Not every model has settings for generation.
-        files = published.files_of(options.name, options.revision)
-        configs.append(transformers.GenerationConfig.from_pretrained(files))
-    lists = (each.eos_token_id for each in configs if each.eos_token_id is not None)
+    configs = model.generation_config, published.generation_config_of(options.name, options.revision)
+    lists = (each.eos_token_id for each in configs if each is not None and each.eos_token_id is not None)
     ends = {token for each in lists for token in torch.tensor(each).flatten().tolist()}
     if options.tokenizer not in (None, options.name):  # Those ids may be ordinary words of this tokenizer.
         ends &= chat.tokenizer.added_tokens_decoder.keys()

@@ -122,6 +122,13 @@ def config_of(name: str, revision: str | None) -> Any:
     return _opened("AutoConfig", files_of(name, revision))
 
 
+def generation_config_of(name: str, revision: str | None) -> Any:
+    """Returns a published model's settings for generation, or None if it has none."""
+    with suppress(OSError, InputError):
+        return transformers.GenerationConfig.from_pretrained(files_of(name, revision))
+    return None
+
+
 def config_from(entries: Mapping[str, Any]) -> Any:
     """Builds a config of transformers, without the entries by which a model file could make it fetch code."""
 

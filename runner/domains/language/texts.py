@@ -25,7 +25,7 @@ class Texts(Data):
         self._chat = chat = Chat(
             published.processor_of(name, revision, parsed.processor), parsed.chat_template
         )
-        reader = Reader(chat, parsed)
+        reader, settings = Reader(chat, parsed), self._settings()
         pixel_cost = cost_of_a_pixel_value(published.config_of(name, revision)) if chat.takes_images else 0
         self._sources = {}
         for split in ("train", "val", "test"):
@@ -33,7 +33,7 @@ class Texts(Data):
                 raise OptionError(f"data.{split}", paths, "name at least one file.")
             if paths is not None:
                 files = list(map(Path, [paths] if isinstance(paths, str) else paths))
-                self._sources[split] = TextSource(files, reader, self._settings(), pixel_cost)
+                self._sources[split] = TextSource(files, reader, settings, pixel_cost)
                 setattr(self, split, self._sources[split])
 
     def _settings(self) -> dict[str, Any]:
