@@ -3,11 +3,9 @@
 import contextlib
 import functools
 import io
-import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,75 +19,10 @@ from runner.base.hdf5 import check_stored_size
 from runner.base.paths import in_order
 from runner.base.stamps import Stamp, cached_for_files, stamp
 from runner.contracts import InputError, beat
+from runner.domains.pde.arrays import ArrayFile, LazyArray, Openers, guarded
 
 MESH_SUFFIXES = (".vtu", ".vtk")
-_MOST_SAMPLES = 10**8
-_MOST_VALUES = 10**11
 _OF_A_SAMPLE = re.compile(r"(\d+)/(.+)")
-
-Openers = dict[str, Callable[[], Any]]
-
-
-@dataclass(frozen=True)
-class LazyArray:
-    """An array that stays on disk. Like every array here, it is indexed by a tuple with an entry per axis."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    read: Callable[[tuple[Any, ...]], Any]
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.read(index)
-
-
-class ArrayFile:
-    """The named arrays of one file, whatever its format.
-
-    Arrays in HDF5, which includes MATLAB v7.3, and in `.npy` stay on disk. Other arrays are read whole.
-    """
-
-    def __init__(
-        self,
-        path: Path,
-        openers: Openers,
-        files: Sequence[Path] = (),
-        number: int | None = None,
-        attributes: Mapping[str, Mapping[str, Any]] | None = None,
-    ) -> None:
-        self.path, self._openers, self.names, self.files = path, openers, list(openers), files or [path]
-        self.number = number
-        """The sample's number in its file, if these are the arrays of just one sample."""
-        self.attributes = attributes or {}
-        """The HDF5 attributes, by the name of their group or array."""
-
-    def open(self, name: str) -> Any:
-        """Returns an array of real numbers, which has `shape` and `dtype` and can be indexed."""
-        with guarded(self.path):
-            array = self._openers[name]()
-        if array.dtype.kind not in "biuf":
-            raise InputError(f"{self.path}: '{name}' holds {array.dtype}, not real numbers.")
-        if math.prod(array.shape[:1]) > _MOST_SAMPLES or math.prod(array.shape[1:]) > _MOST_VALUES:
-            raise InputError(
-                f"{self.path}: '{name}' is {array.shape}, beyond {_MOST_SAMPLES:.0e} samples of "
-                f"{_MOST_VALUES:.0e} values. Split or subsample it."
-            )
-        return array
-
-
-@contextlib.contextmanager
-def guarded(path: Path) -> Iterator[None]:
-    """Turns any error in reading `path` into an `InputError` that names the file."""
-    try:
-        yield
-    except InputError:
-        raise
-    # Each library has its own errors for a file that is cut short or foreign, and meshio exits.
-    except (Exception, SystemExit) as error:
-        is_pickle = "weights_only" in str(error) or "allow_pickle" in str(error)
-        cause = "it holds more than tensors, and is not unpickled" if is_pickle else str(error) or repr(error)
-        raise InputError(
-            f"{path} cannot be read: {cause.splitlines()[0].rstrip('.')}. Copy or export it again."
-        ) from error
 
 
 def open_all(paths: Sequence[Path], numeric_order: bool = True) -> list[ArrayFile]:
@@ -110,7 +43,7 @@ def open_all(paths: Sequence[Path], numeric_order: bool = True) -> list[ArrayFil
             ]
             if group[0] is file:
                 openers = {f.stem: partial(np.lib.format.open_memmap, f, mode="r") for f in group}
-                opened.append(ArrayFile(file.parent, dict(openers), group))
+                opened.append(ArrayFile(file.parent, dict(openers), files=group))
     return opened
 
 

@@ -265,6 +265,17 @@ class FilesOptions(FieldDataOptions):
         "Names the axes of the solution, or of each array, with a letter for each: n samples, t time, x y z "
         "a grid, p a mesh's points, c channels.",
     )
+    location: Literal["points", "cells"] | None = option(
+        None,
+        "Whether a mesh's point data or its cell data is read. null takes the one that holds the solution, "
+        "and the cells if both do.",
+    )
+    blocks: list[str] = option(
+        [],
+        "The blocks to read of a mesh that has several, such as the patches of an OpenFOAM case. An empty "
+        "list takes the interior.",
+    )
+    as_mesh: bool = option(False, "Reads a structured VTK file as a mesh, and not as a grid.")
     normalise_coordinates: bool = option(
         True, "Centres positions and times, and scales them by their spread, for the model."
     )

@@ -13,7 +13,8 @@ import numpy as np
 
 from runner.contracts import InputError, fingerprint
 from runner.domains.pde import conventions
-from runner.domains.pde.array_files import MESH_SUFFIXES, guarded
+from runner.domains.pde.array_files import MESH_SUFFIXES
+from runner.domains.pde.arrays import guarded
 from runner.domains.pde.layout import ArrayLayout
 from runner.domains.pde.source import FieldSource, Form, Sample
 from runner.domains.pde.variables import ALL, Variable
