@@ -5,12 +5,15 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
-from runner.base.stamps import cached_for_files
+from runner.base.stamps import cached_for_files, stamp
 from runner.contracts import InputError
 from runner.domains.pde.arrays import guarded
-from runner.domains.pde.meshes.toolkit import arrays_of, checked, new, to_vtk
+from runner.domains.pde.meshes.geometry import count
+from runner.domains.pde.meshes.members import check_length, with_members
+from runner.domains.pde.meshes.toolkit import arrays_of, checked, data_at, new, to_vtk
 
 Block = tuple[tuple[str, ...], Any]
 """The names of a block and of the groups around it, from the outside in, and its VTK data set."""
@@ -22,18 +25,34 @@ _XML = {
     "r": "RectilinearGrid",
     "s": "StructuredGrid",
 }
-_LEGACY, _EXODUS, _XDMF = "IOLegacy.DataSetReader", "IOExodus.ExodusIIReader", "IOXdmf2.XdmfReader"
+_LEGACY = "IOLegacy.DataSetReader"
 _READERS = {
     ".vtk": _LEGACY,
     **{f".{p}vt{end}": f"IOXML.XML{p.upper()}{kind}Reader" for p in ("", "p") for end, kind in _XML.items()},
     ".vtm": "IOXML.XMLMultiBlockDataReader",
     ".vtkhdf": "IOHDF.HDFReader",
-    **dict.fromkeys((".xdmf", ".xmf"), _XDMF),
-    **dict.fromkeys((".e", ".exo", ".ex2"), _EXODUS),
+    **dict.fromkeys((".xdmf", ".xmf"), "IOXdmf2.XdmfReader"),
+    **dict.fromkeys((".e", ".exo", ".ex2"), "IOExodus.ExodusIIReader"),
 }
 COLLECTIONS = (".pvd", ".series")
 SUFFIXES = (*_READERS, *COLLECTIONS)
 _END = "end_of_the_file"
+
+
+class Part(NamedTuple):
+    """One time step of one file. `files` are all that it is read from, and `version` has their stamps."""
+
+    path: Path
+    files: tuple[Path, ...]
+    version: int
+    name: str = ""
+    step: int = 0
+
+    @classmethod
+    def of(cls, path: Path, name: str = "") -> "Part":
+        """Returns the first step of a file."""
+        files = tuple(dict.fromkeys(with_members(path)))
+        return cls(path, files, hash(tuple(map(stamp, files))), name)
 
 
 def is_mesh(path: Path) -> bool:
@@ -41,50 +60,57 @@ def is_mesh(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
-def stored_times(path: Path, files: list[Path]) -> list[float]:
-    """Returns the times of the steps that a file holds. `files` are all that it is read from."""
+def stored_times(part: Part) -> list[float]:
+    """Returns the times of the steps that a file holds, from its header."""
 
     def read() -> list[float]:
-        with _reader(path, files) as reader:
+        with _reader(part) as reader:
             return _times(reader)
 
-    return [] if _READERS.get(path.suffix.lower()) == _LEGACY else cached_for_files("mesh times", files, read)
+    return [] if part.path.suffix.lower() == ".vtk" else cached_for_files("mesh times", part.files, read)
 
 
-def read_blocks(path: Path, files: list[Path], step: int, with_sets: bool) -> list[Block]:
+def read_blocks(part: Part, with_sets: bool = False) -> list[Block]:
     """Reads one time step of a file. `with_sets` adds the side sets and node sets of Exodus."""
-    with _reader(path, files) as reader:
+    with _reader(part) as reader:
         if reader.IsA("vtkExodusIIReader"):
-            return _exodus(reader, step, with_sets)
+            return _exodus(reader, part.step, with_sets)
         if reader.IsA("vtkXMLPUnstructuredDataReader"):  # The pieces stay apart, to find their shared nodes.
-            count, pieces = reader.GetNumberOfPieces(), []
-            for piece in range(count):
-                reader.UpdatePiece(piece, count, 0)
+            total, pieces = reader.GetNumberOfPieces(), []
+            for piece in range(total):
+                reader.UpdatePiece(piece, total, 0)
                 pieces.append(reader.GetOutput().NewInstance())
                 pieces[-1].ShallowCopy(reader.GetOutput())
             return [((), piece) for piece in pieces]
         if len(times := _times(reader)) > 1:
-            reader.UpdateTimeStep(times[step])
+            reader.UpdateTimeStep(times[part.step])
         else:
             reader.Update()
-        return list(_leaves(reader.GetOutputDataObject(0)))
+        blocks = list(_leaves(reader.GetOutputDataObject(0)))
+        for _, block in blocks if reader.IsA("vtkXdmfReader") else ():
+            _restore_components(block, part.path)
+        return blocks
 
 
 @contextlib.contextmanager
-def _reader(path: Path, files: list[Path]) -> Iterator[Any]:
-    """Yields a reader that has read the file's header. Whatever VTK reports becomes an `InputError`."""
+def _reader(part: Part) -> Iterator[Any]:
+    """Yields a reader that has read the file's header. Whatever VTK reports becomes an `InputError`.
+
+    Each read has a new reader. One that was kept would hold files open, and XDMF's would give the arrays of
+    an earlier step in place of absent ones.
+    """
+    path, is_text = part.path, False
     if (name := _READERS.get(path.suffix.lower())) is None:
         raise InputError(f"{path} is of no known format. Meshes are read from {', '.join(_READERS)}.")
-    for file in files:
-        with guarded(file):
-            _check_length(file)
+    for file in part.files:
+        check_length(file, part.version)
     with guarded(path):
-        reader, is_text = new(name, FileName=os.fsencode(path)), False
+        reader = new(name, FileName=os.fsencode(path))
         if name == _LEGACY:
             for kind in ("Scalars", "ColorScalars", "Vectors", "Normals", "Tensors", "TCoords", "Fields"):
                 getattr(reader, f"ReadAll{kind}On")()
-            with path.open("rb") as file:
-                is_text = not re.search(rb"(?im)^\s*binary\s*$", b"".join(file.readlines(2000)[2:5]))
+            with path.open("rb") as raw:
+                is_text = not re.match(rb"(?i).*\n.*\n\s*binary", raw.read(2000))
         if is_text:
             # VTK fills a short array of text with arbitrary memory, and reports nothing. So a word is added
             # to the file, which VTK reports as an unknown keyword only if it has read all that came before.
@@ -94,23 +120,6 @@ def _reader(path: Path, files: list[Path]) -> Iterator[Any]:
         with checked(_END if is_text else None):
             reader.UpdateInformation()
             yield reader
-
-
-def _check_length(path: Path) -> None:
-    """Refuses those files that are cut short on which VTK would crash, or for which it would give zeros."""
-    reader = _READERS.get(path.suffix.lower(), "")
-    with path.open("rb") as file:
-        start = file.read(4)
-        file.seek(max(path.stat().st_size - 4096, 0))
-        if reader.startswith("IOXML") and b"</VTKFile" not in file.read():
-            raise ValueError("it does not end with </VTKFile>, so it is cut short or of another format")
-    if reader == _EXODUS and start in (b"CDF\x01", b"CDF\x02"):
-        from scipy.io import netcdf_file
-
-        try:
-            netcdf_file(path, mmap=True).close()
-        except (ValueError, IndexError, TypeError) as error:
-            raise ValueError("it is shorter than its header says") from error
 
 
 def _times(reader: Any) -> list[float]:
@@ -129,12 +138,25 @@ def _exodus(reader: Any, step: int, with_sets: bool) -> list[Block]:
     reader.SetTimeStep(step)
     reader.Update()
     blocks = list(_leaves(reader.GetOutput()))
-    histories = {reader.GetGlobalResultArrayName(i) for i in range(reader.GetNumberOfGlobalResultArrays())}
-    for _, block in blocks:  # A global variable comes with its values at all times.
-        for name, values in arrays_of(block.GetFieldData()).items():
-            if name in histories:
-                block.GetFieldData().AddArray(to_vtk(values[step : step + 1], name))
+    names = {reader.GetGlobalResultArrayName(i) for i in range(reader.GetNumberOfGlobalResultArrays())}
+    for _, block in blocks:  # A global variable comes with its values at all times. The rest is notes.
+        histories = arrays_of(block.GetFieldData())
+        block.SetFieldData(new("CommonDataModel.FieldData"))
+        for name in sorted(names & histories.keys()):
+            block.GetFieldData().AddArray(to_vtk(histories[name][step : step + 1], name))
     return blocks
+
+
+def _restore_components(block: Any, path: Path) -> None:
+    """Shapes the arrays that XDMF gives no type, as VTK's own writer does. The reader leaves them flat."""
+    for location in ("points", "cells"):
+        for name, values in arrays_of(data_at(block, location)).items():
+            if values.ndim == 1 and len(values) != (rows := count(block, location)):
+                items = [
+                    i for a in ElementTree.parse(path).iter("Attribute") if a.get("Name") == name for i in a
+                ]
+                if items and rows * int(items[0].get("Dimensions", "1").split()[-1]) == len(values):
+                    data_at(block, location).AddArray(to_vtk(values.reshape(rows, -1), name))
 
 
 def _leaves(data: Any, names: tuple[str, ...] = ()) -> Iterator[Block]:

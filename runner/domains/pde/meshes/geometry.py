@@ -29,7 +29,9 @@ def grid_shape(geometry: Any) -> list[int]:
 
 def cell_dimensions(geometry: Any) -> set[int]:
     """Returns the dimensions that occur among the cells: 3 for volumes, 2 for faces, and so on."""
-    return {new("CommonDataModel.CellTypes").GetDimension(kind) for kind in _cell_types(geometry)}
+    return {
+        new("CommonDataModel.GenericCell", CellType=kind).GetCellDimension() for kind in _cell_types(geometry)
+    }
 
 
 def _cell_types(geometry: Any) -> set[int]:

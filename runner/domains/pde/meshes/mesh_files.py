@@ -1,8 +1,9 @@
 """Offers a mesh or a series of meshes as named arrays, and writes it back with arrays added."""
 
-import os
+import html
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -10,14 +11,18 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from runner.base.errors import InputError, RunError
 from runner.base.stamps import cached_for_files
+from runner.contracts import InputError
 from runner.domains.pde.arrays import ArrayFile, LazyArray, guarded
 from runner.domains.pde.meshes import geometry as measure
+from runner.domains.pde.meshes.blocks import read_frame
 from runner.domains.pde.meshes.frames import BOOKKEEPING, OTHER, Frame, FrameCache
 from runner.domains.pde.meshes.series import TIME_NAMES, Series, find_series
-from runner.domains.pde.meshes.toolkit import checked, data_at, new, to_vtk, with_arrays
+from runner.domains.pde.meshes.toolkit import Arrays, checked, data_at, new, to_vtk, with_arrays
 from runner.domains.pde.options import FilesOptions
+
+Entry = tuple[str, Any]
+"""The axes of an array, and the array."""
 
 _PREFIXES = {"points": "point_data/", "cells": "cell_data/", "field": "field_data/"}
 _RESERVED = {"points", "time", "areas", "normals", "x-coordinate", "y-coordinate", "z-coordinate"}
@@ -42,45 +47,36 @@ def _names(key: str | Sequence[str] | None) -> set[str]:
 class MeshFile:
     """A mesh or a series of meshes, at its points or at its cells. It holds no data."""
 
-    location: Literal["points", "cells"]
-
     def __init__(self, series: Series, options: FilesOptions) -> None:
         self._series, self._options, first = series, options, series.frames[0]
         settings = ["mesh listing", [(part.step, part.name) for part in first], list(options.blocks)]
-        self._listing = cached_for_files(
-            settings, [file for part in first for file in part.files], self._list
-        )
+        self._listing = cached_for_files(settings, [f for part in first for f in part.files], self._list)
         self.is_surface: bool = self._listing["is_surface"]
-        self.location = options.location or self._choose_location()
+        self.location: Literal["points", "cells"] = options.location or self._choose_location()
         points, cells, _, *grid = self._listing["topology"]
         if self.location == "cells" and not cells:
             raise InputError(f"data.location: {series.path} has no cells. Set data.location=points.")
-        self._grid = [size if self.location == "points" else max(size - 1, 1) for size in grid]
-        self._shape = [] if options.as_mesh else [size for size in self._grid if size > 1]
-        self._axes = "xyz"[: len(self._shape)] or "p"
-        if not self._shape:
-            self._grid = self._shape = [points if self.location == "points" else cells]
+        self._grid = [size - (self.location == "cells") for size in grid]
+        shape = [] if options.as_mesh else [size for size in self._grid if size > 1]
+        self._shape = shape or [points if self.location == "points" else cells]
+        self._axes, self._t = "xyz"[: len(shape)] or "p", "t" * (len(series.frames) > 1)
 
     def _list(self) -> dict[str, Any]:
         """Describes the first frame as JSON data."""
-        frame = _CACHE.get(self._series.frames[0], self._options.blocks)
+        frame = self._cached(0)
         with guarded(self._series.path), checked():
-            ticks, is_2d = (
-                measure.uniform_ticks(frame.geometry),
-                measure.cell_dimensions(frame.geometry) == {2},
-            )
-            return {
+            mesh, ticks = frame.geometry, measure.uniform_ticks(frame.geometry)
+            is_2d = measure.cell_dimensions(mesh) == {2}
+            listing = {
                 "topology": frame.topology,
                 "ticks": ticks,
                 "is_2d": is_2d,
-                "is_surface": is_2d
-                and not ticks
-                and (frame.is_polydata or not measure.is_flat(frame.geometry)),
-                "points_dtype": measure.positions(frame.geometry, "points").dtype.str if not ticks else "<f8",
-            } | {
-                location: [[name, list(a.shape), a.dtype.str] for name, a in arrays.items() if a.size]
-                for location, arrays in frame.arrays.items()
+                "is_surface": is_2d and not ticks and (frame.is_polydata or not measure.is_flat(mesh)),
+                "points_dtype": "f8" if ticks else measure.positions(mesh, "points").dtype.str,
             }
+        for location, arrays in frame.arrays.items():
+            listing[location] = [[name, list(a.shape), a.dtype.str] for name, a in arrays.items() if a.size]
+        return listing
 
     def _choose_location(self) -> Literal["points", "cells"]:
         points, cells = ({name for name, _, _ in self._listing[location]} for location in OTHER)
@@ -92,51 +88,21 @@ class MeshFile:
 
     def arrays(self) -> ArrayFile:
         """Returns the solver's arrays, and the positions, times and areas that go with them."""
-        listing, location, options, times = self._listing, self.location, self._options, self._series.times
-        t = "t" * (len(self._series.frames) > 1)
-        entries: dict[str, tuple[str, Any]] = {}  # The axes and the array, by name.
-        auxiliary = set()
-        # A stored array that a key asks for keeps its name, unless the samples need ours.
-        keys = (
-            options.target_key,
-            options.input_key,
-            options.position_key,
-            getattr(options, "time_key", None),
-        )
-        claimed = set().union(*map(_names, keys)) & (
-            {"areas", "normals"} if t else {"areas", "normals", "time"}
-        )
-        for source in (location, OTHER[location], "field"):
-            for name, shape, dtype in listing[source]:
-                is_taken = source == OTHER[location] or name in entries or name in _RESERVED - claimed
-                key, read = _PREFIXES[source] * is_taken + name, partial(self._stored, source, name, shape)
+        entries, auxiliary, reserved = dict[str, Entry](), set(), self._reserved()
+        for source in (self.location, OTHER[self.location], "field"):
+            for name, shape, dtype in self._listing[source]:
+                is_averaged = source == OTHER[self.location]
+                key = _PREFIXES[source] + name if is_averaged or name in entries or name in reserved else name
+                read = partial(self._stored, source, name, shape)
                 if source == "field":
-                    entries[key] = t + "c", self._lazy([int(np.prod(shape))], dtype, read)
+                    entries[key] = self._t + "c", self._lazy([math.prod(shape)], dtype, read)
                 else:
-                    dtype = dtype if source == location else np.result_type(dtype, np.float32)
-                    entries[key] = (
-                        t + self._axes + "c" * len(shape[1:]),
-                        self._lazy(self._shape + shape[1:], dtype, read),
+                    entries[key] = self._field(
+                        shape[1:], np.result_type(dtype, "f4") if is_averaged else dtype, read
                     )
-                auxiliary |= {key} if source == "field" or BOOKKEEPING.fullmatch(name) else set()
-        ours = {"time": ("t", np.array(times))} if t else {}
-        if listing["ticks"] and self._axes != "p":
-            kept = [
-                (*ends, size) for ends, size in zip(listing["ticks"], self._grid, strict=True) if size > 1
-            ]
-            for axis, (first, last, size) in zip(self._axes, kept, strict=True):
-                ticks = np.linspace(first, last, size + (location == "cells"))
-                ours[f"{axis}-coordinate"] = (
-                    axis,
-                    ticks if location == "points" else (ticks[1:] + ticks[:-1]) / 2,
-                )
-        else:
-            computed = {"points": [3]} | ({"areas": [], "normals": [3]} if listing["is_2d"] else {})
-            for name, tail in computed.items():
-                dtype = listing["points_dtype"] if name == location else float
-                array: Any = self._lazy(self._shape + tail, dtype, partial(self._computed, name))
-                ours[name] = t + self._axes + "c" * len(tail), array
-        ours = {"mesh/" * (name in entries) + name: entry for name, entry in ours.items()}
+                if source == "field" or BOOKKEEPING.fullmatch(name):
+                    auxiliary.add(key)
+        ours = {f"mesh/{name}" if name in entries else name: entry for name, entry in self._ours()}
         entries |= ours
         return ArrayFile(
             self._series.path,
@@ -148,11 +114,49 @@ class MeshFile:
             mesh=self,
         )
 
-    def _lazy(self, shape: list[int], dtype: Any, read: Callable[[int], np.ndarray]) -> LazyArray:
+    def _reserved(self) -> set[str]:
+        """Returns the names that no stored array gets. A key may claim one that the samples do not need."""
+        options = self._options
+        keys = (
+            options.target_key,
+            options.input_key,
+            options.position_key,
+            getattr(options, "time_key", None),
+        )
+        may_weigh = self._listing["is_2d"] and getattr(options, "area_weights", None) is not False
+        free = {"normals", "" if self._t else "time", "" if may_weigh else "areas"}
+        return _RESERVED - (free & set().union(*map(_names, keys)))
+
+    def _ours(self) -> Iterator[tuple[str, Entry]]:
+        """Yields the arrays that are not the solver's."""
+        listing, at_points = self._listing, self.location == "points"
+        if self._t:
+            yield "time", ("t", np.array(self._series.times))
+        if listing["ticks"] and self._axes != "p":
+            ends = [own for own, size in zip(listing["ticks"], self._grid, strict=True) if size > 1]
+            for axis, (first, last), size in zip(self._axes, ends, self._shape, strict=True):
+                ticks = np.linspace(first, last, size if at_points else 2 * size + 1)
+                yield f"{axis}-coordinate", (axis, ticks if at_points else ticks[1::2])
+            return
+        dtype = listing["points_dtype"] if at_points else float
+        yield "points", self._field([3], dtype, partial(self._computed, "points", self._positions))
+        if listing["is_2d"]:
+            yield "areas", self._field([], float, partial(self._computed, "areas", self._areas))
+            yield "normals", self._field([3], float, partial(self._computed, "normals", self._areas))
+
+    def _field(self, components: list[int], dtype: Any, read: Callable[[int], np.ndarray]) -> Entry:
+        """Turns VTK's order, in which the first index runs fastest, into the axes of the mesh or grid."""
+        return self._t + self._axes + "c" * len(components), self._lazy(
+            self._shape + components, dtype, read, "F"
+        )
+
+    def _lazy(
+        self, shape: list[int], dtype: Any, read: Callable[[int], np.ndarray], order: Any = "C"
+    ) -> LazyArray:
         """Returns an array with the given shape in each frame, from a function that reads one frame."""
 
         def frame(number: int) -> np.ndarray:
-            values = read(number).reshape(shape)
+            values = read(number).reshape(shape, order=order)
             values.flags.writeable = False  # It is a view of the cache.
             return values
 
@@ -166,17 +170,19 @@ class MeshFile:
             return LazyArray(tuple(shape), np.dtype(dtype), lambda index: frame(0)[index])
         return LazyArray((count, *shape), np.dtype(dtype), frames)
 
+    def _cached(self, number: int) -> Frame:
+        parts, blocks = self._series.frames[number], self._options.blocks
+        return _CACHE.get((parts, *blocks), partial(read_frame, parts, blocks))
+
     def _frame(self, number: int) -> Frame:
-        frame, first = (
-            _CACHE.get(self._series.frames[number], self._options.blocks),
-            self._listing["topology"],
-        )
+        """Returns a frame, if it has the mesh of the first."""
+        frame, first, ticks = self._cached(number), self._listing["topology"], self._listing["ticks"]
         if frame.topology[:2] != first[:2]:
             sizes = "{} points and {} cells".format
             raise self._differs(number, f"has {sizes(*frame.topology)} in place of {sizes(*first)}")
         if frame.topology != first:
             raise self._differs(number, "connects its points in another way")
-        if self._axes != "p" and self._listing["ticks"] not in ([], measure.uniform_ticks(frame.geometry)):
+        if self._axes != "p" and ticks and ticks != measure.uniform_ticks(frame.geometry):
             raise self._differs(number, "has moved its uniform grid, which needs data.as_mesh=true")
         return frame
 
@@ -187,33 +193,29 @@ class MeshFile:
         )
 
     def _stored(self, source: str, name: str, shape: list[int], number: int) -> np.ndarray:
-        frame = self._frame(number)
-        values, key = frame.arrays[source].get(name), _PREFIXES[source] + name
+        values, key = self._frame(number).arrays[source].get(name), _PREFIXES[source] + name
         if values is None or list(values.shape) != shape:
             raise self._differs(number, f"has no array '{name}' of shape {tuple(shape)}")
-        if source == OTHER[self.location] and key not in frame.computed:
-            with guarded(self._series.frames[number][0].path), checked():
-                frame.computed[key] = measure.averaged(frame.geometry, values, source, self.location)
-        return (
-            values
-            if source == "field"
-            else self._on_axes(values if source == self.location else frame.computed[key])
+        if source != OTHER[self.location]:
+            return values
+        return self._computed(
+            key, lambda mesh: {key: measure.averaged(mesh, values, source, self.location)}, number
         )
 
-    def _computed(self, name: str, number: int) -> np.ndarray:
-        frame, at = self._frame(number), self.location
-        if f"{name} of {at}" not in frame.computed:
-            with guarded(self._series.frames[number][0].path), checked():
-                if name == "points":
-                    frame.computed[f"points of {at}"] = measure.positions(frame.geometry, at)
-                else:
-                    areas, normals = measure.areas_and_normals(frame.geometry, at)
-                    frame.computed |= {f"areas of {at}": areas, f"normals of {at}": normals}
-        return self._on_axes(frame.computed[f"{name} of {at}"])
+    def _positions(self, mesh: Any) -> Arrays:
+        return {"points": measure.positions(mesh, self.location)}
 
-    def _on_axes(self, values: np.ndarray) -> np.ndarray:
-        """Turns VTK's order, in which the first index runs fastest, into the axes of the grid."""
-        return values.reshape((*self._shape, -1), order="F")
+    def _areas(self, mesh: Any) -> Arrays:
+        return dict(zip(("areas", "normals"), measure.areas_and_normals(mesh, self.location), strict=True))
+
+    def _computed(self, name: str, compute: Callable[[Any], Arrays], number: int) -> np.ndarray:
+        """Returns one of the arrays that `compute` makes of a frame's geometry. They stay with the frame."""
+        frame, at = self._frame(number), self.location
+        if f"{at}: {name}" not in frame.computed:
+            with guarded(self._series.frames[number][0].path), checked():
+                frame.computed |= {f"{at}: {key}": values for key, values in compute(frame.geometry).items()}
+            self._cached(number)  # The cache counts the new bytes.
+        return frame.computed[f"{at}: {name}"]
 
     def write(
         self,
@@ -223,27 +225,23 @@ class MeshFile:
         channels: Sequence[str],
         time: float | None = None,
     ) -> None:
-        """Writes a `.vtu` file, as `Mesh.write` describes."""
+        """Writes a `.vtu` file, as `Mesh.write` describes. VTK's writer escapes no names for XML."""
         stored = self._frame(frame or 0)
-        data = {} if frame is None else dict(stored.arrays)
+        data = {
+            location: {html.escape(name): values for name, values in own.items() if frame is not None}
+            for location, own in stored.arrays.items()
+        }
         if time is not None:
-            fields = {
-                name: values for name, values in data.get("field", {}).items() if name not in TIME_NAMES
-            }
-            data["field"] = fields | {"TimeValue": np.array([time], float)}
-        try:
-            with checked():
-                mesh = with_arrays(measure.unstructured(stored.geometry), data)
-                for name, values in arrays.items():
-                    rows = values.reshape((measure.count(mesh, self.location), values.shape[-1]), order="F")
-                    data_at(mesh, self.location).AddArray(array := to_vtk(rows, name))
-                    for index, channel in enumerate(channels[: rows.shape[1]]):
-                        array.SetComponentName(index, channel)
-                writer = new("IOXML.XMLUnstructuredGridWriter", InputData=mesh, FileName=os.fsencode(path))
-                writer.SetHeaderTypeToUInt64()
-                if not writer.Write() or writer.GetErrorCode():
-                    raise ValueError("VTK has stopped")
-        except ValueError as error:
-            raise RunError(
-                f"{path} cannot be written: {error}. Check the folder and its free space."
-            ) from error
+            data["field"] = {name: values for name, values in data["field"].items() if name not in TIME_NAMES}
+            data["field"]["TimeValue"] = np.array([time], float)
+        with checked():
+            mesh = with_arrays(measure.unstructured(stored.geometry), data)
+            for name, values in arrays.items():
+                rows = values.reshape((measure.count(mesh, self.location), values.shape[-1]), order="F")
+                data_at(mesh, self.location).AddArray(array := to_vtk(rows, html.escape(name)))
+                for index, channel in enumerate(channels[: rows.shape[1]]):
+                    array.SetComponentName(index, html.escape(channel))
+            writer = new("IOXML.XMLUnstructuredGridWriter", InputData=mesh, WriteToOutputString=True)
+            writer.SetHeaderTypeToUInt64()
+            writer.Write()
+        path.write_text(writer.GetOutputString(), "utf-8")  # Unlike VTK, Python says why a write fails.

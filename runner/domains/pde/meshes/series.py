@@ -10,25 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from runner.base.stamps import cached_for_files, stamp
-from runner.contracts import InputError, beat
+from runner.base.stamps import cached_for_files
+from runner.contracts import InputError
 from runner.domains.pde.arrays import guarded
-from runner.domains.pde.meshes.formats import COLLECTIONS, read_blocks, stored_times
+from runner.domains.pde.meshes.formats import COLLECTIONS, Part, read_blocks, stored_times
+from runner.domains.pde.meshes.members import member
 from runner.domains.pde.meshes.toolkit import arrays_of
 
 _LAST_NUMBER = re.compile(r"(.*?)(\d+(?:\.\d+)?(?:[eE][-+]\d+)?)(\D*)")
 TIME_NAMES = ("TimeValue", "TIME")
-
-
-@dataclass(frozen=True)
-class Part:
-    """One time step of one file. `files` are all that it is read from, and `version` has their stamps."""
-
-    path: Path
-    files: tuple[Path, ...]
-    version: int
-    step: int = 0
-    name: str = ""
 
 
 @dataclass
@@ -48,11 +38,11 @@ class Series:
 def find_series(files: Sequence[Path], joins_numbered: bool) -> list[Series]:
     """Returns the meshes and series in `files`, without those that another of the files includes."""
     collections = {file: _collection(file) for file in files if file.suffix.lower() in COLLECTIONS}
-    parts = {file: _part(file) for file in files if file not in collections}
+    parts = {file: Part.of(file) for file in files if file not in collections}
     members = {file: series.files() for file, series in collections.items()}
     listed, repeated = {m.resolve() for part in parts.values() for m in part.files[1:]}, set()
     for file in sorted(members, key=lambda file: -len(members[file])):
-        own = {member.resolve() for member in members[file][1:]}
+        own = {each.resolve() for each in members[file][1:]}
         repeated |= {file} if own <= listed else set()
         listed |= own
     groups: dict[object, list[Series]] = {}
@@ -67,38 +57,21 @@ def find_series(files: Sequence[Path], joins_numbered: bool) -> list[Series]:
     return [_numbered(group) if len(group) > 1 else group[0] for group in groups.values()]
 
 
-def _part(path: Path, name: str = "") -> Part:
-    files = tuple(dict.fromkeys(_with_members(path)))
-    return Part(path, files, hash(tuple(map(stamp, files))), name=name)
-
-
-def _with_members(path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    """Returns a file and those that it refers to: its pieces, its blocks, or the heavy data of XDMF."""
-    beat()
-    if path in above or not re.fullmatch(r"\.(pvt.|vtm|xd?mf|xml)", path.suffix.lower()):
-        return [path]
-    names = []
-    with guarded(path):
-        for item in ElementTree.parse(path).iter():
-            if item.get("Format", "").upper() in ("HDF", "BINARY") and (text := (item.text or "").strip()):
-                names.append(text.rpartition(":")[0] or text)
-            names.append(item.get("Source") or item.get("file") or item.get("href") or "")
-    members = [_member(path, name) for name in dict.fromkeys(names) if name]
-    return [path, *(file for member in members for file in _with_members(member, (*above, path)))]
-
-
-def _member(index: Path, name: str) -> Path:
-    if not (path := index.parent / name.replace("\\", "/")).is_file():
-        raise InputError(f"{index} lists {path}, which does not exist. Copy it there, or remove its entry.")
-    return path
+def _rounded(time: float | str) -> float:
+    """Removes the last digits of a time, in which a restart may differ from the first run."""
+    return float(f"{float(time):.14g}")
 
 
 def _steps(part: Part) -> Series:
     """Returns the time steps within one file. Of two with the same time, the later one counts."""
-    times = stored_times(part.path, list(part.files))
-    steps = sorted({time: step for step, time in enumerate(times)}.items())
-    frames = [(Part(part.path, part.files, part.version, step),) for _, step in steps]
-    return Series(part.path, list(frames) or [(part,)], [time for time, _ in steps])
+    if len(times := stored_times(part)) > 1 and not times[-1] > times[0]:
+        raise InputError(
+            f"{part.path} starts at the time {times[0]:g} and ends at {times[-1]:g}. It may be cut short. "
+            "Copy it again, or export it with increasing times."
+        )
+    steps = sorted({_rounded(time): step for step, time in enumerate(times)}.items())
+    frames: list[tuple[Part, ...]] = [(part._replace(step=step),) for _, step in steps]
+    return Series(part.path, frames or [(part,)], [time for time, _ in steps])
 
 
 def _collection(path: Path) -> Series:
@@ -119,12 +92,12 @@ def _collection(path: Path) -> Series:
             raise ValueError("it must list at least one file, and each with its time")
     by_time: dict[float, dict[str, list[str]]] = {}
     for time, name, file in entries:
-        by_time.setdefault(float(f"{float(time):.14g}"), {}).setdefault(name, []).append(str(file))
+        by_time.setdefault(_rounded(time), {}).setdefault(name, []).append(str(file))
     # Files that share each of their times are parts that the solver did not number, and no restart.
     are_parts = all(len(set(files)) > 1 for parts in by_time.values() for files in parts.values())
     frames = [
         tuple(
-            _part(_member(path, file), name)
+            Part.of(member(path, file), name)
             for name, files in sorted(by_time[time].items())
             for file in (files if are_parts else files[-1:])
         )
@@ -138,10 +111,8 @@ def _numbered(meshes: list[Series]) -> Series:
     numbers = {mesh.path: float(_LAST_NUMBER.findall(mesh.path.stem)[-1][1]) for mesh in meshes}
     meshes = sorted(meshes, key=lambda mesh: numbers[mesh.path])
     times = [numbers[mesh.path] for mesh in meshes]
-    if (
-        _stated_time(meshes[0])
-        and len({*(stated := [t for m in meshes for t in _stated_time(m) or [math.nan]])}) > 1
-    ):
+    stated = [(_stated_time(mesh) or [math.nan])[0] for mesh in meshes] if _stated_time(meshes[0]) else []
+    if len(set(stated)) > 1:  # Some writers state the same time in every file.
         times = stated
     for (before, start), (mesh, time) in itertools.pairwise(zip(meshes, times, strict=True)):
         if not time > start:
@@ -154,9 +125,7 @@ def _numbered(meshes: list[Series]) -> Series:
 
 def _stated_time(mesh: Series) -> list[float]:
     def read() -> list[float]:
-        fields = [
-            arrays_of(data.GetFieldData()) for _, data in read_blocks(mesh.path, mesh.files(), 0, False)
-        ]
+        fields = [arrays_of(data.GetFieldData()) for _, data in read_blocks(mesh.frames[0][0])]
         return [float(t) for own in fields for name in TIME_NAMES if name in own for t in own[name].flat][:1]
 
     return mesh.times or cached_for_files("mesh time", mesh.files(), read)

@@ -101,7 +101,9 @@ def checked(expected: str | None = None) -> Iterator[None]:
             reported = os.fsencode(window.GetOutput() or "").decode(errors="replace")
             problems = re.findall(r"(?:ERROR|Warning): In .*\n(.*)", reported)
             problems += re.findall(r"(?:XDMF Error in .*? line \d+| ERR\|) (.*)", text)
-            if others := [problem for problem in problems if not expected or expected not in problem]:
-                raise ValueError(re.sub(r"^vtk\w+ \(\w+\): ", "", others[0]))
+            # VTK's writer of XDMF gives most arrays the type None, which its reader reports and then reads.
+            for problem in problems:
+                if "Attribute Type None" not in problem and not (expected and expected in problem):
+                    raise ValueError(re.sub(r"^vtk\w+ \(\w+\): | for file: *$", "", problem))
     if expected and not problems:
         raise ValueError("an array has fewer values than it declares, or one that is no number")
