@@ -407,6 +407,7 @@ def test_a_collection_with_a_restart_or_with_parts(tmp_path):
         vtk.write(tmp_path / f"{shift}.vtu", solid(shift))
     entries = [(0, "0.vtu"), (0.1 + 0.2, "1.vtu"), (0.3, "2.vtu")]
     assert_array_equal(whole(opened(vtk.write_index(tmp_path / "a.pvd", entries)), "T"), [T, T + 2])
+    assert opened(tmp_path).path.name == "a.pvd"
     assert opened(vtk.write_index(tmp_path / "b.pvd", entries[:1])).axes["T"] == "p"
     for time, x in itertools.product(range(2), repeat=2):
         vtk.write(tmp_path / f"parts/{time}{x}.vtu", square(x, cell_data={"p": [10.0 * time + x]}))

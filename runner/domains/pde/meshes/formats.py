@@ -117,7 +117,7 @@ def _reader(part: Part) -> Iterator[Any]:
             text = path.read_bytes() + f"\n{_END}\n".encode()
             reader.SetBinaryInputString(text, len(text))
             reader.ReadFromInputStringOn()
-        with checked(_END if is_text else None):
+        with checked(_END if is_text else None, mutes=not name.startswith(("IOXML", "IOLegacy"))):
             reader.UpdateInformation()
             yield reader
 

@@ -87,7 +87,7 @@ class FrameCache:
     def get(self, key: object, read: Callable[[], Frame]) -> Frame:
         """Returns the frame of a key, and counts its bytes anew. A frame that is not held is read."""
         with LOCK:
-            frame, before = self._frames.pop(key, None) or (read(), 0)
+            frame, before = self._frames.pop(key) if key in self._frames else (read(), 0)
             self._frames[key] = frame, (size := frame.size())
             self._size += size - before
             while self._size > _CACHE_BYTES and len(self._frames) > 1:

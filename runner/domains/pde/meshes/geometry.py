@@ -75,9 +75,9 @@ def uniform_ticks(geometry: Any) -> list[list[float]]:
     if geometry.IsA("vtkRectilinearGrid"):
         for axis in "XYZ":
             ticks = to_numpy(getattr(geometry, f"Get{axis}Coordinates")()).astype(float)
-            if np.abs(ticks - np.linspace(*ticks[[0, -1]], len(ticks))).max() > 1e-3 * np.ptp(ticks) / len(
+            if np.abs(ticks - np.linspace(ticks[0], ticks[-1], len(ticks))).max() > 1e-3 * np.ptp(
                 ticks
-            ):
+            ) / len(ticks):
                 return []
     elif not (geometry.IsA("vtkImageData") and geometry.GetDirectionMatrix().IsIdentity()):
         return []

@@ -15,7 +15,10 @@ from runner.domains.pde.arrays import guarded
 def member(index: Path, name: str) -> Path:
     """Returns the file that `index` lists under a name."""
     if not (path := index.parent / name.replace("\\", "/")).is_file():
-        raise InputError(f"{index} lists {path}, which does not exist. Copy it there, or remove its entry.")
+        raise InputError(
+            f"{index} lists {path}, which does not exist. Copy it there, or remove its entry. "
+            "Meshes can also be named without their index, by a pattern such as 'run/*.vtk'."
+        )
     return path
 
 

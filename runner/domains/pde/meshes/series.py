@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 from runner.base.stamps import cached_for_files
@@ -28,6 +29,8 @@ class Series:
     path: Path
     frames: list[tuple[Part, ...]]
     times: list[float]
+    listed: Sequence[Path] = ()
+    """The entries of an index file, with those that a restart has replaced."""
 
     def files(self) -> list[Path]:
         """Returns each file that is read, once."""
@@ -44,7 +47,7 @@ def find_series(files: Sequence[Path], joins_numbered: bool) -> list[Series]:
     for file in sorted(members, key=lambda file: -len(members[file])):
         own = {each.resolve() for each in members[file][1:]}
         repeated |= {file} if own <= listed else set()
-        listed |= own
+        listed |= own | {each.resolve() for each in collections[file].listed}
     groups: dict[object, list[Series]] = {}
     for index, file in enumerate(files):
         if file not in repeated and file.resolve() not in listed:
@@ -76,34 +79,30 @@ def _steps(part: Part) -> Series:
 
 def _collection(path: Path) -> Series:
     """Reads a `.pvd` or a `.series`. A restart lists some times again, and its entries replace the old."""
+    by_time: dict[float, dict[tuple[str, ...], list[str]]] = {}
     with guarded(path):
         if path.suffix.lower() == ".pvd":
-            items = [item.attrib for item in ElementTree.parse(path).iter("DataSet")]
-            entries = [
-                (i.get("timestep", 0), i.get("name") or i.get("part", ""), i.get("file")) for i in items
-            ]
+            entries: list[Any] = [{"timestep": 0} | i.attrib for i in ElementTree.parse(path).iter("DataSet")]
         else:
-            entries = [
-                (i.get("time"), "", i.get("name")) for i in json.loads(path.read_bytes()).get("files", [])
-            ]
-        if not entries or any(
-            time is None or not file or not math.isfinite(float(time)) for time, _, file in entries
-        ):
+            items = json.loads(path.read_bytes()).get("files", [])
+            entries = [{"timestep": item.get("time", "nan"), "file": item.get("name")} for item in items]
+        if not entries or not all(e.get("file") and math.isfinite(float(e["timestep"])) for e in entries):
             raise ValueError("it must list at least one file, and each with its time")
-    by_time: dict[float, dict[str, list[str]]] = {}
-    for time, name, file in entries:
-        by_time.setdefault(_rounded(time), {}).setdefault(name, []).append(str(file))
+        for entry in entries:
+            part = tuple(entry.get(key, "") for key in ("part", "group", "name"))
+            by_time.setdefault(_rounded(entry["timestep"]), {}).setdefault(part, []).append(entry["file"])
+        listed = [path.parent / entry["file"] for entry in entries]
     # Files that share each of their times are parts that the solver did not number, and no restart.
     are_parts = all(len(set(files)) > 1 for parts in by_time.values() for files in parts.values())
     frames = [
         tuple(
-            Part.of(member(path, file), name)
-            for name, files in sorted(by_time[time].items())
+            Part.of(member(path, file), name or number)
+            for (number, _, name), files in sorted(by_time[time].items())
             for file in (files if are_parts else files[-1:])
         )
         for time in sorted(by_time)
     ]
-    return Series(path, frames, sorted(by_time))
+    return Series(path, frames, sorted(by_time), listed)
 
 
 def _numbered(meshes: list[Series]) -> Series:

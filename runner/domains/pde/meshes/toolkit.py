@@ -79,31 +79,44 @@ def data_at(dataset: Any, location: str) -> Any:
 
 
 @contextlib.contextmanager
-def checked(expected: str | None = None) -> Iterator[None]:
-    """Raises a `ValueError` if VTK reports an error or a warning, and keeps all its output from stderr.
+def checked(expected: str | None = None, mutes: bool = False) -> Iterator[None]:
+    """Raises a `ValueError` if VTK reports an error or a warning, in place of printing it.
 
-    VTK raises nothing itself, and goes on with partial data. The libraries within it, such as HDF5 and
-    libxml2, write straight to stderr. If `expected` is given, VTK must report it, and nothing else.
+    VTK raises nothing itself, and goes on with partial data. If `expected` is given, VTK must report that,
+    and nothing else. `mutes` also catches what HDF5, libxml2 and Exodus write straight to stderr.
     """
-    window = new("CommonCore.StringOutputWindow")
-    with LOCK, tempfile.TemporaryFile() as printed:
-        previous, stderr = window.GetInstance(), os.dup(2)
+    window, logger = new("CommonCore.StringOutputWindow"), _module("vtkCommonCore").vtkLogger
+    printed: list[str] = []
+    with LOCK:
+        previous, verbosity = window.GetInstance(), logger.GetCurrentVerbosityCutoff()
         window.SetInstance(window)
-        os.dup2(printed.fileno(), 2)
+        logger.SetStderrVerbosity(logger.VERBOSITY_ERROR if mutes else logger.VERBOSITY_OFF)
         try:
-            yield
+            with _stderr_into(printed) if mutes else contextlib.nullcontext():
+                yield
         finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
             window.SetInstance(previous)
-            printed.seek(0)
-            text = printed.read().decode(errors="replace")
+            logger.SetStderrVerbosity(verbosity)
             reported = os.fsencode(window.GetOutput() or "").decode(errors="replace")
             problems = re.findall(r"(?:ERROR|Warning): In .*\n(.*)", reported)
-            problems += re.findall(r"(?:XDMF Error in .*? line \d+| ERR\|) (.*)", text)
+            problems += re.findall(r"(?:XDMF Error in .*? line \d+| ERR\|) (.*)", "".join(printed))
             # VTK's writer of XDMF gives most arrays the type None, which its reader reports and then reads.
             for problem in problems:
                 if "Attribute Type None" not in problem and not (expected and expected in problem):
                     raise ValueError(re.sub(r"^vtk\w+ \(\w+\): | for file: *$", "", problem))
     if expected and not problems:
         raise ValueError("an array has fewer values than it declares, or one that is no number")
+
+
+@contextlib.contextmanager
+def _stderr_into(texts: list[str]) -> Iterator[None]:
+    with tempfile.TemporaryFile() as file:
+        stderr = os.dup(2)
+        os.dup2(file.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            file.seek(0)
+            texts.append(file.read().decode(errors="replace"))
