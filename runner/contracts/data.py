@@ -46,6 +46,9 @@ class Source(ABC):
     uses_global_rng = False
     """Whether `read` uses the global random generators. If so, the engine seeds them for each sample."""
 
+    evaluation_batch_size: int | None = None
+    """The most samples that one rank evaluates at once. Set it if they are far larger than in training."""
+
     @abstractmethod
     def __len__(self) -> int:
         """Returns the number of samples."""

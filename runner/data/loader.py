@@ -125,13 +125,16 @@ class Loader(Dataset):
     def _evaluation_requests(
         self, data: TaskData, split: str, ids: Sequence[int] | None
     ) -> Iterator[Request]:
-        sizes = data.splits[split].sizes
+        sizes, limit = data.splits[split].sizes, data.splits[split].source.evaluation_batch_size
         seed = derive_key(self.seed, split)
         remaining = range(len(sizes)) if ids is None else ids
         while remaining:
             count = data.batch_size or self.batch_size
             if data.batch_size is None and self.batch_tokens is not None:
                 count = count_within(sizes, remaining, self.batch_tokens)
+            # A loss that compares samples is evaluated on batches of the training batch's size.
+            if limit and data.task.sample_coupling.loss != "batch":
+                count = min(count, limit * self.splitter.num_ranks)
             yield Request(data=data.name, split=split, ids=list(remaining[:count]), update_key=seed)
             remaining = remaining[count:]
 

@@ -52,7 +52,11 @@ def write_onnx(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str
         found = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})
         for ours, theirs in zip(tree_leaves(module(*arguments, **keywords)), found, strict=True):
             torch.testing.assert_close(
-                torch.from_numpy(theirs), ours, rtol=0, atol=1e-4 * float(ours.abs().max())
+                torch.from_numpy(theirs),
+                ours,
+                rtol=0,
+                atol=1e-4 * float(ours.nan_to_num().abs().max()),
+                equal_nan=True,
             )
     write_atomically(path, content)
 
@@ -67,7 +71,7 @@ def _captured(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str,
         shapes[tensor] = {axis: torch.export.Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1}
     with _blaming_the_model("torch.export"):
         program = torch.export.export(module, arguments, keywords, dynamic_shapes=shapes)
-        torch.testing.assert_close(program.module()(*arguments, **keywords), expected)
+        torch.testing.assert_close(program.module()(*arguments, **keywords), expected, equal_nan=True)
     return program
 
 

@@ -31,6 +31,15 @@ _ATOMS_FILES = {"conventions": False, "charge_and_spin": False, "skip_unconverge
 _TEXTS = {"repeat_special_tokens": True, "read_messages": False}
 _CAUSAL_LM = "runner.domains.language.CausalLM"
 _TEXT_ORDER = {"numeric_order": False}
+_ANY_STEP = {"time_tolerance": None}
+_FIELD_FILES = {
+    **dict.fromkeys(("normalise_coordinates", "refuse_ambiguous", "decode_netcdf"), False),
+    **dict.fromkeys(("area_weights", "split_in_time"), False),
+    "suffixes": [".mat", ".npz", ".pt", ".pth", ".h5", ".hdf5", ".vtu", ".vtk", ".npy"],
+    "location": "points",
+    "as_mesh": True,
+    "fill_values": [],
+}
 VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.data.Datasets": {"watch_files": False, "seed_generators": False},
     "runner.optim.AdaMuon": {"route_by_layer": False},
@@ -39,8 +48,9 @@ VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.data.Shards": {"check_every_shard": False} | _TEXT_ORDER,
     "runner.domains.language.Texts": _TEXTS | {"max_length": 512, "packing": True},
     "runner.domains.pde.RelativeL2": {"equal_channels": False},
-    "runner.domains.pde.Fields": {"normalise_coordinates": False} | _TEXT_ORDER,
-    "runner.domains.pde.Trajectories": {"normalise_coordinates": False} | _TEXT_ORDER,
+    "runner.domains.pde.Fields": _FIELD_FILES | _TEXT_ORDER,
+    "runner.domains.pde.Trajectories": _FIELD_FILES | _TEXT_ORDER | _ANY_STEP | {"varying_scalars": False},
+    "runner.domains.pde.Burgers": _ANY_STEP,
     "runner.domains.atomistic.Atoms": _ATOMS_FILES | _TEXT_ORDER,
     _CAUSAL_LM: {"balance_loss": False},
     "runner.domains.weather.SimulatedAtmosphere": {"areas": "cosine"},
@@ -75,10 +85,7 @@ def _config_to_2(config: Content) -> Content:
     config = copy.deepcopy(config)
     for part in _parts(config):
         for key, value in VALUES_OF_FORMAT_1.get(str(part["_target_"]), {}).items():
-            part.setdefault(key, value)
-        if part["_target_"] in ("runner.domains.pde.Fields", "runner.domains.pde.Trajectories"):
-            # Format 1 made this check only together with the normalisation.
-            part.setdefault("refuse_ambiguous_xy", part["normalise_coordinates"])
+            part.setdefault(key, copy.copy(value))
         if str(part["_target_"]).startswith("runner.domains.weather.") and "max_memory_gb" in part:
             # In format 1, this machine key also decided whether the climatology has harmonics.
             part.setdefault("climatology_harmonics_gb", part["max_memory_gb"])

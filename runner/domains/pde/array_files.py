@@ -1,8 +1,6 @@
-"""Opens MATLAB, NumPy, PyTorch, HDF5 and VTK files as collections of named arrays."""
+"""Finds the files that a split names, and opens those of MATLAB, NumPy, PyTorch and HDF5."""
 
-import contextlib
 import functools
-import io
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,55 +12,73 @@ import h5py
 import numpy as np
 import torch
 
-from runner.base.errors import import_extra
 from runner.base.hdf5 import check_stored_size
-from runner.base.paths import in_order
-from runner.base.stamps import Stamp, cached_for_files, stamp
+from runner.base.paths import find_paths, in_order
+from runner.base.stamps import Stamp, stamp
 from runner.contracts import InputError, beat
+from runner.domains.pde import meshes, netcdf
 from runner.domains.pde.arrays import ArrayFile, LazyArray, Openers, guarded
+from runner.domains.pde.options import FilesOptions, TrajectoriesOptions
 
-MESH_SUFFIXES = (".vtu", ".vtk")
 _OF_A_SAMPLE = re.compile(r"(\d+)/(.+)")
+_LISTS_OF_FRAMES = (".pvd", ".series")
 
 
-def open_all(paths: Sequence[Path], numeric_order: bool = True) -> list[ArrayFile]:
-    """Opens the given files, and the data files in the given folders.
+def open_all(paths: Sequence[str], options: FilesOptions) -> list[ArrayFile]:
+    """Opens the given files, and the data files in the given folders. A path may be a shell pattern.
 
     The `.npy` files of one folder count as one file, whose arrays are named after them without the suffix.
     """
-    files = [file for path in paths for file in _data_files(path, numeric_order)]
+    found = [each for path in paths for each in in_order(find_paths(path), options.numeric_order) or [path]]
+    files = [file for path in found for file in _data_files(Path(path), options)]
     opened = []
-    for file in files:
+    if mesh_files := list(filter(meshes.is_mesh, files)):
+        opened = meshes.open_meshes(
+            mesh_files, options, joins_numbered=isinstance(options, TrajectoriesOptions)
+        )
+    # A mesh may keep its values in a file of another format, as XDMF does.
+    taken = {os.path.realpath(file) for each in opened for file in each.files}
+    others = [file for file in files if not meshes.is_mesh(file)]
+    for file in (file for file in others if not taken or os.path.realpath(file) not in taken):
         beat()
         with guarded(file):
             if file.suffix.lower() != ".npy":
-                opened += _open(file)
+                opened += _open(file, options)
                 continue
-            group = [
-                other for other in files if other.suffix.lower() == ".npy" and other.parent == file.parent
-            ]
+            group = [each for each in others if each.suffix.lower() == ".npy" and each.parent == file.parent]
             if group[0] is file:
                 openers = {f.stem: partial(np.lib.format.open_memmap, f, mode="r") for f in group}
                 opened.append(ArrayFile(file.parent, dict(openers), files=group))
     return opened
 
 
-def _data_files(path: Path, numeric_order: bool) -> list[Path]:
+def _data_files(path: Path, options: FilesOptions) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.exists():
         raise InputError(f"{path} does not exist. Name a data file, or a folder of them.")
-    known = (*_READERS, ".npy")
-    if files := [f for f in path.iterdir() if f.suffix.lower() in known and f.name[0] != "." and f.is_file()]:
-        return in_order(files, numeric_order)
-    raise InputError(f"{path} is a folder without data. Fields are read from {', '.join(known)}.")
+    known = tuple(f".{suffix.lstrip('.').lower()}" for suffix in options.suffixes) or _SUFFIXES
+    files = [f for f in path.iterdir() if f.name.lower().endswith(known) and f.name[0] != "." and f.is_file()]
+    if not isinstance(options, TrajectoriesOptions):  # Each mesh is then a sample, whatever lists it.
+        files = [file for file in files if file.suffix.lower() not in _LISTS_OF_FRAMES] or files
+    if not files:
+        raise InputError(
+            f"{path} is a folder without data. Fields are read from {', '.join(known)}. "
+            f"For the folders inside it, give the pattern '{path}/*'."
+        )
+    return in_order(files, options.numeric_order)
 
 
-def _open(path: Path) -> list[ArrayFile]:
+def _open(path: Path, options: FilesOptions) -> list[ArrayFile]:
+    if options.decode_netcdf and path.suffix.lower() in netcdf.SUFFIXES:
+        return [netcdf.open_netcdf(path)]
     reader = _hdf5 if h5py.is_hdf5(path) else _READERS.get(path.suffix.lower())
     if reader is None:
-        raise InputError(f"{path} is of no known format. Fields are read from {', '.join(_READERS)}, .npy.")
-    return reader(path)
+        raise InputError(f"{path} is of no known format. Fields are read from {', '.join(_SUFFIXES)}.")
+    opened = reader(path)
+    if options.decode_netcdf and netcdf.needs_decoding(opened[0].attributes):
+        return [netcdf.open_netcdf(path)]
+    return opened
 
 
 @functools.lru_cache(maxsize=128)
@@ -151,7 +167,7 @@ def _pytorch(path: Path) -> list[ArrayFile]:
         if not isinstance(content, Mapping):
             raise ValueError("it holds no dict of tensors, nor a list of such")
         return {
-            str(key): value.detach().numpy
+            str(key): partial(value.numpy, force=True)
             for key, value in content.items()
             if isinstance(value, torch.Tensor)
         }
@@ -162,31 +178,5 @@ def _pytorch(path: Path) -> list[ArrayFile]:
     return [ArrayFile(path, openers(content))]
 
 
-@functools.lru_cache(maxsize=2)
-def read_mesh(path: Path, _: Stamp | None) -> Any:
-    """Returns meshio's mesh of a file. The second argument, the file's stamp, is only a key of the cache."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        return import_extra("meshio", "meshes").read(path, path.suffix.lower()[1:])
-
-
-def _mesh(path: Path) -> list[ArrayFile]:
-    """Reads a mesh's `points` and point data.
-
-    The file is parsed again for each sample, so that none is held.
-    """
-
-    def arrays() -> dict[str, np.ndarray]:
-        mesh = read_mesh(path, stamp(path))
-        return {**mesh.point_data, "points": mesh.points}
-
-    def lazy(name: str, shape: list[int], dtype: str) -> LazyArray:
-        return LazyArray(tuple(shape), np.dtype(dtype), lambda index: arrays()[name][index])
-
-    listed = cached_for_files(
-        "mesh", [path], lambda: [[n, list(a.shape), a.dtype.str] for n, a in arrays().items()]
-    )
-    return [ArrayFile(path, {entry[0]: partial(lazy, *entry) for entry in listed}, number=0)]
-
-
-_READERS = {".mat": _matlab, ".npz": _numpy, ".pt": _pytorch, ".pth": _pytorch}
-_READERS |= dict.fromkeys((".h5", ".hdf5"), _hdf5) | dict.fromkeys(MESH_SUFFIXES, _mesh)
+_READERS = {".mat": _matlab, ".npz": _numpy, ".pt": _pytorch, ".pth": _pytorch, ".h5": _hdf5, ".hdf5": _hdf5}
+_SUFFIXES = (*_READERS, ".npy", *netcdf.SUFFIXES, *meshes.SUFFIXES)

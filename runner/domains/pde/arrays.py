@@ -13,6 +13,7 @@ from runner.base.errors import InputError, RunError
 
 _MOST_SAMPLES = 10**8
 _MOST_VALUES = 10**11
+_COMPLEX_PARTS = (("real", "imag"), ("r", "i"))
 
 Openers = dict[str, Callable[[], Any]]
 
@@ -67,6 +68,8 @@ class ArrayFile:
     """The HDF5 attributes, by the name of their group or array."""
     axes: Mapping[str, str] = field(default_factory=dict)
     """The axes of those arrays for which the format states them, in the letters of `data.axes`."""
+    dimensions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The names of each array's dimensions, in a format that has them."""
     auxiliary: Collection[str] = ()
     """The arrays that are no fields of the solver, such as times, areas and ids. They are read on request."""
     mesh: Mesh | None = None
@@ -74,18 +77,36 @@ class ArrayFile:
     def __post_init__(self) -> None:
         self.names, self.files = list(self.openers), self.files or [self.path]
 
+    @property
+    def fields(self) -> list[str]:
+        """The names of the arrays that are not auxiliary."""
+        return [name for name in self.names if name not in self.auxiliary]
+
     def open(self, name: str) -> Any:
-        """Returns an array of numbers, which has `shape` and `dtype` and can be indexed."""
+        """Returns an array of real or complex numbers, which has `shape` and `dtype` and can be indexed."""
         with guarded(self.path):
             array = self.openers[name]()
-        if array.dtype.kind not in "biuf":
-            raise InputError(f"{self.path}: '{name}' holds {array.dtype}, not real numbers.")
+        if array.dtype.names in _COMPLEX_PARTS:
+            array = _as_complex(array)
+        if array.dtype.kind not in "biufc":
+            raise InputError(f"{self.path}: '{name}' holds {array.dtype}, not numbers.")
         if math.prod(array.shape[:1]) > _MOST_SAMPLES or math.prod(array.shape[1:]) > _MOST_VALUES:
             raise InputError(
                 f"{self.path}: '{name}' is {array.shape}, beyond {_MOST_SAMPLES:.0e} samples of "
                 f"{_MOST_VALUES:.0e} values. Split or subsample it."
             )
         return array
+
+
+def _as_complex(pairs: Any) -> LazyArray:
+    """Joins the real and the imaginary part, which MATLAB and NetCDF store as a record of two numbers."""
+    real, imaginary = pairs.dtype.names
+
+    def read(index: tuple[Any, ...]) -> Any:
+        values = pairs[index]
+        return values[real] + 1j * values[imaginary]
+
+    return LazyArray(pairs.shape, np.result_type(pairs.dtype[0], np.complex64), read)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ import numpy as np
 from runner.contracts import OptionError, derive_key
 from runner.domains.pde.data import FieldData
 from runner.domains.pde.options import BurgersOptions
-from runner.domains.pde.records import FrameWindows
 from runner.domains.pde.source import Form, Sample
+from runner.domains.pde.windows import FrameWindows
 
 _CACHE_BYTES = 1 << 30
 _FEWEST_POINTS, _WAVES = 512, 8
@@ -38,7 +38,10 @@ class _Solutions:
         self._options, self._split, self.count = options, split, count
         self._times = np.linspace(0, 1, options.frames)[:: options.time_subsample]
         self.num_frames, size = len(self._times), options.resolution
-        self.form = Form((size,), 0, 1, 1, input_names=(), output_names=("u",), vectors=[["u"]])
+        step = float(f"{options.time_subsample / (options.frames - 1):.6g}")
+        self.form = Form(
+            (size,), 0, 1, 1, input_names=(), output_names=("u",), vectors=[["u"]], time_step=step
+        )
         self._solution = lru_cache(_CACHE_BYTES // (8 * size * self.num_frames))(self._solve)
 
     def _solve(self, index: int) -> np.ndarray:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from runner.domains.pde.array_files import ArrayFile
+from runner.domains.pde.arrays import ArrayFile
+from runner.domains.pde.variables import ALL, may_be_channels
 
 _COMPRESSIBLE = ("density", "pressure", "Vx", "Vy", "Vz")
 _TICKS = ("{}-coordinate", "grid/{}", "dimensions/{}")
@@ -20,34 +21,31 @@ class Convention:
     held_out: str = "last"
     vectors: list[list[str]] = field(default_factory=list)
     """Channels that turn with the axes. A group that is longer than a vector is a tensor."""
+    is_doubtful: bool = False
+    """Whether other `axes` would fit the shapes as well."""
 
 
-def of_trajectories(file: ArrayFile) -> Convention:
+def of_trajectories(file: ArrayFile, varying_scalars: bool) -> Convention:
     """Recognises the files of The Well, PDEBench, neuraloperator and the Navier–Stokes benchmark."""
-    names = file.names
+    names = file.fields
     if "t0_fields" in file.attributes:
-        return _the_well(file)
+        return _the_well(file, varying_scalars)
+    if file.mesh:
+        return Convention()
     if states := [name for name in _COMPRESSIBLE if name in names and "density" in names]:
         axes = dict.fromkeys(states, _with_grid("nt", file, "density"))
         return Convention({"target_key": states}, axes, "first", [states[2:]] if states[2:] else [])
     if "tensor" in names:
-        return Convention({"target_key": ["tensor"]}, _if_plainly_a_grid("nt", file, "tensor"), "first")
+        return _on_a_grid("nt", file, "tensor", held_out="first")
     if "data" in names and "grid/x" in names:
         return Convention({"target_key": ["data"]}, {"data": _with_grid("nt", file, "data", "c")}, "first")
     if {"x", "y"} <= set(names):
-        start, shape = file.open("x").shape, file.open("y").shape
-        return Convention(
-            {"target_key": ["y"]},
-            _if_plainly_a_grid("nt", file, "y") if shape[:1] + shape[2:] == start else {},
-        )
-    if "x" in names and not {"u", "y"} & set(names) and len(file.open("x").shape) > 1:
-        return Convention(
-            {"target_key": ["x"]},
-            _if_plainly_a_grid("n", file, "x") if len(file.open("x").shape) == 2 else {},
-        )
-    if "u" in names:
-        return Convention({"target_key": ["u"]}, _time_first_or_last(file))
-    return Convention({"target_key": names} if len(names) == 1 else {})
+        return _neuraloperator(file)
+    if "x" in names and not {"u", "y"} & set(names) and (rank := len(file.open("x").shape)) > 1:
+        return _on_a_grid("n", file, "x") if rank == 2 else Convention({"target_key": ["x"]})
+    if "u" in names and not (file.dimensions and len(names) > 1):
+        return _time_first_or_last(file)
+    return Convention()
 
 
 def _with_grid(before: str, file: ArrayFile, name: str, after: str = "") -> str:
@@ -55,45 +53,61 @@ def _with_grid(before: str, file: ArrayFile, name: str, after: str = "") -> str:
     return before + "xyz"[: max(len(file.open(name).shape) - len(before + after), 1)] + after
 
 
-def _if_plainly_a_grid(before: str, file: ArrayFile, name: str) -> dict[str, str]:
-    """Names the remaining axes as a grid, unless one has up to three entries and so may hold channels."""
-    is_plain = min(file.open(name).shape[len(before) :], default=0) > 3
-    return {name: _with_grid(before, file, name)} if is_plain else {}
+def _on_a_grid(before: str, file: ArrayFile, name: str, held_out: str = "last") -> Convention:
+    """Takes the array `name` as the solution, and its axes after those `before` as a grid."""
+    grid = file.open(name).shape[len(before) :]
+    axes = {name: _with_grid(before, file, name)} if grid else {}
+    return Convention({"target_key": [name]}, axes, held_out, is_doubtful=may_have_channels(grid))
 
 
-def _time_first_or_last(file: ArrayFile) -> dict[str, str]:
+def may_have_channels(shape: tuple[int, ...]) -> bool:
+    """Tells whether the first or the last axis of one field may hold channels, and not points of a grid."""
+    return bool(shape) and (may_be_channels(shape[0], shape[1:]) or may_be_channels(shape[-1], shape[:-1]))
+
+
+def _neuraloperator(file: ArrayFile) -> Convention:
+    """Takes `y` for the trajectories, of which `x` holds the first frames."""
+    start, frames = file.open("x"), file.open("y")
+    if frames.shape[:1] + frames.shape[2:] != start.shape:
+        return Convention({"target_key": ["y"]})
+    found = _on_a_grid("nt", file, "y")
+    if frames.shape[:-1] == start.shape:  # The time could be the last axis too.
+        grid = [ALL] * (len(start.shape) - 1)
+        found.is_doubtful |= not np.array_equal(start[(0, *grid)], frames[(0, 0, *grid)], equal_nan=True)
+    return found
+
+
+def _time_first_or_last(file: ArrayFile) -> Convention:
     """Finds the time axis of the array `u`.
 
-    The Navier–Stokes files have a square grid, and time last. An array of times settles other cases.
+    The Navier–Stokes files have a square grid, and time last. An array of times settles a grid of one axis.
     """
-    shape = file.open("u").shape[1:]
+    shape, found = file.open("u").shape[1:], Convention({"target_key": ["u"]})
     times = [int(np.prod(file.open(name).shape)) for name in ("t", "time") if name in file.names]
-    is_navier_stokes = file.path.suffix.lower() == ".mat" and len(shape) == 3 and shape[0] == shape[1]
-    if is_navier_stokes and (shape[2] != shape[0] or "a" in file.names) and times in ([], [shape[2]]):
-        return {"u": "nxyt"}
-    if len(shape) == 2 and times and shape.count(times[0]) == 1:
-        return {"u": "ntx" if shape[0] == times[0] else "nxt"}
-    return {}
+    is_square = len(shape) == 3 and shape[0] == shape[1]
+    if file.path.suffix.lower() == ".mat" and is_square and times in ([], [shape[2]]):
+        found.axes = {"u": "nxyt"}
+        found.is_doubtful = shape[2] == shape[0] or (not times and may_be_channels(shape[2], shape[:2]))
+    elif len(shape) == 2 and times and shape.count(times[0]) == 1:
+        found.axes = {"u": "ntx" if shape[0] == times[0] else "nxt"}
+        found.is_doubtful = file.open("u").shape[0] == times[0]
+    return found
 
 
-def _the_well(file: ArrayFile) -> Convention:
+def _the_well(file: ArrayFile, varying_scalars: bool) -> Convention:
     found = Convention({"input_key": [], "target_key": [], "parameter_key": []})
     grid = "xyz"[: len(_texts(file, "dimensions", "spatial_dims"))]
     for group, rank in (("t0_fields", 0), ("t1_fields", 1), ("t2_fields", 2), ("scalars", None)):
         for stem in _texts(file, group, "field_names"):
             flags = file.attributes.get(name := f"{group}/{stem}", {})
-            axes = "n" if flags.get("sample_varying") else ""
-            if flags.get("time_varying"):
-                axes += "t"
+            axes = ("n" if flags.get("sample_varying") else "") + ("t" if flags.get("time_varying") else "")
+            key = "parameter_key"
             if rank is not None:
                 key = "target_key" if "t" in axes else "input_key"
                 axes += grid
-            elif "t" in axes:
-                continue  # A parameter that changes in time is not read.
-            else:
-                key = "parameter_key"
             found.axes[name] = axes.ljust(len(file.open(name).shape), "c")
-            found.keys[key].append(name)
+            if rank is not None or "t" not in axes or varying_scalars:
+                found.keys[key].append(name)
             if rank:
                 count = len(grid) ** rank
                 found.vectors.append([f"{stem}_{n}" if count > 1 else stem for n in range(count)])

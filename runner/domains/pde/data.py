@@ -1,16 +1,18 @@
 """The base of the data objects of fields. It checks that one model fits all data, and makes the task."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from runner.contracts import Data, InputError, Task
 from runner.domains.pde.description import FieldDescription
+from runner.domains.pde.matching import Matcher
 from runner.domains.pde.options import FieldDataOptions, FilesOptions, SteppingOptions
 from runner.domains.pde.rollout import TrajectoryTask
 from runner.domains.pde.source import FieldSource
 from runner.domains.pde.task import FieldTask
 
-_SHARED_KEYS = ("channels_first", *SteppingOptions.declared())
+_SHARED_KEYS = ("channels_first", "mask_input", *SteppingOptions.declared())
 """The options that shape the model, and so must be the same in all sources of a mix."""
 
 
@@ -21,6 +23,12 @@ class FieldData(Data):
     val: FieldSource | None = None
     test: FieldSource | None = None
     options: FieldDataOptions
+
+    @property
+    def matcher(self) -> Matcher:
+        """Compares this data with other data and with a model, as strictly as the options ask."""
+        options = self.options
+        return Matcher(getattr(options, "refuse_ambiguous", True), getattr(options, "time_tolerance", None))
 
     def description(self) -> FieldDescription:
         """Returns all that the task needs to know about this data set."""
@@ -33,6 +41,9 @@ class FieldData(Data):
             normalises_coordinates=isinstance(options, FilesOptions) and options.normalise_coordinates,
             symmetries=options.symmetries,
             vectors=options.vectors,
+            mask_input=getattr(options, "mask_input", None),
+            location=getattr(options, "location", None),
+            matcher=self.matcher,
             stepping=options if isinstance(options, SteppingOptions) else None,
         )
 
@@ -50,9 +61,13 @@ class FieldData(Data):
                     )
             descriptions[name] = data.description()
             for split in descriptions[name].splits:
-                form.refuse_other_order(split.form, split.describe())
                 if not split.form.fits(form):
                     raise InputError(f"data: one model cannot serve both {form} and {split.form}.")
+        if len(datasets) > 1:
+            matcher = replace(
+                self.matcher, checks_names=all(d.matcher.checks_names for d in datasets.values())
+            )
+            matcher.check_all([(f"data.sources.{name}", each.form) for name, each in descriptions.items()])
         if isinstance(loss, Task):
             return loss
         if isinstance(self.options, SteppingOptions):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from runner.domains.pde.matching import Matcher
 from runner.domains.pde.options import SteppingOptions
 from runner.domains.pde.source import FieldSource, Form
 
@@ -19,6 +20,10 @@ class FieldDescription:
     normalises_coordinates: bool
     symmetries: Sequence[str]
     vectors: Sequence[Sequence[str]]
+    mask_input: bool | None
+    location: str | None
+    """The value of `data.location`, which is None unless the user has chosen."""
+    matcher: Matcher
     stepping: SteppingOptions | None
     """How a model steps along a trajectory, or None for pairs of an input and a solution."""
 

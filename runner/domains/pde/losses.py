@@ -1,4 +1,7 @@
-"""Losses on whole fields. Each takes (B, *points, channels), and returns one value for each sample."""
+"""Losses on whole fields. Each takes (B, *points, channels), and returns one value for each sample.
+
+`cell_weights` has the same shape. It holds the areas of a surface's cells, and is zero where one is missing.
+"""
 
 from typing import Any
 
@@ -10,9 +13,12 @@ from runner.contracts import InputError
 from runner.domains.pde.options import MSEOptions, RelativeL2Options
 
 
-def relative_l2(prediction: Tensor, target: Tensor) -> Tensor:
+def relative_l2(prediction: Tensor, target: Tensor, cell_weights: Tensor | None = None) -> Tensor:
     """Returns ‖prediction − target‖ / ‖target‖ for each sample."""
-    error, size = ((field.reshape(len(field), -1)) for field in (prediction - target, target))
+    fields = [prediction - target, target]
+    if cell_weights is not None:
+        fields = [field * cell_weights.sqrt() for field in fields]
+    error, size = (field.reshape(len(field), -1) for field in fields)
     return torch.linalg.vector_norm(error, dim=1) / torch.linalg.vector_norm(size, dim=1)
 
 
@@ -25,15 +31,21 @@ def _central_difference(field: Tensor, axis: int) -> Tensor:
     return padded[..., 2:] - padded[..., :-2]
 
 
+def _weights_of_differences(cell_weights: Tensor, axis: int) -> Tensor:
+    """Returns the weights of `_central_difference`, which are zero where it takes a missing cell."""
+    is_known = functional.pad(cell_weights.movedim(axis, -1), (1, 1), value=1) > 0
+    return cell_weights.movedim(axis, -1) * (is_known[..., 2:] & is_known[..., :-2])
+
+
 class RelativeL2:
     """The relative L2 error of the field, and optionally that of its derivatives."""
 
     def __init__(self, **options: Any) -> None:
         self.options = RelativeL2Options.parse(options)
 
-    def __call__(self, prediction: Tensor, target: Tensor) -> Tensor:
+    def __call__(self, prediction: Tensor, target: Tensor, cell_weights: Tensor | None = None) -> Tensor:
         _refuse_broadcasting(prediction, target)
-        loss = relative_l2(prediction, target)
+        loss = relative_l2(prediction, target, cell_weights)
         if not self.options.gradient_weight:
             return loss
         axes = range(1, prediction.ndim - 1)
@@ -41,7 +53,10 @@ class RelativeL2:
             inside = prediction[(slice(None), *(slice(1, -1) for _ in axes))]
             prediction = functional.pad(inside, [0, 0] + [1, 1] * len(axes))
         for axis in axes:
-            error = relative_l2(_central_difference(prediction, axis), _central_difference(target, axis))
+            weights = None if cell_weights is None else _weights_of_differences(cell_weights, axis)
+            error = relative_l2(
+                _central_difference(prediction, axis), _central_difference(target, axis), weights
+            )
             loss = loss + self.options.gradient_weight * error
         return loss
 
@@ -52,9 +67,13 @@ class MSE:
     def __init__(self, **options: Any) -> None:
         MSEOptions.parse(options)
 
-    def __call__(self, prediction: Tensor, target: Tensor) -> Tensor:
+    def __call__(self, prediction: Tensor, target: Tensor, cell_weights: Tensor | None = None) -> Tensor:
         _refuse_broadcasting(prediction, target)
-        return (prediction - target).square().reshape(len(target), -1).mean(1)
+        squares = (prediction - target).square().reshape(len(target), -1)
+        if cell_weights is None:
+            return squares.mean(1)
+        weights = cell_weights.reshape(len(target), -1)
+        return (squares * weights).sum(1) / weights.sum(1)
 
 
 def _refuse_broadcasting(prediction: Tensor, target: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The wrapper that normalises an operator's inputs and outputs, so that it is used in physical units."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,7 +29,14 @@ class Normalised(nn.Module):
 
     A model of trajectories has a `history`: its first input channels hold that many frames, oldest first and
     `time_subsample` stored frames apart. With `predict_change`, the network predicts the change from the last
-    of them.
+    of them. If inputs vary in time, the last channels hold them at each of those frames and at the next.
+
+    A model with a `mask_rule` takes NaN for a missing cell, and its network gets one more channel: the share
+    of a point's values that are missing. The rule says where the solution is missing, and so the output NaN:
+    nowhere (`input`), where the input is (`shared`), or where the argument `missing` says (`solution`).
+
+    The names of the channels and axes, the `time_step` and the `location` on a mesh are those of the training
+    data, as far as it had them. The commands compare other data with them.
     """
 
     input_mean: Tensor
@@ -54,6 +62,13 @@ class Normalised(nn.Module):
         history: int = 0,
         predict_change: bool = False,
         time_subsample: int = 1,
+        mask_rule: str = "",
+        input_names: Sequence[str] = (),
+        forcing_names: Sequence[str] = (),
+        output_names: Sequence[str] = (),
+        axis_names: Sequence[str] = (),
+        time_step: float | None = None,
+        location: str | None = None,
     ) -> None:
         super().__init__()
         self.network, self._accepted = network, accepted_arguments(network)
@@ -62,6 +77,9 @@ class Normalised(nn.Module):
         self.appends_positions = appends_positions
         self.channels_first, self.history = channels_first, history
         self.predict_change, self.time_subsample = predict_change, time_subsample
+        self.mask_rule, self.time_step, self.location = mask_rule, time_step, location
+        self.input_names, self.forcing_names = list(input_names), list(forcing_names)
+        self.output_names, self.axis_names = list(output_names), list(axis_names)
         widths = {"input": input_channels, "output": output_channels}
         if coordinates:
             widths["position"] = coordinates
@@ -75,8 +93,11 @@ class Normalised(nn.Module):
         """Returns the data and loss configs with which a model file is used."""
         stepping = {key: getattr(self, key) for key in ("history", "predict_change", "time_subsample")}
         data = {"_target_": "runner.domains.pde.Trajectories", **stepping}
-        loss = {"_target_": "runner.domains.pde.RelativeL2"}
-        return {"data": data if self.history else {"_target_": "runner.domains.pde.Fields"}, "loss": loss}
+        data = data if self.history else {"_target_": "runner.domains.pde.Fields"}
+        return {
+            "data": data | {"location": self.location},
+            "loss": {"_target_": "runner.domains.pde.RelativeL2"},
+        }
 
     def forward(
         self,
@@ -85,25 +106,52 @@ class Normalised(nn.Module):
         time: Tensor | None = None,
         mask: Tensor | None = None,
         noise: Any = None,
+        missing: Tensor | None = None,
     ) -> Tensor:
         """Predicts in physical units.
 
-        `x`, `pos` and the result are (B, *grid, channels), or (B, points, channels) on a mesh.
+        `x`, `pos` and the result are (B, *grid, channels), or (B, points, channels) on a mesh. `missing`
+        is shaped like the result, or has one channel, and is true where the solution has no value.
         """
+        extra_channels = []
+        if self.mask_rule:
+            x, missing, share = self._fill_gaps(x, missing)
+            extra_channels.append(share)
         if pos is not None and self.coordinates:
             pos = (pos - self.position_mean) / self.position_std
         if time is not None and self.scales_time:
             time = (time - self.time_mean) / self.time_std
         inputs = (x - self.input_mean) / self.input_std
         if self.appends_positions and pos is not None:
-            inputs = torch.cat([inputs, pos], -1)
+            extra_channels.append(pos)
+        if extra_channels:
+            inputs = torch.cat([inputs, *extra_channels], -1)
         given = {"pos": pos, "time": time, "mask": mask, "noise": noise}
         extras = {
             name: value for name, value in given.items() if value is not None and name in self._accepted
         }
         output = self._call_network(inputs, extras) * self.output_std + self.output_mean
+        if self.predict_change:
+            output = output + self._last_frame(x)
+        return output if missing is None else output.masked_fill(missing, torch.nan)
+
+    def _last_frame(self, x: Tensor) -> Tensor:
         width = len(self.output_mean)
-        return output + x.narrow(-1, (self.history - 1) * width, width) if self.predict_change else output
+        return x.narrow(-1, (self.history - 1) * width, width)
+
+    def _fill_gaps(self, x: Tensor, missing: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Returns `x` with the means in its gaps, where the solution is missing, and the mask's channel."""
+        gaps = x.isnan()
+        if missing is None and self.mask_rule == "solution":
+            raise ValueError("This model must be told where the solution has no value. Pass missing=MASK.")
+        if missing is None and self.mask_rule == "shared":
+            missing = self._last_frame(gaps) if self.history else gaps.any(-1, keepdim=True)
+        flags = gaps
+        if missing is not None:
+            # The result is then the same whether or not a file has inputs inside an obstacle.
+            gaps = gaps | missing.all(-1, keepdim=True)
+            flags = torch.cat([gaps, missing.expand(*x.shape[:-1], len(self.output_mean))], -1)
+        return torch.where(gaps, self.input_mean, x), missing, flags.to(x.dtype).mean(-1, keepdim=True)
 
     def _call_network(self, inputs: Tensor, extras: dict[str, Any]) -> Tensor:
         if "embedding" in self._accepted:

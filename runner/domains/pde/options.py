@@ -193,6 +193,13 @@ class SteppingOptions(Options):
     )
     predict_change: bool = option(True, "Lets the network predict the change since the last frame.")
     time_subsample: int = option(1, "Keeps every n-th frame, starting with the first.", minimum=1)
+    time_tolerance: float | None = option(
+        0.01,
+        "The fraction by which the time between two frames may differ from the model's step. null accepts "
+        "any step.",
+        minimum=0,
+        machine=True,
+    )
 
 
 class BurgersOptions(_GeneratedOptions, SteppingOptions):
@@ -218,7 +225,7 @@ class FilesOptions(FieldDataOptions):
 
     train: str | list[str] | None = option(
         REQUIRED,
-        "The training files (`.mat`, `.npz`, `.pt`, HDF5, `.npy`, `.vtu` or `.vtk`), or folders of them.",
+        "The training files, which hold arrays or meshes. Folders and patterns name several.",
         path=True,
         machine=True,
     )
@@ -231,10 +238,15 @@ class FilesOptions(FieldDataOptions):
     numeric_order: bool = option(
         True, "Sorts the files of a folder or a pattern by their numbers, 9 before 10. False sorts as text."
     )
+    suffixes: list[str] = option(
+        [],
+        "Reads only the files of a folder that have these suffixes. An empty list reads all known formats.",
+    )
     num_train: int | None = option(None, "Trains on only the first n samples. null takes all.", minimum=1)
     num_val: int | None = option(
         None,
-        "The number of validation samples. null takes all of `val`, or else a tenth of `train`.",
+        "The number of validation samples, or of frames in a split in time. null takes all of `val`, or else "
+        "a tenth of `train`.",
         minimum=1,
     )
     held_out: Literal["last", "next", "first"] | None = option(
@@ -242,7 +254,24 @@ class FilesOptions(FieldDataOptions):
         "Which samples of `train` are held out. `next` takes those after the training samples. null means "
         "`last`, or what is usual for a recognised layout.",
     )
+    split_in_time: bool | None = option(
+        None,
+        "Holds out the last frames of each trajectory, in place of whole ones. null does so if there is only "
+        "one trajectory.",
+    )
     subsample: int = option(1, "Keeps every n-th point along each axis, starting with the first.", minimum=1)
+    points_per_sample: int | None = option(
+        None,
+        "Trains on this many points of each mesh, drawn anew at each step. Validation takes all points.",
+        minimum=1,
+    )
+    scratch_gb: float = option(
+        20.0,
+        "The room in the temporary folder, in GB, in which each rank keeps the meshes unpacked for "
+        "`points_per_sample`.",
+        minimum=0,
+        machine=True,
+    )
     input_key: str | list[str] | None = option(
         None, "The arrays of the input. null tries `coeff`, `x` and `nu`."
     )
@@ -258,7 +287,22 @@ class FilesOptions(FieldDataOptions):
         None, "The arrays with values for a whole sample, which become input channels at every point."
     )
     mask_key: str | None = option(
-        None, "The array that marks the real points of padded meshes. null tries `mask`."
+        None,
+        "The array that is true at the cells of a grid that have values, or at the real points of padded "
+        "meshes. On a mesh, null tries `mask`.",
+    )
+    fill_values: list[float] | None = option(
+        None,
+        "The numbers that mark a missing cell, as NaN does. null takes a number of 1e19 or more that is far "
+        "from all others.",
+    )
+    mask_input: bool | None = option(
+        None,
+        "Tells the model which cells are missing. null does so if the training data has any. With false, "
+        "only the solution may have missing cells.",
+    )
+    rename: dict[str, str] = option(
+        {}, "Gives arrays or channels the names that a model or other files have for them, as {Temp: T}."
     )
     axes: str | dict[str, str] = option(
         {},
@@ -276,11 +320,21 @@ class FilesOptions(FieldDataOptions):
         "list takes the interior.",
     )
     as_mesh: bool = option(False, "Reads a structured VTK file as a mesh, and not as a grid.")
+    area_weights: bool | None = option(
+        None,
+        "Weights the loss and the metrics by area. null does so on surfaces, and true on any 2-D mesh.",
+    )
+    decode_netcdf: bool = option(
+        True, "Reads NetCDF with xarray, which unpacks and masks its values. False reads it as plain HDF5."
+    )
     normalise_coordinates: bool = option(
         True, "Centres positions and times, and scales them by their spread, for the model."
     )
-    refuse_ambiguous_xy: bool = option(
-        True, "Refuses to take arrays X and Y for input and target if they may be coordinates.", machine=True
+    refuse_ambiguous: bool = option(
+        True,
+        "Refuses a file that could be read in two ways, or whose fields have other names than expected. "
+        "False takes the likeliest reading.",
+        machine=True,
     )
 
     def check(self) -> None:
@@ -294,7 +348,10 @@ class FilesOptions(FieldDataOptions):
                 raise OptionError(f"axes.{name}".rstrip("."), axes, problem)
 
     def idle(self) -> dict[str, str]:
-        return super().idle() | ({"held_out": "val=null"} if self.val else {})
+        idle = super().idle() | ({} if self.points_per_sample else {"scratch_gb": "points_per_sample"})
+        if self.split_in_time:
+            idle |= {"split_in_time": "val=null"} if self.val else {"held_out": "split_in_time=false"}
+        return idle | ({"held_out": "val=null"} if self.val else {})
 
 
 class FieldsOptions(FilesOptions):
@@ -305,12 +362,13 @@ class FieldsOptions(FilesOptions):
     )
     grid_axes: int | None = option(
         None,
-        "The number of axes of the grid. It is needed if the shapes alone do not tell.",
+        "The number of axes of the grid. Like `axes`, it settles shapes that could be read in two ways.",
         minimum=1,
         maximum=3,
     )
     channel_axis: Literal["first", "last"] | None = option(
-        None, "Where a sample has its channels. It is needed if the shapes alone do not tell."
+        None,
+        "Where a sample has its channels. Like `axes`, it settles shapes that could be read in two ways.",
     )
 
 
@@ -318,8 +376,9 @@ class TrajectoriesOptions(FilesOptions, SteppingOptions):
     """The options of `data=trajectories`."""
 
     input_key: str | list[str] | None = option(
-        None, "The arrays of further inputs, which are constant in time."
+        None, "The arrays of further inputs, which are not predicted. They may vary in time."
     )
+    varying_scalars: bool = option(True, "Takes those scalars of The Well as inputs that vary in time, too.")
     target_key: str | list[str] | None = option(
         None, "The arrays of the fields that evolve. null takes those of a recognised layout."
     )

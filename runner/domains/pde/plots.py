@@ -12,6 +12,7 @@ Example = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 """Truth and prediction, shaped (frames, *points, channels), and the positions of a mesh or a curved grid."""
 
 MOST_CHANNELS = 12
+MOST_POINTS = 50_000
 
 
 def comparison(examples: Sequence[Example], names: Sequence[str]) -> Figure:
@@ -29,7 +30,9 @@ def space_and_time(examples: Sequence[Example], names: Sequence[str]) -> Figure:
 
     def line(field: np.ndarray, pos: np.ndarray | None) -> np.ndarray:
         middle = field[:, :, *(size // 2 for size in field.shape[2:])]
-        return middle[:, pos[:, 0].argsort()] if pos is not None and pos.ndim == 2 else middle
+        if pos is None or pos.ndim > 2:
+            return middle
+        return middle[:, pos[:, 0].argsort()[:: -(-len(pos) // MOST_POINTS)]]
 
     rows = [
         (name, line(truth, pos), line(ours, pos), None)
@@ -69,7 +72,9 @@ def error_by_step(examples: Sequence[tuple[np.ndarray, ...]], names: Sequence[st
 
 
 def _norms(frames: np.ndarray) -> np.ndarray:
-    return np.ma.masked_equal(np.linalg.norm(frames.reshape(len(frames), -1), axis=1), 0).filled(np.nan)
+    """Returns the norm of each frame over the cells that have values, or NaN in place of zero."""
+    norms = np.sqrt(np.nansum(np.square(frames.reshape(len(frames), -1)), 1))
+    return np.where(norms > 0, norms, np.nan)
 
 
 def _by_channel(examples: Sequence[Example], names: Sequence[str]) -> list[tuple[Any, ...]]:
@@ -87,9 +92,12 @@ def _panels(rows: Sequence[tuple[Any, ...]], heading: str) -> Figure:
     for row, (name, truth, prediction, pos) in zip(
         figure.subplots(len(rows), 3, squeeze=False), rows, strict=True
     ):
-        error = np.nan_to_num(prediction - truth, posinf=0, neginf=0)
-        shared = {"vmin": truth.min(), "vmax": truth.max(), "cmap": "viridis"}
-        signed = {"vmin": -abs(error).max(), "vmax": abs(error).max(), "cmap": "RdBu_r"}
+        # Cells without a value stay blank, and so does a prediction that is not finite.
+        truth, error = np.ma.masked_invalid(truth), np.ma.masked_invalid(prediction - truth)
+        largest = abs(error).filled(0).max()
+        limits = (truth.min(), truth.max()) if truth.count() else (0, 1)
+        shared = {"vmin": limits[0], "vmax": limits[1], "cmap": "viridis"}
+        signed = {"vmin": -largest, "vmax": largest, "cmap": "RdBu_r"}
         panels = {"truth": (truth, shared), "prediction": (prediction, shared), "error": (error, signed)}
         for axes, (title, (values, colours)) in zip(row, panels.items(), strict=True):
             axes.set_title(f"{name}: {title}", parse_math=False)
@@ -104,14 +112,14 @@ def _panels(rows: Sequence[tuple[Any, ...]], heading: str) -> Figure:
 def _draw(axes: Axes, values: np.ndarray, pos: np.ndarray | None, colours: dict[str, Any]) -> Any:
     """Draws one panel, and returns its image if it has colours.
 
-    A 3-D grid shows its middle plane, and a mesh its first two coordinates.
+    A 3-D grid shows its middle plane, and a mesh the two coordinates along which it is longest.
     """
     if pos is not None:
-        values, pos = values.ravel(), pos.reshape(values.size, -1)
+        stride = -(-values.size // MOST_POINTS)
+        values, pos = values.ravel()[::stride], pos.reshape(values.size, -1)[::stride]
     if pos is not None and pos.shape[1] > 1:
-        return axes.scatter(
-            pos[:, 0], pos[:, 1], c=values, s=min(40, 2e4 / len(pos)), linewidths=0, **colours
-        )
+        across, up = pos[:, np.sort(np.argsort(-np.ptp(pos, axis=0), kind="stable")[:2])].T
+        return axes.scatter(across, up, c=values, s=min(40, 2e4 / len(pos)), linewidths=0, **colours)
     if values.ndim > 1:
         return axes.imshow(
             values[len(values) // 2] if values.ndim == 3 else values, origin="lower", **colours

@@ -1,218 +1,227 @@
-"""Reads the records of a file, and cuts them into samples. A record is one sample or one trajectory."""
+"""Reads the records of a file. A record is one sample or one trajectory."""
 
-import bisect
-import contextlib
-import itertools
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from runner.contracts import InputError, fingerprint
-from runner.domains.pde import conventions
-from runner.domains.pde.array_files import MESH_SUFFIXES
+from runner.contracts import InputError
 from runner.domains.pde.arrays import guarded
+from runner.domains.pde.gaps import mark_missing
 from runner.domains.pde.layout import ArrayLayout
-from runner.domains.pde.source import FieldSource, Form, Sample
-from runner.domains.pde.variables import ALL, Variable
+from runner.domains.pde.source import Form, Sample
+from runner.domains.pde.ticks import Ticks
+from runner.domains.pde.variables import ALL, Variable, as_real
+
+_FIELDS = ("x", "forcing", "y")
+
+Reader = Callable[[Variable, range], np.ndarray]
+"""Returns the given stored frames of a variable of one record, shaped (frames, *points, channels)."""
 
 
 class Records:
     """The records of one file, subsampled in space and time."""
 
-    def __init__(self, layout: ArrayLayout, subsample: int, time_subsample: int) -> None:
-        self.layout, self.path, self._variables = layout, layout.path, layout.variables
-        self._steps = {"t": time_subsample} | dict.fromkeys(layout.points, subsample)
-        sizes = layout.sizes
+    def __init__(self, layout: ArrayLayout) -> None:
+        self.layout, self.path, self._options = layout, layout.path, layout.options
+        options, file, sizes = layout.options, layout.file, layout.sizes
         self.count = sizes.get("n", 1)
-        self.num_frames, *self._points = (len(range(0, sizes.get(a, 1), s)) for a, s in self._steps.items())
-        names = {key: [n for v in each for n in v.channel_names] for key, each in layout.variables.items()}
-        inputs = names["input_key"] + names["parameter_key"]
-        is_grid = layout.points != "p"
-        self.form = Form(
-            grid=tuple(self._points) if is_grid else (),
-            input_channels=len(inputs),
-            output_channels=len(names["target_key"]),
-            coordinates=len(names["position_key"]) or len(self._points),
-            has_time=bool(names["time_key"]) or ("t" in sizes and not layout.evolves),
-            is_curved=is_grid and bool(names["position_key"]),
-            input_names=inputs,
-            output_names=names["target_key"],
+        self.frames = self._all_frames = range(0, sizes.get("t", 1), getattr(options, "time_subsample", 1))
+        """The numbers of the stored frames that are read."""
+        self._points = [len(range(0, sizes[axis], options.subsample)) for axis in layout.points]
+        self._is_mesh, self._times = layout.points == "p", Ticks(layout, "t")
+        inputs = layout.variables["input_key"] + layout.variables["parameter_key"]
+        forcing = [each for each in inputs if layout.evolves and each.size("t") > 1]
+        has_areas = options.area_weights
+        if has_areas is None:
+            has_areas = bool(file.mesh and file.mesh.is_surface)
+        self.variables = {
+            "x": [each for each in inputs if each not in forcing],
+            "forcing": forcing,
+            "y": layout.variables["target_key"],
+            "pos": layout.variables["position_key"],
+            "areas": [Variable("areas", file.open("areas"), file.axes["areas"])] if has_areas else [],
+        }
+        """The variables that make each array of a `Sample`."""
+        self._names = {
+            key: [n for v in each for n in v.channel_names] for key, each in self.variables.items()
+        }
+        self._mask = next(iter(layout.variables["mask_key"]), None)
+        self.form = self._form()
+
+    def _form(self) -> Form:
+        layout, names, dimensions = self.layout, self._names, self.layout.dimensions()
+        return Form(
+            grid=() if self._is_mesh else tuple(self._points),
+            input_channels=len(names["x"]),
+            output_channels=len(names["y"]),
+            coordinates=len(names["pos"]) or len(self._points),
+            has_time=bool(layout.variables["time_key"]) or ("t" in layout.sizes and not layout.evolves),
+            is_curved=not self._is_mesh and bool(names["pos"]),
+            forcing_channels=len(names["forcing"]),
+            input_names=names["x"],
+            output_names=names["y"],
+            forcing_names=names["forcing"],
+            axis_names=[dimensions[axis] for axis in "xyz" if axis in dimensions],
             vectors=layout.convention.vectors,
+            time_step=self._time_step(0) if layout.evolves else None,
+            location=layout.file.mesh and layout.file.mesh.location,
+            has_areas=bool(names["areas"]),
+            has_mask=bool(self._mask) and not self._is_mesh,
         )
+
+    def _time_step(self, index: int) -> float | None:
+        with guarded(self.path):
+            frames = slice(None, None, self.frames.step)
+            return self._times.step(index, frames, getattr(self._options, "time_tolerance", None))
+
+    @property
+    def num_frames(self) -> int:
+        return len(self.frames)
+
+    @property
+    def has_all_frames(self) -> bool:
+        """Whether the records have all their frames, and are no side of a split in time."""
+        return self.frames == self._all_frames
+
+    @property
+    def has_whole_mesh(self) -> bool:
+        """Whether the file is a solver's mesh, of which no point is left out."""
+        if not self.layout.file.mesh or self._options.subsample > 1:
+            return False
+        return not self._is_mesh or len(self.real_points(0)) == self.layout.sizes["p"]
+
+    def part(self, frames: slice) -> "Records":
+        """Returns the same records with only some of their frames."""
+        part = copy.copy(self)
+        part.frames = self.frames[frames]
+        return part
 
     def sizes(self) -> np.ndarray:
         """Returns the number of points in each record, without the padding."""
-        if not self._variables["mask_key"]:
+        if not (self._mask and self._is_mesh):
             return np.broadcast_to(math.prod(self._points), self.count)
-        return np.array([len(self._real_points(index)) for index in range(self.count)])
+        return np.array([len(self.real_points(index)) for index in range(self.count)])
 
-    def _real_points(self, index: int) -> np.ndarray:
-        return np.flatnonzero(self._variables["mask_key"][0].read(index, {"p": ALL}))[:: self._steps["p"]]
+    def real_points(self, index: int) -> Sequence[int] | np.ndarray:
+        """Returns the stored numbers of the points of a mesh that are read."""
+        if not self._mask:
+            return range(0, self.layout.sizes["p"], self._options.subsample)
+        mask = self._mask.read(index, {"t": slice(1), "p": ALL})
+        return np.flatnonzero(mask)[:: self._options.subsample]
 
     @cached_property
-    def _ticks(self) -> dict[str, np.ndarray]:
-        """The coordinates along each axis. Where the file has none, a grid fills the unit box.
+    def _grid_ticks(self) -> dict[str, np.ndarray]:
+        """The coordinates along each axis of a grid. Where the file has none, the grid fills the unit box."""
+        found = {}
+        for axis in self.layout.points.replace("p", ""):
+            ticks = Ticks(self.layout, axis)
+            values = ticks.read().astype(float) if ticks else np.linspace(0, 1, self.layout.sizes[axis])
+            found[axis] = values[:: self._options.subsample]
+        return found
 
-        The time axis may have one more coordinate than frames, as in PDEBench.
-        """
-        ticks, file = dict[str, np.ndarray](), self.layout.file
-        for axis, step in self._steps.items():
-            if not (size := self.layout.sizes.get(axis)) or axis == "p":
-                continue
-            values = None if axis == "t" else np.linspace(0, 1, size)
-            for name in conventions.tick_names(file, axis):
-                with contextlib.suppress(InputError):  # It may be a date, or any other note.
-                    array = file.open(name)
-                    shape = array.shape
-                    along = 0 if shape[1:] == (1,) else len(shape) - 1
-                    if shape and 0 <= shape[along] - size <= (1 if axis == "t" else 0):
-                        line = tuple(ALL if number == along else 0 for number in range(len(shape)))
-                        values = np.array(array[line], float)
-            if values is not None:
-                ticks[axis] = values[:size:step]
-        return ticks
+    @cached_property
+    def _shared_times(self) -> np.ndarray:
+        return self._times.read().astype(float)
 
-    def sample(self, index: int, frames: range) -> Sample:
-        """Returns the given frames of one record. It refuses a record that is empty or not finite."""
-        with guarded(self.path):
-            sample = self._read(index, frames)
-        values = {"input": sample.x, "solution": sample.y, "position": sample.pos, "time": sample.time}
-        for what, array in values.items():
-            if array is not None and not np.isfinite(array).all():
-                raise InputError(f"{sample.origin}: its {what} holds NaN or infinity. Repair or remove it.")
-        if not len(sample.x):
-            raise InputError(f"{sample.origin} has no points. Remove it.")
-        return sample
-
-    def _read(self, index: int, frames: range) -> Sample:
-        layout, variables, step = self.layout, self._variables, self._steps["t"]
-        cuts = {axis: slice(None, None, each) for axis, each in self._steps.items()}
-        cuts["t"] = slice(frames.start * step, (frames.stop - 1) * step + 1, step)
-        points = self._points
-        if variables["mask_key"]:
-            cuts["p"], points = ALL, [layout.sizes["p"]]
-
-        def joined(chosen: Sequence[Variable], length: int = 1) -> np.ndarray:
-            parts = [variable.read(index, cuts) for variable in chosen]
-            values, start = np.empty((length, *points, sum(part.shape[-1] for part in parts))), 0
-            for part in parts:
-                values[..., start : start + part.shape[-1]] = part
-                start += part.shape[-1]
-            return values[:, self._real_points(index)] if variables["mask_key"] else values
-
-        y, time = joined(variables["target_key"], len(frames)), None
-        if variables["time_key"]:
-            time = variables["time_key"][0].read(index, cuts).item()
-        elif self.form.has_time and "t" in self._ticks:
-            time = float(self._ticks["t"][frames.start])
-        elif self.form.has_time:
-            time = frames.start / max(self.num_frames - 1, 1)
-        if "t" in self._ticks:
-            times = self._ticks["t"][frames.start : frames.stop]
-        else:
-            times = np.array(frames, np.float64) * step
-        origin = f"{self.path}, sample {layout.file.number or index}"
-        if "t" in layout.sizes:
-            origin += f", from frame {frames.start * step}"
-        return Sample(
-            x=joined(variables["input_key"] + variables["parameter_key"])[0],
-            y=y if layout.evolves else y[0],
-            origin=origin,
-            pos=joined(variables["position_key"])[0] if variables["position_key"] else None,
-            time=time,
-            ticks=self._ticks | {"t": times},
-            mesh_file=self.path if self.path.suffix.lower() in MESH_SUFFIXES else None,
-        )
-
-
-class FrameWindows(FieldSource):
-    """A source whose samples are all runs of `length` consecutive frames in some records.
-
-    `files` are `Records`, and `span` selects among their records, numbered through all files. Without a
-    length, each record is one sample, cut to the frames that all records have. `identity` is everything
-    besides the files' content that the samples depend on.
-    """
-
-    def __init__(self, files: Sequence[Any], span: range, length: int | None, identity: Any) -> None:
-        self._files, self._span, self._identity, self.form = files, span, identity, files[0].form
-        starts = [0, *itertools.accumulate(file.count for file in files)]
-        self._spans = [
-            range(max(span.start - s, 0), min(span.stop - s, f.count))
-            for f, s in zip(files, starts, strict=False)
-        ]
-        self.length = length or min(file.num_frames for file in files)
-        self._per_record = [max(file.num_frames - length + 1, 0) if length else 1 for file in files]
-        counts = (len(records) * n for records, n in zip(self._spans, self._per_record, strict=True))
-        self._starts = [0, *itertools.accumulate(counts)]
-        for file in files:
-            self.form.refuse_other_order(file.form, str(file.path))
-            if file.form != self.form:
-                raise InputError(
-                    f"{file.path} holds {file.form}, but {files[0].path} {self.form}. "
-                    "Grids of different sizes go into separate sources of data=mix."
-                )
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def read(self, ids: Sequence[int]) -> list[Sample]:
-        samples = []
-        for index in ids:
-            number = bisect.bisect_right(self._starts, index) - 1
-            record, start = divmod(int(index) - self._starts[number], self._per_record[number])
-            samples.append(
-                self._files[number].sample(self._spans[number][record], range(start, start + self.length))
+    def _times_of(self, index: int, frames: range) -> np.ndarray:
+        """Returns the times of stored frames of a record. Where the file has none, they count the frames."""
+        if not self._times:
+            return np.array(frames, float)
+        if self._times.is_shared:
+            return self._shared_times[as_slice(frames)]
+        tolerance = getattr(self._options, "time_tolerance", None)
+        step, first = (self._time_step(index), self.form.time_step) if tolerance is not None else (None, None)
+        if step and first and not math.isclose(step, first, rel_tol=tolerance or 1e-6):
+            raise InputError(
+                f"{self.path}: the frames of sample {index} are {step:g} apart, and those of sample 0 "
+                f"{first:g}. A model learns one step. Remove the sample, or raise data.time_tolerance."
             )
-        return samples
+        return self._times.read(index)[as_slice(frames)].astype(float)
 
-    def sizes(self) -> np.ndarray:
-        if self.form.grid:
-            return super().sizes()
-        parts = zip(self._files, self._spans, self._per_record, strict=True)
-        return np.concatenate([file.sizes()[list(span)].repeat(count) for file, span, count in parts])
+    def sample(self, index: int, frames: range, read: Reader | None = None, points: int = 0) -> Sample:
+        """Returns the given frames of one record.
 
-    def fingerprint(self) -> str:
-        return fingerprint([self._identity, self._span.start, self._span.stop], self.files())
-
-    def describe(self) -> str:
-        if self.length <= 1:
-            return super().describe()
-        return f"{super().describe()}, each {self.length} frames of one of {len(self._span)} trajectories"
-
-
-class FileWindows(FrameWindows):
-    """`FrameWindows` over files on disk, which can say where their samples come from."""
-
-    def sample_spans(self) -> list[tuple[str, range]]:
-        spans = []
-        for file, span in zip(self._files, self._spans, strict=True):
-            path, number = file.path.resolve(), file.layout.file.number
-            spans.append((f"{path}, sample {number}" if number else str(path), span))
-        return spans
-
-    def files(self) -> list[Path]:
-        """Returns each file once. Of a folder of `.npy` arrays, it returns only those that are read."""
-        opened = [file.layout for file in self._files if not file.layout.file.number]
-        return [
-            path
-            for layout in opened
-            for path in layout.file.files
-            if path == layout.path or path.stem not in layout.unread
-        ]
-
-    def stored_as(self) -> dict[str, list[str]]:
-        keys = {"x": "input_key", "y": "target_key", "pos": "position_key", "time": "time_key"}
-        return {
-            name: [v.name for f in self._files for v in f.layout.variables[key]] for name, key in keys.items()
-        }
-
-    def describe(self) -> str:
-        first, others = self._files[0], len({file.path for file in self._files}) - 1
-        names = f"{first.path.name} and {others} more" if others else first.path.name
-        return (
-            f"{super().describe()} ({self._span.start} to {self._span.stop - 1} of {names}): {first.layout}"
+        With `read`, the values come from that function, which returns so many `points` of a mesh.
+        """
+        stored = self.frames[as_slice(frames)]
+        origin = f"{self.path}, sample {self.layout.file.number or index}"
+        if "t" in self.layout.sizes:
+            origin += f", from frame {stored.start}"
+        with guarded(self.path):
+            shape = [points] if read else [len(self.real_points(index))] if self._is_mesh else self._points
+            arrays = self._arrays(stored, shape, read or self._reader(index))
+            times = self._times_of(index, stored)
+            time = self._time(index, stored, times) if self.form.has_time else None
+        if not math.prod(shape):
+            raise InputError(f"{origin} has no points. Remove it.")
+        if not all(np.isfinite(each).all() for each in (arrays["pos"], arrays["areas"], time or 0)):
+            raise InputError(
+                f"{origin}: its positions or its time hold NaN or infinity. Repair or remove it."
+            )
+        gaps = [mark_missing(arrays[k], self._names[k], self._options.fill_values, origin) for k in _FIELDS]
+        return Sample(
+            x=arrays["x"][0],
+            y=arrays["y"] if self.layout.evolves else arrays["y"][0],
+            origin=origin,
+            pos=arrays["pos"][0] if self.variables["pos"] else None,
+            time=time,
+            ticks=self._grid_ticks | {"t": times},
+            forcing=arrays["forcing"] if self.variables["forcing"] else None,
+            areas=arrays["areas"][0] if self.variables["areas"] else None,
+            has_gaps=any(gaps),
+            form=self.form,
+            file=self.layout.file,
+            frames=stored,
         )
+
+    def _reader(self, index: int) -> Reader:
+        is_padded = self._mask and self._is_mesh
+        cuts: Mapping[str, slice] = dict.fromkeys(
+            self.layout.points, slice(None, None, self._options.subsample)
+        )
+        points = self.real_points(index) if is_padded else None
+
+        def read(variable: Variable, frames: range) -> np.ndarray:
+            if points is None:
+                return variable.read(index, {"t": as_slice(frames), **cuts})
+            values = variable.read(index, {"t": as_slice(frames), "p": ALL})
+            return values[:, points] if variable.size("p") > 1 else values
+
+        return read
+
+    def _arrays(self, frames: range, shape: Sequence[int], read: Reader) -> dict[str, np.ndarray]:
+        """Returns each array of a sample, shaped (frames, *points, channels). Masked cells are NaN."""
+        solved = frames
+        if self.layout.evolves and not self.layout.needs_solution:
+            solved = range(frames.start, min(frames.stop, self.variables["y"][0].size("t")), frames.step)
+        # A mesh that moves keeps the positions of its first frame, so that a roll-out needs no later ones.
+        geometry = range(1) if self.layout.evolves else frames
+        wanted = {"x": frames[:1], "forcing": frames, "y": solved, "pos": geometry, "areas": geometry}
+        arrays = {}
+        for key, own in wanted.items():
+            arrays[key], start = np.empty((len(own), *shape, len(self._names[key]))), 0
+            for part in (as_real(read(variable, own)) for variable in self.variables[key]):
+                arrays[key][..., start : start + part.shape[-1]] = part
+                start += part.shape[-1]
+        if self._mask and not self._is_mesh:
+            # A mask that moves says nothing of the inputs that are constant in time.
+            for key in _FIELDS if not self.layout.evolves or self._mask.size("t") == 1 else _FIELDS[1:]:
+                np.copyto(arrays[key], np.nan, where=~(read(self._mask, wanted[key]) > 0))
+        if self.layout.evolves and not self.layout.needs_solution:  # The frames to predict may be left empty.
+            is_given = ~np.isnan(arrays["y"]).reshape(len(solved), -1).all(1)
+            arrays["y"] = arrays["y"][: max(np.flatnonzero(is_given), default=0) + 1]
+        return arrays
+
+    def _time(self, index: int, frames: range, times: np.ndarray) -> float:
+        """Returns the one time of a sample of `data=fields`."""
+        if variables := self.layout.variables["time_key"]:
+            return variables[0].read(index, {"t": as_slice(frames)}).item()
+        return float(times[0]) if self._times else frames.start / max(len(self._all_frames) - 1, 1)
+
+
+def as_slice(numbers: range) -> slice:
+    """Returns the slice that selects `numbers`, and ends with the last of them."""
+    return slice(numbers.start, numbers[-1] + 1, numbers.step)

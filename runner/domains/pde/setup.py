@@ -1,6 +1,5 @@
 """Fits an operator to its data: sizes, statistics, and the normaliser around it."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
@@ -24,14 +23,15 @@ from runner.contracts import (
     moments_of,
 )
 from runner.domains.pde.description import FieldDescription
+from runner.domains.pde.gaps import Gaps
 from runner.domains.pde.normalised import Normalised, accepted_arguments
 from runner.domains.pde.options import SteppingOptions
 from runner.domains.pde.sizing import with_sizes
-from runner.domains.pde.source import FieldSource, Sample
-
-log = logging.getLogger(__name__)
+from runner.domains.pde.source import CHANNEL_NAMES, FieldSource, Sample
 
 _COORDINATE_KEYS = ("coordinates", "scales_time")
+_KNOWN_OF_DATA = (*CHANNEL_NAMES.values(), "axis_names", "time_step", "location")
+"""The attributes of `Form` that a model keeps of its training data."""
 
 
 def channel_moments(fields: list[Any]) -> np.ndarray:
@@ -55,8 +55,10 @@ class OperatorSetup(Task):
         self._datasets = datasets
         self._first = next(iter(datasets.values()))
         self._form = self._first.form
-        self._names = self._form.output_names
+        """The form of the data, with the channels in the model's order."""
         self._pretrained: Recipe | None = None
+        self._saved: Recipe | None = None
+        self._mask_rule, self._time_step = "", self._form.time_step
         self._measured: dict[str, Arrays] = {}
 
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
@@ -64,6 +66,57 @@ class OperatorSetup(Task):
             raise InputError(f"init_from holds a {origin['_target_']}, which is no model of fields.")
         self._pretrained = origin
         return super().continue_from(model, origin.get("network", origin), keep_architecture)
+
+    def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
+        self._saved = saved
+        return model
+
+    def _follow(self, known: Mapping[str, Any], is_binding: bool) -> None:
+        """Puts the channels into the order of a model, of whose training data `known` has the names.
+
+        With `is_binding`, data with other fields or another time step is refused.
+        """
+        known = {key: known[key] for key in _KNOWN_OF_DATA if known.get(key)}
+        expected = replace(self._form, **{"time_step": None, **known})
+        for data in self._datasets.values() if is_binding else ():
+            for split in data.splits:
+                data.matcher.check("the model", expected, "The data", split.form)
+                ours, theirs = known.get("location"), split.form.location
+                if ours and theirs and ours != theirs and not data.location:
+                    problem = f"the model was trained at the {ours}, but the data is read at the {theirs}."
+                    raise OptionError("data.location", None, f"{problem} Give data.location={ours}.")
+        reordered = [CHANNEL_NAMES[key] for key in expected.orders_in(self._form)]
+        if not self._form.output_names and "output_names" in known:
+            reordered.append("output_names")  # Data that is opened for predicting may have no solution.
+        self._form = replace(self._form, **{key: known[key] for key in reordered})
+
+    def _knowledge(self) -> dict[str, Any]:
+        """Returns what the model keeps of its training data. A trained model keeps what it has."""
+        if origin := self._saved or self._pretrained:
+            self._follow(origin, is_binding=bool(self._saved))
+        values = self._saved or {key: getattr(self._form, key) for key in _KNOWN_OF_DATA}
+        known = {key: values[key] for key in _KNOWN_OF_DATA if values.get(key)}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in known.items()}
+
+    def _choose_mask_rule(self) -> str:
+        """Returns the `mask_rule` of `Normalised` that the missing cells of the training data call for."""
+        gaps = Gaps(*self._moments["gaps"][1] > 0) if "gaps" in self._moments else Gaps()
+        if self._first.mask_input is False:
+            if gaps.in_input:
+                raise OptionError("data.mask_input", "false", "the inputs have missing cells. Leave it out.")
+            return ""
+        if rule := (self._saved or {}).get("mask_rule"):
+            return str(rule)
+        if gaps.in_solution:
+            return "solution" if gaps.differ else "shared"
+        # Pretrained weights need the mask's channel, whatever this data has.
+        is_wanted = self._first.mask_input or (self._pretrained or {}).get("mask_rule")
+        return "input" if gaps.in_input else "shared" if is_wanted else ""
+
+    def _gaps(self, sample: Sample) -> Gaps:
+        """Tells where a sample has missing cells."""
+        given, wanted = np.isnan(sample.x).any(-1, keepdims=True), np.isnan(sample.y)
+        return Gaps(given.any(), wanted.any(), (given != wanted).any())
 
     def _wrapper_arguments(self, model: Recipe) -> dict[str, Any]:
         """Returns the arguments of `Normalised` besides the sizes, without those that are off."""
@@ -80,6 +133,13 @@ class OperatorSetup(Task):
         return {key: value for key, value in arguments.items() if value}
 
     def _measure(self, samples: list[Sample]) -> Arrays:
+        samples = [sample.in_order_of(self._form) for sample in samples]
+        moments = self._measure_channels(samples)
+        if gaps := [self._gaps(sample) for sample in samples if sample.has_gaps]:
+            moments["gaps"] = moments_of(np.array(gaps))
+        return moments
+
+    def _measure_channels(self, samples: list[Sample]) -> Arrays:
         moments = {
             "input": channel_moments([s.x for s in samples]),
             "output": channel_moments([s.y for s in samples]),
@@ -89,7 +149,8 @@ class OperatorSetup(Task):
         return moments
 
     def _statistic(self, source: FieldSource) -> Statistic:
-        return Statistic(name="fields", source=source, settings={}, measure=self._measure)
+        settings = self._form.orders_in(source.form)
+        return Statistic(name="fields", source=source.whole, settings=settings, measure=self._measure)
 
     def _measure_coordinates(self, samples: list[Sample]) -> Arrays:
         moments = {}
@@ -100,6 +161,7 @@ class OperatorSetup(Task):
         return moments
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
+        known = self._knowledge()
         form, wrapping = self._form, self._wrapper_arguments(model)
         if wrapping.get("channels_first") and model["_target_"].startswith("runner."):
             raise OptionError(
@@ -125,22 +187,28 @@ class OperatorSetup(Task):
         self._is_in_unit_box = bool(model.get("unified_pos"))
         width = self._moments["input"].shape[1]
         appended = form.coordinates if "appends_positions" in wrapping else 0
+        if rule := self._choose_mask_rule():
+            self._mask_rule = wrapping["mask_rule"] = rule
+            appended += 1
         return {
             "_target_": "runner.domains.pde.Normalised",
             "network": with_sizes(model, form, width + appended),
             "input_channels": width,
             "output_channels": form.output_channels,
             **wrapping,
+            **known,
         }
 
     def adopt(self, model: Any, statistics: Statistics | None) -> None:
         if not isinstance(model, Normalised) or bool(model.history) != bool(self._first.stepping):
             raise InputError("The saved model is for another kind of data. Leave out data=.")
         if self._first.stepping:
-            _check_stepping(model, self._first.stepping)
+            _check_stepping(model, self._first.stepping, self._first.splits[0])
         self._check_form(model)
-        self._names = self._names or [f"y_{number}" for number in range(len(model.output_mean))]
-        self._moments = {}
+        self._follow({key: getattr(model, key) for key in _KNOWN_OF_DATA}, is_binding=True)
+        numbered = [f"y_{number}" for number in range(len(model.output_mean))]
+        self._form = replace(self._form, output_names=self._form.output_names or numbered)
+        self._mask_rule, self._time_step, self._moments = model.mask_rule, model.time_step, {}
         if statistics:
             self._moments = statistics([self._statistic(self._first.splits[0])])[0]
             self._measured = {"": self._moments}
@@ -160,11 +228,17 @@ class OperatorSetup(Task):
         if form.is_curved and not model.coordinates and self._first.normalises_coordinates:
             raise InputError("data: the model was trained without positions. Give 'data.position_key=[]'.")
         outputs = len(model.output_mean)
-        inputs = len(model.input_mean) - model.history * outputs
+        forcing = len(model.forcing_names)
+        inputs = len(model.input_mean) - model.history * outputs - (model.history + 1) * forcing
         # Data that is opened for predicting may have no solution, and so no output channel.
-        if form.input_channels != inputs or form.output_channels not in (0, outputs):
+        has_inputs = (form.input_channels, form.forcing_channels) == (inputs, forcing)
+        if not has_inputs or form.output_channels not in (0, outputs):
+            takes = f"{inputs} -> {outputs}"
+            if model.output_names:
+                given = [*model.input_names, *(f"{name} in time" for name in model.forcing_names)]
+                takes += f" ({', '.join(given) or 'nothing'} -> {', '.join(model.output_names)})"
             cure = "Say which arrays to read with data.input_key, data.target_key and data.axes."
-            raise InputError(f"data: it has {form}, but the model {inputs} -> {outputs}. {cure}")
+            raise InputError(f"data: it has {form}, but the model {takes}. {cure}")
         if model.coordinates and not form.has_positions:
             raise OptionError("data.position_key", None, "the model was trained with positions. Name them.")
 
@@ -192,15 +266,21 @@ class OperatorSetup(Task):
             buffer.copy_(torch.from_numpy(values[name]))
 
 
-def _check_stepping(model: Normalised, stepping: SteppingOptions) -> None:
-    """Refuses data whose steps a trained model cannot take, and warns if they may span another time."""
+def _check_stepping(model: Normalised, stepping: SteppingOptions, source: FieldSource) -> None:
+    """Refuses data whose steps a trained model cannot take."""
     for key in ("history", "predict_change"):
         if getattr(stepping, key) != getattr(model, key):
             problem = f"the model was trained with {getattr(model, key)}."
             raise OptionError(f"data.{key}", getattr(stepping, key), problem)
-    if stepping.time_subsample != model.time_subsample:
-        log.warning(
-            "The model was trained with data.time_subsample=%d, not %d. Its step must be the same time.",
-            model.time_subsample,
-            stepping.time_subsample,
+    # Where both sides state their times, those are compared. A single frame has no step.
+    is_settled = (model.time_step and source.form.time_step) or getattr(source, "length", 0) == 1
+    if (
+        stepping.time_subsample != model.time_subsample
+        and stepping.time_tolerance is not None
+        and not is_settled
+    ):
+        problem = (
+            f"the model was trained with {model.time_subsample}, and no times show that the steps agree. If "
+            "they do, give data.time_tolerance=null."
         )
+        raise OptionError("data.time_subsample", stepping.time_subsample, problem)

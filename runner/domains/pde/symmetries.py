@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from runner.base.errors import suggest
 from runner.contracts import OptionError
-from runner.domains.pde.source import Form, Sample
+from runner.domains.pde.source import CHANNEL_NAMES, Form, Sample
 
 _AXES = {"transpose": (0, 1), "transpose_yz": (1, 2)}
 
@@ -20,7 +21,7 @@ class Symmetries:
 
     def __init__(self, names: Sequence[str], vectors: Sequence[Sequence[str]], form: Form) -> None:
         self._names, self._num_axes = names, len(form.grid)
-        channels = [list(form.input_names), list(form.output_names)]
+        channels = [list(getattr(form, attribute)) for attribute in CHANNEL_NAMES.values()]
         known = [name for side in channels for name in side]
         for name in self._names:
             axes = _axes(name)
@@ -40,11 +41,15 @@ class Symmetries:
 
     def __call__(self, sample: Sample, seed: int) -> Sample:
         """Returns the transformed sample. Bit n of `seed` decides whether symmetry n is applied."""
-        x, y = sample.x, sample.y
         for bit, name in enumerate(self._names):
             if seed >> bit & 1:
-                x, y = (self._apply(name, *pair) for pair in zip((x, y), self._groups, strict=True))
-        return sample if y is sample.y else replace(sample, x=x, y=y)
+                turned: dict[str, Any] = {
+                    key: self._apply(name, field, groups)
+                    for key, groups in zip(CHANNEL_NAMES, self._groups, strict=True)
+                    if (field := getattr(sample, key)) is not None
+                }
+                sample = replace(sample, **turned)
+        return sample
 
     def _apply(self, name: str, field: np.ndarray, groups: list[list[int]]) -> np.ndarray:
         turn, axes = np.eye(self._num_axes), _axes(name)

@@ -8,24 +8,49 @@ from typing import Any
 import numpy as np
 
 ALL = slice(None)
+MOST_CHANNELS = 9
+"""The length up to which an axis of unknown meaning may hold channels: the components of a tensor."""
 
 
 class Variable:
-    """One array of a file, with a letter for each axis and the channels that are taken from it."""
+    """One array of a file, with a letter for each axis and the channels that are taken from it.
 
-    def __init__(self, name: str, array: Any, axes: str, channels: slice = ALL) -> None:
+    `renamed` gives new names to the array, or to its channels.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        array: Any,
+        axes: str,
+        channels: slice = ALL,
+        renamed: Mapping[str, str] | None = None,
+    ) -> None:
         self.name, self.array, self.axes, self.channels = name, array, axes, channels
+        self._renamed = renamed or {}
         self._all_channels = math.prod(n for axis, n in zip(axes, array.shape, strict=True) if axis == "c")
+        self.width = len(range(self._all_channels)[channels])
+        """The number of channels that `read` gives. A complex channel counts once."""
 
     @cached_property
     def channel_names(self) -> list[str]:
-        """The array's name for each channel that is taken, with a number if the array has several."""
+        """The array's name for each real channel that is taken, with a number if the array has several."""
         stem, numbers = self.name.rpartition("/")[2], range(self._all_channels)
-        return [f"{stem}_{number}" if len(numbers) > 1 else stem for number in numbers[self.channels]]
+        stem = self._renamed.get(self.name) or self._renamed.get(stem, stem)
+        names = [stem][self.channels]
+        if len(numbers) > 1:
+            names = [self._renamed.get(name := f"{stem}_{number}", name) for number in numbers[self.channels]]
+        if self.array.dtype.kind == "c":
+            return [f"{name}_{part}" for name in names for part in ("re", "im")]
+        return names
 
     def __str__(self) -> str:
         chosen = "" if self.channels == ALL else f", of which {', '.join(self.channel_names)}"
         return f"{self.name} ({', '.join(map('{}={}'.format, self.axes, self.array.shape))}{chosen})"
+
+    def size(self, axis: str) -> int:
+        """Returns the length of an axis other than the channels, or 1 if the array lacks it."""
+        return self.array.shape[self.axes.index(axis)] if axis in self.axes else 1
 
     def read(self, index: int, cuts: Mapping[str, slice]) -> np.ndarray:
         """Reads the slices `cuts` of sample `index`.
@@ -45,3 +70,16 @@ class Variable:
         shape = [values.shape[left.index(axis)] if axis in left else 1 for axis in cuts]
         order += [place for place in range(len(left)) if place not in order]
         return values.transpose(order).reshape(*shape, self._all_channels)[..., self.channels]
+
+
+def as_real(values: np.ndarray) -> np.ndarray:
+    """Makes each complex channel on the last axis two real ones. Both are NaN if either is."""
+    if values.dtype.kind != "c":
+        return values
+    values = np.where(np.isnan(values), complex(np.nan, np.nan), values)
+    return np.stack([values.real, values.imag], -1).reshape(*values.shape[:-1], -1)
+
+
+def may_be_channels(size: int, others: tuple[int, ...]) -> bool:
+    """Tells whether an axis is so short that it may hold channels, beside the `others` of one field."""
+    return bool(others) and (size <= 3 or (size <= MOST_CHANNELS and 2 * size <= min(others)))

@@ -13,6 +13,7 @@ from typing import Any
 
 from runner.base.errors import import_extra
 from runner.base.hdf5 import refuse_unlockable
+from runner.base.netcdf import check_length
 from runner.base.paths import find_paths, in_order
 from runner.contracts import InputError
 from runner.domains.weather.data import anemoi
@@ -172,7 +173,7 @@ def _datasets(path: Place) -> list[Any]:
         # HDF5 still takes locks if the user asks for them, or has imported netCDF4 before this package.
         refuse_unlockable(path)
         raise
-    _check_length(path, dataset)
+    check_length(path, dataset)
     return [dataset]
 
 
@@ -193,20 +194,6 @@ def _load_axes(path: Place, dataset: Any) -> None:
             )
     for axis in dataset.sizes.keys() & dataset.variables.keys():
         dataset.variables[axis].load()
-
-
-def _check_length(path: Path, dataset: Any) -> None:
-    """Refuses a classic NetCDF file that is cut short. The library would read the lost end as zeros."""
-    with path.open("rb") as file:
-        if file.read(3) != b"CDF":
-            return
-    variables = dataset.variables.values()
-    needed = sum(
-        variable.size * variable.encoding.get("dtype", variable.dtype).itemsize for variable in variables
-    )
-    if (size := path.stat().st_size) < needed:
-        dataset.close()
-        raise InputError(f"{path} is cut short: it has {size} bytes for {needed} of values. Fetch it again.")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from runner.base.netcdf import valid_range
 from runner.contracts import InputError
 from runner.domains.weather.clock import to_seconds
 from runner.domains.weather.data.files import Files, Place
@@ -73,7 +74,7 @@ class StoredVariable:
         self.path, self.name, self.factor, self.group = path, name, factor, group
         variable = dataset.variables[name]
         self.units = str(variable.attrs.get("units", ""))
-        self.valid_range = _valid_range(variable)
+        self.valid_range = valid_range(variable)
         measure = re.search(r"area:\s*(\S+)", str(variable.attrs.get("cell_measures", "")))
         self.area_name = measure[1] if measure else None
         self.dims: tuple[str, ...] = variable.dims
@@ -188,33 +189,6 @@ class StoredVariable:
         if find_axis(dataset, self.name, "time") is None:
             cure += f" {NAME_THE_TIME}"
         raise InputError(f"{self} has the axis '{dim}' with the values {shown}. {cure}")
-
-
-def _valid_range(variable: Any) -> tuple[float, ...]:
-    """Returns the variable's valid range in unpacked units, or () if it has none.
-
-    CF gives the range in packed units, but floats beside packed integers are unpacked values.
-    """
-    attrs, packing = variable.attrs, variable.encoding
-    given: list[Any] = [*np.ravel(attrs.get("valid_range", [None, None])), None][:2]
-    given = [attrs.get(key, bound) for key, bound in zip(("valid_min", "valid_max"), given, strict=True)]
-    numbers = {
-        side: np.ravel(bound)[0] for side, bound in enumerate(given) if np.asarray(bound).dtype.kind in "iuf"
-    }
-    if not numbers:
-        return ()
-    stored = np.dtype(packing.get("dtype", variable.dtype))
-    scale, offset = float(packing.get("scale_factor", 1)), float(packing.get("add_offset", 0))
-    bounds = np.array([-np.inf, np.inf])
-    for side, number in numbers.items():
-        is_unsigned = str(packing.get("_Unsigned")).lower() == "true" and number.dtype.kind == "i"
-        bounds[side] = int(number) % 256**stored.itemsize if is_unsigned else number
-    if stored.kind == "f":
-        return tuple(sorted((bounds.astype(stored) * scale + offset).tolist()))
-    if (scale, offset) != (1, 0) and any(number.dtype.kind == "f" for number in numbers.values()):
-        bounds = np.sort((bounds - offset) / scale)
-    # Half a count of room, since unpacking rounds.
-    return tuple(sorted(((bounds + np.array([-0.5, 0.5])) * scale + offset).tolist()))
 
 
 def hectopascals(level: Any) -> np.ndarray | None:

@@ -1,0 +1,72 @@
+"""Checks that data has the fields and the time step that a model, or the other data, has."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runner.contracts import InputError
+from runner.domains.pde.roles import USUAL_NAMES
+from runner.domains.pde.source import CHANNEL_NAMES, Form
+
+_PLACEHOLDERS = {*USUAL_NAMES["input_key"], *USUAL_NAMES["target_key"], "data", "input", "output"}
+"""Names that say nothing of the quantity, and so match any other."""
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """Compares forms. Channels are matched by name, so their order does not matter."""
+
+    checks_names: bool = True
+    time_tolerance: float | None = None
+    """The fraction by which two time steps may differ, or None for any."""
+
+    def check_all(self, forms: Sequence[tuple[str, Form]]) -> None:
+        """Refuses the first form that is unlike the others. Each comes with the place where it was found."""
+        timed = next((each for each in forms if each[1].time_step), forms[0])
+        for each in forms:
+            self.check(*forms[0], *each)
+            self._check_step(*timed, *each)
+
+    def check(self, owner: str, expected: Form, where: str, found: Form) -> None:
+        """Raises an `InputError` if the form `found` in `where` is unlike the one that `owner` has."""
+        self._check_step(owner, expected, where, found)
+        if not self.checks_names:
+            return
+        reordered = expected.orders_in(found)
+        for key, attribute in CHANNEL_NAMES.items():
+            ours, theirs = getattr(expected, attribute), getattr(found, attribute)
+            pairs = zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()
+            if key not in reordered and not all(_may_be_same(*pair, ours, theirs) for pair in pairs):
+                new = next((name for name in theirs if name not in ours), theirs[0])
+                old = next((name for name in ours if name not in theirs), ours[0])
+                raise InputError(
+                    f"{where} has the fields {', '.join(theirs)}, but {owner} {', '.join(ours)}. Name the "
+                    f"arrays in data.{'target' if key == 'y' else 'input'}_key. If one only has another "
+                    f"name, give 'data.rename={{{new}:{old}}}'."
+                )
+        ours, theirs = list(expected.axis_names), list(found.axis_names)
+        if ours != theirs and sorted(ours) == sorted(theirs):
+            raise InputError(
+                f"{where} has its grid along {', '.join(theirs)}, but {owner} along {', '.join(ours)}. "
+                "Transpose the file, or name its axes in data.axes."
+            )
+
+    def _check_step(self, owner: str, expected: Form, where: str, found: Form) -> None:
+        ours, theirs = expected.time_step, found.time_step
+        if self.time_tolerance is None or not (ours and theirs):
+            return
+        if not math.isclose(ours, theirs, rel_tol=max(self.time_tolerance, 1e-5)):
+            raise InputError(
+                f"{where} has a time step of {theirs:g}, but {owner} one of {ours:g}. A model learns one "
+                "step. Use frames at that step, for example through data.time_subsample. If only the unit "
+                "of time differs, give data.time_tolerance=null."
+            )
+
+
+def _may_be_same(first: str, second: str, firsts: Sequence[str], seconds: Sequence[str]) -> bool:
+    """Tells whether two channels at the same place of their lists may hold the same quantity."""
+    if first != second and (first in seconds or second in firsts):
+        return False
+    stems = {re.sub(r"(_\d+)?(_re|_im)?$", "", name).lower() for name in (first, second)}
+    return first == second or (len(stems) > 1 and not _PLACEHOLDERS.isdisjoint(stems))
