@@ -24,6 +24,8 @@ each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: samp
 def config_of(sample, run_dir, **keys):
     if sample.name.startswith("potential"):
         keys |= {f"data.{split}": str(sample.parent / f"alloy_{split}.xyz") for split in ("train", "val")}
+    if sample.name.startswith("files"):  # Today's defaults would read each of these in another way.
+        keys["data.train"] = str(sample.parent / Path(StoredRun(sample).config["data"]["train"]).name)
     return overrides.for_another_start(StoredRun(sample).config, {"run_dir": str(run_dir), **keys})
 
 
@@ -33,7 +35,7 @@ def test_a_stored_run_goes_on_as_it_did(sample, step, tmp_path):
     run = shutil.copytree(sample, tmp_path / "run")
     if step == 0:
         shutil.rmtree(run / "checkpoints" / "step_00000005")
-    scores = runner.run(config_of(sample, run, **{"stats.mode": "read"}))["val"]
+    scores = runner.run(config_of(sample, run, **{"stats.mode": "read"})).get("val")
     expected = json.loads(sample.with_suffix(".json").read_text())
     losses = [row["loss"] for row in rows(run) if row["split"] == "train"]
     assert len(losses) == 10

@@ -29,8 +29,8 @@ def open_all(paths: Sequence[str], options: FilesOptions) -> list[ArrayFile]:
 
     The `.npy` files of one folder count as one file, whose arrays are named after them without the suffix.
     """
-    found = [each for path in paths for each in in_order(find_paths(path), options.numeric_order) or [path]]
-    files = [file for path in found for file in _data_files(Path(path), options)]
+    found = [in_order(find_paths(path), options.numeric_order) or [Path(path)] for path in paths]
+    files = [file for matches in found for path in matches for file in _data_files(path, options)]
     opened = []
     if mesh_files := list(filter(meshes.is_mesh, files)):
         opened = meshes.open_meshes(

@@ -18,6 +18,7 @@ from runner.domains.pde.arrays import ArrayFile, LazyArray, Openers
 
 SUFFIXES = (".nc", ".nc4", ".cdf")
 _FILL_ATTRIBUTES = {"_FillValue", "missing_value"}
+_UNDECODED = dict.fromkeys(("mask_and_scale", "decode_times", "decode_timedelta", "decode_coords"), False)
 _CODING_ATTRIBUTES = {"scale_factor", "add_offset", *_FILL_ATTRIBUTES}
 
 
@@ -31,7 +32,7 @@ def _groups(path: Path, _: Stamp | None, process: int) -> dict[str, Any]:
     """Returns the lazy dataset of each group, by the prefix of its names. A worker opens the file again."""
     xarray, library = (import_extra(name, "netcdf") for name in ("xarray", "netCDF4"))
     try:
-        groups = xarray.open_groups(path, engine="netcdf4", decode_cf=False, cache=False)
+        groups = xarray.open_groups(path, engine="netcdf4", cache=False, **_UNDECODED)
     except OSError:
         refuse_unlockable(path)
         raise

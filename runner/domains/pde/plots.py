@@ -94,7 +94,7 @@ def _panels(rows: Sequence[tuple[Any, ...]], heading: str) -> Figure:
     ):
         # Cells without a value stay blank, and so does a prediction that is not finite.
         truth, error = np.ma.masked_invalid(truth), np.ma.masked_invalid(prediction - truth)
-        largest = abs(error).filled(0).max()
+        largest = np.ma.filled(abs(error), 0).max()
         limits = (truth.min(), truth.max()) if truth.count() else (0, 1)
         shared = {"vmin": limits[0], "vmax": limits[1], "cmap": "viridis"}
         signed = {"vmin": -largest, "vmax": largest, "cmap": "RdBu_r"}

@@ -67,7 +67,7 @@ class Records:
             axis_names=[dimensions[axis] for axis in "xyz" if axis in dimensions],
             vectors=layout.convention.vectors,
             time_step=self._time_step(0) if layout.evolves else None,
-            location=layout.file.mesh and layout.file.mesh.location,
+            location=layout.file.mesh.location if layout.file.mesh else None,
             has_areas=bool(names["areas"]),
             has_mask=bool(self._mask) and not self._is_mesh,
         )

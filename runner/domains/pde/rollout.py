@@ -78,9 +78,10 @@ class TrajectoryTask(FieldTask):
 
     def _refuse_missing_forcing(self, sample: Sample, steps: int) -> None:
         if sample.forcing is not None and (most := len(sample.forcing) - self._history) < steps:
+            names = ", ".join(self._form.forcing_names)
             raise InputError(
-                f"{sample.origin}: the model needs {', '.join(self._form.forcing_names)} at each step, and "
-                f"the file has that for {most} steps, not {steps}. Extend those arrays, or predict fewer steps."
+                f"{sample.origin}: the model needs {names} at each step, and the file has that for {most} "
+                f"steps, not {steps}. Extend those arrays, or predict fewer steps."
             )
 
     def _fields(self, samples: list[Sample], joined: Callable[[Any], Tensor]) -> Batch:

@@ -77,7 +77,7 @@ class OperatorSetup(Task):
         With `is_binding`, data with other fields or another time step is refused.
         """
         known = {key: known[key] for key in _KNOWN_OF_DATA if known.get(key)}
-        expected = replace(self._form, **{"time_step": None, **known})
+        expected = replace(replace(self._form, time_step=None), **known)
         for data in self._datasets.values() if is_binding else ():
             for split in data.splits:
                 data.matcher.check("the model", expected, "The data", split.form)

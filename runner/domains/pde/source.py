@@ -162,7 +162,7 @@ class FieldSource(Source):
                 Quantity(
                     name=f"{role} {name}" if width > 1 or key == "forcing" else role,
                     values={index: array[..., channel] for index, array in arrays.items()},
-                    stored_as=self.stored_as().get(name, ()),
+                    stored_as=self.stored_as().get(str(name), ()),
                     place=partial(place, arrays),
                 )
                 for channel, name in zip(range(width), names, strict=False)

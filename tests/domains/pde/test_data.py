@@ -88,18 +88,20 @@ def test_real_files_are_not_transposed(name):
 
 def test_hdf5_is_read_sample_by_sample(tmp_path):
     damaged = Y.copy()
-    damaged[2, 1, 1] = np.nan
+    damaged[2, 1, 1], damaged[3] = np.inf, np.nan
     write_hdf5(tmp_path / "a.h5", x=X, y=damaged)
     source = Fields(train=str(tmp_path / "a.h5")).train
     np.testing.assert_array_equal(source.read([1])[0].y[..., 0], Y[1])
-    with pytest.raises(runner.InputError, match=r"a\.h5, sample 2: its solution holds NaN"):
+    with pytest.raises(runner.InputError, match=r"a\.h5, sample 2: 'y' holds infinity"):
         source.read([2])
+    with pytest.raises(runner.InputError, match=r"a\.h5, sample 3: 'y' holds NaN or fill values only"):
+        source.read([3])
 
 
 def test_ambiguous_shapes_are_refused_until_the_axes_are_given(tmp_path):
     values = np.random.default_rng(0).random((4, 2, 5, 3))
     np.savez(tmp_path / "a.npz", x=values, y=values)
-    with pytest.raises(runner.InputError, match=r"data\.grid_axes"):
+    with pytest.raises(runner.InputError, match=r"data\.axes=\{x:nxyc\}"):
         Fields(train=str(tmp_path / "a.npz"))
     expected = {"first": np.moveaxis(values[0], 0, -1), "last": values[0]}
     for axis, sample in expected.items():
@@ -131,16 +133,15 @@ def test_held_out_samples_that_are_trained_on_warn(tmp_path, files, sizes, warni
 
 
 @pytest.mark.parametrize("positions", ["pos", "x"])
-def test_a_mesh_without_an_input_names_the_arrays_that_it_leaves_unread(tmp_path, caplog, positions):
+def test_a_mesh_without_an_input_is_refused_if_arrays_would_go_unread(tmp_path, positions):
     arrays, keys = {positions: X[..., :2], "y": Y}, {"train": f"{tmp_path}/a.npz", "position_key": positions}
     np.savez(tmp_path / "a.npz", **arrays)
     Fields(**keys)
     np.savez(tmp_path / "a.npz", **arrays, load=X)
     assert Fields(**keys, input_key="load").train.form.input_channels == 7
-    assert not caplog.text
-    Fields(**keys)
-    assert f"holds {positions}, y, load" in caplog.text
-    assert "data.input_key=load" in caplog.text
+    assert Fields(**keys, input_key=[]).train.form.input_channels == 0
+    with pytest.raises(runner.InputError, match=r"load would go unread.*data\.input_key=load"):
+        Fields(**keys)
 
 
 class Bomb:

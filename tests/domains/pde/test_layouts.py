@@ -180,7 +180,7 @@ def test_coordinates_are_not_taken_for_an_input_and_its_solution(tmp_path, norma
     keys = {"train": str(tmp_path / "foil.npz"), "normalise_coordinates": normalises}
     with pytest.raises(InputError, match=r"data\.position_key=\[X,Y\]"):
         Fields(**keys)
-    form = Fields(**keys, refuse_ambiguous_xy=False).train.form
+    form = Fields(**keys, refuse_ambiguous=False).train.form
     assert (form.input_names, form.output_names) == (["X"], ["Y"])
 
 
@@ -239,7 +239,7 @@ def test_a_file_for_each_mesh_is_predicted_into_copies_without_solutions_or_trai
 )
 def test_real_meshes_train(tmp_path, name, key, shape):
     path = str(real_data(f"fields/{name}"))
-    assert Fields(train=path, target_key=key).train.read([0])[0].y.shape == shape
+    assert Fields(train=path, input_key=[], target_key=key).train.read([0])[0].y.shape == shape
     keys = ["data=fields", f"data.train={path}", f"data.target_key={key}", "data.input_key=[]", *SMALL]
     runs.train(tmp_path, *keys, "training.steps=20", "logging.every_steps=10")
     first, last = (row["loss"] for row in runs.rows(tmp_path) if row["split"] == "train")
@@ -266,6 +266,11 @@ def test_times_are_the_files_and_a_subsampled_grid_keeps_its_spacing(tmp_path, t
             {"parameter_key": "re"},
             "does not fit n=10",
         ),
+        (Trajectories, {"tensor": np.ones((3, 5, 12, 4))}, {}, r"two ways.*data\.axes"),
+        (Trajectories, {"x": U[:, 0, 0, :, 0], "y": U[:, 1, ..., 0]}, {}, "two ways"),
+        (Fields, dict.fromkeys("xy", np.ones((5, 64, 2))), {}, r"two ways.*nxc.*ncx.*nxy"),
+        (Fields, dict.fromkeys("xy", np.ones((5, 6, 64))), {}, "two ways"),
+        (Trajectories, {"tensor": LINE[..., 0], "g": U[:, :, 0, 0, 0]}, {"parameter_key": "g"}, "g:nt.*g:nc"),
         (Fields, {"x": np.arange(4), "sol": Q[:, 0, 0]}, {}, "'x' is no field of each sample"),
     ],
 )
@@ -275,31 +280,67 @@ def test_a_doubtful_reading_is_refused(tmp_path, kind, arrays, options, message)
         kind(train=str(tmp_path / "data.npz"), **options)
 
 
-def test_files_with_their_channels_in_another_order_are_refused(tmp_path):
-    for name, order in (("a.h5", ["pressure", "heat"]), ("b.h5", ["heat", "pressure"])):
-        the_well(tmp_path / name)
-        with h5py.File(tmp_path / name, "a") as file:
-            file["t0_fields"].copy("pressure", "heat")
-            file["t0_fields"].attrs["field_names"] = order
-    with pytest.raises(InputError, match=r"List the arrays in data\.target_key"):
-        Trajectories(train=str(tmp_path))
-    assert len(Trajectories(train=str(tmp_path), target_key=["heat", "pressure"]).val) == 2
-
-
-def test_a_model_takes_only_data_of_its_geometry_and_says_when_its_step_differs(tmp_path):
+def test_a_model_takes_only_data_of_its_geometry_and_its_stride_in_time(tmp_path):
     np.savez(tmp_path / "line.npz", x=LINE[:, 0, :, 0], y=LINE[..., 0])
     np.savez(tmp_path / "start.npz", x=LINE[:, 0, :, 0])
     np.savez(tmp_path / "plane.npz", tensor=U[..., 0])
-    runs.train(
-        tmp_path / "run",
-        "data=trajectories",
-        f"data.train={tmp_path}/line.npz",
-        "data.time_subsample=2",
-        *SMALL,
+    keys = ["data=trajectories", f"data.train={tmp_path}/line.npz", "data.time_subsample=2"]
+    runs.train(tmp_path / "run", *keys, *SMALL)
+    runs.cli("predict", "run", "data=trajectories", "data.val=start.npz", "steps=2", cwd=tmp_path)
+    done = runs.cli("predict", "run", "data=trajectories", "data.val=line.npz", cwd=tmp_path, status=2)
+    assert "data.time_subsample=1: the model was trained with 2" in done.stderr
+    done = runs.cli("predict", "run", "data.val=plane.npz", cwd=tmp_path, status=2)
+    assert "but the model grid_axes=1" in done.stderr
+
+
+def test_the_manuals_axes_by_array_are_accepted_on_the_command_line(tmp_path):
+    np.savez(tmp_path / "data.npz", XY=POINTS[..., :2].transpose(1, 2, 0), sigma=POINTS[..., 2].T)
+    keys = ["data=fields", "data.train=data.npz", "data.position_key=XY", "data.target_key=sigma"]
+    runs.cli(*keys, "data.axes={XY:pcn,sigma:pn}", *SMALL, *runs.QUIET, "run_dir=run", cwd=tmp_path)
+    expected = np.sqrt(np.square(POINTS[9, :, 2] - POINTS[:9, :, 2].mean()).mean())
+    assert runs.summary(tmp_path / "run")["val"]["baseline/rmse"] == pytest.approx(expected, rel=1e-5)
+
+
+WAVES = U[:, :, :, 0, 0] + 3j * U[:, :, :, 0, 1]
+PAIRS = np.rec.fromarrays([WAVES.real.T, WAVES.imag.T], names="real,imag")
+COMPLEX = {
+    "waves.npz": lambda path: np.savez(path, psi=WAVES),
+    "waves.pt": lambda path: torch.save({"psi": torch.tensor(WAVES.conj()).conj()}, path),
+    "waves.h5": lambda path: write_hdf5(path, psi=WAVES),
+    "waves_v5.mat": lambda path: scipy.io.savemat(path, {"psi": WAVES}),
+    "waves_v73.mat": lambda path: write_hdf5(path, b"MATLAB 7.3", psi=PAIRS),
+}
+
+
+@pytest.mark.parametrize("name", COMPLEX)
+def test_a_complex_field_is_two_channels(tmp_path, name):
+    COMPLEX[name](tmp_path / name)
+    val = Trajectories(train=str(tmp_path / name), axes="ntx").val
+    assert val.form.output_names == ["psi_re", "psi_im"]
+    np.testing.assert_array_equal(everything(val) @ [1, 1j], WAVES[-1:])
+
+
+def test_a_single_trajectory_is_split_in_time(tmp_path):
+    np.savez(tmp_path / "long.npz", u=(frames := np.random.default_rng(0).random((20, 5))))
+    keys = {"train": str(tmp_path / "long.npz"), "axes": "tx", "history": 2}
+    data = Trajectories(**keys, num_val=4)
+    np.testing.assert_array_equal(everything(data.train)[..., 0], [frames[n : n + 3] for n in range(14)])
+    np.testing.assert_array_equal(everything(data.val)[..., 0], [frames[14:]])
+    assert everything(Trajectories(**keys).val).shape[1] == 2 + 2
+    assert Trajectories(**keys, split_in_time=False).val is None
+    assert data.train.fingerprint() != Trajectories(**keys, num_val=5).train.fingerprint()
+    with pytest.raises(InputError, match="leaves only 17 frames"):
+        Trajectories(**keys, num_val=18)
+    summary = runs.train(
+        tmp_path / "run", "data=trajectories", *(f"data.{k}={v}" for k, v in keys.items()), *SMALL
     )
-    done = runs.cli("predict", "run", "data=trajectories", "data.val=start.npz", "steps=2", cwd=tmp_path)
-    assert "trained with data.time_subsample=2, not 1" in done.stdout
-    assert (
-        "but the model grid_axes=1"
-        in runs.cli("predict", "run", "data.val=plane.npz", cwd=tmp_path, status=2).stderr
-    )
+    assert summary["overlap"]["val"]["copies"] == 0
+    expected = np.sqrt(np.square(frames[18:] - frames[17]).mean())
+    assert summary["val"]["persistence/rmse"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_several_trajectories_are_split_in_time_on_request(tmp_path):
+    np.savez(tmp_path / "a.npz", tensor=LINE[..., 0])
+    data = Trajectories(train=str(tmp_path / "a.npz"), split_in_time=True, num_val=2)
+    np.testing.assert_array_equal(everything(data.val), LINE[:, 4:])
+    assert len(data.train) == 10 * 4
