@@ -16,7 +16,7 @@ from vtkmodules.vtkCommonDataModel import vtkImageData
 from vtkmodules.vtkFiltersCore import vtkAppendFilter
 from vtkmodules.vtkIOXML import vtkXMLUnstructuredGridWriter
 
-MESHES, BATCH, DRAWN = 6, 2, 10_000
+MESHES, BATCH, DRAWN = 5, 2, 10_000
 
 
 def write_meshes(folder, shape):
@@ -42,9 +42,9 @@ def seconds(folder, steps, *keys):
     keys += ("data=fields", f"data.train={folder}", "data.input_key=load", "data.target_key=stress")
     keys += (f"training.batch_size={BATCH}", "training.device=cpu", "logging.plots=false", "data.num_val=1")
     with tempfile.TemporaryDirectory() as run:
-        runner(run, steps, *keys, "logging.every_steps=1", "validation.every_steps=1000")
-        times = [row["speed/seconds_per_step"] for row in training_rows(run)]
-    first_pass = -(-(MESHES - 1) // BATCH)
+        runner(run, steps, *keys, "logging.every_steps=1")
+        times = [BATCH / row["speed/samples_per_second"] for row in training_rows(run)]
+    first_pass = (MESHES - 1) // BATCH
     return mean(times[:first_pass]), mean(times[first_pass:])
 
 
