@@ -547,6 +547,15 @@ def test_a_foreign_file_is_refused(tmp_path, suffix):
             opened(path)
 
 
+@pytest.mark.parametrize("kind", ["ASCII", "Binary"])
+def test_a_legacy_curved_grid_that_is_cut_short_is_refused(tmp_path, kind):
+    data = vtk.grid("vts", range(4), range(4), [0], point_data={"T": T})
+    path = vtk.write(tmp_path / "a.vtk", data, f"SetFileTypeTo{kind}")
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(InputError, match=r"a\.vtk cannot be read"):
+        opened(path)
+
+
 def test_missing_members_and_cells_with_absent_points_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"a\.pvd lists .*gone\.vtu, which does not exist"):
         opened(vtk.write_index(tmp_path / "a.pvd", [(0, "gone.vtu")]))

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,9 +24,8 @@ _XML = {
     "r": "RectilinearGrid",
     "s": "StructuredGrid",
 }
-_LEGACY = "IOLegacy.DataSetReader"
 _READERS = {
-    ".vtk": _LEGACY,
+    ".vtk": "IOLegacy.DataSetReader",
     **{f".{p}vt{end}": f"IOXML.XML{p.upper()}{kind}Reader" for p in ("", "p") for end, kind in _XML.items()},
     ".vtm": "IOXML.XMLMultiBlockDataReader",
     ".vtkhdf": "IOHDF.HDFReader",
@@ -72,6 +70,9 @@ def stored_times(part: Part) -> list[float]:
 
 def read_blocks(part: Part, with_sets: bool = False) -> list[Block]:
     """Reads one time step of a file. `with_sets` adds the side sets and node sets of Exodus."""
+    if part.path.suffix.lower() == ".vtk":
+        with guarded(part.path):
+            return list(_leaves(_legacy(part.path)))
     with _reader(part) as reader:
         if reader.IsA("vtkExodusIIReader"):
             return _exodus(reader, part.step, with_sets)
@@ -99,27 +100,38 @@ def _reader(part: Part) -> Iterator[Any]:
     Each read has a new reader. One that was kept would hold files open, and XDMF's would give the arrays of
     an earlier step in place of absent ones.
     """
-    path, is_text = part.path, False
+    path = part.path
     if (name := _READERS.get(path.suffix.lower())) is None:
         raise InputError(f"{path} is of no known format. Meshes are read from {', '.join(_READERS)}.")
     for file in part.files:
         check_length(file, part.version)
-    with guarded(path):
+    with guarded(path), checked(mutes=not name.startswith("IOXML")):
         reader = new(name, FileName=os.fsencode(path))
-        if name == _LEGACY:
-            for kind in ("Scalars", "ColorScalars", "Vectors", "Normals", "Tensors", "TCoords", "Fields"):
-                getattr(reader, f"ReadAll{kind}On")()
-            with path.open("rb") as raw:
-                is_text = not re.match(rb"(?i).*\n.*\n\s*binary", raw.read(2000))
-        if is_text:
-            # VTK fills a short array of text with arbitrary memory, and reports nothing. So a word is added
-            # to the file, which VTK reports as an unknown keyword only if it has read all that came before.
-            text = path.read_bytes() + f"\n{_END}\n".encode()
-            reader.SetBinaryInputString(text, len(text))
-            reader.ReadFromInputStringOn()
-        with checked(_END if is_text else None, mutes=not name.startswith(("IOXML", "IOLegacy"))):
-            reader.UpdateInformation()
-            yield reader
+        reader.UpdateInformation()
+        yield reader
+
+
+def _legacy(path: Path) -> Any:
+    with path.open("rb") as raw:
+        header = raw.read(2000).lower().split(b"\n", 2)[-1].split()
+    is_text, is_curved = header[:1] == [b"ascii"], header[2:3] == [b"structured_grid"]
+    reader = new(
+        "IOLegacy.StructuredGridReader" if is_curved else _READERS[".vtk"], FileName=os.fsencode(path)
+    )
+    for kind in ("Scalars", "ColorScalars", "Vectors", "Normals", "Tensors", "TCoords", "Fields"):
+        getattr(reader, f"ReadAll{kind}On")()
+    if is_text:
+        # VTK fills a short array of text with arbitrary memory, and reports nothing. So a word is added to
+        # the file, which VTK reports as an unknown keyword only if it has read all that came before.
+        text = path.read_bytes() + f"\n{_END}\n".encode()
+        reader.SetBinaryInputString(text, len(text))
+        reader.ReadFromInputStringOn()
+    with checked(_END if is_text else None):
+        if is_curved:  # `Update` would first scan the file for its extent, and crash if it is cut short.
+            reader.ReadMeshSimple(os.fsencode(path), grid := new("CommonDataModel.StructuredGrid"))
+            return grid
+        reader.Update()
+        return reader.GetOutputDataObject(0)
 
 
 def _times(reader: Any) -> list[float]:

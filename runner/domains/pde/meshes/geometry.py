@@ -47,11 +47,13 @@ def _cells(cells: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def topology(geometry: Any) -> list[int]:
     """Returns numbers that are equal for equal connectivity. It refuses cells on which VTK would crash."""
-    points, checksum = geometry.GetNumberOfPoints(), 0
+    points, checksum, shape = geometry.GetNumberOfPoints(), 0, grid_shape(geometry)
+    if shape and points != np.prod(shape):
+        raise ValueError(f"it has {points} points for a grid of {shape}")
     getters = (
         ("GetVerts", "GetLines", "GetPolys", "GetStrips") if geometry.IsA("vtkPolyData") else ("GetCells",)
     )
-    for cells in [] if grid_shape(geometry) else [getattr(geometry, getter)() for getter in getters]:
+    for cells in [] if shape else [getattr(geometry, getter)() for getter in getters]:
         if cells is not None and cells.GetNumberOfCells():
             offsets, nodes = _cells(cells)
             if (
@@ -61,7 +63,7 @@ def topology(geometry: Any) -> list[int]:
             ):
                 raise ValueError(f"its cells refer to other points than the {points} that it has")
             checksum = zlib.crc32(nodes.astype(np.int64, copy=False).data, checksum)
-    return [points, geometry.GetNumberOfCells(), checksum, *grid_shape(geometry)]
+    return [points, geometry.GetNumberOfCells(), checksum, *shape]
 
 
 def positions(geometry: Any, location: str) -> np.ndarray:

@@ -123,7 +123,7 @@ class MeshFile:
             options.position_key,
             getattr(options, "time_key", None),
         )
-        may_weigh = self._listing["is_2d"] and getattr(options, "area_weights", None) is not False
+        may_weigh = self._listing["is_2d"] and options.area_weights is not False
         free = {"normals", "" if self._t else "time", "" if may_weigh else "areas"}
         return _RESERVED - (free & set().union(*map(_names, keys)))
 
