@@ -28,6 +28,7 @@ from tests.domains.atomistic.test_lammps import triclinic
 from tests.domains.atomistic.test_published import their_mace
 from tests.domains.language.harness import skip_without_the_hub
 from tests.domains.pde.test_layouts import write_meshes
+from tests.domains.pde.vtk_files import mesh, write_steps
 from tests.support.folders import ROOT
 from tests.support.lammps import run_lammps
 from tests.support.processes import TIMEOUT_SECONDS
@@ -79,6 +80,13 @@ def write_stand_ins(folder):
         torch.save({"x": torch.rand(8, 16, 16), "y": torch.rand(8, 16, 16)}, folder / f"darcy_{split}_16.pt")
         torch.save({"x": torch.rand(4, 16), "y": torch.rand(4, 3, 16)}, folder / f"burgers_{split}_16.pt")
     write_meshes(folder / "meshes")
+    write_steps(
+        folder / "mug.e",
+        {
+            time: mesh(np.eye(4, 3), 10, [range(4)], point_data={"convected": time + np.arange(4.0)})
+            for time in (1.0, 2.0, 3.0)
+        },
+    )
     write_atoms(folder)
     write_weather(folder)
 
