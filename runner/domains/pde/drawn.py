@@ -136,6 +136,9 @@ class DrawnPoints(FieldSource):
     def sample_spans(self) -> list[tuple[str, range]]:
         return self._whole.sample_spans()
 
+    def stored_as(self) -> dict[str, list[str]]:
+        return self._whole.stored_as()
+
     def files(self) -> list[Path]:
         return self._whole.files()
 

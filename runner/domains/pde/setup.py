@@ -22,6 +22,7 @@ from runner.contracts import (
     merge_moments,
     moments_of,
 )
+from runner.domains.pde.components import refuse_noise, scale_zero_components
 from runner.domains.pde.description import FieldDescription
 from runner.domains.pde.gaps import Gaps
 from runner.domains.pde.normalised import Normalised, accepted_arguments
@@ -184,6 +185,12 @@ class OperatorSetup(Task):
         self._measured = dict(zip(self._datasets, measured, strict=False))
         keys = {key for each in measured for key in each} - {"field"}
         self._moments = {key: reduce(merge_moments, (m[key] for m in measured if key in m)) for key in keys}
+        if known.get("location"):
+            if self._first.matcher.checks_names and not (self._saved or self._pretrained):
+                refuse_noise(self._moments["output"], form.output_names, self._first.splits[0].stored_as())
+            self._moments = scale_zero_components(
+                self._moments, form.output_names, wrapping.get("history", 0)
+            )
         self._is_in_unit_box = bool(model.get("unified_pos"))
         width = self._moments["input"].shape[1]
         appended = form.coordinates if "appends_positions" in wrapping else 0
@@ -212,6 +219,8 @@ class OperatorSetup(Task):
         if statistics:
             self._moments = statistics([self._statistic(self._first.splits[0])])[0]
             self._measured = {"": self._moments}
+            if model.location and self._moments["output"].size:
+                self._moments = scale_zero_components(self._moments, self._form.output_names, model.history)
 
     def _check_form(self, model: Normalised) -> None:
         """Refuses data with another geometry or other channels than a trained model has."""
