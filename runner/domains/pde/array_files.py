@@ -60,13 +60,29 @@ def _data_files(path: Path, options: FilesOptions) -> list[Path]:
     known = tuple(f".{suffix.lstrip('.').lower()}" for suffix in options.suffixes) or _SUFFIXES
     files = [f for f in path.iterdir() if f.name.lower().endswith(known) and f.name[0] != "." and f.is_file()]
     if not isinstance(options, TrajectoriesOptions):  # Each mesh is then a sample, whatever lists it.
+        if options.refuse_ambiguous:
+            _refuse_iterations(files)
         files = [file for file in files if file.suffix.lower() not in _LISTS_OF_FRAMES] or files
+    if not files and (path / "system/controlDict").exists():
+        raise InputError(f"{path} is an OpenFOAM case. Run foamToVTK in it, and name the folder {path}/VTK.")
     if not files:
         raise InputError(
             f"{path} is a folder without data. Fields are read from {', '.join(known)}. "
             f"For the folders inside it, give the pattern '{path}/*'."
         )
     return in_order(files, options.numeric_order)
+
+
+def _refuse_iterations(files: Sequence[Path]) -> None:
+    """Refuses to take each time of an OpenFOAM case for a solution. In a steady case, only the last is."""
+    index = next((file for file in files if file.name.endswith(".vtm.series")), None)
+    if index and sum(file.suffix == ".vtm" for file in files) > 1:
+        raise InputError(
+            f"{index.parent} holds several times of one case, which may include its initial guess. For a "
+            "steady case, keep only the last, as foamToVTK -latestTime does. For a transient one, use "
+            f"data=trajectories, or name {index.name} to give the model the time. The pattern "
+            f"'{index.parent}/*.vtm' takes each as a sample."
+        )
 
 
 def _open(path: Path, options: FilesOptions) -> list[ArrayFile]:

@@ -35,7 +35,7 @@ def space_and_time(examples: Sequence[Example], names: Sequence[str]) -> Figure:
         return middle[:, pos[:, 0].argsort()[:: -(-len(pos) // MOST_POINTS)]]
 
     rows = [
-        (name, line(truth, pos), line(ours, pos), None)
+        (name, line(truth, pos).T, line(ours, pos).T, None)
         for name, truth, ours, pos in _by_channel(examples, names)
     ]
     figure = _panels(rows, "space along the page, time upwards")
@@ -112,17 +112,28 @@ def _panels(rows: Sequence[tuple[Any, ...]], heading: str) -> Figure:
 def _draw(axes: Axes, values: np.ndarray, pos: np.ndarray | None, colours: dict[str, Any]) -> Any:
     """Draws one panel, and returns its image if it has colours.
 
-    A 3-D grid shows its middle plane, and a mesh the two coordinates along which it is longest.
+    A grid has x to the right and y upwards, and in 3-D shows the middle of z.
     """
     if pos is not None:
         stride = -(-values.size // MOST_POINTS)
         values, pos = values.ravel()[::stride], pos.reshape(values.size, -1)[::stride]
     if pos is not None and pos.shape[1] > 1:
-        across, up = pos[:, np.sort(np.argsort(-np.ptp(pos, axis=0), kind="stable")[:2])].T
-        return axes.scatter(across, up, c=values, s=min(40, 2e4 / len(pos)), linewidths=0, **colours)
+        order, (across, up) = _view(pos)
+        return axes.scatter(across, up, c=values[order], s=min(40, 2e4 / len(pos)), linewidths=0, **colours)
     if values.ndim > 1:
-        return axes.imshow(
-            values[len(values) // 2] if values.ndim == 3 else values, origin="lower", **colours
-        )
+        plane = values[..., values.shape[2] // 2] if values.ndim == 3 else values
+        return axes.imshow(plane.T, origin="lower", **colours)
     axes.plot(np.arange(len(values)) if pos is None else pos[:, 0], values, ".")
     return None
+
+
+def _view(pos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the order of the points from back to front, and their two coordinates on the page.
+
+    Those are the two along which the mesh is longest. An axis with only two values does not count, since it
+    is the arbitrary thickness of a 2-D case.
+    """
+    lengths = np.array([np.ptp(each) if len(np.unique(each)) > 2 else 0 for each in pos.T])
+    longest = np.argsort(-lengths, kind="stable")
+    order = pos[:, longest[-1]].argsort(kind="stable")
+    return order, pos[order][:, np.sort(longest[:2])].T

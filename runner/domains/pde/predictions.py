@@ -9,6 +9,7 @@ import numpy as np
 
 from runner.domains.pde.meshes import write_collection
 from runner.domains.pde.source import FieldSource, Sample
+from runner.domains.pde.windows import FileWindows
 
 Predict = Callable[[Sample], dict[str, np.ndarray]]
 
@@ -20,6 +21,7 @@ def write_fields(source: FieldSource, predict: Predict, stem: Path, names: Seque
     the `time` of each predicted frame. `names` are those of the predicted channels.
     """
     if source.has_whole_meshes:
+        assert isinstance(source, FileWindows)
         return _write_meshes(source, predict, stem, names)
     points, path = source.form.grid or (int(source.sizes().max()),), stem.with_suffix(".h5")
     # On a full disk, HDF5's own driver crashes the process.
@@ -43,16 +45,15 @@ def write_fields(source: FieldSource, predict: Predict, stem: Path, names: Seque
     return path
 
 
-def _write_meshes(source: FieldSource, predict: Predict, folder: Path, names: Sequence[str]) -> Path:
+def _write_meshes(source: FileWindows, predict: Predict, folder: Path, names: Sequence[str]) -> Path:
     """Writes a `.vtu` for each mesh. A series gets a folder of them, and a `.pvd` with the times."""
     folder.mkdir()
-    stems: dict[Path, str] = {}
+    stems = _stems([records.path for records in source.records])
     series = defaultdict[str, list[tuple[float, Path]]](list)
     for index in range(len(source)):
         (sample,) = source.read([index])
         assert sample.file is not None and sample.file.mesh is not None
-        stem = Path(sample.file.path.name.removesuffix(".series")).stem
-        stem = stems.setdefault(sample.file.path, f"{stem}_{index}" if stem in stems.values() else stem)
+        stem = stems[sample.file.path]
         for frame, time, arrays in _frames(sample, predict(sample)):
             path = folder / f"{stem}.vtu"
             if time is not None:
@@ -63,6 +64,22 @@ def _write_meshes(source: FieldSource, predict: Predict, folder: Path, names: Se
     for stem, entries in series.items():
         write_collection(folder / f"{stem}.pvd", entries)
     return folder
+
+
+def _stems(paths: Sequence[Path]) -> dict[Path, str]:
+    """Names the predictions of each file. Files of one name also get those of the folders that differ."""
+    namesakes = defaultdict[str, list[Path]](list)
+    for path in dict.fromkeys(paths):
+        namesakes[Path(path.name.removesuffix(".series")).stem].append(path)
+    owners: dict[str, Path] = {}
+    for stem, group in namesakes.items():
+        shared = set.intersection(*(set(path.absolute().parent.parts) for path in group))
+        for path in group:
+            name = "_".join([*(part for part in path.absolute().parent.parts if part not in shared), stem])
+            while name in owners:
+                name += f"_{len(owners)}"
+            owners[name] = path
+    return {path: name for name, path in owners.items()}
 
 
 def _frames(

@@ -105,8 +105,12 @@ class Roles:
         }
         for key in is_needed:
             if is_needed[key] and not self.chosen[key]:
-                problem = f"{self._file.path} has no such array. {suggest('', self._file.names)}"
-                raise OptionError(f"data.{key}", getattr(self._options, key), problem)
+                given = getattr(self._options, key)
+                cause = f"{self._file.path} has no such array under a usual name."
+                if given is not None and key == "input_key":
+                    cause = f"{self._file.path} has no positions to learn from, so it needs an input."
+                cure = f"Name the {ROLES[key]} in data.{key}. {suggest('', self._file.names)}"
+                raise OptionError(f"data.{key}", given, f"{cause} {cure}")
 
 
 def _stem(name: str) -> str:

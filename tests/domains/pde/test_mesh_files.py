@@ -280,6 +280,23 @@ def test_the_pieces_of_a_grid_are_one_grid(tmp_path):
     assert_array_equal(whole(opened(tmp_path), "T"), 10 * np.arange(5)[:, None] + [0, 1])
 
 
+@pytest.mark.parametrize("kind", ["vtr", "vts", "vtp"])
+@pytest.mark.parametrize("ghosts", [0, 1])
+def test_the_pieces_that_vtk_writes_are_the_whole(tmp_path, kind, ghosts):
+    points = vtk.grid_points(*(ticks := ([0, 1, 3, 4, 6], [0, 1, 2], [0])))
+    arrays = {"point_data": {"T": points @ [10, 1, 0]}, "cell_data": {"p": T[:8]}}
+    quads = [np.add([0, 1, 6, 5], corner) for corner in (0, 1, 2, 3, 5, 6, 7, 8)]
+    is_grid = kind != "vtp"
+    data = (
+        vtk.grid(kind, *ticks, **arrays) if is_grid else vtk.mesh(points, 9, quads, polydata=True, **arrays)
+    )
+    path = vtk.write_in_parallel(tmp_path / f"a.p{kind}", data, ghosts)
+    file = opened(path, target_key="T", as_mesh=True)
+    assert len(file.files) == 4 and sorted(whole(file, "T")) == sorted(arrays["point_data"]["T"])
+    assert_array_equal(whole(file, "T"), whole(file, "points") @ [10, 1, 0])
+    assert_array_equal(whole(opened(path, target_key="p", as_mesh=True), "p"), T[:8])
+
+
 @pytest.mark.parametrize(
     ("flags", "points", "cells"),
     [
@@ -402,6 +419,41 @@ def test_numbered_files_are_joined_only_on_request_and_by_run(tmp_path):
         open_all(tmp_path)
 
 
+def test_files_in_folders_that_are_named_after_their_times_are_a_series(tmp_path):
+    for shift, time in enumerate(times := [0.1, 2, 10]):
+        stated = {"TimeValue": np.array([time], "f4")}
+        vtk.write(tmp_path / f"surfaces/{time}/plane1.vtu", solid(shift, field_data=stated))
+        vtk.write(tmp_path / f"cases/{shift}/start.vtu", solid(shift, field_data={"TimeValue": [0.0]}))
+    (file,) = open_all(*sorted(tmp_path.glob("surfaces/*")))
+    assert whole(file, "time").tolist() == times
+    assert_array_equal(whole(file, "T"), T + np.arange(3)[:, None])
+    assert len(open_all(*tmp_path.glob("cases/*"))) == 3
+
+
+def test_a_volume_beside_its_surface_is_refused(tmp_path):
+    for number in range(2):
+        vtk.write(tmp_path / f"flow_{number}.vtu", solid())
+        vtk.write(tmp_path / f"surface_flow_{number}.vtu", square(0, point_data={"T": T[:4]}))
+    for joins in (False, True):
+        with pytest.raises(InputError, match=r"surface_flow_\d\.vtu has 2-D cells, .* ends in /flow_\*\.vtu"):
+            open_all(tmp_path, joins=joins)
+    assert len(open_all(tmp_path, refuse_ambiguous=False)) == 2
+
+
+def test_cgns_with_one_time_step(tmp_path):
+    points = np.stack(np.meshgrid([0.0, 1, 3, 4], [0.0, 1, 2], [0.0, 5], indexing="ij"), -1)
+    arrays = points, points @ [100, 10, 1], T[:6].reshape(3, 2, 1)
+    path = vtk.write_cgns(tmp_path / "a.cgns", *arrays)
+    assert_array_equal(whole(opened(path, target_key="T"), "points"), points)
+    assert_array_equal(whole(opened(path, target_key="T"), "T"), arrays[1])
+    assert_array_equal(whole(opened(path, target_key="p"), "p"), arrays[2][..., 0])
+    (tmp_path / "cut.cgns").write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"cut\.cgns cannot be read"):
+        opened(tmp_path / "cut.cgns")
+    with pytest.raises(InputError, match=r"b\.cgns has several time steps"):
+        opened(vtk.write_cgns(tmp_path / "b.cgns", *arrays, times=[0, 1]))
+
+
 def test_a_collection_with_a_restart_or_with_parts(tmp_path):
     for shift in range(3):
         vtk.write(tmp_path / f"{shift}.vtu", solid(shift))
@@ -414,7 +466,8 @@ def test_a_collection_with_a_restart_or_with_parts(tmp_path):
     entries = [(time, f"parts\\{time}{x}.vtu", x) for time, x in itertools.product(range(2), repeat=2)]
     for name, listed in (("c.pvd", entries[::-1]), ("d.pvd", [entry[:2] for entry in entries])):
         assert_array_equal(whole(opened(vtk.write_index(tmp_path / name, listed)), "p"), [[0, 1], [10, 11]])
-    assert [file.path.name for file in open_all(*sorted(tmp_path.glob("*.pvd")))] == ["a.pvd", "c.pvd"]
+    files = open_all(*sorted(tmp_path.glob("*.pvd")), refuse_ambiguous=False)
+    assert [file.path.name for file in files] == ["a.pvd", "c.pvd"]
 
 
 def test_xdmf_with_a_collection_for_each_field_as_fenics_writes_it(tmp_path):
@@ -537,7 +590,7 @@ def test_a_file_that_is_cut_short_gives_no_wrong_values(tmp_path, name, calls):
 
 
 @pytest.mark.parametrize(
-    "suffix", [".vtk", ".vtu", ".pvtu", ".vtm", ".vtkhdf", ".xdmf", ".e", ".pvd", ".series"]
+    "suffix", [".vtk", ".vtu", ".pvtu", ".vtm", ".vtkhdf", ".xdmf", ".e", ".cgns", ".pvd", ".series"]
 )
 def test_a_foreign_file_is_refused(tmp_path, suffix):
     image = vtk.write(tmp_path / "a.vti", vtk.grid("vti", [0, 1], [0, 1], [0])).read_bytes()

@@ -1,5 +1,6 @@
 """Solvers' meshes train, are scored by area, roll out into files, and can be drawn from point by point."""
 
+import json
 import xml.etree.ElementTree
 import zipfile
 
@@ -11,8 +12,9 @@ import torch
 import runner
 from runner.base.errors import InputError
 from runner.data.seeding import read_seeded
-from runner.domains.pde import Fields, Trajectories
+from runner.domains.pde import Fields, Trajectories, plots
 from runner.testing import check
+from tests.domains.pde import vtk_files as vtk
 from tests.domains.pde.test_data import write_hdf5
 from tests.domains.pde.test_layouts import SMALL, everything
 from tests.support import runs
@@ -80,7 +82,7 @@ def test_numbered_files_are_trajectories_that_roll_out_into_a_pvd(tmp_path):
         np.sqrt(np.square(FRAMES[1, 1:] - FRAMES[1, 0]).mean())
     )
     runs.cli("predict", "run", "steps=12", cwd=tmp_path)
-    meshes = listed(tmp_path / "run/predictions/predictions/flow_0.pvd")
+    meshes = listed(tmp_path / "run/predictions/predictions/b_flow_0.pvd")
     assert list(meshes) == [50 * step for step in range(1, 13)]
     model, frame = runner.load(tmp_path / "run"), torch.tensor(FRAMES[1, :1, :, None])
     for step, mesh in enumerate(meshes.values(), 1):
@@ -92,6 +94,91 @@ def test_numbered_files_are_trajectories_that_roll_out_into_a_pvd(tmp_path):
             )
             np.testing.assert_array_equal(mesh.point_data["T"].ravel(), FRAMES[1, step])
         assert ("T" in mesh.point_data) == (step <= 10)
+
+
+def test_a_roll_out_with_parameters_and_normals_starts_from_one_frame_at_its_time(tmp_path):
+    for number, frame in enumerate(FRAMES[0, :4]):
+        fields = {"Re": [100.0], "TimeValue": np.array([number / 10], "f4")}
+        arrays = {"point_data": {"T": frame, "k": FRAMES[1, 0]}, "field_data": fields}
+        vtk.write(tmp_path / f"case/wall_{number}.vtu", vtk.mesh(POINTS, vtk.TRIANGLE, TRIANGLES, **arrays))
+    keys = {"train": str(tmp_path / "case"), "target_key": "T", "input_key": "normals"}
+    given = [f"data.{key}={value}" for key, value in keys.items()]
+    runs.train(tmp_path / "run", "data=trajectories", *given, "data.parameter_key=[Re,k]", *EXACT)
+    runs.cli("predict", "run", "data.val=case/wall_2.vtu", "steps=3", cwd=tmp_path)
+    meshes = listed(tmp_path / "run/predictions/predictions/wall_2.pvd")
+    assert list(meshes) == pytest.approx([0.3, 0.4, 0.5], rel=1e-12)
+    normals = Trajectories(**keys).train.read([0])[0].x
+    inputs = torch.tensor(np.c_[FRAMES[0, 2], normals, np.full(12, 100), FRAMES[1, 0]])
+    expected = runner.load(tmp_path / "run")(inputs[None], torch.tensor(POINTS[None])).detach()
+    np.testing.assert_allclose(meshes[min(meshes)].point_data["prediction"].ravel(), expected.ravel())
+    moving = Trajectories(**keys | {"input_key": ["points", "normals"]})
+    assert moving.train.form.forcing_channels == 6
+    with pytest.raises(InputError, match=r"'TimeValue' changes in frame 1 .* data\.input_key"):
+        Trajectories(**keys, parameter_key="TimeValue").train.read([0])
+
+
+def write_flow(folder, unit, third):
+    """Writes a 2-D flow as solvers do, with a third component."""
+    for number in range(4):
+        velocity = unit * np.c_[FRAMES[0, number], FRAMES[1, number], third * FRAMES[0, number + 4]]
+        write(folder / f"flow_{number}.vtu", {"U": velocity, "p": unit * FRAMES[1, number + 4]})
+    return ["data=trajectories", f"data.train={folder}", "data.target_key=[p,U]", *EXACT]
+
+
+def test_units_do_not_matter_with_a_component_that_is_zero(tmp_path):
+    fast, slow = (
+        runs.train(tmp_path / f"run{unit}", *write_flow(tmp_path / str(unit), unit, 0))["val"]
+        for unit in (1, 1e-4)
+    )
+    assert slow["rollout/rel_l2"] == pytest.approx(fast["rollout/rel_l2"], rel=1e-6)
+    assert json.loads(runs.cli("evaluate", "run1", cwd=tmp_path).stdout.splitlines()[-1])[
+        "loss"
+    ] == pytest.approx(fast["loss"])
+
+
+def test_a_component_of_rounding_noise_is_refused_and_so_is_a_zero_solution(tmp_path):
+    keys = write_flow(tmp_path / "noise", 1, 1e-18)
+    with pytest.raises(InputError, match=r"U_2 holds only rounding noise.*'data.target_key=\[p,U:0,U:1\]'"):
+        runs.train(tmp_path / "a", *keys)
+    assert "rollout/rmse/U_1" in runs.train(tmp_path / "b", *keys, "data.target_key=[p,U:0,U:1]")["val"]
+    with pytest.raises(InputError, match="are zero in all training samples"):
+        runs.train(tmp_path / "c", *write_flow(tmp_path / "wall", 0, 0))
+
+
+def test_messages_say_what_to_name(tmp_path):
+    write(tmp_path / "a.vtu", {"T": FRAMES[0, 0], "p": FRAMES[0, 1]})
+    with pytest.raises(InputError, match=r"Name the solution in data\.target_key\. Valid: T, p"):
+        Fields(train=str(tmp_path))
+    (tmp_path / "case/system").mkdir(parents=True)
+    (tmp_path / "case/system/controlDict").touch()
+    with pytest.raises(InputError, match=r"is an OpenFOAM case\. Run foamToVTK"):
+        Fields(train=str(tmp_path / "case"))
+
+
+def test_the_initial_guess_of_a_steady_case_is_no_sample(tmp_path):
+    for time in (0, 281):
+        interior = vtk.mesh(POINTS, vtk.TRIANGLE, TRIANGLES, point_data={"p": 1 + time * FRAMES[0, 0]})
+        vtk.write(tmp_path / f"case_{time}.vtm", vtk.blocks(internal=interior))
+    index = vtk.write_index(tmp_path / "case.vtm.series", [(0, "case_0.vtm"), (281, "case_281.vtm")])
+    with pytest.raises(InputError, match="several times of one case, which may include its initial guess"):
+        Fields(train=str(tmp_path))
+    assert Fields(train=str(index)).train.form.has_time
+    assert len(Fields(train=f"{tmp_path}/*.vtm").val) == 1
+    (tmp_path / "case_0.vtm").unlink()
+    np.testing.assert_array_equal(
+        everything(Fields(train=str(tmp_path)).train)[0, :, 0], 1 + 281 * FRAMES[0, 0]
+    )
+
+
+def test_plots_have_x_to_the_right_and_ignore_the_thickness_of_a_2d_case():
+    grid = np.arange(12.0).reshape(1, 4, 3, 1)
+    np.testing.assert_array_equal(
+        plots.comparison([(grid, grid, None)], ["u"]).axes[0].images[0].get_array(), grid[0, ..., 0].T
+    )
+    points = vtk.grid_points(range(3), range(4), [0, 100])
+    field = points[None, :, :1]
+    drawn = plots.comparison([(field, field, points)], ["u"]).axes[0].collections[0]
+    np.testing.assert_array_equal(drawn.get_offsets(), points[:, :2])
 
 
 def test_the_real_exodus_file_trains_and_rolls_out(tmp_path):

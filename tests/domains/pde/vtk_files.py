@@ -2,13 +2,15 @@
 
 import json
 
+import h5py
 import numpy as np
 from vtkmodules import vtkCommonDataModel as model
-from vtkmodules import vtkIOXML
+from vtkmodules import vtkIOParallelXML, vtkIOXML
 from vtkmodules.util.numpy_support import numpy_to_vtk
 from vtkmodules.util.vtkAlgorithm import VTKPythonAlgorithmBase
 from vtkmodules.vtkCommonCore import vtkPoints
 from vtkmodules.vtkCommonExecutionModel import vtkStreamingDemandDrivenPipeline as Pipeline
+from vtkmodules.vtkFiltersParallel import vtkExtractPolyDataPiece
 from vtkmodules.vtkIOExodus import vtkExodusIIWriter
 from vtkmodules.vtkIOHDF import vtkHDFWriter
 from vtkmodules.vtkIOLegacy import vtkDataSetWriter
@@ -153,4 +155,56 @@ def write_pieces(path, pieces):
     path.write_text(
         f'<VTKFile type="PUnstructuredGrid"><PUnstructuredGrid>{text}</PUnstructuredGrid></VTKFile>'
     )
+    return path
+
+
+def write_in_parallel(path, data, ghosts):
+    """Writes a grid or PolyData in three pieces, with so many layers of ghost cells."""
+    kind = data.GetClassName()[3:]
+    if kind == "PolyData":
+        (source := vtkExtractPolyDataPiece()).SetInputData(data)
+    else:
+        source = getattr(vtkIOXML, f"vtkXML{kind}Reader")()
+        source.SetFileName(str(write(path.with_name(f"whole.{path.suffix[2:]}"), data)))
+    writer = getattr(vtkIOParallelXML, f"vtkXMLP{kind}Writer")()
+    writer.SetInputConnection(source.GetOutputPort())
+    writer.SetFileName(str(path))
+    writer.SetNumberOfPieces(3)
+    writer.SetEndPiece(2)
+    writer.SetGhostLevel(ghosts)
+    writer.Write()
+    return path
+
+
+def write_cgns(path, points, at_points, in_cells, times=()):
+    """Writes a structured zone with the array T at its points and p in its cells. All are (x, y, z, ...)."""
+
+    def node(parent, name, label, data=None):
+        group = parent.create_group(name, track_order=True)
+        data = np.frombuffer(data.encode(), "i1") if isinstance(data, str) else data
+        kind = "MT" if data is None else {"i1": "C1", "i4": "I4", "f4": "R4", "f8": "R8"}[data.dtype.str[1:]]
+        for key, text, size in (("name", name, 33), ("label", label, 33), ("type", kind, 3)):
+            group.attrs.create(key, text, dtype=f"S{size}")
+        group.attrs["flags"] = np.array([1], "i4")
+        if data is not None:
+            group[" data"] = data.T  # The first index runs fastest.
+        return group
+
+    with h5py.File(path, "w", track_order=True) as file:
+        file[" format"] = np.frombuffer(b"IEEE_LITTLE_32\0", "i1")
+        node(file, "CGNSLibraryVersion", "CGNSLibraryVersion_t", np.array([3.4], "f4"))
+        base = node(file, "Base", "CGNSBase_t", np.array([3, 3], "i4"))
+        sizes = np.array([at_points.shape, in_cells.shape, (0, 0, 0)], "i4").T
+        zone = node(base, "Zone", "Zone_t", sizes)
+        node(zone, "ZoneType", "ZoneType_t", "Structured")
+        coordinates = node(zone, "GridCoordinates", "GridCoordinates_t")
+        for number, axis in enumerate("XYZ"):
+            node(coordinates, f"Coordinate{axis}", "DataArray_t", points[..., number])
+        for location, name, values in (("Vertex", "T", at_points), ("CellCenter", "p", in_cells)):
+            solution = node(zone, location, "FlowSolution_t")
+            node(solution, "GridLocation", "GridLocation_t", location)
+            node(solution, name, "DataArray_t", values)
+        if times:
+            steps = node(base, "Steps", "BaseIterativeData_t", np.array([len(times)], "i4"))
+            node(steps, "TimeValues", "DataArray_t", np.array(times, float))
     return path

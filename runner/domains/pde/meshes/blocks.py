@@ -53,10 +53,11 @@ def _overlaid(frames: list[Frame], path: Path) -> list[Frame]:
     distinct: dict[object, Frame] = {}
     for frame in frames:
         points = measure.positions(frame.geometry, "points")
-        first = distinct.setdefault(
-            (*frame.topology, points.tobytes(), frame.ghosts("cells").tobytes()), frame
-        )
-        for location in OTHER if first is not frame else ():
+        key = (*frame.topology, points.tobytes(), frame.ghosts("cells").tobytes())
+        first = distinct.setdefault(key, frame)
+        if first is frame:
+            continue
+        for location in OTHER:
             for name, values in frame.arrays[location].items():
                 kept = first.arrays[location].setdefault(name, values)
                 if not (BOOKKEEPING.fullmatch(name) or np.array_equal(kept, values, equal_nan=True)):
@@ -100,7 +101,8 @@ def _merged(frames: list[Frame]) -> Frame:
         is_ghost, real = frame.ghosts("points"), np.flatnonzero(~frame.ghosts("cells"))
         owned.append((frame, ~is_ghost, own[~is_ghost]))
         ghosts.append((frame, is_ghost, own[is_ghost]))
-        cells.append((frame, real, np.arange(count, count := count + len(real))))
+        cells.append((frame, real, count + np.arange(len(real))))
+        count += len(real)
         inputs.append(block := with_arrays(frame.geometry, {}))
         block.GetPointData().SetGlobalIds(to_vtk(own, "ids", _ID_TYPE))
         if len(real) < block.GetNumberOfCells():

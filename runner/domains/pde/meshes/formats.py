@@ -31,6 +31,7 @@ _READERS = {
     ".vtkhdf": "IOHDF.HDFReader",
     **dict.fromkeys((".xdmf", ".xmf"), "IOXdmf2.XdmfReader"),
     **dict.fromkeys((".e", ".exo", ".ex2"), "IOExodus.ExodusIIReader"),
+    ".cgns": "IOCGNSReader.CGNSReader",
 }
 COLLECTIONS = (".pvd", ".series")
 SUFFIXES = (*_READERS, *COLLECTIONS)
@@ -76,21 +77,32 @@ def read_blocks(part: Part, with_sets: bool = False) -> list[Block]:
     with _reader(part) as reader:
         if reader.IsA("vtkExodusIIReader"):
             return _exodus(reader, part.step, with_sets)
-        if reader.IsA("vtkXMLPUnstructuredDataReader"):  # The pieces stay apart, to find their shared nodes.
-            total, pieces = reader.GetNumberOfPieces(), []
-            for piece in range(total):
-                reader.UpdatePiece(piece, total, 0)
-                pieces.append(reader.GetOutput().NewInstance())
-                pieces[-1].ShallowCopy(reader.GetOutput())
-            return [((), piece) for piece in pieces]
+        if reader.IsA("vtkXMLPUnstructuredDataReader"):
+            return list(_pieces(reader))
+        if reader.IsA("vtkCGNSReader"):
+            if len(_times(reader)) > 1:  # Solvers differ in how they link a solution to its time.
+                raise InputError(f"{part.path} has several time steps. Export a file for each step.")
+            reader.EnableAllPointArrays()
+            reader.EnableAllCellArrays()
         if len(times := _times(reader)) > 1:
             reader.UpdateTimeStep(times[part.step])
         else:
             reader.Update()
         blocks = list(_leaves(reader.GetOutputDataObject(0)))
-        for _, block in blocks if reader.IsA("vtkXdmfReader") else ():
-            _restore_components(block, part.path)
+        if reader.IsA("vtkXdmfReader"):
+            for _, block in blocks:
+                _restore_components(block, part.path)
         return blocks
+
+
+def _pieces(reader: Any) -> Iterator[Block]:
+    """Yields the pieces of a parallel file one by one, so that their shared nodes can be found."""
+    total = reader.GetNumberOfPieces()
+    for number in range(total):
+        reader.UpdatePiece(number, total, 0)
+        piece = reader.GetOutput().NewInstance()
+        piece.ShallowCopy(reader.GetOutput())
+        yield (), piece
 
 
 @contextlib.contextmanager
@@ -164,17 +176,18 @@ def _restore_components(block: Any, path: Path) -> None:
     for location in ("points", "cells"):
         for name, values in arrays_of(data_at(block, location)).items():
             if values.ndim == 1 and len(values) != (rows := count(block, location)):
-                items = [
-                    i for a in ElementTree.parse(path).iter("Attribute") if a.get("Name") == name for i in a
-                ]
+                attributes = ElementTree.parse(path).iter("Attribute")
+                items = [item for each in attributes if each.get("Name") == name for item in each]
                 if items and rows * int(items[0].get("Dimensions", "1").split()[-1]) == len(values):
                     data_at(block, location).AddArray(to_vtk(values.reshape(rows, -1), name))
 
 
 def _leaves(data: Any, names: tuple[str, ...] = ()) -> Iterator[Block]:
     """Yields the data sets in a tree of blocks, each with the field data of the groups around it."""
-    if data is None or data.IsA("vtkDataSet"):
-        yield from [] if data is None else [(names, data)]
+    if data is None:
+        return
+    if data.IsA("vtkDataSet"):
+        yield names, data
         return
     if not data.IsA("vtkDataObjectTree"):
         raise ValueError(f"it holds a {data.GetClassName()}, and no mesh or grid")

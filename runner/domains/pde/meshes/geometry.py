@@ -50,17 +50,15 @@ def topology(geometry: Any) -> list[int]:
     points, checksum, shape = geometry.GetNumberOfPoints(), 0, grid_shape(geometry)
     if shape and points != np.prod(shape):
         raise ValueError(f"it has {points} points for a grid of {shape}")
-    getters = (
-        ("GetVerts", "GetLines", "GetPolys", "GetStrips") if geometry.IsA("vtkPolyData") else ("GetCells",)
-    )
-    for cells in [] if shape else [getattr(geometry, getter)() for getter in getters]:
+    if geometry.IsA("vtkPolyData"):
+        lists = [geometry.GetVerts(), geometry.GetLines(), geometry.GetPolys(), geometry.GetStrips()]
+    else:
+        lists = [] if shape else [geometry.GetCells()]
+    for cells in lists:
         if cells is not None and cells.GetNumberOfCells():
             offsets, nodes = _cells(cells)
-            if (
-                offsets[-1] != len(nodes)
-                or (np.diff(offsets) < 0).any()
-                or ((nodes < 0) | (nodes >= points)).any()
-            ):
+            are_in_order = offsets[-1] == len(nodes) and (np.diff(offsets) >= 0).all()
+            if not are_in_order or ((nodes < 0) | (nodes >= points)).any():
                 raise ValueError(f"its cells refer to other points than the {points} that it has")
             checksum = zlib.crc32(nodes.astype(np.int64, copy=False).data, checksum)
     return [points, geometry.GetNumberOfCells(), checksum, *shape]
@@ -77,9 +75,8 @@ def uniform_ticks(geometry: Any) -> list[list[float]]:
     if geometry.IsA("vtkRectilinearGrid"):
         for axis in "XYZ":
             ticks = to_numpy(getattr(geometry, f"Get{axis}Coordinates")()).astype(float)
-            if np.abs(ticks - np.linspace(ticks[0], ticks[-1], len(ticks))).max() > 1e-3 * np.ptp(
-                ticks
-            ) / len(ticks):
+            even, spacing = np.linspace(ticks[0], ticks[-1], len(ticks)), np.ptp(ticks) / len(ticks)
+            if np.abs(ticks - even).max() > 1e-3 * spacing:
                 return []
     elif not (geometry.IsA("vtkImageData") and geometry.GetDirectionMatrix().IsIdentity()):
         return []

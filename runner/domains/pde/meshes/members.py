@@ -29,9 +29,8 @@ def with_members(path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
     with guarded(path):
         if re.fullmatch(r"\.(pvt.|vtm|xd?mf|xml)", suffix) and path not in above:
             for item in ElementTree.parse(path).iter():
-                if item.get("Format", "").upper() in ("HDF", "BINARY") and (
-                    text := (item.text or "").strip()
-                ):
+                if item.get("Format", "").upper() in ("HDF", "BINARY"):
+                    text = (item.text or "").strip()
                     names.append(text.rpartition(":")[0] or text)
                 names.append(item.get("Source") or item.get("file") or item.get("href") or "")
     members = [member(path, name) for name in dict.fromkeys(names) if name]

@@ -5,11 +5,13 @@ import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
+
+import numpy as np
 
 from runner.base.stamps import cached_for_files
 from runner.contracts import InputError
@@ -18,8 +20,12 @@ from runner.domains.pde.meshes.formats import COLLECTIONS, Part, read_blocks, st
 from runner.domains.pde.meshes.members import member
 from runner.domains.pde.meshes.toolkit import arrays_of
 
-_LAST_NUMBER = re.compile(r"(.*?)(\d+(?:\.\d+)?(?:[eE][-+]\d+)?)(\D*)")
+_NUMBER = r"\d+(?:\.\d+)?(?:[eE][-+]\d+)?"
+_LAST_NUMBER = re.compile(rf"(.*?)({_NUMBER})(\D*)")
 TIME_NAMES = ("TimeValue", "TIME")
+
+Place = tuple[object, float]
+"""What the files of one series have in common, and the number of one of them."""
 
 
 @dataclass
@@ -42,27 +48,31 @@ def find_series(files: Sequence[Path], joins_numbered: bool) -> list[Series]:
     """Returns the meshes and series in `files`, without those that another of the files includes."""
     collections = {file: _collection(file) for file in files if file.suffix.lower() in COLLECTIONS}
     parts = {file: Part.of(file) for file in files if file not in collections}
-    members = {file: series.files() for file, series in collections.items()}
-    listed, repeated = {m.resolve() for part in parts.values() for m in part.files[1:]}, set()
+    listed = {each.resolve() for part in parts.values() for each in part.files[1:]}
+    members = {file: {each.resolve() for each in series.files()[1:]} for file, series in collections.items()}
+    repeated = set()
     for file in sorted(members, key=lambda file: -len(members[file])):
-        own = {each.resolve() for each in members[file][1:]}
-        repeated |= {file} if own <= listed else set()
-        listed |= own | {each.resolve() for each in collections[file].listed}
-    groups: dict[object, list[Series]] = {}
-    for index, file in enumerate(files):
-        if file not in repeated and file.resolve() not in listed:
-            series = collections.get(file) or _steps(parts[file])
-            match = _LAST_NUMBER.fullmatch(file.stem) if joins_numbered and file in parts else None
-            key = (
-                (file.parent, match[1], match[3], file.suffix) if match and len(series.frames) == 1 else index
-            )
-            groups.setdefault(key, []).append(series)
-    return [_numbered(group) if len(group) > 1 else group[0] for group in groups.values()]
+        if members[file] <= listed:
+            repeated.add(file)
+        listed |= members[file] | {each.resolve() for each in collections[file].listed}
+    kept = [file for file in files if file not in repeated and file.resolve() not in listed]
+    found = [collections.get(file) or _steps(parts[file]) for file in kept]
+    return _joined(_joined(found, _place_by_name), _place_by_folder) if joins_numbered else found
+
+
+def with_wildcard(path: Path) -> str:
+    """Returns the file's name with `*` in place of its last number."""
+    match = _LAST_NUMBER.fullmatch(path.stem)
+    return f"{match[1]}*{match[3]}{path.suffix}" if match else path.name
 
 
 def _rounded(time: float | str) -> float:
-    """Removes the last digits of a time, in which a restart may differ from the first run."""
-    return float(f"{float(time):.14g}")
+    """Removes the last digits of a time, in which a restart may differ from the first run.
+
+    A time that was stored in single precision becomes 0.1 again, in place of 0.100000001.
+    """
+    short = float(f"{float(time):.6g}")
+    return short if float(np.float32(short)) == float(time) else float(f"{float(time):.14g}")
 
 
 def _steps(part: Part) -> Series:
@@ -94,25 +104,49 @@ def _collection(path: Path) -> Series:
         listed = [path.parent / entry["file"] for entry in entries]
     # Files that share each of their times are parts that the solver did not number, and no restart.
     are_parts = all(len(set(files)) > 1 for parts in by_time.values() for files in parts.values())
-    frames = [
-        tuple(
-            Part.of(member(path, file), name or number)
-            for (number, _, name), files in sorted(by_time[time].items())
-            for file in (files if are_parts else files[-1:])
-        )
-        for time in sorted(by_time)
-    ]
+    frames = []
+    for time in sorted(by_time):
+        frame = []
+        for (number, _, name), files in sorted(by_time[time].items()):
+            kept = files if are_parts else files[-1:]
+            frame += [Part.of(member(path, file), name or number) for file in kept]
+        frames.append(tuple(frame))
     return Series(path, frames, sorted(by_time), listed)
 
 
-def _numbered(meshes: list[Series]) -> Series:
+def _place_by_name(mesh: Series) -> Place | None:
+    if match := _LAST_NUMBER.fullmatch(mesh.path.stem):
+        return (mesh.path.parent, match[1], match[3], mesh.path.suffix), float(match[2])
+    return None
+
+
+def _place_by_folder(mesh: Series) -> Place | None:
+    """Finds a file in a folder that is named after the file's time, as OpenFOAM's sampled surfaces are."""
+    folder = mesh.path.parent
+    if re.fullmatch(_NUMBER, folder.name):
+        time = stated_time(mesh)
+        if time is not None and math.isclose(time, float(folder.name), rel_tol=1e-5):
+            return (folder.parent, mesh.path.name), float(folder.name)
+    return None
+
+
+def _joined(found: list[Series], place_of: Callable[[Series], Place | None]) -> list[Series]:
+    """Joins the single meshes whose places differ only in their number."""
+    groups: dict[object, list[tuple[float, Series]]] = {}
+    for index, series in enumerate(found):
+        place = place_of(series) if len(series.frames) == 1 and not series.listed else None
+        key, number = place or (index, 0)
+        groups.setdefault(key, []).append((number, series))
+    return [_numbered(group) if len(group) > 1 else group[0][1] for group in groups.values()]
+
+
+def _numbered(group: list[tuple[float, Series]]) -> Series:
     """Joins single meshes in the order of their numbers, which are the times unless the files state those."""
-    numbers = {mesh.path: float(_LAST_NUMBER.findall(mesh.path.stem)[-1][1]) for mesh in meshes}
-    meshes = sorted(meshes, key=lambda mesh: numbers[mesh.path])
-    times = [numbers[mesh.path] for mesh in meshes]
-    stated = [(_stated_time(mesh) or [math.nan])[0] for mesh in meshes] if _stated_time(meshes[0]) else []
-    if len(set(stated)) > 1:  # Some writers state the same time in every file.
-        times = stated
+    group = sorted(group, key=lambda pair: pair[0])
+    times, meshes = [number for number, _ in group], [mesh for _, mesh in group]
+    # Some writers state the same time in every file.
+    if stated_time(meshes[0]) is not None and len(set(stated := list(map(stated_time, meshes)))) > 1:
+        times = [math.nan if time is None else time for time in stated]
     for (before, start), (mesh, time) in itertools.pairwise(zip(meshes, times, strict=True)):
         if not time > start:
             raise InputError(
@@ -122,12 +156,18 @@ def _numbered(meshes: list[Series]) -> Series:
     return Series(meshes[0].path, [mesh.frames[0] for mesh in meshes], times)
 
 
-def _stated_time(mesh: Series) -> list[float]:
-    def read() -> list[float]:
-        fields = [arrays_of(data.GetFieldData()) for _, data in read_blocks(mesh.frames[0][0])]
-        return [float(t) for own in fields for name in TIME_NAMES if name in own for t in own[name].flat][:1]
+def stated_time(mesh: Series) -> float | None:
+    """Returns the time that a single mesh states in its header or its field data, if any."""
 
-    return mesh.times or cached_for_files("mesh time", mesh.files(), read)
+    def read() -> float | None:
+        for _, data in read_blocks(mesh.frames[0][0]):
+            fields = arrays_of(data.GetFieldData())
+            for name in TIME_NAMES:
+                if name in fields and fields[name].size:
+                    return _rounded(fields[name].flat[0])
+        return None
+
+    return mesh.times[0] if mesh.times else cached_for_files("stated time", mesh.files(), read)
 
 
 def write_collection(path: Path, entries: Sequence[tuple[float, Path]]) -> None:
