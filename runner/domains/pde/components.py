@@ -31,7 +31,7 @@ def scale_zero_components(moments: Arrays, names: Sequence[str], history: int) -
     frames among the inputs are scaled alike.
     """
     is_zero, largest = _sizes(moments["output"]) == 0, _largest_components(moments["output"], names)
-    scaled = {key: moments[key].copy() for key in ("input", "output", "change") if key in moments}
+    scaled: Arrays = {key: moments[key].copy() for key in ("input", "output", "change") if key in moments}
     for key, own in scaled.items():
         for frame in range(history if key == "input" else 1):
             channels = own[:, frame * len(names) : (frame + 1) * len(names)]
