@@ -76,7 +76,7 @@ def _open(path: Path, options: FilesOptions) -> list[ArrayFile]:
     if reader is None:
         raise InputError(f"{path} is of no known format. Fields are read from {', '.join(_SUFFIXES)}.")
     opened = reader(path)
-    if options.decode_netcdf and netcdf.needs_decoding(opened[0].attributes):
+    if options.decode_netcdf and netcdf.needs_decoding(opened[0]):
         return [netcdf.open_netcdf(path)]
     return opened
 

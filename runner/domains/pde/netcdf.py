@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,9 +21,10 @@ _UNDECODED = dict.fromkeys(("mask_and_scale", "decode_times", "decode_timedelta"
 _CODING_ATTRIBUTES = {"scale_factor", "add_offset", *_FILL_ATTRIBUTES}
 
 
-def needs_decoding(attributes: Mapping[str, Mapping[str, Any]]) -> bool:
-    """Tells whether an HDF5 file with these attributes is NetCDF, or packs or masks values as NetCDF does."""
-    return any(each.keys() & {"_NCProperties", *_CODING_ATTRIBUTES} for each in attributes.values())
+def needs_decoding(file: ArrayFile) -> bool:
+    """Tells whether an HDF5 file is NetCDF, or has an array that is packed or masked as in NetCDF."""
+    is_coded = any(file.attributes.get(name, {}).keys() & _CODING_ATTRIBUTES for name in file.names)
+    return is_coded or "_NCProperties" in file.attributes.get("", {})
 
 
 @functools.lru_cache(maxsize=128)
