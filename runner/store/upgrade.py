@@ -166,6 +166,8 @@ def _header_to_2(header: Content) -> Content:
         _keep_potential(part, drops_neighbours=True)
         if part["_target_"] == _CAUSAL_LM:
             part.update(VALUES_OF_FORMAT_1[_CAUSAL_LM] | part)
+        if part["_target_"] == "runner.domains.pde.Normalised" and part["network"].get("grid_axes") == 0:
+            part.setdefault("location", "points")  # Format 1 read no cell data.
     return _with_own_mace_options(header)
 
 

@@ -7,7 +7,7 @@ from runner.base.errors import suggest
 from runner.contracts import InputError, OptionError
 from runner.domains.pde.arrays import ArrayFile
 from runner.domains.pde.conventions import Convention, may_have_channels
-from runner.domains.pde.dimensions import axes_by_name, axes_by_neighbours
+from runner.domains.pde.dimensions import axes_by_name, axes_by_neighbours, contradiction
 from runner.domains.pde.options import FilesOptions, TrajectoriesOptions
 from runner.domains.pde.roles import ROLES, Roles
 from runner.domains.pde.variables import MOST_CHANNELS
@@ -42,12 +42,20 @@ class Axes:
         self._grid_axes = getattr(options, "grid_axes", None)
         self._channel_axis = getattr(options, "channel_axis", None)
         self.arrays = {name: file.open(name) for name in roles.names(*ROLES)}
-        self._named = self._named_axes(self._users_axes(is_strict), convention)
+        self._given = self._users_axes(is_strict)
+        self._named = self._named_axes(self._given, convention)
         self._settle_sizes()
 
     def of(self, key: str, name: str) -> str:
         """Returns the axes of the array `name`, which the option `key` selects."""
-        return self._named[name] if name in self._named else self._infer(key, name)
+        axes = self._named[name] if name in self._named else self._infer(key, name)
+        dimensions = self._file.dimensions
+        described = {each for given in self._given for each in dimensions.get(given, ())}
+        is_chosen = described.issuperset(dimensions.get(name, ())) or self._grid_axes or self._channel_axis
+        problem = contradiction(self._file, name, axes, evolves=self._evolves)
+        if problem and self._options.refuse_ambiguous and not is_chosen:
+            raise self._error(problem, name, axes)
+        return axes
 
     def _error(self, problem: str, name: str, *examples: str) -> InputError:
         keys = " or ".join(f"'data.axes={{{name}:{axes}}}'" for axes in examples)

@@ -12,7 +12,14 @@ from runner.domains.pde.rollout import TrajectoryTask
 from runner.domains.pde.source import FieldSource
 from runner.domains.pde.task import FieldTask
 
-_SHARED_KEYS = ("channels_first", "mask_input", *SteppingOptions.declared())
+_SHARED_KEYS = (
+    "channels_first",
+    "mask_input",
+    "history",
+    "rollout_steps",
+    "predict_change",
+    "time_tolerance",
+)
 """The options that shape the model, and so must be the same in all sources of a mix."""
 
 
@@ -42,6 +49,7 @@ class FieldData(Data):
             symmetries=options.symmetries,
             vectors=options.vectors,
             mask_input=getattr(options, "mask_input", None),
+            fill_values=getattr(options, "fill_values", ()),
             location=getattr(options, "location", None),
             matcher=self.matcher,
             stepping=options if isinstance(options, SteppingOptions) else None,
@@ -54,12 +62,14 @@ class FieldData(Data):
                 raise InputError(
                     f"data.sources.{name} holds no fields, so it cannot be mixed with those that do."
                 )
-            for key in _SHARED_KEYS:
+            descriptions[name] = data.description()
+            # Where both sides state their times, the steps themselves are compared.
+            are_timed = form.time_step and descriptions[name].form.time_step
+            for key in _SHARED_KEYS if are_timed else (*_SHARED_KEYS, "time_subsample"):
                 if getattr(data.options, key, None) != getattr(self.options, key, None):
                     raise InputError(
                         f"data.sources.{name}: one model serves all sources. Give them the same {key}."
                     )
-            descriptions[name] = data.description()
             for split in descriptions[name].splits:
                 if not split.form.fits(form):
                     raise InputError(f"data: one model cannot serve both {form} and {split.form}.")

@@ -21,6 +21,7 @@ class FieldDescription:
     symmetries: Sequence[str]
     vectors: Sequence[Sequence[str]]
     mask_input: bool | None
+    fill_values: Sequence[float] | None
     location: str | None
     """The value of `data.location`, which is None unless the user has chosen."""
     matcher: Matcher

@@ -7,21 +7,33 @@ from runner.domains.pde.arrays import ArrayFile
 from runner.domains.pde.variables import may_be_channels
 
 _GRID = "g"
+_GRID_NAMES = (
+    r"n?[ijk]|rows?|cols?|height|altitude|(model_|pressure_)?level|[ip]?lev",
+    # Solvers mark a staggered axis with a letter or a word, as in xh, xt_ocean, eta_rho and west_east_stag.
+    r"(grid_)?(n?[xyz][cfghqtuvw]?|[nrs]?(lat|lon)[cghq]?|latitude|longitude|depth[tuvw]?)(_.+)?",
+    r"(xi|eta|s)_(rho|psi|[uvw])|(south_north|west_east|bottom_top)(_stag)?",
+)
 _NAMES = {
-    "n": r"n|batch|(sample|case|run|member|simulation|realization)s?|sim|ensemble|trajectory|number",
+    "n": r"n|batch|(.+_)?(sample|case|run|member|simulation|realization)s?|sim|ensemble|trajectory|number",
     "t": r"n?t|(.+_)?times?(_.+)?|(time)?steps?|frames?",
     "c": r"c|(channel|comp|component|var|variable|field|dim)s?",
     "p": r"p|n?(node|point|cell)s?|vertex|vertices",
-    _GRID: r"n?[xyz]|[ijk]|lat|lon|latitude|longitude|depth|height|row|col",
+    _GRID: "|".join(_GRID_NAMES),
 }
+_KINDS = {"n": "samples", "t": "time", "c": "channels", "p": "points", _GRID: "an axis of a grid"}
 
 
 def _letter(file: ArrayFile, dimension: str) -> str | None:
     """Returns the kind of axis that a dimension is by its CF attributes or its name, if they tell."""
     attributes = file.attributes.get(dimension, {})
-    if " since " in str(attributes.get("units")) or attributes.get("axis") == "T":
+    units = str(attributes.get("units"))
+    if " since " in units or attributes.get("axis") == "T":
         return "t"
-    if attributes.get("axis") in ("X", "Y", "Z"):
+    if (
+        attributes.get("axis") in ("X", "Y", "Z")
+        or "positive" in attributes
+        or re.match("degrees?_[NEne]", units)
+    ):
         return _GRID
     return next((axis for axis, names in _NAMES.items() if re.fullmatch(names, dimension.lower())), None)
 
@@ -65,3 +77,15 @@ def axes_by_neighbours(
     axes = "".join(letters.get(each, "c") for each in dimensions)
     needed = set(letters.values()) & set("nxyzp" if is_field else "n")
     return axes if all(each in letters for each in dimensions) or needed <= set(axes) else None
+
+
+def contradiction(file: ArrayFile, name: str, axes: str, *, evolves: bool) -> str | None:
+    """Says which dimension of an array would be taken for something else than its name says, if any."""
+    wrong = {"n": (_GRID, "p", "c"), "c": ("n", "t") if evolves else ("n",)} | dict.fromkeys("xyz", ("n",))
+    for dimension, axis in zip(file.dimensions.get(name, ()), axes, strict=False):
+        if (kind := _letter(file, dimension)) and kind in wrong.get(axis, ()):
+            taken_for = _KINDS.get(axis, _KINDS[_GRID])
+            return (
+                f"the dimension {dimension} of '{name}' sounds like {_KINDS[kind]}, but would be {taken_for}"
+            )
+    return None

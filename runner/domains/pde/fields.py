@@ -1,5 +1,6 @@
 """The data objects that read fields and trajectories from a user's files."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +21,7 @@ _ALWAYS_IN_DIGEST = (
     *("input_key", "target_key", "position_key", "mask_key", "time_key"),
     *("subsample", "grid_axes", "channel_axis"),
 )
-_IN_DIGEST_IF_SET = ("parameter_key", "axes", "time_subsample", "blocks", "fill_values", "rename")
+_IN_DIGEST_IF_SET = ("parameter_key", "axes", "time_subsample", "blocks", "fill_values")
 """An unset option stays out of a digest, so a new key listed here keeps stored fingerprints valid."""
 
 
@@ -129,10 +130,8 @@ class _FromFiles(FieldData):
         options, shortest = self.options, min(files, key=lambda file: file.num_frames)
         if options.held_out not in (None, "last"):
             raise OptionError("data.held_out", options.held_out, "a split in time holds out the last frames.")
-        held, most = (
-            options.num_val or max(shortest.num_frames // 10, 1),
-            shortest.num_frames - self._least_training_frames,
-        )
+        most = shortest.num_frames - self._least_training_frames
+        held = options.num_val or max(min(shortest.num_frames // 10, most), 1)
         if held > most:
             problem = f"{shortest.path} leaves only {max(most, 0)} frames for a split in time."
             raise OptionError("data.num_val", options.num_val, problem)
@@ -169,6 +168,8 @@ class Trajectories(_FromFiles):
         frames = f"the {shortest.num_frames} frames of {shortest.path}"
         if shortest.num_frames < options.history + ahead:
             problem = f"with {ahead} to predict, that exceeds {frames}."
+            if shortest.num_frames == 1:
+                problem += " If each file holds one time, join the files along the time axis."
             raise OptionError("data.history", options.history, problem)
         if split == "train":
             return options.history + ahead
@@ -179,14 +180,18 @@ class Trajectories(_FromFiles):
 
 def _readings(records: Records) -> list[str]:
     """Names the choices in reading a file that change its samples, and that no option alone decides."""
-    file, form = records.layout.file, records.form
+    file, form, options = records.layout.file, records.form, records.layout.options
     choices = {
         "netcdf": bool(file.dimensions),
         "cells": form.location == "cells",
+        # Statistics that were cached before meshes were read with VTK may be those of another field.
+        "vtk": bool(file.mesh) and not (options.as_mesh and options.location == "points"),
         "structured": bool(file.mesh and form.grid),
         "forcing": bool(form.forcing_channels),
         f"frames {records.frames}": not records.has_all_frames,
     }
+    for variable in itertools.chain(*records.variables.values()):
+        choices |= {f"{old} as {new}": old != new for old, new in variable.new_names.items()}
     return [name for name, is_made in choices.items() if is_made]
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from runner.contracts import InputError
 
 SMALLEST_FILL_VALUE = 1e19
-_LARGEST_BESIDE_FILL = 1e10
+_FILL_FACTOR = 1e9
+"""An undeclared fill value is at least this many times as large as any other value."""
 
 
 class Gaps(NamedTuple):
@@ -21,7 +22,12 @@ class Gaps(NamedTuple):
 
 
 def mark_missing(
-    values: np.ndarray, names: Sequence[str], fill_values: Sequence[float] | None, where: str
+    values: np.ndarray,
+    names: Sequence[str],
+    fill_values: Sequence[float] | None,
+    where: str,
+    *,
+    is_solution: bool,
 ) -> bool:
     """Replaces the fill values in `values` with NaN, and tells whether any value is missing.
 
@@ -38,21 +44,27 @@ def mark_missing(
         if np.isinf(channel).any():
             raise InputError(f"{where}: '{name}' holds infinity. Repair or remove it.")
         if fill_values is None:
-            _mark_undeclared(channel, f"{where}: '{name}'")
+            _mark_undeclared(channel, f"{where}: '{name}'", is_solution)
         if np.isnan(channel).reshape(len(channel), -1).all(1).any():
             raise InputError(f"{where}: '{name}' holds NaN or fill values only. Repair or remove it.")
     return bool(np.isnan(values).any())
 
 
-def _mark_undeclared(channel: np.ndarray, what: str) -> None:
-    """Marks one huge number that stands far from all other values. A plasma's density has no such gap."""
+def _mark_undeclared(channel: np.ndarray, what: str, is_solution: bool) -> None:
+    """Marks one huge number that stands far from all other values. A plasma's density has no such gap.
+
+    An input may be that number everywhere, as a parameter is. A solution may then be a failed solve.
+    """
     is_huge = abs(channel) >= SMALLEST_FILL_VALUE
     huge, others = channel[is_huge], abs(channel[~is_huge & ~np.isnan(channel)])
-    if not len(huge) or np.ptp(huge) or not len(others) or others.max() > _LARGEST_BESIDE_FILL:
+    if not len(huge) or np.ptp(huge) or others.max(initial=0) > abs(huge[0]) / _FILL_FACTOR:
+        return
+    if not (len(others) or is_solution):
         return
     if not others.any():
         raise InputError(
-            f"{what} holds only 0 and {huge[0]:g}. Give 'data.fill_values=[{huge[0]:.7g}]' if that marks "
-            "missing cells, or 'data.fill_values=[]' if it is a value."
+            f"{what} holds only {'0 and ' if len(others) else ''}{huge[0]:g}. Give "
+            f"'data.fill_values=[{huge[0]:.7g}]' if that marks missing cells, or 'data.fill_values=[]' if it "
+            "is a value."
         )
     channel[is_huge] = np.nan

@@ -31,10 +31,19 @@ def _central_difference(field: Tensor, axis: int) -> Tensor:
     return padded[..., 2:] - padded[..., :-2]
 
 
-def _weights_of_differences(cell_weights: Tensor, axis: int) -> Tensor:
-    """Returns the weights of `_central_difference`, which are zero where it takes a missing cell."""
+def _error_of_differences(
+    prediction: Tensor, target: Tensor, cell_weights: Tensor | None, axis: int
+) -> Tensor:
+    """Returns each sample's relative error of the differences along `axis` that take no missing cell."""
+    ours, theirs = _central_difference(prediction, axis), _central_difference(target, axis)
+    if cell_weights is None:
+        return relative_l2(ours, theirs)
     is_known = functional.pad(cell_weights.movedim(axis, -1), (1, 1), value=1) > 0
-    return cell_weights.movedim(axis, -1) * (is_known[..., 2:] & is_known[..., :-2])
+    weights = cell_weights.movedim(axis, -1) * (is_known[..., 2:] & is_known[..., :-2])
+    # Scattered sensors may leave no difference. Equal sides then give an error of 0, in place of 0 / 0.
+    has_any = weights.sum(tuple(range(1, weights.ndim)), keepdim=True) > 0
+    ours, theirs, weights = (torch.where(has_any, each, 1) for each in (ours, theirs, weights))
+    return relative_l2(ours, theirs, weights)
 
 
 class RelativeL2:
@@ -53,10 +62,7 @@ class RelativeL2:
             inside = prediction[(slice(None), *(slice(1, -1) for _ in axes))]
             prediction = functional.pad(inside, [0, 0] + [1, 1] * len(axes))
         for axis in axes:
-            weights = None if cell_weights is None else _weights_of_differences(cell_weights, axis)
-            error = relative_l2(
-                _central_difference(prediction, axis), _central_difference(target, axis), weights
-            )
+            error = _error_of_differences(prediction, target, cell_weights, axis)
             loss = loss + self.options.gradient_weight * error
         return loss
 

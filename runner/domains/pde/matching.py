@@ -1,5 +1,6 @@
 """Checks that data has the fields and the time step that a model, or the other data, has."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -38,12 +39,11 @@ class Matcher:
             ours, theirs = getattr(expected, attribute), getattr(found, attribute)
             pairs = zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()
             if key not in reordered and not all(_may_be_same(*pair, ours, theirs) for pair in pairs):
-                new = next((name for name in theirs if name not in ours), theirs[0])
-                old = next((name for name in ours if name not in theirs), ours[0])
+                data = where if where.startswith("data.sources.") else "data"
                 raise InputError(
                     f"{where} has the fields {', '.join(theirs)}, but {owner} {', '.join(ours)}. Name the "
-                    f"arrays in data.{'target' if key == 'y' else 'input'}_key. If one only has another "
-                    f"name, give 'data.rename={{{new}:{old}}}'."
+                    f"arrays in {data}.{'target' if key == 'y' else 'input'}_key. If they only have other "
+                    f"names, give '{data}.rename={{{_renaming(theirs, ours)}}}'."
                 )
         ours, theirs = list(expected.axis_names), list(found.axis_names)
         if ours != theirs and sorted(ours) == sorted(theirs):
@@ -69,4 +69,24 @@ def _may_be_same(first: str, second: str, firsts: Sequence[str], seconds: Sequen
     if first != second and (first in seconds or second in firsts):
         return False
     stems = {re.sub(r"(_\d+)?(_re|_im)?$", "", name).lower() for name in (first, second)}
-    return first == second or (len(stems) > 1 and not _PLACEHOLDERS.isdisjoint(stems))
+    are_parts_of_one = len(stems) == 1 and stems.isdisjoint(
+        (first.lower(), second.lower())
+    )  # As y_0 and y_1.
+    return first == second or not (are_parts_of_one or _PLACEHOLDERS.isdisjoint(stems))
+
+
+def _renaming(found: Sequence[str], expected: Sequence[str]) -> str:
+    """Returns the entries of `data.rename` that pair the names which only one side has, in their order."""
+    pairs = zip(
+        (n for n in found if n not in expected), (n for n in expected if n not in found), strict=False
+    )
+    return ",".join(f"{_as_key(old)}:{_as_value(new)}" for old, new in pairs)
+
+
+def _as_key(name: str) -> str:
+    """Escapes a name for the command line, where the key of a mapping cannot be in quotes."""
+    return re.sub(r"[][(){}:=, \\]", r"\\\g<0>", name)
+
+
+def _as_value(name: str) -> str:
+    return name if name.isidentifier() else json.dumps(name, ensure_ascii=False)

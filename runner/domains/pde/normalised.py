@@ -92,10 +92,12 @@ class Normalised(nn.Module):
     def usage(self) -> dict[str, Recipe]:
         """Returns the data and loss configs with which a model file is used."""
         stepping = {key: getattr(self, key) for key in ("history", "predict_change", "time_subsample")}
+        stepping["varying_scalars"] = bool(self.forcing_names)
         data = {"_target_": "runner.domains.pde.Trajectories", **stepping}
         data = data if self.history else {"_target_": "runner.domains.pde.Fields"}
+        takes_meshes = getattr(getattr(self.network, "options", None), "grid_axes", None) == 0
         return {
-            "data": data | {"location": self.location},
+            "data": data | {"location": self.location, "as_mesh": takes_meshes},
             "loss": {"_target_": "runner.domains.pde.RelativeL2"},
         }
 

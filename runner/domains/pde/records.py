@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -48,11 +48,19 @@ class Records:
         self._names = {
             key: [n for v in each for n in v.channel_names] for key, each in self.variables.items()
         }
+        self._present = [key for key, each in self.variables.items() if each or key in ("x", "y")]
+        self._cuts = dict.fromkeys(layout.points, slice(None, None, options.subsample))
+        self._stored_times: dict[int, np.ndarray] = {}
         self._mask = next(iter(layout.variables["mask_key"]), None)
         self.form = self._form()
 
     def _form(self) -> Form:
         layout, names, dimensions = self.layout, self._names, self.layout.dimensions()
+        new_names = {
+            old: new
+            for each in (variable for key in _FIELDS for variable in self.variables[key])
+            for old, new in each.new_names.items()
+        }
         return Form(
             grid=() if self._is_mesh else tuple(self._points),
             input_channels=len(names["x"]),
@@ -65,7 +73,7 @@ class Records:
             output_names=names["y"],
             forcing_names=names["forcing"],
             axis_names=[dimensions[axis] for axis in "xyz" if axis in dimensions],
-            vectors=layout.convention.vectors,
+            vectors=[[new_names.get(name, name) for name in group] for group in layout.convention.vectors],
             time_step=self._time_step(0) if layout.evolves else None,
             location=layout.file.mesh.location if layout.file.mesh else None,
             has_areas=bool(names["areas"]),
@@ -122,24 +130,25 @@ class Records:
             found[axis] = values[:: self._options.subsample]
         return found
 
-    @cached_property
-    def _shared_times(self) -> np.ndarray:
-        return self._times.read().astype(float)
-
     def _times_of(self, index: int, frames: range) -> np.ndarray:
         """Returns the times of stored frames of a record. Where the file has none, they count the frames."""
         if not self._times:
             return np.array(frames, float)
-        if self._times.is_shared:
-            return self._shared_times[as_slice(frames)]
-        tolerance = getattr(self._options, "time_tolerance", None)
-        step, first = (self._time_step(index), self.form.time_step) if tolerance is not None else (None, None)
-        if step and first and not math.isclose(step, first, rel_tol=tolerance or 1e-6):
+        index = 0 if self._times.is_shared else index
+        if index not in self._stored_times:
+            self._refuse_other_step(index)
+            self._stored_times[index] = self._times.read(index).astype(float)
+        return self._stored_times[index][as_slice(frames)]
+
+    def _refuse_other_step(self, index: int) -> None:
+        if (tolerance := getattr(self._options, "time_tolerance", None)) is None:
+            return
+        step, first = self._time_step(index), self.form.time_step
+        if step and first and not math.isclose(step, first, rel_tol=max(tolerance, 1e-5)):
             raise InputError(
                 f"{self.path}: the frames of sample {index} are {step:g} apart, and those of sample 0 "
                 f"{first:g}. A model learns one step. Remove the sample, or raise data.time_tolerance."
             )
-        return self._times.read(index)[as_slice(frames)].astype(float)
 
     def sample(self, index: int, frames: range, read: Reader | None = None, points: int = 0) -> Sample:
         """Returns the given frames of one record.
@@ -157,43 +166,44 @@ class Records:
             time = self._time(index, stored, times) if self.form.has_time else None
         if not math.prod(shape):
             raise InputError(f"{origin} has no points. Remove it.")
-        if not all(np.isfinite(each).all() for each in (arrays["pos"], arrays["areas"], time or 0)):
+        pos, areas = (arrays[key][0] if key in arrays else None for key in ("pos", "areas"))
+        if any(each is not None and not np.isfinite(each).all() for each in (pos, areas, time)):
             raise InputError(
                 f"{origin}: its positions or its time hold NaN or infinity. Repair or remove it."
             )
-        gaps = [mark_missing(arrays[k], self._names[k], self._options.fill_values, origin) for k in _FIELDS]
+        where = f"{origin}, at the points drawn for data.points_per_sample" if read else origin
+        has_gaps, fills = False, self._options.fill_values
+        for key in _FIELDS:
+            if self._names[key]:
+                has_gaps |= mark_missing(arrays[key], self._names[key], fills, where, is_solution=key == "y")
         return Sample(
             x=arrays["x"][0],
             y=arrays["y"] if self.layout.evolves else arrays["y"][0],
             origin=origin,
-            pos=arrays["pos"][0] if self.variables["pos"] else None,
+            pos=pos,
             time=time,
             ticks=self._grid_ticks | {"t": times},
-            forcing=arrays["forcing"] if self.variables["forcing"] else None,
-            areas=arrays["areas"][0] if self.variables["areas"] else None,
-            has_gaps=any(gaps),
+            forcing=arrays.get("forcing"),
+            areas=areas,
+            has_gaps=has_gaps,
             form=self.form,
             file=self.layout.file,
             frames=stored,
         )
 
     def _reader(self, index: int) -> Reader:
-        is_padded = self._mask and self._is_mesh
-        cuts: Mapping[str, slice] = dict.fromkeys(
-            self.layout.points, slice(None, None, self._options.subsample)
-        )
-        points = self.real_points(index) if is_padded else None
+        points = self.real_points(index) if self._mask and self._is_mesh else None
 
         def read(variable: Variable, frames: range) -> np.ndarray:
             if points is None:
-                return variable.read(index, {"t": as_slice(frames), **cuts})
+                return variable.read(index, {"t": as_slice(frames), **self._cuts})
             values = variable.read(index, {"t": as_slice(frames), "p": ALL})
             return values[:, points] if variable.size("p") > 1 else values
 
         return read
 
     def _arrays(self, frames: range, shape: Sequence[int], read: Reader) -> dict[str, np.ndarray]:
-        """Returns each array of a sample, shaped (frames, *points, channels). Masked cells are NaN."""
+        """Returns the arrays that a sample has, shaped (frames, *points, channels). Masked cells are NaN."""
         solved = frames
         if self.layout.evolves and not self.layout.needs_solution:
             solved = range(frames.start, min(frames.stop, self.variables["y"][0].size("t")), frames.step)
@@ -201,14 +211,16 @@ class Records:
         geometry = range(1) if self.layout.evolves else frames
         wanted = {"x": frames[:1], "forcing": frames, "y": solved, "pos": geometry, "areas": geometry}
         arrays = {}
-        for key, own in wanted.items():
-            arrays[key], start = np.empty((len(own), *shape, len(self._names[key]))), 0
-            for part in (as_real(read(variable, own)) for variable in self.variables[key]):
+        for key in self._present:
+            arrays[key], start = np.empty((len(wanted[key]), *shape, len(self._names[key]))), 0
+            for variable in self.variables[key]:
+                part = as_real(read(variable, wanted[key]))
                 arrays[key][..., start : start + part.shape[-1]] = part
                 start += part.shape[-1]
         if self._mask and not self._is_mesh:
             # A mask that moves says nothing of the inputs that are constant in time.
-            for key in _FIELDS if not self.layout.evolves or self._mask.size("t") == 1 else _FIELDS[1:]:
+            moves = self.layout.evolves and self._mask.size("t") > 1
+            for key in arrays.keys() & (_FIELDS[1:] if moves else _FIELDS):
                 np.copyto(arrays[key], np.nan, where=~(read(self._mask, wanted[key]) > 0))
         if self.layout.evolves and not self.layout.needs_solution:  # The frames to predict may be left empty.
             is_given = ~np.isnan(arrays["y"]).reshape(len(solved), -1).all(1)

@@ -1,6 +1,6 @@
 """Fits an operator to its data: sizes, statistics, and the normaliser around it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -23,7 +23,7 @@ from runner.contracts import (
     moments_of,
 )
 from runner.domains.pde.description import FieldDescription
-from runner.domains.pde.gaps import Gaps
+from runner.domains.pde.gaps import SMALLEST_FILL_VALUE, Gaps
 from runner.domains.pde.normalised import Normalised, accepted_arguments
 from runner.domains.pde.options import SteppingOptions
 from runner.domains.pde.sizing import with_sizes
@@ -113,6 +113,14 @@ class OperatorSetup(Task):
         is_wanted = self._first.mask_input or (self._pretrained or {}).get("mask_rule")
         return "input" if gaps.in_input else "shared" if is_wanted else ""
 
+    def _refuse_lack_of_mask(self, model: Recipe, channels: int) -> None:
+        """Refuses a pretrained architecture that has these input `channels`, and so none for the mask."""
+        if self._pretrained and channels in (model.get("functional_dim"), model.get("in_channels")):
+            raise InputError(
+                "init_from: the model has no input channel for the mask of this data's missing cells. Give "
+                "its options in place of init.architecture=true, and init.strict=false for a new first layer."
+            )
+
     def _gaps(self, sample: Sample) -> Gaps:
         """Tells where a sample has missing cells."""
         given, wanted = np.isnan(sample.x).any(-1, keepdims=True), np.isnan(sample.y)
@@ -181,6 +189,10 @@ class OperatorSetup(Task):
                 for request in requests
             ]
         measured = statistics(requests)
+        for number, data in enumerate(self._datasets.values()):
+            if _may_have_other_fill_values(measured[number], data.fill_values):
+                settings = {**requests[number].settings, "fill_values": data.fill_values}
+                (measured[number],) = statistics([replace(requests[number], settings=settings)])
         self._measured = dict(zip(self._datasets, measured, strict=False))
         keys = {key for each in measured for key in each} - {"field"}
         self._moments = {key: reduce(merge_moments, (m[key] for m in measured if key in m)) for key in keys}
@@ -188,6 +200,7 @@ class OperatorSetup(Task):
         width = self._moments["input"].shape[1]
         appended = form.coordinates if "appends_positions" in wrapping else 0
         if rule := self._choose_mask_rule():
+            self._refuse_lack_of_mask(model, width + appended)
             self._mask_rule = wrapping["mask_rule"] = rule
             appended += 1
         return {
@@ -264,6 +277,17 @@ class OperatorSetup(Task):
                 values["position_mean"] = values["position_mean"] - values["position_std"] / 2
         for name, buffer in model.named_buffers(recurse=False):
             buffer.copy_(torch.from_numpy(values[name]))
+
+
+def _may_have_other_fill_values(moments: Arrays, fill_values: Sequence[float] | None) -> bool:
+    """Tells whether cached moments may come from a run that took huge values otherwise than this one.
+
+    `data.fill_values=null` takes them for missing cells, and `[]` for data. Both have the same fingerprint.
+    """
+    if fill_values is not None:
+        return not fill_values and "gaps" in moments
+    count, mean, squares = np.hstack([moments["input"], moments["output"]])
+    return bool((count * mean**2 + squares > SMALLEST_FILL_VALUE**2 / 2).any())
 
 
 def _check_stepping(model: Normalised, stepping: SteppingOptions, source: FieldSource) -> None:

@@ -61,9 +61,9 @@ class Symmetries:
             field = np.roll(np.flip(field, places), int(name.startswith("mirror")), places)
             turn[axes] = -turn[axes]
         for group in groups:
-            field[..., group] = (
-                field[..., group] @ (turn if len(group) == len(turn) else np.kron(turn, turn)).T
-            )
+            # A product with the matrix would spread the NaN of a missing component to the others.
+            matrix = turn if len(group) == len(turn) else np.kron(turn, turn)
+            field[..., group] = field[..., np.take(group, abs(matrix).argmax(1))] * matrix.sum(1)
         return field
 
 

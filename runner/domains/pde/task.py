@@ -20,7 +20,6 @@ from runner.contracts import (
 )
 from runner.domains.pde.description import FieldDescription
 from runner.domains.pde.field_loss import FieldLoss
-from runner.domains.pde.gaps import Gaps
 from runner.domains.pde.predictions import write_fields
 from runner.domains.pde.scores import error_sums, scores_of
 from runner.domains.pde.setup import OperatorSetup, scale_of
@@ -107,15 +106,16 @@ class FieldTask(OperatorSetup):
     def _add_gaps(self, batch: Batch, samples: list[Sample]) -> None:
         """Adds `known` to a batch with missing cells, and `missing` to the inputs if the model needs it."""
         rule, inputs, target = self._mask_rule, batch["inputs"], batch["y"]
-        gaps = [self._gaps(sample) if sample.has_gaps else Gaps() for sample in samples]
-        for sample, own in zip(samples, gaps, strict=True):
+        holed = [sample for sample in samples if sample.has_gaps]
+        gaps = list(map(self._gaps, holed))
+        for sample, own in zip(holed, gaps, strict=True):
             if own.in_input and not rule:
                 raise InputError(
                     f"{sample.origin}: its input has missing cells, but the model takes no mask. Repair the "
                     "sample, or train with data.mask_input=true."
                 )
         # All batches of a run with missing cells have the same entries, as compiled code expects.
-        if "gaps" in self._moments or rule or any(map(any, gaps)):
+        if "gaps" in self._moments or rule or gaps:
             batch["known"], batch["y"] = ~target.isnan(), target.nan_to_num(0)
         if target.numel() and (rule == "solution" or (rule == "shared" and any(own.differ for own in gaps))):
             inputs["missing"] = ~batch["known"][:, 0]

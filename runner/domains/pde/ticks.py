@@ -7,10 +7,20 @@ import numpy as np
 
 from runner.contracts import InputError
 from runner.domains.pde import conventions
+from runner.domains.pde.arrays import ArrayFile
 from runner.domains.pde.layout import ArrayLayout
 from runner.domains.pde.variables import ALL
 
-_SECONDS = {"millisecond": 1e-3, "minute": 60, "hour": 3600, "day": 86400, "min": 60, "h": 3600, "ms": 1e-3}
+_DEDALUS_TIMES = "scales/sim_time"
+_UNITS = {
+    1e-9: ("nanosecond", "ns"),
+    1e-6: ("microsecond", "us"),
+    1e-3: ("millisecond", "ms"),
+    60: ("minute", "min"),
+    3600: ("hour", "hr", "h"),
+    86400: ("day", "d"),
+}
+_SECONDS = {name + end: seconds for seconds, names in _UNITS.items() for name in names for end in ("", "s")}
 
 
 class Ticks:
@@ -19,13 +29,12 @@ class Ticks:
     def __init__(self, layout: ArrayLayout, axis: str) -> None:
         self._layout, self._size = layout, layout.sizes.get(axis, 0)
         self._array: Any = None
-        self._name, file = "", layout.file
+        self._name = ""
         self.is_shared = True
         """Whether all records have the same coordinates."""
-        own = [name for each, name in layout.dimensions().items() if each == axis and name in file.names]
-        for name in [*conventions.tick_names(file, axis), *own] if self._size else ():
+        for name in _candidates(layout, axis) if self._size else ():
             with contextlib.suppress(InputError):  # It may be a date, or any other note.
-                shape = (array := file.open(name)).shape
+                shape = (array := layout.file.open(name)).shape
                 along = 0 if shape[1:] == (1,) else len(shape) - 1
                 # The time axis may have one more coordinate than frames, as in PDEBench.
                 if shape and 0 <= shape[along] - self._size <= (1 if axis == "t" else 0):
@@ -61,8 +70,25 @@ class Ticks:
                 f"{second:g}. A model learns one step. Write frames at even times, or raise "
                 "data.time_tolerance to treat them as even."
             )
-        unit = (
-            str(self._layout.file.attributes.get(self._name, {}).get("units", "")).lower().partition(" ")[0]
-        )
-        step = float(steps.mean()) * _SECONDS.get(unit, _SECONDS.get(unit.removesuffix("s"), 1))
+        step = float(steps.mean()) * _SECONDS.get(_units(self._layout.file, self._name).partition(" ")[0], 1)
         return float(f"{step:.6g}") if np.isfinite(step) else None
+
+
+def _units(file: ArrayFile, name: str) -> str:
+    return str(file.attributes.get(name, {}).get("units", "")).lower()
+
+
+def _candidates(layout: ArrayLayout, axis: str) -> list[str]:
+    """Returns the names of the arrays that may hold the coordinates along an axis. The last to fit wins."""
+    file, dimension = layout.file, layout.dimensions().get(axis)
+    names = conventions.tick_names(file, axis)
+    if axis == "t" and layout.evolves and layout.options.decode_netcdf and _DEDALUS_TIMES in file.names:
+        names.append(_DEDALUS_TIMES)
+    if dimension is None:
+        return names
+    # An array named t that lies on the grid is a temperature.
+    space = {name for each, name in layout.dimensions().items() if each in layout.points and each != axis}
+    names = [name for name in names if axis != "t" or space.isdisjoint(file.dimensions.get(name, ()))]
+    along = [name for name in file.names if file.dimensions.get(name) == (dimension,)]
+    dates = [name for name in along if axis == "t" and " since " in _units(file, name)]
+    return [*dates[:1], *names, *(name for name in along if name.rpartition("/")[2] == dimension)]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,15 @@ class Variable:
         if len(numbers) > 1:
             names = [self._renamed.get(name := f"{stem}_{number}", name) for number in numbers[self.channels]]
         if self.array.dtype.kind == "c":
-            return [f"{name}_{part}" for name in names for part in ("re", "im")]
+            names = [f"{name}_{part}" for name in names for part in ("re", "im")]
+            return [self._renamed.get(name, name) for name in names]
         return names
+
+    @property
+    def new_names(self) -> dict[str, str]:
+        """The name of each channel, by the name that it would have without `renamed`."""
+        stored = Variable(self.name, self.array, self.axes, self.channels).channel_names
+        return dict(zip(stored, self.channel_names, strict=True))
 
     def __str__(self) -> str:
         chosen = "" if self.channels == ALL else f", of which {', '.join(self.channel_names)}"
@@ -65,11 +72,18 @@ class Variable:
             else:
                 where.append(cuts.get(axis, ALL) if size > 1 else ALL)
         values = np.asarray(self.array[tuple(where)])
-        left = self.axes.replace("n", "")
-        order = [left.index(axis) for axis in cuts if axis in left]
-        shape = [values.shape[left.index(axis)] if axis in left else 1 for axis in cuts]
-        order += [place for place in range(len(left)) if place not in order]
+        places, order = _arrangement(self.axes, *cuts)
+        shape = [1 if place is None else values.shape[place] for place in places]
         return values.transpose(order).reshape(*shape, self._all_channels)[..., self.channels]
+
+
+@cache
+def _arrangement(axes: str, *wanted: str) -> tuple[list[int | None], list[int]]:
+    """Returns the place of each `wanted` axis among a sample's `axes`, and the order that puts them first."""
+    left = axes.replace("n", "")
+    places = [left.index(axis) if axis in left else None for axis in wanted]
+    order = [place for place in places if place is not None]
+    return places, order + [place for place in range(len(left)) if place not in order]
 
 
 def as_real(values: np.ndarray) -> np.ndarray:

@@ -78,8 +78,11 @@ class FileWindows(FrameWindows):
         for file, span in zip(self.records, self._spans, strict=True):
             place, number = str(file.path.resolve()), file.layout.file.number
             place += f", sample {number}" if number else ""
-            # The last frames, which a split in time holds out, are another place than the first.
-            spans.append((f"{place}, from frame {file.frames.start}" if file.frames.start else place, span))
+            if not file.frames.start:
+                spans.append((place, span))
+            if not file.has_all_frames:  # The sides of a split in time share records, but no predicted frame.
+                first = file.frames[getattr(file.layout.options, "history", 0)] if file.frames.start else 0
+                spans.append((f"the frames of {place}", range(first, file.frames[-1] + 1)))
         return spans
 
     def files(self) -> list[Path]:

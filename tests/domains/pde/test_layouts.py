@@ -328,6 +328,7 @@ def test_a_single_trajectory_is_split_in_time(tmp_path):
     np.testing.assert_array_equal(everything(data.val)[..., 0], [frames[14:]])
     assert everything(Trajectories(**keys).val).shape[1] == 2 + 2
     assert Trajectories(**keys, split_in_time=False).val is None
+    assert len(Trajectories(**keys, rollout_steps=17).train) == 1
     assert data.train.fingerprint() != Trajectories(**keys, num_val=5).train.fingerprint()
     with pytest.raises(InputError, match="leaves only 17 frames"):
         Trajectories(**keys, num_val=18)
@@ -344,3 +345,15 @@ def test_several_trajectories_are_split_in_time_on_request(tmp_path):
     data = Trajectories(train=str(tmp_path / "a.npz"), split_in_time=True, num_val=2)
     np.testing.assert_array_equal(everything(data.val), LINE[:, 4:])
     assert len(data.train) == 10 * 4
+
+
+def test_frames_that_a_run_has_trained_on_are_not_held_out_later(tmp_path):
+    frames = np.random.default_rng(0).random((20, 5))
+    np.savez(tmp_path / "long.npz", u=frames)
+    runs.train(
+        tmp_path / "run", "data=trajectories", f"data.train={tmp_path}/long.npz", "data.axes=tx", *SMALL
+    )
+    refusal = runs.cli("fork", "run", "run_dir=b", "data.num_val=5", cwd=tmp_path, status=2).stderr
+    assert "the parent may have trained on" in refusal
+    np.savez(tmp_path / "long.npz", u=frames[:15])
+    assert "may have trained on" in runs.cli("evaluate", "run", cwd=tmp_path, status=2).stderr

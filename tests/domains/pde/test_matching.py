@@ -1,6 +1,7 @@
 """A model knows its fields by name, and its time step. It takes inputs that vary in time at each step."""
 
 import json
+import re
 
 import h5py
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 
 import runner
 from runner.base.errors import InputError
-from runner.domains.pde import Trajectories
+from runner.cli import overrides
+from runner.domains.pde import Fields, RelativeL2, Trajectories
 from tests.domains.pde.test_data import write_hdf5
 from tests.domains.pde.test_layouts import LINE, SMALL, everything
 from tests.support import runs
@@ -143,3 +145,62 @@ def test_a_field_with_an_axis_for_each_frame_is_an_input_that_varies(tmp_path):
     np.savez(tmp_path / "a.npz", tensor=(values := RANDOM.random((3, 12, 5))), heating=2 * values)
     val = Trajectories(train=str(tmp_path / "a.npz"), input_key="heating").val
     np.testing.assert_array_equal(everything(val, "forcing")[..., 0], 2 * values[:1])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "values"),
+    [("T [K]", "Temp (K)", INFLOW), ("U", "V", np.dstack([INFLOW] * 2)), ("psi", "phi", 1j * INFLOW)],
+)
+def test_the_advised_renaming_works_when_typed(tmp_path, ours, theirs, values):
+    def data(name, **keys):
+        np.savez(tmp_path / f"{name}.npz", x=INFLOW, **{name: values})
+        return Fields(train=str(tmp_path / f"{name}.npz"), target_key=name, axes="nxc"[: values.ndim], **keys)
+
+    def mix(second):
+        return first.task(RelativeL2(), {"a": first, "b": second})
+
+    first = data(ours)
+    with pytest.raises(InputError) as refusal:
+        mix(data(theirs))
+    keys = overrides.parse(re.findall(r"give '(.+)'", str(refusal.value)))
+    mix(renamed := data(theirs, rename=keys["data.sources.b.rename"]))
+    assert renamed.train.form.output_names == first.train.form.output_names
+
+
+def test_placeholders_match_in_any_case_but_not_another_of_their_channels(tmp_path):
+    def data(key):
+        return Fields(train=str(tmp_path / "a.npz"), input_key="x", target_key=key, grid_axes=1)
+
+    np.savez(tmp_path / "a.npz", x=INFLOW, Y=INFLOW, y=np.dstack([INFLOW] * 2))
+    data("Y").task(RelativeL2(), {"a": data("Y"), "b": data("y:1")})
+    with pytest.raises(InputError, match="has the fields y_1"):
+        data("y:0").task(RelativeL2(), {"a": data("y:0"), "b": data("y:1")})
+
+
+def test_a_renaming_changes_only_the_fingerprints_of_the_files_that_it_applies_to(folder):
+    paths = {"train": str(folder / "first.h5"), "val": str(folder / "other.h5")}
+    renamed, plain = (
+        Trajectories(**paths, rename={"heat": "density"}),
+        Trajectories(**paths, refuse_ambiguous=False),
+    )
+    assert renamed.train.fingerprint() == plain.train.fingerprint()
+    assert renamed.val.fingerprint() != plain.val.fingerprint()
+
+
+def test_a_renamed_vector_still_turns(tmp_path):
+    write_hdf5(tmp_path / "a.h5", **FIELDS, Vx=FIELDS["heat"])
+    assert Trajectories(train=str(tmp_path / "a.h5"), rename={"Vx": "u"}).train.form.vectors == [["u"]]
+
+
+def test_the_sources_of_a_mix_may_skip_frames_to_reach_one_step(folder, tmp_path):
+    fine = Trajectories(train=the_well(tmp_path / "a.h5", step=0.005), time_subsample=2)
+    fine.task(RelativeL2(), {"a": fine, "b": Trajectories(train=str(folder / "first.h5"))})
+    with pytest.raises(InputError, match=r"time step of 0\.1,"):
+        fine.task(RelativeL2(), {"a": fine, "b": Trajectories(train=str(folder / "coarse.h5"))})
+
+
+def test_a_solution_that_ends_before_the_history_is_refused(tmp_path):
+    path = the_well(tmp_path / "a.h5", ["density"], inflow=INFLOW, frames=1)
+    data = Trajectories(train=None, val=path, history=2, purpose="predicting")
+    with pytest.raises(InputError, match="starts from 2 frames, and the solution has values in 1"):
+        data.task(RelativeL2(), {"": data})._input_and_target(*data.val.read([0]))

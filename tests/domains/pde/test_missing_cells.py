@@ -8,6 +8,8 @@ import torch
 import runner
 from runner.base.errors import InputError
 from runner.domains.pde import MSE, Fields, RelativeL2
+from runner.domains.pde.source import Form, Sample
+from runner.domains.pde.symmetries import Symmetries
 from tests.domains.pde.test_layouts import SMALL, everything
 from tests.support import runs
 from tests.support.devices import ON_DEVICE
@@ -111,6 +113,42 @@ def test_huge_values_are_data_unless_they_stand_alone(tmp_path):
     with pytest.raises(InputError, match=r"only 0 and 1e\+20.*data\.fill_values"):
         solution(holed(0 * Y, 1e20))
     np.testing.assert_array_equal(solution(holed(0 * Y, 1e20), fill_values=[]), holed(0 * Y, 1e20)[9])
+    np.testing.assert_array_equal(solution(holed(1e11 * Y, 9.96921e36)), holed(1e11 * Y)[9])
+    with pytest.raises(InputError, match=r"only 1e\+20.*data\.fill_values"):
+        solution(np.full_like(Y, 1e20))
+
+
+@pytest.mark.parametrize("order", [("[]", "null"), ("null", "[]")])
+def test_cached_statistics_are_those_of_the_runs_own_fill_values(tmp_path, order):
+    np.savez(tmp_path / "a.npz", x=X, y=holed(Y, 1e20))
+    keys = [*EXACT, f"data.train={tmp_path}/a.npz", f"stats.file={tmp_path}/s.h5", "training.stop_at_step=0"]
+    for number, fills in enumerate(order):
+        runs.train(tmp_path / str(number), *keys, f"data.fill_values={fills}")
+        expected = np.nanmean(holed(Y, np.nan if fills == "null" else 1e20)[:7])
+        assert float(runner.load(tmp_path / str(number)).output_mean) == pytest.approx(expected)
+
+
+def test_a_symmetry_keeps_a_missing_component_from_the_other():
+    form = Form((2, 2), 0, 2, 2, input_names=(), output_names=("u", "v"))
+    flow = np.array([[[np.nan, 1], [2, 3]], [[4, 5], [6, 7]]])
+    turned = Symmetries(["flip_x", "transpose"], [["u", "v"]], form)(Sample(flow[..., :0], flow, ""), 3)
+    np.testing.assert_array_equal(turned.y, [[[5, -4], [1, np.nan]], [[7, -6], [3, -2]]])
+
+
+def test_scattered_sensors_add_no_error_of_differences():
+    weights = torch.zeros(10, 6, 6, 1).double()
+    weights[:, 2, 3] = weights[1:] = 1
+    prediction, target = torch.tensor(X[..., None], requires_grad=True), torch.tensor(Y[..., None])
+    losses = RelativeL2(gradient_weight=1)(prediction, target, weights)
+    assert losses[0].item() == pytest.approx(abs(X[0, 2, 3] / Y[0, 2, 3] - 1))
+    torch.testing.assert_close(losses[1:], RelativeL2(gradient_weight=1)(prediction, target)[1:])
+    assert torch.autograd.grad(losses.sum(), prediction)[0].isfinite().all()
+
+
+def test_an_architecture_without_the_masks_channel_is_refused(tmp_path):
+    trained(tmp_path / "a", x=X, y=Y)
+    with pytest.raises(InputError, match="no input channel for the mask"):
+        trained(tmp_path / "b", f"init_from={tmp_path}/a/run", "init.architecture=true", x=X, y=holed(Y))
 
 
 def test_holes_that_only_the_solution_shows_must_be_given_to_the_model(tmp_path):

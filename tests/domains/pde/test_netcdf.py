@@ -84,3 +84,38 @@ def test_a_file_cut_short_is_named(tmp_path, format):
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
     with pytest.raises(InputError, match=r"short\.nc"):
         Fields(train=str(path))
+
+
+@pytest.mark.parametrize(
+    "dimensions", [("eta_rho", "xi_rho"), ("yh", "xq"), ("south_north", "west_east"), ("rlat", "rlon")]
+)
+def test_the_rows_of_a_solvers_grid_are_no_samples(tmp_path, dimensions):
+    path = write(tmp_path / "a.nc", coeff=(dimensions, X[0]), sol=(dimensions, Y[0]))
+    np.testing.assert_array_equal(everything(Fields(train=path).train)[..., 0], Y[:1])
+
+
+def test_shapes_do_not_overrule_the_names_of_dimensions(tmp_path):
+    two = ("case", "member", "x")
+    path = write(tmp_path / "a.nc", coeff=(two, X), sol=(two, Y))
+    with pytest.raises(InputError, match=r"member of .* sounds like samples"):
+        Fields(train=path)
+    assert Fields(train=path, axes="nxy").train.form.grid == (5, 7)
+    path = write(tmp_path / "b.nc", h=(("time", "y", "x"), Y), wind=(("wind_time", "y", "x"), X[:4]))
+    with pytest.raises(InputError, match="wind_time of 'wind' sounds like time, but would be channels"):
+        Trajectories(train=path, target_key="h", input_key="wind")
+
+
+def test_times_are_found_along_their_dimension_and_a_temperature_is_none(tmp_path):
+    temperature = (("Time", "y", "x"), Y[:7])
+    assert Trajectories(train=write(tmp_path / "a.nc", t=temperature)).train.form.time_step is None
+    path = write(tmp_path / "b.nc", t=temperature, XTIME=("Time", np.arange(7), {"units": "hr since 2000"}))
+    assert Trajectories(train=path, target_key="t").train.form.time_step == 3600
+
+
+def test_the_times_of_dedalus_are_read_and_a_groups_scale_factor_packs_nothing(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update({"tasks/u": Y, "scales/sim_time": np.arange(10) / 4})
+        file["scales"].attrs["scale_factor"] = 0.5
+    train = Trajectories(train=str(tmp_path / "a.h5"), target_key="u", axes="txy").train
+    assert train.form.time_step == 0.25
+    assert not train.records[0].layout.file.dimensions
