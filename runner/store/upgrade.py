@@ -34,7 +34,7 @@ _TEXT_ORDER = {"numeric_order": False}
 _ANY_STEP = {"time_tolerance": None}
 _FIELD_FILES = {
     **dict.fromkeys(("normalise_coordinates", "refuse_ambiguous", "decode_netcdf"), False),
-    **dict.fromkeys(("area_weights", "split_in_time"), False),
+    **dict.fromkeys(("area_weights", "split_in_time", "own_times"), False),
     "suffixes": [".mat", ".npz", ".pt", ".pth", ".h5", ".hdf5", ".vtu", ".vtk", ".npy"],
     "location": "points",
     "as_mesh": True,

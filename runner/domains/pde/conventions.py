@@ -87,7 +87,8 @@ def _time_first_or_last(file: ArrayFile) -> Convention:
     is_square = len(shape) == 3 and shape[0] == shape[1]
     if file.path.suffix.lower() == ".mat" and is_square and times in ([], [shape[2]]):
         found.axes = {"u": "nxyt"}
-        found.is_doubtful = shape[2] == shape[0] or (not times and may_be_channels(shape[2], shape[:2]))
+        is_open = shape[2] == shape[0] or (not times and may_be_channels(shape[2], shape[:2]))
+        found.is_doubtful = is_open and "a" not in file.names  # The collection's initial states.
     elif len(shape) == 2 and times and shape.count(times[0]) == 1:
         found.axes = {"u": "ntx" if shape[0] == times[0] else "nxt"}
         found.is_doubtful = file.open("u").shape[0] == times[0]

@@ -187,6 +187,7 @@ def _readings(records: Records) -> list[str]:
         # Statistics that were cached before meshes were read with VTK may be those of another field.
         "vtk": bool(file.mesh) and not (options.as_mesh and options.location == "points"),
         "structured": bool(file.mesh and form.grid),
+        "own times": records.has_own_times,
         "forcing": bool(form.forcing_channels),
         f"frames {records.frames}": not records.has_all_frames,
     }

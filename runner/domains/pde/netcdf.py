@@ -80,6 +80,7 @@ def open_netcdf(path: Path) -> ArrayFile:
     for prefix, group in groups.items():
         attributes[prefix.rstrip("/")] = group.attrs
         auxiliary += [prefix + name for name in group.coords]
+        auxiliary += [prefix + name for name, each in group.variables.items() if each.dtype.kind in "OSU"]
         for name, variable in group.variables.items():
             openers[prefix + name], attributes[prefix + name] = partial(lazy, prefix, name), variable.attrs
             # The library makes up such names for plain HDF5, one for each length.

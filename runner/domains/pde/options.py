@@ -327,6 +327,9 @@ class FilesOptions(FieldDataOptions):
     decode_netcdf: bool = option(
         True, "Reads NetCDF with xarray, which unpacks and masks its values. False reads it as plain HDF5."
     )
+    own_times: bool = option(
+        True, "Gives each sample its own times, if the file has them. False gives all those of the first."
+    )
     normalise_coordinates: bool = option(
         True, "Centres positions and times, and scales them by their spread, for the model."
     )

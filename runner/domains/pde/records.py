@@ -95,6 +95,11 @@ class Records:
         return self.frames == self._all_frames
 
     @property
+    def has_own_times(self) -> bool:
+        """Whether the model is given times from the file's time axis, which may differ between records."""
+        return self.form.has_time and not self.layout.variables["time_key"] and not self._times.is_shared
+
+    @property
     def has_whole_mesh(self) -> bool:
         """Whether the file is a solver's mesh, of which no point is left out."""
         if not self.layout.file.mesh or self._options.subsample > 1:

@@ -39,7 +39,8 @@ class Ticks:
                 # The time axis may have one more coordinate than frames, as in PDEBench.
                 if shape and 0 <= shape[along] - self._size <= (1 if axis == "t" else 0):
                     self._name, self._array, self._along = name, array, along
-                    self.is_shared = axis != "t" or along == 0 or shape[0] != layout.sizes.get("n")
+                    has_rows = axis == "t" and along > 0 and shape[0] == layout.sizes.get("n")
+                    self.is_shared = not (has_rows and layout.options.own_times)
 
     def __bool__(self) -> bool:
         return self._array is not None

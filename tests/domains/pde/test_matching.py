@@ -11,10 +11,12 @@ import torch
 import runner
 from runner.base.errors import InputError
 from runner.cli import overrides
+from runner.config.recipes import build
 from runner.domains.pde import Fields, RelativeL2, Trajectories
 from tests.domains.pde.test_data import write_hdf5
 from tests.domains.pde.test_layouts import LINE, SMALL, everything
 from tests.support import runs
+from tests.support.folders import ROOT
 
 RANDOM = np.random.default_rng(0)
 FIELDS = {"density": 1 + RANDOM.random((4, 5, 6)), "pressure": 1e3 + 100 * RANDOM.random((4, 5, 6))}
@@ -204,3 +206,21 @@ def test_a_solution_that_ends_before_the_history_is_refused(tmp_path):
     data = Trajectories(train=None, val=path, history=2, purpose="predicting")
     with pytest.raises(InputError, match="starts from 2 frames, and the solution has values in 1"):
         data.task(RelativeL2(), {"": data})._input_and_target(*data.val.read([0]))
+
+
+def test_each_sample_has_its_own_times_unless_a_stored_run_began_otherwise(tmp_path):
+    np.savez(tmp_path / "a.npz", x=INFLOW[:, :1], y=FIELDS["density"], t=INFLOW)
+    keys = {"train": str(tmp_path / "a.npz"), "axes": "ntx", "input_key": [], "parameter_key": "x"}
+    new, stored = Fields(**keys).val, Fields(**keys, own_times=False).val
+    np.testing.assert_array_equal([everything(new, "time"), everything(stored, "time")], INFLOW[[3, 0]])
+    assert new.fingerprint() != stored.fingerprint()
+
+
+def test_an_earlier_model_file_reads_the_points_and_no_scalars_that_vary():
+    stored = ROOT / "tests/store/runs/1"
+    meshes, well = (runner.load(stored / f"files_{name}.safetensors") for name in ("meshes", "well"))
+    data = build(meshes.usage()["data"] | {"train": None, "val": str(stored / "shells"), "target_key": "p"})
+    assert data.val.form.location == "points"
+    keys = {"train": None, "val": str(stored / "well.hdf5"), "time_tolerance": None}
+    data = build(well.usage()["data"] | keys)
+    assert not data.val.form.forcing_channels

@@ -107,7 +107,9 @@ def test_shapes_do_not_overrule_the_names_of_dimensions(tmp_path):
 
 def test_times_are_found_along_their_dimension_and_a_temperature_is_none(tmp_path):
     temperature = (("Time", "y", "x"), Y[:7])
-    assert Trajectories(train=write(tmp_path / "a.nc", t=temperature)).train.form.time_step is None
+    assert (
+        Trajectories(train=write(tmp_path / "a.nc", t=temperature, note="text")).train.form.time_step is None
+    )
     path = write(tmp_path / "b.nc", t=temperature, XTIME=("Time", np.arange(7), {"units": "hr since 2000"}))
     assert Trajectories(train=path, target_key="t").train.form.time_step == 3600
 
