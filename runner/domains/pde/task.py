@@ -185,7 +185,7 @@ class FieldTask(OperatorSetup):
         """
         overall, by_channel = self._scores_of(sums, "model/", source)
         baseline, baseline_by_channel = self._scores_of(sums, "baseline/", source)
-        errors = [key for key in ("rel_l2", "rmse", "area_rmse") if key in overall]
+        errors: list[str] = [key for key in ("rel_l2", "rmse", "area_rmse") if key in overall]
         groups: list[list[str]] = [["nrmse"], errors, ["vrmse"]] if by_channel else [errors]
         scores: dict[str, float] = {}
         for keys in groups:
