@@ -34,7 +34,7 @@ _TEXT_ORDER = {"numeric_order": False}
 _ANY_STEP = {"time_tolerance": None}
 _FIELD_FILES = {
     **dict.fromkeys(("normalise_coordinates", "refuse_ambiguous", "decode_netcdf"), False),
-    **dict.fromkeys(("area_weights", "split_in_time"), False),
+    **dict.fromkeys(("area_weights", "split_in_time", "own_times"), False),
     "suffixes": [".mat", ".npz", ".pt", ".pth", ".h5", ".hdf5", ".vtu", ".vtk", ".npy"],
     "location": "points",
     "as_mesh": True,
@@ -166,6 +166,8 @@ def _header_to_2(header: Content) -> Content:
         _keep_potential(part, drops_neighbours=True)
         if part["_target_"] == _CAUSAL_LM:
             part.update(VALUES_OF_FORMAT_1[_CAUSAL_LM] | part)
+        if part["_target_"] == "runner.domains.pde.Normalised" and part["network"].get("grid_axes") == 0:
+            part.setdefault("location", "points")  # Format 1 read no cell data.
     return _with_own_mace_options(header)
 
 
