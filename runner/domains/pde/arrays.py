@@ -35,6 +35,8 @@ class Mesh(Protocol):
 
     location: Literal["points", "cells"]
     """Whether the arrays have a value for each point, or for each cell."""
+    dimension: int
+    """The highest dimension among the cells: 3 for a volume, 2 for a surface, or 0 for bare points."""
     is_surface: bool
     """Whether the mesh is a surface in space, and neither a volume nor the domain of a 2-D simulation."""
 

@@ -45,12 +45,7 @@ class Matcher:
                     f"arrays in {data}.{'target' if key == 'y' else 'input'}_key. If they only have other "
                     f"names, give '{data}.rename={{{_renaming(theirs, ours)}}}'."
                 )
-        ours, theirs = list(expected.axis_names), list(found.axis_names)
-        if ours != theirs and sorted(ours) == sorted(theirs):
-            raise InputError(
-                f"{where} has its grid along {', '.join(theirs)}, but {owner} along {', '.join(ours)}. "
-                "Transpose the file, or name its axes in data.axes."
-            )
+        _check_geometry(owner, expected, where, found)
 
     def _check_step(self, owner: str, expected: Form, where: str, found: Form) -> None:
         ours, theirs = expected.time_step, found.time_step
@@ -62,6 +57,21 @@ class Matcher:
                 "step. Use frames at that step, for example through data.time_subsample. If only the unit "
                 "of time differs, give data.time_tolerance=null."
             )
+
+
+def _check_geometry(owner: str, expected: Form, where: str, found: Form) -> None:
+    """Refuses a grid that is transposed or reversed, and a volume in place of a surface."""
+    ours, theirs = list(expected.axis_names), list(found.axis_names)
+    if ours != theirs and {name.lstrip("-") for name in ours} == {name.lstrip("-") for name in theirs}:
+        raise InputError(
+            f"{where} has its grid along {', '.join(theirs)}, but {owner} along {', '.join(ours)}, where a "
+            "minus marks a descending axis. Transpose or reverse the file's arrays."
+        )
+    if expected.cell_dimension and found.cell_dimension not in (0, expected.cell_dimension):
+        raise InputError(
+            f"{where} has {found.cell_dimension}-D cells, but {owner} {expected.cell_dimension}-D cells. "
+            "Name the part to read in data.blocks. To take both, give data.refuse_ambiguous=false."
+        )
 
 
 def _may_be_same(first: str, second: str, firsts: Sequence[str], seconds: Sequence[str]) -> bool:

@@ -35,8 +35,8 @@ class Normalised(nn.Module):
     of a point's values that are missing. The rule says where the solution is missing, and so the output NaN:
     nowhere (`input`), where the input is (`shared`), or where the argument `missing` says (`solution`).
 
-    The names of the channels and axes, the `time_step` and the `location` on a mesh are those of the training
-    data, as far as it had them. The commands compare other data with them.
+    The names of the channels and axes, the `time_step`, and a mesh's `location` and `cell_dimension` are
+    those of the training data, as far as it had them. The commands compare other data with them.
     """
 
     input_mean: Tensor
@@ -69,6 +69,7 @@ class Normalised(nn.Module):
         axis_names: Sequence[str] = (),
         time_step: float | None = None,
         location: str | None = None,
+        cell_dimension: int = 0,
     ) -> None:
         super().__init__()
         self.network, self._accepted = network, accepted_arguments(network)
@@ -77,7 +78,8 @@ class Normalised(nn.Module):
         self.appends_positions = appends_positions
         self.channels_first, self.history = channels_first, history
         self.predict_change, self.time_subsample = predict_change, time_subsample
-        self.mask_rule, self.time_step, self.location = mask_rule, time_step, location
+        self.mask_rule, self.time_step = mask_rule, time_step
+        self.location, self.cell_dimension = location, cell_dimension
         self.input_names, self.forcing_names = list(input_names), list(forcing_names)
         self.output_names, self.axis_names = list(output_names), list(axis_names)
         widths = {"input": input_channels, "output": output_channels}

@@ -72,10 +72,15 @@ class Records:
             input_names=names["x"],
             output_names=names["y"],
             forcing_names=names["forcing"],
-            axis_names=[dimensions[axis] for axis in "xyz" if axis in dimensions],
+            axis_names=[
+                f"-{dimensions[axis]}" if ticks[0] > ticks[-1] else dimensions[axis]
+                for axis, ticks in (self._grid_ticks.items() if dimensions else ())
+                if axis in dimensions
+            ],
             vectors=[[new_names.get(name, name) for name in group] for group in layout.convention.vectors],
             time_step=self._time_step(0) if layout.evolves else None,
             location=layout.file.mesh.location if layout.file.mesh else None,
+            cell_dimension=layout.file.mesh.dimension if layout.file.mesh else 0,
             has_areas=bool(names["areas"]),
             has_mask=bool(self._mask) and not self._is_mesh,
         )

@@ -31,7 +31,7 @@ from runner.domains.pde.sizing import with_sizes
 from runner.domains.pde.source import CHANNEL_NAMES, FieldSource, Sample
 
 _COORDINATE_KEYS = ("coordinates", "scales_time")
-_KNOWN_OF_DATA = (*CHANNEL_NAMES.values(), "axis_names", "time_step", "location")
+_KNOWN_OF_DATA = (*CHANNEL_NAMES.values(), "axis_names", "time_step", "location", "cell_dimension")
 """The attributes of `Form` that a model keeps of its training data."""
 
 
@@ -78,10 +78,12 @@ class OperatorSetup(Task):
         With `is_binding`, data with other fields or another time step is refused.
         """
         known = {key: known[key] for key in _KNOWN_OF_DATA if known.get(key)}
-        expected = replace(replace(self._form, time_step=None), **known)
+        expected = replace(replace(self._form, time_step=None, cell_dimension=0), **known)
+        is_strict = all(data.matcher.checks_names for data in self._datasets.values())
+        matcher = replace(self._first.matcher, checks_names=is_strict)
         for data in self._datasets.values() if is_binding else ():
             for split in data.splits:
-                data.matcher.check("the model", expected, "The data", split.form)
+                matcher.check("the model", expected, "The data", split.form)
                 ours, theirs = known.get("location"), split.form.location
                 if ours and theirs and ours != theirs and not data.location:
                     problem = f"the model was trained at the {ours}, but the data is read at the {theirs}."
@@ -93,9 +95,11 @@ class OperatorSetup(Task):
 
     def _knowledge(self) -> dict[str, Any]:
         """Returns what the model keeps of its training data. A trained model keeps what it has."""
-        if origin := self._saved or self._pretrained:
-            self._follow(origin, is_binding=bool(self._saved))
+        if self._pretrained and not self._saved:
+            self._follow(self._pretrained, is_binding=False)
         values = self._saved or {key: getattr(self._form, key) for key in _KNOWN_OF_DATA}
+        # A first start makes the same checks as a resume, which must not be the first to refuse.
+        self._follow(values, is_binding=True)
         known = {key: values[key] for key in _KNOWN_OF_DATA if values.get(key)}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in known.items()}
 

@@ -32,13 +32,15 @@ class Form:
     output_names: Sequence[str] = field(default=("y",), compare=False)
     forcing_names: Sequence[str] = field(default=(), compare=False)
     axis_names: Sequence[str] = field(default=(), compare=False)
-    """The names of the grid's axes, where the files have them."""
+    """The names of the grid's axes, where the files have them. A minus marks a descending coordinate."""
     vectors: Sequence[Sequence[str]] = field(default=(), compare=False)
     """The channels that turn with the axes, where the files say so."""
     time_step: float | None = field(default=None, compare=False)
     """The time between two frames of a trajectory, where the files state times."""
     location: str | None = field(default=None, compare=False)
     """Whether the values of a solver's mesh lie at its `points` or in its `cells`."""
+    cell_dimension: int = field(default=0, compare=False)
+    """The dimension of the cells of a solver's mesh, or 0 if there are none."""
     has_areas: bool = field(default=False, compare=False)
     has_mask: bool = field(default=False, compare=False)
     """Whether an array of the files says which cells of the grid are missing."""

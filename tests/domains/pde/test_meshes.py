@@ -67,6 +67,9 @@ def test_errors_on_a_surface_are_weighted_by_area(tmp_path, loss):
     )
     assert {key: scores[key] for key in expected} == pytest.approx(expected, rel=1e-6)
     if loss == "mse":
+        meshio.write(tmp_path / "solid.vtu", meshio.Mesh(POINTS, [("tetra", [[0, 1, 2, 3]])]))
+        done = runs.cli("predict", "run/model.safetensors", "data.val=solid.vtu", cwd=tmp_path, status=2)
+        assert "has 3-D cells, but the model 2-D cells" in done.stderr
         write(tmp_path / "new.vtu")
         refusal = runs.cli("predict", "run", "data.val=new.vtu", cwd=tmp_path, status=2).stderr
         assert "Give data.location=cells" in refusal

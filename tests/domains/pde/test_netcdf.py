@@ -66,6 +66,15 @@ def test_a_file_for_each_sample(tmp_path):
         Fields(train=str(tmp_path))
 
 
+def test_a_reversed_axis_is_refused(tmp_path):
+    paths = [
+        write(tmp_path / f"{sign}.nc", coeff=(GRID, X), sol=(GRID, Y), i=sign * np.arange(5))
+        for sign in (1, -1)
+    ]
+    with pytest.raises(InputError, match=r"along -i, j, but .* along i, j"):
+        Fields(train=paths[0], val=paths[1])
+
+
 def test_time_is_found_by_its_units_and_steps_are_compared_in_seconds(tmp_path):
     def series(name, units, step):
         times = ("valid", step * np.arange(10), {"units": f"{units} since 2000-01-01"})
