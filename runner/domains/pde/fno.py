@@ -31,11 +31,17 @@ def _transforms(
         )
         cos, sin = angles.cos(), angles.sin()
         if pairs:
+            # At the most modes, the two signs overlap. Each frequency must count only once.
+            distinct = ((-size <= 2 * frequencies) & (2 * frequencies < size))[:, None]
+            cos, sin = cos * distinct, sin * distinct
             forward = torch.cat([torch.stack([cos, sin], 2), torch.stack([-sin, cos], 2)]).flatten(1)
             pairs.append((forward, forward.T / size))
-        else:  # The signal is real, so each wave stands for its mirror image too.
-            forward = torch.cat([cos, -sin])
-            pairs.append((forward, forward.T * (1 + (frequencies > 0)).repeat(2) / size))
+        else:
+            # The signal is real, so each wave stands for its mirror image too. The constant and the Nyquist
+            # frequency have no mirror image and no sine.
+            mirrored = 2 * frequencies % size > 0
+            forward = torch.cat([cos, -sin * mirrored[:, None]])
+            pairs.append((forward, forward.T * (1 + mirrored).repeat(2) / size))
     return pairs
 
 
@@ -97,7 +103,7 @@ class FNO(nn.Module):
         """Maps (B, *grid, functional_dim) to (B, *grid, out_dim)."""
         grid = [int(size) for size in fx.shape[1:-1]]  # This fixes the grid in an exported program.
         padding = [math.ceil(self.options.padding * size) for size in grid]
-        most = min(size + extra for size, extra in zip(grid, padding, strict=True)) // 2
+        most = min(size + extra for size, extra in zip(grid, padding, strict=True)) // 2 + 1
         if self.options.modes > most:
             problem = f"a grid of {' x '.join(map(str, grid))} has room for at most {most}."
             raise OptionError("model.modes", self.options.modes, problem)

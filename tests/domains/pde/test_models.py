@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from runner.contracts import OptionError
 from runner.domains.pde import FNO, MSE, RelativeL2, Transolver, winograd
 from runner.domains.pde.fno import FourierLayer
 from tests.support.folders import REFERENCE
@@ -76,6 +77,32 @@ def test_the_fourier_layer_equals_its_definition(grid):
         for k2 in range(2):
             kept[:, k1, k2] = spectrum[:, k1, k2] @ torch.complex(*layer.spectral[place, k2])
     torch.testing.assert_close(layer(v), layer.pointwise(v) + torch.fft.irfft2(kept, s=grid, dim=(1, 2)))
+
+
+@pytest.mark.parametrize("grid", [(8,), (9,), (8, 8), (9, 8), (8, 9), (8, 9, 8)])
+def test_the_most_modes_pass_every_frequency_once(grid):
+    layer, v = FourierLayer(width=3, modes=5, num_axes=len(grid)), torch.randn(2, *grid, 3)
+    with torch.no_grad():
+        layer.spectral.zero_()[..., 0, :, :] = torch.eye(3)
+    torch.testing.assert_close(layer(v), layer.pointwise(v) + v)
+
+
+def test_the_nyquist_frequency_equals_its_definition():
+    layer, v = FourierLayer(width=3, modes=5, num_axes=1), torch.randn(2, 8, 3)
+    spectrum = torch.einsum(
+        "bki,kio->bko", torch.fft.rfft(v, dim=1), torch.complex(*layer.spectral.unbind(1))
+    )
+    torch.testing.assert_close(layer(v), layer.pointwise(v) + torch.fft.irfft(spectrum, dim=1))
+    # Muon and Adam would blow a gradient of mere rounding errors up to a full step.
+    layer(v).square().sum().backward()
+    assert not layer.spectral.grad[-1, 1].any()
+
+
+def test_fno_refuses_more_modes_than_the_grid_has():
+    sizes, field = {"functional_dim": 1, "out_dim": 1, "grid_axes": 2, "padding": 0}, torch.randn(1, 8, 12, 1)
+    assert FNO(modes=5, **sizes)(field).shape == field.shape
+    with pytest.raises(OptionError, match="8 x 12 has room for at most 5"):
+        FNO(modes=6, **sizes)(field)
 
 
 @pytest.mark.parametrize("grid", [(9,), (9, 6), (5, 4, 6)])
