@@ -15,13 +15,13 @@ from measure import HERE, print_header, print_row, runner, script, training_rows
 REQUIREMENTS = [
     "torch==2.13.0",
     "numpy scipy h5py einops hydra-core xarray netCDF4 cftime requests s3fs huggingface_hub pydantic e3nn",
-    # Its wheel is tied to another torch, so it is built without its optional compiled operators.
-    "--no-binary deepmd-kit deepmd-kit==3.2.0",
     # Their full requirements are gigabytes of GPU libraries that the timed models do not use.
     "--no-deps microsoft-aurora==2.0.1 nvidia-physicsnemo==2.3.0 warp-lang jaxtyping wadler_lindig zipp",
     "--no-deps importlib-metadata tensordict pyvers cloudpickle orjson termcolor tqdm treelib nvtx psutil",
     "--no-deps neuraloperator==2.0.0 tensorly tensorly-torch opt-einsum ruamel.yaml zencfg",
 ]
+# Its wheel is tied to another torch, so it is built without its optional compiled operators.
+DEEPMD = ["--no-binary deepmd-kit deepmd-kit==3.2.0"]
 DARCY85 = ["experiment=darcy85", "training.batch_size=4", "data.num_train=32", "data.num_val=4"]
 # What the runner tells glibc by itself, here for both sides. It halves the peer's DPA-3 step.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
@@ -36,16 +36,19 @@ WEATHER = [
 ONE_LEVEL = ["data.atmos_vars=[t]", "data.atmos_levels=[850]"]
 
 
-def install(folder):
+def install(folder, deepmd=True):
+    """Returns the Python of the peers' environment. DeePMD-kit is slow to build, and can be left out."""
     python = folder / "bin" / "python"
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        environment = os.environ | {"DP_ENABLE_PYTORCH": "0", "DP_ENABLE_TENSORFLOW": "0"}
-        for packages in REQUIREMENTS:
-            subprocess.run(
-                [python, "-m", "pip", "install", "-q", *packages.split()], check=True, env=environment
-            )
-        (folder / "ready").touch()
+    environment = os.environ | {"DP_ENABLE_PYTORCH": "0", "DP_ENABLE_TENSORFLOW": "0"}
+    for marker, requirements in [("ready", REQUIREMENTS), *[("deepmd_ready", DEEPMD)] * deepmd]:
+        if not (folder / marker).exists():
+            for packages in requirements:
+                subprocess.run(
+                    [python, "-m", "pip", "install", "-q", *packages.split()], check=True, env=environment
+                )
+            (folder / marker).touch()
     return python
 
 

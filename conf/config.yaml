@@ -13,7 +13,7 @@
 #    `/sizes: water` gets sizes/water/se_a.yaml with `model=se_a`, and sizes/water/dpa3.yaml with
 #    `model=dpa3`. Those values replace the ones in model/. A model without such a file is left as it is.
 #
-# 3. `${by_optimizer:{default: 5e-3, AdaMuon: 1e-2}}` picks a value by the class name in
+# 3. `${by_optimizer:{default: 5e-3, HybridMuon: 1e-2}}` picks a value by the class name in
 #    `optimizer._target_`, or else the `default`. Experiments use it to give each optimizer a suitable
 #    learning rate. `${by_model:...}` does the same by `model._target_`. `${if_pretrained:1e-3,1e-2}` is the
 #    first value in a run with `init_from` or `model.pretrained`, and else the second. The potentials use it

@@ -9,7 +9,7 @@ defaults:
   - override /schedule: one_cycle
 
 schedule:
-  start_lr: "${by_optimizer:{default: 5e-3, AdaMuon: 1e-2}}"
+  start_lr: "${by_optimizer:{default: 5e-3, HybridMuon: 1e-2}}"
 training:
   epochs: 6
   batch_size: 4
