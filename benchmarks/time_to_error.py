@@ -52,7 +52,7 @@ def data_of(case, data, scratch):
 
 
 def ours(metric, keys):
-    """Returns the final error, the seconds of all updates, and the whole command's seconds and CPU seconds."""
+    """Returns the final error, the seconds of all updates, and the seconds and CPU seconds of the command."""
     with tempfile.TemporaryDirectory() as run:
         start, before = time.perf_counter(), os.times()
         measured([sys.executable, "-m", "runner", *keys, "training.device=cpu", f"run_dir={run}"])
