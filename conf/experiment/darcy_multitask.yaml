@@ -20,7 +20,7 @@ tasks:
     probability: 0.3
 shared: [network.lift, network.blocks]
 schedule:
-  start_lr: "${by_optimizer:{default: 5e-3, AdaMuon: 1e-2}}"
+  start_lr: 5e-3  # It suits all four gradient optimizers.
 training:
   steps: 1200
   batch_size: 4

@@ -11,7 +11,7 @@ defaults:
   - override /schedule: one_cycle
 
 schedule:
-  start_lr: "${by_optimizer:{default: 1e-2, HybridMuon: 3e-2}}"
+  start_lr: "${by_optimizer:{default: 5e-3, HybridMuon: 3e-2}}"
 training:
   steps: 1500
   batch_size: 8
