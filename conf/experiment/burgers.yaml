@@ -11,7 +11,7 @@ defaults:
   - override /schedule: cosine
 
 schedule:
-  start_lr: "${by_optimizer:{default: 1e-2, HybridMuon: 5e-3}}"
+  start_lr: "${by_optimizer:{default: 1e-2, Adam: 2e-2, AdamW: 2e-2, HybridMuon: 5e-3}}"
   warmup_ratio: 0.03
   stop_lr_ratio: 1e-4
 training:
