@@ -11,7 +11,7 @@ defaults:
   - override /schedule: one_cycle
 
 schedule:
-  start_lr: "${by_optimizer:{default: 5e-3, HybridMuon: 3e-2}}"
+  start_lr: "${by_optimizer:{default: 5e-3, HybridMuon: ${by_model:{default: 3e-2, Transolver: 1.5e-2}}}}"
 training:
   steps: 1500
   batch_size: 8
