@@ -1,6 +1,5 @@
 """Draws fresh points from large meshes at each step, at a cost that does not grow with the mesh."""
 
-import errno
 import logging
 import mmap
 import os
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.base.errors import RunError
+from runner.base.scratch import unpacking_to_scratch
 from runner.contracts import Quantity
 from runner.domains.pde.records import Records, as_slice
 from runner.domains.pde.source import FieldSource, Sample
@@ -75,16 +74,9 @@ class _Scratch:
 
     def _write(self, content: bytes, start: int) -> None:
         written = 0
-        try:
+        with unpacking_to_scratch():
             while written < len(content):
                 written += os.pwrite(self._file.fileno(), memoryview(content)[written:], start + written)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            raise RunError(
-                f"The temporary folder {tempfile.gettempdir()} is full. Name another in TMPDIR, or lower "
-                "data.scratch_gb."
-            ) from error
 
 
 def _frame_bytes(variable: Variable) -> int:

@@ -79,9 +79,8 @@ def _may_be_same(first: str, second: str, firsts: Sequence[str], seconds: Sequen
     if first != second and (first in seconds or second in firsts):
         return False
     stems = {re.sub(r"(_\d+)?(_re|_im)?$", "", name).lower() for name in (first, second)}
-    are_parts_of_one = len(stems) == 1 and stems.isdisjoint(
-        (first.lower(), second.lower())
-    )  # As y_0 and y_1.
+    # Two parts of one array, such as y_0 and y_1, are different quantities whatever the array's name.
+    are_parts_of_one = len(stems) == 1 and stems.isdisjoint((first.lower(), second.lower()))
     return first == second or not (are_parts_of_one or _PLACEHOLDERS.isdisjoint(stems))
 
 

@@ -4,7 +4,6 @@ Training reads single times at random. A compressed chunk is read whole, and the
 makes chunks that span months. Keeping those in memory would let it grow with the length of the file.
 """
 
-import errno
 import itertools
 import logging
 import os
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.base.errors import RunError
+from runner.base.scratch import unpacking_to_scratch
 
 log = logging.getLogger(__name__)
 
@@ -49,15 +48,8 @@ class Scratch:
         length = variable.encoding.get("preferred_chunks", {}).get(dim, 1)
         block, step = divmod(index, length)
         if length > 1 and (name, block) not in self._tiles:
-            try:
+            with unpacking_to_scratch():
                 self._unpack(variable, name, dim, block, length)
-            except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                    raise
-                raise RunError(
-                    f"The temporary folder {tempfile.gettempdir()} is full. Name another in TMPDIR, or lower "
-                    "data.scratch_gb."
-                ) from error
         if (name, block) not in self._tiles:
             return variable.isel({dim: index})
         sizes = {other: size for other, size in variable.sizes.items() if other != dim}
