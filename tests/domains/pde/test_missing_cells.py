@@ -54,7 +54,7 @@ def test_flow_around_an_obstacle_beats_persistence_and_its_metrics_are_numpys(tm
         "model.width=8",
         "model.n_layers=2",
         "training.batch_size=8",
-        "training.steps=120",
+        "training.steps=300",
     ]
     scores = runs.train(tmp_path / "run", *keys, "data.history=1", "logging.plots=true")["val"]
     assert scores["rollout/rmse"] < 0.3 * scores["persistence/rmse"]
