@@ -17,6 +17,7 @@ from runner.store.stored_run import StoredRun, runs_in
 from tests.support import processes, project
 from tests.support.forks import command, config_of, fork, fork_until_killed, launch_quickly, logged, trained
 from tests.support.parts import snapshot
+from tests.support.pinned import data_keys
 from tests.support.runs import (
     assert_same_bits,
     assert_same_result,
@@ -244,9 +245,7 @@ def test_assets_are_taken_along(trunk, tmp_path):
 
 @pytest.mark.parametrize("sample", STORED, ids=lambda sample: sample.name)
 def test_a_fork_of_a_run_of_format_1_ends_as_that_did(sample, tmp_path):
-    keys = ["stats.mode=read"]
-    if sample.name.startswith("potential"):
-        keys += [f"data.{split}={sample.parent / f'alloy_{split}.xyz'}" for split in ("train", "val")]
+    keys = ["stats.mode=read", *(f"{key}={path}" for key, path in data_keys(sample).items())]
     before = snapshot(sample)
     child = fork(sample, tmp_path / "fork", *keys)
     expected = json.loads(sample.with_suffix(".json").read_text())

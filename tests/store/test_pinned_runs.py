@@ -1,6 +1,7 @@
 """Ten fp64 steps of several presets, made narrower, give what they gave in the release that stored them.
 
 `runs/FORMAT/NAME/` was stopped at steps 0 and 5. Beside it lie the losses, scores and model of the whole run.
+The runs named `files_*` trained on files that today's defaults would read in another way.
 """
 
 import json
@@ -15,6 +16,7 @@ import runner
 from runner.config import overrides
 from runner.store.checkpoints import read_checkpoint
 from runner.store.stored_run import StoredRun
+from tests.support.pinned import data_keys
 from tests.support.runs import rows
 
 SAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("runs/*/*/config.yaml"))
@@ -22,10 +24,7 @@ each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: samp
 
 
 def config_of(sample, run_dir, **keys):
-    if sample.name.startswith("potential"):
-        keys |= {f"data.{split}": str(sample.parent / f"alloy_{split}.xyz") for split in ("train", "val")}
-    if sample.name.startswith("files"):  # Today's defaults would read each of these in another way.
-        keys["data.train"] = str(sample.parent / Path(StoredRun(sample).config["data"]["train"]).name)
+    keys |= data_keys(sample)
     return overrides.for_another_start(StoredRun(sample).config, {"run_dir": str(run_dir), **keys})
 
 
