@@ -12,6 +12,7 @@ from runner.store.checkpoints import read_checkpoint
 from runner.store.stored_run import StoredRun
 from tests.support.forks import Telling, command, config_of, fork, logged, trained
 from tests.support.parts import own
+from tests.support.pinned import data_keys
 from tests.support.runs import TINY_DARCY, assert_same_bits, last_checkpoint, rows, summary, train, weights
 
 PARTS = "tests.support.forks"
@@ -82,7 +83,7 @@ def test_each_group_cools_from_its_own_rate_and_keeps_its_momentum_and_decay(sch
 
 
 def test_loss_weights_follow_the_cooldown(tmp_path):
-    data = [f"data.{split}={STORED / f'alloy_{split}.xyz'}" for split in ("train", "val")]
+    data = [f"{key}={path}" for key, path in data_keys(STORED / "potential").items()]
     child = fork(STORED / "potential", tmp_path / "fork", *data, "cooldown=4")
     loss = StoredRun(child).config["loss"]
     own = [row for row in rows(child) if row["split"] == "train"][5:]
