@@ -26,7 +26,12 @@ _ATOMISTIC = "runner.domains.atomistic."
 _MACE = f"{_ATOMISTIC}Mace"
 _DEEPMD = tuple(f"{_ATOMISTIC}{name}" for name in ("SeA", "Dpa1", "Dpa3"))
 _SWITCH = {"sw_rmin": 0.8, "sw_rmax": 1.0}
-_WEATHER_FILES = {"areas": "cosine", "climatology_harmonics": 0, "lead_months": 0, "cf_valid_range": False}
+_WEATHER_FILES = {
+    **dict.fromkeys(("cf_valid_range", "conventions"), False),
+    **dict.fromkeys(("climatology_harmonics", "lead_months"), 0),
+    "areas": "cosine",
+    "directions": [],
+}
 _ATOMS_FILES = {"conventions": False, "charge_and_spin": False, "skip_unconverged": False}
 _TEXTS = {"repeat_special_tokens": True, "read_messages": False}
 _CAUSAL_LM = "runner.domains.language.CausalLM"

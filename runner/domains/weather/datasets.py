@@ -3,34 +3,32 @@
 import itertools
 import logging
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runner.contracts import Data, InputError, OptionError, Purpose, Task
 from runner.domains.weather.clock import HOUR, MONTH_HOURS, format_time, parse_span
-from runner.domains.weather.data.archive import Archive, requests_of
+from runner.domains.weather.data.archive import requests_of
 from runner.domains.weather.data.climatology_file import ClimatologyFile
-from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, Place, find_files, holds_arrays
+from runner.domains.weather.data.opening import READER_KEYS, open_grid
 from runner.domains.weather.data.samples import Forecasts, States, check_lead, within
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.simulated import SimulatedSeries
-from runner.domains.weather.data.table import TABLE_SUFFIXES, read_tables
+from runner.domains.weather.data.station_files import TABLE_KEYS, open_stations
 from runner.domains.weather.description import WeatherDescription
 from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.model.inputs import check_roll_out
 from runner.domains.weather.options import GridDataOptions, SimulatedAtmosphereOptions, StationDataOptions
-from runner.domains.weather.options.data import FileOptions, SampleOptions
+from runner.domains.weather.options.data import SampleOptions
+from runner.domains.weather.options.files import FileOptions
 from runner.domains.weather.task import ForecastTask
 
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
-_TABLE_KEYS = sorted(StationDataOptions.declared().keys() - FileOptions.declared().keys())
-_READER_KEYS = ("valid_ranges", "variable_name_mapping", "select", "time_axis", "time_units", *_TABLE_KEYS)
 
 
 class WeatherData(Data):
@@ -71,7 +69,9 @@ class WeatherData(Data):
         o, months = self.options, series.lead_months
         hours = months * MONTH_HOURS if months else o.lead_hours
         self.series = series
-        self.form = Form(inputs, outputs, series.static_names, series.grid, hours, o.history, months)
+        self.form = Form(
+            inputs, outputs, series.static_names, series.grid, hours, o.history, months, series.level_units
+        )
         check_roll_out(self.form, max(map(self._steps, SPLITS)))
         if o.masking.vertical and not inputs.atmos:
             raise OptionError(
@@ -136,13 +136,6 @@ class FileData(WeatherData):
     @abstractmethod
     def _open(self) -> Series:
         """Opens the files of `data.path`."""
-
-    def _archive(
-        self, paths: Sequence[Place], stations: bool, in_memory: dict[Place, Any] | None = None
-    ) -> Archive:
-        o = self.options
-        files = Files(o.max_open_files, o.scratch_gb, in_memory, o.time_axis, o.time_units)
-        return Archive(paths, files, o, stations=stations, is_strict=self._has_training)
 
     def description(self) -> WeatherDescription:
         return replace(
@@ -240,7 +233,9 @@ def _without(
 
 def _reader_options(options: FileOptions) -> dict[str, Any]:
     given, usual = options.as_dict(), options.defaults()
-    chosen = {key: given[key] for key in _READER_KEYS if key in given and given[key] != usual[key]}
+    chosen = {
+        key: given[key] for key in (*READER_KEYS, *TABLE_KEYS) if key in given and given[key] != usual[key]
+    }
     if ranges := options.valid_ranges:  # A model keeps them by its own names, and in its own units.
         chosen["valid_ranges"] = {
             r.label: [bound * r.spellings.get(r.listed, 1) for bound in ranges[r.listed]]
@@ -257,8 +252,7 @@ class GridData(FileData):
         super().__init__(GridDataOptions.parse(options), purpose)
 
     def _open(self) -> Series:
-        paths = find_files(self.options.path, ARRAY_SUFFIXES, numeric_order=self.options.numeric_order)
-        return self._archive(paths, stations=False)
+        return open_grid(self.options)
 
 
 class StationData(FileData):
@@ -270,25 +264,4 @@ class StationData(FileData):
         super().__init__(StationDataOptions.parse(options), purpose)
 
     def _open(self) -> Series:
-        o = self.options
-        paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES, numeric_order=o.numeric_order)
-        tables = [Path(path) for path in paths if not holds_arrays(path)]
-        if not tables:
-            for key in _TABLE_KEYS:
-                if self._has_training and getattr(o, key) != o.defaults()[key]:
-                    raise OptionError(
-                        f"data.{key}", getattr(o, key), "this is for tables, and data.path names none."
-                    )
-            return self._archive(paths, stations=True)
-        if len(tables) < len(paths):
-            raise OptionError(
-                "data.path", o.path, "one source is either tables or arrays. Use data=mix for both."
-            )
-        if o.atmos_vars:
-            raise OptionError(
-                "data.atmos_vars", o.atmos_vars, "a station table has no levels. Use surf_vars."
-            )
-        reports = read_tables(tables, requests_of(o), o)
-        series = self._archive(tables[:1], stations=True, in_memory={tables[0]: reports})
-        series.paths = tables
-        return series
+        return open_stations(self.options)

@@ -59,6 +59,8 @@ class Form:
     history: int
     lead_months: int = 0
     """If set, steps are calendar months, of which `lead_hours` is the mean length."""
+    level_units: str = "hPa"
+    """The units of the levels. Only pressures have `hPa`."""
 
     def times_around(self, latest: np.ndarray, steps: int, calendar: str) -> np.ndarray:
         """Maps the times (...) of the latest input to all times of a sample, (..., history + steps)."""
@@ -94,6 +96,8 @@ class Form:
         }
         if self.lead_months:
             saved["lead_months"] = self.lead_months
+        if self.level_units != "hPa":
+            saved["level_units"] = self.level_units
         return saved
 
     @classmethod
@@ -105,7 +109,7 @@ class Form:
         )
         grid = Grid(saved["lat"], saved["lon"], saved["stations"])
         timing = saved["lead_hours"], saved["history"], saved.get("lead_months", 0)
-        return cls(inputs, outputs, tuple(saved["static"]), grid, *timing)
+        return cls(inputs, outputs, tuple(saved["static"]), grid, *timing, saved.get("level_units", "hPa"))
 
     @cached_property
     def fields(self) -> list[str]:

@@ -21,7 +21,7 @@ from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.stored import StoredVariable
 from runner.domains.weather.form import Variables, field_name
 from runner.domains.weather.grid import Grid
-from runner.domains.weather.options.data import FileOptions
+from runner.domains.weather.options.files import FileOptions
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from runner.domains.weather.data.names import plain_units, resolve
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.stored import StoredVariable
 from runner.domains.weather.form import Variables
-from runner.domains.weather.options.data import FileOptions
+from runner.domains.weather.options.files import FileOptions
 
 _KEY = "data.climatology_file"
 

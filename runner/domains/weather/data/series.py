@@ -29,6 +29,10 @@ class Series(ABC):
     """The units, keyed like `labels`. They are empty where unknown."""
     stored_as: Mapping[str, str] = {}
     """The names in the files, keyed like `labels`."""
+    standard_names: Mapping[str, str] = {}
+    """The CF standard names that the files give, keyed like `labels`."""
+    level_units: str = "hPa"
+    """The units of the levels. Only pressures have `hPa`."""
     paths: Sequence[Path] = ()
     absent: frozenset[str] = frozenset()
     """Fields at levels that the files do not have for their variable. They are all NaN."""

@@ -12,7 +12,8 @@ from torch import Tensor
 from runner.contracts import Arrays, InputError, OptionError, Statistic, deviation, merge_moments, moments_of
 from runner.domains.weather.clock import DAY, HOUR, YEAR_DAYS, ClimatologySlots, model_hours
 from runner.domains.weather.data.samples import Sample, States
-from runner.domains.weather.options.data import FileOptions, SampleOptions
+from runner.domains.weather.options.data import SampleOptions
+from runner.domains.weather.options.files import FileOptions
 
 log = logging.getLogger(__name__)
 

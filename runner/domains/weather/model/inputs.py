@@ -80,7 +80,7 @@ def inputs_from_arrays(
             if leading:
                 field.check_times(seconds[: leading[0]], calendar, form)
             if name in variables.atmos:
-                field.check_levels(variables.levels)
+                field.check_levels(variables.levels, form.level_units)
             field.check_stations(stations)
             field.check_places(grid)
         return grid.pack(np.ma.filled(np.ma.asarray(fields[label], np.float64), np.nan))

@@ -68,7 +68,7 @@ class LabelledField:
                 f"{form.describe_lead()} apart, and the last input at `time`."
             )
 
-    def check_levels(self, expected: Sequence[float]) -> None:
+    def check_levels(self, expected: Sequence[float], units: str) -> None:
         """Refuses other pressure levels than the expected ones, or another order."""
         if (axis := self._leading("level", 1)) is None:
             return

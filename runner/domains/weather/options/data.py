@@ -1,9 +1,8 @@
-"""The options of the weather data sets."""
+"""The options that all weather data sets have, and those of the simulated atmosphere."""
 
-from types import MappingProxyType
 from typing import Literal
 
-from runner.config.options import REQUIRED, OptionError, Options, option
+from runner.config.options import OptionError, Options, option
 
 Region = Literal["tropics", "extra_tropics", "northern_hemisphere", "southern_hemisphere", "europe"]
 
@@ -67,6 +66,12 @@ class SampleOptions(Options):
     )
     bounds: dict[str, list[float | None]] = option(
         {}, "Keeps the forecast of each named variable within [lowest, highest]. null leaves a side open."
+    )
+    boundary_cells: int = option(
+        0,
+        "The width of a region's outer ring, in cells. The ring is given at each step, and is left out of "
+        "the loss and the metrics.",
+        minimum=0,
     )
     areas: Literal["cells", "cosine"] = option(
         "cells", "Weighs the cells in the loss and the metrics by their true areas, or by cos(latitude)."
@@ -160,156 +165,3 @@ class SimulatedAtmosphereOptions(SampleOptions):
                 raise OptionError(key, names, f"the simulated atmosphere has {' and '.join(known)}.")
         if not (self.surf_vars or (self.atmos_vars and self.atmos_levels)):
             raise OptionError("surf_vars", self.surf_vars, "no variable is left. Name one.")
-
-
-class FileOptions(SampleOptions):
-    """The options that grids and stations have in common."""
-
-    without_training = MappingProxyType({"needs_windows": False})
-
-    path: str | list[str] = option(
-        REQUIRED,
-        "The files, Zarr stores, folders of them, glob patterns or URLs to read.",
-        path=True,
-        machine=True,
-    )
-    numeric_order: bool = option(
-        True, "Sorts the files of a folder or a pattern by their numbers, 9 before 10. False sorts as text."
-    )
-    needs_windows: bool = option(
-        True,
-        "Requires the files to hold every window. `evaluate` and `predict` turn it off for other files than "
-        "the training files; `predict` then starts from their latest states if they lack the validation "
-        "window.",
-    )
-    lead_months: int | None = option(
-        None,
-        "Steps by this many calendar months, in place of `lead_hours`. null does so if `lead_hours` is "
-        "about whole months, on monthly data.",
-        minimum=0,
-    )
-    time_axis: str | None = option(None, "The variable with the times, in files that have no CF time.")
-    time_units: str | None = option(
-        None,
-        "The units of `time_axis`, such as `hours since 1996-01-05`. A variable that holds the date as text "
-        "may stand for the date.",
-    )
-    train_window: list[str] | None = option(
-        REQUIRED, "The first and last day of training, written as 2019-03-01, in UTC."
-    )
-    val_window: list[str] | None = option(None, "The first and last day of validation.")
-    test_window: list[str] | None = option(
-        None, "The first and last day of the test, which is scored once at the end."
-    )
-    skip_intervals: list[list[str]] = option(
-        [], "The intervals that training leaves out, each as its first and last day."
-    )
-    surf_vars: list[str] = option([], "The surface variables, by the file's or the model's name.")
-    static_vars: list[str] = option([], "The fields that have no time axis. They are only inputs.")
-    atmos_vars: list[str] = option([], "The variables on pressure levels.")
-    atmos_levels: list[float] | None = option(
-        None, "The input levels in hPa. null takes all levels in the files.", above=0
-    )
-    output_levels: list[float] | None = option(
-        None, "The levels to predict, in hPa. null takes the input levels.", above=0
-    )
-    input_only: list[str] = option([], "The listed variables that are not predicted (forcings).")
-    output_only: list[str] = option(
-        [], "The listed variables that are predicted, but not given to the model."
-    )
-    variable_name_mapping: dict[str, str] = option({}, "The model's name for each name in the file.")
-    valid_ranges: dict[str, list[float]] = option(
-        {}, "Treats each named variable as missing outside [lowest, highest]."
-    )
-    cf_valid_range: bool = option(True, "Values outside a file's own valid range are missing.")
-    select: dict[str, int | float | str] = option(
-        {}, "The value to read on each further axis, such as {number: 0}."
-    )
-    normalisation_file: str | None = option(
-        None,
-        "A JSON file with `locations` and `scales`, which replace the measured ones.",
-        path=True,
-        machine=True,
-    )
-    climatology_file: str | None = option(
-        None,
-        "A file with the climatology for the metrics, by `dayofyear` and `hour`.",
-        path=True,
-        machine=True,
-    )
-    cache_mb: float = option(
-        8.0, "The memory in which each process keeps states that it has read, in MB.", minimum=0, machine=True
-    )
-    scratch_gb: float = option(
-        2.0,
-        "The room that each process may use in the temporary folder, in GB, to decompress chunks that span "
-        "many times.",
-        minimum=0,
-        machine=True,
-    )
-    max_open_files: int = option(
-        16, "The number of files that each process keeps open.", minimum=1, machine=True
-    )
-
-    def idle(self) -> dict[str, str]:
-        return super().idle() | ({"lead_hours": "lead_months=null"} if self.lead_months else {})
-
-    def check(self) -> None:
-        super().check()
-        if self.train_window is None and self.needs_windows:
-            raise OptionError("train_window", None, "expected two dates, as [2019-03-01,2019-03-24].")
-        if self.time_units and not self.time_axis:
-            raise OptionError("time_units", self.time_units, "name its variable in time_axis.")
-        windows = {key: getattr(self, key) for key in ("train_window", "val_window", "test_window")}
-        windows |= {f"skip_intervals.{index}": pair for index, pair in enumerate(self.skip_intervals)}
-        for key, window in windows.items():
-            if window is not None and len(window) != 2:
-                raise OptionError(key, window, "expected two dates, as [2019-03-01,2019-03-24].")
-        for key in ("atmos_levels", "output_levels"):
-            if getattr(self, key) is not None and not (getattr(self, key) and self.atmos_vars):
-                raise OptionError(key, getattr(self, key), "needs atmos_vars and a level, or else null.")
-        for name, bounds in self.valid_ranges.items():
-            if len(bounds) != 2 or bounds[0] >= bounds[1]:
-                raise OptionError(f"valid_ranges.{name}", bounds, "expected [lowest, highest].")
-        self._check_variables()
-
-    def _check_variables(self) -> None:
-        names = [*self.surf_vars, *self.atmos_vars]
-        for key in ("input_only", "output_only", "valid_ranges"):
-            if unknown := set(getattr(self, key)) - set(names):
-                problem = f"{min(unknown)} is in neither surf_vars nor atmos_vars."
-                raise OptionError(key, getattr(self, key), problem)
-        for key in ("input_only", "output_only"):
-            if names and set(getattr(self, key)) == set(names):
-                raise OptionError(key, getattr(self, key), "must leave at least one variable.")
-        if both := set(self.input_only) & set(self.output_only):
-            raise OptionError("output_only", self.output_only, f"{min(both)} is in input_only too.")
-
-
-class GridDataOptions(FileOptions):
-    """The options of `data=grid`."""
-
-
-class StationDataOptions(FileOptions):
-    """The options of `data=stations`. Its own keys say how a table is read."""
-
-    station_column: str = option("station", "The table's column with the name of the station.")
-    time_column: str = option("time", "The column with the time, which is UTC unless it has an offset.")
-    lat_column: str | None = option(None, "The column with degrees north. null tries `lat` and `latitude`.")
-    lon_column: str | None = option(None, "The column with degrees east. null tries `lon` and `longitude`.")
-    time_format: str | None = option(
-        None, "The format of the times, as for strptime, such as %d.%m.%Y %H:%M. null means ISO 8601."
-    )
-    encoding: str = option("utf-8", "The text encoding of the table, such as cp1252 or utf-16.")
-    decimal: Literal[".", ","] = option(".", "The decimal mark of the table's numbers.")
-    missing_values: list[float | str] = option(
-        ["NA", "N/A", "#N/A", "NaN", "null"],
-        "The values that stand for a missing report, besides an empty cell.",
-    )
-
-    def check(self) -> None:
-        super().check()
-        try:
-            "".encode(self.encoding)
-        except LookupError:
-            raise OptionError("encoding", self.encoding, "Python knows no such text encoding.") from None

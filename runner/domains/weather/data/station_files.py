@@ -1,0 +1,36 @@
+"""Opens the tables or array files of `data=stations`, as one series."""
+
+from pathlib import Path
+
+from runner.contracts import OptionError
+from runner.domains.weather.data.archive import Archive, requests_of
+from runner.domains.weather.data.files import ARRAY_SUFFIXES, find_files, holds_arrays
+from runner.domains.weather.data.opening import open_archive
+from runner.domains.weather.data.table import TABLE_SUFFIXES, read_tables
+from runner.domains.weather.options.files import FileOptions
+from runner.domains.weather.options.stations import StationDataOptions
+
+TABLE_KEYS = sorted(StationDataOptions.declared().keys() - FileOptions.declared().keys())
+"""The options that say how a table is read. A model file keeps them."""
+
+
+def open_stations(options: StationDataOptions) -> Archive:
+    """Opens the files of `options.path`."""
+    o = options
+    paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES, numeric_order=o.numeric_order)
+    tables = [Path(path) for path in paths if not holds_arrays(path)]
+    if not tables:
+        for key in TABLE_KEYS:
+            if o.needs_windows and getattr(o, key) != o.defaults()[key]:
+                problem = "this is for tables, and data.path names none."
+                raise OptionError(f"data.{key}", getattr(o, key), problem)
+        return open_archive(paths, o, stations=True)
+    if len(tables) < len(paths):
+        problem = "one source is either tables or arrays. Use data=mix for both."
+        raise OptionError("data.path", o.path, problem)
+    if o.atmos_vars:
+        raise OptionError("data.atmos_vars", o.atmos_vars, "a station table has no levels. Use surf_vars.")
+    reports = read_tables(tables, requests_of(o), o)
+    series = open_archive(tables[:1], o, stations=True, in_memory={tables[0]: reports})
+    series.paths = tables
+    return series
