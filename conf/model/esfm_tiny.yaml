@@ -20,7 +20,7 @@ decoder_depths: [2, 2]
 decoder_num_heads: [4, 2]
 drop_path: 0.0  # No stochastic depth.
 variable_aggregation: false  # Sums the variables' embeddings, instead of joining them by attention.
-num_max_ensembles: null  # The table of ensemble members has only num_ensemble rows.
+num_max_ensembles: null  # With ensemble=fixed, the table of members has only num_ensemble rows.
 autocast_decoder: true  # The decoder's Perceiver block follows training.precision.
 window_mask_logit: -1000.0  # The usual -100 gives denormal attention weights, which are slow on a CPU.
 # A few weeks of data are too little to learn the climate from, so the next three keys build it in.

@@ -114,6 +114,8 @@ class Options:
 
     `evaluate` and `predict` use them to work without the training data. The task must implement `adopt`.
     """
+    adjustable: ClassVar[tuple[str, ...]] = ()
+    """The options of a model that `evaluate` and `predict` may change. See `check_adjusted`."""
     needs_loss: ClassVar[bool] = True
     """Whether a built-in data set refuses `loss=null`."""
 
@@ -129,6 +131,9 @@ class Options:
 
     def check(self) -> None:
         """Raises an `OptionError` for an invalid combination of values. Override it to add such rules."""
+
+    def check_adjusted(self, trained: Self) -> None:
+        """Raises an `OptionError` if the `adjustable` options do not fit a model that was `trained` so."""
 
     def idle(self) -> dict[str, str]:
         """Returns the options that have no effect, given the other values, each with what it would need.

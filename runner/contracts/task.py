@@ -66,6 +66,9 @@ class Task(FineTuning, TaskHooks, ABC):
     sample_coupling = Coupling()
     """How the samples of a batch depend on each other. The engine tests custom parts, and sets this."""
 
+    seed = 0
+    """The run's seed, which the engine sets. It serves methods without a `Draw`, as `write_predictions`."""
+
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         """Returns the recipe of the whole model. It is called at every start, before the model is built.
 

@@ -1,5 +1,6 @@
 """Chooses the saved weights for `evaluate`, `predict` and `export`, and the config to use them under."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -117,9 +118,21 @@ def config_for(path: Path, keys: Overrides, launcher: Launcher, purpose: "Purpos
         "activation_checkpointing": False,
         **SINGLE_PROCESS,
     }
+    sources = {} if "data" in keys else _sources_with_a_path(saved.get("data") or {})
+    if sources and "data.path" in keys:
+        problem = f"this model has several sources. Give {_path_keys(sources)}."
+        raise OptionError("data.path", keys["data.path"], problem)
     config = for_another_start(saved | {"training": training | layout}, keys)
+    if not purpose or config.get("tasks") or not is_recipe(config.get("data")):
+        return config
     has_runs_data = "data" not in keys and not path.is_file()
-    return _without_unneeded_training_data(config, keys, has_runs_data, purpose) if purpose else config
+    if sources:
+        data = _with_named_sources(config["data"], keys, has_runs_data, purpose)
+    else:
+        data = _without_unneeded_training_data(config["data"], "data", keys, has_runs_data, purpose)
+    if data is not config["data"]:
+        _refuse_model_keys(config["model"], keys)
+    return config | {"data": data}
 
 
 def _config_of_model_file(path: Path) -> dict[str, Any]:
@@ -147,41 +160,85 @@ def _config_of_model_file(path: Path) -> dict[str, Any]:
     }
 
 
-def _without_unneeded_training_data(
-    config: dict[str, Any], keys: Overrides, has_runs_data: bool, purpose: "Purpose"
+def _sources_with_a_path(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those sources of a mix whose splits all come from one `path`."""
+    sources = data["sources"] if data.get("_target_") == "runner.data.Mix" else {}
+    return {name: source for name, source in sources.items() if "path" in _paths_of(source)}
+
+
+def _path_keys(sources: Iterable[str]) -> str:
+    return " or ".join(f"data.sources.{name}.path=FILE" for name in sources)
+
+
+def _with_named_sources(
+    mix: dict[str, Any], keys: Overrides, has_runs_data: bool, purpose: "Purpose"
 ) -> dict[str, Any]:
-    """Takes the training split out of the config, if the data class allows it and the job can do without.
+    """Keeps the sources of a mix for which the command names other data, if it does so for any.
+
+    A run is still evaluated on all its sources, whose files may only have moved.
+    """
+    if has_runs_data and purpose == "scoring":
+        return mix
+    named = {
+        name: _without_unneeded_training_data(source, f"data.sources.{name}", keys, has_runs_data, purpose)
+        for name, source in _sources_with_a_path(mix).items()
+        if _asks_for_other_data(source, f"data.sources.{name}", keys)
+    }
+    if not named and not has_runs_data:
+        raise InputError(f"Give the files to use, for one source or more: {_path_keys(mix['sources'])}.")
+    return {"_target_": mix["_target_"], "sources": named} if named else mix
+
+
+def _paths_of(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values of a data config's options that are paths."""
+    declared = options_class(data["_target_"])
+    return {
+        key: data.get(key)
+        for key, (_, rules) in (declared.declared() if declared else {}).items()
+        if rules.path
+    }
+
+
+def _asks_for_other_data(data: Mapping[str, Any], prefix: str, keys: Overrides) -> bool:
+    return (
+        any(f"{prefix}.{key}" in keys for key in _paths_of(data))
+        or keys.get(f"{prefix}.val_window", "") is None
+    )
+
+
+def _without_unneeded_training_data(
+    data: dict[str, Any], prefix: str, keys: Overrides, has_runs_data: bool, purpose: "Purpose"
+) -> dict[str, Any]:
+    """Takes the training split out of the data config at `prefix`, if its class and the job allow that.
 
     The run's training data stays if it still exists, and gives a baseline or the held-out samples.
     """
-    data: Any = config.get("data")
-    if config.get("tasks") or not is_recipe(data) or keys.get("data.train"):
-        return config
     declared = options_class(data["_target_"])
-    if not (declared and declared.without_training):
-        return config
-    paths = {key: data.get(key) for key, (_, rules) in declared.declared().items() if rules.path}
-    asks_for_other_data = (
-        any(f"data.{key}" in keys for key in paths) or keys.get("data.val_window", "") is None
-    )
+    if keys.get(f"{prefix}.train") or not (declared and declared.without_training):
+        return data
+    paths, asks_for_other_data = _paths_of(data), _asks_for_other_data(data, prefix, keys)
     if has_runs_data and _exists(data.get("train", data.get("path"))):
         splits_share_files = data.get("val_fraction") or "path" in paths
         if not asks_for_other_data or (purpose == "scoring" and not splits_share_files):
-            return config
+            return data
     if not asks_for_other_data and not _exists(data.get("val")):
         gone = " The run's own are no longer there." if has_runs_data else ""
         raise OptionError(
-            "data.path" if "path" in paths else "data.val", None, f"give the files to use.{gone}"
+            f"{prefix}.{'path' if 'path' in paths else 'val'}", None, f"give the files to use.{gone}"
         )
-    for key in keys:
-        if key.partition(".")[0] == "model":
-            raise OptionError(key, keys[key], "a saved model keeps its options. Leave this out.")
     changes = dict(declared.without_training)
     if asks_for_other_data:
         changes |= {split: None for split in ("val", "test") if paths.get(split)}
-    return config | {
-        "data": data | {key: value for key, value in changes.items() if f"data.{key}" not in keys}
-    }
+    return data | {key: value for key, value in changes.items() if f"{prefix}.{key}" not in keys}
+
+
+def _refuse_model_keys(model: Mapping[str, Any], keys: Overrides) -> None:
+    """Refuses the command's keys for a model that is built from its file, but for the `adjustable` ones."""
+    declared = options_class(model["_target_"]) if is_recipe(model) else None
+    for key in keys:
+        section, _, name = key.partition(".")
+        if section == "model" and not (declared and name in declared.adjustable):
+            raise OptionError(key, keys[key], "a saved model keeps its options. Leave this out.")
 
 
 def _exists(paths: Any) -> bool:

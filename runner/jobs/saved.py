@@ -15,6 +15,8 @@ from runner.base.heartbeat import beat
 from runner.base.secrets import without_secrets
 from runner.base.signals import stopped_by
 from runner.config.binding import differences
+from runner.config.options import OptionError
+from runner.config.recipes import arguments_of, options_class
 from runner.contracts import Batch, Purpose, Recipe, Source, Traceable
 from runner.data.loader import Loader
 from runner.data.splitter import BatchSplitter
@@ -44,7 +46,7 @@ def restored(
     With `alone`, the model is built as `runner.load` builds it, without help from its task.
     """
     with context.world.no_timeout.failing_together():
-        saved = read_model(Path(source), weights)
+        saved = _adjusted(context, read_model(Path(source), weights))
     workload = build_workload(context, purpose)
     statistics = CachedStatistics(context, workload.watch, may_write=False)
     if workload.has_training:
@@ -78,6 +80,24 @@ def restored(
         settle_couplings(context, workload, model, needs_loss=purpose == "scoring")
         yield model, loader
     workload.watch.verify()
+
+
+def _adjusted(context: Context, saved: SavedModel) -> SavedModel:
+    """Returns the saved model with the `adjustable` options that the command has changed."""
+    declared, given = options_class(saved.recipe["_target_"]), context.settings.model or {}
+    if not (declared and declared.adjustable):
+        return saved
+    before = context.directory.config["model"] if context.directory.config_file.exists() else saved.recipe
+    changes = {
+        key: given[key] for key in declared.adjustable if key in given and given[key] != before.get(key)
+    }
+    trained = declared.parse(arguments_of(saved.recipe))
+    try:
+        if (wanted := replace(trained, **changes)) != trained:
+            wanted.check_adjusted(trained)
+    except OptionError as error:
+        raise error.within("model") from None
+    return replace(saved, recipe=saved.recipe | changes)
 
 
 def _same_recipe(

@@ -173,7 +173,7 @@ def build_workload(context: Context, purpose: Purpose = "training") -> Workload:
     if all("train" in data.splits for data in everything):
         if purpose == "scoring":  # A training run does this later, and records the result.
             context.world.no_timeout.on_main(lambda: find_overlap(everything))
-    elif purpose == "training" or len(everything) > 1:
+    elif purpose == "training" or "" not in built:
         raise OptionError("data.train", None, "only one model's `evaluate` and `predict` do without it.")
     if "" in built:
         task, task_data, mode = built[""]
@@ -233,6 +233,7 @@ def _build_task(
             dataset.watch_named_files(config.data["sources"][source] if source else config.data)
     mix = data.options if isinstance(data, Mix) else MixOptions(sources={"only": data})
     task = next(iter(datasets.values())).task(config.loss and _build_loss(config.loss, context), datasets)
+    task.seed = settings.seed
     weighting = settings.training.weighting
     if not {"token": task.weighs_tokens, "label": task.weighs_labels}.get(weighting, True):
         raise OptionError("training.weighting", weighting, "this loss defines its own weighting. Use sample.")

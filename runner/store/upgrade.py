@@ -31,10 +31,12 @@ _WEATHER_FILES = {
     **dict.fromkeys(("climatology_harmonics", "lead_months"), 0),
     "areas": "cosine",
     "directions": [],
+    "seasonless_acc": True,
 }
 _ATOMS_FILES = {"conventions": False, "charge_and_spin": False, "skip_unconverged": False}
 _TEXTS = {"repeat_special_tokens": True, "read_messages": False}
 _CAUSAL_LM = "runner.domains.language.CausalLM"
+_ESFM = "runner.domains.weather.ESFM"
 _TEXT_ORDER = {"numeric_order": False}
 _ANY_STEP = {"time_tolerance": None}
 _FIELD_FILES = {
@@ -58,6 +60,12 @@ VALUES_OF_FORMAT_1: dict[str, Content] = {
     "runner.domains.pde.Burgers": _ANY_STEP,
     "runner.domains.atomistic.Atoms": _ATOMS_FILES | _TEXT_ORDER,
     _CAUSAL_LM: {"balance_loss": False},
+    _ESFM: {"ensemble": "fixed", "aurora_options": False},
+    "runner.domains.weather.ForecastLoss": {
+        "mae_weight": 1.0,
+        "kernel_crps_weight": 0.0,
+        "almost_fair_crps_alpha": 1.0,
+    },
     "runner.domains.weather.SimulatedAtmosphere": {"areas": "cosine"},
     "runner.domains.weather.GridData": _WEATHER_FILES | _TEXT_ORDER,
     "runner.domains.weather.StationData": _WEATHER_FILES | _TEXT_ORDER,
@@ -171,6 +179,11 @@ def _header_to_2(header: Content) -> Content:
         _keep_potential(part, drops_neighbours=True)
         if part["_target_"] == _CAUSAL_LM:
             part.update(VALUES_OF_FORMAT_1[_CAUSAL_LM] | part)
+        if part["_target_"] == _ESFM:
+            part.setdefault("ensemble", "fixed")
+        if part["_target_"] in (_ESFM, "runner.domains.weather.Forecaster"):
+            for source in part.get("sources", {}).values():
+                source["reading"] = source.get("reading", {}) | {"conventions": False}
         if part["_target_"] == "runner.domains.pde.Normalised" and part["network"].get("grid_axes") == 0:
             part.setdefault("location", "points")  # Format 1 read no cell data.
     return _with_own_mace_options(header)

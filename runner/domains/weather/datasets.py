@@ -12,14 +12,17 @@ import numpy as np
 from runner.contracts import Data, InputError, OptionError, Purpose, Task
 from runner.domains.weather.clock import HOUR, MONTH_HOURS, format_time, parse_span
 from runner.domains.weather.data.archive import requests_of
+from runner.domains.weather.data.boundary import KEY, Boundary, check_ring, open_driver
 from runner.domains.weather.data.climatology_file import ClimatologyFile
+from runner.domains.weather.data.components import Components
 from runner.domains.weather.data.opening import READER_KEYS, open_grid
 from runner.domains.weather.data.samples import Forecasts, States, check_lead, within
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.simulated import SimulatedSeries
 from runner.domains.weather.data.station_files import TABLE_KEYS, open_stations
 from runner.domains.weather.description import WeatherDescription
-from runner.domains.weather.form import Form, Variables
+from runner.domains.weather.directions import full_turn, is_direction, split_variables
+from runner.domains.weather.form import COMPUTED_FORCINGS, Form, Variables
 from runner.domains.weather.model.inputs import check_roll_out
 from runner.domains.weather.options import GridDataOptions, SimulatedAtmosphereOptions, StationDataOptions
 from runner.domains.weather.options.data import SampleOptions
@@ -38,6 +41,7 @@ class WeatherData(Data):
     train: Forecasts = None  # type: ignore[assignment]
     val: Forecasts | None = None
     test: Forecasts | None = None
+    boundary: Boundary | None = None
 
     def description(self) -> WeatherDescription:
         """Returns all that the task needs to know about this source."""
@@ -48,6 +52,7 @@ class WeatherData(Data):
             val=self.val,
             test=self.test,
             options=self.options,
+            boundary=self.boundary,
         )
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
@@ -63,16 +68,42 @@ class WeatherData(Data):
         return self.options.val_rollout_steps or self.options.rollout_steps
 
     def _make_splits(
-        self, series: Series, times: Mapping[str, np.ndarray], inputs: Variables, outputs: Variables
+        self,
+        series: Series,
+        times: Mapping[str, np.ndarray],
+        inputs: Variables,
+        outputs: Variables,
+        turns: Mapping[str, float],
     ) -> None:
-        """Sets `series` and `form`, and makes a split for each entry of `times`."""
+        """Sets `series`, `form` and `boundary`, and makes a split for each entry of `times`.
+
+        `turns` has the full turn of each variable that is a direction.
+        """
         o, months = self.options, series.lead_months
-        hours = months * MONTH_HOURS if months else o.lead_hours
-        self.series = series
+        self.series = series = Components(series, turns) if turns else series
+        chosen = [fields for key, fields in COMPUTED_FORCINGS.items() if key in o.computed_forcings]
         self.form = Form(
-            inputs, outputs, series.static_names, series.grid, hours, o.history, months, series.level_units
+            inputs=split_variables(inputs, turns),
+            outputs=split_variables(outputs, turns),
+            static=series.static_names,
+            grid=series.grid,
+            lead_hours=months * MONTH_HOURS if months else o.lead_hours,
+            history=o.history,
+            lead_months=months,
+            level_units=series.level_units,
+            computed=tuple(itertools.chain(*chosen)),
+            boundary_cells=o.boundary_cells,
+            directions=tuple(sorted(turns.items())),
         )
         check_roll_out(self.form, max(map(self._steps, SPLITS)))
+        if twice := {*self.form.computed} & {*inputs.surf, *series.static_names}:
+            problem = f"'{min(twice)}' is read from the files too. Leave out one of the two."
+            raise OptionError("data.computed_forcings", o.computed_forcings, problem)
+        driver = None
+        if o.boundary_cells:
+            check_ring(self.form)
+            driver = self._open_driver()
+            self.boundary = Boundary(driver or series, self.form, KEY if driver else "data.path")
         if o.masking.vertical and not inputs.atmos:
             raise OptionError(
                 "data.masking.vertical", o.masking.vertical, "this source has no levels to mask."
@@ -82,7 +113,11 @@ class WeatherData(Data):
         for split in times:
             starts = None if split == "train" else o.start_hours
             states = States(series, times[split])
-            setattr(self, split, Forecasts(states, self.form, self._steps(split), starts))
+            setattr(self, split, Forecasts(states, self.form, self._steps(split), starts, driver))
+
+    def _open_driver(self) -> Series | None:
+        """Opens the series that gives the boundary, unless the source's own series does."""
+        return None
 
 
 class SimulatedAtmosphere(WeatherData):
@@ -96,7 +131,8 @@ class SimulatedAtmosphere(WeatherData):
         lengths = {split: n + o.history + self._steps(split) - 1 for split, n in counts.items() if n}
         series = SimulatedSeries(o, sum(lengths.values()))
         parts = np.split(series.times, np.cumsum(list(lengths.values()))[:-1])
-        self._make_splits(series, dict(zip(lengths, parts, strict=True)), series.variables, series.variables)
+        times = dict(zip(lengths, parts, strict=True))
+        self._make_splits(series, times, series.variables, series.variables, {})
 
 
 class FileData(WeatherData):
@@ -119,7 +155,7 @@ class FileData(WeatherData):
             check_lead(series, o.lead_hours)
         inputs = _without(series, o, o.output_only, o.atmos_levels)
         outputs = _without(series, o, o.input_only, o.output_levels or o.atmos_levels)
-        self._make_splits(series, _times_of_splits(series, o), inputs, outputs)
+        self._make_splits(series, _times_of_splits(series, o), inputs, outputs, _directions(series, o))
         if self._has_training:
             self._refuse_empty_splits()
         else:
@@ -154,6 +190,8 @@ class FileData(WeatherData):
             needs = f"{o.history + split.steps} times {self.form.describe_lead()} apart"
             if o.start_hours and name != "train":
                 needs += " and a start at data.start_hours"
+            if self.boundary and self.boundary.series is not self.series:
+                needs += f", and the targets' times in {KEY} ({self.boundary.series.describe_times()})"
             problem = f"it holds no sample, which needs {needs}. The data has {self.series.describe_times()}."
             raise OptionError(f"data.{name}_window", getattr(o, f"{name}_window"), problem)
 
@@ -183,10 +221,15 @@ class FileData(WeatherData):
         series, form, o = self.series, self.form, self.options
         if o.val_window:
             log.info("The files do not cover data.val_window, so their latest states are used.")
-        # A file with forcings for the time to come is empty there in the other variables.
+        # A file with forcings or a boundary for the time to come is otherwise empty there.
         fields = series.variables.fields
         places = [fields.index(field) for field in form.inputs.fields if field not in form.forcings.fields]
-        known = (t for t in series.times[::-1] if not places or not np.isnan(series.state(t)[places]).all())
+        inside = ~form.ring
+        known = (
+            time
+            for time in series.times[::-1]
+            if not places or not np.isnan(series.state(time)[places][:, inside]).all()
+        )
         latest = next(known, series.times[-1])
         starts = Forecasts(States(series, series.times), form, 0, o.start_hours).times
         if o.start_hours:
@@ -231,6 +274,23 @@ def _without(
     return Variables(surf, atmos, tuple(sorted(present)) if atmos else ())
 
 
+def _directions(series: Series, options: FileOptions) -> dict[str, float]:
+    """Returns the full turn of each variable that is a direction, by the model's name."""
+    turns = {}
+    for request in requests_of(options):
+        if request.group == "static" or request.name not in series.variables.spans:
+            continue
+        units = series.units[request.name]
+        if options.directions is not None:
+            is_angle = request.listed in options.directions
+        else:
+            is_angle = is_direction(request.listed, series.standard_names.get(request.name, ""), units)
+        if is_angle:
+            turns[request.name] = full_turn(units)
+            log.info("'%s' is a direction, so the model learns its sine and cosine.", request.label)
+    return turns
+
+
 def _reader_options(options: FileOptions) -> dict[str, Any]:
     given, usual = options.as_dict(), options.defaults()
     chosen = {
@@ -248,11 +308,18 @@ def _reader_options(options: FileOptions) -> dict[str, Any]:
 class GridData(FileData):
     """Fields on a regular or curvilinear grid, in NetCDF or GRIB files or Zarr stores (`data=grid`)."""
 
+    options: GridDataOptions
+
     def __init__(self, *, purpose: Purpose = "training", **options: Any) -> None:
         super().__init__(GridDataOptions.parse(options), purpose)
 
     def _open(self) -> Series:
         return open_grid(self.options)
+
+    def _open_driver(self) -> Series | None:
+        if not self.options.boundary_path:
+            return None
+        return open_driver(self.options, self.series, self.form)
 
 
 class StationData(FileData):

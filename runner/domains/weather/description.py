@@ -8,6 +8,7 @@ import numpy as np
 from runner.base.errors import suggest
 from runner.contracts import OptionError
 from runner.domains.weather.areas import cell_areas, region_masks
+from runner.domains.weather.data.boundary import Boundary
 from runner.domains.weather.data.climatology_file import ClimatologyFile
 from runner.domains.weather.data.samples import Forecasts
 from runner.domains.weather.data.series import Series
@@ -26,6 +27,7 @@ class WeatherDescription:
     val: Forecasts | None
     test: Forecasts | None
     options: SampleOptions
+    boundary: Boundary | None = None
     normalisation_file: str | None = None
     climatology_file: ClimatologyFile | None = None
     reader_options: dict[str, Any] = field(default_factory=dict)
@@ -44,10 +46,21 @@ class WeatherDescription:
             self.area = grid.area_weights()
         self.regions = region_masks(grid, self.options.regions or [])
 
+    @property
+    def turns(self) -> np.ndarray | None:
+        """A full turn for each scored field that is a direction and else 0, (F, 1, 1), or None if none is."""
+        turns = [
+            dict(self.form.directions).get(name, 0.0) for name, _ in self.form.with_angles.outputs.members
+        ]
+        return np.reshape(turns, (-1, 1, 1)) if any(turns) else None
+
     def bounds(self) -> dict[str, list[float | None]]:
         """Returns `data.bounds`, keyed by the model's names for the variables."""
         names = {self.series.labels[name]: name for name in self.form.outputs.spans}
+        directions = [self.series.labels[name] for name, _ in self.form.directions]
         for label, pair in self.options.bounds.items():
+            if label in directions:
+                raise OptionError(f"data.bounds.{label}", pair, "a direction has no bounds. Leave this out.")
             if label not in names:
                 problem = f"no variable of this name is predicted. {suggest(label, names)}"
                 raise OptionError(f"data.bounds.{label}", pair, problem)

@@ -31,15 +31,17 @@ def ensemble_options(given: ESFMOptions, saved: ESFMOptions) -> dict[str, Any]:
     """
     if saved.num_ensemble == 1:
         return {key: getattr(given, key) for key in ENSEMBLE_OPTIONS}
-    if saved.use_legacy_tails and given.num_ensemble not in (1, saved.num_ensemble):
+    # One member is the default, so it asks for nothing, and it would discard the ensemble's layers.
+    if given.num_ensemble in (1, saved.num_ensemble):
+        return {"num_ensemble": saved.num_ensemble}
+    if saved.has_noise:
+        return {}
+    if saved.use_legacy_tails:
         problem = f"init_from has heads for {saved.num_ensemble} members. Ask for as many."
         raise OptionError("model.num_ensemble", given.num_ensemble, problem)
     if given.num_ensemble > saved.ensemble_rows:
         problem = f"init_from has a table of {saved.ensemble_rows} members. Ask for no more than that."
         raise OptionError("model.num_ensemble", given.num_ensemble, problem)
-    # One member is the default, so it asks for nothing, and it would discard the ensemble's layers.
-    if given.num_ensemble in (1, saved.num_ensemble):
-        return {"num_ensemble": saved.num_ensemble}
     return {"num_max_ensembles": saved.ensemble_rows}
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from runner.base.errors import import_extra
 from runner.contracts import Batch, Forward, InputError, OptionError
@@ -18,8 +19,11 @@ from runner.domains.weather.data.names import plain_units
 from runner.domains.weather.data.stations import AtStations
 from runner.domains.weather.description import WeatherDescription
 from runner.domains.weather.forecast_file import ForecastFile
+from runner.domains.weather.form import Variables
 from runner.domains.weather.model.inputs import Inputs, check_roll_out
+from runner.domains.weather.model.noise import WhiteNoise, forecast_seed
 from runner.domains.weather.model.normaliser import Normaliser
+from runner.domains.weather.options import ESFMOptions
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +49,7 @@ def fit_to_model(data: WeatherDescription, normaliser: Normaliser) -> WeatherDes
         )
         if empty := ", ".join(itertools.compress(saved.inputs.fields, np.ravel(is_empty.any(0)))):
             log.warning("One of the latest states has no value of %s. The forecast does without it.", empty)
-        data = replace(data, form=replace(data.form, outputs=saved.outputs))
+        data = replace(data, form=replace(data.form, outputs=saved.outputs, directions=saved.directions))
         series.labels = normaliser.labels | series.labels
         series.units = normaliser.units | series.units
     normaliser.check(data.form)
@@ -72,6 +76,16 @@ def _check_inputs(data: WeatherDescription, normaliser: Normaliser) -> None:
             raise InputError(
                 f"data: its {what} are {', '.join(given)}, but the model's {', '.join(trained)}. {cure}"
             )
+    for key, own, saved_value in (
+        ("boundary_cells", form.boundary_cells, saved.boundary_cells),
+        ("computed_forcings", form.computed, saved.computed),
+    ):
+        if own != saved_value:
+            raise OptionError(f"data.{key}", getattr(data.options, key), "a saved model keeps its own.")
+    if form.inputs.atmos and form.level_units != saved.level_units:
+        raise InputError(
+            f"data.path: its levels are in {form.level_units}, but the model's in {saved.level_units}."
+        )
     for name, units in series.units.items():
         expected = normaliser.units.get(name)
         if units and expected and plain_units(units) != plain_units(expected):
@@ -86,52 +100,67 @@ def write_forecasts(
     to_device: Callable[[Batch], Batch],
     source: str,
     data: WeatherDescription,
-    num_members: int,
+    options: ESFMOptions,
+    seed: int,
     steps: int,
     path: Path,
 ) -> None:
     """Forecasts `steps` ahead from each validation sample, and writes the forecasts to a NetCDF file.
 
-    A start for which the files lack a forcing is left out, with a warning.
+    A start for which the files lack a forcing or the boundary is left out, with a warning.
     """
     if data.val is None:
         raise InputError("There is nothing to forecast from. Set data.val_window.")
-    series, form, starts = data.series, data.form, data.val.times
+    series, form, count = data.series, data.form, options.num_ensemble
     check_roll_out(form, steps)
-    static = torch.from_numpy(series.static())
-    rows = torch.arange(num_members)
-    times = form.times_around(starts, steps, series.calendar)
-    problems = [_missing_forcing(data, window[form.history : -1]) for window in times]
+    times = form.times_around(data.val.times, steps, series.calendar)
+    problems = [next(_missing_inputs(data, window[form.history :]), "") for window in times]
     if all(problems):
-        raise InputError(f"{problems[0]} Add it to data.path, or forecast fewer steps.")
+        raise InputError(f"{problems[0]}, or forecast fewer steps.")
     if any(problems):
-        log.warning("%d starts are left out. %s", sum(map(bool, problems)), next(filter(None, problems)))
+        log.warning("%d starts are left out. %s.", sum(map(bool, problems)), next(filter(None, problems)))
         times = times[[not each for each in problems]]
+    if data.boundary:
+        log.info("The boundary of each step comes from %s.", data.boundary.key)
+    static = torch.from_numpy(series.static())
+
+    def stacked(read: Callable[[int], np.ndarray], some: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.stack(list(map(read, some)))[None])
+
     with import_extra("netCDF4", "weather").Dataset(path, "w") as dataset:
-        file = ForecastFile(dataset, series, form, data.options.forecast_layout == "weatherbench2")
-        file.define(times[:, form.history - 1], steps, num_members)
+        file = ForecastFile(
+            dataset, series, form.with_angles, data.options.forecast_layout == "weatherbench2"
+        )
+        file.define(times[:, form.history - 1], steps, count)
         for number, window in enumerate(times):
-            history = np.stack([series.fields(time, form.inputs) for time in window[: form.history]])
-            forcing = [
-                series.fields(time, form.forcings)
-                for time in window[form.history : -1]
-                if form.forcings.fields
-            ]
+            before, after = np.split(window, [form.history])
+            history = stacked(partial(series.fields, variables=form.inputs), before)
             hours = torch.from_numpy(model_hours(window[None], series.calendar))
-            later = torch.from_numpy(np.stack(forcing)[None]) if forcing else None
-            inputs = Inputs(source, form, torch.from_numpy(history[None]), static, hours, rows, later)
+            inputs = Inputs(source, form, history, static, hours, torch.arange(count))
+            if form.forcings.fields and steps > 1:
+                forcing = stacked(partial(series.fields, variables=form.forcings), after[:-1])
+                inputs = inputs._replace(forcing=forcing)
+            if data.boundary:
+                inputs = inputs._replace(boundary=stacked(data.boundary.at, after))
+            if options.has_noise:
+                noise = WhiteNoise([forecast_seed(seed, before[-1])], range(count), form.grid)
+                inputs = inputs._replace(noise=noise)
             model(to_device(inputs), partial(file.write, number))
 
 
-def _missing_forcing(data: WeatherDescription, times: np.ndarray) -> str:
-    """Returns a message about the first forcing that has no value at one of `times` (or no text)."""
-    series, forcings = data.series, data.form.forcings
-    if not forcings.fields:
-        return ""
-    for time in times:
-        values = series.fields(time, forcings)
-        for name, span in forcings.spans.items():
-            if np.isnan(values[span]).all():
-                when = format_time(time, series.calendar)
-                return f"The input '{series.labels[name]}' is not predicted, and has no value at {when}."
-    return ""
+def _missing_inputs(data: WeatherDescription, times: np.ndarray) -> Iterator[str]:
+    """Yields a message for each forcing or boundary that a forecast for `times` needs, but lacks."""
+    series, form = data.series, data.form
+
+    def empty(read: Callable[[int], np.ndarray], variables: Variables, some: np.ndarray) -> Iterator[Any]:
+        for time in some if variables.fields else ():
+            values = read(time)
+            for name, span in variables.spans.items():
+                if np.isnan(values[span]).all():
+                    yield series.labels[name], format_time(time, series.calendar)
+
+    for label, when in empty(partial(series.fields, variables=form.forcings), form.forcings, times[:-1]):
+        yield f"The input '{label}' is not predicted, and has no value at {when}. Add it to data.path"
+    if data.boundary:
+        for label, when in empty(data.boundary.at, form.driven, times):
+            yield f"The boundary of '{label}' has no value at {when}. Give it in data.boundary_path"

@@ -1,6 +1,7 @@
 """What the arrays of a source mean: which fields they stack, on which grid."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -8,6 +9,17 @@ import numpy as np
 
 from runner.domains.weather.clock import HOUR, mid_month
 from runner.domains.weather.grid import Grid
+
+COMPONENTS = ("_sin", "_cos")
+"""The ends of the names of the two variables that stand for a direction."""
+COMPUTED_FORCINGS = {
+    "solar_zenith": ("cos_solar_zenith",),
+    "day_of_year": ("sin_day_of_year", "cos_day_of_year"),
+    "local_time": ("sin_local_time", "cos_local_time"),
+}
+"""The input fields that each entry of `data.computed_forcings` gives."""
+_BEYOND_PRESSURES = 30_000
+"""Added to a depth, height or model level, so that a depth of 500 m is not taken for 500 hPa."""
 
 
 def field_name(variable: str, level: float | None) -> str:
@@ -22,7 +34,7 @@ class Variables:
     surf: tuple[str, ...] = ()
     atmos: tuple[str, ...] = ()
     levels: tuple[float, ...] = ()
-    """The pressure levels, in hPa."""
+    """The levels, in rising order. Pressures are in hPa."""
 
     @cached_property
     def members(self) -> list[tuple[str, float | None]]:
@@ -47,6 +59,16 @@ class Variables:
         return [other.fields.index(field) for field in self.fields]
 
 
+def join_variables(variables: Variables, directions: Collection[str]) -> Variables:
+    """Returns `variables` with the two components of each of these directions replaced by the direction."""
+    owners = {name + end: name for name in directions for end in COMPONENTS}
+    surf, atmos = (
+        tuple(dict.fromkeys(owners.get(name, name) for name in names))
+        for names in (variables.surf, variables.atmos)
+    )
+    return Variables(surf, atmos, variables.levels)
+
+
 @dataclass(frozen=True)
 class Form:
     """One source as the model sees it. Variables have the model's names."""
@@ -61,6 +83,12 @@ class Form:
     """If set, steps are calendar months, of which `lead_hours` is the mean length."""
     level_units: str = "hPa"
     """The units of the levels. Only pressures have `hPa`."""
+    computed: tuple[str, ...] = ()
+    """The forcings that the model computes for the time of each forecast."""
+    boundary_cells: int = 0
+    """The width of the outer ring, whose values are given at each step."""
+    directions: tuple[tuple[str, float], ...] = ()
+    """Each direction with its full turn. `inputs` and `outputs` have its `COMPONENTS` in its place."""
 
     def times_around(self, latest: np.ndarray, steps: int, calendar: str) -> np.ndarray:
         """Maps the times (...) of the latest input to all times of a sample, (..., history + steps)."""
@@ -82,6 +110,36 @@ class Form:
         )
         return Variables(surf, atmos, self.inputs.levels if atmos else ())
 
+    @cached_property
+    def driven(self) -> Variables:
+        """The fields that a boundary gives: those that are both inputs and outputs."""
+        surf, atmos, levels = (
+            tuple(each for each in getattr(self.inputs, group) if each in getattr(self.outputs, group))
+            for group in ("surf", "atmos", "levels")
+        )
+        return Variables(surf, atmos, levels) if atmos and levels else Variables(surf)
+
+    @cached_property
+    def ring(self) -> np.ndarray:
+        """Marks the cells of the boundary, (H, W). A grid around the globe has none in the east and west."""
+        rows, columns = (np.minimum(np.arange(size), np.arange(size)[::-1]) for size in self.grid.shape)
+        return (rows[:, None] < self.boundary_cells) | (columns < self.boundary_cells) & (
+            not self.grid.is_periodic
+        )
+
+    @cached_property
+    def with_angles(self) -> "Form":
+        """The form as users see it, in which each direction is one variable."""
+        inputs, outputs = (
+            join_variables(each, dict(self.directions)) for each in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs, directions=())
+
+    def level_codes(self, variables: Variables) -> tuple[float, ...]:
+        """Returns the numbers by which the model knows these levels. Only a pressure is its own number."""
+        offset = 0 if self.level_units == "hPa" else _BEYOND_PRESSURES
+        return tuple(level + offset for level in variables.levels)
+
     def to_json(self) -> dict[str, Any]:
         """Returns the form as JSON data, for a model's recipe."""
         saved = {
@@ -94,11 +152,14 @@ class Form:
             "lead_hours": self.lead_hours,
             "history": self.history,
         }
-        if self.lead_months:
-            saved["lead_months"] = self.lead_months
-        if self.level_units != "hPa":
-            saved["level_units"] = self.level_units
-        return saved
+        optional = {
+            "lead_months": self.lead_months,
+            "level_units": "" if self.level_units == "hPa" else self.level_units,
+            "computed": list(self.computed),
+            "boundary_cells": self.boundary_cells,
+            "directions": dict(self.directions),
+        }
+        return saved | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
@@ -108,8 +169,14 @@ class Form:
             for key in ("inputs", "outputs")
         )
         grid = Grid(saved["lat"], saved["lon"], saved["stations"])
-        timing = saved["lead_hours"], saved["history"], saved.get("lead_months", 0)
-        return cls(inputs, outputs, tuple(saved["static"]), grid, *timing, saved.get("level_units", "hPa"))
+        return cls(
+            *(inputs, outputs, tuple(saved["static"]), grid, saved["lead_hours"], saved["history"]),
+            lead_months=saved.get("lead_months", 0),
+            level_units=saved.get("level_units", "hPa"),
+            computed=tuple(saved.get("computed", ())),
+            boundary_cells=saved.get("boundary_cells", 0),
+            directions=tuple(sorted(saved.get("directions", {}).items())),
+        )
 
     @cached_property
     def fields(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,37 +11,56 @@ from torch import Tensor
 
 from runner.base.errors import suggest
 from runner.contracts import OptionError, sample_losses
-from runner.domains.weather.form import Variables
-from runner.domains.weather.options import ForecastLossOptions
-from runner.domains.weather.options.loss import ENSEMBLE_TERMS
+from runner.domains.weather.form import Form, Variables
+from runner.domains.weather.options import ESFMOptions, ForecastLossOptions
 
 VARIANCE_FLOOR = 1e-6
 
 
-def kernel_crps(members: Tensor, target: Tensor, alpha: float = 1.0) -> Tensor:
-    """Returns the CRPS, (N, ...), of members (N, E, ...) for a target (N, ...).
+def kernel_score(errors: Tensor, alpha: float, distance: Callable[[Tensor], Tensor] = torch.abs) -> Tensor:
+    """Returns the CRPS, (N, ...), of members whose errors are (N, E, ...).
 
-    With `alpha` 1 it is the fair CRPS (Ferro, 2014; Lang et al., 2024).
+    With `alpha` 1 it is the fair CRPS (Ferro, 2014; Lang et al., 2024), and with 0 the plain one. Another
+    `distance` of a difference gives another kernel score, such as the energy score.
     """
-    errors, size = members - target[:, None], members.shape[1]
+    size, score = errors.shape[1], distance(errors).mean(1)
     if size == 1:
-        return errors[:, 0].abs()
-    ranks = torch.arange(1 - size, size, 2, device=members.device).view(-1, *[1] * (target.ndim - 1))
-    pair_distances = (errors.sort(1).values * ranks).sum(1)
-    return errors.abs().mean(1) - (1 - (1 - alpha) / size) / (size * (size - 1)) * pair_distances
+        return score
+    # Sorting would take fewer operations, but would push equal members apart, such as those on a bound.
+    pairs = sum(distance(errors[:, n:] - errors[:, :-n]).sum(1) for n in range(1, size))
+    return score - (1 - (1 - alpha) / size) / (size * (size - 1)) * pairs
+
+
+def spectral_crps(errors: Tensor, alpha: float) -> Tensor:
+    """Returns each field's CRPS summed over its Fourier coefficients, (F,), given errors (N, E, F, H, W).
+
+    The CRPS of single cells is blind to how a member's errors are arranged, and accepts a chequerboard.
+    """
+    return kernel_score(torch.view_as_real(torch.fft.rfft2(errors, norm="ortho")), alpha).sum((0, 2, 3, 4))
+
+
+def energy_score(errors: Tensor, alpha: float) -> Tensor:
+    """Returns the energy score of each cell's fields, summed over the cells, given errors (N, E, F, H, W).
+
+    It is the only term that sees how the errors of two fields go together.
+    """
+    total = kernel_score(errors, alpha, lambda difference: torch.linalg.vector_norm(difference, dim=2)).sum()
+    return total / math.sqrt(errors.shape[2])
 
 
 class ForecastLoss:
     """A weighted sum of pointwise errors (`loss=forecast`), with one loss term for each variable."""
 
     def __init__(self, **options: Any) -> None:
-        self.options = ForecastLossOptions.parse(options)
+        self.options = self._given = ForecastLossOptions.parse(options)
 
-    def check_fit(self, outputs: Sequence[Variables], num_members: int) -> None:
-        """Refuses options that could have no effect on a model with these outputs."""
-        for key in ENSEMBLE_TERMS:
-            if (weight := getattr(self.options, key)) and num_members == 1:
-                raise OptionError(f"loss.{key}", weight, "this term needs model.num_ensemble of 2 or more.")
+    def fit(self, forms: Sequence[Form], model: ESFMOptions) -> None:
+        """Chooses the terms that the options leave open, and refuses options that could have no effect."""
+        self.options, outputs = self._given.for_model(model), [form.outputs for form in forms]
+        units = {form.level_units for form in forms if form.outputs.atmos} - {"hPa"}
+        if units and self.options.level_weights == "pressure":
+            problem = "the levels are no pressures. Give a weight for each level instead."
+            raise OptionError("loss.level_weights", "pressure", problem)
         for group in ("surf", "atmos"):
             key = f"{group}_var_weights"
             names = sorted({name for variables in outputs for name in getattr(variables, group)})
@@ -77,10 +96,15 @@ class ForecastLoss:
 
         `members` is (N, E, F, H, W), and `target` (N, F, H, W).
         """
-        is_missing = target.isnan()
-        weights = area * ~is_missing if self.options.latitude_weight else ~is_missing
-        by_field = (self._pointwise(members, target.masked_fill(is_missing, 0)) * weights).sum((0, 2, 3))
-        if self.options.level_weights and variables.atmos:
+        o, is_missing = self.options, target.isnan()
+        weights = area * ~is_missing if o.latitude_weight else ~is_missing
+        target = target.masked_fill(is_missing, 0)
+        by_field = (self._pointwise(members, target) * weights).sum((0, 2, 3))
+        for weight, score in ((o.spectral_crps_weight, spectral_crps), (o.energy_score_weight, energy_score)):
+            if weight:
+                errors = (members - target[:, None]) * weights[:, None]
+                by_field = by_field + weight * score(errors, o.almost_fair_crps_alpha or 0)
+        if o.level_weights and variables.atmos:
             factors = [1] * len(variables.surf) + self._level_weights(variables.levels) * len(variables.atmos)
             by_field = torch.stack([total * factor for total, factor in zip(by_field, factors, strict=True)])
         return {name: by_field[span].sum() for name, span in variables.spans.items()}
@@ -95,7 +119,9 @@ class ForecastLoss:
         if o.mse_weight:
             terms.append(o.mse_weight * error.square())
         if o.kernel_crps_weight:
-            terms.append(o.kernel_crps_weight * kernel_crps(members, target, o.almost_fair_crps_alpha))
+            terms.append(
+                o.kernel_crps_weight * kernel_score(members - target[:, None], o.almost_fair_crps_alpha or 0)
+            )
         if o.nll_weight or o.crps_weight or o.stats_loss_weight:
             spread = (members.var(1, correction=0) + VARIANCE_FLOOR).sqrt()
             z = error / spread
@@ -107,7 +133,7 @@ class ForecastLoss:
                 terms.append(o.crps_weight * spread * crps)
             if o.stats_loss_weight:
                 terms.append(o.stats_loss_weight * ((1 - bell).square() + spread.sqrt()))
-        return sum(terms[1:], terms[0])
+        return sum(terms[1:], terms[0]) if terms else torch.zeros_like(error)
 
 
 class CustomLoss:
@@ -122,8 +148,11 @@ class CustomLoss:
         self._loss = loss
         self._takes = list(inspect.signature(getattr(loss, "forward", loss)).parameters)[2:]
 
-    def check_fit(self, outputs: Sequence[Variables], num_members: int) -> None:
-        """Accepts any model."""
+    def fit(self, forms: Sequence[Form], model: ESFMOptions) -> None:
+        """Refuses to train members from noise by their mean alone, which would teach them to agree."""
+        if model.has_noise and "members" not in self._takes:
+            problem = "a loss of the mean alone removes the spread. Give your loss an argument `members`."
+            raise OptionError("model.num_ensemble", model.num_ensemble, problem)
 
     def counts(self, num_labels: np.ndarray, variables: Variables) -> dict[str, float]:
         """Returns the number of forecast steps that have any target."""

@@ -8,49 +8,56 @@ import torch
 from torch import Tensor
 
 from runner.contracts import Arrays
-from runner.domains.weather.loss import kernel_crps
+from runner.domains.weather.diagnostics import cell_weights, rank_shares
+from runner.domains.weather.directions import difference, ensemble_mean
+from runner.domains.weather.loss import kernel_score
 
 BASELINES = ("persistence", "climatology")
 OBJECTIVE = "normalised_rmse"
 
 
 def sum_scores(
-    members: Tensor, target: Tensor, persistence: Tensor, climatology: Tensor, area: Tensor
+    members: Tensor,
+    target: Tensor,
+    persistence: Tensor,
+    climatology: Tensor,
+    area: Tensor,
+    *,
+    turns: Tensor | None = None,
+    is_fair: bool = True,
 ) -> dict[str, Tensor]:
     """Returns each metric's area-weighted mean, summed over the forecasts with any target, as (steps, F).
 
     `members` is (B, steps, E, F, H, W). The other arguments broadcast to (B, steps, F, H, W). All are
-    float64.
+    float64. `turns` marks directions, as for `difference`. The CRPS may be fair only if the members are
+    independent draws.
     """
-    is_missing = target.isnan()
-    weights = area * ~is_missing
-    totals = weights.sum((-2, -1), keepdim=True)
-    weights = weights / totals.masked_fill(totals == 0, 1)
-    target = torch.where(is_missing, climatology, target)
+    weights, size = cell_weights(target, area), members.shape[2]
+    sums = {"count": (weights.sum((-2, -1)) > 0).double()}
+    if size > 1:
+        sums["outliers"] = rank_shares(members, target, area, [0, size], turns).sum(-1)
+    target = torch.where(target.isnan(), climatology, target)
 
     def mean(values: Tensor) -> Tensor:
         return (weights * values).sum((-2, -1))
 
-    sums = {"count": (totals[..., 0, 0] > 0).double()}
-    observed = target - climatology
-    for prefix, forecast in (
-        ("", members.mean(2)),
-        ("persistence_", persistence),
-        ("climatology_", climatology),
-    ):
-        error = forecast - target
+    observed, centre = difference(target, climatology, turns), ensemble_mean(members, turns)
+    for prefix, forecast in (("", centre), ("persistence_", persistence), ("climatology_", climatology)):
+        error = difference(forecast, target, turns)
         sums |= {
             f"{prefix}mse": mean(error.square()),
             f"{prefix}mae": mean(error.abs()),
             f"{prefix}bias": mean(error),
         }
         if forecast is not climatology:
-            expected = forecast - climatology
+            expected = difference(forecast, climatology, turns)
             norm = (mean(expected.square()) * mean(observed.square())).sqrt()
             sums[f"{prefix}acc"] = mean(expected * observed) / norm.masked_fill(norm == 0, 1)
-    sums["crps"] = mean(kernel_crps(members.flatten(0, 1), target.flatten(0, 1)).view_as(target))
-    if members.shape[2] > 1:
-        sums["variance"] = mean(members.var(2))
+    errors = (members - target[:, :, None]).flatten(0, 1)
+    crps = kernel_score(errors, float(is_fair), lambda plain: difference(plain, 0, turns).abs())
+    sums["crps"] = mean(crps.view_as(target))
+    if size > 1:
+        sums["variance"] = mean(difference(members, centre[:, :, None], turns).square().sum(2) / (size - 1))
     return {key: values.sum(0) for key, values in sums.items()}
 
 
@@ -78,6 +85,9 @@ def finish_scores(
             values["spread"] = math.sqrt(means["variance"])
             if rmse:
                 values["spread_skill"] = math.sqrt(1 + 1 / num_members) * values["spread"] / rmse
+            values["outlier_ratio"] = means["outliers"] * (num_members + 1) / 2
+        if means.get("true_power"):
+            values["small_scale_power"] = means["power"] / means["true_power"]
         scores |= {f"{key}/{names[place]}{lead_suffix(leads, step)}": value for key, value in values.items()}
         normalised.append(rmse / scales[place])
     return ({OBJECTIVE: float(np.mean(normalised))} if normalised else {}) | scores

@@ -2,8 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from runner.config.recipes import arguments_of
 from runner.contracts import InputError, OptionError, Recipe, Statistics, Task
 from runner.domains.weather import fine_tuning
 from runner.domains.weather.clock import ClimatologySlots
+from runner.domains.weather.data import seasons
 from runner.domains.weather.data import statistics as measured
 from runner.domains.weather.data.samples import States
 from runner.domains.weather.description import WeatherDescription
@@ -41,12 +41,13 @@ class ForecastSetup(Task):
         self._loss = loss if isinstance(loss, ForecastLoss) else CustomLoss(loss)
         self._datasets = dict(sorted(datasets.items()))
         self._climates: dict[str, measured.Climate] = {}
-        self._saved_sources: Mapping[str, Any] = {}
-        self._lacks_climatology = False
+        self._saved: Recipe = {}
+        self._left_out: dict[str, str] = {}
+        """By source, a pattern for the names of the metrics that would mislead."""
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
-        """Notes how a trained model describes its sources, so that `prepare` keeps that description."""
-        self._saved_sources = saved.get("sources", {})
+        """Notes how a trained model was built, so that `prepare` keeps what its data and weights decided."""
+        self._saved = saved
         return model
 
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
@@ -71,25 +72,61 @@ class ForecastSetup(Task):
         return fine_tuning.adapt_custom(weights, origin, model, self._recipe["sources"], given)
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
+        if any(map(model.get, PRETRAINED_KEYS)) and model["_target_"] == MODEL_TARGET:
+            model = self._with_options_of_weights(model)
         self._model = _options_of(model)
         if self._model.sources:
             raise OptionError("model.sources", list(self._model.sources), "the data fills this in. Unset it.")
-        self._loss.check_fit(
-            [data.form.outputs for data in self._datasets.values()], self._model.num_ensemble
-        )
-        sources = {}
+        self._loss.fit([data.form for data in self._datasets.values()], self._model)
+        # A command may use only some of a trained model's sources.
+        sources = dict(self._saved.get("sources", {}))
         for name, data in self._datasets.items():
             assert data.train is not None
             slots = measured.choose_slots(data.train.states, data.options, name)
-            sources[name] = _source_entry(data, self._measure(name, data.train.states, slots, statistics))
-            if name in self._saved_sources:
-                sources[name] = _as_saved(sources[name], self._saved_sources[name], data)
+            entry = _source_entry(data, self._measure(name, data.train.states, slots, statistics))
+            entry["parts_of_year"] = seasons.parts_of_year(data.train.states, slots)
+            self._check_seasons(name, slots, entry["parts_of_year"])
+            sources[name] = _as_saved(entry, sources[name], data) if name in sources else entry
         if model["_target_"] == MODEL_TARGET:
-            architecture = {key: value for key, value in model.items() if key not in PRETRAINED_KEYS}
+            architecture = {key: value for key, value in model.items() if not key.startswith("aurora_")}
             self._recipe = architecture | {"sources": sources}
         else:
             self._recipe = wrapped(model, sources)
         return self._recipe
+
+    def _with_options_of_weights(self, model: Recipe) -> Recipe:
+        """Returns `model` with the options that its Aurora-format weights were trained with."""
+        given = _options_of(model)
+        if not given.aurora_options:
+            return model
+        for name, data in self._datasets.items():
+            if data.form.level_units != "hPa":
+                problem = (
+                    f"Aurora's weights are for pressure levels, which {name or 'the data'} does not have."
+                )
+                raise OptionError(
+                    "model.aurora_options", True, f"{problem} With false, they only start training."
+                )
+        if self._saved:  # The file is read at the first start only.
+            return model | {key: getattr(_options_of(self._saved), key) for key in aurora.TRAINED_OPTIONS}
+        trained = aurora.trained_options(aurora.read_state_dict(aurora.find(given)), given)
+        if changed := [f"model.{k}={value}" for k, value in trained.items() if value != getattr(given, k)]:
+            log.info("Aurora's weights bring %s. model.aurora_options=false keeps yours.", ", ".join(changed))
+        return model | trained
+
+    def _check_seasons(self, name: str, slots: ClimatologySlots, trained: Sequence[int]) -> None:
+        """Leaves out the metrics that a climatology would flatter if it lacks the scored days' season."""
+        data = self._datasets[name]
+        scored = [split.states for split in (data.val, data.test) if split and split.steps]
+        if data.climatology_file or data.options.seasonless_acc:
+            return
+        if not all(seasons.knows_season(slots, trained, states) for states in scored):
+            self._left_out[name] = r"\w*acc|skill_vs_climatology"
+            log.info(
+                "The climatology%s lacks the seasons, so the ACC and the skill against it are left out. For "
+                "those, train on most of a year, or give data.climatology_file.",
+                f" of {name}" if name else "",
+            )
 
     def _measure(
         self, name: str, states: States, slots: ClimatologySlots, statistics: Statistics
@@ -102,22 +139,31 @@ class ForecastSetup(Task):
     def adopt(self, model: nn.Module, statistics: Statistics | None) -> None:
         if not isinstance(model, ForecastModel):
             raise InputError("The saved model is for another kind of data. Leave out data=.")
-        (name,) = self._datasets
-        normaliser = model.normaliser("")
-        self._datasets[name] = data = fit_to_model(self._datasets[name], normaliser)
         self._model = getattr(model, "options", _CUSTOM_MODEL_OPTIONS)
-        if not statistics:
-            return
+        for name, data in self._datasets.items():
+            self._datasets[name] = fit_to_model(data, model.normaliser(name))
+        if statistics:
+            self._loss.fit([data.form for data in self._datasets.values()], self._model)
+            for name in self._datasets:
+                self._adopt_climate(name, model, statistics)
+
+    def _adopt_climate(self, name: str, model: ForecastModel, statistics: Statistics) -> None:
+        """Takes what the metrics need from the model, or else from the scored data."""
+        data, normaliser = self._datasets[name], model.normaliser(name)
         scored = data.val or data.test
         assert scored is not None
         climate = self._measure(name, scored.states, ClimatologySlots(1, 0, 24), statistics)
+        climate.locations |= {field: normaliser[field].location.item() for field in data.form.outputs.fields}
         climate.scales |= {field: normaliser[field].scale.item() for field in data.form.outputs.fields}
-        # A climatology that is fitted to the scored days would know their weather, and not their season.
-        self._lacks_climatology = not (model.anomalies or data.climatology_file)
         if model.anomalies:
             tables = [normaliser[field].climatology for field in data.series.variables.fields]
             climate.slots = normaliser.slots
             climate.means = torch.stack(tables, 1).double().cpu().numpy()
+            if normaliser.parts_of_year:
+                self._check_seasons(name, normaliser.slots, normaliser.parts_of_year)
+        elif not data.climatology_file:
+            # A climatology that is fitted to the scored days would know their weather, and not their season.
+            self._left_out[name] = r"\w*(acc|climatology)"
 
     def initialise(self, model: nn.Module) -> None:
         for name, data in self._datasets.items():
@@ -134,20 +180,13 @@ class ForecastSetup(Task):
                         buffers.unobserved.copy_(torch.from_numpy(climate.unobserved[place]))
 
     def load_pretrained(self, model: nn.Module) -> None:
-        if self._model.aurora_file:
-            path = Path(self._model.aurora_file)
-        elif self._model.aurora_hub:
-            path = aurora.download(self._model.aurora_hub)
-        else:
+        if not (self._model.aurora_file or self._model.aurora_hub):
             return
-        aurora.load_aurora(model, aurora.read_state_dict(path))
+        aurora.load_aurora(
+            model, aurora.read_state_dict(aurora.find(self._model)), self._model.aurora_options
+        )
         for name, data in self._datasets.items():
             aurora.use_statistics(model.normaliser(name), bool(data.normalisation_file))  # type: ignore[operator]
-        for key in ("anomalies", "residual"):
-            if getattr(self._model, key):
-                log.warning(
-                    "Aurora was trained without model.%s, so its weights forecast something else.", key
-                )
 
 
 def _options_of(model: Recipe) -> ESFMOptions:
@@ -180,7 +219,7 @@ def _as_saved(entry: dict[str, Any], saved: dict[str, Any], data: WeatherDescrip
     """Returns the entry of a trained model's source, which keeps exactly the keys that it was saved with.
 
     Their values come from today's data, so that the engine refuses data that describes another model. Only
-    `reading` is not compared, since other files may be read in another way.
+    `reading` and `parts_of_year` are not compared, since other files may differ in those.
     """
     refuse_other_bounds(data, saved.get("bounds", {}), saved["labels"])
-    return saved | {key: value for key, value in entry.items() if key in saved and key != "reading"}
+    return saved | {key: entry[key] for key in entry.keys() & saved.keys() - {"reading", "parts_of_year"}}

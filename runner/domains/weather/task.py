@@ -10,13 +10,33 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from runner.contracts import Arrays, Batch, Draw, Forward, InputError, OptionError, Progress, derive_key
+from runner.contracts import (
+    Arrays,
+    Batch,
+    Draw,
+    Forward,
+    InputError,
+    OptionError,
+    Progress,
+    Recipe,
+    Statistics,
+    derive_key,
+)
 from runner.domains.weather.clock import model_hours
 from runner.domains.weather.data.masking import draw_mask
-from runner.domains.weather.description import WeatherDescription
+from runner.domains.weather.diagnostics import (
+    SHOWN_MEMBERS,
+    Example,
+    has_spectrum,
+    power_spectra,
+    rank_shares,
+    small_scales,
+)
+from runner.domains.weather.directions import circular_deviation, ensemble_mean, to_angles, to_components
 from runner.domains.weather.forecasts import write_forecasts
-from runner.domains.weather.form import field_name
+from runner.domains.weather.form import COMPONENTS, field_name
 from runner.domains.weather.model.inputs import Inputs
+from runner.domains.weather.model.noise import WhiteNoise, forecast_seed
 from runner.domains.weather.model.vocabulary import patch_size_on
 from runner.domains.weather.scores import OBJECTIVE, finish_scores, sum_scores
 from runner.domains.weather.setup import ForecastSetup
@@ -24,7 +44,8 @@ from runner.domains.weather.setup import ForecastSetup
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-STATION_EXAMPLES = 120
+STATION_EXAMPLES, ENSEMBLE_EXAMPLES, GRID_EXAMPLES = 120, 48, 6
+"""The samples behind the plots: series at stations need many, rank histograms some, and spectra few."""
 
 
 class ForecastBatch(NamedTuple):
@@ -43,18 +64,22 @@ class ForecastBatch(NamedTuple):
     """Persistence and climatology, which broadcast to the target. Empty in training."""
     regions: dict[str, Tensor]
     """The (H, W) mask of each region. Empty in training."""
+    turns: Tensor | None
+    """`WeatherDescription.turns`."""
 
 
 class ForecastTask(ForecastSetup):
     """Trains a model to forecast the next states, and scores it against persistence and climatology."""
 
     objective = OBJECTIVE
-    num_examples = 1
 
-    def __init__(self, loss: Any, datasets: Mapping[str, WeatherDescription]) -> None:
-        super().__init__(loss, datasets)
-        if any(data.form.grid.is_stations for data in datasets.values()):
+    def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
+        recipe = super().prepare(model, statistics)
+        if any(data.form.grid.is_stations for data in self._datasets.values()):
             self.num_examples = STATION_EXAMPLES
+        else:
+            self.num_examples = ENSEMBLE_EXAMPLES if self._model.num_ensemble > 1 else GRID_EXAMPLES
+        return recipe
 
     def collate(self, samples: list[Any], draw: Draw) -> Batch:
         data = self._datasets[draw.source]
@@ -83,14 +108,26 @@ class ForecastTask(ForecastSetup):
         hours = torch.from_numpy(model_hours(times, series.calendar))
         baselines = () if draw.training else self._baselines(draw.source, np.array(before), times, outputs)
         static = torch.from_numpy(series.static()).to(draw.dtype)
+        inputs = Inputs(draw.source, form, history, static, hours, self._member_rows(draw), forcing)
+        if data.boundary:
+            rings = np.array([[data.boundary.at(time) for time in row[form.history :]] for row in times])
+            inputs = inputs._replace(boundary=torch.from_numpy(rings).to(draw.dtype))
+            target.masked_fill_(torch.from_numpy(form.ring), torch.nan)
+        starts = times[:, form.history - 1]
+        if self._model.has_noise:
+            # Outside training, a start has the same members as in `predict`.
+            seeds = draw.sample_keys if draw.training else [forecast_seed(self.seed, t) for t in starts]
+            noise = WhiteNoise(seeds, range(self._model.num_ensemble), form.grid)
+            inputs = inputs._replace(noise=torch.stack([noise[step] for step in range(target.shape[1])]))
         return ForecastBatch(
-            Inputs(draw.source, form, history, static, hours, self._member_rows(draw), forcing),
+            inputs,
             target,
             np.count_nonzero(~np.isnan(target.numpy()), (3, 4)),
             torch.from_numpy(data.area),
-            times[:, form.history - 1],
-            tuple(map(torch.from_numpy, baselines)),
+            starts,
+            baselines,
             {} if draw.training else {name: torch.from_numpy(mask) for name, mask in data.regions.items()},
+            None if draw.training or data.turns is None else torch.from_numpy(data.turns),
         )
 
     def _member_rows(self, draw: Draw) -> Tensor:
@@ -99,14 +136,14 @@ class ForecastTask(ForecastSetup):
         Training draws them, and evaluation takes the first.
         """
         size = self._model.num_ensemble
-        if not draw.training or size == 1:
+        if not (draw.training and self._model.has_table):
             return torch.arange(size)
         generator = np.random.default_rng(derive_key(draw.update_key, "members"))
         return torch.from_numpy(np.sort(generator.choice(self._model.ensemble_rows, size, replace=False)))
 
     def _baselines(
         self, source: str, history: np.ndarray, times: np.ndarray, places: list[int]
-    ) -> tuple[np.ndarray, ...]:
+    ) -> tuple[Tensor, ...]:
         """Returns the forecasts of persistence and of climatology.
 
         Persistence is each cell's latest input, or else its climatology, so that it covers all cells.
@@ -115,12 +152,13 @@ class ForecastTask(ForecastSetup):
         hours = torch.from_numpy(model_hours(later, data.series.calendar))
         climatology = self._climates[source].at(hours).take(places, 2)
         if data.climatology_file:
-            given = data.climatology_file.at(later)
+            fields, turns = data.form.with_angles.outputs, dict(data.form.directions)
+            given = to_components(data.climatology_file.at(later), fields, turns)
             climatology = np.where(np.isnan(given), climatology, given)
         persistence = climatology
         for state in history.take(places, 2).swapaxes(0, 1):
             persistence = np.where(np.isnan(state[:, None]), persistence, state[:, None])
-        return persistence, climatology
+        return tuple(to_angles(torch.from_numpy(each), data.form) for each in (persistence, climatology))
 
     def _by_label(self, source: str, values: Mapping[str, Any]) -> dict[str, Any]:
         return {self._datasets[source].series.labels.get(name, name): value for name, value in values.items()}
@@ -146,6 +184,8 @@ class ForecastTask(ForecastSetup):
         return self._by_label(batch.inputs.source, sums)
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
+        if self._model.has_noise:
+            raise InputError("optimizer=lkf fits the members' mean, which removes their spread. Use another.")
         members, location, scale = model(batch.inputs)
         errors = (batch.target - location) / scale - members.mean(2)
         # A boolean index would wait for the device, to learn how many there are.
@@ -162,20 +202,38 @@ class ForecastTask(ForecastSetup):
             )
             for term, total in self.loss_from(output, batch).items()
         }
-        members = _physical(output)
-        target = batch.target.double()
+        members, target = _physical(output, batch)
+        grid, is_fair = batch.inputs.form.grid, self._model.has_noise
         persistence, climatology = batch.baselines
         areas = {"": batch.area} | {f"{name}/": batch.area * mask for name, mask in batch.regions.items()}
         for region, area in areas.items():
-            for key, value in sum_scores(members, target, persistence, climatology, area).items():
-                sums[region + key] = value
+            found = sum_scores(
+                members, target, persistence, climatology, area, turns=batch.turns, is_fair=is_fair
+            )
+            sums |= {region + key: value for key, value in found.items()}
+        if has_spectrum(grid):
+            spectra = power_spectra(members, target, climatology, batch.area, grid, batch.turns)
+            sums["power"], sums["true_power"] = (small_scales(each, grid).sum(0) for each in spectra)
         return sums
 
+    def _deviations(self, source: str) -> list[float]:
+        """Returns the standard deviation in training of each scored field."""
+        form, climate, deviations = self._datasets[source].form, self._climates[source], []
+        for name, level in form.with_angles.outputs.members:
+            if turn := dict(form.directions).get(name):
+                sine, cosine = (climate.locations[field_name(name + end, level)] for end in COMPONENTS)
+                deviations.append(circular_deviation(sine, cosine, turn))
+            else:
+                deviations.append(climate.scales[field_name(name, level)])
+        return deviations
+
     def scores(self, sums: Arrays, source: str) -> dict[str, float]:
-        data = self._datasets[source]
-        outputs = data.form.outputs
-        names = [field_name(data.series.labels[name], level) for name, level in outputs.members]
-        scales = [self._climates[source].scales[field] for field in outputs.fields]
+        data, left_out = self._datasets[source], self._left_out.get(source)
+        members = data.form.with_angles.outputs.members
+        names, scales = (
+            [field_name(data.series.labels[n], level) for n, level in members],
+            self._deviations(source),
+        )
         if not sums["count"].any():
             raise InputError(
                 f"data.val_window or test_window holds no value of {', '.join(names)} to score. Move it."
@@ -183,12 +241,10 @@ class ForecastTask(ForecastSetup):
         keys = [key for key in sums if "/" not in key]
         scores: dict[str, float] = {}
         for region in ("", *(f"{name}/" for name in data.regions)):
-            part = {key: sums[region + key] for key in keys}
+            part = {key: sums[region + key] for key in keys if region + key in sums}
             finished = finish_scores(part, names, scales, data.form.describe_lead, self._model.num_ensemble)
             scores |= {
-                region + key: value
-                for key, value in finished.items()
-                if not (self._lacks_climatology and re.match(r"\w*(acc|climatology)", key))
+                region + k: value for k, value in finished.items() if not (left_out and re.match(left_out, k))
             }
         weights = self._weights(source)
         means = {term: float(np.divide(*sums[f"/{term}"])) for term in weights if sums[f"/{term}"][1]}
@@ -205,22 +261,30 @@ class ForecastTask(ForecastSetup):
         return None
 
     def examples(self, model: Forward, batch: Batch) -> list[Any]:
-        """Returns each sample's start, and its last step's truth and forecast.
-
-        A grid shows only one sample.
-        """
-        data = self._datasets[batch.inputs.source]
-        if not data.form.grid.is_stations and data.val is not None and batch.times[0] != data.val.times[0]:
-            return []
-        forecasts = _physical(model(batch.inputs))[:, -1].mean(1).cpu().numpy()
-        return list(zip(batch.times, batch.target[:, -1].cpu().numpy(), forecasts, strict=True))
+        """Returns an `Example` for each sample. Of a grid, only the first sample brings its fields."""
+        data, grid = self._datasets[batch.inputs.source], batch.inputs.form.grid
+        members, target = _physical(model(batch.inputs), batch)
+        found: dict[str, Tensor] = {}
+        if grid.is_stations or data.val is None or batch.times[0] == data.val.times[0]:
+            found["truth"], found["members"] = target[:, -1], members[:, -1, :SHOWN_MEMBERS]
+            found["forecast"] = ensemble_mean(members[:, -1:], batch.turns)[:, 0]
+        if (size := members.shape[2]) > 1:
+            found["ranks"] = rank_shares(members, target, batch.area, list(range(size + 1)), batch.turns)
+        if has_spectrum(grid):
+            spectra = power_spectra(members, target, batch.baselines[1], batch.area, grid, batch.turns)
+            found["power"], found["true_power"] = spectra
+        arrays = {key: values.cpu().numpy() for key, values in found.items()}
+        return [
+            Example(time, **{key: a[i] for key, a in arrays.items()}) for i, time in enumerate(batch.times)
+        ]
 
     def figures(self, examples: list[Any], source: str) -> "dict[str, Figure]":
         from runner.domains.weather.pictures import example_figures
 
         data = self._datasets[source]
-        places = data.form.outputs.places_in(data.series.variables)
-        return example_figures(data, examples, self._climates[source].unobserved[places])
+        unobserved = self._climates[source].unobserved[data.form.outputs.places_in(data.series.variables)]
+        blank = to_angles(torch.from_numpy(np.where(unobserved, np.nan, 1)), data.form).isnan().numpy()
+        return example_figures(data, examples, blank | data.form.ring)
 
     def score_figures(self, scores: Mapping[str, float], source: str) -> "dict[str, Figure]":
         from runner.domains.weather.pictures import metric_figures
@@ -231,9 +295,7 @@ class ForecastTask(ForecastSetup):
         self, model: Forward, to_device: Callable[[Batch], Batch], source: str, stem: Path, steps: int
     ) -> Path:
         path = stem.with_name(f"{stem.name}.nc")
-        write_forecasts(
-            model, to_device, source, self._datasets[source], self._model.num_ensemble, steps, path
-        )
+        write_forecasts(model, to_device, source, self._datasets[source], self._model, self.seed, steps, path)
         return path
 
 
@@ -247,7 +309,11 @@ def _stack(samples: Sequence[Sequence[np.ndarray]], places: Sequence[int], dtype
     return fields.unflatten(0, (len(samples), -1, len(places)))
 
 
-def _physical(output: Any) -> Tensor:
-    """Returns the members in physical units, as float64 of shape (B, steps, E, F, H, W)."""
+def _physical(output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Returns the members (B, steps, E, F, H, W) and the target, as users see them and in float64."""
     members, location, scale = output
-    return members.double() * scale.double() + location.double()
+    target = batch.target.double()
+    # A member that meets the truth on a bound must still do so after rounding, or its rank would change.
+    is_exact = members == ((batch.target - location) / scale)[:, :, None]
+    members = torch.where(is_exact, target[:, :, None], members.double() * scale.double() + location.double())
+    return to_angles(members, batch.inputs.form), to_angles(target, batch.inputs.form)

@@ -57,17 +57,28 @@ class States(Source):
 class Forecasts(Source):
     """The samples whose history and `steps` targets all lie in one split.
 
-    With `start_hours`, it keeps only the samples whose latest input is at one of these hours.
+    With `start_hours`, it keeps only the samples whose latest input is at one of these hours. With a
+    `driver`, which gives the boundary, it keeps only those whose targets lie at the driver's times.
     """
 
     def __init__(
-        self, states: States, form: Form, steps: int, start_hours: Sequence[int] | None = None
+        self,
+        states: States,
+        form: Form,
+        steps: int,
+        start_hours: Sequence[int] | None = None,
+        driver: Series | None = None,
     ) -> None:
         self.states, self.series, self.steps = states, states.series, steps
-        self._form, self._start_hours = form, start_hours
+        self._form, self._start_hours, self._driver = form, start_hours, driver
         times = states.times
-        is_chosen = True if start_hours is None else np.isin(times % (24 * HOUR) / HOUR, start_hours)
-        self.times = times[np.isin(self._around(times), times).all(1) & is_chosen]
+        around = self._around(times)
+        is_chosen = np.isin(around, times).all(1)
+        if start_hours is not None:
+            is_chosen &= np.isin(times % (24 * HOUR) / HOUR, start_hours)
+        if driver:
+            is_chosen &= np.isin(around[:, form.history :], driver.times).all(1)
+        self.times = times[is_chosen]
         """The time of each sample's latest input."""
 
     def _around(self, times: np.ndarray) -> np.ndarray:
@@ -86,10 +97,13 @@ class Forecasts(Source):
 
     def fingerprint(self) -> str:
         offsets = np.arange(1 - self._form.history, self.steps + 1) * round(self._form.lead_hours * HOUR)
-        return fingerprint([self.states.fingerprint(), offsets.tolist(), *(self._start_hours or ())])
+        parts = [self.states.fingerprint(), offsets.tolist(), *(self._start_hours or ())]
+        if self._driver:
+            parts.append(self._driver.fingerprint(np.intersect1d(self.states.times, self._driver.times)))
+        return fingerprint(parts)
 
     def files(self) -> Sequence[Path]:
-        return self.series.paths
+        return [*self.series.paths, *(self._driver.paths if self._driver else ())]
 
     def quantities(self, ids: Sequence[int]) -> list[Quantity]:
         """Returns each field's values. Each time counts once, with the last sample whose input reaches it."""

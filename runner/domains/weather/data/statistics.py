@@ -13,7 +13,6 @@ from runner.contracts import Arrays, InputError, OptionError, Statistic, deviati
 from runner.domains.weather.clock import DAY, HOUR, YEAR_DAYS, ClimatologySlots, model_hours
 from runner.domains.weather.data.samples import Sample, States
 from runner.domains.weather.options.data import SampleOptions
-from runner.domains.weather.options.files import FileOptions
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +52,6 @@ def choose_slots(states: States, options: SampleOptions, source: str) -> Climato
         "Climatology%s: %s and %d time(s) of day, from %d times that cover %d days.",
         *(label, year, slots.times_of_day, len(states), num_days),
     )
-    lacks_file = isinstance(options, FileOptions) and not options.climatology_file
-    if slots.num_seasons == 1 and months > 2 and lacks_file:
-        log.warning(
-            "The climatology%s has no seasons, so they count as skill in the ACC and against it. Give "
-            "data.climatology_file, or train on a whole year and set data.climatology_harmonics.",
-            label,
-        )
     if (size := _gigabytes(slots, states)) > options.max_memory_gb:
         raise InputError(
             f"The climatology ({slots.num_seasons} seasons, {24 // every} times of day) needs {size:.1f} "

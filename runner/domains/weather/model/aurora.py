@@ -7,7 +7,7 @@ import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -17,6 +17,7 @@ from torch.nn import functional
 from runner.base.errors import import_extra
 from runner.contracts import InputError
 from runner.domains.weather.model.normaliser import Normaliser
+from runner.domains.weather.options import ESFMOptions
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,12 @@ FUSED_VARIABLES = {
 }
 """The order of the variables in those of Aurora's files that have one tensor for all."""
 NUM_FUSED_OUTPUTS = {"surf": 4, "atmos": 5}
+TRAINED_OPTIONS = (
+    *("variable_aggregation", "stabilise_level_agg", "add_qk_norm_to_swin3d", "float32_patch_areas"),
+    *("lora_steps", "anomalies", "residual", "time_encoding", "grid_deg_delta"),
+    "add_token_pos_embedding_in_decoder",
+)
+"""The options that a model takes from its Aurora-format weights."""
 _ADAPTER = re.compile(r"(.+)\.lora_(\w+)\.loras\.(\d+)\.lora_A")
 
 
@@ -38,8 +45,11 @@ class Report(NamedTuple):
     """Tensors of the file that the model has no place for, or one of another shape."""
 
 
-def download(name: str) -> Path:
-    """Fetches owner/repository/file from Hugging Face, or finds it in the local cache."""
+def find(options: ESFMOptions) -> Path:
+    """Returns the file of `aurora_file`, or fetches that of `aurora_hub` unless the local cache has it."""
+    if options.aurora_file:
+        return Path(options.aurora_file)
+    name = str(options.aurora_hub)
     owner, repository, file = name.split("/", 2)
     hub = import_extra("huggingface_hub", "weather")
     try:
@@ -66,10 +76,40 @@ def read_state_dict(path: Path) -> dict[str, Tensor]:
     return saved
 
 
-def load_aurora(model: nn.Module, saved: Mapping[str, Tensor]) -> Report:
-    """Copies what fits into the parameters of `model`, and logs the rest."""
+def trained_options(saved: Mapping[str, Tensor], given: ESFMOptions) -> dict[str, Any]:
+    """Returns the `TRAINED_OPTIONS` of a state dict. Most of them change no shape, so loading cannot tell."""
+
+    def has(part: str) -> bool:
+        return any(part in name for name in saved)
+
+    if has("normalisers."):
+        raise InputError("model.aurora_file: these are the weights of a run of this package. Use init_from.")
+    is_esfm = has("_var_attn.")
+    steps = {match[3] for match in map(_ADAPTER.fullmatch, saved) if match}
+    return {
+        "variable_aggregation": is_esfm,
+        "stabilise_level_agg": has("level_agg.layers.0.0.ln_q."),
+        "add_qk_norm_to_swin3d": has("attn.q_norm."),
+        "float32_patch_areas": True,
+        "lora_steps": len(steps) if len(steps) > 1 else 0,
+        "anomalies": False,
+        "residual": False,
+        # ESFM has these as options, and its weights do not show them.
+        "time_encoding": "minutes" if is_esfm and given.time_encoding == "minutes" else "hours",
+        "grid_deg_delta": given.grid_deg_delta if is_esfm else 0.01,
+        "add_token_pos_embedding_in_decoder": is_esfm and given.add_token_pos_embedding_in_decoder,
+    }
+
+
+def load_aurora(model: nn.Module, saved: Mapping[str, Tensor], needs_all: bool = False) -> Report:
+    """Copies what fits into the parameters of `model`, and logs the rest.
+
+    With `needs_all`, it refuses weights of another size. They may still have other variables than the model.
+    """
     parameters = dict(model.named_parameters())
-    tensors = _merge_lora(_unfuse({name.removeprefix("net."): tensor for name, tensor in saved.items()}))
+    tensors = _unfuse({name.removeprefix("net."): tensor for name, tensor in saved.items()})
+    if not any(map(_ADAPTER.fullmatch, parameters)):
+        tensors = _merge_lora(tensors)
     loaded: set[str] = set()
     unused = []
     for name, tensor in tensors.items():
@@ -86,6 +126,17 @@ def load_aurora(model: nn.Module, saved: Mapping[str, Tensor]) -> Report:
     if not loaded:
         raise InputError("No tensor of the Aurora weights fits this model. Choose the preset of their size.")
     report = Report(sorted(set(parameters) - loaded), sorted(unused))
+    misfits = [
+        n
+        for n in report.missing + report.unused
+        if n.startswith("backbone.") or n in tensors.keys() & parameters
+    ]
+    if needs_all and misfits:
+        raise InputError(
+            f"The Aurora weights are those of another architecture: {len(misfits)} tensors differ, such as "
+            f"{misfits[0]}. Choose the preset and the sizes that they were trained with, or load what "
+            "fits with model.aurora_options=false."
+        )
     log.info("Loaded %d of %d parameters from Aurora-format weights.", len(loaded), len(parameters))
     for what, names in (("Missing from the weights", report.missing), ("Unused weights", report.unused)):
         if names:
@@ -118,14 +169,12 @@ def use_statistics(normaliser: Normaliser, has_file: bool) -> None:
 
 
 def _merge_lora(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Adds each LoRA adapter to its layer, as W + B A. Aurora's rank and alpha are equal."""
+    """Adds the first LoRA adapter of each layer to that layer, as W + B A. Aurora's rank and alpha are equal."""
     matches = list(filter(None, map(_ADAPTER.fullmatch, tensors)))
     for match in matches:
         name, partner = f"{match[1]}.{match[2]}.weight", f"{match[0][:-1]}B"
         if match[3] == "0" and name in tensors and partner in tensors:
             tensors[name] = tensors[name] + tensors.pop(partner) @ tensors.pop(match[0])
-    if any(match[3] != "0" for match in matches):
-        log.warning("These weights have a LoRA for each step of a roll-out. The first is used for all.")
     return tensors
 
 

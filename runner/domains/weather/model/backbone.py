@@ -14,6 +14,31 @@ from runner.domains.weather.model.layers import AdaLN, condition_mlp, linear
 from runner.domains.weather.model.windows import AttentionWindows, plan_windows
 from runner.domains.weather.options import ESFMOptions
 
+LORA_RANK = 8
+
+
+class LoRA(nn.Module):
+    """A low-rank addition to a linear layer. It starts at 0, and its tensors have Aurora's names."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.lora_A = nn.Parameter(torch.randn(LORA_RANK, inputs) * inputs**-0.5)
+        self.lora_B = nn.Parameter(torch.zeros(outputs, LORA_RANK))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.lora_A.T @ self.lora_B.T
+
+
+class LoRABySteps(nn.Module):
+    """One LoRA for each of the first steps of a roll-out."""
+
+    def __init__(self, inputs: int, outputs: int, steps: int) -> None:
+        super().__init__()
+        self.loras = nn.ModuleList(LoRA(inputs, outputs) for _ in range(steps))
+
+    def forward(self, x: Tensor, step: int) -> Tensor:
+        return self.loras[step](x)
+
 
 class WindowAttention(nn.Module):
     """Self-attention among the tokens of each window."""
@@ -24,10 +49,18 @@ class WindowAttention(nn.Module):
         self.qkv, self.proj = linear(width, 3 * width), linear(width, width)
         self.q_norm = nn.LayerNorm(self.head_size) if options.add_qk_norm_to_swin3d else nn.Identity()
         self.k_norm = nn.LayerNorm(self.head_size) if options.add_qk_norm_to_swin3d else nn.Identity()
+        self.lora_steps = options.lora_steps
+        if self.lora_steps:
+            self.lora_qkv = LoRABySteps(width, 3 * width, self.lora_steps)
+            self.lora_proj = LoRABySteps(width, width, self.lora_steps)
 
-    def forward(self, tokens: Tensor, windows: AttentionWindows) -> Tensor:
-        """Maps (B, tokens, D) to the same shape."""
-        projected = self.qkv(windows.cut(tokens)).unflatten(-1, (3, -1, self.head_size))
+    def _project(self, name: str, x: Tensor, step: int) -> Tensor:
+        projected = getattr(self, name)(x)
+        return projected + getattr(self, f"lora_{name}")(x, step) if step < self.lora_steps else projected
+
+    def forward(self, tokens: Tensor, windows: AttentionWindows, step: int) -> Tensor:
+        """Maps (B, tokens, D) to the same shape. `step` is the index of the roll-out's step."""
+        projected = self._project("qkv", windows.cut(tokens), step).unflatten(-1, (3, -1, self.head_size))
         queries, keys, values = (part.transpose(1, 2) for part in projected.unbind(2))
         mask = (
             None if windows.mask is None else windows.mask.expand(len(tokens), -1, -1, -1, -1).flatten(0, 1)
@@ -35,7 +68,7 @@ class WindowAttention(nn.Module):
         mixed = functional.scaled_dot_product_attention(
             self.q_norm(queries), self.k_norm(keys), values, mask, self.dropout if self.training else 0.0
         )
-        return self.proj(windows.join(mixed.transpose(1, 2).flatten(2)))
+        return self._project("proj", windows.join(mixed.transpose(1, 2).flatten(2)), step)
 
 
 class FeedForward(nn.Module):
@@ -62,11 +95,12 @@ class SwinBlock(nn.Module):
         self.attn, self.norm1 = WindowAttention(width, num_heads, options), AdaLN(width, options.embed_dim)
         self.mlp, self.norm2 = FeedForward(width, options.mlp_ratio), AdaLN(width, options.embed_dim)
 
-    def forward(self, x: Tensor, condition: Tensor, is_periodic: bool) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor, is_periodic: bool, step: int) -> Tensor:
         windows = plan_windows(
             tuple(x.shape[1:4]), self.window, self.is_shifted, is_periodic, self.mask_logit, x.device, x.dtype
         )
-        x = x + self._drop_path(self.norm1(self.attn(x.flatten(1, 3), windows), condition).view(x.shape))
+        mixed = self.attn(x.flatten(1, 3), windows, step)
+        x = x + self._drop_path(self.norm1(mixed, condition).view(x.shape))
         return x + self._drop_path(self.norm2(self.mlp(x), condition))
 
     def _drop_path(self, branch: Tensor) -> Tensor:
@@ -112,9 +146,9 @@ class Stage(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
 
-    def forward(self, x: Tensor, condition: Tensor, is_periodic: bool) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor, is_periodic: bool, step: int) -> Tensor:
         for block in self.blocks:
-            x = block(x, condition, is_periodic)
+            x = block(x, condition, is_periodic, step)
         return x
 
 
@@ -143,8 +177,8 @@ class Backbone(nn.Module):
             down[index].downsample, up[-2 - index].upsample = Downsample(finer), Upsample(coarser)
         self.encoder_layers, self.decoder_layers = nn.ModuleList(down), nn.ModuleList(up)
 
-    def forward(self, x: Tensor, lead_hours: float, is_periodic: bool) -> Tensor:
-        """Maps (B, K, h, w, D) to (B, K, h, w, 2D)."""
+    def forward(self, x: Tensor, lead_hours: float, is_periodic: bool, step: int = 0) -> Tensor:
+        """Maps (B, K, h, w, D) to (B, K, h, w, 2D). `step` chooses the LoRA, if there are any."""
         lead = encodings.value_features(
             (lead_hours,), encodings.LEAD_WAVELENGTHS, x.shape[-1], x.device, x.dtype
         )
@@ -153,12 +187,12 @@ class Backbone(nn.Module):
         last = len(self.encoder_layers) - 1
         skips = []
         for index, stage in enumerate(self.encoder_layers):
-            x = stage(x, condition, is_periodic)
+            x = stage(x, condition, is_periodic, step)
             skips.append(x)
             if index < last:
                 x = stage.downsample(x).to(x.dtype)  # type: ignore[operator]
         for index, stage in enumerate(self.decoder_layers):
-            x = stage(x, condition, is_periodic)
+            x = stage(x, condition, is_periodic, step)
             if index < last:
                 skip = skips[last - 1 - index]
                 x = stage.upsample(x, *skip.shape[2:4]).to(x.dtype)  # type: ignore[operator]

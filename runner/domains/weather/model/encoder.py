@@ -91,11 +91,11 @@ class Encoder(ColumnWise):
             setattr(self, f"{group}_{name}", part)
 
     def forward(self, history: Tensor, static: Tensor, hours: Tensor, form: Form) -> Tensor:
-        """Maps (B, T, F, H, W), (S, H, W) and (B,) to (B, K, h, w, D). K is 1 for a source without levels."""
+        """Maps (B, T, F, H, W), ([B,] S, H, W) and (B,) to (B, K, h, w, D). K is 1 without levels."""
         suffix = self.vocabulary.suffix(form.grid)
         size = self.vocabulary.patch_sizes[suffix]
-        if form.static:
-            history = torch.cat([static.expand(*history.shape[:2], -1, -1, -1), history], 2)
+        if form.static or form.computed:
+            history = torch.cat([static.unsqueeze(-4).expand(*history.shape[:2], -1, -1, -1), history], 2)
         patches = cut_patches(history, form.grid, size)
         columns = partial(self._columns, suffix=suffix, form=form)
         stack = self.in_chunks(columns, patches, 1, len(patches) * self.options.embed_dim)
@@ -104,7 +104,7 @@ class Encoder(ColumnWise):
 
     def _columns(self, patches: Tensor, suffix: str, form: Form) -> Tensor:
         """Maps (F, N, T·P²) to (K, N, D)."""
-        surf_names, num_columns = form.static + form.inputs.surf, patches.shape[1]
+        surf_names, num_columns = form.static + form.computed + form.inputs.surf, patches.shape[1]
         surface = self.surf_level_encoding.expand(num_columns, -1)
         if surf_names:
             surface = surface + self._tokens("surf", suffix, patches[: len(surf_names)], surf_names)
@@ -133,7 +133,7 @@ class Encoder(ColumnWise):
 
     def _upper_air(self, patches: Tensor, suffix: str, form: Form) -> Tensor:
         """Joins the variables on pressure levels: (V·C, N, T·P²) to (K − 1, N, D)."""
-        names, levels = form.inputs.atmos, form.inputs.levels
+        names, levels = form.inputs.atmos, form.level_codes(form.inputs)
         tokens = self._tokens("atmos", suffix, patches.reshape(len(names), -1, patches.shape[-1]), names)
         with full_precision(patches):
             heights = self.atmos_levels_embed(self._features(levels, encodings.LEVEL_WAVELENGTHS))

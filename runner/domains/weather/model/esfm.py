@@ -18,17 +18,21 @@ class ESFM(ForecastModel):
 
     def __init__(self, **options: Any) -> None:
         chosen = ESFMOptions.parse(options)
-        super().__init__(chosen.sources, chosen.anomalies, chosen.num_ensemble)
+        super().__init__(chosen.sources, chosen.anomalies, chosen.num_ensemble, chosen.has_noise)
         self.options = chosen
         vocabulary = Vocabulary([self.normaliser(source).form for source in self.sources], chosen)
         self.encoder = Encoder(self.options, vocabulary)
         self.backbone = Backbone(self.options)
         self.decoder = Decoder(self.options, vocabulary)
 
-    def step(self, history: Tensor, static: Tensor, hours: Tensor, rows: Tensor, form: Form) -> Tensor:
+    def step(
+        self, history: Tensor, static: Tensor, hours: Tensor, draws: Tensor, form: Form, index: int = 0
+    ) -> Tensor:
         tokens = self.encoder(history, static, hours, form)
-        tokens = self.backbone(tokens, form.lead_hours, form.grid.is_periodic)
-        members = self.decoder(tokens, rows, form)
+        tokens = self.backbone(
+            tokens, form.lead_hours, form.grid.is_periodic, min(index, self.options.lora_steps)
+        )
+        members = self.decoder(tokens, draws, form)
         if self.options.residual:
             latest = rearrange(history[:, -1], form.inputs, form.outputs)
             members = members + latest.masked_fill(latest.isnan(), 0)[:, None]

@@ -23,7 +23,9 @@ class Forecaster(ForecastModel):
         super().__init__(sources)
         self.network = network
 
-    def step(self, history: Tensor, static: Tensor, hours: Tensor, rows: Tensor, form: Form) -> Tensor:
+    def step(
+        self, history: Tensor, static: Tensor, hours: Tensor, draws: Tensor, form: Form, index: int = 0
+    ) -> Tensor:
         fields = torch.cat([history.flatten(1, 2), static.expand(len(history), -1, -1, -1)], 1)
         state = self.network(fields.masked_fill(fields.isnan(), 0))
         expected = (len(history), len(form.outputs.fields), *form.grid.shape)
@@ -35,14 +37,14 @@ class Forecaster(ForecastModel):
 def channels(sources: Mapping[str, Any]) -> dict[str, list[str]]:
     """Returns the field in each input and output channel.
 
-    The states come oldest first, then static fields.
+    The states come oldest first, then static fields, then computed forcings.
     """
     found = []
     for name, source in sources.items():
         form = Form.from_json(source["form"])
         if form.grid.is_stations:
             raise InputError("Stations lie on no grid, which a model of your own needs. Use an esfm model.")
-        inputs = form.inputs.fields * form.history + form.static_fields
+        inputs = form.inputs.fields * form.history + form.static_fields + list(form.computed)
         found.append({"in_channels": inputs, "out_channels": form.outputs.fields})
         if found[-1] != found[0]:
             raise InputError(f"data.sources.{name} has {found[-1]}, another {found[0]}. Give all the same.")

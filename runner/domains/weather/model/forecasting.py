@@ -1,5 +1,6 @@
 """What every forecast model has around its step: normalisation and the roll-out."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,10 +10,17 @@ from torch import Tensor, nn
 
 from runner.base.errors import suggest
 from runner.contracts import InputError, OptionError, Recipe
+from runner.domains.weather.directions import to_angles
 from runner.domains.weather.form import Form, Variables
+from runner.domains.weather.model.forcings import computed_forcings
 from runner.domains.weather.model.inputs import Inputs, inputs_from_arrays, split_fields
 from runner.domains.weather.model.layers import key_of
+from runner.domains.weather.model.noise import WhiteNoise, forecast_seed
 from runner.domains.weather.model.normaliser import Normaliser
+from runner.domains.weather.model.usage import data_config
+
+_CELLS_AT_ONCE = 1 << 18
+"""The cells of all members that a forecast takes through the network together, if a member has fewer."""
 
 
 class Prediction(NamedTuple):
@@ -28,17 +36,26 @@ class Prediction(NamedTuple):
 class ForecastModel(nn.Module):
     """The base of forecast models. `sources` describes each source, and a subclass implements `step`."""
 
-    def __init__(self, sources: Mapping[str, Any], anomalies: bool = False, num_members: int = 1) -> None:
+    def __init__(
+        self,
+        sources: Mapping[str, Any],
+        anomalies: bool = False,
+        num_members: int = 1,
+        has_noise: bool = False,
+    ) -> None:
         super().__init__()
         if not sources:
             raise OptionError("model.sources", {}, "the model needs weather data, which fills this in.")
         self.sources, self.anomalies, self.num_members = list(sources), anomalies, num_members
+        self.has_noise = has_noise
         self.normalisers = nn.ModuleDict(
             {source_key(n): Normaliser(s, anomalies) for n, s in sources.items()}
         )
 
     def normaliser(self, source: str) -> Normaliser:
-        """Returns the statistics of one source. The only source of a model has an empty name."""
+        """Returns the statistics of one source. An empty name stands for a model's only source."""
+        if not source and len(self.sources) == 1:
+            source = self.sources[0]
         if source not in self.sources:
             raise InputError(f"The model has no source '{source}'. {suggest(source, self.sources)}")
         return self.normalisers[source_key(source)]  # type: ignore[return-value]
@@ -49,33 +66,10 @@ class ForecastModel(nn.Module):
 
     def usage(self) -> dict[str, Recipe]:
         """Returns the data and loss configs with which a model file is used."""
-        if len(self.sources) > 1:
-            raise InputError("This model has several sources. Use runner.load, and its forecast(source=...).")
-        normaliser = self.normaliser(self.sources[0])
-        form, labels = normaliser.form, normaliser.labels
-        inputs, outputs = form.inputs, form.outputs
-
-        def listed(names: Any) -> list[str]:
-            return sorted({labels[name] for name in names})
-
-        renamed = {label: name.removeprefix("static_") for name, label in labels.items()}
-        data: Recipe = {
-            "_target_": f"runner.domains.weather.{'StationData' if form.grid.is_stations else 'GridData'}",
-            "train_window": None,
-            "surf_vars": listed(inputs.surf + outputs.surf),
-            "atmos_vars": listed(inputs.atmos + outputs.atmos),
-            "static_vars": listed(form.static_fields),
-            "atmos_levels": list(inputs.levels) or None,
-            "output_levels": list(outputs.levels) or None,
-            "input_only": listed(form.forcings.spans),
-            "output_only": listed(outputs.spans.keys() - inputs.spans.keys()),
-            "variable_name_mapping": {label: name for label, name in renamed.items() if label != name},
-            "history": form.history,
-            **({"lead_months": form.lead_months} if form.lead_months else {"lead_hours": form.lead_hours}),
-        }
-        mapping = data["variable_name_mapping"] | normaliser.reader_options.get("variable_name_mapping", {})
-        data |= normaliser.reader_options | {"variable_name_mapping": mapping}
-        return {"data": data, "loss": {"_target_": "runner.domains.weather.ForecastLoss"}}
+        configs = {source: data_config(self.normaliser(source)) for source in self.sources}
+        data = {"_target_": "runner.data.Mix", "sources": configs}
+        loss = {"_target_": "runner.domains.weather.ForecastLoss"}
+        return {"data": data if len(configs) > 1 else configs[self.sources[0]], "loss": loss}
 
     def forward(
         self, inputs: Inputs, deliver: Callable[[int, Tensor], None] | None = None
@@ -83,15 +77,20 @@ class ForecastModel(nn.Module):
         """Forecasts as many steps as `inputs` has times for.
 
         With `deliver`, none is kept: each goes there with its number, as (B, E, F, H, W) in physical units.
+        F then counts the outputs of `Form.with_angles`.
         """
-        normaliser, fields = self.normaliser(inputs.source), inputs.form.outputs.fields
-        normaliser.check(inputs.form)
-        location, scale = normaliser.affine(fields)
+        normaliser, form = self.normaliser(inputs.source), inputs.form
+        normaliser.check(form)
         if deliver is None:
-            return Prediction(torch.stack(list(self._roll_out(inputs, normaliser)), 1), location, scale)
-        for step, members in enumerate(self._roll_out(inputs, normaliser)):
-            physical = normaliser.bound(members * scale + location, inputs.form.outputs, False)
-            deliver(step, normaliser.mask_gaps(physical, fields))
+            steps = list(self._roll_out(inputs, normaliser, self.step))
+            return Prediction(torch.stack(steps, 1), *normaliser.affine(form.outputs.fields))
+        for index, members in enumerate(self._roll_out(inputs, normaliser, self._step_in_parts)):
+            physical = normaliser.physical(members, form.outputs)
+            if inputs.boundary is not None:
+                # Training says nothing about the ring, so only the given values stand there.
+                given = rearrange(inputs.boundary[:, index].to(physical), form.driven, form.outputs)
+                physical = torch.where(torch.from_numpy(form.ring).to(given.device), given[:, None], physical)
+            deliver(index, to_angles(physical, form))
         return None
 
     @torch.no_grad()
@@ -104,70 +103,133 @@ class ForecastModel(nn.Module):
         source: str = "",
         lat: Any = None,
         lon: Any = None,
+        members: int | None = None,
+        seed: int = 0,
+        boundary: Mapping[str, Any] | None = None,
     ) -> dict[str, np.ndarray]:
-        """Forecasts from one state, in physical units and by the names that the scores have.
+        """Forecasts from one state, in physical units and by the names that the metrics have.
 
-        Each field is (history, [levels,] lat, lon), oldest first and with levels by rising pressure; a static
+        Each field is (history, [levels,] lat, lon), oldest first and with levels in rising order; a static
         one is (lat, lon), and stations have one axis for those two. A forcing has `steps` − 1 further times.
         `time` is that of the latest state, in UTC.
         The coordinates are the training file's unless given, and stations come as in `station_names`.
 
+        An ensemble from noise forecasts any number of `members`, whose noise follows from `seed` and `time`.
+        A regional model needs `boundary`: its variables at the `steps` times to come. Its ring is read.
+
         Returns (steps, members, [levels,] lat, lon) for each variable.
         """
-        normaliser = self.normaliser(source)
-        rows = np.arange(self.num_members)
-        inputs = inputs_from_arrays(normaliser, source, fields, time, steps, rows, lat, lon)
+        normaliser, count = self.normaliser(source), self.num_members if members is None else members
+        if count < 1 or (count != self.num_members and not self.has_noise):
+            allowed = "at least 1" if self.has_noise else f"{self.num_members}, as this model has no noise"
+            raise InputError(f"members={count}: must be {allowed}.")
+        inputs, start = inputs_from_arrays(normaliser, source, fields, time, steps, lat, lon, boundary)
+        noise = WhiteNoise([forecast_seed(seed, start)], range(count), inputs.form.grid)
+        rows = torch.arange(count, device=inputs.hours.device)
+        inputs = inputs._replace(rows=rows, noise=noise if self.has_noise else None)
         delivered: list[Tensor] = []
         was_training = self.training
         try:
-            self.eval()(inputs, lambda _, members: delivered.append(members[0].cpu()))
+            self.eval()(inputs, lambda _, states: delivered.append(states[0].cpu()))
         finally:
             self.train(was_training)
-        return split_fields(torch.stack(delivered).numpy(), inputs.form, normaliser.labels)
+        return split_fields(torch.stack(delivered).numpy(), inputs.form.with_angles, normaliser.labels)
 
-    def step(self, history: Tensor, static: Tensor, hours: Tensor, rows: Tensor, form: Form) -> Tensor:
-        """Advances normalised fields by one lead time.
+    def step(
+        self, history: Tensor, static: Tensor, hours: Tensor, draws: Tensor, form: Form, index: int = 0
+    ) -> Tensor:
+        """Advances normalised fields by one lead time, and returns the members, (B, E, F', H, W).
 
-        It maps `history` (B, T, F, H, W), `static` (S, H, W), `hours` (B,) and `rows` (B or 1, E) to (B, E,
-        F', H, W).
+        Args:
+            history: The input states, (B, T, F, H, W).
+            static: The static fields and then the computed forcings, ([B,] S, H, W).
+            hours: The time of the latest state, (B,).
+            draws: What tells the members apart: white noise (B, E, values), or else their rows, (B or 1, E).
+            form: What the fields are.
+            index: The number of steps before this one in the roll-out.
         """
         raise NotImplementedError
 
-    def _roll_out(self, inputs: Inputs, normaliser: Normaliser) -> Iterator[Tensor]:
+    def _step_in_parts(
+        self, history: Tensor, static: Tensor, hours: Tensor, draws: Tensor, form: Form, index: int
+    ) -> Tensor:
+        """Works like `step`, but takes a few states at a time, so that many members fit in memory."""
+        size = max(1, _CELLS_AT_ONCE // math.prod(form.grid.shape))
+        static, draws = static.expand(len(history), -1, -1, -1), draws.expand(len(history), *draws.shape[1:])
+        parts = zip(*(each.split(size) for each in (history, static, hours, draws)), strict=True)
+        return torch.cat(
+            [self.step(states, fixed, times, some, form, index) for states, fixed, times, some in parts]
+        )
+
+    def _roll_out(
+        self, inputs: Inputs, normaliser: Normaliser, step: Callable[..., Tensor]
+    ) -> Iterator[Tensor]:
         """Yields each step as normalised (B, E, F, H, W). After the first, each member is its own sample."""
-        form, hours, rows = inputs.form, inputs.hours, inputs.rows[None]
-        batch_size, latest = len(hours), form.history - 1
+        form, batch_size = inputs.form, len(inputs.hours)
+        num_steps = inputs.hours.shape[1] - form.history
+
+        def as_input(values: Tensor, hours: Tensor, variables: Variables) -> Tensor:
+            """Subtracts the climatology from normalised values, if the model works on anomalies."""
+            return values - normaliser.climatology(hours, variables.fields) if self.anomalies else values
+
+        def for_each_member(values: Tensor) -> Tensor:
+            return values.repeat_interleave(len(history) // batch_size, 0)
+
         history = normaliser.normalise(inputs.history, form.inputs.fields)
+        history = as_input(history, inputs.hours[:, : form.history], form.inputs)
         static = normaliser.normalise(inputs.static, form.static_fields)
-        if self.anomalies:
-            history = history - normaliser.climatology(hours[:, : latest + 1], form.inputs.fields)
-        for now in range(latest, hours.shape[1] - 1):
-            members = self.step(history, static, hours[:, now], rows, form)
+        for index in range(num_steps):
+            now, later = inputs.hours[:, form.history + index - 1], inputs.hours[:, form.history + index]
+            states, constants, driving = history, static, None
+            if form.computed:
+                computed = computed_forcings(later, form).to(static.dtype)
+                constants = for_each_member(torch.cat([static.expand(batch_size, -1, -1, -1), computed], 1))
+            if inputs.boundary is not None:
+                driving = normaliser.normalise(inputs.boundary[:, index], form.driven.fields)
+                ring = rearrange(as_input(driving, later, form.driven), form.driven, form.inputs)
+                states = _with_ring_ahead(history, for_each_member(ring))
+            draws = _draws(inputs, index).to(history.device)
+            members = step(states, constants, for_each_member(now), draws, form, index)
             members = members.reshape(batch_size, -1, *members.shape[2:])
-            later, usual = inputs.hours[:, now + 1, None], None
-            if self.anomalies:
-                usual = normaliser.climatology(later, form.outputs.fields)
-            state = normaliser.bound(members if usual is None else members + usual, form.outputs, True)
+            usual = normaliser.climatology(later[:, None], form.outputs.fields) if self.anomalies else None
+            state = normaliser.bound(members if usual is None else members + usual, form.outputs)
+            if driving is not None:
+                state = _overwritten(state, rearrange(driving, form.driven, form.outputs)[:, None])
             yield state
-            if now + 2 == hours.shape[1]:
+            if index + 1 == num_steps:
                 return
-            if normaliser.bounds:
+            if normaliser.bounds or driving is not None:
                 members = state if usual is None else state - usual
-            if now == latest:
-                history, hours = (x.repeat_interleave(len(inputs.rows), 0) for x in (history, hours))
-                rows = inputs.rows.repeat(batch_size)[:, None]
-            state = rearrange(
-                normaliser.mask_gaps(members.flatten(0, 1), form.outputs.fields), form.outputs, form.inputs
-            )
+            if not index:
+                history = history.repeat_interleave(len(inputs.rows), 0)
+            members = normaliser.mask_gaps(members.flatten(0, 1), form.outputs.fields)
+            latest = rearrange(members, form.outputs, form.inputs)
             if inputs.forcing is not None:
-                forcing = normaliser.normalise(inputs.forcing[:, now - latest], form.forcings.fields)
-                if self.anomalies:
-                    forcing = forcing - normaliser.climatology(later[:, 0], form.forcings.fields)
-                forcing = rearrange(
-                    forcing.repeat_interleave(len(inputs.rows), 0), form.forcings, form.inputs
-                )
-                state = torch.where(forcing.isnan(), state, forcing)
-            history = torch.cat([history[:, 1:], state[:, None]], 1)
+                forcing = normaliser.normalise(inputs.forcing[:, index], form.forcings.fields)
+                forcing = rearrange(as_input(forcing, later, form.forcings), form.forcings, form.inputs)
+                latest = _overwritten(latest, for_each_member(forcing))
+            history = torch.cat([history[:, 1:], latest[:, None]], 1)
+
+
+def _draws(inputs: Inputs, index: int) -> Tensor:
+    """Returns the `draws` of a step: for all members of each sample at first, and then for one each."""
+    if inputs.noise is not None:
+        noise = inputs.noise[index]
+        return noise.flatten(0, 1)[:, None] if index else noise
+    return inputs.rows.repeat(len(inputs.hours))[:, None] if index else inputs.rows[None]
+
+
+def _overwritten(values: Tensor, given: Tensor) -> Tensor:
+    """Returns `given`, and `values` where that is NaN."""
+    return torch.where(given.isnan(), values, given)
+
+
+def _with_ring_ahead(history: Tensor, ring: Tensor) -> Tensor:
+    """Advances the history (B, T, F, H, W) by one step in the cells for which `ring` has the next state.
+
+    The model thus sees the boundary at the time that it forecasts, without any further input.
+    """
+    return torch.where(ring.isnan()[:, None], history, torch.cat([history[:, 1:], ring[:, None]], 1))
 
 
 def source_key(source: str) -> str:

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from runner.contracts import InputError
 from runner.domains.weather import clock
-from runner.domains.weather.form import Form
+from runner.domains.weather.directions import to_components
+from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.grid import Grid
 from runner.domains.weather.model.labelled import LabelledField
+from runner.domains.weather.model.noise import WhiteNoise
 from runner.domains.weather.model.normaliser import Normaliser
 
 
@@ -28,9 +30,13 @@ class Inputs(NamedTuple):
     hours: Tensor
     """The times of the history and then of the forecasts, (B, T + steps), from `clock.model_hours`."""
     rows: Tensor
-    """Each member's row of the ensemble table, (E,)."""
+    """Each member's number, (E,). For a fixed member, that is its row of the ensemble table."""
     forcing: Tensor | None = None
     """The form's forcings at the time of each forecast but the last, (B, steps − 1, F, H, W)."""
+    noise: Tensor | WhiteNoise | None = None
+    """For members from noise, the white noise of each step, (steps, B, E, values)."""
+    boundary: Tensor | None = None
+    """The form's driven fields at the time of each forecast, (B, steps, F, H, W), and NaN inside the ring."""
 
 
 def check_roll_out(form: Form, steps: int) -> None:
@@ -51,57 +57,83 @@ def inputs_from_arrays(
     fields: Mapping[str, Any],
     time: Any,
     steps: int,
-    rows: np.ndarray,
     lat: Any,
     lon: Any,
-) -> Inputs:
-    """Returns a batch of one sample, from the arguments of `ForecastModel.forecast`."""
-    form, labels = normaliser.form, normaliser.labels
+    boundary: Mapping[str, Any] | None,
+) -> tuple[Inputs, int]:
+    """Returns a batch of one sample and its start in seconds, from the arguments of `forecast`."""
+    form = normaliser.form
     if steps < 1:
         raise InputError(f"steps={steps}: must be at least 1.")
     check_roll_out(form, steps)
     if (lat is None) != (lon is None):
         raise InputError("Give both lat and lon, or neither.")
+    if form.boundary_cells and boundary is None:
+        raise InputError("The model has a boundary. Give boundary=, with the fields at the times to come.")
+    if boundary is not None and not form.boundary_cells:
+        raise InputError("The model was trained without data.boundary_cells. Leave out boundary=.")
     if lat is not None:
         form = dataclasses.replace(form, grid=form.grid.with_coordinates(lat, lon))
-    grid, variables = form.grid, form.inputs
     seconds, calendar = _times_around(time, form, steps)
-    stations = _stations_at(grid, normaliser)
+    reader, given = _ArrayReader(normaliser, form, calendar), form.with_angles
+    lengths = dict.fromkeys(given.inputs.spans, form.history)
+    lengths |= dict.fromkeys(given.forcings.spans, form.history + steps - 1)
+    series = {name: reader.series(fields, name, given.inputs, seconds[:n]) for name, n in lengths.items()}
+    like = normaliser[form.fields[0]].scale
 
-    def read(name: str, *leading: int) -> np.ndarray:
-        label, shape = labels[name], (*leading, *grid.file_shape)
-        if not leading and label in (labels[other] for other in variables.spans):
+    def stacked(parts: list[np.ndarray], variables: Variables) -> Tensor:
+        values = to_components(np.concatenate(parts, 1), variables, dict(form.directions))
+        return torch.from_numpy(values[None]).to(like)
+
+    history = stacked([values[: form.history] for values in series.values()], given.inputs)
+    static = np.reshape([reader.read(fields, name) for name in form.static_fields], (-1, *form.grid.shape))
+    hours = torch.from_numpy(clock.model_hours(seconds, calendar)[None]).to(like.device)
+    inputs = Inputs(source, form, history, torch.from_numpy(static).to(like), hours, torch.arange(1))
+    if steps > 1 and form.forcings.fields:
+        later = [series[name][form.history :] for name in given.forcings.spans]
+        inputs = inputs._replace(forcing=stacked(later, given.forcings))
+    if boundary is not None:
+        times = seconds[form.history :]
+        rings = [reader.series(boundary, name, given.driven, times) for name in given.driven.spans]
+        inputs = inputs._replace(
+            boundary=stacked([np.where(form.ring, r, np.nan) for r in rings], given.driven)
+        )
+    return inputs, int(seconds[form.history - 1])
+
+
+class _ArrayReader:
+    """Checks a user's arrays against what the model takes, and puts their cells in the model's order."""
+
+    def __init__(self, normaliser: Normaliser, form: Form, calendar: str) -> None:
+        self._normaliser, self._form, self._calendar = normaliser, form, calendar
+        self._stations = _stations_at(form.grid, normaliser)
+
+    def series(
+        self, fields: Mapping[str, Any], name: str, variables: Variables, times: np.ndarray
+    ) -> np.ndarray:
+        """Returns one of `variables` at these times, as (times, levels or 1, H, W)."""
+        if name in variables.surf:
+            return self.read(fields, name, times)[:, None]
+        return self.read(fields, name, times, variables.levels)
+
+    def read(self, fields: Mapping[str, Any], name: str, times: Any = (), levels: Any = ()) -> np.ndarray:
+        """Returns ([times,] [levels,] H, W). A field without `times` is a static one."""
+        form, labels = self._form, self._normaliser.labels
+        label, shape = labels[name], (*filter(None, (len(times), len(levels))), *form.grid.file_shape)
+        if not len(times) and label in (labels[other] for other in form.inputs.spans):
             label = name
         if label not in fields or tuple(np.shape(fields[label])) != shape:
             given = {key: tuple(np.shape(values)) for key, values in fields.items()}
             raise InputError(f"The forecast needs '{label}' with shape {shape}, and was given {given}.")
         if field := LabelledField.of(fields, label):
-            field.check_units(normaliser.units.get(name, ""))
-            if leading:
-                field.check_times(seconds[: leading[0]], calendar, form)
-            if name in variables.atmos:
-                field.check_levels(variables.levels, form.level_units)
-            field.check_stations(stations)
-            field.check_places(grid)
-        return grid.pack(np.ma.filled(np.ma.asarray(fields[label], np.float64), np.nan))
-
-    lengths = dict.fromkeys(variables.spans, form.history)
-    lengths |= dict.fromkeys(form.forcings.spans, form.history + steps - 1)
-    given = {name: read(name, lengths[name])[:, None] for name in variables.surf}
-    given |= {name: read(name, lengths[name], len(variables.levels)) for name in variables.atmos}
-    history = [values[: form.history] for values in given.values()]
-    forcing = [given[name][form.history :] for name in form.forcings.spans if steps > 1]
-    static = np.reshape([read(field) for field in form.static_fields], (-1, *grid.shape))
-    like = normaliser[form.fields[0]].scale
-    return Inputs(
-        source,
-        form,
-        torch.from_numpy(np.concatenate(history, 1)[None]).to(like),
-        torch.from_numpy(static).to(like),
-        torch.from_numpy(clock.model_hours(seconds, calendar)[None]).to(like.device),
-        torch.from_numpy(rows).to(like.device),
-        torch.from_numpy(np.concatenate(forcing, 1)[None]).to(like) if forcing else None,
-    )
+            field.check_units(self._normaliser.units.get(name, ""))
+            if len(times):
+                field.check_times(times, self._calendar, form)
+            if levels:
+                field.check_levels(levels, form.level_units)
+            field.check_stations(self._stations)
+            field.check_places(form.grid)
+        return form.grid.pack(np.ma.filled(np.ma.asarray(fields[label], np.float64), np.nan))
 
 
 def _stations_at(grid: Grid, normaliser: Normaliser) -> list[str]:

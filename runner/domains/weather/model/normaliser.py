@@ -1,6 +1,6 @@
 """The statistics of one source, as buffers named by field, so that saved ones survive a changed list."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,26 @@ from runner.contracts import InputError
 from runner.domains.weather.clock import ClimatologySlots
 from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.model.layers import key_of
+
+
+class _Bound(torch.autograd.Function):
+    """Clamps values to a lower bound (`side` -1) or an upper one (`side` 1).
+
+    A clamped value gets only a gradient that leads back inside, so that a dry cell can learn to rain. An
+    outward gradient would push it on without end, since the clamped value never follows.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, limit: Tensor, side: int) -> Tensor:
+        is_outside = side * values > side * limit
+        ctx.save_for_backward(is_outside)
+        ctx.side = side
+        return torch.where(is_outside, limit, values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (is_outside,) = ctx.saved_tensors
+        return gradient.masked_fill(is_outside & (ctx.side * gradient < 0), 0), None, None
 
 
 class FieldStatistics(nn.Module):
@@ -48,6 +68,7 @@ class Normaliser(nn.Module):
         self.fields_with_gaps: list[str] = saved["fields_with_gaps"]
         self.bounds: dict[str, list[float | None]] = saved.get("bounds", {})
         self.reader_options: dict[str, Any] = saved.get("reading", {})
+        self.parts_of_year: list[int] = saved.get("parts_of_year", [])
         self.is_tied_to_grid = anomalies or bool(self.fields_with_gaps)
         self.fields = nn.ModuleDict()
         for field in form.fields + form.static_fields:
@@ -91,18 +112,34 @@ class Normaliser(nn.Module):
         means = self.slots.look_up([self[field].climatology for field in fields], hours)
         return self.normalise(torch.stack(means, -3), fields)
 
-    def bound(self, values: Tensor, variables: Variables, is_normalised: bool) -> Tensor:
-        """Clamps (..., F, H, W) to the bounds. The gradient passes, so that a dry cell can learn to rain."""
+    def bound(self, values: Tensor, variables: Variables) -> Tensor:
+        """Clamps normalised (..., F, H, W) to the bounds."""
         if not self.bounds:
             return values
-        parts = list(values.detach().unbind(-3))
+        parts = list(values.unbind(-3))
+        for place, field, side, limit in self._limits(variables):
+            parts[place] = _Bound.apply(parts[place], self._normalised(field, limit), side)
+        return torch.stack(parts, -3)
+
+    def physical(self, values: Tensor, variables: Variables) -> Tensor:
+        """Converts a forecast (..., F, H, W) to physical units. A value on a bound becomes exactly that."""
+        location, scale = self.affine(variables.fields)
+        physical = values * scale + location
+        for place, field, side, limit in self._limits(variables):
+            part = physical[..., place, :, :]
+            is_on_it = side * values[..., place, :, :] >= side * self._normalised(field, limit)
+            part.masked_fill_(is_on_it | (side * part > side * limit), limit)
+        return self.mask_gaps(physical, variables.fields)
+
+    def _limits(self, variables: Variables) -> Iterator[tuple[int, str, int, float]]:
+        """Yields each bound: its field's place and name, -1 if it is the lower and else 1, and its value."""
         for place, (field, (name, _)) in enumerate(zip(variables.fields, variables.members, strict=True)):
-            limits: Any = self.bounds.get(name, [None, None])
-            if is_normalised:
-                limits = [b if b is None else (b - self[field].location) / self[field].scale for b in limits]
-            if any(limit is not None for limit in limits):
-                parts[place] = parts[place].clamp(*limits)
-        return torch.stack(parts, -3) + (values - values.detach())
+            for side, limit in zip((-1, 1), self.bounds.get(name, ()), strict=False):
+                if limit is not None:
+                    yield place, field, side, limit
+
+    def _normalised(self, field: str, value: float) -> Tensor:
+        return (value - self[field].location) / self[field].scale
 
     def mask_gaps(self, values: Tensor, fields: Sequence[str]) -> Tensor:
         """Sets (..., F, H, W) to NaN where training had no target, and the prediction means nothing."""

@@ -67,13 +67,13 @@ def _zero_missing(values: Tensor) -> Tensor:
 
 
 class Heads(nn.ModuleDict):
-    """Turns tokens into each variable's patches."""
+    """Turns each token into `size` values for each variable, such as the P² cells of a patch."""
 
-    def __init__(self, names: Sequence[str], width: int, patch_size: int) -> None:
-        super().__init__({key_of(name): linear(width, patch_size**2) for name in names})
+    def __init__(self, names: Sequence[str], width: int, size: int) -> None:
+        super().__init__({key_of(name): linear(width, size) for name in names})
 
     def forward(self, features: Tensor, names: Sequence[str]) -> Tensor:
-        """Maps (C, B, E, N, D) to (B, E, N, V·C, P²)."""
+        """Maps (C, B, E, N, D) to (B, E, N, V·C, size)."""
         heads = [self[key_of(name)] for name in names]
         weight, bias = (torch.cat([getattr(head, part) for head in heads]) for part in ("weight", "bias"))
         patches = functional.linear(features, weight, bias).unflatten(4, (len(names), -1))

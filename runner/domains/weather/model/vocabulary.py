@@ -22,7 +22,9 @@ class Vocabulary:
     def __init__(self, forms: Collection[Form], options: ESFMOptions) -> None:
         self._options = options
         self.inputs = {
-            "surf": sorted({name for form in forms for name in form.inputs.surf + form.static}),
+            "surf": sorted(
+                {name for form in forms for name in form.inputs.surf + form.static + form.computed}
+            ),
             "atmos": sorted({name for form in forms for name in form.inputs.atmos}),
         }
         self.outputs = {

@@ -67,6 +67,9 @@ class SampleOptions(Options):
     bounds: dict[str, list[float | None]] = option(
         {}, "Keeps the forecast of each named variable within [lowest, highest]. null leaves a side open."
     )
+    computed_forcings: list[Literal["solar_zenith", "day_of_year", "local_time"]] = option(
+        [], "The inputs that the model computes itself, from each cell's place and the time of the forecast."
+    )
     boundary_cells: int = option(
         0,
         "The width of a region's outer ring, in cells. The ring is given at each step, and is left out of "
@@ -108,8 +111,12 @@ class SampleOptions(Options):
         None,
         "The number of hours of the day that share a mean in the climatology. null gives each hour its own.",
     )
+    seasonless_acc: bool = option(
+        False,
+        "Reports the ACC and the skill against a climatology that lacks the seasons, which flatters both.",
+    )
     plot_levels: list[float] | None = option(
-        None, "The levels to plot, in hPa. null takes the middle one.", machine=True
+        None, "The levels to plot. null takes the middle one.", machine=True
     )
     max_memory_gb: float = option(
         16.0, "The most memory that a climatology or a station table may take, in GB.", above=0, machine=True
@@ -156,6 +163,7 @@ class SimulatedAtmosphereOptions(SampleOptions):
         minimum=0,
         maximum=5,
     )
+    seasonless_acc: bool = option(True, "Reports the ACC, which no seasons can flatter in this atmosphere.")
 
     def check(self) -> None:
         super().check()

@@ -1,10 +1,13 @@
 """The options of `loss=forecast`."""
 
-from typing import Literal
+from dataclasses import replace
+from typing import Any, Literal, Self
 
 from runner.config.options import OptionError, Options, option
+from runner.domains.weather.options.model import ESFMOptions
 
-ENSEMBLE_TERMS = ("nll_weight", "crps_weight", "kernel_crps_weight", "stats_loss_weight")
+JOINT_TERMS = ("spectral_crps_weight", "energy_score_weight")
+ENSEMBLE_TERMS = ("nll_weight", "crps_weight", "kernel_crps_weight", "stats_loss_weight", *JOINT_TERMS)
 
 
 class ForecastLossOptions(Options):
@@ -12,19 +15,42 @@ class ForecastLossOptions(Options):
 
     kinds = ("weather",)
 
-    mae_weight: float = option(1.0, "The weight of the mean absolute error.", minimum=0)
+    mae_weight: float | None = option(
+        None,
+        "The weight of the mean absolute error. null takes 1 for a single member, and 0 for an ensemble, "
+        "whose spread it would shrink.",
+        minimum=0,
+    )
     mse_weight: float = option(0.0, "The weight of the squared error of the mean.", minimum=0)
     mae_on_ensemble_mean: bool = option(
         True, "Takes the absolute error of the ensemble mean, in place of each member's."
     )
     nll_weight: float = option(0.0, "The weight of the Gaussian negative log-likelihood.", minimum=0)
     crps_weight: float = option(0.0, "The weight of the Gaussian CRPS.", minimum=0)
-    kernel_crps_weight: float = option(0.0, "The weight of the CRPS of the members themselves.", minimum=0)
-    almost_fair_crps_alpha: float = option(
-        1.0,
-        "Moves the kernel CRPS from the plain ensemble CRPS at 0 to the fair one at 1.",
+    kernel_crps_weight: float | None = option(
+        None,
+        "The weight of the CRPS of the members themselves. null takes 1 for an ensemble that has no other "
+        "ensemble term, and otherwise 0.",
+        minimum=0,
+    )
+    almost_fair_crps_alpha: float | None = option(
+        None,
+        "Moves the kernel CRPS from the plain ensemble CRPS at 0 to the fair one at 1. null takes the fair "
+        "CRPS for members from noise, and the plain CRPS of all fixed members for those.",
         minimum=0,
         maximum=1,
+    )
+    spectral_crps_weight: float | None = option(
+        None,
+        "The weight of the CRPS of each field's Fourier coefficients, which gives single members a realistic "
+        "structure. null takes the kernel CRPS's weight for members from noise, and otherwise 0.",
+        minimum=0,
+    )
+    energy_score_weight: float | None = option(
+        None,
+        "The weight of the energy score of each cell's fields, which teaches how their errors go together. "
+        "null takes the same as for `spectral_crps_weight`.",
+        minimum=0,
     )
     stats_loss_weight: float = option(0.0, "The weight of AtmoRep's statistical loss.", minimum=0)
     latitude_weight: bool = option(True, "Weighs the cells by `data.areas`.")
@@ -40,7 +66,7 @@ class ForecastLossOptions(Options):
     )
     level_weights: Literal["pressure"] | dict[str, float] | None = option(
         None,
-        "Weighs the levels in proportion to their pressure, or as given by level in hPa. Others weigh 1.",
+        "Weighs the levels in proportion to their pressure, or as given for each level. Others weigh 1.",
         minimum=0,
     )
     surf_weight: float = option(0.25, "A factor on all surface variables.", minimum=0)
@@ -48,9 +74,33 @@ class ForecastLossOptions(Options):
     dataset_weight: float = option(2.0, "A factor on the whole loss.", above=0)
 
     def idle(self) -> dict[str, str]:
-        needs = {"mae_on_ensemble_mean": "mae_weight", "almost_fair_crps_alpha": "kernel_crps_weight"}
-        return {key: f"a {weight}" for key, weight in needs.items() if not getattr(self, weight)}
+        needs = {"mae_on_ensemble_mean": "a mae_weight"} if not self.mae_weight else {}
+        return needs | (
+            {"almost_fair_crps_alpha": "a kernel_crps_weight"} if self.kernel_crps_weight == 0 else {}
+        )
 
-    def check(self) -> None:
-        if not any(getattr(self, key) for key in ("mae_weight", "mse_weight", *ENSEMBLE_TERMS)):
-            raise OptionError("mae_weight", self.mae_weight, "every term has weight 0. Give one a weight.")
+    def for_model(self, model: ESFMOptions) -> Self:
+        """Returns these options with each null filled in for the model, and refuses terms that it lacks."""
+        is_single = model.num_ensemble == 1
+        terms = [key for key in ENSEMBLE_TERMS if getattr(self, key)]
+        if terms and is_single:
+            problem = "this term needs model.num_ensemble of 2 or more."
+            raise OptionError(f"loss.{terms[0]}", getattr(self, terms[0]), problem)
+        kernel = self.kernel_crps_weight
+        if kernel is None:
+            kernel = float(not is_single and set(terms) <= set(JOINT_TERMS))
+        usual: dict[str, Any] = {
+            "mae_weight": float(not (terms or kernel)),
+            "kernel_crps_weight": kernel,
+            **dict.fromkeys(JOINT_TERMS, kernel * model.has_noise),
+            # With this α, E members that are drawn from N fixed ones estimate the plain CRPS of all N.
+            "almost_fair_crps_alpha": 1.0
+            if model.has_noise
+            else 1 - model.num_ensemble / model.ensemble_rows,
+        }
+        filled = replace(self, **{key: value for key, value in usual.items() if getattr(self, key) is None})
+        if not any(getattr(filled, key) for key in ("mae_weight", "mse_weight", *ENSEMBLE_TERMS)):
+            raise OptionError(
+                "loss.mae_weight", self.mae_weight, "every term has weight 0. Give one a weight."
+            )
+        return filled

@@ -1,17 +1,19 @@
 """The options of the ESFM models. The default sizes are the small preset's."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from runner.config.options import OptionError, Options, option
 
 DOWN, UP = "backbone.encoder_layers", "backbone.decoder_layers"
-ENSEMBLE_OPTIONS = ("num_max_ensembles", "ensemble_adaln_scale_bias", "use_legacy_tails")
+TABLE_OPTIONS = ("num_max_ensembles", "ensemble_adaln_scale_bias")
+ENSEMBLE_OPTIONS = ("ensemble", *TABLE_OPTIONS, "use_legacy_tails")
 
 
 class ESFMOptions(Options):
     """The architecture of an ESFM, its ensemble, and the weights that it starts from."""
 
     kinds = ("weather",)
+    adjustable = ("num_ensemble",)
 
     embed_dim: int = option(256, "The width of the tokens. It must be a multiple of 4.", minimum=4)
     num_heads: int = option(
@@ -133,9 +135,14 @@ class ESFMOptions(Options):
         binds="",
     )
     num_ensemble: int = option(1, "The number of ensemble members in each forecast.", minimum=1, binds=())
+    ensemble: Literal["noise", "fixed"] = option(
+        "noise",
+        "Members differ by noise, which is drawn for each member and step, or by ESFM's fixed table.",
+        binds="decoder",
+    )
     num_max_ensembles: int | None = option(
         1000,
-        "The number of rows in the table that training draws members from. null takes `num_ensemble`.",
+        "The number of rows in the table that training draws fixed members from. null takes `num_ensemble`.",
         minimum=1,
         binds="decoder",
     )
@@ -143,7 +150,7 @@ class ESFMOptions(Options):
         1.0, "A constant that is added to the scale of each member's AdaLN.", binds="decoder.*"
     )
     use_legacy_tails: bool = option(
-        False, "Gives each member its own output heads, in place of a row of the table.", binds="decoder"
+        False, "Makes the members fixed, each with output heads of its own.", binds="decoder"
     )
 
     aurora_file: str | None = option(
@@ -151,6 +158,18 @@ class ESFMOptions(Options):
     )
     aurora_hub: str | None = option(
         None, "Starts from this Hugging Face file, as owner/repository/file.", binds=()
+    )
+    aurora_options: bool = option(
+        True,
+        "Gives the model the options that the Aurora-format weights were trained with, in place of the "
+        "config's. With false, it loads what fits, and needs further training.",
+        binds=(),
+    )
+    lora_steps: int = option(
+        0,
+        "The number of steps of a roll-out that have a LoRA of their own, as some of Aurora's weights do.",
+        minimum=0,
+        binds="backbone",
     )
     sources: dict[str, Any] = option(
         {},
@@ -163,10 +182,14 @@ class ESFMOptions(Options):
         needs: dict[str, str] = {}
         if self.time_encoding != "harmonics":
             needs |= dict.fromkeys(("day_harmonics", "year_harmonics"), "time_encoding=harmonics")
+        if self.ensemble == "noise":
+            needs |= dict.fromkeys(TABLE_OPTIONS, "ensemble=fixed")
         if self.num_ensemble == 1:
             needs |= dict.fromkeys(ENSEMBLE_OPTIONS, "num_ensemble of 2 or more")
         if self.use_legacy_tails:
-            needs |= dict.fromkeys(ENSEMBLE_OPTIONS[:2], "use_legacy_tails=false")
+            needs |= dict.fromkeys(("ensemble", *TABLE_OPTIONS), "use_legacy_tails=false")
+        if not (self.aurora_file or self.aurora_hub):
+            needs["aurora_options"] = "aurora_file or aurora_hub"
         return needs
 
     def check(self) -> None:
@@ -176,13 +199,24 @@ class ESFMOptions(Options):
             raise OptionError("window_size", self.window_size, "needs three sizes: level, row, column.")
         if self.latent_levels % self.window_size[0]:
             raise OptionError("latent_levels", self.latent_levels, "must be a multiple of window_size[0].")
-        if self.num_ensemble > self.ensemble_rows:
+        if self.has_table and self.num_ensemble > self.ensemble_rows:
             raise OptionError("num_ensemble", self.num_ensemble, "must not exceed num_max_ensembles.")
         if self.aurora_file and self.aurora_hub:
             raise OptionError("aurora_hub", self.aurora_hub, "give either this or aurora_file.")
         if self.aurora_hub and self.aurora_hub.count("/") < 2:
             raise OptionError("aurora_hub", self.aurora_hub, "expected owner/repository/file.")
         self._check_stages()
+
+    def check_adjusted(self, trained: Self) -> None:
+        if trained.num_ensemble == 1:
+            problem = "this model was trained as a single member. Fine-tune it as an ensemble with init_from."
+        elif self.num_ensemble == 1:
+            problem = "this model is an ensemble. Ask for 2 members or more."
+        elif not trained.has_noise and self.ensemble_rows != trained.ensemble_rows:
+            problem = f"this model has {trained.ensemble_rows} fixed members. Train it with ensemble=noise."
+        else:
+            return
+        raise OptionError("num_ensemble", self.num_ensemble, problem)
 
     def _check_stages(self) -> None:
         num_stages = len(self.encoder_depths)
@@ -195,6 +229,16 @@ class ESFMOptions(Options):
                 raise OptionError(key, getattr(self, key), f"must divide the stages' widths, {ordered}.")
 
     @property
+    def has_noise(self) -> bool:
+        """Whether the model is an ensemble whose members differ by noise."""
+        return self.num_ensemble > 1 and self.ensemble == "noise" and not self.use_legacy_tails
+
+    @property
+    def has_table(self) -> bool:
+        """Whether the model is an ensemble whose members are rows of a table."""
+        return self.num_ensemble > 1 and self.ensemble == "fixed" and not self.use_legacy_tails
+
+    @property
     def ensemble_rows(self) -> int:
-        """The number of members that training draws from."""
+        """The number of fixed members that training draws from."""
         return self.num_ensemble if self.use_legacy_tails else self.num_max_ensembles or self.num_ensemble

@@ -1,0 +1,45 @@
+"""Presents each direction of a series as two variables, its sine and its cosine."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from runner.contracts import InputError, fingerprint
+from runner.domains.weather.data.series import Series
+from runner.domains.weather.directions import split_variables, to_components
+from runner.domains.weather.form import COMPONENTS, Variables, join_variables
+
+
+class Components(Series):
+    """The `series` with the components of the directions in `turns`, which gives each one's full turn.
+
+    `labels` and `units` have the directions as well as their components.
+    """
+
+    def __init__(self, series: Series, turns: Mapping[str, float]) -> None:
+        vars(self).update({key: value for key, value in vars(series).items() if not key.startswith("_")})
+        self._series, self._turns = series, turns
+        self.variables = split_variables(series.variables, turns)
+        labels = {name + end: series.labels[name] + end for name in turns for end in COMPONENTS}
+        if taken := labels.keys() & series.labels.keys():
+            raise InputError(f"'{min(taken)}' is the name of a direction's component. List only one of them.")
+        self.labels, self.units = series.labels | labels, series.units | dict.fromkeys(labels, "")
+        self.absent = series.absent | {
+            field.replace(name, name + end, 1)
+            for field, (name, _) in zip(series.variables.fields, series.variables.members, strict=True)
+            for end in COMPONENTS
+            if name in turns and field in series.absent
+        }
+
+    def state(self, time: int) -> np.ndarray:
+        return to_components(self._series.state(time), self._series.variables, self._turns)
+
+    def fields(self, time: int, variables: Variables) -> np.ndarray:
+        joined = join_variables(variables, self._turns)
+        return to_components(self._series.fields(time, joined), joined, self._turns)
+
+    def static(self) -> np.ndarray:
+        return self._series.static()
+
+    def fingerprint(self, times: np.ndarray) -> str:
+        return fingerprint([self._series.fingerprint(times), dict(self._turns)])
