@@ -4,23 +4,30 @@ from pathlib import Path
 
 from runner.contracts import OptionError
 from runner.domains.weather.data.archive import Archive, requests_of
-from runner.domains.weather.data.files import ARRAY_SUFFIXES, find_files, holds_arrays
+from runner.domains.weather.data.files import ARRAY_SUFFIXES, Place, find_files, holds_arrays
 from runner.domains.weather.data.opening import open_archive
-from runner.domains.weather.data.table import TABLE_SUFFIXES, read_tables
+from runner.domains.weather.data.reports import read_tables
+from runner.domains.weather.data.table import TABLE_SUFFIXES
 from runner.domains.weather.options.files import FileOptions
 from runner.domains.weather.options.stations import StationDataOptions
 
-TABLE_KEYS = sorted(StationDataOptions.declared().keys() - FileOptions.declared().keys())
-"""The options that say how a table is read. A model file keeps them."""
+_OWN_KEYS = sorted(StationDataOptions.declared().keys() - FileOptions.declared().keys())
+TABLE_KEYS = [key for key in _OWN_KEYS if not StationDataOptions.declared()[key][1].machine]
+"""The options that say how a table is read. A model file keeps them, but no path of this machine."""
 
 
 def open_stations(options: StationDataOptions) -> Archive:
     """Opens the files of `options.path`."""
     o = options
     paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES, numeric_order=o.numeric_order)
+    stations_file = Path(o.stations_file).expanduser() if o.stations_file else None
+    if stations_file and stations_file.is_file():
+        paths = [path for path in paths if not _is_same_file(path, stations_file)]
+        if not paths:
+            raise OptionError("data.path", o.path, "it names only data.stations_file. Name the reports.")
     tables = [Path(path) for path in paths if not holds_arrays(path)]
     if not tables:
-        for key in TABLE_KEYS:
+        for key in _OWN_KEYS:
             if o.needs_windows and getattr(o, key) != o.defaults()[key]:
                 problem = "this is for tables, and data.path names none."
                 raise OptionError(f"data.{key}", getattr(o, key), problem)
@@ -30,7 +37,13 @@ def open_stations(options: StationDataOptions) -> Archive:
         raise OptionError("data.path", o.path, problem)
     if o.atmos_vars:
         raise OptionError("data.atmos_vars", o.atmos_vars, "a station table has no levels. Use surf_vars.")
-    reports = read_tables(tables, requests_of(o), o)
+    if stations_file and not stations_file.is_file():
+        raise OptionError("data.stations_file", o.stations_file, "there is no such file.")
+    reports = read_tables(tables, stations_file, requests_of(o), o)
     series = open_archive(tables[:1], o, stations=True, in_memory={tables[0]: reports})
-    series.paths = tables
+    series.paths = [*tables, stations_file] if stations_file else tables
     return series
+
+
+def _is_same_file(place: Place, file: Path) -> bool:
+    return isinstance(place, Path) and place.is_file() and place.samefile(file)

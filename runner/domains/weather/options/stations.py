@@ -22,9 +22,31 @@ class StationDataOptions(FileOptions):
         ["NA", "N/A", "#N/A", "NaN", "null"],
         "The values that stand for a missing report, besides an empty cell.",
     )
+    stations_file: str | None = option(
+        None,
+        "A second table with a row for each station: its name, latitude, longitude and static variables.",
+        path=True,
+        machine=True,
+    )
+    stations_file_column: str | list[str] | None = option(
+        None,
+        "The column of `stations_file` with the name of the station. Several columns are joined, such as "
+        "[USAF,WBAN] of isd-history.csv. null takes `station_column`.",
+    )
+    round_minutes: int | None = option(
+        None,
+        "Takes, for each station and variable, the report nearest to each whole step of this many minutes, "
+        "up to half a step away. null matches times exactly.",
+        minimum=1,
+    )
 
     def check(self) -> None:
         super().check()
+        # A model file keeps the column's name, and may be given reports that have their places.
+        if self.stations_file_column and not self.stations_file and self.needs_windows:
+            raise OptionError("stations_file_column", self.stations_file_column, "needs stations_file.")
+        if self.round_minutes and 24 * 60 % self.round_minutes:
+            raise OptionError("round_minutes", self.round_minutes, "must divide a day, as 10, 60 or 360 do.")
         try:
             "".encode(self.encoding)
         except LookupError:
