@@ -49,6 +49,7 @@ def read(tmp_path, text, name="reports.csv", **options):
         (CLEAN.replace("2020-01-13T", "13.01.2020 ").replace(":00Z", ""), {"time_format": "%d.%m.%Y %H:%M"}),
         (CLEAN.replace("station", "id"), {"station_column": "id"}),
         (CLEAN + CLEAN, {}),
+        (CLEAN.replace("B", "B\0", 1), {}),
         (
             CLEAN.replace("wind", "WND"),
             {"variable_name_mapping": dict.fromkeys(["WND", "wind"], "wind_speed")},
@@ -120,6 +121,7 @@ def read_with_places(tmp_path, places, reports=REPORTS, **options):
         (PLACES.replace("station,lat", "id,y"), CLEAN, {"stations_file_column": "id", "lat_column": "y"}),
         (PLACES.replace("\nA", "\n44").replace("\nB", "\n00007"), NUMBERED, {}),
         (PLACES.replace("\nA", "\n044").replace("\nB", "\n7").replace("\nC", "\n44"), NUMBERED, {}),
+        (PLACES.replace("B", "U\u0308"), REPORTS.replace("B", "Ü"), {}),
         (PLACES, CLEAN.replace("-0.5", "359.45"), {}),
     ],
 )
@@ -143,7 +145,7 @@ def test_places_come_from_a_second_table(tmp_path, places, reports, options):
         (PLACES.replace("elevation", "height"), REPORTS, "neither .* a column 'elevation'.* lon, height"),
         (PLACES.replace("2.5", "3.5"), CLEAN, "lon of station A is 2.5 in .*line 5, but 3.5 in .*line 4"),
         (PLACES.replace("\nA", "\n44").replace("\nB", "\n0044"), NUMBERED, "044 .* could be 0044 or 44"),
-        (PLACES.replace("\nA", "\n44"), NUMBERED.replace("\n7", "\n44"), "both 044 and 44"),
+        (PLACES.replace("\nA", "\n44"), NUMBERED.replace("\n7", "\n44"), "both '044' and '44'"),
     ],
 )
 def test_an_unclear_table_of_places_is_refused(tmp_path, places, reports, message):

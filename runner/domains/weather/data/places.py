@@ -65,8 +65,9 @@ def _letters(name: str) -> str:
     return re.sub(r"\W", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def _unpadded(name: str) -> str:
-    return name.lstrip("0") if name.isdecimal() else name
+def _canonical(name: str) -> str:
+    """Returns a number without its leading zeros, and any other name with its accents composed."""
+    return name.lstrip("0") if name.isdecimal() else unicodedata.normalize("NFC", name)
 
 
 class StationList:
@@ -130,26 +131,26 @@ class StationList:
 
         A number may differ in its leading zeros, which spreadsheets and some services drop.
         """
-        by_number: dict[str, list[str]] = {}
+        spellings: dict[str, list[str]] = {}
         for name in sorted(listed - {""}):
-            by_number.setdefault(_unpadded(name), []).append(name)
+            spellings.setdefault(_canonical(name), []).append(name)
         found: dict[str, str] = {}
         absent = []
         for name in self._names.tolist():
-            matches = [name] if name in listed else by_number.get(_unpadded(name), [])
+            matches = [name] if name in listed else spellings.get(_canonical(name), [])
             if not matches:
                 absent.append(name)
             elif len(matches) > 1:
                 problem = f"station {name} of the reports could be {' or '.join(matches)}."
                 raise InputError(f"{self.path}: {problem} Spell it alike in both tables.")
             elif (other := found.setdefault(matches[0], name)) != name:
-                problem = f"the reports call its station {matches[0]} both {other} and {name}."
+                problem = f"the reports call its station {matches[0]} both {other!a} and {name!a}."
                 raise InputError(f"{self.path}: {problem} Spell them alike.")
         if absent:
             example = next((each for each in listed if _letters(each) == _letters(absent[0])), max(listed))
             raise InputError(
                 f"{self.path} lacks {len(absent)} of the {len(self._names)} stations that have reports, such "
-                f"as {absent[0]!a}. It has names like {example!a}. Add the stations, spell them alike, or "
+                f"as {absent[0]!r}. It has names like {example!r}. Add the stations, spell them alike, or "
                 "set data.stations_file_column to the column with the reports' names."
             )
         return list(found)

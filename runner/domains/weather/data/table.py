@@ -122,8 +122,9 @@ class Table:
         The keys are "time", "lat", "lon", an integer for each variable, and any other text for names.
         """
         for start in itertools.count():
+            # Fixed-width exports pad a cell with NUL.
             rows = {
-                line: [row[place].strip() for place in places.values()]
+                line: [row[place].rstrip("\0").strip() for place in places.values()]
                 for line, row in itertools.islice(self._rows, ROWS_AT_ONCE)
             }
             if not rows:
