@@ -39,6 +39,22 @@ def cell_areas(grid: Grid) -> np.ndarray:
     return np.linalg.norm(np.cross(*np.gradient(points, axis=(0, 1))), axis=-1)
 
 
+def without_repeated_columns(grid: Grid, areas: np.ndarray | None) -> np.ndarray | None:
+    """Gives no area to a curvilinear grid's last columns if they repeat its first, as NEMO's halo does.
+
+    `areas` is (H, W), or None for those of `cell_areas`. It is returned as it is if nothing repeats.
+    """
+    if grid.is_regular or grid.is_stations:
+        return areas
+    for count in range(1, min(4, grid.shape[1] // 2)):
+        north, east = (degrees[:, -count:] - degrees[:, :count] for degrees in (grid.lat, grid.lon))
+        if np.abs([north, (east + 180) % 360 - 180]).max() < TOLERANCE_DEGREES:
+            areas = np.array(cell_areas(grid) if areas is None else areas)
+            areas[:, -count:] = 0
+            break
+    return areas
+
+
 def _bands(lat: np.ndarray, is_periodic: bool) -> np.ndarray:
     """Returns sin(upper edge) − sin(lower edge) for rising latitudes. A globe's outer edges are the poles."""
     if len(lat) < 2:

@@ -23,7 +23,8 @@ class Grid:
     """H×W cells: a regular grid, a curvilinear one, or stations packed with their neighbours.
 
     The coordinates are in degrees and in the file's order: two axes, or two matrices, or for stations two
-    arrays of one shape. Grids with the same cells in the model's order are equal.
+    arrays of one shape. Grids with the same cells in the model's order are equal. A meridian that a regular
+    grid repeats is one column in the model's order.
     """
 
     _alive: ClassVar[WeakValueDictionary[int, "Grid"]] = WeakValueDictionary()
@@ -50,7 +51,9 @@ class Grid:
         self.is_periodic = False
         if self.is_regular:
             self._rows = np.argsort(-self.file_lat, kind="stable")
-            self._columns, eastwards, self.is_periodic = _order_eastwards(self.file_lon)
+            distinct, twins = np.unique(_first_on_meridian(self.file_lon), return_inverse=True)
+            order, eastwards, self.is_periodic = _order_eastwards(self.file_lon[distinct])
+            self._columns, self._file_columns = distinct[order], np.argsort(order)[twins]
             self.lat, self.lon = self.file_lat[self._rows, None], eastwards[None]
         else:
             self._cells = _pack_stations(self.file_lat, self.file_lon) if stations else self._all_cells()
@@ -58,7 +61,7 @@ class Grid:
             if not stations:
                 self.lon = np.unwrap(np.unwrap(self.lon, period=360, axis=0), period=360, axis=1)
         self.shape: tuple[int, ...] = np.broadcast_shapes(self.lat.shape, self.lon.shape)
-        self.file_shape = self.shape if self.is_regular else self.file_lat.shape
+        self.file_shape = (self.file_lat.size, self.file_lon.size) if self.is_regular else self.file_lat.shape
         self.digest = self._digest()
 
     def _all_cells(self) -> np.ndarray:
@@ -113,7 +116,7 @@ class Grid:
     def unpack(self, values: np.ndarray) -> np.ndarray:
         """Rearranges (..., H, W) back to (..., *file_shape)."""
         if self.is_regular:
-            return values.take(np.argsort(self._rows), -2).take(np.argsort(self._columns), -1)
+            return values.take(np.argsort(self._rows), -2).take(self._file_columns, -1)
         places = np.argsort(self._cells, axis=None)[-self.file_lat.size :]
         return values.reshape(*values.shape[:-2], -1)[..., places.reshape(self.file_shape)]
 
@@ -161,14 +164,24 @@ class Grid:
         return [cells.reshape(len(cells) // size, size, -1, size) for cells in padded]
 
 
+def _first_on_meridian(lon: np.ndarray) -> np.ndarray:
+    """Returns, for each column, the first one that lies on its meridian."""
+    order, first = np.argsort(lon % 360, kind="stable"), np.arange(len(lon))
+    gaps = np.diff(lon[order] % 360, append=lon[order[0]] % 360 + 360)
+    for place in np.flatnonzero(gaps < 1e-7):
+        one, other = sorted((order[place], order[(place + 1) % len(lon)]))
+        # Only a grid that goes round the globe has a reason to come back to a meridian.
+        if abs(lon[one] - lon[other]) < 1 and not (other - one == len(lon) - 1 > 1):
+            raise InputError(f"The meridian {lon[one] % 360:g}°E appears twice. Drop one of its two columns.")
+        first[other] = first[one]
+    return first
+
+
 def _order_eastwards(lon: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
     """Returns the columns from west to east, their rising longitudes, and whether they close the circle."""
     order = np.argsort(lon % 360, kind="stable")
     eastwards = lon[order] % 360
     gaps = np.diff(eastwards, append=eastwards[0] + 360)
-    if gaps.min() < 1e-7:
-        repeated = eastwards[gaps.argmin()]
-        raise InputError(f"The meridian {repeated:g}°E appears twice. Drop one of its two columns.")
     is_periodic = len(lon) > 1 and np.allclose(gaps, 360 / len(lon), rtol=0.01, atol=0)
     # A region begins after its widest gap, so that it stays in one piece across 0° and 180°.
     start = 0 if is_periodic else (gaps.argmax() + 1) % len(lon)

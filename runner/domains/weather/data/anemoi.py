@@ -8,8 +8,18 @@ from typing import Any
 import numpy as np
 
 from runner.base.errors import import_extra
+from runner.domains.weather.data.lazy import Key, lazy_variable
+from runner.domains.weather.data.periods import SUMMED_SECONDS
 
 _ON_A_LEVEL = re.compile(r"(.+)_(\d+)")
+_LEVEL_TYPES = {
+    "pl": {"units": "hPa"},
+    "ml": {"standard_name": "model_level_number", "units": "1", "positive": "down"},
+    "hl": {"standard_name": "height", "units": "m", "positive": "up"},
+    "pt": {"standard_name": "air_potential_temperature", "units": "K", "positive": "up"},
+    "sol": {"long_name": "soil level", "units": "1", "positive": "down"},
+}
+"""The CF attributes for each of MARS's `levtype`s."""
 
 
 def is_anemoi(group: Any) -> bool:
@@ -18,10 +28,11 @@ def is_anemoi(group: Any) -> bool:
     return has_names and all(name in group for name in ("data", "dates", "latitudes", "longitudes"))
 
 
-def datasets(group: Any) -> list[Any]:
+def datasets(group: Any, conventions: bool) -> list[Any]:
     """Returns a Dataset with every field under its own name, and one for each variable that has levels.
 
-    The field `z_500` is the variable `z` at 500 hPa.
+    The field `z_500` is the variable `z` at 500 hPa. With `conventions`, the store's `variables_metadata`
+    gives the units, the kind of levels and the period of a sum.
     """
     xarray, data, dates = import_extra("xarray", "weather"), group["data"], group["dates"][:].astype("M8[s]")
     rows = group.attrs.get("name_to_index") or {
@@ -33,33 +44,46 @@ def datasets(group: Any) -> list[Any]:
     coordinates |= {"time": dates[present], "number": np.arange(data.shape[2])}
     chunk = lru_cache(1)(lambda index: data[index])  # It holds all variables, which are asked for in turn.
 
-    class Fields(xarray.backends.BackendArray):  # type: ignore[name-defined]
-        def __init__(self, chosen: int | list[int]) -> None:
-            self.chosen, self.dtype = chosen, data.dtype
-            self.shape = (len(present), *np.shape(chosen), data.shape[2], *shape)
+    metadata = (group.attrs.get("variables_metadata") or {}) if conventions else {}
 
-        def __getitem__(self, key: Any) -> np.ndarray:
-            indexing = xarray.core.indexing
-            return indexing.explicit_indexing_adapter(
-                key, self.shape, indexing.IndexingSupport.BASIC, self._read
-            )
+    def variable(names: list[str], has_levels: bool) -> Any:
+        chosen = [rows[name] for name in names] if has_levels else rows[names[0]]
+        sizes = {"time": len(present)} | ({"level": len(names)} if has_levels else {})
+        sizes |= {"number": data.shape[2]} | dict(zip(dims, shape, strict=True))
 
-        def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+        def read(key: Key) -> np.ndarray:
             indices = present[key[0]]
-            values = np.array([chunk(int(index))[self.chosen] for index in np.ravel(indices)])
-            return values.reshape(*indices.shape, *self.shape[1:])[(..., *key[1:])]
+            values = np.array([chunk(int(index))[chosen] for index in np.ravel(indices)])
+            return values.reshape(*indices.shape, *list(sizes.values())[1:])[(..., *key[1:])]
 
-    def variable(chosen: int | list[int]) -> Any:
-        axes = ("time", "level", "number", *dims) if isinstance(chosen, list) else ("time", "number", *dims)
-        return xarray.Variable(axes, xarray.core.indexing.LazilyIndexedArray(Fields(chosen)))
+        return lazy_variable(sizes, data.dtype, read, _attributes(metadata.get(names[0], {})))
 
-    levels: dict[str, dict[int, int]] = defaultdict(dict)
+    on_levels: dict[str, dict[int, str]] = defaultdict(dict)
     for match in filter(None, map(_ON_A_LEVEL.fullmatch, rows)):
-        levels[match[1]][int(match[2])] = rows[match[0]]
-    return [xarray.Dataset({name: variable(row) for name, row in rows.items()}, coordinates)] + [
-        xarray.Dataset({name: variable(list(chosen.values()))}, coordinates | {"level": list(chosen)})
-        for name, chosen in levels.items()
-    ]
+        on_levels[match[1]][int(match[2])] = match[0]
+    found = [xarray.Dataset({name: variable([name], False) for name in rows}, coordinates)]
+    for name, fields in on_levels.items():
+        names = list(fields.values())
+        kind = metadata.get(names[0], {}).get("mars", {}).get("levtype")
+        level = {"level": ("level", list(fields), _LEVEL_TYPES.get(kind, {}))}
+        found.append(xarray.Dataset({name: variable(names, True)}, coordinates | level))
+    return found
+
+
+def _attributes(stated: dict[str, Any]) -> dict[str, Any]:
+    """Returns a field's attributes, given its entry in `variables_metadata`."""
+    attributes = {"units": stated.get("units") or stated.get("parameter", {}).get("units") or ""}
+    if stated.get("process") == "accumulation":
+        attributes["cell_methods"] = "time: sum"
+        if len(period := stated.get("period") or []) == 2:
+            attributes[SUMMED_SECONDS] = _seconds(period[1]) - _seconds(period[0])
+    return attributes
+
+
+def _seconds(span: float | str) -> int:
+    """Converts a number of hours, or a text such as `6h` or `1d`, to seconds."""
+    text = f"{span}h" if str(span).replace(".", "").isdigit() else re.sub("d$", "D", str(span))
+    return round(import_extra("pandas", "weather").Timedelta(text).total_seconds())
 
 
 def _places(lat: np.ndarray, lon: np.ndarray) -> tuple[tuple[str, ...], dict[str, Any]]:

@@ -4,7 +4,8 @@ import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,25 @@ import numpy as np
 
 from runner.base.stamps import cached_for_files
 from runner.contracts import InputError, OptionError
-from runner.domains.weather.clock import DAY, HOUR, MONTH_HOURS, mid_month
-from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, Place
+from runner.domains.weather.areas import without_repeated_columns
+from runner.domains.weather.clock import DAY, HOUR, MONTH_HOURS, format_time, mid_month
+from runner.domains.weather.data.accumulations import UnknownSumError, find_sums
+from runner.domains.weather.data.contents import Contents
+from runner.domains.weather.data.files import Files, Place
 from runner.domains.weather.data.joined import Interpolated, Joined
+from runner.domains.weather.data.levels import describe_kind, describe_levels
+from runner.domains.weather.data.means import interval_of, place_means
 from runner.domains.weather.data.names import CONVERTED_UNITS, Request, plain_units, resolve
-from runner.domains.weather.data.series import Series
+from runner.domains.weather.data.series import Interval, Series
 from runner.domains.weather.data.stored import StoredVariable
+from runner.domains.weather.data.summed import Summed, step_interval
+from runner.domains.weather.data.times import series_calendar
 from runner.domains.weather.form import Variables, field_name
-from runner.domains.weather.grid import Grid
 from runner.domains.weather.options.files import FileOptions
 
 log = logging.getLogger(__name__)
+
+Parts = Sequence[StoredVariable]
 
 
 def requests_of(options: FileOptions) -> list[Request]:
@@ -52,6 +61,8 @@ class Archive(Series):
     """
 
     stored_as: dict[str, str]
+    standard_names: dict[str, str]
+    intervals: dict[str, Interval]
 
     def __init__(
         self, paths: Sequence[Place], files: Files, options: FileOptions, *, stations: bool, is_strict: bool
@@ -60,19 +71,17 @@ class Archive(Series):
         self.paths = [path for path in paths if isinstance(path, Path)]
         self._is_local = len(self.paths) == len(paths)
         self._cache: dict[int, np.ndarray] = {}
-        self._holders: dict[str, Place] = {}
         requests = requests_of(options)
         try:
-            found = self._find_parts(paths, requests, stations)
-            requests = list(itertools.compress(requests, found))
-            found = list(filter(None, found))
-            everything = [part for parts in found for part in parts]
+            contents = Contents(paths, files, options, requests, stations)
+            contents.check(is_strict)
+            found = [(r, parts) for r, parts in zip(requests, contents.parts, strict=True) if parts]
+            everything = [part for _, parts in found for part in parts]
             self._adopt_axes(everything)
-            self._count_in_months(
-                [parts for r, parts in zip(requests, found, strict=True) if r.group != "static"]
-            )
-            self._join(requests, found)
-            self._find_areas(everything, stations)
+            self.labels, self.units, self.stored_as, self.standard_names = {}, {}, {}, {}
+            self._join([(r, parts) for r, parts in found if r.group != "static"])
+            self._read_static([(r, parts) for r, parts in found if r.group == "static"])
+            self._find_areas(everything, contents)
         finally:
             files.close()
 
@@ -109,60 +118,7 @@ class Archive(Series):
         settings = ["series", decisive, hashlib.sha256(times.tobytes()).hexdigest()]
         return cached_for_files(settings, files, partial(super().fingerprint, times))
 
-    def _find_parts(
-        self, paths: Sequence[Place], requests: list[Request], stations: bool
-    ) -> list[list[StoredVariable]]:
-        """Returns, for each request, the stored variables that serve it: at most one in each file."""
-        found: list[list[StoredVariable]] = [[] for _ in requests]
-        contents: dict[str, None] = {}
-        axes: set[str] = set()
-        grids: dict[str | None, Grid | None] = {None: None}
-        settings = ["variables", [(r.group, r.spellings) for r in requests], self._options.select, stations]
-        settings += [self._options.time_axis, self._options.time_units]
-        for path in paths:
-            index = partial(self._index, path, requests, stations)
-            held, dims, entries = cached_for_files(settings, _if_array_file(path), index)
-            contents |= dict.fromkeys(held)
-            self._holders |= {each.partition(" (")[0]: path for each in held}
-            axes.update(dims)
-            for entry, parts in zip(entries, found, strict=True):
-                if not entry:
-                    continue
-                if entry["grid"] not in grids:
-                    dataset = self._files[path][entry["group"]]
-                    first = StoredVariable(dataset, path, entry["name"], self._options.select, stations)
-                    grids[entry["grid"]] = first.grid
-                entry = entry if self._options.cf_valid_range else entry | {"valid_range": ()}
-                parts.append(StoredVariable.from_json(entry, path, grids[entry["grid"]]))
-        holds = f"{paths[0]}{' with the other files' if len(paths) > 1 else ''} holds: {'; '.join(contents)}."
-        if all(request.group == "static" for request in requests):
-            raise InputError(f"Name the variables to forecast, in data.surf_vars or data.atmos_vars. {holds}")
-        for request, parts in zip(requests, found, strict=True):
-            if not parts and (self._is_strict or request.listed not in self._options.output_only):
-                problem = f"there is no '{request.listed}' {NEEDS[request.group]}."
-                raise InputError(f"data.{request.group}_vars: {problem} {holds}")
-        if self._is_strict and (unknown := self._options.select.keys() - axes):
-            raise InputError(f"data.select.{min(unknown)}: there is no such axis. {holds}")
-        if self._is_strict and self._options.time_axis not in (None, *axes):
-            raise InputError(f"data.time_axis: there is no '{self._options.time_axis}'. {holds}")
-        return found
-
-    def _index(self, path: Place, requests: list[Request], stations: bool) -> list[Any]:
-        """Returns what the file holds, its axes, and the variable that serves each request, or None."""
-        datasets, entries = self._files[path], []
-        for request in requests:
-            candidates = (
-                StoredVariable(dataset, path, name, self._options.select, stations, factor, group)
-                for name, factor in request.spellings.items()
-                for group, dataset in enumerate(datasets)
-                if name in dataset.variables
-            )
-            entries.append(next((part.as_json() for part in candidates if _suits(part, request.group)), None))
-        held = [f"{name} ({', '.join(v.dims)})" for each in datasets for name, v in each.data_vars.items()]
-        times = [name for each in datasets for name in each.variables if name == self._options.time_axis]
-        return [held, [dim for each in datasets for dim in each.dims] + times, entries]
-
-    def _count_in_months(self, variables: list[list[StoredVariable]]) -> None:
+    def _count_in_months(self, variables: Sequence[Parts]) -> None:
         """Moves all times to the middle of their month, if the steps are calendar months.
 
         They are with `data.lead_months`, or if `data.lead_hours` is about whole months on monthly data.
@@ -184,20 +140,25 @@ class Archive(Series):
             if part.grid:
                 part.times = mid_month(np.ravel(part.times), self.calendar)
 
-    def _find_areas(self, parts: list[StoredVariable], stations: bool) -> None:
-        """Reads the cell areas that `cell_measures` names. CMIP keeps them in a file of their own."""
-        named = next((part for part in parts if part.area_name), None)
-        if named is None or self._options.areas != "cells":
+    def _find_areas(self, parts: Parts, contents: Contents) -> None:
+        if self._options.areas != "cells":
             return
+        if named := next((part for part in parts if part.area_name), None):
+            self.areas = self._stated_areas(named, contents)
+        if self._options.conventions:
+            self.areas = without_repeated_columns(self.grid, self.areas)
+
+    def _stated_areas(self, named: StoredVariable, contents: Contents) -> np.ndarray | None:
+        """Reads the cell areas that `cell_measures` names. CMIP keeps them in a file of their own."""
         name = str(named.area_name)
-        for path in (named.path, self._holders.get(name, named.path)):
+        for path in (named.path, contents.holders.get(name, named.path)):
             for group, dataset in enumerate(self._files[path]):
                 if name in dataset.variables:
-                    areas = StoredVariable(dataset, path, name, self._options.select, stations, group=group)
+                    areas = contents.stored(path, group, name)
                     self._check_grid(areas, named)
-                    self.areas = np.nan_to_num(areas.read(self._files, 0)[0].astype(np.float64))
-                    return
+                    return np.nan_to_num(areas.read(self._files, 0)[0].astype(np.float64))
         log.info("No file has the cell areas '%s', so they come from the coordinates.", name)
+        return None
 
     def _check_grid(self, part: StoredVariable, first: StoredVariable) -> None:
         if part.grid and part.grid != self.grid and not part.grid.is_close(self.grid):
@@ -215,52 +176,114 @@ class Archive(Series):
         if first is None or first.grid is None:
             raise InputError(f"{parts[0]} has no latitude and longitude, and no other variable has them.")
         self.grid, self.axis_names, self.calendar = first.grid, first.grid_dims, str(first.calendar)
+        if (given := self._options.calendar) and series_calendar(given) != self.calendar:
+            problem = f"{first} holds dates of the {self.calendar} calendar, and no numbers. Unset it."
+            raise OptionError("data.calendar", given, problem)
         dataset = self._files[first.path][first.group]
         if self.grid.is_stations and len(self.axis_names) == 1 and self.axis_names[0] in dataset.variables:
             self.station_names = dataset[self.axis_names[0]].values.astype(str)
         for part in parts:
             self._check_grid(part, first)
 
-    def _join(self, requests: list[Request], found: list[list[StoredVariable]]) -> None:
-        """Joins each variable's parts along time, and reads the static fields."""
-        names = {g: tuple(r.name for r in requests if r.group == g) for g in ("surf", "atmos", "static")}
-        levels = self._choose_levels(
-            [parts for r, parts in zip(requests, found, strict=True) if r.group == "atmos"]
-        )
-        self.variables, self.static_names = Variables(names["surf"], names["atmos"], levels), names["static"]
-        self.labels, self.units, self.stored_as = {}, {}, {}
-        self._variables: dict[str, Joined | Interpolated] = {}
-        static, times = [], []
-        for request, parts in zip(requests, found, strict=True):
-            _check_conversion(request, parts)
-            if request.group == "static":
-                self.labels[f"static_{request.name}"] = request.label
-                self.units[f"static_{request.name}"] = _units(request, parts[0])
-                self.stored_as[f"static_{request.name}"] = parts[0].name
-                static.append(parts[0].read(self._files, 0))
-                continue
-            self._check_alike(request, parts)
-            self.labels[request.name], self.stored_as[request.name] = request.label, parts[0].name
-            self.units[request.name] = next(filter(None, (_units(request, part) for part in parts)), "")
-            factor = request.spellings.get(request.listed, 1.0)
-            bounds = [bound * factor for bound in self._options.valid_ranges.get(request.listed, [])]
-            joined = Joined(parts, levels if request.group == "atmos" else (None,), bounds)
-            lacking = [level for level, has in zip(joined.levels, joined.has_level, strict=True) if not has]
-            self.absent |= {field_name(request.name, level) for level in lacking}
-            if parts[0].grid is None:
-                self._variables[request.name] = Interpolated(joined, self._files, self.grid)
-            else:
-                self._variables[request.name] = joined
-                times.append(joined.times)
-        self._static = np.reshape(static, (-1, *self.grid.shape))
-        self.times = functools.reduce(np.intersect1d, times or [np.empty(0, np.int64)])
-        if not len(self.times):
-            raise InputError(
-                "data.path: there is no time at which the files have all the variables on a grid."
-            )
+    def _describe(self, key: str, request: Request, parts: Parts) -> None:
+        """Notes a variable's names and units under `key`."""
+        _check_conversion(request, parts)
+        self.labels[key], self.stored_as[key] = request.label, parts[0].name
+        self.units[key] = next(filter(None, (_units(request, part) for part in parts)), "")
+        if stated := next((p.standard_name for p in parts if p.standard_name and p.factor == 1), None):
+            self.standard_names[key] = stated
 
-    def _choose_levels(self, variables: list[list[StoredVariable]]) -> tuple[float, ...]:
-        """Returns the levels that are inputs or outputs, in rising order."""
+    def _read_static(self, found: list[tuple[Request, list[StoredVariable]]]) -> None:
+        self.static_names = tuple(request.name for request, _ in found)
+        for request, parts in found:
+            self._describe(f"static_{request.name}", request, parts[:1])
+        self._static = np.reshape(
+            [parts[0].read(self._files, 0) for _, parts in found], (-1, *self.grid.shape)
+        )
+
+    def _join(self, found: list[tuple[Request, list[StoredVariable]]]) -> None:
+        """Joins each variable's parts along time."""
+        sums: dict[str, Parts] = {}
+        for request, parts in list(found):
+            self._check_alike(request, parts)
+            with self._unless_needed(request, found):
+                if whole := find_sums(request.listed, parts, self._files, self._options):
+                    sums[request.name] = whole
+        place_means([parts for r, parts in found if r.name not in sums], list(sums.values()))
+        self._count_in_months([parts for _, parts in found])
+        self.intervals = {
+            request.name: interval
+            for request, parts in found
+            if parts[0].grid
+            and request.name not in sums
+            and (interval := interval_of(parts, bool(self.lead_months)))
+        }
+        ahead = next((interval.ahead for interval in self.intervals.values()), 0)
+        levels = self._choose_levels([parts for r, parts in found if r.group == "atmos"])
+        self._variables: dict[str, Joined | Summed | Interpolated] = {}
+        for request, parts in list(found):
+            with self._unless_needed(request, found):
+                self._add(request, parts, sums.get(request.name), levels, ahead)
+        surf, atmos = (tuple(r.name for r, _ in found if r.group == group) for group in ("surf", "atmos"))
+        self.variables = Variables(surf, atmos, levels if atmos else ())
+        self.times = self._shared_times()
+
+    @contextmanager
+    def _unless_needed(self, request: Request, found: list[tuple[Request, Any]]) -> Iterator[None]:
+        """Removes a sum from `found` if the context refuses it, provided that the files may lack it."""
+        try:
+            yield
+        except UnknownSumError as error:
+            if self._is_strict or request.listed not in self._options.output_only:
+                raise
+            log.info("'%s' is not read, since it is no input. %s", request.listed, error)
+            found[:] = [pair for pair in found if pair[0] != request]
+
+    def _add(
+        self, request: Request, parts: Parts, sums: Parts | None, levels: tuple[float, ...], ahead: int
+    ) -> None:
+        """Adds one variable. `ahead` is the time by which the means beside it end after their times."""
+        o, wanted = self._options, levels if request.group == "atmos" else (None,)
+        factor = request.spellings.get(request.listed, 1.0)
+        bounds = [bound * factor for bound in o.valid_ranges.get(request.listed, [])]
+        variable: Joined | Summed
+        if sums:
+            interval = step_interval(sums, o.lead_hours, self.lead_months, ahead)
+            variable = Summed(request.listed, sums, wanted, bounds, interval)
+            variable.require(o.history)
+            self.intervals[request.name] = interval
+        else:
+            variable = Joined(parts, wanted, bounds)
+        self._describe(request.name, request, parts)
+        lacking = [level for level, has in zip(wanted, variable.has_level, strict=True) if not has]
+        self.absent |= {field_name(request.name, level) for level in lacking}
+        self._variables[request.name] = variable
+        if isinstance(variable, Joined) and parts[0].grid is None:
+            self._variables[request.name] = Interpolated(variable, self._files, self.grid)
+
+    def _shared_times(self) -> np.ndarray:
+        """Returns the times that all variables on the grid have."""
+        times = {name: v.times for name, v in self._variables.items() if not isinstance(v, Interpolated)}
+        shared = functools.reduce(np.intersect1d, list(times.values()) or [np.empty(0, np.int64)])
+        if not len(shared):
+            firsts = "".join(
+                f" '{self.labels[name]}' begins at {format_time(each[0], self.calendar)}."
+                for name, each in times.items()
+                if len(each)
+            )
+            if self.intervals:
+                firsts += " A mean that is stamped at the end of its time bounds counts at their middle."
+            raise InputError(
+                f"data.path: there is no time at which the files have all the variables on a grid.{firsts}"
+            )
+        return shared
+
+    def _choose_levels(self, variables: Sequence[Parts]) -> tuple[float, ...]:
+        """Returns the levels that are inputs or outputs, in rising order, and notes their kind."""
+        _check_kind_of_levels(list(itertools.chain(*variables)))
+        if variables:
+            first = variables[0][0]
+            self.level_units, self.level_attributes = first.level_units, first.level_attributes
         held = [np.unique(np.concatenate([np.ravel(part.levels) for part in parts])) for parts in variables]
         everywhere = sorted({float(level) for levels in held for level in levels})
         inputs = self._options.atmos_levels or everywhere
@@ -268,16 +291,15 @@ class Archive(Series):
         if not self._is_strict:
             outputs = [level for level in outputs if np.isclose(everywhere, level, rtol=1e-5).any()]
         wanted = sorted({*inputs, *outputs})
-        listing = f"The files hold {', '.join(f'{level:g}' for level in everywhere)} hPa."
+        describe = partial(describe_levels, units=self.level_units)
         for level in wanted:
             if not np.isclose(everywhere, level, rtol=1e-5).any():
                 key = "atmos_levels" if level in inputs else "output_levels"
-                raise InputError(f"data.{key}: there is no level at {level:g} hPa. {listing}")
+                listing = f"The files hold {describe(everywhere)}."
+                raise InputError(f"data.{key}: there is no level at {describe([level])}. {listing}")
         for parts, levels in zip(variables, held, strict=True):
             if not np.isclose(levels[:, None], wanted, rtol=1e-5).any():
-                raise InputError(
-                    f"data.atmos_levels: {parts[0]} has none of them, only {levels.tolist()} hPa."
-                )
+                raise InputError(f"data.atmos_levels: {parts[0]} has none of them, only {describe(levels)}.")
         return tuple(wanted)
 
     def _check_alike(self, request: Request, parts: list[StoredVariable]) -> None:
@@ -292,10 +314,17 @@ class Archive(Series):
                 raise InputError(f"{part} {verb} in {ours}, but {other} in {theirs}. Convert one.")
 
 
-def _if_array_file(path: Place) -> list[Path]:
-    return (
-        [path] if isinstance(path, Path) and path.suffix.lower() in ARRAY_SUFFIXES and path.is_file() else []
-    )
+def _check_kind_of_levels(parts: Parts) -> None:
+    def kind(part: StoredVariable) -> str:
+        return f"{describe_kind(part.level_units)} ({describe_levels(part.levels[:3], part.level_units)})"
+
+    for other, part in itertools.pairwise(parts):
+        ways = {each.level_attributes.get("positive", "").lower() for each in (other, part)}
+        if part.level_units != other.level_units or ways == {"up", "down"}:
+            raise InputError(
+                f"data.atmos_vars: {part} lies on {kind(part)}, but {other} on another kind, {kind(other)}. "
+                "One source has one kind of levels: use data=mix for several."
+            )
 
 
 def _units(request: Request, part: StoredVariable) -> str:
@@ -303,7 +332,7 @@ def _units(request: Request, part: StoredVariable) -> str:
     return part.units if part.factor == 1 else CONVERTED_UNITS[request.name]
 
 
-def _check_conversion(request: Request, parts: list[StoredVariable]) -> None:
+def _check_conversion(request: Request, parts: Parts) -> None:
     converted = [part for part in parts if part.factor != 1]
     for part in converted:
         if plain_units(part.units) == plain_units(_units(request, part)):
@@ -311,18 +340,3 @@ def _check_conversion(request: Request, parts: list[StoredVariable]) -> None:
     if converted:
         part = converted[0]
         log.info("'%s' is multiplied by %g, and called '%s'.", part.name, part.factor, request.label)
-
-
-NEEDS = {
-    "surf": "with a time axis and no levels",
-    "atmos": "with a time axis and pressure levels",
-    "static": "on the grid and without levels",
-}
-
-
-def _suits(part: StoredVariable, group: str) -> bool:
-    if group == "static":
-        return part.grid is not None and part.levels is None
-    if group == "atmos":
-        return part.times is not None and part.grid is not None and part.levels is not None
-    return part.times is not None and not part.level_dims

@@ -6,9 +6,11 @@ from runner.contracts import InputError
 from runner.domains.weather.clock import dates_of
 from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, find_files
 from runner.domains.weather.data.joined import match_levels
+from runner.domains.weather.data.levels import describe_kind
 from runner.domains.weather.data.names import plain_units, resolve
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.stored import StoredVariable
+from runner.domains.weather.data.times import Decoding
 from runner.domains.weather.form import Variables
 from runner.domains.weather.options.files import FileOptions
 
@@ -19,8 +21,13 @@ class ClimatologyFile:
     """The climatology of `data.climatology_file` for the fields `outputs`. Values are read on demand."""
 
     def __init__(self, options: FileOptions, series: Series, outputs: Variables) -> None:
-        self._files, self._series, self._outputs = Files(1, 0), series, outputs
-        self._path = find_files(str(options.climatology_file), ARRAY_SUFFIXES, _KEY)[0]
+        self._series, self._outputs, conventions = series, outputs, options.conventions
+        self._files = Files(1, 0, decoding=Decoding(conventions=conventions))
+        self._path, *others = find_files(
+            str(options.climatology_file), ARRAY_SUFFIXES, _KEY, conventions=conventions
+        )
+        if others and conventions:
+            raise InputError(f"{_KEY} names {self._path} and {len(others)} more. Name one, or merge them.")
         dataset = self._files[self._path][0]
         if "dayofyear" not in dataset.dims:
             raise InputError(f"{_KEY}: {self._path} has no axis `dayofyear`, only {', '.join(dataset.dims)}.")
@@ -38,7 +45,13 @@ class ClimatologyFile:
                     f"{_KEY}: {self._path} has no '{label}', only {', '.join(dataset.data_vars)}."
                 )
             part = StoredVariable(
-                dataset, self._path, found, first, series.grid.is_stations, spellings[found]
+                dataset,
+                self._path,
+                found,
+                first,
+                series.grid.is_stations,
+                spellings[found],
+                conventions=conventions,
             )
             self._parts.append((part, self._level_places(part, name)))
         self._files.close()
@@ -51,6 +64,9 @@ class ClimatologyFile:
         if part.factor == 1 and part.units and units and plain_units(part.units) != plain_units(units):
             raise InputError(f"{_KEY}: {part} is in {part.units}, but the data in {units}. Convert it.")
         wanted = self._outputs.levels if name in self._outputs.atmos else (None,)
+        if name in self._outputs.atmos and part.level_units not in ("", self._series.level_units):
+            ours, theirs = describe_kind(part.level_units), describe_kind(self._series.level_units)
+            raise InputError(f"{_KEY}: {part} lies on {ours}, but the data on {theirs}. Interpolate it.")
         rows, places = match_levels(part, wanted)
         if len(rows) < len(wanted) or (places is None and part.level_dims):
             raise InputError(f"{_KEY}: {part} lacks some of the data's levels, {wanted}.")

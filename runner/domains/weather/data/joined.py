@@ -42,9 +42,7 @@ class Joined:
         if (repeated := np.flatnonzero(np.diff(times) == 0)).size:
             place = repeated[0]
             first, second = (self._parts[number] for number in numbers[place : place + 2])
-            when = format_time(times[place], str(first.calendar))
-            cure = "Keep one. Of forecasts that overlap, choose a lead with +data.select.step=VALUE."
-            raise InputError(f"The time {when} comes twice: for {first} and in {second.path}. {cure}")
+            raise comes_twice(times[place], first, second)
         return times
 
     def read(self, files: Files, time: int) -> np.ndarray:
@@ -61,6 +59,13 @@ class Joined:
         if self._bounds:
             values[(values < self._bounds[0]) | (values > self._bounds[1])] = np.nan
         return values
+
+
+def comes_twice(time: int, first: StoredVariable, second: StoredVariable) -> InputError:
+    """Returns the error for a time that two parts of a variable have, or one part twice."""
+    when = format_time(time, str(first.calendar))
+    cure = "Keep one. Of forecasts that overlap, choose a lead with +data.select.step=VALUE."
+    return InputError(f"The time {when} comes twice: for {first} and in {second.path}. {cure}")
 
 
 def match_levels(part: StoredVariable, wanted: Sequence[float | None]) -> tuple[list[int], list[int] | None]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 GRAVITY = 9.80665
 
@@ -36,6 +37,12 @@ FACTORS: dict[str, dict[tuple[str, str], float]] = {
 }
 """The factor for each (name in a file, model's name) whose units differ."""
 CONVERTED_UNITS = {"z": "m2 s-2", "lsm": "1"}
+DIRECTIONS = dict.fromkeys(("wdir", "wdir10", "10wdir", "dwi"), "wind_from_direction") | {
+    "mwd": "sea_surface_wave_from_direction",
+    "mdww": "sea_surface_wind_wave_from_direction",
+    "mdts": "sea_surface_swell_wave_from_direction",
+}
+"""The CF standard names of GRIB's directions, for which ecCodes gives none."""
 
 
 @dataclass(frozen=True)
@@ -76,3 +83,14 @@ def resolve(group: str, label: str, mapping: Mapping[str, str]) -> Request:
 def plain_units(units: str) -> str:
     """Reduces a unit's spelling, so that `m s**-1`, `m s-1` and `m/s` compare equal."""
     return re.sub(r"-1|\W", "", units.lower())
+
+
+def standard_name(name: str, attributes: Mapping[str, Any]) -> str:
+    """Returns a variable's CF standard name, or no text. A compass direction's ends in `_direction`."""
+    stated = str(attributes.get("standard_name", ""))
+    if stated not in ("", "unknown"):
+        return stated
+    units = plain_units(str(attributes.get("units", "")))
+    if name in DIRECTIONS and (not units or units.startswith("deg")):
+        return DIRECTIONS[name]
+    return "compass_direction" if re.fullmatch("deg(rees?)?_?true", units) else ""

@@ -5,14 +5,35 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from runner.base.fingerprint import WHOLE_FILE_BYTES
 from runner.contracts import beat, fingerprint
-from runner.domains.weather.clock import HOUR, format_time
+from runner.domains.weather.clock import DAY, HOUR, format_time, mid_month
+from runner.domains.weather.data.levels import PRESSURE
 from runner.domains.weather.form import Variables
 from runner.domains.weather.grid import Grid
+
+
+class Interval(NamedTuple):
+    """The period that a variable's value at a time of the series covers."""
+
+    method: str
+    """CF's method, such as `sum` or `mean`."""
+    seconds: int
+    ahead: int = 0
+    """The seconds by which the period ends after that time."""
+    months: int = 0
+    """If set, the period is this many calendar months, up to the end of the time's month."""
+
+    def around(self, times: np.ndarray, calendar: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the start and the end of the period for each time, in seconds."""
+        if self.months:
+            start, end = (mid_month(times, calendar, later) - 15 * DAY for later in (1 - self.months, 1))
+            return start, end
+        return times + self.ahead - self.seconds, times + self.ahead
 
 
 class Series(ABC):
@@ -32,7 +53,11 @@ class Series(ABC):
     standard_names: Mapping[str, str] = {}
     """The CF standard names that the files give, keyed like `labels`."""
     level_units: str = "hPa"
-    """The units of the levels. Only pressures have `hPa`."""
+    """The units of the levels. Only pressures have `hPa`, and model levels have `1`."""
+    level_attributes: Mapping[str, str] = PRESSURE
+    """The CF attributes of the levels."""
+    intervals: Mapping[str, Interval] = {}
+    """The periods of the variables that are sums or means in time, keyed like `labels`."""
     paths: Sequence[Path] = ()
     absent: frozenset[str] = frozenset()
     """Fields at levels that the files do not have for their variable. They are all NaN."""

@@ -1,4 +1,4 @@
-"""One variable in one file. Its axes are found by name or CF attribute, and never by position."""
+"""One variable in one file, with the axes that it has there."""
 
 import hashlib
 import re
@@ -10,56 +10,38 @@ import numpy as np
 from runner.base.netcdf import valid_range
 from runner.contracts import InputError
 from runner.domains.weather.clock import to_seconds
+from runner.domains.weather.data.axes import attribute, find_time, holds_dates
 from runner.domains.weather.data.files import Files, Place
+from runner.domains.weather.data.levels import find_levels
+from runner.domains.weather.data.names import standard_name
+from runner.domains.weather.data.periods import Periods, find_periods
+from runner.domains.weather.data.places import NoPlacesError, find_places
 from runner.domains.weather.grid import Grid
 
-AXES = {
-    "lat": (("latitude", "lat", "lat_grid", "nav_lat"), "latitude", ("degrees_north", "degree_north")),
-    "lon": (("longitude", "lon", "lon_grid", "nav_lon"), "longitude", ("degrees_east", "degree_east")),
-    "time": (("valid_time", "time"), "time", ()),
-    "level": (("level", "pressure_level", "plev", "isobaricinhpa", "lev"), "air_pressure", ()),
-}
-"""For each axis: its usual names, best first, its CF standard name, and the units that only it has."""
-PER_HECTOPASCAL = {"pa": 100, "hpa": 1, "hectopascals": 1, "mb": 1, "mbar": 1, "millibar": 1, "millibars": 1}
 NAME_THE_TIME = "A time that is not CF's needs data.time_axis and data.time_units."
-MOST_CELLS = 100_000_000
 SMALLEST_FILL_VALUE = 1e19
 """CMIP's 1e20 and NetCDF's 9.97e36 mean missing, also where the file does not declare them."""
-
-
-def find_axis(dataset: Any, name: str, axis: str) -> Any:
-    """Returns the coordinate of the variable `name` for one of `AXES`, or None."""
-    usual, standard_name, units = AXES[axis]
-    dims = set(dataset.variables[name].dims)
-    candidates = {
-        key: variable
-        for key, variable in dataset.variables.items()
-        if key != name and set(variable.dims) <= dims and variable.ndim <= (1 if axis == "level" else 2)
-    }
-    found = [v for wanted in usual for key, v in candidates.items() if str(key).lower() == wanted]
-    found += [
-        variable
-        for key, variable in candidates.items()
-        if (units or key in dataset.coords)
-        and (variable.attrs.get("standard_name") == standard_name or variable.attrs.get("units") in units)
-    ]
-    if axis == "time":
-        found += [v for key, v in candidates.items() if key in dims and v.attrs.get("axis") == "T"]
-    return next((variable for variable in found if variable.ndim), found[0] if found else None)
 
 
 class StoredVariable:
     """Reads one variable as (levels, H, W) in the model's order, one time at a time.
 
     `dataset` is number `group` of the file's Datasets. `select` chooses a value on each further axis, and
-    `factor` converts the units.
+    `factor` converts the units. `conventions` is the option of that name.
     """
 
     times: Any
     """The times in seconds, or None."""
     calendar: str | None
     levels: Any
-    """The pressure levels in hPa, or None."""
+    """The levels, or None. Pressures are in hPa."""
+    level_dims: tuple[str, ...]
+    level_attributes: dict[str, str]
+    periods: Periods
+    every_step: "StoredVariable | None"
+    """If `select` chose among a forecast's steps or starts, the variable with all of them."""
+    is_chosen: Any
+    """Whether `select` chose each time. Only `every_step` has times that it did not."""
 
     def __init__(
         self,
@@ -70,23 +52,37 @@ class StoredVariable:
         stations: bool = False,
         factor: float = 1.0,
         group: int = 0,
+        conventions: bool = True,
     ) -> None:
         self.path, self.name, self.factor, self.group = path, name, factor, group
         variable = dataset.variables[name]
-        self.units = str(variable.attrs.get("units", ""))
+        self.units, self.standard_name = attribute(variable, "units"), standard_name(name, variable.attrs)
+        self.is_own_forecast = attribute(dataset, "source") == "runner"
         self.valid_range = valid_range(variable)
         measure = re.search(r"area:\s*(\S+)", str(variable.attrs.get("cell_measures", "")))
         self.area_name = measure[1] if measure else None
         self.dims: tuple[str, ...] = variable.dims
-        lat, lon, time, level = (find_axis(dataset, name, axis) for axis in AXES)
-        self.grid, self.grid_dims = self._find_grid(lat, lon, stations)
-        if time is not None:
-            time = time.isel({dim: self._pick(dataset, dim, select) for dim in time.dims if dim in select})
-        self.times, self.calendar = (None, None) if time is None else self._decode_times(time)
-        self._time_dims: tuple[str, ...] = () if time is None else time.dims
-        self._time_shape: tuple[int, ...] = () if time is None else time.shape
-        self.levels = None if level is None or set(level.dims) & set(select) else hectopascals(level)
-        self.level_dims = () if self.levels is None else level.dims
+        self.grid, self.grid_dims = self._find_grid(dataset, stations, conventions)
+        self.times, self.calendar, self.periods, self.every_step = None, None, Periods(), None
+        self.is_chosen = None
+        self._time_dims: tuple[str, ...] = ()
+        self._time_shape: tuple[int, ...] = ()
+        if (time := find_time(dataset, name)) is not None:
+            where = {dim: self._pick(dataset, dim, select) for dim in time.dims if dim in select}
+            chosen = time.isel(where)
+            self._time_dims, self._time_shape = chosen.dims, chosen.shape
+            self.times, self.calendar = self._decode_times(chosen)
+            self.is_chosen = np.ones(len(self.times), bool)
+            if conventions:
+                self.periods = find_periods(dataset, name, time, where)
+            if conventions and where and not time.isnull().any():
+                rest = {dim: value for dim, value in select.items() if dim not in where}
+                self.every_step = StoredVariable(dataset, path, name, rest, stations, factor, group)
+                is_chosen = np.zeros(time.shape, bool)
+                is_chosen[tuple(where.get(dim, slice(None)) for dim in time.dims)] = True
+                self.every_step.is_chosen = is_chosen.ravel()
+        levels = find_levels(dataset, name, (*self.grid_dims, *self._time_dims, *select), conventions)
+        self.levels, self.level_dims, self.level_attributes = levels or (None, (), {})
         others = [d for d in self.dims if d not in (*self.grid_dims, *self._time_dims, *self.level_dims)]
         # The old CDS splits final and preliminary data over `expver`, with one value between them.
         self._versions = tuple(dim for dim in others if dim == "expver" and dim not in select)
@@ -98,8 +94,13 @@ class StoredVariable:
         if grid := self.grid:
             content = str(grid.file_shape).encode() + grid.file_lat.tobytes() + grid.file_lon.tobytes()
             digest = hashlib.sha256(content).hexdigest()
-        arrays = {key: value.tolist() for key, value in vars(self).items() if isinstance(value, np.ndarray)}
-        return vars(self) | arrays | {"path": None, "grid": digest}
+        return {key: _plain(value) for key, value in vars(self).items()} | {
+            "path": None,
+            "grid": digest,
+            "periods": list(map(_compact, self.periods)),
+            "is_chosen": _compact(self.is_chosen),
+            "every_step": self.every_step and self.every_step.as_json(),
+        }
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any], path: Place, grid: Grid | None) -> Self:
@@ -109,7 +110,19 @@ class StoredVariable:
             restore = np.array if key in ("times", "levels") else tuple
             setattr(part, key, restore(value) if isinstance(value, list) else value)
         part.path, part.grid = path, grid
+        method, basis, *lists = values["periods"]
+        part.is_chosen, *arrays = (
+            None if each is None else np.broadcast_to(each, np.shape(part.times))
+            for each in (values["is_chosen"], *lists)
+        )
+        part.periods = Periods(method, basis, *arrays)
+        part.every_step = values["every_step"] and cls.from_json(values["every_step"], path, grid)
         return part
+
+    @property
+    def level_units(self) -> str:
+        """The units of the levels: `hPa` for pressures only, and no text if there are no levels."""
+        return self.level_attributes.get("units", "")
 
     def __str__(self) -> str:
         return f"'{self.name}' in {self.path}"
@@ -143,13 +156,20 @@ class StoredVariable:
             return values.reshape(-1, 1, 1) * self.factor
         return self.grid.pack(values.reshape(-1, *self.grid.file_shape)) * self.factor
 
-    def _find_grid(self, lat: Any, lon: Any, stations: bool) -> tuple[Grid | None, tuple[str, ...]]:
+    def _find_grid(
+        self, dataset: Any, stations: bool, conventions: bool
+    ) -> tuple[Grid | None, tuple[str, ...]]:
+        try:
+            lat, lon = find_places(dataset, self.name, conventions)
+        except InputError as error:
+            raise InputError(f"{self}: {error}") from None
         if lat is None or lon is None or not (lat.ndim and lon.ndim):
             if len(self.dims) == 1:
                 return None, ()
-            raise InputError(
+            raise NoPlacesError(
                 f"{self} has the axes {self.dims}, and no latitude and longitude on them. Name those "
-                "coordinates so, or give them the units degrees_north and degrees_east."
+                "coordinates so, or give them the units degrees_north and degrees_east. A rotated or "
+                "projected grid needs its CF grid_mapping. For ICON, add the grid file to data.path."
             )
         is_regular = lat.ndim == lon.ndim == 1 and lat.dims != lon.dims
         if not is_regular and set(lat.dims) != set(lon.dims):
@@ -158,8 +178,6 @@ class StoredVariable:
             raise InputError(f"{self} lies on a regular grid. Read it with data=grid.")
         if not stations and not is_regular and lat.ndim == 1:
             raise InputError(f"{self} lies on a list of points. Read it with data=stations.")
-        if (cells := lat.size * lon.size if is_regular else lat.size) > MOST_CELLS:
-            raise InputError(f"{self} has {cells} cells, beyond {MOST_CELLS}. Crop or coarsen it.")
         try:
             grid = Grid(lat.values, (lon if is_regular else lon.transpose(*lat.dims)).values, stations)
         except InputError as error:
@@ -167,12 +185,14 @@ class StoredVariable:
         return grid, lat.dims + lon.dims if is_regular else lat.dims
 
     def _decode_times(self, time: Any) -> tuple[np.ndarray, str]:
-        dates = np.ravel(time.values)
-        if not dates.size or not (dates.dtype.kind == "M" or hasattr(dates[0], "calendar")):
+        if not holds_dates(time):
+            units, calendar = attribute(time, "units"), attribute(time, "calendar") or "standard"
             raise InputError(
-                f"{self}: the time axis holds no dates. It needs units like 'hours since 1900-1-1'. "
-                + NAME_THE_TIME
+                f"{self}: the time axis holds no dates, by its units '{units}' and the calendar "
+                f"'{calendar}'. Replace what is wrong, as in 'data.time_units=hours since 1900-01-01' or "
+                "data.calendar=noleap."
             )
+        dates = np.ravel(time.values)
         if dates.dtype.kind == "M" and np.isnat(dates).any():
             raise InputError(f"{self}: the time axis has missing entries.")
         return to_seconds(dates)
@@ -186,17 +206,15 @@ class StoredVariable:
             return choices.index(select[dim])
         shown = ", ".join(map(str, choices[:12])) + (", …" if len(choices) > 12 else "")
         cure = f"Choose one with +data.select.{dim}=VALUE."
-        if find_axis(dataset, self.name, "time") is None:
+        if find_time(dataset, self.name) is None:
             cure += f" {NAME_THE_TIME}"
         raise InputError(f"{self} has the axis '{dim}' with the values {shown}. {cure}")
 
 
-def hectopascals(level: Any) -> np.ndarray | None:
-    """Returns a level coordinate in hPa, or None for levels that are not pressures, such as model levels."""
-    values, units = np.atleast_1d(level.values), str(level.attrs.get("units", "")).lower()
-    if values.dtype.kind not in "iuf" or "model" in str(level.attrs.get("long_name", "")).lower():
-        return None
-    # WeatherBench2 gives no unit. The air never reaches 2000 hPa.
-    units = units or ("pa" if values.max() > 2000 else "hpa")
-    divisor = PER_HECTOPASCAL.get(units)
-    return None if divisor is None else (values.astype(np.float64) / divisor).round(4)
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _compact(value: Any) -> Any:
+    """Returns JSON data, with one number for an array that has the same for every time."""
+    return value[0].item() if isinstance(value, np.ndarray) and (value == value[0]).all() else _plain(value)

@@ -12,28 +12,35 @@ import numpy as np
 from runner.base.errors import import_extra
 from runner.contracts import InputError
 from runner.domains.weather import clock
+from runner.domains.weather.data.axes import find_time, holds_dates
+from runner.domains.weather.data.levels import describe_kind, describe_levels, find_levels, levels_of
 from runner.domains.weather.data.names import plain_units
-from runner.domains.weather.data.stored import find_axis, hectopascals
+from runner.domains.weather.data.periods import SHORTEST_MONTH, find_periods
+from runner.domains.weather.data.places import find_places
 from runner.domains.weather.form import Form
 from runner.domains.weather.grid import TOLERANCE_DEGREES, Grid
 
 
 class LabelledField:
-    """One variable of an xarray Dataset, whose shape is already known to be right."""
+    """One variable of an xarray Dataset, whose shape is already known to be right.
 
-    def __init__(self, dataset: Any, label: str) -> None:
+    `conventions` is `data.conventions` of the model's training.
+    """
+
+    def __init__(self, dataset: Any, label: str, conventions: bool = True) -> None:
+        self._conventions = conventions
         self._dataset, self._label, self._variable = dataset, label, dataset.variables[label]
 
     @classmethod
-    def of(cls, fields: Mapping[str, Any], label: str) -> Self | None:
+    def of(cls, fields: Mapping[str, Any], label: str, conventions: bool = True) -> Self | None:
         """Returns the field `label` with its coordinates, or None if it is a bare array."""
         if hasattr(fields, "data_vars"):
-            return cls(fields, label)
+            return cls(fields, label, conventions)
         field = fields[label]
         if hasattr(field, "iloc"):
             field = field.tz_convert(None) if getattr(field.index, "tz", None) else field
             field = import_extra("xarray", "weather").DataArray(field)
-        return cls(field.to_dataset(name=label), label) if hasattr(field, "coords") else None
+        return cls(field.to_dataset(name=label), label, conventions) if hasattr(field, "coords") else None
 
     def check_units(self, expected: str) -> None:
         """Refuses other units than the expected ones, if both are known."""
@@ -46,14 +53,19 @@ class LabelledField:
 
     def check_times(self, expected: np.ndarray, calendar: str, form: Form) -> None:
         """Refuses another calendar, or other times than the `expected` seconds."""
-        if (axis := self._leading("time", 0)) is None:
+        time = find_time(self._dataset, self._label)
+        self._check_axis("time", () if time is None else time.dims, 0)
+        if (axis := time if time is not None and time.ndim else self._along(0)) is None:
             return
-        dates = axis.values
-        if not (dates.dtype.kind == "M" or hasattr(dates[0], "calendar")):
+        if not holds_dates(axis):
             raise InputError(
                 f"The first axis of '{self._label}' holds no dates. Give it some, or none at all."
             )
-        seconds, own = clock.to_seconds(dates)
+        seconds, own = clock.to_seconds(axis.values)
+        if self._conventions and form.lead_months:
+            periods = find_periods(self._dataset, self._label, axis, {})
+            if periods.basis == "bounds" and (periods.ends - periods.starts).min() >= SHORTEST_MONTH:
+                seconds = np.where(seconds < periods.ends, seconds, (periods.starts + periods.ends) // 2)
         if own != calendar:
             raise InputError(
                 f"'{self._label}' has the {own} calendar, and `time` the {calendar} one. Give the field's "
@@ -69,16 +81,26 @@ class LabelledField:
             )
 
     def check_levels(self, expected: Sequence[float], units: str) -> None:
-        """Refuses other pressure levels than the expected ones, or another order."""
-        if (axis := self._leading("level", 1)) is None:
-            return
-        if (levels := hectopascals(axis)) is None:
-            raise InputError(f"The levels of '{self._label}' are not pressures in hPa or Pa.")
-        if not np.allclose(levels, expected, rtol=1e-5):
-            given, wanted = (", ".join(f"{level:g}" for level in each) for each in (levels, expected))
+        """Refuses another kind of levels than those in `units`, other levels, or another order."""
+        # The last axis is left out, because the stations on it may have heights.
+        levels = find_levels(self._dataset, self._label, self._variable.dims[-1:], self._conventions, False)
+        if levels is None or not levels.dims:
+            if (axis := self._along(1)) is None:
+                return
+            if axis.dtype.kind not in "iuf":
+                raise InputError(f"The levels of '{self._label}' are no numbers. Give it some, or none.")
+            levels = levels_of(axis, self._conventions, is_usual=units == "hPa")
+        self._check_axis("level", levels.dims, 1)
+        if (own := levels.attributes["units"]) != units:
             raise InputError(
-                f"'{self._label}' has the levels {given} hPa, but the model takes {wanted}, by "
-                "rising pressure."
+                f"'{self._label}' lies on {describe_kind(own)}, but the model takes {describe_kind(units)}. "
+                "Interpolate it, or set the `units` of its levels."
+            )
+        if not np.allclose(levels.values, expected, rtol=1e-5):
+            given, wanted = describe_levels(levels.values, units), describe_levels(expected, "1")
+            order = "by rising pressure" if units == "hPa" else "in rising order"
+            raise InputError(
+                f"'{self._label}' has the levels {given}, but the model takes {wanted}, {order}."
             )
 
     def check_stations(self, expected: Sequence[str]) -> None:
@@ -96,11 +118,12 @@ class LabelledField:
         """Refuses latitudes or longitudes that are not those of `grid`, in its file's order."""
         dims = self._variable.dims[-len(grid.file_shape) :]
         lat = grid.file_lat[:, None] if grid.is_regular else grid.file_lat
-        for kind, word, place, expected in (
-            ("lat", "latitude", -2, lat),
-            ("lon", "longitude", -1, grid.file_lon),
+        found = find_places(self._dataset, self._label, self._conventions)
+        for axis, word, place, expected in (
+            (found[0], "latitude", -2, lat),
+            (found[1], "longitude", -1, grid.file_lon),
         ):
-            axis = self._find(kind)
+            axis = axis if axis is not None and axis.ndim else None
             if axis is None and grid.is_regular:
                 axis = self._along(place)
             if axis is None:
@@ -114,20 +137,13 @@ class LabelledField:
                     f"to {expected.flat[-1]:g}. Reorder or transpose the field, or give lat= and lon=."
                 )
 
-    def _leading(self, kind: str, place: int) -> Any:
-        """Returns the coordinate of this kind, which must lie on axis `place`, or else that axis' own."""
-        if (axis := self._find(kind)) is None:
-            return self._along(place)
-        if axis.dims[0] != self._variable.dims[place]:
+    def _check_axis(self, kind: str, dims: tuple[str, ...], place: int) -> None:
+        """Refuses a coordinate on the axes `dims` unless it is a scalar, or lies on axis `place`."""
+        if dims and dims[0] != self._variable.dims[place]:
             raise InputError(
-                f"'{self._label}' has its {kind} along '{axis.dims[0]}', which must be axis {place} of "
+                f"'{self._label}' has its {kind} along '{dims[0]}', which must be axis {place} of "
                 f"{self._variable.dims}. Transpose it."
             )
-        return axis
-
-    def _find(self, kind: str) -> Any:
-        axis = find_axis(self._dataset, self._label, kind)
-        return axis if axis is not None and axis.ndim else None
 
     def _along(self, place: int) -> Any:
         return self._dataset.variables.get(self._variable.dims[place])

@@ -1,9 +1,27 @@
 """The options of the weather data sets that read files."""
 
+import re
 from types import MappingProxyType
+from typing import Literal
 
 from runner.config.options import REQUIRED, OptionError, option
 from runner.domains.weather.options.data import SampleOptions
+
+ACCUMULATION = re.compile(
+    r"as_stored|since_start|(?P<kind>last|reset)_(?P<hours>[1-9]\d*(\.\d+)?|0\.\d*[1-9])h"
+)
+"""The rules of `accumulations`."""
+Calendar = Literal[
+    "standard",
+    "gregorian",
+    "proleptic_gregorian",
+    "julian",
+    "noleap",
+    "365_day",
+    "all_leap",
+    "366_day",
+    "360_day",
+]
 
 
 class FileOptions(SampleOptions):
@@ -35,8 +53,15 @@ class FileOptions(SampleOptions):
     time_axis: str | None = option(None, "The variable with the times, in files that have no CF time.")
     time_units: str | None = option(
         None,
-        "The units of `time_axis`, such as `hours since 1996-01-05`. A variable that holds the date as text "
-        "may stand for the date.",
+        "The units of the times, in place of the files' own, such as `hours since 1996-01-05`. A variable "
+        "that holds the date as text may stand for the date.",
+    )
+    calendar: Calendar | None = option(None, "The calendar of the times, in place of the files' own.")
+    accumulations: dict[str, str] = option(
+        {},
+        "What each stored value of a named variable sums, where the files do not say: `last_1h` the hour "
+        "before it, `reset_24h` the time since 00 UTC (both with any hours), or `since_start` the whole "
+        "forecast. A sample gets the sum over its lead step, or with `as_stored` the stored value.",
     )
     train_window: list[str] | None = option(
         REQUIRED, "The first and last day of training, written as 2019-03-01, in UTC."
@@ -50,13 +75,11 @@ class FileOptions(SampleOptions):
     )
     surf_vars: list[str] = option([], "The surface variables, by the file's or the model's name.")
     static_vars: list[str] = option([], "The fields that have no time axis. They are only inputs.")
-    atmos_vars: list[str] = option([], "The variables on pressure levels.")
+    atmos_vars: list[str] = option([], "The variables on levels: pressures, model levels, heights or depths.")
     atmos_levels: list[float] | None = option(
-        None, "The input levels in hPa. null takes all levels in the files.", above=0
+        None, "The input levels, in hPa if they are pressures. null takes all levels in the files."
     )
-    output_levels: list[float] | None = option(
-        None, "The levels to predict, in hPa. null takes the input levels.", above=0
-    )
+    output_levels: list[float] | None = option(None, "The levels to predict. null takes the input levels.")
     input_only: list[str] = option([], "The listed variables that are not predicted (forcings).")
     output_only: list[str] = option(
         [], "The listed variables that are predicted, but not given to the model."
@@ -68,8 +91,8 @@ class FileOptions(SampleOptions):
     cf_valid_range: bool = option(True, "Values outside a file's own valid range are missing.")
     conventions: bool = option(
         True,
-        "Follows what the files state about time bounds, accumulations and radians. False takes their time "
-        "stamps and numbers as they are stored.",
+        "Follows what the files state about time bounds, accumulations, coordinates and kinds of levels, and "
+        "reads all files below a folder. False takes time stamps and numbers as they are stored.",
     )
     directions: list[str] | None = option(
         None,
@@ -106,14 +129,17 @@ class FileOptions(SampleOptions):
     )
 
     def idle(self) -> dict[str, str]:
-        return super().idle() | ({"lead_hours": "lead_months=null"} if self.lead_months else {})
+        idle = super().idle() | ({"lead_hours": "lead_months=null"} if self.lead_months else {})
+        return idle | ({} if self.conventions else {"accumulations": "conventions=true"})
 
     def check(self) -> None:
         super().check()
         if self.train_window is None and self.needs_windows:
             raise OptionError("train_window", None, "expected two dates, as [2019-03-01,2019-03-24].")
-        if self.time_units and not self.time_axis:
-            raise OptionError("time_units", self.time_units, "name its variable in time_axis.")
+        for name, rule in self.accumulations.items():
+            if not ACCUMULATION.fullmatch(rule):
+                problem = "expected since_start, as_stored, or last_1h or reset_24h with any hours."
+                raise OptionError(f"accumulations.{name}", rule, problem)
         windows = {key: getattr(self, key) for key in ("train_window", "val_window", "test_window")}
         windows |= {f"skip_intervals.{index}": pair for index, pair in enumerate(self.skip_intervals)}
         for key, window in windows.items():
@@ -129,7 +155,7 @@ class FileOptions(SampleOptions):
 
     def _check_variables(self) -> None:
         names = [*self.surf_vars, *self.atmos_vars]
-        for key in ("input_only", "output_only", "valid_ranges", "directions"):
+        for key in ("input_only", "output_only", "valid_ranges", "directions", "accumulations"):
             if unknown := set(getattr(self, key) or ()) - set(names):
                 problem = f"{min(unknown)} is in neither surf_vars nor atmos_vars."
                 raise OptionError(key, getattr(self, key), problem)
