@@ -1,189 +1,179 @@
-"""Finds each station's place and static variables, in the reports or in `data.stations_file`."""
+"""Finds the latitude and longitude of a variable's cells, in degrees."""
 
-import logging
-import re
-import unicodedata
-from collections.abc import Sequence
-from pathlib import Path
+import json
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from runner.base.errors import import_extra
 from runner.contracts import InputError
-from runner.domains.weather.data import isd
-from runner.domains.weather.data.names import Request
-from runner.domains.weather.data.table import Column, open_table
-from runner.domains.weather.options import StationDataOptions
+from runner.domains.weather.data.axes import attribute, beside, best_of, matching
+from runner.domains.weather.grid import TOLERANCE_DEGREES
 
-log = logging.getLogger(__name__)
-
-MAX_DRIFT_DEGREES = 0.1
-AXES = ("lat", "lon")
-
-
-def place_columns(options: StationDataOptions | None) -> dict[str, Column]:
-    """Returns the columns of the latitude and the longitude, under their usual names without `options`."""
-    lat, lon = (options.lat_column, options.lon_column) if options else (None, None)
-    return {
-        "lat": Column("lat_column", [lat] if lat else ["lat", "latitude"]),
-        "lon": Column("lon_column", [lon] if lon else ["lon", "longitude"]),
-    }
-
-
-def variable_column(request: Request) -> Column:
-    """Returns the column of a listed variable."""
-    unconverted = [name for name, factor in request.spellings.items() if factor == 1]
-    return Column(f"{request.group}_vars", unconverted or [request.label])
+MOST_CELLS = 100_000_000
+_MODELS_NAMES = {
+    "latitude": ("xlat", "xlat_m", "clat", "latcell"),
+    "longitude": ("xlong", "xlong_m", "clon", "loncell"),
+}
+"""The names in WRF, ICON and MPAS, whose attributes do not always follow CF."""
+_MAP_AXES = {
+    "x": ("grid_longitude", "projection_x_coordinate", "projection_x_angular_coordinate", "rlon"),
+    "y": ("grid_latitude", "projection_y_coordinate", "projection_y_angular_coordinate", "rlat"),
+}
+"""The standard names and names of axes that are no true latitude or longitude."""
+_METRES = {"km": 1000.0} | dict.fromkeys(("kilometer", "kilometers", "kilometre", "kilometres"), 1000.0)
+_METRES |= dict.fromkeys(("m", "meter", "meters", "metre", "metres"), 1.0)
+_CELL_AXES = ("ncells", "cell", "cells", "values")
 
 
-def places_in_reports(reports: Any, names: np.ndarray, static: Sequence[int], path: Path) -> Any:
-    """Returns a DataFrame with a row for each station: its median lat, lon and `static` columns.
+class NoPlacesError(InputError):
+    """A variable's own file does not say where its cells lie."""
 
-    It refuses a station that moves, or has no place.
+
+def find_places(dataset: Any, name: str, conventions: bool = True) -> tuple[Any, Any]:
+    """Returns the latitude and the longitude of the variable `name` as xarray Variables. Either may be None.
+
+    Without `conventions`, coordinates that the file has are taken as the numbers that it stores.
     """
-    by_station = reports.groupby("station")
-    for axis in AXES:
-        for name, drift in zip(names, by_station[axis].max() - by_station[axis].min(), strict=True):
-            if not drift <= MAX_DRIFT_DEGREES:
-                problem = "is never given" if np.isnan(drift) else f"varies by {drift:g}°"
-                raise InputError(
-                    f"{path}: the {axis} of station {name} {problem}. A station needs one place."
-                )
-    return by_station[[*AXES, *static]].median()
+    lat, lon = (_find(dataset, name, kind, conventions) for kind in ("latitude", "longitude"))
+    if lat is None or lon is None or not (lat.ndim and lon.ndim):
+        return _from_grid_mapping(dataset, name) or (lat, lon)
+    _check_size(lat, lon)
+    lat, lon = _at_rest(lat), _at_rest(lon)
+    if not conventions:
+        return lat, lon
+    lat, lon = _in_degrees(lat), _in_degrees(lon)
+    return lat, _with_exact_repeats(lon) if lon.ndim == 1 and lon.dims != lat.dims else lon
 
 
-def check_spellings(names: np.ndarray, places: Any, path: Path) -> None:
-    """Refuses two spellings of one station, which would become two stations with half the reports each."""
-    seen: dict[tuple[object, ...], str] = {}
-    for name, *place in zip(names.tolist(), places.lat, places.lon, strict=True):
-        if (other := seen.setdefault((_letters(name), *place), name)) != name:
-            raise InputError(f"{path}: the stations {other!a} and {name!a} share a place. Spell them alike.")
+def _find(dataset: Any, name: str, kind: str, conventions: bool) -> Any:
+    variable, candidates = dataset.variables[name], beside(dataset, name, 3)
+    if conventions:
+        rotated = [_map_axis(dataset, name, axis, by_direction=False) for axis in "xy"]
+        candidates = {key: value for key, value in candidates.items() if key not in rotated}
+    found = matching(dataset, candidates, kind)
+    found += [key for usual in _MODELS_NAMES[kind] for key in candidates if key.lower() == usual]
+    # Ocean and ice models have several grids of one shape, and `coordinates` says which is meant.
+    named = str(variable.encoding.get("coordinates", "")).split() if conventions else []
+    own = (*variable.dims, *named) if named else ()
+    return best_of(dataset, sorted(found, key=lambda key: (candidates[key].ndim > 2, key not in own)))
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"\W", "", unicodedata.normalize("NFKC", name).casefold())
+def _check_size(lat: Any, lon: Any) -> None:
+    cells = lat.size * lon.size if lat.ndim == 1 and lat.dims != lon.dims else np.prod(lat.shape[-2:])
+    if cells > MOST_CELLS:
+        raise InputError(f"It has {cells} cells, beyond {MOST_CELLS}. Crop or coarsen it.")
 
 
-def _canonical(name: str) -> str:
-    """Returns a number without its leading zeros, and any other name with its accents composed."""
-    return name.lstrip("0") if name.isdecimal() else unicodedata.normalize("NFC", name)
+def _at_rest(degrees: Any) -> Any:
+    """Returns (H, W) of a coordinate that is repeated for each time, as WRF's are."""
+    if degrees.ndim < 3:
+        return degrees
+    if np.ptp(degrees[:, 0, 0].values) > TOLERANCE_DEGREES:
+        raise InputError(
+            f"Its coordinates change along '{degrees.dims[0]}', as those of a moving nest do. Use the parent "
+            "domain, or regrid it to fixed cells."
+        )
+    return degrees[0]
 
 
-class StationList:
-    """The rows of `data.stations_file` for the stations `names`. The other rows are not parsed."""
+def _is_in_radians(variable: Any) -> bool:
+    return attribute(variable, "units").lower() in ("rad", "radian", "radians")
 
-    rows: Any
-    """A DataFrame in the order of `names`: line, lat, lon, and a numbered column for each static request.
 
-    A static variable that the file lacks has no column.
-    """
+def _in_degrees(angle: Any) -> Any:
+    if not _is_in_radians(angle):
+        return angle
+    return angle.to_base_variable().copy(data=np.rad2deg(angle.values.astype(np.float64)))
 
-    def __init__(
-        self, path: Path, names: np.ndarray, requests: Sequence[Request], options: StationDataOptions
-    ) -> None:
-        self.path, self._names, self._requests = path, names, requests
-        pandas = import_extra("pandas", "weather")
-        parts = options.stations_file_column or options.station_column
-        ids = {
-            f"id {part}": Column("stations_file_column", [part])
-            for part in ([parts] if isinstance(parts, str) else parts)
-        }
-        axes = place_columns(options)
-        cure = "Set data.stations_file_column to its column of names, and data.lat_column."
-        with open_table(path, options, [*ids.values(), axes["lat"]], cure) as table:
-            places: dict[Any, int] = {key: table.find(column) for key, column in (ids | axes).items()}
-            for number, request in enumerate(requests):
-                column = variable_column(request)
-                if "elevation" in map(str.casefold, column.names):
-                    column = column._replace(names=[*column.names, isd.HISTORY_ELEVATION])
-                if request.group == "static" and table.has(column):
-                    places[number] = table.find(column)
-            if not (chunks := list(table.read(places))):
-                raise InputError(f"{path} has a header but no stations.")
-        self.units, self._holds = table.units, table.holds()
-        cells = pandas.concat(chunks)
-        listed = cells[list(ids)].sum(axis=1)
-        spellings = self._match(set(listed))
-        cells = cells[listed.isin(spellings)]
-        rows = pandas.DataFrame({"name": listed[cells.index]})
-        for key, place in list(places.items())[len(ids) :]:
-            rows[key] = table.numbers(cells[key], place)
-            if table.header[place].upper() == isd.HISTORY_ELEVATION:
-                rows[key] = isd.known_elevations(rows[key])
-        cure = "A station with reports needs its place, in decimal degrees."
-        table.refuse(~rows.lat.between(-90, 90), cells.lat, "a latitude from -90 to 90", cure)
-        table.refuse(~rows.lon.between(-360, 360), cells.lon, "a longitude from -360 to 360", cure)
-        rows = rows.drop_duplicates()
-        if (is_twice := rows.name.duplicated()).any():
-            name = rows.name[is_twice.idxmax()]
-            first, second = rows.index[rows.name == name][:2]
-            raise InputError(
-                f"{path}: lines {first} and {second} give station {name} different places or static values. "
-                "Keep one."
-            )
-        self.rows = rows.assign(line=rows.index).set_index("name").loc[spellings].reset_index(drop=True)
-        if unused := listed.nunique() - len(names):
-            log.info("%d stations of %s have no reports, and are left out.", unused, path)
 
-    def _match(self, listed: set[str]) -> list[str]:
-        """Returns the file's name for each station of the reports.
+def _with_exact_repeats(lon: Any) -> Any:
+    """Puts a column that lies a full circle from another, up to rounding, at exactly that distance."""
+    values = lon.values.astype(np.float64)
+    for column in np.flatnonzero(values > values.min() + 360 - TOLERANCE_DEGREES):
+        twin = values[np.abs(values + 360 - values[column]).argmin()] + 360
+        if abs(twin - values[column]) < TOLERANCE_DEGREES:
+            values[column] = twin
+    return lon.to_base_variable().copy(data=values)
 
-        A number may differ in its leading zeros, which spreadsheets and some services drop.
-        """
-        spellings: dict[str, list[str]] = {}
-        for name in sorted(listed - {""}):
-            spellings.setdefault(_canonical(name), []).append(name)
-        found: dict[str, str] = {}
-        absent = []
-        for name in self._names.tolist():
-            matches = [name] if name in listed else spellings.get(_canonical(name), [])
-            if not matches:
-                absent.append(name)
-            elif len(matches) > 1:
-                problem = f"station {name} of the reports could be {' or '.join(matches)}."
-                raise InputError(f"{self.path}: {problem} Spell it alike in both tables.")
-            elif (other := found.setdefault(matches[0], name)) != name:
-                problem = f"the reports call its station {matches[0]} both {other!a} and {name!a}."
-                raise InputError(f"{self.path}: {problem} Spell them alike.")
-        if absent:
-            example = next((each for each in listed if _letters(each) == _letters(absent[0])), max(listed))
-            raise InputError(
-                f"{self.path} lacks {len(absent)} of the {len(self._names)} stations that have reports, such "
-                f"as {absent[0]!r}. It has names like {example!r}. Add the stations, spell them alike, or "
-                "set data.stations_file_column to the column with the reports' names."
-            )
-        return list(found)
 
-    def places(self, reports: Any, static: Sequence[int], paths: Sequence[Path]) -> Any:
-        """Returns lat, lon and the `static` columns of each station, and refuses reports from elsewhere.
+def _map_axis(dataset: Any, name: str, axis: str, by_direction: bool) -> str | None:
+    """Returns the variable's axis along `x` or `y` of a map. `by_direction` also takes a plain X or Y."""
+    for dim in dataset.variables[name].dims:
+        if (variable := dataset.variables.get(dim)) is None:
+            continue
+        if {dim, attribute(variable, "standard_name")} & set(_MAP_AXES[axis]):
+            return dim
+        if by_direction and axis in (dim.lower(), attribute(variable, "axis").lower()):
+            return dim
+    return None
 
-        A static value that this file lacks comes from the reports.
-        """
-        places = self.rows.copy()
-        for axis in (axis for axis in AXES if axis in reports):
-            # Longitudes run from -180 or from 0.
-            distance = (reports[axis] - places[axis].to_numpy()[reports.station] + 180) % 360 - 180
-            if (is_far := distance.abs() > MAX_DRIFT_DEGREES).any():
-                report = reports.loc[is_far.idxmax()]
-                raise InputError(
-                    f"The {axis} of station {self._names[report.station]} is {report[axis]:g} in "
-                    f"{paths[report.file]}, line {report.line}, but {places[axis][report.station]:g} in "
-                    f"{self.path}, line {places.line[report.station]}. A station needs one place: correct "
-                    "one."
-                )
-        for number in static:
-            label = self._requests[number].label
-            if number not in places and number not in reports:
-                problem = f"neither the reports nor data.stations_file have a column '{label}'."
-                raise InputError(f"data.static_vars: {problem} {self._holds}")
-            if number in reports:
-                reported = reports.groupby("station")[number].median()
-                places[number] = places.get(number, reported).fillna(reported)
-                if (differs := (places[number] - reported).abs() > 0).any():
-                    example = self._names[differs.idxmax()]
-                    log.warning(
-                        "The reports give %d stations, such as %s, another '%s' than %s, whose values count.",
-                        *(differs.sum(), example, label, self.path),
-                    )
-        return places
+
+def _from_grid_mapping(dataset: Any, name: str) -> tuple[Any, Any] | None:
+    """Computes the places on a rotated pole or a map projection. It returns None if there is neither."""
+    mappings = [key for key, variable in dataset.variables.items() if "grid_mapping_name" in variable.attrs]
+    stated = attribute(dataset.variables[name], "grid_mapping").partition(":")[0].strip()
+    key = stated or (mappings[0] if len(mappings) == 1 else None)
+    dims = [_map_axis(dataset, name, axis, by_direction=True) for axis in "yx"]
+    if key not in dataset.variables or None in dims:
+        return None
+    y, x = (dataset.variables[dim] for dim in dims)
+    _check_size(y, x)
+    mapping = {key: np.asarray(value).tolist() for key, value in dataset.variables[key].attrs.items()}
+    try:
+        if "latitude_longitude" in mapping.get("grid_mapping_name", ""):
+            y, x = _in_degrees(y), _in_degrees(x)
+            scale = 1.0
+        else:
+            scale = _metres_per_unit(x, mapping)
+            # CF gives these in the units of the axes, and PROJ takes metres.
+            mapping |= {k: mapping[k] * scale for k in ("false_easting", "false_northing") if k in mapping}
+        transformer = _transformer(json.dumps(mapping, sort_keys=True, default=str))
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"Its grid mapping '{key}' cannot be used ({type(error).__name__}: {error}). Complete it, or add "
+            "the latitude and longitude of the cells to the file."
+        ) from None
+    lon, lat = transformer.transform(*np.meshgrid(*(scale * v.values.astype(np.float64) for v in (x, y))))
+    # PROJ's last bits may differ between machines, and the places are part of the data's fingerprint.
+    lat, lon = (import_extra("xarray", "weather").Variable(dims, values.round(6)) for values in (lat, lon))
+    return lat, lon
+
+
+def _metres_per_unit(axis: Any, mapping: dict[str, Any]) -> float:
+    if _is_in_radians(axis):  # These are the scanning angles of a geostationary satellite.
+        return mapping["perspective_point_height"]
+    if (units := attribute(axis, "units")).lower() not in _METRES:
+        raise ValueError(f"its axes are in '{units}', and not in m or km")
+    return _METRES[units.lower()]
+
+
+@lru_cache(8)
+def _transformer(mapping: str) -> Any:
+    """Returns the transformation to longitude and latitude, given a CF grid mapping as JSON."""
+    pyproj = import_extra("pyproj", "weather")
+    # Without a stated meridian, pyproj searches its database for one, which takes a third of a second.
+    crs = pyproj.CRS.from_cf({"longitude_of_prime_meridian": 0.0} | json.loads(mapping))
+    crs = crs.source_crs if crs.is_bound else crs
+    return pyproj.Transformer.from_crs(crs, crs.source_crs or crs, always_xy=True)
+
+
+def is_grid_file(dataset: Any) -> bool:
+    """Tells whether a dataset has the centres of ICON's cells."""
+    return {"clat", "clon"} <= dataset.variables.keys()
+
+
+def borrow_places(dataset: Any, grid: Any, grid_path: Any) -> None:
+    """Gives ICON's output the centres of its cells from the dataset `grid`, unless it has them."""
+    size = grid.variables["clat"].size
+    dim = next((dim for dim in _CELL_AXES if dataset.sizes.get(dim) == size), None)
+    if dim is None or is_grid_file(dataset):
+        return
+    ours, theirs = (attribute(each, "uuidOfHGrid") for each in (dataset, grid))
+    if ours and theirs and ours != theirs:
+        raise InputError(
+            f"{grid_path} has the grid {theirs}, but the data lies on {ours}. List that grid file."
+        )
+    for name in ("clat", "clon"):
+        dataset.coords[name] = dim, grid.variables[name].values, grid.variables[name].attrs

@@ -7,7 +7,7 @@ from typing import Any
 from runner.contracts import InputError
 from runner.domains.weather.data import isd
 from runner.domains.weather.data.names import Request
-from runner.domains.weather.data.places import place_columns, variable_column
+from runner.domains.weather.data.station_places import place_columns, variable_column
 from runner.domains.weather.data.table import Column, Table, open_table
 from runner.domains.weather.options import StationDataOptions
 
