@@ -8,15 +8,16 @@ from typing import Any
 
 from runner.base.stamps import cached_for_files
 from runner.contracts import InputError, OptionError
+from runner.domains.weather.data.axes import attribute
 from runner.domains.weather.data.files import Files, Place, holds_arrays
 from runner.domains.weather.data.names import Request
 from runner.domains.weather.data.places import NoPlacesError, is_grid_file
-from runner.domains.weather.data.stored import StoredVariable
+from runner.domains.weather.data.stored import NAME_THE_TIME, StoredVariable
 from runner.domains.weather.data.times import HAS_GIVEN_UNITS
 from runner.domains.weather.grid import Grid
 from runner.domains.weather.options.files import FileOptions
 
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 """Part of the key of a cached index. Raise it whenever a file would be indexed in another way."""
 _NEEDS = {
     "surf": "with a time axis and no levels",
@@ -29,7 +30,7 @@ class Contents:
     """What the files `paths` hold of the `requests`."""
 
     parts: list[list[StoredVariable]]
-    """For each request, the stored variables that serve it: at most one in each file."""
+    """For each request, the stored variables that serve it."""
     holders: dict[str, Place]
     """A file that holds each variable."""
 
@@ -96,23 +97,51 @@ class Contents:
             self.holders |= {each.partition(" (")[0]: path for each in held}
             self._axes.update(axes)
             self._has_given_units |= has_given_units
-            for entry, parts in zip(entries, self.parts, strict=True):
-                if not entry:
-                    continue
+            for number, entry in entries:
                 if entry["grid"] not in grids:
                     grids[entry["grid"]] = self.stored(path, entry["group"], entry["name"]).grid
-                parts.append(part := StoredVariable.from_json(entry, path, grids[entry["grid"]]))
+                part = StoredVariable.from_json(entry, path, grids[entry["grid"]])
+                self.parts[number].append(part)
                 if not self._options.cf_valid_range:
                     part.valid_range = (part.every_step or part).valid_range = ()
 
     def _index(self, path: Place) -> list[Any]:
-        """Returns a file's variables, its axes, whether it took `data.time_units`, and the parts."""
+        """Returns a file's variables, its axes, whether it took `data.time_units`, and each request's parts."""
         datasets = self._files[path]
-        entries = [(part := self._best(path, request)) and part.as_json() for request in self._requests]
+        entries = [
+            (number, part.as_json())
+            for number, request in enumerate(self._requests)
+            for part in self._parts_in(path, request)
+        ]
         held = [f"{name} ({', '.join(v.dims)})" for each in datasets for name, v in each.data_vars.items()]
         axes = [dim for each in datasets for dim in each.dims]
         axes += [name for each in datasets for name in each.variables if name == self._options.time_axis]
         return [held, axes, any(each.encoding.get(HAS_GIVEN_UNITS) for each in datasets), entries]
+
+    def _parts_in(self, path: Place, request: Request) -> list[StoredVariable]:
+        """Returns the parts of one file that serve a request.
+
+        cfgrib gives several if the messages differ in edition, or if some are analyses and others forecasts.
+        """
+        best = self._best(path, request)
+        if not self._options.conventions or request.group == "static":
+            return [best] if best else []
+        if best is None:
+            _refuse_timeless(self._candidates(path, request), request.group)
+            return []
+        others = (
+            self.stored(path, group, best.name, best.factor)
+            for group, dataset in enumerate(self._files[path])
+            if group != best.group and best.name in dataset.variables
+        )
+        kind = self._kind(best)
+        return [best, *(part for part in others if _suits(part, request.group) and self._kind(part) == kind)]
+
+    def _kind(self, part: StoredVariable) -> tuple[str, str]:
+        """Returns GRIB's type of level and type of step, which tell fields of one name apart."""
+        variable = self._files[part.path][part.group].variables[part.name]
+        level, step = (attribute(variable, f"GRIB_{key}") for key in ("typeOfLevel", "stepType"))
+        return "hPa" if part.level_units == "hPa" else level, "accum" if part.periods.method == "sum" else step
 
     def _best(self, path: Place, request: Request) -> StoredVariable | None:
         """Returns the part that serves a request. GRIB may have one name on several kinds of levels."""
@@ -148,6 +177,16 @@ def _suits(part: StoredVariable, group: str) -> bool:
     if group == "atmos":
         return part.times is not None and part.grid is not None and part.levels is not None
     return part.times is not None and not part.level_dims
+
+
+def _refuse_timeless(candidates: Iterator[StoredVariable], group: str) -> None:
+    """Refuses a field that lacks only its time, since its file would otherwise be left out unnoticed."""
+    for part in candidates:
+        if part.grid and part.times is None and bool(part.level_dims) == (group == "atmos"):
+            raise InputError(
+                f"data.{group}_vars: {part} has no time. Give it one, or leave the file out of data.path. "
+                f"A field that never changes belongs in data.static_vars. {NAME_THE_TIME}"
+            )
 
 
 def _refuse_stray_forecasts(parts: list[StoredVariable]) -> None:

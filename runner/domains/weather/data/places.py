@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.base.errors import import_extra
 from runner.contracts import InputError
-from runner.domains.weather.data.axes import attribute, beside, best_of, matching
+from runner.domains.weather.data.axes import attribute, beside, best_of, cf_criteria, matching
 from runner.domains.weather.grid import TOLERANCE_DEGREES
 
 MOST_CELLS = 100_000_000
@@ -43,6 +43,7 @@ def find_places(dataset: Any, name: str, conventions: bool = True) -> tuple[Any,
     lat, lon = _at_rest(lat), _at_rest(lon)
     if not conventions:
         return lat, lon
+    _refuse_perhaps_rotated(dataset, name, lat, lon)
     lat, lon = _in_degrees(lat), _in_degrees(lon)
     return lat, _with_exact_repeats(lon) if lon.ndim == 1 and lon.dims != lat.dims else lon
 
@@ -58,6 +59,21 @@ def _find(dataset: Any, name: str, kind: str, conventions: bool) -> Any:
     named = str(variable.encoding.get("coordinates", "")).split() if conventions else []
     own = (*variable.dims, *named) if named else ()
     return best_of(dataset, sorted(found, key=lambda key: (candidates[key].ndim > 2, key not in own)))
+
+
+def _refuse_perhaps_rotated(dataset: Any, name: str, lat: Any, lon: Any) -> None:
+    """Refuses axes beside a rotated pole that only their names mark as true latitudes and longitudes.
+
+    A file that was regridded often keeps its old grid mapping, so the mapping does not settle this.
+    """
+    mapping = dataset.variables.get(attribute(dataset.variables[name], "grid_mapping"))
+    is_rotated = mapping is not None and "rotated" in attribute(mapping, "grid_mapping_name")
+    is_true = any(attribute(lat, key) in cf_criteria("latitude")[key] for key in ("standard_name", "units"))
+    if is_rotated and lat.dims != lon.dims and not is_true:
+        raise InputError(
+            f"It has a rotated pole, and '{lat.dims[0]}' and '{lon.dims[0]}' do not say if they are rotated. "
+            "Give them the standard_name grid_latitude and grid_longitude, or else latitude and longitude."
+        )
 
 
 def _check_size(lat: Any, lon: Any) -> None:

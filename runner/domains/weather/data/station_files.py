@@ -19,7 +19,7 @@ TABLE_KEYS = [key for key in _OWN_KEYS if not StationDataOptions.declared()[key]
 def open_stations(options: StationDataOptions) -> Archive:
     """Opens the files of `options.path`."""
     o = options
-    paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES, numeric_order=o.numeric_order)
+    paths = find_files(o.path, TABLE_SUFFIXES + ARRAY_SUFFIXES, "data.path", o.numeric_order, o.conventions)
     stations_file = Path(o.stations_file).expanduser() if o.stations_file else None
     if stations_file and stations_file.is_file():
         paths = [path for path in paths if not _is_same_file(path, stations_file)]
