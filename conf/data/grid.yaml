@@ -10,8 +10,8 @@ path: ???  # Required: files, Zarr stores, folders, shell patterns or URLs.
 train_window: ???  # Required: the first and last day of training, such as [2019-03-01, 2019-03-20].
 val_window: null  # The first and last day of validation.
 surf_vars: []  # Names of the surface variables.
-atmos_vars: []  # Names of the upper-air variables, on pressure levels.
-atmos_levels: null  # Pressure levels, in hPa. null takes all that the files have.
+atmos_vars: []  # Names of the variables on pressure levels, model levels, heights or depths.
+atmos_levels: null  # The levels, in hPa if they are pressures. null takes all that the files have.
 lead_hours: 6.0  # The forecast's time step, in hours.
 history: 2  # Number of past states in the model's input.
 rollout_steps: 1  # Number of steps that training forecasts autoregressively.

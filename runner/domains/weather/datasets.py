@@ -178,7 +178,7 @@ class FileData(WeatherData):
             super().description(),
             normalisation_file=self.options.normalisation_file,
             climatology_file=self._climatology_file,
-            reader_options=_reader_options(self.options),
+            reader_options=_reader_options(self.options, self.series),
         )
 
     def _refuse_empty_splits(self) -> None:
@@ -291,8 +291,10 @@ def _directions(series: Series, options: FileOptions) -> dict[str, float]:
     return turns
 
 
-def _reader_options(options: FileOptions) -> dict[str, Any]:
+def _reader_options(options: FileOptions, series: Series) -> dict[str, Any]:
     given, usual = options.as_dict(), options.defaults()
+    # The few states that a forecast starts from cannot show how they are summed.
+    given["accumulations"] = {**series.accumulations, **options.accumulations}
     chosen = {
         key: given[key] for key in (*READER_KEYS, *TABLE_KEYS) if key in given and given[key] != usual[key]
     }

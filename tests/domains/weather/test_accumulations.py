@@ -11,6 +11,7 @@ from runner.base.errors import InputError
 from tests.domains.weather.written import (
     HOUR,
     LATEST,
+    PLACES,
     START,
     amounts,
     fields,
@@ -118,6 +119,70 @@ def test_era5_land_starts_again_after_midnight(tmp_path, every):
     assert_sums(read(era5_land(np.arange(every, 73, every)), "tp", folder=tmp_path), range(6, 73, every))
 
 
+@pytest.mark.parametrize("length", [None, 0, 1], ids=["instant", "empty range", "last hour"])
+def test_era5_land_in_grib_has_false_step_ranges(tmp_path, length):
+    def keys(end):
+        marked = {} if length is None else {"stepType": "accum", "stepRange": f"{end - length}-{end}"}
+        return {"paramId": 228} | (marked or {"stepRange": str(end)})
+
+    messages = [(TOTAL[end] - TOTAL[0], 0, keys(end)) for end in range(1, 25)]
+    data = read(write_grib(tmp_path / "land.grib", messages, 1), "tp")
+    assert_sums(data, range(6, 25))
+    assert data.description().reader_options == {"accumulations": {"tp": "reset_24h"}}
+
+
+def test_hourly_step_ranges_are_added_up(tmp_path):
+    path = write_rain(tmp_path / "rain.grib", RAIN, [0], [(hour, hour + 1) for hour in range(24)])
+    assert_sums(read(path, "tp"), range(6, 25))
+
+
+def test_step_0_may_be_marked_as_an_instant(tmp_path):
+    first = write_grib(tmp_path / "rain.grib", [(TOTAL[0], 0, {"paramId": 228})], 1).read_bytes()
+    path = write_rain(tmp_path / "rain.grib", RAIN, [0], SINCE_START)
+    path.write_bytes(first + path.read_bytes())
+    assert_sums(read(path, "tp"), range(6, 25, 6))
+
+
+def test_a_running_total_without_any_mark_is_refused(tmp_path):
+    dataset = era5_land(hours := np.arange(6, 73, 6))
+    dataset.tp.attrs = {"units": "m"}
+    with pytest.raises(InputError, match=r"grows like a running total.*accumulations\.tp="):
+        read(dataset, "tp", folder=tmp_path)
+    assert_sums(read(tmp_path / "data.nc", "tp", accumulations={"tp": "reset_24h"}), hours)
+    dataset.tp.values = TOTAL[hours] - TOTAL[hours - 6]
+    assert_sums(read(dataset, "tp", folder=tmp_path), hours)
+
+
+def test_bounds_on_the_lead(tmp_path):
+    step = "step", [6, 12, 18, 24], {"units": "hours", "bounds": "step_bounds"}
+    values = [TOTAL[start + np.array(step[1])] - TOTAL[start] for start in (0, 24)]
+    dataset = xr.Dataset(
+        {"pr": (("time", "step", *PLACES), values, {"cell_methods": "step: sum"})},
+        {"time": START + np.array([0, 24]) * HOUR, "step": step} | PLACES,
+    )
+    dataset["step_bounds"] = ("step", "nv"), np.array(SINCE_START)
+    assert_sums(read(dataset, "pr", folder=tmp_path), range(6, 49, 6))
+
+
+def test_the_rule_of_a_model_gives_way_to_other_files(tmp_path):
+    ends, rule = np.arange(6, 73, 6), {"accumulations": {"tp": "last_6h"}}
+    running = with_bounds(fields(ends, tp=(TOTAL[ends], SUM)), 0 * ends, ends)
+    assert_sums(read(running, "tp", folder=tmp_path, **rule, **LATEST), ends)
+    with pytest.raises(InputError, match=r"time bounds of .* say otherwise"):
+        read(tmp_path / "data.nc", "tp", **rule)
+    with pytest.raises(InputError, match="grows like a running total"):
+        read(era5_land(ends), "tp", folder=tmp_path, **rule, **LATEST)
+
+
+def test_the_files_of_a_boundary_take_the_rules_of_the_driven_variables(tmp_path):
+    hours = np.arange(0, 25, 6)
+    dataset = fields(hours, a=TOTAL[hours], b=TOTAL[hours])
+    dataset[["a"]].to_netcdf(tmp_path / "driver.nc")
+    keys = {"accumulations": dict.fromkeys("ab", "since_start"), "input_only": ["b"], "boundary_cells": 1}
+    data = read(dataset, "a", "b", folder=tmp_path, boundary_path=str(tmp_path / "driver.nc"), **keys)
+    assert_sums(data.boundary, hours[1:])
+
+
 def test_a_signed_flux_does_not_show_how_it_is_summed(tmp_path):
     flux = era5_land(np.arange(1, 49)).rename(tp="sshf")
     flux.sshf.values *= -1
@@ -150,10 +215,11 @@ def test_daily_sums_keep_their_stamps(tmp_path, stamp, length):
     assert_sums(read(dataset, "pr", folder=tmp_path, lead_hours=24), starts + stamp, 24, 24 - stamp)
 
 
-def test_sums_stay_with_the_means_of_their_day(tmp_path):
+@pytest.mark.parametrize("early", [0, 24])
+def test_sums_stay_with_the_means_of_their_day(tmp_path, early):
     ends = np.arange(24, 97, 24)
     dataset = fields(
-        ends, pr=(TOTAL[ends] - TOTAL[ends - 24], SUM), ts=(RAIN[:4], {"cell_methods": "time: mean"})
+        ends - early, pr=(TOTAL[ends] - TOTAL[ends - 24], SUM), ts=(RAIN[:4], {"cell_methods": "time: mean"})
     )
     data = read(with_bounds(dataset, ends - 24, ends), "pr", "ts", folder=tmp_path, lead_hours=24)
     assert_sums(data, ends - 12, 24, 12)

@@ -63,6 +63,7 @@ def on_levels(name, values, **attributes):
         ),
         (480.5 + np.arange(4), "months since 1960-01-01", "360", "2000-02-16T00:00", "2000-04-16T00:00"),
         (np.arange(4), "months since 1999-12-31", "standard", "2000-01-31T00:00", "2000-03-31T00:00"),
+        (np.arange(4), "months since 2000-01", "", "2000-02-01T00:00", "2000-04-01T00:00"),
         (np.arange(4), "years since 1850-1-1", "365_days", "1851-01-01T00:00", "1853-01-01T00:00"),
         ([0, 0.083, 0.167, 0.25], "years since 1850-1-1", "NO_LEAP", "1850-02-01T00:00", "1850-04-01T00:00"),
         (202011.0 + np.array([0, 1, 90, 91]), "month as %Y%m.%f", "", "2020-12-01T00:00", "2021-02-01T00:00"),
@@ -94,6 +95,16 @@ def test_keys_replace_units_and_calendar(tmp_path):
             read(grib, "t2m", **{key: value})
 
 
+def test_the_keys_of_a_model_warn_where_they_replace_valid_ones(tmp_path, caplog):
+    keys = {"time_units": "hours since 2001-01-01", "calendar": "360_day"}
+    read(with_times(HOURS, "hours"), "tas", folder=tmp_path, **keys, **LATEST)
+    assert not caplog.text
+    read(
+        with_times(HOURS, "hours since 2020-1-1", calendar="noleap"), "tas", folder=tmp_path, **keys, **LATEST
+    )
+    assert "own 'hours since 2020-1-1'" in caplog.text and "own 'noleap'" in caplog.text
+
+
 @pytest.mark.parametrize("attributes", [MEAN, {}])
 def test_a_month_that_is_stamped_at_its_end(tmp_path, attributes):
     dataset = with_bounds(fields(MONTHS[1:], ts=(VALUES, attributes), ice=VALUES), MONTHS[:-1], MONTHS[1:])
@@ -106,7 +117,8 @@ def test_a_month_that_is_stamped_at_its_end(tmp_path, attributes):
 
 
 @pytest.mark.parametrize(
-    ("stamp", "names", "expected"), [(24, "a", 12), (0, "a", 0), (12, "a", 12), (24, "ab", 24), (24, "b", 24)]
+    ("stamp", "names", "expected"),
+    [(24, "a", 12), (0, "a", 12), (12, "a", 12), (24, "ab", 24), (24, "b", 24)],
 )
 def test_daily_means_and_the_instants_beside_them(tmp_path, stamp, names, expected):
     starts = 4 * HOURS
@@ -183,6 +195,14 @@ def test_a_rotated_pole(tmp_path, names):
     LabelledField.of(dataset, "tas").check_places(data.series.grid)
     with pytest.raises(InputError, match="needs its CF grid_mapping"):
         read(dataset.drop_vars("crs"), "tas", folder=tmp_path)
+
+
+def test_axes_that_may_be_rotated_are_refused(tmp_path):
+    dataset = rotated().assign_coords(lat=np.arange(4.0), lon=np.arange(4.0))
+    with pytest.raises(InputError, match="do not say if they are rotated"):
+        read(dataset, "tas", folder=tmp_path)
+    dataset.lat.attrs["units"] = "degrees_north"
+    assert read(dataset, "tas", folder=tmp_path).series.grid.lat.max() == 3
 
 
 def test_a_projection_in_kilometres(tmp_path):
@@ -328,6 +348,34 @@ def test_every_file_below_a_folder_is_read(tmp_path):
     (tmp_path / "run" / "provenance.json").unlink()
     with pytest.raises(InputError, match=r"forecast\.nc was written by `predict`"):
         read(tmp_path, "t2m")
+
+
+@pytest.mark.parametrize(("edition", "keys"), [(2, {}), (1, {"dataType": "fc"})])
+def test_every_part_of_a_grib_file_is_read(tmp_path, edition, keys):
+    path = tmp_path / "a.grib"
+    first = write_grib(
+        path, [(VALUES[0], h, {"paramId": 167, "dataType": "an"}) for h in HOURS], 1
+    ).read_bytes()
+    write_grib(path, [(VALUES[0], 24 + hour, {"paramId": 167} | keys) for hour in HOURS], edition)
+    path.write_bytes(first + path.read_bytes())
+    assert hours_of(read(path, "t2m")) == list(range(0, 43, 6))
+    assert len(hours_of(read(path, "t2m", conventions=False))) == 4
+
+
+def test_tables_in_subfolders_are_read(tmp_path):
+    (tmp_path / "more").mkdir()
+    for day, name in enumerate(("a.csv", "more/b.csv"), 1):
+        rows = "".join(f"A,2020-01-0{day}T{hour:02}:00,1,2,{hour}\n" for hour in HOURS)
+        (tmp_path / name).write_text(f"station,time,lat,lon,temp\n{rows}")
+    assert hours_of(read(tmp_path, "temp", kind=StationData)) == list(range(0, 43, 6))
+    assert hours_of(read(tmp_path, "temp", kind=StationData, conventions=False)) == HOURS.tolist()
+
+
+def test_a_file_without_a_time_is_refused(tmp_path):
+    plain().isel(time=0, drop=True).to_netcdf(tmp_path / "more.nc")
+    plain().to_netcdf(tmp_path / "a.nc")
+    with pytest.raises(InputError, match=r"more\.nc has no time"):
+        read(tmp_path, "tas")
 
 
 @pytest.mark.parametrize("name", ["more.nc.gz", "more.zip"])

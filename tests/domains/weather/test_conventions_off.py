@@ -1,4 +1,4 @@
-"""With `data.conventions=false`, as in a run of format 1, files give what the first release read from them."""
+"""With `data.conventions=false`, as in a run of format 1, files are read as the first release read them."""
 
 import numpy as np
 import pytest

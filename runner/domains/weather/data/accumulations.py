@@ -5,7 +5,8 @@ The period comes from the file, from `data.accumulations`, or from values that a
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from runner.contracts import InputError, OptionError
 from runner.domains.weather.clock import DAY, HOUR, mid_month
 from runner.domains.weather.data.files import Files
 from runner.domains.weather.data.names import plain_units
-from runner.domains.weather.data.periods import SHORTEST_MONTH, UNKNOWN, last_resets
+from runner.domains.weather.data.periods import SHORTEST_MONTH, UNKNOWN, Periods, last_resets
 from runner.domains.weather.data.stored import StoredVariable
 from runner.domains.weather.options.files import ACCUMULATION, FileOptions
 
@@ -21,6 +22,28 @@ log = logging.getLogger(__name__)
 
 Parts = Sequence[StoredVariable]
 _PAIRS_TO_READ, _FEWEST_PAIRS = 48, 8
+_PRECIPITATION = re.compile(
+    r"(a?cpcp|apcp|tp|cp|lsp|sf|pr)$|(.*_)?(rain|prec|snownc|snowfall|graupel|hail)", re.I
+)
+"""Matches the start of the names and the standard names of precipitation."""
+
+
+class Sums(NamedTuple):
+    """An accumulated variable."""
+
+    parts: Parts
+    """Its parts with all their steps, and with a period for each value."""
+    rule: str | None = None
+    """The rule of `data.accumulations` that was given, or that its values showed."""
+
+
+class _Change(NamedTuple):
+    """How a value differs from the one before it."""
+
+    falls: bool
+    is_negative: bool
+    seconds: int
+    """The length of its period, if it is a running total."""
 
 
 class UnknownSumError(InputError):
@@ -35,38 +58,52 @@ def cure(listed: str) -> str:
     )
 
 
-def find_sums(listed: str, parts: Parts, files: Files, options: FileOptions) -> Parts | None:
-    """Returns the parts with all their steps and a period for each value, or None to read them as stored."""
+def find_sums(listed: str, parts: Parts, files: Files, options: FileOptions) -> Sums | None:
+    """Returns the parts with a period for each value, or None if the variable is to be read as stored."""
+    if not options.conventions:
+        return None
     rule, whole = options.accumulations.get(listed), [part.every_step or part for part in parts]
     if rule and rule != "as_stored" and not parts[0].grid:
         raise OptionError(f"data.accumulations.{listed}", rule, f"{parts[0]} does not lie on the grid.")
     if rule == "as_stored" or not parts[0].grid:
         return None
+    _drop_false_ranges(whole, files)
+    stated = [part for part in whole if _states_periods(part)]
+    unstated = [part for part in whole if not _states_periods(part)]
     if rule:
-        _apply(rule, listed, whole, options.needs_windows)
-        return whole
-    if not any(part.periods.method == "sum" for part in whole):
-        return whole if _are_running_means(whole) else None
-    if unstated := [part for part in whole if part.periods.method != "sum" or part.periods.starts is None]:
-        if len(unstated) == len(whole) and _is_one_for_each_step(whole, files, options):
+        _check_rule(rule, listed, stated, unstated, files, options.needs_windows)
+        _apply(rule, unstated)
+    elif not any(part.periods.method == "sum" for part in whole):
+        if _may_be_running_total(parts[0]) and _is_running_total(whole, files):
+            raise UnknownSumError(f"{parts[0]} grows like a running total, but is not marked. {cure(listed)}")
+        return Sums(whole) if _are_running_means(whole) else None
+    elif unknown := [part for part in unstated if part.periods.basis != "model"]:
+        if len(unknown) == len(whole) and _is_one_for_each_step(whole, files, options):
             return None
-        if (rule := _infer(unstated, files)) is None:
+        if (rule := _infer(unknown, files)) is None:
             raise UnknownSumError(
-                f"{unstated[0]} is accumulated, but the file does not say over which period. {cure(listed)}"
+                f"{unknown[0]} is accumulated, but the file does not say over which period. {cure(listed)}"
             )
         log.info("The values of '%s' fit only data.accumulations.%s=%s, which is used.", listed, listed, rule)
-        _apply(rule, listed, unstated, False)
-    elif all(part.periods.basis == "bounds" for part in whole):
+        _apply(rule, unknown)
+    if all(part.periods.basis == "bounds" for part in whole):
         _close_bounds(whole, bool(options.lead_months))
-    return whole
+    return Sums(whole, rule)
 
 
-def packing_error(part: StoredVariable, values: np.ndarray) -> float:
+def is_never_negative(part: StoredVariable) -> bool:
+    """Tells by its names whether a variable is an amount of water or radiation whose total cannot fall."""
+    return bool(_PRECIPITATION.match(part.name) or _PRECIPITATION.match(part.standard_name)) or (
+        part.name in ("ssrd", "strd", "tisr", "fdir")
+    )
+
+
+def packing_error(units: str, values: np.ndarray) -> float:
     """Returns the most by which packing is likely to have changed any of a sum's `values`.
 
     A dry region may be cut from a larger field, so that is at least a hundredth of a millimetre of water.
     """
-    least = 1e-5 if plain_units(part.units) in ("m", "mofwaterequivalent") else 1e-2
+    least = 1e-5 if plain_units(units) in ("m", "mofwaterequivalent") else 1e-2
     return max(least, 1e-3 * float(np.nan_to_num(np.abs(values)).max()))
 
 
@@ -79,15 +116,54 @@ def _starts(rule: str, part: StoredVariable) -> np.ndarray:
     return part.times - seconds if match["kind"] == "last" else last_resets(part.times, seconds)
 
 
-def _apply(rule: str, listed: str, parts: Parts, is_strict: bool) -> None:
-    """Gives the parts the periods of `rule`. GRIB keeps its own, since a model's rule is for other files."""
+def _apply(rule: str, parts: Parts) -> None:
     for part in parts:
-        periods, starts = part.periods, _starts(rule, part)
-        if periods.basis != "ranges":
-            part.periods = periods._replace(method="sum", basis="model", starts=starts, ends=part.times)
-        elif is_strict and (periods.starts != starts)[periods.starts < periods.ends].any():
-            problem = f"the step ranges of {part} say otherwise. Leave this out."
-            raise OptionError(f"data.accumulations.{listed}", rule, problem)
+        starts = _starts(rule, part)
+        part.periods = part.periods._replace(method="sum", basis="model", starts=starts, ends=part.times)
+
+
+def _states_periods(part: StoredVariable) -> bool:
+    return part.periods.basis == "ranges" or (part.periods.basis, part.periods.method) == ("bounds", "sum")
+
+
+def _check_rule(
+    rule: str, listed: str, stated: Parts, unstated: Parts, files: Files, is_training: bool
+) -> None:
+    """Refuses a rule that the files contradict.
+
+    A trained model brings its rule to other files. There it gives way to the periods that they state.
+    """
+    key = f"data.accumulations.{listed}"
+    for part in stated if is_training else ():
+        starts, ends = part.periods.starts, part.periods.ends
+        wanted = _starts(rule, part)
+        if ((starts != wanted) & (wanted != UNKNOWN) & (starts < ends)).any():
+            what = "step ranges" if part.periods.basis == "ranges" else "time bounds"
+            problem = f"the {what} of {part} say otherwise. Leave this out, or correct the file."
+            raise OptionError(key, rule, problem)
+    is_checked = not is_training and rule.startswith("last") and unstated and _is_water(unstated[0])
+    if is_checked and _is_running_total(unstated, files):
+        raise OptionError(key, rule, f"{unstated[0]} grows like a running total. {cure(listed)}")
+
+
+def _drop_false_ranges(parts: Parts, files: Files) -> None:
+    """Corrects the periods of GRIB whose step ranges are not those of its sums.
+
+    ERA5-Land sums from 00 UTC, but gives each value an empty range, or that of its last hour. Step 0 of a
+    forecast may be marked as an instant, and its sum is empty.
+    """
+    ranged = [part for part in parts if part.periods.basis == "ranges" and part.periods.method == "sum"]
+    if not ranged:
+        return
+    lengths = np.concatenate([part.periods.ends - part.periods.starts for part in ranged])
+    is_daily = all((part.periods.origins == last_resets(part.times, DAY)).all() for part in ranged)
+    if not lengths.any() or (is_daily and lengths.max() == HOUR and _grows_all_day(ranged, files)):
+        for part in ranged:
+            part.periods = Periods("sum", "lost", origins=part.periods.origins)
+        return
+    for part in parts:
+        if part.periods.basis == "lost" and (part.times == part.periods.origins).all():
+            part.periods = part.periods._replace(basis="ranges", starts=part.times, ends=part.times)
 
 
 def _are_running_means(parts: Parts) -> bool:
@@ -125,8 +201,23 @@ def _is_one_for_each_step(parts: Parts, files: Files, options: FileOptions) -> b
         return True
     if any(part.periods.basis == "lost" for part in parts) or spacing < round(options.lead_hours * HOUR):
         return False
-    rules = ("since_start", "reset_24h")
-    return not any(_only_grows(*_changes(parts, rule, files)[:2]) for rule in rules)
+    return not _is_running_total(parts, files)
+
+
+def _is_water(part: StoredVariable) -> bool:
+    return plain_units(part.units) in ("m", "mm", "kgm2", "mofwaterequivalent")
+
+
+def _may_be_running_total(part: StoredVariable) -> bool:
+    return not part.periods.method and _is_water(part) and is_never_negative(part)
+
+
+def _is_running_total(parts: Parts, files: Files) -> bool:
+    return any(_growth(parts, rule, files) for rule in ("since_start", "reset_24h"))
+
+
+def _grows_all_day(parts: Parts, files: Files) -> bool:
+    return _growth(parts, "reset_24h", files) >= DAY
 
 
 def _infer(parts: Parts, files: Files) -> str | None:
@@ -137,27 +228,34 @@ def _infer(parts: Parts, files: Files) -> str | None:
     """
     if any(part.periods.basis != "lost" for part in parts):
         return None
-    has_starts = all((part.periods.origins != UNKNOWN).all() for part in parts)
-    rule, is_hourly = "since_start" if has_starts else "reset_24h", _spacing(parts) == HOUR
-    changing, falling, longest = _changes(parts, rule, files)
+    origins, times = np.concatenate([(part.periods.origins, part.times) for part in parts], 1)
+    has_starts, is_hourly = (origins != UNKNOWN).all(), _spacing(parts) == HOUR
+    is_daily = not has_starts or (origins == last_resets(times, DAY)).all()
+    rule = "reset_24h" if is_daily else "since_start"
+    growth = _growth(parts, rule, files)
     # Sunshine rises for hours on end without being summed, so it must do so for a whole day.
-    is_water = re.fullmatch("m|mm|kgm2|mofwaterequivalent", plain_units(parts[0].units))
-    if _only_grows(changing, falling) and (is_water or (is_hourly and longest >= DAY)):
+    if growth and (_is_water(parts[0]) or (is_hourly and growth >= DAY)):
         # Without the starts, only a fall after 00 UTC tells days from one long run.
-        return rule if has_starts or _changes(parts, "since_start", files)[1] else None
-    return "last_1h" if is_hourly and changing >= _FEWEST_PAIRS and falling > 0.4 * changing else None
+        is_sure = has_starts or any(change.falls for change in _changes(parts, "since_start", files))
+        return rule if is_sure else None
+    changes = list(_changes(parts, rule, files)) if is_hourly else []
+    if len(changes) < _FEWEST_PAIRS or any(change.is_negative for change in changes):
+        return None
+    return "last_1h" if np.mean([change.falls for change in changes]) > 0.4 else None
 
 
-def _only_grows(changing: int, falling: int) -> bool:
-    return changing >= _FEWEST_PAIRS and not falling
+def _growth(parts: Parts, rule: str, files: Files) -> int:
+    """Returns the longest period by `rule`, in seconds, if enough values rise and none falls, or else 0."""
+    lengths = []
+    for change in _changes(parts, rule, files):
+        if change.falls or change.is_negative:
+            return 0
+        lengths.append(change.seconds)
+    return max(lengths) if len(lengths) >= _FEWEST_PAIRS else 0
 
 
-def _changes(parts: Parts, rule: str, files: Files) -> tuple[int, int, int]:
-    """Compares some successive values that have the same start by `rule`.
-
-    Returns how many pairs differ, how many fall somewhere, and the longest period among them in seconds. All
-    are 0 for a variable with negative values, whose running total may fall.
-    """
+def _changes(parts: Parts, rule: str, files: Files) -> Iterator[_Change]:
+    """Compares some successive values that have the same start by `rule`, and yields those that differ."""
     columns = [
         np.stack(
             [np.arange(len(part.times)), np.full(len(part.times), number), part.times, _starts(rule, part)]
@@ -170,13 +268,9 @@ def _changes(parts: Parts, rule: str, files: Files) -> tuple[int, int, int]:
     # Two stretches that are far apart are less likely to be dry, and each has every hour of the day.
     half = _PAIRS_TO_READ // 2
     pairs = np.union1d(pairs[:half], pairs[max(half, len(pairs) // 2) :][:half])
-    changing = falling = longest = 0
     for pair in pairs:
         before, after = (parts[numbers[n]].read(files, int(indices[n])) for n in (pair, pair + 1))
-        noise = packing_error(parts[0], np.stack([before, after]))
-        if (after < -noise).any():
-            return 0, 0, 0
-        changing += bool((np.abs(after - before) > noise).any())
-        falling += bool((after < before - noise).any())
-        longest = max(longest, int(ends[pair + 1] - starts[pair]))
-    return changing, falling, longest
+        noise = packing_error(parts[0].units, np.stack([before, after]))
+        if (np.abs(after - before) > noise).any():
+            seconds = int(ends[pair + 1] - starts[pair])
+            yield _Change((after < before - noise).any(), (after < -noise).any(), seconds)

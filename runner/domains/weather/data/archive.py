@@ -63,6 +63,7 @@ class Archive(Series):
     stored_as: dict[str, str]
     standard_names: dict[str, str]
     intervals: dict[str, Interval]
+    accumulations: dict[str, str]
 
     def __init__(
         self, paths: Sequence[Place], files: Files, options: FileOptions, *, stations: bool, is_strict: bool
@@ -204,11 +205,14 @@ class Archive(Series):
     def _join(self, found: list[tuple[Request, list[StoredVariable]]]) -> None:
         """Joins each variable's parts along time."""
         sums: dict[str, Parts] = {}
+        self.accumulations = {}
         for request, parts in list(found):
             self._check_alike(request, parts)
             with self._unless_needed(request, found):
-                if whole := find_sums(request.listed, parts, self._files, self._options):
-                    sums[request.name] = whole
+                if summed := find_sums(request.listed, parts, self._files, self._options):
+                    sums[request.name] = summed.parts
+                    if summed.rule:
+                        self.accumulations[request.listed] = summed.rule
         place_means([parts for r, parts in found if r.name not in sums], list(sums.values()))
         self._count_in_months([parts for _, parts in found])
         self.intervals = {

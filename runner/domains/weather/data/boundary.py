@@ -68,10 +68,9 @@ def open_driver(options: GridDataOptions, series: Series, form: Form) -> Series:
         "surf_vars": [listed[name] for name in driven.surf],
         "atmos_vars": [listed[name] for name in driven.atmos],
         "atmos_levels": list(driven.levels) or None,
-        "valid_ranges": {
-            name: pair for name, pair in options.valid_ranges.items() if name in listed.values()
-        },
     }
+    for key in ("valid_ranges", "accumulations"):
+        changes[key] = {name: each for name, each in getattr(options, key).items() if name in listed.values()}
     unset = ("static_vars", "output_levels", "input_only", "output_only", "directions")
     driver = open_grid(replace(options, **changes, **{key: options.defaults()[key] for key in unset}), KEY)
     _check_alike(driver, series, driven)

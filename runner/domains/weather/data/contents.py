@@ -1,5 +1,6 @@
 """Finds the stored variables that serve each listed variable, in any number of files."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from functools import partial
@@ -13,9 +14,11 @@ from runner.domains.weather.data.files import Files, Place, holds_arrays
 from runner.domains.weather.data.names import Request
 from runner.domains.weather.data.places import NoPlacesError, is_grid_file
 from runner.domains.weather.data.stored import NAME_THE_TIME, StoredVariable
-from runner.domains.weather.data.times import HAS_GIVEN_UNITS
+from runner.domains.weather.data.times import GIVEN_KEYS
 from runner.domains.weather.grid import Grid
 from runner.domains.weather.options.files import FileOptions
+
+log = logging.getLogger(__name__)
 
 _INDEX_VERSION = 3
 """Part of the key of a cached index. Raise it whenever a file would be indexed in another way."""
@@ -75,28 +78,31 @@ class Contents:
             raise InputError(f"data.select.{min(unknown)}: there is no such axis. {holds}")
         if is_strict and o.time_axis not in (None, *self._axes):
             raise InputError(f"data.time_axis: there is no '{o.time_axis}'. {holds}")
-        if is_strict and o.conventions and o.time_units and not self._has_given_units:
+        if is_strict and o.conventions and o.time_units and "time_units" not in self._given:
             raise OptionError(
                 "data.time_units", o.time_units, "no file stores its times as numbers. Unset it."
             )
+        # A trained model brings these keys to other files, which may not need them.
+        for key, own in self._given.items():
+            if own and not is_strict:
+                message = "data.%s=%s replaces the files' own '%s'. To keep that, give data.%s=null."
+                log.warning(message, key, getattr(o, key), own, key)
 
     def _read(self, grid_files: list[Place]) -> None:
         self.parts, self.holders = [[] for _ in self._requests], {}
         self._held: dict[str, None] = {}
         self._axes: set[str] = set()
-        self._has_given_units = False
+        self._given: dict[str, str] = {}
         grids: dict[str | None, Grid | None] = {None: None}
         settings = ["variables", _INDEX_VERSION, [(r.group, r.spellings) for r in self._requests]]
         settings += [self._options.select, self._stations, astuple(self._files.decoding)]
         for path in self._paths:
             sources = [path, *grid_files] if all(map(_is_array_file, [path, *grid_files])) else []
-            held, axes, has_given_units, entries = cached_for_files(
-                settings, sources, partial(self._index, path)
-            )
+            held, axes, given, entries = cached_for_files(settings, sources, partial(self._index, path))
             self._held |= dict.fromkeys(held)
             self.holders |= {each.partition(" (")[0]: path for each in held}
             self._axes.update(axes)
-            self._has_given_units |= has_given_units
+            self._given |= {key: own for key, own in given.items() if not self._given.get(key)}
             for number, entry in entries:
                 if entry["grid"] not in grids:
                     grids[entry["grid"]] = self.stored(path, entry["group"], entry["name"]).grid
@@ -106,7 +112,7 @@ class Contents:
                     part.valid_range = (part.every_step or part).valid_range = ()
 
     def _index(self, path: Place) -> list[Any]:
-        """Returns a file's variables, its axes, whether it took `data.time_units`, and each request's parts."""
+        """Returns a file's variables, its axes, the options that its times took, and each request's parts."""
         datasets = self._files[path]
         entries = [
             (number, part.as_json())
@@ -116,7 +122,7 @@ class Contents:
         held = [f"{name} ({', '.join(v.dims)})" for each in datasets for name, v in each.data_vars.items()]
         axes = [dim for each in datasets for dim in each.dims]
         axes += [name for each in datasets for name in each.variables if name == self._options.time_axis]
-        return [held, axes, any(each.encoding.get(HAS_GIVEN_UNITS) for each in datasets), entries]
+        return [held, axes, datasets[0].encoding.get(GIVEN_KEYS, {}) if datasets else {}, entries]
 
     def _parts_in(self, path: Place, request: Request) -> list[StoredVariable]:
         """Returns the parts of one file that serve a request.
@@ -134,14 +140,23 @@ class Contents:
             for group, dataset in enumerate(self._files[path])
             if group != best.group and best.name in dataset.variables
         )
-        kind = self._kind(best)
-        return [best, *(part for part in others if _suits(part, request.group) and self._kind(part) == kind)]
+        return [
+            best,
+            *(part for part in others if _suits(part, request.group) and self._are_alike(best, part)),
+        ]
 
-    def _kind(self, part: StoredVariable) -> tuple[str, str]:
-        """Returns GRIB's type of level and type of step, which tell fields of one name apart."""
-        variable = self._files[part.path][part.group].variables[part.name]
-        level, step = (attribute(variable, f"GRIB_{key}") for key in ("typeOfLevel", "stepType"))
-        return "hPa" if part.level_units == "hPa" else level, "accum" if part.periods.method == "sum" else step
+    def _are_alike(self, *parts: StoredVariable) -> bool:
+        """Tells whether parts of one name in a GRIB file have one type of level and one type of step."""
+        editions, levels, steps = set(), set(), set()
+        for part in parts:
+            dataset = self._files[part.path][part.group]
+            variable = dataset.variables[part.name]
+            editions.add(attribute(dataset, "GRIB_edition"))
+            levels.add("hPa" if part.level_units == "hPa" else attribute(variable, "GRIB_typeOfLevel"))
+            steps.add("accum" if part.periods.method == "sum" else attribute(variable, "GRIB_stepType"))
+        # The temperature at 2 m lies on the `surface` in GRIB 1, and at a `heightAboveGround` in GRIB 2.
+        is_renamed = len(editions) > 1 and levels <= {"surface", "heightAboveGround", "meanSea"}
+        return len(steps) == 1 and (len(levels) == 1 or is_renamed)
 
     def _best(self, path: Place, request: Request) -> StoredVariable | None:
         """Returns the part that serves a request. GRIB may have one name on several kinds of levels."""

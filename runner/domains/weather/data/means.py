@@ -15,8 +15,8 @@ Parts = Sequence[StoredVariable]
 def place_means(variables: Sequence[Parts], sums: Sequence[Parts]) -> None:
     """Changes the times of the parts of `variables`. `sums` are the variables that are summed over a step.
 
-    A mean that is stamped at the end of its bounds moves to their middle. A stamp within the bounds already
-    names the right day or month, and stays. Beside instants, a mean goes where it meets them.
+    A mean moves to the middle of its bounds. A stamp within a month already names that month, and stays.
+    Beside instants, a mean goes where it meets them.
     """
     parts = [part for each in variables for part in each]
     for part in (*parts, *(part for each in sums for part in each)):
@@ -37,7 +37,7 @@ def place_means(variables: Sequence[Parts], sums: Sequence[Parts]) -> None:
         # A mean of some hours is known only once they are over, so it must not join an earlier state.
         choices = [_end, _stamp, _middle] if max(map(_length, means)) < DAY else [_stamp, _middle, _end]
     else:
-        choices = [_middle] if any(map(_is_late, means)) else [_stamp, _middle]
+        choices = [_middle] if any(map(_is_late, means)) else [_middle, _stamp]
     place = next((place for place in choices if _share_a_time(gridded, means, place)), choices[0])
     for part in means:
         part.times = place(part)

@@ -10,6 +10,7 @@ from runner.domains.weather.options.files import FileOptions
 
 READER_KEYS = (
     "valid_ranges",
+    "cf_valid_range",
     "variable_name_mapping",
     "select",
     "time_axis",

@@ -10,9 +10,9 @@ import numpy as np
 from runner.base.errors import import_extra
 from runner.contracts import InputError
 from runner.domains.weather.data.names import Request, plain_units
-from runner.domains.weather.data.station_places import AXES, StationList, check_spellings, places_in_reports
 from runner.domains.weather.data.report_table import ReportTable
 from runner.domains.weather.data.rounding import nearest_reports, refuse_irregular, rounded
+from runner.domains.weather.data.station_places import AXES, StationList, check_spellings, places_in_reports
 from runner.domains.weather.options import StationDataOptions
 
 

@@ -58,6 +58,8 @@ class Series(ABC):
     """The CF attributes of the levels."""
     intervals: Mapping[str, Interval] = {}
     """The periods of the variables that are sums or means in time, keyed like `labels`."""
+    accumulations: Mapping[str, str] = {}
+    """The rules of `data.accumulations` by which sums are read, also those that only their values showed."""
     paths: Sequence[Path] = ()
     absent: frozenset[str] = frozenset()
     """Fields at levels that the files do not have for their variable. They are all NaN."""

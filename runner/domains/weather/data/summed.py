@@ -1,21 +1,17 @@
 """Turns the stored values of an accumulated variable into the sum over one lead step."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from runner.contracts import InputError
 from runner.domains.weather.clock import DAY, HOUR, format_time, mid_month
-from runner.domains.weather.data.accumulations import UnknownSumError, cure, packing_error
+from runner.domains.weather.data.accumulations import UnknownSumError, cure, is_never_negative, packing_error
 from runner.domains.weather.data.files import Files
 from runner.domains.weather.data.joined import comes_twice, match_levels
 from runner.domains.weather.data.periods import UNKNOWN
 from runner.domains.weather.data.series import Interval
 from runner.domains.weather.data.stored import StoredVariable
-
-_PRECIPITATION = re.compile(r"(a?cpcp|apcp|tp|cp|lsp|sf)$|(.*_)?(rain|prec|snownc|graupel|hail)", re.I)
-"""Matches the start of the names of amounts that cannot be negative."""
 
 
 def step_interval(
@@ -23,8 +19,8 @@ def step_interval(
 ) -> Interval:
     """Returns the lead step over which a variable is summed.
 
-    The step ends at a time of the series, or `ahead` seconds later, together with the means beside it. Sums
-    of whole days that are stamped within their day keep their stamps.
+    The step ends at a time of the series, or `ahead` seconds later, together with the means beside it.
+    Without such means, sums of whole days that are stamped within their day keep their stamps.
     """
     periods = parts[-1].periods
     if lead_months:
@@ -32,7 +28,7 @@ def step_interval(
     own = (
         int(np.median(periods.ends - parts[-1].times)) if (periods.ends - periods.starts).min() >= DAY else 0
     )
-    return Interval(periods.method, round(lead_hours * HOUR), max(own, 0) or ahead)
+    return Interval(periods.method, round(lead_hours * HOUR), ahead or max(own, 0))
 
 
 class Summed:
@@ -115,7 +111,7 @@ class Summed:
         if taken >= 0:
             before = self._record(files, taken)
             total -= before
-            if _PRECIPITATION.match(self._parts[0].name):
+            if is_never_negative(self._parts[0]):
                 self._refuse_reset(before, records[-1], taken)
                 total = np.maximum(total, 0)  # Packing rounds each total in its own way.
         if self.interval.method == "mean":
@@ -141,7 +137,7 @@ class Summed:
     def _refuse_reset(self, before: np.ndarray, after: np.ndarray, record: int) -> None:
         """Refuses a running total that falls, unless GRIB's step ranges vouch for it."""
         part = self._parts[self._numbers[record]]
-        if part.periods.basis != "ranges" and (after < before - 10 * packing_error(part, before)).any():
+        if part.periods.basis != "ranges" and (after < before - 10 * packing_error(part.units, before)).any():
             raise InputError(
                 f"{part} is taken for a running total, but it falls after "
                 f"{format_time(self._ends[record], self._calendar)}. {cure(self._listed)}"

@@ -13,8 +13,11 @@ from runner.domains.weather.clock import DAY, GREGORIAN, HOUR, UNITS, YEAR_DAYS,
 from runner.domains.weather.data.axes import attribute, holds_dates, matching
 
 LEADS = ("step", "prediction_timedelta", "lead_time")
-HAS_GIVEN_UNITS = "has_given_units"
-"""The key in a dataset's `encoding` which says that `data.time_units` was applied to it."""
+GIVEN_KEYS = "given_keys"
+"""The key in a dataset's `encoding` for the options that were applied to its times.
+
+It maps `time_units` and `calendar` to the file's own value if that is valid and differs, or else to no text.
+"""
 _TIME_UNITS = re.compile(r"\s*(\w+)\s+(since|as)\s+(.+)", re.I)
 _CALENDARS = {"360": "360_day", "365": "noleap", "366": "all_leap", "noleap": "noleap", "allleap": "all_leap"}
 _CALENDARS |= dict.fromkeys(("proleptic", "prolepticgregorian", "gregorianproleptic"), GREGORIAN)
@@ -49,6 +52,7 @@ def decode_times(dataset: Any, how: Decoding) -> None:
     A time that cannot be decoded stays as it is, since it may not belong to any variable that is read.
     """
     stored = dict(dataset.variables)
+    dataset.encoding[GIVEN_KEYS] = {}
     bounds = {attribute(variable, "bounds") for variable in stored.values()}
     for name, variable in stored.items():
         is_time = name in dataset.coords or "time" in f"{name} {attribute(variable, 'standard_name')}".lower()
@@ -56,6 +60,9 @@ def decode_times(dataset: Any, how: Decoding) -> None:
         if is_time and is_coded and variable.ndim <= 2 and name not in bounds:
             with suppress(*_UNREADABLE):
                 dataset.update(_with_bounds(stored, name, None, how))
+            own = attribute(variable, "calendar")
+            if how.calendar and own and series_calendar(own) != series_calendar(how.calendar):
+                dataset.encoding[GIVEN_KEYS]["calendar"] = own
     if how.time_axis in stored or (how.time_units and not how.time_axis):
         _decode_named_axis(dataset, stored, how)
     _add_leads(dataset)
@@ -66,13 +73,15 @@ def _decode_named_axis(dataset: Any, stored: dict[str, Any], how: Decoding) -> N
     if (name := how.time_axis or next(iter(usual), None)) is None:
         return
     keeps_own = not (how.conventions and how.time_units and stored[name].dtype.kind in "iuf")
+    own = attribute(stored[name], "units") if holds_dates(dataset.variables[name]) else ""
     if not (keeps_own and holds_dates(dataset.variables[name])):
         try:
             dataset.update(_with_bounds(stored, name, how.time_units, how))
         except _UNREADABLE:
             problem = f"say what '{name}' counts, as in 'data.time_units=hours since 1996-01-05'."
             raise OptionError("data.time_units", how.time_units, problem) from None
-        dataset.encoding[HAS_GIVEN_UNITS] = stored[name].dtype.kind in "iuf"
+        if stored[name].dtype.kind in "iuf":
+            dataset.encoding[GIVEN_KEYS]["time_units"] = "" if own == how.time_units else own
     if how.time_axis:
         dataset.coords["valid_time"] = dataset.variables[name].to_base_variable()
 
@@ -131,6 +140,7 @@ def _dates(values: np.ndarray, units: str, calendar: str) -> np.ndarray:
     if word == "as":
         seconds = [_from_digits(value, origin, calendar) for value in values.ravel().tolist()]
     elif unit in ("month", "year"):
+        origin += "-01" if re.fullmatch(r"\d+-\d+", origin) else ""
         start = cftime.num2date(0, f"days since {origin}", calendar)
         counts, months = values.ravel().astype(np.float64), 12 if unit == "year" else 1
         halves = np.rint(counts * 24)
@@ -190,8 +200,8 @@ def seconds_of_text(text: str, calendar: str) -> int | None:
 
 
 def _add_leads(dataset: Any) -> None:
-    """Adds `valid_time` as a forecast's start plus its lead."""
-    variables, coders = dataset.variables, import_extra("xarray", "weather").coders
+    """Adds `valid_time` as a forecast's start plus its lead, with bounds if the lead has them."""
+    variables = dataset.variables
     leads = [
         v for k, v in variables.items() if k in LEADS or attribute(v, "standard_name") == "forecast_period"
     ]
@@ -202,8 +212,22 @@ def _add_leads(dataset: Any) -> None:
         leads[0].ndim or start.attrs.get("standard_name") == "forecast_reference_time"
     ):
         return
-    lead = coders.CFTimedeltaCoder(decode_via_units=True).decode(leads[0].to_base_variable().copy())
-    if lead.dtype.kind == "m" and not set(lead.dims) & set(start.dims):
-        if start.dtype.kind != "M":  # cftime dates add only Python's own time spans.
-            lead = lead.copy(data=lead.values.astype("m8[us]").astype(object))
-        dataset.coords["valid_time"] = (valid := start.to_base_variable() + lead).dims, valid.data
+    if set(leads[0].dims) & set(start.dims) or (valid := _after(start, leads[0], leads[0])) is None:
+        return
+    dataset.coords["valid_time"] = valid
+    if (bounds := variables.get(attribute(leads[0], "bounds"))) is not None:
+        dataset.coords["valid_time_bounds"] = _after(start, bounds, leads[0])
+        dataset.variables["valid_time"].attrs["bounds"] = "valid_time_bounds"
+
+
+def _after(start: Any, spans: Any, lead: Any) -> Any:
+    """Returns the dates `spans` after `start`, or None if the units of `lead` are not those of a span."""
+    xarray = import_extra("xarray", "weather")
+    coded = xarray.Variable(spans.dims, spans.values, dict(lead.attrs))
+    spans = xarray.coders.CFTimedeltaCoder(decode_via_units=True).decode(coded)
+    if spans.dtype.kind != "m":
+        return None
+    if start.dtype.kind != "M":  # cftime dates add only Python's own time spans.
+        spans = spans.copy(data=spans.values.astype("m8[us]").astype(object))
+    dates = start.to_base_variable() + spans
+    return xarray.Variable(dates.dims, dates.data)

@@ -125,10 +125,12 @@ class _ArrayReader:
         if label not in fields or tuple(np.shape(fields[label])) != shape:
             given = {key: tuple(np.shape(values)) for key, values in fields.items()}
             raise InputError(f"The forecast needs '{label}' with shape {shape}, and was given {given}.")
-        if field := LabelledField.of(fields, label):
+        reading = self._normaliser.reader_options
+        if field := LabelledField.of(fields, label, reading.get("conventions", True)):
             field.check_units(self._normaliser.units.get(name, ""))
             if len(times):
                 field.check_times(times, self._calendar, form)
+                field.check_sums(form, reading.get("accumulations", {}).get(label))
             if levels:
                 field.check_levels(levels, form.level_units)
             field.check_stations(self._stations)

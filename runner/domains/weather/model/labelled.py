@@ -12,13 +12,17 @@ import numpy as np
 from runner.base.errors import import_extra
 from runner.contracts import InputError
 from runner.domains.weather import clock
-from runner.domains.weather.data.axes import find_time, holds_dates
+from runner.domains.weather.data.accumulations import packing_error
+from runner.domains.weather.data.axes import attribute, find_time, holds_dates
 from runner.domains.weather.data.levels import describe_kind, describe_levels, find_levels, levels_of
 from runner.domains.weather.data.names import plain_units
-from runner.domains.weather.data.periods import SHORTEST_MONTH, find_periods
+from runner.domains.weather.data.periods import SHORTEST_MONTH, Periods, find_periods
 from runner.domains.weather.data.places import find_places
 from runner.domains.weather.form import Form
 from runner.domains.weather.grid import TOLERANCE_DEGREES, Grid
+
+_FEWEST_WET_CELLS = 12
+"""In fewer cells than this, the sums of single steps may all rise by chance."""
 
 
 class LabelledField:
@@ -62,10 +66,12 @@ class LabelledField:
                 f"The first axis of '{self._label}' holds no dates. Give it some, or none at all."
             )
         seconds, own = clock.to_seconds(axis.values)
-        if self._conventions and form.lead_months:
-            periods = find_periods(self._dataset, self._label, axis, {})
-            if periods.basis == "bounds" and (periods.ends - periods.starts).min() >= SHORTEST_MONTH:
-                seconds = np.where(seconds < periods.ends, seconds, (periods.starts + periods.ends) // 2)
+        if self._conventions and (periods := self._periods(axis)).basis == "bounds":
+            middles = (periods.starts + periods.ends) // 2
+            if form.lead_months and (periods.ends - periods.starts).min() >= SHORTEST_MONTH:
+                seconds = np.where(seconds < periods.ends, seconds, middles)
+            elif np.array_equal(middles, expected):
+                seconds = middles
         if own != calendar:
             raise InputError(
                 f"'{self._label}' has the {own} calendar, and `time` the {calendar} one. Give the field's "
@@ -78,6 +84,34 @@ class LabelledField:
             raise InputError(
                 f"'{self._label}' has the times {given}, but they must be {wanted}: oldest first, "
                 f"{form.describe_lead()} apart, and the last input at `time`."
+            )
+
+    def check_sums(self, form: Form, rule: str | None) -> None:
+        """Refuses an accumulated field that shows that it holds no sums over one step.
+
+        `rule` is the model's entry in `data.accumulations`. Names and attributes outlive a subtraction, so
+        only time bounds and values count as evidence.
+        """
+        time = find_time(self._dataset, self._label)
+        if not self._conventions or rule == "as_stored" or form.lead_months:
+            return
+        periods = self._periods(time) if time is not None and time.ndim and holds_dates(time) else Periods()
+        if periods.method != "sum" and not rule:
+            return
+        if periods.basis == "bounds":
+            # CDO ends the bounds of a day with its last hour.
+            hours = (periods.ends - periods.starts) / clock.HOUR
+            is_wrong = (np.where(hours == 23, 24, hours) != form.lead_hours).any()
+        else:
+            values = self._variable.values
+            noise, steps = packing_error(attribute(self._variable, "units"), values), np.diff(values, axis=0)
+            is_growing = (steps > noise).any() and not (steps < -noise).any()
+            is_wrong = is_growing and (values[0] > noise).sum() >= _FEWEST_WET_CELLS
+        if is_wrong:
+            raise InputError(
+                f"'{self._label}' seems to be summed over another period, but the model takes the sum over "
+                f"each step of {form.describe_lead()}. Compute that, or use `predict` on the files. If the "
+                "values are right, give them as a bare array."
             )
 
     def check_levels(self, expected: Sequence[float], units: str) -> None:
@@ -136,6 +170,9 @@ class LabelledField:
                     f"The {word} of '{self._label}' is not the model's, which runs from {expected.flat[0]:g} "
                     f"to {expected.flat[-1]:g}. Reorder or transpose the field, or give lat= and lon=."
                 )
+
+    def _periods(self, time: Any) -> Periods:
+        return find_periods(self._dataset, self._label, time, {})
 
     def _check_axis(self, kind: str, dims: tuple[str, ...], place: int) -> None:
         """Refuses a coordinate on the axes `dims` unless it is a scalar, or lies on axis `place`."""

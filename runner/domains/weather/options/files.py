@@ -92,7 +92,8 @@ class FileOptions(SampleOptions):
     conventions: bool = option(
         True,
         "Follows what the files state about time bounds, accumulations, coordinates and kinds of levels, and "
-        "reads all files below a folder. False takes time stamps and numbers as they are stored.",
+        "reads all files below a folder. Refuses station tables at irregular minutes, and ISD cells that "
+        "would be read as plain numbers. False takes time stamps and numbers as they are stored.",
     )
     directions: list[str] | None = option(
         None,
