@@ -254,6 +254,16 @@ def test_icon_sums_from_the_start_of_its_run(tmp_path):
         states_of(read(era5_land(hours).rename(tp="tot_prec"), "tot_prec", folder=tmp_path))
 
 
+def test_icon_averages_from_the_start_of_its_run(tmp_path):
+    hours = np.arange(6, 31, 6)
+    dataset = fields(hours, ASOB_S=(TOTAL[hours] / hours[:, None, None], {"cell_methods": "time: mean"}))
+    with pytest.raises(InputError, match="from the start of its run"):
+        read(dataset, "ASOB_S", folder=tmp_path)
+    data = read(with_bounds(dataset, 0 * hours, hours), "ASOB_S", folder=tmp_path)
+    assert hours_of(data) == hours.tolist()
+    np.testing.assert_allclose(states_of(data)[:, 0], RAIN[:30].reshape(5, 6, 4, 4).mean(1))
+
+
 @pytest.mark.parametrize("period", [[6, 12], ["0h", "6h"]])
 def test_anemoi_states_the_period(tmp_path, period):
     values = RAIN[:36].reshape(6, 1, 6, 4, 4).sum(2)

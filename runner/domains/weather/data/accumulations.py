@@ -67,6 +67,11 @@ def find_sums(listed: str, parts: Parts, files: Files, options: FileOptions) -> 
         raise OptionError(f"data.accumulations.{listed}", rule, f"{parts[0]} does not lie on the grid.")
     if rule == "as_stored" or not parts[0].grid:
         return None
+    if any((part.periods.method, part.periods.basis) == ("mean", "lost") for part in whole):
+        raise UnknownSumError(
+            f"ICON averages {parts[0]} from the start of its run, which the file does not state. Give the "
+            f"time bounds, use the GRIB output, or read it with +data.accumulations.{listed}=as_stored."
+        )
     _drop_false_ranges(whole, files)
     stated = [part for part in whole if _states_periods(part)]
     unstated = [part for part in whole if not _states_periods(part)]
@@ -167,11 +172,15 @@ def _drop_false_ranges(parts: Parts, files: Files) -> None:
 
 
 def _are_running_means(parts: Parts) -> bool:
-    """Tells whether GRIB's means grow longer with the step, as the radiation of ICON and GFS does."""
-    if any(part.periods.basis != "ranges" for part in parts):
+    """Tells whether means grow longer with the step, as the radiation of ICON and GFS does."""
+    if any(part.periods.method != "mean" or part.periods.starts is None for part in parts):
         return False
-    lengths = np.concatenate([part.periods.ends - part.periods.starts for part in parts])
-    return len(np.unique(lengths[lengths > 0])) > 1 and lengths.max() < SHORTEST_MONTH
+    starts, ends = np.concatenate([(part.periods.starts, part.periods.ends) for part in parts], 1)
+    lengths = (ends - starts)[ends > starts]
+    if all(part.periods.basis == "ranges" for part in parts):
+        return len(np.unique(lengths)) > 1 and lengths.max() < SHORTEST_MONTH
+    # Months differ in length too, so CF's bounds must also share a start.
+    return len(np.unique(starts[ends > starts])) < len(np.unique(ends[ends > starts]))
 
 
 def _close_bounds(parts: Parts, is_monthly: bool) -> None:

@@ -24,6 +24,8 @@ _SINCE_START = re.compile(
     re.I,
 )
 """The variables that ICON, WRF and MPAS sum from the start of a simulation."""
+_MEANS_SINCE_START = re.compile(r"a(sob|thb)_[st]|a([sl]hfl|[uv]mfl|swdir|swdif[du])_s", re.I)
+"""The fluxes that ICON averages from the start of a simulation."""
 _ECMWF_SUMS = re.compile(r"tp|cp|lsp|sf|e|pev|s?s?ro|s[st]rd?c?|t[st]rc?|tisr|fdir|sshf|slhf")
 """ECMWF's sums. Its older GRIB marks them as instants, and `grib_to_netcdf` does not mark them at all."""
 
@@ -36,7 +38,7 @@ class Periods(NamedTuple):
     basis: Literal["ranges", "bounds", "model", "lost", ""] = ""
     """Where `starts` and `ends` come from: GRIB's step ranges, CF's time bounds, or the model's known habit.
 
-    They are None for GRIB whose step ranges are `lost`, and for a file that says nothing.
+    They are None if they are `lost`, as in GRIB that was converted, and for a file that says nothing.
     """
     starts: Any = None
     ends: Any = None
@@ -77,6 +79,8 @@ def find_periods(dataset: Any, name: str, time: Any, where: dict[str, int]) -> P
             method = "mean"
         if method:
             return Periods(method, "bounds", starts, ends, origins)
+    if method in ("", "mean") and _MEANS_SINCE_START.fullmatch(name):
+        return Periods("mean", "lost", origins=origins)
     if method not in ("", "sum"):
         return Periods(method, origins=origins)
     if (usual := _usual_starts(dataset, name, times, origins)) is not None:
