@@ -27,7 +27,7 @@ _MACE = f"{_ATOMISTIC}Mace"
 _DEEPMD = tuple(f"{_ATOMISTIC}{name}" for name in ("SeA", "Dpa1", "Dpa3"))
 _SWITCH = {"sw_rmin": 0.8, "sw_rmax": 1.0}
 _WEATHER_FILES = {
-    **dict.fromkeys(("cf_valid_range", "conventions"), False),
+    **dict.fromkeys(("cf_valid_range", "conventions", "inward_gradient"), False),
     **dict.fromkeys(("climatology_harmonics", "lead_months"), 0),
     "areas": "cosine",
     "directions": [],
@@ -66,7 +66,7 @@ VALUES_OF_FORMAT_1: dict[str, Content] = {
         "kernel_crps_weight": 0.0,
         "almost_fair_crps_alpha": 1.0,
     },
-    "runner.domains.weather.SimulatedAtmosphere": {"areas": "cosine"},
+    "runner.domains.weather.SimulatedAtmosphere": {"areas": "cosine", "inward_gradient": False},
     "runner.domains.weather.GridData": _WEATHER_FILES | _TEXT_ORDER,
     "runner.domains.weather.StationData": _WEATHER_FILES | _TEXT_ORDER,
 }

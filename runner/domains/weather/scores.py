@@ -67,11 +67,16 @@ def lead_suffix(leads: Callable[[int], str], step: int) -> str:
 
 
 def finish_scores(
-    sums: Arrays, names: Sequence[str], scales: Sequence[float], leads: Callable[[int], str], num_members: int
+    sums: Arrays,
+    names: Sequence[str],
+    scales: Sequence[float],
+    leads: Callable[[int], str],
+    num_members: int,
+    is_fair: bool = True,
 ) -> dict[str, float]:
     """Turns sums into metrics named `<metric>/<field>`, with `lead_suffix` added after the first step.
 
-    Roots are taken last, after the mean over forecasts.
+    Roots are taken last, after the mean over forecasts. `is_fair` says that the members are independent.
     """
     scores: dict[str, float] = {}
     normalised = []
@@ -85,6 +90,8 @@ def finish_scores(
             values["spread"] = math.sqrt(means["variance"])
             if rmse:
                 values["spread_skill"] = math.sqrt(1 + 1 / num_members) * values["spread"] / rmse
+            if is_fair:
+                values["debiased_rmse"] = math.sqrt(max(0, means["mse"] - means["variance"] / num_members))
             values["outlier_ratio"] = means["outliers"] * (num_members + 1) / 2
         if means.get("true_power"):
             values["small_scale_power"] = means["power"] / means["true_power"]

@@ -210,6 +210,8 @@ def _source_entry(data: WeatherDescription, climate: measured.Climate) -> dict[s
         entry["reading"] = data.reader_options
     if bounds := data.bounds():
         entry["bounds"] = bounds
+        if data.options.inward_gradient:
+            entry["inward_gradient"] = True
     if series.station_names is not None:
         entry["station_names"] = series.station_names.tolist()
     return entry

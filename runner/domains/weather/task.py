@@ -242,7 +242,9 @@ class ForecastTask(ForecastSetup):
         scores: dict[str, float] = {}
         for region in ("", *(f"{name}/" for name in data.regions)):
             part = {key: sums[region + key] for key in keys if region + key in sums}
-            finished = finish_scores(part, names, scales, data.form.describe_lead, self._model.num_ensemble)
+            finished = finish_scores(
+                part, names, scales, data.form.describe_lead, self._model.num_ensemble, self._model.has_noise
+            )
             scores |= {
                 region + k: value for k, value in finished.items() if not (left_out and re.match(left_out, k))
             }

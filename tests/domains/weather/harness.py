@@ -21,8 +21,8 @@ SMALL = {
     "decoder_num_heads": [2, 2],
     "mlp_ratio": 1.0,
     "drop_path": 0.0,
-    "num_max_ensembles": 5,
 }
+FIXED = {"ensemble": "fixed", "num_max_ensembles": 5}
 WINDOWS = {"train_window": ["2001-02-26", "2001-02-28"], "val_window": ["2001-03-01", "2001-03-02"]}
 VARIABLES = {"surf_vars": ["2t", "msl"], "atmos_vars": ["t", "z"], "static_vars": ["lsm"]}
 

@@ -146,7 +146,9 @@ def test_the_saved_architecture_leaves_dropout_and_members_to_the_config(tmp_pat
         return o.embed_dim, o.drop_path, o.attention_dropout, o.num_ensemble
 
     more = ["model.drop_path=0.1", "model.attention_dropout=0.2", "model.num_ensemble=3"]
-    assert tuned("three", "single", *more) == (8, 0.1, 0.2, 3)
+    assert tuned("noisy", "single", *more) == (8, 0.1, 0.2, 3)
+    assert tuned("larger", "noisy", "model.num_ensemble=9") == (8, 0, 0, 9)
+    assert tuned("three", "single", *more, "model.ensemble=fixed") == (8, 0.1, 0.2, 3)
     assert tuned("two", "three", "model.num_ensemble=2") == (8, 0, 0, 2)
     with pytest.raises(InputError, match=r"model\.num_ensemble=4.*table of 3 members"):
         tuned("four", "two", "model.num_ensemble=4")
@@ -159,7 +161,7 @@ def test_aurora_weights_are_read_on_the_first_start_only(tmp_path, whole):
     bias, file = torch.arange(8.0), tmp_path / "aurora.ckpt"
     torch.save({"encoder.pos_embed.bias": bias}, file)
     keys = [*on_grid(whole, **WINDOWS, **VARIABLES), *SMALL_MODEL, f"model.aurora_file={file}"]
-    keys += ["training.steps=2", "training.freeze=[encoder.pos_embed]"]
+    keys += ["model.aurora_options=false", "training.steps=2", "training.freeze=[encoder.pos_embed]"]
     runs.train(tmp_path / "run", *keys, "training.stop_at_step=1")
     file.unlink()
     assert runs.train(tmp_path / "run", *keys)["status"] == "finished"

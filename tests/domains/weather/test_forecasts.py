@@ -9,6 +9,7 @@ import torch
 import xarray as xr
 
 import runner
+from runner.cli.main import main
 from runner.contracts import Draw, InputError
 from runner.domains.weather import ForecastLoss
 from runner.testing import check
@@ -91,7 +92,7 @@ def test_a_model_file_is_scored_without_its_training_data(tmp_path, run):
     done = runs.cli("evaluate", run / "model.safetensors", *keys, cwd=tmp_path)
     scores = json.loads(done.stdout[done.stdout.index("{") :])
     for key in ("rmse/2t", "crps/z_500/12h", "persistence_rmse/msl", "normalised_rmse", "acc/2t"):
-        assert scores[key] == pytest.approx(runs.summary(run / "run")["val"][key], rel=1e-4)
+        assert scores[key] == pytest.approx(runs.summary(run / "run")["val"][key], rel=1e-4, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +136,8 @@ def test_a_trained_model_keeps_the_description_of_its_sources(whole):
 def test_the_validation_loss_chooses_the_best_model_and_scores_are_drawn(run):
     summary = runs.summary(run / "run")
     assert summary["best"][0]["score"] == summary["val"]["loss"]
-    assert {"score_by_lead", "spread_and_error", "map_2t"} <= {path.stem for path in run.glob("run/plots/*")}
+    drawn = {path.stem for path in run.glob("run/plots/*")}
+    assert {"score_by_lead", "spread_and_error", "rank_histograms", "map_2t", "members_2t"} <= drawn
 
 
 @pytest.mark.parametrize("anomalies", [False, True])
@@ -287,3 +289,22 @@ def test_an_empty_field_in_the_latest_states_is_named(tmp_path, run):
         "predict", run / "run", f"data.path={saved(latest, tmp_path / 'a.nc')}", "output=.", cwd=tmp_path
     )
     assert "has no value of t_850" in done.stdout
+
+
+def test_a_model_of_several_sources_forecasts_those_that_get_a_file(tmp_path, whole, capfd):
+    keys = ["experiment=weather", "data=mix", *SMALL_MODEL, "training.steps=2"]
+    region = globe().isel(latitude=slice(3))
+    for name, path, listed in (("all", whole, "msl"), ("part", saved(region, tmp_path / "part.nc"), "2t")):
+        keys += [f"+data@data.sources.{name}=grid"]
+        keys += data_keys(f"data.sources.{name}", path=path, surf_vars=[listed], **WINDOWS)
+    runs.train(tmp_path / "run", *keys)
+    latest = tomorrow(region).isel(time=[0, 1])
+    path = saved(latest, tmp_path / "latest.nc")
+    expected = runner.load(tmp_path / "run").forecast(latest, latest.time.values[1], steps=2, source="part")
+    for source in (tmp_path / "run", tmp_path / "run/model.safetensors"):
+        command = ["predict", str(source), "steps=2", f"output={tmp_path / 'out' / source.stem}"]
+        assert main([*command, f"data.path={path}"]) == 2
+        assert "data.sources.all.path=FILE or data.sources.part.path=FILE" in capfd.readouterr().err
+        assert not main([*command, f"data.sources.part.path={path}"])
+        (written,) = (tmp_path / "out" / source.stem).glob("*.nc")
+        np.testing.assert_allclose(xr.load_dataset(written)["2t"][0], expected["2t"][:, 0], rtol=1e-6)

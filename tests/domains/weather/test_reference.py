@@ -73,7 +73,11 @@ def test_model_matches(file):
     form = Form(inputs, outputs, static_names, grid, float(arrays["lead_hours"]), history.shape[1])
     slots = {"num_seasons": 1, "first_hour": 0, "every_hours": 24}
     source = {"form": form.to_json(), "slots": slots, "labels": {}, "fields_with_gaps": []}
-    model = ESFM(**{"stabilise_level_agg": False} | config, sources={"": source}).double().eval()
+    model = (
+        ESFM(**{"stabilise_level_agg": False, "ensemble": "fixed"} | config, sources={"": source})
+        .double()
+        .eval()
+    )
     weights = {name: torch.from_numpy(arrays[f"weights/{name}"]) for name in names_under(arrays, "weights")}
     assert load_aurora(model, weights) == ([], [])
 

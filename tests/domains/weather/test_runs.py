@@ -32,7 +32,7 @@ from tests.support.folders import real_data
 ERA5 = "weather/era5_t2m_uk_2019-03.nc"
 MARCH = {"train_window": ["2019-03-01", "2019-03-24"], "val_window": ["2019-03-25", "2019-03-31"]}
 SMALL_MODEL = [f"model.{key}={value}" for key, value in SMALL.items() if key != "_target_"]
-ENSEMBLE = ["model.variable_aggregation=true", "model.num_ensemble=3", "loss.kernel_crps_weight=1"]
+ENSEMBLE = ["model.variable_aggregation=true", "model.num_ensemble=3"]
 
 
 def data_keys(prefix="data", **options):

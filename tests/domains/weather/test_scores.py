@@ -123,9 +123,12 @@ def test_the_seasons_of_two_years_are_no_skill(tmp_path):
     assert 280 < stored[0, -1, 0] < 300
 
 
-def test_half_a_year_warns_that_its_seasons_count_as_skill(tmp_path, caplog):
-    Setup(GridData(**seasons(tmp_path / "half.nc", np.r_[:180, 730:740])))
-    assert "has no seasons, so they count as skill" in caplog.text
+@pytest.mark.parametrize(("days", "has_acc"), [(np.r_[:180, 730:740], False), (np.r_[:20, 730:740], True)])
+def test_the_acc_is_left_out_where_the_seasons_would_count_as_skill(tmp_path, days, has_acc):
+    scores = Setup(GridData(**seasons(tmp_path / "part.nc", days))).scores()
+    flattered = {"acc/2t", "persistence_acc/2t", "skill_vs_climatology/2t"}
+    assert flattered & scores.keys() == (flattered if has_acc else set())
+    assert "climatology_rmse/2t" in scores
 
 
 def test_the_memory_limit_refuses_a_climatology_and_never_chooses_another(tmp_path):
@@ -144,5 +147,6 @@ def test_the_ten_day_acc_of_persistence_in_five_cities(harmonics, low, high):
         train_window=["1990-01-01", "1991-12-31"],
         val_window=["1993-01-01", "1993-12-31"],
         **{"surf_vars": ["tas"], "lead_hours": 240, "climatology_harmonics": harmonics},
+        seasonless_acc=True,
     )
     assert low < Setup(data).scores()["persistence_acc/tas"] < high

@@ -16,7 +16,7 @@ from runner.domains.weather.data.names import GRAVITY
 from runner.domains.weather.form import Variables
 from runner.domains.weather.options.data import MaskingOptions
 from runner.parallel.transfer import move
-from tests.domains.weather.harness import WINDOWS, Setup, band_areas, globe, grid_data, saved
+from tests.domains.weather.harness import FIXED, WINDOWS, Setup, band_areas, globe, grid_data, saved
 from tests.support.devices import KIND
 
 ALL_TERMS = dict.fromkeys(["nll_weight", "crps_weight", "kernel_crps_weight", "stats_loss_weight"], 1.0)
@@ -31,10 +31,10 @@ def stations(tmp_path):
     return StationData(path=str(tmp_path / "stations.csv"), surf_vars=["2t"], **WINDOWS)
 
 
-@pytest.mark.parametrize("aggregation", [False, True])
-def test_gradients_are_finite_and_blind_to_the_cut_of_the_batch(holed, aggregation):
+@pytest.mark.parametrize("model", [{"variable_aggregation": False}, FIXED])
+def test_gradients_are_finite_and_blind_to_the_cut_of_the_batch(holed, model):
     data = grid_data(holed, masking=MASKING, rollout_steps=2)
-    setup = Setup(data, ALL_TERMS, variable_aggregation=aggregation, latent_levels=4, **EVERYTHING)
+    setup = Setup(data, ALL_TERMS, latent_levels=4, **model, **EVERYTHING)
     whole = setup.gradients([0, 1, 2, 3, 4])
     assert whole.keys() == dict(setup.model.named_parameters()).keys()
     assert all(
@@ -96,8 +96,9 @@ def test_validation_days_change_no_statistic(tmp_path, whole):
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
 
 
-def test_each_member_follows_its_own_trajectory(holed):
-    setup = Setup(grid_data(holed, rollout_steps=3), **EVERYTHING)
+@pytest.mark.parametrize("ensemble", [{}, FIXED])
+def test_each_member_follows_its_own_trajectory(holed, ensemble):
+    setup = Setup(grid_data(holed, rollout_steps=3), **EVERYTHING, **ensemble)
     inputs, steps = setup.batch([0, 5]).inputs, []
     setup.model(inputs, lambda _, members: steps.append(members))
     for member in range(3):
@@ -106,6 +107,8 @@ def test_each_member_follows_its_own_trajectory(holed):
             single = inputs._replace(
                 history=history, hours=inputs.hours[:, step : step + 3], rows=inputs.rows[[member]]
             )
+            if inputs.noise is not None:
+                single = single._replace(noise=inputs.noise[[step]][:, :, [member]])
             alone = {}
             setup.model(single, alone.__setitem__)
             torch.testing.assert_close(alone[0][:, 0], members[:, member], equal_nan=True)
@@ -113,8 +116,8 @@ def test_each_member_follows_its_own_trajectory(holed):
     assert not torch.allclose(steps[-1][:, 0, 0], steps[-1][:, 1, 0])
 
 
-def test_training_draws_members_and_validation_takes_the_first(whole):
-    setup = Setup(grid_data(whole), num_ensemble=2)
+def test_training_draws_fixed_members_and_validation_takes_the_first(whole):
+    setup = Setup(grid_data(whole), num_ensemble=2, **FIXED)
     drawn = {tuple(setup.batch([0], update_key=key).inputs.rows.tolist()) for key in range(60)}
     assert drawn == {(low, high) for high in range(5) for low in range(high)}
     assert setup.batch([0], training=False).inputs.rows.tolist() == [0, 1]

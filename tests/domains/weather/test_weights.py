@@ -67,7 +67,7 @@ def test_a_file_is_loaded_in_part_with_a_report(tmp_path, whole, caplog):
     torch.save(saved, tmp_path / "aurora.ckpt")
     log = logging.getLogger("runner.domains.weather.model.aurora")
     with caplog.at_level(logging.INFO, log.name):
-        setup = Setup(grid_data(whole), aurora_file=str(tmp_path / "aurora.ckpt"))
+        setup = Setup(grid_data(whole), aurora_file=str(tmp_path / "aurora.ckpt"), aurora_options=False)
     assert "aurora_file" not in setup.recipe
     assert torch.equal(
         setup.model.encoder.surf_token_embeds.bias["msl"].float(), saved["encoder.surf_token_embeds.bias"]
@@ -102,6 +102,17 @@ def test_auroras_weights_run_on_auroras_statistics_or_say_otherwise(tmp_path, wh
     assert "normalisation of 2t is not Aurora's: it comes from data.normalisation_file" in caplog.text
 
 
+def test_auroras_weights_bring_their_options_and_refuse_another_size(tmp_path, whole):
+    torch.save(dict(with_usual_variables(SMALL).named_parameters()), weights := tmp_path / "aurora.ckpt")
+    right = {"variable_aggregation": False, "stabilise_level_agg": False, "float32_patch_areas": True}
+    wrong = {"residual": True, "anomalies": True, "time_encoding": "harmonics", "add_qk_norm_to_swin3d": True}
+    data = grid_data(whole)
+    expected = Setup(data, **right, aurora_file=str(weights), aurora_options=False).scores()
+    assert Setup(data, **wrong, aurora_file=str(weights)).scores() == expected
+    with pytest.raises(InputError, match="those of another architecture"):
+        Setup(data, encoder_depths=[2, 2], aurora_file=str(weights))
+
+
 def test_lora_weights_are_added():
     model, layer = with_usual_variables(SMALL), "backbone.encoder_layers.0.blocks.0.attn"
     saved = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
@@ -116,4 +127,5 @@ def test_lora_weights_are_added():
 @pytest.mark.slow
 def test_the_forecast_is_auroras_on_a_globe_without_the_south_pole(tmp_path):
     gaps = with_peers("tests.domains.weather.aurora_side", tmp_path)
+    assert gaps["steps"] < 1e-3 < gaps["one LoRA"]
     assert gaps["globe"] < 1e-4 < min(gaps["both poles"], gaps["region"])

@@ -169,7 +169,7 @@ def use_statistics(normaliser: Normaliser, has_file: bool) -> None:
 
 
 def _merge_lora(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Adds the first LoRA adapter of each layer to that layer, as W + B A. Aurora's rank and alpha are equal."""
+    """Adds each layer's first LoRA adapter to it, as W + B A. Aurora's rank and alpha are equal."""
     matches = list(filter(None, map(_ADAPTER.fullmatch, tensors)))
     for match in matches:
         name, partner = f"{match[1]}.{match[2]}.weight", f"{match[0][:-1]}B"

@@ -76,11 +76,8 @@ def _smoothing(
     """Returns the matrix (size, knots) that smooths white noise along one axis, and keeps its variance."""
     if length == 1:
         return torch.eye(size, knots).to(device, dtype)
-    weights = torch.exp(
-        -(
-            _distances(size, torch.arange(knots) * (size / knots if wraps else length), wraps) / length
-        ).square()
-    )
+    places = torch.arange(knots) * (size / knots if wraps else length)
+    weights = torch.exp(-(_distances(size, places, wraps) / length).square())
     weights = weights.masked_fill(weights < 1e-6, 0)  # Denormal numbers would slow a CPU down.
     return functional.normalize(weights, dim=1).to(device, dtype)
 
@@ -89,7 +86,7 @@ def _smoothing(
 def _interpolation(
     size: int, patch_size: int, wraps: bool, device: torch.device, dtype: torch.dtype
 ) -> Tensor:
-    """Returns the matrix (size, patches) that interpolates linearly from the patches' centres to the cells."""
+    """Returns the matrix (size, patches) that interpolates linearly from patch centres to cells."""
     centres = torch.arange(0, size, patch_size) + (patch_size - 1) / 2
     weights = (patch_size - _distances(size, centres, wraps)).clamp(min=0)
     return functional.normalize(weights, p=1, dim=1).to(device, dtype)

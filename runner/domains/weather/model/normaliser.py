@@ -20,16 +20,16 @@ class _Bound(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, limit: Tensor, side: int) -> Tensor:
+    def forward(ctx: Any, values: Tensor, limit: Tensor, side: int, only_inward: bool) -> Tensor:
         is_outside = side * values > side * limit
-        ctx.save_for_backward(is_outside)
+        ctx.save_for_backward(is_outside & only_inward)
         ctx.side = side
         return torch.where(is_outside, limit, values)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (is_outside,) = ctx.saved_tensors
-        return gradient.masked_fill(is_outside & (ctx.side * gradient < 0), 0), None, None
+        return gradient.masked_fill(is_outside & (ctx.side * gradient < 0), 0), None, None, None
 
 
 class FieldStatistics(nn.Module):
@@ -67,6 +67,7 @@ class Normaliser(nn.Module):
         self.station_names: list[str] = saved.get("station_names", [])
         self.fields_with_gaps: list[str] = saved["fields_with_gaps"]
         self.bounds: dict[str, list[float | None]] = saved.get("bounds", {})
+        self.inward_gradient: bool = saved.get("inward_gradient", False)
         self.reader_options: dict[str, Any] = saved.get("reading", {})
         self.parts_of_year: list[int] = saved.get("parts_of_year", [])
         self.is_tied_to_grid = anomalies or bool(self.fields_with_gaps)
@@ -118,7 +119,9 @@ class Normaliser(nn.Module):
             return values
         parts = list(values.unbind(-3))
         for place, field, side, limit in self._limits(variables):
-            parts[place] = _Bound.apply(parts[place], self._normalised(field, limit), side)
+            parts[place] = _Bound.apply(
+                parts[place], self._normalised(field, limit), side, self.inward_gradient
+            )
         return torch.stack(parts, -3)
 
     def physical(self, values: Tensor, variables: Variables) -> Tensor:

@@ -67,6 +67,11 @@ class SampleOptions(Options):
     bounds: dict[str, list[float | None]] = option(
         {}, "Keeps the forecast of each named variable within [lowest, highest]. null leaves a side open."
     )
+    inward_gradient: bool = option(
+        True,
+        "A value beyond its bound gets only a gradient that leads back inside. False passes every gradient, "
+        "which can push members outward without end.",
+    )
     computed_forcings: list[Literal["solar_zenith", "day_of_year", "local_time"]] = option(
         [], "The inputs that the model computes itself, from each cell's place and the time of the forecast."
     )
@@ -123,7 +128,8 @@ class SampleOptions(Options):
     )
 
     def idle(self) -> dict[str, str]:
-        return {"rollout_growth": "rollout_steps of 2 or more"} if self.rollout_steps == 1 else {}
+        needs = {"rollout_growth": "rollout_steps of 2 or more"} if self.rollout_steps == 1 else {}
+        return needs | ({} if self.bounds else {"inward_gradient": "bounds"})
 
     def check(self) -> None:
         if self.climatology_seasons and self.climatology_harmonics:
