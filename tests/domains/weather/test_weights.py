@@ -82,6 +82,7 @@ def test_a_file_is_loaded_in_part_with_a_report(tmp_path, whole, caplog):
         ({"arguments": argparse.Namespace()}, "not unpickled"),
         ([1], "not a state dict"),
         ({"a": torch.ones(1)}, "No tensor"),
+        ({"decoder.surf_heads.swh_density.bias": torch.ones(1)}, "the weights of AuroraWave"),
     ],
 )
 def test_other_files_are_refused(tmp_path, whole, content, message):

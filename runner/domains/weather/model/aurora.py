@@ -33,6 +33,12 @@ TRAINED_OPTIONS = (
     "add_token_pos_embedding_in_decoder",
 )
 """The options that a model takes from its Aurora-format weights."""
+_OTHER_AURORAS = {
+    "_feature_combiner.": "AuroraAirPollution",
+    ".swh_density": "AuroraWave",
+    ".insolation": "Aurora 1.5",
+}
+"""Variants with their own processing of variables, by a part of a tensor's name that only they have."""
 _ADAPTER = re.compile(r"(.+)\.lora_(\w+)\.loras\.(\d+)\.lora_A")
 
 
@@ -84,6 +90,12 @@ def trained_options(saved: Mapping[str, Tensor], given: ESFMOptions) -> dict[str
 
     if has("normalisers."):
         raise InputError("model.aurora_file: these are the weights of a run of this package. Use init_from.")
+    for part, variant in _OTHER_AURORAS.items():
+        if has(part):
+            raise InputError(
+                f"These are the weights of {variant}, whose forecasts this model cannot give. To start "
+                "training from those that fit, give model.aurora_options=false."
+            )
     is_esfm = has("_var_attn.")
     steps = {match[3] for match in map(_ADAPTER.fullmatch, saved) if match}
     return {
