@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 HERE = Path(__file__).resolve().parent
 
@@ -52,6 +53,10 @@ def training_rows(folder):
 def water(folder):
     systems = ",".join(f"'{folder}/data_{number}'" for number in range(3))
     return ["experiment=water", f"data.train=[{systems}]", f"data.val='{folder}/data_3'"]
+
+
+def median_and_range(values):
+    return f"{median(values):.3g} ({min(values):.3g}–{max(values):.3g})"
 
 
 def print_row(*cells):

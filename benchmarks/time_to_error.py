@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from measure import measured, print_header, print_row, script
+from measure import measured, median_and_range, print_header, print_row, script
 from peers import KEEP_FREED_MEMORY, install
 
 MARCH = ["data.train_window=[2019-03-01,2019-03-24]", "data.val_window=[2019-03-25,2019-03-31]"]
@@ -60,10 +60,6 @@ def ours(metric, keys):
         summary = json.loads(Path(run, "summary.json").read_text())
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
     return summary["val"][metric], summary["seconds_per_step"] * summary["step"], seconds, cpu
-
-
-def median_and_range(values):
-    return f"{median(values):.3g} ({min(values):.3g}–{max(values):.3g})"
 
 
 def compare(case, python, files, keys, seconds, num_seeds):
