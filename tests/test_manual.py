@@ -126,6 +126,13 @@ def write_weather(folder):
     field = xr.DataArray(280 + generator.normal(size=(17, 8, 8)), axes)
     field.to_dataset(name="t2m").to_netcdf(folder / "era5.nc")
     field[-2:].to_dataset(name="t2m").to_netcdf(folder / "latest.nc")
+    field.assign_coords(valid_time=field.valid_time + pd.Timedelta(days=4)).rename("t2m").to_netcdf(
+        folder / "global.nc"
+    )
+    days = xr.date_range("2095-10-25", periods=14, calendar="360_day")
+    daily = field[:14].assign_coords(valid_time=days)
+    (folder / "hadgem").mkdir()
+    xr.Dataset({"tasmax": daily, "pr": (daily - 280).clip(0)}).to_netcdf(folder / "hadgem/2095.nc")
     rows = [
         (name, time, 40 + number, -74, generator.normal())
         for number, name in enumerate("ABC")

@@ -1,4 +1,4 @@
-# Your own gridded weather data, such as ERA5, in NetCDF, GRIB or Zarr. See docs/weather.md.
+# Your own gridded weather data, such as ERA5, in NetCDF, GRIB or Zarr. See docs/weather-files.md.
 defaults:
   - /options/runner.domains.weather.GridData@_here_  # Defaults of all keys (docs/config.md).
   - _self_

@@ -1,4 +1,4 @@
-# Your own observations from weather stations, in CSV tables, NetCDF or Zarr. See docs/weather.md.
+# Your own observations from weather stations, in CSV tables, NetCDF or Zarr. See docs/weather-files.md.
 defaults:
   - /options/runner.domains.weather.StationData@_here_  # Defaults of all keys (docs/config.md).
   - _self_

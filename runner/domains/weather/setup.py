@@ -199,7 +199,7 @@ def _source_entry(data: WeatherDescription, climate: measured.Climate) -> dict[s
     """Returns one entry of a model's `sources`, from which its `Normaliser` is built."""
     series = data.series
     has_gaps = map(np.any, climate.unobserved)
-    entry = {
+    entry: dict[str, Any] = {
         "form": data.form.to_json(),
         "slots": climate.slots.as_json(),
         "labels": series.labels,
