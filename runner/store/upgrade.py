@@ -26,12 +26,16 @@ _ATOMISTIC = "runner.domains.atomistic."
 _MACE = f"{_ATOMISTIC}Mace"
 _DEEPMD = tuple(f"{_ATOMISTIC}{name}" for name in ("SeA", "Dpa1", "Dpa3"))
 _SWITCH = {"sw_rmin": 0.8, "sw_rmax": 1.0}
-_WEATHER_FILES = {
-    **dict.fromkeys(("cf_valid_range", "conventions", "inward_gradient"), False),
-    **dict.fromkeys(("climatology_harmonics", "lead_months"), 0),
+_WEATHER = {
     "areas": "cosine",
-    "directions": [],
+    "inward_gradient": False,
+    "climatology_weighs_months": False,
     "seasonless_acc": True,
+}
+_WEATHER_FILES = _WEATHER | {
+    **dict.fromkeys(("cf_valid_range", "conventions"), False),
+    **dict.fromkeys(("climatology_harmonics", "lead_months"), 0),
+    "directions": [],
 }
 _ATOMS_FILES = {"conventions": False, "charge_and_spin": False, "skip_unconverged": False}
 _TEXTS = {"repeat_special_tokens": True, "read_messages": False}
@@ -66,7 +70,7 @@ VALUES_OF_FORMAT_1: dict[str, Content] = {
         "kernel_crps_weight": 0.0,
         "almost_fair_crps_alpha": 1.0,
     },
-    "runner.domains.weather.SimulatedAtmosphere": {"areas": "cosine", "inward_gradient": False},
+    "runner.domains.weather.SimulatedAtmosphere": _WEATHER,
     "runner.domains.weather.GridData": _WEATHER_FILES | _TEXT_ORDER,
     "runner.domains.weather.StationData": _WEATHER_FILES | _TEXT_ORDER,
 }

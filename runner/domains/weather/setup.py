@@ -132,8 +132,10 @@ class ForecastSetup(Task):
         self, name: str, states: States, slots: ClimatologySlots, statistics: Statistics
     ) -> measured.Climate:
         moments, sums = statistics(measured.requests(states, slots))
-        file = self._datasets[name].normalisation_file
-        self._climates[name] = measured.Climate(states, slots, moments, sums, file)
+        data = self._datasets[name]
+        self._climates[name] = measured.Climate(
+            states, slots, moments, sums, data.normalisation_file, data.options.climatology_weighs_months
+        )
         return self._climates[name]
 
     def adopt(self, model: nn.Module, statistics: Statistics | None) -> None:

@@ -131,6 +131,22 @@ def test_the_acc_is_left_out_where_the_seasons_would_count_as_skill(tmp_path, da
     assert "climatology_rmse/2t" in scores
 
 
+@pytest.mark.parametrize(
+    ("days", "weighs", "harmonics"),
+    [
+        (np.r_[25:310], True, 1),
+        (np.r_[25:310], False, 3),
+        (np.r_[:335], True, 3),
+        (np.r_[:670], True, 3),
+        (np.r_[25:220], True, 0),
+    ],
+)
+def test_a_few_days_of_a_month_do_not_pass_for_the_month(tmp_path, days, weighs, harmonics):
+    data = GridData(**seasons(tmp_path / "a.nc", np.r_[days, 730:740]), climatology_weighs_months=weighs)
+    table = Setup(data, anomalies=True).model.normaliser("")["2t"].climatology
+    assert table[:, 1, 1].count_nonzero() == 2 * harmonics + 1
+
+
 def test_the_memory_limit_refuses_a_climatology_and_never_chooses_another(tmp_path):
     keys = seasons(tmp_path / "a.nc", np.arange(800))
     smooth = Setup(GridData(**keys)).scores()

@@ -36,11 +36,12 @@ def choose_slots(states: States, options: SampleOptions, source: str) -> Climato
     seasons = min(24, max(1, round(per_year))) if num_days >= 3 * 360 else 1
     slots = ClimatologySlots(options.climatology_seasons or seasons, hours[0], every)
     hours_of = torch.from_numpy(model_hours(states.times, states.series.calendar))
-    months = len(ClimatologySlots(MONTHS, 0, 24).of(hours_of).unique())
+    by_month = np.bincount(ClimatologySlots(MONTHS, 0, 24).of(hours_of).numpy())
+    months = _months_covered(by_month, options.climatology_weighs_months).item()
     smooth = ClimatologySlots(MONTHS, hours[0], every, options.climatology_harmonics or USUAL_HARMONICS)
     is_open = options.climatology_harmonics is None and not options.climatology_seasons and seasons == 1
     if options.climatology_harmonics and months < FEWEST_MONTHS[0]:
-        problem = f"training has data in {months} months of the year, and a fit needs {FEWEST_MONTHS[0]}."
+        problem = f"training covers {months} months of the year, and a fit needs {FEWEST_MONTHS[0]}."
         raise OptionError("data.climatology_harmonics", options.climatology_harmonics, problem)
     fits = months >= FEWEST_MONTHS[0] and _gigabytes(smooth, states) <= options.climatology_harmonics_gb
     slots = smooth if options.climatology_harmonics or (is_open and fits) else slots
@@ -59,6 +60,21 @@ def choose_slots(states: States, options: SampleOptions, source: str) -> Climato
             "data.max_memory_gb."
         )
     return slots
+
+
+def _months_covered(counts: np.ndarray, weighs_months: bool) -> np.ndarray:
+    """Maps the number of values in each month of the year, (..., months), to the months covered, (..., 1).
+
+    With `weighs_months`, a month counts by its share of a full month's values. Otherwise a window that
+    reaches a day into a month would pass for covering it, and the harmonics would run wild in the gap.
+    """
+    present = np.count_nonzero(counts, -1, keepdims=True)
+    if not weighs_months:
+        return present
+    # A full month has the lower quartile, since some months may come in more years than others.
+    place = counts.shape[-1] - present + present // 4
+    full = np.take_along_axis(np.sort(counts), place.clip(max=counts.shape[-1] - 1), -1)
+    return np.minimum(1, counts / full.clip(min=1)).sum(-1, keepdims=True).round().astype(int)
 
 
 def _gigabytes(slots: ClimatologySlots, states: States) -> float:
@@ -110,11 +126,17 @@ class Climate:
     """The statistics of one source, in physical units.
 
     `moments` and `sums` are the results of `requests`. The locations and scales in `file` replace the
-    measured ones.
+    measured ones. `weighs_months` is `data.climatology_weighs_months`.
     """
 
     def __init__(
-        self, states: States, slots: ClimatologySlots, moments: Arrays, sums: Arrays, file: str | None
+        self,
+        states: States,
+        slots: ClimatologySlots,
+        moments: Arrays,
+        sums: Arrays,
+        file: str | None,
+        weighs_months: bool,
     ) -> None:
         series = states.series
         fields = series.variables.fields
@@ -143,7 +165,8 @@ class Climate:
         """The table, (rows, F, H, W). An empty entry has its cell's overall mean, or else its field's."""
         by_slot = {int(key.removeprefix("slot_")): pair for key, pair in sums.items()}
         if slots.harmonics:
-            self._fit_harmonics(by_slot, torch.from_numpy(model_hours(states.times, series.calendar)))
+            hours = torch.from_numpy(model_hours(states.times, series.calendar))
+            self._fit_harmonics(by_slot, hours, weighs_months)
         else:
             for slot, (count, total) in by_slot.items():
                 np.divide(total, count, out=self.means[slot], where=count > 0)
@@ -152,7 +175,7 @@ class Climate:
         """Returns the climatology (..., F, H, W) at the times (...), which come from `model_hours`."""
         return self.slots.look_up([torch.from_numpy(self.means)], hours)[0].numpy()
 
-    def _fit_harmonics(self, sums: dict[int, np.ndarray], hours: Tensor) -> None:
+    def _fit_harmonics(self, sums: dict[int, np.ndarray], hours: Tensor, weighs_months: bool) -> None:
         """Fits the harmonics to the monthly means by least squares, for each time of day and row of cells."""
         slots = self.slots
         waves, slot_of = slots.waves(hours).numpy(), slots.of(hours).numpy()
@@ -164,7 +187,7 @@ class Climate:
             design = np.stack([waves[slot_of == slot].mean(0) for slot in present])
             for field, row in np.ndindex(table.shape[2:4]):
                 count, total = np.stack([sums[slot][:, field, row] for slot in present], -1)
-                months = np.count_nonzero(count, -1, keepdims=True)
+                months = _months_covered(count, weighs_months)
                 is_fitted = months >= np.array([1, *FEWEST_MONTHS])[order.clip(max=2)]
                 used = design * is_fitted[:, None]
                 normal = (

@@ -112,6 +112,11 @@ class SampleOptions(Options):
     climatology_harmonics_gb: float = option(
         16.0, "`climatology_harmonics=null` takes harmonics only if they need at most so many GB.", above=0
     )
+    climatology_weighs_months: bool = option(
+        True,
+        "Counts a month by the share of it that has data, to decide how many harmonics can be fitted. False "
+        "counts each month with any data, so that the fit can run wild in a gap.",
+    )
     climatology_hours: Literal[1, 2, 3, 4, 6, 8, 12, 24] | None = option(
         None,
         "The number of hours of the day that share a mean in the climatology. null gives each hour its own.",
