@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.base.errors import InputError
+from runner.base.errors import InputError, suggest
 from runner.base.paths import find_paths
 from runner.base.secrets import REFERENCE
 from runner.config.check import check_config
@@ -122,6 +122,10 @@ def config_for(path: Path, keys: Overrides, launcher: Launcher, purpose: "Purpos
     if sources and "data.path" in keys:
         problem = f"this model has several sources. Give {_path_keys(sources)}."
         raise OptionError("data.path", keys["data.path"], problem)
+    for key in keys if sources else ():
+        name = key.removeprefix("data.sources.").partition(".")[0]
+        if key.startswith("data.sources.") and name not in (known := saved["data"]["sources"]):
+            raise OptionError(key, keys[key], f"the model has no such source. {suggest(name, known)}")
     config = for_another_start(saved | {"training": training | layout}, keys)
     if not purpose or config.get("tasks") or not is_recipe(config.get("data")):
         return config

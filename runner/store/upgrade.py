@@ -31,6 +31,7 @@ _WEATHER = {
     "inward_gradient": False,
     "climatology_weighs_months": False,
     "seasonless_acc": True,
+    "fair_crps": True,
 }
 _WEATHER_FILES = _WEATHER | {
     **dict.fromkeys(("cf_valid_range", "conventions"), False),

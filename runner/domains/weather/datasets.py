@@ -99,11 +99,19 @@ class WeatherData(Data):
         if twice := {*self.form.computed} & {*inputs.surf, *series.static_names}:
             problem = f"'{min(twice)}' is read from the files too. Leave out one of the two."
             raise OptionError("data.computed_forcings", o.computed_forcings, problem)
+        if months and (daily := [key for key in o.computed_forcings if key != "day_of_year"]):
+            problem = f"{daily[0]} changes within a day, but the steps are months. Use day_of_year alone."
+            raise OptionError("data.computed_forcings", o.computed_forcings, problem)
         driver = None
         if o.boundary_cells:
             check_ring(self.form)
             driver = self._open_driver()
-            self.boundary = Boundary(driver or series, self.form, KEY if driver else "data.path")
+            self.boundary = Boundary(driver or series, self.form)
+            log.info(
+                "The boundary comes from %s.", KEY if driver else "the data itself, so it is the true one"
+            )
+            for time in np.intersect1d(series.times, driver.times)[:1] if driver else ():
+                self.boundary.check_values(series, time)
         if o.masking.vertical and not inputs.atmos:
             raise OptionError(
                 "data.masking.vertical", o.masking.vertical, "this source has no levels to mask."

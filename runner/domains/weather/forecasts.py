@@ -86,6 +86,13 @@ def _check_inputs(data: WeatherDescription, normaliser: Normaliser) -> None:
         raise InputError(
             f"data.path: its levels are in {form.level_units}, but the model's in {saved.level_units}."
         )
+    for name, turn in form.directions:
+        if (trained_turn := dict(saved.directions).get(name, turn)) != turn:
+            units = "degrees" if trained_turn == 360 else "radians"
+            raise InputError(
+                f"data.path: the model takes '{series.labels[name]}' in {units}, but the file does not have "
+                "those units. Convert it, and set its attribute `units`."
+            )
     for name, units in series.units.items():
         expected = normaliser.units.get(name)
         if units and expected and plain_units(units) != plain_units(expected):
@@ -120,8 +127,6 @@ def write_forecasts(
     if any(problems):
         log.warning("%d starts are left out. %s.", sum(map(bool, problems)), next(filter(None, problems)))
         times = times[[not each for each in problems]]
-    if data.boundary:
-        log.info("The boundary of each step comes from %s.", data.boundary.key)
     static = torch.from_numpy(series.static())
 
     def stacked(read: Callable[[int], np.ndarray], some: np.ndarray) -> Tensor:

@@ -3,15 +3,18 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from runner.base.errors import suggest
 from runner.contracts import OptionError, sample_losses
-from runner.domains.weather.form import Form, Variables
+from runner.domains.constants import constant
+from runner.domains.weather.form import COMPONENTS, Form, Variables
 from runner.domains.weather.options import ESFMOptions, ForecastLossOptions
 
 VARIANCE_FLOOR = 1e-6
@@ -31,21 +34,32 @@ def kernel_score(errors: Tensor, alpha: float, distance: Callable[[Tensor], Tens
     return score - (1 - (1 - alpha) / size) / (size * (size - 1)) * pairs
 
 
-def spectral_crps(errors: Tensor, alpha: float) -> Tensor:
+def spectral_crps(errors: Tensor, weights: Tensor, alpha: float) -> Tensor:
     """Returns each field's CRPS summed over its Fourier coefficients, (F,), given errors (N, E, F, H, W).
 
     The CRPS of single cells is blind to how a member's errors are arranged, and accepts a chequerboard.
+    `weights` is (N, F, H, W), and 0 where a target is missing.
     """
-    return kernel_score(torch.view_as_real(torch.fft.rfft2(errors, norm="ortho")), alpha).sum((0, 2, 3, 4))
+    spectra = torch.view_as_real(torch.fft.rfft2(errors * weights[:, None], norm="ortho"))
+    # The coefficients shrink only with the root of the share of cells that have a target.
+    coverage = (weights > 0).to(errors.dtype).mean((2, 3))
+    return (kernel_score(spectra, alpha).sum((2, 3, 4)) * coverage.sqrt()).sum(0)
 
 
-def energy_score(errors: Tensor, alpha: float) -> Tensor:
-    """Returns the energy score of each cell's fields, summed over the cells, given errors (N, E, F, H, W).
+def energy_score(errors: Tensor, weights: Tensor, alpha: float) -> Tensor:
+    """Returns the energy score of each cell's fields, as (N, 1, H, W).
 
-    It is the only term that sees how the errors of two fields go together.
+    It is the only term that sees how the errors of two fields go together. `errors` is (N, E, F, H, W). The
+    `weights`, (N, F, H, W), say how much each field counts in the distance, and are 0 without a target.
     """
-    total = kernel_score(errors, alpha, lambda difference: torch.linalg.vector_norm(difference, dim=2)).sum()
-    return total / math.sqrt(errors.shape[2])
+    shares = functional.normalize(weights, dim=1)[:, None]
+    scores = kernel_score(errors * shares, alpha, lambda apart: torch.linalg.vector_norm(apart, dim=2))
+    return scores[:, None]
+
+
+@constant
+def _as_fields(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(values, dtype=dtype)[:, None, None].to(device)
 
 
 class ForecastLoss:
@@ -64,8 +78,14 @@ class ForecastLoss:
         for group in ("surf", "atmos"):
             key = f"{group}_var_weights"
             names = sorted({name for variables in outputs for name in getattr(variables, group)})
+            directions = {
+                name for form in forms for name, _ in form.directions if name + COMPONENTS[0] in names
+            }
             for name, weight in getattr(self.options, key).items():
-                if name not in names and name not in ForecastLossOptions.defaults()[key]:
+                if name in directions:
+                    components = dict.fromkeys((name + end for end in COMPONENTS), weight)
+                    self.options = replace(self.options, **{key: components | getattr(self.options, key)})
+                elif name not in names and name not in ForecastLossOptions.defaults()[key]:
                     problem = f"the model predicts no variable of this name. {suggest(name, names)}"
                     raise OptionError(f"loss.{key}.{name}", weight, problem)
         levels = sorted({f"{level:g}" for variables in outputs for level in variables.levels})
@@ -97,16 +117,28 @@ class ForecastLoss:
         `members` is (N, E, F, H, W), and `target` (N, F, H, W).
         """
         o, is_missing = self.options, target.isnan()
-        weights = area * ~is_missing if o.latitude_weight else ~is_missing
-        target = target.masked_fill(is_missing, 0)
-        by_field = (self._pointwise(members, target) * weights).sum((0, 2, 3))
-        for weight, score in ((o.spectral_crps_weight, spectral_crps), (o.energy_score_weight, energy_score)):
-            if weight:
-                errors = (members - target[:, None]) * weights[:, None]
-                by_field = by_field + weight * score(errors, o.almost_fair_crps_alpha or 0)
+        weights = area * ~is_missing if o.latitude_weight else (~is_missing).to(members.dtype)
+        target, alpha = target.masked_fill(is_missing, 0), o.almost_fair_crps_alpha or 0
+        by_level = [1.0] * len(variables.fields)
         if o.level_weights and variables.atmos:
-            factors = [1] * len(variables.surf) + self._level_weights(variables.levels) * len(variables.atmos)
-            by_field = torch.stack([total * factor for total, factor in zip(by_field, factors, strict=True)])
+            by_level[len(variables.surf) :] = self._level_weights(variables.levels) * len(variables.atmos)
+        by_cell = self._pointwise(members, target)
+        if o.energy_score_weight:
+            by_name = self.variable_weights(variables)
+            factors = tuple(
+                by_name[name] * w for (name, _), w in zip(variables.members, by_level, strict=True)
+            )
+            counted = _as_fields(factors, members.device, members.dtype) * ~is_missing
+            by_cell = by_cell + o.energy_score_weight * energy_score(
+                members - target[:, None], counted, alpha
+            )
+        by_field = (by_cell * weights).sum((0, 2, 3))
+        if o.spectral_crps_weight:
+            by_field = by_field + o.spectral_crps_weight * spectral_crps(
+                members - target[:, None], weights, alpha
+            )
+        if o.level_weights:
+            by_field = by_field * _as_fields(tuple(by_level), members.device, by_field.dtype).flatten()
         return {name: by_field[span].sum() for name, span in variables.spans.items()}
 
     def _pointwise(self, members: Tensor, target: Tensor) -> Tensor:

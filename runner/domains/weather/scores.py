@@ -72,11 +72,11 @@ def finish_scores(
     scales: Sequence[float],
     leads: Callable[[int], str],
     num_members: int,
-    is_fair: bool = True,
+    are_independent: bool = True,
 ) -> dict[str, float]:
     """Turns sums into metrics named `<metric>/<field>`, with `lead_suffix` added after the first step.
 
-    Roots are taken last, after the mean over forecasts. `is_fair` says that the members are independent.
+    Roots are taken last, after the mean over forecasts. Only independent members have a `debiased_rmse`.
     """
     scores: dict[str, float] = {}
     normalised = []
@@ -90,7 +90,7 @@ def finish_scores(
             values["spread"] = math.sqrt(means["variance"])
             if rmse:
                 values["spread_skill"] = math.sqrt(1 + 1 / num_members) * values["spread"] / rmse
-            if is_fair:
+            if are_independent:
                 values["debiased_rmse"] = math.sqrt(max(0, means["mse"] - means["variance"] / num_members))
             values["outlier_ratio"] = means["outliers"] * (num_members + 1) / 2
         if means.get("true_power"):

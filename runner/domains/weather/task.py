@@ -203,7 +203,8 @@ class ForecastTask(ForecastSetup):
             for term, total in self.loss_from(output, batch).items()
         }
         members, target = _physical(output, batch)
-        grid, is_fair = batch.inputs.form.grid, self._model.has_noise
+        grid, is_fair = batch.inputs.form.grid, self._datasets[batch.inputs.source].options.fair_crps
+        is_fair = self._model.has_noise if is_fair is None else is_fair
         persistence, climatology = batch.baselines
         areas = {"": batch.area} | {f"{name}/": batch.area * mask for name, mask in batch.regions.items()}
         for region, area in areas.items():

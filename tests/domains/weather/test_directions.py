@@ -7,6 +7,8 @@ import xarray as xr
 
 import runner
 from runner.cli.main import main
+from runner.contracts import InputError
+from runner.domains.weather import ForecastLoss
 from runner.domains.weather.directions import is_direction
 from tests.domains.weather.harness import WINDOWS, Setup, band_areas, globe, grid_data, saved
 from tests.domains.weather.test_runs import SMALL_MODEL, on_grid
@@ -56,6 +58,35 @@ def test_the_model_cannot_tell_350_degrees_from_minus_10(tmp_path):
 )
 def test_directions_are_found_by_standard_name_or_else_by_name(variable, expected):
     assert is_direction(*variable) == expected
+
+
+def test_a_code_for_a_missing_direction_is_refused(tmp_path):
+    dataset = northerly()
+    dataset.dd[1, 2, 3] = 999
+    path = saved(dataset, tmp_path / "a.nc")
+    with pytest.raises(InputError, match=r"'dd' is 999 at 2001-02-26T06:00.*valid_ranges=\{dd:\[0,360\]"):
+        Setup(grid_data(path, **LISTED))
+    assert (
+        Setup(grid_data(path, **LISTED, valid_ranges={"dd": [0, 360]}))
+        .batch([0])
+        .inputs.history.isnan()
+        .sum()
+        == 2
+    )
+
+
+def test_a_model_of_radians_refuses_a_direction_without_units(tmp_path):
+    radians = northerly(2 * np.pi, "radian")
+    model = Setup(grid_data(saved(radians, tmp_path / "a.nc"), **LISTED)).model
+    data = grid_data(saved(radians.drop_attrs(), tmp_path / "b.nc"), **LISTED, directions=["dd"])
+    with pytest.raises(InputError, match="takes 'dd' in radians"):
+        data.task(ForecastLoss(), {"": data}).adopt(model, None)
+
+
+def test_a_directions_weight_goes_to_both_components(tmp_path):
+    data = grid_data(saved(northerly(), tmp_path / "a.nc"), **LISTED)
+    both = Setup(data, {"surf_var_weights": {"dd_sin": 5, "dd_cos": 5}}).scores()["loss"]
+    assert Setup(data, {"surf_var_weights": {"dd": 5}}).scores()["loss"] == both
 
 
 def test_a_model_file_writes_the_angle_even_if_new_files_do_not_mark_it(tmp_path):

@@ -74,6 +74,8 @@ def test_a_driven_roll_out_is_its_single_steps_and_reads_only_the_ring(regional)
     assert (moved["2t"][0, 0] != at_once["2t"][0, 0]).all()
     with pytest.raises(InputError, match="boundary"):
         model.forecast(truth.isel(time=[0, 1]), truth.time.values[1])
+    with pytest.raises(InputError, match="no value on the ring"):
+        model.forecast(truth.isel(time=[0, 1]), truth.time.values[1], steps=3, boundary=future * np.nan)
 
 
 def test_the_ring_is_neither_trained_nor_scored(regional):
@@ -103,6 +105,7 @@ def test_a_driving_file_on_another_grid_is_interpolated(tmp_path, regional):
     [
         (driver(lat=(53, 48)), "do not cover"),
         (driver(units="degC"), "is in degC, but in K"),
+        (driver().where(False), "has no value on the ring"),
         (driver()[:12], "the targets' times in data.boundary_path"),
     ],
 )

@@ -12,7 +12,9 @@ import xarray as xr
 import runner
 from runner.cli.main import main
 from runner.contracts import InputError
+from runner.domains.weather import ForecastLoss
 from runner.domains.weather.diagnostics import power_spectra, rank_shares
+from runner.domains.weather.form import Variables
 from runner.domains.weather.grid import Grid
 from runner.domains.weather.loss import energy_score, kernel_score, spectral_crps
 from runner.domains.weather.model.noise import WhiteNoise, noise_fields
@@ -63,8 +65,31 @@ def test_the_three_scores_equal_their_definitions():
     by_wave = fair(spectrum, lambda each: each.real.abs() + each.imag.abs())
     by_cell = fair(errors, lambda each: each.square().mean(1).sqrt())
     torch.testing.assert_close(kernel_score(errors, 1), fair(errors, torch.abs))
-    torch.testing.assert_close(spectral_crps(errors, 1), by_wave.sum((0, 2, 3)))
-    torch.testing.assert_close(energy_score(errors, 1), by_cell.sum())
+    everywhere = torch.ones(2, 2, 4, 6, dtype=torch.float64)
+    torch.testing.assert_close(spectral_crps(errors, everywhere, 1), by_wave.sum((0, 2, 3)))
+    torch.testing.assert_close(energy_score(errors, everywhere, 1), by_cell[:, None])
+
+
+def test_a_sparse_variable_has_the_loss_of_a_complete_one():
+    members, target = normal(40, 4, 2, 20, 20), normal(40, 2, 20, 20, seed=1)
+    sparse = target.clone()
+    sparse[:, 1].masked_fill_(normal(40, 20, 20, seed=2) < 1.7, torch.nan)
+    loss, variables = ForecastLoss(), Variables(("a", "b"))
+    loss.fit([], ESFMOptions(num_ensemble=4))
+    complete, thinned = (loss.sums(members, each, torch.ones(20, 1), variables) for each in (target, sparse))
+    for name, count in zip("ab", sparse.isfinite().sum((0, 2, 3)), strict=True):
+        assert (thinned[name] / count).item() == pytest.approx(complete[name].item() / 16_000, rel=0.07)
+
+
+def test_a_field_of_weight_0_is_not_trained(whole):
+    weights = {"surf_var_weights": {"msl": 0}, "level_weights": {500: 0}}
+    setup = Setup(grid_data(whole), weights, num_ensemble=3)
+    output = setup.model(batch := setup.batch([0]).inputs)
+    members = output.members.detach().requires_grad_()
+    sums = setup.task.loss_from(output._replace(members=members), setup.batch([0]))
+    sum(total for name, total in sums.items() if name != "msl").backward()
+    trained = itertools.compress(batch.form.outputs.fields, members.grad.abs().sum((0, 1, 2, 4, 5)))
+    assert list(trained) == ["2t", "t_850", "z_850"]
 
 
 def test_fixed_members_are_trained_and_scored_by_the_plain_crps(whole):
@@ -84,7 +109,7 @@ def test_fixed_members_are_trained_and_scored_by_the_plain_crps(whole):
     assert scores["loss/2t"] * scale == pytest.approx(scores["crps/2t"])
 
 
-@pytest.mark.parametrize(("inward", "expected"), [(True, [0, -1, 1, -1]), (False, [1, -1, 1, -1])])
+@pytest.mark.parametrize(("inward", "expected"), [(True, [0, -0.1, 1, -1]), (False, [1, -1, 1, -1])])
 def test_a_value_beyond_its_bound_gets_only_a_gradient_that_leads_inside(whole, inward, expected):
     data = grid_data(whole, **SURFACE, bounds={"2t": [280, None]}, inward_gradient=inward)
     values = torch.tensor([[[-5.0, -5, 5, 5]]], dtype=torch.float64, requires_grad=True)

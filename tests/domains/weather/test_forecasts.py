@@ -305,6 +305,8 @@ def test_a_model_of_several_sources_forecasts_those_that_get_a_file(tmp_path, wh
         command = ["predict", str(source), "steps=2", f"output={tmp_path / 'out' / source.stem}"]
         assert main([*command, f"data.path={path}"]) == 2
         assert "data.sources.all.path=FILE or data.sources.part.path=FILE" in capfd.readouterr().err
+        assert main([*command, f"data.sources.prat.path={path}"]) == 2
+        assert "Did you mean 'part'" in capfd.readouterr().err
         assert not main([*command, f"data.sources.part.path={path}"])
         (written,) = (tmp_path / "out" / source.stem).glob("*.nc")
         np.testing.assert_allclose(xr.load_dataset(written)["2t"][0], expected["2t"][:, 0], rtol=1e-6)

@@ -209,7 +209,8 @@ def test_split_layers_give_one_process_gradients(tmp_path, holed):
         """Plain descent at rate 1 moves the weights by the gradient. A block's MLP gets none in step 1."""
         keys = [*on_grid(holed, **WINDOWS, **VARIABLES), *SMALL_MODEL, *ENSEMBLE, "training.precision=fp64"]
         keys += ["schedule=constant", "schedule.start_lr=1", "schedule.warmup_ratio=0", "training.steps=2"]
-        config = runs.compose(tmp_path / name, *keys, "training.max_grad_norm=null", *layout)
+        keys += ["model.ensemble=fixed", "training.max_grad_norm=null"]
+        config = runs.compose(tmp_path / name, *keys, *layout)
         return config | {"optimizer": {"_target_": "torch.optim.SGD"}}
 
     split = "training.tensor_parallel=2"

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from runner.contracts import InputError, OptionError
+from runner.domains.weather.clock import format_time
 from runner.domains.weather.data.archive import requests_of
 from runner.domains.weather.data.components import Components
 from runner.domains.weather.data.names import plain_units
@@ -24,8 +25,8 @@ class Boundary:
     A driving series on another regular grid is interpolated bilinearly.
     """
 
-    def __init__(self, series: Series, form: Form, key: str) -> None:
-        self.series, self.key, self._form = series, key, form
+    def __init__(self, series: Series, form: Form) -> None:
+        self.series, self._form = series, form
         self._stencil = None if series.grid.is_close(form.grid) else _stencil(series.grid, form)
 
     def at(self, time: int) -> np.ndarray:
@@ -42,6 +43,19 @@ class Boundary:
         result[:, ring] = (weights * np.nan_to_num(corners)).sum(1) / np.where(totals > 0, totals, np.nan)
         return result
 
+    def check_values(self, own: Series, time: int) -> None:
+        """Refuses driving files that lack a variable's whole ring at a time when the `own` series has it."""
+        driven = self._form.driven
+        has_own, has_given = (
+            ~np.isnan(each[:, self._form.ring]) for each in (own.fields(time, driven), self.at(time))
+        )
+        for name, span in driven.spans.items():
+            if has_own[span].any() and not has_given[span].any():
+                when = format_time(time, own.calendar)
+                raise InputError(
+                    f"{KEY}: '{own.labels[name]}' has no value on the ring at {when}. Give files that have."
+                )
+
 
 def check_ring(form: Form) -> None:
     """Refuses a boundary that this source cannot have."""
@@ -57,7 +71,7 @@ def check_ring(form: Form) -> None:
 
 
 def open_driver(options: GridDataOptions, series: Series, form: Form) -> Series:
-    """Opens `data.boundary_path` for the driven fields. It is read as the source's own `series` was."""
+    """Opens `data.boundary_path` for the driven fields. They must be like those of the source's `series`."""
     driven, turns = form.with_angles.driven, dict(form.directions)
     listed = {
         r.name: r.listed for r in requests_of(options) if r.group != "static" and r.name in driven.spans
@@ -71,7 +85,8 @@ def open_driver(options: GridDataOptions, series: Series, form: Form) -> Series:
     }
     for key in ("valid_ranges", "accumulations"):
         changes[key] = {name: each for name, each in getattr(options, key).items() if name in listed.values()}
-    unset = ("static_vars", "output_levels", "input_only", "output_only", "directions")
+    unset: tuple[str, ...] = ("static_vars", "output_levels", "input_only", "output_only", "directions")
+    unset += ("time_axis", "time_units", "calendar")  # They correct the source's own files.
     driver = open_grid(replace(options, **changes, **{key: options.defaults()[key] for key in unset}), KEY)
     _check_alike(driver, series, driven)
     turns = {name: turn for name, turn in turns.items() if name in driven.spans}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from runner.contracts import InputError, fingerprint
+from runner.domains.weather.clock import format_time
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.directions import split_variables, to_components
 from runner.domains.weather.form import COMPONENTS, Variables, join_variables
@@ -32,11 +33,23 @@ class Components(Series):
         }
 
     def state(self, time: int) -> np.ndarray:
-        return to_components(self._series.state(time), self._series.variables, self._turns)
+        return self._split(self._series.state(time), self._series.variables, time)
 
     def fields(self, time: int, variables: Variables) -> np.ndarray:
         joined = join_variables(variables, self._turns)
-        return to_components(self._series.fields(time, joined), joined, self._turns)
+        return self._split(self._series.fields(time, joined), joined, time)
+
+    def _split(self, values: np.ndarray, variables: Variables, time: int) -> np.ndarray:
+        """Converts the directions, and refuses a code such as 999, which would pass for an angle."""
+        for name in self._turns.keys() & variables.spans.keys():
+            angles, turn = values[variables.spans[name]], self._turns[name]
+            if (beyond := angles[np.abs(angles) > 1.001 * turn]).size:
+                label, when = self.labels[name], format_time(time, self.calendar)
+                raise InputError(
+                    f"The direction '{label}' is {beyond[0]:g} at {when}, which is more than a full turn. If "
+                    f"that marks a missing value, give 'data.valid_ranges={{{label}:[0,{turn:g}]}}'."
+                )
+        return to_components(values, variables, self._turns)
 
     def static(self) -> np.ndarray:
         return self._series.static()

@@ -95,9 +95,12 @@ def inputs_from_arrays(
     if boundary is not None:
         times = seconds[form.history :]
         rings = [reader.series(boundary, name, given.driven, times) for name in given.driven.spans]
-        inputs = inputs._replace(
-            boundary=stacked([np.where(form.ring, r, np.nan) for r in rings], given.driven)
-        )
+        rings = [np.where(form.ring, ring, np.nan) for ring in rings]
+        if np.isnan(np.concatenate(rings, 1)).all((1, 2, 3)).any():
+            raise InputError(
+                "boundary= has no value on the ring at one of its times. Give all `steps` of them."
+            )
+        inputs = inputs._replace(boundary=stacked(rings, given.driven))
     return inputs, int(seconds[form.history - 1])
 
 

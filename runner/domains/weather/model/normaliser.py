@@ -11,6 +11,12 @@ from runner.domains.weather.clock import ClimatologySlots
 from runner.domains.weather.form import Form, Variables
 from runner.domains.weather.model.layers import key_of
 
+INWARD_SHARE = 0.1
+"""The share of an inward gradient that a clamped value gets.
+
+The true gradient is 0 there. Anything more biases the loss: the whole gradient halves the spread of rain.
+"""
+
 
 class _Bound(torch.autograd.Function):
     """Clamps values to a lower bound (`side` -1) or an upper one (`side` 1).
@@ -29,7 +35,8 @@ class _Bound(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (is_outside,) = ctx.saved_tensors
-        return gradient.masked_fill(is_outside & (ctx.side * gradient < 0), 0), None, None, None
+        inward = INWARD_SHARE * gradient.masked_fill(ctx.side * gradient < 0, 0)
+        return torch.where(is_outside, inward, gradient), None, None, None
 
 
 class FieldStatistics(nn.Module):

@@ -69,8 +69,8 @@ class SampleOptions(Options):
     )
     inward_gradient: bool = option(
         True,
-        "A value beyond its bound gets only a gradient that leads back inside. False passes every gradient, "
-        "which can push members outward without end.",
+        "A value beyond its bound gets only a weak gradient that leads back inside. False passes every "
+        "gradient, which can push members outward without end.",
     )
     computed_forcings: list[Literal["solar_zenith", "day_of_year", "local_time"]] = option(
         [], "The inputs that the model computes itself, from each cell's place and the time of the forecast."
@@ -120,6 +120,11 @@ class SampleOptions(Options):
     climatology_hours: Literal[1, 2, 3, 4, 6, 8, 12, 24] | None = option(
         None,
         "The number of hours of the day that share a mean in the climatology. null gives each hour its own.",
+    )
+    fair_crps: bool | None = option(
+        None,
+        "Makes the metric `crps` the fair CRPS, or else the plain one. null takes the fair one for members "
+        "from noise only, since it flatters fixed members.",
     )
     seasonless_acc: bool = option(
         False,
