@@ -30,13 +30,13 @@ _WEATHER = {
     "areas": "cosine",
     "inward_gradient": False,
     "climatology_weighs_months": False,
-    "seasonless_acc": True,
     "fair_crps": True,
 }
 _WEATHER_FILES = _WEATHER | {
     **dict.fromkeys(("cf_valid_range", "conventions"), False),
     **dict.fromkeys(("climatology_harmonics", "lead_months"), 0),
     "directions": [],
+    "seasonless_acc": True,
 }
 _ATOMS_FILES = {"conventions": False, "charge_and_spin": False, "skip_unconverged": False}
 _TEXTS = {"repeat_special_tokens": True, "read_messages": False}
