@@ -99,7 +99,27 @@ def test_no_device_idles_unsaid(tmp_path, keys, ranks, told):
     assert told in done.stdout + done.stderr
 
 
-def test_the_large_weather_model_fits_at_a_quarter_of_a_degree(tmp_path):
+@pytest.fixture
+def quick_bfloat16():
+    """Multiplies the simulated device's matrices in float32. Without AVX-512, bfloat16 is 40 times slower."""
+
+    def mm(first, second):
+        wide = torch.promote_types(first.dtype, torch.float32)
+        return torch.mm(first.to(wide), second.to(wide), out=first.new_empty(0, dtype=wide)).to(first.dtype)
+
+    def addmm(bias, first, second, **factors):
+        parts = [each.to(torch.promote_types(first.dtype, torch.float32)) for each in (bias, first, second)]
+        return torch.addmm(*parts, **factors, out=parts[0].new_empty(0)).to(first.dtype)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("mm", mm, "CPU")
+    library.impl("addmm", addmm, "CPU")
+    yield
+    del library
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+def test_the_large_weather_model_fits_at_a_quarter_of_a_degree(tmp_path, quick_bfloat16):
     """One sample of ERA5's 69 fields, with all the preset's blocks, at a quarter of its width.
 
     A pass needs at most four times as much at the full width, and the weights sixteen times.

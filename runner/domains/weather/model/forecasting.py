@@ -173,7 +173,8 @@ class ForecastModel(nn.Module):
             return values - normaliser.climatology(hours, variables.fields) if self.anomalies else values
 
         def for_each_member(values: Tensor) -> Tensor:
-            return values.repeat_interleave(len(history) // batch_size, 0)
+            count = len(history) // batch_size
+            return values if count == 1 else values.repeat_interleave(count, 0)
 
         history = normaliser.normalise(inputs.history, form.inputs.fields)
         history = as_input(history, inputs.hours[:, : form.history], form.inputs)
