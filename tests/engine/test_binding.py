@@ -341,7 +341,7 @@ def test_a_free_option_follows_the_config_and_a_stored_run_keeps_its_own(tmp_pat
         [*ATOMS, "model.data_stat_protect=0.5"],
         [*ATOMS, "model=dpa1", "model.attn_layer=0", "model.normalize=False"],
         [*WEATHER, "model.time_encoding=hours", "model.day_harmonics=2"],
-        [*WEATHER, "loss.almost_fair_crps_alpha=0.5"],
+        [*WEATHER, "loss.kernel_crps_weight=0", "loss.almost_fair_crps_alpha=0.5"],
         [*WEATHER, "data.masking.prob_mask_spatial=0.25"],
     ],
     ids=lambda keys: keys[-1],

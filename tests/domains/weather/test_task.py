@@ -268,6 +268,8 @@ def test_residuals_are_the_labelled_errors(holed):
 def test_ensemble_terms_need_an_ensemble(whole):
     with pytest.raises(InputError, match=r"loss\.kernel_crps_weight=1.*num_ensemble"):
         Setup(grid_data(whole), {"kernel_crps_weight": 1})
+    with pytest.raises(InputError, match=r"loss\.almost_fair_crps_alpha=0.5.*num_ensemble"):
+        Setup(grid_data(whole), {"almost_fair_crps_alpha": 0.5})
 
 
 def test_a_weight_under_the_files_name_is_refused(whole):

@@ -75,9 +75,9 @@ class ForecastLossOptions(Options):
 
     def idle(self) -> dict[str, str]:
         needs = {"mae_on_ensemble_mean": "a mae_weight"} if not self.mae_weight else {}
-        return needs | (
-            {"almost_fair_crps_alpha": "a kernel_crps_weight"} if self.kernel_crps_weight == 0 else {}
-        )
+        if self.kernel_crps_weight == 0 and not any(getattr(self, key) for key in JOINT_TERMS):
+            needs["almost_fair_crps_alpha"] = "a kernel_crps_weight"
+        return needs
 
     def for_model(self, model: ESFMOptions) -> Self:
         """Returns these options with each null filled in for the model, and refuses terms that it lacks."""
@@ -89,6 +89,9 @@ class ForecastLossOptions(Options):
         kernel = self.kernel_crps_weight
         if kernel is None:
             kernel = float(not is_single and set(terms) <= set(JOINT_TERMS))
+            if self.almost_fair_crps_alpha is not None and not kernel:
+                problem = "it needs a kernel_crps_weight, and model.num_ensemble of 2 or more."
+                raise OptionError("loss.almost_fair_crps_alpha", self.almost_fair_crps_alpha, problem)
         usual: dict[str, Any] = {
             "mae_weight": float(not (terms or kernel)),
             "kernel_crps_weight": kernel,
