@@ -9,7 +9,7 @@ import pytest
 import runner
 from runner.base import stamps
 from runner.domains.atomistic.data import deepmd, extxyz
-from runner.domains.weather.data import archive
+from runner.domains.weather.data import contents
 from runner.store.checkpoints import list_checkpoints
 from runner.store.stored_run import StoredRun
 from tests.domains.atomistic.harness import random_frame, write_system
@@ -96,7 +96,7 @@ def test_a_finished_run_and_its_verbs_report_changed_data(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "owner", "reader"),
-    [(systems, deepmd, "_index"), (xyz, extxyz.XyzSet, "_index"), (netcdf, archive.Archive, "_index")],
+    [(systems, deepmd, "_index"), (xyz, extxyz.XyzSet, "_index"), (netcdf, contents.Contents, "_index")],
 )
 def test_a_second_start_indexes_only_changed_files(tmp_path, monkeypatch, kind, owner, reader):
     monkeypatch.setattr(stamps, "_SETTLED_NS", 0)
