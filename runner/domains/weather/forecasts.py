@@ -36,6 +36,7 @@ def fit_to_model(data: WeatherDescription, normaliser: Normaliser) -> WeatherDes
     """
     saved = normaliser.form
     _check_inputs(data, normaliser)
+    _check_times(data, normaliser)
     refuse_other_bounds(data, normaliser.bounds, normaliser.labels)
     if normaliser.is_tied_to_grid and normaliser.station_names and data.series.station_names is not None:
         moved = AtStations(data.series, normaliser.station_names, saved.grid)
@@ -100,6 +101,15 @@ def _check_inputs(data: WeatherDescription, normaliser: Normaliser) -> None:
                 f"data.path: '{series.labels[name]}' is in {units}, but the model takes {expected}. "
                 "Convert it."
             )
+
+
+def _check_times(data: WeatherDescription, normaliser: Normaliser) -> None:
+    """Refuses the model's own correction of times, if these files state others than its training files."""
+    for key, own in data.series.replaced.items():
+        value = getattr(data.options, key)
+        if value == normaliser.reader_options.get(key) and own != normaliser.replaced.get(key):
+            problem = f"this corrected the training files, but these files state '{own}'."
+            raise OptionError(f"data.{key}", value, f"{problem} Give null to take that, or correct them.")
 
 
 def write_forecasts(

@@ -210,6 +210,8 @@ def _source_entry(data: WeatherDescription, climate: measured.Climate) -> dict[s
     }
     if data.reader_options:
         entry["reading"] = data.reader_options
+    if series.replaced:
+        entry["replaced"] = dict(series.replaced)
     if bounds := data.bounds():
         entry["bounds"] = bounds
         if data.options.inward_gradient:
@@ -223,7 +225,8 @@ def _as_saved(entry: dict[str, Any], saved: dict[str, Any], data: WeatherDescrip
     """Returns the entry of a trained model's source, which keeps exactly the keys that it was saved with.
 
     Their values come from today's data, so that the engine refuses data that describes another model. Only
-    `reading` and `parts_of_year` are not compared, since other files may differ in those.
+    `reading`, `replaced` and `parts_of_year` are not compared, since other files may differ in those.
     """
     refuse_other_bounds(data, saved.get("bounds", {}), saved["labels"])
-    return saved | {key: entry[key] for key in entry.keys() & saved.keys() - {"reading", "parts_of_year"}}
+    compared = entry.keys() & saved.keys() - {"reading", "replaced", "parts_of_year"}
+    return saved | {key: entry[key] for key in compared}

@@ -80,3 +80,20 @@ def test_model_levels_and_a_repeated_meridian(tmp_path):
     model = exported(tmp_path, tmp_path / "old.nc", atmos_vars=["t"])
     written = assert_forecast(model, tmp_path / "new.nc", globe(NEW[1:]))
     assert written.level.units == "1" and written.sizes["lon"] == 5
+
+
+def test_corrected_time_units_apply_only_to_files_with_the_same_fault(tmp_path, capfd):
+    def write(name, hours, units):
+        dataset = fields(hours, tas=(TOTAL[hours], {})).assign_coords(time=("time", hours, {"units": units}))
+        dataset.to_netcdf(tmp_path / name)
+        return tmp_path / name
+
+    wrong, right = "hours since 1900-01-01", "hours since 2020-01-01"
+    model = exported(tmp_path, write("old.nc", TRAINING, wrong), surf_vars=["tas"], time_units=right)
+    assert_forecast(model, write("alike.nc", NEW, wrong), {"tas": TOTAL[NEW[1:]]})
+    other = write("other.nc", NEW, "hours since 2021-06-01")
+    for source in (model, tmp_path / "run"):
+        command = ["predict", str(source), f"data.path={other}", f"output={tmp_path / 'from' / source.stem}"]
+        assert main(command) == 2
+        assert "these files state 'hours since 2021-06-01'" in capfd.readouterr().err
+        assert not main([*command, "data.time_units=null"])

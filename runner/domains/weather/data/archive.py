@@ -76,6 +76,7 @@ class Archive(Series):
         try:
             contents = Contents(paths, files, options, requests, stations)
             contents.check(is_strict)
+            self.replaced = contents.replaced
             found = [(r, parts) for r, parts in zip(requests, contents.parts, strict=True) if parts]
             everything = [part for _, parts in found for part in parts]
             self._adopt_axes(everything)

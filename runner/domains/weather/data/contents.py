@@ -62,6 +62,11 @@ class Contents:
         o, dataset = self._options, self._files[path][group]
         return StoredVariable(dataset, path, name, o.select, self._stations, factor, group, o.conventions)
 
+    @property
+    def replaced(self) -> dict[str, str]:
+        """The value of `Series.replaced`."""
+        return {key: own for key, own in self._given.items() if own}
+
     def check(self, is_strict: bool) -> None:
         """Refuses options that name what the files lack. Without `is_strict`, only inputs must be there."""
         o, others = self._options, " with the other files" if len(self._paths) > 1 else ""
@@ -83,8 +88,8 @@ class Contents:
                 "data.time_units", o.time_units, "no file stores its times as numbers. Unset it."
             )
         # A trained model brings these keys to other files, which may not need them.
-        for key, own in self._given.items():
-            if own and not is_strict:
+        if not is_strict:
+            for key, own in self.replaced.items():
                 message = "data.%s=%s replaces the files' own '%s'. To keep that, give data.%s=null."
                 log.warning(message, key, getattr(o, key), own, key)
 

@@ -60,6 +60,8 @@ class Series(ABC):
     """The periods of the variables that are sums or means in time, keyed like `labels`."""
     accumulations: Mapping[str, str] = {}
     """The rules of `data.accumulations` by which sums are read, also those that only their values showed."""
+    replaced: Mapping[str, str] = {}
+    """By `time_units` and `calendar`, the files' own valid value, if that option has replaced one."""
     paths: Sequence[Path] = ()
     absent: frozenset[str] = frozenset()
     """Fields at levels that the files do not have for their variable. They are all NaN."""

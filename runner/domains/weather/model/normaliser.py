@@ -76,6 +76,7 @@ class Normaliser(nn.Module):
         self.bounds: dict[str, list[float | None]] = saved.get("bounds", {})
         self.inward_gradient: bool = saved.get("inward_gradient", False)
         self.reader_options: dict[str, Any] = saved.get("reading", {})
+        self.replaced: dict[str, str] = saved.get("replaced", {})
         self.parts_of_year: list[int] = saved.get("parts_of_year", [])
         self.is_tied_to_grid = anomalies or bool(self.fields_with_gaps)
         self.fields = nn.ModuleDict()
