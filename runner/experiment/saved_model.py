@@ -119,13 +119,8 @@ def config_for(path: Path, keys: Overrides, launcher: Launcher, purpose: "Purpos
         **SINGLE_PROCESS,
     }
     sources = {} if "data" in keys else _sources_with_a_path(saved.get("data") or {})
-    if sources and "data.path" in keys:
-        problem = f"this model has several sources. Give {_path_keys(sources)}."
-        raise OptionError("data.path", keys["data.path"], problem)
-    for key in keys if sources else ():
-        name = key.removeprefix("data.sources.").partition(".")[0]
-        if key.startswith("data.sources.") and name not in (known := saved["data"]["sources"]):
-            raise OptionError(key, keys[key], f"the model has no such source. {suggest(name, known)}")
+    if sources:
+        _refuse_keys_without_a_source(keys, saved["data"]["sources"], sources)
     config = for_another_start(saved | {"training": training | layout}, keys)
     if not purpose or config.get("tasks") or not is_recipe(config.get("data")):
         return config
@@ -172,6 +167,17 @@ def _sources_with_a_path(data: Mapping[str, Any]) -> dict[str, Any]:
 
 def _path_keys(sources: Iterable[str]) -> str:
     return " or ".join(f"data.sources.{name}.path=FILE" for name in sources)
+
+
+def _refuse_keys_without_a_source(keys: Overrides, known: Iterable[str], with_path: Iterable[str]) -> None:
+    """Refuses `data.path` for a mix, and the keys of a source that is not among the `known` ones."""
+    if "data.path" in keys:
+        problem = f"this model has several sources. Give {_path_keys(with_path)}."
+        raise OptionError("data.path", keys["data.path"], problem)
+    for key in keys:
+        name = key.removeprefix("data.sources.").partition(".")[0]
+        if key.startswith("data.sources.") and name not in known:
+            raise OptionError(key, keys[key], f"the model has no such source. {suggest(name, known)}")
 
 
 def _with_named_sources(

@@ -96,22 +96,8 @@ class WeatherData(Data):
             directions=tuple(sorted(turns.items())),
         )
         check_roll_out(self.form, max(map(self._steps, SPLITS)))
-        if twice := {*self.form.computed} & {*inputs.surf, *series.static_names}:
-            problem = f"'{min(twice)}' is read from the files too. Leave out one of the two."
-            raise OptionError("data.computed_forcings", o.computed_forcings, problem)
-        if months and (daily := [key for key in o.computed_forcings if key != "day_of_year"]):
-            problem = f"{daily[0]} changes within a day, but the steps are months. Use day_of_year alone."
-            raise OptionError("data.computed_forcings", o.computed_forcings, problem)
-        driver = None
-        if o.boundary_cells:
-            check_ring(self.form)
-            driver = self._open_driver()
-            self.boundary = Boundary(driver or series, self.form)
-            log.info(
-                "The boundary comes from %s.", KEY if driver else "the data itself, so it is the true one"
-            )
-            for time in np.intersect1d(series.times, driver.times)[:1] if driver else ():
-                self.boundary.check_values(series, time)
+        self._check_computed_forcings()
+        driver = self._set_boundary() if o.boundary_cells else None
         if o.masking.vertical and not inputs.atmos:
             raise OptionError(
                 "data.masking.vertical", o.masking.vertical, "this source has no levels to mask."
@@ -122,6 +108,26 @@ class WeatherData(Data):
             starts = None if split == "train" else o.start_hours
             states = States(series, times[split])
             setattr(self, split, Forecasts(states, self.form, self._steps(split), starts, driver))
+
+    def _check_computed_forcings(self) -> None:
+        """Refuses a computed forcing that the files give too, or that monthly steps cannot have."""
+        form, listed = self.form, self.options.computed_forcings
+        if twice := {*form.computed} & {*form.with_angles.inputs.surf, *form.static}:
+            problem = f"'{min(twice)}' is read from the files too. Leave out one of the two."
+            raise OptionError("data.computed_forcings", listed, problem)
+        if form.lead_months and (daily := [key for key in listed if key != "day_of_year"]):
+            problem = f"{daily[0]} changes within a day, but the steps are months. Use day_of_year alone."
+            raise OptionError("data.computed_forcings", listed, problem)
+
+    def _set_boundary(self) -> Series | None:
+        """Sets `boundary`, and returns the driving series, or None if the source's own gives the ring."""
+        check_ring(self.form)
+        driver = self._open_driver()
+        self.boundary = Boundary(driver or self.series, self.form)
+        log.info("The boundary comes from %s.", KEY if driver else "the data itself, so it is the true one")
+        if driver and (shared := np.intersect1d(self.series.times, driver.times)).size:
+            self.boundary.check_values(self.series, shared[0])
+        return driver
 
     def _open_driver(self) -> Series | None:
         """Opens the series that gives the boundary, unless the source's own series does."""

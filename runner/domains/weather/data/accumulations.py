@@ -5,7 +5,7 @@ The period comes from the file, from `data.accumulations`, or from values that a
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +15,11 @@ from runner.domains.weather.clock import DAY, HOUR, mid_month
 from runner.domains.weather.data.files import Files
 from runner.domains.weather.data.names import plain_units
 from runner.domains.weather.data.periods import SHORTEST_MONTH, UNKNOWN, Periods, last_resets
-from runner.domains.weather.data.stored import StoredVariable
+from runner.domains.weather.data.stored import Parts, StoredVariable
 from runner.domains.weather.options.files import ACCUMULATION, FileOptions
 
 log = logging.getLogger(__name__)
 
-Parts = Sequence[StoredVariable]
 _PAIRS_TO_READ, _FEWEST_PAIRS = 48, 8
 _PRECIPITATION = re.compile(
     r"(a?cpcp|apcp|tp|cp|lsp|sf|pr)$|(.*_)?(rain|prec|snownc|snowfall|graupel|hail)", re.I

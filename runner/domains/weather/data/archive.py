@@ -24,15 +24,13 @@ from runner.domains.weather.data.levels import describe_kind, describe_levels
 from runner.domains.weather.data.means import interval_of, place_means
 from runner.domains.weather.data.names import CONVERTED_UNITS, Request, plain_units, resolve
 from runner.domains.weather.data.series import Interval, Series
-from runner.domains.weather.data.stored import StoredVariable
+from runner.domains.weather.data.stored import Parts, StoredVariable
 from runner.domains.weather.data.summed import Summed, step_interval
 from runner.domains.weather.data.times import series_calendar
 from runner.domains.weather.form import Variables, field_name
 from runner.domains.weather.options.files import FileOptions
 
 log = logging.getLogger(__name__)
-
-Parts = Sequence[StoredVariable]
 
 
 def requests_of(options: FileOptions) -> list[Request]:

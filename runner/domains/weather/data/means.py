@@ -7,9 +7,7 @@ import numpy as np
 from runner.domains.weather.clock import DAY
 from runner.domains.weather.data.periods import SHORTEST_MONTH
 from runner.domains.weather.data.series import Interval
-from runner.domains.weather.data.stored import StoredVariable
-
-Parts = Sequence[StoredVariable]
+from runner.domains.weather.data.stored import Parts, StoredVariable
 
 
 def place_means(variables: Sequence[Parts], sums: Sequence[Parts]) -> None:

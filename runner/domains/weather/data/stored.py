@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -209,6 +209,10 @@ class StoredVariable:
         if find_time(dataset, self.name) is None:
             cure += f" {NAME_THE_TIME}"
         raise InputError(f"{self} has the axis '{dim}' with the values {shown}. {cure}")
+
+
+Parts = Sequence[StoredVariable]
+"""The stored variables, in any number of files, that serve one listed variable."""
 
 
 def _plain(value: Any) -> Any:
