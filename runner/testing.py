@@ -8,7 +8,7 @@ from typing import Any
 from runner.base.signals import SignalWatch
 from runner.config.binding import model_keys, with_changes_allowed
 from runner.config.check import check_config
-from runner.config.settings import merge_configs
+from runner.config.overrides import merge_configs
 from runner.config.training import SINGLE_PROCESS
 from runner.experiment.launcher import Launcher
 from runner.experiment.promises import Promises

@@ -11,7 +11,8 @@ from runner.config.binding import ABSENT
 from runner.config.check import check_config, experiment_values
 from runner.config.options import OptionError
 from runner.config.overrides import Overrides, for_another_start
-from runner.config.settings import Fork, Settings
+from runner.config.settings import Settings
+from runner.config.starting import Fork
 
 _LENGTHS = ("training.steps", "training.samples", "training.tokens", "training.epochs")
 _OF_THE_PARENT_ALONE = ("fork", "resume", "sweep", "note")

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from runner.config.settings import merge_configs
-
 Overrides = Mapping[str, Any]
 """New values by dotted key. The value under a config group's name is a `GroupChoice`."""
 
@@ -25,6 +23,20 @@ class GroupChoice:
 def keys_of(arguments: Iterable[str]) -> set[str]:
     """Returns the keys that command-line overrides such as `+a.b=1` name."""
     return {argument.partition("=")[0].lstrip("+~") for argument in arguments}
+
+
+def merge_configs(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `base` with `changes` merged in recursively.
+
+    A mapping with another `_target_` replaces the old mapping entirely, since their arguments differ.
+    """
+    if changes.get("_target_", base.get("_target_")) != base.get("_target_"):
+        return dict(changes)
+    result = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merge_configs(base[key], value) if both_sections else value
+    return result
 
 
 def apply(config: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from runner.base.errors import InputError
 from runner.base.followed import present
-from runner.config.settings import Best
+from runner.config.monitoring import Best
 from runner.engine.goal import Goal
 from runner.engine.saving import SavedWeights
 from runner.engine.state import RunState

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor
 
-from runner.config.settings import Diagnostics
+from runner.config.monitoring import Diagnostics
 from runner.contracts import Progress
 from runner.parallel.devices import synchronise
 from runner.parallel.model import ShardedModel

@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Literal
 
 from runner.base.errors import InputError, suggest
+from runner.config.monitoring import Best
 from runner.config.options import OptionError
-from runner.config.settings import Best
 from runner.data.task_data import TaskData
 
 

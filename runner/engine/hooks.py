@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.config.monitoring import Diagnostics
 from runner.config.options import OptionError
-from runner.config.settings import Diagnostics
 from runner.config.training import Training
 from runner.contracts import Outcome, Progress
 from runner.engine.callback_state import as_tensors, from_tensors

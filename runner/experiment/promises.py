@@ -10,7 +10,8 @@ import torch
 
 from runner.base.errors import RunError, explain
 from runner.config.check import check_config
-from runner.config.settings import Settings, merge_configs
+from runner.config.overrides import merge_configs
+from runner.config.settings import Settings
 from runner.config.training import SINGLE_PROCESS, Rampup
 from runner.experiment.launcher import Launcher
 from runner.jobs.probing import rounding_tolerance

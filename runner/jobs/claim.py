@@ -10,7 +10,7 @@ from runner.base.errors import InputError, explain
 from runner.config.check import refuse_changes
 from runner.config.options import OptionError
 from runner.config.overrides import keys_of
-from runner.config.settings import Resume
+from runner.config.starting import Resume
 from runner.data.task_data import TaskData
 from runner.jobs.context import Context
 from runner.jobs.statistics import CachedStatistics

@@ -13,7 +13,7 @@ import torch
 from runner.base import slurm_job
 from runner.base.fingerprint import fingerprint
 from runner.config.options import OptionError
-from runner.config.settings import Resume
+from runner.config.starting import Resume
 from runner.engine.state import RunState
 from runner.jobs.context import Context
 from runner.parallel.devices import device_name

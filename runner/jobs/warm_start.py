@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from runner.base.errors import InputError
 from runner.base.patterns import select
-from runner.config.settings import Init, Settings
+from runner.config.settings import Settings
+from runner.config.starting import Init
 from runner.contracts import Recipe, Task, load_lazily, named_tensors
 from runner.store import state_dicts
 from runner.store.model_file import SavedModel, foreign_target, mismatches, read_model, refuse_mismatches

@@ -12,7 +12,8 @@ from runner.base.errors import InputError
 from runner.base.seeds import derive_key
 from runner.config.options import OptionError
 from runner.config.recipes import build, is_recipe, locate
-from runner.config.settings import Settings, TaskSettings
+from runner.config.settings import Settings
+from runner.config.tasks import TaskSettings
 from runner.config.training import Training
 from runner.contracts import Data, Member, Purpose, Task
 from runner.data.datasets import Datasets

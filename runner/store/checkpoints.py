@@ -22,7 +22,7 @@ from runner.base.errors import InputError, RunError
 from runner.base.fingerprint import file_checksum
 from runner.base.followed import steady
 from runner.base.stamps import Stamp, stamp
-from runner.config.settings import Checkpointing
+from runner.config.saving import Checkpointing
 from runner.parallel.lazy_tensors import LazyTensors
 from runner.store.config_copy import copy_of_config, refuse_edited_config
 from runner.store.files import DamagedFile, read_json, write_durably

@@ -16,7 +16,8 @@ from runner.base.secrets import without_secrets
 from runner.config.check import experiment_values
 from runner.config.options import section_class
 from runner.config.recipes import flatten
-from runner.config.settings import Settings, TaskSettings
+from runner.config.settings import Settings
+from runner.config.tasks import TaskSettings
 from runner.store.code_copy import CodeCopy
 from runner.store.stored_run import StoredRun
 

@@ -13,8 +13,8 @@ import runner
 from runner.cli import presets
 from runner.config.check import check_config, idle_warnings
 from runner.config.options import OptionError, section_class
+from runner.config.overrides import merge_configs
 from runner.config.recipes import arguments_of, options_class
-from runner.config.settings import merge_configs
 from runner.contracts import Options, option
 from runner.store.model_file import read_model
 from tests.domains.pde.test_layouts import PRESETS as PAPER_PRESETS

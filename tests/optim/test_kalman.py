@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import runner
-from runner.config.settings import Diagnostics
+from runner.config.monitoring import Diagnostics
 from runner.config.training import Training
 from runner.contracts import Measurement, MicroBatch, Progress
 from runner.data.options import DatasetsOptions

@@ -7,7 +7,7 @@ import xarray as xr
 
 import runner
 from runner.base.errors import InputError
-from runner.config.settings import Init
+from runner.config.starting import Init
 from runner.contracts import named_tensors
 from runner.domains.weather import ForecastLoss
 from runner.jobs.warm_start import Pretrained, load_pretrained_weights
