@@ -1,16 +1,23 @@
+import gc
 import logging
 import os
+import sys
 
 # Before NumPy and torch start their thread pools: the models are tiny, many tests start several processes,
 # and threads that spin while waiting for a busy core slow a run down tenfold.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# Many container images set this. Each new process would then compile the whole package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 from hypothesis import settings
 
 from runner.parallel.devices import device_type
+from tests.support.processes import fork_what_runner_launches
 
+sys.dont_write_bytecode = False
+fork_what_runner_launches()
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -18,6 +25,13 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and device_type("auto") == "cpu":
         pytest.skip("needs an accelerator")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Keeps the garbage collector from searching the millions of objects of the imported libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,33 +1,59 @@
-"""New processes that have torch imported already, since importing it takes longer than most tests' work."""
+"""Starts new processes as forks of a server that has imported torch, which takes longer than most tests.
 
+`subprocess` itself is left alone, so a test that needs a fresh interpreter can still start one.
+"""
+
+import faulthandler
+import functools
+import inspect
 import multiprocessing.connection
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
+from multiprocessing import forkserver, reduction
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+from runner.cli import tune
+from runner.launch import pool, processes
+from tests.support.folders import ROOT
 
 TIMEOUT_SECONDS = 600
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"),
-        *("torch.utils.tensorboard", "matplotlib.figure", "scipy.sparse.linalg", "hydra", "pytest"),
-        *("ase.io", "xarray", "runner.jobs.dispatch", "runner.parallel.cluster"),
-    ]
-)
+_SERVER_ENVIRONMENT = {
+    **processes.TORCH_DEFAULTS,
+    **os.environ,
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+}
 
 
 def start(function, *arguments):
+    """Calls `function` in a new process, and returns that as a `multiprocessing.Process`."""
+    _start_server()
     process = _CONTEXT.Process(target=function, args=arguments)
     process.start()
     return process
 
 
+@functools.cache
+def _start_server():
+    if multiprocessing.parent_process():
+        # A fork knows the address of its own server, but would start another.
+        forkserver._forkserver.ensure_running = lambda: None
+        return
+    # Only a session that has tests of language models pays for the import of transformers.
+    _CONTEXT.set_forkserver_preload([*{"transformers"} & sys.modules.keys(), "tests.support.preload"])
+    with mock.patch.dict(os.environ, _SERVER_ENVIRONMENT, clear=True):
+        forkserver.ensure_running()
+
+
 def exit_codes(processes):
-    """Waits for all. Once one has failed or is overdue, the rest are ended, as they may wait for it."""
+    """Waits for all processes. Once one has failed or is overdue, it ends the rest, which may wait for it."""
     running = list(processes)
     while running and multiprocessing.connection.wait([p.sentinel for p in running], TIMEOUT_SECONDS):
         running = [process for process in running if process.is_alive()]
@@ -41,19 +67,97 @@ def exit_codes(processes):
 
 
 def run_module(arguments, cwd, env):
-    """Like `subprocess.run` of `python -m ARGUMENTS`, with its output captured as text."""
+    """Works like `subprocess.run` of `python -m ARGUMENTS`, with its output captured as text."""
+    if not _may_fork(env):
+        command = [sys.executable, "-m", *arguments]
+        options = {"capture_output": True, "text": True, "timeout": TIMEOUT_SECONDS}
+        return subprocess.run(command, cwd=cwd, env=env, **options)
     with tempfile.TemporaryDirectory() as name:
-        streams = [Path(name) / "stdout", Path(name) / "stderr"]
-        (code,) = exit_codes([start(_as_main, arguments, str(cwd), dict(env), streams)])
-        return subprocess.CompletedProcess(arguments, code, *(path.read_bytes().decode() for path in streams))
+        paths = [Path(name) / "stdout", Path(name) / "stderr"]
+        with paths[0].open("ab") as out, paths[1].open("ab") as errors:
+            streams = {1: _Descriptor(out.fileno()), 2: _Descriptor(errors.fileno())}
+            (code,) = exit_codes([start(_as_main, arguments, str(cwd), dict(env), streams)])
+        return subprocess.CompletedProcess(arguments, code, *(path.read_bytes().decode() for path in paths))
+
+
+def _may_fork(env):
+    """Tells whether `env` agrees with the server on the variables that libraries read when imported."""
+    names = (name for name in {*env, *_SERVER_ENVIRONMENT} if name.startswith(("OMP_", "HF_HUB_", "HF_HOME")))
+    return all(env.get(name) == _SERVER_ENVIRONMENT.get(name) for name in names)
+
+
+def fork_what_runner_launches():
+    """Lets the ranks, sweep workers and trials that runner starts from this process be forks too."""
+    for module in (processes, pool, tune):
+        module.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _ForkingPopen})
+
+
+class _ForkingPopen(subprocess.Popen):
+    """Forks a command `python -m MODULE`, and starts any other command as usual."""
+
+    _fork = None
+
+    def _execute_child(self, *values):
+        given = SimpleNamespace(**inspect.signature(super()._execute_child).bind(*values).arguments)
+        if "-m" not in given.args or not _may_fork(given.env or os.environ):
+            return super()._execute_child(*values)
+        arguments = list(given.args[given.args.index("-m") + 1 :])
+        for number in given.pass_fds:  # The fork gets the descriptor under another number.
+            arguments[arguments.index(str(number))] = _Descriptor(number)
+        ends = (given.p2cread, given.c2pwrite, given.errwrite)
+        streams = {stream: _Descriptor(stream if end == -1 else end) for stream, end in enumerate(ends)}
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        place = str(given.cwd or Path.cwd()), dict(given.env or os.environ)
+        self._fork = start(_as_child, os.getpid(), blocked, given.args, arguments, *place, streams)
+        self.pid, self._child_created = self._fork.pid, True
+        pipes = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
+        return self._close_pipe_fds(*(getattr(given, name) for name in pipes))
+
+    def _internal_poll(self, *arguments, **options):
+        if self._fork is None:
+            return super()._internal_poll(*arguments, **options)
+        self.returncode = self._fork.exitcode
+        return self.returncode
+
+    def _wait(self, timeout):
+        if self._fork is None:
+            return super()._wait(timeout)
+        self._fork.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.returncode
+
+
+class _Descriptor(int):
+    """A file descriptor among the arguments of `start`. The new process gets a duplicate."""
+
+    def __reduce__(self):
+        return _detach, (reduction.DupFd(int(self)),)
+
+
+def _detach(duplicate):
+    return duplicate.detach()
+
+
+def _as_child(launcher, blocked_signals, command, *arguments):
+    """Runs `_as_main` with what a true child of `launcher` would have: its signal mask and its parent."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked_signals)
+    own_id, true_parent = os.getpid(), os.getppid
+    os.getppid = lambda: launcher if os.getpid() == own_id else true_parent()
+    if "-u" in command:
+        sys.stdout.reconfigure(line_buffering=True)
+    if "faulthandler" in command:
+        faulthandler.enable(2)
+    _as_main(*arguments)
 
 
 def _as_main(arguments, cwd, env, streams):
-    for descriptor, path in enumerate(streams, start=1):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    for number, descriptor in streams.items():
+        os.dup2(descriptor, number)
+        os.close(descriptor)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
     sys.path.insert(0, cwd)
-    sys.argv[:] = arguments
+    sys.argv[:] = map(str, arguments)
     runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
