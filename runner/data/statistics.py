@@ -23,7 +23,7 @@ _CHUNK_TOKENS = 1 << 20
 
 
 def measure_all(
-    statistics: Sequence[Statistic], between_chunks: Callable[[], None], channel: Channel | None = None
+    statistics: Sequence[Statistic], between_chunks: Callable[[], None], channel: Channel
 ) -> list[Arrays]:
     """Returns the result of each statistic on rank 0, and empty dicts on the other ranks.
 
@@ -31,7 +31,6 @@ def measure_all(
     round. If that raises an error on one rank, all ranks raise it. Statistics that need the same samples
     share one pass over them.
     """
-    channel = channel or Channel()
     results: list[Arrays] = [{} for _ in statistics]
     passes = defaultdict(list)
     for statistic, result in zip(statistics, results, strict=True):

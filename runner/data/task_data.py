@@ -1,5 +1,6 @@
 """The engine's view of one data set: its name, its splits, and the task that learns from it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -69,3 +70,8 @@ class TaskData:
         return shared | {
             key.removeprefix(prefix): value for key, value in entry.items() if key.startswith(prefix)
         }
+
+
+def sources_by_name(task_data: Iterable[TaskData]) -> dict[str, Source]:
+    """Returns the source of every split of these data sets, by names such as `train` or `NAME/val`."""
+    return {data.with_prefix(name): split.source for data in task_data for name, split in data.splits.items()}

@@ -18,6 +18,7 @@ from torch.utils.data._utils import signal_handling
 from runner.base.errors import RunError
 from runner.base.heartbeat import beat
 from runner.base.signals import STOP_SIGNALS, blocking
+from runner.launch.processes import how_it_ended
 
 _BATCHES_AHEAD = 4
 """How many batches all workers together load in advance. Each worker loads at least one."""
@@ -81,13 +82,9 @@ class Workers:
         """Returns an error that names the dead worker. If all workers are alive, it raises `error` itself."""
         for number, process in enumerate(self._processes):
             process.join(0.2 / len(self._processes))
-            code = process.exitcode
-            if code is None:
-                continue
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-            return RunError(
-                f"Loader worker {number} {how}. If memory or /dev/shm ran out, lower training.workers."
-            )
+            if process.exitcode is not None:
+                cure = "If memory or /dev/shm ran out, lower training.workers."
+                return RunError(f"Loader worker {number} {how_it_ended(process.exitcode)}. {cure}")
         raise error
 
     def _describe_stall(self) -> RunError:

@@ -21,7 +21,7 @@ from runner.parallel.model import ShardedModel
 
 
 def _total_sums(
-    model: ShardedModel, batches: Iterable[RankBatch], interrupted: Callable[[], object] = lambda: False
+    model: ShardedModel, batches: Iterable[RankBatch], interrupted: Callable[[], object]
 ) -> Arrays | None:
     """Adds up the task's `score_sums` over all batches and ranks, in float64, and updates custom metrics.
 

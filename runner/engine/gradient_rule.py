@@ -13,7 +13,7 @@ from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.gradients import accumulate_gradients
 from runner.engine.guards import diagnose
 from runner.engine.loss_scaler import LossScaler
-from runner.engine.objective import seed_all_ranks_alike
+from runner.engine.seeding import seed_all_ranks_alike
 from runner.optim.groups import ParameterGroups
 from runner.optim.handover import hand_over
 from runner.optim.saved_state import HeldOptimizer, MakeOptimizer, saved_shares
@@ -48,8 +48,8 @@ class GradientRule:
         make_optimizer: MakeOptimizer,
         training: Training,
         diagnostics: UpdateDiagnostics,
-        before_step: Sequence[Callable[[Progress], None]] = (),
-        make_trial: Callable[[], OptimizerTrial] | None = None,
+        before_step: Sequence[Callable[[Progress], None]],
+        make_trial: Callable[[], OptimizerTrial] | None,
     ) -> None:
         self._model = model
         self._shard = shard

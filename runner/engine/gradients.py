@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from runner.contracts import Batch, MicroBatch, Progress, Task
-from runner.engine.objective import Objective, seed_forward_pass
+from runner.engine.objective import Objective
+from runner.engine.seeding import seed_forward_pass
 from runner.engine.whole_batch import over_whole_batch, with_update_sum
 from runner.parallel.model import ShardedModel
 

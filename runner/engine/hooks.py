@@ -15,7 +15,7 @@ from runner.config.options import OptionError
 from runner.config.training import Training
 from runner.contracts import Outcome, Progress
 from runner.engine.callback_state import as_tensors, from_tensors
-from runner.engine.objective import seed_all_ranks_alike
+from runner.engine.seeding import seed_all_ranks_alike
 from runner.engine.timeline import is_multiple
 from runner.parallel.devices import empty_cache, recording_allocations
 from runner.parallel.model import ShardedModel

@@ -17,7 +17,8 @@ from runner.contracts import Batch, Measurement, MicroBatch, Outcome, Progress, 
 from runner.engine.diagnostics import UpdateDiagnostics
 from runner.engine.divergence import ResidualTrend
 from runner.engine.guards import diagnose
-from runner.engine.objective import Objective, seed_forward_pass
+from runner.engine.objective import Objective
+from runner.engine.seeding import seed_forward_pass
 from runner.engine.whole_batch import with_update_sum
 from runner.multitask import BranchTask
 from runner.optim.kalman import LKF, flat_indices

@@ -32,13 +32,14 @@ class Monitor:
 
     task_data: Mapping[str, TaskData]
     timeline: Timeline
-    reporter: Reporter
     rule: UpdateRule
     diagnostics: UpdateDiagnostics
     world: World
     flops: FlopMeter
     started_at: float
     """When the job started, as `time.time()` gives it."""
+    reporter: Reporter = field(default_factory=Reporter)
+    """It reports nothing until rank 0 has opened the run's logs."""
     seconds_to_first_step: float | None = None
     """The time from `started_at` to the end of the first update."""
     _first_step_seconds: float = 0.0

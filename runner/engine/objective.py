@@ -1,4 +1,4 @@
-"""Computes the loss of one update, and seeds the random draws within it.
+"""Computes the loss of one update.
 
 The loss is Σ weight · sum / count over the task's loss terms. Each count covers the whole batch and is known
 before the first forward pass. The losses and gradients of the micro-batches therefore simply add up, however
@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 
 from runner.base.errors import InputError
-from runner.base.seeds import derive_key
 from runner.contracts import MicroBatch, Progress, Task
-from runner.parallel.devices import seed_generators
-from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.world import World
 
 
@@ -105,26 +102,3 @@ class Objective:
         }
         loss = sum(self._weights[term] * mean for term, mean in means.items())
         return {"loss": loss} | {f"loss/{term}": mean for term, mean in means.items()}
-
-
-def seed_all_ranks_alike(world: World, progress: Progress, *purpose: str) -> None:
-    """Seeds the global generators with a seed that depends only on the update and on `purpose`.
-
-    This is for code that may add noise to the weights. Different noise would make the ranks' copies differ.
-    """
-    seed = derive_key(progress.update_key, *purpose)
-    seed_host_generators(seed)
-    seed_generators(world.device, seed)
-
-
-def seed_forward_pass(world: World, progress: Progress, *indices: int) -> None:
-    """Seeds the global generators for the forward pass that `indices` identify within an update.
-
-    Python's and NumPy's generators get the same seed on all ranks. Their draws often choose a path through
-    the model, and all ranks must take the same path. torch's generators, which dropout uses, get a seed for
-    each data-parallel rank. Ranks that work on the same samples share that seed, since they must all add the
-    same noise to them.
-    """
-    seed_host_generators(derive_key(progress.update_key, "path", *indices))
-    rank = world.mesh.index("data")
-    seed_generators(world.device, derive_key(progress.update_key, "pass", rank, *indices))

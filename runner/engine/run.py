@@ -38,24 +38,23 @@ class Run:
     model_header: SavedModel
     """The contents of the model file, without the weights."""
     rule: UpdateRule
-    hooks: Mapping[str, Hook]
+    hooks: dict[str, Hook]
     """The hooks, by the name under which a checkpoint stores their state."""
     average: WeightAverage | None
     best: BestModels
-    answer_prompts: Callable[[], Answers | None]
+    answer_prompts: Callable[[], Answers | None] = dict
     """Answers `validation.prompts` with the present weights. It gives None if a stop signal interrupts it."""
     loader: Loader
     timeline: Timeline
     stopper: Stopper
     watch: DataWatch
     monitor: Monitor
-    reporter: Reporter
     directory: RunDirectory
     writer: CheckpointWriter
     weights: SavedWeights
     saved_step: int | None
     """The step of the latest checkpoint."""
-    provenance: Mapping[str, Any]
+    provenance: Mapping[str, Any] = field(default_factory=dict)
     """The amendments, and the other parts of the provenance that a checkpoint keeps as a backup."""
     stop: Stop | None = None
     """The reason why this start ends before the run does, once the ranks have agreed on one."""
@@ -88,6 +87,11 @@ class Run:
         """Drops the batches that are loaded ahead. New workers then load them again."""
         self.batches.close()
         self.batches = self._remaining_batches()
+
+    @property
+    def reporter(self) -> Reporter:
+        """Where the run's metrics and figures go."""
+        return self.monitor.reporter
 
     @property
     def is_over(self) -> bool:

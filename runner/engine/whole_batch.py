@@ -28,8 +28,7 @@ from runner.contracts.losses import (
     batch_losses,
     intercepting_losses,
 )
-from runner.parallel.devices import seed_generators
-from runner.parallel.host_generators import seed_host_generators
+from runner.engine.seeding import seed_everything
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World, raised_by_all
 
@@ -209,9 +208,7 @@ class _WholeBatch:
         return _WithGradients.apply(losses[rows], own, *(leaves[leaf] for leaf in gradients))
 
     def _evaluate(self, call: LossCall, number: int) -> Tensor:
-        seed = derive_key(self._seed, "loss", number)
-        seed_host_generators(seed)
-        seed_generators(self._world.device, seed)
+        seed_everything(self._world.device, derive_key(self._seed, "loss", number))
         return batch_losses(call)
 
     def _solve(self, parts: list[LossCall], number: int) -> _Solution:

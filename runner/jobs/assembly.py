@@ -40,11 +40,11 @@ from runner.jobs.split_check import check_split_model
 from runner.jobs.start import Start
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.verification import refuse_unloadable
-from runner.jobs.warm_start import find_pretrained
+from runner.jobs.warm_start import find_pretrained, origins_of
 from runner.jobs.workload import Workload
 from runner.optim.torch_schedule import build_schedule
 from runner.parallel.model import ShardedModel
-from runner.report.reporter import MainReporter, Reporter
+from runner.report.reporter import MainReporter
 from runner.store.best_files import restore_best_files
 from runner.store.checkpoints import Checkpoint, CheckpointWriter, newest_checkpoint, set_aside
 from runner.store.model_file import SavedModel, foreign_target
@@ -64,61 +64,60 @@ def assemble(
     `record_start` is called once nothing is left to refuse, and returns the essentials of the provenance.
     Whatever must be closed at the end is registered on `stack`.
     """
-    settings, world, directory = context.settings, context.world, context.directory
     checkpoint, damaged = _checkpoint_to_continue(context)
-    is_forking = settings.fork.step is not None and not checkpoint
+    is_forking = context.settings.fork.step is not None and not checkpoint
     start = ForkStart(context, workload, statistics) if is_forking else Start(checkpoint)
+    run = _build(context, workload, statistics, start)
+    _try_out(context.settings, replace(run.loader, workers=0), run.model, run.best)
+    run.answer_prompts = prepare_prompts(context, run.model)
+    if start.has_new_parts:
+        _check_new_run(context, workload, run)
+
+    run.provenance = record_start(run.state)
+    data = workload.task_data.values()
+    context.world.no_timeout.on_main(
+        lambda: record_overlap(context, data, statistics, run.timeline, start.trained_before)
+    )
+    _open_reports(context, run, damaged, stack)
+    action = "Resuming" if checkpoint else "Starting"
+    log.info("%s at step %d of %d.", action, run.state.step, run.state.total_steps)
+    return run
+
+
+def _build(context: Context, workload: Workload, statistics: CachedStatistics, start: Start) -> Run:
+    """Builds the parts of a run, and restores their state. It neither records the start nor opens logs."""
+    settings, world, directory = context.settings, context.world, context.directory
     if start.has_new_parts:
         world.no_timeout.on_main(lambda: refuse_unrepeatable_data(workload.task_data.values()))
     model, model_header = _initial_model(context, workload, statistics, start)
     schedule = build_schedule(settings.schedule)
     timeline = Timeline(settings, workload.plan(settings), schedule, workload.inspections)
     state = start.first_state(timeline)
-    updates = _updates(context, workload, model, timeline, state, start)
+    rule, hooks, average, diagnostics = _updates(context, workload, model, timeline, state, start)
     flops = estimates.flop_meter(context, workload, model, model_header.recipe, timeline, state)
 
     loader = workload.loader(context)
-    state.couplings = settle_couplings(
-        context, workload, model, None if start.has_new_parts else state.couplings
-    )
+    stored_couplings = None if start.has_new_parts else state.couplings
+    state.couplings = settle_couplings(context, workload, model, stored_couplings)
+    checkpoint = start.checkpoint if start.is_resuming else None  # A fork starts from its parent's.
     writer = CheckpointWriter(directory.checkpoints, settings.checkpoint, world.background, checkpoint)
     weights = SavedWeights(model, model_header, writer, checkpoint)
-    best = _best_models(context, weights, loader, state, start)
-    _try_out(settings, replace(loader, workers=0), model, best)
-    answer_prompts = prepare_prompts(context, model)
-    if start.has_new_parts:
-        _check_new_run(context, workload, model, model_header, loader)
-
-    provenance = record_start(state)
-    world.no_timeout.on_main(
-        lambda: record_overlap(
-            context, workload.task_data.values(), statistics, timeline, start.trained_before
-        )
-    )
-    reporter = _open_reports(context, state, damaged, updates.hooks, stack)
-    log.info("%s at step %d of %d.", "Resuming" if checkpoint else "Starting", state.step, state.total_steps)
-    rule, diagnostics = updates.rule, updates.diagnostics
     return Run(
         state=state,
         model=model,
         model_header=model_header,
         rule=rule,
-        hooks=updates.hooks,
-        average=updates.average,
-        best=best,
-        answer_prompts=answer_prompts,
+        hooks=hooks,
+        average=average,
+        best=_best_models(context, weights, loader, state, start),
         loader=loader,
         timeline=timeline,
         stopper=context.stopper(),
         watch=workload.watch,
-        monitor=Monitor(
-            workload.task_data, timeline, reporter, rule, diagnostics, world, flops, context.started_at
-        ),
-        reporter=reporter,
+        monitor=Monitor(workload.task_data, timeline, rule, diagnostics, world, flops, context.started_at),
         directory=directory,
         writer=writer,
         weights=weights,
-        provenance=provenance,
         saved_step=state.step if checkpoint else None,
     )
 
@@ -136,7 +135,7 @@ def _checkpoint_to_continue(context: Context) -> tuple[Checkpoint | None, list[P
 
 
 class _Updates(NamedTuple):
-    """What changes the weights in a step, and what runs after that."""
+    """Holds the update rule, which changes the weights in a step, and the hooks that run after it."""
 
     rule: UpdateRule
     hooks: dict[str, Hook]
@@ -175,7 +174,7 @@ def _updates(
 def _best_models(
     context: Context, weights: SavedWeights, loader: Loader, state: RunState, start: Start
 ) -> BestModels:
-    """Returns what ranks the validated models, after checking the files of those that are ranked already."""
+    """Returns the run's ranking of validated models, after checking the files of the ranked ones."""
     options, directory = context.settings.best, context.directory
     best = BestModels(options, weights, directory, Goal(options, loader.data_with("val")))
     context.world.no_timeout.on_main(lambda: start.take_over_files(best.files(state)))
@@ -185,30 +184,24 @@ def _best_models(
     return best
 
 
-def _check_new_run(
-    context: Context, workload: Workload, model: ShardedModel, model_header: SavedModel, loader: Loader
-) -> None:
+def _check_new_run(context: Context, workload: Workload, run: Run) -> None:
     """Makes the checks of the model file and of the data that only a run's first start needs."""
-    if context.settings.checkpoint.verify_model and foreign_target(model_header.recipe):
-        refuse_unloadable(context, model, loader, model_header)
+    if context.settings.checkpoint.verify_model and foreign_target(run.model_header.recipe):
+        refuse_unloadable(context, run.model, run.loader, run.model_header)
     context.world.no_timeout.on_main(lambda: warn_of_doubtful_data(workload.task_data.values()))
 
 
-def _open_reports(
-    context: Context, state: RunState, damaged: list[Path], hooks: dict[str, Hook], stack: ExitStack
-) -> Reporter:
-    """Opens the logs, and adds a profiler to `hooks` if one is asked for. This changes the run directory."""
-    settings, world, directory = context.settings, context.world, context.directory
-    reporter = Reporter()
+def _open_reports(context: Context, run: Run, damaged: list[Path], stack: ExitStack) -> None:
+    """Opens the run's logs, and starts a profiler if one is asked for. This changes the run directory."""
+    settings, world, directory, state = context.settings, context.world, context.directory, run.state
     with world.no_timeout.failing_together():
         if world.is_main:
             set_aside(damaged)
             reporter = MainReporter(directory, settings, state.step, state.log_bytes, context.signals)
-            stack.callback(reporter.close)
+            run.monitor.reporter = stack.enter_context(closing(reporter))
     if settings.diagnostics.profile_steps:
         profiler = Profiler(settings.diagnostics, steady(directory.path / "profile"), world, state.step)
-        hooks["profiler"] = stack.enter_context(closing(profiler))
-    return reporter
+        run.hooks["profiler"] = stack.enter_context(closing(profiler))
 
 
 def _initial_model(
@@ -223,12 +216,9 @@ def _initial_model(
     if checkpoint:
         saved, origins = checkpoint.content["model"]["recipe"], checkpoint.content["model"]["origins"]
     else:
-        if settings.init_from:
-            with context.world.no_timeout.failing_together():
-                pretrained = find_pretrained(
-                    settings, {name: each.task for name, each in workload.members.items()}
-                )
-        saved, origins = None, {name: each.recipe for name, each in pretrained.items() if each.recipe}
+        with context.world.no_timeout.failing_together():
+            pretrained = find_pretrained(settings, workload.members)
+        saved, origins = None, origins_of(pretrained)
     recipe = prepare_recipe(settings, workload.members, statistics, origins, saved)
     if not start.is_resuming:
         warn_of_unheeded_options(settings, workload.members, recipe)

@@ -11,7 +11,7 @@ from runner.config.check import refuse_changes
 from runner.config.options import OptionError
 from runner.config.overrides import keys_of
 from runner.config.starting import Resume
-from runner.data.task_data import TaskData
+from runner.data.task_data import TaskData, sources_by_name
 from runner.jobs.context import Context
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import Workload, build_workload
@@ -113,11 +113,9 @@ def check_data(
     context: Context, task_data: Mapping[str, TaskData], statistics: CachedStatistics
 ) -> dict[str, str]:
     """Logs each split, and returns their fingerprints. They must be those that the run began with."""
-    fingerprints = {}
-    for data in task_data.values():
-        for name, split in data.splits.items():
-            log.info("Data, %s: %s", data.with_prefix(name), split.source.describe())
-            fingerprints[data.with_prefix(name)] = statistics.fingerprint(split.source)
+    for name, source in sources_by_name(task_data.values()).items():
+        log.info("Data, %s: %s", name, source.describe())
+    fingerprints = statistics.fingerprints(task_data.values())
     before = context.directory.provenance.get("data", fingerprints)
     if changed := [name for name in before | fingerprints if before.get(name) != fingerprints.get(name)]:
         raise InputError(

@@ -138,7 +138,7 @@ def _draw(run: Run) -> None:
     if run.reporter.entries:
         from runner.report.plots import learning_curves
 
-        curves = learning_curves({"": run.reporter.entries}, run.best.goal.names)
+        curves = learning_curves(run.reporter.entries, run.best.goal.names)
         run.reporter.log_figure(run.state.step, "learning_curve", curves)
 
 

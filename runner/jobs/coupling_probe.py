@@ -17,18 +17,16 @@ from runner.base.errors import InputError
 from runner.contracts import Batch, Draw, Task
 from runner.contracts.losses import Coupling, LossCall, intercepting_losses
 from runner.data.collate_traits import CollateTraits, collate_traits
-from runner.data.loader import Loader, RankBatch, Request
+from runner.data.loader import Loader, RankBatch
 from runner.data.loss_forms import loss_form, shared_arguments
 from runner.data.own_loss import OwnLoss
-from runner.data.plan import Cursor
 from runner.data.splitter import BatchSplitter
 from runner.data.supervised import Supervised
 from runner.data.task_data import TaskData
+from runner.engine.seeding import seed_everything
 from runner.engine.whole_batch import over_whole_batch, with_update_sum
 from runner.jobs.context import Context
-from runner.jobs.probing import few_ids, restoring_state, rounding_tolerance
-from runner.parallel.devices import seed_generators
-from runner.parallel.host_generators import seed_host_generators
+from runner.jobs.probing import few_ids, request_for, restoring_state, rounding_tolerance
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World, raised_by_all
 
@@ -115,8 +113,7 @@ class CouplingProbe:
         return output
 
     def _batch(self, ids: list[int], micro_batch_size: int | None) -> RankBatch:
-        cursor = Cursor(step=1) if self._split == "train" else None
-        request = Request(data=self._data.name, split=self._split, ids=ids, update_key=0, cursor=cursor)
+        request = request_for(self._data, ids, self._split)
         loader = replace(self._loader, splitter=BatchSplitter(micro_batch_size=micro_batch_size))
         return RankBatch(request, self._data, loader[request])
 
@@ -159,8 +156,7 @@ class CouplingProbe:
         micro_batches = self._batch(ids, micro_batch_size).micro_batches
 
         def loss_sums(index: int, batch: Batch) -> dict[str, Tensor]:
-            seed_host_generators(seed)
-            seed_generators(model.world.device, seed)
+            seed_everything(model.world.device, seed)
             return task.loss_sums(self._call_model, batch)
 
         alone = World(device=model.world.device)

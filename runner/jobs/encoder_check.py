@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from runner.contracts import Batch, MicroBatch, Task
-from runner.data.loader import Loader, RankBatch, Request
-from runner.data.plan import Cursor
+from runner.data.loader import Loader, RankBatch
 from runner.data.task_data import TaskData
 from runner.jobs.context import Context
-from runner.jobs.probing import few_ids, restoring_state
+from runner.jobs.probing import few_ids, request_for, restoring_state
 from runner.jobs.workload import Workload
 from runner.parallel.model import ShardedModel
 
@@ -53,7 +52,7 @@ def check_encoder(
 
 def _micro_batch(context: Context, loader: Loader, data: TaskData, index: int) -> MicroBatch:
     """Returns this rank's part of a batch of one sample. All ranks must call it."""
-    request = Request(data=data.name, split="train", ids=[index], update_key=0, cursor=Cursor(step=1))
+    request = request_for(data, [index])
     num_slices = loader.splitter.num_slices(data.splits["train"].sizes[[index]])
     with context.world.no_timeout.failing_together():
         return RankBatch(request, data, loader[request], num_slices).micro_batches[0]

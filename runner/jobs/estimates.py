@@ -25,6 +25,7 @@ from runner.data.plan import Cursor
 from runner.data.task_data import Split, TaskData
 from runner.engine.cost import LARGE_BYTES, Cost, PassCounter
 from runner.engine.flops import CostModel, FlopMeter
+from runner.engine.seeding import seed_everything
 from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.jobs import models
@@ -33,7 +34,6 @@ from runner.jobs.probing import describe_error, few_ids
 from runner.jobs.workload import Workload
 from runner.parallel import plans
 from runner.parallel.devices import device_name, generator_states, restore_generators, seed_generators
-from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.parallelize import AUTOCAST
 from runner.parallel.peaks import peak_flops
@@ -168,8 +168,7 @@ class CostProbe:
         request = Request(data=data.name, split="train", ids=ids, update_key=ids[0], cursor=Cursor(step + 1))
         batch = self._loader.collated(request, range(len(ids)))
         counts, batch = data.task.counts(batch), move(batch, device)
-        seed_host_generators(ids[0])
-        seed_generators(device, ids[0])
+        seed_everything(device, ids[0])
 
         def loss() -> Tensor:
             sums = data.task.loss_sums(self._call, batch)

@@ -25,7 +25,7 @@ from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.jobs import models
 from runner.jobs.context import Context
-from runner.jobs.overlap import shared_places
+from runner.jobs.overlap import files_with_spans, shared_places
 from runner.jobs.recipes import network_of, prepare_recipe, recipe_of
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import Workload, build_workload
@@ -74,11 +74,7 @@ def changed_splits(
 
     It refuses files that have changed by themselves. Only rank 0 calls it.
     """
-    now = {
-        data.with_prefix(name): statistics.fingerprint(split.source)
-        for data in workload.task_data.values()
-        for name, split in data.splits.items()
-    }
+    now = statistics.fingerprints(workload.task_data.values())
     changed = [name for name in {**then, **now} if then.get(name) != now.get(name)] if then else []
     if changed and _parts(parent, "data") == _parts(context.settings, "data"):
         raise InputError(
@@ -102,16 +98,12 @@ def refuse_leaks(workload: Workload, before: Sequence[Source], changed: Sequence
             if name == "train" or data.with_prefix(name) not in changed:
                 continue
             # A new file may hold the parent's samples too, at other places.
-            divided = _places([split.source]) & _places([train]) - _places(before)
+            divided = files_with_spans([split.source]) & files_with_spans([train]) - files_with_spans(before)
             if divided or shared_places(split.source, before) - shared_places(split.source, [train]):
                 raise InputError(
                     f"data.{data.with_prefix(name)}: the parent may have trained on samples that the fork "
                     f"holds out. Name files that it has not seen, with data.{name}=PATH."
                 )
-
-
-def _places(sources: Iterable[Source]) -> set[str]:
-    return {place for source in sources for place, _ in source.sample_spans()}
 
 
 def refuse_other_shapes(settings: Settings, checkpoint: Checkpoint, module: nn.Module) -> None:

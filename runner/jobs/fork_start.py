@@ -25,7 +25,7 @@ from runner.engine.state import RunState
 from runner.engine.timeline import Timeline
 from runner.jobs import fork_checks
 from runner.jobs.context import Context
-from runner.jobs.rules import restore_changed_rule
+from runner.jobs.fork_optimizer import restore_changed_rule
 from runner.jobs.start import Start
 from runner.jobs.statistics import CachedStatistics
 from runner.jobs.workload import Workload

@@ -18,7 +18,7 @@ from runner.data.dataset_source import DatasetSource, sample_bytes
 from runner.data.loader import fixed_subset
 from runner.data.overview import QuantitySummary, survey
 from runner.data.seeding import read_seeded
-from runner.data.task_data import Split, TaskData
+from runner.data.task_data import Split, TaskData, sources_by_name
 from runner.jobs.context import Context
 from runner.jobs.overlap import find_overlap
 from runner.jobs.probing import few_ids
@@ -54,20 +54,18 @@ def warn_of_doubtful_data(task_data: Iterable[TaskData]) -> None:
 
 def refuse_unrepeatable_data(task_data: Iterable[TaskData]) -> None:
     """Reads a few samples of each custom source twice, in different orders, and refuses any that differ."""
-    for data in task_data:
-        for name, split in data.splits.items():
-            source = split.source
-            if isinstance(source, DatasetSource):
-                is_tested = source.seed_generators
-            else:
-                is_tested = not type(source).__module__.startswith("runner.")
-            if is_tested and (index := _unrepeatable_sample(source)) is not None:
-                raise InputError(
-                    f"data.{data.with_prefix(name)}: sample {index} differs between two reads, so the run "
-                    "could neither be resumed nor repeated. Draw random numbers from a generator that the "
-                    "dataset holds, or from the global ones (a Source must then set uses_global_rng), and "
-                    "make no new generator in each read. data.seed_generators=false accepts such a dataset."
-                )
+    for name, source in sources_by_name(task_data).items():
+        if isinstance(source, DatasetSource):
+            is_tested = source.seed_generators
+        else:
+            is_tested = not type(source).__module__.startswith("runner.")
+        if is_tested and (index := _unrepeatable_sample(source)) is not None:
+            raise InputError(
+                f"data.{name}: sample {index} differs between two reads, so the run could neither be resumed "
+                "nor repeated. Draw random numbers from a generator that the dataset holds, or from the "
+                "global ones (a Source must then set uses_global_rng), and make no new generator in each "
+                "read. data.seed_generators=false accepts such a dataset."
+            )
 
 
 def _unrepeatable_sample(source: Source) -> int | None:

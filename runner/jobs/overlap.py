@@ -59,12 +59,7 @@ def record_overlap(
 
     def cached(key: object, compute: Callable[[], Any]) -> Any:
         """Runs that share a `stats.file` share this result too."""
-        digests = {
-            data.with_prefix(name): statistics.fingerprint(split.source)
-            for data in task_data
-            for name, split in data.splits.items()
-        }
-        entries = context.index.entries
+        entries, digests = context.index.entries, statistics.fingerprints(task_data)
         name = fingerprint([key, digests, *map(statistics.fingerprint, trained_before)])
         if name not in entries:
             entries[name] = compute()
@@ -141,6 +136,11 @@ def shared_places(source: Source, training: Sequence[Source]) -> set[tuple[str, 
         for other in trained[place]
         for index in range(max(span.start, other.start), min(span.stop, other.stop))
     }
+
+
+def files_with_spans(sources: Iterable[Source]) -> set[str]:
+    """Returns the files from which these sources take their samples by number, as `sample_spans` has them."""
+    return {place for source in sources for place, _ in source.sample_spans()}
 
 
 def _digests(source: Source, limit: int, purpose: str) -> dict[int, bytes]:

@@ -12,7 +12,10 @@ from torch.utils._pytree import tree_leaves
 from runner.base.seeds import derive_key
 from runner.config.training import Training
 from runner.contracts import Source
+from runner.data.loader import Request
+from runner.data.plan import Cursor
 from runner.data.shards import Shards
+from runner.data.task_data import TaskData
 from runner.parallel.model import ShardedModel
 
 _MAX_ENTRIES = 1 << 16
@@ -24,6 +27,12 @@ def few_ids(source: Source, count: int) -> list[int]:
         return list(range(min(count, len(source))))
     generator = np.random.default_rng(derive_key("probe"))
     return generator.choice(len(source), min(count, len(source)), replace=False).tolist()
+
+
+def request_for(data: TaskData, ids: list[int], split: str = "train") -> Request:
+    """Returns the request for a batch of these samples. A training batch is loaded as in the first step."""
+    cursor = Cursor(step=1) if split == "train" else None
+    return Request(data=data.name, split=split, ids=ids, update_key=0, cursor=cursor)
 
 
 def running_eagerly(training: Training) -> AbstractContextManager[Any]:

@@ -2,38 +2,33 @@
 
 import inspect
 import logging
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from runner.base.errors import InputError
-from runner.config.forks import changed_keys
 from runner.config.options import OptionError
 from runner.config.recipes import arguments_of, build, locate
 from runner.config.settings import Settings
 from runner.contracts import ElementwiseOptimizer, Progress, Task, UpdateRule
 from runner.engine.diagnostics import UpdateDiagnostics
-from runner.engine.gradient_rule import GradientRule, OldOptimizer
+from runner.engine.gradient_rule import GradientRule
 from runner.engine.kalman_rule import KalmanRule
 from runner.engine.scaled_kalman_rule import ScaledKalmanRule
+from runner.engine.seeding import seed_everything
 from runner.engine.state import RunState
-from runner.optim.adam import Adam, AdamW
 from runner.optim.groups import ParameterGroups, gives_momentum
-from runner.optim.handover import needs_reset
 from runner.optim.kalman import LKF
 from runner.optim.layers import roles_in
 from runner.optim.muon import Muon
 from runner.optim.options import LKFOptions, OneCycleOptions
-from runner.optim.saved_state import is_built_in
+from runner.optim.saved_state import MakeOptimizer, is_built_in
 from runner.optim.schedules import OneCycle, Schedule
-from runner.optim.torch_schedule import TorchSchedule, build_schedule
+from runner.optim.torch_schedule import TorchSchedule
 from runner.optim.trial import OptimizerTrial
-from runner.parallel.devices import seed_generators
-from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.optimizer_shards import optimizer_shard
 
@@ -48,7 +43,7 @@ def build_rule(
     diagnostics: UpdateDiagnostics,
     tasks: Sequence[Task],
     before_step: Sequence[Callable[[Progress], None]],
-    is_new: bool = True,
+    is_new: bool,
 ) -> UpdateRule:
     """Returns a gradient rule around any torch optimizer, or a Kalman rule for LKF.
 
@@ -63,7 +58,7 @@ def build_rule(
         )
     if inspect.isclass(target) and issubclass(target, LKF):
         return _kalman_rule(target, settings, model, state, diagnostics, tasks, before_step)
-    make = partial(_make_optimizer, model, settings.optimizer, schedule.start_lr)
+    make = partial(make_optimizer, model, settings.optimizer, schedule.start_lr)
     groups = ParameterGroups(model.aliases, schedule, settings.training, state.cooldown)
     meta_tensors = {name: model.meta_tensors[name].detach() for name in model.aliases.values()}
     described = _describe_optimizer(settings, make, groups, meta_tensors)
@@ -76,7 +71,7 @@ def build_rule(
     if not is_built_in(target):
         device = model.world.device
         all_groups = groups.for_optimizer(meta_tensors)
-        make_trial = partial(OptimizerTrial, make, all_groups, device, partial(_seed_all, device))
+        make_trial = partial(OptimizerTrial, make, all_groups, device, partial(seed_everything, device))
     gradient_rule = GradientRule(
         model, shard, groups, make, settings.training, diagnostics, before_step, make_trial
     )
@@ -119,77 +114,13 @@ def _kalman_rule(
     return rule(model, kalman, diagnostics)
 
 
-def restore_changed_rule(
-    rule: UpdateRule,
-    saved: Mapping[str, torch.Tensor],
-    model: ShardedModel,
-    old: Settings,
-    new: Settings,
-    state: RunState,
-) -> None:
-    """Gives a fork's `rule` the state that its parent has `saved` in `state`, with the settings `old`.
-
-    The `new` settings take effect. If the state does not fit them, it raises an `InputError`. All ranks must
-    call it.
-    """
-    changed = changed_keys(old, new)
-    with model.world.no_timeout.failing_together():
-        _refuse_unfit_state(model, old, new, changed)
-    if not isinstance(rule, GradientRule):
-        return rule.restore(saved)
-    pattern = r"optimizer|schedule|training\.(parameter_groups|final_weight_decay)"
-    if is_built_in(locate(new.optimizer["_target_"])) or not any(re.match(pattern, key) for key in changed):
-        rule.restore(saved)
-    else:
-        schedule = build_schedule(old.schedule)
-        make = partial(_make_optimizer, model, old.optimizer, schedule.start_lr)
-        groups = ParameterGroups(model.aliases, schedule, old.training, state.cooldown)
-
-        def schedule_last_step(optimizer: torch.optim.Optimizer) -> None:
-            groups.attach(getattr(optimizer, "defaults", {}), gives_momentum(old.optimizer))
-            groups.schedule(optimizer, max(state.clock_end - 1, 0), max(state.clock_end, 1))
-
-        rule.restore(saved, OldOptimizer(make, groups, schedule_last_step))
-    if "training.precision" in changed:
-        rule.reset_loss_scale()
-
-
-def _refuse_unfit_state(model: ShardedModel, old: Settings, new: Settings, changed: Iterable[str]) -> None:
-    """Refuses the changes after which an optimizer's saved state would mean something else."""
-    before, target = (locate(each.optimizer["_target_"]) for each in (old, new))
-    if before is not target and {before, target} != {Adam, AdamW}:
-        raise needs_reset(f"it is that of {old.optimizer['_target_']}")
-    fixed = []
-    if inspect.isclass(target) and issubclass(target, LKF):
-        if key := next((key for key in changed if key.startswith("schedule.")), None):
-            raise InputError(
-                f"{key} would have no effect: the Kalman filter has no learning rate. Leave it out."
-            )
-        fixed = [
-            "training.freeze",
-            *(f"optimizer.{key}" for key in ("rule", "kf_blocksize", "kalman_lambda")),
-        ]
-    elif not is_built_in(target):
-        changes_type = (old.training.precision == "fp64") != (new.training.precision == "fp64")
-        fixed = ["training.freeze", *["training.precision"] * changes_type]
-    elif issubclass(target, Muon) and old.optimizer != new.optimizer:
-        tensors = [
-            (name, model.meta_tensors[name].detach()) for name in dict.fromkeys(model.aliases.values())
-        ]
-        then, now = (
-            _make_optimizer(model, each.optimizer, 1.0, [{"params": tensors}]).routes() for each in (old, new)
-        )
-        for name, route in now.items():
-            if route != then[name] and {route, then[name]} != {"adam", "adamw"}:
-                raise needs_reset(f"{name} takes another route")
-    if key := next((key for key in changed if key in fixed), None):
-        raise needs_reset(f"that depends on {key}")
-
-
-def _make_optimizer(
+def make_optimizer(
     model: ShardedModel, recipe: Mapping[str, Any], start_lr: float, groups: list[dict[str, Any]]
 ) -> Any:
-    """Builds the arguments anew each time, so that no two optimizers share one, such as a generator."""
+    """Builds the optimizer of `recipe` for these parameter groups.
+
+    Its arguments are built anew each time, so that no two optimizers share one, such as a generator.
+    """
     optimizer = locate(recipe["_target_"])(groups, lr=start_lr, **build(arguments_of(recipe)))
     # The recipe of a user's subclass has only the keys that the user gave, and its routes stay as they were.
     by_layer, is_ours = recipe.get("route_by_layer"), is_built_in(type(optimizer))
@@ -197,11 +128,6 @@ def _make_optimizer(
         roles = roles_in(model.module, model.aliases, model.meta_tensors) if by_layer else {}
         optimizer.assign_routes(roles, model.meta_tensors if is_ours else None)
     return optimizer
-
-
-def _seed_all(device: torch.device, seed: int) -> None:
-    seed_host_generators(seed)
-    seed_generators(device, seed)
 
 
 def _refuse_idle_prefactors(options: LKFOptions, tasks: Sequence[Task]) -> None:
@@ -236,7 +162,7 @@ def _task_borders(settings: Settings, model: ShardedModel) -> set[int]:
 
 
 def _describe_optimizer(
-    settings: Settings, make: Any, groups: ParameterGroups, meta_tensors: Mapping[str, torch.Tensor]
+    settings: Settings, make: MakeOptimizer, groups: ParameterGroups, meta_tensors: Mapping[str, torch.Tensor]
 ) -> Any:
     """Checks, logs and returns an optimizer over meta tensors, as a rank may hold only some weights."""
     name = settings.optimizer["_target_"].rpartition(".")[2]

@@ -25,6 +25,7 @@ from runner.jobs import models
 from runner.jobs.context import Context
 from runner.jobs.coupling import settle_couplings
 from runner.jobs.outputs import write_outputs
+from runner.jobs.overlap import files_with_spans
 from runner.jobs.recipes import prepare_recipe
 from runner.jobs.split_check import check_split_model
 from runner.jobs.statistics import CachedStatistics
@@ -149,9 +150,7 @@ def _check_data(
 
 def _have_common_files(first: Source, second: Source) -> bool:
     """Tells whether two splits take their samples, by number, from the same files."""
-    return not {place for place, _ in first.sample_spans()}.isdisjoint(
-        place for place, _ in second.sample_spans()
-    )
+    return not files_with_spans([first]).isdisjoint(files_with_spans([second]))
 
 
 def evaluate(

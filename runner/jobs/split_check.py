@@ -22,8 +22,8 @@ from runner.base.heartbeat import beat
 from runner.config.training import SINGLE_PROCESS, Training
 from runner.contracts import Batch, MicroBatch, Recipe, Task, named_tensors
 from runner.contracts.losses import LossCall, answering_update_sums, batch_losses, intercepting_losses
-from runner.data.loader import RankBatch, Request
-from runner.data.plan import Cursor
+from runner.data.loader import RankBatch
+from runner.engine.seeding import seed_everything
 from runner.jobs import models
 from runner.jobs.context import Context
 from runner.jobs.encoder_check import check_encoder
@@ -31,13 +31,13 @@ from runner.jobs.probing import (
     describe_error,
     few_ids,
     real_tensors,
+    request_for,
     restoring_state,
     running_eagerly,
     spaced_entries,
 )
 from runner.jobs.workload import Workload
-from runner.parallel.devices import generator_states, seed_generators
-from runner.parallel.host_generators import seed_host_generators
+from runner.parallel.devices import generator_states
 from runner.parallel.model import ShardedModel
 from runner.parallel.parallelize import AUTOCAST, is_partitioned
 from runner.parallel.streaming import StreamedWeights
@@ -191,7 +191,7 @@ def _passes(context: Context, workload: Workload, first_ids: Mapping[str, list[i
         per_rank = math.ceil((data.batch_size or loader.batch_size) / (context.world.mesh.data // count))
         ids = few_ids(data.splits["train"].source, min(_MAX_SAMPLES, per_rank))
         ids = list(dict.fromkeys([*first_ids.get(data.name, []), *ids]))[: len(ids)]
-        request = Request(data=data.name, split="train", ids=ids, update_key=0, cursor=Cursor(step=1))
+        request = request_for(data, ids)
         with context.world.no_timeout.failing_together():
             whole = RankBatch(request, data, loader[request]).micro_batches[0]
             own = RankBatch(request, data, sliced[request], count).micro_batches[0] if count > 1 else whole
@@ -248,8 +248,7 @@ class _Recorder:
 
     def loss(self, batch: Batch) -> Tensor:
         """Returns the sum of the task's loss terms."""
-        seed_host_generators(0)
-        seed_generators(self._device, 0)
+        seed_everything(self._device, 0)
         # Over slices, neither the stand-in nor a product with a micro-batch's own sum would add up.
         is_sliced = self._pass.own.num_slices > 1
         with answering_update_sums(torch.ones_like) if is_sliced else intercepting_losses(_stand_in_losses):

@@ -1,7 +1,7 @@
 """Answers a task's requests for statistics: from the cache, or measured by all ranks."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from runner.base.fingerprint import fingerprint
 from runner.base.signals import stopped_by
 from runner.contracts import Arrays, Source, Statistic
 from runner.data.statistics import as_arrays, as_tensors, measure_all, refuse_non_finite
+from runner.data.task_data import TaskData, sources_by_name
 from runner.data.watch import DataWatch
 from runner.jobs.context import Context
 from runner.store.statistics_cache import Entry, StatisticsFile
@@ -32,6 +33,10 @@ class CachedStatistics:
         if id(source) not in self._fingerprints:
             self._fingerprints[id(source)] = source, source.fingerprint()
         return self._fingerprints[id(source)][1]
+
+    def fingerprints(self, task_data: Iterable[TaskData]) -> dict[str, str]:
+        """Returns the fingerprint of every split of these data sets, by name. Only rank 0 calls it."""
+        return {name: self.fingerprint(source) for name, source in sources_by_name(task_data).items()}
 
     def __call__(self, statistics: Sequence[Statistic]) -> list[Arrays]:
         """Returns the values of these statistics on every rank. All ranks must call it."""

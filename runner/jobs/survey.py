@@ -20,7 +20,7 @@ from runner.jobs.estimates import CostProbe, device_peak
 from runner.jobs.models import branch_of
 from runner.jobs.recipes import prepare_recipe
 from runner.jobs.statistics import CachedStatistics
-from runner.jobs.warm_start import find_pretrained
+from runner.jobs.warm_start import find_pretrained, origins_of
 from runner.jobs.workload import Workload, build_workload
 from runner.parallel import plans
 from runner.parallel.devices import free_memory_bytes, is_accelerator, peak_memory_bytes
@@ -67,9 +67,7 @@ def survey(context: Context, steps: int) -> dict[str, Any]:
     settings, device = context.settings, context.world.device
     workload = build_workload(context)
     statistics = CachedStatistics(context, workload.watch, may_write=True)
-    tasks = {name: member.task for name, member in workload.members.items()}
-    pretrained = find_pretrained(settings, tasks) if settings.init_from else {}
-    origins = {name: each.recipe for name, each in pretrained.items() if each.recipe}
+    origins = origins_of(find_pretrained(settings, workload.members))
     probe = CostProbe(context, workload, prepare_recipe(settings, workload.members, statistics, origins))
     free_bytes, process_bytes = free_memory_bytes(device, 1), peak_memory_bytes(device)
     module = probe.module
@@ -87,8 +85,8 @@ def survey(context: Context, steps: int) -> dict[str, Any]:
         tensor_parts=_tensor_parts(module, split_layers),
         has_context_plan=bool(plans.declared_in(module, "context_plan")),
         slices_tokens=all(
-            task.slices_tokens and isinstance(branch_of(module, name), Sliceable)
-            for name, task in tasks.items()
+            member.task.slices_tokens and isinstance(branch_of(module, name), Sliceable)
+            for name, member in workload.members.items()
         ),
         encoder_weights=_weights(encoders),
         trains_encoder=any(parameter.requires_grad for parameter in encoders.parameters()),

@@ -17,11 +17,10 @@ from runner.contracts import Batch, Task
 from runner.contracts.losses import intercepting_losses
 from runner.data.loader import Loader
 from runner.engine.evaluation import recording
+from runner.engine.seeding import seed_everything
 from runner.jobs.context import Context
 from runner.jobs.probing import probing, real_tensors, rounding_tolerance, spaced_entries
 from runner.multitask import MultiTask
-from runner.parallel.devices import seed_generators
-from runner.parallel.host_generators import seed_host_generators
 from runner.parallel.model import ShardedModel
 from runner.parallel.token_slices import connect_slices
 from runner.parallel.world import World, raised_by_all
@@ -160,8 +159,7 @@ class _Reference:
         without_losses = intercepting_losses(lambda call: torch.zeros(call.rows, device=self._device))
         with probing(model, self._training), without_losses, suppress(*self._tolerated):
             for name, task, batch in self._batches:
-                seed_host_generators(seed)
-                seed_generators(self._device, seed)
+                seed_everything(self._device, seed)
                 outputs: list[Any] = []
                 sums = task.score_sums(
                     recording(model, outputs.append), model.to_device(copy.deepcopy(batch))

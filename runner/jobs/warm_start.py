@@ -11,7 +11,7 @@ from runner.base.errors import InputError
 from runner.base.patterns import select
 from runner.config.settings import Settings
 from runner.config.starting import Init
-from runner.contracts import Recipe, Task, load_lazily, named_tensors
+from runner.contracts import Member, Recipe, Task, load_lazily, named_tensors
 from runner.store import state_dicts
 from runner.store.model_file import SavedModel, foreign_target, mismatches, read_model, refuse_mismatches
 from runner.store.tensors import SavedTensors
@@ -30,10 +30,14 @@ class Pretrained:
     """If the source lacks this task, only the shared tensors are loaded, and these are their prefixes."""
 
 
-def find_pretrained(settings: Settings, tasks: Mapping[str, Task]) -> dict[str, Pretrained]:
-    """Returns the pretrained weights for each task. They are memory-mapped where the format allows."""
-    assert settings.init_from is not None
-    path = Path(settings.init_from)
+def find_pretrained(settings: Settings, members: Mapping[str, Member]) -> dict[str, Pretrained]:
+    """Returns the pretrained weights for each task, or nothing without `init_from`.
+
+    The weights are memory-mapped where the format allows.
+    """
+    if not settings.init_from:
+        return {}
+    path, tasks = Path(settings.init_from), {name: member.task for name, member in members.items()}
     if state_dicts.is_own_format(path):
         saved = read_model(path, settings.init.weights)
         saved = replace(saved, weights=_mapped(saved.weights, tasks))
@@ -47,6 +51,11 @@ def find_pretrained(settings: Settings, tasks: Mapping[str, Task]) -> dict[str, 
     if settings.init.architecture and any(recipe is None or foreign_target(recipe) for recipe in recipes):
         raise InputError(f"init.architecture: {path} describes no built-in model. Give `model` yourself.")
     return found
+
+
+def origins_of(pretrained: Mapping[str, Pretrained]) -> dict[str, Recipe]:
+    """Returns the recipe of each task's pretrained model, for the tasks whose source has one."""
+    return {name: each.recipe for name, each in pretrained.items() if each.recipe}
 
 
 def _mapped(weights: Mapping[str, Tensor], tasks: Mapping[str, Task]) -> Mapping[str, Tensor]:

@@ -6,18 +6,15 @@ the old one as it was built, the old one as it was saved, and the new one as it 
 changed comes from the checkpoint, and what the arguments have changed from the new optimizer.
 """
 
-import json
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from runner.base.errors import InputError
 from runner.optim.saved_state import HeldOptimizer
-from runner.optim.state_tree import Node, StateReader, TreeConflict
-
-_ABSENT: Any = object()
+from runner.optim.state_tree.merging import TreeConflict, merge_changes
+from runner.optim.state_tree.reader import StateReader
 
 
 def needs_reset(reason: str) -> InputError:
@@ -52,7 +49,7 @@ def hand_over(
     trained = old.written()
     tensors = {key: tensor for key, (_, tensor) in (built_anew.tensors | trained.tensors).items()}
     try:
-        tree = _merged(built.tree, trained.tree, built_anew.tree, "")
+        tree = merge_changes(built.tree, trained.tree, built_anew.tree)
         for key, first in first_tensors.items():
             if key in built_anew.tensors and not torch.equal(first, anew := built_anew.tensors[key][1]):
                 if not torch.equal(first, tensors[key]):
@@ -62,33 +59,3 @@ def hand_over(
         name = str(conflict).lstrip(".")
         raise needs_reset(f"the changed keys decide how {name} begins, which training has changed") from None
     StateReader(new.parameters, lambda key, owner: tensors[key].clone()).restore(tree, new.optimizer)
-
-
-def _merged(built: Node, trained: Node, anew: Node, path: str) -> Node:
-    """Returns a tree with both the changes from `built` to `trained`, and those from `built` to `anew`."""
-    if trained == built or path.endswith('."lr"'):
-        return anew
-    if anew == built:
-        return trained
-    nodes = built, trained, anew
-    kinds = {node[0] if isinstance(node, list) else None for node in nodes}
-    if kinds == {"dict"}:
-        parts = [{json.dumps(label): item for label, item in node[-1]} for node in nodes]
-        return [*anew[:-1], [[json.loads(key), item] for key, item in _merged_items(parts, path).items()]]
-    if kinds in ({"object"}, {"each"}) or (kinds == {"groups"} and built[-1].keys() == anew[-1].keys()):
-        return [*anew[:-1], _merged_items([node[-1] for node in nodes], path)]
-    if kinds == {"sequence"} and len({len(node[-1]) for node in nodes}) == 1:
-        parts = [{str(index): item for index, item in enumerate(node[-1])} for node in nodes]
-        return [*anew[:-1], list(_merged_items(parts, path).values())]
-    raise TreeConflict(path.replace('"', ""))
-
-
-def _merged_items(parts: list[dict[str, Node]], path: str) -> dict[str, Node]:
-    built, trained, anew = parts
-    merged = {
-        key: _merged(
-            built.get(key, _ABSENT), trained.get(key, _ABSENT), anew.get(key, _ABSENT), f"{path}.{key}"
-        )
-        for key in trained | anew
-    }
-    return {key: node for key, node in merged.items() if node is not _ABSENT}

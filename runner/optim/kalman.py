@@ -178,14 +178,6 @@ class LKF:
         self._num_updates += 1
         return gain * (weight * error)
 
-    def covariances(self) -> dict[int, Tensor]:
-        """Returns this rank's (size, size) covariance blocks, by their index."""
-        return {
-            block: self._scale * (base - pending.T @ pending)
-            for stack in self._stacks
-            for block, base, pending in zip(stack.ids, stack.base, stack.pending, strict=True)
-        }
-
     def counters(self) -> Tensor:
         """Returns the state that is the same on all ranks: λ, the scale and the number of updates."""
         return torch.tensor([self.forgetting, self._scale, self._num_updates], dtype=torch.float64)

@@ -8,15 +8,10 @@ from torch import Tensor
 
 from runner.base.errors import InputError
 from runner.base.fingerprint import fingerprint
-from runner.optim.state_tree import (
-    HeldParameters,
-    StateReader,
-    StateWriter,
-    TreeConflict,
-    as_bytes,
-    from_bytes,
-    merge_trees,
-)
+from runner.optim.state_tree.merging import TreeConflict, merge_trees
+from runner.optim.state_tree.nodes import HeldParameters, as_bytes, from_bytes
+from runner.optim.state_tree.reader import StateReader
+from runner.optim.state_tree.writer import StateWriter
 from runner.store.tensors import read_part
 
 MakeOptimizer = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
@@ -45,7 +40,7 @@ class HeldOptimizer:
         self,
         make: MakeOptimizer,
         groups: list[dict[str, Any]],
-        index: Callable[[str], tuple[slice, ...]] = lambda name: (),
+        index: Callable[[str], tuple[slice, ...]],
     ) -> None:
         self.parameters, self._index = HeldParameters(groups), index
         self.share = fingerprint([[name, str(index(name))] for name in self.parameters.tensors])[:16]

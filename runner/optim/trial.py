@@ -1,8 +1,7 @@
 """Tries a custom optimizer on small stand-ins for the parameters, to test what the engine assumes of it."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +31,11 @@ class OptimizerTrial:
     """
 
     def __init__(
-        self, make: MakeOptimizer, groups: Sequence[Mapping[str, Any]], device: torch.device, seed: Any
+        self,
+        make: MakeOptimizer,
+        groups: Sequence[Mapping[str, Any]],
+        device: torch.device,
+        seed: Callable[[int], None],
     ) -> None:
         self._make, self._seed, self._device = make, seed, device
         half = _MAX_TENSORS // 2
@@ -132,7 +135,7 @@ class OptimizerTrial:
         """
         weights = {name: values[0].clone() for name, values in self._values.items()}
         ranks: list[tuple[HeldOptimizer, Share, dict[str, Tensor]]] = []
-        with _quiet(), torch.no_grad():
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
             for step in range(_STEPS):
                 if step in layouts:
                     saved = self._saved(ranks)
@@ -184,13 +187,6 @@ class OptimizerTrial:
                 tensor = tensor.to("cpu", copy=True)
                 saved[key] = torch.cat([saved[key], tensor]) if key in saved and tensor.ndim else tensor
         return saved
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
 
 
 def _are_close(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:

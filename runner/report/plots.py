@@ -36,9 +36,8 @@ class Contestant:
     is_finished: bool
 
 
-def learning_curves(runs: Mapping[str, Sequence[LogEntry]], metrics: Sequence[str]) -> Figure:
-    """Plots the training loss of one run beside its validation `metrics`."""
-    (entries,) = runs.values()
+def learning_curves(entries: Sequence[LogEntry], metrics: Sequence[str]) -> Figure:
+    """Plots the training loss in a run's log `entries` beside its validation `metrics`."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
     _draw(left, "Training loss", {"": _curve(entries, "train", "loss")}, "-")

@@ -47,7 +47,9 @@ def test_updates_match_the_reference(case):
         weights += kalman.update(flat("h", step).double(), float(error))
         torch.testing.assert_close(weights, flat(case, step), atol=1e-11, rtol=0)
         assert kalman.forgetting == pytest.approx(VALUES[f"core/{case}/lambda"][step], abs=1e-14)
-    diagonals = torch.cat([block.diagonal() for _, block in sorted(kalman.covariances().items())])
+    state, scale = kalman.state(), kalman.counters()[1]
+    blocks = [(state[f"base/{index}"], state[f"pending/{index}"]) for index in range(len(kalman.sizes))]
+    diagonals = scale * torch.cat([(base - pending.T @ pending).diagonal() for base, pending in blocks])
     np.testing.assert_allclose(diagonals, VALUES[f"core/{case}/P_diag"], atol=1e-11)
 
 
