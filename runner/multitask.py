@@ -14,17 +14,22 @@ log = logging.getLogger(__name__)
 
 
 class MultiTask(nn.Module):
-    """One model for several tasks. `tasks[name]` is a task's whole model, which is called its branch.
+    """The model of a multi-task run, in which the tasks' models share some of their modules.
 
-    The modules at the paths `shared` become one object in all branches: the first task's. Their tensors must
-    have the same shapes in each.
+    A run with the key `tasks` builds it, and `runner.load` returns it. Each task's whole model is called its
+    *branch*, and is `model.tasks[NAME]`. Call a branch as `model(NAME, *arguments)`.
+
+    Args:
+        tasks: The model of each task, by the task's name.
+        shared: The paths of the modules to share, such as `"network.blocks"`. All branches then use the first
+            task's module at that path. Its tensors must have the same shapes in each branch.
     """
 
     def __init__(self, tasks: Mapping[str, nn.Module], shared: Sequence[str]) -> None:
         super().__init__()
         for name in tasks:
             if hasattr(nn.ModuleDict(), name):
-                raise InputError(f"tasks.{name}: torch's modules use this name themselves. Choose another.")
+                raise InputError(f"tasks.{name}: torch.nn.Module reserves this name. Rename the task.")
         self.tasks = nn.ModuleDict(tasks)
         for path, name, kept, _ in _shared_pairs(tasks, shared):
             tasks[name].set_submodule(path, kept)
@@ -47,7 +52,8 @@ def _shared_pairs(
         for name in others:
             dropped = _submodule(tasks, name, path)
             if _shapes(dropped) != _shapes(kept):
-                raise InputError(f"shared: '{path}' has other shapes in task {name} than in {first}.")
+                problem = f"'{path}' has other shapes in task {name} than in {first}"
+                raise InputError(f"shared: {problem}. Give both models the same sizes, or share less.")
             yield path, name, kept, dropped
 
 
@@ -83,7 +89,8 @@ def _compare(kept: nn.Module, dropped: nn.Module, path: str, first: str, task: s
         wanted = type(dropped_modules.get(name)).__name__
         if used != wanted:
             raise InputError(
-                f"shared: {name} is a {used} in task {first}, but a {wanted} in {task}. Share less."
+                f"shared: {name} is a {used} in task {first}, but a {wanted} in {task}. Give both tasks the "
+                "same kind of module, or share less."
             )
         for key, value in vars(dropped_modules[name]).items():
             used = _name_or_value(vars(kept_modules[name]).get(key))
@@ -91,7 +98,7 @@ def _compare(kept: nn.Module, dropped: nn.Module, path: str, first: str, task: s
             if isinstance(wanted, int | float | str | tuple) and str(used) != str(wanted) and key[0] != "_":
                 problem = f"{name} runs with {key}={used} of task {first}, not the {wanted} of {task}"
                 if "drop" not in f"{type(kept_modules[name]).__name__} {key}".lower():
-                    raise InputError(f"shared: {problem}. Give both the same, or share less.")
+                    raise InputError(f"shared: {problem}. Give both tasks the same value, or share less.")
                 log.warning("shared: %s. That task's own modules do use its value.", problem)
 
 

@@ -20,14 +20,22 @@ __all__ = ["check"]
 def check(config: Mapping[str, Any], steps: int = 6) -> None:
     """Trains a config for a few steps in several ways, and checks that all ways give the same result.
 
-    It is `python -m runner check` for a test suite: it runs in float64 on the CPU, whatever the config says.
-    `config` has the form that `runner.run` takes. Your classes must be in a module that another process can
-    import. An `AssertionError` names each of these equalities that fails:
+    It is the command `python -m runner check` for a test suite. It runs in float64 on the CPU, whatever the
+    config says, and leaves no files behind. It tests these equalities:
 
     - split batch = whole: micro-batches of one sample give the same result as whole batches.
     - two ranks = one: two processes, at the config's ZeRO stage, give the same result as one.
     - resumed = unbroken: a run that stops halfway and resumes gives the same bits as one that does not stop.
     - loaded = trained: the saved model file gives the same metrics as the model that was trained.
+
+    Your classes must be in a module that another process can import.
+
+    Args:
+        config: A config in the form that `runner.run` takes, such as a result of `runner.compose`.
+        steps: The number of steps of each run.
+
+    Raises:
+        AssertionError: If an equality fails. The message names each failure.
     """
     training = {"precision": "fp64", "device": "cpu", "processes": 1, **SINGLE_PROCESS}
     training |= {"compile": False, "compile_mode": "default"}

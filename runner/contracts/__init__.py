@@ -1,6 +1,6 @@
 """Defines the interface between the training engine and a domain. A custom domain imports only this package.
 
-A domain is a kind of data with its own statistics, loss and metrics. docs/new-domain.md builds one. It has:
+A domain is a kind of data with its own statistics, loss and metrics. It consists of:
 
 - a `Source` for each split, which reads samples by their index;
 - a `Data`, which holds the splits and creates the task. `Options` declares its config keys;

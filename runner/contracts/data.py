@@ -21,12 +21,14 @@ class Quantity:
     """Holds the values of one input or label, for the `inspect` command and for the search for outliers."""
 
     name: str
+    """The name that `inspect` shows, such as "forces"."""
     values: Mapping[int, np.ndarray]
     """The values of each sample that has this quantity, by sample id.
 
     They are numbers, with NaN for missing ones, or strings, which are counted.
     """
     unit: str = ""
+    """The physical unit, such as "eV"."""
     stored_as: Sequence[str] = ()
     """The names that the quantity has in the data files."""
     place: Callable[[int, int], str] = lambda index, entry: f"sample {index}, entry {entry}"
@@ -47,7 +49,10 @@ class Source(ABC):
     """Whether `read` uses the global random generators. If so, the engine seeds them for each sample."""
 
     evaluation_batch_size: int | None = None
-    """The most samples that one rank evaluates at once. Set it if they are far larger than in training."""
+    """The most samples that one rank evaluates at once.
+
+    Set it if this split's samples are far larger than those of training, as long roll-outs are.
+    """
 
     @abstractmethod
     def __len__(self) -> int:
@@ -109,7 +114,7 @@ class Source(ABC):
         return []
 
     def doubts(self, ids: Sequence[int]) -> list[str]:
-        """Returns a warning for each likely mistake in these samples: where it is and how to fix it."""
+        """Returns a warning for each likely mistake in these samples, with its place and its cure."""
         return []
 
     def show(self, index: int) -> str:
@@ -122,7 +127,7 @@ class Source(ABC):
 
 
 Purpose = Literal["training", "scoring", "predicting"]
-"""Why the data is opened.
+"""Says why the data is opened. See `Data.takes_purpose`.
 
 It is "training" for a run and for `inspect`, "scoring" for `evaluate`, and "predicting" for `predict` and
 `export`, which need no labels.
@@ -141,9 +146,9 @@ class Data(ABC):
     train: Source
     """The training split. It is None only if the options have the values of `Options.without_training`."""
     val: Source | None = None
-    """The validation split, which is scored during training and at its end."""
+    """The validation split, which is evaluated during training and at its end."""
     test: Source | None = None
-    """The test split, which is scored once, at the end of training."""
+    """The test split, which is evaluated once, at the end of training."""
 
     @abstractmethod
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> "Task":
@@ -160,18 +165,22 @@ class Statistic:
     """Describes values to measure on a source before training, such as a mean and a standard deviation.
 
     The engine calls `measure` on chunks of samples, spread over the ranks, joins the results with `merge`,
-    and caches them. All values must be finite numbers. A task asks for them in `Task.prepare`::
+    and caches them. All values must be finite numbers. A task asks for them in `Task.prepare`:
 
-        def measure(samples):
-            return {"u": moments_of(np.ravel(samples))}
+    ```python
+    def measure(samples):
+        return {"u": moments_of(np.ravel(samples))}
 
-        (found,) = statistics([Statistic(name="u", source=data.train, settings={}, measure=measure)])
-        mean, std = found["u"][1], deviation(found["u"])
+
+    (found,) = statistics([Statistic(name="u", source=data.train, settings={}, measure=measure)])
+    mean, std = found["u"][1], deviation(found["u"])
+    ```
     """
 
     name: str
     """The name in the log and in the cache."""
     source: Source
+    """The split to measure, usually the training split."""
     settings: Mapping[str, Any]
     """Everything besides the data that the values depend on, as JSON data. It is part of the cache key."""
     measure: Callable[[list[Any]], Arrays]
@@ -185,7 +194,10 @@ class Statistic:
 
 
 Statistics = Callable[[Sequence[Statistic]], list[Arrays]]
-"""Returns the merged arrays of each `Statistic`, from the cache or from the data, the same on all ranks."""
+"""The function that `Task.prepare` gets. It returns the merged arrays of each `Statistic` in a list.
+
+The arrays come from the cache, or are measured on the data. They are the same on all ranks.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Member:
-    """Describes one task of a multi-task run to the others. See `FineTuning.join`."""
+    """Describes one task of a multi-task run to the others. See `Task.join`."""
 
     task: "Task"
+    """The task itself."""
     model: Recipe
     """The task's model config, as `prepare` will get it."""
     probability: float
@@ -26,16 +27,7 @@ class Member:
 
 
 class FineTuning:
-    """Holds the methods of `Task` that deal with pretrained models and with other tasks. All are optional.
-
-    The engine calls them in this order, each only where it applies:
-
-    1. `read_foreign`, `continue_from`, `pin_sizes` and `join`;
-    2. `Task.prepare`, after which it builds the model, and `Task.initialise`;
-    3. `load_pretrained`, `adapt_weights`, `changed_options` and `start_bias`.
-
-    A run that resumes from a checkpoint skips `read_foreign` and the third group.
-    """
+    """Holds the optional methods of `Task` that deal with pretrained models and with other tasks."""
 
     has_output_bias = False
     """Whether the model has an output bias that `fit_bias` can set and change."""
@@ -96,8 +88,9 @@ class FineTuning:
     def changed_options(self, origin: Recipe, loaded: Collection[str]) -> Mapping[str, tuple[Any, Any]]:
         """Returns the old and new value of each model option whose change `adapt_weights` cannot make up for.
 
-        The engine compares all options that bind a `loaded` tensor, except those declared as `adapted`. It
-        treats the options that are returned here, by their dotted keys within `model`, in the same way.
+        `init_from` refuses a change to any option that a `loaded` tensor depends on, unless that option is
+        declared as `adapted`. Use this method to name further changes that it must refuse. The keys of the
+        result are the options' dotted names within `model`.
         """
         return {}
 

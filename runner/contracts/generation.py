@@ -15,6 +15,7 @@ class Answer:
     """Holds the text that a model has written."""
 
     text: str
+    """The answer, without the prompt."""
     cut_by: str | None = None
     """The limit that ended the text, such as `max_new_tokens=128`, or None if the model ended it."""
 
@@ -24,6 +25,7 @@ class Decoding:
     """Holds what a model needs from the engine while it writes an answer."""
 
     device: torch.device
+    """The device on which the model expects its inputs."""
     agree: Callable[[int], int | None]
     """Takes this rank's choice of the next token, and returns the token that all ranks must use.
 
@@ -38,7 +40,7 @@ class Decoding:
 
 @runtime_checkable
 class Generative(Protocol):
-    """A model that answers prompts with text."""
+    """A model that answers prompts with text, for the command `generate` and for `validation.prompts`."""
 
     def prepare_answer(self, prompt: Prompt) -> Callable[[Decoding], Answer]:
         """Reads a prompt and its images, and returns a function that answers it with the present weights.

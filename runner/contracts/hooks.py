@@ -24,14 +24,14 @@ class Measurement:
     """Describes one scalar observation for the Kalman filter: the mean absolute value of some residuals."""
 
     kind: str
-    """Selects the optimizer's prefactors `kf_start_pref_<kind>` and `kf_limit_pref_<kind>`, if any."""
+    """A name such as `e` or `f`. It selects the optimizer's `kf_start_pref_KIND` and `kf_limit_pref_KIND`."""
     residuals: Callable[[Forward, Batch], list[Tensor]]
     """Returns a vector (label − prediction) / normaliser for each sample. It is empty without a label."""
 
 
 @dataclass(frozen=True)
 class Review:
-    """Holds what `TaskHooks.review` has found."""
+    """Holds what `Task.review` has found out about a trained model."""
 
     summary: Mapping[str, Any]
     """JSON data, which `summary.json` gets under `review`."""
@@ -40,10 +40,7 @@ class Review:
 
 
 class TaskHooks:
-    """Holds the methods of `Task` that few tasks override.
-
-    Where a method gets `to_device`, that function moves a batch from the host to the model's device.
-    """
+    """Holds the methods of `Task` that few tasks override."""
 
     inspect_every_steps: int | None = None
     """The number of steps between two calls of `inspect`, or None to never call it."""
@@ -95,7 +92,7 @@ class TaskHooks:
         raise InputError(f"{type(self).__name__} predicts with one model at a time. Name one run.")
 
     def score_figures(self, scores: Mapping[str, float], source: str) -> "dict[str, Figure]":
-        """Returns Matplotlib figures by name, as `figures` does, but from the last validation's metrics."""
+        """Returns Matplotlib figures of the last validation's metrics, by name. See also `figures`."""
         return {}
 
     def write_logs(self, records: Sequence[Mapping[str, Any]], folder: Path) -> None:

@@ -18,7 +18,8 @@ class LazyLoader(Protocol):
 def load_lazily(tensor: Tensor, values: Tensor) -> None:
     """Works like `tensor.copy_(values)`, but may delay the copy until the model is sharded.
 
-    `values` must not change afterwards. The tensors of a memory-mapped file are the usual case.
+    Use it in `Task.load_pretrained`, so that each rank reads only its own part of the weights. `values` must
+    not change afterwards. The tensors of a memory-mapped file are the usual case.
     """
     mode = _get_current_dispatch_mode()
     if not (isinstance(mode, LazyLoader) and mode.load_later(tensor, values)):

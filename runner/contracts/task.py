@@ -22,7 +22,7 @@ class Task(FineTuning, TaskHooks, ABC):
     """Base class for the training logic of a domain: batches, the loss, metrics and predictions.
 
     A subclass sets `objective`, and implements `collate`, `counts`, `loss_weights`, `loss_from`, `score_sums`
-    and `scores`. The base classes `FineTuning` and `TaskHooks` describe further, optional methods.
+    and `scores`. All other methods are optional.
 
     The engine splits each batch over ranks and micro-batches. For that to change nothing, follow these rules:
 
@@ -31,9 +31,19 @@ class Task(FineTuning, TaskHooks, ABC):
     - Keep no state that changes during training, and take random numbers only from the seeds in `Draw`.
     - For each batch, call the model the same number of times on every rank.
 
-    Where a method gets `source`, that is the name of a source in `data=mix`, or else the empty string.
     Before the first update, the engine tests that the loss of a few samples is a sum. The command `check`
     tests the other rules.
+
+    Several methods share two arguments. `source` is the name of a source in `data=mix`, or else the empty
+    string. `to_device` is a function that moves a batch from the host to the model's device.
+
+    When a run starts, the engine calls these methods in this order, each only where it applies:
+
+    1. `read_foreign`, `continue_from`, `pin_sizes` and `join`;
+    2. `prepare`, after which it builds the model, and `initialise`;
+    3. `load_pretrained`, `adapt_weights`, `changed_options` and `start_bias`.
+
+    A run that resumes from a checkpoint skips `read_foreign` and the third group.
     """
 
     objective: str
@@ -58,16 +68,16 @@ class Task(FineTuning, TaskHooks, ABC):
     """
 
     uses_update_sum = False
-    """Whether the loss calls `sum_over_update`. Several micro-batches then cost a pass without gradients."""
+    """Whether the loss calls `sum_over_update`. With micro-batches, that costs a second forward pass."""
 
     logged_sums: tuple[str, ...] = ()
-    """The entries of `loss_from` that are no loss terms, but sums of fixed shapes for `logged_values`."""
+    """The names in the result of `loss_from` that are not loss terms, but sums for `logged_values`."""
 
     sample_coupling = Coupling()
     """How the samples of a batch depend on each other. The engine tests custom parts, and sets this."""
 
     seed = 0
-    """The run's seed, which the engine sets. It serves methods without a `Draw`, as `write_predictions`."""
+    """The run's seed, which the engine sets. Use it in methods that get no `Draw`."""
 
     def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
         """Returns the recipe of the whole model. It is called at every start, before the model is built.
@@ -164,7 +174,10 @@ class Task(FineTuning, TaskHooks, ABC):
         return "min" if "loss" in metric.split("/") else None
 
     def output_and_target(self, output: Any, batch: Batch) -> tuple[Any, Any]:
-        """Returns the two arguments of the config's `metrics`. `output` is the model's, from `score_sums`."""
+        """Returns the prediction and the target that the config's `metrics` get.
+
+        `output` is what the model has returned in its last call within `score_sums`.
+        """
         raise InputError(
             f"metrics: {type(self).__name__} computes its metrics itself. Leave `metrics` empty, or give the "
             "task a method output_and_target."

@@ -11,13 +11,19 @@ from typing import Protocol, runtime_checkable
 from torch import Tensor
 
 Exchange = Callable[[Tensor], Tensor]
-"""A differentiable all-to-all of a tensor of shape (`Draw.num_slices`, ...), which has that shape on all
-ranks of the group. Entry i goes to the rank with slice i, and entry i of the result comes from that rank."""
+"""A differentiable all-to-all among the ranks that share the tokens of a micro-batch.
+
+Its argument has the shape (`Draw.num_slices`, ...), which must be the same on all of these ranks. Entry i
+goes to the rank with slice i, and entry i of the result comes from that rank.
+"""
 
 
 @runtime_checkable
 class Sliceable(Protocol):
-    """A model that can run on one slice of a micro-batch's tokens, while other ranks run on the others."""
+    """A model that supports context parallelism: each rank runs it on one slice of a micro-batch's tokens.
+
+    The tokens may meet only in attention. The task must set `Task.slices_tokens`.
+    """
 
     def use_exchange(self, exchange: Exchange) -> None:
         """Receives the function by which its attention reaches the other slices, before any pass.

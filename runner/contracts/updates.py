@@ -18,16 +18,18 @@ class MicroBatch:
     """
 
     batch: Batch
+    """The result of `Task.collate`."""
     counts: Mapping[str, float]
     """The result of `Task.counts` for this batch. It is empty for a dummy batch, and in validation."""
     is_dummy: bool
+    """Whether it only stands in for a batch, and must not count in any loss or metric."""
     num_slices: int = 1
     """The number of data-parallel ranks that have these samples, and share their tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """Describes what one update did. It is the same on all ranks."""
+    """Describes what one update did, for `Callback.after_update`. It is the same on all ranks."""
 
     values: dict[str, float]
     """The values to log: `loss`, `loss/<term>` for each term that had labels, and the update rule's own."""

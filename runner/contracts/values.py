@@ -20,12 +20,15 @@ Arrays = dict[str, np.ndarray]
 """NumPy arrays by name."""
 
 Forward = Callable[..., Any]
-"""The model as a task sees it. Call it, but read no attributes: it is a wrapper for autocast and sharding."""
+"""The model as a task sees it: a function with the arguments of the model's `forward`.
+
+It adds autocast and sharding to the call, and has none of the model's attributes.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """Describes where a run stands before a step."""
+    """Describes where a run stands before a step. `Task.loss_weights` and callbacks get it."""
 
     step: int
     """The number of steps before this one."""

@@ -16,6 +16,8 @@ _TRIES = 8
 
 
 class CollateTraits(NamedTuple):
+    """Says how a `collate` function behaves."""
+
     is_random: bool = False
     mixes: bool = False
     """Whether it is random, and a sample's row depends on another sample, as under mixup."""

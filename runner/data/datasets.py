@@ -17,7 +17,10 @@ from runner.data.supervised import Supervised
 
 
 class Datasets(Data):
-    """Holds a user's training, validation and test datasets. `DatasetsOptions` describes the arguments."""
+    """Trains on your own map-style PyTorch datasets, which are given as `train`, `val` and `test`.
+
+    A sample is a pair (input, target) or a dict. The config reference lists all arguments.
+    """
 
     def __init__(self, **options: Any) -> None:
         self.options = parsed = DatasetsOptions.parse(options)
@@ -37,7 +40,7 @@ class Datasets(Data):
         """Returns `OwnLoss` if `loss` is None, `loss` itself if it is a `Task`, and else `Supervised`."""
         if others := [name for name, data in datasets.items() if not isinstance(data, Datasets)]:
             raise InputError(
-                f"data.sources.{others[0]} must be a runner.data.Datasets, like the first source."
+                f"data.sources.{others[0]} must be a runner.data.Datasets, like the first source of the mix."
             )
         options = {name: data.options for name, data in datasets.items()}
         if loss is None:
@@ -73,7 +76,10 @@ def _as_source(split: str, options: DatasetsOptions) -> Source:
     if isinstance(dataset, Source):
         return dataset
     if isinstance(dataset, IterableDataset) and type(dataset).__getitem__ is IterableDataset.__getitem__:
-        problem = "a stream can be neither resumed nor split over the ranks exactly. Use runner.data.Shards."
+        problem = (
+            "an IterableDataset can be neither resumed nor split over the ranks exactly. Use "
+            "runner.data.Shards, or give the dataset __len__ and __getitem__."
+        )
         raise OptionError(f"data.{split}", type(dataset).__name__, problem)
     is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if isinstance(dataset, str | dict) or not is_indexable:

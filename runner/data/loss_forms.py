@@ -27,6 +27,7 @@ _MAX_VALUES = 1 << 20
 _MARKS_OF_NO_LABEL = (-100, -1, 255)
 
 Fit = tuple[set[LossForm], bool]
+"""The forms that explain a loss on some samples, and whether the loss has any gradient there."""
 
 
 def shared_arguments(call: LossCall, smaller: LossCall) -> list[str]:

@@ -8,9 +8,10 @@ from runner.data.options import MixOptions
 
 
 class Mix:
-    """Mixes several data sets, which are called its sources. `MixOptions` describes the arguments.
+    """Trains one model on several data sets, which are called the sources of the mix.
 
-    Each batch comes from a single source. The sources take turns, and each has its own metrics.
+    Each batch comes from a single source. The sources take turns, and each has its own metrics. The config
+    reference lists the arguments.
     """
 
     def __init__(self, **options: Any) -> None:

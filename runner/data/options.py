@@ -14,7 +14,8 @@ class DatasetsOptions(Options):
 
     train: Any = option(
         REQUIRED,
-        "The `_target_` of the training data: a map-style dataset, or `Shards`, of pairs or dicts.",
+        "The `_target_` of the training data: a map-style dataset, or `runner.data.Shards`. Each sample is a "
+        "pair (input, target) or a dict.",
         part=True,
     )
     val: Any = option(None, "The validation data, in the same form.", part=True)
@@ -38,8 +39,8 @@ class DatasetsOptions(Options):
     target: str = option("labels", "The entry of a dict sample that holds its target.")
     label_shift: int | None = option(
         None,
-        "How many leading labels the model's own loss skips. Null means 1 for a causal model of "
-        "transformers, and 0 otherwise.",
+        "With `loss=null`, how many labels at the start of each sequence the model's own loss skips. Null "
+        "means 1 for a causal language model of transformers, and 0 otherwise.",
         minimum=0,
     )
     auxiliary_losses: dict[str, float] = option(
@@ -51,8 +52,8 @@ class DatasetsOptions(Options):
     # Like a data path, these two may change on a resume: the fingerprint tells if that changes the data.
     watch_files: bool = option(
         True,
-        "Fingerprints and watches the files that the datasets' keys name. Turn it off if one of "
-        "them is a cache that the dataset writes.",
+        "Counts each file that a dataset's arguments name as part of the data, so that the run stops if the "
+        "file changes. Turn it off if such a file is a cache that the dataset writes.",
         machine=True,
     )
     seed_generators: bool = option(
@@ -65,7 +66,7 @@ class DatasetsOptions(Options):
     def check(self) -> None:
         if "main" in self.auxiliary_losses:
             raise OptionError(
-                "auxiliary_losses", "main", "that is the name of `loss` itself. Choose another."
+                "auxiliary_losses", "main", "this name is reserved for `loss` itself. Choose another."
             )
 
 
@@ -86,12 +87,12 @@ class ShardsOptions(Options):
     )
     at_once: int = option(4, "How many shards are held in memory and shuffled together.", minimum=1)
     numeric_order: bool = option(
-        True, "Sorts the files of a pattern by their numbers, 9 before 10. False sorts as text."
+        True, "Sorts the matching files by the numbers in their names, 9 before 10. False sorts them as text."
     )
     check_every_shard: bool = option(
         True,
         "Takes a checksum of each shard at the first start, so that a resume refuses any rewritten one. "
-        "False reads only four shards.",
+        "With false, only four shards are checked.",
     )
 
 
@@ -102,7 +103,7 @@ class MixOptions(Options):
         REQUIRED, "The data configs to mix, by name. All must be of one domain.", part=True
     )
     ratios: dict[str, int] = option(
-        {}, "How many batches each source gives in its turn. The default is 1.", minimum=1
+        {}, "The number of consecutive batches from each source, by its name. The default is 1.", minimum=1
     )
     batch_sizes: dict[str, int] = option(
         {}, "The batch size of each source, in place of `training.batch_size`.", minimum=1

@@ -53,7 +53,9 @@ def _stack(samples: list[Any]) -> Any:
             samples = [{key: _list_to_tensor(value) for key, value in sample.items()} for sample in samples]
         return default_collate(samples)
     except (RuntimeError, KeyError) as error:
-        raise InputError(f"data: the samples differ in form ({error}). Pad them in data.collate.") from error
+        raise InputError(
+            f"data: the samples cannot be stacked ({error}). Pad them in data.collate."
+        ) from error
 
 
 def _list_to_tensor(value: Any) -> Any:
@@ -106,6 +108,6 @@ def count_labels(target: Any, ignore_index: int) -> Tensor:
     """Returns for each sample how many of its class labels differ from `ignore_index`, as (samples,)."""
     if not has_class_labels(target):
         raise OptionError(
-            "training.weighting", "label", "needs a target of class labels, as int64. Use sample."
+            "training.weighting", "label", "needs a target of class labels, as int64. Set it to sample."
         )
     return (target != ignore_index).reshape(len(target), -1).sum(1)

@@ -25,10 +25,11 @@ _FINGERPRINT_BYTES = 16 << 30
 
 
 class Shards(Source):
-    """Numbers the samples of many files that are read whole. `ShardsOptions` describes the arguments.
+    """A source for data that is too large for memory, and lies in many files that are each read whole.
 
-    It holds only `at_once` shards in memory, and no table with an entry for each sample. Training visits the
-    samples in the sequence of `order`, which needs only that many shards at a time.
+    `files` names the files, which are called shards, and the function `read` yields the samples of one file.
+    Training shuffles the shards, and then the samples of `at_once` shards at a time. Only that many shards
+    are in memory. The config reference lists all arguments.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -52,7 +53,7 @@ class Shards(Source):
         if isinstance(counts, int):
             return [counts] * (num_files - 1) + [self._count(num_files - 1)]
         if len(counts) != num_files:
-            raise OptionError("counts", counts, f"needs a number for each of the {num_files} files.")
+            raise OptionError("counts", counts, f"give one number for each of the {num_files} files.")
         return counts
 
     def _count(self, shard: int) -> int:
@@ -72,7 +73,7 @@ class Shards(Source):
         samples = self._load(shard)
         if len(samples) != self._counts[shard]:
             problem = f"{self._files[shard]} gives {len(samples)} samples, not {self._counts[shard]}"
-            raise InputError(f"{problem}. Start a new run with the right `counts`, or with null to count.")
+            raise InputError(f"{problem}. Correct `counts`, or set it to null, and start a new run.")
         return samples
 
     def __len__(self) -> int:
@@ -115,4 +116,4 @@ def _matching_files(pattern: str, numeric_order: bool) -> list[str]:
     path = Path(pattern).expanduser().absolute()
     if files := [str(match) for match in find_paths(path) if match.is_file()]:
         return in_order(files, numeric_order)
-    raise OptionError("files", path, "matches no file.")
+    raise OptionError("files", path, "matches no file. Correct the path or the pattern.")

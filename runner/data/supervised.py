@@ -111,14 +111,14 @@ class Supervised(Task):
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
         if self.auxiliary:
-            raise InputError("optimizer=lkf cannot follow data.auxiliary_losses. Use another optimizer.")
+            raise InputError("optimizer=lkf cannot train data.auxiliary_losses. Use another optimizer.")
         prediction, _ = self._split_output(self.call(model, batch), batch)
         target = batch["target"]
         if not (
             isinstance(target, Tensor) and target.is_floating_point() and target.shape == prediction.shape
         ):
             raise InputError(
-                "optimizer=lkf needs real targets shaped like the output. Use another optimizer."
+                "optimizer=lkf needs floating-point targets of the output's shape. Use another optimizer."
             )
         return list((target - prediction).reshape(len(target), -1))
 

@@ -1,4 +1,4 @@
-"""The engine's view of one data set: its name, its splits, and the task that learns from it."""
+"""Describes one data set to the engine: its name, its splits, and the task that learns from it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -116,8 +116,8 @@ class DataWatch:
             has_its_size = now is not None and before is not None and now[0] == before[0]
             if has_its_size and file not in self._checksums:
                 return InputError(
-                    f"{file} was changed or touched during the run. It has no checksum that would tell "
-                    f"which, as only {_MAX_CHECKSUM_BYTES >> 30} GiB of the data have one. Nothing that was "
+                    f"{file} was changed or touched during the run. Its content cannot be compared, because "
+                    f"only {_MAX_CHECKSUM_BYTES >> 30} GiB of the data have checksums. Nothing that was "
                     "learnt since is saved. Restore the file, unless it was only touched, then resume."
                 )
             if not has_its_size or _checksum_of(file) != self._checksums[file]:

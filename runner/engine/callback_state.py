@@ -29,7 +29,8 @@ def as_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
             tensors[name] = torch.from_numpy(np.array(value)) if name in types else full_tensor(value)
         if not can_be_saved(tensors.get(name)):
             problem = (
-                "this entry of its state_dict cannot be saved. Give tensors, numbers or lists of numbers."
+                "this entry of a callback's state_dict cannot be saved. Keep only tensors, arrays, numbers, "
+                "lists of numbers and None there."
             )
             raise OptionError("training.callbacks", name, problem)
     if types:

@@ -22,20 +22,20 @@ LARGE_BYTES = 1 << 18
 
 
 class Cost(NamedTuple):
-    """What one forward and backward pass of the unsplit model takes, without recomputation."""
+    """Holds the cost of one forward and backward pass of the unsplit model, without recomputation."""
 
     flops: float = 0
-    """Those of matrix products, convolutions, attention and FFTs, at 2 for each multiply-add."""
+    """The FLOPs of matrix products, convolutions, attention and FFTs, at 2 for each multiply-add."""
     block_flops: float = 0
-    """Those of the blocks' forward passes, which activation checkpointing repeats."""
+    """The FLOPs of the blocks' forward passes, which activation checkpointing repeats."""
     encoder_flops: float = 0
-    """Those of the forward passes of the `encoder_plan`."""
+    """The FLOPs of the forward passes of the `encoder_plan`."""
     operators: float = 0
     """The number of operators, other than views, that the host starts."""
     saved_bytes: float = 0
     """The activations that the forward pass keeps for the backward pass."""
     block_bytes: float = 0
-    """The part of those that is kept inside blocks."""
+    """The part of `saved_bytes` that is kept inside blocks."""
     encoder_bytes: float = 0
     """The part that is kept inside the encoder."""
     split_bytes: float = 0

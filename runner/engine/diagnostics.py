@@ -1,4 +1,4 @@
-"""The timers and norms that are measured inside an update."""
+"""Measures the timers and norms inside an update."""
 
 import time
 from collections import defaultdict

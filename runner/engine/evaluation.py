@@ -121,6 +121,6 @@ def score(
         own = data.task.scores(sums, data.source_name)
         custom = data.metrics.compute() if data.metrics else {}
         if taken := sorted(own.keys() & custom.keys()):
-            raise InputError(f"metrics.{taken[0]}: the task has a metric of this name. Choose another.")
+            raise InputError(f"metrics.{taken[0]}: the task has a metric of this name. Rename yours.")
         metrics |= {data.with_prefix(name): float(value) for name, value in (custom | own).items()}
     return metrics

@@ -1,4 +1,4 @@
-"""The run's one objective: the validation metric that best models, early stopping and searches follow."""
+"""Defines a run's objective: the metric that best models, early stopping and searches all follow."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -54,7 +54,7 @@ class Goal:
         if (value := self.value(metrics)) is not None:
             return value
         missing = next((name for name in self.names if name not in metrics), "")
-        cure = suggest(missing, metrics) if metrics else "Ranking needs validation data."
+        cure = suggest(missing, metrics) if metrics else "The run has no validation data. Give data.val."
         if metrics and not self._options.score:
             raise InputError(f"The task's objective '{missing}' is not among its metrics. {cure}")
         raise OptionError("best.score", self._options.score, f"there is no such validation metric. {cure}")

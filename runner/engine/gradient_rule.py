@@ -1,4 +1,4 @@
-"""The update rule of every optimizer except the Kalman filter."""
+"""Implements the update rule of every optimizer except the Kalman filter."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The hooks that run after each update, such as the weight average and the user's callbacks."""
+"""Defines the hooks that run after each update, such as the weight average and the user's callbacks."""
 
 import gc
 from collections.abc import Iterator, Mapping
@@ -25,7 +25,7 @@ from runner.store.tensors import SavedTensors
 
 
 class Hook:
-    """Work that the training loop does on every rank after each update. Checkpoints hold its state."""
+    """Base class for work that every rank does after each update. Checkpoints hold its state."""
 
     def after_update(self, progress: Progress, outcome: Outcome) -> Mapping[str, float] | None:
         """Runs after each update, also after a skipped one. It may return values to log."""
@@ -111,8 +111,8 @@ class UserCallback(Hook):
         self._has_after_update = callable(getattr(callback, "after_update", None))
         if not (self.sees_gradients or self.sees_metrics or self._has_after_update):
             problem = (
-                "needs after_update(model, progress, outcome), before_step(model, progress), or "
-                "after_validation(model, progress, metrics)."
+                "a callback needs after_update(model, progress, outcome), before_step(model, progress), or "
+                "after_validation(model, progress, metrics). Give it one of these methods."
             )
             raise OptionError("training.callbacks", callback, problem)
         self._model = model

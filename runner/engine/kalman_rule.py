@@ -1,4 +1,4 @@
-"""The update rule of the Kalman filter optimizer, `optimizer=lkf`, with `rule=deepmd`.
+"""Implements the update rule of the Kalman filter optimizer, `optimizer=lkf`, with `rule=deepmd`.
 
 One update makes several measurements in turn. Each measurement runs a new forward and backward pass over the
 batch, and then moves the weights. The filter's own arithmetic is in `runner.optim.kalman`.
@@ -131,9 +131,9 @@ class KalmanRule:
             raise raised_by_all(
                 RunError(
                     f"The Kalman filter diverges: in the {len(trend.recent)} steps up to step {step}, the "
-                    f"residuals of '{kind}' have grown from {trend.usual:.3g} to {residual:.3g}. Any "
-                    "periodic checkpoint is from before that. Try a larger batch, or another optimizer. If "
-                    "the data itself gets harder in its order, resume with optimizer.divergence_factor=null."
+                    f"residuals of '{kind}' have grown from {trend.usual:.3g} to {residual:.3g}. No periodic "
+                    "checkpoint was written in those steps. Try a larger batch, or another optimizer. If the "
+                    "later samples are simply harder, resume with optimizer.divergence_factor=null."
                 )
             )
 

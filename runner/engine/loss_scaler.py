@@ -1,4 +1,4 @@
-"""Dynamic loss scaling, which keeps small float16 gradients from underflowing."""
+"""Implements dynamic loss scaling, which keeps small float16 gradients from underflowing."""
 
 from dataclasses import dataclass
 

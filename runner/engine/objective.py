@@ -60,7 +60,8 @@ class Objective:
         micro_batch, sums = self._micro_batches[index], dict(sums)
         for name in self._task.logged_sums:
             if name not in sums:
-                raise InputError(f"The task's logged_sums has {name}, but its loss gives no such entry.")
+                problem = f"The task's logged_sums has {name}, but its loss gives no such entry."
+                raise InputError(f"{problem} Return it from loss_from, or remove it from logged_sums.")
             own = sums.pop(name).detach().double()
             is_counted = self._counts_its_samples and not micro_batch.is_dummy
             self._logged[name] = self._logged.get(name, 0) + (own if is_counted else torch.zeros_like(own))
@@ -68,7 +69,8 @@ class Objective:
         for term in self._counts:
             is_missing = term not in sums and micro_batch.counts.get(term)
             if is_missing or (term in sums and sums[term].numel() != 1):
-                raise InputError(f"The task counts the loss term {term}, but gives no scalar sum for it.")
+                problem = f"The task counts the loss term {term}, but gives no scalar sum for it."
+                raise InputError(f"{problem} Let loss_from return that term, summed over the samples.")
         labelled = [term for term in self._counts if term in sums]
         if micro_batch.is_dummy or not labelled:
             # The backward pass must still run, because the other ranks wait for this rank's gradients.

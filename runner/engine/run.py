@@ -1,4 +1,4 @@
-"""The parts of a run that the training loop works with."""
+"""Holds the parts of a run that the training loop works with."""
 
 import logging
 from collections.abc import Callable, Generator, Mapping

@@ -1,4 +1,4 @@
-"""The update rule of the Kalman filter optimizer, `optimizer=lkf`, with `rule=scaled`.
+"""Implements the update rule of the Kalman filter optimizer, `optimizer=lkf`, with `rule=scaled`.
 
 The manual's page on optimizers gives the formulas.
 """

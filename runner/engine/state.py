@@ -1,4 +1,4 @@
-"""The state of a run, apart from its tensors."""
+"""Defines the state of a run, apart from its tensors."""
 
 import copy
 from collections.abc import Mapping

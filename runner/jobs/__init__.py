@@ -1,1 +1,1 @@
-"""What each rank does for one job: it turns the settings into objects, then trains, evaluates or predicts."""
+"""Does one rank's part of a job: builds objects from the settings, then trains, evaluates or predicts."""

@@ -1,4 +1,4 @@
-"""The functional pipeline, `train_epoch` and `val_epoch`, and the run that they work on.
+"""Defines `train_epoch` and `val_epoch`, and the run that they work on.
 
 The command calls these two functions, and so does a user's script. All ranks must make the same calls.
 """
@@ -39,7 +39,7 @@ class ActiveRun:
 
     @property
     def total_steps(self) -> int:
-        """The length of the run. Early stopping shortens it."""
+        """The length of the run, in steps. Early stopping shortens it."""
         return self._parts.state.total_steps
 
     @property
@@ -93,9 +93,22 @@ class ActiveRun:
 def train_epoch(run: ActiveRun, steps: int | None = None) -> dict[str, float]:
     """Trains for one pass over the data, or for `steps` updates, and returns the mean of each metric.
 
-    The metrics are `loss`, its terms and the others of the training log, averaged over these steps. The call
-    returns sooner if the run ends or reaches a stop limit. A run that has resumed in the middle of a pass
+    It returns sooner if the run ends or reaches a stop limit. A run that has resumed in the middle of a pass
     completes that pass. Checkpoints and validations that the config schedules are made on the way.
+
+    ```python
+    with runner.start(config) as run:
+        while not run.finished:
+            train, val = runner.train_epoch(run), runner.val_epoch(run)
+            print(run.step, train["loss"], val)
+    ```
+
+    Args:
+        run: The run that `runner.start` has returned.
+        steps: The number of updates to make, or None to train to the end of the present epoch.
+
+    Returns:
+        `loss`, its terms and the other metrics of the updates, each averaged over these steps.
     """
     _require_run(run, "train_epoch")
     if steps is not None and (isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1):
@@ -115,8 +128,12 @@ def train_epoch(run: ActiveRun, steps: int | None = None) -> dict[str, float]:
 def val_epoch(run: ActiveRun) -> dict[str, float]:
     """Validates the present weights, and returns the metrics. Without validation data, the result is empty.
 
-    If the config schedules a validation at this step, this is that one: it is logged, ranked and shown to the
-    callbacks. Any other leaves no trace in the run, so calling this never changes the result.
+    If the config schedules a validation at this step, this call makes it: the metrics are logged, the model
+    is ranked among the best, and the callbacks run. At any other step the call leaves no trace in the run. So
+    it never changes the result.
+
+    Args:
+        run: The run that `runner.start` has returned.
     """
     _require_run(run, "val_epoch")
     with run._working("val_epoch"):

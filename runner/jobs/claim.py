@@ -80,7 +80,9 @@ def refuse_other_files(context: Context) -> None:
     except InputError as error:
         if any(saved.get(key) != config[key] for key in ("data", "tasks")):
             raise
-        log.warning("The scores are those of the data as it was. %s", error)
+        log.warning(
+            "The data cannot be opened now, so the metrics are those of the data as it was. %s", error
+        )
         return
     statistics = CachedStatistics(context, workload.watch, may_write=False)
     context.world.no_timeout.on_main(partial(check_data, context, workload.task_data, statistics))
@@ -97,7 +99,8 @@ def refuse_unfit_validation(context: Context, workload: Workload) -> None:
     for key in ("every_steps", "max_samples", "limit"):
         if (value := getattr(context.settings.validation, key)) != first.get(key):
             problem = (
-                f"the run began with {first.get(key)}, and a callback acts on its validations. Keep that."
+                f"the run began with {first.get(key)}, and a callback's after_validation may act on each "
+                "validation. Keep the value that the run began with."
             )
             raise raised_by_all(OptionError(f"validation.{key}", value, problem))
 
@@ -106,7 +109,8 @@ def _refuse_amending_nothing(resume: Resume) -> None:
     """Refuses the `resume.*` options for a new run."""
     for key, value in resume.as_dict().items():
         if value:
-            raise OptionError(f"resume.{key}", value, "there is no run to continue in run_dir.")
+            problem = "there is no run to continue in run_dir. Name an existing run, or leave this key out."
+            raise OptionError(f"resume.{key}", value, problem)
 
 
 def check_data(

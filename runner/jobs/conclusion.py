@@ -51,7 +51,10 @@ def _finish(context: Context, run: Run, members: Mapping[str, Member]) -> dict[s
     """Writes the final models, checks them, and returns the summary's entries for the finished run."""
     directory = context.directory
     if run.weights.write_model(directory.model_file):
-        log.info("The model files need checkpoints/frozen/. `export` writes a file that stands alone.")
+        log.info(
+            "The model files leave out the frozen weights, which are in checkpoints/frozen/. "
+            "The command `export` writes a file that has all weights."
+        )
     if run.average:
         with run.average.swapped_in():
             run.weights.write_model(directory.average_file)

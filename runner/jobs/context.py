@@ -1,4 +1,4 @@
-"""What every job on a rank is given."""
+"""Defines the context that every job gets on each rank."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -61,7 +61,7 @@ def settle_couplings(
         if coupling.loss == "batch":
             log.info("The loss compares samples, so it is taken over the whole batch.")
         if coupling.collate:
-            log.info("A sample depends on those that it is collated with, so each rank collates all.")
+            log.info("A collated sample depends on the others, so each rank collates the whole batch.")
     return results
 
 
@@ -103,7 +103,7 @@ def _for_weighting(coupling: Coupling, training: Training) -> Coupling:
     if weighting == "sample" or (weighting, coupling.loss) == ("label", "label_mean"):
         return coupling
     if coupling.loss == "batch":
-        problem = "the loss compares the samples of a batch, and so weighs them itself. Use sample."
+        problem = "the loss compares the samples of a batch, and so weighs them itself. Set it to sample."
         raise raised_by_all(OptionError("training.weighting", weighting, problem))
     return replace(coupling, loss="each")
 
@@ -111,7 +111,10 @@ def _for_weighting(coupling: Coupling, training: Training) -> Coupling:
 def _refuse_other_choice(training: Training, stored: Coupling) -> None:
     is_whole = stored.loss == "batch" or stored.is_indivisible
     if {"auto": False, "batch": not is_whole, "none": stored != Coupling()}[training.coupling]:
-        problem = "this run began otherwise, and keeps its loss. Use auto, or another run_dir."
+        problem = (
+            "this run began with another treatment of its loss, which cannot change. Set it to auto, or use "
+            "another run_dir."
+        )
         raise raised_by_all(OptionError("training.coupling", training.coupling, problem))
 
 
@@ -122,12 +125,17 @@ def _refuse_split(coupling: Coupling, data: TaskData, training: Training, world:
     )
     is_sliced = max(world.mesh.slice_counts(training.context_parallel)) > 1
     if is_sliced and (coupling.collate or coupling.loss == "batch"):
-        problem = "this task's loss or collate compares samples, so it cannot take slices. Set it to 1."
+        problem = (
+            "this task's loss or collate compares samples, so it cannot take slices of them. Set it to 1."
+        )
         raise raised_by_all(OptionError("training.context_parallel", training.context_parallel, problem))
     is_cut = training.micro_batch_tokens or (training.micro_batch_size or size) < size
     if not (is_cut or world.mesh.data > 1):
         return
-    unsplit = "Use one data-parallel rank (training.processes), and no training.micro_batch_size or _tokens"
+    unsplit = (
+        "Use one data-parallel rank (training.processes), and neither training.micro_batch_size nor "
+        "training.micro_batch_tokens"
+    )
     if coupling.is_indivisible:
         message = (
             "The loss of a few samples together is not that of the same samples apart, so it would depend on "

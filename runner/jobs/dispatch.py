@@ -135,10 +135,10 @@ def make_world(job: str, settings: Settings, cluster: "Cluster | None") -> World
     if training.context_parallel != 1 and _has_sliceable_models(settings):
         training = replace(training, context_parallel=1)  # Ranks that hold slices count as data parallel.
     elif training.context_parallel == "auto":
-        problem = "only a language model can change it from step to step. Give a number."
+        problem = "only a language model supports auto. Give a number."
         raise OptionError("training.context_parallel", "auto", problem)
     elif training.context_parallel > 1 and training.expert_parallel > 1:
-        problem = "goes with context_parallel only in a language model."
+        problem = "can be combined with context_parallel only in a language model. Set one of them to 1."
         raise OptionError("training.expert_parallel", training.expert_parallel, problem)
     return cluster.world(training) if cluster else World(device=claim_device(training.device, 0))
 

@@ -105,7 +105,7 @@ class CostProbe:
             if (scatter := np.sqrt(np.mean((np.array(ratios or [1]) - 1) ** 2))) < _GOOD_FIT:
                 break
         log.info(
-            "%s: %.3g FLOPs for a typical sample. The fit to %d counted samples misses each by about %.1f%%.",
+            "%s: %.3g FLOPs for a typical sample, from a fit to %d counted samples with an error of %.1f%%.",
             data.with_prefix("Cost"),
             model.of_samples(few_ids(model.split.source, _CANDIDATES))[:, 0].mean(),
             len(counted),
@@ -232,7 +232,7 @@ def flop_meter(
         gc.collect()  # The second model's hooks form a cycle, which would keep its memory during training.
     peaks = context.world.host.gather(device_peak(context) or 0.0) if costs else []
     if not all(peaks):
-        log.info("The device's peak is unknown. For speed/mfu, give it as diagnostics.peak_tflops.")
+        log.info("The device's peak FLOP/s are unknown. To log speed/mfu, give diagnostics.peak_tflops.")
     meter = FlopMeter(costs, sum(peaks) if all(peaks) else None)
     meter.catch_up(state, timeline.plan)
     return meter

@@ -64,7 +64,7 @@ def _refuse_unfit_state(model: ShardedModel, old: Settings, new: Settings, chang
     """Refuses the changes after which an optimizer's saved state would mean something else."""
     before, target = (locate(each.optimizer["_target_"]) for each in (old, new))
     if before is not target and {before, target} != {Adam, AdamW}:
-        raise needs_reset(f"it is that of {old.optimizer['_target_']}")
+        raise needs_reset(f"the state is that of {old.optimizer['_target_']}")
     fixed = []
     if inspect.isclass(target) and issubclass(target, LKF):
         if key := next((key for key in changed if key.startswith("schedule.")), None):
@@ -89,4 +89,4 @@ def _refuse_unfit_state(model: ShardedModel, old: Settings, new: Settings, chang
             if route != then[name] and {route, then[name]} != {"adam", "adamw"}:
                 raise needs_reset(f"{name} takes another route")
     if key := next((key for key in changed if key in fixed), None):
-        raise needs_reset(f"that depends on {key}")
+        raise needs_reset(f"the state depends on {key}")

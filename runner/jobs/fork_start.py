@@ -97,7 +97,7 @@ class ForkStart(Start):
             if not any(other.startswith(f"{key}.") for other in self._changed):
                 log.info("  %s: %s, was %s", key, now.get(key, "absent"), value)
         if self._new_splits:
-            log.info("  Other data: %s. The model keeps its statistics.", ", ".join(self._new_splits))
+            log.info("  Changed data: %s. The model keeps its statistics.", ", ".join(self._new_splits))
 
     def check_model(self, recipe: Recipe, module: nn.Module) -> None:
         context, saved = self._context, self.checkpoint
@@ -133,7 +133,9 @@ class ForkStart(Start):
         """Holds the schedules where the parent would have read them for its next update."""
         length, clock = self._settings.fork.cooldown, self._settings.training.clock
         if (length or state.cooldown) and "training.clock" in self._changed:
-            raise OptionError("training.clock", clock, "a cool-down keeps the clock. Leave this out.")
+            raise OptionError(
+                "training.clock", clock, "a cool-down keeps the clock of its parent. Leave this key out."
+            )
         if not length:
             return
         now, total = timeline.clock(state.cursor), state.clock_end
@@ -177,7 +179,7 @@ class ForkStart(Start):
         if has_new_scores or subsets[0] != subsets[1] or not (best.keep or best.patience):
             if state.rankings and (best.keep or best.patience):
                 log.info(
-                    "The parent's best models do not compare with the fork's, so the ranking begins anew."
+                    "The fork's metrics differ from its parent's, so the ranking of best models begins anew."
                 )
             state.rankings, state.validations_since_best = {}, 0
         if not self._settings.training.ema_decay:
@@ -186,7 +188,7 @@ class ForkStart(Start):
             del ranking[max(best.num_kept, 1) :]
             for entry in list(ranking) if best.num_kept else ():
                 if not self._origin.best_file(kind, int(entry["step"])).exists():
-                    log.info("The parent has no %s model of step %d any more, to rank.", kind, entry["step"])
+                    log.info("The parent's %s model of step %d is gone, and not ranked.", kind, entry["step"])
                     ranking.remove(entry)
 
     def restore(self, model: ShardedModel, rule: UpdateRule, hooks: Mapping[str, Hook]) -> None:

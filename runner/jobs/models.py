@@ -65,7 +65,7 @@ def build_alone(
         seed_host_generators(settings.model_seed)
         module = build(recipe) if pretrained is None else _build_new(recipe)
         if not isinstance(module, nn.Module):
-            raise OptionError("model._target_", recipe["_target_"], "gives no torch.nn.Module.")
+            raise OptionError("model._target_", recipe["_target_"], "must give a torch.nn.Module.")
         refuse_unsaveable(module)
         _freeze(module, settings.training.freeze)
         widen(module, context.dtype, AUTOCAST.get(settings.training.precision), deferred)
@@ -139,7 +139,8 @@ def _fill_branches(
                     agreed[key] = tensor.detach().clone()
                 if not torch.equal(agreed[key].nan_to_num(), tensor.nan_to_num()):
                     raise InputError(
-                        f"shared: tasks {first} and {name} have different {what} for {key}. Share less."
+                        f"shared: tasks {first} and {name} have different {what} for {key}. Share less, so "
+                        "that each task keeps its own."
                     )
 
 
@@ -150,4 +151,6 @@ def _freeze(module: nn.Module, patterns: list[str]) -> None:
         for name in select(parameters, pattern, "training.freeze"):
             parameters[name].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise OptionError("training.freeze", patterns, "the model has no parameter left to train.")
+        raise OptionError(
+            "training.freeze", patterns, "the model has no parameter left to train. Freeze less."
+        )

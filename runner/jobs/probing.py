@@ -1,4 +1,4 @@
-"""What the tests of custom parts have in common: their samples, their mode and their tolerance."""
+"""Gives the checks of custom parts their samples and their tolerance, and keeps them from leaving a trace."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -54,7 +54,8 @@ def build_rule(
     complex_names = [name for name in model.aliases.values() if model.meta_tensors[name].is_complex()]
     if complex_names and inspect.isclass(target) and issubclass(target, LKF | Muon):
         raise InputError(
-            f"optimizer: {complex_names[0]} is complex. Use optimizer=adamw, or store real pairs."
+            f"optimizer: {complex_names[0]} is complex, and {target.__name__} updates only real parameters. "
+            "Use optimizer=adamw, or store its real and imaginary parts as real numbers."
         )
     if inspect.isclass(target) and issubclass(target, LKF):
         return _kalman_rule(target, settings, model, state, diagnostics, tasks, before_step)
@@ -92,9 +93,9 @@ def _kalman_rule(
     """Returns the rule of the Kalman filter `target`, and refuses what it cannot be combined with."""
     if before_step or settings.training.places_parameters:
         what = "a callback's before_step" if before_step else "pipeline_parallel or expert_parallel"
-        raise InputError(f"optimizer=lkf does not go with {what}. Use another optimizer.")
+        raise InputError(f"optimizer=lkf cannot be combined with {what}. Use another optimizer.")
     if settings.training.encoder_parallel:
-        raise InputError("optimizer=lkf does not go with encoder_parallel. Use another optimizer.")
+        raise InputError("optimizer=lkf cannot be combined with encoder_parallel. Use another optimizer.")
     if state.cooldown:
         raise InputError(
             "cooldown: the Kalman filter has no learning rate. Leave it out, and give training.steps. Or "
@@ -140,7 +141,7 @@ def _refuse_idle_prefactors(options: LKFOptions, tasks: Sequence[Task]) -> None:
 
 
 def _describe_own_schedules(groups: ParameterGroups, usual: Schedule, clock_end: int) -> None:
-    """Logs, and thereby checks, the schedule of each parameter group that has its own."""
+    """Checks and logs the schedule of each parameter group that has its own."""
     for index, group in enumerate(groups.groups):
         if group.schedule is not usual:
             key = f"training.parameter_groups.{index}"

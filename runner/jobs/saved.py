@@ -125,10 +125,10 @@ def _check_data(
     """
     then = context.directory.provenance.get("data", {})
     saved, config = context.directory.config, context.settings.as_dict()
-    consequences = {"train": "Baselines come from it as it is now."}
+    consequences = {"train": "The baselines are computed from the changed data."}
     # If the command names other data to evaluate, a different fingerprint is no news.
     if all(without_secrets(saved.get(key)) == without_secrets(config[key]) for key in ("data", "tasks")):
-        consequences[split] = "It is taken as it is now."
+        consequences[split] = "The changed data is used."
     for data in workload.task_data.values():
         sources = {name: data.splits[name].source for name in consequences if name in data.splits}
         changed = [

@@ -14,13 +14,13 @@ from runner.store.checkpoints import Checkpoint
 
 
 class Start:
-    """The start of a new run, or of one that resumes. `ForkStart` overrides what a fork does otherwise."""
+    """Starts a new run, or one that resumes. The subclass `ForkStart` starts a fork."""
 
     def __init__(self, checkpoint: Checkpoint | None) -> None:
         self.checkpoint = checkpoint
-        """What the weights and all other state come from."""
+        """The checkpoint that the weights and all other state come from."""
         self.is_resuming = checkpoint is not None
-        """Whether that is one of the run's own checkpoints."""
+        """Whether `checkpoint` is one of the run's own, and not that of a fork's parent."""
         self.has_new_parts = checkpoint is None
         """Whether the model, loss and data are used together for the first time, and so need their checks."""
         self.trained_before: list[Source] = []

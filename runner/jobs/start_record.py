@@ -59,7 +59,7 @@ def _record_on_main(
     world, training = context.world, context.settings.training
     provenance = Provenance(context.directory)
     if provenance.damage:
-        log.warning("%s It is begun anew from what the newest checkpoint knows.", provenance.damage)
+        log.warning("%s It is written anew from the newest checkpoint.", provenance.damage)
     _amend(provenance.record["amendments"], context.settings.resume, state)
     layout = {
         "device": device_name(world.device),
@@ -88,7 +88,8 @@ def _amend(amendments: list[dict[str, Any]], resume: Resume, state: RunState) ->
     pending = amendments[state.num_amendments :]
     length = max([state.total_steps, *(amendment["extend_to"] or 0 for amendment in pending)])
     if resume.extend_to is not None and resume.extend_to < length:
-        raise OptionError("resume.extend_to", resume.extend_to, f"the run is {length} steps long already.")
+        problem = f"the run is {length} steps long already. Give its new total length, in steps."
+        raise OptionError("resume.extend_to", resume.extend_to, problem)
     # The same command, run again after a pre-emption, must not amend the run a second time.
     is_same = bool(amendments) and resume.as_dict().items() <= amendments[-1].items()
     is_repeat = is_same and (resume.extend_to or slurm_job.is_restart())

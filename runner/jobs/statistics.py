@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class CachedStatistics:
-    """The `Statistics` that tasks are given. With `may_write`, what it measures is added to the cache."""
+    """Implements the function `Statistics` for tasks. With `may_write`, it adds new results to the cache."""
 
     def __init__(self, context: Context, watch: DataWatch, may_write: bool) -> None:
         self._context, self._options, self._may_write = context, context.settings.stats, may_write

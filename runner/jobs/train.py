@@ -51,7 +51,9 @@ def opened(context: Context, command: Sequence[str]) -> Iterator[Run | None]:
     with ExitStack() as stack:
         if not world.no_timeout.on_main(lambda: stack.enter_context(claimed(context, command))):
             refuse_other_files(context)
-            log.info("%s is finished already. To train on, give resume.extend_to=STEPS.", directory.path)
+            log.info(
+                "%s is finished already. To train for longer, give resume.extend_to=STEPS.", directory.path
+            )
             yield None
             return
         with world.no_timeout.failing_together():
@@ -109,7 +111,7 @@ def _saving_at_the_end(run: Run) -> Iterator[None]:
 
 def _describe_layout(context: Context) -> None:
     world, training = context.world, context.settings.training
-    note = " (a world of one: there is nothing to shard)" if world.size == 1 and training.zero_stage else ""
+    note = " (a world of one process has nothing to shard)" if world.size == 1 and training.zero_stage else ""
     log.info(
         "Layout: %d %s on %s, %s, ZeRO stage %d%s",
         world.size,

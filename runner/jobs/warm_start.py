@@ -44,7 +44,10 @@ def find_pretrained(settings: Settings, members: Mapping[str, Member]) -> dict[s
         found = {name: _from_saved(saved, name, settings) for name in tasks}
     else:
         if settings.init.weights != "last":
-            raise InputError(f"init_from={path} is another program's file: unset init.weights.")
+            raise InputError(
+                f"init_from={path} is another program's file, which has one set of weights. "
+                "Leave init.weights out."
+            )
         content = state_dicts.read_content(path, settings.init.trust)
         found = {name: _from_foreign(content, name, task, settings) for name, task in tasks.items()}
     recipes = (each.recipe for each in found.values())
@@ -72,7 +75,9 @@ def _from_foreign(content: object, name: str, task: Task, settings: Settings) ->
     if found := task.read_foreign(content):
         return _from_saved(SavedModel(found[0], "", found[1]), name, settings)
     if settings.each_task()[name].branch:
-        raise InputError(f"init_from={settings.init_from} is a plain state dict: unset any branch.")
+        raise InputError(
+            f"init_from={settings.init_from} is a plain state dict, without tasks. Leave the branch out."
+        )
     return Pretrained(None, state_dicts.state_dict_in(content, Path(str(settings.init_from))))
 
 

@@ -58,9 +58,7 @@ class Workload:
 
     @property
     def inspections(self) -> tuple[int, ...]:
-        """The periods, in steps, at which tasks inspect the model. They are known once the tasks are
-        prepared.
-        """
+        """The periods, in steps, at which tasks inspect the model. `Task.prepare` may set them."""
         return tuple(filter(None, (member.task.inspect_every_steps for member in self.members.values())))
 
     @property
@@ -175,7 +173,8 @@ def build_workload(context: Context, purpose: Purpose = "training") -> Workload:
         if purpose == "scoring":  # A training run does this later, and records the result.
             context.world.no_timeout.on_main(lambda: find_overlap(everything))
     elif purpose == "training" or "" not in built:
-        raise OptionError("data.train", None, "only one model's `evaluate` and `predict` do without it.")
+        problem = "give the training data. Only `evaluate` and `predict` of a single task work without it."
+        raise OptionError("data.train", None, problem)
     if "" in built:
         task, task_data, mode = built[""]
         return Workload(
@@ -237,7 +236,9 @@ def _build_task(
     task.seed = settings.seed
     weighting = settings.training.weighting
     if not {"token": task.weighs_tokens, "label": task.weighs_labels}.get(weighting, True):
-        raise OptionError("training.weighting", weighting, "this loss defines its own weighting. Use sample.")
+        raise OptionError(
+            "training.weighting", weighting, "this loss defines its own weighting. Set it to sample."
+        )
     is_sliced = max(context.world.mesh.slice_counts(settings.training.context_parallel)) > 1
     if is_sliced and not task.slices_tokens:
         problem = f"{type(task).__name__} cannot slice the tokens of a sample. Set it to 1."
@@ -291,5 +292,5 @@ def _splits(data: Data) -> dict[str, Split]:
     sources = {name: source for name, source in splits.items() if source is not None}
     for name, source in sources.items():
         if len(source) == 0:
-            raise InputError(f"data.{name} holds no samples.")
+            raise InputError(f"data.{name} holds no samples. Check its files and options.")
     return {name: Split(source) for name, source in sources.items()}

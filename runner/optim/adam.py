@@ -20,7 +20,7 @@ def _fuse(optimizer: torch.optim.Optimizer) -> None:
 
 
 class Adam(torch.optim.Adam):
-    """Runs `torch.optim.Adam` with its fused kernel, and the options of `AdamOptions`."""
+    """Runs `torch.optim.Adam` with its fused kernel. It is `optimizer=adam` in a config."""
 
     elementwise = True
     """Each entry is updated from its own history alone, so the optimizer can run on shards."""
@@ -31,7 +31,7 @@ class Adam(torch.optim.Adam):
 
 
 class AdamW(torch.optim.AdamW):
-    """Runs `torch.optim.AdamW` with its fused kernel, and the options of `AdamWOptions`."""
+    """Runs `torch.optim.AdamW` with its fused kernel. It is `optimizer=adamw` in a config."""
 
     elementwise = True
 

@@ -20,7 +20,7 @@ from runner.optim.state_tree.reader import StateReader
 def needs_reset(reason: str) -> InputError:
     """Returns the error for a fork that cannot use its parent's optimizer state."""
     return InputError(
-        f"The fork cannot go on with its parent's optimizer state: {reason}. "
+        f"The fork cannot continue with its parent's optimizer state: {reason}. "
         "Add resume.reset_optimizer=true to begin with an empty state."
     )
 

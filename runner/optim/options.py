@@ -6,10 +6,11 @@ from runner.config.options import OptionError, Options, option
 from runner.config.settings import Settings
 
 _LR_ADJUST = (
-    "If above 0, the Adam routes use the learning rate divided by this, and the step of an m×n matrix is "
-    "scaled by √max(1, m/n). Otherwise that step is scaled by `lr_adjust_coeff`·√max(m, n)."
+    "Sets how the learning rate is scaled. If it is above 0, the parameters that Adam or AdamW updates get "
+    "the learning rate divided by this, and Muon's step for an m×n matrix is scaled by √max(1, m/n). "
+    "Otherwise Muon's step is scaled by `lr_adjust_coeff`·√max(m, n)."
 )
-_LR_ADJUST_COEFF = "Scales the step of each matrix, if `lr_adjust` is not above 0."
+_LR_ADJUST_COEFF = "Scales Muon's step for each matrix. It applies only if `lr_adjust` is 0 or less."
 _WARMUP_RATIO = "The fraction of the run that the warm-up takes."
 _WARMUP_START_FACTOR = "The warm-up begins at this fraction of `start_lr`."
 _STOP_LR_RATIO = "The final learning rate, as a fraction of `start_lr`."
@@ -51,22 +52,27 @@ class AdamWOptions(AdamOptions):
 class MuonOptions(_AdamFamily):
     """The options that `AdaMuon` and `HybridMuon` share."""
 
-    adam_beta2: float = option(0.95, "Adam's β₂, for the parameters on the Adam routes.", minimum=0, below=1)
-    weight_decay: float = option(
-        0.001, "Decoupled weight decay, which the parameters on the `adam` route do not get.", minimum=0
+    adam_beta2: float = option(
+        0.95, "Adam's β₂, for the parameters that Muon leaves to Adam or AdamW.", minimum=0, below=1
     )
-    momentum: float = option(0.95, "The Nesterov momentum of the matrices.", minimum=0, below=1)
+    weight_decay: float = option(
+        0.001,
+        "Decoupled weight decay. Parameters that go to plain Adam, such as biases, get none.",
+        minimum=0,
+    )
+    momentum: float = option(0.95, "The Nesterov momentum of Muon's update.", minimum=0, below=1)
     lr_adjust: float = option(0.0, _LR_ADJUST)
     lr_adjust_coeff: float = option(0.18, _LR_ADJUST_COEFF, above=0)
     routes: dict[str, Literal["adam", "adamw", "muon"]] = option(
         {},
-        "Maps name patterns of parameters to `adam`, `adamw` or `muon`, ahead of the built-in rules. "
-        "`muon` treats a tensor as one matrix of shape (first axis, all other axes).",
+        "Chooses which optimizer updates a parameter: it maps name patterns to `adam`, `adamw` or `muon`, "
+        "and overrides the built-in rules. `muon` treats a tensor as one matrix of shape (first axis, all "
+        "other axes).",
     )
     route_by_layer: bool = option(
         True,
-        "Gives embeddings and output heads to AdamW, and orthogonalises each of several fused experts by "
-        "itself. With false, only names and shapes decide the routes.",
+        "Gives embeddings and output heads to AdamW, and treats a stack of experts as one matrix for each "
+        "expert. With false, only a parameter's name and shape decide which optimizer updates it.",
     )
     iteration_precision: Literal["auto", "full", "half"] = option(
         "auto",
@@ -110,7 +116,7 @@ class LKFOptions(Options):
         "which only `deepmd` uses.",
     )
     kf_blocksize: int | None = option(
-        None, "The most weights in one covariance block; null picks it from the parameter count.", minimum=1
+        None, "The most weights in one covariance block. Null chooses it from the model's size.", minimum=1
     )
     kf_start_pref_e: float = option(1.0, "The prefactor of energy measurements at the run's start.", above=0)
     kf_limit_pref_e: float = option(1.0, "The prefactor of energy measurements at the run's end.", above=0)
@@ -119,7 +125,7 @@ class LKFOptions(Options):
     kalman_lambda: float = option(0.98, "The forgetting factor λ at the run's start.", above=0, maximum=1)
     kalman_nue: float | None = option(
         None,
-        "Each measurement multiplies 1 − λ by this, so that λ approaches 1; null is 0.995 in the `scaled` "
+        "Each measurement multiplies 1 − λ by this, so that λ approaches 1. Null means 0.995 in the `scaled` "
         "rule and 0.9987 in the `deepmd` rule.",
         above=0,
         maximum=1,
@@ -130,7 +136,8 @@ class LKFOptions(Options):
     group_size: int = option(6, "The number of atoms or outputs in each of those groups.", minimum=1)
     divergence_factor: float | None = option(
         4.0,
-        "Stops the run if the residuals stay above this multiple of their lowest mean; null never stops it.",
+        "Stops the run as diverged if the residuals stay above this multiple of their lowest mean over 100 "
+        "steps. Null never stops it.",
         above=1,
         machine=True,
     )
@@ -159,7 +166,9 @@ class LKFOptions(Options):
             raise OptionError("training.weighting", training.weighting, problem)
         if training.nan_skips:
             raise OptionError(
-                "training.nan_skips", training.nan_skips, "the Kalman filter cannot skip a step."
+                "training.nan_skips",
+                training.nan_skips,
+                "the Kalman filter cannot skip a step. Leave it at 0.",
             )
         if training.precision == "fp16":
             problem = "the Kalman filter cannot skip an overflowing measurement. Use bf16 or fp32."
@@ -171,7 +180,7 @@ class ConstantOptions(Options):
 
     start_lr: float = option(1e-3, "The peak learning rate, which the warm-up ends at.", above=0)
     warmup_steps: int | None = option(
-        None, "The warm-up's length, in the unit of `training.clock`; it overrides `warmup_ratio`.", minimum=0
+        None, "The warm-up's length, in the unit of `training.clock`. It overrides `warmup_ratio`.", minimum=0
     )
     warmup_ratio: float = option(0.0, _WARMUP_RATIO, minimum=0, below=1)
     warmup_start_factor: float = option(0.0, _WARMUP_START_FACTOR, minimum=0, maximum=1)
@@ -184,7 +193,7 @@ class ConstantOptions(Options):
 class DecayOptions(ConstantOptions):
     """The options of every schedule that decays."""
 
-    stop_lr: float | None = option(None, "The final learning rate; it overrides `stop_lr_ratio`.", minimum=0)
+    stop_lr: float | None = option(None, "The final learning rate. It overrides `stop_lr_ratio`.", minimum=0)
     stop_lr_ratio: float = option(0.01, _STOP_LR_RATIO, minimum=0, maximum=1)
 
     needs_positive_end: ClassVar[bool] = False
@@ -227,7 +236,7 @@ class ExpOptions(DecayOptions):
     )
     decay_rate: float | None = option(
         None,
-        "Each drop multiplies the learning rate by this; null picks the factor that reaches the final "
+        "Each drop multiplies the learning rate by this. Null picks the factor that reaches the final "
         "learning rate at the run's end.",
         above=0,
         maximum=1,
@@ -264,8 +273,8 @@ class OneCycleOptions(DecayOptions):
     stop_lr_ratio: float = option(4e-6, _STOP_LR_RATIO, minimum=0, maximum=1)
     cycle_momentum: bool | Literal["always"] = option(
         True,
-        "Lowers Adam's β₁ as the learning rate rises, and raises it again. With true, `betas` or a "
-        "`momentum` in the optimizer's config stay as they are; `always` cycles β₁ even then.",
+        "Lowers Adam's β₁ as the learning rate rises, and raises it as the learning rate falls. True does so "
+        "unless the optimizer's config gives `betas` or a `momentum`. `always` does so even then.",
     )
     base_momentum: float = option(0.85, "Adam's β₁ at the peak learning rate.", minimum=0, below=1)
     max_momentum: float = option(0.95, "Adam's β₁ at the run's start and end.", minimum=0, below=1)

@@ -29,7 +29,7 @@ def is_built_in(optimizer_class: Any) -> bool:
 
 
 class HeldOptimizer:
-    """One rank's optimizer, which can be saved and restored.
+    """Wraps one rank's optimizer, so that it can be saved and restored.
 
     Of a built-in optimizer, a checkpoint holds the entries of `state`, as `PARAMETER/exp_avg` and so on. Of
     any other, it also holds a tree of everything else (see `state_tree`). Ranks that update different

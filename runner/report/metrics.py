@@ -1,4 +1,4 @@
-"""Log files in the JSON Lines format, such as `metrics.jsonl`."""
+"""Writes log files in the JSON Lines format, such as `metrics.jsonl`."""
 
 import os
 from pathlib import Path

@@ -103,7 +103,7 @@ def test_a_coupled_run_resumes_and_evaluates_as_it_began(tmp_path):
     assert_same_bits(tmp_path / "cut", tmp_path / "whole")
     metrics = json.loads(cli("evaluate", "cut", cwd=tmp_path).stdout.splitlines()[-1])
     assert metrics == summary(tmp_path / "cut")["val"]
-    with pytest.raises(runner.InputError, match=r"training\.coupling=none: this run began otherwise"):
+    with pytest.raises(runner.InputError, match=r"training\.coupling=none: this run began with another"):
         runner.run(classifier(tmp_path / "cut", "training.coupling=none", "resume.extend_to=7", **case))
 
 

@@ -100,7 +100,7 @@ class StateWriter:
         is_numpy = isinstance(value, np.ndarray)
         tensor = torch.from_numpy(value.copy()) if is_numpy and value.dtype.kind in "biufc" else value
         if not can_be_saved(tensor):
-            raise _unsaveable(place, "no plain tensor")
+            raise _unsaveable(place, "not a dense tensor of a usual dtype")
         self.tensors[place.key] = place.owner, tensor.detach()
         return ["numpy" if is_numpy else "tensor", place.key, tensor.device.type == "cpu"]
 
