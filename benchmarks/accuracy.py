@@ -1,4 +1,4 @@
-"""Errors on held-out frames, on one core: the presets over three seeds, and error against time on water."""
+"""Errors on held-out frames, on one core: the presets for potentials, over three seeds."""
 
 import argparse
 import json
@@ -8,16 +8,9 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from measure import measured, print_header, print_row, script, water
-from peers import install
+from measure import measured, print_header, print_row, water
 
 SMALL_WATER = ["model.neuron=[8,16,32]", "model.axis_neuron=4", "model.fitting.neuron=[32,32]"]
-CURVES = {
-    "moments": (150, 600, 2400),
-    "se_a": (250, 1000, 3600),
-    **dict.fromkeys(("dpa3", "mace", "DeePMD-kit"), (150, 600)),
-}
-"""The steps of each run, which has its whole schedule."""
 
 
 def cases(data):
@@ -64,43 +57,11 @@ def presets(table, names, keep):
             )
 
 
-def curves(on_water, folder, python, picture):
-    from matplotlib.figure import Figure
-
-    figure = Figure((9, 3.6), layout="constrained")
-    panels = dict(zip(("rmse_f", "rmse_e"), figure.subplots(1, 2), strict=True))
-    print_header("Model", "Steps", "Seconds", *panels)
-    for model, lengths in CURVES.items():
-        points = []
-        for steps in lengths:
-            if model == "DeePMD-kit":
-                point = script(python, "peer_step.py", "scored", steps, folder, "cpu")
-                points.append(point | {"seconds": point["step"] * steps})
-            else:
-                points.append(trained(*on_water, f"model={model}", f"training.steps={steps}"))
-            print_row(model, steps, *(points[-1][key] for key in ("seconds", *panels)))
-        for key, panel in panels.items():
-            panel.loglog(
-                [each["seconds"] for each in points], [each[key] for each in points], "o-", label=model
-            )
-    for panel, label in zip(
-        panels.values(), ("Forces, RMSE in eV/Å", "Energy, RMSE in eV/atom"), strict=True
-    ):
-        panel.set(xlabel="Seconds of training on one core", ylabel=label)
-    panels["rmse_f"].legend()
-    figure.savefig(picture, dpi=90)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="cases, or `curves`; all by default")
+    parser.add_argument("only", nargs="*", help="cases to run; all by default")
     parser.add_argument("--data", type=Path, required=True, help="the folder of public data")
-    parser.add_argument("--environment", type=Path, default=Path(".venv-peers"), help="where the peers go")
-    parser.add_argument("--picture", default="docs/error_against_time.png")
     parser.add_argument("--keep", type=Path, help="a new folder for the presets' runs, such as KEEP/mo_0")
     options, os.environ["OMP_NUM_THREADS"] = parser.parse_args(), "1"
-    table = cases(data := options.data.resolve())
-    chosen = options.only or [*table, "curves"]
-    presets(table, [name for name in chosen if name != "curves"], options.keep)
-    if "curves" in chosen:
-        curves(table["water"], data / "deepmd/water", install(options.environment.resolve()), options.picture)
+    table = cases(options.data.resolve())
+    presets(table, options.only or table, options.keep)

@@ -109,7 +109,8 @@ def deepmd(optimizer, steps, water):
     descriptor = {"type": "se_e2_a", "sel": [46, 92], "rcut": 6.0, "rcut_smth": 0.5, "type_one_side": True}
     descriptor |= {"neuron": [25, 50, 100], "axis_neuron": 16, "precision": "float32"}
     fitting = {"neuron": [240] * 3, "resnet_dt": True, "precision": "float32"}
-    rate = {"type": "exp", "start_lr": 1e-3, "stop_lr": 1e-5 if optimizer == "scored" else 5e-4}
+    # A run as short as these learns most if its learning rate hardly decays.
+    rate = {"type": "exp", "start_lr": 1e-3, "stop_lr": 5e-4}
     if optimizer == "dpa3":
         optimizer, activation = "Adam", {"activation_function": "silut:10.0"}
         descriptor = {"type": "dpa3", "repflow": STOCK_REPFLOW, "precision": "float32"} | activation

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from measure import measured, median_and_range, print_header, print_row, script
+from measure import measured, median_and_range, print_header, print_row, script, water
 from peers import KEEP_FREED_MEMORY, install
 
 MARCH = ["data.train_window=[2019-03-01,2019-03-24]", "data.val_window=[2019-03-25,2019-03-31]"]
@@ -33,11 +33,18 @@ CASES = {
         ],
     ),
     "era5": ("Aurora", "rmse/t2m", ["experiment=weather"]),
+    "water": (
+        "DeePMD-kit's se_a",
+        "rmse_f",
+        ["experiment=water schedule.stop_lr=5e-4 training.steps=250", "experiment=atoms training.steps=150"],
+    ),
 }
 
 
 def data_of(case, data, scratch):
     """Returns the files that both sides read, and the overrides that give them to our command."""
+    if case == "water":
+        return [data / "deepmd/water"], water(data / "deepmd/water")[1:]
     if case == "era5":
         import xarray
 
@@ -62,14 +69,23 @@ def ours(metric, keys):
     return summary["val"][metric], summary["seconds_per_step"] * summary["step"], seconds, cpu
 
 
+def peer_error(case, python, files, seconds, seed):
+    """Returns the error that the peer has after it has trained for `seconds`."""
+    if case != "water":
+        return script(python, "peer_error.py", case, *files, "--seconds", seconds, "--seed", seed)["errors"][
+            0
+        ]
+    # DeePMD-kit's trainer needs its number of steps beforehand. It draws a new seed for each run.
+    steps = round(seconds / script(python, "peer_step.py", "Adam", 12, *files, "cpu")["step"])
+    return script(python, "peer_step.py", "scored", steps, *files, "cpu")["rmse_f"]
+
+
 def compare(case, python, files, keys, seconds, num_seeds):
     """Runs the peer and our commands in turns for each seed, and prints a row for each of them."""
     peer, metric, commands = CASES[case]
     theirs, results = [], {command: [] for command in commands}
     for seed in range(num_seeds):
-        theirs += script(python, "peer_error.py", case, *files, "--seconds", seconds, "--seed", seed)[
-            "errors"
-        ]
+        theirs.append(peer_error(case, python, files, seconds, seed))
         print(f"Seed {seed}, {peer}: {theirs[-1]}", file=sys.stderr)
         for command, rows in results.items():
             rows.append(ours(metric, [*command.split(), *keys, f"seed={seed}"]))
@@ -92,7 +108,7 @@ def main():
     if unknown := set(arguments.only) - CASES.keys():
         parser.error(f"no case {min(unknown)}. There are {', '.join(CASES)}.")
     os.environ.update(KEEP_FREED_MEMORY, OMP_NUM_THREADS="1")
-    python = install(arguments.environment.resolve(), deepmd=False)
+    python = install(arguments.environment.resolve(), deepmd="water" in (arguments.only or CASES))
     print_header("Case", "Trainer", "Error", "Updates (s)", "Command (s)", "Command, CPU (s)", "Reached")
     with tempfile.TemporaryDirectory() as scratch:
         for case in arguments.only or CASES:
