@@ -2,21 +2,39 @@ import re
 import runpy
 
 import pytest
+from markdown.extensions.toc import slugify
 
 from tests.support.folders import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_config_reference_is_current():
-    script = runpy.run_path(str(ROOT / "docs" / "write_config.py"))
-    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run python docs/write_config.py"
+def exists(link, page=None):
+    """Whether a link from the top of the repository names a file, and any anchor one of its headings."""
+    name, _, anchor = link.partition("#")
+    path = ROOT / name if name else page
+    if not (anchor and path.is_file()):
+        return path.exists()
+    return anchor in [slugify(line, "-") for line in re.findall("^#+ (.*)", path.read_text("utf-8"), re.M)]
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_the_generated_pages_are_current():
+    pages = runpy.run_path(str(ROOT / "docs" / "write_reference.py"))["pages"]()
+    stale = [path.name for path, text in pages.items() if path.read_text("utf-8") != text]
+    assert stale == [], "run python docs/write_reference.py"
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    """`mkdocs build --strict` checks the pages in docs/."""
+    links = re.findall(r"\]\((?!https?:)([^)]+)", page.read_text("utf-8"))
+    assert [link for link in links if not exists(link, page)] == []
+
+
+def test_the_code_cites_pages_that_exist():
+    files = [path for top in ("runner", "conf") for path in (ROOT / top).rglob("*.*")]
+    text = "".join(path.read_text("utf-8") for path in files if path.suffix in (".py", ".yaml"))
+    assert [link for link in re.findall(r"docs/[\w-]+\.md[#\w-]*", text) if not exists(link)] == []
 
 
 def test_the_readme_lists_every_page():
@@ -33,6 +51,13 @@ def test_the_page_on_domains_shows_its_example_as_it_is():
         == code[code.index("class ") :]
     )
     assert (folder / "conf/experiment/waves.yaml").read_text("utf-8") in page
+
+
+def test_the_tutorial_quotes_the_new_project_as_it_is():
+    page, folder = (ROOT / "docs" / "tutorial.md").read_text("utf-8"), ROOT / "runner/cli/template"
+    code, config = re.findall(r"^```(?:py|yaml)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    assert code in (folder / "metrics.py").read_text("utf-8")
+    assert config in (folder / "conf/experiment/NAME.yaml").read_text("utf-8")
 
 
 def test_the_page_on_scale_shows_the_tested_job_script():

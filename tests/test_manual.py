@@ -14,6 +14,7 @@ import string
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -45,7 +46,6 @@ NEEDS_THE_HUB = {
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "HuggingFaceTB/SmolVLM-256M-Instruct",
     ],
-    "own-model.md": ["distilbert/distilgpt2", "facebook/dinov2-small"],
 }
 FEW_SAMPLES = ["++data.num_train=8", "++data.num_val=4"]
 SMALLER = {
@@ -181,13 +181,13 @@ def test_the_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for language, block in BLOCK.findall(page.read_text("utf-8")):
         if language == "python":
-            (tmp_path / "example.py").write_text(block, encoding="utf-8")
+            Path("example.py").write_text(block, encoding="utf-8")
             runpy.run_path("example.py")
             continue
-        cwd = tmp_path
         for line in block.replace("\\\n", " ").splitlines():
             words = shlex.split(string.Template(line).substitute(ONE_NODE), comments=True)
             if words[:1] == ["cd"]:
-                cwd /= words[1]
+                # An example's folder is named from the top of the clone.
+                monkeypatch.chdir(tmp_path / words[1] if words[1].startswith("docs/") else words[1])
             elif words and not line.startswith(LEFT_TO_CI):
-                run_line(words, cwd)
+                run_line(words, Path.cwd())
