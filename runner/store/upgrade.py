@@ -77,6 +77,19 @@ VALUES_OF_FORMAT_1: dict[str, Content] = {
 }
 """By `_target_`: how a run behaved if its config of format 1 lacks one of these options."""
 
+_TERMS_WITH_ALPHA = ("kernel_crps_weight", "spectral_crps_weight", "energy_score_weight")
+_CONDITIONAL: dict[str, tuple[Callable[[Content], Any], Any]] = {
+    "ensemble": (lambda part: part.get("num_ensemble", 1) > 1 and not part.get("use_legacy_tails"), "noise"),
+    "aurora_options": (lambda part: part.get("aurora_file") or part.get("aurora_hub"), True),
+    "inward_gradient": (lambda part: part.get("bounds"), True),
+    "almost_fair_crps_alpha": (lambda part: any(map(part.get, _TERMS_WITH_ALPHA)), None),
+}
+"""For some of those options: a test of whether the option has an effect in a part, and format 2's default.
+
+Where the old value has no effect, the default takes its place. Otherwise a fork or a reproduction would warn
+of a key that the user never gave.
+"""
+
 
 def _parts(value: Any) -> Iterator[Content]:
     """Yields every mapping with a `_target_`, at any depth."""
@@ -99,11 +112,20 @@ def _is_of_first_release(config: Mapping[str, Any]) -> bool:
     return "empty_cache_every_steps" in training and "pipeline_parallel" not in training
 
 
+def _add_values_of_format_1(part: Content, overrides: list[Content]) -> None:
+    """Completes a part in place. `overrides` are the tasks' changes to the model, which may need a value."""
+    for key, value in VALUES_OF_FORMAT_1.get(str(part["_target_"]), {}).items():
+        if part.setdefault(key, copy.copy(value)) == value and key in _CONDITIONAL:
+            has_effect, default = _CONDITIONAL[key]
+            if not any(has_effect(part | each) for each in [{}, *overrides]):
+                part[key] = default
+
+
 def _config_to_2(config: Content) -> Content:
     config = copy.deepcopy(config)
+    overrides = [task.get("model") or {} for task in config.get("tasks", {}).values()]
     for part in _parts(config):
-        for key, value in VALUES_OF_FORMAT_1.get(str(part["_target_"]), {}).items():
-            part.setdefault(key, copy.copy(value))
+        _add_values_of_format_1(part, overrides)
         if str(part["_target_"]).startswith("runner.domains.weather.") and "max_memory_gb" in part:
             # In format 1, this machine key also decided whether the climatology has harmonics.
             part.setdefault("climatology_harmonics_gb", part["max_memory_gb"])
@@ -242,7 +264,7 @@ def _manifest_to_2(manifest: Content) -> Content:
 
 
 def _model_to_2(header: Content) -> Content:
-    """A checksum of None means that the file was written without one."""
+    """Upgrades a model file's header. A checksum of None means that the file was written without one."""
     return {"sha256": None, "has_final_bias": False, **_header_to_2(header)}
 
 
@@ -269,7 +291,10 @@ def refuse_unknown_format(version: object, source: object) -> None:
     if type(version) is not int or version < 1:
         raise InputError(f"{source} has format {version!r}, which no release has written. Restore the file.")
     if version > FORMAT:
-        raise InputError(f"{source} has format {version}, and this runner reads up to {FORMAT}. Upgrade it.")
+        raise InputError(
+            f"{source} has format {version}, but this version of runner reads formats up to {FORMAT}. "
+            "Upgrade runner."
+        )
 
 
 def upgraded(kind: Kind, content: Mapping[str, Any], source: object) -> Content:

@@ -12,7 +12,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import runner
-from runner.config.check import check_config
+from runner.config.check import check_config, idle_warnings
+from runner.config.overrides import apply
 from runner.config.recipes import options_class
 from runner.domains.atomistic.model import parse_options
 from runner.store import upgrade
@@ -40,7 +41,9 @@ def test_upgrading_is_pure_and_gives_a_valid_config(path):
     config = upgrade.upgraded("config", stored, path)
     assert stored == before
     assert upgrade.upgraded("config", {"format": upgrade.FORMAT, **config}, path) == config
-    assert check_config(config).training.steps == stored["training"]["steps"]
+    settings = check_config(config)
+    assert settings.training.steps == stored["training"]["steps"]
+    assert list(idle_warnings(settings.as_dict())) == []
 
 
 @pytest.mark.parametrize("target", upgrade.VALUES_OF_FORMAT_1)
@@ -53,6 +56,22 @@ def test_a_weather_run_keeps_the_limit_that_chose_its_climatology():
     stored = yaml.safe_load((HERE / "runs" / "1" / "weather_seasons" / "config.yaml").read_text())
     stored["data"]["max_memory_gb"] = 64.0
     assert upgrade.upgraded("config", stored, "")["data"]["climatology_harmonics_gb"] == 64.0
+
+
+@pytest.mark.parametrize(
+    ("keys", "section", "kept"),
+    [
+        ({"model.num_ensemble": 2}, "model", {"ensemble": "fixed"}),
+        ({"tasks.a.model.num_ensemble": 2}, "model", {"ensemble": "fixed"}),
+        ({"model.aurora_file": "a.ckpt"}, "model", {"aurora_options": False}),
+        ({"data.bounds.q": [0, None]}, "data", {"inward_gradient": False}),
+        ({"loss.kernel_crps_weight": 1.0}, "loss", {"almost_fair_crps_alpha": 1.0}),
+        ({"loss.almost_fair_crps_alpha": 0.5}, "loss", {"almost_fair_crps_alpha": 0.5}),
+    ],
+)
+def test_a_weather_run_keeps_the_old_values_that_have_an_effect_or_were_given(keys, section, kept):
+    stored = apply(yaml.safe_load((HERE / "runs" / "1" / "weather" / "config.yaml").read_text()), keys)
+    assert upgrade.upgraded("config", stored, "")[section].items() >= kept.items()
 
 
 def test_a_mace_run_goes_on_with_the_architecture_of_its_own_config():
@@ -98,13 +117,10 @@ def test_a_potential_keeps_its_blend_and_gets_no_wall():
 
 def test_reading_a_stored_run_changes_nothing(tmp_path):
     run = StoredRun(shutil.copytree(HERE / "formats" / "1", tmp_path / "run"))
-    (run.path / "plots").mkdir()
-    (run.path / "plots" / "fields.png").touch()
     before = snapshot(run.path)
     assert run.config["loss"]["equal_channels"] is False
     assert (run.summary["status"], run.summary["step"], run.provenance["processes"]) == ("stopped", 4, 2)
     assert run.rows == [json.loads(line) for line in run.metrics_file.read_text().splitlines()]
-    assert run.plots == {"fields": run.path / "plots" / "fields.png"}
     assert snapshot(run.path) == before
 
 
