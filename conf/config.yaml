@@ -17,7 +17,7 @@
 #    `optimizer._target_`, or else the `default`. Experiments use it to give each optimizer a suitable
 #    learning rate. `${by_model:...}` does the same by `model._target_`. `${if_pretrained:1e-3,1e-2}` is the
 #    first value in a run with `init_from` or `model.pretrained`, and else the second. The potentials use it
-#    to fine-tune at a lower rate.
+#    to fine-tune at a lower learning rate.
 #
 # Later entries of this list override earlier ones, and the command line overrides all.
 defaults:
@@ -60,14 +60,27 @@ hydra:
       _target_: runner.cli.SweepPlanner
   help:
     template: |
-      Trains scientific models from Hydra configs.
+      Trains scientific machine learning models from Hydra configs.
 
-        python -m runner [-m] [key=value ...]   train; -m sweeps over comma-separated values
-        python -m runner COMMAND --help         ${commands:}
+      Usage:
+        python -m runner [key=value ...]             trains a model, into a new folder under outputs/
+        python -m runner -m key=a,b [key=value ...]  runs a sweep: one job for each combination
+        python -m runner COMMAND ...                 runs a command; COMMAND --help explains it
 
-      == Groups (group=option) ==
+      Examples:
+        python -m runner experiment=burgers training.steps=100 run_dir=runs/a
+        python -m runner -m optimizer=adamw,hybrid_muon seed=0,1,2 hydra.sweep.dir=runs/sweep
+        python -m runner compare runs
+
+      Commands:
+      ${commands:}
+
+      Config groups (choose an option with GROUP=OPTION, such as model=fno):
       ${groups:}
 
-      == Config (key=value) ==
-      $CONFIG
-      Use --hydra-help for Hydra's own flags, such as --cfg job and --config-dir.
+      Flags:
+        --cfg job            prints all keys and their values, without training; set any with key=value
+        --config-dir FOLDER  reads your own config groups from FOLDER, instead of from ./conf
+        --hydra-help         lists Hydra's other flags
+
+      The config reference, docs/config.md, describes every key.

@@ -1,6 +1,6 @@
 # @package _global_
-# Tries nine peak learning rates by successive halving, for the steps of about two and a third whole runs.
-# All run to a ninth of their steps, the best three to a third, and the best of those to the end.
+# Tries nine peak learning rates by successive halving. All nine jobs train for a ninth of their steps, the
+# best three continue to a third, and the best of those continues to the end. That costs 2.3 whole runs.
 sweep:
   halving: 3
 hydra:

@@ -1,5 +1,5 @@
 # @package _global_
-# Searches with Optuna for the learning rate that gives the best objective (best.score), lowest or highest.
+# Searches with Optuna for the learning rate that gives the best validation metric (best.score).
 # Needs the `optuna` extra.
 defaults:
   - override /hydra/sweeper: optuna

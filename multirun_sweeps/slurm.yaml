@@ -1,6 +1,6 @@
 # @package _global_
 # Submits each job of the command line's sweep to SLURM, one GPU each. Needs the `slurm` extra.
-# A job that is pre-empted, or reaches its time limit, saves, is requeued, and continues.
+# If a job is pre-empted or reaches its time limit, it saves a checkpoint and is requeued.
 defaults:
   - override /hydra/launcher: requeuing_slurm
 

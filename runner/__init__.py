@@ -1,4 +1,8 @@
-"""A Hydra-composed experiment runner for scientific machine learning."""
+"""An experiment runner for scientific machine learning, configured with Hydra.
+
+`compose` builds a config, and `run` trains it to the end. For a training loop of your own, use `start`,
+`train_epoch` and `val_epoch`. `load` opens a trained model, and `runs` ranks the runs in a folder.
+"""
 
 import os
 

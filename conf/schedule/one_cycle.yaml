@@ -1,5 +1,4 @@
-# The one-cycle policy, as torch's OneCycleLR: the learning rate rises to a peak and then falls along a
-# cosine.
+# The one-cycle policy, as torch's OneCycleLR: the learning rate rises to a peak, then has a cosine decay.
 defaults:
   - /options/runner.optim.OneCycle@_here_  # Defaults of all keys (docs/config.md).
   - _self_

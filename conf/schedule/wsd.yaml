@@ -1,5 +1,4 @@
-# Warm-up, stable, decay (WSD): the learning rate stays at its peak, and decays only in the last part of the
-# run.
+# Warm-up, stable, decay (WSD): the learning rate stays at its peak, and decays only at the end of the run.
 defaults:
   - /options/runner.optim.WSD@_here_  # Defaults of all keys (docs/config.md).
   - _self_

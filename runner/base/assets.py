@@ -52,14 +52,14 @@ def kept(key: object, fill: Callable[[Path], object]) -> Path:
     name = fingerprint(key)[:16]
     in_run = present(_folder) / name if _folder else None
     if in_run and _may_write:
-        return _made_whole(in_run, fill, _record_of(in_run), key)
-    if in_run and in_run.exists() and _is_whole(in_run, _record_of(in_run)):
+        return _filled(in_run, fill, _checksum_file(in_run), key)
+    if in_run and in_run.exists() and _is_intact(in_run, _checksum_file(in_run)):
         return in_run
     temporary = Path(_scratch().name) / name
-    return _made_whole(temporary, fill, _record_of(in_run or temporary), key)
+    return _filled(temporary, fill, _checksum_file(in_run or temporary), key)
 
 
-def _record_of(folder: Path) -> Path:
+def _checksum_file(folder: Path) -> Path:
     """Returns the path of a folder's checksums, which `sha256sum -c` reads too."""
     return folder.with_name(f"{folder.name}.sha256")
 
@@ -86,7 +86,7 @@ def _recorded(record: Path) -> str | None:
     return None
 
 
-def _is_whole(folder: Path, record: Path) -> bool:
+def _is_intact(folder: Path, record: Path) -> bool:
     """Tells whether an existing folder matches its checksums. One that never had any is taken as it is."""
     if not record.exists():
         return True
@@ -95,14 +95,14 @@ def _is_whole(folder: Path, record: Path) -> bool:
     return recorded is not None and set(recorded.splitlines()) <= set(_checksums(folder).splitlines())
 
 
-def _made_whole(folder: Path, fill: Callable[[Path], object], record: Path, key: object) -> Path:
+def _filled(folder: Path, fill: Callable[[Path], object], record: Path, key: object) -> Path:
     """Returns `folder`, after filling it if it is missing or does not match the checksums in `record`."""
-    own_record = _record_of(folder)
-    if folder.exists() and own_record.exists() and _is_whole(folder, own_record):
+    own_record = _checksum_file(folder)
+    if folder.exists() and own_record.exists() and _is_intact(folder, own_record):
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     with Lock(folder.with_name(f".{folder.name}.lock")):
-        if not (folder.exists() and _is_whole(folder, own_record)):
+        if not (folder.exists() and _is_intact(folder, own_record)):
             _fill(folder, fill, record, key)
         # The record comes last, so that a folder without one is complete.
         if _recorded(own_record) is None:
@@ -132,9 +132,9 @@ def _fill(folder: Path, fill: Callable[[Path], object], record: Path, key: objec
         if expected is not None:
             log.info("%s, so it has been made again.", lost)
         # If locks do not work across nodes, another process may have been first.
-        if not (folder.exists() and _is_whole(folder, _record_of(folder))):
+        if not (folder.exists() and _is_intact(folder, _checksum_file(folder))):
             try:
                 publish(draft, folder)
             except OSError:
-                if not (folder.exists() and _is_whole(folder, _record_of(folder))):
+                if not (folder.exists() and _is_intact(folder, _checksum_file(folder))):
                     raise

@@ -1,4 +1,4 @@
-"""Replaces a file or a folder whole. A failure or a power cut leaves the old content or the new."""
+"""Replaces a file or a folder atomically. A failure or a power cut leaves the old content or the new."""
 
 import os
 import shutil
@@ -35,11 +35,11 @@ def drafts_in(folder: Path) -> Iterator[Path]:
             yield Path(scratch)
         except Exception as error:
             if not isinstance(error, InputError) and not known_cause(error):
-                _blame_a_full_disk(Path(scratch), folder, error)
+                _raise_if_disk_is_full(Path(scratch), folder, error)
             raise
 
 
-def _blame_a_full_disk(drafts: Path, folder: Path, error: Exception) -> None:
+def _raise_if_disk_is_full(drafts: Path, folder: Path, error: Exception) -> None:
     """Raises a `RunError` if the drafts cannot grow. NetCDF and HDF5 do not say why a write has failed."""
     try:
         for path in filter(Path.is_file, drafts.rglob("*")):

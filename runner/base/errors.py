@@ -13,6 +13,8 @@ from types import ModuleType
 
 from runner.base.secrets import masked
 
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The error numbers of a full disk, an exceeded quota and a limit on the size of files."""
 _NCCL = re.compile(r"NCCL (error|communicator)|\bnccl[A-Z]\w+(Error|Usage|Argument)\b|WorkNCCL\(")
 _LOST = "The connection to another rank was lost ({}). The last checkpoint is intact."
 _NO_MEMORY = (
@@ -62,9 +64,14 @@ _STICKY_ADVICE = (
 
 
 class RunError(Exception):
-    """Raised when a run cannot continue, for a reason that the message explains in full."""
+    """Raised when a run cannot continue for a known reason, such as a non-finite loss or a stop signal.
+
+    The message explains the cause. The command line prints it without a traceback, and ends with
+    `exit_status`.
+    """
 
     exit_status = 1
+    """The exit status of the command: 2 for an `InputError`, 128 + n after signal n, and otherwise 1."""
     on_all_ranks = False
     """Whether all ranks raise the error together, so that their collective calls still match."""
     between_steps = False
@@ -75,9 +82,11 @@ class RunError(Exception):
 
 
 class InputError(RunError):
-    """Raised for a mistake in the config or the data. The command ends with status 2 and no traceback.
+    """Raised for a mistake in the config or the data. It is a subclass of `RunError`.
 
-    The message should name the key or file, say what is wrong, and say how to fix it.
+    The command line prints the message without a traceback, and ends with status 2. Your own datasets and
+    models may raise it too. The message should name the key or file, say what is wrong, and say how to fix
+    it.
     """
 
     exit_status = 2
@@ -122,7 +131,7 @@ def known_cause(error: BaseException) -> str | None:
     if _NCCL.search(text):  # This comes first, since NCCL quotes the system's words for a full disk.
         return _explain_nccl(text)
     line = text.partition("\n")[0][:300]
-    is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    is_full = isinstance(error, OSError) and error.errno in NO_SPACE
     if "No usable temporary directory" in text:
         return f"The temporary folder is full ({line}). Free some space, or name another in TMPDIR."
     if "</torch_" in text:

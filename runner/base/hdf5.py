@@ -39,6 +39,6 @@ def check_stored_size(dataset: Any) -> None:
             stored += file.stat().st_size
     if dataset.nbytes > MAX_COMPRESSION_RATIO * stored + UNCHECKED_BYTES:
         raise InputError(
-            f"{path}: '{dataset.name}' claims {dataset.nbytes} bytes, which the file does not hold. "
-            "Export it again."
+            f"{path}: '{dataset.name}' claims {dataset.nbytes} bytes, which the file does not hold. The "
+            "file is incomplete: write it again."
         )

@@ -1,4 +1,4 @@
-"""Does for a NetCDF file what xarray leaves out: checks its length, and finds the valid range of values."""
+"""Checks the length of a NetCDF file, and finds a variable's valid range. xarray does neither."""
 
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,10 @@ def check_length(path: Path, dataset: Any) -> None:
     )
     if (size := path.stat().st_size) < needed:
         dataset.close()
-        raise InputError(f"{path} is cut short: it has {size} bytes for {needed} of values. Fetch it again.")
+        raise InputError(
+            f"{path} is cut short: it has {size} bytes, but its values need {needed}. Download or copy it "
+            "again."
+        )
 
 
 def valid_range(variable: Any) -> tuple[float, ...]:

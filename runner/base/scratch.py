@@ -1,11 +1,10 @@
-"""Explains a full temporary folder to the user of data that is unpacked there."""
+"""Explains the error that a full temporary folder gives while data is unpacked there."""
 
-import errno
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runner.base.errors import RunError
+from runner.base.errors import NO_SPACE, RunError
 
 
 @contextmanager
@@ -14,7 +13,7 @@ def unpacking_to_scratch() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in NO_SPACE:
             raise
         raise RunError(
             f"The temporary folder {tempfile.gettempdir()} is full. Name another in TMPDIR, or lower "

@@ -59,10 +59,10 @@ def masked_values(value: Any, key: str = "") -> Any:
 def without_secrets(value: Any, key: str = "") -> Any:
     """Masks both secrets and their references, so that two configs that differ only in those are equal."""
 
-    def blank(key: str, text: str) -> str:
+    def hide_references(key: str, text: str) -> str:
         return REFERENCE.sub(lambda found: MASK if _is_secret(key, found) else found[0], text)
 
-    return _for_each_text(value, lambda key, text: _masked_value(key, blank(key, text)), key)
+    return _for_each_text(value, lambda key, text: _masked_value(key, hide_references(key, text)), key)
 
 
 def written_secrets(value: Any, key: str = "") -> Iterator[str]:
@@ -80,7 +80,7 @@ def with_public_values(key: str, template: str) -> str:
 
 
 class MissingSecret(LookupError):
-    """Says that a config's text needs a secret which is not at hand. Its argument is the cure."""
+    """Raised if a config needs a secret that is not available. The message says how to supply it."""
 
 
 def revealed(value: Any, key: str = "") -> Any:

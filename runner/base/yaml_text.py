@@ -49,6 +49,8 @@ def _check_structure(path: Path, text: str) -> None:
             anchor, before = open_nodes.pop()
             sizes[anchor] = total - before
         if aliased > MAX_ALIASED_VALUES:
-            raise InputError(f"{path}: its aliases stand for over {MAX_ALIASED_VALUES} values. Use fewer.")
+            raise InputError(
+                f"{path}: its aliases stand for over {MAX_ALIASED_VALUES} values. Use fewer YAML aliases."
+            )
         if len(open_nodes) > MAX_DEPTH:
             raise InputError(f"{path} is nested deeper than {MAX_DEPTH} levels. Flatten it.")

@@ -1,4 +1,4 @@
-"""The command line: the only code that knows Hydra or `argv`."""
+"""Implements the command line. It is the only package that knows Hydra or `argv`."""
 
 from runner.base.exports import lazy_exports
 

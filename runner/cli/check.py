@@ -1,4 +1,4 @@
-"""The command `check`."""
+"""Implements the command `check`, which tests the runner's promises on one experiment."""
 
 import os
 import sys
@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, TextIO
 
-from runner.base.errors import InputError
 from runner.cli import overrides, training
 from runner.config.options import Options, option
 from runner.config.settings import Settings
@@ -17,19 +16,21 @@ from runner.experiment.launcher import Launcher
 
 
 class CheckOptions(Options):
-    """The keys that `check` itself takes."""
+    """Holds the options of the command `check`."""
 
-    steps: int = option(6, "The number of steps in each run.", minimum=2)
+    steps: int = option(6, "The number of steps in each of the short runs.", minimum=2)
     skip: list[Literal["micro", "ranks", "resume", "load", "device"]] = option(
-        [], "The rows to leave out. `[micro,ranks,device]` suits a model that one process cannot hold."
+        [],
+        (
+            "The tests to leave out, among `micro`, `ranks`, `resume`, `load` and `device`. Give "
+            "`[micro,ranks,device]` for a model that is too large for one process."
+        ),
     )
 
 
 def check(arguments: list[str], launcher: Launcher) -> int:
     """Composes a config as training would, and prints a table of promises. The status is 1 if one fails."""
     options, others = overrides.split_options(CheckOptions, arguments)
-    if {"-m", "--multirun"} & set(arguments):
-        raise InputError("check tests one config. Leave out -m.")
     verdicts = []
 
     def test(settings: Settings) -> None:

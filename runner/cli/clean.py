@@ -1,4 +1,4 @@
-"""The command `clean`."""
+"""Implements the command `clean`, which removes the old checkpoints and the caches of finished runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,18 +10,18 @@ from runner.experiment.launcher import Launcher
 
 
 class CleanOptions(Options):
-    """The keys of `clean`."""
+    """Holds the options of the command `clean`."""
 
-    yes: bool = option(False, "Removes what is listed. Without it, nothing changes.")
+    yes: bool = option(False, "Removes the listed files. With false, the command only lists them.")
     all: bool = option(
         False,
-        "Also takes the last checkpoint, those of `checkpoint.keep_every_steps`, and the statistics cache. "
-        "The run can then be neither extended nor forked.",
+        "Also removes the last checkpoint, those of `checkpoint.keep_every_steps`, and the statistics "
+        "cache. The run can then be neither extended nor forked.",
     )
 
 
 def clean(paths: Sequence[Path], keys: dict[str, Any], launcher: Launcher) -> int:
-    """Lists what the finished runs at or below `paths` can do without, and removes it if asked to."""
+    """Lists the files that the finished runs at or below `paths` no longer need, and may remove them."""
     options = CleanOptions.parse(keys)
     from runner.experiment import cleaning  # It imports torch, which `--help` does not need.
 
@@ -47,7 +47,9 @@ def clean(paths: Sequence[Path], keys: dict[str, Any], launcher: Launcher) -> in
             else f"{_size(total)} in all. Add yes=true to remove it."
         )
     if not options.all:
-        print("Each run keeps its last checkpoint, and those of keep_every_steps. all=true takes those too.")
+        print(
+            "Each run keeps its last checkpoint, and those of keep_every_steps. all=true removes those too."
+        )
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Lays out columns of text so that they fit a terminal, and loses no cell in doing so."""
+"""Lays out columns of text so that they fit a terminal."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ def printable(text: str) -> str:
 
 @dataclass(eq=False)
 class Column:
-    """A heading and a cell for each row."""
+    """Holds one column of a table: its heading, and a cell for each row."""
 
     heading: str
     cells: Sequence[str]
@@ -39,12 +39,12 @@ def laid_out(columns: Sequence[Column], remarks: Sequence[str], width: int) -> I
         return width - sum(column.width + len(_GAP) for column in shown)
 
     folded: list[Column] = []
-    # The columns that tell most rows apart have the first claim.
-    claims = sorted(columns, key=lambda column: -min(len(set(column.cells)), 3))
-    for column in claims:
+    # The columns that tell most rows apart get the free room first.
+    by_priority = sorted(columns, key=lambda column: -min(len(set(column.cells)), 3))
+    for column in by_priority:
         if column.if_too_wide == "fold":
             (shown if column.width <= room() else folded).append(column)
-    for column in claims:
+    for column in by_priority:
         if column.if_too_wide == "drop" and column.width + len(_GAP) + max(map(len, remarks)) <= room():
             shown.append(column)
     shown.sort(key=columns.index)

@@ -1,4 +1,4 @@
-"""The command `compare`."""
+"""Implements the command `compare`, which ranks runs and plots their learning curves."""
 
 import csv
 import json
@@ -14,24 +14,26 @@ from runner.cli.columns import printable
 from runner.config.options import OptionError, option
 from runner.experiment.comparison import Comparison, Ranking, Table
 from runner.experiment.launcher import Launcher
-from runner.experiment.run_code import SWEEP_FILE
 from runner.store.run_record import as_text
+from runner.store.stored_run import SWEEP_FILE
 
 _LINES_IN_PICTURE = 8
 _TABLES_IN_PICTURE = 4
 
 
 class CompareOptions(Ranking):
-    """The keys that `compare` itself takes."""
+    """Holds the options of the command `compare`."""
 
-    format: Literal["table", "csv", "json"] = option("table", "Prints a `table`, `csv` or `json`.")
+    format: Literal["table", "csv", "json"] = option(
+        "table", "The form of the output: `table`, `csv` or `json`."
+    )
     x: Literal["step", "samples", "seconds"] = option(
-        "step", "Draws the curves over `step`, `samples` or `seconds` of training."
+        "step", "The x axis of the curves: `step`, `samples` or `seconds` of training."
     )
     plot: str | Literal[False] | None = option(
         None,
-        "The picture to write, or false for none. By default it is `compare.png`, in the sweep's folder or "
-        "else here.",
+        "The image file for the curves, or false for none. With null, it is `compare.png`, in the sweep's "
+        "folder or else in the working directory.",
     )
 
     def check(self) -> None:
@@ -87,7 +89,7 @@ def _plot(comparison: Comparison, options: CompareOptions, path: Path) -> None:
     for table in comparison.tables[:_TABLES_IN_PICTURE]:
         is_alone = len(comparison.tables) == 1
         title = table.objective if is_alone else ranking_text.heading(table, comparison.tables).rstrip(":")
-        rows.append((printable(f"Validation {title}"), _contestants(comparison, table, options)))
+        rows.append((printable(f"Validation {title}"), _curves_of_best(comparison, table, options)))
     figure = compared_curves(rows, "seconds of training" if options.x == "seconds" else options.x)
     try:
         figure.savefig(path.expanduser(), dpi=110)
@@ -95,7 +97,7 @@ def _plot(comparison: Comparison, options: CompareOptions, path: Path) -> None:
         raise InputError(f"plot={path} cannot be written ({error}). Choose another.") from error
 
 
-def _contestants(comparison: Comparison, table: Table, options: CompareOptions) -> list[Any]:
+def _curves_of_best(comparison: Comparison, table: Table, options: CompareOptions) -> list[Any]:
     """Returns the label and the curves of each of a table's best lines."""
     from runner.experiment.curves import mean_curves
     from runner.report.plots import Contestant

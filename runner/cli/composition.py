@@ -1,4 +1,4 @@
-"""`runner.compose`, which gives a Python program the config that a command line would give."""
+"""Offers `runner.compose`, which gives a Python program the config that a command line would give."""
 
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,30 @@ _NO_SWEEPS = "runner.compose gives one config. Leave out the sweep, and loop ove
 
 
 def compose(*overrides: str, config_dir: str | Path | None = None) -> dict[str, Any]:
-    """Returns the config of `python -m runner OVERRIDES` as plain data, for `runner.start` or `runner.run`.
+    """Builds the config that `python -m runner OVERRIDES` would train with.
 
-    Each override is one `key=value` in Hydra's grammar. `config_dir` is your own config folder, as
-    `--config-dir` is. By default it is `./conf`, if that exists.
+    Pass the result to `runner.run` or `runner.start`. It is a plain dict, so you can edit it first.
+
+    Args:
+        *overrides: Each is one string `key=value`, written as on the command line.
+        config_dir: Your own config folder, as with `--config-dir`. The default is `./conf`, if that exists.
+
+    Returns:
+        The config as nested dicts and lists, with all interpolations resolved.
+
+    Raises:
+        InputError: If an override names an unknown key or option, or describes a sweep.
+
+    Example:
+        ```python
+        config = runner.compose("experiment=burgers", "training.steps=100", "run_dir=runs/a")
+        ```
     """
     for override in overrides:
         if not isinstance(override, str) or override.startswith("-"):
-            raise InputError(f"runner.compose takes one text 'key=value' in each argument, not {override!r}.")
+            raise InputError(
+                f"runner.compose takes one string 'key=value' in each argument, not {override!r}."
+            )
     if config_dir is not None and not Path(config_dir).expanduser().is_dir():
         raise InputError(f"config_dir={config_dir}: there is no such folder in {Path.cwd()}.")
     flags = [] if config_dir is None else ["--config-dir", str(Path(config_dir).expanduser())]

@@ -1,4 +1,4 @@
-"""The command `convert`, which turns a DeePMD-kit input into an experiment file."""
+"""Implements the command `convert`, which turns a DeePMD-kit input into an experiment file."""
 
 import shlex
 from pathlib import Path
@@ -10,10 +10,14 @@ from runner.store.run_directory import to_yaml
 
 
 class ConvertOptions(Options):
-    """The keys that `convert` itself takes."""
+    """Holds the options of the command `convert`."""
 
     output: str | None = option(
-        None, "The file to write, in a folder named `experiment`. By default it is under `./conf`."
+        None,
+        (
+            "The file to write, which must be in a folder named `experiment`. With null, it is "
+            "`conf/experiment/NAME.yaml`, with the name of the input."
+        ),
     )
 
 
@@ -22,7 +26,9 @@ def convert(path: Path, keys: dict[str, Any], launcher: object) -> int:
     chosen = ConvertOptions.parse(keys).output or f"conf/experiment/{path.stem}.yaml"
     output = Path(chosen).expanduser().resolve()
     if output.parent.name != "experiment" or output.suffix != ".yaml":
-        raise OptionError("output", chosen, "Hydra finds an experiment as FOLDER/experiment/NAME.yaml.")
+        raise OptionError(
+            "output", chosen, "must have the form FOLDER/experiment/NAME.yaml, or Hydra would not find it."
+        )
     if output.exists():
         raise OptionError("output", chosen, "exists already. Remove it, or name another file.")
     experiment, left_out = locate("runner.domains.atomistic.convert_deepmd")(path)

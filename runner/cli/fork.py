@@ -1,4 +1,4 @@
-"""The command `fork`."""
+"""Implements the command `fork`, which starts a new run from a checkpoint of another."""
 
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,10 @@ from runner.store.stored_run import StoredRun
 
 
 class ForkOptions(CodeChoice):
-    """The keys of `fork`. All others change the config, and `run_dir` names the new run."""
+    """Holds the options of the command `fork`. All other keys change the config."""
 
     step: int | None = option(
-        None, "The step of the checkpoint to go on from. The default is the newest.", minimum=0
+        None, "The step of the checkpoint to start from. With null, it is the newest checkpoint.", minimum=0
     )
     cooldown: int | None = option(
         None, "Lowers the learning rate linearly to zero over this many steps, and ends there.", minimum=1

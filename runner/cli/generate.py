@@ -1,4 +1,4 @@
-"""The command `generate`, which prints a saved model's answer to a prompt."""
+"""Implements the command `generate`, which prints a saved model's answer to a prompt."""
 
 import re
 import sys
@@ -21,7 +21,7 @@ _CONFIG_KEYS = ("training.device", "training.precision", "training.tf32", "train
 
 
 class GenerateOptions(WeightsChoice, Prompt):
-    """The keys that `generate` itself takes."""
+    """Holds the options of the command `generate`."""
 
     branch: str | None = option(None, "The task whose model answers, if the run has several.")
 

@@ -63,7 +63,7 @@ class _Composition:
     override_dirname: str
 
     def config(self, number: int) -> DictConfig:
-        """Returns the config of this job under a `number`. It is valid until another is asked for."""
+        """Returns the config of this job as job `number`. The next call overwrites the result."""
         for each in self.plain:
             OmegaConf.update(self.shared, each.key_or_group, each.value(), merge=False)
         with open_dict(self.shared):
@@ -111,7 +111,7 @@ def _compositions(config: DictConfig) -> Iterator[_Composition]:
 
 @dataclass(frozen=True)
 class GridJob:
-    """One job of a command."""
+    """Describes one job of a grid: its overrides, its config and its folder."""
 
     overrides: Sequence[str]
     config: dict[str, Any] | InputError
@@ -160,7 +160,9 @@ def plan_grid(
     taken = {job.folder for job in planned}
     others = [job.path for job in stored_jobs if job.path not in taken]
     if is_resumed:  # These run with their saved configs, so any overrides serve.
-        problem = InputError("This job is not among those of the last command.")
+        problem = InputError(
+            "This job has no saved config, and the sweep's last command does not include it."
+        )
         return planned + [GridJob(jobs[0].overrides, problem, path) for path in others]
     if stored:
         _tell_growth(folder, len(jobs), found.count(None), others)
@@ -217,8 +219,8 @@ def _with_new_folders(
                 raise OptionError(
                     "hydra.sweep.subdir",
                     path.name,
-                    f"another job has the folder that this gives to `{' '.join(composition.lines)}`. Let the "
-                    "name hold ${hydra.job.num} or every key that differs, or use another hydra.sweep.dir.",
+                    f"the job `{' '.join(composition.lines)}` would get the folder of another job. Put "
+                    f"${{hydra.job.num}} or every swept key into the name, or use another hydra.sweep.dir.",
                 )
             last, path = path, None if path in taken else path
         taken.add(path)
@@ -227,6 +229,7 @@ def _with_new_folders(
 
 
 def _tell_growth(folder: Path, num_jobs: int, num_new: int, left_out: Sequence[Path]) -> None:
+    """Prints how many of the jobs the sweep has already, and which of its other jobs are left out."""
     lines = [f"{folder} has {num_jobs - num_new} of these {num_jobs} jobs already."]
     if left_out:
         names = ", ".join(str(path.relative_to(folder)) for path in left_out)

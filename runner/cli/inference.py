@@ -1,4 +1,4 @@
-"""The commands `evaluate`, `predict` and `export`, which use a run or a model file and do not change it."""
+"""Implements the commands `evaluate`, `predict` and `export`, which use a trained model."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -14,19 +14,19 @@ from runner.store.stored_run import StoredRun
 
 
 class EvaluateOptions(WeightsChoice):
-    """The keys that `evaluate` itself takes."""
+    """Holds the options of the command `evaluate`."""
 
-    split: Literal["val", "test"] = option(
-        "val", "The split to evaluate, `val` or `test`. Other data is given as data.val=PATH."
-    )
+    split: Literal["val", "test"] = option("val", "The split to evaluate: `val` or `test`.")
 
 
 class PredictOptions(WeightsChoice):
-    """The keys that `predict` itself takes."""
+    """Holds the options of the command `predict`."""
 
-    output: str | None = option(None, "The folder to write to. By default it is the run's `predictions/`.")
+    output: str | None = option(None, "The folder to write to. With null, it is the run's `predictions/`.")
     steps: int | None = option(
-        None, "How many steps to predict ahead. By default it is one, or a whole trajectory.", minimum=1
+        None,
+        "The number of time steps to predict ahead. With null, it is one step, or a whole trajectory.",
+        minimum=1,
     )
 
 
@@ -50,7 +50,12 @@ def _check_members(paths: list[Path], options: WeightsChoice) -> None:
         reopen(StoredRun(other))
     if others and options.locate(path)["source"] != str(path):
         raise OptionError(
-            "weights", options.weights, "names one file. Give a committee's files as its members."
+            "weights",
+            options.weights,
+            (
+                "a path names the weights of one model, but a committee has several. Give the model files "
+                "in place of the runs."
+            ),
         )
 
 

@@ -1,4 +1,4 @@
-"""The command `inspect`."""
+"""Implements the command `inspect`, which shows the data of an experiment without training."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,14 +12,15 @@ from runner.experiment.launcher import Launcher
 
 
 class InspectOptions(Options):
-    """The keys that `inspect` itself takes."""
+    """Holds the options of the command `inspect`."""
 
     samples: int | None = option(
         None,
-        "How many samples of each split to read. By default up to 50,000, or 16 million tokens.",
+        "The number of samples to read from each split. With null, it reads up to 50,000 samples or 16 "
+        "million tokens.",
         minimum=1,
     )
-    output: str = option("inspect.png", "The picture to write, with the histograms.")
+    output: str = option("inspect.png", "The image file for the histograms: PNG, PDF or SVG.")
 
     def check(self) -> None:
         if Path(self.output).suffix.lower() not in (".png", ".pdf", ".svg"):
@@ -29,8 +30,8 @@ class InspectOptions(Options):
 def inspect(arguments: list[str], launcher: Launcher) -> int:
     """Composes a config as training would, and prints a report on its data."""
     options, others = overrides.split_options(InspectOptions, arguments)
-    if launcher.cluster or {"-m", "--multirun"} & set(arguments):
-        raise InputError("inspect shows one config, in one process. Leave out -m, torchrun and srun.")
+    if launcher.cluster:
+        raise InputError("inspect runs in one process. Start it without torchrun or srun.")
 
     def show(settings: Settings) -> None:
         given = settings.training

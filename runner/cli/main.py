@@ -1,4 +1,4 @@
-"""The program's entry: chooses the command, and turns how it ended into an exit status."""
+"""Starts the program: chooses the command, and turns how it ended into an exit status."""
 
 import io
 import os

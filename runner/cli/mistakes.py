@@ -1,4 +1,4 @@
-"""Turns Hydra's errors about a command line or a config file into messages that name the cure."""
+"""Turns Hydra's errors about a command line or a config file into messages that say what to do."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -50,7 +50,8 @@ def explain_hydra_error(error: Exception, arguments: list[str], own_keys: Collec
     if isinstance(error, OverrideParseException):
         if "=" not in error.override:
             return (
-                f"'{error.override}' is neither key=value nor a command. {suggest(error.override, COMMANDS)}"
+                f"'{error.override}' is neither key=value nor a command. "
+                f"{suggest(error.override, COMMANDS)} See `python -m runner --help`."
             )
         key, _, value = error.override.partition("=")
         return (
@@ -74,7 +75,10 @@ def _explain_missing_option(config_file: str, valid: Sequence[str]) -> str:
 
 
 def _explain_unknown_key(key: str, override: str, arguments: list[str], own_keys: Collection[str]) -> str:
-    """Hydra knows only that the key is absent. With the key added, the config check finds the nearest one."""
+    """Returns the message for a key that the config lacks.
+
+    Hydra knows only that the key is absent. With the key added, the config check finds the nearest valid one.
+    """
     if "." not in key and (group := key.lstrip("+")) not in presets.groups():
         known = dict.fromkeys([*own_keys, *presets.groups(), *Settings.declared()])
         return f"{override}: unknown key. {suggest(group, known)}"

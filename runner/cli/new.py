@@ -1,4 +1,4 @@
-"""The command `new`, which writes a copy of the project in `template/`."""
+"""Implements the command `new`, which writes a copy of the project in `template/`."""
 
 import os
 import re

@@ -23,7 +23,9 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
         raise InputError(f"Expected key=value, with unusual values in quotes: {problem}") from error
     values = {}
     for override in overrides:
-        if override.is_sweep_override() or override.is_delete():
+        if override.is_delete():
+            raise InputError(f"{override.input_line}: this command cannot delete a key. Set it to null.")
+        if override.is_sweep_override():
             raise InputError(f"{override.input_line}: give one value. A list is written [a,b].")
         values[override.key_or_group] = override.value()
     choices = {key: str(value) for key, value in values.items() if key in presets.groups()}

@@ -26,23 +26,26 @@ from runner.experiment import scheduler, sweeps
 from runner.experiment.launcher import Launcher
 from runner.experiment.run_code import Choice, plan_sweep
 
+NO_SWEEP = "This command takes one config, not a sweep. Leave out -m and multirun_sweeps."
+
 
 @dataclass(frozen=True)
-class Command:
-    """What the planner must know of the command, beyond its config."""
+class SweepCommand:
+    """Holds what the planner must know of the user's command, beyond its config."""
 
     launcher: Launcher
     adjust: sweeps.Adjust | None
-    """Is given by `resume`."""
+    """Changes each job's saved config. It is None unless the command is `resume`."""
     choice: Choice | None
-    """The key `code`."""
+    """The value of the option `code`, if the user gave one."""
     may_sweep: bool
+    """False for the commands that take a single config, such as `inspect`."""
 
 
-_command: ContextVar[Command] = ContextVar("command")
+_command: ContextVar[SweepCommand] = ContextVar("command")
 
 
-def planning_with(command: Command) -> AbstractContextManager[None]:
+def planning_with(command: SweepCommand) -> AbstractContextManager[None]:
     """Gives the `command` to the planner, which Hydra itself builds."""
     return holding(_command, command)
 
@@ -64,7 +67,7 @@ class SweepPlanner(Callback):
         is_local = config.hydra.launcher._target_.endswith("BasicLauncher")
         try:
             if not command.may_sweep:
-                raise InputError("This shows one config. Leave out the sweep.")
+                raise InputError(NO_SWEEP)
             if not command.adjust:
                 presets.refuse_secrets_in_sweep(config)
             with suppress(HydraException):  # Hydra reports these itself, in a moment.
@@ -92,11 +95,14 @@ class SweepPlanner(Callback):
             raise SystemExit(1)
 
 
-def _plan_grid(config: DictConfig, folder: Path, command: Command, is_local: bool) -> None:
+def _plan_grid(config: DictConfig, folder: Path, command: SweepCommand, is_local: bool) -> None:
     """Saves the jobs of a grid, and takes their launch over from Hydra."""
     options = grid.options_of(config)
     if not is_local:
-        options.refuse_any("this runs jobs on this machine, not with a cluster launcher. Leave out either.")
+        options.refuse_any(
+            "this key runs the jobs on this machine, not with a cluster launcher. Leave out the key or the "
+            "launcher."
+        )
     scheduler.refuse_parallel_ranks(options, command.launcher)
     _refuse_folder_of_search(folder)
     entries = {"is_planned": is_local, "options": options.as_dict()}
@@ -114,14 +120,16 @@ def _refuse_folder_of_search(folder: Path) -> None:
     with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
         if not is_grid(yaml.safe_load((folder / "multirun.yaml").read_bytes())["hydra"]):
             raise InputError(
-                f"{folder} holds a search, to which a grid adds no jobs. Use another hydra.sweep.dir."
+                f"{folder} holds a hyperparameter search, and a grid cannot add jobs to it. Use another "
+                "hydra.sweep.dir."
             )
 
 
-def _plan_search(config: DictConfig, folder: Path, command: Command) -> None:
+def _plan_search(config: DictConfig, folder: Path, command: SweepCommand) -> None:
     """Saves a search's code and command, and gives its sampler the seed that the sweep keeps."""
     grid.options_of(config).refuse_any(
-        "this needs a grid, whose jobs are known beforehand. Leave it out, or list the values: key=1,2,3."
+        "this key needs a grid, whose jobs are known beforehand. Leave it out, or replace the search by a "
+        "list of values, such as key=1,2,3."
     )
     search.refuse_other_direction(OmegaConf.select(config, "best.mode"), config.hydra)
     plan_sweep(folder, list(_possible_trials(config)), command.choice)

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from operator import getitem
@@ -18,6 +18,7 @@ from omegaconf.resolvers import oc
 
 from runner.base.errors import InputError, suggest
 from runner.base.secrets import masked, with_public_values, written_secrets
+from runner.cli import help_text
 from runner.cli.arguments import own_conf
 from runner.cli.sources import CONF, PRESETS, SWEEPS, register_sources
 from runner.experiment.launcher import folder_name
@@ -57,17 +58,17 @@ def _masking(record: logging.LogRecord) -> bool:
     return True
 
 
-def register(commands: Iterable[str] = ()) -> None:
-    """Prepares Hydra to compose this package's configs. `commands` are the names that `--help` lists."""
+def register(commands: Mapping[str, str] | None = None) -> None:
+    """Prepares Hydra to compose this package's configs. `commands` has the summaries that `--help` lists."""
     register_sources()
     # Optuna's sweeper logs the URL of its database.
     logging.getLogger("hydra_plugins.hydra_optuna_sweeper._impl").addFilter(_masking)
-    listing = "\n".join(f"{group}: {', '.join(names)}" for group, names in groups().items())
     OmegaConf.register_new_resolver("folder_name", folder_name, replace=True, use_cache=True)
     for part in ("optimizer", "model"):
         OmegaConf.register_new_resolver(f"by_{part}", partial(_by_class, part), replace=True)
     OmegaConf.register_new_resolver("if_pretrained", _if_pretrained, replace=True)
-    for name, text in {"groups": listing, "commands": ", ".join(commands)}.items():
+    texts = {"groups": help_text.group_list(groups()), "commands": help_text.command_list(commands or {})}
+    for name, text in texts.items():
         OmegaConf.register_new_resolver(name, lambda text=text: text, replace=True)
 
 
@@ -136,7 +137,8 @@ def compose_option(group: str, option: str) -> dict[str, Any]:
     """Returns what one option of a group, such as `sharding=zero2`, adds to a config."""
     if group in ("experiment", SWEEPS):
         raise InputError(
-            f"{group}={option}: a saved run keeps its experiment. Override single keys or groups."
+            f"{group}={option}: this cannot be chosen for a run that exists already. Give single keys, or "
+            "groups such as optimizer=NAME."
         )
     if option not in groups()[group]:
         raise InputError(f"{group}={option}: no such option. {suggest(option, groups()[group])}")

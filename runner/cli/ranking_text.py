@@ -1,4 +1,4 @@
-"""Puts a comparison into words: its tables, their remarks, and the labels of its picture."""
+"""Formats a comparison as text: its tables, the notes below them, and the labels of its plot."""
 
 import os
 from collections import Counter
@@ -71,7 +71,7 @@ def heading(table: Table, tables: Sequence[Table]) -> str:
 
 
 def _description(table: Table) -> dict[str, Any]:
-    """Returns the keys that say how all lines of a table were scored."""
+    """Returns the keys that define the objective, as far as all lines of a table agree in them."""
     many = [line.best.machine | line.keys for line in table.lines]
     varied = {*differing(many), DATA}
     common = {key: value for key, value in many[0].items() if DATA_KEY.match(key) and key not in varied}
@@ -102,7 +102,7 @@ def _columns(table: Table, lines: Sequence[Line], is_grouped: bool) -> list[Colu
     def title(metric: str) -> str:
         return f"val/{metric}" if metric in taken else metric
 
-    results = [Column(title(table.objective), objectives(lines))] if table.objective else []
+    results = [Column(title(table.objective), _objectives(lines))] if table.objective else []
     metrics = dict.fromkeys(name for line in lines for name in line.metrics if name.startswith("val/"))
     hidden = [table.objective, "subset_samples"]
     for name in [name for name in metrics if name[4:] not in hidden][:_OTHER_METRICS]:
@@ -130,7 +130,7 @@ def _labels(line: Line, key: str) -> dict[str, None]:
     )
 
 
-def objectives(lines: Sequence[Line]) -> list[str]:
+def _objectives(lines: Sequence[Line]) -> list[str]:
     """Returns each line's mean and deviation as text."""
     has_spread = any(line.deviation for line in lines)
     means = _numbers([line.mean for line in lines], most=4 if has_spread else 6)

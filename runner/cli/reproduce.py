@@ -1,4 +1,4 @@
-"""The command `reproduce`."""
+"""Implements the command `reproduce`, which trains a run again and compares the results."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The command `resume`."""
+"""Implements the command `resume`, which continues a run or a sweep."""
 
 import os
 import sys
@@ -25,7 +25,11 @@ from runner.store.stored_run import StoredRun, runs_in
 def resume(path: Path, keys: dict[str, Any], launcher: Launcher) -> int:
     """Continues a run, or every unfinished job of a sweep. It takes machine keys and `resume.*`."""
     if "run_dir" in keys:
-        raise OptionError("run_dir", keys["run_dir"], "a run continues where it is. Copy its folder first.")
+        raise OptionError(
+            "run_dir",
+            keys["run_dir"],
+            "a run continues in its own folder. To continue elsewhere, copy the folder, and resume the copy.",
+        )
     choice = take_options(CodeChoice, keys).code
     if launcher.cluster:
         # torchrun may have started another number of processes than the saved config names.

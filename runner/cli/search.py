@@ -33,7 +33,10 @@ def refuse_other_direction(mode: str | None, hydra_config: Any) -> None:
     is_given = direction == "maximize" or (direction == "minimize" and is_typed)
     if is_given and mode in _DIRECTIONS and direction != _DIRECTIONS[mode]:
         problem = f"hydra.sweeper.direction={direction}: the runs' objective is to {_DIRECTIONS[mode]}."
-        cure = "Leave the direction out, since a search follows the objective. best.mode changes that."
+        cure = (
+            "Leave the direction out, since a search follows the objective. To reverse the objective, set "
+            "best.mode."
+        )
         raise SystemExit(report(InputError(f"{problem} {cure}")))
 
 

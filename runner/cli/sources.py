@@ -53,7 +53,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
             config = OmegaConf.load(io.StringIO(text))
             header = self._get_header_dict(_without_markers(text))
         except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, RecursionError) as error:
-            raise InputError(f"{path} is no valid config: {' '.join(str(error).split())[:400]}") from error
+            raise InputError(f"{path} is not a valid config: {' '.join(str(error).split())[:400]}") from error
         return ConfigResult(self.provider, self.full_path(), config, header)
 
 

@@ -17,7 +17,7 @@ from runner.cli import mistakes, overrides, presets, search
 from runner.cli.arguments import adapted
 from runner.cli.commands import COMMANDS
 from runner.cli.given import with_given_options
-from runner.cli.planner import Command, is_grid, planning_with
+from runner.cli.planner import NO_SWEEP, SweepCommand, is_grid, planning_with
 from runner.config.options import convert
 from runner.config.settings import Settings
 from runner.config.sweep import Sweep
@@ -31,7 +31,7 @@ _MULTIRUN_FLAGS = ("-m", "--multirun")
 
 
 class Job:
-    """Hydra's task function. A cluster launcher pickles it, and calls it in another process."""
+    """Serves as Hydra's task function. A cluster launcher pickles it, and calls it in another process."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Job:
 
     def _run_in_sweep(self, composed: DictConfig, hydra_config: Any) -> float | None:
         if self._instead:
-            raise SystemExit(report(InputError("This shows one config. Leave out the sweep.")))
+            raise SystemExit(report(InputError(NO_SWEEP)))
         objective = sweeps.run_job(
             hydra_config.runtime.output_dir,
             lambda: _job_config(composed, hydra_config),
@@ -94,7 +94,8 @@ def _job_config(composed: DictConfig, hydra_config: Any) -> dict[str, Any]:
     """Returns the config of a job that Hydra's own launcher runs, which knows no `sweep.*` keys."""
     config = with_given_options(presets.resolved(composed), hydra_config)
     convert("sweep", config.get("sweep", {}), Sweep).refuse_any(
-        "this needs the callback hydra.callbacks.plan_sweep of runner's own config. Leave it out."
+        "this key needs the callback hydra.callbacks.plan_sweep, which your primary config lacks. Copy the "
+        "callback from runner's conf/config.yaml, or leave the key out."
     )
     return config
 
@@ -111,7 +112,7 @@ def run_hydra(
     `adjust` turns a sweep job's saved config into the one to resume with. `instead` replaces the training.
     `own_keys` are those of the command itself, which the message about a misspelt key also offers.
     """
-    presets.register(COMMANDS)
+    presets.register({name: command.summary for name, command in COMMANDS.items()})
     options, others = overrides.split_options(CodeChoice, arguments)
     choice, arguments = None if others == arguments else options.code, others
     job = Job(launcher, adjust, choice, launcher.command, instead)
@@ -125,7 +126,7 @@ def run_hydra(
     sys.argv[1:] = arguments
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Without it, Hydra prints an error itself and exits.
     try:
-        with planning_with(Command(launcher, adjust, choice, may_sweep=not instead)):
+        with planning_with(SweepCommand(launcher, adjust, choice, may_sweep=not instead)):
             hydra.main(str(presets.CONF), "config", version_base="1.3")(task)()
     except (Exception, SystemExit) as error:
         if job.failure:

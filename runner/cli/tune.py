@@ -1,4 +1,4 @@
-"""The command `tune`: times a few real steps of the likeliest layouts, and prints the fastest that fits.
+"""Implements the command `tune`, which times a few steps of several layouts and prints the fastest.
 
 Each trial runs in a new process, so that its peak memory is its own.
 """
@@ -35,12 +35,21 @@ _HEADER = f"{'estimated':>20}{'measured':>20}\n" + f"{'s/step':>11}{'GB':>9}" * 
 
 
 class TuneOptions(Options):
-    """The keys that `tune` itself takes."""
+    """Holds the options of the command `tune`."""
 
     steps: int = option(6, "The number of steps in each trial. The first is not timed.", minimum=2)
-    trials: int = option(8, "How many layouts to try. If none of them fits, leaner ones follow.", minimum=1)
+    trials: int = option(
+        8,
+        "The number of layouts to try. If none fits in memory, further trials follow that need less.",
+        minimum=1,
+    )
     memory_gb: float | None = option(
-        None, "The most memory that a rank may use, in GB. By default, any trial fits that runs.", above=0
+        None,
+        (
+            "The most memory that one process may use, in GB. With null, any trial fits that does not run "
+            "out of memory."
+        ),
+        above=0,
     )
 
 
@@ -48,8 +57,6 @@ def tune(arguments: list[str], launcher: Launcher) -> int:
     """Estimates each combination of the layout's keys that the arguments leave open, and tries the best."""
     if launcher.cluster:
         raise InputError("tune starts its own processes: use training.processes, not torchrun.")
-    if {"-m", "--multirun"} & set(arguments):
-        raise InputError("tune times one config. Leave out -m.")
     options, arguments = overrides.split_options(TuneOptions, arguments)
     typed = {key.lstrip("+"): value for key, _, value in (each.partition("=") for each in arguments)}
     fixed = {key.removeprefix("training.") for key in typed}

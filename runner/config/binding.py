@@ -108,7 +108,9 @@ def refuse_conflicts(recipes: Mapping[str, Mapping[str, Any]], shared: Sequence[
             # An undeclared argument may bind anything or nothing, so `MultiTask` compares the modules.
             for path in shared:
                 if each.rules and each.binds_module(path, prefix):
-                    problem = f"task {first} has {each.first}, and they share '{path}'. Give both the same."
+                    problem = (
+                        f"task {first} has {each.first}, and they share '{path}'. Give both the same value."
+                    )
                     raise OptionError(f"tasks.{name}.model.{each.key}", each.second, problem)
 
 

@@ -38,13 +38,22 @@ def check_config(config: Mapping[str, Any]) -> Settings:
     if declared := options_class(optimizer["_target_"]):
         declared.parse(arguments_of(optimizer)).check_with(settings)
     elif "lr" in optimizer:
-        raise OptionError("optimizer.lr", optimizer["lr"], "the learning rate is schedule.start_lr.")
+        raise OptionError(
+            "optimizer.lr",
+            optimizer["lr"],
+            "the schedule sets the learning rate. Give schedule.start_lr instead.",
+        )
     return settings
 
 
 def _require_recipe(key: str, part: Any) -> None:
     if not is_recipe(part):
-        raise OptionError(key, part, "needs a _target_. Choose a group's option; --help lists them.")
+        raise OptionError(
+            key,
+            part,
+            "needs a _target_ that names its class. Give one, or choose a built-in option; --help lists "
+            "them.",
+        )
 
 
 def _complete(declared: type[Options], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,7 +151,7 @@ def _check_kinds(model: Mapping[str, Any], loss: Any, data: Mapping[str, Any]) -
     for source in sources:
         is_built_in = is_recipe(source) and source["_target_"].startswith("runner.")
         if loss is None and is_built_in and (options_class(source["_target_"]) or Options).needs_loss:
-            raise OptionError("loss", None, "this data needs one. Choose it with loss=NAME.")
+            raise OptionError("loss", None, "this data needs one. Choose a loss with loss=NAME.")
         for kind in _kinds(source):
             for name, part in (("model", model), ("loss", loss)):
                 if _kinds(part) and kind not in _kinds(part):

@@ -6,7 +6,7 @@ from runner.config.options import Options
 
 
 class NoOptions(Options):
-    """The options of a format that takes no further keys."""
+    """Declares no options, for a format that takes no further keys."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from runner.config.settings import Settings
 from runner.config.starting import Fork
 
 _LENGTHS = ("training.steps", "training.samples", "training.tokens", "training.epochs")
-_OF_THE_PARENT_ALONE = ("fork", "resume", "sweep", "note")
+_NOT_INHERITED = ("fork", "resume", "sweep", "note")
 _FIXED = {
     r"init_from|init\..*|tasks\.[^.]+\.branch": "a fork takes its weights from the checkpoint",
     r"shared|tasks \(order\)|tasks": "a fork has the tasks of its parent, and shares the same modules",
@@ -39,7 +39,7 @@ def fork_config(
     given = dict(overrides)
     for key, value in overrides.items():
         if key.partition(".")[0] == "fork":
-            raise OptionError(key, value, "the command sets this. Give step=N or cooldown=N.")
+            raise OptionError(key, value, "the command sets this key itself. Give step=N or cooldown=N.")
     if (length := given.pop("resume.extend_to", None)) is not None:
         given["training.steps"] = length
     lengths = [key for key in _LENGTHS if key in given]
@@ -52,7 +52,7 @@ def fork_config(
     defaults |= {"logging.wandb_id": None, "logging.wandb_name": None}
     if (cache := parent.get("stats", {}).get("file")) and Path(cache).is_relative_to(path):
         defaults |= {"stats.file": None, "stats.mode": "update"}
-    inherited = {key: value for key, value in parent.items() if key not in _OF_THE_PARENT_ALONE}
+    inherited = {key: value for key, value in parent.items() if key not in _NOT_INHERITED}
     fork = {"parent": str(path), "step": step, "cooldown": cooldown, "new_length": bool(cooldown or lengths)}
     return for_another_start(inherited, defaults | given) | {"fork": fork}
 
@@ -68,8 +68,10 @@ def fork_settings(parent: Settings, config: Mapping[str, Any]) -> Settings:
     if "training.epochs" in changed and any(task.epochs for task in settings.tasks.values()):
         problem = "the tasks' own epochs set the length. Give training.steps, or tasks.NAME.epochs."
         raise OptionError("training.epochs", settings.training.epochs, problem)
-    usual = Fork().as_dict() | {"parent": parent.fork.parent}
-    ancestry = {f"fork.{key}": value for key, value in parent.fork.as_dict().items() if value != usual[key]}
+    defaults = Fork().as_dict() | {"parent": parent.fork.parent}
+    ancestry = {
+        f"fork.{key}": value for key, value in parent.fork.as_dict().items() if value != defaults[key]
+    }
     first_seed = parent.fork.first_seed
     fork = replace(
         settings.fork,

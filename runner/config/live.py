@@ -5,11 +5,12 @@ A config is plain data, so it holds a recipe in place of each such object. That 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from runner.base.errors import InputError
+from runner.base.variables import holding
 from runner.config.check import resume_command
 from runner.config.options import children
 from runner.config.recipes import is_recipe
@@ -29,33 +30,30 @@ _objects: ContextVar[Mapping[str, LiveObject] | None] = ContextVar("objects", de
 _hands_over_models = ContextVar("hands_over_models", default=False)
 
 
-@contextmanager
-def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-@contextmanager
-def offering(objects: Mapping[str, LiveObject]) -> Iterator[None]:
+def offering(objects: Mapping[str, LiveObject]) -> AbstractContextManager[None]:
     """Lets `live_object` find these objects, by their dotted config keys, within the context."""
-    with _set(_objects, objects):
-        yield
+    return holding(_objects, objects)
 
 
-@contextmanager
-def handing_over_models() -> Iterator[None]:
+def handing_over_models() -> AbstractContextManager[None]:
     """Makes `live_object` give the user's own model within the context, and not a copy."""
-    with _set(_hands_over_models, True):
-        yield
+    return holding(_hands_over_models, True)
 
 
 def live_object(key: str, type: str, digest: str, constants: str) -> Any:
-    """Returns the object that a script has given to `runner.start` under the config's `key`.
+    """Returns a Python object that was given to `runner.start`. Only a saved config calls this function.
 
-    The other arguments describe that object, so that another object makes another experiment.
+    A config can hold only plain data, so a run's `config.yaml` has `_target_: runner.live_object` in place of
+    each such object. The run refuses to continue with an object whose digests differ.
+
+    Args:
+        key: The dotted config key of the object, such as `model`.
+        type: The name of the object's class.
+        digest: A digest of the object's code and attributes.
+        constants: A digest of the global constants that its code reads.
+
+    Raises:
+        InputError: If no script has given that object to `runner.start`.
     """
     if (found := (_objects.get() or {}).get(key)) is None:
         raise InputError(

@@ -22,7 +22,8 @@ class Validation(Options):
     )
     limit: int | None = option(
         None,
-        "Limits every evaluation to this many samples, also the last validation and the test, for a trial.",
+        "Limits every evaluation to this many samples, including the last validation and the test. Use it "
+        "for quick trials.",
         minimum=1,
     )
     sanity_batches: int = option(
@@ -55,10 +56,14 @@ class Best(Options):
     )
     mode: Literal["min", "max"] | None = option(
         None,
-        "Says whether a lower (`min`) or a higher (`max`) objective is better. With null, asks the metric or "
-        "the task.",
+        "Says whether a lower (`min`) or a higher (`max`) objective is better. With null, uses the "
+        "direction that the metric or the task declares.",
     )
-    start_step: int = option(0, "Ignores the validations before this step.", minimum=0)
+    start_step: int = option(
+        0,
+        "Ignores the validations before this step, when ranking the best models and counting the patience.",
+        minimum=0,
+    )
     patience: int | None = option(
         None,
         "Stops the run early after this many validations in a row without a new best. The best model is "
@@ -74,7 +79,12 @@ class Best(Options):
     def check(self) -> None:
         if not self.keep and self.patience is None and self.start_step:
             raise OptionError(
-                "keep", self.keep, "nothing is ranked without it, or best.patience. Try best.keep=1."
+                "keep",
+                self.keep,
+                (
+                    "best.start_step has no effect unless best models are kept or best.patience is set. "
+                    "Try best.keep=1."
+                ),
             )
 
 
@@ -111,8 +121,9 @@ class Diagnostics(Options):
     )
     timers: Literal[0, 1, 2] = option(
         0,
-        "Level 0 times the step and the wait for data. 1 adds the gradient computation and the optimizer, "
-        "and 2 the forward and backward passes. Both wait for the device.",
+        "Chooses what is timed. Level 0 times the step and the wait for data. Level 1 adds the gradient "
+        "computation and the optimizer, and level 2 the forward and backward passes. Levels 1 and 2 wait "
+        "for the device, which slows training.",
     )
     cost: bool = option(
         False,
@@ -146,5 +157,7 @@ class Diagnostics(Options):
             raise OptionError("profile_steps", window, "expected [first, end], such as [10, 12].")
         if self.profile_memory and window is None:
             raise OptionError(
-                "profile_memory", "true", "give the window too: diagnostics.profile_steps=[0,2]."
+                "profile_memory",
+                "true",
+                "needs the steps to profile. Add, for example, diagnostics.profile_steps=[0,2].",
             )

@@ -65,17 +65,22 @@ def option(default: Any, doc: str, **rules: Any) -> Any:
     Args:
         default: The default value, or "???" if the user must give one. For a nested `Options` class, use {}.
         doc: A sentence that describes the option, with its unit.
-        minimum, maximum: Inclusive bounds on a number, or on each number in a list or mapping.
-        above, below: Exclusive bounds, likewise.
-        path: Whether the value is a path or a list of paths, to be made absolute before the config is saved.
-        machine: Whether the option has no effect on the result, so that it may change when a run resumes.
-        part: Whether the value is a mapping with a `_target_`, or a list or mapping of those. Each is then
-            checked like a top-level part, such as `model`.
-        binds: For a model's option, the paths of the modules whose weights depend on it. The default is the
-            whole model, or nothing for a machine key. Use () for none, as for dropout, and "" for the
-            model's own `forward`. `*` matches one part of a path, and at the end, everything inside.
-        adapted: Whether the task can convert saved weights to another value, so that the model in
-            `init_from` need not have the same.
+        **rules: Any of the keywords below.
+
+    Keyword Args:
+        minimum (float): The smallest valid number. In a list or mapping, it applies to each number.
+        maximum (float): The largest valid number.
+        above (float): An exclusive lower bound.
+        below (float): An exclusive upper bound.
+        path (bool): Whether the value is a path or a list of paths. The saved config has them absolute.
+        machine (bool): Whether the option has no effect on the result, so that it may change on resume.
+        part (bool): Whether the value is a mapping with a `_target_`, or a list or mapping of those. Each is
+            then checked like a top-level part, such as `model`.
+        binds (str | tuple): For a model's option, the paths of the modules whose weights depend on it. The
+            default is the whole model, or nothing for a machine key. Use `()` for none, as for dropout, and
+            `""` for the model's own `forward`. `*` matches one part of a path, and at the end, all inside it.
+        adapted (bool): Whether the task can convert saved weights to another value, so that the model in
+            `init_from` need not have the same value.
     """
     binds = rules.pop("binds", () if rules.get("machine") else WHOLE_MODEL)
     if isinstance(binds, str):
@@ -92,15 +97,18 @@ class Options:
 
     Every subclass is a frozen, keyword-only dataclass, whose values are checked on construction. A class
     that a config names by `_target_` points to its options with the attribute `options_class`, and gets
-    them as keyword arguments, defaults included::
+    them as keyword arguments, defaults included:
 
-        class WavesOptions(Options):
-            num_val: int = option(16, "Holds out this many trajectories.", minimum=1)
+    ```python
+    class WavesOptions(Options):
+        num_val: int = option(16, "Holds out this many trajectories.", minimum=1)
 
-        class Waves(Data):
-            options_class = WavesOptions
 
-            def __init__(self, num_val): ...
+    class Waves(Data):
+        options_class = WavesOptions
+
+        def __init__(self, num_val): ...
+    ```
 
     A field's type may be a number, `str`, `bool`, `Literal`, list, dict, union or another `Options` class.
     """

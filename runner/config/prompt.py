@@ -6,7 +6,7 @@ from runner.config.options import REQUIRED, OptionError, Options, option
 
 
 class Prompt(Options):
-    """Holds what a model is asked, and how long its answer may be."""
+    """Holds a prompt, and the limit on the length of its answer."""
 
     prompt: str = option(REQUIRED, "The text to answer, or to continue.")
     image: str | list[str] | None = option(

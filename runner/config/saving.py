@@ -21,13 +21,14 @@ class Checkpointing(Options):
     )
     keep_every_steps: int | None = option(
         None,
-        "Also saves a checkpoint every this many steps, and spares those from rotation and from `clean`.",
+        "Also saves a checkpoint every this many steps, and keeps these permanently: neither `keep` nor a "
+        "plain `clean` removes them.",
         minimum=1,
     )
     verify_model: bool = option(
         True,
-        "Loads the final model file, and fails the run unless it gives the live model's outputs. A custom "
-        "model is also tried before training.",
+        "Reloads the final model file, and fails the run if its outputs differ from the trained model's. A "
+        "custom model is also saved and reloaded before training.",
     )
 
 

@@ -35,7 +35,11 @@ class Settings(Options):
         "Names a loss or a `Task` by `_target_`. It may be null if the data's task needs no loss.",
         part=True,
     )
-    data: Any = option(None, "Names the data set, a subclass of `Data`, by `_target_`.", part=True)
+    data: Any = option(
+        None,
+        "Names the data set by `_target_`. It is a subclass of `Data`, such as `runner.data.Datasets`.",
+        part=True,
+    )
     metrics: dict[str, Any] = option(
         {},
         "Adds validation and test metrics, by name. Each is the `_target_` of a torchmetrics class, or of a "
@@ -49,7 +53,9 @@ class Settings(Options):
     tasks: dict[str, TaskSettings] = option(
         {}, "Defines the tasks of multi-task training, by name. Each has its own branch of the model."
     )
-    shared: list[str] = option([], "Lists the paths of the modules that all tasks share.")
+    shared: list[str] = option(
+        [], "Lists the modules that all tasks share, by their dotted paths in the model."
+    )
     init_from: str | None = option(
         None,
         "Starts from the pretrained weights in this run directory, checkpoint, model file or state dict.",
@@ -80,19 +86,34 @@ class Settings(Options):
             "only a sweep takes this key. Add -m and an axis, such as seed=0,1, or leave it out."
         )
         if self.init_from is None and self.init != Init(bias=self.init.bias):
-            raise OptionError("init_from", None, "the init.* keys need a source to start from.")
+            raise OptionError(
+                "init_from",
+                None,
+                "the init.* keys say how to load a pretrained model. Name one here, or leave those keys out.",
+            )
         if self.shared and len(self.tasks) < 2:
-            raise OptionError("shared", self.shared, "there must be two or more tasks to share it.")
+            raise OptionError(
+                "shared",
+                self.shared,
+                "modules can only be shared by two or more tasks. Define `tasks`, or leave this out.",
+            )
         for part in ("data", "loss"):
             is_used = not self.tasks or any(getattr(task, part) is None for task in self.tasks.values())
             if is_used and part == "data" and self.data is None:
-                raise OptionError(part, None, "choose one with data=NAME, or give one to every task.")
+                raise OptionError(
+                    part, None, "the run has no data. Choose it with data=NAME, or give each task its own."
+                )
             if not is_used and getattr(self, part) is not None:
-                raise OptionError(part, "...", f"every task has its own. Remove this one with ~{part}.")
+                raise OptionError(
+                    part, "...", f"it is unused, since every task has its own {part}. Remove it with ~{part}."
+                )
         for metrics in (self.metrics, *(task.metrics or {} for task in self.tasks.values())):
             for name in metrics:
                 if not re.fullmatch(r"[\w@.-]+", name) or name in ("step", "split", "ema", "speed"):
-                    problem = "choose a name of letters, digits, _, -, . and @ that the log does not use."
+                    problem = (
+                        "a metric's name may hold letters, digits, _, -, . and @. It cannot be step, "
+                        "split, ema or speed."
+                    )
                     raise OptionError("metrics", name, problem)
         if self.tasks:
             self._check_tasks()
@@ -101,21 +122,38 @@ class Settings(Options):
         """Refuses settings that are invalid in multi-task training."""
         stages = self.training.pipeline_parallel
         if stages > 1:
-            raise OptionError("training.pipeline_parallel", stages, "a pipeline serves one task.")
+            raise OptionError(
+                "training.pipeline_parallel",
+                stages,
+                "pipeline parallelism does not work with `tasks`. Set it to 1.",
+            )
         if self.init.branch is not None:
             raise OptionError("init.branch", self.init.branch, "with several tasks, give tasks.NAME.branch.")
         for name, task in self.tasks.items():
             if not re.fullmatch(r"[\w-]+", name):
                 raise OptionError("tasks", name, "a task's name is made of letters, digits, _ and -.")
             if task.branch is not None and self.init_from is None:
-                raise OptionError(f"tasks.{name}.branch", task.branch, "needs init_from.")
+                raise OptionError(
+                    f"tasks.{name}.branch",
+                    task.branch,
+                    "needs init_from, which names the pretrained model that has this task.",
+                )
         num_tasks = len(self.tasks)
         with_probability = sum(task.probability is not None for task in self.tasks.values())
         with_epochs = sum(task.epochs is not None for task in self.tasks.values())
         if (with_probability, with_epochs) not in ((num_tasks, 0), (0, num_tasks), (0, 0)):
-            raise OptionError("tasks", list(self.tasks), "give all a probability, or all epochs, or neither.")
+            raise OptionError(
+                "tasks",
+                list(self.tasks),
+                "give every task a `probability`, or give every task `epochs`, or give neither to any task.",
+            )
         if with_epochs and (self.training.batch_tokens or self.training.rampup.start):
-            raise OptionError("tasks", list(self.tasks), "with batches of varying size, give probabilities.")
+            raise OptionError(
+                "tasks",
+                list(self.tasks),
+                "a task's `epochs` needs a fixed batch size, which training.batch_tokens and "
+                "training.rampup do not give. Give each task a `probability` instead.",
+            )
         if all(task.probability == 0 for task in self.tasks.values()):
             raise OptionError("tasks", list(self.tasks), "at least one probability must be above 0.")
 

@@ -18,7 +18,8 @@ class Init(Options):
     )
     architecture: bool = option(
         False,
-        "Takes the options that the weights depend on from the pretrained model, instead of from `model`.",
+        "Takes the architecture from the pretrained model: all options that its weights depend on replace "
+        "those under `model`.",
     )
     trust: bool = option(
         False,
@@ -35,8 +36,9 @@ class Init(Options):
     )
     may_change: list[str] | None = option(
         None,
-        "Lists the model options, such as `model.act`, that may differ from the pretrained model's although "
-        "its weights depend on them. A command adds those that it gives itself.",
+        "Lists the model options, such as `model.act`, that may differ from the pretrained model's "
+        "although its weights depend on them. Model options that you give on the command line are added "
+        "automatically.",
         machine=True,
     )
     bias: Literal["auto", "keep", "set", "change"] = option(
@@ -84,4 +86,8 @@ class Fork(Options):
     def check(self) -> None:
         for key, value in self.as_dict().items():
             if self.step is None and value:
-                raise OptionError(key, value, "only a command sets this: python -m runner fork RUN.")
+                raise OptionError(
+                    key,
+                    value,
+                    "only the command `fork` sets this key. Leave it out, and use: python -m runner fork RUN",
+                )

@@ -16,8 +16,9 @@ class Sweep(Options):
     )
     halving: int | None = option(
         None,
-        "Drops the worst jobs early, by successive halving with this factor. With 3, all jobs run to a ninth "
-        "of their steps, the best third to a third, and the best third of those to the end.",
+        "Drops the worst jobs early, by successive halving with this factor. With 3, all jobs train for a "
+        "ninth of their steps. The best third continue to a third of their steps, and the best third of "
+        "those to the end.",
         minimum=2,
     )
 

@@ -67,8 +67,8 @@ class Training(Options):
     )
     batch_tokens: int | None = option(
         None,
-        "Fills each batch with up to this many tokens, in place of `batch_size`. A larger sample forms its "
-        "own batch.",
+        "Fills each batch with up to this many tokens, and then `batch_size` is not used. A sample with "
+        "more tokens forms a batch of its own.",
         minimum=1,
     )
     rampup: Rampup = option({}, "Raises the batch size gradually to `batch_size`.")
@@ -122,9 +122,9 @@ class Training(Options):
 
     coupling: Literal["auto", "batch", "none"] = option(
         "auto",
-        "Says whether a custom loss compares the samples of a batch. `auto` tests that, `batch` takes the "
-        "loss over the whole batch in any case, and `none` calls a scalar loss for each sample and tests "
-        "nothing. A run keeps what its first start found.",
+        "Says whether a custom loss compares the samples of a batch with each other, as a contrastive loss "
+        "does. `auto` tests that at the run's first start. `batch` always computes the loss over the whole "
+        "batch. `none` skips the test, and calls a scalar loss once for each sample.",
         machine=True,
     )
     device: str = option(
@@ -169,8 +169,8 @@ class Training(Options):
     )
     pipeline_chunks: int = option(
         1,
-        "Cuts the model into this many times as many pipeline stages, and assigns them to the ranks in turn. "
-        "The ranks then idle less, but send more.",
+        "Gives each pipeline rank this many smaller stages (interleaving). The ranks then idle less, but "
+        "communicate more.",
         minimum=1,
         machine=True,
     )
@@ -186,8 +186,8 @@ class Training(Options):
     )
     encoder_parallel: bool = option(
         False,
-        "Runs the model's image encoder data-parallel over all ranks, which share each batch's images by "
-        "their cost.",
+        "Runs the model's image encoder on all ranks, and distributes each batch's images over the ranks "
+        "by their cost.",
         machine=True,
     )
     encoder_micro_batch_size: int | None = option(
@@ -199,12 +199,16 @@ class Training(Options):
     )
     micro_batch_size: int | None = option(
         None,
-        "Limits a rank to this many samples at once. It accumulates the gradient over the micro-batches.",
+        "Limits a rank to this many samples at once, to save memory. Gradients are accumulated over the "
+        "micro-batches.",
         minimum=1,
         machine=True,
     )
     micro_batch_tokens: int | None = option(
-        None, "Limits a rank to this many tokens at once.", minimum=1, machine=True
+        None,
+        "Limits a rank to this many tokens at once: atoms, mesh points, grid cells or tokens of text.",
+        minimum=1,
+        machine=True,
     )
     balance: bool = option(
         False,
@@ -213,8 +217,8 @@ class Training(Options):
     )
     blocks: list[str] = option(
         [],
-        "Names modules to shard and recompute one by one, such as `layers.*`, besides the model's "
-        "`repeated_blocks`.",
+        "Names further modules, such as `layers.*`, to treat as blocks besides the model's "
+        "`repeated_blocks`. Each block is a unit of FSDP2 and of activation checkpointing.",
         machine=True,
     )
     activation_checkpointing: bool = option(
@@ -322,14 +326,18 @@ class Training(Options):
         if self.tensor_parallel > 1 and self.zero_stage == 1:
             raise OptionError("tensor_parallel", self.tensor_parallel, "needs training.zero_stage=0, 2 or 3.")
         if self.context_parallel == "auto" and self.micro_batch_tokens is None:
-            raise OptionError("context_parallel", "auto", "needs training.micro_batch_tokens to choose by.")
+            raise OptionError(
+                "context_parallel",
+                "auto",
+                "needs training.micro_batch_tokens, from which it chooses the number of ranks.",
+            )
         if self.compile_mode != "default" and not self.compile:
             raise OptionError("compile_mode", self.compile_mode, "needs training.compile=true.")
         if self.encoder_micro_batch_size and not self.encoder_parallel:
             problem = "needs training.encoder_parallel=true. Give that, or set this key to null."
             raise OptionError("encoder_micro_batch_size", self.encoder_micro_batch_size, problem)
         if self.encoder_parallel and self.compile:
-            raise OptionError("compile", "true", "does not go with encoder_parallel.")
+            raise OptionError("compile", "true", "does not go with encoder_parallel. Turn one of them off.")
         if self.processes != "auto":
             self.check_processes(self.processes)
         self._check_rampup()
@@ -345,9 +353,13 @@ class Training(Options):
             problem = f"needs a number for each of the pipeline_parallel × pipeline_chunks = {stages} stages."
             raise OptionError("pipeline_split", self.pipeline_split, problem)
         if self.compile and self.places_parameters:
-            raise OptionError("compile", "true", "does not go with pipeline_parallel or expert_parallel.")
+            raise OptionError(
+                "compile",
+                "true",
+                "cannot be combined with pipeline_parallel or expert_parallel. Set training.compile=false.",
+            )
         if self.expert_parallel > 1 and self.replicas * self.tensor_parallel > 1:
-            problem = "does not go with replicas or tensor_parallel."
+            problem = "cannot be combined with replicas or tensor_parallel. Set those to 1."
             raise OptionError("expert_parallel", self.expert_parallel, problem)
 
     def check_processes(self, count: int) -> None:
@@ -361,9 +373,18 @@ class Training(Options):
         start = self.rampup.start
         if start is None:
             if self.rampup != Rampup():
-                raise OptionError("rampup.start", None, "a ramp-up needs its first batch size.")
+                raise OptionError(
+                    "rampup.start",
+                    None,
+                    "a ramp-up needs its first batch size. Give it, or leave out training.rampup.",
+                )
         elif self.batch_tokens is not None:
-            raise OptionError("rampup.start", start, "a ramp-up counts samples; unset training.batch_tokens.")
+            raise OptionError(
+                "rampup.start",
+                start,
+                "a ramp-up counts samples, so it cannot be combined with training.batch_tokens. Unset one "
+                "of them.",
+            )
         elif start >= self.batch_size or (self.batch_size - start) % self.rampup.increment:
             problem = f"must be below training.batch_size={self.batch_size} by a multiple of the increment."
             raise OptionError("rampup.start", start, problem)

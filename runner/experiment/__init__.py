@@ -1,1 +1,1 @@
-"""What the commands do, without Hydra: launch jobs, and sweep, reproduce, compare or export runs."""
+"""Carries out the commands, without Hydra: trains, sweeps, reproduces, compares and exports runs."""

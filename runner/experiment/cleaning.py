@@ -1,4 +1,4 @@
-"""Finds the checkpoints and caches that finished runs can do without, and removes them."""
+"""Finds the checkpoints and caches that finished runs no longer need, and removes them."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ from runner.store.stored_run import StoredRun, runs_in
 
 @dataclass
 class Leftovers:
-    """Lists what one run can do without, and what it keeps for a reason that the user may not expect."""
+    """Lists the files that one run no longer needs, with notes on the files that it must keep."""
 
     run: StoredRun
     sizes: dict[Path, int] = field(default_factory=dict)
@@ -46,9 +46,9 @@ def runs_within(paths: Sequence[Path]) -> list[StoredRun]:
 
 
 def paths_in_use(runs: Sequence[StoredRun]) -> dict[Path, Path]:
-    """Returns the paths that these runs, or those beside them, name or link to, each with such a run.
+    """Maps each path that a run depends on to that run. It reads these runs, and the runs beside them.
 
-    Examples are a checkpoint in `init_from`, and a statistics cache in `stats.file`.
+    Examples are a checkpoint in `init_from`, a statistics cache in `stats.file`, and the target of a link.
     """
     folders = {run.path for run in runs}
     for parent in {folder.parent for folder in folders}:
@@ -122,7 +122,7 @@ def find_leftovers(run: StoredRun, used: dict[Path, Path], everything: bool) -> 
 
 
 def _spare_checkpoints(found: Leftovers, everything: bool) -> list[Path]:
-    """Returns the checkpoints that may go, after checking the files that must stand in for them."""
+    """Returns the checkpoints that may be removed. If a model file is damaged, all must stay."""
     run, folders = found.run, list_checkpoints(found.run.checkpoints)
     spare = folders if everything else [folder for folder in folders[:-1] if not is_kept(folder)]
     if not spare:

@@ -44,18 +44,24 @@ _EXPLAINED_BY = {
 
 
 class Ranking(Options):
-    """The choices that `compare` and `runner.runs` share."""
+    """Holds the options that `compare` and `runner.runs` share."""
 
-    top: int | None = option(None, "Shows only this many of the best lines of each table.", minimum=1)
+    top: int | None = option(
+        None, "Shows only this many of the best lines of each table. With null, it shows all.", minimum=1
+    )
     where: Any = option(
-        None, "Keeps the runs with these values, as in `optimizer:AdamW` or `[tags:paper,start_lr:0.01]`."
+        None,
+        (
+            "Keeps only the runs with these config values, such as `optimizer:AdamW` or "
+            "`[tags:paper,start_lr:0.01]`."
+        ),
     )
     group: bool = option(True, "Averages the runs that differ only in `seed`. With false, lists each run.")
 
 
 @dataclass(eq=False)
 class Table:
-    """Lines with the same objective on the same validation data, best first."""
+    """Holds the lines that have the same objective on the same validation data, best first."""
 
     objective_names: tuple[str, ...]
     mode: str
@@ -88,10 +94,10 @@ class Table:
         """The keys that differ between the lines, except the options that merely come with another class."""
         keys = [line.keys for line in self.lines]
         plain = (key for key in self._differing if key not in _EXPLAINED_BY and key not in self.defaults)
-        columns = list(filter(self._is_telling, plain))
+        columns = list(filter(self._is_informative, plain))
         for key, pattern in _EXPLAINED_BY.items():
             known = [each for each in keys if key in each]
-            if not _decide([column for column in columns if re.match(pattern, column)], key, known):
+            if not _determines([column for column in columns if re.match(pattern, column)], key, known):
                 columns.append(key)
         return columns
 
@@ -103,8 +109,8 @@ class Table:
         having = (line.keys for line in self.lines if key in line.keys)
         return all(_defaults_of(str(each.get(section))).get(name, ...) == each[key] for each in having)
 
-    def _is_telling(self, key: str) -> bool:
-        """Tells whether a key says more than the classes of the lines do."""
+    def _is_informative(self, key: str) -> bool:
+        """Tells whether a key needs a column: it says more than the classes of the lines do."""
         if self._num_values(key) > 1:
             return True
         # One value is left, which some lines lack. An empty list has given way to the keys of its items.
@@ -115,7 +121,7 @@ class Table:
         classes = [
             each for each in self._differing if key.startswith(f"{each}.") and not self._is_empty(each)
         ]
-        return not _decide(classes, key, [line.keys | {key: key in line.keys} for line in self.lines])
+        return not _determines(classes, key, [line.keys | {key: key in line.keys} for line in self.lines])
 
     def _is_empty(self, key: str) -> bool:
         return all(line.keys.get(key) in (None, [], {}) for line in self.lines)
@@ -136,14 +142,14 @@ def _defaults_of(target: str) -> Keys:
     return declared.defaults() if declared else {}
 
 
-def _decide(columns: Sequence[str], key: str, many: Sequence[Keys]) -> bool:
+def _determines(columns: Sequence[str], key: str, many: Sequence[Keys]) -> bool:
     """Tells whether the mappings that agree in `columns` also agree in `key`."""
     groups = grouped(many, lambda each: [each.get(column, ...) for column in columns])
     return all(each[key] == same[0][key] for same in groups for each in same)
 
 
 class Comparison:
-    """The runs at or below some folders, in ranked tables."""
+    """Finds the runs at or below some folders, and ranks them in `tables`."""
 
     def __init__(self, folders: Sequence[Path], ranking: Ranking) -> None:
         self.ranking = ranking
@@ -179,7 +185,7 @@ class Comparison:
         edges = {}
         for key in numeric:
             tried = {each[key] for each in alike if _is_number(each.get(key))}
-            # A rate or a weight of zero leaves nothing to try below it.
+            # A learning rate or a weight of zero leaves nothing to try below it.
             if len(tried) > 1 and best[key] != 0 and best[key] in (min(tried), max(tried)):
                 edges[key] = "lowest" if best[key] == min(tried) else "highest"
         return edges
@@ -259,7 +265,7 @@ def _by_objective(line: Line) -> Iterator[Line]:
 
 
 def basis_of(runs: Sequence[RunRecord]) -> tuple[tuple[str, ...], str, Keys]:
-    """Returns all that two lines must share if their objectives are to compare."""
+    """Returns what two lines must have in common for their objectives to be comparable."""
     run = runs[0]
     names = run.objective_names or ()
     # A line has several sets of validation data if its split follows the seed.
@@ -293,7 +299,7 @@ def _validation_data(run: RunRecord) -> tuple[tuple[str, str], ...]:
 
 
 def _is_scored_alike(run: RunRecord, other: RunRecord) -> bool:
-    """Tells whether an unfinished run, as far as is known, will be scored as `other` is."""
+    """Tells whether an unfinished run will have the same objective as `other`, as far as is known."""
     if not run.data:
         changed = differing([run.experiment | run.machine, other.experiment | other.machine])
         return not any(map(_SCORING_KEY.match, changed))
@@ -320,11 +326,30 @@ def _show_paths(lines: Sequence[Line], with_machine_keys: bool) -> None:
 def runs(
     *paths: str | os.PathLike[str], top: int | None = None, where: Where = None, group: bool = True
 ) -> list[dict[str, Any]]:
-    """Ranks the runs at or below `paths`, and returns the data of `python -m runner compare format=json`.
+    """Ranks the runs in some folders, and returns the data behind `python -m runner compare`.
 
-    The result has a dict for each line of the command's tables, best first, and suits `pandas.DataFrame`.
-    Only lines with the same `table` compare. `where` is a mapping such as `{"optimizer": "AdamW"}`, or text
-    as on the command line. With `group=False`, each run is a line, and seeds are not averaged.
+    Runs that differ only in their seed are averaged into one line. Neither torch nor your code is imported.
+
+    Args:
+        *paths: Run directories, or folders with runs at any depth. The default is the working directory.
+        top: Keeps only this many of the best lines of each table.
+        where: Keeps only the runs with these config values, such as `{"optimizer": "AdamW"}`. It may also be
+            a string as on the command line, such as `"optimizer:AdamW"`.
+        group: With `False`, each run is a line of its own.
+
+    Returns:
+        A dict for each line, best first, which suits `pandas.DataFrame`. It has the config keys that differ
+            between the lines, the objective's `mean` and `deviation` over `n` seeds, the best run's `path`,
+            and the metrics as `val/NAME`. Only lines with the same `table` have comparable objectives.
+
+    Raises:
+        InputError: If a path holds no run, or if no run matches `where`.
+
+    Example:
+        ```python
+        best = runner.runs("runs/sweep")[0]
+        model = runner.load(best["path"])
+        ```
     """
     folders = [Path(path).expanduser().resolve() for path in paths or ["."]]
     return Comparison(folders, Ranking(top=top, where=where, group=group)).records()

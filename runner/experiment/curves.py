@@ -10,6 +10,7 @@ import numpy as np
 from runner.report.metrics import LogEntry
 from runner.report.plots import Curve
 from runner.store.run_record import RunRecord
+from runner.store.stored_run import starts_in
 
 Axis = Literal["step", "samples", "seconds"]
 Series = tuple[np.ndarray, np.ndarray]
@@ -45,7 +46,7 @@ def _seconds(run: RunRecord, entries: Sequence[LogEntry]) -> Series:
     steps, milliseconds = _series(entries, "train", ["time/step_ms"])
     lengths = np.diff(steps, prepend=0)
     durations = lengths * milliseconds
-    starts = [event["step"] for event in run.run.provenance["events"] if event["event"] == "start"]
+    starts = [start["step"] for start in starts_in(run.run.provenance)]
     for number, start in enumerate(starts):
         place = np.searchsorted(steps, start, side="right")
         if place < len(steps) and start <= min(starts[number:]):
@@ -73,6 +74,6 @@ def _mean(many: Sequence[Series], clocks: Sequence[Series], first_step: int) -> 
 
 
 def _at(steps: np.ndarray, clock: Series) -> np.ndarray:
-    """Reads a clock at any steps. Beyond its last entry, it runs on at its mean rate."""
+    """Returns the samples or seconds at any `steps`. Beyond the last log entry, it extrapolates linearly."""
     known, values = clock
     return np.where(steps <= known[-1], np.interp(steps, known, values), steps * values[-1] / known[-1])

@@ -42,7 +42,7 @@ def note_failure(job: Mapping[str, Any], error: Exception, cluster: "Cluster | N
         culprit = run
 
 
-def has_had_one(run: StoredRun) -> bool:
+def had_sticky_error(run: StoredRun) -> bool:
     """Tells whether the latest start of `run` has ended in a sticky error."""
     return (run.path / _FILE).exists()
 
@@ -56,8 +56,8 @@ def forget(run: StoredRun) -> None:
 def why_not_repeated(run: StoredRun) -> str:
     """Returns the message for a job that is left out, because it would spoil the process of the others."""
     return (
-        f"{run.path} is left out, since it has made the GPU unusable for its process before: see its "
-        f"{_FILE}. Try it alone with: {resume_command(run.path)}"
+        f"{run.path} is left out, because its last start left the GPU unusable for the whole process: see "
+        f"its {_FILE}. Try it alone with: {resume_command(run.path)}"
     )
 
 

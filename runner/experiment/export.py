@@ -34,21 +34,23 @@ GENERAL_FORMATS = {
 def _describe_formats() -> Iterator[str]:
     """Yields a line of `--help` for each general format, and for each format of a built-in domain."""
     for name, summary in GENERAL_FORMATS.items():
-        yield f"{name}: {summary}"
+        yield f"  {name}: {summary}"
     for package in dict.fromkeys(target.rpartition(".")[0] for target, _ in built_in_targets()):
-        for name, each in getattr(
-            importlib.import_module(f"{package}.options"), "EXPORT_FORMATS", {}
-        ).items():
-            yield f"{name}: {each.summary}"
-            yield from (f"  {key}: {rules.doc}" for key, (_, rules) in each.options.declared().items())
+        formats = getattr(importlib.import_module(f"{package}.options"), "EXPORT_FORMATS", {})
+        for name, each in formats.items():
+            yield f"  {name}: {each.summary}"
+            yield from (f"    {key}=...: {rules.doc}" for key, (_, rules) in each.options.declared().items())
 
 
 class ExportOptions(WeightsChoice):
-    """The keys that `export` itself takes."""
+    """Holds the options of the command `export`."""
 
-    format: str = option("safetensors", "\n    ".join(["The format to write.", *_describe_formats()]))
+    format: str = option(
+        "safetensors",
+        "\n".join(["The format to write. Some formats take further keys.", *_describe_formats()]),
+    )
     branch: str | None = option(None, "The task whose model is exported, if the run has several.")
-    output: str | None = option(None, "The file or folder to write. By default it is in the run's `export/`.")
+    output: str | None = option(None, "The file or folder to write. With null, it is in the run's `export/`.")
 
     def output_path(self, path: Path, suffix: str) -> Path:
         """Returns where to write the export of the run or model file at `path`."""
@@ -65,7 +67,9 @@ class ExportOptions(WeightsChoice):
         """Returns `output_path`, for a format that is a folder. Only the default one may be replaced."""
         output = self.output_path(path, suffix)
         if self.output and output.exists() and (output.is_file() or any(output.iterdir())):
-            raise OptionError("output", output, "is in use. Name a new or empty folder.")
+            raise OptionError(
+                "output", output, "is in use: it exists and is not empty. Name a new or empty folder."
+            )
         return output
 
 
@@ -155,7 +159,11 @@ def export_committee(paths: list[Path], options: ExportOptions, keys: dict[str, 
     """Exports several runs or model files as one file. Returns that file, and advice on how to use it."""
     from runner.store.model_file import read_model
 
-    alone = OptionError("format", options.format, "takes one run or model file, and no committee.")
+    alone = OptionError(
+        "format",
+        options.format,
+        "takes one run or model file, and no committee. Export the models one by one.",
+    )
     if options.format in GENERAL_FORMATS:
         raise alone
     models, files = [], []

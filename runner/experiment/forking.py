@@ -13,13 +13,13 @@ from runner.config.overrides import Overrides
 from runner.config.settings import Settings
 from runner.experiment.launcher import Launcher, folder_name, reopen
 from runner.experiment.reproduction import copy_assets, earlier_versions, train_run
-from runner.experiment.run_code import SWEEP_FILE, Choice, code_for_run
+from runner.experiment.run_code import Choice, code_for_run
 from runner.store.code_copy import CodeCopy
 from runner.store.code_import import Code
 from runner.store.config_copy import refuse_edited_config
 from runner.store.origin import OpenCheckpoint, Origin, opened_checkpoint
 from runner.store.run_directory import RunDirectory
-from runner.store.stored_run import StoredRun
+from runner.store.stored_run import SWEEP_FILE, StoredRun
 
 _ENTRIES_OF_A_RUN = (
     *("summary.json", "provenance.json", "metrics.jsonl", "samples.jsonl", "model.safetensors"),
@@ -55,7 +55,7 @@ def fork_run(
 
 
 def _machine_of(parent: StoredRun, overrides: Overrides, launcher: Launcher) -> dict[str, Any]:
-    """Returns the defaults for the machine keys. The bits depend on the threads that the parent chose."""
+    """Returns a fork's defaults for the machine keys, such as the parent's number of threads."""
     if launcher.cluster:
         return {"training.processes": "auto"}
     provenance = parent.provenance

@@ -132,7 +132,11 @@ def refuse_drift(
                 lines = [f"  {key}: {then.get(key)} in the job, now {now.get(key)}" for key in keys]
                 raise InputError(
                     "\n".join(
-                        [f"{path} differs from this command's job in keys that it does not give:", *lines]
+                        [
+                            f"{path} differs from this command's job in keys that the command does not "
+                            "give, so a config file or a default has changed:",
+                            *lines,
+                        ]
                     )
                     + "\nTo add jobs to the sweep, give those keys on the command line, with either value."
                     + f"\nTo continue it with the values that it began with: {resume_command(folder)}"

@@ -91,7 +91,10 @@ def refuse_early_amendments(configs: Mapping[Path, Mapping[str, Any]]) -> None:
         is_over = summary.get("status") in ("finished", "failed") or _is_dropped(summary)
         for key, value in config.get("resume", {}).items():
             if value and not is_over and len(summary.get("rungs", {})) < 2:
-                problem = f"sweep.halving has yet to rank {path}. Resume the sweep without this key first."
+                problem = (
+                    f"sweep.halving has yet to rank {path}. First resume the sweep without this key, and "
+                    "then again with it."
+                )
                 raise OptionError(f"resume.{key}", value, problem)
 
 
@@ -118,8 +121,8 @@ def _is_dropped(summary: Mapping[str, Any]) -> bool:
 
 
 @dataclass
-class Ranking:
-    """The result of one rung. A job is named by its folder."""
+class RungResult:
+    """Holds the outcome of one rung: which jobs go on. A job is named by its folder."""
 
     promoted: list[Path] = field(default_factory=list)
     dropped: list[Path] = field(default_factory=list)
@@ -129,14 +132,14 @@ class Ranking:
     """The number of different objectives. Jobs compete only with those that have the same one."""
 
 
-def rank(jobs: Sequence[Path], failed: Collection[Path], divisor: int, factor: int) -> Ranking:
+def rank(jobs: Sequence[Path], failed: Collection[Path], divisor: int, factor: int) -> RungResult:
     """Ranks the `jobs` at a rung, and promotes one in `factor` of them, rounded up.
 
     Jobs that differ only in their seed count as one, with their mean objective. A job that has `failed`, or
     whose objective is not finite, is never promoted. A tie goes to the earlier job. A job that passed the
     rung without being ranked there goes on, and takes no other job's place.
     """
-    ranking = Ranking()
+    ranking = RungResult()
     values: dict[RunRecord, float | None] = {}
     for job in filter(None, map(_as_planned, jobs)):
         summary = job.run.summary

@@ -1,4 +1,4 @@
-"""The program of a process that runs the jobs of a sweep with `sweep.parallel`, one after the other."""
+"""Runs in a worker process of `sweep.parallel`, and trains the jobs that it is given one after the other."""
 
 import sys
 from typing import Any

@@ -161,7 +161,10 @@ class Launcher:
         if self.cluster:
             count = self.cluster.size
             if training.processes not in ("auto", count):
-                problem = f"the launcher started {count}. Use training.processes=auto under torchrun or srun."
+                problem = (
+                    f"the launcher started {count} processes. Under torchrun or srun, give "
+                    "training.processes=auto."
+                )
                 raise OptionError("training.processes", training.processes, problem)
         elif training.processes == "auto":
             from runner.parallel.devices import count_devices
@@ -210,13 +213,29 @@ def code_choice(code: object) -> Choice | None:
 
 
 def run(config: Mapping[str, Any], *, code: Choice | None = None) -> dict[str, Any]:
-    """Trains, or continues, the run that a resolved config describes, and returns its summary.
+    """Trains a run to its end, as `python -m runner` does. If `run_dir` holds the run already, it continues.
 
-    `config` is plain data with the keys of a run's `config.yaml`; those left out take their defaults.
-    A mistake in it, or in the data, raises `runner.InputError`; any other foreseen failure `runner.RunError`.
+    The function starts as many processes as `training.processes` asks for. Under `torchrun`, use
+    `runner.start` instead.
 
-    If your modules have changed since the run began, `code` must say which version continues it: the run's
-    `saved` copy, or the `current` files.
+    Args:
+        config: The result of `runner.compose`, or a dict with the keys of a run's `config.yaml`. Keys that
+            you leave out take their defaults. Without a `run_dir`, the run gets a new folder in `outputs/`.
+        code: Which version of your own modules continues the run, if you have edited them since it began:
+            `"saved"` for the run's copy, or `"current"` for the files as they are now.
+
+    Returns:
+        The content of the run's `summary.json`, with its `status`, its `step` and the metrics under `val`.
+
+    Raises:
+        InputError: If the config or the data has a mistake.
+        RunError: If the run fails for another known reason, such as a non-finite loss, or a signal stops it.
+
+    Example:
+        ```python
+        summary = runner.run(runner.compose("training.steps=100", "run_dir=runs/a"))
+        print(summary["val"]["rel_l2"])
+        ```
     """
     if under_launcher():
         raise InputError(

@@ -25,7 +25,7 @@ _PRIOR = 0.01
 
 
 class Estimate(NamedTuple):
-    """What a layout needs on its busiest rank."""
+    """Holds the estimated memory and step time of a layout, on its busiest rank."""
 
     memory: tuple[float, float, float]
     """The bytes of the bare process, of the training state, and of the activations."""
@@ -45,16 +45,16 @@ class _Load(NamedTuple):
     """The mean number of ranks that share a sample's tokens."""
 
 
-class _Holding(NamedTuple):
+class _Weights(NamedTuple):
     """The bytes of the weights that a rank has a part in."""
 
     whole: float
-    """Before ZeRO shards them."""
+    """The bytes before ZeRO shards the weights."""
     shard: float
-    """After it has."""
+    """The bytes of this rank's shard."""
 
 
-def _others(count: float) -> float:
+def _sent_share(count: float) -> float:
     """Returns the share of a tensor that a rank must send or receive in a collective of `count` ranks."""
     return 1 - 1 / max(count, 1)
 
@@ -76,9 +76,9 @@ class Estimator:
     def estimate(self, training: Training, num_ranks: int) -> Estimate:
         """Returns the estimate for the layout that `training` gives to `num_ranks` ranks."""
         mesh = Mesh.of(training, num_ranks)
-        load, holding = self._load(training, mesh), self._holding(training, mesh)
-        state = self._state(training, mesh, load, holding)
-        sent = self._weight_traffic(training, mesh, load, holding) + self._traffic(training, mesh, load)
+        load, weights = self._load(training, mesh), self._weights(training, mesh)
+        state = self._state(training, mesh, load, weights)
+        sent = self._weight_traffic(training, mesh, load, weights) + self._traffic(training, mesh, load)
         return Estimate(
             (self._survey.process_bytes, state, self._activations(training, mesh, load)),
             (*self._busy_seconds(training, mesh, load), sent / self._bytes_per_second),
@@ -111,19 +111,19 @@ class Estimator:
         count = self._num_blocks or len(self._survey.pipeline_modules) or 1
         return min(math.ceil(count / mesh.num_stages) * mesh.chunks / count, 1)
 
-    def _holding(self, training: Training, mesh: Mesh) -> _Holding:
+    def _weights(self, training: Training, mesh: Mesh) -> _Weights:
         survey, num_shards = self._survey, mesh.data * mesh.context / training.replicas
         share = max(self._stage_share(mesh), max(survey.pipeline_modules, default=0) / survey.weights)
         encoder = survey.encoder_weights * training.encoder_parallel  # Every rank has all of it.
-        split = survey.expert_weights + survey.tensor_weights * _others(mesh.tensor)
+        split = survey.expert_weights + survey.tensor_weights * _sent_share(mesh.tensor)
         dense = survey.weights - encoder - split
         whole = share * (dense + survey.expert_weights / training.expert_parallel)
         shard = share * (dense + survey.expert_weights) / num_shards
-        return _Holding(whole + encoder, (shard if training.zero_stage else whole) + encoder)
+        return _Weights(whole + encoder, (shard if training.zero_stage else whole) + encoder)
 
-    def _state(self, training: Training, mesh: Mesh, load: _Load, holding: _Holding) -> float:
+    def _state(self, training: Training, mesh: Mesh, load: _Load, weights: _Weights) -> float:
         """Returns the bytes of a rank's weights, gradients and optimizer state."""
-        survey, (whole, shard) = self._survey, holding
+        survey, (whole, shard) = self._survey, weights
         gradients, accumulates = whole * self._trained, load.num_micro_batches > 1
         optimizer = shard * self._trained * survey.optimizer_state
         if not _uses_fsdp(training, mesh):
@@ -143,7 +143,7 @@ class Estimator:
         """Returns the bytes of a rank's activations, with the gradients of the largest one."""
         cost, ranks, chunks = load.largest, mesh.pipeline, mesh.chunks
         outside = max(cost.saved_bytes - cost.block_bytes, 0)
-        kept, recomputed = max(cost.block_bytes - cost.split_bytes * _others(mesh.tensor), 0), 0.0
+        kept, recomputed = max(cost.block_bytes - cost.split_bytes * _sent_share(mesh.tensor), 0), 0.0
         encoded = 0.0
         if training.encoder_parallel:  # Without micro-batches, it keeps its share of all the step's images.
             kept = max(kept - cost.encoder_bytes, 0)
@@ -165,7 +165,7 @@ class Estimator:
         if training.activation_checkpointing:
             repeats += cost.block_flops / cost.flops if cost.block_flops else 1 / 3
         with_idling = 1 + (ranks - 1 + (chunks - 1) * max(ranks - count, 0)) / (count * chunks)
-        unsplit = 1 - self._survey.tensor_weights / self._survey.weights * _others(mesh.tensor)
+        unsplit = 1 - self._survey.tensor_weights / self._survey.weights * _sent_share(mesh.tensor)
         passes = 3 if self._survey.trains_encoder else 1
         flops = max(cost.flops - passes * cost.encoder_flops, 0) * share * unsplit * with_idling
         if training.encoder_parallel:
@@ -179,21 +179,21 @@ class Estimator:
         overhead = cost.operators * repeats * share * _OPERATOR_SECONDS + exchanges * _EXCHANGE_SECONDS
         return flops * repeats / self._flops, overhead * with_idling
 
-    def _weight_traffic(self, training: Training, mesh: Mesh, load: _Load, holding: _Holding) -> float:
+    def _weight_traffic(self, training: Training, mesh: Mesh, load: _Load, weights: _Weights) -> float:
         """Returns the bytes of weights and gradients that a rank sends in a step."""
-        whole, shard = holding
+        whole, shard = weights
         if training.zero_stage < 2:  # An all-reduce sends twice. Stage 1 then spreads the new weights.
-            return (2 + training.zero_stage) * self._trained * whole * _others(mesh.data * mesh.context)
+            return (2 + training.zero_stage) * self._trained * whole * _sent_share(mesh.data * mesh.context)
         rounds = load.num_micro_batches if training.zero_stage == 3 else 1
         gathers = 2 if training.zero_stage == 3 else 1
-        between_replicas = 2 * self._trained * shard * _others(training.replicas)
+        between_replicas = 2 * self._trained * shard * _sent_share(training.replicas)
         return rounds * ((gathers + self._trained) * (whole - shard) + between_replicas)
 
     def _traffic(self, training: Training, mesh: Mesh, load: _Load) -> float:
         """Returns the bytes of activations that a rank sends in a step."""
         inputs = load.step.input_bytes
         # Each of these axes moves about eight times a block's input, in its forward and backward passes.
-        within_blocks = 8 * sum(map(_others, (mesh.tensor, load.context, training.expert_parallel)))
+        within_blocks = 8 * sum(map(_sent_share, (mesh.tensor, load.context, training.expert_parallel)))
         between_stages = 2 * mesh.chunks * (mesh.pipeline > 1) / max(self._num_blocks, 1)
         return inputs * (within_blocks * self._stage_share(mesh) + between_stages)
 

@@ -41,7 +41,7 @@ _USABLE = 0.9
 """The share of the free memory that tensors can take. The rest goes to buffers and to fragmentation."""
 _LEANER = 0.8
 """After a trial has run out of memory, the next ones may need at most this much of its estimate."""
-_CURIOSITY = 0.85
+_UNTRIED_BONUS = 0.85
 """The estimate for an axis that no trial has had is the least certain, so its time counts only this much."""
 
 
@@ -60,17 +60,17 @@ def _context_sizes(survey: Survey, training: Training) -> Iterator[int | str]:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """One combination of the searched keys."""
+    """Describes one candidate of `tune`: a combination of the searched keys, with its estimate."""
 
     keys: Keys
-    """Those that differ from the user's config."""
+    """The keys that differ from the user's config."""
     training: Training
     num_ranks: int
     estimate: Estimate
 
     @cached_property
     def family(self) -> frozenset[tuple[str, Any]]:
-        """What it has in common with the layouts that differ from it only in their micro-batches."""
+        """The keys that it shares with the layouts that differ from it only in their micro-batches."""
         return frozenset(item for item in self.keys.items() if item[0] not in _MICRO_KEYS)
 
     @cached_property
@@ -149,7 +149,7 @@ class Search:
         self._ran: list[tuple[Layout, float, float]] = []
         self._memory_factors = self._time_factors = calibration([])
         self._least_too_large = self._least_out_of_memory = math.inf
-        """The lowest uncalibrated estimate of the trials that did not fit, and of those that it ended."""
+        """The lowest uncalibrated estimate of the trials that did not fit, and of those out of memory."""
         self.seconds: dict[Layout, float] = {}
         """The time of a step in each trial that fits."""
 
@@ -164,14 +164,18 @@ class Search:
         return float(np.dot(seconds, self._time_factors)), float(np.dot(memory, self._memory_factors))
 
     def next(self) -> Layout | None:
-        """Returns the fastest layout that is expected to fit. If none is or has, it returns the leanest."""
+        """Returns the layout to try next, or None if the search is over.
+
+        That is the fastest layout that is expected to fit. If there is none, and no trial has fitted yet, it
+        is the layout that needs the least memory.
+        """
         tried = frozenset().union(*(layout.axes for layout, *_ in self._ran))
 
-        def promise(layout: Layout) -> float:
-            return self.expected(layout)[0] * (_CURIOSITY if self._ran and layout.axes - tried else 1)
+        def discounted_seconds(layout: Layout) -> float:
+            return self.expected(layout)[0] * (_UNTRIED_BONUS if self._ran and layout.axes - tried else 1)
 
         if likely := list(filter(self._may_fit, self._open)):
-            return min(likely, key=promise)
+            return min(likely, key=discounted_seconds)
         leaner = [layout for layout in self._open if sum(layout.estimate.memory) < self._least_too_large]
         return None if self.seconds else min(leaner, key=lambda each: sum(each.estimate.memory), default=None)
 
@@ -208,8 +212,8 @@ class Search:
     def note_refusal(self, layout: Layout, message: str) -> None:
         """Drops the layouts that would fail as `layout` has, with this error `message`.
 
-        The cause is the axes that the message names, or else all of the layout's. If those have run before,
-        it is only their values.
+        The cause is taken to be the axes that the message names, or else all axes of the layout. If an
+        earlier trial has run with those axes, only the layouts with the same values are dropped.
         """
         named = {key for key in layout.axes if re.search(rf"\b{key}\b", message)}
         named |= layout.axes & {"zero_stage"} if "tages 2 and 3" in message else set()

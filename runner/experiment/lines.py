@@ -26,7 +26,7 @@ BY_SEED = "by seed"
 
 @dataclass(eq=False)
 class Line:
-    """The runs of one experiment, with any seeds."""
+    """Holds one line of a comparison: the runs of one experiment, with any seeds."""
 
     keys: Keys
     runs: list[RunRecord] = field(default_factory=list)

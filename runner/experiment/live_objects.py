@@ -31,8 +31,11 @@ from runner.store.tensors import checksum
 _DATASETS = "runner.data.Datasets"
 _SPLITS = ("train", "val", "test")
 _BUILT_BY_THE_RUN = {
-    "optimizer": "the run builds it for the model that it has placed. Name the class by _target_.",
-    "schedule": "the run builds it for its own optimizer. Name the class by _target_.",
+    "optimizer": (
+        "the run must build the optimizer itself, after it has placed the model on its devices. Name the "
+        "class by _target_."
+    ),
+    "schedule": "the run must build the schedule itself, for its own optimizer. Name the class by _target_.",
 }
 _SET_BY_THE_RUN = ("p", "dropout", "forward", "recomputes", "_compiled_call_impl")
 """The attributes of a model's modules that `training.dropout`, recomputation and compilation replace."""
@@ -54,7 +57,9 @@ def with_parts(config: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[str,
         data: Any = config.get("data")
         if not (is_recipe(data) and data["_target_"] == _DATASETS):
             if "train" not in splits:
-                raise InputError(f"{next(iter(splits))}= needs train= too, as the data is no {_DATASETS}.")
+                raise InputError(
+                    f"{next(iter(splits))}= needs train= too, since the config's data is not {_DATASETS}."
+                )
             data = {"_target_": _DATASETS}
         result["data"] = {**data, **splits}
     return result
@@ -155,7 +160,7 @@ def _plain(value: Any) -> Any:
 
 
 def prepared(objects: Mapping[str, Any], precision: str) -> dict[str, LiveObject]:
-    """Gives live modules the run's precision, and keeps the structure of models for the checks' copies."""
+    """Casts live modules to the run's precision, and prepares a way to copy each model for the checks."""
     result = {}
     for key, value in objects.items():
         if isinstance(value, nn.Module) and precision == "fp64":
@@ -187,8 +192,8 @@ def _without_weights(model: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {}
     for parameter in model.parameters():
         with suppress(ValueError):  # A lazy parameter has no shape yet. The run refuses it.
-            blank = torch.empty_like(parameter, device="cpu")
-            memo[id(parameter)] = nn.Parameter(blank, parameter.requires_grad)
+            empty = torch.empty_like(parameter, device="cpu")
+            memo[id(parameter)] = nn.Parameter(empty, parameter.requires_grad)
     # `weight_norm`, for example, keeps a result with a history, which `deepcopy` refuses.
     for value in itertools.chain.from_iterable(vars(module).values() for module in model.modules()):
         if isinstance(value, Tensor) and not value.is_leaf:
@@ -211,7 +216,7 @@ def weights_checksum(objects: Mapping[str, LiveObject]) -> str | None:
 
 @contextmanager
 def borrowed(objects: Mapping[str, LiveObject], training: Training) -> Iterator[None]:
-    """Takes a run's settings off the live models after the block, so that they do not reach the next run."""
+    """Undoes the run's changes to the live models' settings after the block, such as frozen parameters."""
     models = _models(objects)
     trainable = [(each, each.requires_grad) for model in models for each in model.parameters()]
     attributes = [(vars(each), dict(vars(each))) for model in models for each in model.modules()]
@@ -229,7 +234,7 @@ def borrowed(objects: Mapping[str, LiveObject], training: Training) -> Iterator[
 
 
 def note_digests(config: Mapping[str, Any], objects: Mapping[str, LiveObject]) -> None:
-    """Lets these very objects continue their run, although training may have changed their attributes."""
+    """Records the objects' digests at the close, so that changes made by training do not block a resume."""
     for recipe in live_recipes(config):
         if found := objects.get(recipe["key"]):
             for name, digest in _digests(recipe["key"], found.original).items():
@@ -237,7 +242,7 @@ def note_digests(config: Mapping[str, Any], objects: Mapping[str, LiveObject]) -
 
 
 def share_constants(config: dict[str, Any], channel: Channel) -> None:
-    """Lets the global constants of rank 0 count on all ranks, since one such as `RANK` must differ."""
+    """Gives all ranks the digests of rank 0's global constants, since a constant such as `RANK` differs."""
     of_main = channel.broadcast({recipe["key"]: recipe["constants"] for recipe in live_recipes(config)})
     for recipe in live_recipes(config):
         recipe["constants"] = of_main.get(recipe["key"])
@@ -246,7 +251,7 @@ def share_constants(config: dict[str, Any], channel: Channel) -> None:
 def settle_digests(config: dict[str, Any], saved: Mapping[str, Any], accepts_changes: bool) -> None:
     """Gives the recipes in `config` the digests of the `saved` config, if they stand for the same objects.
 
-    Other objects are refused, unless it `accepts_changes`.
+    An object that differs raises an `InputError`, unless `accepts_changes` is set.
     """
     before = {recipe["key"]: recipe for recipe in live_recipes(saved)}
     for recipe in live_recipes(config):

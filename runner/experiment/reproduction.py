@@ -15,7 +15,7 @@ from runner.store.code_copy import CodeCopy
 from runner.store.code_import import Code
 from runner.store.provenance import LAYOUT_KEYS, Provenance
 from runner.store.run_directory import ORIGIN, RunDirectory
-from runner.store.stored_run import StoredRun
+from runner.store.stored_run import StoredRun, starts_in
 
 
 def repeat(original: StoredRun, overrides: Overrides, launcher: Launcher, choice: Choice) -> StoredRun:
@@ -36,7 +36,10 @@ def repeat(original: StoredRun, overrides: Overrides, launcher: Launcher, choice
         settings = check_config(config)
         refuse_changes(saved, settings)
     if settings.training.requeue:
-        problem = "each turn would begin the repetition anew. Leave it out, and continue with `resume`."
+        problem = (
+            "each restart of the job would begin the reproduction anew. Leave this out, and continue a "
+            "stopped reproduction with `resume`."
+        )
         raise OptionError("training.requeue", True, problem)
     directory = RunDirectory(str(settings.run_dir))
     if directory.path == original.path or directory.summary_file.exists():
@@ -61,8 +64,8 @@ def repeat(original: StoredRun, overrides: Overrides, launcher: Launcher, choice
 def train_run(run: StoredRun, config: dict[str, Any], code: Code, choice: Choice, launcher: Launcher) -> None:
     """Trains or continues a run with `code`.
 
-    If it is a fork whose parent took on other code at a later step, it does so there too. That ends once the
-    fork has been given code that its parent never had.
+    A fork repeats its parent's history: if the parent switched to other code at a later step, the fork
+    switches at that step too. It stops doing so once it has been given code that its parent never had.
     """
     history = CodeCopy(run.path / ORIGIN)
     numbers = range(1, len(history.index["steps"]) + 1) if choice == "saved" else ()
@@ -101,7 +104,10 @@ def _copy_origin(fork: StoredRun, repetition: StoredRun) -> None:
 
     origin, copy = Origin.of(fork), Origin.of(repetition)
     if not origin.config_file.exists():
-        raise InputError(f"{origin.path} is missing, which holds what the fork started from. Restore it.")
+        raise InputError(
+            f"{origin.path} is missing. It holds the checkpoint that the fork started from, so restore it "
+            "from a copy."
+        )
     if copy.path.exists() and not copy.config_file.exists():
         raise InputError(f"{copy.path} would be overwritten. Name a new folder as run_dir.")
     with replacing(copy.path) as draft:
@@ -136,7 +142,7 @@ def changed_circumstances(then: dict[str, Any], now: dict[str, Any]) -> Iterator
                 yield f"{what} {name} has changed: {value} then, {current} now."
     if then.get("init_from") not in (None, now.get("init_from")):
         yield "The weights at init_from have changed."
-    starts = [event for event in then["events"] if event["event"] == "start"]
+    starts = starts_in(then)
     for key in ("git_commit", "device", "processes", "threads", *LAYOUT_KEYS):
         # An earlier release recorded fewer keys.
         values = list(dict.fromkeys(str(start[key]) for start in starts if key in start))

@@ -11,18 +11,21 @@ from runner.config.options import Options, option
 from runner.store.code_copy import CodeCopy
 from runner.store.code_import import Code
 from runner.store.live_code import digests_of_main
-from runner.store.stored_run import StoredRun, runs_in
+from runner.store.stored_run import SWEEP_FILE, StoredRun, runs_in, starts_in
 from runner.store.user_modules import Sources, modules_named, sources_for, with_imports
 
-SWEEP_FILE = "sweep.json"
 Choice = Literal["saved", "current"]
 
 
 class CodeChoice(Options):
-    """The key that every command on a stored run takes."""
+    """Holds the option `code`, which every command on a stored run takes."""
 
     code: Choice = option(
-        "saved", "Which version of your own modules runs: the run's `saved` copy, or the `current` files."
+        "saved",
+        (
+            "The version of your own Python modules to run: the copy that the run has `saved`, or the "
+            "`current` files."
+        ),
     )
 
 
@@ -33,7 +36,7 @@ def code_for_first_command(run_dir: object, config: Any, choice: Choice | None =
     """
     if not isinstance(run_dir, str | Path) or not (run := StoredRun(run_dir)).config_file.exists():
         return Code(sources_for(config))
-    if choice is None and _has_come_to_nothing(run):
+    if choice is None and _failed_before_saving(run):
         return Code(_todays(CodeCopy(run.path), config))
     if choice != "current":
         _refuse_edited_main(run, config)
@@ -67,7 +70,7 @@ def plan_sweep(folder: Path, configs: Any, choice: Choice | None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if choice is None and not slurm_job.is_restart() and copy.differences():
         started = (job for job in runs_in(folder) if job.summary)
-        if not all(map(_has_come_to_nothing, started)):
+        if not all(map(_failed_before_saving, started)):
             _refuse_edits(
                 copy, folder, "To add jobs to the sweep, add code=saved or code=current to this command."
             )
@@ -85,7 +88,7 @@ def code_for_job(job: StoredRun, choice: Choice | None) -> Code:
     With the choice `current`, `plan_sweep` has made today's files the sweep's copy.
     """
     own, sweeps = CodeCopy(job.path), _copy_of_sweep(job)
-    if own.exists and choice != "current" and not _has_come_to_nothing(job):
+    if own.exists and choice != "current" and not _failed_before_saving(job):
         return Code(own.read())
     return Code(sweeps.read(), [sweeps]) if sweeps else Code({})
 
@@ -102,11 +105,12 @@ def _copy_for(run: StoredRun) -> CodeCopy:
 
 
 def _todays(copy: CodeCopy, config: Any) -> Sources:
+    """Returns the current files of the modules in `copy`, and of any others that `config` may run."""
     sources = copy.todays()
     return sources | sources_for(config, sources)
 
 
-def _has_come_to_nothing(run: StoredRun) -> bool:
+def _failed_before_saving(run: StoredRun) -> bool:
     """Tells whether a run failed before it saved anything, so that other code can begin it anew."""
     return run.summary.get("status") == "failed" and not any(run.checkpoints.glob("step_*"))
 
@@ -129,7 +133,7 @@ def _refuse_edits(copy: CodeCopy, path: Path, advice: str) -> None:
 
 def _refuse_edited_main(run: StoredRun, config: Any) -> None:
     """Refuses changed classes of a script or notebook. Their bytecode compares within one Python only."""
-    starts = [event for event in run.provenance["events"] if event["event"] == "start"]
+    starts = starts_in(run.provenance)
     if not starts or starts[-1]["versions"].get("python") != platform.python_version():
         return
     then, now = starts[-1].get("main_code", {}), digests_of_main(config)

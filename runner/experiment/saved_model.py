@@ -24,12 +24,17 @@ if TYPE_CHECKING:
 
 
 class WeightsChoice(CodeChoice):
-    """The options that all commands on a saved model have."""
+    """Holds the options that all commands on a saved model have."""
 
     weights: str = option(
-        "last", "Which weights: `last`, `best`, `ema`, `best_ema`, or the path of a checkpoint or model file."
+        "last",
+        ("The weights to use: `last`, `best`, `ema`, `best_ema`, or the path of a checkpoint or model file."),
     )
-    trust: bool = option(False, "Lets a model file import and run the custom classes that it names.")
+    trust: bool = option(
+        False,
+        "Allows a model file that names custom classes. Loading it runs their code, so you must trust the "
+        "file.",
+    )
 
     def locate(self, path: Path) -> dict[str, str]:
         """Returns a job's arguments `source` and `weights`, given the run or model file at `path`."""
@@ -70,6 +75,7 @@ class WeightsChoice(CodeChoice):
 
 
 def _refuse_other_code(theirs: CodeCopy, ours: CodeCopy) -> None:
+    """Refuses weights from a run that has other versions of the user's modules than the command's run."""
     then, now = theirs.checksums(), ours.checksums()
     if changed := [name for name in then if now.get(name, then[name]) != then[name]]:
         raise InputError(
@@ -143,7 +149,8 @@ def _config_of_model_file(path: Path) -> dict[str, Any]:
     model = saved.build()
     if not isinstance(model, SelfDescribing):
         raise InputError(
-            f"{path}: this model does not say what data it takes. Name its run, or use runner.load."
+            f"{path}: this model does not say what data it takes. Give its run directory instead, or open "
+            "the file with runner.load."
         )
     return {
         "run_dir": f"{path}.run",  # Nothing is written there.
@@ -210,6 +217,7 @@ def _paths_of(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _asks_for_other_data(data: Mapping[str, Any], prefix: str, keys: Overrides) -> bool:
+    """Tells whether the command's `keys` name other files for the data config at `prefix`."""
     return (
         any(f"{prefix}.{key}" in keys for key in _paths_of(data))
         or keys.get(f"{prefix}.val_window", "") is None
@@ -232,7 +240,7 @@ def _without_unneeded_training_data(
         if not asks_for_other_data or (purpose == "scoring" and not splits_share_files):
             return data
     if not asks_for_other_data and not _exists(data.get("val")):
-        gone = " The run's own are no longer there." if has_runs_data else ""
+        gone = " The run's own data files are no longer there." if has_runs_data else ""
         raise OptionError(
             f"{prefix}.{'path' if 'path' in paths else 'val'}", None, f"give the files to use.{gone}"
         )

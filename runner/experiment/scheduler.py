@@ -79,7 +79,7 @@ def run_jobs(
     `adjust` and `choice` are those of `sweeps.run_job`.
     """
     parallel = options.parallel
-    if not launcher.cluster and any(device_errors.has_had_one(job.directory) for job in jobs):
+    if not launcher.cluster and any(device_errors.had_sticky_error(job.directory) for job in jobs):
         parallel = parallel or 1  # Unlike this process, a worker can be replaced if the error comes again.
     configs = _planned_configs(jobs, adjust) if parallel or options.halving else {}
     if options.halving:
@@ -323,6 +323,7 @@ class _Scheduler:
         self._settle(turn, divisor)
 
     def _settle(self, turn: _Turn, divisor: int | None) -> None:
+        """Releases a job that has ended or reached its rung, and records a failure or a stop."""
         turn.lock.release()
         if turn.failure:
             self.failures[turn.job.directory.path] = turn.failure

@@ -1,4 +1,4 @@
-"""`runner.start`, which opens a run for a loop in the user's own script or notebook."""
+"""Offers `runner.start`, which opens a run for a loop in the user's own script or notebook."""
 
 import os
 from collections.abc import Mapping
@@ -41,18 +41,36 @@ def start(
     test: Any = None,
     code: Choice | None = None,
 ) -> ScriptRun:
-    """Opens a new run, or continues the one in `run_dir`, for `runner.train_epoch` and `runner.val_epoch`.
+    """Opens a run for your own training loop. If `run_dir` holds the run already, it continues.
 
-    Use the result in a `with` statement, or call its `close`. That saves a checkpoint, and writes the model
-    of a run that has ended. Under `torchrun` or `srun`, every process must make the same calls.
+    Pass the result to `runner.train_epoch` and `runner.val_epoch`. Use it in a `with` statement, or call its
+    `close` method. Closing saves a checkpoint, and writes the model file if the run has reached its end.
+    Under `torchrun` or `srun`, every process must make the same calls.
 
     Args:
-        config: The result of `runner.compose`, or plain data as for `runner.run`. A live object may stand in
-            place of a `_target_`, such as among the `metrics` or the `training.callbacks`.
-        model: A module to train in place of the config's. It is changed in place.
-        loss: A loss module or function to use in place of the config's.
-        train, val, test: Map-style datasets to use in place of the config's.
-        code: `saved` or `current`, if your code has changed since the run began. See `runner.run`.
+        config: The result of `runner.compose`, or a dict as for `runner.run`. A Python object may stand in
+            place of a `_target_`, for example among the `metrics` or the `training.callbacks`.
+        model: An `nn.Module` to train instead of the config's model. It is changed in place.
+        loss: A loss module or function to use instead of the config's loss.
+        train: A map-style dataset to use instead of the config's training data.
+        val: A map-style dataset to use instead of the config's validation data.
+        test: A map-style dataset to use instead of the config's test data.
+        code: `"saved"` or `"current"`, if you have edited your code since the run began. See `runner.run`.
+
+    Returns:
+        The open run. It has the attributes `model`, `step`, `total_steps`, `finished`, `path`, `summary` and
+            `rank`, and the methods `save` and `close`.
+
+    Raises:
+        InputError: If the config or the data has a mistake, or if `run_dir` holds another experiment.
+
+    Example:
+        ```python
+        with runner.start(runner.compose("run_dir=runs/a")) as run:
+            while not run.finished:
+                runner.train_epoch(run)
+                print(run.step, runner.val_epoch(run))
+        ```
     """
     if not isinstance(config, Mapping):
         raise InputError(f"runner.start takes a config, as runner.compose returns it, not {config!r:.60}.")

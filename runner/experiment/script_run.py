@@ -1,4 +1,4 @@
-"""The run that `runner.start` returns. It guards the run against what a script may do between two calls."""
+"""Defines the run that `runner.start` returns, and guards it against what a script does between calls."""
 
 import atexit
 import logging
@@ -97,12 +97,12 @@ def _abandon_open_runs() -> None:
 
 
 class ScriptRun(ActiveRun):
-    """A run that a script has opened. It takes over the contexts on `stack`, and leaves them in `close`."""
+    """A run that `runner.start` has opened. Use it in a `with` statement, or call `close` at the end."""
 
     def __init__(self, process: SharedProcess, stack: ExitStack) -> None:
         self._context = process.context
         self._process = process
-        self._stack: ExitStack | None = stack.pop_all()
+        self._stack: ExitStack | None = stack.pop_all()  # These contexts stay entered until `close`.
 
     def __enter__(self) -> Self:
         return self
@@ -128,7 +128,7 @@ class ScriptRun(ActiveRun):
             self._wind_up(has_failed=_FAIL in calls)
 
     def _wind_up(self, has_failed: bool) -> None:
-        """Does what is left to do before the run is saved and closed."""
+        """Does the work that is still due before the run is saved and closed."""
 
     @contextmanager
     def _leaving(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ from runner.store.stored_run import StoredRun
 
 @dataclass(frozen=True)
 class Slot:
-    """The place of one running job: a worker process with its own cores, and its own accelerators."""
+    """Holds the resources of one running job: a worker process with its own cores and accelerators."""
 
     worker: Worker
     threads: int

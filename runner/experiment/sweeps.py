@@ -22,13 +22,13 @@ from runner.experiment import device_errors
 from runner.experiment.halving import train_to_rung
 from runner.experiment.launcher import Launcher, RanksOutOfStep
 from runner.experiment.requeue import Requeued
-from runner.experiment.run_code import SWEEP_FILE, Choice, code_for_job
+from runner.experiment.run_code import Choice, code_for_job
 from runner.launch import slurm
 from runner.store.files import read_json, write_json
 from runner.store.labels import LABEL_KEYS
 from runner.store.provenance import record_failure
 from runner.store.run_directory import RunDirectory
-from runner.store.stored_run import StoredRun, runs_in
+from runner.store.stored_run import SWEEP_FILE, StoredRun, runs_in
 from runner.store.user_modules import modules_named
 
 Adjust = Callable[[dict[str, Any]], dict[str, Any]]
@@ -97,7 +97,12 @@ def with_run_dir(config: dict[str, Any], job: StoredRun) -> dict[str, Any]:
     """Returns a job's composed config with its own folder as `run_dir`, and without the sweep's keys."""
     if config.get("run_dir") not in (None, str(job.path)):
         raise OptionError(
-            "run_dir", config["run_dir"], "a sweep has many. Give its folder as hydra.sweep.dir."
+            "run_dir",
+            config["run_dir"],
+            (
+                "each job of a sweep has its own run directory. Name the folder for all of them with "
+                "hydra.sweep.dir."
+            ),
         )
     return config | {"run_dir": str(job.path), "sweep": {}}
 
@@ -152,13 +157,19 @@ def run_job(
 ) -> float | None:
     """Trains one job of a sweep in `folder`, and returns its objective.
 
-    `compose` returns the job's config, and `given` are its overrides. `launcher` is None in a process that a
-    cluster launcher has started. `adjust` is given by `resume`, which prefers a job's saved config. A trial
-    is a job whose values a search has chosen. `choice` is the key `code` of the user's `command`.
-    With a `divisor`, the job runs only to that rung of successive halving. `is_isolated` says that this
-    process is replaced if the job makes its GPU unusable.
-
     A failure raises `JobFailed`, which leaves the other jobs to run. A signal ends the whole sweep.
+
+    Args:
+        folder: The job's run directory.
+        compose: Returns the job's config.
+        launcher: None in a process that a cluster launcher has started.
+        adjust: Given by `resume`, which continues with the job's saved config.
+        given: The job's overrides.
+        is_trial: Whether a search has chosen the job's values.
+        choice: The value of the option `code`, if the user gave one.
+        command: The command line that the user typed.
+        divisor: Trains the job only to this rung of successive halving.
+        is_isolated: Whether this process is replaced if the job makes its GPU unusable.
     """
     directory = RunDirectory(folder)
     try:
@@ -198,7 +209,7 @@ def _protect_the_process(job: RunDirectory, is_shared: bool) -> None:
     """Ends the sweep if this process has lost its GPU, and leaves out a job that would lose it again."""
     if device_errors.culprit:
         raise SystemExit(report(device_errors.sweep_must_stop(job.sweep_folder or job.path)))
-    if is_shared and device_errors.has_had_one(job):
+    if is_shared and device_errors.had_sticky_error(job):
         message = device_errors.why_not_repeated(job)
         report(RunError(message))
         if job.summary.get("status") != "failed":  # Its rank 0 was ended before it could record that.

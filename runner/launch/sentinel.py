@@ -68,7 +68,7 @@ def _watch(parent: psutil.Process) -> None:
             seconds_left -= _POLL_SECONDS
         if seconds_left <= 0:
             problem = "A call has blocked all of Python's threads for training.timeout_minutes"
-            print(f"{problem}, so the process is ended. It stood in:", file=sys.stderr, flush=True)
+            print(f"{problem}, so the process is ended. It was in:", file=sys.stderr, flush=True)
             parent.send_signal(_DUMP_STACKS)
             time.sleep(_POLL_SECONDS)
             parent.kill()

@@ -130,12 +130,12 @@ def list_checkpoints(root: Path) -> list[Path]:
 
 
 def is_kept(checkpoint: Path) -> bool:
-    """Tells whether a checkpoint is spared from rotation."""
+    """Tells whether a checkpoint is kept permanently, through `checkpoint.keep_every_steps`."""
     return (checkpoint / KEEP).exists()
 
 
 def retire(checkpoint: Path) -> Path:
-    """Hides a folder before it is deleted, so that a crash leaves no part of it under a valid name."""
+    """Renames a folder to a hidden name, so that a crash while deleting it leaves no partial checkpoint."""
     return checkpoint.rename(checkpoint.with_name(f".old_{checkpoint.name}"))
 
 

@@ -23,7 +23,7 @@ _LEAST_SHARE, _LEAST_BYTES = 0.75, 1 << 20
 
 
 def _folders(model_file: Path) -> tuple[Path, Path]:
-    """Returns the frozen weights' folder of a model file's run, and that of the run's origin as a fork."""
+    """Returns where a model file's frozen weights may lie: in its run, and in that run's `origin/`."""
     run = model_file.parent
     if run.name in ("best", "best_ema") and not StoredRun(run).checkpoints.exists():  # A run may be so named.
         run = run.parent

@@ -49,10 +49,14 @@ def not_among(kept: Container[str], config: Any) -> list[str]:
         name = target
         while name and name not in sys.modules:
             name = name.rpartition(".")[0]
-        is_installed = name in sys.stdlib_module_names or is_library(name, file_of(sys.modules.get(name)))
-        if name == "__main__" or (name and name not in kept and not is_installed):
+        if name == "__main__" or (name and name not in kept and not _is_installed(name)):
             found.append(target)
     return found
+
+
+def _is_installed(module: str) -> bool:
+    """Tells whether the imported module of this name belongs to Python or to an installed package."""
+    return module in sys.stdlib_module_names or is_library(module, file_of(sys.modules.get(module)))
 
 
 def digests_of_main(config: Any) -> dict[str, str]:
@@ -100,10 +104,7 @@ def _user_functions(value: object) -> Iterator[FunctionType]:
     queue = [_definition_of(value)]
     for each in queue:
         module = str(getattr(each, "__module__", None))
-        is_installed = module in sys.stdlib_module_names or is_library(
-            module, file_of(sys.modules.get(module))
-        )
-        if is_installed and module != "__main__":
+        if _is_installed(module) and module != "__main__":
             continue
         named = list(getattr(each, "__bases__", ()))
         for function in _functions_of(each):

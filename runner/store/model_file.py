@@ -37,9 +37,9 @@ log = logging.getLogger(__name__)
 MULTI_TASK = "runner.MultiTask"
 HALVES = (torch.float16, torch.bfloat16)
 _NEEDS = {
-    "best": "They need best.keep=1 or more, and a validation.",
-    "ema": "They need training.ema_decay.",
-    "best_ema": "They need training.ema_decay and best.keep.",
+    "best": "A run keeps them if it has best.keep=1 or more, and has validated.",
+    "ema": "A run keeps them if it has training.ema_decay.",
+    "best_ema": "A run keeps them if it has training.ema_decay and best.keep.",
 }
 
 
@@ -160,7 +160,7 @@ def refuse_unsaveable(module: nn.Module) -> None:
                 f"model: its state_dict has '{name}', which cannot be saved. Keep that in a buffer."
             )
         if id(value) in held and not can_be_saved(value):
-            cure = "Make it dense and not lazy, and hold complex128 as real pairs."
+            cure = "Use a dense, initialised tensor, and store complex128 as pairs of real numbers."
             raise InputError(f"model: {name}, of {value.dtype}, cannot be saved. {cure}")
 
 
@@ -206,7 +206,10 @@ def read_model(path: Path, weights: str = "last") -> SavedModel:
     if path.is_dir():
         return _from_run(StoredRun(path), weights)
     if weights != "last":
-        raise InputError(f"{path} holds one set of weights, so '{weights}' cannot be chosen from it.")
+        raise InputError(
+            f"{path} holds one set of weights, so '{weights}' cannot be chosen from it. Name its run "
+            "directory instead."
+        )
     return _from_file(path)
 
 
@@ -231,7 +234,10 @@ def _from_file(path: Path) -> SavedModel:
             saved = replace(saved, weights=with_frozen(tensors, header[FROZEN], path), needs_frozen=True)
     except (KeyError, ValueError, TypeError, RecursionError) as error:
         if "runner" not in tensors.metadata:
-            raise InputError(f"{path} holds tensors but no model recipe: runner did not write it.") from error
+            raise InputError(
+                f"{path} holds tensors but no model recipe: runner did not write it. To train from these "
+                "weights, give the file as init_from."
+            ) from error
         is_intact = False
     if not is_intact:
         raise DamagedFile(f"{path} does not match its checksum. Copy or export it again.")
@@ -275,13 +281,28 @@ def load(
     trust: bool = False,
     code: Literal["saved", "current"] = "saved",
 ) -> nn.Module:
-    """Opens a saved model for inference in physical units: on the CPU, in evaluation mode.
+    """Loads a trained model for inference. It needs neither the run's config nor its data.
 
-    `path` is a model file, a checkpoint or a run directory, whose `weights` may also be `best`, `ema` or
-    `best_ema`. `branch` picks one task's model out of several. A model made of classes from outside this
-    package needs `trust=True`, since building it imports and runs the code that the file names.
-    That code is the `saved` copy in the run's `code/`, or with `code="current"` today's files. Modules that
-    your program has imported stay as they are.
+    Args:
+        path: A run directory, a checkpoint folder or a model file.
+        weights: Which weights of a run to load: `"last"`, `"best"`, `"ema"` or `"best_ema"`.
+        branch: For a multi-task model, the name of the task whose model you want.
+        trust: Allows a model with classes from outside `runner`, such as your own. Building it imports and
+            runs the code that the file names, so set this only for files that you trust.
+        code: Which version of your own modules builds the model: `"saved"` for the copy in the run's `code/`,
+            or `"current"` for the files as they are now. Modules that you have imported stay as they are.
+
+    Returns:
+        The model, on the CPU and in evaluation mode. It includes any normalisation, so its inputs and outputs
+            are in the units of the data.
+
+    Raises:
+        InputError: If the file is missing or damaged, if it lacks these weights, or if it needs `trust`.
+
+    Example:
+        ```python
+        model = runner.load("runs/a", weights="best")
+        ```
     """
     if code not in ("saved", "current"):
         raise OptionError("code", code, f"not a valid choice. {suggest(code, ('saved', 'current'))}")
@@ -291,7 +312,10 @@ def load(
     if branch is not None and not is_picked:
         saved = saved.branch(branch, "branch")
     if not trust and (target := foreign_target(saved.recipe)):
-        raise InputError(f"{path} would run {target}, which is no model of runner's. Pass trust=True.")
+        raise InputError(
+            f"{path} would run {target}, which is not a built-in model. Pass trust=True if you trust the "
+            "file."
+        )
     with _importing(Path(path).expanduser(), saved, code) if trust else _within_its_weights(saved, path):
         module = saved.build().eval()
     return module.get_submodule(f"tasks.{branch}") if is_picked else module

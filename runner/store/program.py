@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from runner.base.errors import InputError, import_extra
 from runner.store.files import write_atomically
 
-_CURE = "Export it without format, and open that with runner.load."
+_ADVICE = "Leave out `format` to export a model file, which runner.load opens."
 
 
 def _is_plain(value: Any) -> bool:
@@ -29,7 +29,7 @@ def write_program(
     """Traces `module` on one example of its arguments, and saves the program."""
     program = _captured(module, arguments, keywords)
     buffer = io.BytesIO()
-    with _blaming_the_model("torch.export"):
+    with _explaining_errors("torch.export"):
         program.example_inputs = None  # They are samples of the user's data.
         torch.export.save(program, buffer)
     write_atomically(path, buffer.getvalue())
@@ -40,7 +40,7 @@ def write_onnx(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str
     runtime = import_extra("onnxruntime", "onnx")
     import_extra("onnxscript", "onnx")
     program = _captured(module, arguments, keywords)
-    with _blaming_the_model("ONNX"):
+    with _explaining_errors("ONNX"):
         converted = torch.onnx.export(program, output_names=["output"], verbose=False)
         content = converted.model_proto.SerializeToString()  # type: ignore[union-attr]
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -65,21 +65,23 @@ def _captured(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str,
     """Traces `module`, and checks the program on the example. Each input axis stays dynamic if it can."""
     expected = module(*arguments, **keywords)
     if not _is_plain((arguments, keywords, expected)):
-        raise InputError(f"This model takes or gives more than tensors, so it makes no program. {_CURE}")
+        raise InputError(
+            f"This model takes or gives more than tensors, so torch.export makes no program of it. {_ADVICE}"
+        )
     shapes: Any = torch.export.ShapesCollection()
     for tensor in (leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor)):
         shapes[tensor] = {axis: torch.export.Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1}
-    with _blaming_the_model("torch.export"):
+    with _explaining_errors("torch.export"):
         program = torch.export.export(module, arguments, keywords, dynamic_shapes=shapes)
         torch.testing.assert_close(program.module()(*arguments, **keywords), expected, equal_nan=True)
     return program
 
 
 @contextmanager
-def _blaming_the_model(tool: str) -> Iterator[None]:
+def _explaining_errors(tool: str) -> Iterator[None]:
     """Turns any error of `tool` into an `InputError` that says how else to export the model."""
     try:
         yield
     except Exception as error:  # Tracing fails in as many ways as there are models.
         cause = (str(error).strip() or repr(error)).splitlines()[0]
-        raise InputError(f"{tool} cannot capture this model ({cause}). {_CURE}") from error
+        raise InputError(f"{tool} cannot capture this model ({cause}). {_ADVICE}") from error

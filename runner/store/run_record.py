@@ -19,7 +19,7 @@ from runner.config.recipes import flatten
 from runner.config.settings import Settings
 from runner.config.tasks import TaskSettings
 from runner.store.code_copy import CodeCopy
-from runner.store.stored_run import StoredRun
+from runner.store.stored_run import StoredRun, starts_in
 
 STATUSES = ("finished", "not finite", "failed", "dropped", "stopped", "running", "planned", "damaged")
 INITIAL_WEIGHTS = "initial weights"
@@ -103,7 +103,7 @@ def _read(run: StoredRun, name: str) -> RunRecord:
         status = "not finite"
     subset = summary.get("val", {}).get("subset_samples")
     splits = {"val": val, "test": summary.get("test") or {}}
-    starts = [event for event in provenance["events"] if event["event"] == "start"]
+    starts = starts_in(provenance)
     return RunRecord(
         run=run,
         name=name,

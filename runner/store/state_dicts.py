@@ -32,7 +32,9 @@ def _published_files(path: Path) -> list[Path]:
             names = set(json.loads(index.read_bytes())["weight_map"].values())
             return [index.parent / name for name in sorted(names)]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{index} is no index of weights ({error!r}). Download it again.") from error
+            raise InputError(
+                f"{index} is not a valid index of weights ({error!r}). Download it again."
+            ) from error
     return [path / "model.safetensors"] if (path / "config.json").exists() else []
 
 

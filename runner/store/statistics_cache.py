@@ -82,7 +82,7 @@ class StatisticsFile:
 
     def _with_entries(self, entries: Sequence[Entry], values: Sequence[Arrays]) -> bytes:
         """Returns the bytes of the file with these entries added."""
-        groups = self._sound_groups()
+        groups = self._intact_groups()
         for entry, arrays in zip(entries, values, strict=True):
             groups[entry.group] = json.dumps(entry.key, sort_keys=True), arrays
         buffer = io.BytesIO()
@@ -95,7 +95,7 @@ class StatisticsFile:
                     group[str(index)] = array
         return buffer.getvalue()
 
-    def _sound_groups(self) -> dict[str, tuple[str, Arrays]]:
+    def _intact_groups(self) -> dict[str, tuple[str, Arrays]]:
         """Returns the key and arrays of each intact entry. A file that cannot be read is set aside."""
         if not self.path.exists():
             return {}

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from runner.base.yaml_text import read_yaml_text
 from runner.store.files import DamagedFile, read_json
 from runner.store.upgrade import upgraded
 
+SWEEP_FILE = "sweep.json"
 _SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _OWN_FOLDERS = {"assets", "checkpoints", "code", "tensorboard", "wandb"}
 """The folders of a run that hold no other run, whatever their files are called."""
@@ -63,7 +65,7 @@ class StoredRun:
     def sweep_folder(self) -> Path | None:
         """The folder of the sweep whose job this is, or None. A run inside another run is no job."""
         for folder in self.path.parents:
-            if (folder / "sweep.json").is_file():
+            if (folder / SWEEP_FILE).is_file():
                 return folder
             if (folder / "provenance.json").is_file():
                 break
@@ -77,7 +79,7 @@ class StoredRun:
     def config(self) -> dict[str, Any]:
         """The resolved config with which the run began. Raises an `InputError` if there is none."""
         if not self.config_file.is_file():
-            raise InputError(f"{self.path} is no run directory: it has no config.yaml.")
+            raise InputError(f"{self.path} is not a run directory: it has no config.yaml.")
         try:
             config = yaml.load(read_yaml_text(self.config_file), _SAFE_LOADER)
             if not isinstance(config, dict) or "training" not in config:
@@ -135,10 +137,10 @@ class StoredRun:
                     entries.append(entry)
         return entries
 
-    @property
-    def plots(self) -> dict[str, Path]:
-        """The paths of the run's pictures, by name."""
-        return {path.stem: path for path in sorted(self.plots_folder.glob("*.png"))}
+
+def starts_in(provenance: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Returns the record of each start of a run, oldest first."""
+    return [event for event in provenance["events"] if event["event"] == "start"]
 
 
 def runs_in(folder: Path) -> list[StoredRun]:

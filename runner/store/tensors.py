@@ -128,7 +128,7 @@ class _File:
             for name, dtype in json.loads((self.opened.metadata() or {}).get(_NARROWED, "{}")).items():
                 self.unread[name] = self.mapped[name].to("meta", _FLOATS[dtype])
         except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise DamagedFile(f"{path} is no readable safetensors file ({error}).") from error
+            raise DamagedFile(f"{path} is not a readable safetensors file ({error}).") from error
 
     def read(self, key: str, index: tuple[slice, ...]) -> Tensor:
         tensor = self.mapped[key]

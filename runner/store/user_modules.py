@@ -164,7 +164,7 @@ def importable(name: str) -> Source | None:
 
 
 def todays(name: str, origin: str | None = None) -> Source | None:
-    """Reads today's version of a module that once lay at `origin`, which need not be on `sys.path`."""
+    """Reads the current file of a module. If it cannot be imported, it reads the file at `origin`."""
     return read_source(name, _place(name)[0]) or read_source(name, origin)
 
 

@@ -534,19 +534,16 @@ def error(output, target):
 """
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "num_tables"),
-    [
-        ("pass", "gain = 2", 1),
-        ("sum(1)", "sum(1)  # Of each sample.", 1),
-        ("= 1", "= 2", 2),
-        ("abs", "exp", 2),
-    ],
-)
-def test_an_edited_metric_is_another_objective_but_an_edit_beside_it_is_not(tmp_path, old, new, num_tables):
+def test_an_edited_metric_is_another_objective_but_an_edit_beside_it_is_not(tmp_path):
     project.write_project(tmp_path)
     keys = ["metrics={error:{_target_:scored.error,_partial_:true}}", "best.score=error", "best.mode=min"]
-    for name, text in {"before": SCORED, "after": SCORED.replace(old, new)}.items():
+    texts = {
+        "before": SCORED,
+        "beside": SCORED.replace("pass", "gain = 2").replace("sum(1)", "sum(1)  # Of each sample."),
+        "constant": SCORED.replace("= 1", "= 2"),
+        "helper": SCORED.replace("abs", "exp"),
+    }
+    for name, text in texts.items():
         (tmp_path / "scored.py").write_text(text)
         cli(*project.MINE, *keys, f"run_dir=runs/{name}", cwd=tmp_path)
-    assert len(tables(tmp_path / "runs")) == num_tables
+    assert tables(tmp_path / "runs") == [["before", "beside"], ["constant"], ["helper"]]

@@ -31,26 +31,26 @@ REFUSED = {
     "its aliases stand for": b"loop: &loop [*loop]",
     "nested deeper than 40": b"a: " + b"[" * 50 + b"]" * 50,
     "larger than the 4 MiB": b"#" * (5 << 20),
-    "is no valid config": b"a: !!python/object/apply:os.getpid []",
+    "is not a valid config": b"a: !!python/object/apply:os.getpid []",
 }
 
 
-def composed(folder, content, status=0):
+def composed(printed, folder, content, status=0):
     (folder / "experiment").mkdir(parents=True)
     (folder / "experiment" / "mine.yaml").write_bytes(content)
-    return cli("--config-dir", folder, "--cfg", "job", "experiment=mine", cwd=folder, status=status)
+    return printed("--config-dir", folder, "--cfg", "job", "experiment=mine", status=status)
 
 
 @pytest.mark.parametrize("form", SAVED)
-def test_any_usual_form_gives_the_clean_files_config(tmp_path, form):
-    config = yaml.safe_load(composed(tmp_path / "my conf, é=1", SAVED[form]).stdout)
+def test_any_usual_form_gives_the_clean_files_config(tmp_path, printed, form):
+    config = yaml.safe_load(composed(printed, tmp_path / "my conf, é=1", SAVED[form]))
     assert config["optimizer"]["_target_"] == "runner.optim.Adam"
     assert (config["logging"]["wandb_project"], config["checkpoint"]["every_steps"]) == ("étude", 7)
 
 
 @pytest.mark.parametrize("cause", REFUSED)
-def test_a_bad_file_is_named_with_the_cause(tmp_path, cause):
-    told = composed(tmp_path, REFUSED[cause], status=2).stderr
+def test_a_bad_file_is_named_with_the_cause(tmp_path, printed, cause):
+    told = composed(printed, tmp_path, REFUSED[cause], status=2)
     assert cause in told
     assert "experiment/mine.yaml" in told
 
@@ -71,6 +71,6 @@ def test_a_saved_config_has_the_same_limits(tmp_path):
         assert StoredRun(tmp_path).config
 
 
-def test_the_sweep_presets_outlast_a_users_search_path(tmp_path):
+def test_the_sweep_presets_outlast_a_users_search_path(tmp_path, printed):
     keys = [f"hydra.searchpath=['file://{tmp_path}']", "multirun_sweeps=seeds"]
-    assert "MULTIRUN" in cli(*keys, "--cfg", "hydra", cwd=tmp_path).stdout
+    assert "MULTIRUN" in printed(*keys, "--cfg", "hydra")

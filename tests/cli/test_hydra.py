@@ -100,13 +100,10 @@ def test_callbacks_see_a_failed_run(tmp_path):
 
 
 @pytest.mark.parametrize("start", ["---\n", "# Mine.\n--- \n", "%YAML 1.1\n---\n"])
-def test_an_experiment_may_open_with_the_document_marker(tmp_path, start):
+def test_an_experiment_may_open_with_the_document_marker(tmp_path, printed, start):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "mine.yaml").write_text(f"{start}# @package _global_\nseed: 77\n")
-    assert (
-        "\nseed: 77"
-        in "\n" + cli("--config-dir", ".", "experiment=mine", "--cfg", "job", cwd=tmp_path).stdout
-    )
+    assert "\nseed: 77" in "\n" + printed("--config-dir", ".", "experiment=mine", "--cfg", "job")
 
 
 @pytest.mark.parametrize("arguments", [["--help"], [*TINY, "run_dir=run"]])

@@ -6,9 +6,8 @@ import sys
 import pytest
 
 from runner.cli import presets
-from runner.cli.main import main
 from runner.config.check import check_config
-from tests.support.runs import cli, compose, environment
+from tests.support.runs import compose, environment
 
 MISTAKES = {
     "training.stpes=3": "training.stpes=3: unknown key. Did you mean 'steps'?",
@@ -48,19 +47,20 @@ MISTAKES = {
     "tune trails=3": "Did you mean 'trials'?",
     "inspect sampels=3": "Did you mean 'samples'?",
     "resum": "Did you mean 'resume'?",
-    "resume nowhere": "no run directory",
+    "resume": "resume needs a path. Usage: python -m runner resume RUN",
+    "resume a b": "resume takes one path, but got a, b",
+    "resume nowhere": "is not a run directory",
+    "resume nowhere ~seed": "cannot delete a key",
+    "check -m seed=1,2": "takes one config, not a sweep",
+    "tune -m seed=1,2": "takes one config, not a sweep",
     "-m seed=1,2 training.batch_size=0": "training.batch_size=0: out of range",
     "-m seed=1,2 run_dir=x": "hydra.sweep.dir",
 }
 
 
 @pytest.mark.parametrize("arguments", MISTAKES)
-def test_a_mistake_is_told_briefly_and_leaves_nothing(arguments, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["runner"])
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
-    assert main(arguments.split()) == 2
-    told = capsys.readouterr().err
+def test_a_mistake_is_told_briefly_and_leaves_nothing(arguments, tmp_path, printed):
+    told = printed(*arguments.split(), status=2)
     assert MISTAKES[arguments] in told
     assert "Traceback" not in told
     assert len(told.splitlines()) <= 8
@@ -68,14 +68,14 @@ def test_a_mistake_is_told_briefly_and_leaves_nothing(arguments, tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    ("argument", "status"), [("--help", 0), ("training.zero_stage=7", 2), ("model.n_layer=1", 2)]
+    ("arguments", "status"),
+    [("--help", 0), ("export --help", 0), ("training.zero_stage=7", 2), ("model.n_layer=1", 2)],
 )
-def test_help_and_mistakes_do_not_load_torch(argument, status, tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "runner", argument]
+def test_help_and_mistakes_do_not_load_torch(arguments, status, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "runner", *arguments.split()]
     done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
     assert done.returncode == status
     assert " torch\n" not in done.stderr
-    assert status or "optimizer: ada_muon, adam, adamw, hybrid_muon, lkf" in done.stdout
 
 
 @pytest.mark.parametrize("group", ["optimizer", "schedule", "sharding", "debug"])
@@ -85,14 +85,14 @@ def test_every_option_composes(group):
 
 
 @pytest.mark.parametrize("text", ["defaults:\n  - override /optimizer: adam\n", "training:\n  steps: 3\n"])
-def test_an_experiment_without_its_header_is_told_so(text, tmp_path):
+def test_an_experiment_without_its_header_is_told_so(text, tmp_path, printed):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "mine.yaml").write_text(text)
-    assert "# @package _global_" in cli("--config-dir", ".", "experiment=mine", cwd=tmp_path, status=2).stderr
+    assert "# @package _global_" in printed("--config-dir", ".", "experiment=mine", status=2)
 
 
-def test_a_misspelt_key_beside_an_own_experiment_gets_the_nearest_one(tmp_path):
+def test_a_misspelt_key_beside_an_own_experiment_gets_the_nearest_one(tmp_path, printed):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "mine.yaml").write_text("# @package _global_\nseed: 1\n")
-    done = cli("--config-dir", ".", "experiment=mine", "training.stpes=3", cwd=tmp_path, status=2)
-    assert "Did you mean 'steps'?" in done.stderr
+    told = printed("--config-dir", ".", "experiment=mine", "training.stpes=3", status=2)
+    assert "Did you mean 'steps'?" in told

@@ -38,26 +38,26 @@ def test_three_commands_lead_from_nothing_to_a_ranked_sweep(tmp_path):
         ("null", "a word"),
     ],
 )
-def test_new_refuses_a_name_that_no_experiment_can_have(tmp_path, name, cure):
-    assert cure in cli("new", name, cwd=tmp_path, status=2).stderr
+def test_new_refuses_a_name_that_no_experiment_can_have(tmp_path, printed, name, cure):
+    assert cure in printed("new", name, status=2)
     assert not any(tmp_path.iterdir())
 
 
-def test_new_overwrites_nothing(tmp_path):
+def test_new_overwrites_nothing(tmp_path, printed):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "model.py").write_text("precious")
-    assert "model.py would be overwritten" in cli("new", "mine", cwd=tmp_path, status=2).stderr
+    assert "model.py would be overwritten" in printed("new", "mine", status=2)
     assert [path.read_text() for path in (tmp_path / "mine").iterdir()] == ["precious"]
 
 
-def test_conf_is_found_unless_another_folder_is_named(tmp_path):
+def test_conf_is_found_unless_another_folder_is_named(tmp_path, printed):
     write_project(tmp_path)
     (tmp_path / "other" / "experiment").mkdir(parents=True)
     (tmp_path / "other" / "experiment" / "mine.yaml").write_text("# @package _global_\nseed: 7\n")
     shown = ("experiment=mine", "--cfg", "job")
-    assert yaml.safe_load(cli(*shown, cwd=tmp_path).stdout)["model"] == {"_target_": "mine.net.Net"}
-    assert yaml.safe_load(cli("--config-dir", "other", *shown, cwd=tmp_path).stdout)["seed"] == 7
-    assert "mine" in cli("--help", cwd=tmp_path).stdout.partition("experiment:")[2].splitlines()[0]
+    assert yaml.safe_load(printed(*shown))["model"] == {"_target_": "mine.net.Net"}
+    assert yaml.safe_load(printed("--config-dir", "other", *shown))["seed"] == 7
+    assert " mine," in printed("--help").partition("experiment:")[2].partition(":")[0]
 
 
 def test_the_commands_on_a_run_find_options_in_conf_too(tmp_path):
@@ -71,23 +71,21 @@ def test_the_commands_on_a_run_find_options_in_conf_too(tmp_path):
     assert json.loads(output.splitlines()[-1]) == StoredRun(tmp_path / "a").summary["val"]
 
 
-def test_a_file_that_a_built_in_option_would_hide_is_refused(tmp_path):
+def test_a_file_that_a_built_in_option_would_hide_is_refused(tmp_path, printed):
     (tmp_path / "conf" / "optimizer").mkdir(parents=True)
     (tmp_path / "conf" / "optimizer" / "adam.yaml").write_text("_target_: torch.optim.Adam\n")
-    cli("--cfg", "job", cwd=tmp_path)
-    refusal = cli("optimizer=adam", cwd=tmp_path, status=2).stderr
+    printed("--cfg", "job")
+    refusal = printed("optimizer=adam", status=2)
     assert "optimizer=adam is built in" in refusal and "conf/optimizer/adam.yaml" in refusal
 
 
-def test_a_mapping_needs_no_plus_but_its_keys_are_still_checked(tmp_path):
+def test_a_mapping_needs_no_plus_but_its_keys_are_still_checked(printed):
     for plus in ("", "+"):
-        shown = cli(
-            "optimizer=hybrid_muon", plus + "optimizer.routes={head:adamw}", "--cfg", "job", cwd=tmp_path
-        )
-        assert yaml.safe_load(shown.stdout)["optimizer"]["routes"] == {"head": "adamw"}
+        shown = printed("optimizer=hybrid_muon", plus + "optimizer.routes={head:adamw}", "--cfg", "job")
+        assert yaml.safe_load(shown)["optimizer"]["routes"] == {"head": "adamw"}
     assert runner.compose("data=fields", "data.axes={XY:pcn}")["data"]["axes"] == {"XY": "pcn"}
-    assert "Did you mean 'steps'" in cli("training={stepz:3}", cwd=tmp_path, status=2).stderr
-    assert "Did you mean 'training'" in cli("trainig={steps:3}", cwd=tmp_path, status=2).stderr
+    assert "Did you mean 'steps'" in printed("training={stepz:3}", status=2)
+    assert "Did you mean 'training'" in printed("trainig={steps:3}", status=2)
 
 
 def test_compose_gives_the_config_of_the_command(tmp_path, monkeypatch):
@@ -121,8 +119,8 @@ def test_a_composed_preset_does_not_count_as_a_wish_to_change_a_pretrained_model
         (["optimizer=hybrid_moun"], "Did you mean 'hybrid_muon'"),
         (["seed=0,1"], "loop over"),
         (["multirun_sweeps=seeds"], "loop over"),
-        ([["seed=0"]], "one text"),
-        (["-m"], "one text"),
+        ([["seed=0"]], "one string"),
+        (["-m"], "one string"),
     ],
 )
 def test_compose_names_the_cure(arguments, cure):

@@ -151,6 +151,6 @@ def test_a_sweep_on_a_cluster_launcher_grows_and_resumes_all_its_jobs(project):
         (["multirun_sweeps=slurm", "seed=0,1", "sweep.parallel=auto"], "not with a cluster launcher"),
     ],
 )
-def test_a_key_that_cannot_take_effect_is_refused_before_anything_is_written(tmp_path, keys, told):
-    assert told in cli(*keys, cwd=tmp_path, status=2).stderr
+def test_a_key_that_cannot_take_effect_is_refused_before_anything_is_written(tmp_path, printed, keys, told):
+    assert told in printed(*keys, status=2)
     assert not any(tmp_path.iterdir())

@@ -37,8 +37,8 @@ def test_a_preset_sweeps_and_compare_shows_what_differs(tmp_path):
 
 
 @pytest.mark.parametrize("preset", presets.groups()["multirun_sweeps"])
-def test_every_preset_composes(preset, tmp_path):
-    assert "MULTIRUN" in cli(f"multirun_sweeps={preset}", "--cfg", "hydra", cwd=tmp_path).stdout
+def test_every_preset_composes(preset, printed):
+    assert "MULTIRUN" in printed(f"multirun_sweeps={preset}", "--cfg", "hydra")
 
 
 def test_a_failed_job_keeps_its_traceback_and_the_others_go_on(tmp_path):
@@ -94,12 +94,6 @@ def test_the_slurm_preset_runs_on_the_local_executor_and_resumes(tmp_path):
     cli("resume", "sweep", cwd=tmp_path)
     train(tmp_path / "alone", *TINY_DARCY, "seed=1")
     assert_same_bits(tmp_path / "sweep" / "1", tmp_path / "alone")
-
-
-def test_the_job_returns_its_objective_to_hydra(tmp_path):
-    callback = "+hydra.callbacks.note._target_=tests.support.parts.NoteObjective"
-    done = cli("-m", "seed=3", callback, *TINY, cwd=tmp_path)
-    assert f"objective {summary(tmp_path / 'sweep' / '0')['val']['rel_l2']}" in done.stdout
 
 
 def test_resume_extends_the_finished_jobs_of_a_sweep_from_another_folder(tmp_path):

@@ -1,7 +1,6 @@
 """`tune` ranks layouts without running any, learns from its trials, and prints overrides that run."""
 
 import signal
-import sys
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,7 +10,6 @@ import pytest
 from runner.base.errors import InputError, RunError
 from runner.base.signals import SignalWatch
 from runner.cli import tune
-from runner.cli.main import main
 from runner.config.training import Training
 from runner.engine.cost import Cost
 from runner.experiment.layout_estimate import calibration
@@ -216,7 +214,7 @@ def test_if_nothing_keeps_to_the_limit_the_error_names_it(large_layouts):
 
 @pytest.mark.parametrize(("replicas", "lowest_stage"), [(1, 0), (2, 2)])
 def test_a_flag_may_follow_the_keys_and_only_replicas_raise_the_stage(
-    replicas, lowest_stage, tmp_path, monkeypatch
+    replicas, lowest_stage, tmp_path, monkeypatch, printed
 ):
     seen = []
 
@@ -225,9 +223,7 @@ def test_a_flag_may_follow_the_keys_and_only_replicas_raise_the_stage(
         raise RunError("Enough.")
 
     monkeypatch.setattr(tune, "_plan", plan)
-    monkeypatch.setattr(sys, "argv", ["runner"])
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
-    assert main(["tune", f"training.replicas={replicas}", "--config-dir", str(tmp_path)]) == 1
+    printed("tune", f"training.replicas={replicas}", "--config-dir", tmp_path, status=1)
     assert seen == [(lowest_stage, {"replicas"})]
 
 
