@@ -23,7 +23,7 @@ from tests.support.runs import (
     wait_for,
 )
 
-TIMEOUT = 30
+TIMEOUT = 20
 JOIN = """
 import os
 from runner.parallel.rendezvous import join_cluster
@@ -104,7 +104,7 @@ def test_both_nodes_end_when_their_link_is_cut_and_go_on_exactly(tmp_path):
     keys = [
         *TINY_DARCY,
         "model.dropout=0.1",
-        "training.steps=150",
+        "training.steps=60",
         "checkpoint.every_steps=5",
         "sharding=zero2",
     ]

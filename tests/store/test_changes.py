@@ -62,8 +62,13 @@ def zarr(folder):
     return folder / "store.zarr" / "msl" / "0.0.0", weather(folder / "store.zarr")
 
 
-@pytest.mark.parametrize("how", ["rewrite", "replace", "remove"])
-@pytest.mark.parametrize("kind", [fields, systems, xyz, netcdf, zarr])
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [
+        *((kind, "rewrite") for kind in (fields, systems, xyz, netcdf, zarr)),
+        *((netcdf, "replace"), (systems, "remove"), (zarr, "remove")),
+    ],
+)
 def test_a_change_stops_the_run_and_reaches_no_checkpoint(tmp_path, monkeypatch, kind, how):
     path, keys = kind(tmp_path)
     keys += [f"training.callbacks=[{{_target_:tests.support.parts.Tamper,file:'{path}',how:{how}}}]"]

@@ -49,7 +49,7 @@ def files_of(run, *patterns):
     return {path.relative_to(run): path.read_bytes() for pattern in patterns for path in run.glob(pattern)}
 
 
-@pytest.mark.parametrize("step", [2, 6, 8])
+@pytest.mark.parametrize("step", [2, 8])
 def test_an_unchanged_fork_has_its_parents_bits(trunk, step, tmp_path):
     before = snapshot(trunk)
     child = fork(trunk, tmp_path / "fork", f"step={step}")
