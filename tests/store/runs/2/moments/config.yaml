@@ -1,0 +1,243 @@
+format: 2
+seed: 0
+run_dir: /runs/moments
+tags: []
+note: null
+model:
+  _target_: runner.domains.atomistic.Moments
+  short_range:
+    zbl: null
+  training_range: null
+  type_map: null
+  rcut: 4.5
+  atom_exclude_types: []
+  preset_out_bias: {}
+  vacuum_energies: null
+  fitting:
+    type: null
+    neuron:
+    - 3
+    - 3
+    activation_function: silu
+    resnet_dt: false
+    numb_fparam: null
+    numb_aparam: null
+    default_fparam: null
+    dim_case_embd: 0
+    case_index: 0
+    cases: []
+    numb_dos: null
+    fit_diag: true
+    scale: 1.0
+    shift_diag: true
+    property_name: null
+    task_dim: null
+    intensive: false
+    distinguish_types: true
+  spin:
+    use_spin: null
+    virtual_scale: 0.3
+  max_degree: 2
+  num_basis: 3
+  radial_width: 3
+  channels: 2
+loss:
+  _target_: runner.domains.atomistic.EnerLoss
+  start_pref_e: 0.3
+  limit_pref_e: 3.0
+  start_pref_v: 0.2
+  limit_pref_v: 0.2
+  start_pref_ae: 0.1
+  limit_pref_ae: 0.1
+  loss_func: smooth_mae
+  beta:
+  - 0.005
+  - 0.03
+  - 0.02
+  optional_terms:
+  - v
+  - ae
+  - h
+  intensive_ener_virial: false
+  enable_atom_ener_coeff: false
+  start_pref_f: 1.0
+  limit_pref_f: 1.0
+  start_pref_pf: 0.0
+  limit_pref_pf: 0.0
+  start_pref_h: 0.2
+  limit_pref_h: 0.2
+  start_pref_gf: 0.0
+  limit_pref_gf: 0.0
+  use_huber: false
+  huber_delta: 0.01
+  f_use_norm: false
+  relative_f: null
+data:
+  _target_: runner.domains.atomistic.Atoms
+  neighbour_cache_mb: 1024.0
+  train: /runs/alloy_train.xyz
+  val: /runs/alloy_val.xyz
+  test: null
+  numeric_order: true
+  val_fraction: 0.0
+  auto_prob: prob_sys_size
+  sys_probs: null
+  stored_as: {}
+  energy_unit: null
+  length_unit: null
+  conventions: true
+  charge_and_spin: true
+  lammps_types: null
+  read_by_ase: []
+  skip_unconverged: true
+metrics: {}
+optimizer:
+  _target_: runner.optim.HybridMuon
+  adam_beta1: 0.9
+  adam_beta2: 0.95
+  weight_decay: 0.001
+  momentum: 0.95
+  lr_adjust: 0.0
+  lr_adjust_coeff: 0.18
+  routes: {}
+  route_by_layer: true
+  iteration_precision: auto
+  muon_mode: slice
+  enable_gram: true
+  magma_muon: true
+schedule:
+  _target_: runner.optim.WSD
+  start_lr: 0.02
+  warmup_steps: null
+  warmup_ratio: 0.03
+  warmup_start_factor: 0.0
+  stop_lr: null
+  stop_lr_ratio: 0.001
+  decay_phase_ratio: 0.6
+  decay_type: linear
+tasks: {}
+shared: []
+init_from: null
+init:
+  weights: last
+  branch: null
+  architecture: false
+  trust: false
+  strict: true
+  fresh: []
+  may_change: null
+  bias: auto
+best:
+  keep: null
+  score: null
+  mode: null
+  start_step: 0
+  patience: null
+training:
+  steps: 10
+  samples: null
+  tokens: null
+  epochs: 1.0
+  clock: steps
+  batch_size: 4
+  batch_tokens: 16
+  rampup:
+    start: null
+    increment: 1
+    samples: 1
+  precision: fp64
+  tf32: false
+  max_grad_norm: null
+  parameter_groups: []
+  final_weight_decay: null
+  weight_decay_curve: linear
+  weighting: sample
+  nan_skips: 0
+  ema_decay: null
+  final_bias: null
+  callbacks: []
+  freeze: []
+  dropout: true
+  batch_statistics: true
+  coupling: auto
+  device: cpu
+  processes: auto
+  zero_stage: 0
+  replicas: 1
+  tensor_parallel: 1
+  context_parallel: 1
+  pipeline_parallel: 1
+  pipeline_chunks: 1
+  pipeline_split: null
+  expert_parallel: 1
+  encoder_parallel: false
+  encoder_micro_batch_size: null
+  micro_batch_size: null
+  micro_batch_tokens: null
+  balance: false
+  blocks: []
+  activation_checkpointing: false
+  workers: auto
+  threads: null
+  backend: null
+  timeout_minutes: 30.0
+  requeue: false
+  stop_at_step: 0
+  max_minutes: null
+  deterministic: false
+  compile: false
+  compile_mode: default
+  cudnn_attention: false
+  gc_every_steps: null
+  empty_cache_every_steps: null
+  detect_anomaly: false
+checkpoint:
+  every_steps: 500
+  every_minutes: null
+  keep: 3
+  keep_every_steps: null
+  verify_model: true
+validation:
+  every_steps: 1000
+  max_samples: 64
+  limit: null
+  sanity_batches: 2
+  prompts: []
+logging:
+  every_steps: 1
+  tensorboard: false
+  plots: false
+  wandb_project: null
+  wandb_entity: null
+  wandb_name: null
+  wandb_id: null
+  wandb_images: true
+diagnostics:
+  norms: false
+  norm_depth: 3
+  timers: 0
+  cost: false
+  peak_tflops: null
+  system: false
+  samples: false
+  profile_steps: null
+  profile_memory: false
+stats:
+  mode: update
+  file: null
+sweep:
+  parallel: null
+  halving: null
+resume:
+  reset_optimizer: false
+  restart_data: false
+  extend_to: null
+fork:
+  parent: null
+  step: null
+  cooldown: null
+  reset_optimizer: false
+  restart_data: false
+  new_length: false
+  first_seed: null
+  before: []
