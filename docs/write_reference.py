@@ -54,10 +54,11 @@ This page lists the public functions and classes. [Write your own training loop]
 the functions of `runner`, and [Add a domain](new-domain.md) shows how to use `runner.contracts`.
 """
 INTERNAL = {
+    "live_object",
     *(f"Options.{name}" for name in ("as_dict", "check_with", "declared", "defaults", "parse")),
     *("Options.idle_with_sections", "Options.needs_loss", "OptionError.within", "Task.sample_coupling"),
 }
-"""Members that only the engine uses. Whatever the manual names must keep working."""
+"""Names that only the engine uses. Whatever the manual names must keep working."""
 
 
 def rows(options, prefix="", in_machine_section=False, only=None):
@@ -109,15 +110,19 @@ def commands_page():
 
 
 def docstring(item):
-    """Returns the item's own docstring, with a section such as `Args:` as a Markdown list."""
+    """Returns the item's own docstring, with its sections, such as `Args:`, as Markdown."""
 
-    def as_list(match):
-        entries = re.sub(r"^(\w+):", r"- `\1`:", textwrap.dedent(match[2]), flags=re.MULTILINE)
-        return f"{match[1]}\n\n{entries}"
+    def section(match):
+        title, body = match[1], textwrap.dedent(match[2])
+        if title == "Returns":
+            body = re.sub(r"^ +", "", body, flags=re.M)
+        elif title != "Example":
+            body = re.sub(r"^([*\w, ]+):", r"- `\1`:", body, flags=re.M)
+        return f"*{title.replace('Args', 'Arguments')}*\n\n{body}"
 
-    return (
-        re.sub(r"^(\w+:)\n((?:    .*\n?)+)", as_list, inspect.cleandoc(item.__doc__ or ""), flags=re.M) + "\n"
-    )
+    # The manual's tests run blocks that are marked `python`, and these are only fragments.
+    text = inspect.cleandoc(item.__doc__ or "").replace("```python", "```py")
+    return re.sub(r"^(\w+):\n((?:    .*\n?)+)", section, text, flags=re.M) + "\n"
 
 
 def call(name, function):
@@ -154,7 +159,7 @@ def api_page():
         yield f"## `{package}`\n"
         if package == "runner.contracts":
             yield docstring(module)
-        for name in module.__all__:
+        for name in (each for each in module.__all__ if each not in INTERNAL):
             item = getattr(module, name)
             if inspect.isroutine(item):
                 yield from (
