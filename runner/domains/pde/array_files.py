@@ -90,7 +90,7 @@ def _open(path: Path, options: FilesOptions) -> list[ArrayFile]:
         return [netcdf.open_netcdf(path)]
     reader = _hdf5 if h5py.is_hdf5(path) else _READERS.get(path.suffix.lower())
     if reader is None:
-        raise InputError(f"{path} is of no known format. Fields are read from {', '.join(_SUFFIXES)}.")
+        raise InputError(f"{path} has no known format. Fields are read from {', '.join(_SUFFIXES)}.")
     opened = reader(path)
     if options.decode_netcdf and netcdf.needs_decoding(opened[0]):
         return [netcdf.open_netcdf(path)]
@@ -104,7 +104,7 @@ def _handle(path: Path, _: Stamp | None, process: int) -> h5py.File:
 
 
 def _hdf5(path: Path) -> list[ArrayFile]:
-    """Reads HDF5.
+    """Opens an HDF5 file, whose arrays stay on disk.
 
     MATLAB stores all axes in reverse. Numbered groups, as in PDEBench, are stacked as samples.
     """
@@ -132,12 +132,26 @@ def _hdf5(path: Path) -> list[ArrayFile]:
             name = members[index[0]]
             stored = dataset(name, os.getpid())
             if stored.shape != first.shape:
-                raise InputError(f"{path}: '{name}' is {stored.shape}, but '{members[0]}' {first.shape}.")
+                raise InputError(
+                    f"{path}: '{name}' has the shape {stored.shape}, but '{members[0]}' has {first.shape}. "
+                    "All samples need the same shape."
+                )
             return stored[index[1:]]
 
         return LazyArray((len(members), *first.shape), first.dtype, read)
 
-    openers: Openers = {}
+    names, by_sample, attributes = _list_hdf5(path, is_matlab)
+    openers: Openers = {name: partial(lazy, name) for name in names}
+    for name, members in by_sample.items():
+        openers[name] = partial(stacked, sorted(members, key=lambda member: int(member.partition("/")[0])))
+    numbers = {name: value for name, value in attributes[""].items() if np.asarray(value).dtype.kind in "iuf"}
+    openers |= {name: partial(np.asarray, value) for name, value in numbers.items() if name not in openers}
+    return [ArrayFile(path, openers, attributes=attributes)]
+
+
+def _list_hdf5(path: Path, is_matlab: bool) -> tuple[list[str], dict[str, list[str]], dict[str, Any]]:
+    """Returns a file's plain arrays, the copies of each array in numbered groups, and all attributes."""
+    names: list[str] = []
     by_sample: dict[str, list[str]] = {}
     with h5py.File(path, "r", locking=False) as file:
         attributes = {"": dict(file.attrs)}
@@ -146,16 +160,12 @@ def _hdf5(path: Path) -> list[ArrayFile]:
             if (match := _OF_A_SAMPLE.fullmatch(name)) and isinstance(item, h5py.Dataset):
                 by_sample.setdefault(match[2], []).append(name)
             elif isinstance(item, h5py.Dataset):
-                openers[name] = partial(lazy, name)
+                names.append(name)
             if not (is_matlab or name[0].isdecimal()):
                 attributes[name] = dict(item.attrs)
 
         file.visititems(visit)
-    for name, members in by_sample.items():
-        openers[name] = partial(stacked, sorted(members, key=lambda member: int(member.partition("/")[0])))
-    numbers = {name: value for name, value in attributes[""].items() if np.asarray(value).dtype.kind in "iuf"}
-    openers |= {name: partial(np.asarray, value) for name, value in numbers.items() if name not in openers}
-    return [ArrayFile(path, openers, attributes=attributes)]
+    return names, by_sample, attributes
 
 
 def _matlab(path: Path) -> list[ArrayFile]:
@@ -181,7 +191,7 @@ def _numpy(path: Path) -> list[ArrayFile]:
 def _pytorch(path: Path) -> list[ArrayFile]:
     def openers(content: Any) -> Openers:
         if not isinstance(content, Mapping):
-            raise ValueError("it holds no dict of tensors, nor a list of such")
+            raise ValueError("it holds neither a dict of tensors nor a list of such dicts")
         return {
             str(key): partial(value.numpy, force=True)
             for key, value in content.items()

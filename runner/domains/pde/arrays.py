@@ -94,8 +94,8 @@ class ArrayFile:
             raise InputError(f"{self.path}: '{name}' holds {array.dtype}, not numbers.")
         if math.prod(array.shape[:1]) > _MOST_SAMPLES or math.prod(array.shape[1:]) > _MOST_VALUES:
             raise InputError(
-                f"{self.path}: '{name}' is {array.shape}, beyond {_MOST_SAMPLES:.0e} samples of "
-                f"{_MOST_VALUES:.0e} values. Split or subsample it."
+                f"{self.path}: '{name}' has the shape {array.shape}, but at most {_MOST_SAMPLES:.0e} "
+                f"samples of {_MOST_VALUES:.0e} values can be read. Split or subsample it."
             )
         return array
 

@@ -12,7 +12,7 @@ from runner.domains.pde.options import FilesOptions, TrajectoriesOptions
 from runner.domains.pde.roles import ROLES, Roles
 from runner.domains.pde.variables import MOST_CHANNELS
 
-_LETTERS = "n samples, t time, x y z a grid, p points, c channels"
+_LETTERS = "n for samples, t for time, x, y and z for a grid, p for points, and c for channels"
 
 
 class Axes:
@@ -59,11 +59,13 @@ class Axes:
 
     def _error(self, problem: str, name: str, *examples: str) -> InputError:
         keys = " or ".join(f"'data.axes={{{name}:{axes}}}'" for axes in examples)
-        return InputError(f"{self._path}: {problem}. Name its axes, as in {keys}: {_LETTERS}.")
+        return InputError(
+            f"{self._path}: {problem}. Name its axes, as in {keys}. The letters are {_LETTERS}."
+        )
 
     def _refuse_two_readings(self, name: str, *readings: str) -> None:
         if self._options.refuse_ambiguous:
-            problem = f"'{name}' is {self.arrays[name].shape}, which could be read in two ways"
+            problem = f"'{name}' has the shape {self.arrays[name].shape}, which could be read in two ways"
             raise self._error(problem, name, *readings)
 
     def _users_axes(self, is_strict: bool) -> dict[str, str]:
@@ -95,7 +97,8 @@ class Axes:
         for name, axes in named.items():
             if len(axes) != len(shape := self.arrays[name].shape):
                 raise InputError(
-                    f"{self._path}: '{name}' is {shape}, so its axes are not {axes}. Give data.axes."
+                    f"{self._path}: '{name}' has the shape {shape}, which does not fit the axes {axes}. "
+                    "Give data.axes, with one letter for each axis."
                 )
         return named
 
@@ -138,7 +141,11 @@ class Axes:
             self.sizes |= self._sizes_from_shapes()
         self.points = "".join(axis for axis in "xyzp" if axis in self.sizes)
         if self.points not in ("x", "xy", "xyz", "p"):
-            raise OptionError("data.axes", self._options.axes, "the points lie along x, xy, xyz or p.")
+            raise OptionError(
+                "data.axes",
+                self._options.axes,
+                "the spatial axes must be x, xy or xyz for a grid, or p for a mesh.",
+            )
 
     def _refuse_unknown_time(self, name: str) -> None:
         if self._needs_solution and self._file.mesh:
@@ -148,7 +155,7 @@ class Axes:
             )
         if self._needs_solution or name not in self._named:
             rank = len(shape := self.arrays[name].shape)
-            problem = f"'{name}' is {shape}, and its time axis is not known"
+            problem = f"'{name}' has the shape {shape}, and its time axis is not known"
             raise self._error(problem, name, "ntxyzc"[:rank], "txyzcc"[:rank])
 
     def _shapes(self, *keys: str) -> list[tuple[int, ...]]:
@@ -161,7 +168,11 @@ class Axes:
             return {"p": max(positions[0])}
         if self._file.number is not None or not (fields or positions) or len((fields or positions)[0]) < 2:
             name = next(iter(self.arrays))
-            raise self._error(f"'{name}' is {self.arrays[name].shape}, not (samples, points...)", name, "pc")
+            raise self._error(
+                f"'{name}' has the shape {self.arrays[name].shape}, which is not (samples, points...)",
+                name,
+                "pc",
+            )
         count = (fields or positions)[0][0] if fields or len(positions[0]) > 2 else 1
         if positions:
             shape = positions[0] if len(positions) > 1 else positions[0][:-1]
@@ -170,7 +181,9 @@ class Axes:
             if len(points) == 1 and not self._grid_axes:
                 return {"n": count, "p": points[0]}
             if not 0 < len(points) == (self._grid_axes or len(points)) <= 3:
-                raise self._error(f"the positions are {positions[0]}", "pos", "npc")
+                raise self._error(
+                    f"the positions have the shape {positions[0]}, which fits no grid or mesh", "pos", "npc"
+                )
         else:
             names = self._roles.names("target_key", "input_key")[::-1]
             points = self._grid(min(names, key=lambda name: len(self.arrays[name].shape)))
@@ -181,7 +194,8 @@ class Axes:
         shape, channel_axis = self.arrays[name].shape[1:], self._channel_axis
         if not shape:
             raise InputError(
-                f"{self._path}: '{name}' is no field of each sample. Name the input in data.input_key."
+                f"{self._path}: '{name}' has only one value for each sample, so it is not a field. Name the "
+                "input in data.input_key."
             )
         axes = self._grid_axes or len(shape) - (channel_axis is not None and len(shape) > 2)
         if len(shape) == axes + 1 <= 4 and channel_axis:
@@ -190,7 +204,7 @@ class Axes:
         readings = [each for each in (f"n{fewer}c", f"nc{fewer}", "nxyz"[: len(shape) + 1]) if each != "nc"]
         if len(shape) != axes or not (self._grid_axes or (axes <= 2 and 1 not in shape)):
             raise self._error(
-                f"'{name}' is {self.arrays[name].shape}, and may have channels", name, *readings
+                f"'{name}' has the shape {self.arrays[name].shape}, and may have channels", name, *readings
             )
         # Another field with one more axis, for its channels, shows that these axes are the grid.
         is_settled = self._grid_axes or any(
@@ -237,10 +251,14 @@ class Axes:
             if len(fitting) == 1:
                 return fitting[0]
             if fitting:
-                raise self._error(f"'{name}' is {shape}, which could be read in two ways", name, *fitting)
+                raise self._error(
+                    f"'{name}' has the shape {shape}, which could be read in two ways", name, *fitting
+                )
         known = ", ".join(f"{axis}={size}" for axis, size in self.sizes.items())
         example = "n" + self.points if "n" in self.sizes else self.points
-        raise self._error(f"the {ROLES[key]} '{name}' is {shape}, which does not fit {known}", name, example)
+        raise self._error(
+            f"the {ROLES[key]} '{name}' has the shape {shape}, which does not fit {known}", name, example
+        )
 
     def _fits(self, axes: str, shape: tuple[Any, ...]) -> bool:
         return len(axes) == len(shape) and all(

@@ -72,7 +72,10 @@ class Burgers(FieldData):
 def _source(options: BurgersOptions, split: str, count: int, length: int | None = None) -> FrameWindows:
     solutions = _Solutions(options, split, count)
     if (length or 0) > solutions.num_frames:
-        problem = f"with data.rollout_steps, that is more than the {solutions.num_frames} frames."
+        problem = (
+            f"together with data.rollout_steps, that is more than the {solutions.num_frames} frames of a "
+            "trajectory. Lower one of them, or raise data.frames."
+        )
         raise OptionError("data.history", options.history, problem)
     keys = ("resolution", "frames", "viscosity", "seed", "time_subsample")
     return FrameWindows(

@@ -1,4 +1,4 @@
-"""Deals with the components of a vector or tensor that a solver writes but does not compute.
+"""Handles the components of a vector or tensor that a solver writes but does not compute.
 
 Solvers give the velocity of a 2-D case three components, of which one is zero or rounding noise.
 """

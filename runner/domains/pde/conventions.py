@@ -13,7 +13,7 @@ _TICKS = ("{}-coordinate", "grid/{}", "dimensions/{}")
 
 @dataclass
 class Convention:
-    """What a collection says about its files, where the user's options say nothing."""
+    """The defaults for reading the files of one public collection. The user's options override them."""
 
     keys: dict[str, list[str]] = field(default_factory=dict)
     """The arrays for `input_key`, `target_key` and `parameter_key`."""

@@ -60,7 +60,8 @@ class FieldData(Data):
         for name, data in datasets.items():
             if not isinstance(data, FieldData):
                 raise InputError(
-                    f"data.sources.{name} holds no fields, so it cannot be mixed with those that do."
+                    f"data.sources.{name} is not field data, so it cannot be mixed with field data. Train "
+                    "it as a separate task, under `tasks`."
                 )
             descriptions[name] = data.description()
             # Where both sides state their times, the steps themselves are compared.
@@ -72,7 +73,10 @@ class FieldData(Data):
                     )
             for split in descriptions[name].splits:
                 if not split.form.fits(form):
-                    raise InputError(f"data: one model cannot serve both {form} and {split.form}.")
+                    raise InputError(
+                        f"data: one model cannot serve both {form} and {split.form}. All splits and sources "
+                        "may differ only in the size of their grid."
+                    )
         if len(datasets) > 1:
             matcher = replace(
                 self.matcher, checks_names=all(d.matcher.checks_names for d in datasets.values())

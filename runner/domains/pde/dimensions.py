@@ -20,7 +20,7 @@ _NAMES = {
     "p": r"p|n?(node|point|cell)s?|vertex|vertices",
     _GRID: "|".join(_GRID_NAMES),
 }
-_KINDS = {"n": "samples", "t": "time", "c": "channels", "p": "points", _GRID: "an axis of a grid"}
+_KINDS = {"n": "samples", "t": "time", "c": "channels", "p": "points", _GRID: "points of a grid"}
 
 
 def _letter(file: ArrayFile, dimension: str) -> str | None:
@@ -86,6 +86,7 @@ def contradiction(file: ArrayFile, name: str, axes: str, *, evolves: bool) -> st
         if (kind := _letter(file, dimension)) and kind in wrong.get(axis, ()):
             taken_for = _KINDS.get(axis, _KINDS[_GRID])
             return (
-                f"the dimension {dimension} of '{name}' sounds like {_KINDS[kind]}, but would be {taken_for}"
+                f"by its name, the dimension {dimension} of '{name}' holds {_KINDS[kind]}, but it would be "
+                f"read as {taken_for}"
             )
     return None

@@ -167,14 +167,16 @@ class Trajectories(_FromFiles):
         ahead = options.rollout_steps if split == "train" else int(self._needs_solution)
         frames = f"the {shortest.num_frames} frames of {shortest.path}"
         if shortest.num_frames < options.history + ahead:
-            problem = f"with {ahead} to predict, that exceeds {frames}."
+            problem = f"with {ahead} more to predict, that exceeds {frames}."
             if shortest.num_frames == 1:
                 problem += " If each file holds one time, join the files along the time axis."
             raise OptionError("data.history", options.history, problem)
         if split == "train":
             return options.history + ahead
         if any(file.num_frames > shortest.num_frames for file in files):
-            log.warning("data.%s: all roll-outs end after %s.", split, frames)
+            log.warning(
+                "data.%s: the trajectories differ in length, so all roll-outs end after %s.", split, frames
+            )
         return None
 
 

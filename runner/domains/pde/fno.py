@@ -10,7 +10,7 @@ from torch.nn import functional
 from runner.contracts import OptionError
 from runner.domains.constants import constant
 from runner.domains.pde.attention import MLP
-from runner.domains.pde.geometry import required, unit_grid
+from runner.domains.pde.geometry import unit_grid
 from runner.domains.pde.options import FNOOptions
 from runner.domains.precision import full_precision
 
@@ -94,10 +94,10 @@ class FNO(nn.Module):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self.options = chosen = FNOOptions.parse(options)
-        axes, width = required(chosen, "grid_axes"), chosen.width
-        self.lift = nn.Linear(axes + required(chosen, "functional_dim"), width)
+        axes, width = chosen.required("grid_axes"), chosen.width
+        self.lift = nn.Linear(axes + chosen.required("functional_dim"), width)
         self.layers = nn.ModuleList(FourierLayer(width, chosen.modes, axes) for _ in range(chosen.n_layers))
-        self.head = MLP(width, 4 * width, required(chosen, "out_dim"), nn.GELU())
+        self.head = MLP(width, 4 * width, chosen.required("out_dim"), nn.GELU())
 
     def forward(self, fx: Tensor) -> Tensor:
         """Maps (B, *grid, functional_dim) to (B, *grid, out_dim)."""
@@ -105,7 +105,7 @@ class FNO(nn.Module):
         padding = [math.ceil(self.options.padding * size) for size in grid]
         most = min(size + extra for size, extra in zip(grid, padding, strict=True)) // 2 + 1
         if self.options.modes > most:
-            problem = f"a grid of {' x '.join(map(str, grid))} has room for at most {most}."
+            problem = f"a grid of {' x '.join(map(str, grid))} has room for at most {most} modes."
             raise OptionError("model.modes", self.options.modes, problem)
         positions = unit_grid(grid, fx).flip(-1).view(*grid, -1).expand(fx.shape[0], *grid, -1)
         v = self.lift(torch.cat([positions, fx], -1))

@@ -1,12 +1,10 @@
-"""Coordinates of grid points, and the sizes that an operator must be told."""
+"""Computes the coordinates of the points of a regular grid."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from runner.contracts import OptionError
 from runner.domains.constants import constant
 
 
@@ -26,10 +24,3 @@ def _unit_grid(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
 
 
 _kept_unit_grid = constant(_unit_grid)
-
-
-def required(options: Any, key: str) -> int:
-    """Returns a size from a model's options, and refuses one that neither the data nor the user has set."""
-    if (value := getattr(options, key)) is None:
-        raise OptionError(f"model.{key}", None, "there is no field data to take it from, so give it.")
-    return int(value)

@@ -95,7 +95,8 @@ class ArrayLayout:
         for key in ("time_key", "mask_key"):
             if any(len(variable.channel_names) > 1 for variable in by_role[key]):
                 raise InputError(
-                    f"{self.path}: {by_role[key][0]} has several channels, so it is no {ROLES[key]}."
+                    f"{self.path}: {by_role[key][0]} has several channels, but the {ROLES[key]} must have "
+                    f"one. Check data.{key}."
                 )
 
     def _refuse_idle_options(self, is_strict: bool) -> None:
@@ -107,10 +108,13 @@ class ArrayLayout:
         # A stored run may have values for these, whatever its files are.
         for key in ("location", "blocks", "as_mesh") if is_strict and options.refuse_ambiguous else ():
             if getattr(options, key) and not self.file.mesh:
-                problem = f"{self.path} is no file of a mesh. Leave it out."
+                problem = (
+                    f"this key applies only to mesh formats such as VTK, and {self.path} has another "
+                    "format. Leave it out."
+                )
                 raise OptionError(f"data.{key}", getattr(options, key), problem)
         if options.area_weights and not (self.file.mesh and "areas" in self.file.names):
-            problem = f"{self.path} is no mesh of 2-D cells, so it has no areas."
+            problem = f"{self.path} is not a mesh of 2-D cells, so it has no areas. Leave this out."
             raise OptionError("data.area_weights", "true", problem)
 
     def _refuse_ambiguous_xy(self) -> None:
@@ -122,8 +126,9 @@ class ArrayLayout:
         for name in filter(self._is_a_field, self.unread):
             x, y = names
             raise InputError(
-                f"{self.path}: {x} and {y} may be coordinates, as {name} would go unread. "
-                f"Give 'data.position_key=[{x},{y}]' data.target_key={name}, or data.input_key={x}."
+                f"{self.path}: {x} and {y} would be the input and the solution, but they may be "
+                f"coordinates, as {name} would go unread. If they are, give 'data.position_key=[{x},{y}]' "
+                f"data.target_key={name}. If not, give data.input_key={x}."
             )
 
     def _is_a_field(self, name: str) -> bool:

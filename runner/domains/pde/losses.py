@@ -85,5 +85,6 @@ class MSE:
 def _refuse_broadcasting(prediction: Tensor, target: Tensor) -> None:
     if prediction.shape != target.shape:
         raise InputError(
-            f"model: its output is {tuple(prediction.shape)}, but the target {tuple(target.shape)}."
+            f"model: its output has the shape {tuple(prediction.shape)}, but the target has "
+            f"{tuple(target.shape)}."
         )

@@ -41,9 +41,9 @@ class Matcher:
             if key not in reordered and not all(_may_be_same(*pair, ours, theirs) for pair in pairs):
                 data = where if where.startswith("data.sources.") else "data"
                 raise InputError(
-                    f"{where} has the fields {', '.join(theirs)}, but {owner} {', '.join(ours)}. Name the "
-                    f"arrays in {data}.{'target' if key == 'y' else 'input'}_key. If they only have other "
-                    f"names, give '{data}.rename={{{_renaming(theirs, ours)}}}'."
+                    f"{where} has the fields {', '.join(theirs)}, but {owner} has {', '.join(ours)}. Name "
+                    f"the arrays in {data}.{'target' if key == 'y' else 'input'}_key. If they only have "
+                    f"other names, give '{data}.rename={{{_renaming(theirs, ours)}}}'."
                 )
         _check_geometry(owner, expected, where, found)
 
@@ -53,7 +53,7 @@ class Matcher:
             return
         if not math.isclose(ours, theirs, rel_tol=max(self.time_tolerance, 1e-5)):
             raise InputError(
-                f"{where} has a time step of {theirs:g}, but {owner} one of {ours:g}. A model learns one "
+                f"{where} has a time step of {theirs:g}, but {owner} has {ours:g}. A model learns one "
                 "step. Use frames at that step, for example through data.time_subsample. If only the unit "
                 "of time differs, give data.time_tolerance=null."
             )
@@ -64,13 +64,13 @@ def _check_geometry(owner: str, expected: Form, where: str, found: Form) -> None
     ours, theirs = list(expected.axis_names), list(found.axis_names)
     if ours != theirs and {name.lstrip("-") for name in ours} == {name.lstrip("-") for name in theirs}:
         raise InputError(
-            f"{where} has its grid along {', '.join(theirs)}, but {owner} along {', '.join(ours)}, where a "
+            f"{where} has its grid along {', '.join(theirs)}, but {owner} has it along {', '.join(ours)}. A "
             "minus marks a descending axis. Transpose or reverse the file's arrays."
         )
     if expected.cell_dimension and found.cell_dimension not in (0, expected.cell_dimension):
         raise InputError(
-            f"{where} has {found.cell_dimension}-D cells, but {owner} {expected.cell_dimension}-D cells. "
-            "Name the part to read in data.blocks. To take both, give data.refuse_ambiguous=false."
+            f"{where} has {found.cell_dimension}-D cells, but {owner} has {expected.cell_dimension}-D "
+            "cells. Name the part to read in data.blocks. To take both, give data.refuse_ambiguous=false."
         )
 
 

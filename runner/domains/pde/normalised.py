@@ -32,8 +32,8 @@ class Normalised(nn.Module):
     of them. If inputs vary in time, the last channels hold them at each of those frames and at the next.
 
     A model with a `mask_rule` takes NaN for a missing cell, and its network gets one more channel: the share
-    of a point's values that are missing. The rule says where the solution is missing, and so the output NaN:
-    nowhere (`input`), where the input is (`shared`), or where the argument `missing` says (`solution`).
+    of a point's values that are missing. The rule also says where the output is NaN. With `input` that is
+    nowhere, with `shared` it is where the input is NaN, and with `solution` the argument `missing` tells.
 
     The names of the channels and axes, the `time_step`, and a mesh's `location` and `cell_dimension` are
     those of the training data, as far as it had them. The commands compare other data with them.

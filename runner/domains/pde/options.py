@@ -33,6 +33,12 @@ class _OperatorOptions(Options):
         binds=(ATTENTION, "layers"),
     )
 
+    def required(self, key: str) -> int:
+        """Returns the size `key`, and raises an error if neither the data nor the user has set it."""
+        if (value := getattr(self, key)) is None:
+            raise OptionError(f"model.{key}", None, "there is no field data to take this size from. Set it.")
+        return int(value)
+
 
 class TransolverOptions(_OperatorOptions):
     """The options of `model=transolver`."""
@@ -43,7 +49,10 @@ class TransolverOptions(_OperatorOptions):
         8, "The number of attention heads. It must divide `n_hidden`.", minimum=1, binds=ATTENTION
     )
     slice_num: int = option(
-        32, "The number of slices into which each head sorts the points.", minimum=1, binds=ATTENTION
+        32,
+        "The number of slices (learnt groups of points) in each attention head.",
+        minimum=1,
+        binds=ATTENTION,
     )
     mlp_ratio: int = option(
         4, "The width of a block's MLP, as a multiple of `n_hidden`.", minimum=1, binds=MLP
@@ -66,13 +75,18 @@ class TransolverOptions(_OperatorOptions):
         binds=(),
     )
     unified_pos: bool = option(
-        False, "Describes a point by its distances to a lattice in the unit box.", binds="lift"
+        False,
+        "Encodes each point's position as its distances to a regular lattice of reference points in the "
+        "unit box.",
+        binds="lift",
     )
     ref: int = option(
         8, "The number of points along each axis of the lattice of `unified_pos`.", minimum=2, binds="lift"
     )
     time_input: bool | None = option(
-        None, "Gives the model one time for each sample. null does so if the data has times.", binds="time"
+        None,
+        "Gives the model each sample's time as an input. null turns this on if the data has times.",
+        binds="time",
     )
     plus: bool = option(
         False,
@@ -105,7 +119,7 @@ class FNOOptions(_OperatorOptions):
     width: int = option(16, "The number of hidden channels.", minimum=1)
     modes: int = option(
         6,
-        "The number of frequencies of each sign that are kept along each axis.",
+        "The number of Fourier modes that are kept along each axis, of each sign.",
         minimum=1,
         binds="layers.*",
     )
@@ -137,7 +151,11 @@ class RelativeL2Options(Options):
 
     def check(self) -> None:
         if self.zero_boundary and not self.gradient_weight:
-            raise OptionError("zero_boundary", "true", "acts on the derivatives only: set a gradient_weight.")
+            raise OptionError(
+                "zero_boundary",
+                "true",
+                "this acts only on the error of the derivatives, so set a gradient_weight too.",
+            )
 
 
 class MSEOptions(Options):
@@ -152,15 +170,19 @@ class FieldDataOptions(Options):
     kinds = ("field",)
 
     channels_first: bool = option(
-        False, "Gives a custom model and loss (samples, channels, *points), in place of channels last."
+        False,
+        "Passes fields to a custom model and loss as (samples, channels, *points). Otherwise the channels "
+        "come last.",
     )
     symmetries: list[Symmetry] = option(
         [],
-        "The symmetries of the problem, with which training samples are augmented. `flip` reverses an axis, "
-        "and `mirror` does so but keeps its first point.",
+        "The symmetries of the problem, which are used for data augmentation. `flip` reverses an axis. "
+        "`mirror` reverses it but keeps its first point in place, for a periodic grid.",
     )
     vectors: list[list[str]] = option(
-        [], "The groups of channels that turn with the axes under a symmetry, such as [[Vx, Vy]]."
+        [],
+        "The groups of channels that are the components of a vector or tensor, such as [[Vx, Vy]]. A "
+        "symmetry transforms them together with the axes.",
     )
 
     def idle(self) -> dict[str, str]:
@@ -171,7 +193,7 @@ class _GeneratedOptions(FieldDataOptions):
     num_train: int = option(1000, "The number of training samples.", minimum=1, maximum=10**8)
     num_val: int = option(128, "The number of validation samples.", minimum=1, maximum=10**8)
     num_test: int = option(
-        0, "The number of test samples, which are scored once at the end.", minimum=0, maximum=10**8
+        0, "The number of test samples, which are evaluated once, after training.", minimum=0, maximum=10**8
     )
     seed: int = option(0, "The seed of the samples. The run's own seed does not change the data.", minimum=0)
 
@@ -187,11 +209,13 @@ class DarcyOptions(_GeneratedOptions):
 class SteppingOptions(Options):
     """The options that say how a model steps along a trajectory."""
 
-    history: int = option(1, "The number of frames that the model is given.", minimum=1)
-    rollout_steps: int = option(
-        1, "The number of frames that training predicts in a row, feeding each back as input.", minimum=1
+    history: int = option(1, "The number of past frames in the model's input.", minimum=1)
+    rollout_steps: int = option(1, "The number of frames that training predicts autoregressively.", minimum=1)
+    predict_change: bool = option(
+        True,
+        "Makes the network predict the change since the last frame. False makes it predict the next frame "
+        "itself.",
     )
-    predict_change: bool = option(True, "Lets the network predict the change since the last frame.")
     time_subsample: int = option(1, "Keeps every n-th frame, starting with the first.", minimum=1)
     time_tolerance: float | None = option(
         0.01,
@@ -225,18 +249,23 @@ class FilesOptions(FieldDataOptions):
 
     train: str | list[str] | None = option(
         REQUIRED,
-        "The training files, which hold arrays or meshes. Folders and patterns name several.",
+        "The training files, which hold arrays or meshes. A folder or a glob pattern names several files.",
         path=True,
         machine=True,
     )
     val: str | list[str] | None = option(
-        None, "The validation files. null holds out samples of `train`.", path=True, machine=True
+        None,
+        "The validation files. null holds out some samples of `train` for validation.",
+        path=True,
+        machine=True,
     )
     test: str | list[str] | None = option(
-        None, "The test files, which are scored once at the end.", path=True, machine=True
+        None, "The test files, which are evaluated once, after training.", path=True, machine=True
     )
     numeric_order: bool = option(
-        True, "Sorts the files of a folder or a pattern by their numbers, 9 before 10. False sorts as text."
+        True,
+        "Sorts the files of a folder or a pattern by their numbers, so that 9 comes before 10. False sorts "
+        "them as text.",
     )
     suffixes: list[str] = option(
         [],
@@ -245,19 +274,19 @@ class FilesOptions(FieldDataOptions):
     num_train: int | None = option(None, "Trains on only the first n samples. null takes all.", minimum=1)
     num_val: int | None = option(
         None,
-        "The number of validation samples, or of frames in a split in time. null takes all of `val`, or else "
-        "a tenth of `train`.",
+        "The number of validation samples, or with `split_in_time` the number of validation frames. null "
+        "takes all of `val`, or a tenth of `train` if there is no `val`.",
         minimum=1,
     )
     held_out: Literal["last", "next", "first"] | None = option(
         None,
-        "Which samples of `train` are held out. `next` takes those after the training samples. null means "
-        "`last`, or what is usual for a recognised layout.",
+        "Which samples of `train` are held out for validation. `next` takes those that directly follow the "
+        "`num_train` training samples. null means `last`, but `first` for PDEBench's trajectories.",
     )
     split_in_time: bool | None = option(
         None,
-        "Holds out the last frames of each trajectory, in place of whole ones. null does so if there is only "
-        "one trajectory.",
+        "Holds out the last frames of each trajectory for validation, in place of whole trajectories. null "
+        "turns this on if there is only one trajectory.",
     )
     subsample: int = option(1, "Keeps every n-th point along each axis, starting with the first.", minimum=1)
     points_per_sample: int | None = option(
@@ -267,47 +296,50 @@ class FilesOptions(FieldDataOptions):
     )
     scratch_gb: float = option(
         20.0,
-        "The room in the temporary folder, in GB, in which each rank keeps the meshes unpacked for "
-        "`points_per_sample`.",
+        "The disk space that each rank may use in the temporary folder, in GB. With `points_per_sample`, it "
+        "keeps the meshes there uncompressed, so that single points can be read fast.",
         minimum=0,
         machine=True,
     )
     input_key: str | list[str] | None = option(
-        None, "The arrays of the input. null tries `coeff`, `x` and `nu`."
+        None, "The names of the input arrays. null tries `coeff`, `x` and `nu`."
     )
     target_key: str | list[str] | None = option(
-        None, "The arrays of the solution. null tries `sol`, `y` and `tensor`."
+        None, "The names of the solution arrays. null tries `sol`, `y` and `tensor`."
     )
     position_key: str | list[str] | None = option(
         None,
-        "The arrays with the coordinates of a mesh or a curved grid. null tries `pos`, `vertices` and "
-        "`points`.",
+        "The names of the arrays with the coordinates of a mesh or a curved grid. null tries `pos`, "
+        "`vertices` and `points`.",
     )
     parameter_key: str | list[str] | None = option(
-        None, "The arrays with values for a whole sample, which become input channels at every point."
+        None,
+        "The names of arrays with values that hold for a whole sample, such as a Reynolds number. They "
+        "become input channels at every point.",
     )
     mask_key: str | None = option(
         None,
-        "The array that is true at the cells of a grid that have values, or at the real points of padded "
-        "meshes. On a mesh, null tries `mask`.",
+        "The name of an array that is true where a grid's cells have values, or where the points of a "
+        "padded mesh are real. On a mesh, null tries `mask`.",
     )
     fill_values: list[float] | None = option(
         None,
-        "The numbers that mark a missing cell, as NaN does. null takes a number of 1e19 or more that is far "
-        "from all others.",
+        "The numbers that mark a missing cell, besides NaN. null takes a number of 1e19 or more for a fill "
+        "value if it is far from all other values.",
     )
     mask_input: bool | None = option(
         None,
-        "Tells the model which cells are missing. null does so if the training data has any. With false, "
-        "only the solution may have missing cells.",
+        "Gives the model an input channel that marks the missing cells. null turns this on if the training "
+        "data has any. With false, only the solution may have missing cells.",
     )
     rename: dict[str, str] = option(
-        {}, "Gives arrays or channels the names that a model or other files have for them, as {Temp: T}."
+        {}, "Renames arrays or channels to match a trained model or other files, such as {Temp: T}."
     )
     axes: str | dict[str, str] = option(
         {},
-        "Names the axes of the solution, or of each array, with a letter for each: n samples, t time, x y z "
-        "a grid, p a mesh's points, c channels.",
+        "Names the axes of the solution, such as `ncxy`, or those of each array, such as {sol: ncxy}. The "
+        "letters are n for samples, t for time, x, y and z for a grid, p for a mesh's points, and c for "
+        "channels.",
     )
     location: Literal["points", "cells"] | None = option(
         None,
@@ -322,21 +354,24 @@ class FilesOptions(FieldDataOptions):
     as_mesh: bool = option(False, "Reads a structured VTK file as a mesh, and not as a grid.")
     area_weights: bool | None = option(
         None,
-        "Weights the loss and the metrics by area. null does so on surfaces, and true on any 2-D mesh.",
+        "Weights the loss and the metrics by each cell's area. null turns this on for surfaces in 3-D "
+        "space. True also weights a flat 2-D mesh.",
     )
     decode_netcdf: bool = option(
         True, "Reads NetCDF with xarray, which unpacks and masks its values. False reads it as plain HDF5."
     )
     own_times: bool = option(
-        True, "Gives each sample its own times, if the file has them. False gives all those of the first."
+        True,
+        "Gives each sample its own times, if the file has a row of times for each. False gives all samples "
+        "the times of the first.",
     )
     normalise_coordinates: bool = option(
-        True, "Centres positions and times, and scales them by their spread, for the model."
+        True, "Standardises positions and times before the network gets them."
     )
     refuse_ambiguous: bool = option(
         True,
         "Refuses a file that could be read in two ways, or whose fields have other names than expected. "
-        "False takes the likeliest reading.",
+        "False takes the most likely interpretation.",
         machine=True,
     )
 
@@ -361,17 +396,18 @@ class FieldsOptions(FilesOptions):
     """The options of `data=fields`."""
 
     time_key: str | None = option(
-        None, "The array with one time for each sample, which the model is then given."
+        None, "The name of an array with one time for each sample, which the model gets as an input."
     )
     grid_axes: int | None = option(
         None,
-        "The number of axes of the grid. Like `axes`, it settles shapes that could be read in two ways.",
+        "The number of axes of the grid. It is a shorter way than `axes` to resolve an ambiguous shape.",
         minimum=1,
         maximum=3,
     )
     channel_axis: Literal["first", "last"] | None = option(
         None,
-        "Where a sample has its channels. Like `axes`, it settles shapes that could be read in two ways.",
+        "Whether a sample's channels are its first or its last axis. It is a shorter way than `axes` to "
+        "resolve an ambiguous shape.",
     )
 
 
@@ -379,9 +415,13 @@ class TrajectoriesOptions(FilesOptions, SteppingOptions):
     """The options of `data=trajectories`."""
 
     input_key: str | list[str] | None = option(
-        None, "The arrays of further inputs, which are not predicted. They may vary in time."
+        None, "The names of arrays with further inputs, which are not predicted. They may vary in time."
     )
-    varying_scalars: bool = option(True, "Takes those scalars of The Well as inputs that vary in time, too.")
+    varying_scalars: bool = option(
+        True, "For the files of The Well, also takes the scalars that vary in time as inputs."
+    )
     target_key: str | list[str] | None = option(
-        None, "The arrays of the fields that evolve. null takes those of a recognised layout."
+        None,
+        "The names of the arrays that evolve in time. null takes the usual ones of PDEBench, The Well or "
+        "neuraloperator, or else the file's only array.",
     )

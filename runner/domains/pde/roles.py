@@ -109,8 +109,8 @@ class Roles:
                 cause = f"{self._file.path} has no such array under a usual name."
                 if given is not None and key == "input_key":
                     cause = f"{self._file.path} has no positions to learn from, so it needs an input."
-                cure = f"Name the {ROLES[key]} in data.{key}. {suggest('', self._file.names)}"
-                raise OptionError(f"data.{key}", given, f"{cause} {cure}")
+                advice = f"Name the {ROLES[key]} in data.{key}. {suggest('', self._file.names)}"
+                raise OptionError(f"data.{key}", given, f"{cause} {advice}")
 
 
 def _stem(name: str) -> str:

@@ -27,7 +27,7 @@ class TrajectoryTask(FieldTask):
 
     num_examples = 8
     usual_steps = 0
-    """Zero makes `predict` go to the end of each trajectory."""
+    """With 0, `predict` rolls out to the end of each trajectory by default."""
 
     def __init__(
         self, loss: Any, datasets: Mapping[str, FieldDescription], stepping: SteppingOptions
@@ -166,12 +166,16 @@ class TrajectoryTask(FieldTask):
         (given, truth), times = np.split(sample.y, [self._history]), sample.ticks["t"]
         if not (steps := steps or len(times) - self._history):
             raise OptionError(
-                "steps", None, "these trajectories end with the given frames. Say how far to go."
+                "steps",
+                None,
+                "these trajectories end with the frames that the model starts from. Give the number of "
+                "steps to predict, as in steps=10.",
             )
         self._refuse_missing_forcing(sample, steps)
         if self._mask_rule == "solution" and steps > len(truth):
             problem = (
-                f"the missing cells change in time, and {sample.origin} has them for {len(truth)} steps."
+                f"the missing cells change in time, and {sample.origin} marks them for only {len(truth)} "
+                "steps. Predict fewer steps."
             )
             raise OptionError("steps", steps, problem)
         step = np.diff(times).mean() if len(times) > 1 else self._time_step or self._stepping.time_subsample

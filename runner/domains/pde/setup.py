@@ -64,7 +64,7 @@ class OperatorSetup(Task):
 
     def continue_from(self, model: Recipe, origin: Recipe, keep_architecture: bool) -> Recipe:
         if keep_architecture and "network" not in origin:
-            raise InputError(f"init_from holds a {origin['_target_']}, which is no model of fields.")
+            raise InputError(f"init_from holds a {origin['_target_']}, which is not a model of field data.")
         self._pretrained = origin
         return super().continue_from(model, origin.get("network", origin), keep_architecture)
 
@@ -72,8 +72,8 @@ class OperatorSetup(Task):
         self._saved = saved
         return model
 
-    def _follow(self, known: Mapping[str, Any], is_binding: bool) -> None:
-        """Puts the channels into the order of a model, of whose training data `known` has the names.
+    def _match_model(self, known: Mapping[str, Any], is_binding: bool) -> None:
+        """Puts the channels into a model's order. `known` is what the model keeps of its training data.
 
         With `is_binding`, data with other fields or another time step is refused.
         """
@@ -93,13 +93,13 @@ class OperatorSetup(Task):
             reordered.append("output_names")  # Data that is opened for predicting may have no solution.
         self._form = replace(self._form, **{key: known[key] for key in reordered})
 
-    def _knowledge(self) -> dict[str, Any]:
+    def _known_of_data(self) -> dict[str, Any]:
         """Returns what the model keeps of its training data. A trained model keeps what it has."""
         if self._pretrained and not self._saved:
-            self._follow(self._pretrained, is_binding=False)
+            self._match_model(self._pretrained, is_binding=False)
         values = self._saved or {key: getattr(self._form, key) for key in _KNOWN_OF_DATA}
         # A first start makes the same checks as a resume, which must not be the first to refuse.
-        self._follow(values, is_binding=True)
+        self._match_model(values, is_binding=True)
         known = {key: values[key] for key in _KNOWN_OF_DATA if values.get(key)}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in known.items()}
 
@@ -122,8 +122,9 @@ class OperatorSetup(Task):
         """Refuses a pretrained architecture that has these input `channels`, and so none for the mask."""
         if self._pretrained and channels in (model.get("functional_dim"), model.get("in_channels")):
             raise InputError(
-                "init_from: the model has no input channel for the mask of this data's missing cells. Give "
-                "its options in place of init.architecture=true, and init.strict=false for a new first layer."
+                "init_from: the pretrained model has no input channel for the mask of this data's missing "
+                "cells. Set the model's options yourself in place of init.architecture=true, and give "
+                "init.strict=false to train a new first layer."
             )
 
     def _gaps(self, sample: Sample) -> Gaps:
@@ -173,22 +174,13 @@ class OperatorSetup(Task):
             moments["position"] = channel_moments([s.pos for s in samples])
         return moments
 
-    def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
-        known = self._knowledge()
-        form, wrapping = self._form, self._wrapper_arguments(model)
-        if wrapping.get("channels_first") and model["_target_"].startswith("runner."):
-            raise OptionError(
-                "data.channels_first", "true", "the built-in models take channels last. Unset it."
-            )
-        if model.get("unified_pos") and form.is_curved:
-            raise OptionError(
-                "model.unified_pos", "true", "it would hide the curved grid's positions. Unset it."
-            )
+    def _measure_training_data(self, statistics: Statistics, with_coordinates: bool) -> None:
+        """Sets the moments of each source, and those of all sources together."""
         requests = []
         for data in self._datasets.values():
             assert data.train is not None
             requests.append(self._statistic(data.train))
-        if wrapping.keys() & _COORDINATE_KEYS:
+        if with_coordinates:
             requests += [
                 replace(request, name="coordinates", settings={}, measure=self._measure_coordinates)
                 for request in requests
@@ -201,6 +193,19 @@ class OperatorSetup(Task):
         self._measured = dict(zip(self._datasets, measured, strict=False))
         keys = {key for each in measured for key in each} - {"field"}
         self._moments = {key: reduce(merge_moments, (m[key] for m in measured if key in m)) for key in keys}
+
+    def prepare(self, model: Recipe, statistics: Statistics) -> Recipe:
+        known = self._known_of_data()
+        form, wrapping = self._form, self._wrapper_arguments(model)
+        if wrapping.get("channels_first") and model["_target_"].startswith("runner."):
+            raise OptionError(
+                "data.channels_first", "true", "the built-in models take channels last. Unset it."
+            )
+        if model.get("unified_pos") and form.is_curved:
+            raise OptionError(
+                "model.unified_pos", "true", "it would hide the curved grid's positions. Unset it."
+            )
+        self._measure_training_data(statistics, with_coordinates=bool(wrapping.keys() & _COORDINATE_KEYS))
         if known.get("location"):
             if self._first.matcher.checks_names and not (self._saved or self._pretrained):
                 refuse_noise(self._moments["output"], form.output_names, self._first.splits[0].stored_as())
@@ -229,7 +234,7 @@ class OperatorSetup(Task):
         if self._first.stepping:
             _check_stepping(model, self._first.stepping, self._first.splits[0])
         self._check_form(model)
-        self._follow({key: getattr(model, key) for key in _KNOWN_OF_DATA}, is_binding=True)
+        self._match_model({key: getattr(model, key) for key in _KNOWN_OF_DATA}, is_binding=True)
         numbered = [f"y_{number}" for number in range(len(model.output_mean))]
         self._form = replace(self._form, output_names=self._form.output_names or numbered)
         self._mask_rule, self._time_step, self._moments = model.mask_rule, model.time_step, {}
@@ -249,8 +254,12 @@ class OperatorSetup(Task):
         }
         for key, size in geometry.items():
             if getattr(sizes, key, None) not in (None, size):
-                cure = "Give data.axes, and the solution too if only that shows the grid or the times."
-                raise InputError(f"data: it has {form}, but the model {key}={getattr(sizes, key)}. {cure}")
+                advice = (
+                    "Give data.axes. If only the solution shows the grid or the times, add it to the file."
+                )
+                raise InputError(
+                    f"data: it has {form}, but the model has {key}={getattr(sizes, key)}. {advice}"
+                )
         if form.is_curved and not model.coordinates and self._first.normalises_coordinates:
             raise InputError("data: the model was trained without positions. Give 'data.position_key=[]'.")
         outputs = len(model.output_mean)
@@ -263,8 +272,8 @@ class OperatorSetup(Task):
             if model.output_names:
                 given = [*model.input_names, *(f"{name} in time" for name in model.forcing_names)]
                 takes += f" ({', '.join(given) or 'nothing'} -> {', '.join(model.output_names)})"
-            cure = "Say which arrays to read with data.input_key, data.target_key and data.axes."
-            raise InputError(f"data: it has {form}, but the model {takes}. {cure}")
+            advice = "Say which arrays to read with data.input_key, data.target_key and data.axes."
+            raise InputError(f"data: it has {form}, but the model maps {takes}. {advice}")
         if model.coordinates and not form.has_positions:
             raise OptionError("data.position_key", None, "the model was trained with positions. Name them.")
 

@@ -26,14 +26,22 @@ class Symmetries:
         for name in self._names:
             axes = _axes(name)
             if form.has_positions or max(axes) >= len(form.grid) or len({form.grid[a] for a in axes}) > 1:
-                raise OptionError("data.symmetries", self._names, f"{name} does not map {form} onto itself.")
+                raise OptionError(
+                    "data.symmetries",
+                    self._names,
+                    f"{name} does not map the data onto itself. It needs a regular grid with that axis, and "
+                    f"a transpose needs axes of equal length. The data has {form}.",
+                )
         groups: Sequence[Sequence[str]] = []
         if names:
             groups = vectors or [group for group in form.vectors if set(group) & set(known)]
         for group in groups:
             is_whole = any(set(group) <= set(side) for side in channels)
             if not is_whole or len(group) not in (len(form.grid), len(form.grid) ** 2):
-                problem = f"{list(group)} must be a channel for each axis, or each pair of axes."
+                problem = (
+                    f"{list(group)} must name one channel for each axis (a vector), or one for each pair of "
+                    "axes (a tensor)."
+                )
                 raise OptionError("data.vectors", vectors, f"{problem} {suggest(group[0], known)}")
         self._groups = [
             [[side.index(n) for n in group] for group in groups if group[0] in side] for side in channels

@@ -9,15 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.contracts import (
-    Arrays,
-    Batch,
-    Draw,
-    Forward,
-    InputError,
-    OptionError,
-    Progress,
-)
+from runner.contracts import Arrays, Batch, Draw, Forward, InputError, OptionError, Progress
 from runner.domains.pde.description import FieldDescription
 from runner.domains.pde.field_loss import FieldLoss
 from runner.domains.pde.predictions import write_fields
@@ -106,9 +98,9 @@ class FieldTask(OperatorSetup):
     def _add_gaps(self, batch: Batch, samples: list[Sample]) -> None:
         """Adds `known` to a batch with missing cells, and `missing` to the inputs if the model needs it."""
         rule, inputs, target = self._mask_rule, batch["inputs"], batch["y"]
-        holed = [sample for sample in samples if sample.has_gaps]
-        gaps = list(map(self._gaps, holed))
-        for sample, own in zip(holed, gaps, strict=True):
+        with_gaps = [sample for sample in samples if sample.has_gaps]
+        gaps = list(map(self._gaps, with_gaps))
+        for sample, own in zip(with_gaps, gaps, strict=True):
             if own.in_input and not rule:
                 raise InputError(
                     f"{sample.origin}: its input has missing cells, but the model takes no mask. Repair the "
@@ -122,8 +114,9 @@ class FieldTask(OperatorSetup):
         elif rule == "solution":
             if not (self._form.has_mask and self._form.input_channels and not self._first.stepping):
                 raise InputError(
-                    f"{samples[0].origin}: the model learnt the missing cells from the solution, which this "
-                    "file lacks. Add a solution with NaN in those cells, or name a mask in data.mask_key."
+                    f"{samples[0].origin}: the model must be told which cells are missing. In training the "
+                    "solution showed that, but this file has none. Add a solution with NaN in those cells, "
+                    "or name a mask in data.mask_key."
                 )
             inputs["missing"] = inputs["x"].isnan().all(-1, keepdim=True)
 
@@ -262,8 +255,11 @@ def with_checked_shape(prediction: Tensor, batch: Batch) -> Tensor:
     """Returns `prediction`, after checking that it is shaped like one frame of the solution, if any."""
     wanted = (len(batch["y"]), *batch["y"].shape[2:])
     if prediction.shape != wanted and wanted[-1]:
-        cure = "If it takes channels first, give data.channels_first=true."
-        raise InputError(f"model: its output is {tuple(prediction.shape)}, the solution {wanted}. {cure}")
+        advice = "If it takes channels first, give data.channels_first=true."
+        raise InputError(
+            f"model: its output has the shape {tuple(prediction.shape)}, but the solution has {wanted}. "
+            f"{advice}"
+        )
     return prediction
 
 

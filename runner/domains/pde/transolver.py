@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from runner.contracts import derive_key
 from runner.domains.pde.attention import MLP, PhysicsAttention
-from runner.domains.pde.geometry import required, unit_grid
+from runner.domains.pde.geometry import unit_grid
 from runner.domains.pde.options import TransolverOptions
 
 _ACTIVATIONS = {"gelu": nn.GELU, "silu": nn.SiLU, "relu": nn.ReLU, "tanh": nn.Tanh}
@@ -60,16 +60,16 @@ class Transolver(nn.Module):
         super().__init__()
         self.options = chosen = TransolverOptions.parse(options)
         self.grid_axes = len(chosen.structured_shape or ()) if chosen.grid_axes is None else chosen.grid_axes
-        coordinates = chosen.embedding_dim or self.grid_axes or required(chosen, "embedding_dim")
+        coordinates = chosen.embedding_dim or self.grid_axes or chosen.required("embedding_dim")
         features = chosen.ref ** (self.grid_axes or coordinates) if chosen.unified_pos else coordinates
         width = chosen.n_hidden
         self.lift = MLP(
-            features + required(chosen, "functional_dim"), 2 * width, width, _ACTIVATIONS[chosen.act]()
+            features + chosen.required("functional_dim"), 2 * width, width, _ACTIVATIONS[chosen.act]()
         )
         if chosen.time_input:
             self.time = MLP(width, width, width, nn.SiLU())
         self.blocks = nn.ModuleList(Block(chosen, self.grid_axes) for _ in range(chosen.n_layers))
-        self.head = Head(width, required(chosen, "out_dim"))
+        self.head = Head(width, chosen.required("out_dim"))
         self.split_points, self.join_points = nn.Identity(), nn.Identity()
         # A convolution would need its neighbours' points too.
         self.context_plan = {} if self.grid_axes else _MESH_CONTEXT_PLAN

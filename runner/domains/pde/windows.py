@@ -34,7 +34,7 @@ class FrameWindows(FieldSource):
         for file in files:
             if file.form != self.form:
                 raise InputError(
-                    f"{file.path} holds {file.form}, but {files[0].path} {self.form}. "
+                    f"{file.path} holds {file.form}, but {files[0].path} holds {self.form}. "
                     "Grids of different sizes go into separate sources of data=mix."
                 )
 

@@ -79,5 +79,9 @@ def region_masks(grid: Grid, regions: Sequence[str] | Mapping[str, list[float]])
                 abs(grid.lat - (south + north) / 2) <= (north - south) / 2 + TOLERANCE_DEGREES
             )
         if not masks[name].any():
-            raise OptionError("data.regions", regions, f"{name} holds none of the {grid.describe()}.")
+            raise OptionError(
+                "data.regions",
+                regions,
+                f"the region {name} holds none of the data's {grid.describe()}. Remove or move it.",
+            )
     return masks

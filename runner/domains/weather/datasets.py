@@ -11,10 +11,10 @@ import numpy as np
 
 from runner.contracts import Data, InputError, OptionError, Purpose, Task
 from runner.domains.weather.clock import HOUR, MONTH_HOURS, format_time, parse_span
-from runner.domains.weather.data.archive import requests_of
 from runner.domains.weather.data.boundary import KEY, Boundary, check_ring, open_driver
 from runner.domains.weather.data.climatology_file import ClimatologyFile
 from runner.domains.weather.data.components import Components
+from runner.domains.weather.data.names import requests_of
 from runner.domains.weather.data.opening import READER_KEYS, open_grid
 from runner.domains.weather.data.samples import Forecasts, States, check_lead, within
 from runner.domains.weather.data.series import Series
@@ -58,7 +58,10 @@ class WeatherData(Data):
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
         for name, data in datasets.items():
             if not isinstance(data, WeatherData):
-                raise InputError(f"The source '{name}' is not weather data, so it cannot be mixed with it.")
+                raise InputError(
+                    f"The source '{name}' is not weather data, so it cannot be mixed with weather data. "
+                    "Train it as a separate task, under `tasks`."
+                )
         return ForecastTask(loss, {name: data.description() for name, data in datasets.items()})
 
     def _steps(self, split: str) -> int:
@@ -103,7 +106,11 @@ class WeatherData(Data):
                 "data.masking.vertical", o.masking.vertical, "this source has no levels to mask."
             )
         if not set(o.plot_levels or ()) <= set(outputs.levels):
-            raise OptionError("data.plot_levels", o.plot_levels, f"the levels are {list(outputs.levels)}.")
+            raise OptionError(
+                "data.plot_levels",
+                o.plot_levels,
+                f"choose among the predicted levels, which are {list(outputs.levels)}.",
+            )
         for split in times:
             starts = None if split == "train" else o.start_hours
             states = States(series, times[split])
@@ -113,7 +120,9 @@ class WeatherData(Data):
         """Refuses a computed forcing that the files give too, or that monthly steps cannot have."""
         form, listed = self.form, self.options.computed_forcings
         if twice := {*form.computed} & {*form.with_angles.inputs.surf, *form.static}:
-            problem = f"'{min(twice)}' is read from the files too. Leave out one of the two."
+            problem = (
+                f"'{min(twice)}' is read from the files too. Leave it out here, or in the list of variables."
+            )
             raise OptionError("data.computed_forcings", listed, problem)
         if form.lead_months and (daily := [key for key in listed if key != "day_of_year"]):
             problem = f"{daily[0]} changes within a day, but the steps are months. Use day_of_year alone."
@@ -124,7 +133,10 @@ class WeatherData(Data):
         check_ring(self.form)
         driver = self._open_driver()
         self.boundary = Boundary(driver or self.series, self.form)
-        log.info("The boundary comes from %s.", KEY if driver else "the data itself, so it is the true one")
+        log.info(
+            "The boundary values come from %s.",
+            KEY if driver else "the data itself, so they are the true values",
+        )
         if driver and (shared := np.intersect1d(self.series.times, driver.times)).size:
             self.boundary.check_values(self.series, shared[0])
         return driver
@@ -152,10 +164,9 @@ class SimulatedAtmosphere(WeatherData):
 class FileData(WeatherData):
     """A series that is read from files, and split by windows of dates.
 
-    Two separate facts decide what the files must hold. `data.needs_windows` says that they are known to be
-    the training files, so that every window and every key must fit them. Other files give the splits that
-    they cover. If those lack the validation window, the purpose decides: scoring needs a window, and
-    predicting starts from the latest states.
+    With `data.needs_windows`, the files are the training files, so every window and every key must fit them.
+    Other files give only the splits that they cover. If they lack the validation window, `purpose` decides:
+    scoring is refused, and predicting starts from their latest states.
     """
 
     takes_purpose = True
@@ -177,7 +188,10 @@ class FileData(WeatherData):
             if self.val is None and purpose != "scoring":
                 self.val = self._latest_states()
         if purpose == "scoring" and not (self._has_training or self.val or self.test):
-            problem = "give days to score, which the files hold from the first on."
+            problem = (
+                "there is nothing to evaluate. Give the first and last day to evaluate; the files must "
+                "reach back to the first."
+            )
             raise OptionError("data.val_window", None, problem)
         self._climatology_file = None
         if o.climatology_file and any(split and split.steps for split in (self.val, self.test)):
@@ -206,7 +220,9 @@ class FileData(WeatherData):
                 needs += " and a start at data.start_hours"
             if self.boundary and self.boundary.series is not self.series:
                 needs += f", and the targets' times in {KEY} ({self.boundary.series.describe_times()})"
-            problem = f"it holds no sample, which needs {needs}. The data has {self.series.describe_times()}."
+            problem = (
+                f"it holds no sample. A sample needs {needs}. The data has {self.series.describe_times()}."
+            )
             raise OptionError(f"data.{name}_window", getattr(o, f"{name}_window"), problem)
 
     def _drop_uncovered_splits(self) -> None:
@@ -227,7 +243,9 @@ class FileData(WeatherData):
             self.train = None  # type: ignore[assignment]
         if self.val is None and o.val_window and is_given:
             raise OptionError(
-                "data.val_window", o.val_window, f"it holds no sample of the {series.describe_times()}."
+                "data.val_window",
+                o.val_window,
+                f"it holds no sample. The data has {series.describe_times()}.",
             )
 
     def _latest_states(self) -> Forecasts:
@@ -249,7 +267,9 @@ class FileData(WeatherData):
         if o.start_hours:
             if not (earlier := starts[starts <= latest]).size:
                 raise OptionError(
-                    "data.start_hours", o.start_hours, "the files have no such start. Give null."
+                    "data.start_hours",
+                    o.start_hours,
+                    "no forecast from these files can start at these hours. Give null.",
                 )
             latest = earlier[-1]
         if latest not in starts:
@@ -271,8 +291,10 @@ def _times_of_splits(series: Series, options: FileOptions) -> dict[str, np.ndarr
         if (shared := series.times[inside[earlier] & inside[later]]).size:
             first, last = (format_time(time, series.calendar) for time in shared[[0, -1]])
             owner = "training" if earlier == "train" else "validation"
-            cure = ", or add these to data.skip_intervals" if earlier == "train" else ""
-            problem = f"{owner} has {first} to {last} too. Move a window{cure}."
+            advice = ", or add these to data.skip_intervals" if earlier == "train" else ""
+            problem = (
+                f"{owner} has {first} to {last} too, but splits must not overlap. Move a window{advice}."
+            )
             raise OptionError(f"data.{later}_window", windows[later], problem)
     return {split: series.times[mask] for split, mask in inside.items()}
 

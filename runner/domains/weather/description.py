@@ -49,9 +49,8 @@ class WeatherDescription:
     @property
     def turns(self) -> np.ndarray | None:
         """A full turn for each scored field that is a direction and else 0, (F, 1, 1), or None if none is."""
-        turns = [
-            dict(self.form.directions).get(name, 0.0) for name, _ in self.form.with_angles.outputs.members
-        ]
+        directions = dict(self.form.directions)
+        turns = [directions.get(name, 0.0) for name, _ in self.form.with_angles.outputs.members]
         return np.reshape(turns, (-1, 1, 1)) if any(turns) else None
 
     def bounds(self) -> dict[str, list[float | None]]:
@@ -62,6 +61,6 @@ class WeatherDescription:
             if label in directions:
                 raise OptionError(f"data.bounds.{label}", pair, "a direction has no bounds. Leave this out.")
             if label not in names:
-                problem = f"no variable of this name is predicted. {suggest(label, names)}"
+                problem = f"the model predicts no variable of this name. {suggest(label, names)}"
                 raise OptionError(f"data.bounds.{label}", pair, problem)
         return {names[label]: pair for label, pair in self.options.bounds.items()}

@@ -77,13 +77,12 @@ def power_spectra(
     # A region's row does not close, and the jump between its ends would leak into all wavelengths.
     window = torch.ones_like(places) if grid.is_periodic else torch.sin(torch.pi * places / width).square()
     window = window * is_known
+    counts = is_known.sum(-1, keepdim=True).clamp(min=1)
     norms = width * window.square().sum(-1, keepdim=True)
 
     def power(fields: Tensor) -> Tensor:
         departures = difference(fields, climatology[:, :, None], turns).masked_fill(~is_known, 0)
-        departures = departures - departures.sum(-1, keepdim=True) / is_known.sum(-1, keepdim=True).clamp(
-            min=1
-        )
+        departures = departures - departures.sum(-1, keepdim=True) / counts
         both_signs = torch.fft.fft(departures * window).abs().square()[..., 1:]
         squares = (both_signs + both_signs.flip(-1))[..., : width // 2]
         if width % 2 == 0:

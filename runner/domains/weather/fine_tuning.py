@@ -37,10 +37,14 @@ def ensemble_options(given: ESFMOptions, saved: ESFMOptions) -> dict[str, Any]:
     if saved.has_noise:
         return {}
     if saved.use_legacy_tails:
-        problem = f"init_from has heads for {saved.num_ensemble} members. Ask for as many."
+        problem = (
+            f"the pretrained model has output heads for {saved.num_ensemble} members. Ask for that number."
+        )
         raise OptionError("model.num_ensemble", given.num_ensemble, problem)
     if given.num_ensemble > saved.ensemble_rows:
-        problem = f"init_from has a table of {saved.ensemble_rows} members. Ask for no more than that."
+        problem = (
+            f"the pretrained model has a table of {saved.ensemble_rows} members. Ask for no more than that."
+        )
         raise OptionError("model.num_ensemble", given.num_ensemble, problem)
     return {"num_max_ensembles": saved.ensemble_rows}
 
@@ -86,16 +90,19 @@ def adapt_custom(
     sources: Any,
     given: Collection[str],
 ) -> dict[str, Tensor]:
-    """Like `adapt`, for a custom network. Its own tensors stay as they are."""
+    """Returns the tensors for a `Forecaster`, as `adapt` does. The custom network's own stay as they are."""
     if (saved := channels(origin["sources"])) != channels(sources):
-        log.warning("init_from: the saved network's channels held other fields: %s.", saved)
+        log.warning(
+            "init_from: the channels of the pretrained network held other fields than this data gives: %s.",
+            saved,
+        )
     return _with_statistics(weights, Forecaster(nn.Identity(), origin["sources"]), model, given)
 
 
 def _with_statistics(
     weights: Mapping[str, Tensor], before: ForecastModel, model: ForecastModel, given: Collection[str]
 ) -> dict[str, Tensor]:
-    """Replaces the normalisers in `weights` by those of `model`, but for what each source inherits."""
+    """Replaces the normalisers in `weights` by those of `model`, except what each source inherits."""
     adapted = {name: tensor for name, tensor in weights.items() if not name.startswith("normalisers.")}
     adapted |= model.normalisers.state_dict(prefix="normalisers.")
     for source in model.sources:
@@ -106,9 +113,9 @@ def _with_statistics(
 def _inherited_statistics(
     weights: Mapping[str, Tensor], before: ForecastModel, model: ForecastModel, source: str, has_file: bool
 ) -> dict[str, Tensor]:
-    """Returns the buffers that one source inherits from its predecessor.
+    """Returns the buffers that one source inherits from the pretrained model's matching source.
 
-    Gaps always describe the new data.
+    The mask of unobserved cells is never inherited, since it must describe the new data.
     """
     ours, label = model.normaliser(source), f"init_from, source {source}" if source else "init_from"
     if (predecessor := _predecessor(before, source, ours.form.grid, len(model.sources))) is None:
@@ -129,9 +136,17 @@ def _inherited_statistics(
         if keeps_climatology and field in ours.form.fields:
             measured, saved = ours[field].climatology, weights[f"{old}.climatology"]
             inherited[f"{new}.climatology"] = torch.where(unobserved, measured, saved)
-    log.info("%s: saved means and deviations for %s.", label, ", ".join(kept) or "no field")
+    log.info(
+        "%s: the pretrained model's means and standard deviations are kept for %s.",
+        label,
+        ", ".join(kept) or "no field",
+    )
     if model.anomalies and not keeps_climatology:
-        log.info("%s: no saved climatology has these cells and times, so the new data gives it.", label)
+        log.info(
+            "%s: the pretrained model has no climatology for this grid and these times, so it is computed "
+            "from the new data.",
+            label,
+        )
     return inherited
 
 

@@ -60,7 +60,10 @@ class ForecastFile:
         for name in form.outputs.spans:
             label = re.sub(r"^\W|[/\x00-\x1f]|\s$", "_", self._labels[name])
             if label in self._dataset.variables:
-                raise InputError(f"The variable '{label}' has the name of another one in the forecast file.")
+                raise InputError(
+                    f"The variable '{label}' cannot be written, because an axis or another variable of the "
+                    "forecast file has that name. Rename it in your files."
+                )
             dims = [*leading, "level", *self._axes] if name in form.outputs.atmos else [*leading, *self._axes]
             chunks = [1] * (len(dims) - len(self._axes)) + list(series.grid.file_shape)
             variable = self._dataset.createVariable(label, "f4", dims, fill_value=np.nan, chunksizes=chunks)

@@ -1,4 +1,8 @@
-"""What the arrays of a source mean: which fields they stack, on which grid."""
+"""Describes the arrays of a source: which fields they stack, and on which grid.
+
+A variable, such as `t`, has one field for each of its levels, such as `t_850`. Throughout this domain, shapes
+count B samples, T input states, E ensemble members, F fields, S static fields, and H rows of W cells.
+"""
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
@@ -11,7 +15,7 @@ from runner.domains.weather.clock import HOUR, mid_month
 from runner.domains.weather.grid import Grid
 
 COMPONENTS = ("_sin", "_cos")
-"""The ends of the names of the two variables that stand for a direction."""
+"""The suffixes of the two variables that stand for a direction."""
 COMPUTED_FORCINGS = {
     "solar_zenith": ("cos_solar_zenith",),
     "day_of_year": ("sin_day_of_year", "cos_day_of_year"),
@@ -71,7 +75,7 @@ def join_variables(variables: Variables, directions: Collection[str]) -> Variabl
 
 @dataclass(frozen=True)
 class Form:
-    """One source as the model sees it. Variables have the model's names."""
+    """The variables, grid and time step of one source. Variables have the model's names for them."""
 
     inputs: Variables
     outputs: Variables
@@ -123,9 +127,8 @@ class Form:
     def ring(self) -> np.ndarray:
         """Marks the cells of the boundary, (H, W). A grid around the globe has none in the east and west."""
         rows, columns = (np.minimum(np.arange(size), np.arange(size)[::-1]) for size in self.grid.shape)
-        return (rows[:, None] < self.boundary_cells) | (columns < self.boundary_cells) & (
-            not self.grid.is_periodic
-        )
+        side_cells = 0 if self.grid.is_periodic else self.boundary_cells
+        return (rows[:, None] < self.boundary_cells) | (columns < side_cells)
 
     @cached_property
     def with_angles(self) -> "Form":

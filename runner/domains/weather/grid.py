@@ -1,4 +1,4 @@
-"""Where the cells lie, and how a file's arrays map to the model's order: north to south, west to east."""
+"""Holds the cells' coordinates, and maps a file's arrays to the model's order: southwards and eastwards."""
 
 import copy
 import hashlib
@@ -36,7 +36,7 @@ class Grid:
 
     @classmethod
     def with_digest(cls, digest: str) -> "Grid":
-        """Returns a living grid with this digest.
+        """Returns an existing grid object with this digest.
 
         A compiled pass can hold a digest as a constant, while each batch brings a new grid object.
         """
@@ -47,7 +47,10 @@ class Grid:
         self.is_stations = stations
         self.is_regular = self.file_lat.ndim == 1 and not stations
         if not (np.all(np.abs(self.file_lat) <= 90.001) and np.all(np.abs(self.file_lon) <= 720)):
-            raise InputError("The coordinates must be degrees, with no gaps and latitudes from -90 to 90.")
+            raise InputError(
+                "The coordinates must be in degrees and have no missing values, with latitudes from -90 to "
+                "90."
+            )
         self.is_periodic = False
         if self.is_regular:
             self._rows = np.argsort(-self.file_lat, kind="stable")

@@ -73,7 +73,7 @@ class ForecastLoss:
         self.options, outputs = self._given.for_model(model), [form.outputs for form in forms]
         units = {form.level_units for form in forms if form.outputs.atmos} - {"hPa"}
         if units and self.options.level_weights == "pressure":
-            problem = "the levels are no pressures. Give a weight for each level instead."
+            problem = "the data's levels are not pressure levels. Give a weight for each level instead."
             raise OptionError("loss.level_weights", "pressure", problem)
         for group in ("surf", "atmos"):
             key = f"{group}_var_weights"
@@ -183,7 +183,10 @@ class CustomLoss:
     def fit(self, forms: Sequence[Form], model: ESFMOptions) -> None:
         """Refuses to train members from noise by their mean alone, which would teach them to agree."""
         if model.has_noise and "members" not in self._takes:
-            problem = "a loss of the mean alone removes the spread. Give your loss an argument `members`."
+            problem = (
+                "a loss that sees only the ensemble mean would remove the spread. Give your loss an "
+                "argument `members`."
+            )
             raise OptionError("model.num_ensemble", model.num_ensemble, problem)
 
     def counts(self, num_labels: np.ndarray, variables: Variables) -> dict[str, float]:

@@ -22,10 +22,12 @@ from runner.domains.weather.plots import (
 )
 from runner.domains.weather.scores import BASELINES, lead_suffix
 
-MOST_STATIONS = 5
+MAX_STATIONS = 5
 
 
 class _Shown(NamedTuple):
+    """A field to plot. `place` is its index among the outputs."""
+
     place: int
     label: str
     units: str
@@ -46,11 +48,11 @@ def _shown(data: WeatherDescription) -> list[_Shown]:
 
 
 def example_figures(
-    data: WeatherDescription, examples: Sequence[Example], blank: np.ndarray
+    data: WeatherDescription, examples: Sequence[Example], is_hidden: np.ndarray
 ) -> dict[str, Figure]:
     """Draws maps of the first example, and series, rank histograms and spectra over all examples.
 
-    `blank` marks the cells, (F, H, W), in which the forecast means nothing.
+    `is_hidden` marks the cells, (F, H, W), in which the forecast means nothing.
     """
     assert data.val is not None
     form, series, first, figures = data.form, data.series, examples[0], {}
@@ -60,18 +62,19 @@ def example_figures(
         stem, title = re.sub(r"[^\w-]", "_", shown.label), f"{shown.label}, {lead} after {start} UTC"
         style = MapStyle(form.grid, title, shown.units, shown.turn, land)
         forecast, members = (
-            np.where(blank, np.nan, each)[..., shown.place, :, :] for each in (first.forecast, first.members)
+            np.where(is_hidden, np.nan, each)[..., shown.place, :, :]
+            for each in (first.forecast, first.members)
         )
         figures[f"map_{stem}"] = draw_maps(first.truth[shown.place], forecast, style)
         if len(members) > 1:
             figures[f"members_{stem}"] = draw_members(first.truth[shown.place], members, style)
         if form.grid.is_stations:
-            figures[f"series_{stem}"] = _station_series(data, examples, blank, shown)
+            figures[f"series_{stem}"] = _station_series(data, examples, is_hidden, shown)
     return figures | _diagnostic_figures(data, examples)
 
 
 def _station_series(
-    data: WeatherDescription, examples: Sequence[Example], blank: np.ndarray, shown: _Shown
+    data: WeatherDescription, examples: Sequence[Example], is_hidden: np.ndarray, shown: _Shown
 ) -> Figure:
     assert data.val is not None
     form, series, steps = data.form, data.series, data.val.steps
@@ -79,7 +82,7 @@ def _station_series(
     sides = {
         "observed": np.array([example.truth for example in examples]),
         f"forecast, {form.describe_lead(steps)} ahead": np.where(
-            blank, np.nan, [each.forecast for each in examples]
+            is_hidden, np.nan, [each.forecast for each in examples]
         ),
     }
     sides = {
@@ -87,7 +90,7 @@ def _station_series(
     }
     days = (form.times_around(times, steps, series.calendar)[:, -1] - times[0]) / DAY
     panels = {}
-    for cell in np.isnan(sides["observed"]).sum(0).argsort(kind="stable")[:MOST_STATIONS]:
+    for cell in np.isnan(sides["observed"]).sum(0).argsort(kind="stable")[:MAX_STATIONS]:
         curves = {name: (days, values[:, cell]) for name, values in sides.items()}
         panels[series.describe_cell(cell)] = f"{shown.label} {shown.units}", curves
     return draw_curves(panels, f"days after {format_time(times[0], series.calendar)} UTC", from_zero=False)

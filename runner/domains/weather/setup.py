@@ -17,8 +17,8 @@ from runner.domains.weather.data import seasons
 from runner.domains.weather.data import statistics as measured
 from runner.domains.weather.data.samples import States
 from runner.domains.weather.description import WeatherDescription
-from runner.domains.weather.forecasts import fit_to_model, refuse_other_bounds
 from runner.domains.weather.loss import CustomLoss, ForecastLoss
+from runner.domains.weather.matching import fit_to_model, refuse_other_bounds
 from runner.domains.weather.model import aurora
 from runner.domains.weather.model.forecaster import wrapped
 from runner.domains.weather.model.forecasting import ForecastModel
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 MODEL_TARGET = "runner.domains.weather.ESFM"
 PRETRAINED_KEYS = ("aurora_file", "aurora_hub")
 _CUSTOM_MODEL_OPTIONS = ESFMOptions(patch_size=1)
-"""To the task, a custom network is like an ESFM of one member whose patches are single cells."""
+"""The task treats a custom network as an ESFM with one member, whose patches are single cells."""
 
 
 class ForecastSetup(Task):
@@ -37,13 +37,16 @@ class ForecastSetup(Task):
 
     def __init__(self, loss: Any, datasets: Mapping[str, WeatherDescription]) -> None:
         if not callable(loss) and not isinstance(loss, ForecastLoss):
-            raise InputError(f"Weather data needs loss=forecast or a function, not {type(loss).__name__}.")
+            raise InputError(
+                "Weather data needs loss=forecast or a custom loss function, but the loss is a "
+                f"{type(loss).__name__}."
+            )
         self._loss = loss if isinstance(loss, ForecastLoss) else CustomLoss(loss)
         self._datasets = dict(sorted(datasets.items()))
         self._climates: dict[str, measured.Climate] = {}
         self._saved: Recipe = {}
         self._left_out: dict[str, str] = {}
-        """By source, a pattern for the names of the metrics that would mislead."""
+        """For each source, a regular expression for the metrics that would mislead and are not reported."""
 
     def pin_sizes(self, model: Recipe, saved: Recipe) -> Recipe:
         """Notes how a trained model was built, so that `prepare` keeps what its data and weights decided."""
@@ -105,13 +108,20 @@ class ForecastSetup(Task):
                     f"Aurora's weights are for pressure levels, which {name or 'the data'} does not have."
                 )
                 raise OptionError(
-                    "model.aurora_options", True, f"{problem} With false, they only start training."
+                    "model.aurora_options",
+                    True,
+                    f"{problem} Give false to use the weights only as a start for training.",
                 )
         if self._saved:  # The file is read at the first start only.
             return model | {key: getattr(_options_of(self._saved), key) for key in aurora.TRAINED_OPTIONS}
-        trained = aurora.trained_options(aurora.read_state_dict(aurora.find(given)), given)
+        names = aurora.read_state_dict(aurora.find_file(given), names_only=True)
+        trained = aurora.trained_options(names, given)
         if changed := [f"model.{k}={value}" for k, value in trained.items() if value != getattr(given, k)]:
-            log.info("Aurora's weights bring %s. model.aurora_options=false keeps yours.", ", ".join(changed))
+            log.info(
+                "Aurora's weights were trained with %s, so the model uses that. To keep your options, give "
+                "model.aurora_options=false.",
+                ", ".join(changed),
+            )
         return model | trained
 
     def _check_seasons(self, name: str, slots: ClimatologySlots, trained: Sequence[int]) -> None:
@@ -123,8 +133,8 @@ class ForecastSetup(Task):
         if not all(seasons.knows_season(slots, trained, states) for states in scored):
             self._left_out[name] = r"\w*acc|skill_vs_climatology"
             log.info(
-                "The climatology%s lacks the seasons, so the ACC and the skill against it are left out. For "
-                "those, train on most of a year, or give data.climatology_file.",
+                "The climatology%s lacks the seasons, so the ACC and the skill against the climatology are "
+                "not reported. To get them, train on most of a year, or give data.climatology_file.",
                 f" of {name}" if name else "",
             )
 
@@ -184,9 +194,8 @@ class ForecastSetup(Task):
     def load_pretrained(self, model: nn.Module) -> None:
         if not (self._model.aurora_file or self._model.aurora_hub):
             return
-        aurora.load_aurora(
-            model, aurora.read_state_dict(aurora.find(self._model)), self._model.aurora_options
-        )
+        weights = aurora.read_state_dict(aurora.find_file(self._model))
+        aurora.load_aurora(model, weights, needs_all=self._model.aurora_options)
         for name, data in self._datasets.items():
             aurora.use_statistics(model.normaliser(name), bool(data.normalisation_file))  # type: ignore[operator]
 
@@ -222,10 +231,10 @@ def _source_entry(data: WeatherDescription, climate: measured.Climate) -> dict[s
 
 
 def _as_saved(entry: dict[str, Any], saved: dict[str, Any], data: WeatherDescription) -> dict[str, Any]:
-    """Returns the entry of a trained model's source, which keeps exactly the keys that it was saved with.
+    """Returns the entry of a trained model's source, with exactly the keys that it was saved with.
 
-    Their values come from today's data, so that the engine refuses data that describes another model. Only
-    `reading`, `replaced` and `parts_of_year` are not compared, since other files may differ in those.
+    Their values come from the present data, so that the engine refuses data that describes another model.
+    Only `reading`, `replaced` and `parts_of_year` are not compared, since other files may differ in those.
     """
     refuse_other_bounds(data, saved.get("bounds", {}), saved["labels"])
     compared = entry.keys() & saved.keys() - {"reading", "replaced", "parts_of_year"}

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 STATION_EXAMPLES, ENSEMBLE_EXAMPLES, GRID_EXAMPLES = 120, 48, 6
-"""The samples behind the plots: series at stations need many, rank histograms some, and spectra few."""
+"""The number of samples that the plots use. Time series need many, rank histograms some, and spectra few."""
 
 
 class ForecastBatch(NamedTuple):
@@ -65,7 +65,7 @@ class ForecastBatch(NamedTuple):
     regions: dict[str, Tensor]
     """The (H, W) mask of each region. Empty in training."""
     turns: Tensor | None
-    """`WeatherDescription.turns`."""
+    """A full turn for each field that is a direction and 0 for the others, (F, 1, 1). None in training."""
 
 
 class ForecastTask(ForecastSetup):
@@ -85,13 +85,18 @@ class ForecastTask(ForecastSetup):
         data = self._datasets[draw.source]
         form, series = data.form, data.series
         if len(samples[0].times) == form.history:  # An export asks for a batch even of the latest states.
-            raise OptionError("data.val_window", None, "the latest states have no target. Give a window.")
+            raise OptionError(
+                "data.val_window",
+                None,
+                "this needs samples with a target, but only the latest states are open. Give the first and "
+                "last day of validation.",
+            )
         end = None
         if draw.training and data.options.rollout_growth:
             end = form.history + 1 + draw.step // data.options.rollout_growth
         times = np.stack([sample.times[:end] for sample in samples])
-        before = [sample.parts[: form.history] for sample in samples]
-        after = [sample.parts[form.history : end] for sample in samples]
+        before = [sample.states[: form.history] for sample in samples]
+        after = [sample.states[form.history : end] for sample in samples]
         outputs = form.outputs.places_in(series.variables)
         history = _stack(before, form.inputs.places_in(series.variables), draw.dtype)
         target = _stack(after, outputs, draw.dtype)
@@ -99,12 +104,8 @@ class ForecastTask(ForecastSetup):
         if form.forcings.fields and len(after[0]) > 1:
             places = form.forcings.places_in(series.variables)
             forcing = _stack([states[:-1] for states in after], places, draw.dtype)
-        masking = data.options.masking
-        if draw.training and (masking.spatial or masking.vertical or masking.variable):
-            patch_size = patch_size_on(form.grid, self._model)
-            for fields, seed in zip(history.numpy(), draw.sample_keys, strict=True):
-                mask = draw_mask(derive_key(seed, "mask"), masking, form.inputs, form.grid.shape, patch_size)
-                fields[:, mask] = np.nan
+        if draw.training:
+            self._mask_inputs(history, draw)
         hours = torch.from_numpy(model_hours(times, series.calendar))
         baselines = () if draw.training else self._baselines(draw.source, np.array(before), times, outputs)
         static = torch.from_numpy(series.static()).to(draw.dtype)
@@ -129,6 +130,16 @@ class ForecastTask(ForecastSetup):
             {} if draw.training else {name: torch.from_numpy(mask) for name, mask in data.regions.items()},
             None if draw.training or data.turns is None else torch.from_numpy(data.turns),
         )
+
+    def _mask_inputs(self, history: Tensor, draw: Draw) -> None:
+        """Sets the parts of `history`, (B, T, F, H, W), that `data.masking` hides to NaN, in place."""
+        data = self._datasets[draw.source]
+        form, masking = data.form, data.options.masking
+        if masking.spatial or masking.vertical or masking.variable:
+            patch_size = patch_size_on(form.grid, self._model)
+            for fields, seed in zip(history.numpy(), draw.sample_keys, strict=True):
+                mask = draw_mask(derive_key(seed, "mask"), masking, form.inputs, form.grid.shape, patch_size)
+                fields[:, mask] = np.nan
 
     def _member_rows(self, draw: Draw) -> Tensor:
         """Returns each member's row of the ensemble table.
@@ -185,7 +196,10 @@ class ForecastTask(ForecastSetup):
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
         if self._model.has_noise:
-            raise InputError("optimizer=lkf fits the members' mean, which removes their spread. Use another.")
+            raise InputError(
+                "optimizer=lkf fits the members' mean, which removes their spread. Train an ensemble with "
+                "another optimizer."
+            )
         members, location, scale = model(batch.inputs)
         errors = (batch.target - location) / scale - members.mean(2)
         # A boolean index would wait for the device, to learn how many there are.
@@ -237,7 +251,8 @@ class ForecastTask(ForecastSetup):
         )
         if not sums["count"].any():
             raise InputError(
-                f"data.val_window or test_window holds no value of {', '.join(names)} to score. Move it."
+                f"data.val_window or data.test_window holds no value of {', '.join(names)} to compare the "
+                "forecasts with. Move the window."
             )
         keys = [key for key in sums if "/" not in key]
         scores: dict[str, float] = {}
@@ -286,8 +301,8 @@ class ForecastTask(ForecastSetup):
 
         data = self._datasets[source]
         unobserved = self._climates[source].unobserved[data.form.outputs.places_in(data.series.variables)]
-        blank = to_angles(torch.from_numpy(np.where(unobserved, np.nan, 1)), data.form).isnan().numpy()
-        return example_figures(data, examples, blank | data.form.ring)
+        is_hidden = to_angles(torch.from_numpy(np.where(unobserved, np.nan, 1)), data.form).isnan().numpy()
+        return example_figures(data, examples, is_hidden | data.form.ring)
 
     def score_figures(self, scores: Mapping[str, float], source: str) -> "dict[str, Figure]":
         from runner.domains.weather.pictures import metric_figures

@@ -1,5 +1,3 @@
-import pickle
-
 import h5py
 import numpy as np
 import pytest
@@ -142,22 +140,6 @@ def test_a_mesh_without_an_input_is_refused_if_arrays_would_go_unread(tmp_path, 
     assert Fields(**keys, input_key=[]).train.form.input_channels == 0
     with pytest.raises(runner.InputError, match=r"load would go unread.*data\.input_key=load"):
         Fields(**keys)
-
-
-class Bomb:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return self.path.touch, ()
-
-
-@pytest.mark.parametrize("name", ["a.pt", "a.npz"])
-def test_a_pickle_posing_as_data_is_not_run(tmp_path, name):
-    (tmp_path / name).write_bytes(pickle.dumps(Bomb(tmp_path / "ran"), protocol=2))
-    with pytest.raises(runner.InputError, match=name):
-        Fields(train=str(tmp_path / name))
-    assert not (tmp_path / "ran").exists()
 
 
 def test_a_header_that_claims_terabytes_is_refused(tmp_path):

@@ -271,7 +271,7 @@ def test_times_are_the_files_and_a_subsampled_grid_keeps_its_spacing(tmp_path, t
         (Fields, dict.fromkeys("xy", np.ones((5, 64, 2))), {}, r"two ways.*nxc.*ncx.*nxy"),
         (Fields, dict.fromkeys("xy", np.ones((5, 6, 64))), {}, "two ways"),
         (Trajectories, {"tensor": LINE[..., 0], "g": U[:, :, 0, 0, 0]}, {"parameter_key": "g"}, "g:nt.*g:nc"),
-        (Fields, {"x": np.arange(4), "sol": Q[:, 0, 0]}, {}, "'x' is no field of each sample"),
+        (Fields, {"x": np.arange(4), "sol": Q[:, 0, 0]}, {}, "'x' has only one value for each sample"),
     ],
 )
 def test_a_doubtful_reading_is_refused(tmp_path, kind, arrays, options, message):
@@ -290,7 +290,7 @@ def test_a_model_takes_only_data_of_its_geometry_and_its_stride_in_time(tmp_path
     done = runs.cli("predict", "run", "data=trajectories", "data.val=line.npz", cwd=tmp_path, status=2)
     assert "data.time_subsample=1: the model was trained with 2" in done.stderr
     done = runs.cli("predict", "run", "data.val=plane.npz", cwd=tmp_path, status=2)
-    assert "but the model grid_axes=1" in done.stderr
+    assert "but the model has grid_axes=1" in done.stderr
 
 
 def test_the_manuals_axes_by_array_are_accepted_on_the_command_line(tmp_path):

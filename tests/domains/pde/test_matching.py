@@ -98,9 +98,9 @@ def test_fine_tuning_keeps_the_pretrained_order(folder, tmp_path):
 
 def test_another_time_step_is_refused(folder):
     refusal = runs.cli("evaluate", "run/model.safetensors", "data.val=coarse.h5", cwd=folder, status=2).stderr
-    assert "has a time step of 0.1, but the model one of 0.01" in refusal
+    assert "has a time step of 0.1, but the model has 0.01" in refusal
     both = [str(folder / "first.h5"), str(folder / "coarse.h5")]
-    with pytest.raises(InputError, match=r"coarse\.h5 has a time step of 0\.1, but .*first\.h5 one of 0\.01"):
+    with pytest.raises(InputError, match=r"coarse\.h5 has a time step of 0\.1, but .*first\.h5 has 0\.01"):
         Trajectories(train=both)
     assert len(Trajectories(train=both, time_tolerance=None).val) == 1
 

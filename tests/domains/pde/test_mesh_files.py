@@ -218,8 +218,7 @@ def test_a_plane_is_a_surface_only_as_polydata(tmp_path, name, is_surface):
 
 
 @pytest.mark.parametrize("kind", ["vti", "vtr", "vts"])
-@pytest.mark.parametrize("is_legacy", [False, True])
-@pytest.mark.parametrize("sizes", [(4, 3, 5), (4, 1, 3), (1, 5, 1)])
+@pytest.mark.parametrize(("is_legacy", "sizes"), [(False, (4, 3, 5)), (True, (4, 1, 3)), (False, (1, 5, 1))])
 def test_grids_are_not_transposed(tmp_path, kind, is_legacy, sizes):
     ticks = [
         start + step * np.arange(size)

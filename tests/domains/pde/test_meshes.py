@@ -69,7 +69,7 @@ def test_errors_on_a_surface_are_weighted_by_area(tmp_path, loss):
     if loss == "mse":
         meshio.write(tmp_path / "solid.vtu", meshio.Mesh(POINTS, [("tetra", [[0, 1, 2, 3]])]))
         done = runs.cli("predict", "run/model.safetensors", "data.val=solid.vtu", cwd=tmp_path, status=2)
-        assert "has 3-D cells, but the model 2-D cells" in done.stderr
+        assert "has 3-D cells, but the model has 2-D cells" in done.stderr
         write(tmp_path / "new.vtu")
         refusal = runs.cli("predict", "run", "data.val=new.vtu", cwd=tmp_path, status=2).stderr
         assert "Give data.location=cells" in refusal

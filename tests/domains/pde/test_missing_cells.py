@@ -46,6 +46,7 @@ def flow_around_obstacles(count, frames=6, size=12):
     return np.where(solid[:, None], np.nan, np.stack(states, 1))
 
 
+@pytest.mark.slow
 def test_flow_around_an_obstacle_beats_persistence_and_its_metrics_are_numpys(tmp_path):
     np.savez(tmp_path / "flow.npz", dye=(flow := flow_around_obstacles(40)))
     keys = ["experiment=burgers", "data=trajectories", f"data.train={tmp_path}/flow.npz", "data.axes=ntxy"]

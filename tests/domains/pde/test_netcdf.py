@@ -106,11 +106,11 @@ def test_the_rows_of_a_solvers_grid_are_no_samples(tmp_path, dimensions):
 def test_shapes_do_not_overrule_the_names_of_dimensions(tmp_path):
     two = ("case", "member", "x")
     path = write(tmp_path / "a.nc", coeff=(two, X), sol=(two, Y))
-    with pytest.raises(InputError, match=r"member of .* sounds like samples"):
+    with pytest.raises(InputError, match=r"member of .* holds samples"):
         Fields(train=path)
     assert Fields(train=path, axes="nxy").train.form.grid == (5, 7)
     path = write(tmp_path / "b.nc", h=(("time", "y", "x"), Y), wind=(("wind_time", "y", "x"), X[:4]))
-    with pytest.raises(InputError, match="wind_time of 'wind' sounds like time, but would be channels"):
+    with pytest.raises(InputError, match="wind_time of 'wind' holds time, but it would be read as channels"):
         Trajectories(train=path, target_key="h", input_key="wind")
 
 

@@ -101,6 +101,7 @@ def test_memory_does_not_grow_with_the_trajectories_in_a_file(tmp_path):
     assert 0 < peak(2000) < peak(200) + 30  # The file grows by 147 MB.
 
 
+@pytest.mark.slow
 def test_persistence_on_the_real_burgers_files(tmp_path):
     paths = [
         f"data.{key}={real_data(f'fields/burgers_{name}_16.pt')}"

@@ -78,6 +78,15 @@ def test_a_driven_roll_out_is_its_single_steps_and_reads_only_the_ring(regional)
         model.forecast(truth.isel(time=[0, 1]), truth.time.values[1], steps=3, boundary=future * np.nan)
 
 
+def test_predict_reads_each_boundary_once(tmp_path, regional, monkeypatch):
+    data = grid_data(regional, **SURFACE, boundary_cells=1, val_window=["2001-03-01", "2001-03-01T12:00"])
+    setup, read, times = Setup(data), data.boundary.at, []
+    monkeypatch.setattr(data.boundary, "at", lambda time: times.append(time) or read(time))
+    with torch.no_grad():
+        setup.task.write_predictions(setup.model.eval(), lambda batch: batch, "", tmp_path / "out", 3)
+    assert times == data.series.times[14:17].tolist()
+
+
 def test_the_ring_is_neither_trained_nor_scored(regional):
     setup = Setup(grid_data(regional, **SURFACE, boundary_cells=1))
     assert setup.task.counts(setup.batch([0])) == {"2t": 15}

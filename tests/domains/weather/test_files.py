@@ -162,13 +162,13 @@ def test_curvilinear_grids_and_station_arrays(tmp_path):
     lat, lon = xr.broadcast(dataset.y / 8 + dataset.x / 100, dataset.x / 20 - 8)
     dataset = dataset.assign_coords(lat=lat, lon=lon).drop_vars(["x", "y"])
     data = grid_data(saved(dataset, tmp_path / "rotated.nc"), surf_vars=["2t"], atmos_vars=[], static_vars=[])
-    np.testing.assert_array_equal(data.train.read([0])[0].states[:, 0], dataset["2t"][:3])
+    np.testing.assert_array_equal(np.stack(data.train.read([0])[0].states)[:, 0], dataset["2t"][:3])
     assert (np.diff(data.series.grid.lon) > 0).all()
 
     points = dataset.stack(station=["y", "x"], create_index=False)
     data = StationData(path=saved(points, tmp_path / "points.nc"), surf_vars=["2t"], **WINDOWS)
     np.testing.assert_array_equal(
-        data.series.grid.unpack(data.train.read([0])[0].states[:, 0]), points["2t"][:3]
+        data.series.grid.unpack(np.stack(data.train.read([0])[0].states)[:, 0]), points["2t"][:3]
     )
 
 

@@ -99,7 +99,7 @@ def test_a_model_file_is_scored_without_its_training_data(tmp_path, run):
     ("latest", "message"),
     [
         (globe().isel(time=[-3, -1]), "needs 2 states 6 h apart"),
-        (globe().isel(time=[-2, -1], level=[0]), "but the model's 2t, msl, t_500, t_850"),
+        (globe().isel(time=[-2, -1], level=[0]), "but the model's are 2t, msl, t_500, t_850"),
         (globe().isel(time=[-2, -1], latitude=slice(4)), "cannot forecast 4×7 cells"),
     ],
 )
@@ -112,7 +112,7 @@ def test_files_without_the_windows_are_predicted_from_but_not_scored(tmp_path):
     path = saved(tomorrow(globe()), tmp_path / "later.nc")
     data = grid_data(path, needs_windows=False, purpose="predicting")
     assert data.train is None and data.val.times.tolist() == [data.series.times[-1]]
-    with pytest.raises(InputError, match="give days to score"):
+    with pytest.raises(InputError, match="first and last day to evaluate"):
         grid_data(path, needs_windows=False, purpose="scoring")
     with pytest.raises(InputError, match="it holds no sample"):
         grid_data(path, purpose="predicting")

@@ -122,20 +122,13 @@ def test_values_outside_the_valid_range_are_missing(tmp_path, attributes, scale)
         variable[:] = [-9999, -101, -100, 0, 100, 101, 9999]
         variable.setncatts({"scale_factor": np.float32(scale), "add_offset": np.float32(280), **attributes})
     series, before = (grid_data(path, **SURFACE, cf_valid_range=heeds).series for heeds in (True, False))
-    assert np.isnan(series.state(series.times[0])[0, 0]).tolist() == [
-        True,
-        True,
-        False,
-        False,
-        False,
-        True,
-        True,
-    ]
+    assert np.isnan(series.state(series.times[0])[0, 0]).tolist() == [True] * 2 + [False] * 3 + [True] * 2
     assert np.isfinite(before.state(series.times[0])).all()
 
 
-@pytest.mark.parametrize("lead", [{"lead_months": 1}, {"lead_hours": 732}])
-@pytest.mark.parametrize("calendar", ["noleap", "standard"])
+@pytest.mark.parametrize(
+    ("lead", "calendar"), [({"lead_months": 1}, "noleap"), ({"lead_hours": 732}, "standard")]
+)
 def test_monthly_means_give_a_sample_for_every_month(tmp_path, lead, calendar):
     months = xr.date_range("2001-01-01", periods=36, freq="MS", calendar=calendar)
     dataset = globe()[["2t"]].isel(time=[0] * 36).assign_coords(time=months) + xr.DataArray(

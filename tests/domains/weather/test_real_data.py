@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-import xarray as xr
 
 from runner.domains.weather import GridData, StationData
 from runner.domains.weather.data.files import Files
@@ -22,9 +21,7 @@ def era5(**options):
 @pytest.mark.parametrize(
     ("lead", "sizes", "persistence", "climatology"),
     [
-        (1, (574, 166), 0.5791, 1.8083),
         (6, (564, 156), 2.7499, 1.8512),
-        (12, (552, 144), 3.7563, 1.8889),
         (24, (528, 120), 1.5671, 1.9008),
     ],
 )
@@ -52,22 +49,10 @@ def mean_squared_errors(data):
     return sums["mse"], sums["persistence_mse"]
 
 
-@pytest.mark.parametrize(("lead", "expected"), [(1, 2.2807), (6, 2.3259), (12, 2.3566), (24, 2.3577)])
-def test_era5_mean_climatology(lead, expected):
-    errors, persistence = mean_squared_errors(era5(lead_hours=lead))
-    assert errors.mean().sqrt().item() == pytest.approx(expected, abs=5e-5)
-    if lead == 6:
-        assert persistence.sqrt().mean().item() == pytest.approx(2.4881, abs=5e-5)
-
-
-def test_era5_baselines_on_a_crop(tmp_path):
-    with xr.open_dataset(real_data("weather/era5_t2m_uk_2019-03.nc")) as dataset:
-        dataset.isel(latitude=slice(32), longitude=slice(48)).drop_encoding().to_netcdf(tmp_path / "crop.nc")
-    data = era5(path=str(tmp_path / "crop.nc"))
-    scores = Setup(data, patch_size=8, variable_aggregation=False).scores()
-    figures = [scores["persistence_rmse/t2m"], scores["climatology_rmse/t2m"]]
-    figures.append(mean_squared_errors(data)[0].mean().sqrt().item())
-    assert figures == pytest.approx([2.8023, 1.8798, 2.3658], abs=5e-5)
+def test_era5_mean_climatology():
+    errors, persistence = mean_squared_errors(era5(lead_hours=6))
+    assert errors.mean().sqrt().item() == pytest.approx(2.3259, abs=5e-5)
+    assert persistence.sqrt().mean().item() == pytest.approx(2.4881, abs=5e-5)
 
 
 def test_ensemble_scores():

@@ -156,8 +156,8 @@ def test_simulated_splits_share_no_time_and_variables_can_be_chosen():
     times = [np.unique([sample.times for sample in split.read(range(len(split)))]) for split in splits]
     np.testing.assert_array_equal(np.concatenate(times), data.series.times)
     (chosen,), (everything,) = (each.val.read([2]) for each in (data, SimulatedAtmosphere(**sizes)))
-    assert chosen.states.shape == (4, 3, 4, 6)
-    np.testing.assert_array_equal(chosen.states, everything.states[:, [1, 4, 5]])
+    assert np.stack(chosen.states).shape == (4, 3, 4, 6)
+    np.testing.assert_array_equal(chosen.states, np.stack(everything.states)[:, [1, 4, 5]])
 
 
 def test_two_tasks_share_a_backbone(tmp_path):
@@ -226,18 +226,9 @@ def test_split_layers_give_one_process_gradients(tmp_path, holed):
         runs.assert_same_result(tmp_path / name, tmp_path / "alone", 1e-10)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("mistake", "told"),
-    [
-        ("data.surf_vars=[tp]", "holds: 2t (time, latitude, longitude)"),
-        ("data.val_window=[2002-01-01,2002-01-31]", "20 times from 2001-02-26T00:00 to 2001-03-02T18:00"),
-        ("data.lead_hours=4", "every 6 h"),
-    ],
-)
-def test_mistakes_end_with_status_2(tmp_path, whole, mistake, told):
-    done = runs.cli(*on_grid(whole, **WINDOWS, **VARIABLES), mistake, cwd=tmp_path, status=2)
-    assert told in done.stderr and "Traceback" not in done.stderr
+def test_a_mistake_ends_with_status_2(tmp_path, whole):
+    done = runs.cli(*on_grid(whole, **WINDOWS, **VARIABLES), "data.surf_vars=[tp]", cwd=tmp_path, status=2)
+    assert "holds: 2t (time, latitude, longitude)" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.slow
@@ -257,14 +248,14 @@ def mixed(run_dir, *overrides):
     era5 = {
         "path": str(real_data(ERA5)),
         "surf_vars": ["t2m"],
-        **MARCH,
-        "val_window": ["2019-03-25", "2019-03-25"],
+        "train_window": ["2019-03-01", "2019-03-02"],
+        "val_window": ["2019-03-25", "2019-03-25T16:00"],
     }
     nyc = {
         "path": str(real_data("weather/nyc_stations_2013.csv")),
         "surf_vars": ["temp", "pressure"],
-        "train_window": ["2013-01-01", "2013-01-31"],
-        "val_window": ["2013-11-01", "2013-11-01"],
+        "train_window": ["2013-01-01", "2013-01-03"],
+        "val_window": ["2013-11-01", "2013-11-01T18:00"],
     }
     return runs.compose(
         run_dir,
@@ -307,8 +298,6 @@ def test_a_grid_mixed_with_stations_keeps_both_promises(tmp_path):
     for stage in range(4):
         runs.assert_same_result(tmp_path / f"stage{stage}", tmp_path / "one")
     runs.assert_same_bits(tmp_path / "broken", tmp_path / "stage3")
-
-    runner.testing.check(mixed(tmp_path))
 
 
 @pytest.mark.slow

@@ -23,8 +23,7 @@ def climatology_of(dataset):
     return xr.Dataset({"temperature": 250 + noise, "2m_temperature": 280 - noise.isel(level=1, drop=True)})
 
 
-@pytest.mark.parametrize("region", ["", "tropics", "europe"])
-def test_rmse_acc_and_crps_on_a_globe_with_both_poles_are_weatherbench_2s(tmp_path, region):
+def test_rmse_acc_and_crps_on_a_globe_with_both_poles_are_weatherbench_2s(tmp_path):
     dataset = globe().assign_coords(latitude=np.linspace(90, -90, 5), longitude=np.arange(7) * 360 / 7 - 10)
     climate = climatology_of(dataset)
     options = {"climatology_file": saved(climate, tmp_path / "climate.nc"), "start_hours": [0, 12]}
@@ -41,22 +40,25 @@ def test_rmse_acc_and_crps_on_a_globe_with_both_poles_are_weatherbench_2s(tmp_pa
     members = xr.DataArray(members, dims=("member", *truth.dims), coords=truth.coords)
     usual = climate.temperature.sel(level=850, hour=truth.time.dt.hour, dayofyear=truth.time.dt.dayofyear)
     lat, lon = truth.latitude, truth.longitude
-    inside = {"": 1, "tropics": abs(lat) <= 20, "europe": (lat >= 35) & (lat <= 75) & (lon <= 42.5)}[region]
-
-    def mean(values):
-        return values.weighted(band_areas(lat) * inside).mean(CELLS)
-
+    regions = {"": 1, "tropics/": abs(lat) <= 20, "europe/": (lat >= 35) & (lat <= 75) & (lon <= 42.5)}
     ours, theirs = members.mean("member") - usual, truth - usual
     between = abs(members - members.rename(member="other")).sum(["member", "other"]) / (2 * 3 * 2)
-    expected = {
-        "rmse": mean((ours - theirs) ** 2).mean() ** 0.5,
-        "acc": (mean(ours * theirs) / (mean(ours**2) * mean(theirs**2)) ** 0.5).mean(),
-        "crps": mean(abs(members - truth).mean("member") - between).mean(),
-        "climatology_rmse": mean(theirs**2).mean() ** 0.5,
-    }
+
+    def expected(inside):
+        def mean(values):
+            return values.weighted(band_areas(lat) * inside).mean(CELLS)
+
+        return {
+            "rmse": mean((ours - theirs) ** 2).mean() ** 0.5,
+            "acc": (mean(ours * theirs) / (mean(ours**2) * mean(theirs**2)) ** 0.5).mean(),
+            "crps": mean(abs(members - truth).mean("member") - between).mean(),
+            "climatology_rmse": mean(theirs**2).mean() ** 0.5,
+        }
+
     scores = setup.scores()
-    for key, value in expected.items():
-        assert scores[f"{region}/{key}/t_850".lstrip("/")] == pytest.approx(value.item(), abs=1e-9)
+    for region, inside in regions.items():
+        for key, value in expected(inside).items():
+            assert scores[f"{region}{key}/t_850"] == pytest.approx(value.item(), abs=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,13 @@ A,2020-01-13T12:00:00Z,48.5,2.5,6.5,7
 EXPECTED = [[[-4.5, 1.5], [6, 3]], [[np.nan, 2.5], [np.nan, np.nan]], [[6.5, 3.5], [7, 5]]]
 
 
-@pytest.fixture(autouse=True, params=[2, 1000])
+@pytest.fixture(autouse=True)
 def rows_at_once(request, monkeypatch):
-    monkeypatch.setattr(table, "ROWS_AT_ONCE", request.param)
+    """Tables are read two rows at a time, so that every table has several chunks."""
+    monkeypatch.setattr(table, "ROWS_AT_ONCE", getattr(request, "param", 2))
+
+
+in_chunks_and_whole = pytest.mark.parametrize("rows_at_once", [2, 1000], indirect=True)
 
 
 def read(tmp_path, text, name="reports.csv", **options):
@@ -64,7 +68,7 @@ def read(tmp_path, text, name="reports.csv", **options):
 def test_tables_as_people_save_them(tmp_path, text, options):
     data = read(tmp_path, text, **options)
     (sample,) = data.train.read(range(len(data.train)))
-    np.testing.assert_array_equal(data.series.grid.unpack(sample.states), EXPECTED)
+    np.testing.assert_array_equal(data.series.grid.unpack(np.stack(sample.states)), EXPECTED)
     assert sample.times.astype("datetime64[s]")[0] == np.datetime64("2020-01-13")
     assert data.series.station_names.tolist() == ["A", "B"]
     assert data.series.grid.file_lon.tolist() == [2.5, -0.5]
@@ -211,6 +215,7 @@ def columns(tmp_path, text, **options):
     return series, dict(zip(series.variables.surf, values, strict=True))
 
 
+@in_chunks_and_whole
 def test_isd_cells_give_physical_values_without_the_flagged_ones(tmp_path):
     expected = {
         "TMP": ("degC", [26, -0.5, np.nan, np.nan, 0]),
@@ -250,6 +255,7 @@ WHOLE_DEGREES = ISD.replace('.5"', '"')
         (ISD.replace("+0300,6", "30.0"), {}, "line 5: '30.0' is not an ISD cell"),
     ],
 )
+@in_chunks_and_whole
 def test_isd_cells_are_never_taken_for_numbers(tmp_path, text, options, message):
     with pytest.raises(InputError, match=message):
         columns(tmp_path, text, **{"time_column": "DATE", "surf_vars": ["TMP"]} | options)

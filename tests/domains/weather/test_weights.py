@@ -114,6 +114,14 @@ def test_auroras_weights_bring_their_options_and_refuse_another_size(tmp_path, w
         Setup(data, encoder_depths=[2, 2], aurora_file=str(weights))
 
 
+def test_the_values_of_auroras_file_are_read_once(tmp_path, whole, monkeypatch):
+    torch.save(dict(with_usual_variables(SMALL).named_parameters()), weights := tmp_path / "aurora.ckpt")
+    load, loaded = torch.load, []
+    monkeypatch.setattr(torch, "load", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[-1])
+    Setup(grid_data(whole), aurora_file=str(weights))
+    assert [each["encoder.pos_embed.bias"].is_meta for each in loaded] == [True, False]
+
+
 def test_lora_weights_are_added():
     model, layer = with_usual_variables(SMALL), "backbone.encoder_layers.0.blocks.0.attn"
     saved = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}

@@ -114,7 +114,7 @@ def _reader(part: Part) -> Iterator[Any]:
     """
     path = part.path
     if (name := _READERS.get(path.suffix.lower())) is None:
-        raise InputError(f"{path} is of no known format. Meshes are read from {', '.join(_READERS)}.")
+        raise InputError(f"{path} has no known format. Meshes are read from {', '.join(_READERS)}.")
     for file in part.files:
         check_length(file, part.version)
     with guarded(path), checked(mutes=not name.startswith("IOXML")):

@@ -41,9 +41,9 @@ def open_meshes(files: Sequence[Path], options: FilesOptions, *, joins_numbered:
     if len(paths) > 1 and options.refuse_ambiguous:
         low, high = min(paths), max(paths)
         raise InputError(
-            f"{paths[low]} has {low}-D cells, but {paths[high]} {high}-D cells. One may be the boundary of "
-            f"the other. Name one kind, by a pattern that ends in /{with_wildcard(paths[high])} for example. "
-            "To take both, give data.refuse_ambiguous=false."
+            f"{paths[low]} has {low}-D cells, but {paths[high]} has {high}-D cells. One may be the boundary "
+            f"of the other. Name one kind, by a pattern that ends in /{with_wildcard(paths[high])} for "
+            "example. To take both, give data.refuse_ambiguous=false."
         )
     return [mesh.arrays() for mesh in meshes]
 
@@ -134,15 +134,15 @@ class MeshFile:
                     entries[key] = self._field(shape[1:], dtype, read, varies)
                 if source == "field" or BOOKKEEPING.fullmatch(name):
                     auxiliary.add(key)
-        ours = {f"mesh/{name}" if name in entries else name: entry for name, entry in self._ours()}
-        entries |= ours
+        derived = {f"mesh/{name}" if name in entries else name: entry for name, entry in self._derived()}
+        entries |= derived
         return ArrayFile(
             self.path,
             {name: partial(lambda array: array, array) for name, (_, array) in entries.items()},
             files=self._series.files(),
             number=0,
             axes={name: axes for name, (axes, _) in entries.items()},
-            auxiliary=auxiliary | set(ours),
+            auxiliary=auxiliary | set(derived),
             mesh=self,
         )
 
@@ -158,8 +158,8 @@ class MeshFile:
             free & _names(options.target_key, options.input_key, options.position_key, time_key)
         )
 
-    def _ours(self) -> Iterator[tuple[str, Entry]]:
-        """Yields the arrays that are not the solver's."""
+    def _derived(self) -> Iterator[tuple[str, Entry]]:
+        """Yields the arrays that the solver did not store as fields: times, positions, areas and normals."""
         listing, at_points = self._listing, self.location == "points"
         if self._is_series:
             yield "time", ("t", np.array(self._series.times))

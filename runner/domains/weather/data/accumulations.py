@@ -49,11 +49,12 @@ class UnknownSumError(InputError):
     """The files do not give the sum of a variable over a lead step."""
 
 
-def cure(listed: str) -> str:
+def advice_on_sums(listed: str) -> str:
     """Returns the sentence that tells a user how to state the periods of the variable `listed`."""
     return (
-        f"Say what each value holds with +data.accumulations.{listed}=RULE: last_1h (ERA5), reset_24h "
-        "(ERA5-Land), since_start (most forecasts), the first two with any hours, or as_stored."
+        f"Say over which period it is summed, with +data.accumulations.{listed}=RULE. The rules are last_1h "
+        "(ERA5), reset_24h (ERA5-Land), since_start (most forecasts) and as_stored. The first two take any "
+        "number of hours."
     )
 
 
@@ -63,7 +64,12 @@ def find_sums(listed: str, parts: Parts, files: Files, options: FileOptions) -> 
         return None
     rule, whole = options.accumulations.get(listed), [part.every_step or part for part in parts]
     if rule and rule != "as_stored" and not parts[0].grid:
-        raise OptionError(f"data.accumulations.{listed}", rule, f"{parts[0]} does not lie on the grid.")
+        raise OptionError(
+            f"data.accumulations.{listed}",
+            rule,
+            f"{parts[0]} has no latitude and longitude, and only fields on the grid are summed. Leave this "
+            "out.",
+        )
     if rule == "as_stored" or not parts[0].grid:
         return None
     if any((part.periods.method, part.periods.basis) == ("mean", "lost") for part in whole):
@@ -79,14 +85,18 @@ def find_sums(listed: str, parts: Parts, files: Files, options: FileOptions) -> 
         _apply(rule, unstated)
     elif not any(part.periods.method == "sum" for part in whole):
         if _may_be_running_total(parts[0]) and _is_running_total(whole, files):
-            raise UnknownSumError(f"{parts[0]} grows like a running total, but is not marked. {cure(listed)}")
+            raise UnknownSumError(
+                f"{parts[0]} grows like a running total, but the file does not mark it as accumulated. "
+                f"{advice_on_sums(listed)}"
+            )
         return Sums(whole) if _are_running_means(whole) else None
     elif unknown := [part for part in unstated if part.periods.basis != "model"]:
         if len(unknown) == len(whole) and _is_one_for_each_step(whole, files, options):
             return None
         if (rule := _infer(unknown, files)) is None:
             raise UnknownSumError(
-                f"{unknown[0]} is accumulated, but the file does not say over which period. {cure(listed)}"
+                f"{unknown[0]} is accumulated, but the file does not say over which period. "
+                f"{advice_on_sums(listed)}"
             )
         log.info("The values of '%s' fit only data.accumulations.%s=%s, which is used.", listed, listed, rule)
         _apply(rule, unknown)
@@ -147,7 +157,7 @@ def _check_rule(
             raise OptionError(key, rule, problem)
     is_checked = not is_training and rule.startswith("last") and unstated and _is_water(unstated[0])
     if is_checked and _is_running_total(unstated, files):
-        raise OptionError(key, rule, f"{unstated[0]} grows like a running total. {cure(listed)}")
+        raise OptionError(key, rule, f"{unstated[0]} grows like a running total. {advice_on_sums(listed)}")
 
 
 def _drop_false_ranges(parts: Parts, files: Files) -> None:

@@ -22,7 +22,7 @@ from runner.domains.weather.data.files import Files, Place
 from runner.domains.weather.data.joined import Interpolated, Joined
 from runner.domains.weather.data.levels import describe_kind, describe_levels
 from runner.domains.weather.data.means import interval_of, place_means
-from runner.domains.weather.data.names import CONVERTED_UNITS, Request, plain_units, resolve
+from runner.domains.weather.data.names import CONVERTED_UNITS, Request, plain_units, requests_of, units_differ
 from runner.domains.weather.data.series import Interval, Series
 from runner.domains.weather.data.stored import Parts, StoredVariable
 from runner.domains.weather.data.summed import Summed, step_interval
@@ -31,24 +31,6 @@ from runner.domains.weather.form import Variables, field_name
 from runner.domains.weather.options.files import FileOptions
 
 log = logging.getLogger(__name__)
-
-
-def requests_of(options: FileOptions) -> list[Request]:
-    """Returns the listed variables: surface, then upper-air, then static, each sorted by the model's name."""
-    requests: list[Request] = []
-    for group in ("surf", "atmos", "static"):
-        labels = getattr(options, f"{group}_vars")
-        resolved = [resolve(group, label, options.variable_name_mapping) for label in labels]
-        for request in sorted(resolved, key=lambda request: request.name):
-            for other in requests:
-                may_share = (other.group, group) == ("atmos", "static")
-                if not may_share and (other.name == request.name or other.label == request.label):
-                    problem = (
-                        f"'{request.listed}' and '{other.listed}' of {other.group}_vars are one variable."
-                    )
-                    raise OptionError(f"data.{group}_vars", labels, f"{problem} List it once, or rename one.")
-            requests.append(request)
-    return requests
 
 
 class Archive(Series):
@@ -121,7 +103,8 @@ class Archive(Series):
     def _count_in_months(self, variables: Sequence[Parts]) -> None:
         """Moves all times to the middle of their month, if the steps are calendar months.
 
-        They are with `data.lead_months`, or if `data.lead_hours` is about whole months on monthly data.
+        That is the case with `data.lead_months`, or if `data.lead_hours` is about whole months and
+        the data is monthly.
         """
         hours, months = self._options.lead_hours, self._options.lead_months
         count = round(hours / MONTH_HOURS) if months is None else months
@@ -132,7 +115,11 @@ class Archive(Series):
             is_monthly = len(np.unique(mid_month(times, self.calendar))) == len(times)
             is_even = len(times) > 2 and not (np.diff(times) % round(hours * HOUR)).any()
             if parts[0].grid and months and not is_monthly:
-                raise OptionError("data.lead_months", months, f"{parts[0]} has several times in a month.")
+                raise OptionError(
+                    "data.lead_months",
+                    months,
+                    f"{parts[0]} has several times in a month. Give monthly data, or use data.lead_hours.",
+                )
             if parts[0].grid and not months and (is_even or not is_monthly):
                 return
         self.lead_months = count
@@ -168,16 +155,16 @@ class Archive(Series):
             )
 
     def _adopt_axes(self, parts: list[StoredVariable]) -> None:
-        """Takes the grid and the calendar from the first variable that has both.
-
-        Forecasts are written on it.
-        """
+        """Takes the grid and the calendar from the first variable that has both."""
         first = next((part for part in parts if part.grid is not None and part.times is not None), None)
         if first is None or first.grid is None:
             raise InputError(f"{parts[0]} has no latitude and longitude, and no other variable has them.")
         self.grid, self.axis_names, self.calendar = first.grid, first.grid_dims, str(first.calendar)
         if (given := self._options.calendar) and series_calendar(given) != self.calendar:
-            problem = f"{first} holds dates of the {self.calendar} calendar, and no numbers. Unset it."
+            problem = (
+                f"this applies only to times that are stored as numbers, but {first} holds dates of the "
+                f"{self.calendar} calendar. Unset it."
+            )
             raise OptionError("data.calendar", given, problem)
         dataset = self._files[first.path][first.group]
         if self.grid.is_stations and len(self.axis_names) == 1 and self.axis_names[0] in dataset.variables:
@@ -233,13 +220,15 @@ class Archive(Series):
 
     @contextmanager
     def _unless_needed(self, request: Request, found: list[tuple[Request, Any]]) -> Iterator[None]:
-        """Removes a sum from `found` if the context refuses it, provided that the files may lack it."""
+        """Catches an `UnknownSumError` for a variable that the files may lack, and drops it from `found`."""
         try:
             yield
         except UnknownSumError as error:
             if self._is_strict or request.listed not in self._options.output_only:
                 raise
-            log.info("'%s' is not read, since it is no input. %s", request.listed, error)
+            log.info(
+                "'%s' is not read, since the model does not need it as an input. %s", request.listed, error
+            )
             found[:] = [pair for pair in found if pair[0] != request]
 
     def _add(
@@ -302,17 +291,22 @@ class Archive(Series):
                 raise InputError(f"data.{key}: there is no level at {describe([level])}. {listing}")
         for parts, levels in zip(variables, held, strict=True):
             if not np.isclose(levels[:, None], wanted, rtol=1e-5).any():
-                raise InputError(f"data.atmos_levels: {parts[0]} has none of them, only {describe(levels)}.")
+                raise InputError(
+                    f"data.atmos_levels: {parts[0]} has none of these levels. It has only {describe(levels)}."
+                )
         return tuple(wanted)
 
     def _check_alike(self, request: Request, parts: list[StoredVariable]) -> None:
         """Refuses parts that differ in calendar or unit, which would join into one series without a trace."""
         for part in parts:
             if part.calendar != self.calendar:
-                raise InputError(f"{part} has the {part.calendar} calendar, and other data {self.calendar}.")
+                raise InputError(
+                    f"{part} has the {part.calendar} calendar, but the other data has the {self.calendar} "
+                    "calendar. Convert one."
+                )
         stated = [(part, units) for part in parts if (units := _units(request, part))]
         for (other, theirs), (part, ours) in itertools.pairwise(stated):
-            if plain_units(ours) != plain_units(theirs):
+            if units_differ(ours, theirs):
                 verb = "is" if part.factor == 1 else "is read"
                 raise InputError(f"{part} {verb} in {ours}, but {other} in {theirs}. Convert one.")
 

@@ -7,9 +7,8 @@ import numpy as np
 
 from runner.contracts import InputError, OptionError
 from runner.domains.weather.clock import format_time
-from runner.domains.weather.data.archive import requests_of
 from runner.domains.weather.data.components import Components
-from runner.domains.weather.data.names import plain_units
+from runner.domains.weather.data.names import requests_of, units_differ
 from runner.domains.weather.data.opening import open_grid
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.form import Form, Variables
@@ -53,7 +52,8 @@ class Boundary:
             if has_own[span].any() and not has_given[span].any():
                 when = format_time(time, own.calendar)
                 raise InputError(
-                    f"{KEY}: '{own.labels[name]}' has no value on the ring at {when}. Give files that have."
+                    f"{KEY}: '{own.labels[name]}' has no value on the ring at {when}. Give files with "
+                    "values for the boundary cells."
                 )
 
 
@@ -100,7 +100,7 @@ def _check_alike(driver: Series, series: Series, driven: Variables) -> None:
     if driven.atmos:
         stated.append(("the level", driver.level_units, series.level_units))
     for what, theirs, ours in stated:
-        if theirs and ours and plain_units(theirs) != plain_units(ours):
+        if units_differ(theirs, ours):
             raise InputError(f"{KEY}: {what} is in {theirs}, but in {ours} in data.path. Convert it.")
 
 
@@ -108,7 +108,9 @@ def _stencil(driver: Grid, form: Form) -> tuple[np.ndarray, np.ndarray]:
     """Returns the four driving cells around each cell of the ring, and their weights, each (4, cells)."""
     grid = form.grid
     if not driver.is_regular:
-        raise InputError(f"{KEY}: its grid is neither regular nor that of data.path. Regrid it to either.")
+        raise InputError(
+            f"{KEY}: its grid is neither a regular one nor that of data.path. Regrid it to one of those."
+        )
     lat, lon = (np.broadcast_to(degrees, grid.shape)[form.ring] for degrees in (grid.lat, grid.lon))
     (height, width), meridians = driver.shape, driver.lon[0]
     lon = (lon - meridians[0] + TOLERANCE_DEGREES) % 360 + meridians[0] - TOLERANCE_DEGREES
@@ -117,7 +119,10 @@ def _stencil(driver: Grid, form: Form) -> tuple[np.ndarray, np.ndarray]:
     places = []
     for wanted, axis in ((-lat, -driver.lat[:, 0]), (lon, meridians)):
         if wanted.min() < axis[0] - 2 * TOLERANCE_DEGREES or wanted.max() > axis[-1] + 2 * TOLERANCE_DEGREES:
-            raise InputError(f"{KEY}: its {driver.describe()} do not cover the {grid.describe()}. Give more.")
+            raise InputError(
+                f"{KEY}: its {driver.describe()} do not cover the model's {grid.describe()}. Give files for "
+                "a larger region."
+            )
         places.append(np.divmod(np.interp(wanted, axis, np.arange(len(axis))), 1))
     (row, down), (column, across) = places
     corners = [(0, 0), (0, 1), (1, 0), (1, 1)]

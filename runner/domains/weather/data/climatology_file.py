@@ -7,7 +7,7 @@ from runner.domains.weather.clock import dates_of
 from runner.domains.weather.data.files import ARRAY_SUFFIXES, Files, find_files
 from runner.domains.weather.data.joined import match_levels
 from runner.domains.weather.data.levels import describe_kind
-from runner.domains.weather.data.names import plain_units, resolve
+from runner.domains.weather.data.names import resolve, units_differ
 from runner.domains.weather.data.series import Series
 from runner.domains.weather.data.stored import StoredVariable
 from runner.domains.weather.data.times import Decoding
@@ -27,7 +27,9 @@ class ClimatologyFile:
             str(options.climatology_file), ARRAY_SUFFIXES, _KEY, conventions=conventions
         )
         if others and conventions:
-            raise InputError(f"{_KEY} names {self._path} and {len(others)} more. Name one, or merge them.")
+            raise InputError(
+                f"{_KEY} names {self._path} and {len(others)} more files. Name one file, or merge them."
+            )
         dataset = self._files[self._path][0]
         if "dayofyear" not in dataset.dims:
             raise InputError(f"{_KEY}: {self._path} has no axis `dayofyear`, only {', '.join(dataset.dims)}.")
@@ -61,7 +63,7 @@ class ClimatologyFile:
         grid, units = self._series.grid, self._series.units.get(name, "")
         if part.grid is None or not part.grid.is_close(grid):
             raise InputError(f"{_KEY}: {part} does not lie on the data's {grid.describe()}. Regrid it.")
-        if part.factor == 1 and part.units and units and plain_units(part.units) != plain_units(units):
+        if part.factor == 1 and units_differ(part.units, units):
             raise InputError(f"{_KEY}: {part} is in {part.units}, but the data in {units}. Convert it.")
         wanted = self._outputs.levels if name in self._outputs.atmos else (None,)
         if name in self._outputs.atmos and part.level_units not in ("", self._series.level_units):
@@ -82,10 +84,10 @@ class ClimatologyFile:
             where = {}
             for dim, values in self._axes.items():
                 if (value := date.hour if dim == "hour" else date.dayofyr) not in values:
-                    cure = (
-                        "Score other times with data.start_hours and data.val_window, or complete the file."
+                    advice = (
+                        "Complete the file, or avoid those times with data.start_hours and data.val_window."
                     )
-                    raise InputError(f"{_KEY}: {self._path} has no {dim} {value}. {cure}")
+                    raise InputError(f"{_KEY}: {self._path} has no {dim} {value}. {advice}")
                 where[dim] = values.index(value)
             fields = []
             for part, levels in self._parts:

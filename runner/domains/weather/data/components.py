@@ -6,24 +6,27 @@ import numpy as np
 
 from runner.contracts import InputError, fingerprint
 from runner.domains.weather.clock import format_time
-from runner.domains.weather.data.series import Series
+from runner.domains.weather.data.series import Series, SeriesView
 from runner.domains.weather.directions import split_variables, to_components
 from runner.domains.weather.form import COMPONENTS, Variables, join_variables
 
 
-class Components(Series):
+class Components(SeriesView):
     """The `series` with the components of the directions in `turns`, which gives each one's full turn.
 
     `labels` and `units` have the directions as well as their components.
     """
 
     def __init__(self, series: Series, turns: Mapping[str, float]) -> None:
-        vars(self).update({key: value for key, value in vars(series).items() if not key.startswith("_")})
-        self._series, self._turns = series, turns
+        super().__init__(series)
+        self._turns = turns
         self.variables = split_variables(series.variables, turns)
         labels = {name + end: series.labels[name] + end for name in turns for end in COMPONENTS}
         if taken := labels.keys() & series.labels.keys():
-            raise InputError(f"'{min(taken)}' is the name of a direction's component. List only one of them.")
+            raise InputError(
+                f"The variable '{min(taken)}' has the name that the sine or cosine of a direction gets. "
+                "Leave out one of the two."
+            )
         self.labels, self.units = series.labels | labels, series.units | dict.fromkeys(labels, "")
         self.absent = series.absent | {
             field.replace(name, name + end, 1)

@@ -30,7 +30,7 @@ _NEEDS = {
 
 
 class Contents:
-    """What the files `paths` hold of the `requests`."""
+    """An index of where the files `paths` store each of the listed variables, the `requests`."""
 
     parts: list[list[StoredVariable]]
     """For each request, the stored variables that serve it."""
@@ -64,7 +64,7 @@ class Contents:
 
     @property
     def replaced(self) -> dict[str, str]:
-        """The value of `Series.replaced`."""
+        """The files' own time units and calendar that an option has replaced, as in `Series.replaced`."""
         return {key: own for key, own in self._given.items() if own}
 
     def check(self, is_strict: bool) -> None:
@@ -204,8 +204,8 @@ def _refuse_timeless(candidates: Iterator[StoredVariable], group: str) -> None:
     for part in candidates:
         if part.grid and part.times is None and bool(part.level_dims) == (group == "atmos"):
             raise InputError(
-                f"data.{group}_vars: {part} has no time. Give it one, or leave the file out of data.path. "
-                f"A field that never changes belongs in data.static_vars. {NAME_THE_TIME}"
+                f"data.{group}_vars: {part} has no time coordinate. Add one, or leave the file out of "
+                f"data.path. A field that never changes belongs in data.static_vars. {NAME_THE_TIME}"
             )
 
 

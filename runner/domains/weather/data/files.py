@@ -62,7 +62,7 @@ def find_files(
             raise InputError(f"{key}: {path} {problem}.")
         found += in_order(matches, numeric_order)
     if not found:
-        raise InputError("data.path is empty. Name at least one file.")
+        raise InputError(f"{key} is empty. Name at least one file.")
     return list(dict.fromkeys(found))
 
 
@@ -91,7 +91,10 @@ def _top_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     later = [file for file in files if file.suffix.lower() in (".zip", *GRIB_SUFFIXES)]
     if later and (first := [file for file in files if file not in later]):
         log.warning(
-            "data.path: %s and %d more are not read. To add them, list them.", later[0], len(later) - 1
+            "data.path: %s and %d more GRIB or zip files are not read, because the folder has files of "
+            "another format. To read them, list them too.",
+            later[0],
+            len(later) - 1,
         )
         return first
     return files

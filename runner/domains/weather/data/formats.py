@@ -97,19 +97,15 @@ def _datasets(path: Place, conventions: bool) -> list[Any]:
             dataset.encoding[STEP_RANGES] = ranges
         return found
     if kind == "packed":
-        raise InputError(f"{path} is packed. {_UNPACK}")
+        raise InputError(f"{path} is a compressed file or an archive. {_UNPACK}")
     if kind == "zip":
         with zipfile.ZipFile(path) as packed:
             roots = [name for name in packed.namelist() if name.rpartition("/")[2] in _ZARR_MARKERS]
         if not roots:
             raise InputError(f"{path} holds no Zarr store. {_UNPACK}")
         store = import_extra("zarr.storage", "weather").ZipStore(path, mode="r")
-        return _zarr_datasets(
-            store,
-            min(roots, key=lambda name: name.count("/")).rpartition("/")[0] or None,
-            settings,
-            conventions,
-        )
+        root = min(roots, key=lambda name: name.count("/")).rpartition("/")[0]
+        return _zarr_datasets(store, root or None, settings, conventions)
     try:
         dataset = xarray.open_dataset(path, engine="netcdf4", **settings)
     except OSError:
@@ -133,7 +129,8 @@ def _load_axes(path: Place, dataset: Any) -> None:
         if length > LONGEST_AXIS:
             dataset.close()
             raise InputError(
-                f"{path}: the axis {axis} has {length} entries, beyond {LONGEST_AXIS}. Split it."
+                f"{path}: the axis {axis} has {length} entries, but at most {LONGEST_AXIS} can be read. "
+                "Split the file."
             )
     for axis in dataset.sizes.keys() & dataset.variables.keys():
         dataset.variables[axis].load()

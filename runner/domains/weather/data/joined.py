@@ -8,7 +8,7 @@ import numpy as np
 from runner.contracts import InputError
 from runner.domains.weather.clock import format_time
 from runner.domains.weather.data.files import Files
-from runner.domains.weather.data.stored import StoredVariable
+from runner.domains.weather.data.stored import StoredVariable, mask_outside
 from runner.domains.weather.grid import Grid
 
 
@@ -56,16 +56,18 @@ class Joined:
             values[rows] = read
         if values is None:
             raise KeyError(time)
-        if self._bounds:
-            values[(values < self._bounds[0]) | (values > self._bounds[1])] = np.nan
+        mask_outside(values, self._bounds)
         return values
 
 
 def comes_twice(time: int, first: StoredVariable, second: StoredVariable) -> InputError:
     """Returns the error for a time that two parts of a variable have, or one part twice."""
     when = format_time(time, str(first.calendar))
-    cure = "Keep one. Of forecasts that overlap, choose a lead with +data.select.step=VALUE."
-    return InputError(f"The time {when} comes twice: for {first} and in {second.path}. {cure}")
+    advice = (
+        "Keep only one of them. If these are overlapping forecasts, choose one lead time with "
+        "+data.select.step=VALUE."
+    )
+    return InputError(f"The time {when} comes twice: for {first} and in {second.path}. {advice}")
 
 
 def match_levels(part: StoredVariable, wanted: Sequence[float | None]) -> tuple[list[int], list[int] | None]:

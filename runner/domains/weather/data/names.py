@@ -1,9 +1,12 @@
-"""The names that WeatherBench2, the CDS and CMIP use for the model's variables."""
+"""Matches the variables that a config lists with the names that WeatherBench 2, the CDS and CMIP use."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from runner.contracts import OptionError
+from runner.domains.weather.options.files import FileOptions
 
 GRAVITY = 9.80665
 
@@ -80,13 +83,37 @@ def resolve(group: str, label: str, mapping: Mapping[str, str]) -> Request:
     return Request(group, label, name if (label, name) in FACTORS[group] else label, name, spellings)
 
 
+def requests_of(options: FileOptions) -> list[Request]:
+    """Returns the listed variables: surface, then upper-air, then static, each sorted by the model's name."""
+    requests: list[Request] = []
+    for group in ("surf", "atmos", "static"):
+        labels = getattr(options, f"{group}_vars")
+        resolved = [resolve(group, label, options.variable_name_mapping) for label in labels]
+        for request in sorted(resolved, key=lambda request: request.name):
+            for other in requests:
+                may_share = (other.group, group) == ("atmos", "static")
+                if not may_share and (other.name == request.name or other.label == request.label):
+                    problem = (
+                        f"'{request.listed}' and '{other.listed}' of {other.group}_vars are one variable to "
+                        "the model."
+                    )
+                    raise OptionError(f"data.{group}_vars", labels, f"{problem} List it once, or rename one.")
+            requests.append(request)
+    return requests
+
+
 def plain_units(units: str) -> str:
     """Reduces a unit's spelling, so that `m s**-1`, `m s-1` and `m/s` compare equal."""
     return re.sub(r"-1|\W", "", units.lower())
 
 
+def units_differ(first: str, second: str) -> bool:
+    """Tells whether two units are both known, and differ in more than their spelling."""
+    return bool(first and second) and plain_units(first) != plain_units(second)
+
+
 def standard_name(name: str, attributes: Mapping[str, Any]) -> str:
-    """Returns a variable's CF standard name, or no text. A compass direction's ends in `_direction`."""
+    """Returns a variable's CF standard name, or ''. A compass direction's ends in `_direction`."""
     stated = str(attributes.get("standard_name", ""))
     if stated not in ("", "unknown"):
         return stated

@@ -33,10 +33,6 @@ def open_archive(
 ) -> Archive:
     """Opens `paths` as one series. `in_memory` has the xarray Datasets of paths that are already read."""
     o = options
-    files = Files(
-        o.max_open_files,
-        o.scratch_gb,
-        in_memory,
-        Decoding(o.time_axis, o.time_units, o.calendar, o.conventions),
-    )
+    decoding = Decoding(o.time_axis, o.time_units, o.calendar, o.conventions)
+    files = Files(o.max_open_files, o.scratch_gb, in_memory, decoding)
     return Archive(paths, files, o, stations=stations, is_strict=o.needs_windows)

@@ -36,7 +36,7 @@ class Periods(NamedTuple):
     method: str = ""
     """CF's method in time, such as `sum`, `mean` or `maximum`. It is empty for values at an instant."""
     basis: Literal["ranges", "bounds", "model", "lost", ""] = ""
-    """Where `starts` and `ends` come from: GRIB's step ranges, CF's time bounds, or the model's known habit.
+    """Where `starts` and `ends` come from: GRIB's step ranges, CF's time bounds, or a model's convention.
 
     They are None if they are `lost`, as in GRIB that was converted, and for a file that says nothing.
     """
@@ -94,7 +94,7 @@ def find_periods(dataset: Any, name: str, time: Any, where: dict[str, int]) -> P
 
 
 def _method(variable: Any, time: Any) -> str:
-    """Returns the last method that `cell_methods` applies in time, or no text for `point` and for none."""
+    """Returns the last method that `cell_methods` applies in time, or '' for `point` and for none."""
     axes = "|".join(map(re.escape, ("time", "valid_time", *time.dims)))
     stated = re.sub(r"\(.*?\)", " ", attribute(variable, "cell_methods"))
     methods = re.findall(rf"\b(?:{axes}):\s*(?:\w+:\s*)*(\w+)", stated, re.I)

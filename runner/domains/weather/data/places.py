@@ -79,7 +79,7 @@ def _refuse_perhaps_rotated(dataset: Any, name: str, lat: Any, lon: Any) -> None
 def _check_size(lat: Any, lon: Any) -> None:
     cells = lat.size * lon.size if lat.ndim == 1 and lat.dims != lon.dims else np.prod(lat.shape[-2:])
     if cells > MOST_CELLS:
-        raise InputError(f"It has {cells} cells, beyond {MOST_CELLS}. Crop or coarsen it.")
+        raise InputError(f"It has {cells} cells, but at most {MOST_CELLS} can be read. Crop or coarsen it.")
 
 
 def _at_rest(degrees: Any) -> Any:
@@ -189,7 +189,8 @@ def borrow_places(dataset: Any, grid: Any, grid_path: Any) -> None:
     ours, theirs = (attribute(each, "uuidOfHGrid") for each in (dataset, grid))
     if ours and theirs and ours != theirs:
         raise InputError(
-            f"{grid_path} has the grid {theirs}, but the data lies on {ours}. List that grid file."
+            f"{grid_path} has the grid {theirs}, but the data lies on {ours}. Add the data's own grid file "
+            "to data.path."
         )
     for name in ("clat", "clon"):
         dataset.coords[name] = dim, grid.variables[name].values, grid.variables[name].attrs

@@ -90,8 +90,8 @@ class ReportTable:
         if not (element := self._elements.get(number)):
             return table.numbers(cells, place)
         is_bad = ~cells.str.fullmatch(element.pattern) & ~table.is_missing(cells)
-        cure = "Use the file as NOAA publishes it, since a spreadsheet changes such cells."
-        table.refuse(is_bad, cells, f"an ISD cell like {element.example} for '{element.column}'", cure)
+        advice = "Use the file as NOAA publishes it, since a spreadsheet changes such cells."
+        table.refuse(is_bad, cells, f"an ISD cell like {element.example} for '{element.column}'", advice)
         return isd.decode(cells, element)
 
     def _element_of(self, table: Table, given: Any, number: int, name: str) -> isd.Element | None:

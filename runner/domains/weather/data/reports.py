@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.base.errors import import_extra
 from runner.contracts import InputError
-from runner.domains.weather.data.names import Request, plain_units
+from runner.domains.weather.data.names import Request, units_differ
 from runner.domains.weather.data.report_table import ReportTable
 from runner.domains.weather.data.rounding import nearest_reports, refuse_irregular, rounded
 from runner.domains.weather.data.station_places import AXES, StationList, check_spellings, places_in_reports
@@ -58,16 +58,23 @@ def read_tables(
         if number in static:
             variables[request.label] = ("station",), places[number].to_numpy(), units
             continue
-        # A report without a valid value must not displace one that is a little further from the step.
-        is_valid = reports[number].notna()
-        if options.round_minutes and (bounds := options.valid_ranges.get(request.listed)):
-            is_valid = reports[number].between(*bounds)
-        chosen = nearest_reports(reports.loc[is_valid, ["station", "time", "step", number]])
-        values = np.full((len(dates), len(names)), np.nan)
-        values[dates.searchsorted(chosen.step.to_numpy()), chosen.station] = chosen[number]
+        bounds = options.valid_ranges.get(request.listed) if options.round_minutes else None
+        values = _by_time_and_station(reports, number, bounds, dates, len(names))
         variables[request.label] = ("time", "station"), values, units
     coordinates = {axis: (("station",), places[axis].to_numpy()) for axis in AXES}
     return xarray.Dataset(variables, {"time": dates, "station": names, **coordinates})
+
+
+def _by_time_and_station(
+    reports: Any, column: int, bounds: Sequence[float] | None, dates: np.ndarray, num_stations: int
+) -> np.ndarray:
+    """Returns one column of the reports as (dates, stations), with the valid report nearest to each date."""
+    # A report without a valid value must not displace one that is a little further from the step.
+    is_valid = reports[column].between(*bounds) if bounds else reports[column].notna()
+    chosen = nearest_reports(reports.loc[is_valid, ["station", "time", "step", column]])
+    values = np.full((len(dates), num_stations), np.nan)
+    values[dates.searchsorted(chosen.step.to_numpy()), chosen.station] = chosen[column]
+    return values
 
 
 def _without_repeats(reports: Any, names: np.ndarray, tables: Sequence[ReportTable]) -> Any:
@@ -94,7 +101,7 @@ def _units(tables: Sequence[ReportTable | StationList], number: int) -> str:
     """Returns the units of request `number`, and refuses tables that disagree about them."""
     stated = [table for table in tables if table.units.get(number)]
     for one, other in itertools.pairwise(stated):
-        if plain_units(one.units[number]) != plain_units(other.units[number]):
+        if units_differ(one.units[number], other.units[number]):
             raise InputError(
                 f"A column is in {one.units[number]} in {one.path}, but in {other.units[number]} in "
                 f"{other.path}. Convert one."

@@ -22,13 +22,8 @@ class Sample(NamedTuple):
 
     times: np.ndarray
     """The times in seconds, (N,)."""
-    parts: Sequence[np.ndarray]
+    states: Sequence[np.ndarray]
     """An (F, H, W) array for each time. They are not copied, and may belong to a cache."""
-
-    @property
-    def states(self) -> np.ndarray:
-        """The states as one array, (N, F, H, W)."""
-        return np.stack(self.parts)
 
 
 class States(Source):
@@ -167,11 +162,19 @@ def within(series: Series, key: str, window: Sequence[str]) -> np.ndarray:
 def check_lead(series: Series, lead_hours: float) -> None:
     """Refuses a lead time that no two times have between them, and warns if few have it."""
     lead, times = round(lead_hours * HOUR), series.times
-    cure = f"The data has {series.describe_times()}."
+    advice = f"The data has {series.describe_times()}."
     if len(times) > 1 and 28 * DAY <= np.median(np.diff(times)) <= 31 * DAY:
-        cure += " For months, give data.lead_months=1."
+        advice += " For months, give data.lead_months=1."
     has_next = np.isin(times + lead, times)
     if not lead or not has_next.any():
-        raise OptionError("data.lead_hours", lead_hours, f"no two times lie that far apart. {cure}")
+        raise OptionError(
+            "data.lead_hours", lead_hours, f"no two times of the data are that far apart. {advice}"
+        )
     if (share := has_next[times + lead <= times[-1]].mean()) < 2 / 3:
-        log.warning("Only %.0f%% of the times have another %g h later. %s", 100 * share, lead_hours, cure)
+        log.warning(
+            "Only %.0f%% of the data's times are followed by another time %g h later, so many samples are "
+            "lost. %s",
+            100 * share,
+            lead_hours,
+            advice,
+        )

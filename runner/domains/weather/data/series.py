@@ -61,7 +61,7 @@ class Series(ABC):
     accumulations: Mapping[str, str] = {}
     """The rules of `data.accumulations` by which sums are read, also those that only their values showed."""
     replaced: Mapping[str, str] = {}
-    """By `time_units` and `calendar`, the files' own valid value, if that option has replaced one."""
+    """The files' own time units and calendar that an option has replaced, keyed by that option's name."""
     paths: Sequence[Path] = ()
     absent: frozenset[str] = frozenset()
     """Fields at levels that the files do not have for their variable. They are all NaN."""
@@ -119,3 +119,11 @@ class Series(ABC):
         steps, counts = np.unique(np.diff(self.times), return_counts=True)
         pace = f"{'mostly ' if len(steps) > 1 else ''}every {steps[counts.argmax()] / HOUR:g} h"
         return f"{len(self.times)} times from {first} to {last}, {pace}"
+
+
+class SeriesView(Series):
+    """A series that presents another in a different way. It starts with the other's public attributes."""
+
+    def __init__(self, series: Series) -> None:
+        vars(self).update({key: value for key, value in vars(series).items() if not key.startswith("_")})
+        self._series = series

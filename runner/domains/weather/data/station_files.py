@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from runner.contracts import OptionError
-from runner.domains.weather.data.archive import Archive, requests_of
+from runner.domains.weather.data.archive import Archive
 from runner.domains.weather.data.files import ARRAY_SUFFIXES, Place, find_files, holds_arrays
+from runner.domains.weather.data.names import requests_of
 from runner.domains.weather.data.opening import open_archive
 from runner.domains.weather.data.reports import read_tables
 from runner.domains.weather.data.table import TABLE_SUFFIXES
@@ -24,16 +25,18 @@ def open_stations(options: StationDataOptions) -> Archive:
     if stations_file and stations_file.is_file():
         paths = [path for path in paths if not _is_same_file(path, stations_file)]
         if not paths:
-            raise OptionError("data.path", o.path, "it names only data.stations_file. Name the reports.")
+            raise OptionError(
+                "data.path", o.path, "it names only data.stations_file. Name the tables with the reports."
+            )
     tables = [Path(path) for path in paths if not holds_arrays(path)]
     if not tables:
         for key in _OWN_KEYS:
             if o.needs_windows and getattr(o, key) != o.defaults()[key]:
-                problem = "this is for tables, and data.path names none."
+                problem = "this key applies only to tables, and data.path names none. Leave it out."
                 raise OptionError(f"data.{key}", getattr(o, key), problem)
         return open_archive(paths, o, stations=True)
     if len(tables) < len(paths):
-        problem = "one source is either tables or arrays. Use data=mix for both."
+        problem = "it names both tables and NetCDF or Zarr files. Make them two sources of data=mix."
         raise OptionError("data.path", o.path, problem)
     if o.atmos_vars:
         raise OptionError("data.atmos_vars", o.atmos_vars, "a station table has no levels. Use surf_vars.")

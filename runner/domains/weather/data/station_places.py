@@ -48,7 +48,8 @@ def places_in_reports(reports: Any, names: np.ndarray, static: Sequence[int], pa
             if not drift <= MAX_DRIFT_DEGREES:
                 problem = "is never given" if np.isnan(drift) else f"varies by {drift:g}°"
                 raise InputError(
-                    f"{path}: the {axis} of station {name} {problem}. A station needs one place."
+                    f"{path}: the {axis} of station {name} {problem}. Each station must have one fixed "
+                    "position."
                 )
     return by_station[[*AXES, *static]].median()
 
@@ -58,7 +59,10 @@ def check_spellings(names: np.ndarray, places: Any, path: Path) -> None:
     seen: dict[tuple[object, ...], str] = {}
     for name, *place in zip(names.tolist(), places.lat, places.lon, strict=True):
         if (other := seen.setdefault((_letters(name), *place), name)) != name:
-            raise InputError(f"{path}: the stations {other!a} and {name!a} share a place. Spell them alike.")
+            raise InputError(
+                f"{path}: the stations {other!a} and {name!a} share a place, and seem to be one station. "
+                "Spell them alike."
+            )
 
 
 def _letters(name: str) -> str:
@@ -90,8 +94,8 @@ class StationList:
             for part in ([parts] if isinstance(parts, str) else parts)
         }
         axes = place_columns(options)
-        cure = "Set data.stations_file_column to its column of names, and data.lat_column."
-        with open_table(path, options, [*ids.values(), axes["lat"]], cure) as table:
+        advice = "Name its columns in data.stations_file_column and data.lat_column."
+        with open_table(path, options, [*ids.values(), axes["lat"]], advice) as table:
             places: dict[Any, int] = {key: table.find(column) for key, column in (ids | axes).items()}
             for number, request in enumerate(requests):
                 column = variable_column(request)
@@ -111,9 +115,9 @@ class StationList:
             rows[key] = table.numbers(cells[key], place)
             if table.header[place].upper() == isd.HISTORY_ELEVATION:
                 rows[key] = isd.known_elevations(rows[key])
-        cure = "A station with reports needs its place, in decimal degrees."
-        table.refuse(~rows.lat.between(-90, 90), cells.lat, "a latitude from -90 to 90", cure)
-        table.refuse(~rows.lon.between(-360, 360), cells.lon, "a longitude from -360 to 360", cure)
+        advice = "A station with reports needs its place, in decimal degrees."
+        table.refuse(~rows.lat.between(-90, 90), cells.lat, "a latitude from -90 to 90", advice)
+        table.refuse(~rows.lon.between(-360, 360), cells.lon, "a longitude from -360 to 360", advice)
         rows = rows.drop_duplicates()
         if (is_twice := rows.name.duplicated()).any():
             name = rows.name[is_twice.idxmax()]
@@ -169,8 +173,7 @@ class StationList:
                 raise InputError(
                     f"The {axis} of station {self._names[report.station]} is {report[axis]:g} in "
                     f"{paths[report.file]}, line {report.line}, but {places[axis][report.station]:g} in "
-                    f"{self.path}, line {places.line[report.station]}. A station needs one place: correct "
-                    "one."
+                    f"{self.path}, line {places.line[report.station]}. Correct one of them."
                 )
         for number in static:
             label = self._requests[number].label
@@ -183,7 +186,8 @@ class StationList:
                 if (differs := (places[number] - reported).abs() > 0).any():
                     example = self._names[differs.idxmax()]
                     log.warning(
-                        "The reports give %d stations, such as %s, another '%s' than %s, whose values count.",
+                        "The reports give %d stations, such as %s, another '%s' than %s does. That file's "
+                        "values are used.",
                         *(differs.sum(), example, label, self.path),
                     )
         return places

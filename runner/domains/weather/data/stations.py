@@ -6,28 +6,31 @@ from collections.abc import Sequence
 import numpy as np
 
 from runner.contracts import InputError
-from runner.domains.weather.data.series import Series
+from runner.domains.weather.data.series import Series, SeriesView
 from runner.domains.weather.form import Variables
 from runner.domains.weather.grid import Grid
 
 log = logging.getLogger(__name__)
 
 
-class AtStations(Series):
+class AtStations(SeriesView):
     """Presents `series` on the stations `names` of `grid`, with NaN for the stations that it lacks."""
 
     def __init__(self, series: Series, names: Sequence[str], grid: Grid) -> None:
-        vars(self).update({key: value for key, value in vars(series).items() if not key.startswith("_")})
+        super().__init__(series)
         given = {name: place for place, name in enumerate(np.ravel(series.station_names).tolist())}  # type: ignore[arg-type]
         if not given.keys() & names:
-            raise InputError(f"data.path has none of the model's stations, such as {names[0]}.")
+            raise InputError(
+                f"data.path has none of the model's stations, such as {names[0]}. Check the spelling of "
+                "their names."
+            )
         for which, some in (
             ("have no reports", set(names) - given.keys()),
             ("are not the model's", given.keys() - names),
         ):
             if some:
                 log.warning("%d stations %s, such as %s.", len(some), which, min(some))
-        self._series, self._places = series, [given.get(name, -1) for name in names]
+        self._places = [given.get(name, -1) for name in names]
         self.grid, self.station_names, self.areas = grid, np.array(names), None
 
     def _moved(self, values: np.ndarray) -> np.ndarray:

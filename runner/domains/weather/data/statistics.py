@@ -41,7 +41,10 @@ def choose_slots(states: States, options: SampleOptions, source: str) -> Climato
     smooth = ClimatologySlots(MONTHS, hours[0], every, options.climatology_harmonics or USUAL_HARMONICS)
     is_open = options.climatology_harmonics is None and not options.climatology_seasons and seasons == 1
     if options.climatology_harmonics and months < FEWEST_MONTHS[0]:
-        problem = f"training covers {months} months of the year, and a fit needs {FEWEST_MONTHS[0]}."
+        problem = (
+            f"training covers {months} months of the year, but a fit of harmonics needs {FEWEST_MONTHS[0]}. "
+            "Unset it, or train on more months."
+        )
         raise OptionError("data.climatology_harmonics", options.climatology_harmonics, problem)
     fits = months >= FEWEST_MONTHS[0] and _gigabytes(smooth, states) <= options.climatology_harmonics_gb
     slots = smooth if options.climatology_harmonics or (is_open and fits) else slots
@@ -97,7 +100,7 @@ def requests(states: States, slots: ClimatologySlots) -> list[Statistic]:
     settings = {"fields": states.series.variables.fields}
 
     def measure_moments(samples: list[Sample]) -> Arrays:
-        return {"moments": moments_of(np.stack([sample.parts[0] for sample in samples]), (0, 2, 3))}
+        return {"moments": moments_of(np.stack([sample.states[0] for sample in samples]), (0, 2, 3))}
 
     def measure_climatology(samples: list[Sample]) -> Arrays:
         sums: Arrays = {}

@@ -18,7 +18,7 @@ from runner.domains.weather.data.periods import Periods, find_periods
 from runner.domains.weather.data.places import NoPlacesError, find_places
 from runner.domains.weather.grid import Grid
 
-NAME_THE_TIME = "A time that is not CF's needs data.time_axis and data.time_units."
+NAME_THE_TIME = "If the times do not follow the CF conventions, give data.time_axis and data.time_units."
 SMALLEST_FILL_VALUE = 1e19
 """CMIP's 1e20 and NetCDF's 9.97e36 mean missing, also where the file does not declare them."""
 
@@ -121,7 +121,7 @@ class StoredVariable:
 
     @property
     def level_units(self) -> str:
-        """The units of the levels: `hPa` for pressures only, and no text if there are no levels."""
+        """The units of the levels: `hPa` for pressures only, and empty if there are no levels."""
         return self.level_attributes.get("units", "")
 
     def __str__(self) -> str:
@@ -148,8 +148,7 @@ class StoredVariable:
         values = values.transpose(part.get_axis_num((*self._versions, *self.level_dims, *self.grid_dims)))
         values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
         values = np.where(np.abs(values) < SMALLEST_FILL_VALUE, values, np.nan)
-        if self.valid_range:
-            values[(values < self.valid_range[0]) | (values > self.valid_range[1])] = np.nan
+        mask_outside(values, self.valid_range)
         if self._versions:
             values = np.take_along_axis(values, np.isnan(values).argmin(0)[None], 0)
         if self.grid is None:
@@ -168,8 +167,9 @@ class StoredVariable:
                 return None, ()
             raise NoPlacesError(
                 f"{self} has the axes {self.dims}, and no latitude and longitude on them. Name those "
-                "coordinates so, or give them the units degrees_north and degrees_east. A rotated or "
-                "projected grid needs its CF grid_mapping. For ICON, add the grid file to data.path."
+                "coordinates `latitude` and `longitude`, or give them the units degrees_north and "
+                "degrees_east. A rotated or projected grid needs its CF grid_mapping. For ICON, add the "
+                "grid file to data.path."
             )
         is_regular = lat.ndim == lon.ndim == 1 and lat.dims != lon.dims
         if not is_regular and set(lat.dims) != set(lon.dims):
@@ -188,13 +188,13 @@ class StoredVariable:
         if not holds_dates(time):
             units, calendar = attribute(time, "units"), attribute(time, "calendar") or "standard"
             raise InputError(
-                f"{self}: the time axis holds no dates, by its units '{units}' and the calendar "
-                f"'{calendar}'. Replace what is wrong, as in 'data.time_units=hours since 1900-01-01' or "
-                "data.calendar=noleap."
+                f"{self}: the time axis holds no dates that can be decoded with the units '{units}' and the "
+                f"calendar '{calendar}'. Replace what is wrong, as in 'data.time_units=hours since "
+                "1900-01-01' or data.calendar=noleap."
             )
         dates = np.ravel(time.values)
         if dates.dtype.kind == "M" and np.isnat(dates).any():
-            raise InputError(f"{self}: the time axis has missing entries.")
+            raise InputError(f"{self}: the time axis has missing entries. Remove those times from the file.")
         return to_seconds(dates)
 
     def _pick(self, dataset: Any, dim: str, select: Mapping[str, Any]) -> int:
@@ -205,14 +205,20 @@ class StoredVariable:
         if dim in select and select[dim] in choices:
             return choices.index(select[dim])
         shown = ", ".join(map(str, choices[:12])) + (", …" if len(choices) > 12 else "")
-        cure = f"Choose one with +data.select.{dim}=VALUE."
+        advice = f"Choose one with +data.select.{dim}=VALUE."
         if find_time(dataset, self.name) is None:
-            cure += f" {NAME_THE_TIME}"
-        raise InputError(f"{self} has the axis '{dim}' with the values {shown}. {cure}")
+            advice += f" {NAME_THE_TIME}"
+        raise InputError(f"{self} has the axis '{dim}' with the values {shown}. {advice}")
 
 
 Parts = Sequence[StoredVariable]
 """The stored variables, in any number of files, that serve one listed variable."""
+
+
+def mask_outside(values: np.ndarray, bounds: Sequence[float]) -> None:
+    """Sets the values outside [lowest, highest] to NaN, in place. Empty `bounds` allow any value."""
+    if bounds:
+        values[(values < bounds[0]) | (values > bounds[1])] = np.nan
 
 
 def _plain(value: Any) -> Any:

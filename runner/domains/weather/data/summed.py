@@ -6,12 +6,17 @@ import numpy as np
 
 from runner.contracts import InputError
 from runner.domains.weather.clock import DAY, HOUR, format_time, mid_month
-from runner.domains.weather.data.accumulations import UnknownSumError, cure, is_never_negative, packing_error
+from runner.domains.weather.data.accumulations import (
+    UnknownSumError,
+    advice_on_sums,
+    is_never_negative,
+    packing_error,
+)
 from runner.domains.weather.data.files import Files
 from runner.domains.weather.data.joined import comes_twice, match_levels
 from runner.domains.weather.data.periods import UNKNOWN
 from runner.domains.weather.data.series import Interval
-from runner.domains.weather.data.stored import StoredVariable
+from runner.domains.weather.data.stored import StoredVariable, mask_outside
 
 
 def step_interval(
@@ -68,7 +73,9 @@ class Summed:
         self._starts, self._ends, origins, is_chosen, self._numbers, self._indices = table
         chosen = np.flatnonzero(is_chosen)
         if not chosen.size:
-            raise UnknownSumError(f"{parts[0]} is accumulated, but all its periods are empty. {cure(listed)}")
+            raise UnknownSumError(
+                f"{parts[0]} is accumulated, but all its periods are empty. {advice_on_sums(listed)}"
+            )
         self._chosen = chosen[self._ends[chosen].argsort(kind="stable")]
         self._chosen_ends = ends = self._ends[self._chosen]
         if (repeated := np.flatnonzero(np.diff(ends) == 0)).size:
@@ -98,7 +105,7 @@ class Summed:
             f"{self._parts[self._numbers[last]]} is accumulated, and its last value covers "
             f"{self._describe(self._starts[last], self._ends[last])}. The files do not give the "
             f"{self.interval.method} over {period}, which a sample needs. Add the missing times, or choose a "
-            f"data.lead_hours that the periods add up to. {cure(self._listed)}"
+            f"data.lead_hours that the periods add up to. {advice_on_sums(self._listed)}"
         )
 
     def read(self, files: Files, time: int) -> np.ndarray:
@@ -118,8 +125,7 @@ class Summed:
             start, end = self.interval.around(np.array(time), self._calendar)
             total /= end - start
         values = total.astype(records[0].dtype)
-        if self._bounds:
-            values[(values < self._bounds[0]) | (values > self._bounds[1])] = np.nan
+        mask_outside(values, self._bounds)
         return values
 
     def _record(self, files: Files, record: int) -> np.ndarray:
@@ -128,11 +134,8 @@ class Summed:
         read = self._parts[self._numbers[record]].read(files, int(self._indices[record]), levels)
         values = np.full((len(self.levels), *read.shape[1:]), np.nan, read.dtype)
         values[rows] = read
-        return (
-            values * int(self._ends[record] - self._starts[record])
-            if self.interval.method == "mean"
-            else values
-        )
+        seconds = int(self._ends[record] - self._starts[record])
+        return values * seconds if self.interval.method == "mean" else values
 
     def _refuse_reset(self, before: np.ndarray, after: np.ndarray, record: int) -> None:
         """Refuses a running total that falls, unless GRIB's step ranges vouch for it."""
@@ -140,7 +143,7 @@ class Summed:
         if part.periods.basis != "ranges" and (after < before - 10 * packing_error(part.units, before)).any():
             raise InputError(
                 f"{part} is taken for a running total, but it falls after "
-                f"{format_time(self._ends[record], self._calendar)}. {cure(self._listed)}"
+                f"{format_time(self._ends[record], self._calendar)}. {advice_on_sums(self._listed)}"
             )
 
     def _terms(self, times: np.ndarray) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:

@@ -38,16 +38,16 @@ class Column(NamedTuple):
 
 @contextmanager
 def open_table(
-    path: Path, options: StationDataOptions, landmarks: Sequence[Column], cure: str
+    path: Path, options: StationDataOptions, landmarks: Sequence[Column], advice: str
 ) -> Iterator["Table"]:
     """Opens a table, whose header is the first line that has all `landmarks`.
 
-    `cure` ends the error message if there is no such line.
+    `advice` ends the error message if there is no such line.
     """
     try:
         opener = OPENERS.get(path.suffix.lower(), open)
         with opener(path, "rt", encoding=options.encoding, newline="") as file:
-            yield Table(path, file, options, landmarks, cure)
+            yield Table(path, file, options, landmarks, advice)
     except UnicodeError:
         raise InputError(
             f"{path} is not {options.encoding.upper()} text. Name its encoding, as in "
@@ -61,7 +61,7 @@ class Table:
     """One open table. Its cells come as pandas objects whose index is the line number."""
 
     def __init__(
-        self, path: Path, file: TextIO, options: StationDataOptions, landmarks: Sequence[Column], cure: str
+        self, path: Path, file: TextIO, options: StationDataOptions, landmarks: Sequence[Column], advice: str
     ) -> None:
         self.path, self._options = path, options
         self.units: dict[Any, str] = {}
@@ -79,7 +79,7 @@ class Table:
         names = " and ".join(f"'{column.names[0]}'" for column in landmarks)
         raise InputError(
             f"{path}: no header names the columns {names}, with commas, semicolons or tabs between. The file "
-            f"begins with {first[:200]!r}. {cure}"
+            f"begins with {first[:200]!r}. {advice}"
         )
 
     def _below(self, reader: Any, header_line: int) -> Iterator[tuple[int, list[str]]]:
@@ -104,8 +104,8 @@ class Table:
         """Tells whether the header has one of the column's names, in any case."""
         return not {cell.casefold() for cell in self.header}.isdisjoint(map(str.casefold, column.names))
 
-    def find(self, column: Column, cure: str = "") -> int:
-        """Returns the column's index in the header. `cure` ends the error message if it is not there."""
+    def find(self, column: Column, advice: str = "") -> int:
+        """Returns the column's index in the header. `advice` ends the error message if it is not there."""
         for name in column.names:
             places = [place for place, cell in enumerate(self.header) if cell.casefold() == name.casefold()]
             places = [place for place in places if self.header[place] == name] or places
@@ -114,7 +114,7 @@ class Table:
             if places:
                 return places[0]
         problem = f"there is no column '{column.names[0]}'."
-        raise InputError(f"data.{column.option}: {problem} {self.holds()} {cure}".strip())
+        raise InputError(f"data.{column.option}: {problem} {self.holds()} {advice}".strip())
 
     def read(self, places: Mapping[Any, int]) -> Iterator[Any]:
         """Yields DataFrames of text, with a column for each key of `places`, from that index in the header.
@@ -146,7 +146,9 @@ class Table:
             raise InputError(f"data.time_format={pattern}: {error}") from None
         is_bad = dates.isna() if pattern else dates.isna() | ~cells.str.match(r"\d{4}\D?\d\d?\D?\d")
         expected = f"a time like {pattern or '2013-01-31T06:00'}"
-        self.refuse(is_bad, cells, expected, "Give its form, such as data.time_format='\"%d/%m/%Y %H:%M\"'.")
+        self.refuse(
+            is_bad, cells, expected, "Give its format, such as data.time_format='\"%d/%m/%Y %H:%M\"'."
+        )
         return dates.dt.tz_localize(None).astype("datetime64[ms]")
 
     def is_missing(self, cells: Any) -> Any:
@@ -161,18 +163,18 @@ class Table:
         spelt = cells.str.translate(str.maketrans(".,", ",.")) if self._options.decimal == "," else cells
         numbers = self._pandas.to_numeric(spelt.mask(is_missing), errors="coerce").astype(float)
         if (is_bad := ~np.isfinite(numbers) & ~is_missing).any():
-            cure = "Set data.decimal to the file's decimal mark, or list the text in data.missing_values."
+            advice = "Set data.decimal to the file's decimal mark, or list the text in data.missing_values."
             if isd.is_coded(cells[is_bad]):
-                cure = isd.HOW_TO_READ
-            self.refuse(is_bad, cells, f"a number for '{self.header[place]}'", cure)
+                advice = isd.HOW_TO_READ
+            self.refuse(is_bad, cells, f"a number for '{self.header[place]}'", advice)
         marks = self._pandas.to_numeric(self._options.missing_values, errors="coerce")
         return numbers.mask(numbers.isin(marks))
 
-    def refuse(self, is_bad: Any, cells: Any, expected: str, cure: str) -> None:
+    def refuse(self, is_bad: Any, cells: Any, expected: str, advice: str) -> None:
         """Raises an `InputError` that names the first of `cells` that `is_bad`, if there is one."""
         if is_bad.any():
             line = is_bad.idxmax()
-            raise InputError(f"{self.path}, line {line}: {cells.loc[line]!r} is not {expected}. {cure}")
+            raise InputError(f"{self.path}, line {line}: {cells.loc[line]!r} is not {expected}. {advice}")
 
 
 def _is_row_of_units(cells: Mapping[Any, str]) -> bool:

@@ -16,7 +16,7 @@ LEADS = ("step", "prediction_timedelta", "lead_time")
 GIVEN_KEYS = "given_keys"
 """The key in a dataset's `encoding` for the options that were applied to its times.
 
-It maps `time_units` and `calendar` to the file's own value if that is valid and differs, or else to no text.
+It maps `time_units` and `calendar` to the file's own value if that is valid and differs, or else to ''.
 """
 _TIME_UNITS = re.compile(r"\s*(\w+)\s+(since|as)\s+(.+)", re.I)
 _CALENDARS = {"360": "360_day", "365": "noleap", "366": "all_leap", "noleap": "noleap", "allleap": "all_leap"}
@@ -78,7 +78,10 @@ def _decode_named_axis(dataset: Any, stored: dict[str, Any], how: Decoding) -> N
         try:
             dataset.update(_with_bounds(stored, name, how.time_units, how))
         except _UNREADABLE:
-            problem = f"say what '{name}' counts, as in 'data.time_units=hours since 1996-01-05'."
+            problem = (
+                f"the times in '{name}' cannot be decoded. Give their units, as in 'data.time_units=hours "
+                "since 1996-01-05'."
+            )
             raise OptionError("data.time_units", how.time_units, problem) from None
         if stored[name].dtype.kind in "iuf":
             dataset.encoding[GIVEN_KEYS]["time_units"] = "" if own == how.time_units else own

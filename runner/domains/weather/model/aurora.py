@@ -5,7 +5,7 @@ import logging
 import math
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,7 +51,7 @@ class Report(NamedTuple):
     """Tensors of the file that the model has no place for, or one of another shape."""
 
 
-def find(options: ESFMOptions) -> Path:
+def find_file(options: ESFMOptions) -> Path:
     """Returns the file of `aurora_file`, or fetches that of `aurora_hub` unless the local cache has it."""
     if options.aurora_file:
         return Path(options.aurora_file)
@@ -61,43 +61,55 @@ def find(options: ESFMOptions) -> Path:
     try:
         return Path(hub.hf_hub_download(f"{owner}/{repository}", file))
     except (OSError, ValueError) as error:
-        raise InputError(f"model.aurora_hub={name}: {error} With a copy, use model.aurora_file.") from error
+        raise InputError(
+            f"model.aurora_hub={name}: {error} If you have a local copy, name it in model.aurora_file."
+        ) from error
 
 
-def read_state_dict(path: Path) -> dict[str, Tensor]:
-    """Reads a PyTorch or safetensors state dict, without unpickling anything but tensors."""
+def read_state_dict(path: Path, *, names_only: bool = False) -> dict[str, Tensor]:
+    """Reads a PyTorch or safetensors state dict, without unpickling anything but tensors.
+
+    With `names_only`, the values are not read from the disk, and must not be used.
+    """
     try:
         if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+            return safetensors.torch.load_file(path)  # It maps the file, and reads values on demand.
+        saved = torch.load(path, map_location="meta" if names_only else "cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(
-            f"{path} holds more than tensors, and is not unpickled. Save its state dict."
+            f"{path} holds more than tensors, and is not unpickled, since that could run code. Save only "
+            "its state dict."
         ) from None
     except (OSError, EOFError, RuntimeError, LookupError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} cannot be read as a state dict: {error!r}") from error
     saved = saved.get("state_dict", saved) if isinstance(saved, dict) else saved
     if not isinstance(saved, dict) or not all(isinstance(value, Tensor) for value in saved.values()):
-        raise InputError(f"{path} is not a state dict: expected tensors by name.")
+        raise InputError(f"{path} is not a state dict. It must map names to tensors.")
     return saved
 
 
-def trained_options(saved: Mapping[str, Tensor], given: ESFMOptions) -> dict[str, Any]:
-    """Returns the `TRAINED_OPTIONS` of a state dict. Most of them change no shape, so loading cannot tell."""
+def trained_options(names: Collection[str], given: ESFMOptions) -> dict[str, Any]:
+    """Infers the `TRAINED_OPTIONS` from the names in a state dict.
+
+    Most of these options change no tensor's shape, so a wrong value would not fail when the weights load.
+    """
 
     def has(part: str) -> bool:
-        return any(part in name for name in saved)
+        return any(part in name for name in names)
 
     if has("normalisers."):
-        raise InputError("model.aurora_file: these are the weights of a run of this package. Use init_from.")
+        raise InputError(
+            "model.aurora_file: these weights were saved by runner, and are not in Aurora's format. Load "
+            "them with init_from."
+        )
     for part, variant in _OTHER_AURORAS.items():
         if has(part):
             raise InputError(
-                f"These are the weights of {variant}, whose forecasts this model cannot give. To start "
-                "training from those that fit, give model.aurora_options=false."
+                f"These are the weights of {variant}, which ESFM does not implement. To start training from "
+                "the tensors that fit, give model.aurora_options=false."
             )
     is_esfm = has("_var_attn.")
-    steps = {match[3] for match in map(_ADAPTER.fullmatch, saved) if match}
+    steps = {match[3] for match in map(_ADAPTER.fullmatch, names) if match}
     return {
         "variable_aggregation": is_esfm,
         "stabilise_level_agg": has("level_agg.layers.0.0.ln_q."),
@@ -173,7 +185,8 @@ def use_statistics(normaliser: Normaliser, has_file: bool) -> None:
             others.append(field)
     if not has_file:
         log.info(
-            "The normalisation is Aurora's, for SI units. For other weights, give data.normalisation_file."
+            "Aurora's normalisation is used, which assumes SI units. If the weights were trained with "
+            "another, give data.normalisation_file."
         )
     if others:
         origin = "data.normalisation_file" if has_file else "the training data"

@@ -1,4 +1,4 @@
-"""Encoder and decoder treat each column of the atmosphere alone, so they can work through a few at a time."""
+"""Saves memory in the encoder and the decoder, by processing the columns of the atmosphere in chunks."""
 
 import math
 from collections.abc import Callable

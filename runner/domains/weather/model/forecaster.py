@@ -30,7 +30,10 @@ class Forecaster(ForecastModel):
         state = self.network(fields.masked_fill(fields.isnan(), 0))
         expected = (len(history), len(form.outputs.fields), *form.grid.shape)
         if (shape := tuple(getattr(state, "shape", ()))) != expected:
-            raise InputError(f"model: it maps {tuple(fields.shape)} to {shape}, where {expected} is needed.")
+            raise InputError(
+                f"model: it maps {tuple(fields.shape)} to {shape}, where {expected} is needed. It must "
+                "return one channel for each predicted field, on the same grid."
+            )
         return state.to(history.dtype)[:, None]
 
 
@@ -43,11 +46,17 @@ def channels(sources: Mapping[str, Any]) -> dict[str, list[str]]:
     for name, source in sources.items():
         form = Form.from_json(source["form"])
         if form.grid.is_stations:
-            raise InputError("Stations lie on no grid, which a model of your own needs. Use an esfm model.")
+            raise InputError(
+                "A custom network needs data on a grid, but this data is at stations. Use an ESFM, such as "
+                "model=esfm_tiny."
+            )
         inputs = form.inputs.fields * form.history + form.static_fields + list(form.computed)
         found.append({"in_channels": inputs, "out_channels": form.outputs.fields})
         if found[-1] != found[0]:
-            raise InputError(f"data.sources.{name} has {found[-1]}, another {found[0]}. Give all the same.")
+            raise InputError(
+                f"data.sources.{name} has the channels {found[-1]}, but another source has {found[0]}. A "
+                "custom network needs the same fields in all sources."
+            )
     return found[0]
 
 

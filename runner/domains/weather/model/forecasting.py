@@ -1,4 +1,4 @@
-"""What every forecast model has around its step: normalisation and the roll-out."""
+"""The base class of forecast models, which normalises the fields and rolls a model's step out."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +20,7 @@ from runner.domains.weather.model.normaliser import Normaliser
 from runner.domains.weather.model.usage import data_config
 
 _CELLS_AT_ONCE = 1 << 18
-"""The cells of all members that a forecast takes through the network together, if a member has fewer."""
+"""A forecast passes several members through the network at once, up to this number of cells in all."""
 
 
 class Prediction(NamedTuple):
@@ -76,8 +76,8 @@ class ForecastModel(nn.Module):
     ) -> Prediction | None:
         """Forecasts as many steps as `inputs` has times for.
 
-        With `deliver`, none is kept: each goes there with its number, as (B, E, F, H, W) in physical units.
-        F then counts the outputs of `Form.with_angles`.
+        If `deliver` is given, nothing is returned. It is instead called with each step's index and members,
+        (B, E, F, H, W) in physical units. F then counts the outputs of `Form.with_angles`.
         """
         normaliser, form = self.normaliser(inputs.source), inputs.form
         normaliser.check(form)
@@ -107,17 +107,25 @@ class ForecastModel(nn.Module):
         seed: int = 0,
         boundary: Mapping[str, Any] | None = None,
     ) -> dict[str, np.ndarray]:
-        """Forecasts from one state, in physical units and by the names that the metrics have.
+        """Forecasts from the latest states. All values are in physical units.
 
-        Each field is (history, [levels,] lat, lon), oldest first and with levels in rising order; a static
-        one is (lat, lon), and stations have one axis for those two. A forcing has `steps` − 1 further times.
-        `time` is that of the latest state, in UTC.
-        The coordinates are the training file's unless given, and stations come as in `station_names`.
+        Args:
+            fields: An array for each variable, under the name that it has in the metrics. An xarray Dataset
+                will do. The shape is (history, [levels,] lat, lon), with the oldest state first and the
+                levels in rising order. A static field is (lat, lon). Stations have one axis in place of lat
+                and lon, in the order of `station_names`. A forcing has `steps` − 1 further times.
+            time: The time of the latest state, in UTC.
+            steps: The number of steps to forecast.
+            source: The name of the source, if the model was trained on several.
+            lat: The latitudes in degrees, if they are not those of the training files.
+            lon: The longitudes in degrees, likewise.
+            members: The number of ensemble members. Only an ensemble from noise can change it.
+            seed: The seed of an ensemble's noise, which also depends on `time`.
+            boundary: For a regional model, its variables at the `steps` times to come. Only the outer ring
+                of each field is read.
 
-        An ensemble from noise forecasts any number of `members`, whose noise follows from `seed` and `time`.
-        A regional model needs `boundary`: its variables at the `steps` times to come. Its ring is read.
-
-        Returns (steps, members, [levels,] lat, lon) for each variable.
+        Returns:
+            An array (steps, members, [levels,] lat, lon) for each predicted variable.
         """
         normaliser, count = self.normaliser(source), self.num_members if members is None else members
         if count < 1 or (count != self.num_members and not self.has_noise):

@@ -1,4 +1,4 @@
-"""What the model is called with, and how a user's arrays become that."""
+"""Defines the argument of a forecast model, and builds it from the arrays that a user gives `forecast`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -46,8 +46,8 @@ def check_roll_out(form: Form, steps: int) -> None:
     ]
     if steps > 1 and unpredicted:
         raise InputError(
-            f"A forecast of {steps} steps feeds on its own output, but the input {', '.join(unpredicted)} is "
-            "not predicted. Forecast one step, or change data.output_levels."
+            f"A forecast of {steps} steps feeds its output back as input, but the input "
+            f"{', '.join(unpredicted)} is not predicted. Forecast one step, or change data.output_levels."
         )
 
 
@@ -63,15 +63,7 @@ def inputs_from_arrays(
 ) -> tuple[Inputs, int]:
     """Returns a batch of one sample and its start in seconds, from the arguments of `forecast`."""
     form = normaliser.form
-    if steps < 1:
-        raise InputError(f"steps={steps}: must be at least 1.")
-    check_roll_out(form, steps)
-    if (lat is None) != (lon is None):
-        raise InputError("Give both lat and lon, or neither.")
-    if form.boundary_cells and boundary is None:
-        raise InputError("The model has a boundary. Give boundary=, with the fields at the times to come.")
-    if boundary is not None and not form.boundary_cells:
-        raise InputError("The model was trained without data.boundary_cells. Leave out boundary=.")
+    _check_arguments(form, steps, lat, lon, boundary)
     if lat is not None:
         form = dataclasses.replace(form, grid=form.grid.with_coordinates(lat, lon))
     seconds, calendar = _times_around(time, form, steps)
@@ -98,10 +90,23 @@ def inputs_from_arrays(
         rings = [np.where(form.ring, ring, np.nan) for ring in rings]
         if np.isnan(np.concatenate(rings, 1)).all((1, 2, 3)).any():
             raise InputError(
-                "boundary= has no value on the ring at one of its times. Give all `steps` of them."
+                "boundary= has no value on the ring at one of its times. Give its values for each of the "
+                "`steps` times to come."
             )
         inputs = inputs._replace(boundary=stacked(rings, given.driven))
     return inputs, int(seconds[form.history - 1])
+
+
+def _check_arguments(form: Form, steps: int, lat: Any, lon: Any, boundary: Any) -> None:
+    if steps < 1:
+        raise InputError(f"steps={steps}: must be at least 1.")
+    check_roll_out(form, steps)
+    if (lat is None) != (lon is None):
+        raise InputError("Give both lat and lon, or neither.")
+    if form.boundary_cells and boundary is None:
+        raise InputError("The model has a boundary. Give boundary=, with the fields at the times to come.")
+    if boundary is not None and not form.boundary_cells:
+        raise InputError("The model was trained without data.boundary_cells. Leave out boundary=.")
 
 
 class _ArrayReader:
@@ -127,7 +132,9 @@ class _ArrayReader:
             label = name
         if label not in fields or tuple(np.shape(fields[label])) != shape:
             given = {key: tuple(np.shape(values)) for key, values in fields.items()}
-            raise InputError(f"The forecast needs '{label}' with shape {shape}, and was given {given}.")
+            raise InputError(
+                f"The forecast needs '{label}' with shape {shape}, but was given these shapes: {given}."
+            )
         reading = self._normaliser.reader_options
         if field := LabelledField.of(fields, label, reading.get("conventions", True)):
             field.check_units(self._normaliser.units.get(name, ""))

@@ -1,7 +1,7 @@
-"""Compares what an xarray or pandas field says of itself with what the model takes it for.
+"""Checks the coordinates and units of an xarray or pandas field that is passed to `forecast`.
 
-A mistake would otherwise give a plausible forecast. Nothing is reordered: the forecast is a bare array, which
-its reader takes to be in the order of the input.
+A mistake would otherwise give a plausible forecast. Fields in another order are refused and not reordered,
+because the forecast is a bare array, and the caller expects it in the order of the input.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from runner.domains.weather import clock
 from runner.domains.weather.data.accumulations import packing_error
 from runner.domains.weather.data.axes import attribute, find_time, holds_dates
 from runner.domains.weather.data.levels import describe_kind, describe_levels, find_levels, levels_of
-from runner.domains.weather.data.names import plain_units
+from runner.domains.weather.data.names import units_differ
 from runner.domains.weather.data.periods import SHORTEST_MONTH, Periods, find_periods
 from runner.domains.weather.data.places import find_places
 from runner.domains.weather.form import Form
@@ -49,7 +49,7 @@ class LabelledField:
     def check_units(self, expected: str) -> None:
         """Refuses other units than the expected ones, if both are known."""
         units = str(self._variable.attrs.get("units", ""))
-        if units and expected and plain_units(units) != plain_units(expected):
+        if units_differ(units, expected):
             raise InputError(
                 f"'{self._label}' is in {units}, but the model takes {expected}. Convert it, and set its "
                 "`units`."
@@ -63,7 +63,7 @@ class LabelledField:
             return
         if not holds_dates(axis):
             raise InputError(
-                f"The first axis of '{self._label}' holds no dates. Give it some, or none at all."
+                f"The first axis of '{self._label}' holds no dates. Give it dates, or drop its coordinate."
             )
         seconds, own = clock.to_seconds(axis.values)
         if self._conventions and (periods := self._periods(axis)).basis == "bounds":
@@ -74,8 +74,8 @@ class LabelledField:
                 seconds = middles
         if own != calendar:
             raise InputError(
-                f"'{self._label}' has the {own} calendar, and `time` the {calendar} one. Give the field's "
-                "last date as `time`."
+                f"'{self._label}' has the {own} calendar, but `time` has the {calendar} calendar. Give the "
+                "field's last date as `time`."
             )
         if not np.array_equal(clock.mid_month(seconds, own) if form.lead_months else seconds, expected):
             given, wanted = (
@@ -122,7 +122,10 @@ class LabelledField:
             if (axis := self._along(1)) is None:
                 return
             if axis.dtype.kind not in "iuf":
-                raise InputError(f"The levels of '{self._label}' are no numbers. Give it some, or none.")
+                raise InputError(
+                    f"The levels of '{self._label}' are not numbers. Give it numbers, or drop that "
+                    "coordinate."
+                )
             levels = levels_of(axis, self._conventions, is_usual=units == "hPa")
         self._check_axis("level", levels.dims, 1)
         if (own := levels.attributes["units"]) != units:

@@ -1,4 +1,7 @@
-"""The statistics of one source, as buffers named by field, so that saved ones survive a changed list."""
+"""Normalises the fields of one source.
+
+The statistics are buffers that are named by field, so that saved ones still load if variables are added.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -45,7 +48,7 @@ class FieldStatistics(nn.Module):
     location: Tensor
     scale: Tensor
     climatology: Tensor
-    """The table, (rows, H, W).
+    """The table of the climatology, (rows, H, W).
 
     It is in physical units, so it stays true beside another location and scale.
     """
@@ -100,8 +103,9 @@ class Normaliser(nn.Module):
         mine = self.form.grid
         if self.is_tied_to_grid and form.grid != mine and not form.grid.is_close(mine):
             raise InputError(
-                f"The model holds a climatology or gaps for {mine.describe()}, so it cannot forecast "
-                f"{form.grid.describe()}. Give its cells, or train on the new ones."
+                f"The model holds a climatology or a mask of missing cells for {mine.describe()}, so it "
+                f"cannot forecast {form.grid.describe()}. Give data on the model's grid, or train on the "
+                "new one."
             )
 
     def affine(self, fields: Sequence[str]) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Tells a model file how to read further data, from what the model knows of its sources."""
+"""Builds the data config with which `predict` and `evaluate` read new files for an exported model."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""What a model needs tables for: the variables and the kinds of grid of all its sources."""
+"""Collects the variables and the kinds of grid for which a model needs weights, over all its sources."""
 
 from collections.abc import Collection
 
@@ -38,14 +38,17 @@ class Vocabulary:
         histories = {form.history for form in forms}
         if len(histories) > 1:
             raise InputError(
-                f"The sources differ in `history` ({sorted(histories)}). Give them all the same."
+                f"The sources differ in `history` ({sorted(histories)}). Give all sources the same value."
             )
         (self.history,) = histories
 
     def suffix(self, grid: Grid) -> str:
         """Returns the suffix of the tokenisers and heads that serve `grid`."""
         if (suffix := self._suffix(grid)) not in self.patch_sizes:
-            raise InputError(f"The model has no tokenisers for the spacing of this grid: {grid.describe()}.")
+            raise InputError(
+                f"The model has separate tokenisers for each grid spacing, and none for {grid.describe()}. "
+                "Regrid the data to a spacing that it was trained on."
+            )
         return suffix
 
     def _suffix(self, grid: Grid) -> str:

@@ -10,15 +10,22 @@ Region = Literal["tropics", "extra_tropics", "northern_hemisphere", "southern_he
 class MaskingOptions(Options):
     """The options that hide parts of the training inputs."""
 
-    spatial: float = option(0.0, "The fraction of training samples that lose areas.", minimum=0, maximum=1)
-    vertical: float = option(0.0, "The fraction of training samples that lose levels.", minimum=0, maximum=1)
+    spatial: float = option(
+        0.0, "The fraction of training samples in which areas of the input are hidden.", minimum=0, maximum=1
+    )
+    vertical: float = option(
+        0.0, "The fraction of training samples in which levels of the input are hidden.", minimum=0, maximum=1
+    )
     variable: float = option(
-        0.0, "The fraction of training samples that lose whole variables.", minimum=0, maximum=1
+        0.0,
+        "The fraction of training samples in which whole input variables are hidden.",
+        minimum=0,
+        maximum=1,
     )
     version: Literal[1, 2, 3] = option(
         3,
-        "Version 1 masks patches and levels of some variables, and 2 of all. Version 3 is like 2, with "
-        "rectangles in place of patches.",
+        "The masking scheme. Version 1 hides patches or levels of some variables, and version 2 those of "
+        "all variables. Version 3 is like 2, but hides rectangles in place of patches.",
     )
     prob_mask_var: float = option(
         0.2, "The probability that a variable is picked for masking.", minimum=0, maximum=1
@@ -26,19 +33,19 @@ class MaskingOptions(Options):
     prob_mask_spatial: float = option(0.5, "The fraction of the area that is masked.", minimum=0, maximum=1)
     prob_mask_vertical: float = option(0.3, "The probability that a level is masked.", minimum=0, maximum=1)
     contiguous_spatial_mask_ratio: float = option(
-        0.2, "The fraction of the area that one rectangle covers.", above=0, maximum=1
+        0.2, "The fraction of the area that one rectangle of version 3 covers.", above=0, maximum=1
     )
 
     def idle(self) -> dict[str, str]:
         is_patchy = self.spatial or self.vertical
         needs = {
-            "version": (is_patchy, "a spatial or vertical share"),
-            "prob_mask_var": (self.variable or (is_patchy and self.version == 1), "a variable share"),
-            "prob_mask_spatial": (self.spatial, "a spatial share"),
-            "prob_mask_vertical": (self.vertical, "a vertical share"),
+            "version": (is_patchy, "masking.spatial or masking.vertical"),
+            "prob_mask_var": (self.variable or (is_patchy and self.version == 1), "masking.variable"),
+            "prob_mask_spatial": (self.spatial, "masking.spatial"),
+            "prob_mask_vertical": (self.vertical, "masking.vertical"),
             "contiguous_spatial_mask_ratio": (
                 self.spatial and self.version == 3,
-                "a spatial share, version 3",
+                "masking.spatial and version 3",
             ),
         }
         return {key: need for key, (is_met, need) in needs.items() if not is_met}
@@ -54,68 +61,91 @@ class SampleOptions(Options):
     kinds = ("weather",)
 
     lead_hours: float = option(
-        6.0, "The hours between the input states, and from the last input to the target.", above=0
+        6.0,
+        "The time step in hours: between the input states, and from the last input to the forecast.",
+        above=0,
     )
-    history: int = option(2, "The number of states in the input.", minimum=1)
-    rollout_steps: int = option(1, "The number of steps that training forecasts from each input.", minimum=1)
+    history: int = option(2, "The number of past states in the model's input.", minimum=1)
+    rollout_steps: int = option(
+        1, "The number of steps that training forecasts autoregressively from each input.", minimum=1
+    )
     rollout_growth: int | None = option(
-        None, "Starts training with one step, and adds a step after every n updates.", minimum=1
+        None,
+        "Lengthens the roll-out during training: it starts with one step, and gains a step every n updates, "
+        "up to `rollout_steps`.",
+        minimum=1,
     )
     val_rollout_steps: int | None = option(
-        None, "The number of steps that are scored. null takes `rollout_steps`.", minimum=1
+        None,
+        "The number of steps that validation and the test forecast. null takes `rollout_steps`.",
+        minimum=1,
     )
     bounds: dict[str, list[float | None]] = option(
-        {}, "Keeps the forecast of each named variable within [lowest, highest]. null leaves a side open."
+        {},
+        "Clamps the forecast of each named variable to [lowest, highest], such as {tp: [0, null]} for rain. "
+        "null leaves a side open.",
     )
     inward_gradient: bool = option(
         True,
-        "A value beyond its bound gets only a weak gradient that leads back inside. False passes every "
-        "gradient, which can push members outward without end.",
+        "Gives a value that `bounds` has clamped only a weak gradient, and only one that leads back inside. "
+        "False passes every gradient, which can push ensemble members outwards without end.",
     )
     computed_forcings: list[Literal["solar_zenith", "day_of_year", "local_time"]] = option(
-        [], "The inputs that the model computes itself, from each cell's place and the time of the forecast."
+        [],
+        "Extra inputs that the model computes itself, from each cell's position and the time of the "
+        "forecast.",
     )
     boundary_cells: int = option(
         0,
-        "The width of a region's outer ring, in cells. The ring is given at each step, and is left out of "
-        "the loss and the metrics.",
+        "For a limited-area model, the width of the lateral boundary in cells. The model is given this "
+        "outer ring at each step, and the loss and the metrics leave it out.",
         minimum=0,
     )
     areas: Literal["cells", "cosine"] = option(
-        "cells", "Weighs the cells in the loss and the metrics by their true areas, or by cos(latitude)."
+        "cells",
+        "How cells are weighted in the loss and the metrics: by their true areas (`cells`), or by "
+        "cos(latitude).",
     )
     regions: list[Region] | dict[str, list[float]] | None = option(
         None,
-        "The regions that are also scored by themselves: WeatherBench 2's, or your own as {NAME: [south, "
-        "north, west, east]}.",
+        "The regions that get metrics of their own. List WeatherBench 2's by name, or define your own as "
+        "{NAME: [south, north, west, east]} in degrees.",
     )
     start_hours: list[int] | None = option(
-        None, "Only forecasts that start at these hours UTC are scored and written.", minimum=0, maximum=23
+        None,
+        "Evaluates and writes only the forecasts that start at these hours UTC. null takes all.",
+        minimum=0,
+        maximum=23,
     )
     forecast_layout: Literal["cf", "weatherbench2"] = option(
-        "cf", "The names of axes and variables in the file that `predict` writes.", machine=True
+        "cf",
+        "The convention for the names of axes and variables in the file that `predict` writes.",
+        machine=True,
     )
     masking: MaskingOptions = option({}, "Hides parts of the inputs from the model in training.")
     climatology_seasons: int | None = option(
         None,
-        "The number of parts of the year in the climatology. null takes up to 24 for three years of data or "
-        "more, and otherwise 1.",
+        "The number of parts of the year that each get their own mean in the climatology. null takes up to "
+        "24 for three or more years of data, and otherwise 1.",
         minimum=1,
     )
     climatology_harmonics: int | None = option(
         None,
-        "The number of annual harmonics to fit in place of seasons. null takes 3 for less than three years "
-        "of data that cover the seasons.",
+        "The number of annual harmonics that the climatology fits, in place of seasonal means. null takes 3 "
+        "if the data covers most of the year but less than three years.",
         minimum=0,
         maximum=5,
     )
     climatology_harmonics_gb: float = option(
-        16.0, "`climatology_harmonics=null` takes harmonics only if they need at most so many GB.", above=0
+        16.0,
+        "With `climatology_harmonics=null`, harmonics are fitted only if they need at most this many GB.",
+        above=0,
     )
     climatology_weighs_months: bool = option(
         True,
-        "Counts a month by the share of it that has data, to decide how many harmonics can be fitted. False "
-        "counts each month with any data, so that the fit can run wild in a gap.",
+        "How the months with data are counted, which decides how many harmonics can be fitted. True counts "
+        "a month by the fraction of it that has data. False counts every month with any data, so the fit "
+        "can oscillate in a gap.",
     )
     climatology_hours: Literal[1, 2, 3, 4, 6, 8, 12, 24] | None = option(
         None,
@@ -123,12 +153,13 @@ class SampleOptions(Options):
     )
     fair_crps: bool | None = option(
         None,
-        "Makes the metric `crps` the fair CRPS, or else the plain one. null takes the fair one for members "
-        "from noise only, since it flatters fixed members.",
+        "Whether the metric `crps` is the fair CRPS or the plain one. null takes the fair CRPS only with "
+        "`model.ensemble=noise`, since it makes fixed members look too good.",
     )
     seasonless_acc: bool = option(
         False,
-        "Reports the ACC and the skill against a climatology that lacks the seasons, which flatters both.",
+        "Reports the anomaly correlation (ACC) and the skill against the climatology even if that lacks the "
+        "seasons. The seasonal cycle then counts as skill in both.",
     )
     plot_levels: list[float] | None = option(
         None, "The levels to plot. null takes the middle one.", machine=True
@@ -144,7 +175,9 @@ class SampleOptions(Options):
     def check(self) -> None:
         if self.climatology_seasons and self.climatology_harmonics:
             raise OptionError(
-                "climatology_harmonics", self.climatology_harmonics, "unset climatology_seasons."
+                "climatology_harmonics",
+                self.climatology_harmonics,
+                "harmonics replace seasonal means, so unset climatology_seasons.",
             )
         for name, pair in self.bounds.items():
             if len(pair) != 2 or (pair[0] is not None and pair[1] is not None and pair[0] >= pair[1]):
@@ -167,8 +200,8 @@ class SimulatedAtmosphereOptions(SampleOptions):
     num_longitudes: int | None = option(
         None, "The number of columns of the global grid. null takes twice the rows.", minimum=2
     )
-    surf_vars: list[str] = option(["2t", "msl"], "The surface variables, out of 2t and msl.")
-    atmos_vars: list[str] = option(["t", "z"], "The variables on pressure levels, out of t and z.")
+    surf_vars: list[str] = option(["2t", "msl"], "The surface variables. The choices are 2t and msl.")
+    atmos_vars: list[str] = option(["t", "z"], "The variables on pressure levels. The choices are t and z.")
     atmos_levels: list[float] = option(
         [500.0, 850.0], "The pressure levels in hPa. The list may be empty.", above=0
     )
@@ -179,13 +212,17 @@ class SimulatedAtmosphereOptions(SampleOptions):
         minimum=0,
         maximum=5,
     )
-    seasonless_acc: bool = option(True, "Reports the ACC, which no seasons can flatter in this atmosphere.")
+    seasonless_acc: bool = option(
+        True,
+        "Reports the anomaly correlation (ACC) against a climatology without seasons, which is right for "
+        "this atmosphere.",
+    )
 
     def check(self) -> None:
         super().check()
         for key in ("surf_vars", "atmos_vars"):
             names, known = getattr(self, key), self.defaults()[key]
             if not set(names) <= set(known):
-                raise OptionError(key, names, f"the simulated atmosphere has {' and '.join(known)}.")
+                raise OptionError(key, names, f"the simulated atmosphere has only {' and '.join(known)}.")
         if not (self.surf_vars or (self.atmos_vars and self.atmos_levels)):
             raise OptionError("surf_vars", self.surf_vars, "no variable is left. Name one.")

@@ -36,64 +36,81 @@ class FileOptions(SampleOptions):
         machine=True,
     )
     numeric_order: bool = option(
-        True, "Sorts the files of a folder or a pattern by their numbers, 9 before 10. False sorts as text."
+        True,
+        "Sorts the files of a folder or a pattern by their numbers, so that 9 comes before 10. False sorts "
+        "them as text.",
     )
     needs_windows: bool = option(
         True,
-        "Requires the files to hold every window. `evaluate` and `predict` turn it off for other files than "
-        "the training files; `predict` then starts from their latest states if they lack the validation "
-        "window.",
+        "Requires the files to cover the training, validation and test windows. `evaluate` and `predict` "
+        "turn this off when they are given new files. If those lack the validation window, `predict` starts "
+        "from their latest states.",
     )
     lead_months: int | None = option(
         None,
-        "Steps by this many calendar months, in place of `lead_hours`. null does so if `lead_hours` is "
-        "about whole months, on monthly data.",
+        "The time step in calendar months, in place of `lead_hours`. null steps by months if the data is "
+        "monthly and `lead_hours` is close to a whole number of months.",
         minimum=0,
     )
-    time_axis: str | None = option(None, "The variable with the times, in files that have no CF time.")
+    time_axis: str | None = option(
+        None, "The name of the variable that holds the times, for files without a CF time coordinate."
+    )
     time_units: str | None = option(
         None,
-        "The units of the times, in place of the files' own, such as `hours since 1996-01-05`. A variable "
-        "that holds the date as text may stand for the date.",
+        "Replaces the units of the files' times, such as `hours since 1996-01-05`. In place of the date, "
+        "you can name a variable that holds the date as text.",
     )
-    calendar: Calendar | None = option(None, "The calendar of the times, in place of the files' own.")
+    calendar: Calendar | None = option(None, "Replaces the calendar of the files' times.")
     accumulations: dict[str, str] = option(
         {},
-        "What each stored value of a named variable sums, where the files do not say: `last_1h` the hour "
-        "before it, `reset_24h` the time since 00 UTC (both with any hours), or `since_start` the whole "
-        "forecast. A sample gets the sum over its lead step, or with `as_stored` the stored value.",
+        "The period over which each named variable is accumulated, for files that do not state it. "
+        "`last_1h` is the hour before each value, and `reset_24h` the time since 00 UTC; both take any "
+        "number of hours. `since_start` is the time since the forecast began. The model then gets the sum "
+        "over each time step. `as_stored` gives it the values unchanged.",
     )
     train_window: list[str] | None = option(
         REQUIRED, "The first and last day of training, written as 2019-03-01, in UTC."
     )
     val_window: list[str] | None = option(None, "The first and last day of validation.")
     test_window: list[str] | None = option(
-        None, "The first and last day of the test, which is scored once at the end."
+        None, "The first and last day of the test split, which is evaluated once, after training."
     )
     skip_intervals: list[list[str]] = option(
-        [], "The intervals that training leaves out, each as its first and last day."
+        [], "The periods that training leaves out, each as [first day, last day]."
     )
-    surf_vars: list[str] = option([], "The surface variables, by the file's or the model's name.")
-    static_vars: list[str] = option([], "The fields that have no time axis. They are only inputs.")
-    atmos_vars: list[str] = option([], "The variables on levels: pressures, model levels, heights or depths.")
+    surf_vars: list[str] = option([], "The surface variables, by their names in the files or in the model.")
+    static_vars: list[str] = option(
+        [], "The fields that do not change in time, such as a land-sea mask. They are only inputs."
+    )
+    atmos_vars: list[str] = option(
+        [], "The variables that have levels: pressure levels, model levels, heights or depths."
+    )
     atmos_levels: list[float] | None = option(
         None, "The input levels, in hPa if they are pressures. null takes all levels in the files."
     )
     output_levels: list[float] | None = option(None, "The levels to predict. null takes the input levels.")
-    input_only: list[str] = option([], "The listed variables that are not predicted (forcings).")
-    output_only: list[str] = option(
-        [], "The listed variables that are predicted, but not given to the model."
+    input_only: list[str] = option(
+        [], "Those of `surf_vars` and `atmos_vars` that are given to the model but not predicted (forcings)."
     )
-    variable_name_mapping: dict[str, str] = option({}, "The model's name for each name in the file.")
+    output_only: list[str] = option(
+        [], "Those of `surf_vars` and `atmos_vars` that are predicted but not given to the model."
+    )
+    variable_name_mapping: dict[str, str] = option(
+        {}, "Renames variables, as {name in the files: name in the model}."
+    )
     valid_ranges: dict[str, list[float]] = option(
         {}, "Treats each named variable as missing outside [lowest, highest]."
     )
-    cf_valid_range: bool = option(True, "Values outside a file's own valid range are missing.")
+    cf_valid_range: bool = option(
+        True,
+        "Treats values outside a variable's CF attribute `valid_range` as missing. `valid_min` and "
+        "`valid_max` count too.",
+    )
     conventions: bool = option(
         True,
-        "Follows what the files state about time bounds, accumulations, coordinates and kinds of levels, and "
-        "reads all files below a folder. Refuses station tables at irregular minutes, and ISD cells that "
-        "would be read as plain numbers. False takes time stamps and numbers as they are stored.",
+        "Follows the files' metadata on time bounds, accumulations, coordinates and kinds of levels, and "
+        "reads subfolders too. It also refuses station reports at irregular minutes, and coded cells of "
+        "NOAA's ISD that would pass for numbers. False takes time stamps and values as they are stored.",
     )
     directions: list[str] | None = option(
         None,
@@ -101,27 +118,32 @@ class FileOptions(SampleOptions):
         "standard name, or by a name such as `wind_dir`.",
     )
     select: dict[str, int | float | str] = option(
-        {}, "The value to read on each further axis, such as {number: 0}."
+        {}, "Selects one value on each extra axis of the files, such as {number: 0} for an ensemble member."
     )
     normalisation_file: str | None = option(
         None,
-        "A JSON file with `locations` and `scales`, which replace the measured ones.",
+        "A JSON file with each field's mean and standard deviation, under `locations` and `scales`. They "
+        "replace those of the training data.",
         path=True,
         machine=True,
     )
     climatology_file: str | None = option(
         None,
-        "A file with the climatology for the metrics, by `dayofyear` and `hour`.",
+        "A file with the climatology that the metrics use. It has the axes `dayofyear` and `hour`, as in "
+        "WeatherBench 2.",
         path=True,
         machine=True,
     )
     cache_mb: float = option(
-        8.0, "The memory in which each process keeps states that it has read, in MB.", minimum=0, machine=True
+        8.0,
+        "The size of each process's cache of the states that it has read, in MB.",
+        minimum=0,
+        machine=True,
     )
     scratch_gb: float = option(
         2.0,
-        "The room that each process may use in the temporary folder, in GB, to decompress chunks that span "
-        "many times.",
+        "The disk space that each process may use in the temporary folder, in GB. Chunks that hold many "
+        "time steps are decompressed there once, which speeds up random access.",
         minimum=0,
         machine=True,
     )
@@ -139,7 +161,9 @@ class FileOptions(SampleOptions):
             raise OptionError("train_window", None, "expected two dates, as [2019-03-01,2019-03-24].")
         for name, rule in self.accumulations.items():
             if not ACCUMULATION.fullmatch(rule):
-                problem = "expected since_start, as_stored, or last_1h or reset_24h with any hours."
+                problem = (
+                    "expected since_start, as_stored, last_Nh or reset_Nh, where N is a number of hours."
+                )
                 raise OptionError(f"accumulations.{name}", rule, problem)
         windows = {key: getattr(self, key) for key in ("train_window", "val_window", "test_window")}
         windows |= {f"skip_intervals.{index}": pair for index, pair in enumerate(self.skip_intervals)}
@@ -148,7 +172,11 @@ class FileOptions(SampleOptions):
                 raise OptionError(key, window, "expected two dates, as [2019-03-01,2019-03-24].")
         for key in ("atmos_levels", "output_levels"):
             if getattr(self, key) is not None and not (getattr(self, key) and self.atmos_vars):
-                raise OptionError(key, getattr(self, key), "needs atmos_vars and a level, or else null.")
+                raise OptionError(
+                    key,
+                    getattr(self, key),
+                    "list at least one level and name variables in atmos_vars, or give null.",
+                )
         for name, bounds in self.valid_ranges.items():
             if len(bounds) != 2 or bounds[0] >= bounds[1]:
                 raise OptionError(f"valid_ranges.{name}", bounds, "expected [lowest, highest].")
@@ -158,13 +186,20 @@ class FileOptions(SampleOptions):
         names = [*self.surf_vars, *self.atmos_vars]
         for key in ("input_only", "output_only", "valid_ranges", "directions", "accumulations"):
             if unknown := set(getattr(self, key) or ()) - set(names):
-                problem = f"{min(unknown)} is in neither surf_vars nor atmos_vars."
+                problem = (
+                    f"{min(unknown)} is in neither surf_vars nor atmos_vars. List it there, or remove it "
+                    "here."
+                )
                 raise OptionError(key, getattr(self, key), problem)
         for key in ("input_only", "output_only"):
             if names and set(getattr(self, key)) == set(names):
                 raise OptionError(key, getattr(self, key), "must leave at least one variable.")
         if both := set(self.input_only) & set(self.output_only):
-            raise OptionError("output_only", self.output_only, f"{min(both)} is in input_only too.")
+            raise OptionError(
+                "output_only",
+                self.output_only,
+                f"{min(both)} is in input_only too. List it in only one of them.",
+            )
 
 
 class GridDataOptions(FileOptions):
@@ -172,7 +207,8 @@ class GridDataOptions(FileOptions):
 
     boundary_path: str | list[str] | None = option(
         None,
-        "The files of the driving model, which give the `boundary_cells`. null takes them from `path`.",
+        "The files of the driving model, from which the `boundary_cells` are read. null reads them from "
+        "`path`.",
         path=True,
         machine=True,
     )
@@ -180,4 +216,8 @@ class GridDataOptions(FileOptions):
     def check(self) -> None:
         super().check()
         if self.boundary_path and not self.boundary_cells:
-            raise OptionError("boundary_path", self.boundary_path, "needs a model with boundary_cells.")
+            raise OptionError(
+                "boundary_path",
+                self.boundary_path,
+                "it needs a model that has a boundary. Set data.boundary_cells, or leave this out.",
+            )

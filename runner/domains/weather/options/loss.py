@@ -21,7 +21,11 @@ class ForecastLossOptions(Options):
         "whose spread it would shrink.",
         minimum=0,
     )
-    mse_weight: float = option(0.0, "The weight of the squared error of the mean.", minimum=0)
+    mse_weight: float = option(
+        0.0,
+        "The weight of the mean squared error. For an ensemble, it is that of the ensemble mean.",
+        minimum=0,
+    )
     mae_on_ensemble_mean: bool = option(
         True, "Takes the absolute error of the ensemble mean, in place of each member's."
     )
@@ -29,48 +33,52 @@ class ForecastLossOptions(Options):
     crps_weight: float = option(0.0, "The weight of the Gaussian CRPS.", minimum=0)
     kernel_crps_weight: float | None = option(
         None,
-        "The weight of the CRPS of the members themselves. null takes 1 for an ensemble that has no other "
-        "ensemble term, and otherwise 0.",
+        "The weight of the ensemble (kernel) CRPS, which assumes no distribution. null takes 1 for an "
+        "ensemble that has no other probabilistic term, and otherwise 0.",
         minimum=0,
     )
     almost_fair_crps_alpha: float | None = option(
         None,
-        "Moves the kernel CRPS from the plain ensemble CRPS at 0 to the fair one at 1. null takes the fair "
-        "CRPS for members from noise, and the plain CRPS of all fixed members for those.",
+        "The α of the almost fair CRPS: 0 gives the plain ensemble CRPS, and 1 the fair CRPS. null takes 1 "
+        "with `model.ensemble=noise`. For fixed members, it takes the α that estimates the plain CRPS of "
+        "their whole table.",
         minimum=0,
         maximum=1,
     )
     spectral_crps_weight: float | None = option(
         None,
-        "The weight of the CRPS of each field's Fourier coefficients, which gives single members a realistic "
-        "structure. null takes the kernel CRPS's weight for members from noise, and otherwise 0.",
+        "The weight of the CRPS of each field's Fourier coefficients, which gives single members a "
+        "realistic structure. null takes `kernel_crps_weight` with `model.ensemble=noise`, and otherwise 0.",
         minimum=0,
     )
     energy_score_weight: float | None = option(
         None,
-        "The weight of the energy score of each cell's fields, which teaches how their errors go together. "
-        "null takes the same as for `spectral_crps_weight`.",
+        "The weight of the energy score over the fields of each cell, which teaches the correlations "
+        "between their errors. null takes `kernel_crps_weight` with `model.ensemble=noise`, and otherwise 0.",
         minimum=0,
     )
     stats_loss_weight: float = option(0.0, "The weight of AtmoRep's statistical loss.", minimum=0)
-    latitude_weight: bool = option(True, "Weighs the cells by `data.areas`.")
+    latitude_weight: bool = option(True, "Weights each cell by its area, as `data.areas` defines it.")
     surf_var_weights: dict[str, float] = option(
         {"2t": 3.0, "msl": 1.5, "10u": 0.77, "10v": 0.66},
-        "The weights of surface variables, by the model's names. Others weigh 1.",
+        "The weight of each surface variable, by its name in the model. Variables that are not listed have "
+        "weight 1.",
         minimum=0,
     )
     atmos_var_weights: dict[str, float] = option(
         {"z": 2.8, "t": 1.7, "u": 0.87, "q": 0.78, "v": 0.6},
-        "The weights of atmospheric variables, by the model's names. Others weigh 1.",
+        "The weight of each upper-air variable, by its name in the model. Variables that are not listed "
+        "have weight 1.",
         minimum=0,
     )
     level_weights: Literal["pressure"] | dict[str, float] | None = option(
         None,
-        "Weighs the levels in proportion to their pressure, or as given for each level. Others weigh 1.",
+        "The weight of each level, such as {850: 2}. Levels that are not listed have weight 1. `pressure` "
+        "weights the levels in proportion to their pressure.",
         minimum=0,
     )
     surf_weight: float = option(0.25, "A factor on all surface variables.", minimum=0)
-    atmos_weight: float = option(1.0, "A factor on all atmospheric variables.", minimum=0)
+    atmos_weight: float = option(1.0, "A factor on all upper-air variables.", minimum=0)
     dataset_weight: float = option(2.0, "A factor on the whole loss.", above=0)
 
     def idle(self) -> dict[str, str]:

@@ -22,7 +22,9 @@ class ESFMOptions(Options):
         minimum=1,
         binds=("encoder.*", "decoder.*"),
     )
-    head_dim: int = option(32, "The head size of the encoder's Perceiver blocks.", minimum=1, binds="encoder")
+    head_dim: int = option(
+        32, "The size of each attention head in the encoder's Perceiver blocks.", minimum=1, binds="encoder"
+    )
     patch_size: int = option(
         4,
         "The side of a token's patch, in grid cells. Stations always have 1.",
@@ -43,22 +45,23 @@ class ESFMOptions(Options):
     )
     window_mask_logit: float = option(
         -100.0,
-        "The value added to the logits of tokens that a shifted window keeps apart.",
+        "The value that the attention mask of a shifted window adds to the logits of tokens that are not "
+        "neighbours.",
         minimum=-1e4,
         below=0,
         binds="backbone.*",
     )
     encoder_depths: list[int] = option(
-        [2, 6, 2], "The number of Swin blocks in each stage on the way down.", minimum=1, binds=DOWN
+        [2, 6, 2], "The number of Swin blocks in each downsampling stage of the U-Net.", minimum=1, binds=DOWN
     )
     encoder_num_heads: list[int] = option(
-        [4, 8, 16], "The number of heads in each stage on the way down.", minimum=1, binds=f"{DOWN}.*"
+        [4, 8, 16], "The number of attention heads in each downsampling stage.", minimum=1, binds=f"{DOWN}.*"
     )
     decoder_depths: list[int] = option(
-        [2, 6, 2], "The number of Swin blocks in each stage on the way up.", minimum=1, binds=UP
+        [2, 6, 2], "The number of Swin blocks in each upsampling stage of the U-Net.", minimum=1, binds=UP
     )
     decoder_num_heads: list[int] = option(
-        [16, 8, 4], "The number of heads in each stage on the way up.", minimum=1, binds=f"{UP}.*"
+        [16, 8, 4], "The number of attention heads in each upsampling stage.", minimum=1, binds=f"{UP}.*"
     )
     mlp_ratio: float = option(
         4.0,
@@ -85,8 +88,8 @@ class ESFMOptions(Options):
 
     variable_aggregation: bool = option(
         True,
-        "Joins the variables by attention, with a token for missing patches. Otherwise they are summed, "
-        "with NaN as 0.",
+        "Combines the variables' embeddings by attention, with a learnt token for missing patches. False "
+        "sums the embeddings as Aurora does, and takes missing values as 0.",
         binds="encoder",
     )
     stabilise_level_agg: bool = option(
@@ -96,7 +99,7 @@ class ESFMOptions(Options):
         False, "Normalises queries and keys in the Swin blocks.", binds="backbone"
     )
     add_token_pos_embedding_in_decoder: bool = option(
-        False, "Tells the decoder each token's row and column.", binds="decoder"
+        False, "Adds an encoding of each token's row and column to the decoder's input.", binds="decoder"
     )
     use_resolution_specific_patch_tokenizers: bool = option(
         False,
@@ -104,7 +107,10 @@ class ESFMOptions(Options):
         binds=("encoder", "decoder"),
     )
     autocast_decoder: bool = option(
-        False, "The decoder's Perceiver block follows `training.precision`; its heads never do.", binds=()
+        False,
+        "Runs the decoder's Perceiver block in `training.precision`. The output heads always run in full "
+        "precision.",
+        binds=(),
     )
     grid_deg_delta: float | None = option(
         None,
@@ -114,7 +120,9 @@ class ESFMOptions(Options):
         binds="encoder",
     )
     float32_patch_areas: bool = option(
-        False, "Rounds the patch areas as Aurora does, for its weights.", binds="encoder"
+        False,
+        "Computes the patch areas in float32, as Aurora does. Its published weights expect that rounding.",
+        binds="encoder",
     )
     time_encoding: Literal["hours", "minutes", "harmonics"] = option(
         "hours",
@@ -131,43 +139,55 @@ class ESFMOptions(Options):
     residual: bool = option(False, "Predicts the change from the latest input.", binds="")
     anomalies: bool = option(
         False,
-        "Works on departures from the training climatology, which ties the model to its grids.",
+        "Makes the model's inputs and outputs departures from the training climatology. The model can then "
+        "forecast only on its training grids.",
         binds="",
     )
     num_ensemble: int = option(1, "The number of ensemble members in each forecast.", minimum=1, binds=())
     ensemble: Literal["noise", "fixed"] = option(
         "noise",
-        "Members differ by noise, which is drawn for each member and step, or by ESFM's fixed table.",
+        "How the members differ. `noise` draws random fields for each member and step. `fixed` uses ESFM's "
+        "table of learnt member embeddings.",
         binds="decoder",
     )
     num_max_ensembles: int | None = option(
         1000,
-        "The number of rows in the table that training draws fixed members from. null takes `num_ensemble`.",
+        "With `ensemble=fixed`, the number of members in the table, from which each update draws "
+        "`num_ensemble`. null takes `num_ensemble`.",
         minimum=1,
         binds="decoder",
     )
     ensemble_adaln_scale_bias: float = option(
-        1.0, "A constant that is added to the scale of each member's AdaLN.", binds="decoder.*"
+        1.0,
+        "With `ensemble=fixed`, a constant that is added to the scale of each member's adaptive layer norm.",
+        binds="decoder.*",
     )
     use_legacy_tails: bool = option(
-        False, "Makes the members fixed, each with output heads of its own.", binds="decoder"
+        False,
+        "Gives each ensemble member its own output heads, in place of noise or a table.",
+        binds="decoder",
     )
 
     aurora_file: str | None = option(
-        None, "Starts from this Aurora-format state dict (PyTorch or safetensors).", path=True, machine=True
+        None,
+        "A PyTorch or safetensors file with weights in Aurora's format, from which training starts.",
+        path=True,
+        machine=True,
     )
     aurora_hub: str | None = option(
-        None, "Starts from this Hugging Face file, as owner/repository/file.", binds=()
+        None,
+        "Like `aurora_file`, but downloads the file from Hugging Face. Write it as owner/repository/file.",
+        binds=(),
     )
     aurora_options: bool = option(
         True,
-        "Gives the model the options that the Aurora-format weights were trained with, in place of the "
-        "config's. With false, it loads what fits, and needs further training.",
+        "Sets the model's options to those that the Aurora weights were trained with. False keeps the "
+        "config's options and loads only the tensors that fit, so the model needs further training.",
         binds=(),
     )
     lora_steps: int = option(
         0,
-        "The number of steps of a roll-out that have a LoRA of their own, as some of Aurora's weights do.",
+        "The number of roll-out steps that each have their own LoRA adapter, as in some of Aurora's weights.",
         minimum=0,
         binds="backbone",
     )
@@ -200,7 +220,11 @@ class ESFMOptions(Options):
         if self.latent_levels % self.window_size[0]:
             raise OptionError("latent_levels", self.latent_levels, "must be a multiple of window_size[0].")
         if self.has_table and self.num_ensemble > self.ensemble_rows:
-            raise OptionError("num_ensemble", self.num_ensemble, "must not exceed num_max_ensembles.")
+            raise OptionError(
+                "num_ensemble",
+                self.num_ensemble,
+                "must not exceed num_max_ensembles, the number of fixed members in the table.",
+            )
         if self.aurora_file and self.aurora_hub:
             raise OptionError("aurora_hub", self.aurora_hub, "give either this or aurora_file.")
         if self.aurora_hub and self.aurora_hub.count("/") < 2:
@@ -213,7 +237,10 @@ class ESFMOptions(Options):
         elif self.num_ensemble == 1:
             problem = "this model is an ensemble. Ask for 2 members or more."
         elif not trained.has_noise and self.ensemble_rows != trained.ensemble_rows:
-            problem = f"this model has {trained.ensemble_rows} fixed members. Train it with ensemble=noise."
+            problem = (
+                f"this model has {trained.ensemble_rows} fixed members. To change their number after "
+                "training, train it with ensemble=noise."
+            )
         else:
             return
         raise OptionError("num_ensemble", self.num_ensemble, problem)
@@ -222,11 +249,19 @@ class ESFMOptions(Options):
         num_stages = len(self.encoder_depths)
         for key in ("encoder_depths", "encoder_num_heads", "decoder_depths", "decoder_num_heads"):
             if not 0 < len(getattr(self, key)) == num_stages:
-                raise OptionError(key, getattr(self, key), "needs one entry for each of encoder_depths.")
+                raise OptionError(
+                    key,
+                    getattr(self, key),
+                    "must have one entry for each stage, as many as encoder_depths has.",
+                )
         widths = [self.embed_dim << stage for stage in range(num_stages)]
         for key, ordered in (("encoder_num_heads", widths), ("decoder_num_heads", widths[::-1])):
             if any(width % heads for width, heads in zip(ordered, getattr(self, key), strict=True)):
-                raise OptionError(key, getattr(self, key), f"must divide the stages' widths, {ordered}.")
+                raise OptionError(
+                    key,
+                    getattr(self, key),
+                    f"each entry must divide the width of its stage. The widths are {ordered}.",
+                )
 
     @property
     def has_noise(self) -> bool:

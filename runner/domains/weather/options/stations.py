@@ -11,8 +11,12 @@ class StationDataOptions(FileOptions):
 
     station_column: str = option("station", "The table's column with the name of the station.")
     time_column: str = option("time", "The column with the time, which is UTC unless it has an offset.")
-    lat_column: str | None = option(None, "The column with degrees north. null tries `lat` and `latitude`.")
-    lon_column: str | None = option(None, "The column with degrees east. null tries `lon` and `longitude`.")
+    lat_column: str | None = option(
+        None, "The column with the latitude, in degrees north. null tries `lat` and `latitude`."
+    )
+    lon_column: str | None = option(
+        None, "The column with the longitude, in degrees east. null tries `lon` and `longitude`."
+    )
     time_format: str | None = option(
         None, "The format of the times, as for strptime, such as %d.%m.%Y %H:%M. null means ISO 8601."
     )
@@ -35,8 +39,8 @@ class StationDataOptions(FileOptions):
     )
     round_minutes: int | None = option(
         None,
-        "Takes, for each station and variable, the report nearest to each whole step of this many minutes, "
-        "up to half a step away. null matches times exactly.",
+        "Rounds irregular report times to multiples of this many minutes. For each station and variable, "
+        "the valid report that is nearest to each such time is used. null requires times that match exactly.",
         minimum=1,
     )
 
@@ -46,7 +50,11 @@ class StationDataOptions(FileOptions):
         if self.stations_file_column and not self.stations_file and self.needs_windows:
             raise OptionError("stations_file_column", self.stations_file_column, "needs stations_file.")
         if self.round_minutes and 24 * 60 % self.round_minutes:
-            raise OptionError("round_minutes", self.round_minutes, "must divide a day, as 10, 60 or 360 do.")
+            raise OptionError(
+                "round_minutes",
+                self.round_minutes,
+                "must divide a day of 1440 minutes, as 10, 60 and 360 do.",
+            )
         try:
             "".encode(self.encoding)
         except LookupError:
