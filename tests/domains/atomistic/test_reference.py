@@ -16,7 +16,7 @@ from runner.domains.atomistic.data.conventions import ReadOptions
 from runner.domains.atomistic.data.finding import find_systems
 from runner.domains.atomistic.data.frames import StoredFrame
 from runner.domains.atomistic.data.source import FrameSource, system_probabilities
-from runner.domains.atomistic.training.survey import output_statistics
+from runner.domains.atomistic.training.least_squares import output_statistics
 from tests.domains.atomistic.harness import build, source_of
 from tests.support.folders import REFERENCE, real_data
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from runner.contracts import Arrays, InputError, Statistic, Statistics
-from runner.domains.atomistic.data.frames import Frame, Sample
+from runner.domains.atomistic.data.frames import Field, Frame, Sample
 
 KEYS = {"charge": 0, "total_charge": 0, "spin": 1, "total_spin": 1, "multiplicity": 1}
 """The keys of a frame that give `charge_spin`, each with its place in that array. `total_…` are MACE's."""
@@ -46,6 +46,11 @@ def with_charge_spin(
     pair = [found[place][1] if place in found else usual for place, usual in enumerate(NEUTRAL_SINGLET)]
     others = {key: value for key, value in keys.items() if key != "spin" or key not in stated}
     return others | {"charge_spin": np.array(pair)}
+
+
+def charge_spin_field(default: Sequence[float] | None) -> Field:
+    """Returns the input `charge_spin` of a model. Without a `default`, every frame must give it."""
+    return Field("charge_spin", False, 2, required=True, default=tuple(default) if default else None)
 
 
 def embedding_rows(frame: Frame) -> tuple[int, int]:

@@ -2,21 +2,18 @@
 
 import io
 import itertools
-import lzma
 import re
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from runner.base.errors import import_extra
 from runner.base.stamps import cached_for_files
 from runner.contracts import Arrays, InputError
 from runner.domains.atomistic.data.conventions import ReadOptions
 from runner.domains.atomistic.data.frames import Frame, FrameEntries
-from runner.domains.atomistic.data.listed import ListedSet
+from runner.domains.atomistic.data.listed import ListedSet, read_unpacked
 
 COMPRESSED = (".gz", ".bz2", ".xz")
 ONLY_IN_XYZ = ("species", "pbc", "stress")
@@ -47,7 +44,7 @@ class XyzSet(ListedSet):
 
     def __init__(self, path: Path, reading: ReadOptions) -> None:
         super().__init__(str(path), reading)
-        self._content = _unpacked(path) if path.suffix.lower() in COMPRESSED else None
+        self._content = read_unpacked(path) if path.suffix.lower() in COMPRESSED else None
         index = cached_for_files(["xyz frames", vars(reading)], [path], self._index)
         self.offsets = np.array(index["offsets"])
         self.adopt(index)
@@ -87,14 +84,6 @@ class XyzSet(ListedSet):
             return FrameEntries(keys, _columns(declared[0] if declared else "species:S:1:pos:R:3", lines[1:]))
         except ValueError as error:
             raise InputError(f"{self.path}, frame {index}: not extended XYZ: {error}.") from None
-
-
-def _unpacked(path: Path) -> bytes:
-    try:
-        with import_extra("ase.io.formats", "atomistic").open_with_compression(str(path), "rb") as file:
-            return file.read()
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise InputError(f"{path}: cannot be unpacked ({error}). Copy it again.") from None
 
 
 def _columns(properties: str, lines: Sequence[str]) -> Arrays:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from runner.base.paths import find_paths, in_order
 from runner.contracts import InputError
 from runner.domains.atomistic.data.conventions import ReadOptions
-from runner.domains.atomistic.data.deepmd import SystemStore, folder_stores, hdf5_stores, read_sets
+from runner.domains.atomistic.data.deepmd import read_sets
+from runner.domains.atomistic.data.deepmd_stores import SystemStore, folder_stores, hdf5_stores
 from runner.domains.atomistic.data.extxyz import XyzSet
 from runner.domains.atomistic.data.frames import FrameSet
 from runner.domains.atomistic.data.lammps_files import LammpsSet, is_lammps_file
@@ -110,6 +111,6 @@ def _in_file(file: Path, group: str, reading: ReadOptions) -> list[System]:
 
 def _system(store: SystemStore, reading: ReadOptions, identity: list[Any], files: Sequence[str]) -> System:
     """Reads a DeePMD system. The order of its sets enters the identity only if it is not that of `files`."""
-    sets = [entry for entry in store.entries if entry.startswith("set.") and "/" not in entry]
+    sets = store.set_folders
     ordered = in_order(sets, reading.numeric_order)
     return System(read_sets(store, reading), identity if ordered == sets else [*identity, ordered], files)

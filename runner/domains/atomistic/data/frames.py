@@ -89,13 +89,17 @@ class FrameSet(ABC):
     def load(self, index: int, names: Collection[str]) -> StoredFrame:
         """Returns one frame, with at least those of the arrays `names` that it has."""
 
+    def small_arrays(self) -> set[str]:
+        """Returns the names of all arrays in the set, except the Hessian and the atoms' types."""
+        return self.first_with.keys() - {"hessian", "real_atom_types"}
+
     def kinds(self) -> tuple[Sequence[FrameKind], np.ndarray]:
         """Returns the kinds of frames, and each frame's index into them."""
         return [FrameKind("", list(self.first_with))], np.broadcast_to(0, len(self.sizes))
 
     def other_entries(self, index: int) -> FrameEntries:
         """Returns all entries of a frame except its geometry, in eV and Å, for `predict` to pass on."""
-        names = self.first_with.keys() - {"real_atom_types", "hessian"}
+        names = self.small_arrays()
         stored = self.load(index, names)
         arrays = {
             name: stored.arrays[name] for name in sorted(names - {"coord", "box"}) if name in stored.arrays

@@ -17,7 +17,7 @@ from runner.base.errors import import_extra
 from runner.contracts import InputError, OptionError, beat
 from runner.domains.atomistic.data.conventions import ReadOptions
 from runner.domains.atomistic.data.frames import FrameEntries
-from runner.domains.atomistic.data.listed import ListedSet
+from runner.domains.atomistic.data.listed import ListedSet, read_unpacked
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +40,7 @@ def is_lammps_file(path: Path) -> bool:
 
 
 def _text(path: Path, size: int = -1) -> str:
-    try:
-        with import_extra("ase.io.formats", "atomistic").open_with_compression(str(path), "rb") as file:
-            return str(file.read(size).decode("utf-8-sig", "replace"))
-    except InputError:
-        raise
-    except Exception as error:  # Each compression raises errors of its own.
-        raise InputError(f"{path}: cannot be read ({error}). Copy it again.") from None
+    return read_unpacked(path, size).decode("utf-8-sig", "replace")
 
 
 class LammpsSet(ListedSet):

@@ -14,6 +14,16 @@ from runner.domains.atomistic.data.frames import FrameEntries, FrameKind, FrameS
 GEOMETRY = ("species", "coord", "box", "pbc", "properties", "Z")
 
 
+def read_unpacked(path: Path, size: int = -1) -> bytes:
+    """Returns the first `size` bytes of a file, or all. It unpacks a file that ends in .gz, .bz2 or .xz."""
+    formats = import_extra("ase.io.formats", "atomistic")
+    try:
+        with formats.open_with_compression(str(path), "rb") as file:
+            return bytes(file.read(size))
+    except Exception as error:  # Each compression raises errors of its own.
+        raise InputError(f"{path}: cannot be unpacked or read ({error}). Copy it again.") from None
+
+
 class ListedSet(FrameSet):
     """A set whose frames must be listed by one pass over them.
 

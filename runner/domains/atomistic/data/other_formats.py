@@ -16,7 +16,7 @@ from runner.base.stamps import Stamp, cached_for_files, stamp
 from runner.contracts import InputError, beat
 from runner.domains.atomistic.data.conventions import ReadOptions
 from runner.domains.atomistic.data.frames import PER_ATOM, FrameEntries
-from runner.domains.atomistic.data.listed import ListedSet
+from runner.domains.atomistic.data.listed import ListedSet, read_unpacked
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,7 @@ class AseSet(ListedSet):
             raise InputError(f"{path}: {problem}. The manual lists the formats; convert it to one.") from None
         self.adopt(self.catalogue(self._frames))
         if kind in ("vasp-out", "vasp-xml"):
-            with formats.open_with_compression(str(path), "rb") as file:
-                self.unconverged = [step for step in _unconverged(file.read()) if step < len(self.sizes)]
+            self.unconverged = [step for step in _unconverged(read_unpacked(path)) if step < len(self.sizes)]
 
     def _frame(self, atoms: Any) -> FrameEntries:
         """Returns the entries of an `ase.Atoms`, with the results of its calculator as labels."""
@@ -132,10 +131,8 @@ class Md17Set(ListedSet):
                 f"{path}: the {wrong[0]} has shape {arrays[wrong[0]].shape}, for {count} frames."
             )
         # All frames are alike, so the first describes them.
-        self.adopt(
-            self.catalogue([self.stored(0)][:count])
-            | {"sizes": [arrays["Z"].size] * count, "of": [0] * count}
-        )
+        first = self.catalogue(map(self.stored, range(min(count, 1))))
+        self.adopt(first | {"sizes": [arrays["Z"].size] * count, "of": [0] * count})
 
     def stored(self, index: int) -> FrameEntries:
         arrays = self._arrays_by_name

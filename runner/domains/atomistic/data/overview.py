@@ -45,7 +45,7 @@ _DOUBTED_FRAMES = 200
 def _arrays(sample: Sample) -> Arrays:
     """Returns all that a frame holds, unchecked and without padding, and the quantities derived from it."""
     frames = sample.frames
-    stored = frames.load(sample.number, frames.first_with.keys() - {"hessian", "real_atom_types"})
+    stored = frames.load(sample.number, frames.small_arrays())
     is_real, found = stored.types >= 0, {}
     for name, given in stored.arrays.items():
         with suppress(ValueError):

@@ -77,6 +77,10 @@ class FrameSource(Source):
         indices = np.searchsorted(self._starts, places, side="right") - 1
         return [Sample(self.sets[k], int(i - self._starts[k])) for k, i in zip(indices, places, strict=True)]
 
+    def evenly_spaced(self, count: int) -> list[Sample]:
+        """Returns `count` samples from the first frame to the last, but at least one, and each only once."""
+        return self.read(np.linspace(0, len(self) - 1, min(max(count, 1), len(self)), dtype=int).tolist())
+
     def by_set(self) -> Iterator[tuple[FrameSet, np.ndarray]]:
         """Yields each set, with the numbers of those of its frames that belong to this source."""
         for frames, ends in zip(self.sets, itertools.pairwise(self._starts), strict=True):
@@ -132,7 +136,7 @@ class FrameSource(Source):
 
     def content_of(self, sample: Sample) -> object:
         frames = sample.frames
-        stored = frames.load(sample.number, frames.first_with.keys() - {"hessian", "real_atom_types"})
+        stored = frames.load(sample.number, frames.small_arrays())
         # Files may number the elements differently, and store an array in another shape.
         types = [frames.names[number] if frames.names else number for number in stored.types.tolist()]
         arrays = {name: np.ravel(array) for name, array in stored.arrays.items() if name != "real_atom_types"}

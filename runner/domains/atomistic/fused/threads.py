@@ -1,4 +1,4 @@
-"""Shares independent pieces of work among as many threads as torch has been given."""
+"""Shares independent chunks of work among as many threads as torch has been given."""
 
 import functools
 import os
@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 
-def for_each(work: Callable[[Any], None], pieces: Sequence[Any]) -> None:
-    """Calls `work` with each piece. torch has one thread in a call, so no bit depends on the thread count."""
+def for_each(work: Callable[[Any], None], chunks: Sequence[Any]) -> None:
+    """Calls `work` with each chunk. torch has one thread in a call, so no bit depends on the thread count."""
     threads = torch.get_num_threads()
-    list((map if threads == 1 else _pool(threads, os.getpid()).map)(work, pieces))
+    list((map if threads == 1 else _pool(threads, os.getpid()).map)(work, chunks))
 
 
 @functools.lru_cache(maxsize=1)

@@ -41,8 +41,8 @@ class Padding:
     def plan(self, types: np.ndarray, counts: np.ndarray) -> PaddingPlan:
         """Returns what to add to a batch, given its nodes' types and (nodes, blocks) counts of pairs."""
         nodes, pairs = np.bincount(self._kind[types], minlength=len(self._kind)), int(counts.sum())
-        for rung in itertools.count():
-            frames = 2 ** (rung / 2)
+        for size_class in itertools.count():
+            frames = 2 ** (size_class / 2)
             # The margin is for the chance in a batch's composition, and leaves at least one spare node.
             margin = math.sqrt(frames * self._nodes.sum())
             room = np.ceil(frames * self._nodes + margin).astype(np.int64) * self._is_kind

@@ -13,8 +13,9 @@ from runner.contracts import Arrays, InputError
 from runner.domains.atomistic.data import Frame, Sample
 from runner.domains.atomistic.graph import build_graph
 from runner.domains.atomistic.model import AtomicModel
+from runner.domains.atomistic.training.least_squares import refit_bias, unexplained
 from runner.domains.atomistic.training.setup import Setup
-from runner.domains.atomistic.training.survey import Surveyor, merge_surveys, refit_bias, unexplained
+from runner.domains.atomistic.training.survey import Surveyor, merge_surveys
 
 log = logging.getLogger(__name__)
 

@@ -34,10 +34,7 @@ def format_prediction(
         model.predict(symbols, frame.coord, frame.box, frame.periodic, **frame.arrays) for model in others
     ]
     members.insert(0, as_arrays(outputs))
-    distances = [each.pop("extrapolation") for each in members if "extrapolation" in each]
     arrays = combine(members)
-    if distances:
-        arrays["extrapolation"] = np.max(distances, axis=0)
     of_frame, of_atom = output_fields(rules.options.fitting)
     by_atom = ("force", "force_mag", of_atom.name, "force_deviation", "extrapolation")
     columns = {WRITTEN_AS.get(name, name): arrays[name] for name in by_atom if name in arrays}

@@ -60,13 +60,9 @@ def review_potential(model: AtomicModel, setup: Setup, task_name: str) -> Review
 
 def _some_frames(setup: Setup) -> list[Frame]:
     """Reads evenly spaced training frames, with their energies where they have any."""
-    reader, frames = setup.rules.reader([*setup.rules.inputs(), ENERGY]), []
-    for source in setup.spec.train:
-        count = min(len(source), max(FRAMES_TO_READ // len(setup.spec.train), 1))
-        frames += list(
-            map(reader.read, source.read(np.linspace(0, len(source) - 1, count, dtype=int).tolist()))
-        )
-    return frames
+    reader, sources = setup.rules.reader([*setup.rules.inputs(), ENERGY]), setup.spec.train
+    count = FRAMES_TO_READ // len(sources)
+    return [reader.read(sample) for source in sources for sample in source.evenly_spaced(count)]
 
 
 def _pairs_of_types(setup: Setup) -> list[tuple[int, int]]:

@@ -19,6 +19,7 @@ from runner.domains.atomistic.families.own.family import CustomFamily
 from runner.domains.atomistic.graph import GraphRules, NeighbourFinder, build_graph
 from runner.domains.atomistic.model import Family, Pretrained, SizedModel, SizingFacts, family_of_target
 from runner.domains.atomistic.training.batch import fields_of
+from runner.domains.atomistic.training.least_squares import output_statistics
 from runner.domains.atomistic.training.limits import choose_limits, limit_buffers
 from runner.domains.atomistic.training.losses.energy import ENERGY
 from runner.domains.atomistic.training.losses.terms import Loss, Term
@@ -26,10 +27,10 @@ from runner.domains.atomistic.training.sizing import (
     DataContents,
     check_array_names,
     check_type_names,
-    choose_vacuum_energies,
     complete_head,
 )
-from runner.domains.atomistic.training.survey import MERGES, Surveyor, merge_surveys, output_statistics
+from runner.domains.atomistic.training.survey import MERGES, Surveyor, merge_surveys
+from runner.domains.atomistic.training.vacuum import choose_vacuum_energies
 
 log = logging.getLogger(__name__)
 
@@ -263,11 +264,11 @@ class Setup:
         """Runs the family's check of the model, if it has one, on evenly spaced training frames."""
         if not self.sized.check:
             return {}
-        frames = []
-        for source in self.spec.train:
-            count = int(np.clip(CHECK_ATOMS // source.sizes().mean(), 1, len(source)))
-            samples = source.read(np.linspace(0, len(source) - 1, count).astype(int).tolist())
-            frames += [self.train.reader.read(sample) for sample in samples]
+        frames = [
+            self.train.reader.read(sample)
+            for source in self.spec.train
+            for sample in source.evenly_spaced(int(CHECK_ATOMS // source.sizes().mean()))
+        ]
         graph = to_device(build_graph(frames, self.finder, torch.float32))
         return {name: float(value) for name, value in self.sized.check(model, graph).items()}
 

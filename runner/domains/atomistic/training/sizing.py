@@ -1,22 +1,18 @@
 """Fills in the options that the data decides for any family, and refuses those that do not fit the data."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from runner.base.errors import suggest
-from runner.contracts import Arrays, InputError, OptionError, Recipe, Statistic, Statistics
+from runner.contracts import Arrays, InputError, OptionError, Statistic, Statistics
 from runner.domains.atomistic.config.models import FittingOptions, HeadType, ModelOptions, revise_section
 from runner.domains.atomistic.data import WEIGHTS, Field, FrameSet, FrameSource, Sample
 from runner.domains.atomistic.data.extxyz import ONLY_IN_XYZ
 from runner.domains.atomistic.graph import GraphRules
 from runner.domains.atomistic.model import output_fields
-from runner.domains.atomistic.training.losses.energy import ENERGY
 from runner.domains.atomistic.training.losses.terms import Loss
-
-log = logging.getLogger(__name__)
 
 NOT_PROPERTIES = {
     "coord",
@@ -182,51 +178,3 @@ def check_type_names(sets: Sequence[FrameSet], type_map: Sequence[str], was_give
                     f"{frames.locate('type_map')}, all frames: the type '{name}' is not in "
                     f"model.type_map={list(type_map)}. Add it there."
                 )
-
-
-VACUUM_TOLERANCE = 1e-4  # eV
-
-
-def choose_vacuum_energies(
-    rules: GraphRules, train: Sequence[FrameSource], pretrained: Recipe
-) -> dict[str, float | None] | None:
-    """Returns the given vacuum energies, or else those of the data's isolated atoms.
-
-    A type that the `pretrained` recipe pins and this data does not gets null, so that its bias is fitted
-    anew.
-    """
-    obstacles = [field.name for field in rules.inputs()]
-    if (head := rules.options.fitting.type) != "ener":
-        obstacles.append(f"the {head} head")
-    if (given := rules.options.vacuum_energies) is not None:
-        if given and obstacles:
-            raise OptionError("model.vacuum_energies", given, f"cannot be combined with {obstacles[0]}.")
-        return given or None
-    found = _isolated_atoms(rules, train)
-    saved = {name: None for name in pretrained.get("vacuum_energies") or () if name in rules.type_map}
-    # Pinning a type would undo what the pretrained model has learnt of it.
-    learnt = [name for name in found if name in pretrained.get("type_map", ()) and name not in saved]
-    ignored = list(found) if obstacles else learnt
-    if ignored:
-        cause = f"a model with {obstacles[0]}" if obstacles else "a pretrained model, which did not pin them"
-        log.warning("The IsolatedAtom frames of %s are ordinary frames to %s.", ", ".join(ignored), cause)
-    if obstacles:
-        return None
-    found = {name: energy for name, energy in found.items() if name not in learnt}
-    if found:
-        listed = ", ".join(f"{name} {energy:.6f}" for name, energy in found.items())
-        log.info("IsolatedAtom frames pin the energies in vacuum: %s eV", listed)
-    return {**saved, **found} or None
-
-
-def _isolated_atoms(rules: GraphRules, train: Sequence[FrameSource]) -> dict[str, float]:
-    """Returns each type's energy in the frames whose `config_type` is IsolatedAtom."""
-    reader = rules.reader([ENERGY._replace(required=True)])
-    energies: dict[str, float] = {}
-    for source in train:
-        for frame in map(reader.read, source.read(np.flatnonzero(source.isolated_atoms()).tolist())):
-            name, energy = rules.type_map[frame.types[0]], frame.arrays["energy"].item()
-            if abs(energies.setdefault(name, energy) - energy) > VACUUM_TOLERANCE:
-                problem = f"this IsolatedAtom gives {name} {energy} eV, and an earlier one {energies[name]}"
-                raise InputError(f"{frame.location}: {problem}. Remove one.")
-    return energies

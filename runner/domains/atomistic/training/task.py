@@ -33,6 +33,7 @@ from runner.domains.atomistic.training.batch import Batch, Comparison, build_bat
 from runner.domains.atomistic.training.bias import change_bias, evaluating, set_bias, take_own_bias
 from runner.domains.atomistic.training.kalman import group_measurements, whole_measurements
 from runner.domains.atomistic.training.lcurve import LearningCurve, monitor_name
+from runner.domains.atomistic.training.least_squares import refit_bias
 from runner.domains.atomistic.training.limits import inherited_limits, without_limits
 from runner.domains.atomistic.training.losses.energy import ENERGY
 from runner.domains.atomistic.training.losses.terms import Loss, Term
@@ -48,7 +49,6 @@ from runner.domains.atomistic.training.setup import (
     family_for,
 )
 from runner.domains.atomistic.training.sizing import DataContents
-from runner.domains.atomistic.training.survey import refit_bias
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,11 +9,12 @@ from runner.config.recipes import options_class
 from runner.contracts import Arrays, InputError, OptionError, Recipe, deviation, merge_moments
 from runner.domains.atomistic.config.deepmd_input import Section
 from runner.domains.atomistic.config.models import ModelOptions, revise, revise_section
-from runner.domains.atomistic.families.deepmd.deepmd_io import DeepmdReader, DeepmdWriter
 from runner.domains.atomistic.families.deepmd.inheritance import DeepmdInheritance
 from runner.domains.atomistic.families.deepmd.options import AUTO_SEL, DeepmdOptions
+from runner.domains.atomistic.families.deepmd.reader import DeepmdReader
 from runner.domains.atomistic.families.deepmd.short_range import read_pair_table, spline_coefficients
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
+from runner.domains.atomistic.families.deepmd.writer import DeepmdWriter
 from runner.domains.atomistic.graph import Padding, Tensors
 from runner.domains.atomistic.model import (
     Family,

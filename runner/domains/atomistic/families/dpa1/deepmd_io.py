@@ -4,10 +4,10 @@ from typing import Any, ClassVar
 
 from runner.contracts import InputError, Recipe
 from runner.domains.atomistic.config.deepmd_input import Section
-from runner.domains.atomistic.families.deepmd.deepmd_io import (
+from runner.domains.atomistic.families.deepmd.reader import DeepmdReader
+from runner.domains.atomistic.families.deepmd.writer import (
     OF_EMBEDDING,
     PLAIN_TABLE,
-    DeepmdReader,
     DeepmdWriter,
     Node,
     header,

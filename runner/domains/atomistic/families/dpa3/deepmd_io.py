@@ -4,15 +4,8 @@ from typing import Any
 
 from runner.contracts import InputError, Recipe
 from runner.domains.atomistic.config.deepmd_input import Section
-from runner.domains.atomistic.families.deepmd.deepmd_io import (
-    ONLY_FOR_TRAINING,
-    PLAIN_TABLE,
-    DeepmdReader,
-    DeepmdWriter,
-    Node,
-    header,
-    pick,
-)
+from runner.domains.atomistic.families.deepmd.reader import ONLY_FOR_TRAINING, DeepmdReader
+from runner.domains.atomistic.families.deepmd.writer import PLAIN_TABLE, DeepmdWriter, Node, header, pick
 
 OF_DPA3 = ("concat_output_tebd", "add_chg_spin_ebd", "default_chg_spin")
 OF_LAYER = (

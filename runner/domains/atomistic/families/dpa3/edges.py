@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runner.contracts import Arrays, OptionError
 from runner.domains.atomistic.data import Field, Frame
-from runner.domains.atomistic.data.charges import embedding_rows
+from runner.domains.atomistic.data.charges import charge_spin_field, embedding_rows
 from runner.domains.atomistic.families.deepmd.slots import SlotRules
 from runner.domains.atomistic.families.dpa3.options import Dpa3Options
 from runner.domains.atomistic.graph import PairRuns, Pairs, starts_of
@@ -86,9 +86,9 @@ class EdgeRules(SlotRules):
         return count
 
     def inputs(self) -> list[Field]:
-        fields, default = super().inputs(), self.options.default_chg_spin
+        fields = super().inputs()
         if self.options.add_chg_spin_ebd:
-            fields.append(Field("charge_spin", False, 2, True, tuple(default) if default else None))
+            fields.append(charge_spin_field(self.options.default_chg_spin))
         return fields
 
     def encode_inputs(self, frames: Sequence[Frame], *centres: Any) -> Arrays:  # type: ignore[override]

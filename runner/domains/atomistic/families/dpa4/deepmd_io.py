@@ -5,7 +5,7 @@ import torch
 from runner.contracts import InputError, Recipe
 from runner.domains.atomistic.config.deepmd_input import Section
 from runner.domains.atomistic.config.models import parse_section
-from runner.domains.atomistic.families.deepmd.deepmd_io import (
+from runner.domains.atomistic.families.deepmd.reader import (
     ONLY_FOR_TRAINING,
     per_type_options,
     precision_and_freezing,

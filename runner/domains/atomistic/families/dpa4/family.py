@@ -8,7 +8,7 @@ import numpy as np
 from runner.contracts import Arrays, InputError, Recipe
 from runner.domains.atomistic.config.deepmd_input import Section
 from runner.domains.atomistic.data import Field, Frame
-from runner.domains.atomistic.data.charges import embedding_rows
+from runner.domains.atomistic.data.charges import charge_spin_field, embedding_rows
 from runner.domains.atomistic.families.dpa4 import deepmd_io, package
 from runner.domains.atomistic.families.dpa4.options import Dpa4Options
 from runner.domains.atomistic.graph import GraphRules, Tensors
@@ -24,8 +24,7 @@ class Dpa4Rules(GraphRules):
     def inputs(self) -> list[Field]:
         if not self.options.descriptor.get("add_chg_spin_ebd"):
             return []
-        default = self.options.descriptor.get("default_chg_spin")
-        return [Field("charge_spin", False, 2, True, tuple(default) if default else None)]
+        return [charge_spin_field(self.options.descriptor.get("default_chg_spin"))]
 
     def encode_inputs(self, frames: Sequence[Frame], *centres: Any) -> Arrays:  # type: ignore[override]
         if self.inputs():

@@ -10,7 +10,7 @@ from runner.contracts import Arrays
 from runner.domains.atomistic.graph import GraphRules, PairIndex, PairRuns, Pairs, starts_of
 
 
-class Slots(NamedTuple):
+class MomentSlots(NamedTuple):
     """Tells which pair lies in which slot. A row is as long as the batch's largest count of neighbours."""
 
     pairs: Tensor
@@ -19,18 +19,18 @@ class Slots(NamedTuple):
     """(pairs,): the flat index of each pair's slot, or the number of slots for a pair that pads the batch."""
 
 
-class SlotShape(NamedTuple):
-    """The `PairIndex` that expands to `Slots`."""
+class MomentSlotShape(NamedTuple):
+    """The `PairIndex` that expands to `MomentSlots`."""
 
     num_centres: int
     width: int
 
-    def expand(self, rows: Tensor, numbers: Tensor, dtype: torch.dtype) -> Slots:
+    def expand(self, rows: Tensor, numbers: Tensor, dtype: torch.dtype) -> MomentSlots:
         """Fills the table. `rows` has each pair's slot less its number."""
         size = self.num_centres * self.width
         places = (rows[0] + numbers).clamp_max_(size)
         table = numbers.new_full((size + 1,), len(numbers)).scatter_(0, places, numbers)
-        return Slots(table[:-1].view(-1, self.width), places)
+        return MomentSlots(table[:-1].view(-1, self.width), places)
 
 
 class MomentRules(GraphRules):
@@ -52,7 +52,7 @@ class MomentRules(GraphRules):
         rows = np.column_stack([[*runs.rows, rank * width], spare])
         lengths = np.append(runs.counts, runs.num_spare_pairs)
         rows[3] -= starts_of(lengths)
-        return lengths, rows, SlotShape(len(runs.centres), width)
+        return lengths, rows, MomentSlotShape(len(runs.centres), width)
 
     def measure(self, pairs: Pairs) -> Arrays:
         most = np.bincount(pairs.centre, minlength=1).max(keepdims=True)

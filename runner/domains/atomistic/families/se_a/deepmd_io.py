@@ -6,13 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.domains.atomistic.families.deepmd.deepmd_io import (
-    OF_EMBEDDING,
-    DeepmdReader,
-    DeepmdWriter,
-    Node,
-    pick,
-)
+from runner.domains.atomistic.families.deepmd.reader import DeepmdReader
+from runner.domains.atomistic.families.deepmd.writer import OF_EMBEDDING, DeepmdWriter, Node, pick
 from runner.domains.atomistic.families.se_a.table import KNOT_COUNTS
 from runner.domains.atomistic.graph import Tensors
 
