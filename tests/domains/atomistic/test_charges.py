@@ -72,6 +72,18 @@ def test_training_and_the_calculator_read_the_same_state(tmp_path):
     assert energies[0] == pytest.approx(in_training, abs=1e-10) and abs(energies[1] - in_training) > 1e-6
 
 
+def test_each_member_of_a_committee_gets_the_inputs_that_it_takes(tmp_path):
+    source = source_with(tmp_path, "charge=-1")
+    blind, charged = (harness.build(source, model=model) for model in (harness.TINY, CHARGED))
+    atoms = ase.io.read(tmp_path / "a.xyz")
+    mean = np.mean([Calculator(each.model).get_potential_energy(atoms) for each in (blind, charged)])
+    for first, second in ((blind, charged), (charged, blind)):
+        first.task.consult([second.model])
+        path = first.task.write_predictions(first.model, lambda graph: graph, "", tmp_path / "out", 1)
+        energies = [Calculator([first.model, second.model]).get_potential_energy(atoms)]
+        assert [*energies, ase.io.read(path).get_potential_energy()] == pytest.approx([mean] * 2, abs=1e-12)
+
+
 def test_a_model_that_reads_neither_refuses_frames_that_differ(tmp_path):
     with pytest.raises(InputError, match=r"charges from -1 to 0 and multiplicities from 1 to 1.*model=dpa3"):
         harness.build(source_with(tmp_path, "charge=-1", ""))

@@ -56,7 +56,8 @@ class _Member:
         )
 
     def predict(self, *frame: Any, atom_virial: bool, **inputs: Any) -> Arrays:
-        """Returns what `AtomicModel.predict` does."""
+        """Returns what `AtomicModel.predict` does. Of the `inputs`, it uses those that this model takes."""
+        inputs = {each.name: inputs[each.name] for each in self.model.rules.inputs() if each.name in inputs}
         if self.has_changed():
             self._prepare()
         outputs = self._fused and self._fused.predict(self.model.read_frame(*frame, **inputs), atom_virial)
@@ -112,8 +113,8 @@ class Calculator(ase_calculator.Calculator):
         self.implemented_properties = [*self.implemented_properties, *further]
 
     def _inputs(self, atoms: Any) -> dict[str, Any]:
-        """Returns those of the model's extra inputs that `atoms` has."""
-        fields = self.model.rules.inputs()
+        """Returns the extra inputs that `atoms` has and that any member takes."""
+        fields = [field for model in self.models for field in model.rules.inputs()]
         keys = with_charge_spin(atoms.info, any(field.name == "charge_spin" for field in fields))
         stores = {field.name: atoms.arrays if field.per_atom else keys for field in fields}
         return {name: store[name] for name, store in stores.items() if name in store}

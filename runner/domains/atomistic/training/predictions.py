@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from runner.contracts import Arrays
-from runner.domains.atomistic.data import Frame, FrameEntries
+from runner.domains.atomistic.data import Frame, FrameEntries, Sample
 from runner.domains.atomistic.data.conventions import usual_spelling
 from runner.domains.atomistic.data.extxyz import format_frame
 from runner.domains.atomistic.graph import GraphRules, Tensors
@@ -18,22 +18,19 @@ WRITTEN_AS = {"force": "forces", "atom_ener": "energies", "virial": "virials"}
 
 
 def format_prediction(
-    frame: Frame,
-    given: FrameEntries,
-    outputs: Tensors,
-    rules: GraphRules,
-    others: Sequence[Any] = (),
+    sample: Sample, frame: Frame, outputs: Tensors, rules: GraphRules, others: Sequence[Any]
 ) -> str:
     """Returns a frame's text, with the mean over `outputs` and the models `others` of a committee.
 
-    The predictions take the names of their labels, which get `REF_` before theirs. All else in `given` stays.
-    Of a committee's `extrapolation`, each atom gets the largest.
+    The predictions take the names of their labels, which get `REF_` before theirs. The sample's other entries
+    are kept. Of a committee's `extrapolation`, each atom gets the largest.
     """
     symbols = [rules.type_map[kind] for kind in frame.types]
-    members = [
-        model.predict(symbols, frame.coord, frame.box, frame.periodic, **frame.arrays) for model in others
-    ]
-    members.insert(0, as_arrays(outputs))
+    members = [as_arrays(outputs)]
+    for model in others:
+        # Members may take other inputs, such as a charge, or have other defaults for them.
+        inputs = rules.reader(model.rules.inputs()).read(sample).arrays
+        members.append(model.predict(symbols, frame.coord, frame.box, frame.periodic, **inputs))
     arrays = combine(members)
     of_frame, of_atom = output_fields(rules.options.fitting)
     by_atom = ("force", "force_mag", of_atom.name, "force_deviation", "extrapolation")
@@ -46,6 +43,7 @@ def format_prediction(
         keys["energy_deviation"] = arrays["energy_deviation"]
         keys["max_force_deviation"] = spread.max()
         keys["mean_force_deviation"] = spread.mean()
+    given = sample.frames.other_entries(sample.number)
     content = FrameEntries(_beside(keys, given.keys), _beside(columns, given.columns))
     for field in rules.inputs():
         (content.columns if field.per_atom else content.keys)[field.name] = frame.arrays[field.name]

@@ -299,10 +299,9 @@ class AtomisticTask(Task):
         with path.open("w", encoding="utf-8") as file, torch.no_grad():
             for sample in self.val[source].read(range(len(self.val[source]))):
                 frame = reader.read(sample)
-                given = sample.frames.other_entries(sample.number)
                 graph, pairs = graph_and_pairs(frame, rules)
                 outputs = model(to_device(graph), pairs=pairs)
-                file.write(format_prediction(frame, given, outputs, rules, self._committee))
+                file.write(format_prediction(sample, frame, outputs, rules, self._committee))
         return path
 
     def residuals(self, model: Forward, batch: Batch) -> list[Tensor]:
