@@ -14,7 +14,7 @@ def full_precision(like: Tensor) -> AbstractContextManager[object]:
 
 @contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """Sets torch's default precision for a while, to build another package's model in it."""
+    """Sets torch's default dtype within a `with` block, to build another package's model in it."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:

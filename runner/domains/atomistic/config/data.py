@@ -32,7 +32,7 @@ class _FramesOptions(Options):
 
     neighbour_cache_mb: float = option(
         1024.0,
-        "Memory that each process may spend on keeping neighbour lists, in MB.",
+        "The memory that each process may use to cache neighbour lists, in MB.",
         minimum=0,
         machine=True,
     )
@@ -45,63 +45,81 @@ class AtomsOptions(_FramesOptions):
 
     train: str | list[str] | None = option(
         REQUIRED,
-        "Training frames: files, folders (searched recursively) or shell patterns.",
+        "The training frames: files, folders (searched recursively) or shell patterns.",
         path=True,
         machine=True,
     )
     val: str | list[str] | None = option(
-        None, "Validation frames, given like train.", path=True, machine=True
+        None, "The validation frames, given like train.", path=True, machine=True
     )
     test: str | list[str] | None = option(
-        None, "Test frames, given like train. They are scored once, at the end.", path=True, machine=True
+        None,
+        "The test frames, given like train. They are evaluated once, at the end of the run.",
+        path=True,
+        machine=True,
     )
     numeric_order: bool = option(
-        True, "Sorts the files of a folder or a pattern by their numbers, 9 before 10. False sorts as text."
+        True,
+        "Sorts the files of a folder or a pattern by the numbers in their names, so that 9 comes before "
+        "10. false sorts the names as text.",
     )
     val_fraction: float = option(
-        0.0, "In place of val, this share of the training frames is held out.", minimum=0, below=1
+        0.0,
+        "The fraction of the training frames to hold out for validation, in place of val.",
+        minimum=0,
+        below=1,
     )
     auto_prob: str = option(
         "prob_sys_size",
-        "How often each system is drawn: prob_sys_size, prob_uniform, or blocks of systems as in "
-        "'prob_sys_size;0:2:0.3;2:5:0.7'.",
+        "How often each system (a DeePMD-kit folder, or a file) is drawn. prob_sys_size draws by the "
+        "number of frames, and prob_uniform draws all systems equally often. "
+        "'prob_sys_size;0:2:0.3;2:5:0.7' gives 30% to systems 0 and 1, and 70% to systems 2 to 4.",
     )
     sys_probs: list[float] | None = option(
-        None, "The probability of each training system; negative entries share the rest by size.", maximum=1
+        None,
+        "The probability of drawing each training system. Systems with a negative entry share the "
+        "remaining probability by their numbers of frames.",
+        maximum=1,
     )
     stored_as: dict[str, str] = option(
-        {}, "Arrays that the files hold under other names, such as {energy: REF_energy, force: REF_forces}."
+        {},
+        "The names of arrays in the files, where they are unusual, such as {energy: energy_xtb, force: "
+        "forces_xtb}.",
     )
 
     energy_unit: str | None = option(
         None,
-        "The energy unit of files that declare none: eV, meV, Hartree, Ry, kcal/mol or kJ/mol. "
-        "null takes the format's own.",
+        "The energy unit of files that declare none: eV, meV, Hartree, Ry, kcal/mol or kJ/mol. null means "
+        "eV, or kcal/mol for MD17's .npz files.",
     )
     length_unit: str | None = option(
-        None, "The length unit of files that declare none: Angstrom, Bohr or nm."
+        None, "The length unit of files that declare none: Angstrom, Bohr or nm. null means Angstrom."
     )
     conventions: bool = option(
-        True, "Follow MACE's and NEP's conventions for label names, weights, isolated atoms and units."
+        True,
+        "Reads the keys that MACE and NEP define: labels such as REF_energy, weights such as "
+        "config_weight, IsolatedAtom frames, and declared units.",
     )
     charge_and_spin: bool = option(
         True,
-        "Read a frame's keys charge and spin (the multiplicity) as charge_spin, and refuse frames that "
-        "differ in them if the model reads neither.",
+        "Reads a frame's keys charge and spin (the multiplicity) as the input charge_spin. If the model "
+        "does not take that input, data whose frames differ in it is refused.",
     )
     lammps_types: list[str] | None = option(
         None,
-        "The names of the types 1, 2, … in LAMMPS's dumps and data files; null takes the file's elements or "
-        "masses, or else the model's type map.",
+        "The elements of the types 1, 2, … in LAMMPS's dumps and data files. null uses the elements or "
+        "masses in the file, or else the model's type map.",
     )
     read_by_ase: list[str] = option(
         [],
-        "Entries of train, val and test whose LAMMPS files are read as ASE does: type 1 as H, and with an "
-        "energy of 0. It is filled in for runs that began so. lammps_types overrides it.",
+        "Filled in for runs of the first release: the entries of train, val and test whose LAMMPS files "
+        "are read as ASE reads them, with type 1 as H and an energy of 0. lammps_types overrides it.",
         path=True,
         machine=True,
     )
-    skip_unconverged: bool = option(True, "Leave out VASP's steps that used all of NELM.")
+    skip_unconverged: bool = option(
+        True, "Leaves out VASP's ionic steps that used all NELM electronic iterations."
+    )
 
     def check(self) -> None:
         if self.val and self.val_fraction:
@@ -115,10 +133,11 @@ class AtomsOptions(_FramesOptions):
             raise OptionError(
                 "auto_prob",
                 self.auto_prob,
-                "expected prob_uniform, prob_sys_size, or prob_sys_size;first:end:weight;... .",
+                "expected prob_sys_size, prob_uniform, or blocks of systems as in "
+                "'prob_sys_size;0:2:0.3;2:5:0.7'.",
             )
         if self.sys_probs is not None and self.auto_prob != "prob_sys_size":
-            raise OptionError("sys_probs", self.sys_probs, "cannot be combined with auto_prob. Give one.")
+            raise OptionError("sys_probs", self.sys_probs, "data.auto_prob is given too. Give one of them.")
 
 
 class EmtOptions(_FramesOptions):
@@ -126,14 +145,20 @@ class EmtOptions(_FramesOptions):
 
     num_train: int = option(256, "The number of training frames.", minimum=1)
     num_val: int = option(32, "The number of validation frames.", minimum=0)
-    num_test: int = option(0, "The number of test frames, which are scored once, at the end.", minimum=0)
+    num_test: int = option(
+        0, "The number of test frames, which are evaluated once, at the end of the run.", minimum=0
+    )
     elements: list[Literal["Al", "Ni", "Cu", "Pd", "Ag", "Pt", "Au"]] = option(
         ["Cu", "Au"], "The metals of the random fcc alloy."
     )
-    cells: int = option(2, "Cubic cells of four atoms along each edge of a frame.", minimum=1)
-    rattle: float = option(0.1, "The largest deviation of the atoms' displacements, in Å.", minimum=0)
-    strain: float = option(0.03, "The largest entry of the random strain.", minimum=0, maximum=0.2)
-    seed: int = option(0, "Selects the frames; independent of the run's seed.")
+    cells: int = option(
+        2, "The number of cubic unit cells, of four atoms each, along each edge of a frame.", minimum=1
+    )
+    rattle: float = option(
+        0.1, "The largest standard deviation of the atoms' random displacements, in Å.", minimum=0
+    )
+    strain: float = option(0.03, "The largest entry of the random strain tensor.", minimum=0, maximum=0.2)
+    seed: int = option(0, "The seed of the generated frames. It is independent of the run's seed.")
 
     def check(self) -> None:
         if not self.elements or len(set(self.elements)) < len(self.elements):

@@ -60,7 +60,7 @@ NO_EFFECT: dict[str, Any] = {
 }
 """The options without a counterpart here, each with the value at which it does nothing."""
 REASONS = {
-    "use_tebd_bias": "the type embedding is a plain table, which can learn the same.",
+    "use_tebd_bias": "the type embedding is a plain table, which learns the same without a bias.",
     "seed": "the run's one seed decides all weights.",
     "data_stat_nbatch": "statistics use all frames.",
     "data_bias_nsample": "statistics use all frames.",
@@ -152,6 +152,6 @@ class Section:
         for option, value in self.values.items():
             if value not in ([], {}) and value != NO_EFFECT.get(option):
                 if harmless is not None and option not in harmless:
-                    problem = "has no counterpart here, and the model would be another without it"
-                    raise InputError(f"{self.key(option)} {problem}. If that is wanted, remove it.")
+                    problem = "has no counterpart here, and leaving it out would change the model"
+                    raise InputError(f"{self.key(option)} {problem}. If you accept that, remove it.")
                 self.note(option, REASONS.get(option, "there is no such option here."))

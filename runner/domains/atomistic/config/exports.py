@@ -9,12 +9,20 @@ from runner.config.options import Options, option
 class LammpsOptions(Options):
     """The further keys of `export format=lammps`."""
 
-    inputs: dict[str, list[float]] = option({}, "Fixed inputs of the model, such as {fparam:[300]}.")
-    exact: bool = option(False, "Evaluate the networks themselves, without tables.")
-    dynamics: Literal["mean", "first"] = option(
-        "mean", "What moves a committee's atoms: its `mean`, or at less cost its `first` member."
+    inputs: dict[str, list[float]] = option(
+        {}, "Fixed values for the model's extra inputs, such as {fparam:[300]}."
     )
-    deviation_file: str = option("model_devi.out", "Where LAMMPS writes a committee's deviation.")
+    exact: bool = option(
+        False, "Evaluates the networks themselves, and not the faster tables that approximate them."
+    )
+    dynamics: Literal["mean", "first"] = option(
+        "mean",
+        "Which forces move the atoms under a committee: the `mean` of all members, or those of the "
+        "`first`, which is faster.",
+    )
+    deviation_file: str = option(
+        "model_devi.out", "The file in which LAMMPS records how far a committee's members disagree."
+    )
 
 
 EXPORT_FORMATS = {

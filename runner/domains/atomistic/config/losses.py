@@ -6,11 +6,11 @@ from runner.config.options import OptionError, Options, option
 
 
 def _start(default: float, term: str) -> Any:
-    return option(default, f"Weight of the {term} at the starting learning rate.", minimum=0)
+    return option(default, f"The weight of the {term} at the starting learning rate.", minimum=0)
 
 
 def _limit(default: float, term: str) -> Any:
-    return option(default, f"Weight of the {term} as the learning rate falls to zero.", minimum=0)
+    return option(default, f"The weight of the {term} as the learning rate falls to zero.", minimum=0)
 
 
 class LossOptions(Options):
@@ -33,18 +33,30 @@ class EnergyTermsOptions(LossOptions):
     start_pref_ae: float = _start(0.0, "error of atomic energies")
     limit_pref_ae: float = _limit(0.0, "error of atomic energies")
     loss_func: Literal["mse", "mae", "smooth_mae"] = option(
-        "mse", "Squared errors, absolute errors, or absolute errors that are rounded off within beta of zero."
+        "mse",
+        "The penalty on errors. mse squares them, mae takes their absolute value, and smooth_mae is mae "
+        "with a quadratic part within beta of zero.",
     )
     beta: list[float] = option(
         [0.005, 0.03, 0.02],
-        "Where smooth_mae turns linear: [eV/atom, eV/Å, eV/atom] for energies, forces and virials.",
+        "The errors at which smooth_mae turns from quadratic to linear: [energy in eV/atom, force in eV/Å, "
+        "virial in eV/atom].",
         above=0,
     )
     optional_terms: list[Literal["v", "ae", "h"]] = option(
-        [], "Terms that are left out without a warning if the data has no labels for them."
+        [],
+        "The terms to leave out without a warning if the data has no labels for them: v (virials), ae "
+        "(atomic energies) and h (Hessians).",
     )
-    intensive_ener_virial: bool = option(False, "Divide squared energy and virial errors by N², not N.")
-    enable_atom_ener_coeff: bool = option(False, "Weight atomic energies by atom_ener_coeff in the total.")
+    intensive_ener_virial: bool = option(
+        False,
+        "Divides the squared errors of a frame's energy and virial by N², not by N, where N is its number "
+        "of atoms.",
+    )
+    enable_atom_ener_coeff: bool = option(
+        False,
+        "Multiplies each atomic energy by the data's atom_ener_coeff, before they are summed to the total.",
+    )
 
     def idle(self) -> dict[str, str]:
         return {} if self.loss_func == "smooth_mae" else {"beta": "loss_func=smooth_mae"}
@@ -67,16 +79,24 @@ class EnerLossOptions(EnergyTermsOptions):
     limit_pref_h: float = _limit(0.0, "Hessian error")
     start_pref_gf: float = _start(0.0, "error of generalised forces (needs drdq)")
     limit_pref_gf: float = _limit(0.0, "error of generalised forces (needs drdq)")
-    use_huber: bool = option(False, "Use the Huber function in place of the square.")
+    use_huber: bool = option(False, "Uses the Huber function in place of the squared error.")
     huber_delta: float | list[float] = option(
         0.01,
-        "Where the Huber function turns linear: one number, or [eV/atom, eV/Å, eV/atom] for e, f and v.",
+        "The error at which the Huber function turns linear: one number, or [energy in eV/atom, force in "
+        "eV/Å, virial in eV/atom].",
         above=0,
     )
     f_use_norm: bool = option(
-        False, "Unless errors are squared, penalise the length of each atom's force error."
+        False,
+        "Penalises the length of each atom's force error, not its three components. It needs mae, "
+        "smooth_mae or use_huber.",
     )
-    relative_f: float | None = option(None, "Divide force errors by |force| plus this, in eV/Å.", above=0)
+    relative_f: float | None = option(
+        None,
+        "Makes force errors relative, by dividing each by the length of the true force plus this value, in "
+        "eV/Å.",
+        above=0,
+    )
 
     def idle(self) -> dict[str, str]:
         idle = super().idle()
@@ -93,10 +113,15 @@ class EnerLossOptions(EnergyTermsOptions):
         if self.f_use_norm and not self.use_huber and self.loss_func == "mse":
             raise OptionError("f_use_norm", True, "needs loss_func=mae or smooth_mae, or use_huber=true.")
         if self.use_huber and (self.loss_func != "mse" or self.intensive_ener_virial):
-            raise OptionError("use_huber", True, "needs loss_func=mse, and excludes intensive_ener_virial.")
+            raise OptionError("use_huber", True, "needs loss_func=mse and intensive_ener_virial=false.")
         for term in ("pf", "h", "gf"):
             if self.use_huber and any(self.weights(term)):
-                raise OptionError("use_huber", True, f"the term {term} has no Huber form. Turn one off.")
+                raise OptionError(
+                    "use_huber",
+                    True,
+                    f"the Huber function cannot be used for the term '{term}'. Set use_huber=false, or set "
+                    f"start_pref_{term} and limit_pref_{term} to 0.",
+                )
 
 
 class EnerSpinLossOptions(EnergyTermsOptions):
@@ -111,14 +136,14 @@ class EnerSpinLossOptions(EnergyTermsOptions):
 class TensorLossOptions(LossOptions):
     """The options of `loss=tensor`, for dipoles and polarisabilities."""
 
-    pref: float = option(1.0, "Weight of the error of a frame's dipole or polarisability.", minimum=0)
+    pref: float = option(1.0, "The weight of the error of a frame's dipole or polarisability.", minimum=0)
     pref_atomic: float = option(
-        1.0, "Weight of the error of each atom's dipole or polarisability.", minimum=0
+        1.0, "The weight of the error of each atom's dipole or polarisability.", minimum=0
     )
-    enable_atomic_weight: bool = option(False, "Multiply each atom's error by its atom_weight.")
+    enable_atomic_weight: bool = option(False, "Multiplies each atom's error by the data's atom_weight.")
 
     def idle(self) -> dict[str, str]:
-        return {} if self.pref_atomic else {"enable_atomic_weight": "a pref_atomic"}
+        return {} if self.pref_atomic else {"enable_atomic_weight": "pref_atomic above 0"}
 
 
 class DosLossOptions(LossOptions):
@@ -126,21 +151,27 @@ class DosLossOptions(LossOptions):
 
     start_pref_dos: float = _start(0.0, "error of a frame's density of states")
     limit_pref_dos: float = _limit(0.0, "error of a frame's density of states")
-    start_pref_cdf: float = _start(0.0, "error of its running sum")
-    limit_pref_cdf: float = _limit(0.0, "error of its running sum")
+    start_pref_cdf: float = _start(0.0, "error of a frame's cumulative density of states")
+    limit_pref_cdf: float = _limit(0.0, "error of a frame's cumulative density of states")
     start_pref_ados: float = _start(1.0, "error of each atom's density of states")
     limit_pref_ados: float = _limit(1.0, "error of each atom's density of states")
-    start_pref_acdf: float = _start(0.0, "error of each atom's running sum")
-    limit_pref_acdf: float = _limit(0.0, "error of each atom's running sum")
+    start_pref_acdf: float = _start(0.0, "error of each atom's cumulative density of states")
+    limit_pref_acdf: float = _limit(0.0, "error of each atom's cumulative density of states")
 
 
 class PropertyLossOptions(LossOptions):
     """The options of `loss=property`."""
 
     loss_func: Literal["smooth_mae", "mae", "mse", "mape"] = option(
-        "smooth_mae", "The penalty on errors in units of the labels' spread; mape is relative to the label."
+        "smooth_mae",
+        "The penalty on the error, which is measured in standard deviations of the labels. mape instead "
+        "divides the error by the label.",
     )
-    beta: float = option(1.0, "Where smooth_mae turns linear, in units of the spread.", above=0)
+    beta: float = option(
+        1.0,
+        "The error at which smooth_mae turns from quadratic to linear, in standard deviations of the labels.",
+        above=0,
+    )
 
     def idle(self) -> dict[str, str]:
         return {} if self.loss_func == "smooth_mae" else {"beta": "loss_func=smooth_mae"}
@@ -149,6 +180,8 @@ class PropertyLossOptions(LossOptions):
 class DenoiseLossOptions(LossOptions):
     """The options of `loss=denoise`."""
 
-    noise_std: float = option(0.1, "Deviation of the Gaussian displacement along each axis, in Å.", above=0)
-    corrupt_ratio: float = option(0.5, "The chance that an atom is displaced.", above=0, maximum=1)
-    beta: float = option(1.0, "Where the smooth absolute error turns linear, in Å.", above=0)
+    noise_std: float = option(
+        0.1, "The standard deviation of the Gaussian displacement along each axis, in Å.", above=0
+    )
+    corrupt_ratio: float = option(0.5, "The probability that an atom is displaced.", above=0, maximum=1)
+    beta: float = option(1.0, "The error at which the loss turns from quadratic to linear, in Å.", above=0)

@@ -39,35 +39,81 @@ class FittingOptions(Options):
     """The section `model.fitting`, which describes the head and its fitting net."""
 
     type: HeadType | None = option(
-        None, "What the model predicts; null follows the loss and the labels.", binds=NETS
+        None, "What the model predicts. null chooses it from the loss and the labels.", binds=NETS
     )
-    neuron: list[int] = option([120, 120, 120], "Widths of the fitting net.", minimum=1, binds="fitting.nets")
+    neuron: list[int] = option(
+        [120, 120, 120], "The widths of the fitting net's hidden layers.", minimum=1, binds="fitting.nets"
+    )
     activation_function: str = option(
-        "tanh", "Activation of the fitting net: any of the embedding net's, or `silut:T`.", binds=NETS
+        "tanh",
+        "The fitting net's activation: tanh, gelu, silu, relu, relu6, softplus, sigmoid, none, or "
+        "`silut:T`, which is a SiLU that levels off above T.",
+        binds=NETS,
     )
-    resnet_dt: bool = option(True, "Scale each residual branch by a trainable vector.", binds="fitting.nets")
+    resnet_dt: bool = option(
+        True, "Scales each residual branch of the fitting net by a trainable vector.", binds="fitting.nets"
+    )
     numb_fparam: int | None = option(
-        None, "Inputs per frame (fparam); 0 ignores those of the data.", minimum=0, binds=(NETS, INPUTS)
+        None,
+        "The number of extra inputs for each frame (fparam), such as a temperature. null takes it from the "
+        "data, and 0 ignores the data's fparam.",
+        minimum=0,
+        binds=(NETS, INPUTS),
     )
     numb_aparam: int | None = option(
-        None, "Inputs per atom (aparam); 0 ignores those of the data.", minimum=0, binds=(NETS, INPUTS)
+        None,
+        "The number of extra inputs for each atom (aparam). null takes it from the data, and 0 ignores the "
+        "data's aparam.",
+        minimum=0,
+        binds=(NETS, INPUTS),
     )
     default_fparam: list[float] | None = option(None, "The fparam of frames that have none.")
-    dim_case_embd: int = option(0, "Length of the one-hot input that names the task.", minimum=0, binds=NETS)
-    case_index: int = option(0, "The position of the 1 in that one-hot input.", minimum=0, adapted=True)
+    dim_case_embd: int = option(
+        0,
+        "The length of the case embedding, a one-hot input that tells a shared fitting net which task a "
+        "frame is from.",
+        minimum=0,
+        binds=NETS,
+    )
+    case_index: int = option(
+        0,
+        "The position of the 1 in the case embedding. A multi-task run sets it for each task.",
+        minimum=0,
+        adapted=True,
+    )
     cases: list[str] = option(
-        [], "Filled in from the tasks: the name that each position stands for.", adapted=True
+        [],
+        "Filled in from the tasks: the name of the task at each position of the case embedding.",
+        adapted=True,
     )
-    numb_dos: int | None = option(None, "dos: the number of energy bins.", minimum=1)
-    fit_diag: bool = option(True, "polar: fit a diagonal matrix between the equivariant features.")
+    numb_dos: int | None = option(
+        None, "For the dos head: the number of energy bins. null takes it from the data.", minimum=1
+    )
+    fit_diag: bool = option(
+        True, "For the polar head: fits a diagonal matrix between the equivariant features, not a full one."
+    )
     scale: float | list[float] = option(
-        1.0, "polar: factor on the net's output; one, or one for each type.", adapted=True
+        1.0,
+        "For the polar head: a factor on the network's output. Give one number, or one for each type.",
+        adapted=True,
     )
-    shift_diag: bool = option(True, "polar: add each type's mean isotropic polarisability.")
-    property_name: str | None = option(None, "property: the label's name, without .npy.")
-    task_dim: int | None = option(None, "property: the number of values per frame.", minimum=1)
-    intensive: bool = option(False, "property: average over the atoms instead of summing.")
-    distinguish_types: bool = option(True, "property: fit a bias for each type, not one for all.")
+    shift_diag: bool = option(True, "For the polar head: adds each type's mean isotropic polarisability.")
+    property_name: str | None = option(
+        None,
+        "For the property head: the label's name, without .npy. null works if the data has only one "
+        "candidate.",
+    )
+    task_dim: int | None = option(
+        None,
+        "For the property head: the number of values for each frame. null takes it from the data.",
+        minimum=1,
+    )
+    intensive: bool = option(
+        False, "For the property head: averages the atoms' outputs instead of summing them."
+    )
+    distinguish_types: bool = option(
+        True, "For the property head: fits an output bias for each type, not one for all types."
+    )
 
     def check(self) -> None:
         check_activation(self.activation_function)
@@ -76,12 +122,18 @@ class FittingOptions(Options):
             for name in names:
                 if self.type not in (None, head) and getattr(self, name) != defaults[name]:
                     raise OptionError(
-                        name, getattr(self, name), f"belongs to the {head} head, not {self.type}."
+                        name,
+                        getattr(self, name),
+                        f"belongs to the {head} head, not to the {self.type} head. Remove it.",
                     )
         if self.case_index >= max(self.dim_case_embd, 1):
             raise OptionError("case_index", self.case_index, "must be below dim_case_embd.")
         if self.default_fparam is not None and self.numb_fparam not in (None, len(self.default_fparam)):
-            raise OptionError("default_fparam", self.default_fparam, f"needs {self.numb_fparam} values.")
+            raise OptionError(
+                "default_fparam",
+                self.default_fparam,
+                f"needs {self.numb_fparam} values, as numb_fparam says.",
+            )
 
 
 ENERGY_HEAD = FittingOptions(type="ener", numb_fparam=0, numb_aparam=0)
@@ -92,11 +144,14 @@ class SpinOptions(Options):
     """The section `model.spin`. Each magnetic atom gets a companion, displaced along its spin."""
 
     use_spin: list[bool] | None = option(
-        None, "Which types are magnetic; null means none, or with loss=ener_spin those that have spins."
+        None,
+        "Whether each type is magnetic. null means that none is or, with loss=ener_spin, those that have "
+        "spins in the data.",
     )
     virtual_scale: float | list[float] = option(
         0.3,
-        "Distance of a spin's companion atom in Å/μB: one, one per magnetic type, or one per type.",
+        "How far a magnetic atom's virtual companion lies along its spin, in Å/μB. Give one number, one "
+        "for each magnetic type, or one for each type.",
         minimum=0,
     )
 
@@ -106,7 +161,8 @@ class WallOptions(Options):
 
     zbl: bool | None = option(
         None,
-        "Add the ZBL repulsion between atoms that come close; null: for any potential of elements.",
+        "Adds the Ziegler-Biersack-Littmark (ZBL) repulsion between atoms that come close. null adds it to "
+        "any potential whose types are chemical elements.",
         binds=(),
     )
 
@@ -129,9 +185,14 @@ class WallOptions(Options):
 class LimitOptions(Options):
     """The options for frames outside the training data. A network's options may inherit them too."""
 
-    short_range: WallOptions = option({}, "The repulsive wall.", binds=())
+    short_range: WallOptions = option(
+        {}, "The repulsive wall, which keeps atoms from collapsing onto each other.", binds=()
+    )
     training_range: bool | None = option(
-        None, "Store the range of the data, and flag atoms outside it; null: for any potential.", binds=()
+        None,
+        "Stores the shortest distances and the neighbour counts of the training data, and flags atoms "
+        "outside them. null turns it on for any potential.",
+        binds=(),
     )
 
 
@@ -143,26 +204,35 @@ class ModelOptions(LimitOptions):
     """The dotted name of the model's `Family`. It is a string, so that options need no torch."""
 
     type_map: list[str] | None = option(
-        None, "Names of the atom types; null takes the data's, as they appear.", adapted=True
+        None,
+        "The names of the atom types. null takes them from the data, in the order in which they appear.",
+        adapted=True,
     )
-    rcut: float = option(6.0, "Cut-off radius, in Å.", above=0, binds=(*DESCRIPTOR, "short_range"))
+    rcut: float = option(6.0, "The cut-off radius, in Å.", above=0, binds=(*DESCRIPTOR, "short_range"))
     atom_exclude_types: list[int | str] = option(
-        [], "Types without an output, by index or name.", binds="fitting", adapted=True
+        [],
+        "The types that have no output of their own, by index or name. They still count as neighbours.",
+        binds="fitting",
+        adapted=True,
     )
     preset_out_bias: dict[str, float | list[float]] = option(
         {},
-        "Output bias of chosen types by name, in the label's unit; the others are fitted.",
+        "A fixed output bias for chosen types, in the label's unit, such as {H: -13.6}. The bias of the "
+        "other types is fitted.",
         binds="fitting",
         adapted=True,
     )
     vacuum_energies: dict[str, float | None] | None = option(
         None,
-        "The exact energy of a lone atom by type, in eV; null takes the data's IsolatedAtom frames.",
+        "The exact energy of an isolated atom of chosen types, in eV, such as {H: -13.6}. null takes them "
+        "from the data's IsolatedAtom frames.",
         binds="fitting.bias",
         adapted=True,
     )
-    fitting: FittingOptions = option({}, "The head.", binds="fitting")
-    spin: SpinOptions = option({}, "Magnetic moments as inputs.", binds=DESCRIPTOR, adapted=True)
+    fitting: FittingOptions = option(
+        {}, "The head, which turns each atom's features into its output.", binds="fitting"
+    )
+    spin: SpinOptions = option({}, "The atoms' magnetic moments as inputs.", binds=DESCRIPTOR, adapted=True)
 
     @property
     def pinned_bias(self) -> dict[str, Any]:

@@ -27,7 +27,10 @@ def read_checkpoint(content: Any) -> tuple[Recipe, Tensors] | None:
             return _branches(state, parameters["model_dict"])
         return _branch(state, "Default", parameters)
     except KeyError as error:
-        raise InputError(f"init_from: this DeePMD-kit checkpoint lacks {error}. Version 3 is read.") from None
+        raise InputError(
+            f"init_from: this DeePMD-kit checkpoint lacks {error}. Only checkpoints of DeePMD-kit 3 can be "
+            "read."
+        ) from None
     except InputError as error:
         raise InputError(f"init_from: this DeePMD-kit checkpoint cannot be imported: {error}") from None
 
@@ -42,7 +45,7 @@ def _branch(state: Mapping[str, Any], name: str, parameters: Any) -> tuple[Recip
     if not str(head := fitting.take("type", "ener")).endswith("ener"):
         raise InputError(f"model.fitting_net.type={head} is not supported, as it gives no energy.")
     if any(value is not None for value in fitting.take("atom_ener", [])):
-        raise InputError("model.fitting_net.atom_ener is not supported.")
+        raise InputError("model.fitting_net.atom_ener is not supported. Convert its input and train anew.")
     prefix = f"model.{name}.atomic_model."
     tensors = {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
     imported = convert_model(model, tensors)

@@ -61,12 +61,18 @@ def convert_loss(loss: Section) -> tuple[str, Recipe]:
         if options.get("loss_func") == "rmse":
             options["loss_func"] = "mse"
             loss.note(
-                "loss_func", "rmse depends on how a batch is cut, so mse stands in; its minimum is the same."
+                "loss_func",
+                "mse is used in place of rmse, whose gradient would depend on the micro-batches. Both have "
+                "the same minimum.",
             )
     values = parse_section(LOSSES[group], options, "loss").as_dict()
     for term in (key.removeprefix("start_pref_") for key in values if key.startswith("start_pref_")):
         if term != "h" and bool(values[f"start_pref_{term}"]) != bool(values[f"limit_pref_{term}"]):
-            loss.note(f"start_pref_{term}", "DeePMD drops a term if one prefactor is 0. Here both must be.")
+            loss.note(
+                f"start_pref_{term}",
+                "DeePMD-kit drops a term if either of its prefactors is 0. Here the term is kept unless "
+                "both are 0.",
+            )
     loss.close()
     return group, options
 
@@ -113,7 +119,11 @@ def convert_chances(training: Section, tasks: dict[str, Recipe]) -> None:
             for name, value in values.items():
                 tasks[name][ours] = value
             return
-    training.note("model_prob", "without it, tasks are drawn by their number of batches, not of systems.")
+    training.note(
+        "model_prob",
+        "it is not given, so each task is drawn by its number of batches, and not by its number of systems "
+        "as in DeePMD-kit.",
+    )
 
 
 def merge_training(settings: dict[str, Recipe], tasks: dict[str, Recipe], training: Section) -> Recipe:
@@ -130,6 +140,9 @@ def merge_training(settings: dict[str, Recipe], tasks: dict[str, Recipe], traini
     for name, task in settings.items():
         tasks[name]["batch_size"] = task.get("batch_size", 1)
         if "batch_tokens" in task:
-            reason = "a size in atoms must be the same for all tasks, so this one takes 1 frame."
+            reason = (
+                "a batch size in atoms must be the same for all tasks, so this task takes 1 frame in each "
+                "batch."
+            )
             training.note(f"data_dict.{name}.training_data.batch_size", reason)
     return merged

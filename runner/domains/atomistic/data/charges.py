@@ -1,4 +1,4 @@
-"""Reads a frame's total charge and spin multiplicity, and keeps a model from being blind to them."""
+"""Reads a frame's total charge and spin multiplicity, and refuses a model that would ignore them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from runner.domains.atomistic.data.frames import Field, Frame, Sample
 KEYS = {"charge": 0, "total_charge": 0, "spin": 1, "total_spin": 1, "multiplicity": 1}
 """The keys of a frame that give `charge_spin`, each with its place in that array. `total_…` are MACE's."""
 NEUTRAL_SINGLET = (0.0, 1.0)
-"""Stands in for the one of the two that a frame does not state."""
+"""The charge and the multiplicity of a frame that states only the other one."""
 CHARGES, MULTIPLICITIES = range(-100, 100), range(100)
 ROUNDING = 0.01
 """Two charges are equal within this, since a file may give the sum of rounded partial charges."""
@@ -42,7 +42,7 @@ def with_charge_spin(
             cure = "Give a total charge, and a multiplicity 2S + 1, or set data.charge_and_spin=false"
             raise ValueError(f"{key}={value} is not a number. {cure}") from None
         if float(value) != number:
-            raise ValueError(f"'{first}' gives {number:g}, and '{key}' gives {value}. Remove one")
+            raise ValueError(f"'{first}' gives {number:g}, but '{key}' gives {value}. Remove one of them")
     pair = [found[place][1] if place in found else usual for place, usual in enumerate(NEUTRAL_SINGLET)]
     others = {key: value for key, value in keys.items() if key != "spin" or key not in stated}
     return others | {"charge_spin": np.array(pair)}

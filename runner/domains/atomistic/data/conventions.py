@@ -21,7 +21,7 @@ SPELLINGS = {
     "energies": "atom_ener",
 }
 CASELESS = {*SPELLINGS, *SPELLINGS.values(), "species", "energy", "pbc", "stress", "properties"}
-OF_MACE_AND_NEP = {
+MACE_AND_NEP_NAMES = {
     **{
         f"ref_{name}": SPELLINGS.get(name, name)
         for name in ("energy", "forces", "force", "stress", "virials", "virial", "dipole", "hessian")
@@ -35,7 +35,7 @@ OF_MACE_AND_NEP = {
     "config_type": "config_type",
 }
 """Our names for the keys of MACE and NEP, which are read under `data.conventions`."""
-RIVALS = {"stress": "virial", "virial": "stress"}
+STRESS_OR_VIRIAL = {"stress": "virial", "virial": "stress"}
 UNIT_KEY = re.compile(r"(energy|length|force|stress|virial)[-_]units?", re.IGNORECASE)
 POWERS = {
     **dict.fromkeys(("coord", "box"), (0, 1)),
@@ -79,11 +79,11 @@ class ReadOptions:
     length_unit: str | None = None
     conventions: bool = True
     numeric_order: bool = True
-    """It is no part of `identity`, since a fingerprint reads the files in their order."""
+    """This is not part of `identity`, since a fingerprint reads the files in their order."""
     charge_and_spin: bool = True
-    """It is no part of `identity`, since no cached statistic depends on it."""
+    """This is not part of `identity`, since no cached statistic depends on it."""
     lammps_types: tuple[str, ...] = ()
-    """It enters the identity of LAMMPS's files alone."""
+    """This enters only the identity of LAMMPS's files."""
     lammps_by_ase: bool = False
     """Whether LAMMPS's files are read like any other that ASE knows, as `data.read_by_ase` asks."""
 
@@ -104,11 +104,11 @@ class ReadOptions:
         if (
             self.conventions
             and spelled not in given.values()
-            and (alias := OF_MACE_AND_NEP.get(stored.lower()))
+            and (alias := MACE_AND_NEP_NAMES.get(stored.lower()))
         ):
             name = None if alias in given else alias
         # Stress and virial are one label, so the one that the user named hides the other.
-        return None if name and name not in given and RIVALS.get(name) in given else name
+        return None if name and name not in given and STRESS_OR_VIRIAL.get(name) in given else name
 
     def factors(self, keys: Mapping[str, Any]) -> dict[str, float]:
         """Returns the factors other than 1 that turn each array into eV and Å.
@@ -183,7 +183,7 @@ def _factor(name: str, unit: str) -> float:
     else:
         found = PRESSURE_UNITS.get(text) if name == "stress" else None
     if found is None:
-        raise ValueError(f"'{unit}' is no known unit of {name}. Write it like hartree/bohr, eV or GPa")
+        raise ValueError(f"'{unit}' is no known unit of {name}. Write it like eV, hartree/bohr or GPa")
     return found
 
 

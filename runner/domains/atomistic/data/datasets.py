@@ -65,12 +65,12 @@ class Atoms(FrameData):
             tuple(parsed.lammps_types or ()),
         )
         self.train = None
-        self.val = self._scored("val", parsed.val)
-        self.test = self._scored("test", parsed.test)
+        self.val = self._open_held_out("val", parsed.val)
+        self.test = self._open_held_out("test", parsed.test)
         if parsed.train:
             everything = self._find(parsed.train, self._reading)
             usable = self._usable("train", everything)
-            held_out = self._held_out(everything, usable)
+            held_out = self._choose_held_out(everything, usable)
             self.train = FrameSource(
                 everything.systems, parsed.auto_prob, parsed.sys_probs, usable & ~held_out
             )
@@ -85,7 +85,7 @@ class Atoms(FrameData):
             systems += find_systems(path, replace(reading, lammps_by_ase=by_ase))
         return FrameSource(systems)
 
-    def _scored(self, split: str, paths: str | list[str] | None) -> FrameSource | None:
+    def _open_held_out(self, split: str, paths: str | list[str] | None) -> FrameSource | None:
         """Opens a held-out split, whose files need not use the names that the training files have."""
         if not paths:
             return None
@@ -97,32 +97,38 @@ class Atoms(FrameData):
             usual = [name for name in reading.stored_as if any(name in s.first_with for s in source.sets)]
             if usual:
                 log.warning(
-                    "data.%s has none of data.stored_as, so its own %s is read.", split, " and ".join(usual)
+                    "data.%s has none of the arrays that data.stored_as names, so its own %s is read.",
+                    split,
+                    " and ".join(usual),
                 )
         return FrameSource(source.systems, chosen=self._usable(split, source))
 
     def _usable(self, split: str, source: FrameSource) -> np.ndarray:
-        """Returns the mask of the frames that are kept, and counts the unconverged ones."""
-        doubtful = np.concatenate(
+        """Returns the mask of the frames that are kept, and warns of the unconverged ones."""
+        unconverged = np.concatenate(
             [np.isin(numbers, frames.unconverged) for frames, numbers in source.by_set()]
         )
         skips = self.options.skip_unconverged
-        if doubtful.any():
+        if unconverged.any():
             fate = "They are left out." if skips else "They are used, as data.skip_unconverged is false."
-            count = f"{doubtful.sum()} of {len(source)} frames are unconverged, having used all of NELM"
-            if skips and doubtful.all():
+            count = f"{unconverged.sum()} of {len(source)} frames are unconverged, having used all of NELM"
+            if skips and unconverged.all():
                 cure = "Run VASP with a higher NELM, or use them with data.skip_unconverged=false"
-                raise InputError(f"data.{split}: {count}: {source.name(doubtful)}. {cure}.")
-            log.warning("data.%s: %s: %s. %s", split, count, source.name(doubtful), fate)
-        return ~(doubtful & skips)
+                raise InputError(f"data.{split}: {count}: {source.name(unconverged)}. {cure}.")
+            log.warning("data.%s: %s: %s. %s", split, count, source.name(unconverged), fate)
+        return ~(unconverged & skips)
 
-    def _held_out(self, source: FrameSource, usable: np.ndarray) -> np.ndarray:
+    def _choose_held_out(self, source: FrameSource, usable: np.ndarray) -> np.ndarray:
         """Returns the mask that `val_fraction` picks. Isolated atoms stay, as they only pin energies."""
         held_out, fraction = np.zeros_like(usable), self.options.val_fraction
         if fraction:
             candidates = np.flatnonzero(usable & ~source.isolated_atoms())
             if (count := max(round(fraction * len(candidates)), 1)) >= len(candidates):
-                raise OptionError("data.val_fraction", fraction, f"leaves none of {len(candidates)} frames.")
+                raise OptionError(
+                    "data.val_fraction",
+                    fraction,
+                    f"this would hold out all {len(candidates)} frames. Lower it, or give data.val.",
+                )
             held_out[np.random.default_rng(derive_key("held out")).permutation(candidates)[:count]] = True
         return held_out
 

@@ -34,7 +34,9 @@ def _index(store: SystemStore, reading: ReadOptions) -> list[Any]:
         raise InputError(f"{store.path}/type_map.raw: expected distinct names, found {names}.")
     folders = ["."] if isinstance(store, RawStore) else store.set_folders
     if not folders:
-        raise InputError(f"{store.path}: has no set.* folder, so no frames.")
+        raise InputError(
+            f"{store.path}: has no set.* folder, so no frames. Put its arrays into a folder such as set.000."
+        )
     sets = [DeepmdSet(store, folder, types, names, reading) for folder in folders]
     if len({frames.is_mixed for frames in sets}) > 1:
         raise InputError(f"{store.path}: real_atom_types.npy must be in all sets or in none.")
@@ -92,7 +94,9 @@ class DeepmdSet(FrameSet):
         """Reads the `counts` from the files."""
         types, names = self.types, self.names
         self.num_frames = self._count_frames()
-        every_type = self._whole("real_atom_types", len(types), smallest=-1) if self.is_mixed else types[None]
+        every_type = (
+            self._all_integers("real_atom_types", len(types), smallest=-1) if self.is_mixed else types[None]
+        )
         self.num_types = int(every_type.max()) + 1
         if self.num_types > max(len(names or ()), MOST_UNNAMED_TYPES):
             raise InputError(
@@ -103,7 +107,7 @@ class DeepmdSet(FrameSet):
 
     def _count_frames(self) -> int:
         if "coord" not in self.entries:
-            raise InputError(f"{self.path}: has no coord.npy, so no frames.")
+            raise InputError(f"{self.path}: has no coord.npy, so no frames. Add it, or remove this set.")
         if self.periodic[0] and "box" not in self.entries:
             raise InputError(f"{self.path}: has no box.npy. Add it, or an empty file nopbc beside type.raw.")
         with self.store.array(self.entries["coord"]) as coord:
@@ -149,7 +153,7 @@ class DeepmdSet(FrameSet):
             raise InputError(f"{self.locate(name)}, frame {index}: the file has been cut short. Restore it.")
         return np.frombuffer(content, dtype)
 
-    def _whole(self, name: str, width: int, smallest: int) -> np.ndarray:
+    def _all_integers(self, name: str, width: int, smallest: int) -> np.ndarray:
         """Reads all frames of an array of integers, as (frames, width)."""
         values = self._rows(name, slice(None)).reshape(self.num_frames, -1)
         if values.shape[1] != width:
@@ -178,4 +182,4 @@ class DeepmdSet(FrameSet):
     def copies(self) -> np.ndarray:
         if "numb_copy" not in self.entries:
             return super().copies()
-        return self._whole("numb_copy", 1, smallest=0).ravel()
+        return self._all_integers("numb_copy", 1, smallest=0).ravel()

@@ -77,7 +77,9 @@ class FolderStore(SystemStore):
         try:
             array = np.lib.format.open_memmap(Path(self.path, entry), mode="r")
         except (OSError, ValueError) as error:
-            raise InputError(f"{self.path}/{entry}: not a whole .npy file of numbers ({error}).") from None
+            raise InputError(
+                f"{self.path}/{entry}: not a whole .npy file of numbers ({error}). Write or copy it again."
+            ) from None
         yield array
 
     def start_of(self, array: Any) -> tuple[Path, int] | None:
@@ -145,7 +147,7 @@ def _open_hdf5(path: Path) -> Iterator[h5py.File]:
         with h5py.File(path, "r", locking=False) as file:
             yield file
     except OSError as error:
-        raise InputError(f"{path}: not a whole HDF5 file ({error}).") from None
+        raise InputError(f"{path}: not a whole HDF5 file ({error}). Write or copy it again.") from None
 
 
 def folder_stores(root: Path, numeric_order: bool = True) -> list[FolderStore]:
@@ -161,7 +163,10 @@ def folder_stores(root: Path, numeric_order: bool = True) -> list[FolderStore]:
             is_raw = "coord.raw" in files and not has_sets
             stores.append((RawStore if is_raw else FolderStore)(folder, children + files))
         elif has_sets:
-            raise InputError(f"{folder}: has set.* folders but no type.raw.")
+            raise InputError(
+                f"{folder}: has set.* folders but no type.raw. Add that file, with the type number of each "
+                "atom."
+            )
         below = (child for child in children if not child.startswith(("set.", ".")))
         children[:] = in_order(below, numeric_order)
     return stores

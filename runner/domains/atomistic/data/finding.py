@@ -47,9 +47,9 @@ def find_systems(location: str, reading: ReadOptions) -> list[System]:
         systems += _in_folder(each, reading) if each.is_dir() else _in_file(each, group or "/", reading)
     if not systems:
         raise InputError(
-            f"{location}: holds no frames. A system is a folder or group with type.raw, or a file such as "
-            ".xyz, .traj, .db, .npz, OUTCAR or vasprun.xml. "
-            "HDF5, LAMMPS and other files must be named themselves."
+            f"{location}: holds no frames. A folder is searched for DeePMD-kit's systems, which have a "
+            "type.raw, and for .xyz, .traj, .db, .npz, OUTCAR and vasprun.xml files. To read HDF5, LAMMPS "
+            "or other files, give their own paths."
         )
     return systems
 

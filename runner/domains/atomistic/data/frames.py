@@ -184,7 +184,10 @@ class FrameReader:
         real = stored.types >= 0
         types = self._remap(sample, stored.types[real])
         if not self.has_output[types].any():
-            raise InputError(f"{sample.where('type')}: no real atom outside model.atom_exclude_types.")
+            raise InputError(
+                f"{sample.where('type')}: has no atom with an output, since all are padding or in "
+                "model.atom_exclude_types. Leave this frame out."
+            )
         box = np.zeros((3, 3))
         if any(stored.periodic):
             box = self._array(sample, stored, Field("box", False, 9, required=True), types).reshape(3, 3)
@@ -210,7 +213,7 @@ class FrameReader:
     def _drop_weightless(self, frame: Frame) -> None:
         """Removes the labels of weight 0, which must not enter the output bias either."""
         if negative := [f.name for f in WEIGHTS if f.name in frame.arrays and frame.arrays[f.name] < 0]:
-            raise InputError(f"{frame.location}: its {negative[0]} is negative. Use 0 to leave it out.")
+            raise InputError(f"{frame.location}: its {negative[0]} is negative. Give 0 or more.")
         for name, each in self.fields.items():
             is_label = not each.required and each.default is None and each not in WEIGHTS
             if is_label and not frame.weight(name):
@@ -240,7 +243,10 @@ class FrameReader:
         """Returns one checked array, or its default, as float64 (atoms, width) or (1, width)."""
         if field.name not in stored.arrays:
             if field.default is None:
-                raise InputError(f"{sample.where(field.name)}: '{field.name}' is missing, and is needed.")
+                raise InputError(
+                    f"{sample.where(field.name)}: '{field.name}' is missing, but the model or the loss "
+                    "needs it. Add it to the frame."
+                )
             return np.full((len(types) if field.per_atom else 1, field.width), field.default)
         try:
             values: np.ndarray = np.array(stored.arrays[field.name], dtype=np.float64).ravel()
@@ -253,7 +259,8 @@ class FrameReader:
             values = self._shape(sample, field, values, stored.types >= 0, self.has_output[types])
         if not np.isfinite(values).all():
             raise InputError(
-                f"{sample.where(field.name)}: '{field.name}' holds NaN or infinity. Mend or drop the frame."
+                f"{sample.where(field.name)}: '{field.name}' holds NaN or infinity. Correct or remove the "
+                "frame."
             )
         return values
 

@@ -22,7 +22,7 @@ from runner.domains.atomistic.data.listed import ListedSet, read_unpacked
 log = logging.getLogger(__name__)
 
 HEAD_BYTES = 16384
-"""So much of a file is read to tell whether LAMMPS wrote it."""
+"""The number of bytes that are read to tell whether LAMMPS wrote a file."""
 MASS_TOLERANCE = 1e-3
 """A mass names an element if it lies within this fraction of the element's. A placeholder of 1.0 does not."""
 CURE = "Name the types 1, 2, … with data.lammps_types, as in 'data.lammps_types=[O,H]'"
@@ -62,7 +62,7 @@ class LammpsSet(ListedSet):
             )
         except InputError:
             raise
-        except Exception as error:  # ASE's readers raise whatever they meet.
+        except Exception as error:  # ASE's readers raise errors of any kind.
             raise InputError(f"{path}: ASE cannot read this file of LAMMPS ({error!r}).") from None
         self.adopt(self.catalogue(self._frames))
         if not self._is_named:
@@ -131,7 +131,7 @@ class LammpsSet(ListedSet):
             if errors.min() < MASS_TOLERANCE:
                 elements[number] = table.chemical_symbols[1 + errors.argmin()]
         if elements and (others := masses.keys() - elements.keys()):
-            problem = f"the mass {masses[min(others)]:g} of type {min(others):g} is no element's"
+            problem = f"the mass {masses[min(others)]:g} of type {min(others):g} matches no element"
             raise InputError(f"{self.path}: {problem}. {CURE}.")
         return [elements[number] for number in types] if elements else None
 

@@ -135,5 +135,5 @@ class ListedSet(FrameSet):
         }
         found = list(map(str, named["Z"].flat))
         if unknown := set(found) - symbols.keys():
-            raise InputError(f"{self.path}, frame {index}: {min(unknown)} is no atomic number.")
+            raise InputError(f"{self.path}, frame {index}: {min(unknown)} is not an atomic number.")
         return [symbols[number] for number in found]

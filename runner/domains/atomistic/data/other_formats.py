@@ -47,14 +47,15 @@ class AseSet(ListedSet):
                 if not reading.lammps_by_ase:  # `LammpsSet` has taken all that it can read.
                     raise ValueError("only LAMMPS's text dumps and data files are read")
                 self.doubt = (
-                    f"{path} is read as when this run began, which may take type 1 for H and gives forces an "
-                    "energy of 0. To predict or train anew, give data.lammps_types or data.read_by_ase=[]."
+                    f"{path} is read as when this run began, by ASE, which may take type 1 for H and gives "
+                    "a frame with forces an energy of 0. To predict or to train anew, give "
+                    "data.lammps_types or data.read_by_ase=[]."
                 )
                 log.warning("%s", self.doubt)
             self._frames = [self._frame(atoms) for atoms in _read_with_ase(path, kind)]
-        except Exception as error:  # Its hundred readers raise whatever they meet.
+        except Exception as error:  # ASE's readers raise errors of any kind.
             problem = f"ASE cannot read it ({type(error).__name__}: {error})"
-            raise InputError(f"{path}: {problem}. The manual lists the formats; convert it to one.") from None
+            raise InputError(f"{path}: {problem}. Convert it to extended XYZ.") from None
         self.adopt(self.catalogue(self._frames))
         if kind in ("vasp-out", "vasp-xml"):
             self.unconverged = [step for step in _unconverged(read_unpacked(path)) if step < len(self.sizes)]

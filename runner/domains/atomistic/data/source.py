@@ -15,7 +15,9 @@ def system_probabilities(sizes: np.ndarray, auto_prob: str, sys_probs: Sequence[
     if sys_probs is not None:
         given = np.array(sys_probs)
         if len(given) != len(sizes):
-            raise OptionError("data.sys_probs", sys_probs, f"the data has {len(sizes)} systems.")
+            raise OptionError(
+                "data.sys_probs", sys_probs, f"the data has {len(sizes)} systems. Give one entry for each."
+            )
         is_free = given < 0
         rest = 1 - given[~is_free].sum()
         if rest < -1e-6 or (rest > 1e-6 and not is_free.any()):
@@ -29,7 +31,9 @@ def system_probabilities(sizes: np.ndarray, auto_prob: str, sys_probs: Sequence[
         first, end, weight = block.split(":")
         members = slice(int(first), int(end))
         if not members.start < members.stop <= len(sizes) or shares[members].any():
-            problem = f"blocks must be disjoint ranges of the {len(sizes)} systems."
+            problem = (
+                f"each block FIRST:END:WEIGHT must lie within the {len(sizes)} systems, and overlap no other."
+            )
             raise OptionError("data.auto_prob", auto_prob, problem)
         shares[members] = float(weight) * sizes[members] / max(sizes[members].sum(), 1)
     if not shares.any():
@@ -60,7 +64,10 @@ class FrameSource(Source):
         copies = [np.concatenate([frames.copies() for frames in system.sets]) for system in self.systems]
         for system, counts in zip(self.systems, copies, strict=True):
             if not counts.any():
-                raise InputError(f"{system.sets[0].path}: numb_copy is 0 for every frame.")
+                raise InputError(
+                    f"{system.sets[0].path}: numb_copy is 0 for every frame. Correct it, or leave this "
+                    "system out."
+                )
         if not len(self):
             return None
         indices = np.repeat(np.arange(len(copies)), list(map(len, copies)))[self._places]

@@ -94,7 +94,9 @@ class Calculator(ase_calculator.Calculator):
         super().__init__()
         given: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
         if (weights != "last" or branch) and any(isinstance(each, nn.Module) for each in given):
-            raise InputError("weights and branch choose among what is saved. Give a path, not a module.")
+            raise InputError(
+                "weights and branch choose among the models that a run has saved. Give a path, not a module."
+            )
         load = partial(runner.load, weights=weights, branch=branch, trust=trust)
         self.models: list[Any] = [each if isinstance(each, nn.Module) else load(Path(each)) for each in given]
         if not given or not all(getattr(module, "predicts_energy", False) for module in self.models):

@@ -16,7 +16,9 @@ def export(model: Any, model_file: bytes, path: Path, options: object) -> tuple[
     """Returns the file's content, and the command that converts it for DeePMD-kit's PyTorch backend."""
     document, warning = model.family.to_deepmd(model)
     if path.suffix != ".dp":
-        raise InputError(f"output={path}: DeePMD-kit knows the format by the name. End it in .dp.")
+        raise InputError(
+            f"output={path}: DeePMD-kit recognises this format by the suffix .dp. Give a name that ends so."
+        )
     buffer = io.BytesIO()
     with h5py.File(buffer, "w") as file:
 

@@ -23,7 +23,9 @@ def export(model: Any, model_file: bytes, path: Path, options: LammpsOptions) ->
     """Returns the pickle that LAMMPS loads, and the lines for its input."""
     for key in ("dynamics", "deviation_file"):
         if getattr(options, key) != options.defaults()[key]:
-            raise OptionError(key, getattr(options, key), "is for a committee. Name several runs.")
+            raise OptionError(
+                key, getattr(options, key), "is for a committee. Name several runs, or remove it."
+            )
     return _written(_unified(model, model_file, options), path, [])
 
 
@@ -112,6 +114,7 @@ def count_hops(model: Any) -> int:
     if hops > MOST_HOPS:
         raise InputError(
             f"model: an atom's energy seems to depend on atoms more than {MOST_HOPS} cut-offs away, which "
-            "LAMMPS cannot list. If it does not, give the network its layers of messages as num_hops."
+            "LAMMPS cannot list. If that is not so, give the network an attribute num_hops, with its "
+            "number of message-passing layers."
         )
     return hops

@@ -19,7 +19,7 @@ from runner.domains.atomistic.fused import fuse
 from runner.domains.atomistic.graph import NeighbourFinder, Pairs, build_graph
 
 PAIRS_AT_ONCE = {"cpu": 12_000, "accelerator": 2_000_000}
-"""On a CPU the activations of so many stay in the cache, and the cost of an atom does not grow with size."""
+"""The most pairs in one call of the model. On a CPU, the activations of this many fit in the cache."""
 
 
 class PairList(NamedTuple):

@@ -117,8 +117,9 @@ class FusedPotential:
         present = (np.bincount(each).nonzero()[0] for each in (given.centre_type, given.neighbour_type))
         if not (is_accurate := self._tables.cover(*present)):
             warnings.warn(
-                "No table follows this model's functions of the distance closely enough, as happens with an "
-                "activation that has a kink or a very narrow switch. The slower, exact form is used.",
+                "No table follows this model's radial functions closely enough. That happens with an "
+                "activation that has a kink, such as relu, or with a very narrow switching function. The "
+                "model is evaluated exactly, which is slower.",
                 stacklevel=2,
             )
         return is_accurate

@@ -163,7 +163,7 @@ class RadialTables:
 
 
 def expand_harmonics(form: MomentForm, num_groups: int) -> Monomials:
-    """Returns the monomials of a float64 `form` that has so many sets of radial functions."""
+    """Returns the monomials of a float64 `form` that has `num_groups` sets of radial functions."""
     degrees = range(form.max_degree + 1)
     factors = [each for n in degrees for each in itertools.combinations_with_replacement(range(3), n)]
     factors = [each for each in factors if each.count(2) < 2]

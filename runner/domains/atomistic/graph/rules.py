@@ -205,5 +205,7 @@ class GraphRules:
         else:
             scale[magnetic] = self.per_type("spin.virtual_scale", spin.virtual_scale)[magnetic]
         if not scale[magnetic].all():
-            raise OptionError("model.spin.virtual_scale", spin.virtual_scale, "is 0 for a magnetic type.")
+            raise OptionError(
+                "model.spin.virtual_scale", spin.virtual_scale, "must be above 0 for each magnetic type."
+            )
         return scale

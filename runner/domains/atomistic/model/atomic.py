@@ -30,7 +30,7 @@ from runner.domains.atomistic.model.wall import Wall
 from runner.domains.precision import full_precision
 
 LOSS_OF_HEAD = {"spin": "EnerSpin", "dipole": "Tensor", "polar": "Tensor"}
-"""The loss that scores a head, where it does not have the head's own name."""
+"""The loss that evaluates a head, where it does not have the head's own name."""
 
 
 class AtomicModel(nn.Module):
@@ -68,7 +68,7 @@ class AtomicModel(nn.Module):
         return self.options.fitting.type in (None, "ener")
 
     def usage(self) -> dict[str, Recipe]:
-        """Returns the data and the loss with which a model file is scored."""
+        """Returns the data and the loss with which a model file is evaluated."""
         head = "spin" if self.rules.spin_scale is not None else self.options.fitting.type or "ener"
         package = "runner.domains.atomistic"
         return {

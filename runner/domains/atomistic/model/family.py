@@ -118,7 +118,7 @@ class Family:
     brings_weights = False
     """Whether a newly built model may have trained weights. Its first bias is then fitted to its errors."""
     sizes_from_data: tuple[str, ...] = ("type_map",)
-    """The options that the data decides. A saved model keeps its values when it is resumed or scored."""
+    """The options that the data decides. A saved model keeps its values when it is resumed or evaluated."""
     deepmd_types: ClassVar[Mapping[str, str]] = {}
     """The types of DeePMD-kit's descriptors that `from_deepmd` reads, each with its choice of `model`.
 
@@ -157,7 +157,10 @@ class Family:
         if pretrained.takes_architecture:
             model = with_unbound_options(saved, model) | {"vacuum_energies": model.get("vacuum_energies")}
         if saved["_target_"] != model["_target_"]:
-            raise InputError(f"init_from holds a {saved['_target_']}, and `model` is another kind of model.")
+            raise InputError(
+                f"init_from holds a {saved['_target_']}, and `model` is another kind of model. Give that "
+                "model, or init.architecture=true."
+            )
         refuse_reordered_types(type_map, saved)
         sizes = {key: saved[key] for key in self.sizes_from_data if model.get(key) is None}
         return self.configure(model | sizes, type_map), extend_output_bias
@@ -245,7 +248,11 @@ def refuse_reordered_types(type_map: list[str], pretrained: Recipe) -> None:
     """Raises an `OptionError` unless the type map begins with that of the pretrained model."""
     saved = pretrained["type_map"]
     if type_map[: len(saved)] != saved:
-        raise OptionError("model.type_map", type_map, f"must begin with {saved}, as the saved weights do.")
+        raise OptionError(
+            "model.type_map",
+            type_map,
+            f"must begin with {saved}, which is the type map of the pretrained model.",
+        )
 
 
 def extend_output_bias(weights: Tensors, model: Any) -> Tensors:

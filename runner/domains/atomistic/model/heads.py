@@ -34,7 +34,12 @@ def output_fields(fitting: FittingOptions) -> tuple[Field, Field]:
         "denoise": ("displacement", 3),
     }[fitting.type or "ener"]
     if name is None or width is None:
-        raise OptionError("model.fitting.type", fitting.type, "needs its label's name and size, or data.")
+        raise OptionError(
+            "model.fitting.type",
+            fitting.type,
+            "without data, this head needs its sizes: numb_dos for dos, or property_name and task_dim for "
+            "property.",
+        )
     return Field(name, False, width), Field("atom_ener" if name == "energy" else f"atom_{name}", True, width)
 
 

@@ -50,7 +50,12 @@ class Inheritance:
             options = self._with_head_sizes(options)
         self.adds_types = not set(type_map) <= set(self.before.type_map)
         if self.adds_types and saved.spin.use_spin and given.spin.use_spin is None:
-            raise OptionError("model.spin.use_spin", None, f"say which of {type_map} are magnetic.")
+            raise OptionError(
+                "model.spin.use_spin",
+                None,
+                "the pretrained model has spins, and this run adds types. Give true or false for each of "
+                f"{type_map}.",
+            )
         self.options = self.with_saved_sizes(options)
         self._refuse_other_descriptor(rules_of(self.options), rules_of(saved), pretrained.recipe["_target_"])
 

@@ -113,7 +113,7 @@ class TrainingRange(nn.Module):
             worst = atoms[found.argmax()]
             log.warning(
                 "%d of %d atoms are outside the training data, so the model extrapolates. %s "
-                "Add such frames to the data. This is said only once.",
+                "Add such frames to the data. This warning appears only once.",
                 *(np.count_nonzero(found), len(found), self._describe(pairs, worst, by_cause[:, worst])),
             )
         return found

@@ -1,1 +1,1 @@
-"""The task that trains and scores a model of atoms, with its set-up, losses, metrics and logs."""
+"""The task that trains and evaluates a model of atoms, with its set-up, losses, metrics and logs."""

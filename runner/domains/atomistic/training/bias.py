@@ -20,7 +20,7 @@ from runner.domains.atomistic.training.survey import Surveyor, merge_surveys
 log = logging.getLogger(__name__)
 
 FRAMES_TO_PREDICT = 2000
-"""About as many evenly spaced frames stand for a larger data set."""
+"""The bias is fitted to the errors on about this many evenly spaced training frames."""
 POOR_FIT = 3.0
 """A fit of the new types alone is reported if it leaves this many times the error of a fit of all types."""
 
@@ -71,8 +71,9 @@ def change_bias(model: AtomicModel, setup: Setup, new_types: np.ndarray | None =
         shift = refit_bias(missed, setup.rules, zeros, is_free & new_types)
         if "frame_fit" in missed and unexplained(missed, shift) > POOR_FIT * unexplained(missed, joint):
             log.warning(
-                "Only the new types' bias was fitted, which leaves an error of %.3g a frame. If this data "
-                "has another zero than the saved model's, use init.bias=change, which leaves %.3g.",
+                "Only the new types' bias was fitted, which leaves an error of %.3g per frame. If this "
+                "data has another zero of energy than the pretrained model's data, use init.bias=change, "
+                "which leaves %.3g.",
                 unexplained(missed, shift),
                 unexplained(missed, joint),
             )
@@ -103,7 +104,10 @@ def _survey_errors(model: AtomicModel, setup: Setup) -> Arrays:
             outputs = model(build_graph([frame], setup.finder), ())
         errors = {n: frame.arrays[n] - outputs[n].cpu().numpy() for n in names & frame.arrays.keys()}
         if not all(np.isfinite(values).all() for values in errors.values()):
-            raise InputError(f"{frame.location}: the model's output is not finite, so no bias can be fitted.")
+            raise InputError(
+                f"{frame.location}: the model's output is not finite, so no bias can be fitted. Check the "
+                "model's weights, and this frame."
+            )
         survey = merge_surveys([survey, surveyor.labels([dataclasses.replace(frame, arrays=errors)])])
     return survey
 

@@ -24,7 +24,7 @@ MOST_COST = 50_000
 """The most pairs in one call of the model, by `GraphRules.cost`, unless twice the training frame has more."""
 DIMERS_AT_ONCE = 256
 STRONGEST_BOND = 12.0
-"""In eV. That of CO, 11.2 eV, is the strongest known."""
+"""The deepest well that may be a true bond, in eV. The strongest known bond, that of CO, has 11.2 eV."""
 TOLERANCE = 0.01
 """Dips of less than this, in eV for a dimer or in eV an atom for a crystal, are not called holes."""
 

@@ -51,7 +51,7 @@ class MultiTaskSetup:
         if given := [list(map(str, model["type_map"])) for model in models if model.get("type_map")]:
             for other in given:
                 if other != given[0]:
-                    problem = f"another task has {given[0]}. Give all the same."
+                    problem = f"another task has {given[0]}. Give all tasks the same."
                     raise OptionError("model.type_map", other, problem)
             return given[0]
         specs = self.specs.values()
@@ -89,7 +89,9 @@ class MultiTaskSetup:
             )
         if self._shares("descriptor"):
             if len({setup.target for setup in setups}) > 1:
-                raise InputError("shared: the tasks' descriptors are of different kinds. Give all the same.")
+                raise InputError(
+                    "shared: the tasks' descriptors are of different kinds. Give all tasks the same."
+                )
             merges = next(iter(setups)).rules.merges
             geometry = merge_surveys([setup.survey for setup in setups], merges)
             all_splits = merge_surveys([setup.all_splits for setup in setups], merges)
@@ -108,7 +110,10 @@ class MultiTaskSetup:
             weighted.append({key: setup.survey[key] * [[chance], [1], [chance]] for key in keys})
         inputs = merge_surveys(weighted)
         if inputs and not self._shares("fitting.inputs"):
-            raise InputError(f"shared: add fitting.inputs, which scales the shared nets' {min(inputs)}.")
+            raise InputError(
+                f"shared: add fitting.inputs, which standardises the {min(inputs)} that the shared fitting "
+                "nets read."
+            )
         # Weighted counts may be below 1, which `deviation` would take for too few values.
         inputs = {key: np.stack([m[0] / m[0], m[1], m[2] / m[0]]) for key, m in inputs.items()}
         for setup in self.setups.values():
@@ -122,9 +127,13 @@ class MultiTaskSetup:
         for name, setup in coded.items():
             fitting = setup.options.fitting
             if fitting.case_index and not fitting.cases:
-                raise OptionError("model.fitting.case_index", fitting.case_index, "tasks get theirs by name.")
+                raise OptionError(
+                    "model.fitting.case_index",
+                    fitting.case_index,
+                    "a multi-task run sets it for each task. Remove it.",
+                )
             if len(cases) > fitting.dim_case_embd and not fitting.cases:
-                problem = f"needs a position for each of the {len(cases)} tasks."
+                problem = f"must be at least {len(cases)}, which is the number of tasks."
                 raise OptionError("model.fitting.dim_case_embd", fitting.dim_case_embd, problem)
             placed = cases[: fitting.dim_case_embd]
             if name in placed:

@@ -24,7 +24,7 @@ FRAMES_TO_READ = 256
 SMALL_FRAME = 256
 """A crystal with more atoms is taken only if no smaller one is found."""
 MOST_DIMERS = 55
-"""All pairs of ten elements. Of more, the pairs of the most frequent elements are taken."""
+"""This covers all pairs of ten elements. With more elements, the most frequent ones are taken."""
 HOLES_ON_CONSOLE = 5
 
 

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 CHECK_EVERY_STEPS = 100
 """The period of a family's `SizedModel.check`."""
 CHECK_ATOMS = 200
-"""About so many atoms of each training source go into that check."""
+"""About this many atoms of each training source go into that check."""
 
 
 class SplitTerms:
@@ -69,7 +69,7 @@ class SplitTerms:
 
 @dataclass(kw_only=True)
 class TaskSpec:
-    """All that a task is given. The engine tells it the fields with defaults one by one, before `prepare`."""
+    """The inputs of a task's set-up. The engine's calls before `prepare` fill in the fields with defaults."""
 
     loss: Loss
     train: Sequence[FrameSource]
@@ -99,7 +99,7 @@ def family_for(model: Recipe) -> Family:
 
 
 class Setup:
-    """Holds all about a task that depends on both its model and its data.
+    """Holds everything about a task that depends on both its model and its data.
 
     The constructor surveys the data. Several tasks may then pool their surveys, before `finish` lets the
     model's family choose its sizes.
@@ -137,7 +137,7 @@ class Setup:
         self.train.terms = _trainable(self.train.terms, self.train.labelled(self.survey), contents)
         self.val.terms = self.val.labelled(merge_surveys(surveys[len(spec.train) :])) if spec.scored else []
         if spec.scored and not self.val.terms:
-            log.warning("%s: the validation data has no label to score.", spec.scored[0].sets[0].path)
+            log.warning("%s: the validation data has no label to evaluate.", spec.scored[0].sets[0].path)
         if weights:
             log.info("The loss is weighted by %s", ", ".join(contents.stored_names(weights)))
         self.train.warn_of_unlabelled(spec.train, "training")
@@ -162,7 +162,9 @@ class Setup:
         self.target = architecture["_target_"]
         self.family = family = family_for(architecture)
         if not family.has_all_heads and ("ener" not in loss.heads or loss.needs_spin):
-            problem = f"{type(loss).__name__} needs a model with other heads, such as model=moments"
+            problem = (
+                f"{type(loss).__name__} needs a model with other heads than the energy, such as model=moments"
+            )
             raise InputError(f"{problem}. Yours can take loss=ener.")
         if pretrained:
             options, self.adapt_weights = family.inherit(model, type_map, pretrained)
@@ -177,7 +179,8 @@ class Setup:
             or options.fitting not in (FittingOptions(), ENERGY_HEAD)
         ):
             raise InputError(
-                "model: it gives one energy for every atom. Unset fitting, spin and atom_exclude_types."
+                "model: this kind of model predicts only an energy for every atom. Unset fitting, spin and "
+                "atom_exclude_types."
             )
         else:
             options = revise(options, fitting=ENERGY_HEAD)
@@ -246,8 +249,8 @@ class Setup:
     def refuse_unseen_types(self, model: Forward, to_device: Callable[[Any], Any]) -> None:
         """Raises an `InputError` if any frames have a type that the model does not count as trained on."""
         # A fork keeps its parent's statistics, so its own training data may have such a type too.
-        doubtful = self._types_of_all_splits & (self.spec.is_trained | ~self.observed())
-        if not (types := np.flatnonzero(doubtful).tolist()):
+        suspect = self._types_of_all_splits & (self.spec.is_trained | ~self.observed())
+        if not (types := np.flatnonzero(suspect).tolist()):
             return
         # Only the model knows which types its pretrained weights have seen.
         frame = self.train.reader.read(self.spec.train[0].read([0])[0])
@@ -274,7 +277,7 @@ class Setup:
 
 
 class TrainedSetup(Setup):
-    """The set-up of a trained model without its training data. The scored frames stand in for that.
+    """The set-up of a trained model without its training data. The held-out frames take its place.
 
     Without `statistics`, the frames are only predicted, and need no labels.
     """
@@ -284,7 +287,10 @@ class TrainedSetup(Setup):
         self.sized, self.survey = SizedModel(rules.options, {}), {}
         loss, head = spec.loss, rules.options.fitting.type
         if head not in loss.heads:
-            raise InputError(f"{type(loss).__name__} does not score the {head} head.")
+            raise InputError(
+                f"{type(loss).__name__} does not score the {head} head. Choose the loss that the model was "
+                "trained with."
+            )
         self.finder = NeighbourFinder(rules, spec.cache_mb)
         contents = DataContents(spec.scored)
         terms = [term for term in loss.terms(rules, contents.width) if term.is_scored]

@@ -74,8 +74,8 @@ class DataContents:
     def missing(self, wanted: str, subject: str = "the training data") -> str:
         """Returns a message that says what the files lack, and what they have."""
         return (
-            f"{self.sets[0].path}: {subject} has no {wanted}. It has {', '.join(self.array_names)}; "
-            "data.stored_as can map other names."
+            f"{self.sets[0].path}: {subject} has no {wanted}. It has {', '.join(self.array_names)}. If one "
+            "of these is meant, name it in data.stored_as."
         )
 
 
@@ -86,7 +86,11 @@ def complete_head(options: ModelOptions, loss: Loss, contents: DataContents, sta
         use_spin = _magnetic_types(GraphRules(options), contents, statistics)
         options = revise_section(options, "spin", use_spin=use_spin)
     if options.preset_out_bias and options.fitting.type in ("dipole", "denoise"):
-        raise OptionError("model.preset_out_bias", options.preset_out_bias, "a vector has no bias.")
+        raise OptionError(
+            "model.preset_out_bias",
+            options.preset_out_bias,
+            "a head that predicts a vector has no output bias. Remove this key.",
+        )
     return options
 
 
@@ -132,7 +136,7 @@ def _only_property(contents: DataContents) -> str:
     """Returns the name of the only array that can be a property's label."""
     names = [n for n in contents.array_names if n not in NOT_PROPERTIES and not n.startswith("atom_")]
     if len(names) != 1:
-        problem = f"name the label. The data has {', '.join(contents.array_names)}."
+        problem = f"give the name of the label to train on. The data has {', '.join(contents.array_names)}."
         raise OptionError("model.fitting.property_name", None, problem)
     return names[0]
 

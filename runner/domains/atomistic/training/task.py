@@ -1,4 +1,4 @@
-"""The task that trains and scores a model of atoms."""
+"""The task that trains and evaluates a model of atoms."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -124,14 +124,14 @@ class AtomisticTask(Task):
 
     def adopt(self, model: Any, statistics: Statistics | None) -> None:
         if not isinstance(model, AtomicModel):
-            raise InputError(f"{type(model).__name__} is no model for atoms. Choose other data.")
+            raise InputError(f"{type(model).__name__} is not a model for atoms. Choose other data.")
         self.setup = TrainedSetup(self.spec, model.rules, statistics)
         self.scorer = Scorer(self.setup)
 
     def consult(self, others: Sequence[nn.Module]) -> None:
         is_potential = all(getattr(model, "predicts_energy", False) for model in others)
         if self.setup.options.fitting.type != "ener" or not is_potential:
-            raise InputError("A committee is made of models of atoms with the ener head.")
+            raise InputError("All members of a committee must be interatomic potentials, with the ener head.")
         self._committee = others
 
     def initialise(self, model: nn.Module) -> None:
@@ -287,7 +287,8 @@ class AtomisticTask(Task):
         """Writes the outputs for every validation frame as extended XYZ."""
         if steps != 1:
             raise InputError(
-                "A model of atoms predicts no steps ahead. Run dynamics with its ASE calculator."
+                "A model of atoms does not predict steps ahead. Remove that key, or run dynamics with the "
+                "ASE calculator."
             )
         if source not in self.val:
             raise InputError("There are no frames to predict. Give data.val.")

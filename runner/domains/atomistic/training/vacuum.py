@@ -28,7 +28,9 @@ def choose_vacuum_energies(
         obstacles.append(f"the {head} head")
     if (given := rules.options.vacuum_energies) is not None:
         if given and obstacles:
-            raise OptionError("model.vacuum_energies", given, f"cannot be combined with {obstacles[0]}.")
+            raise OptionError(
+                "model.vacuum_energies", given, f"cannot be combined with {obstacles[0]}. Remove this key."
+            )
         return given or None
     found = _isolated_atoms(rules, train)
     saved = {name: None for name in pretrained.get("vacuum_energies") or () if name in rules.type_map}
@@ -36,8 +38,17 @@ def choose_vacuum_energies(
     learnt = [name for name in found if name in pretrained.get("type_map", ()) and name not in saved]
     ignored = list(found) if obstacles else learnt
     if ignored:
-        cause = f"a model with {obstacles[0]}" if obstacles else "a pretrained model, which did not pin them"
-        log.warning("The IsolatedAtom frames of %s are ordinary frames to %s.", ", ".join(ignored), cause)
+        cause = (
+            f"a model with {obstacles[0]}"
+            if obstacles
+            else "a pretrained model that was trained without such energies"
+        )
+        log.warning(
+            "The IsolatedAtom frames of %s do not fix the energies in vacuum. They count as ordinary "
+            "frames for %s.",
+            ", ".join(ignored),
+            cause,
+        )
     if obstacles:
         return None
     found = {name: energy for name, energy in found.items() if name not in learnt}

@@ -59,7 +59,10 @@ class DeepmdFamily(Family):
             first, last = table[[0, -1], 0].tolist()
             shortest = facts.all_splits["min_distance"][0]
             if shortest < first:
-                raise InputError(f"{path}: starts at {first} Å, but the data reaches {shortest:.4g} Å.")
+                raise InputError(
+                    f"{path}: starts at {first} Å, but two atoms in the data are {shortest:.4g} Å apart. "
+                    "Extend the table to that distance."
+                )
             # The recipe keeps the grid in place of the path, and the weights keep the values.
             options = revise_section(options, "short_range", table=None, grid=[first, last, len(table)])
             buffers["short_range.coefficients"] = spline_coefficients(table, len(rules.type_map))
@@ -91,7 +94,10 @@ class DeepmdFamily(Family):
             if not (target.startswith("runner.") and isinstance(family_of_target(target), DeepmdFamily)):
                 problem = f"init_from holds a {target}, which is none of DeePMD's models."
                 raise InputError(f"{problem} Give that model, or init.architecture=true.")
-            raise InputError("init_from has another descriptor than `model`. Use init.architecture=true.")
+            raise InputError(
+                "init_from has another descriptor than `model`. Use init.architecture=true to take the "
+                "pretrained one."
+            )
         if isinstance(family_of_target(model["_target_"]), DeepmdFamily):
             given = parse_options(model)
         else:
@@ -119,7 +125,10 @@ class DeepmdFamily(Family):
                 "DeePMD-kit cannot express the denoise head. Fine-tune the model on labels first."
             )
         if options.short_range.blends:
-            raise InputError("model.short_range cannot be written for DeePMD-kit. Use format=lammps.")
+            raise InputError(
+                "The blend with a pair energy in model.short_range cannot be written for DeePMD-kit. Use "
+                "format=lammps."
+            )
         if options.short_range.has_wall:
             warning += (
                 "Warning: the file lacks the repulsive wall, which DeePMD-kit cannot express. It predicts "

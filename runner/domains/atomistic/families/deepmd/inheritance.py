@@ -29,7 +29,12 @@ class DeepmdInheritance(Inheritance):
 
     def with_saved_sizes(self, options: Any) -> Any:
         if self.adds_types and options.short_range.grid and options.short_range.table is None:
-            raise OptionError("model.short_range.table", None, f"give one for all pairs of {self.type_map}.")
+            raise OptionError(
+                "model.short_range.table",
+                None,
+                "this run adds types that the pretrained model's table lacks. Give a table for all pairs "
+                f"of {self.type_map}.",
+            )
         return revise(
             super().with_saved_sizes(options),
             sel=self.saved.sel if isinstance(options.sel, str) else options.sel,

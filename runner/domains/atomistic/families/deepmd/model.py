@@ -1,4 +1,4 @@
-"""What the models of DeePMD-kit share: the environment matrix, and the frame around a descriptor.
+"""What the models of DeePMD-kit share: the environment matrix, and a descriptor joined with a head.
 
 The environment matrix has a normalised row (1/ρ, d/ρ²)·w for each pair. Pairs lie along the last axis.
 """

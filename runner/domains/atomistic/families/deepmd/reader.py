@@ -159,7 +159,9 @@ def per_type_options(model: Section, fitting: Section, options: Recipe) -> Recip
         found["atom_exclude_types"] = [t for t in range(len(type_map)) if t not in selected or t in excluded]
     if preset is not None:
         if len(preset) > len(type_map):
-            raise InputError("atom_ener or preset_out_bias has more entries than model.type_map.")
+            raise InputError(
+                "atom_ener or preset_out_bias has more entries than model.type_map. Give one for each type."
+            )
         found["preset_out_bias"] = {n: v for n, v in zip(type_map, preset, strict=False) if v is not None}
     return found
 

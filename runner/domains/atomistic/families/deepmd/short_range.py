@@ -30,7 +30,8 @@ class ShortRange(nn.Module, ABC):
         """Raises an `InputError` if the pair energy is not defined at this distance, in Å."""
         if distance < (least := self.options.least_distance):
             raise InputError(
-                f"Two atoms are {distance:.3g} Å apart, but the short-range table starts at {least:.3g} Å."
+                f"Two atoms are {distance:.3g} Å apart, but the short-range table starts at {least:.3g} Å. "
+                "Extend model.short_range.table to shorter distances."
             )
 
     def forward(self, fitted: Tensor, graph: BatchGraph, vectors: Tensor) -> Tensor:

@@ -92,9 +92,9 @@ class SlotRules(GraphRules):
         slots = self.slots
         if self.options.keep_all_neighbours is False and (self._count(pairs) > slots).any():
             warnings.warn(
-                f"An atom has more neighbours than sel={self.options.sel}, so the farthest are dropped, "
-                "as model.keep_all_neighbours=false asks. A run with init_from=MODEL init.architecture=true "
-                "init.bias=keep training.steps=0 makes a model that uses all.",
+                f"An atom has more neighbours than sel={self.options.sel}, so the farthest are dropped, as "
+                "model.keep_all_neighbours=false asks. To get a model that uses all neighbours, start a "
+                "run with init_from=MODEL init.architecture=true init.bias=keep training.steps=0.",
                 stacklevel=2,
             )
             pairs = pairs.select(_rank_by_distance(pairs.centre, pairs) < slots.sum())

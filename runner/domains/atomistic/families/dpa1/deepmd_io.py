@@ -46,7 +46,7 @@ class Dpa1Reader(DeepmdReader):
         if rules.options.types_empty_slots:
             raise InputError(
                 "with model.descriptor.set_davg_zero=false and no smooth, stripped type embedding, its "
-                "energy depends on the order of the atoms."
+                "energy in DeePMD-kit depends on the order of the atoms. Convert its input and train anew."
             )
         return super().weights(tensors, rules)
 

@@ -13,27 +13,39 @@ class Dpa1Options(EmbeddingOptions):
     family_class = "runner.domains.atomistic.families.dpa1.family.Dpa1Family"
 
     set_davg_zero: bool = option(
-        True, "Do not centre the environment matrix.", binds="descriptor.environment"
+        True, "Does not subtract the mean from the environment matrix.", binds="descriptor.environment"
     )
-    tebd_dim: int = option(8, "Width of the type embedding.", minimum=1, binds=SHAPES)
+    tebd_dim: int = option(8, "The width of the type embedding.", minimum=1, binds=SHAPES)
     tebd_input_mode: Literal["concat", "strip"] = option(
-        "concat", "Feed the types to the embedding net, or to a second net that modulates it.", binds=SHAPES
+        "concat",
+        "How the type embedding enters. concat feeds it to the embedding net, and strip feeds it to a "
+        "second net, which modulates the first.",
+        binds=SHAPES,
     )
     smooth_type_embedding: bool = option(
-        False, "Fade attention and type terms out at the cut-off.", binds=DESCRIPTOR
+        False,
+        "Fades the attention and the type terms out at the cut-off, which a continuous energy needs.",
+        binds=DESCRIPTOR,
     )
     concat_output_tebd: bool = option(
-        True, "Append the centre's type embedding to the descriptor.", binds=SHAPES
+        True, "Appends the centre atom's type embedding to the descriptor.", binds=SHAPES
     )
-    attn_layer: int = option(2, "Attention blocks.", minimum=0, binds=SHAPES)
-    attn: int = option(128, "Width of queries, keys and values.", minimum=1, binds=SHAPES)
+    attn_layer: int = option(2, "The number of attention layers.", minimum=0, binds=SHAPES)
+    attn: int = option(128, "The width of the queries, keys and values.", minimum=1, binds=SHAPES)
     attn_dotr: bool = option(
-        True, "Multiply attention by the cosine between the two neighbours.", binds=DESCRIPTOR
+        True,
+        "Multiplies each attention weight by the cosine of the angle between the two neighbours.",
+        binds=DESCRIPTOR,
     )
-    normalize: bool = option(True, "Scale queries, keys and values to unit length.", binds=DESCRIPTOR)
-    scaling_factor: float = option(1.0, "Logits are divided by √(attn × this).", above=0, binds=DESCRIPTOR)
+    normalize: bool = option(True, "Scales the queries, keys and values to unit length.", binds=DESCRIPTOR)
+    scaling_factor: float = option(
+        1.0, "The attention logits are divided by √(attn × scaling_factor).", above=0, binds=DESCRIPTOR
+    )
     temperature: float | None = option(
-        None, "Factor on the logits, in place of that division.", above=0, binds=DESCRIPTOR
+        None,
+        "A factor on the attention logits, which replaces the division that scaling_factor describes.",
+        above=0,
+        binds=DESCRIPTOR,
     )
 
     @property
@@ -47,10 +59,10 @@ class Dpa1Options(EmbeddingOptions):
             idle["scaling_factor"] = "temperature=null"
         if not self.attn_layer:
             keys = ("attn", "attn_dotr", "normalize", "scaling_factor", "temperature")
-            idle |= dict.fromkeys(keys, "an attn_layer")
+            idle |= dict.fromkeys(keys, "attn_layer above 0")
         return idle
 
     def check(self) -> None:
         super().check()
         if self.tabulate:
-            raise OptionError("tabulate", True, "only model=se_a has an embedding table.")
+            raise OptionError("tabulate", True, "only model=se_a has an embedding table. Remove this key.")

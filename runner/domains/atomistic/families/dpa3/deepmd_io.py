@@ -82,7 +82,10 @@ class Dpa3Writer(DeepmdWriter):
         settings |= pick(options, OF_DPA3) | PLAIN_TABLE | {"use_loc_mapping": True}
         is_dynamic = options.sel_reduce_factor != 1
         if is_dynamic and not options.smooth_edge_update:
-            raise InputError("DeePMD-kit cannot express model.sel_reduce_factor without smooth_edge_update.")
+            raise InputError(
+                "DeePMD-kit cannot express model.sel_reduce_factor without smooth_edge_update. Use "
+                "format=lammps."
+            )
         sizes = pick(options, OF_LAYER) | {"optim_update": True, "use_dynamic_sel": is_dynamic}
         sizes |= {"e_rcut": options.rcut, "e_rcut_smth": options.rcut_smth, "e_sel": options.sel}
         repflow = sizes | pick(options, OF_REPFLOW)

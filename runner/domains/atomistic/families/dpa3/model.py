@@ -287,4 +287,4 @@ class Dpa3(DeepmdModel):
         return self.descriptor(graph, vectors, shortcuts, self.fitting.is_scalar)
 
     def compile(self, mode: str = "default") -> None:  # type: ignore[override]
-        raise OptionError("training.compile", "true", "does not serve model=dpa3. Leave it off.")
+        raise OptionError("training.compile", "true", "model=dpa3 cannot be compiled. Set it to false.")

@@ -40,4 +40,4 @@ class Dpa4(AtomicModel):
         return outputs["energy"].reshape(-1, 1).to(vectors.dtype)
 
     def compile(self, mode: str = "default") -> None:  # type: ignore[override]
-        raise OptionError("training.compile", "true", "model=dpa4 cannot be compiled. Unset it.")
+        raise OptionError("training.compile", "true", "model=dpa4 cannot be compiled. Set it to false.")

@@ -24,7 +24,9 @@ class BridgingOptions(WallOptions):
     """The section `model.short_range`, in which DPA-4's own ZBL bridging can take the place of the wall."""
 
     bridging: list[float] | None = option(
-        None, "The inner and outer radius in Å of DeePMD-kit's bridging_method=zbl; null: none.", above=0
+        None,
+        "The inner and outer radius of DeePMD-kit's bridging_method=zbl, in Å. null turns the bridging off.",
+        above=0,
     )
 
     @property
@@ -43,19 +45,26 @@ class Dpa4Options(ModelOptions):
 
     family_class = "runner.domains.atomistic.families.dpa4.family.Dpa4Family"
 
-    rcut: float = option(6.0, "Cut-off radius, in Å.", above=0)
+    rcut: float = option(6.0, "The cut-off radius, in Å.", above=0)
     descriptor: dict[str, Any] = option(
         {"channels": 64, "lmax": 3, "n_blocks": 3},
-        "DeePMD-kit's section descriptor. Add any of its other keys with +.",
+        "The section descriptor of a DeePMD-kit input. Add any of its other keys with a +, as in "
+        "+model.descriptor.n_radial=8.",
         binds=DESCRIPTOR,
     )
-    fitting_net: dict[str, Any] = option({"neuron": [0]}, "Its section fitting_net.", binds=FITTING_NET)
-    short_range: BridgingOptions = option({}, "The repulsive wall, or DPA-4's bridging.")
+    fitting_net: dict[str, Any] = option(
+        {"neuron": [0]}, "The section fitting_net of a DeePMD-kit input.", binds=FITTING_NET
+    )
+    short_range: BridgingOptions = option({}, "The repulsive wall, or DPA-4's own ZBL bridging.")
     case_index: int = option(
-        0, "The task's position among fitting_net.dim_case_embd, for a new model.", minimum=0, binds=()
+        0,
+        "The position of this task in a new model's case embedding, whose length is "
+        "fitting_net.dim_case_embd.",
+        minimum=0,
+        binds=(),
     )
     version: float | None = option(
-        None, "The version of DeePMD-kit's descriptor, which decides some formulas; null takes the latest."
+        None, "The version of DeePMD-kit's descriptor, which decides some formulas. null takes the latest."
     )
 
     def check(self) -> None:

@@ -45,7 +45,10 @@ class MaceFamily(CustomFamily):
             return self.configure(saved | {"type_map": type_map, "head": head}, type_map), _with_e0s_as_bias
         if trained := saved.get("network", {}).get("head"):
             if head not in (None, trained):
-                problem = f"init_from was trained with {trained}. For another, start from MACE's own file."
+                problem = (
+                    f"the model in init_from was trained with the head {trained}. To use another head, "
+                    "start from MACE's own model file."
+                )
                 raise OptionError("model.head", head, problem)
             model = model | {"head": trained}
         return super().inherit(model, type_map, pretrained)

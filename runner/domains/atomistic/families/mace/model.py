@@ -80,10 +80,17 @@ class Mace(nn.Module):
         if self._is_checked:
             return
         if abs(float(self.model.r_max) - self.rcut) > 1e-5:
-            raise OptionError("model.rcut", self.rcut, f"the weights are for {float(self.model.r_max):g} Å.")
+            raise OptionError(
+                "model.rcut",
+                self.rcut,
+                f"the weights are for {float(self.model.r_max):g} Å. Give that cut-off.",
+            )
         if not torch.isin(self.numbers, known := self.model.atomic_numbers).all():
             problem = f"its weights are for the atomic numbers {known.tolist()}"
-            raise InputError(f"model: {problem}, but the data has {self.options.type_map}.")
+            raise InputError(
+                f"model: {problem}, but the data has {self.options.type_map}. Leave out the frames with "
+                "other elements."
+            )
         self._is_checked = True
 
 
@@ -145,7 +152,7 @@ def _head_index(options: MaceOptions) -> int:
 def _atomic_numbers(key: str, symbols: list[str] | None) -> list[int]:
     numbers = import_extra("ase.data", "mace").atomic_numbers
     if not symbols or not all(numbers.get(symbol) for symbol in symbols):
-        raise OptionError(f"model.{key}", symbols, "MACE needs chemical symbols.")
+        raise OptionError(f"model.{key}", symbols, "MACE needs chemical symbols, such as [O, H].")
     return [numbers[symbol] for symbol in symbols]
 
 

@@ -22,7 +22,7 @@ from runner.domains.atomistic.model.heads import HEADS, Head
 from runner.domains.precision import full_precision
 
 SPIN_SOFTENING = 0.5
-"""In Å. A spin model takes √(r² + this²) for a distance, since a companion may sit on its atom."""
+"""A spin model takes √(r² + this²) for a distance r in Å, since a companion may sit on its atom."""
 TYPE_WIDTH = 8
 SCALAR_SCALE, MIXED_SCALAR_SCALE, MIXED_SCALE = 0.25, 0.1, 0.5
 """These bring the moments of condensed matter to about 1. Those of degree 0 are largest: nothing cancels."""

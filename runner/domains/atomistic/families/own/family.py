@@ -26,7 +26,11 @@ class CustomFamily(Family):
 
     def configure(self, model: Recipe, type_map: list[str]) -> Any:
         if (model.get("num_types") or len(type_map)) < len(type_map):
-            raise OptionError("model.num_types", model["num_types"], f"the types are {type_map}. Use null.")
+            raise OptionError(
+                "model.num_types",
+                model["num_types"],
+                f"the data has more types than that: {type_map}. Use null, which counts them.",
+            )
         sizes = {"num_types": len(type_map), "type_map": type_map}
         network = model | {key: size for key, size in sizes.items() if _is_null(model, key)}
         # Only the built network knows its cut-off.
@@ -37,7 +41,10 @@ class CustomFamily(Family):
     def size(self, options: Any, facts: SizingFacts) -> SizedModel:
         if _is_null(options.network, "avg_num_neighbors"):
             if facts.starts_from_state_dict:
-                problem = "a state dict lacks it. Give the one it was trained with."
+                problem = (
+                    "the state dict in init_from does not hold this number. Give the value that the model "
+                    "was trained with."
+                )
                 raise OptionError("model.avg_num_neighbors", None, problem)
             mean = round(max(float(facts.train["pairs"][0] / facts.train["nodes"].sum()), 1), 6)
             log.info("model.avg_num_neighbors is %g", mean)
@@ -60,7 +67,10 @@ class CustomFamily(Family):
         """Keeps the saved order of types and `avg_num_neighbors`. `model` describes the network."""
         saved = pretrained.recipe
         if saved["_target_"] != POTENTIAL:
-            raise InputError(f"init_from holds a {saved['_target_']}, not a custom potential as `model` is.")
+            raise InputError(
+                f"init_from holds a {saved['_target_']}, but `model` is a custom potential. Give that "
+                "model, or init.architecture=true."
+            )
         refuse_reordered_types(type_map, saved)
         if _is_null(model, "avg_num_neighbors"):
             model = model | {"avg_num_neighbors": saved["network"].get("avg_num_neighbors") or None}

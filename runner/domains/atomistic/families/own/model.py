@@ -28,7 +28,10 @@ class Potential(AtomicModel):
         training_range: bool | None = None,
     ) -> None:
         if not isinstance(network, nn.Module) or getattr(network, "rcut", None) is None:
-            problem = "a model for atoms is a module with an attribute rcut, in Å. Or use model=se_a."
+            problem = (
+                "a model for atoms must be a module with an attribute rcut, its cut-off in Å. Add that "
+                "attribute, or choose a built-in model such as model=moments."
+            )
             raise OptionError("model._target_", type(network).__name__, problem)
         options = {
             "type_map": type_map,
@@ -55,12 +58,16 @@ class Potential(AtomicModel):
         if (shape := getattr(energies, "shape", None)) != graph.node_type.shape:
             given = type(energies).__name__ if shape is None else tuple(shape)
             raise InputError(
-                f"model: it must give one energy for each atom, {(len(graph.node_type),)}, not {given}."
+                "model: the network must return one energy for each atom, of shape "
+                f"{(len(graph.node_type),)}, not {given}."
             )
         return energies[:, None]
 
     def compile(self, mode: str = "default") -> None:  # type: ignore[override]
-        problem = "a compiled network cannot be differentiated twice, as training on forces needs."
+        problem = (
+            "a compiled network cannot be differentiated twice, which training on forces needs. Set it to "
+            "false."
+        )
         raise OptionError("training.compile", "true", problem)
 
     def as_program(self, compact: CompactGraph, *_: Any) -> tuple[nn.Module, tuple[Tensor, ...]]:

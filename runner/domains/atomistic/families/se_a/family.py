@@ -24,7 +24,10 @@ class SeAInheritance(DeepmdInheritance):
 
     def with_new_types(self, options: Any) -> Any:
         if dropped := [name for name in self.before.type_map if name not in self.type_map]:
-            problem = f"the saved se_a has slots for {dropped}, which count even when empty. Leave it null."
+            problem = (
+                f"the pretrained se_a has neighbour slots for {dropped}, which affect its energy even when "
+                "empty. Keep those types, or leave the type map null."
+            )
             raise OptionError("model.type_map", self.type_map, problem)
         # A new type gets no slots of its own, which leaves the divisor as it was.
         return revise(super().with_new_types(options), sel=self.moved(self.before.slots, 0))
@@ -74,13 +77,13 @@ class SeAFamily(DeepmdFamily):
 def _uses_table(options: Any, facts: SizingFacts) -> bool:
     """Returns `model.tabulate`, or, if that is null, whether the table can serve and saves work."""
     obstacles = {
-        "a shared descriptor, as it is sized on one task's frames": facts.shares_descriptor,
+        "a shared descriptor, since the table is sized on one task's frames": facts.shares_descriptor,
         "noisy frames, whose distances have no lower bound": facts.moves_atoms,
         "a Hessian loss": facts.trains_hessians,
     }
     for obstacle, applies in obstacles.items():
         if applies and options.tabulate:
-            raise OptionError("model.tabulate", True, f"the table cannot serve {obstacle}. Leave it unset.")
+            raise OptionError("model.tabulate", True, f"no table can be used with {obstacle}. Leave it null.")
     if options.tabulate is not None:
         return options.tabulate
     nodes = facts.train["nodes"]

@@ -37,7 +37,9 @@ class SevenNet(nn.Module):
         checkpoint = _checkpoint(parsed.pretrained)
         self.rcut = float(checkpoint.config["cutoff"])
         if parsed.rcut != self.rcut:
-            raise OptionError("model.rcut", parsed.rcut, f"the weights are for {self.rcut:g} Å.")
+            raise OptionError(
+                "model.rcut", parsed.rcut, f"the weights are for {self.rcut:g} Å. Give that cut-off."
+            )
         self.num_hops = int(checkpoint.config["num_convolution_layer"])
         self.num_elements = len(elements)
         with default_dtype(torch.float32):  # sevenn loads its checkpoints only in that precision.

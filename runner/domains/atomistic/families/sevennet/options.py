@@ -14,9 +14,12 @@ class SevenNetOptions(LimitOptions):
 
     # No path is allowed: sevenn unpickles what it is given, and a model file from anywhere sets this option.
     pretrained: Literal["7net-0", "7net-l3i5"] = option(
-        "7net-0", "The published model, out of those that come with the sevenn package."
+        "7net-0", "Which published model to use. Its weights come with the sevenn package."
     )
-    rcut: float = option(5.0, "Cut-off radius in Å. It must be the published one.", above=0)
+    rcut: float = option(5.0, "The cut-off radius, in Å. It must be that of the published model.", above=0)
     type_map: list[str] | None = option(
-        None, "Chemical symbols; null takes the data's, and then the model's other elements.", adapted=True
+        None,
+        "The chemical symbols of the atom types. null takes those of the data, followed by the model's "
+        "other elements.",
+        adapted=True,
     )

@@ -39,7 +39,7 @@ class Term:
     needs: tuple[Field, ...] = ()
     """Further arrays, without which a frame has no label."""
     is_main: bool = False
-    """Whether this is a head's plain output, which is scored and plotted even if it is not trained."""
+    """Whether this is a head's plain output, which is evaluated and plotted even if it is not trained."""
     is_optional: bool = False
     """Whether the term is left out without a warning if no frame has its labels."""
     atom_types: tuple[int, ...] | None = None
