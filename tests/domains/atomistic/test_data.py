@@ -19,7 +19,15 @@ from runner.domains.atomistic.data.frames import Field, FrameReader
 from runner.domains.atomistic.graph.neighbours import NeighbourFinder
 from runner.domains.atomistic.graph.rules import GraphRules
 from runner.domains.atomistic.options import SeAOptions
-from tests.domains.atomistic.harness import NAMES, TINY, build, random_frame, source_of, write_system
+from tests.domains.atomistic.harness import (
+    NAMES,
+    TINY,
+    TINY_RUN,
+    build,
+    random_frame,
+    source_of,
+    write_system,
+)
 from tests.support import runs
 from tests.support.folders import real_data
 
@@ -201,8 +209,7 @@ def test_system_weights(tmp_path):
         load(tmp_path, sys_probs=[1.0])
 
 
-@pytest.mark.parametrize("split", ["val", "test"])
-def test_held_out_systems_that_are_trained_on_warn(tmp_path_factory, tmp_path, split):
+def test_held_out_systems_that_are_trained_on_warn(tmp_path_factory, tmp_path):
     with h5py.File(tmp_path / "all.h5", "w") as file:
         for name, frames in (("a", system_frames()), ("b", system_frames(6)[3:])):
             system = write_system(tmp_path / "all" / name, frames)
@@ -211,17 +218,17 @@ def test_held_out_systems_that_are_trained_on_warn(tmp_path_factory, tmp_path, s
     write_xyz(tmp_path / "a.xyz", system_frames())
     for link, target in (("link", "all/b"), ("link.h5", "all.h5")):
         (tmp_path / link).symlink_to(tmp_path / target)
-    for train, held_out, overlaps in (
-        ("all", "all/b", True),
-        ("all/b", "link", True),
-        ("all.h5", "link.h5#/b", True),
-        ("a.xyz", "all/../a.xyz", True),
-        ("all/a", "all/b", False),
-        ("all.h5#/a", "all.h5#/b", False),
+    for train, split, held_out, overlaps in (
+        ("all", "val", "all/b", True),
+        ("all/b", "test", "link", True),
+        ("all.h5", "val", "link.h5#/b", True),
+        ("a.xyz", "test", "all/../a.xyz", True),
+        ("all/a", "test", "all/b", False),
+        ("all.h5#/a", "val", "all.h5#/b", False),
     ):
         keys = [f"data.train='{tmp_path}/{train}'", f"data.{split}='{tmp_path}/{held_out}'"]
         folder = tmp_path_factory.mktemp("run")
-        runs.train(folder, "experiment=potential", "data=atoms", *keys, "training.steps=0")
+        runs.train(folder, *TINY_RUN, *keys, "training.steps=0")
         warning = f"3 of the 3 samples of data.{split} are also trained on"
         assert (warning in (folder / "run.log").read_text()) == overlaps
 

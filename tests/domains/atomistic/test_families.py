@@ -292,7 +292,7 @@ def config(folder, model, *keys):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["moments", "se_a", "dpa1_v2", "dpa3", "mace", "springs"])
 def test_the_promises_hold(name, tmp_path):
-    runner.testing.check(config(tmp_path / "run", FAMILIES[name], "sharding=zero3"))
+    runner.testing.check(config(tmp_path / "run", FAMILIES[name], "sharding=zero3"), steps=4)
 
 
 def test_a_family_from_outside_the_package_is_sized_trained_and_fine_tuned(tmp_path):

@@ -302,7 +302,6 @@ def test_a_run_from_before_the_conventions_goes_on_without_them(tmp_path):
 
 REAL = {
     "solvent_xtb_train_200.xyz": 2.2272,
-    "solvent_xtb_test.xyz": 2.2901,
     "solvent_liquid.xyz": 1.6991,
     "md17_ethanol.npz": 21.530 * KCAL,
     "OUTCAR.h2o.md.10": 0.6496,

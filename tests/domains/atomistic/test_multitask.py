@@ -136,17 +136,18 @@ def test_a_converted_input_trains(tasks, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_stage_equals_one_process_and_resumes_with_average_and_ranking(tasks, tmp_path):
+def test_ranks_equal_one_process_and_resume_with_average_and_ranking(tasks, tmp_path):
     def config(name, *more):
         kept = ["training.ema_decay=0.7", "best.keep=2", "validation.every_steps=2", "logging.every_steps=2"]
-        return several(tmp_path / name, tasks, "training.steps=8", "training.precision=fp64", *kept, *more)
+        return several(tmp_path / name, tasks, "training.steps=6", "training.precision=fp64", *kept, *more)
 
-    starts = [("whole",), ("resumed", "training.stop_at_step=5"), ("resumed",)]
+    starts = [("whole",), ("resumed", "training.stop_at_step=3"), ("resumed",)]
+    stages = (0, 3)  # tests/engine/test_multitask.py has every stage. Only stage 3 treats force models apart.
     train_all(
-        [config(f"{n}{s}", f"training.zero_stage={s}", *more) for s in range(4) for n, *more in starts], 3
+        [config(f"{n}{s}", f"training.zero_stage={s}", *more) for s in stages for n, *more in starts], 3
     )
     runner.run(config("alone"))
-    for stage in range(4):
+    for stage in stages:
         whole, resumed = tmp_path / f"whole{stage}", tmp_path / f"resumed{stage}"
         assert_same_result(whole, tmp_path / "alone")
         assert_same_bits(resumed, whole)

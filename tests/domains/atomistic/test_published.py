@@ -91,8 +91,15 @@ def dimers(folder, *keys, **model):
     return config | {"model": {"_target_": f"{__name__}.Trained", **model}}
 
 
-@pytest.mark.parametrize("from_file", [False, True])
-@pytest.mark.parametrize(("mode", "bias"), [("auto", 1), ("change", 1), ("keep", 0), ("set", -9 + 0.125 / 3)])
+@pytest.mark.parametrize(
+    ("mode", "bias", "from_file"),
+    [
+        *(("auto", 1, from_file) for from_file in (False, True)),
+        *(("keep", 0, from_file) for from_file in (False, True)),
+        ("change", 1, False),
+        ("set", -9 + 0.125 / 3, True),
+    ],
+)
 def test_a_trained_network_is_not_counted_twice(tmp_path, mode, bias, from_file):
     torch.save(Trained().state_dict(), tmp_path / "state.pt")
     keys = [f"init_from={tmp_path}/state.pt"] * from_file

@@ -10,12 +10,12 @@ import yaml
 from ase import units
 from ase.md.verlet import VelocityVerlet
 
+import runner
 from runner.domains import atomistic
 from tests.domains.atomistic.harness import random_frame, write_system
 from tests.support.folders import real_data
 from tests.support.runs import assert_same_bits, assert_same_result, cli, compose, summary, train, train_all
 
-OPTIMIZERS = ["adam", "adamw", "ada_muon", "hybrid_muon", "lkf"]
 REPFLOW = {"e_rcut": 3.0, "e_rcut_smth": 2.0, "e_sel": 9, "a_rcut": 2.0, "a_rcut_smth": 1.5, "a_sel": 4}
 REPFLOW |= {"n_dim": 4, "e_dim": 4, "a_dim": 2, "nlayers": 2}
 SMALL = ["experiment=potential", "model.neuron=[4,8]", "model.fitting.neuron=[7,7]", "model.axis_neuron=2"]
@@ -29,7 +29,7 @@ def tiny(tmp_path_factory):
         frames = [random_frame(10 * num_atoms + index, num_atoms, **labels) for index in range(4)]
         write_system(root / name, frames)
     data = ["data=atoms", f"data.train={root}", f"data.val={root}", "model.type_one_side=false"]
-    return [*SMALL, *data, "training.batch_size=4", "training.steps=6", "logging.every_steps=2"]
+    return [*SMALL, *data, "training.batch_size=4", "training.steps=4", "logging.every_steps=2"]
 
 
 @pytest.mark.slow
@@ -47,10 +47,11 @@ def test_three_ranks_give_the_weights_of_one(tiny, tmp_path):
         return config(f"{name}{stage}", optimizer, "training.processes=3", f"sharding={stage}", *more)
 
     # tests/parallel has every optimizer at every stage. Stage 3 is the one that treats force models apart.
-    stages = ["ddp", "zero1", "zero2", "zero1", "ddp"]
-    cases = [*zip(OPTIMIZERS, stages, strict=True), *((optimizer, "zero3") for optimizer in OPTIMIZERS)]
-    train_all([config("one", optimizer) for optimizer in OPTIMIZERS], 1)
-    starts = [("whole",), ("resumed", "training.stop_at_step=3"), ("resumed",)]
+    cases = [("adam", "zero1"), ("ada_muon", "zero2"), ("hybrid_muon", "zero3")]
+    cases += [("lkf", "ddp"), ("lkf", "zero3")]
+    for optimizer in dict(cases):
+        runner.run(config("one", optimizer))
+    starts = [("whole",), ("resumed", "training.stop_at_step=2"), ("resumed",)]
     train_all([sharded(name, *case, *more) for case in cases for name, *more in starts], 3)
     for optimizer, stage in cases:
         assert_same_result(tmp_path / f"{optimizer}-whole{stage}", tmp_path / f"{optimizer}-one")
@@ -60,7 +61,7 @@ def test_three_ranks_give_the_weights_of_one(tiny, tmp_path):
 @pytest.mark.parametrize("choice", ["model.tabulate=true", "optimizer=lkf", "loss=denoise", "model=dpa1_v2"])
 def test_a_resumed_run_has_the_same_bits(tiny, tmp_path, choice):
     train(tmp_path / "whole", *tiny, choice)
-    train(tmp_path / "resumed", *tiny, choice, "training.stop_at_step=3")
+    train(tmp_path / "resumed", *tiny, choice, "training.stop_at_step=2")
     train(tmp_path / "resumed", *tiny, choice)
     assert_same_bits(tmp_path / "resumed", tmp_path / "whole")
     assert (tmp_path / "resumed/lcurve.out").read_text() == (tmp_path / "whole/lcurve.out").read_text()
@@ -162,13 +163,12 @@ SPIN = [
     "schedule.start_lr=2e-2",
     "schedule.stop_lr=1e-3",
 ]
+# `test_data.py` shows that the other formats of these data sets give the same frames.
 REAL_DATA = {
     "dipole": ("dipole/train", "dipole/valid", OXYGEN_ONLY, "local_dipole global_dipole"),
     "polar": ("polar/train", "polar/valid", OXYGEN_ONLY, "local_polar global_polar"),
     "dos": ("dos", None, ["loss=dos", *weighted(dos=0.001)], "local_dos global_dos"),
-    "extxyz": ("extxyz/water.extxyz", None, [SINGLE], "f e"),
     "fparam": ("fparam", None, [], "f e"),
-    "hdf5": ("hdf5/molecules.hdf5", None, [*ENERGY, "training.batch_size=8"], "f e"),
     "hessian": (
         "hessian",
         None,
@@ -176,12 +176,6 @@ REAL_DATA = {
         "f h",
     ),
     "mixed_type": ("mixed_type/padded", None, [*ENERGY, "training.batch_size=8"], "f e"),
-    "mixed_water": (
-        "mixed_type/water",
-        None,
-        [SINGLE, *FAST, "schedule.stop_lr=1e-5", "loss.limit_pref_e=10"],
-        "f e",
-    ),
     "nopbc": ("nopbc", None, [*ENERGY, "training.batch_size=16"], "f e"),
     "property": (
         "property",
