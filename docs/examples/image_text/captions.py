@@ -1,15 +1,19 @@
-"""A small image-and-text transformer, with its data and loss. Nothing here imports the runner."""
+"""A small image-and-text transformer, with its dataset and loss, in plain PyTorch."""
 
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-VOCABULARY, PADDING = 12, -100  # Which cross_entropy ignores.
+VOCABULARY, PADDING = 12, -100  # cross_entropy ignores the label -100.
 
 
 class Captions(torch.utils.data.Dataset):
-    """A caption counts upwards from a first token, which only its image shows. Half have no image."""
+    """Generated pairs of an image and a caption.
+
+    A caption counts upwards from a random first token, which the image encodes. Every second sample has no
+    image.
+    """
 
     def __init__(self, count, seed):
         generator = torch.Generator().manual_seed(seed)
@@ -20,7 +24,7 @@ class Captions(torch.utils.data.Dataset):
         return len(self.first)
 
     def sizes(self):
-        """Tokens in each sample, for token budgets, weighting and balancing."""
+        """Returns the number of tokens in each sample, which is used to size, weight and balance batches."""
         return self.lengths
 
     def __getitem__(self, index):
@@ -30,7 +34,7 @@ class Captions(torch.utils.data.Dataset):
 
 
 def collate(samples):
-    """Pads the captions. A batch without images gives the model none."""
+    """Returns the model's inputs and the padded captions. `shown` lists the samples that have an image."""
     captions = pad_sequence([caption for _, caption in samples], batch_first=True, padding_value=PADDING)
     inputs = {"captions": captions}
     if shown := [index for index, (image, _) in enumerate(samples) if image is not None]:
@@ -42,13 +46,17 @@ def collate(samples):
 
 
 def token_loss(logits, captions):
-    """One value for each sample: the mean cross-entropy of its real tokens."""
+    """Returns each sample's mean cross-entropy, without the padding."""
     losses = functional.cross_entropy(logits.flatten(0, 1), captions.flatten(), reduction="none")
     return losses.view_as(captions).sum(1) / (captions != PADDING).sum(1)
 
 
 class Experts(nn.ModuleList):
-    """This call is all that `training.expert_parallel` needs. Every expert runs, if only on no token."""
+    """A list of experts, which sends each token to the expert that `choices` names.
+
+    `training.expert_parallel` needs this signature. It also needs every expert to be called, even an expert
+    that gets no tokens.
+    """
 
     def forward(self, tokens, choices):
         order, counts = choices.argsort(stable=True), functional.one_hot(choices, len(self)).sum(0)
@@ -57,7 +65,10 @@ class Experts(nn.ModuleList):
 
 
 class Mixture(nn.Module):
-    """Each token goes to one expert. The balance loss is taken for each sample, so that batches add up."""
+    """A mixture of experts that routes each token to one expert, and also returns a load-balancing loss.
+
+    The loss is computed for each sample, so it does not depend on how a batch is split.
+    """
 
     expert_plan = ("experts",)
 
@@ -76,6 +87,12 @@ class Mixture(nn.Module):
 
 
 class Captioner(nn.Module):
+    """Predicts a caption token by token, starting from its image.
+
+    It returns the logits and two auxiliary losses: the experts' balance, and the error of a second head that
+    predicts one token further ahead.
+    """
+
     pipeline_plan = ("encoder", "attention", "experts", "look_ahead", "head")
     encoder_plan = ("encoder",)
 

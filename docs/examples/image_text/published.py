@@ -1,4 +1,4 @@
-"""A published vision encoder joined to a published language model, which computes the loss."""
+"""An image captioner that joins a pretrained vision encoder to a pretrained language model."""
 
 import torch
 import transformers
@@ -9,7 +9,7 @@ COLOURS = {"red": (1, 0, 0), "green": (0, 1, 0), "blue": (0, 0, 1), "yellow": (1
 
 
 class Squares(torch.utils.data.Dataset):
-    """A coloured square on noise, and a sentence that names the colour."""
+    """Generated images of a coloured square on noise, each with a caption that names the colour."""
 
     def __init__(self, count, seed, tokenizer):
         self.count, self.seed = count, seed
@@ -26,12 +26,13 @@ class Squares(torch.utils.data.Dataset):
 
 
 def collate(samples):
+    """Stacks the images, and pads the captions with the label -100, which the loss ignores."""
     images, captions = zip(*samples, strict=True)
     return {"images": torch.stack(images), "labels": pad_sequence(captions, True, padding_value=-100)}
 
 
 class Captioner(nn.Module):
-    """The image is the first token."""
+    """Gives the language model the encoded image as its first token, and returns that model's own loss."""
 
     repeated_blocks = ("encoder.encoder.layer.*", "decoder.transformer.h.*")
     pipeline_plan = ("encoder", "projection", "decoder.transformer.h.*", "decoder.lm_head")

@@ -1,4 +1,5 @@
 # @package _global_
+# Trains the small image-and-text transformer of captions.py on generated data.
 defaults:
   - override /model: null
   - override /loss: null

@@ -1,4 +1,5 @@
 # @package _global_
+# Trains a projection from a frozen DINOv2 to a frozen distilgpt2. Both models are downloaded.
 defaults:
   - override /model: null
   - override /loss: null
@@ -10,7 +11,7 @@ data:
   train: {_target_: published.Squares, count: 400, seed: 0, tokenizer: "${model.decoder}"}
   val: {_target_: published.Squares, count: 16, seed: 1, tokenizer: "${model.decoder}"}
   collate: {_target_: published.collate, _partial_: true}
-  # The image comes first, so every token of a caption is predicted.
+  # The image is the first token, so the model predicts every token of the caption, including its first.
   label_shift: 0
 schedule:
   start_lr: 3e-3

@@ -1,4 +1,5 @@
 # @package _global_
+# Trains an FNO on generated Darcy flow, with the equation's residual as its only loss.
 defaults:
   - override /model: fno
   - override /loss: null
