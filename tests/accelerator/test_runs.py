@@ -35,22 +35,25 @@ def test_fp64_equals_the_cpu(tmp_path, model):
         keys = [f"optimizer={optimizer}", "training.precision=fp64", "training.micro_batch_size=1"]
         return compose(tmp_path / f"{optimizer}{name}", *TINY[model], *keys, *more)
 
-    every = itertools.product(OPTIMIZERS, STAGES)
-    cases = list(every if model == "transolver" else zip(OPTIMIZERS, itertools.cycle(STAGES)))
+    # Only the Kalman filter runs code of the domain, so the other optimizers and the stages take turns.
+    number = list(TINY).index(model)
+    cases = [("lkf", number % 4), (OPTIMIZERS[number % 4], (number + 1) % 4)]
+    if model == "transolver":
+        cases += itertools.product(("adamw", "hybrid_muon"), STAGES)
     train_all([config(s, o, ON_DEVICE, f"training.zero_stage={s}") for o, s in cases], num_ranks())
-    for optimizer in OPTIMIZERS:
+    for optimizer in dict(cases):
         runner.run(config("", optimizer))
     for optimizer, stage in cases:
-        # Its ε of 1e-20 makes full steps of the weather model's gradients that are only rounding noise.
-        is_noisy = (model, optimizer) == ("weather", "hybrid_muon")
-        assert_same_result(tmp_path / f"{optimizer}{stage}", tmp_path / optimizer, 2e-3 if is_noisy else 1e-8)
+        assert_same_result(tmp_path / f"{optimizer}{stage}", tmp_path / optimizer)
 
 
-def test_pipelines_and_experts_equal_one_process_and_resume(tmp_path):
+@pytest.mark.parametrize(("first", "optimizer"), list(enumerate(["adamw", "hybrid_muon"])))
+def test_pipelines_and_experts_equal_one_process_and_resume(tmp_path, first, optimizer):
     if num_ranks() < 2:
         pytest.skip("needs two devices")
     count = min(torch.accelerator.device_count(), 4)
-    assert_layouts_are_exact(tmp_path, LAYOUTS[count], count, ON_DEVICE, "training.deterministic=true")
+    keys = [ON_DEVICE, "training.deterministic=true"]
+    assert_layouts_are_exact(tmp_path, LAYOUTS[count][first::2], count, *keys, optimizers=[optimizer])
 
 
 @pytest.mark.parametrize("domain", DOMAINS)
@@ -63,7 +66,9 @@ def test_each_precision_follows_the_cpu_and_resumes_at_every_stage(tmp_path, dom
     def optimizer(stage):
         return ("adamw", "hybrid_muon")[stage % 2]
 
-    cases = list(itertools.product(PRECISIONS, STAGES))
+    # Each domain has every precision and every stage, and together they have every pair of the two.
+    shift = list(DOMAINS).index(domain)
+    cases = [(list(PRECISIONS)[(stage + shift) % 3], stage) for stage in STAGES]
     starts = [("unbroken",), ("resumed", "training.stop_at_step=2"), ("resumed",)]
     train_all([config(*case, *start) for case in cases for start in starts], num_ranks())
     on_cpu = [train(tmp_path / str(s), *DOMAINS[domain], f"optimizer={optimizer(s)}") for s in range(2)]

@@ -1,5 +1,6 @@
 """A loss that compares the samples of a batch gives a plain PyTorch loop's weights, at any layout."""
 
+import itertools
 import json
 
 import numpy as np
@@ -44,6 +45,9 @@ LAYOUTS = {
     "stage 2": ["training.micro_batch_size=3", "training.zero_stage=2", "training.balance=true"],
     "stage 3": ["training.micro_batch_size=1", "training.zero_stage=3"],
 }
+# All losses that compare samples are gathered in one way, so the hardest case alone is tried in every layout.
+LAYOUTS_OF = {case: [layout] for case, layout in zip(CASES, itertools.cycle(LAYOUTS))}
+LAYOUTS_OF["temperature"] = list(LAYOUTS)
 
 
 def local(name, **arguments):
@@ -71,18 +75,19 @@ def plain_loop(folder, case):
 @pytest.fixture(scope="module")
 def on_two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("coupled")
-    pairs = [(case, layout) for case in CASES for layout in LAYOUTS]
+    pairs = [(case, layout) for case in CASES for layout in LAYOUTS_OF[case]]
     train_all([classifier(folder / c / layout, *LAYOUTS[layout], **CASES[c]) for c, layout in pairs], 2)
     return folder
 
 
+@pytest.mark.xdist_group("coupled losses")
 @pytest.mark.parametrize("case", CASES)
 def test_the_weights_are_those_of_a_plain_loop(on_two_ranks, case):
     folder = on_two_ranks / case
     runner.run(classifier(folder / "one", "diagnostics.samples=true", **CASES[case]))
     runner.run(classifier(folder / "cut", "training.micro_batch_size=2", **CASES[case]))
     expected, loss = plain_loop(folder, CASES[case])
-    for name in ("one", "cut", *LAYOUTS):
+    for name in ("one", "cut", *LAYOUTS_OF[case]):
         torch.testing.assert_close(weights(folder / name), expected, atol=1e-8, rtol=0, msg=name)
         assert summary(folder / name)["val"]["loss"] == pytest.approx(loss, abs=1e-8), name
 

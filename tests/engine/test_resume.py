@@ -1,6 +1,5 @@
 """A stopped run continues to the bits of an unbroken one."""
 
-import itertools
 import json
 import shutil
 
@@ -22,36 +21,29 @@ from tests.support.runs import (
     weights,
 )
 
-OPTIMIZERS = ["adam", "adamw", "ada_muon", "hybrid_muon", "lkf"]
-SCHEDULES = ["constant", "exp", "cosine", "wsd", "one_cycle", "linear", "inverse_sqrt"]
-# Eleven samples in batches of five make epochs of three steps.
-STOPS = [(3,), (4,), (4, 5)]
+# Optimizer, schedule, ZeRO stage and stops. Eleven samples in batches of five make epochs of three steps.
+EACH_ONCE = [
+    ("adam", "constant", 0, (3,)),
+    ("adamw", "exp", 1, (4,)),
+    ("ada_muon", "cosine", 2, (4, 5)),
+    ("hybrid_muon", "wsd", 3, (3,)),
+    ("lkf", "constant", 1, (4,)),
+    ("adamw", "one_cycle", 3, (4, 5)),
+    ("hybrid_muon", "linear", 1, (4,)),
+    ("adam", "inverse_sqrt", 2, (3,)),
+]
+# With these, an elementwise optimizer and a Muon are each tried at every stage.
+OTHER_STAGES = [("ada_muon", "one_cycle", 0, (4,)), ("lkf", "exp", 3, (4, 5))]
 
 
 def case(folder, optimizer, schedule, stage, stop=None):
-    keys = ["training.batch_size=5", "training.steps=8", "logging.every_steps=3", "training.workers=1"]
-    keys += [
-        f"training.zero_stage={stage}",
-        f"training.stop_at_step={stop or 'null'}",
-        "schedule.warmup_ratio=0.25",
-    ]
-    keys += [
-        "optimizer.num_groups=2" if optimizer == "lkf" else "training.precision=fp16",
-        "validation.every_steps=4",
-    ]
+    keys = ["training.batch_size=5", "training.steps=8", "logging.every_steps=3", "validation.every_steps=4"]
+    keys += [f"training.zero_stage={stage}", f"training.stop_at_step={stop or 'null'}"]
+    keys += ["schedule.warmup_ratio=0.25", f"training.workers={int(optimizer == 'adamw')}"]
+    keys += ["optimizer.num_groups=2" if optimizer == "lkf" else "training.precision=fp16"]
     config = compose(folder, f"optimizer={optimizer}", f"schedule={schedule}", *keys)
     # The targets are far enough for the first scales to overflow.
     return own(config, {"_target_": "Net", "dropout": 0.3}, jitter=0.1, shift=5.0)
-
-
-def covering(pairs):
-    return [(*pair, index % 4, STOPS[index % 3]) for index, pair in enumerate(pairs)]
-
-
-# Every optimizer with every schedule, and so with every stage and kind of stop.
-PAIRWISE = covering(itertools.product(OPTIMIZERS, SCHEDULES))
-FEW = [PAIRWISE[index] for index in (1, 10, 19, 24, 30)]
-OTHERS = [each for each in PAIRWISE if each not in FEW]
 
 
 def configs(root, cases):
@@ -61,8 +53,14 @@ def configs(root, cases):
             yield case(root / f"{optimizer}-{schedule}" / "resumed", optimizer, schedule, stage, stop)
 
 
-@pytest.mark.parametrize("processes", [1, 3])
-@pytest.mark.parametrize("cases", [FEW, pytest.param(OTHERS, marks=pytest.mark.slow)], ids=["few", "others"])
+@pytest.mark.parametrize(
+    ("processes", "cases"),
+    [
+        pytest.param(1, EACH_ONCE, id="one process"),
+        pytest.param(2, EACH_ONCE[3:4], id="two ranks"),
+        pytest.param(3, EACH_ONCE + OTHER_STAGES, id="three ranks", marks=pytest.mark.slow),
+    ],
+)
 def test_stopping_changes_no_bit(tmp_path, processes, cases):
     if processes == 1:
         for config in configs(tmp_path, cases):
@@ -119,16 +117,17 @@ def unbroken(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def stopped(tmp_path):
-    train(
-        tmp_path / "run",
-        *TINY_DARCY,
-        "model.dropout=0.2",
-        "training.stop_at_step=4",
-        "checkpoint.every_steps=2",
+@pytest.fixture(scope="module")
+def stopped_once(tmp_path_factory):
+    resume(
+        folder := tmp_path_factory.mktemp("stopped"), "training.stop_at_step=4", "checkpoint.every_steps=2"
     )
-    return tmp_path / "run"
+    return folder
+
+
+@pytest.fixture
+def stopped(stopped_once, tmp_path):
+    return shutil.copytree(stopped_once, tmp_path / "run")
 
 
 def resume(folder, *keys):

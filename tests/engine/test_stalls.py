@@ -21,7 +21,7 @@ from runner.launch import network
 from runner.launch.watchdog import Watchdog
 from runner.store.checkpoints import list_checkpoints
 from tests.support.parts import Points, own
-from tests.support.processes import TIMEOUT_SECONDS
+from tests.support.processes import TIMEOUT_SECONDS, ForkingPopen
 from tests.support.runs import (
     TINY_DARCY,
     assert_same_bits,
@@ -90,7 +90,7 @@ def start(folder, config, **variables):
     (folder / "run").mkdir()
     (folder / "run" / "config.yaml").write_text(yaml.safe_dump(config))
     options = {"env": environment(**variables), "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command("resume", "run"), cwd=folder, **options)
+    return ForkingPopen(command("resume", "run"), cwd=folder, **options)
 
 
 @pytest.mark.slow

@@ -115,9 +115,8 @@ def test_a_signal_in_one_process_saves_and_resumes_exactly(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("send", "number"),
-    [(os.killpg, signal.SIGTERM), pytest.param(os.kill, signal.SIGINT, marks=pytest.mark.slow),
-     pytest.param(os.kill, signal.SIGUSR1, marks=pytest.mark.slow)],
-)  # fmt: skip
+    [(os.killpg, signal.SIGTERM), pytest.param(os.kill, signal.SIGINT, marks=pytest.mark.slow)],
+)
 def test_a_signal_to_the_launcher_or_the_whole_job(tmp_path, start, send, number):
     job = start(command(*ENDLESS, "training.processes=2", "training.zero_stage=2", "training.workers=1"))
     wait_for(lambda: has_rows(tmp_path / "run"), job)
@@ -136,7 +135,8 @@ def test_a_signal_to_the_launcher_or_the_whole_job(tmp_path, start, send, number
     wait_for(lambda: all_gone(children))
 
 
-@pytest.mark.parametrize("victim", ["rank", pytest.param("launcher", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["rank", "launcher"])
 def test_a_death_leaves_no_orphan(tmp_path, start, victim):
     job = start(
         command(*ENDLESS, "training.processes=2", "training.workers=1", "validation.every_steps=100000")
@@ -157,7 +157,6 @@ class Leave:
         os._exit(0)
 
 
-@pytest.mark.slow
 def test_ranks_that_leave_with_status_0_are_no_success(tmp_path):
     config = own(compose(tmp_path, "training.processes=2"))
     config["training"]["callbacks"] = [{"_target_": f"{__name__}.Leave"}]

@@ -108,17 +108,17 @@ def test_a_summed_loss_is_still_a_mean_over_samples(tmp_path):
     )
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("model", ["transolver", "fno"])
-def test_each_precision_follows_fp32(tmp_path, precision, model):
+def test_each_precision_follows_fp32(tmp_path, model):
     keys = [key for key in TINY_DARCY if model == "transolver" or not key.startswith("model.")]
     keys += [f"model={model}", "training.steps=1", "schedule.start_lr=1e-9"] + ["model.modes=2"] * (
         model == "fno"
     )
-    ours = train(tmp_path / "ours", *keys, f"training.precision={precision}")["val"]["rel_l2"]
     exact = train(tmp_path / "exact", *keys)["val"]["rel_l2"]
-    assert ours == pytest.approx(exact, rel=0.03)
-    assert (ours == exact) == (precision == "fp32")
+    for precision in ("fp32", "bf16", "fp16"):
+        ours = train(tmp_path / precision, *keys, f"training.precision={precision}")["val"]["rel_l2"]
+        assert ours == pytest.approx(exact, rel=0.03)
+        assert (ours == exact) == (precision == "fp32")
 
 
 FAULTS = {

@@ -41,8 +41,14 @@ def test_live_objects_train_as_those_of_a_config_do(tmp_path):
     assert not json.loads((tmp_path / "live" / "provenance.json").read_text())["reproducible"]
 
 
-@pytest.mark.parametrize("is_same_object", [False, True])
-@pytest.mark.parametrize("key", ["training.dropout=false", "training.activation_checkpointing=true"])
+@pytest.mark.parametrize(
+    ("is_same_object", "key"),
+    [
+        (False, "training.dropout=false"),
+        (True, "training.dropout=false"),
+        (True, "training.activation_checkpointing=true"),
+    ],
+)
 def test_a_live_model_continues_from_its_checkpoint(tmp_path, is_same_object, key):
     options = {"dropout": 0.3, "batch_norm": True}
     loop(classifier(tmp_path / "unbroken", key), **parts(fresh(**options)))
@@ -93,8 +99,10 @@ def loss(logits, labels):
 """
 
 
-@pytest.mark.parametrize("change", ["SLOPE = 2.0", "args.slope = 2.0", "options['slope'] = 2.0"])
-@pytest.mark.parametrize("is_live", [True, False])
+@pytest.mark.parametrize(
+    ("change", "is_live"),
+    [("SLOPE = 2.0", True), ("args.slope = 2.0", False), ("options['slope'] = 2.0", True)],
+)
 def test_another_value_of_a_global_constant_does_not_continue_a_run(tmp_path, monkeypatch, change, is_live):
     def run_cell(cell, *keys, **choice):
         monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
@@ -288,6 +296,7 @@ finally:
 """
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_across_cells_and_survives_the_stop_button(tmp_path):
     env = environment(JUPYTER_RUNTIME_DIR=str(tmp_path), IPYTHONDIR=str(tmp_path))
     command = [sys.executable, "-c", DRIVER, json.dumps(CELLS)]

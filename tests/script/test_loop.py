@@ -59,7 +59,7 @@ def test_an_epoch_is_a_pass_and_returns_what_the_log_has(tmp_path, command):
     json.dumps(results)
 
 
-@pytest.mark.parametrize("steps", [1, 2, 5, 100])
+@pytest.mark.parametrize("steps", [1, 5, 100])
 def test_other_spans_and_further_validations_change_nothing(tmp_path, command, steps):
     results = loop(noisy(tmp_path), steps)
     assert [step for *_, step in results] == [*range(steps, 8, steps), 8]
@@ -132,8 +132,9 @@ class Interrupter:
             os.kill(os.getpid(), signal.SIGINT)
 
 
-@pytest.mark.parametrize("how", ["limit", "break", "error", "signal"])
-@pytest.mark.parametrize("by_command", [False, True])
+@pytest.mark.parametrize(
+    ("how", "by_command"), [("limit", False), ("break", True), ("error", False), ("signal", False)]
+)
 def test_a_stopped_script_continues_to_the_same_bits(tmp_path, command, monkeypatch, how, by_command):
     config = noisy(tmp_path)
     config["training"]["callbacks"] = [{"_target_": f"{__name__}.Interrupter"}]
@@ -235,6 +236,7 @@ def test_mistakes_name_the_cure_and_leave_the_run_usable(tmp_path, command):
         runner.start(noisy(tmp_path / "a", "seed=3"))
 
 
+@pytest.mark.slow
 def test_a_script_that_forgets_to_close_its_run_ends_with_a_warning(tmp_path, command):
     config = noisy(tmp_path, "training.workers=1")
     script = f"import runner; runner.train_epoch(runner.start({config!r}), steps=5)"

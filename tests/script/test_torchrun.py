@@ -76,7 +76,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-pytestmark = pytest.mark.xdist_group("script under torchrun")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("script under torchrun")]
 
 
 def test_a_stopped_and_continued_script_has_the_bits_of_the_command(folder):

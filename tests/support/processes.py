@@ -89,17 +89,21 @@ def _may_fork(env):
 def fork_what_runner_launches():
     """Lets the ranks, sweep workers and trials that runner starts from this process be forks too."""
     for module in (processes, pool, tune):
-        module.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _ForkingPopen})
+        module.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": ForkingPopen})
 
 
-class _ForkingPopen(subprocess.Popen):
-    """Forks a command `python -m MODULE`, and starts any other command as usual."""
+class ForkingPopen(subprocess.Popen):
+    """Forks a command `python -m MODULE`, and starts any other command as usual.
+
+    A fork is a child of the server, so it has no session of its own, and psutil does not list it as ours.
+    """
 
     _fork = None
 
     def _execute_child(self, *values):
         given = SimpleNamespace(**inspect.signature(super()._execute_child).bind(*values).arguments)
-        if "-m" not in given.args or not _may_fork(given.env or os.environ):
+        is_plain = not (given.preexec_fn or given.start_new_session)
+        if not is_plain or "-m" not in given.args or not _may_fork(given.env or os.environ):
             return super()._execute_child(*values)
         arguments = list(given.args[given.args.index("-m") + 1 :])
         for number in given.pass_fds:  # The fork gets the descriptor under another number.
