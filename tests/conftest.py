@@ -14,10 +14,10 @@ import pytest
 from hypothesis import settings
 
 from runner.parallel.devices import device_type
-from tests.support.processes import fork_what_runner_launches
+from tests.support.processes import speed_up_this_process
 
 sys.dont_write_bytecode = False
-fork_what_runner_launches()
+speed_up_this_process()
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 

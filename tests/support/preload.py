@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from runner.base.errors import InputError
 from runner.store.provenance import versions
+from runner.store.user_modules import sources_for
 from tests.support.folders import ROOT
-from tests.support.processes import fork_what_runner_launches
+from tests.support.processes import speed_up_this_process
 
 _LIBRARIES = [
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"),
@@ -32,8 +33,10 @@ gc.disable()
 for _name in _modules():
     with suppress(ImportError, InputError):  # Its extra is not installed.
         importlib.import_module(_name)
-versions()  # It caches what it reads of the installed packages.
-fork_what_runner_launches()
+# Both cache what they find out about the installed packages.
+versions()
+sources_for({"_target_": "builtins.dict"})
+speed_up_this_process()
 signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The first fork may be asked for while signals are blocked.
 gc.freeze()  # Otherwise each fork's first full collection would copy the whole heap.
 gc.enable()

@@ -86,8 +86,12 @@ def _may_fork(env):
     return all(env.get(name) == _SERVER_ENVIRONMENT.get(name) for name in names)
 
 
-def fork_what_runner_launches():
-    """Lets the ranks, sweep workers and trials that runner starts from this process be forks too."""
+def speed_up_this_process():
+    """Lets the ranks, sweep workers and trials that runner starts be forks too, and turns `fsync` off.
+
+    A run calls `fsync` about forty times, which matters only if the power fails. Fresh interpreters still do.
+    """
+    os.fsync = os.fstat  # That still refuses a closed descriptor.
     for module in (processes, pool, tune):
         module.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": ForkingPopen})
 
