@@ -1,6 +1,6 @@
 site_name: runner
 site_description: One training engine for scientific machine learning, configured with Hydra
-# Pages are files such as tutorial.html, so the built site also opens without a server.
+# Pages are files such as tutorial.html, so the built site also opens without a server. Search needs one.
 use_directory_urls: false
 exclude_docs: |
   write_reference.py
@@ -16,6 +16,8 @@ theme:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
 
+extra_css: [wide.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -28,11 +30,11 @@ validation:
 
 nav:
   - Getting started:
-      - index.md
+      - Overview and install: index.md
       - tutorial.md
   - How-to guides:
       - own-model.md
-      - inspect.md
+      - Inspect your data: inspect.md
       - checks.md
       - runs.md
       - sweeps.md
@@ -65,8 +67,8 @@ nav:
       - language.md
   - Reference:
       - commands.md
-      - config.md
-      - api.md
+      - Config keys: config.md
+      - Python API: api.md
       - run-directory.md
       - promises.md
       - performance.md
