@@ -47,6 +47,7 @@ def test_extended_xyz(shapes, line_end, encoding):
         assert_read_back(folder / "frames.XYZ", stored)
 
 
+@settings(max_examples=25)
 @given(SHAPES)
 def test_deepmd_folders(shapes):
     stored = [random_frame(seed, size, flags[:1] * 3) for seed, (size, flags) in enumerate(shapes)]

@@ -222,6 +222,7 @@ def test_no_loss_depends_on_a_cell_of_weight_zero(loss):
     )
 
 
+@pytest.mark.slow
 def test_an_exported_program_keeps_the_holes(tmp_path):
     trained(tmp_path / "a", x=holed(X), y=holed(Y))
     runs.cli("export", "a/run", "format=program", "output=model.pt2", cwd=tmp_path)

@@ -7,6 +7,7 @@ import torch
 
 import runner
 from runner.base.errors import InputError
+from runner.cli.main import main
 from runner.domains.pde import Darcy
 from runner.domains.pde.darcy import solve
 from runner.domains.pde.source import Form, Sample
@@ -98,13 +99,13 @@ def test_onnxruntime_gives_the_models_outputs(tmp_path, case):
         "data.target_key=stress",
     ]
     keys, inputs = {
-        "transolver": (runs.TINY_DARCY, grid),
-        "fno": ([*darcy, "model=fno", "model.modes=3"], grid),
+        "transolver": ([*runs.TINY_DARCY, "model.n_layers=1"], grid),
+        "fno": ([*darcy, "model=fno", "model.modes=3", "model.n_layers=2"], grid),
         "mesh": (["data=fields", *meshes, *SMALL], {"x": torch.rand(3, 11, 1), "pos": torch.rand(3, 11, 3)}),
-        "trajectory": ([*BURGERS, "training.steps=2"], {"x": torch.rand(5, 8, 2)}),
+        "trajectory": ([*BURGERS, "model.n_layers=1", "training.steps=2"], {"x": torch.rand(5, 8, 2)}),
     }[case]
     runs.train(tmp_path / "run", *keys)
-    runs.cli("export", "run", "format=onnx", "output=model.onnx", cwd=tmp_path)
+    assert not main(["export", str(tmp_path / "run"), "format=onnx", f"output={tmp_path / 'model.onnx'}"])
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     (output,) = session.run(None, {name: values.numpy() for name, values in inputs.items()})
     np.testing.assert_allclose(output, runner.load(tmp_path / "run")(**inputs).detach(), atol=1e-5)

@@ -134,6 +134,7 @@ def test_the_position_code_follows_the_origin_and_aurora_is_no_second_one(whole)
         task.continue_from(SMALL | {"aurora_file": "aurora.ckpt"}, origin, True)
 
 
+@pytest.mark.slow
 def test_the_saved_architecture_leaves_dropout_and_members_to_the_config(tmp_path, whole):
     keys = [*on_grid(whole, **WINDOWS, **FEWER), "training.steps=0"]
     runs.train(tmp_path / "single", *keys, *SMALL_MODEL, "model.drop_path=0.3")

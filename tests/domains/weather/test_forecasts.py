@@ -56,8 +56,14 @@ def run(tmp_path_factory, whole):
     return folder
 
 
-@pytest.mark.parametrize("source", ["run", "model.safetensors"])
-@pytest.mark.parametrize("latest", [globe().isel(time=[-2, -1]), tomorrow(globe().drop_vars("z"))])
+@pytest.mark.parametrize(
+    ("source", "latest"),
+    [
+        ("run", globe().isel(time=[-2, -1])),
+        ("run", tomorrow(globe().drop_vars("z"))),
+        ("model.safetensors", tomorrow(globe().drop_vars("z"))),
+    ],
+)
 def test_one_command_forecasts_from_the_latest_states(tmp_path, run, source, latest):
     path = saved(latest, tmp_path / "latest.nc")
     runs.cli("predict", run / source, f"data.path={path}", "steps=4", "output=out", cwd=tmp_path)

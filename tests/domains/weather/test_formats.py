@@ -14,7 +14,7 @@ import zarr
 from runner.base.errors import InputError
 from runner.domains.weather import GridData, StationData
 from tests.domains.weather.harness import WINDOWS, Setup, globe, grid_data, saved
-from tests.domains.weather.test_runs import ERA5, MARCH, SMALL_MODEL, on_grid
+from tests.domains.weather.test_runs import ERA5, SMALL_MODEL, on_grid
 from tests.support import runs
 from tests.support.folders import real_data
 
@@ -158,10 +158,10 @@ def test_the_real_monthly_file():
 def test_grib_gives_the_weights_of_its_netcdf_copy_and_leaves_no_index(tmp_path):
     (tmp_path / "data").mkdir()
     grib = shutil.copy(real_data("weather/era5-2mt-2019-03-uk.grib"), tmp_path / "data")
+    windows = {"train_window": ["2019-03-01", "2019-03-02"], "val_window": ["2019-03-31", "2019-03-31"]}
     for name, path in (("grib", grib), ("netcdf", real_data(ERA5))):
-        runs.train(
-            tmp_path / name, *on_grid(path, **MARCH, surf_vars=["t2m"]), *SMALL_MODEL, "training.steps=3"
-        )
+        keys = on_grid(path, **windows, surf_vars=["t2m"])
+        runs.train(tmp_path / name, *keys, *SMALL_MODEL, "model.patch_size=8", "training.steps=3")
     runs.assert_same_result(tmp_path / "grib", tmp_path / "netcdf", 0)
     assert len(list((tmp_path / "data").iterdir())) == 1
 

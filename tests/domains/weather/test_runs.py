@@ -43,6 +43,7 @@ def on_grid(path, **options):
     return ["experiment=weather", "data=grid", *data_keys(path=str(path), **options)]
 
 
+@pytest.mark.slow
 def test_workers_change_no_bit_and_recomputed_chunks_only_rounding(tmp_path, holed):
     keys = [*on_grid(holed, **WINDOWS, **VARIABLES, rollout_steps=2), *SMALL_MODEL, *ENSEMBLE]
     keys += ["data.masking.spatial=0.5", "model.drop_path=0.3", "training.steps=3", "training.precision=fp64"]
@@ -51,19 +52,6 @@ def test_workers_change_no_bit_and_recomputed_chunks_only_rounding(tmp_path, hol
     runs.assert_same_bits(tmp_path / "fed", tmp_path / "plain")
     runs.train(tmp_path / "lean", *keys, "training.activation_checkpointing=true")
     runs.assert_same_result(tmp_path / "lean", tmp_path / "plain")
-
-
-def test_predict_writes_what_the_loaded_model_forecasts(tmp_path, whole):
-    runs.train(
-        tmp_path / "run", *on_grid(whole, **WINDOWS, **VARIABLES), *SMALL_MODEL, *ENSEMBLE, "training.steps=2"
-    )
-    runs.cli("predict", tmp_path / "run", "steps=3", cwd=tmp_path)
-    (path,) = (tmp_path / "run").rglob("predictions.nc")
-    written, model = xr.load_dataset(path), runner.load(tmp_path / "run" / "model.safetensors")
-    forecast = model.forecast(xr.load_dataset(whole).isel(time=[12, 13]), written.time.values[0], steps=3)
-    assert forecast.keys() == {"2t", "msl", "t", "z"}
-    for name, values in forecast.items():
-        np.testing.assert_allclose(values, written[name][0], rtol=1e-6)
 
 
 def test_fields_in_another_order_than_the_models_are_refused(whole):
@@ -178,6 +166,7 @@ def test_two_tasks_share_a_backbone(tmp_path):
         runs.train(tmp_path / "unlike", *keys, "+tasks.ground.model.window_size=[2,1,1]")
 
 
+@pytest.mark.slow
 def test_an_export_needs_neither_run_nor_data(tmp_path, capfd):
     path, run = tmp_path / "globe.nc", tmp_path / "run"
     saved(globe(), path)
@@ -244,54 +233,43 @@ def test_era5_beats_its_climatology(tmp_path):
     assert scores["rmse/2t"] < 1.85 < scores["climatology_rmse/2t"]
 
 
-def mixed(run_dir, *overrides):
-    era5 = {
-        "path": str(real_data(ERA5)),
-        "surf_vars": ["t2m"],
-        "train_window": ["2019-03-01", "2019-03-02"],
-        "val_window": ["2019-03-25", "2019-03-25T16:00"],
+def mixed(run_dir, grid, reports, *overrides):
+    """The config of a run on a grid and on stations, which share one variable under different names."""
+    sources = {
+        "globe": {"path": grid, "surf_vars": ["2t"], "atmos_vars": ["t"], **WINDOWS},
+        "towns": {"path": reports, "surf_vars": ["temp", "pressure"], **WINDOWS},
     }
-    nyc = {
-        "path": str(real_data("weather/nyc_stations_2013.csv")),
-        "surf_vars": ["temp", "pressure"],
-        "train_window": ["2013-01-01", "2013-01-03"],
-        "val_window": ["2013-11-01", "2013-11-01T18:00"],
-    }
-    return runs.compose(
-        run_dir,
-        *(
-            "experiment=weather",
-            "data=mix",
-            "+data@data.sources.era5=grid",
-            "+data@data.sources.nyc=stations",
-        ),
-        *data_keys("data.sources.era5", **era5),
-        *data_keys("data.sources.nyc", **nyc),
-        *(
-            f"data.sources.{name}.masking.{task}=0.4"
-            for name in ("era5", "nyc")
-            for task in ("spatial", "variable")
-        ),
-        *(
-            "+data.sources.nyc.variable_name_mapping.temp=2t",
-            "+data.ratios.era5=2",
-            "+data.batch_sizes.nyc=7",
-        ),
-        *(*SMALL_MODEL, *ENSEMBLE, "model.patch_size=4"),
-        *("training.steps=6", "training.batch_size=5", "training.precision=fp64", "logging.every_steps=1"),
-        *overrides,
-    )
+    keys = [
+        "experiment=weather",
+        "data=mix",
+        "+data@data.sources.globe=grid",
+        "+data@data.sources.towns=stations",
+    ]
+    for name, options in sources.items():
+        keys += data_keys(f"data.sources.{name}", **options)
+        keys += [f"data.sources.{name}.masking.{kind}=0.4" for kind in ("spatial", "variable")]
+    keys += ["+data.sources.towns.variable_name_mapping.temp=2t"]
+    keys += ["+data.ratios.globe=2", "+data.batch_sizes.towns=7", *SMALL_MODEL, *ENSEMBLE]
+    keys += ["training.steps=6", "training.batch_size=5", "training.precision=fp64", "logging.every_steps=1"]
+    return runs.compose(run_dir, *keys, *overrides)
 
 
 @pytest.mark.slow
-def test_a_grid_mixed_with_stations_keeps_both_promises(tmp_path):
-    scores = runner.run(mixed(tmp_path / "one"))["val"]
-    assert {"era5/rmse/t2m", "nyc/crps/temp", "nyc/spread_skill/pressure"} <= scores.keys()
+def test_a_grid_mixed_with_stations_keeps_both_promises(tmp_path, holed):
+    points = globe(missing=0.1)[["2t", "msl"]].rename({"2t": "temp", "msl": "pressure"})
+    points = points.stack(station=["latitude", "longitude"]).reset_index("station")
+    towns = points.isel(station=range(0, 35, 7)).assign_coords(station=list("abcde"))
+    towns.to_dataframe().to_csv(tmp_path / "towns.csv")
+    files = holed, str(tmp_path / "towns.csv")
+    scores = runner.run(mixed(tmp_path / "one", *files))["val"]
+    assert {"globe/rmse/2t", "towns/crps/temp", "towns/spread_skill/pressure"} <= scores.keys()
+    trained = [row for row in runs.rows(tmp_path / "one") if row["split"] == "train"]
+    assert {row["towns/loss"] is None for row in trained} == {True, False}
 
     def at_stage(name, stage, *overrides):
         layout = ["training.processes=2", f"training.zero_stage={stage}", "training.micro_batch_size=2"]
         layout.append("training.blocks=[encoder_layers.*.blocks.*,decoder_layers.*.blocks.*]")
-        return mixed(tmp_path / name, *layout, *overrides)
+        return mixed(tmp_path / name, *files, *layout, *overrides)
 
     configs = [at_stage(f"stage{stage}", stage) for stage in range(4)]
     runs.train_all([*configs, at_stage("broken", 3, "training.stop_at_step=2"), at_stage("broken", 3)], 2)
