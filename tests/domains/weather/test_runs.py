@@ -236,7 +236,7 @@ def test_era5_beats_its_climatology(tmp_path):
 def mixed(run_dir, grid, reports, *overrides):
     """The config of a run on a grid and on stations, which share one variable under different names."""
     sources = {
-        "globe": {"path": grid, "surf_vars": ["2t"], "atmos_vars": ["t"], **WINDOWS},
+        "globe": {"path": grid, "surf_vars": ["2t"], **WINDOWS},
         "towns": {"path": reports, "surf_vars": ["temp", "pressure"], **WINDOWS},
     }
     keys = [
@@ -250,6 +250,7 @@ def mixed(run_dir, grid, reports, *overrides):
         keys += [f"data.sources.{name}.masking.{kind}=0.4" for kind in ("spatial", "variable")]
     keys += ["+data.sources.towns.variable_name_mapping.temp=2t"]
     keys += ["+data.ratios.globe=2", "+data.batch_sizes.towns=7", *SMALL_MODEL, *ENSEMBLE]
+    keys += ["model.encoder_depths=[1,1]", "model.decoder_depths=[1,1]"]
     keys += ["training.steps=6", "training.batch_size=5", "training.precision=fp64", "logging.every_steps=1"]
     return runs.compose(run_dir, *keys, *overrides)
 
