@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import functools
 import graphlib
 import re
 
@@ -35,8 +36,13 @@ PRIVATE_IMPORTS = {
 """Any release of these libraries may move them, so each is a decision."""
 
 
+@functools.cache
+def parsed(path):
+    return ast.parse(path.read_text())
+
+
 def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(parsed(path)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -71,7 +77,7 @@ def test_the_architecture_page_lists_the_packages_in_their_order():
 
 def test_only_the_listed_private_modules_of_torch_and_hydra_are_imported():
     found = set()
-    for node in (node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))):
+    for node in (node for path in SOURCES for node in ast.walk(parsed(path))):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -99,7 +105,7 @@ def test_no_import_cycle():
             yield from imported(child, with_types)
 
     graph = {
-        name: set(imported(ast.parse(path.read_text()), not name.startswith("runner.contracts")))
+        name: set(imported(parsed(path), not name.startswith("runner.contracts")))
         for name, path in modules.items()
     }
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= modules.keys()
@@ -139,7 +145,7 @@ def test_the_folders_of_the_atomistic_domain_import_in_one_direction():
     def folders(name):
         return [*name.split(".")[3:], "", ""][:2]
 
-    graph = {name: modules.keys() & imported(ast.parse(path.read_text())) for name, path in modules.items()}
+    graph = {name: modules.keys() & imported(parsed(path)) for name, path in modules.items()}
     graphlib.TopologicalSorter(graph).prepare()
     for name, path in modules.items():
         top, inner = folders(name)

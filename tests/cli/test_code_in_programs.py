@@ -128,6 +128,7 @@ def test_a_job_can_load_another_run_as_a_committee_does(project):
         assert torch.equal(own(X), expected(own, torch.relu, 2))
 
 
+@pytest.mark.slow
 def test_each_version_compiles_with_its_own_globals(project):
     edit(project, "mine/layers.py", "def ", "import torch\nGAIN = torch.tensor(1.0)\ndef ")
     edit(project, "mine/layers.py", "x.relu()", "GAIN * x.relu()")

@@ -74,6 +74,7 @@ def test_evaluate_repeats_the_last_scores_and_takes_other_data(finished, tmp_pat
     assert snapshot(folder) == before
 
 
+@pytest.mark.slow
 def test_reproduce_needs_only_the_saved_config(finished, tmp_path):
     for name in ("runner", "conf", "multirun_sweeps"):
         shutil.copytree(ROOT / name, tmp_path / "edited" / name)
@@ -90,6 +91,7 @@ def test_reproduce_needs_only_the_saved_config(finished, tmp_path):
     assert_same_bits(tmp_path / "again", finished[0])
 
 
+@pytest.mark.slow
 def test_reproduce_replays_amendments_and_reports_changed_data(tmp_path):
     keys = [key for key in TINY_DARCY if not key.startswith("data.")] + [
         "data=fields",
@@ -123,6 +125,7 @@ def test_resume_forgets_the_stop_limits_and_takes_machine_keys(tmp_path):
     assert (tmp_path / "run" / "config.yaml").read_bytes() == config
 
 
+@pytest.mark.slow
 def test_a_requeued_slurm_job_continues_its_run(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "77")
     for _ in range(2):
@@ -132,6 +135,7 @@ def test_a_requeued_slurm_job_continues_its_run(tmp_path, monkeypatch):
     assert [event["reason"] for event in events if event["event"] == "start"] == ["new", "resume"]
 
 
+@pytest.mark.slow
 def test_a_requeued_fork_continues_and_a_reproduction_is_never_requeued(tmp_path, monkeypatch):
     train(tmp_path / "parent", *TINY_DARCY, "training.requeue=true")
     monkeypatch.setenv("SLURM_JOB_ID", "77")
@@ -151,6 +155,7 @@ def test_two_launches_at_once_get_two_directories(tmp_path, monkeypatch):
     assert len(list((tmp_path / "outputs").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_users_own_project_trains_on_two_processes(tmp_path):
     project = shutil.copytree(ROOT / "docs" / "examples" / "own_model", tmp_path / "project")
     arguments = ["--config-dir", "conf", "experiment=spirals", "run_dir=run", "training.device=cpu"]

@@ -169,6 +169,7 @@ def test_a_nan_objective_has_no_rank_and_gives_valid_json(tmp_path, compare):
     assert (record["status"], record["rank"], record["mean"]) == ("not finite", None, None)
 
 
+@pytest.mark.slow
 def test_objectives_that_do_not_compare_get_tables_of_their_own(tmp_path, compare):
     others = {
         "other_data": {"data__val__seed": 2},
@@ -262,6 +263,7 @@ def test_amendments_are_differences(tmp_path):
     assert found == {"0": (None, None), "1": ("6 at step 2", None), "2": (None, "at step 2")}
 
 
+@pytest.mark.slow
 def test_other_code_is_another_line_and_is_never_imported(tmp_path):
     project.write_project(tmp_path)
     cli(*project.MINE, "run_dir=runs/old", cwd=tmp_path)
@@ -395,6 +397,7 @@ def test_a_users_text_is_no_formula_escape_code_or_secret(tmp_path, compare):
     assert "hunter2" not in compare(".", "where=password:wrong", status=2)
 
 
+@pytest.mark.slow
 def test_later_commands_change_tags_and_note(tmp_path):
     def labels():
         (record,) = runner.runs(tmp_path / "run")
@@ -414,6 +417,7 @@ def test_later_commands_change_tags_and_note(tmp_path):
     assert labels() == ([], "Tried once")
 
 
+@pytest.mark.slow
 def test_a_released_run_takes_a_note_and_keeps_its_values(tmp_path):
     run = StoredRun(shutil.copytree(ROOT / "tests/store/runs/1/darcy", tmp_path / "run"))
     before = run.config
@@ -422,6 +426,7 @@ def test_a_released_run_takes_a_note_and_keeps_its_values(tmp_path):
     assert run.is_finished and run.config == before | {"note": "old"}
 
 
+@pytest.mark.slow
 def test_the_picture_has_the_best_eight_lines_and_its_legend_outside(copy, compare, figures):
     for number in range(7):
         train(
@@ -500,6 +505,7 @@ def test_a_run_with_patience_stands_for_its_best_model(tmp_path):
     assert record["mean"] == record["val/score"] == summary["best_val"]["score"] > summary["val"]["score"]
 
 
+@pytest.mark.slow
 def test_the_jobs_that_halving_drops_are_counted_and_show_the_value_of_their_rung(tmp_path, compare):
     keys = ["schedule.start_lr=1e-4,1e-3,1e-2", "training.steps=45", "sweep.halving=3"]
     cli("-m", *project.MINE, *keys, "hydra.sweep.dir=sweep", cwd=project.write_project(tmp_path))
@@ -534,6 +540,7 @@ def error(output, target):
 """
 
 
+@pytest.mark.slow
 def test_an_edited_metric_is_another_objective_but_an_edit_beside_it_is_not(tmp_path):
     project.write_project(tmp_path)
     keys = ["metrics={error:{_target_:scored.error,_partial_:true}}", "best.score=error", "best.mode=min"]

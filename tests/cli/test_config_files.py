@@ -55,6 +55,7 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, printed, cause):
     assert "experiment/mine.yaml" in told
 
 
+@pytest.mark.slow
 def test_a_part_spelt_out_over_a_default_one_is_told_the_cure(tmp_path):
     (tmp_path / "experiment").mkdir()
     part = "loss: {_target_: torch.nn.L1Loss, reduction: none}"

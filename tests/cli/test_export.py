@@ -19,6 +19,7 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_exports_predict_alike_in_a_new_process_once_the_run_is_gone(run, tmp_path):
     inputs = [7 + torch.randn(3, 6, 6, 1), 7 + torch.randn(1, 9, 5, 1)]
     model = runner.load(run, weights="ema")
@@ -38,6 +39,7 @@ for x, expected in torch.load("cases.pt", weights_only=True):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment(), check=True)
 
 
+@pytest.mark.slow
 def test_an_fno_program_takes_any_batch_on_its_grid(tmp_path):
     train(
         tmp_path, *(key for key in TINY_DARCY if not key.startswith("model.")), "model=fno", "model.modes=2"

@@ -37,6 +37,7 @@ def dropped(sweep):
     return [job.summary.get("dropped_at_step") for job in runs_in(sweep)]
 
 
+@pytest.mark.slow
 def test_survivors_have_the_bits_of_whole_runs_and_dropped_jobs_can_be_finished(project, full):
     sweep = project / "sweep"
     note = "+hydra.callbacks.note._target_=tests.support.parts.NoteObjective"
@@ -58,6 +59,7 @@ def test_survivors_have_the_bits_of_whole_runs_and_dropped_jobs_can_be_finished(
         assert_same_bits(sweep / job, full / job)
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_stopped_or_killed_makes_the_same_decisions(project, full):
     sweep = project / "sweep"
     assert (
@@ -77,6 +79,7 @@ def test_a_sweep_that_is_stopped_or_killed_makes_the_same_decisions(project, ful
     assert_same_bits(sweep / "1", full / "1")
 
 
+@pytest.mark.slow
 def test_a_sweep_grows_and_halves_in_parallel_and_a_killed_job_keeps_its_chance(project, full):
     sweep = project / "sweep"
     cli(*LONG, "schedule.start_lr=0.0001", "sweep.halving=3", cwd=project)

@@ -20,6 +20,7 @@ def rates(folder):
     return [StoredRun(job).config["schedule"]["start_lr"] for job in sorted(folder.glob("[0-9]"))]
 
 
+@pytest.mark.slow
 def test_a_search_resumes_its_own_study_and_outlives_a_diverged_trial(tmp_path):
     search = ["multirun_sweeps=optuna", *TINY, "hydra.sweeper.n_trials=4", "hydra.sweep.dir=search"]
     cli(*search, "training.stop_at_step=4", cwd=tmp_path)
@@ -45,6 +46,7 @@ def test_a_search_resumes_its_own_study_and_outlives_a_diverged_trial(tmp_path):
     assert {summary(tmp_path / "wild" / str(job))["status"] for job in range(4)} == {"finished", "failed"}
 
 
+@pytest.mark.slow
 def test_a_sweep_of_groups_and_lists_is_planned_into_named_folders(tmp_path):
     axes = ["seed=0,1", "optimizer=adam,adamw", "training.freeze=[],[lift]", "training.stop_at_step=0"]
     shared = ",".join(key.partition("=")[0] for key in TINY)
@@ -66,6 +68,7 @@ def test_two_resumes_share_a_sweep(tmp_path):
     assert [summary(tmp_path / "sweep" / job)["status"] for job in "012"] == ["finished"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [("optimizer=hy", "optimizer=hybrid_muon"), ("training.zero", "training.zero_stage=")],
@@ -83,6 +86,7 @@ def test_the_console_script_completes(typed, offered):
     )
 
 
+@pytest.mark.slow
 def test_a_runs_folder_serves_as_config_path(tmp_path):
     train(tmp_path / "a", *TINY_DARCY)
     cli("--config-path", "a", "--config-name", "config", "run_dir=b", cwd=tmp_path)
@@ -106,6 +110,7 @@ def test_an_experiment_may_open_with_the_document_marker(tmp_path, printed, star
     assert "\nseed: 77" in "\n" + printed("--config-dir", ".", "experiment=mine", "--cfg", "job")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["--help"], [*TINY, "run_dir=run"]])
 def test_a_reader_that_leaves_causes_no_complaint(tmp_path, arguments):
     reader, writer = os.pipe()

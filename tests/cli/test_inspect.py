@@ -13,6 +13,7 @@ from tests.support.runs import TINY_DARCY, cli, train
 ATOMS = [*(key for key in TINY_POTENTIAL if not key.startswith("data.")), "data=atoms", "training.steps=1"]
 
 
+@pytest.mark.slow
 def test_the_stations_wind_of_1048_mph_is_pointed_at(tmp_path, capsys):
     keys = [*(key for key in TINY_WEATHER if not key.startswith("data.")), "data=stations"]
     keys += [
@@ -100,6 +101,7 @@ def test_coordinates_in_nm_are_refused_before_memory_runs_out(tmp_path):
         train(tmp_path / "run", *ATOMS, f"data.train={tmp_path}/train.xyz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["water/data_3", "nopbc", "water_virial", "property", "mixed_type"])
 def test_sound_public_data_raises_no_doubt(tmp_path, name):
     told = cli("inspect", *ATOMS, f"data.train={real_data(f'deepmd/{name}')}", cwd=tmp_path).stdout

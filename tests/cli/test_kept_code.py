@@ -45,6 +45,7 @@ def test_the_imported_sources_are_copied_with_their_checksums(trained):
     assert "safetensors" in provenance["versions"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_without_the_source_files_a_run_resumes_and_reproduces_to_the_same_bits(tmp_path, processes):
     home = write_project(tmp_path / "project")
@@ -61,6 +62,7 @@ def test_without_the_source_files_a_run_resumes_and_reproduces_to_the_same_bits(
     assert_same_bits(tmp_path / "again", home / "whole")
 
 
+@pytest.mark.slow
 def test_evaluate_predict_and_export_use_the_copy_and_name_what_differs(project):
     def outputs(*keys):
         done = cli("evaluate", "whole", *keys, cwd=project)
@@ -92,6 +94,7 @@ def test_the_first_command_is_refused_after_an_edit_unless_slurm_repeats_it(proj
     assert_same_bits(project / "half", project / "whole")
 
 
+@pytest.mark.slow
 def test_a_resume_with_current_code_keeps_both_versions_and_reproduce_replays_them(project):
     edit(project)
     cli("resume", "half", "code=current", cwd=project)
@@ -110,6 +113,7 @@ def test_a_resume_with_current_code_keeps_both_versions_and_reproduce_replays_th
     assert "mine.layers" in told
 
 
+@pytest.mark.slow
 def test_a_damaged_copy_is_repaired_from_an_equal_file_and_else_refused(project):
     edit(project / "half/code")
     (project / "half/code/my_scale.py").unlink()
@@ -134,6 +138,7 @@ def test_a_run_without_a_copy_takes_todays_files_and_keeps_them(project):
     assert (project / "half/code/mine/net.py").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_failed_before_saving_takes_the_corrected_code(project):
     edit(project, old="x.relu()", new="x.relu() if x.grad_fn is None else 1 / 0")
     cli(*MINE, "run_dir=fixed", cwd=project, status=1)
@@ -149,6 +154,7 @@ def test_init_from_trains_todays_class_and_names_the_edit(project):
     assert StoredRun(project / "tuned").provenance["init_from_edits"] == ["mine/layers.py"]
 
 
+@pytest.mark.slow
 def test_a_moved_runs_config_names_its_new_folder(project):
     (project / "half").rename(project / "moved")
     assert "seed" in cli("--config-path", "moved", "seed=3", cwd=project, status=2).stderr
@@ -169,12 +175,13 @@ class Edit(Callback):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
         ["-m", "seed=1,0"],
         ["multirun_sweeps=optuna", "hydra.sweeper.n_trials=2", "schedule.start_lr=0.05", "seed=choice(0)"],
-        pytest.param(["-m", "seed=1,0", "hydra/launcher=submitit_local"], marks=pytest.mark.slow),
+        ["-m", "seed=1,0", "hydra/launcher=submitit_local"],
     ],
     ids=["grid", "search", "submitit"],
 )
@@ -191,6 +198,7 @@ def test_an_edit_does_not_reach_the_later_jobs_of_a_sweep(project, keys):
     assert_same_bits(project / "sweep" / "1", project / "whole")
 
 
+@pytest.mark.slow
 def test_a_planned_job_has_the_sweeps_code_until_the_sweep_takes_the_current(project):
     cli(
         *MINE, "-m", "training.workers=0,0,0", "training.stop_at_step=3", "hydra.sweep.dir=sweep", cwd=project

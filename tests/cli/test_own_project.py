@@ -13,6 +13,7 @@ from tests.support.project import write_project
 from tests.support.runs import TINY_DARCY, cli
 
 
+@pytest.mark.slow
 def test_three_commands_lead_from_nothing_to_a_ranked_sweep(tmp_path):
     *_, enter, sweep, compare = cli("new", "my-study", cwd=tmp_path).stdout.splitlines()
     assert enter.split() == ["cd", "my-study"]
@@ -60,6 +61,7 @@ def test_conf_is_found_unless_another_folder_is_named(tmp_path, printed):
     assert " mine," in printed("--help").partition("experiment:")[2].partition(":")[0]
 
 
+@pytest.mark.slow
 def test_the_commands_on_a_run_find_options_in_conf_too(tmp_path):
     write_project(tmp_path)
     (tmp_path / "conf" / "data").mkdir()

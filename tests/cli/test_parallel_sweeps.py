@@ -59,6 +59,7 @@ def test_jobs_run_at_once_on_their_own_cores_and_a_crash_takes_no_other_job(proj
     assert_as_in_turn(project)
 
 
+@pytest.mark.slow
 def test_a_signal_saves_every_running_job_and_a_kill_leaves_no_process(project):
     def signal_to_launcher(name, step, number, wait):
         order_mishap(project, 0.1, step, f"meet('{name}'); os.kill(os.getppid(), {number}); {wait}")

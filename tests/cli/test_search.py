@@ -20,6 +20,7 @@ def assert_found(best, folder):
     assert results["best_params"] == {"schedule.start_lr": trials[best(trials)]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "best"),
     [([], min), (R2, max), (["best.mode=max", "hydra.sweeper.direction=maximize"], max)],
@@ -41,6 +42,7 @@ def test_a_trial_that_keeps_its_best_model_is_valued_by_it(tmp_path):
     assert value > max(each["objective"] for each in summaries)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "direction", "trials"), [(["best.mode=max"], "minimize", 0), ([], "maximize", 1)]
 )

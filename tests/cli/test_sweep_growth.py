@@ -42,6 +42,7 @@ def test_a_smaller_command_leaves_the_other_jobs_to_resume(project):
     assert (ends(project / "sweep"), starts(project / "sweep")) == ([("finished", 6)] * 3, [2, 2, 1])
 
 
+@pytest.mark.slow
 def test_a_swept_machine_key_tells_jobs_apart_and_another_does_not(project):
     stage = "training.zero_stage"
     cli(*SWEEP, f"{stage}=0,1", "training.stop_at_step=2", cwd=project)
@@ -51,6 +52,7 @@ def test_a_swept_machine_key_tells_jobs_apart_and_another_does_not(project):
     assert starts(project / "sweep") == [2, 2, 1]
 
 
+@pytest.mark.slow
 def test_a_corrected_command_takes_the_folders_of_jobs_that_never_ran(project):
     cli(*SWEEP, "training.batch_size=0,4", cwd=project, status=1)
     assert "training.batch_size=0" in cli("resume", "sweep", cwd=project, status=1).stderr
@@ -59,6 +61,7 @@ def test_a_corrected_command_takes_the_folders_of_jobs_that_never_ran(project):
     assert ends(project / "sweep") == [("finished", 6)] * 3
 
 
+@pytest.mark.slow
 def test_named_folders_grow_and_are_never_shared(project):
     named = "hydra.sweep.subdir=seed_${seed}"
     cli(*SWEEP, named, "seed=1", cwd=project)
@@ -72,6 +75,7 @@ def test_named_folders_grow_and_are_never_shared(project):
     assert snapshot(project / "sweep") == before
 
 
+@pytest.mark.slow
 def test_growth_after_an_edit_needs_a_choice(project):
     sweep = project / "sweep"
     cli(*SWEEP, "seed=0", cwd=project)
@@ -92,6 +96,7 @@ def test_growth_after_an_edit_needs_a_choice(project):
     assert starts(sweep) == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_resume_completes_a_planning_that_was_cut_short(project):
     sweep = project / "sweep"
     cli(*SWEEP, "seed=0,1", "training.stop_at_step=0", cwd=project)
@@ -102,6 +107,7 @@ def test_resume_completes_a_planning_that_was_cut_short(project):
     assert (jobs(sweep, "seed"), ends(sweep)) == ({"0": (0,), "1": (1,)}, [("finished", 6)] * 2)
 
 
+@pytest.mark.slow
 def test_a_sweep_that_records_no_axes_grows(project):
     sweep = project / "sweep"
     cli(*SWEEP, "training.zero_stage=0,1", cwd=project)
@@ -115,6 +121,7 @@ def test_a_sweep_that_records_no_axes_grows(project):
     )
 
 
+@pytest.mark.slow
 def test_new_jobs_inherit_the_options_whose_defaults_have_changed_since(tmp_path):
     keys = ["-m", *TINY_DARCY, *QUIET, "optimizer=lkf", "training.stop_at_step=0", "training.device=cpu"]
     keys += ["loss=mse", "hydra.sweep.dir=sweep"]

@@ -51,6 +51,7 @@ def after_a_job(name):
     return f"+hydra.callbacks.signal={{_target_:{__name__}.SignalAfterJob,name:{name}}}"
 
 
+@pytest.mark.slow
 def test_parallel_jobs_have_all_saved_before_the_one_requeue(project):
     order_mishap(project, 0.1, 3, "meet('met'); os.kill(os.getppid(), signal.SIGUSR1); time.sleep(1)")
     order_mishap(project, 0.2, 2, "meet('met'); time.sleep(4)")
@@ -66,6 +67,7 @@ def test_a_warning_between_two_jobs_requeues(project, monkeypatch):
     assert (ends(project / "sweep"), len(requeues(project))) == ([("finished", 6)] * 2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "keys"), [("SIGTERM", []), ("SIGINT", []), ("SIGUSR1", ["training.requeue=false"])]
 )
@@ -74,6 +76,7 @@ def test_a_sweep_that_is_cancelled_or_has_not_asked_for_it_is_not_requeued(proje
     assert requeues(project) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["null", "1"])
 def test_max_minutes_requeues_unless_a_later_turn_makes_no_step(project, monkeypatch, parallel):
     keys = [*GRID, f"sweep.parallel={parallel}", "training.max_minutes=1e-6"]

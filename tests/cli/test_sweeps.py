@@ -58,6 +58,7 @@ def test_a_failed_job_keeps_its_traceback_and_the_others_go_on(tmp_path):
     assert all(text in logs for text in ("Traceback", "ZeroDivisionError", "training.batch_size=0"))
 
 
+@pytest.mark.slow
 def test_a_signal_stops_the_sweep_and_resume_finishes_it(tmp_path):
     keys = ["training.steps=150", "validation.every_steps=100"]
     sweep = subprocess.Popen(command("-m", "seed=0,1,2", *TINY, *keys), cwd=tmp_path, env=environment())
@@ -96,6 +97,7 @@ def test_the_slurm_preset_runs_on_the_local_executor_and_resumes(tmp_path):
     assert_same_bits(tmp_path / "sweep" / "1", tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_resume_extends_the_finished_jobs_of_a_sweep_from_another_folder(tmp_path):
     (project := tmp_path / "project").mkdir()
     (project / "mine.py").write_text("from tests.support.parts import Operator\n")
@@ -105,6 +107,7 @@ def test_resume_extends_the_finished_jobs_of_a_sweep_from_another_folder(tmp_pat
     assert [summary(project / "sweep" / job)["step"] for job in "01"] == [8, 8]
 
 
+@pytest.mark.slow
 def test_a_sweep_that_failed_before_training_takes_the_corrected_command(tmp_path):
     cli("-m", "seed=0,1", *TINY, "training.freeze=[lyft]", cwd=tmp_path, status=1)
     cli("-m", "seed=0,1", *TINY, "training.freeze=[lift]", cwd=tmp_path)

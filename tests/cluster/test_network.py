@@ -84,6 +84,7 @@ def test_ranks_on_one_node_stay_on_the_loopback(tmp_path):
         assert join(tmp_path, *[(first, {"MASTER_ADDR": "192.0.2.1"})] * 2) == ["lo lo 2.0"] * 2
 
 
+@pytest.mark.slow
 def test_a_node_whose_own_name_means_the_loopback_finds_the_way_to_the_others(tmp_path):
     with host() as first, host() as second:
         connect(first, second)
@@ -91,6 +92,7 @@ def test_a_node_whose_own_name_means_the_loopback_finds_the_way_to_the_others(tm
         assert join(tmp_path, itself, itself, other) == ["wire None 3.0"] * 3
 
 
+@pytest.mark.slow
 def test_an_interface_that_reaches_no_other_node_is_named(tmp_path):
     with host() as first, host() as second:
         connect(first, second)

@@ -65,8 +65,9 @@ def zarr(folder):
 @pytest.mark.parametrize(
     ("kind", "how"),
     [
-        *((kind, "rewrite") for kind in (fields, systems, xyz, netcdf, zarr)),
-        *((netcdf, "replace"), (systems, "remove"), (zarr, "remove")),
+        *((fields, "rewrite"), (netcdf, "replace"), (systems, "remove")),
+        *(pytest.param(kind, "rewrite", marks=pytest.mark.slow) for kind in (systems, xyz, netcdf, zarr)),
+        pytest.param(zarr, "remove", marks=pytest.mark.slow),
     ],
 )
 def test_a_change_stops_the_run_and_reaches_no_checkpoint(tmp_path, monkeypatch, kind, how):
@@ -86,7 +87,8 @@ def test_a_change_stops_the_run_and_reaches_no_checkpoint(tmp_path, monkeypatch,
         assert_same_bits(tmp_path / "run", tmp_path / "unbroken")
 
 
-def test_a_finished_run_and_its_verbs_report_changed_data(tmp_path):
+@pytest.mark.slow
+def test_a_finished_run_and_its_commands_report_changed_data(tmp_path):
     path, keys = systems(tmp_path)
     train(tmp_path / "run", *keys)
     assert "changed" not in cli("evaluate", "run", f"data.val={tmp_path}/train", cwd=tmp_path).stdout
@@ -101,7 +103,11 @@ def test_a_finished_run_and_its_verbs_report_changed_data(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "owner", "reader"),
-    [(systems, deepmd, "_index"), (xyz, extxyz.XyzSet, "_index"), (netcdf, contents.Contents, "_index")],
+    [
+        (xyz, extxyz.XyzSet, "_index"),
+        pytest.param(systems, deepmd, "_index", marks=pytest.mark.slow),
+        pytest.param(netcdf, contents.Contents, "_index", marks=pytest.mark.slow),
+    ],
 )
 def test_a_second_start_indexes_only_changed_files(tmp_path, monkeypatch, kind, owner, reader):
     monkeypatch.setattr(stamps, "_SETTLED_NS", 0)
@@ -120,6 +126,7 @@ def test_a_second_start_indexes_only_changed_files(tmp_path, monkeypatch, kind, 
     assert_same_bits(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_any_number_of_ranks_measures_the_same_bits(tmp_path):
     cases = {"fields": TINY_DARCY, "atoms": [*TINY_POTENTIAL, "data.cells=1"], "weather": TINY_WEATHER}
     more = ["data.num_train=270", "training.steps=0"]
@@ -153,7 +160,9 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    "damage", ["cut", *(pytest.param(name, marks=pytest.mark.slow) for name in ("empty", "holed"))]
+)
 def test_damaged_logs_block_no_resume(tmp_path, damage):
     path, keys = fields(tmp_path)
     for name in ("run", "unbroken"):
@@ -173,6 +182,7 @@ def test_damaged_logs_block_no_resume(tmp_path, damage):
     cli("compare", "run", "unbroken", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_best_files_final_bias_is_fitted_once(tmp_path):
     keys = [*TINY_POTENTIAL, "training.final_bias=change", "best.keep=2"]
     train(tmp_path, *keys)
@@ -182,6 +192,7 @@ def test_a_best_files_final_bias_is_fitted_once(tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.safetensors")} == before
 
 
+@pytest.mark.slow
 def test_a_subset_serves_during_the_run_and_all_samples_at_its_end(tmp_path):
     keys = [
         *TINY_POTENTIAL,

@@ -54,6 +54,7 @@ def test_by_default_the_run_can_still_be_extended_and_forked(run, finished, tmp_
     assert_same_bits(run, whole)
 
 
+@pytest.mark.slow
 def test_after_all_the_model_still_serves_and_the_rest_says_why_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "run"
@@ -132,6 +133,7 @@ def test_links_and_the_users_own_files_stay(run, finished, tmp_path):
     assert (linked / "index.json").is_symlink()
 
 
+@pytest.mark.slow
 def test_what_other_runs_name_stays(tmp_path):
     first, shared = tmp_path / "first", tmp_path / "shared.h5"
     train(first, *TINY_DARCY, "checkpoint.every_steps=2")

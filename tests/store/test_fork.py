@@ -60,6 +60,7 @@ def test_an_unchanged_fork_has_its_parents_bits(trunk, step, tmp_path):
     assert [run.path for run in runs_in(tmp_path)] == [child]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
@@ -89,6 +90,7 @@ def test_a_fork_resumes_and_is_reproduced_elsewhere_without_its_parent(trunk, tm
     assert_same_bits(tmp_path / "again", trunk)
 
 
+@pytest.mark.slow
 def test_the_same_command_continues_the_fork_whatever_became_of_its_parent(tmp_path):
     parent = trained(tmp_path / "parent", *RICH, "training.stop_at_step=4")
     keys = ["cooldown=5", "resume.reset_optimizer=true", "optimizer.adam_beta2=0.9"]
@@ -102,6 +104,7 @@ def test_the_same_command_continues_the_fork_whatever_became_of_its_parent(tmp_p
     assert_same_bits(tmp_path / "again", unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operations", [12, 70, 110, 160])
 def test_a_killed_fork_goes_on_with_the_same_command(trunk, operations, tmp_path):
     process = processes.start(fork_until_killed, trunk, tmp_path / "fork", operations)
@@ -109,6 +112,7 @@ def test_a_killed_fork_goes_on_with_the_same_command(trunk, operations, tmp_path
     assert_same_bits(fork(trunk, tmp_path / "fork", "step=2"), trunk)
 
 
+@pytest.mark.slow
 def test_another_run_in_run_dir_is_left_as_it_is(trunk, tmp_path):
     other = trained(tmp_path / "other", "seed=1")
     child = fork(trunk, tmp_path / "fork", "step=4", "schedule.start_lr=0.01")
@@ -146,6 +150,7 @@ def test_a_forks_config_alone_does_not_train_from_scratch(trunk, tmp_path):
         runner.run(config | {"run_dir": str(tmp_path / "new")})
 
 
+@pytest.mark.slow
 def test_amendments_before_at_and_after_the_step_are_repeated(tmp_path):
     parent = trained(tmp_path / "parent", "training.stop_at_step=3")
     command("resume", parent, "resume.restart_data=true", "training.stop_at_step=6")
@@ -161,6 +166,7 @@ def test_amendments_before_at_and_after_the_step_are_repeated(tmp_path):
     assert command("reproduce", tmp_path / "short", f"run_dir={tmp_path / 'again'}") == 0
 
 
+@pytest.mark.slow
 def test_forks_of_forks(trunk, tmp_path):
     first = fork(trunk, tmp_path / "first", "step=2", "cooldown=8", "seed=3")
     assert_same_bits(fork(first, tmp_path / "same", "step=6"), first)
@@ -171,6 +177,7 @@ def test_forks_of_forks(trunk, tmp_path):
     assert command("reproduce", second, f"run_dir={tmp_path / 'again'}") == 0
 
 
+@pytest.mark.slow
 def test_on_two_processes_and_across_layouts(tmp_path, monkeypatch):
     monkeypatch.setattr(launcher, "launch", launch_quickly)
     parent = tmp_path / "parent"
@@ -187,6 +194,7 @@ def test_on_two_processes_and_across_layouts(tmp_path, monkeypatch):
     assert not (tmp_path / "wide").exists()
 
 
+@pytest.mark.slow
 def test_a_live_parent_that_rotates_its_checkpoints(tmp_path):
     gate = f"training.callbacks=[{{_target_:tests.support.parts.Gate,file:'{tmp_path / 'gate'}'}}]"
     keys = [gate, "training.steps=100", "checkpoint.every_steps=1", "checkpoint.keep=1", "best.keep=1"]
@@ -212,6 +220,7 @@ def test_a_checkpoint_that_is_open_can_be_copied_after_its_rotation(trunk, tmp_p
     assert files_of(tmp_path / "origin", *patterns) == files_of(trunk, *patterns)
 
 
+@pytest.mark.slow
 def test_the_saved_code_runs_in_each_version_unless_todays_is_asked_for(tmp_path):
     folder = project.write_project(tmp_path)
     keys = ["checkpoint.every_steps=2", "training.stop_at_step=4"]
@@ -243,6 +252,7 @@ def test_assets_are_taken_along(trunk, tmp_path):
     assert (fork(parent, tmp_path / "fork") / "assets" / "0123" / "tokens").read_text() == "a b"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", STORED, ids=lambda sample: sample.name)
 def test_a_fork_of_a_run_of_format_1_ends_as_that_did(sample, tmp_path):
     keys = ["stats.mode=read", *(f"{key}={path}" for key, path in data_keys(sample).items())]
@@ -255,6 +265,7 @@ def test_a_fork_of_a_run_of_format_1_ends_as_that_did(sample, tmp_path):
     assert snapshot(sample) == before
 
 
+@pytest.mark.slow
 def test_keep_every_steps_saves_and_spares_for_good(tmp_path):
     run = trained(tmp_path / "run", "checkpoint.keep=1", "training.steps=12", "training.stop_at_step=1")
     command("resume", run, "checkpoint.keep_every_steps=3", "training.stop_at_step=8")

@@ -46,7 +46,11 @@ CLOCKS = ["steps", "samples", "tokens"]
 OPTIMIZERS = ["adam", "adamw", "ada_muon", "hybrid_muon"]
 
 
-@pytest.mark.parametrize("index", range(len(SCHEDULES)), ids=SCHEDULES)
+@pytest.mark.parametrize(
+    "index",
+    [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, len(SCHEDULES)))],
+    ids=SCHEDULES,
+)
 def test_a_cooldown_is_a_line_from_the_parents_learning_rate_to_zero(index, tmp_path):
     clock = CLOCKS[index % 3]
     keys = [f"schedule={SCHEDULES[index]}", f"optimizer={OPTIMIZERS[index % 4]}", f"training.clock={clock}"]
@@ -62,6 +66,7 @@ def test_a_cooldown_is_a_line_from_the_parents_learning_rate_to_zero(index, tmp_
     assert_same_bits(tmp_path / "again", child)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduler", ["OneCycleLR", "CosineAnnealingLR", None])
 def test_each_group_cools_from_its_own_rate_and_keeps_its_momentum_and_decay(scheduler, tmp_path):
     own = "{_target_:torch.optim.lr_scheduler.ExponentialLR,gamma:0.5,start_lr:0.01}"
@@ -140,6 +145,7 @@ def test_a_custom_optimizer_keeps_its_progress_and_takes_its_new_arguments(tmp_p
     assert_refused(parent, tmp_path, "how boost begins.*reset_optimizer", "step=4", "optimizer.boost=2.0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "key", "message"),
     [
@@ -206,6 +212,7 @@ def test_there_is_no_cooldown_from_zero(trunk, tmp_path):
     assert_refused(cooled, tmp_path, "the learning rate is 0 at step 10", "cooldown=2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
@@ -311,6 +318,7 @@ def test_held_out_copies_of_the_parents_training_samples_are_counted(tmp_path):
     assert "also trained on" in (leaking / "run.log").read_text()
 
 
+@pytest.mark.slow
 def test_the_first_logged_loss_is_the_forks_own(tmp_path):
     parent = trained(tmp_path / "parent", "logging.every_steps=5")
     keys = ["step=4", "loss._target_=torch.nn.L1Loss"]
@@ -318,6 +326,7 @@ def test_the_first_logged_loss_is_the_forks_own(tmp_path):
     assert logged(fork(parent, tmp_path / "fork", *keys), "loss")[0] == logged(each_step, "loss")[0]
 
 
+@pytest.mark.slow
 def test_an_average_may_begin_change_or_end(trunk, tmp_path):
     first = fork(trunk, tmp_path / "first", "step=4", "training.ema_decay=0.75", "checkpoint.every_steps=1")
     start, after = tensors_at(trunk, 4)["model/0.weight"], tensors_at(first, 5)
@@ -351,6 +360,7 @@ def test_a_callback_keeps_its_state_wherever_it_moves_and_takes_new_arguments(tm
     assert_refused(parent, tmp_path, "how its 'count' begins", "step=4", callbacks("name:a,count:7"))
 
 
+@pytest.mark.slow
 def test_best_models_are_ranked_on_only_as_far_as_they_compare(trunk, tmp_path):
     def ranked(*keys):
         child = fork(trunk, tmp_path / str(len(list(tmp_path.iterdir()))), "step=6", *keys)
@@ -369,6 +379,7 @@ def test_best_models_are_ranked_on_only_as_far_as_they_compare(trunk, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_more_patience_trains_on_as_if_it_had_been_given_at_first(tmp_path):
     keys = ["training.steps=60", "schedule.start_lr=0.5", "schedule=cosine"]
     parent = trained(tmp_path / "parent", *keys, "best.patience=1")

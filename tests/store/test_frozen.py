@@ -15,6 +15,7 @@ def stored(folder):
     return {name for path in folder.glob("*.safetensors") for name in load_file(path) if "model/" in name}
 
 
+@pytest.mark.slow
 def test_they_lie_beside_the_checkpoints_at_any_layout(tmp_path):
     runner.run(own(compose(tmp_path / "alone", *KEYS)))
     train_all(
@@ -28,6 +29,7 @@ def test_they_lie_beside_the_checkpoints_at_any_layout(tmp_path):
     assert stored(tmp_path / "moved/checkpoints/step_00000005") == {"model/4.weight", "model/4.bias"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [2, 4])
 def test_one_that_a_callback_moves_is_saved_again(tmp_path, stop):
     keys = [*KEYS, "training.callbacks=[{_target_: tests.support.parts.Teacher}]"]

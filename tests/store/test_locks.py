@@ -112,6 +112,7 @@ def test_a_forked_worker_does_not_release_its_parents_lock(tmp_path, move_to, er
         assert not is_free(tmp_path / ".lock")
 
 
+@pytest.mark.slow
 def test_a_live_holder_is_waited_for_however_long_it_works(tmp_path, move_to, monkeypatch):
     monkeypatch.setattr(locks, "_TOUCH_SECONDS", 0.01)
     monkeypatch.setattr(locks, "SILENCE_SECONDS", 1)
@@ -142,6 +143,7 @@ def test_an_abandoned_lock_of_the_index_costs_only_the_index(tmp_path, move_to, 
     assert str(lock) in caplog.text and not (tmp_path / "index.json").exists()
 
 
+@pytest.mark.slow
 def test_a_requeued_job_continues_the_run_of_its_dead_node(tmp_path, move_to):
     move_to("node1", JOB)
     train(run := tmp_path / "run", training__stop_at_step=2)

@@ -17,6 +17,10 @@ from tests.support.parts import own
 from tests.support.runs import QUIET, TINY_DARCY, assert_same_bits, cli, compose, summary, train, train_all
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def launch(config, processes):
     return runner.run(config) if processes == 1 else train_all([config], processes)[0]
 
@@ -28,7 +32,7 @@ def beside_an_unbroken_run(tmp_path, make, processes=1):
 
 @pytest.mark.parametrize(
     ("kind", "how", "processes"),
-    [(fields, "touch", 2), (systems, "chmod", 1), (netcdf, "copy_over", 1), (zarr, "touch", 1)],
+    [(systems, "chmod", 1), slow(fields, "touch", 2), slow(netcdf, "copy_over", 1), slow(zarr, "touch", 1)],
 )
 def test_a_touch_changes_nothing(tmp_path, kind, how, processes):
     path, keys = kind(tmp_path)
@@ -59,6 +63,7 @@ def test_a_rewritten_shard_refuses_a_resume(tmp_path):
     assert "data has changed" in cli("resume", "run", cwd=tmp_path, status=2).stderr
 
 
+@pytest.mark.slow
 def test_evaluate_refuses_samples_that_are_held_out_of_changed_files(tmp_path):
     path, keys = fields(tmp_path)
     train(tmp_path / "run", *keys)
@@ -73,7 +78,9 @@ EVERYTHING = [
 ]
 
 
-@pytest.mark.parametrize(("how", "processes"), [("rename", 1), ("rename_and_reuse", 1), ("rename", 2)])
+@pytest.mark.parametrize(
+    ("how", "processes"), [("rename", 1), slow("rename_and_reuse", 1), slow("rename", 2)]
+)
 def test_a_run_follows_its_renamed_folder(tmp_path, how, processes):
     keys = [*EVERYTHING, *meddling(tmp_path / "run", tmp_path / "run", how), "logging.plots=true"]
     found = beside_an_unbroken_run(tmp_path, lambda run: own(compose(run, *keys)), processes)
@@ -89,6 +96,7 @@ def test_a_run_follows_its_renamed_folder(tmp_path, how, processes):
     assert entries(renamed) == entries(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_sweep_stops_when_its_folder_is_renamed(tmp_path):
     keys = [*TINY_DARCY, *QUIET, *meddling(tmp_path / "sweep/0", tmp_path / "sweep", "rename")]
     done = cli("-m", *keys, "seed=1,2", "hydra.sweep.dir=sweep", cwd=tmp_path, status=2)
@@ -98,7 +106,7 @@ def test_a_sweep_stops_when_its_folder_is_renamed(tmp_path):
     assert not (tmp_path / "sweep").exists()
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, slow(2)])
 def test_a_run_stops_when_its_folder_is_removed(tmp_path, processes):
     run = tmp_path / "run"
     config = own(compose(run, *EVERYTHING, *meddling(run, run, "remove"), f"training.processes={processes}"))
@@ -109,7 +117,7 @@ def test_a_run_stops_when_its_folder_is_removed(tmp_path, processes):
 
 @pytest.mark.parametrize(
     ("path", "how", "processes"),
-    [("checkpoints", "remove", 1), ("checkpoints/frozen/rank_0001.safetensors", "flip", 2)],
+    [("checkpoints", "remove", 1), slow("checkpoints/frozen/rank_0001.safetensors", "flip", 2)],
 )
 def test_lost_frozen_weights_are_written_again(tmp_path, path, how, processes):
     keys = ["training.steps=5", "training.freeze=['0']", f"training.zero_stage={3 * (processes - 1)}"]
@@ -133,6 +141,7 @@ def test_a_best_model_is_written_again_or_named(tmp_path):
     assert {path: path.read_bytes() for path in sound} == sound
 
 
+@pytest.mark.slow
 def test_an_altered_config_is_refused(tmp_path):
     runner.run(own(compose(tmp_path, "training.steps=4", "seed=17", "training.stop_at_step=2")))
     text = (file := tmp_path / "config.yaml").read_text()

@@ -57,6 +57,7 @@ def xyz_by_pattern(folder):
     return None, [*xyz(folder)[1], f"data.train={folder}/tr*.xyz"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [fields, systems, xyz_by_pattern, by_pattern, zarr])
 def test_every_domain_trains_in_a_folder_with_an_odd_name(tmp_path, monkeypatch, kind):
     (folder := tmp_path / "plain").mkdir()
@@ -72,6 +73,7 @@ def test_every_domain_trains_in_a_folder_with_an_odd_name(tmp_path, monkeypatch,
     cli("evaluate", "run", cwd=tmp_path / ODD)
 
 
+@pytest.mark.slow
 def test_a_sweep_in_a_folder_with_an_odd_name(tmp_path):
     (folder := tmp_path / ODD).mkdir()
     keys = [*TINY_DARCY, "logging.plots=false", "training.stop_at_step=1", "hydra.sweep.dir='sweep[0]#1'"]
@@ -125,6 +127,7 @@ def numbered_shards(folder):
     return config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [numbered_fields, numbered_frames, numbered_sets, numbered_shards])
 def test_a_run_of_format_1_keeps_its_order(tmp_path, kind):
     (folder := tmp_path / "data").mkdir()

@@ -29,7 +29,7 @@ def config_of(sample, run_dir, **keys):
 
 
 @each_sample
-@pytest.mark.parametrize("step", [0, 5])
+@pytest.mark.parametrize("step", [pytest.param(0, marks=pytest.mark.slow), 5])
 def test_a_stored_run_goes_on_as_it_did(sample, step, tmp_path):
     run = shutil.copytree(sample, tmp_path / "run")
     if step == 0:
@@ -44,6 +44,7 @@ def test_a_stored_run_goes_on_as_it_did(sample, step, tmp_path):
     torch.testing.assert_close(ours, theirs, atol=1e-10, rtol=0)
 
 
+@pytest.mark.slow
 @each_sample
 def test_a_new_run_measures_the_stored_statistics(sample, tmp_path):
     runner.run(config_of(sample, tmp_path, **{"training.stop_at_step": 0}))

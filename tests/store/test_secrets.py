@@ -92,6 +92,7 @@ def remote(server, password):
     return f"'http://me:{password}@127.0.0.1:{server.server_port}/a.zarr'"
 
 
+@pytest.mark.slow
 def test_a_password_from_the_environment_serves_every_command(tmp_path, server, monkeypatch):
     keys = [*weather(remote(server, "${oc.env:PW}")), "training.steps=2", "logging.plots=false"]
     monkeypatch.setenv("PW", FIRST)
@@ -111,6 +112,7 @@ def test_a_password_from_the_environment_serves_every_command(tmp_path, server, 
     assert_holds_no_secret(tmp_path, *done)
 
 
+@pytest.mark.slow
 def test_a_password_that_is_written_out_must_be_given_again(tmp_path, server):
     keys = [*weather(path := remote(server, FIRST)), "training.steps=2", *QUIET]
     done = [cli(*keys, "run_dir=run", "training.stop_at_step=1", cwd=tmp_path)]

@@ -70,6 +70,7 @@ def test_the_files_hold_what_trained_and_open_whole(run):
     assert_equal(read_model(run, "ema").weights, read_model(run / "checkpoints/step_00000004", "ema").weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keys", "width"), [(["training.freeze=['0']"], 400), ([], 100)])
 def test_a_file_stays_whole_where_little_would_be_saved(tmp_path, keys, width):
     runner.run(config(tmp_path, "training.steps=1", *keys, width=width))
@@ -101,6 +102,7 @@ def test_a_resumed_run_writes_the_same_files_and_repairs_a_best_one(finished, tm
     assert_same_models(tmp_path, finished)
 
 
+@pytest.mark.slow
 def test_a_best_model_before_the_first_checkpoint_at_another_layout(finished, tmp_path):
     keys = ["checkpoint.every_steps=null"]
     train_all([config(tmp_path, *keys, "training.zero_stage=3", "training.stop_at_step=3")], 2)
@@ -124,6 +126,7 @@ def test_a_frozen_weight_that_a_callback_moves_is_in_the_later_files(tmp_path):
         assert_equal(read_model(tmp_path / best).weights, read_model(tmp_path / checkpoint).weights)
 
 
+@pytest.mark.slow
 def test_a_fork_does_without_its_parent(run, finished, tmp_path):
     same = fork(run, tmp_path / "same", "step=2")
     thawed = fork(run, tmp_path / "thawed", "step=2", "training.freeze=[]", "schedule.start_lr=1e-3")
@@ -135,6 +138,7 @@ def test_a_fork_does_without_its_parent(run, finished, tmp_path):
     assert_equal(read_model(thawed / inherited).weights, read_model(finished / inherited).weights)
 
 
+@pytest.mark.slow
 def test_clean_keeps_the_only_copy_and_the_run_still_serves(run, finished, tmp_path):
     command("clean", run, "all=true", "yes=true")
     assert [path.name for path in run.glob("checkpoints/*")] == ["frozen"]

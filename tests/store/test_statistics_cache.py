@@ -77,6 +77,7 @@ def remove_a_member(path):
         del next(iter(file["fields"].values()))["1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [cut_short, poison, remove_a_member])
 def test_a_damaged_cache_is_refused_or_rebuilt(cache, tmp_path, damage):
     damage(cache)
@@ -102,6 +103,7 @@ def test_an_output_without_labels_is_recorded_as_such(tmp_path):
     assert StatisticsFile(tmp_path / "s.h5").read(entries) == [{}, None]
 
 
+@pytest.mark.slow
 def test_runs_share_one_cold_cache_at_once(tmp_path):
     train(tmp_path / "alone", *TINY_DARCY)
     seeds = [0, 0, 0, 1]

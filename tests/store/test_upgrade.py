@@ -134,6 +134,7 @@ def test_a_config_of_an_unknown_format_is_refused(tmp_path, version):
         runner.run(config)
 
 
+@pytest.mark.slow
 def test_a_first_command_that_now_gives_another_config_is_refused_and_names_resume(tmp_path):
     keys = [*TINY_DARCY, "optimizer=lkf", "training.steps=3"]
     train(tmp_path / "unbroken", *keys, "optimizer.rule=deepmd")
@@ -155,6 +156,7 @@ def test_a_first_command_that_now_gives_another_config_is_refused_and_names_resu
         assert yaml.safe_load(composed)["optimizer"]["rule"] == rule
 
 
+@pytest.mark.slow
 def test_a_first_command_heeds_an_edited_experiment(tmp_path):
     (experiment := tmp_path / "conf" / "experiment" / "mine.yaml").parent.mkdir(parents=True)
     command = ["--config-dir", "conf", "experiment=mine", *TINY_DARCY, *QUIET, "run_dir=run"]
