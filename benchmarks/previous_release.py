@@ -32,7 +32,7 @@ def cases(data, texts):
         "weather": (100, ["experiment=weather", *SMALL]),
         "language": (6, ["experiment=language", "model.name=distilbert/distilgpt2", f"data.train={texts}",
                          "data.max_length=64", "training.batch_size=2"]),
-        "custom": (4000, ["--config-dir", "conf", "experiment=spirals", "++training.epochs=null"]),
+        "custom": (4000, ["--config-dir", "conf", "experiment=spirals"]),
     }  # fmt: skip
 
 

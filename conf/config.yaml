@@ -51,8 +51,9 @@ hydra:
     name: runner
   hydra_logging:
     loggers:
-      # Hide these libraries' messages about a new font cache, and about each request to a model hub.
+      # Hide these libraries' messages about a new font cache, Optuna's database and each request to a model hub.
       matplotlib: {level: WARNING}
+      alembic: {level: WARNING}
       httpx: {level: WARNING}
       httpx2: {level: WARNING}
   callbacks:

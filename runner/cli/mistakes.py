@@ -17,6 +17,34 @@ from runner.config.settings import Settings
 
 HYDRA_ERRORS = (HydraException, OmegaConfBaseException)
 _EXTRA_OF_PLUGIN = {"optuna": "optuna", "submitit": "slurm"}
+_NO_EXPERIMENT = (
+    "\nThe default experiment generates its own data. For your files, add an experiment such as "
+    "experiment=fields or experiment=atoms. `python -m runner --help` lists them."
+)
+_HYDRA_FLAGS = (
+    *("help", "hydra-help", "version", "cfg", "resolve", "package", "run", "multirun", "shell-completion"),
+    *("config-path", "config-name", "config-dir", "experimental-rerun", "info"),
+)
+_USUAL_NAMES = {
+    **dict.fromkeys(("lr", "learning_rate", "start_lr"), "schedule.start_lr"),
+    **dict.fromkeys(("epochs", "max_epochs", "num_epochs", "max_num_epochs"), "training.epochs"),
+    **dict.fromkeys(("steps", "max_steps", "numb_steps"), "training.steps"),
+    **dict.fromkeys(("r_max", "cutoff"), "model.rcut"),
+    "batch_size": "training.batch_size",
+    "weight_decay": "optimizer.weight_decay",
+}
+"""Our keys, by the names that other trainers give them."""
+
+
+def refuse_flags(arguments: Sequence[str]) -> None:
+    """Raises an `InputError` for a setting that is written as a flag, such as `--epochs 3`."""
+    for name in (each[2:].partition("=")[0] for each in arguments if each.startswith("--")):
+        if not any(flag.startswith(name) for flag in _HYDRA_FLAGS):
+            key = _USUAL_NAMES.get(name.replace("-", "_"), "training.steps")
+            raise InputError(
+                f"--{name}: no such flag. A setting is written key=value, such as {key}=VALUE. "
+                "See `python -m runner --help`."
+            )
 
 
 def check_composed(config: dict[str, Any], choices: Mapping[str, str]) -> Settings:
@@ -58,12 +86,22 @@ def explain_hydra_error(error: Exception, arguments: list[str], own_keys: Collec
             f"Hydra cannot read {error.override}. Quote a value with unusual characters: \"{key}='{value}'\""
         )
     if unknown := re.match(r"Could not override '(.*)'\.\nTo append to your config use \+(.*)", message):
-        return _explain_unknown_key(unknown[1], unknown[2], arguments, own_keys)
+        key, override = unknown.groups()
+        if (usual := _USUAL_NAMES.get(re.sub(r"^(optimizer|schedule|training)\.", "", key), key)) != key:
+            return f"{override}: unknown key. Did you mean '{usual}'?"
+        hint = _NO_EXPERIMENT if key.startswith("data.") and not _chooses_data(arguments) else ""
+        return _explain_unknown_key(key, override, arguments, own_keys) + hint
     if "Could not override '" in message and "@experiment" in message:
         return MISSING_HEADER
     if error.__cause__:
         message += f"\n{error.__cause__}"
     return "\n".join(message.split("\n\nConfig search path")[0].splitlines()[:8])
+
+
+def _chooses_data(arguments: Sequence[str]) -> bool:
+    """Tells whether a command line chooses other data than the default experiment's."""
+    choices = ("experiment=", "data=", "multirun_sweeps=", "--config-path", "-cp", "--config-name", "-cn")
+    return any(each.lstrip("+").startswith(choices) for each in arguments)
 
 
 def _explain_missing_option(config_file: str, valid: Sequence[str]) -> str:

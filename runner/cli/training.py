@@ -112,6 +112,7 @@ def run_hydra(
     `adjust` turns a sweep job's saved config into the one to resume with. `instead` replaces the training.
     `own_keys` are those of the command itself, which the message about a misspelt key also offers.
     """
+    mistakes.refuse_flags(arguments)
     presets.register({name: command.summary for name, command in COMMANDS.items()})
     options, others = overrides.split_options(CodeChoice, arguments)
     choice, arguments = None if others == arguments else options.code, others

@@ -46,7 +46,8 @@ class Training(Options):
 
     steps: int | None = option(
         None,
-        "Trains for this many optimizer steps. It overrides `samples`, `tokens` and `epochs`.",
+        "Trains for this many optimizer steps. It overrides `samples`, `tokens` and `epochs`, but a length "
+        "on the command line overrides one in a file.",
         minimum=0,
     )
     samples: int | None = option(

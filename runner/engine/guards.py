@@ -51,8 +51,8 @@ def _non_finite_names(model: ShardedModel, tensors: Mapping[str, Tensor]) -> str
 def _non_finite_error(what: str, step: int) -> RunError:
     return raised_by_all(
         RunError(
-            f"Non-finite {what} after {step} steps. Nothing of it was saved: the last checkpoint is good. "
-            "Try a lower schedule.start_lr, gradient clipping or a higher precision. To find the operation "
-            "that caused it, use debug=anomaly."
+            f"Non-finite {what} after {step} steps. This state was not saved, so any checkpoint is good. "
+            "If your data may hold NaN, look at it with `inspect`. Otherwise try a lower schedule.start_lr, "
+            "gradient clipping or a higher precision. debug=anomaly finds the operation that caused it."
         )
     )

@@ -182,10 +182,9 @@ def _describe_optimizer(
             problem = "these tensors take the adam route, which has no decay. Route them to adamw."
             raise OptionError(f"training.parameter_groups.{index}.weight_decay", group.weight_decay, problem)
     kinds = Counter(route if isinstance(route, str) else "muon" for route in routes.values())
-    tally = ", ".join(f"{count} to {kind}" for kind, count in kinds.items())
-    log.info(
-        "Optimizer: %s%s", type(optimizer).__name__, f", tensors {tally} (see run.log)" if routes else ""
-    )
+    tally = ", ".join(f"{kind} for {count}" for kind, count in kinds.items())
+    note = f" ({tally} tensors, which run.log lists)" if routes else ""
+    log.info("Optimizer: %s%s", type(optimizer).__name__, note)
     for name, route in routes.items():
         log.debug("  %s: %s", name, route if isinstance(route, str) else "muon, {} x ({}, {})".format(*route))
     return optimizer

@@ -11,6 +11,7 @@ from runner.base.errors import RunError
 from runner.base.followed import following
 from runner.base.signals import stopped_by
 from runner.config.live import how_to_continue
+from runner.config.training import MESH_KEYS
 from runner.engine import loop
 from runner.engine.run import Run
 from runner.jobs.active_run import ActiveRun, train_epoch, val_epoch
@@ -112,6 +113,7 @@ def _saving_at_the_end(run: Run) -> Iterator[None]:
 def _describe_layout(context: Context) -> None:
     world, training = context.world, context.settings.training
     note = " (a world of one process has nothing to shard)" if world.size == 1 and training.zero_stage else ""
+    note += "".join(f", {key}={value}" for key in MESH_KEYS if (value := getattr(training, key)) != 1)
     log.info(
         "Layout: %d %s on %s, %s, ZeRO stage %d%s",
         world.size,

@@ -79,6 +79,8 @@ class StoredRun:
     def config(self) -> dict[str, Any]:
         """The resolved config with which the run began. Raises an `InputError` if there is none."""
         if not self.config_file.is_file():
+            if (self.path / SWEEP_FILE).is_file():
+                raise InputError(f"{self.path} is a sweep. Name one of its jobs, such as {self.path / '0'}.")
             raise InputError(f"{self.path} is not a run directory: it has no config.yaml.")
         try:
             config = yaml.load(read_yaml_text(self.config_file), _SAFE_LOADER)

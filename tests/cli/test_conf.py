@@ -5,6 +5,7 @@ import re
 import pytest
 from omegaconf import OmegaConf
 
+import runner
 from runner.config.recipes import options_class
 from tests.support.folders import ROOT
 
@@ -49,3 +50,17 @@ def test_a_part_shows_its_target_and_true_defaults(path):
         assert value == default, f"{key}: give the default, or move the key below '{CHANGES_HEADING.strip()}'"
     for key, value, default in beside_defaults(changed, defaults):
         assert value != default, f"{key} has its default: move it above '{CHANGES_HEADING.strip()}'"
+
+
+@pytest.mark.parametrize(
+    ("keys", "steps"),
+    [
+        ([], 600),
+        (["training.epochs=2"], None),
+        (["training.samples=8"], None),
+        (["training.samples=null"], 600),
+        (["training.epochs=2", "training.steps=5"], 5),
+    ],
+)
+def test_a_length_on_the_command_line_replaces_the_experiments(keys, steps):
+    assert runner.compose("experiment=weather", *keys)["training"]["steps"] == steps

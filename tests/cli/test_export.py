@@ -65,6 +65,11 @@ def test_predictions_give_the_scores_of_the_chosen_weights(run, tmp_path):
     )
 
 
+def test_evaluate_reports_on_the_test_data_that_it_is_given(run, tmp_path):
+    told = cli("evaluate", run, "data.num_test=2", cwd=tmp_path).stdout
+    assert json.loads(told.splitlines()[-1]) == summary(run)["test"] != summary(run)["val"]
+
+
 def test_a_custom_model_lists_its_own_format_with_options(tmp_path):
     runner.run(own(compose(tmp_path / "run", "training.steps=1"), model={"_target_": "ExportsText"}))
     lines = cli("export", "run", "format=text", "digits=2", cwd=tmp_path).stdout.splitlines()

@@ -12,7 +12,7 @@ from scipy.spatial import ConvexHull, KDTree, QhullError
 from runner.contracts import Arrays, Quantity
 from runner.domains.atomistic.data.frames import PER_ATOM, WEIGHTS, FrameSet, Sample
 
-_EXCESS = "energy per atom above its kind"
+_EXCESS = "energy per atom − composition's median"
 UNITS = {
     "coord": "Å",
     "box": "Å",
@@ -177,7 +177,9 @@ def _other_units(frames: Mapping[Sample, Arrays]) -> Iterator[str]:
         if name not in told and (usual > _LARGEST_STRESS if name == "stress" else usual < _SHORTEST_BOND):
             told.add(name)
             guess = "in kbar or GPa" if name == "stress" else "in nm, or in fractions of the cell"
-            yield f"{path}: the {name} is about {usual:.3g} {UNITS[name]}. If it is {guess}, convert it."
+            sign = " VASP's kbar have the opposite sign: divide them by -1602.18." * (name == "stress")
+            size = f"the {name} is about {usual:.3g} {UNITS[name]}"
+            yield f"{path}: {size}. If it is {guess}, convert it.{sign}"
 
 
 def _lost_cells(frames: Mapping[Sample, Arrays]) -> Iterator[str]:

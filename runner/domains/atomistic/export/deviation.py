@@ -68,7 +68,7 @@ class DeviationLog:
 
 
 def deviations(shares: Sequence[RankShare]) -> list[float]:
-    """Returns the values of `COLUMNS` after the step, in eV an atom and eV/Å.
+    """Returns the values of `COLUMNS` after the step, in eV/atom and eV/Å.
 
     For the virial they are the largest, the smallest and the root mean square of its nine components'
     deviations. For the forces they are the largest, the smallest and the mean of the atoms' deviations.

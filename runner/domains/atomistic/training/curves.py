@@ -26,7 +26,7 @@ DIMERS_AT_ONCE = 256
 STRONGEST_BOND = 12.0
 """The deepest well that may be a true bond, in eV. The strongest known bond, that of CO, has 11.2 eV."""
 TOLERANCE = 0.01
-"""Dips of less than this, in eV for a dimer or in eV an atom for a crystal, are not called holes."""
+"""Dips of less than this, in eV for a dimer or in eV/atom for a crystal, are not called holes."""
 
 
 class Curve(NamedTuple):
@@ -36,7 +36,7 @@ class Curve(NamedTuple):
     coordinates: np.ndarray
     """(points,), rising: the distance in Å, or the volume as a multiple of the training frame's."""
     energies: np.ndarray
-    """(points,) in eV above the separated atoms, or in eV an atom above the crystal's own minimum."""
+    """(points,) in eV above the separated atoms, or in eV/atom above the crystal's own minimum."""
     limit: float
     """The radius of the dimer's wall, or the volume of the crystal's own minimum."""
     hole: str | None
@@ -155,7 +155,7 @@ def volume_curve(model: AtomicModel, frame: Frame) -> Curve:
         hole = f"The crystal has no finite energy at {grid[~np.isfinite(energies)][-1]:.2f} V0."
     elif energies.min() < -TOLERANCE:
         hole = (
-            f"The crystal at {grid[energies.argmin()]:.2f} V0 lies {-energies.min():.3g} eV an atom below "
+            f"The crystal at {grid[energies.argmin()]:.2f} V0 lies {-energies.min():.3g} eV/atom below "
             f"its minimum within the data, at {grid[bottom]:.2f} V0."
         )
     return Curve(frame.location, grid, energies, grid[bottom], hole)

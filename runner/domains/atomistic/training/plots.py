@@ -52,7 +52,7 @@ def curves_figure(dimers: Sequence[Curve], crystal: Curve | None) -> Figure:
     if crystal:
         _draw_curves(panels[1], [crystal], top=10)
         title = "Crystal; a dot marks its minimum within the data"
-        panels[1].set(xlabel="volume / V0", ylabel="energy (eV an atom)", title=title)
+        panels[1].set(xlabel="volume / V0", ylabel="energy (eV/atom)", title=title)
     return figure
 
 
