@@ -100,7 +100,7 @@ def histograms(values: Mapping[str, Mapping[str, np.ndarray]]) -> Figure:
         axes = figure.add_subplot(rows, columns, number)
         everything = np.concatenate(list(splits.values()))
         low, high = everything.min(), everything.max()
-        margin = (0.02 * (high - low) + 1e-6 * abs(high)) or 0.5
+        margin = 0.02 * (high - low) + 1e-6 * abs(high) if high > low else abs(high) / 2 or 0.5
         for split, array in splits.items():
             axes.hist(array, 50, range=(low - margin, high + margin), histtype="step", log=True, label=split)
         axes.set_title(title, parse_math=False, fontsize="medium")

@@ -115,7 +115,10 @@ class Reader:
             with _naming(path):
                 yield from self._running_text(path)
         else:
-            raise InputError(f"{path} is neither .txt nor .jsonl. Convert it, or rename it.")
+            raise InputError(
+                f"{path} is neither .txt nor .jsonl. Name plain text .txt. Turn a table, such as one of "
+                "captions, into .jsonl: docs/language.md#fine-tune-on-images shows how."
+            )
 
     def _of_record(self, record: Any, folder: Path) -> Iterator[Entry]:
         kind = _kind(record, self._options)

@@ -24,7 +24,8 @@ def open_image(path: str | Path) -> Image.Image:
     except FileNotFoundError as error:
         raise InputError(f"the image {path} is missing. Restore it, or correct its path.") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"the image {path} cannot be read ({error}). Save it again as PNG.") from error
+        cure = "Copy it again, or save it as PNG."
+        raise InputError(f"the image {path} cannot be read ({error}). {cure}") from error
     # Pillow would clip deeper pixels to 255, which leaves a white picture.
     if image.mode.startswith("I;16"):
         if np.asarray(image).max() < 1 << 12:

@@ -145,7 +145,8 @@ def _blaming(settings: dict[str, Any]) -> Iterator[None]:
     except (ValueError, RuntimeError) as error:
         if not (settings and re.search("match|shape|divisible|number of elements", str(error))):
             raise
-        problem = f"the model cannot read the images that these settings give ({error}). Change them."
+        problem = f"the model cannot read the images that these settings give ({error}). "
+        problem += "The tokens of an image, such as image_seq_len, must fit its size: see docs/language.md."
         raise OptionError("data.processor", settings, problem) from error
 
 
