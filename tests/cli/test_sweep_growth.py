@@ -138,9 +138,9 @@ def test_new_jobs_inherit_the_options_whose_defaults_have_changed_since(tmp_path
 
 @pytest.mark.slow
 def test_a_sweep_on_a_cluster_launcher_grows_and_resumes_all_its_jobs(project):
-    keys = [*SWEEP, "hydra/launcher=submitit_local", "training.stop_at_step=2"]
+    keys = [*SWEEP, "training.stop_at_step=2"]
     cli(*keys, "seed=0,1", cwd=project)
-    cli(*keys, "seed=2,1", cwd=project)
+    cli(*keys, "hydra/launcher=submitit_local", "seed=2,1", cwd=project)
     assert jobs(project / "sweep", "seed") == {"0": (0,), "1": (1,), "2": (2,)}
     cli("resume", "sweep", cwd=project)
     assert ends(project / "sweep") == [("finished", 6)] * 3

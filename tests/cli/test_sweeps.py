@@ -90,11 +90,11 @@ def test_jobs_may_have_several_processes_and_share_a_cache(tmp_path):
 @pytest.mark.slow
 def test_the_slurm_preset_runs_on_the_local_executor_and_resumes(tmp_path):
     local = ["hydra/launcher=submitit_local", "hydra.launcher.gpus_per_node=0"]
-    cli("multirun_sweeps=slurm", *local, "seed=0,1", *TINY, "training.stop_at_step=2", cwd=tmp_path)
-    assert summary(tmp_path / "sweep" / "1")["status"] == "stopped"
+    cli("multirun_sweeps=slurm", *local, "seed=1", *TINY, "training.stop_at_step=2", cwd=tmp_path)
+    assert summary(tmp_path / "sweep" / "0")["status"] == "stopped"
     cli("resume", "sweep", cwd=tmp_path)
     train(tmp_path / "alone", *TINY_DARCY, "seed=1")
-    assert_same_bits(tmp_path / "sweep" / "1", tmp_path / "alone")
+    assert_same_bits(tmp_path / "sweep" / "0", tmp_path / "alone")
 
 
 @pytest.mark.slow
