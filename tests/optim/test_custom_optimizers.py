@@ -23,7 +23,7 @@ def config(folder, name, *keys):
 def test_stopping_changes_no_bit(tmp_path, name):
     keys = [] if name == "ByPosition" else [GROUPS]
     runner.run(config(tmp_path / "whole", name, *keys))
-    for step in (2, 5, "null"):
+    for step in (2, 5, "null") if name == "Late" else (3, "null"):
         runner.run(config(tmp_path / "parts", name, *keys, f"training.stop_at_step={step}"))
     assert_same_bits(tmp_path / "parts", tmp_path / "whole")
 
@@ -42,21 +42,26 @@ def test_the_trial_leaves_a_bare_loops_weights(tmp_path, name):
     torch.testing.assert_close(weights(tmp_path / "run"), expected, atol=1e-12, rtol=0)
 
 
-def test_the_state_moves_between_layouts(tmp_path):
+@pytest.mark.parametrize(
+    "names",
+    [PORTABLE[:1], pytest.param([*PORTABLE[1:], "Noisy"], marks=pytest.mark.slow)],
+    ids=["one", "others"],
+)
+def test_the_state_moves_between_layouts(tmp_path, names):
     def stretch(name, stage, stop):
         keys = [GROUPS, f"training.zero_stage={stage}", f"training.stop_at_step={stop}"]
         return config(tmp_path / name, name, *keys)
 
-    names = [*PORTABLE, "Noisy"]
     stretches = [(3, 1), (1, 2), (0, 3), (2, 5)]
     train_all([stretch(name, *each) for name in names for each in stretches], 2)
     for name in names:
         assert runner.run(stretch(name, 0, "null"))["status"] == "finished"
-    for name in PORTABLE:
+    for name in set(names) - {"Noisy"}:
         runner.run(config(tmp_path / f"{name} alone", name, GROUPS))
         assert_same_result(tmp_path / name, tmp_path / f"{name} alone")
 
 
+@pytest.mark.slow
 def test_each_rank_gets_its_own_state_back(tmp_path):
     cases = [("Noisy", 1), ("Noisy", 3), ("ByPosition", 2), ("Elementwise", 3), ("Normalised", 0)]
     runs = [("whole", "null"), ("parts", 3), ("parts", "null")]

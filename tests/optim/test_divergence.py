@@ -83,6 +83,7 @@ def test_it_stops_and_keeps_the_last_good_checkpoint(tmp_path, rule):
     assert_same_bits(tmp_path / "run", tmp_path / "unwatched")
 
 
+@pytest.mark.slow
 def test_all_ranks_stop(tmp_path):
     (result,) = train_all([derailed(tmp_path, "scaled")], 2, may_fail=True)
     assert result["exit_status"] == 1 and "Kalman filter diverges" in result["message"]

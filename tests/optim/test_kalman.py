@@ -134,6 +134,7 @@ def test_too_much_memory_is_refused_with_a_size_that_fits():
     kalman.refuse_above(11 * 10**9, num_ranks=4)
 
 
+@pytest.mark.slow
 def test_stays_stable_for_4000_updates_in_float32_and_beats_adam(tmp_path):
     def error(name, *keys):
         config = compose(
