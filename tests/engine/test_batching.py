@@ -23,6 +23,7 @@ PLANS = {
 }
 
 
+@pytest.mark.slow
 def test_each_plan_keeps_the_layout_and_resume_promises(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
     example = yaml.safe_load((EXAMPLE / "conf" / "experiment" / "captions.yaml").read_text())

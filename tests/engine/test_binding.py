@@ -222,6 +222,7 @@ def warnings_of(folder):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key", "harmless"),
     [

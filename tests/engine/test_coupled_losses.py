@@ -367,6 +367,7 @@ def test_noise_in_a_model_is_not_taken_for_a_coupling(tmp_path):
     assert last_checkpoint(tmp_path).content["state"]["couplings"] == {}
 
 
+@pytest.mark.slow
 def test_a_pipeline_takes_a_coupled_loss_only_in_one_piece(tmp_path):
     case, stages = CASES["contrastive"], "training.pipeline_parallel=2"
     runner.run(classifier(tmp_path / "one", **case))

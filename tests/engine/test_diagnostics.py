@@ -30,7 +30,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_every_diagnostic_together_changes_no_bit(tmp_path, processes):
     keys = [*TINY_DARCY, "model.dropout=0.1", "training.zero_stage=3"]
     configs = [compose(tmp_path / "off", *keys), compose(tmp_path / "on", *keys, *EVERYTHING)]

@@ -84,6 +84,7 @@ def test_a_count_holds_neither_the_weights_nor_the_activations(tmp_path):
     assert cost.flops == pytest.approx(2 * 512**3 * (3 * 64 - 1))
 
 
+@pytest.mark.slow
 def test_no_layout_changes_the_total(tmp_path):
     keys = [*TINY_DARCY, "training.steps=2", "model.n_hidden=272", COST]  # Its weights count as large.
     expected = counted_run(compose(tmp_path / "plain", *keys))[1]
@@ -114,6 +115,7 @@ def test_the_total_survives_resumes_and_forks_and_counts_earlier_steps(tmp_path)
     assert run("later", COST)["flops"] == pytest.approx(22 * PER_POINT)
 
 
+@pytest.mark.slow
 def test_the_share_is_of_the_peak_of_all_ranks_and_needs_a_known_peak(tmp_path):
     keys = ["training.steps=2", "logging.every_steps=1", COST]
     known, unknown = (

@@ -67,6 +67,7 @@ def on_all_predictions(run_dir, weights="last", seed=1):
     }
 
 
+@pytest.mark.slow
 def test_metrics_on_three_ranks_equal_those_of_all_predictions(tmp_path):
     """Ten samples in batches of 8 and 2 leave a rank with a dummy batch."""
     own_loss = {"loss": None, "model": local("SelfScoring")}

@@ -35,6 +35,7 @@ def two_tasks(folder, *keys, chances=(2, 1), names=("sine", "shifted"), chance="
     return config | {"tasks": tasks, "shared": ["0"]}
 
 
+@pytest.mark.slow
 def test_every_stage_equals_one_process_and_resumes_with_average_and_ranking(tmp_path):
     def config(name, optimizer, *more):
         kept = ["training.ema_decay=0.7", "best.keep=2", "validation.every_steps=2"]

@@ -75,6 +75,7 @@ def test_stopping_changes_no_bit(tmp_path, processes, cases):
         assert optimizer == "lkf" or 0 < summary(folder / "resumed")["skipped_steps"] < 6
 
 
+@pytest.mark.slow
 def test_a_run_continues_at_another_layout(tmp_path):
     def config(optimizer, name, *keys):
         return compose(
@@ -100,6 +101,7 @@ def test_a_run_continues_at_another_layout(tmp_path):
             assert_same_result(tmp_path / optimizer / name, tmp_path / optimizer / "unbroken")
 
 
+@pytest.mark.slow
 def test_batch_statistics_and_a_users_optimizer_resume_too(tmp_path):
     def config(name, *keys):
         composed = compose(tmp_path / name, "training.batch_size=6", "training.steps=6", *keys)

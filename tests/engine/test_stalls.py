@@ -154,6 +154,7 @@ def spin_in(module):
     return FunctionType(compute.__code__.replace(co_filename=module.__file__), globals())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work", "device_type", "is_stall"),
     [
@@ -211,6 +212,7 @@ class Busy(Points):
         return "busy"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["Slow", "Busy"])
 def test_slow_work_that_advances_is_no_stall(tmp_path, work):
     config = own(compose(tmp_path, "training.steps=2", "training.timeout_minutes=0.035"))
@@ -235,6 +237,7 @@ def test_a_closed_terminal_saves_unless_under_nohup(tmp_path):
         signal.signal(signal.SIGHUP, before)
 
 
+@pytest.mark.slow
 def test_saving_by_the_clock_changes_no_bit(tmp_path):
     keys = [*TINY_DARCY, "model.dropout=0.1", "checkpoint.keep=null"]
     minutes = {"often": 1e-9, "never": 100}

@@ -113,10 +113,8 @@ def test_a_signal_in_one_process_saves_and_resumes_exactly(tmp_path, name):
     assert rows(tmp_path / "run") == rows(tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize(
-    ("send", "number"),
-    [(os.killpg, signal.SIGTERM), pytest.param(os.kill, signal.SIGINT, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGTERM), (os.kill, signal.SIGINT)])
 def test_a_signal_to_the_launcher_or_the_whole_job(tmp_path, start, send, number):
     job = start(command(*ENDLESS, "training.processes=2", "training.zero_stage=2", "training.workers=1"))
     wait_for(lambda: has_rows(tmp_path / "run"), job)
@@ -173,6 +171,7 @@ def test_an_exception_on_one_rank_is_the_one_reported(tmp_path):
     assert "the model's own bug" in summary(tmp_path)["error"]
 
 
+@pytest.mark.slow
 def test_twenty_four_kills_change_no_bit(tmp_path):
     def config(name):
         keys = ["training.steps=150", "checkpoint.every_steps=2", "logging.every_steps=1"]
@@ -192,6 +191,7 @@ def test_twenty_four_kills_change_no_bit(tmp_path):
     assert [row["step"] for row in rows(folder) if row["split"] == "train"] == list(range(1, 151))
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_told_and_harms_no_checkpoint(tmp_path):
     keys = [*TINY_DARCY, "checkpoint.keep=1", "model.n_hidden=16"]
     train(tmp_path / "run", *keys, "training.stop_at_step=2")

@@ -146,6 +146,7 @@ def test_a_non_finite_value_is_named(tmp_path, fault):
     assert_left_a_good_checkpoint(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_non_finite_value_on_one_rank_stops_all(tmp_path):
     cases = [("loss", 0), ("gradient", 1), ("weight", 0), ("loss", 2), ("gradient", 3)]
     configs = [
