@@ -12,7 +12,7 @@ schedule:
   warmup_ratio: 0.03
 training:
   batch_size: 8
-  micro_batch_tokens: 2048  # Bounds the memory, since one picture may be a thousand tokens. null lifts it.
+  micro_batch_tokens: 2048  # Limits memory, since one image may be a thousand tokens. null sets no limit.
   weighting: label
   balance: true
   max_grad_norm: 1.0

@@ -25,8 +25,8 @@ class Usage:
         self.is_read = False
 
     @property
-    def is_over(self) -> bool:
-        """Whether the model has let go of the output, and has given it to planned modules only."""
+    def is_unneeded(self) -> bool:
+        """Whether the model no longer holds the output, and has passed it to planned modules only."""
         return not self.is_read and self._handle() is None
 
 

@@ -49,7 +49,7 @@ class Cluster:
         backend = training.backend or dist.get_default_backend_for_device(device)
         if not dist.is_backend_available(backend):
             raise OptionError(
-                "training.backend", backend, "torch has no such backend here. Try null or gloo."
+                "training.backend", backend, "this build of torch has no such backend. Use null or gloo."
             )
         mesh, everyone = Mesh.of(training, self.size, self.rank), np.arange(self.size)
         return World(
@@ -132,6 +132,6 @@ def _try_out(group: Any, device: torch.device) -> None:
     dist.all_reduce(count, group=group)
     if count.item() != (size := dist.get_world_size(group)):
         raise RunError(
-            f"A test of the links between the devices has counted {count.item():g} of {size} ranks. "
-            "NCCL_DEBUG=INFO shows the links, and NCCL_P2P_DISABLE=1 avoids the direct ones."
+            f"A link between the devices is faulty: a test all-reduce has counted {count.item():g} of {size} "
+            "ranks. Set NCCL_DEBUG=INFO to see the links, or NCCL_P2P_DISABLE=1 to avoid the direct ones."
         )

@@ -38,7 +38,7 @@ def device_type(requested: str) -> str:
 
 
 def refuse_unusable_gpu(requested: str) -> None:
-    """Keeps `auto` from training on the CPUs of a machine whose GPU torch cannot use."""
+    """Raises an error if `auto` would fall back to the CPU on a machine whose GPU torch cannot use."""
     if requested == "auto" and device_type(requested) == "cpu" and (problem := _describe_unusable_gpu()):
         raise OptionError("training.device", requested, problem)
 
@@ -108,7 +108,7 @@ def device_identity(device: torch.device) -> str:
 
 
 def refuse_unfit_devices(devices: Sequence[tuple[str, str]]) -> None:
-    """Takes each rank's device type and identity, and refuses mixed types or a shared accelerator."""
+    """Refuses mixed device types or a shared accelerator. `devices` has each rank's type and identity."""
     main_kind = devices[0][0]
     users: dict[str, int] = {}
     for rank, (kind, identity) in enumerate(devices):

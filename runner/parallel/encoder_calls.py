@@ -59,7 +59,7 @@ def _end_preview(*arguments: Any, **keywords: Any) -> None:
     raise EndOfPreview
 
 
-def for_preview(
+def preview_attributes(
     model: nn.Module, encoders: Collection[nn.Module], at_encoder: Callable[..., None], device: torch.device
 ) -> Attributes:
     """Returns the attributes with which `model`, once it is distributed, runs a *preview*.
@@ -111,7 +111,7 @@ def is_identical(one: Flat, other: Flat) -> bool:
     return described(one) == described(other) and all(torch.equal(*map(bytes_of, pair)) for pair in pairs)
 
 
-def treats_rows_alone(encoder: nn.Module, arguments: Flat, run: Callable[[Flat], Flat]) -> bool:
+def treats_rows_independently(encoder: nn.Module, arguments: Flat, run: Callable[[Flat], Flat]) -> bool:
     """Tests whether each row of the encoder's output depends only on the same row of its `arguments`.
 
     `run` calls the encoder, with the same random numbers each time.
@@ -151,7 +151,7 @@ def treats_rows_alone(encoder: nn.Module, arguments: Flat, run: Callable[[Flat],
 
 @dataclass(frozen=True)
 class Call:
-    """One micro-batch's call of an encoder, as all ranks know it."""
+    """Describes one micro-batch's call of an encoder. It holds no tensors, so all ranks can have it."""
 
     index: int
     """The number of the micro-batch."""
@@ -163,19 +163,19 @@ class Call:
     """The number of images, or 0 if the call must stay whole."""
 
 
-class Piece(NamedTuple):
-    """Some consecutive images of a call."""
+class ImageSpan(NamedTuple):
+    """A range of consecutive images within one call of an encoder."""
 
     call: Any
     rows: slice
 
 
-def assign_images(calls: Mapping[Any, Call], num_ranks: int, size: int | None) -> list[list[list[Piece]]]:
+def assign_images(calls: Mapping[Any, Call], num_ranks: int, size: int | None) -> list[list[list[ImageSpan]]]:
     """Returns the encoder's micro-batches of at most `size` images, indexed as `[rank][micro_batch]`.
 
     The costliest images are assigned first, each to the rank with the least work so far. An image's cost is
     its number of input values. Only images of one shape share a micro-batch. A call that must stay whole
-    counts as one image. A piece names its call by the key in `calls`.
+    counts as one image. A span names its call by the key in `calls`.
     """
     images, costs = defaultdict[Any, list[tuple[Any, int]]](list), {}
     for key, call in calls.items():
@@ -186,13 +186,13 @@ def assign_images(calls: Mapping[Any, Call], num_ranks: int, size: int | None) -
         costs[kind] = sum(map(prod, shapes)) / (call.num_rows or 1)
         images[kind] += [(key, row) for row in range(call.num_rows or 1)]
     loads = np.zeros(num_ranks)
-    micro_batches: list[list[list[Piece]]] = [[] for _ in loads]
+    micro_batches: list[list[list[ImageSpan]]] = [[] for _ in loads]
     for kind in sorted(images, key=lambda kind: -costs[kind]):
         counts, waiting = np.zeros(num_ranks, int), iter(images[kind])
         for _ in images[kind]:
             counts[rank := loads.argmin()] += 1
             loads[rank] += costs[kind]
-        # Images of one kind are interchangeable. Consecutive ones make few pieces.
+        # Images of one kind are interchangeable. Consecutive ones make few spans.
         for own, count in zip(micro_batches, counts.tolist(), strict=True):
             share = islice(waiting, count)
             while members := list(islice(share, size)):
@@ -200,6 +200,6 @@ def assign_images(calls: Mapping[Any, Call], num_ranks: int, size: int | None) -
                 for key, group in groupby(members, lambda member: member[0]):
                     rows = [row for _, row in group]
                     own[-1].append(
-                        Piece(key, slice(rows[0], rows[-1] + 1) if calls[key].num_rows else slice(None))
+                        ImageSpan(key, slice(rows[0], rows[-1] + 1) if calls[key].num_rows else slice(None))
                     )
     return micro_batches

@@ -36,16 +36,16 @@ from runner.parallel.devices import seed_generators
 from runner.parallel.encoder_calls import (
     Call,
     EndOfPreview,
-    Piece,
+    ImageSpan,
     assign_images,
-    for_preview,
     is_identical,
     joined,
     leaving_unchanged,
     num_rows,
     overriding,
+    preview_attributes,
     rows_of,
-    treats_rows_alone,
+    treats_rows_independently,
 )
 from runner.parallel.exchange import Flat, described, exchange, from_flat, tensors_in, to_flat
 from runner.parallel.host_generators import seed_host_generators
@@ -65,18 +65,24 @@ def find_encoders(model: nn.Module, training: Training) -> list[nn.Module]:
         return []
     encoders = list(plans.declared_in(model, "encoder_plan"))
     if not encoders:
-        raise _refusal("the model has no encoder_plan. A language model has one if its data has images.")
+        raise _refusal(
+            "the model has no encoder_plan, which names its image encoder. Add one, or leave this key out. "
+            "A language model gets the plan only if its data has images."
+        )
     if plans.self_contained(model, encoders) != encoders:
-        raise _refusal("the encoder shares a weight with the rest of the model. Untie it, or unset the key.")
+        raise _refusal(
+            "the encoder shares a weight with the rest of the model. Untie it, or leave this key out."
+        )
     if any(encoder._forward_pre_hooks for encoder in encoders):
         raise _refusal(
-            "the encoder has a forward pre-hook. Put it inside a module without one, and plan that."
+            "the encoder has a forward pre-hook, which would be skipped on other ranks. Wrap the encoder in "
+            "a module without one, and name that module in the encoder_plan."
         )
     return encoders
 
 
 def hiding(encoders: Collection[nn.Module]) -> AbstractContextManager[None]:
-    """Returns a context in which the encoders look empty, so that the model's other layouts pass them by."""
+    """Returns a context in which the encoders look empty, so that other kinds of parallelism skip them."""
     return overriding({encoder: {"_modules": {}, "_parameters": {}} for encoder in encoders})
 
 
@@ -88,17 +94,17 @@ def _flat(value: Any) -> Flat:
 
 
 @dataclass
-class _Batch:
-    """What a rank knows of the encoder's work on one batch. A call's key is (sample group, `Call`)."""
+class _EncodedBatch:
+    """Holds a rank's part of the encoder's work on one batch. A call's key is (sample group, `Call`)."""
 
     own: dict[int, tuple[Call, Flat]] = field(default_factory=dict)
     """The call and the arguments of each of this rank's micro-batches that has images."""
-    pieces: list[tuple[int, Piece]] = field(default_factory=list)
-    """The pieces of all ranks, each with the rank that encodes it. Messages name one by its place here."""
+    spans: list[tuple[int, ImageSpan]] = field(default_factory=list)
+    """The spans of all ranks, each with the rank that encodes it. Messages name one by its place here."""
     received: dict[int, dict[int, Flat]] = field(default_factory=lambda: defaultdict(dict))
-    """For each of this rank's micro-batches, the features of its pieces. Their gradients accumulate here."""
+    """For each of this rank's micro-batches, the features of its spans. Their gradients accumulate here."""
     encoded: list[dict[int, Flat]] = field(default_factory=list)
-    """For each of the encoder's micro-batches on this rank, the features of its pieces, with their graph."""
+    """For each of the encoder's micro-batches on this rank, the features of its spans, with their graph."""
 
 
 class Encoders:
@@ -111,16 +117,16 @@ class Encoders:
         self, model: nn.Module, encoders: list[nn.Module], world: World, micro_batch_size: int | None
     ) -> None:
         self._model, self._encoders, self._world, self._size = model, encoders, world, micro_batch_size
-        self._for_preview = for_preview(model, encoders, self._note_call, world.device)
+        self._preview_attributes = preview_attributes(model, encoders, self._note_call, world.device)
         inside = {inner for encoder in encoders for inner in encoder.modules()}
         self._outside = [module for module in model.modules() if module not in inside]
         self._buffer_names = running_buffer_names(model)
         self._has_rows: dict[Any, bool] = {}
-        """Whether the encoder treats its rows alone, for each kind of call that has been tested."""
+        """Whether the encoder treats its rows independently, for each kind of call that has been tested."""
         self._noted: tuple[tuple[Any, ...], Flat] | None = None
-        self._current: tuple[_Batch, int] | None = None
+        self._current: tuple[_EncodedBatch, int] | None = None
         """The batch and the micro-batch whose pass is running, until it has called an encoder."""
-        self._in_training: _Batch | None = None
+        self._in_training: _EncodedBatch | None = None
         self._warns = True
         self.is_previewing = False
 
@@ -143,7 +149,7 @@ class Encoders:
         self, run: Callable[[int, Batch], T], micro_batches: Sequence[MicroBatch], seed: int
     ) -> Callable[[int, Batch], T]:
         """Encodes the images of all ranks' micro-batches, and returns `run` changed to use the features."""
-        world, batch = self._world, _Batch()
+        world, batch = self._world, _EncodedBatch()
         with world.host.failing_together():
             for index, micro_batch in enumerate(micro_batches if self._is_caller else ()):
                 if noted := self._preview(partial(run, index), micro_batch):
@@ -185,7 +191,13 @@ class Encoders:
         self.is_previewing = True
         # The real pass repeats whatever the preview does, such as counting the model's calls.
         unchanged = leaving_unchanged(self._outside)
-        with torch.no_grad(), overriding(self._for_preview), unchanged, buffers, suppress(EndOfPreview):
+        with (
+            torch.no_grad(),
+            overriding(self._preview_attributes),
+            unchanged,
+            buffers,
+            suppress(EndOfPreview),
+        ):
             run(inputs)
         noted, self._noted, self.is_previewing = self._noted, None, False
         return noted
@@ -227,41 +239,41 @@ class Encoders:
                         f"the encoder changes its buffer {changed[0]}, which would then depend on how the "
                         "images are distributed. For BatchNorm, set training.batch_statistics=false."
                     )
-                self._has_rows[kind] = bool(count) and treats_rows_alone(encoder, arguments, run)
+                self._has_rows[kind] = bool(count) and treats_rows_independently(encoder, arguments, run)
         if self._size and not self._has_rows[kind]:
             problem = (
-                "the encoder's calls cannot be cut, since it does not map each row of its arguments to one "
-                "row of its results. Leave the key out, and training.micro_batch_size limits each call."
+                "the encoder's calls cannot be cut into micro-batches, since it does not map each row of its "
+                "arguments to one row of its results. Leave this key out, and use training.micro_batch_size."
             )
             raise OptionError("training.encoder_micro_batch_size", self._size, problem)
         return count if self._has_rows[kind] else 0
 
-    def _distribute(self, batch: _Batch, callers: dict[Any, list[int]], seed: int) -> None:
+    def _distribute(self, batch: _EncodedBatch, callers: dict[Any, list[int]], seed: int) -> None:
         """Sends the images to the ranks that encode them, and the features to each call's `callers`."""
         world = self._world
         plan = assign_images({key: key[1] for key in callers}, world.size, self._size)
-        batch.pieces = [(rank, piece) for rank, own in enumerate(plan) for each in own for piece in each]
+        batch.spans = [(rank, span) for rank, own in enumerate(plan) for each in own for span in each]
         outgoing: list[dict[int, Flat]] = [{} for _ in plan]
-        for number, (rank, (key, rows)) in enumerate(batch.pieces):
+        for number, (rank, (key, rows)) in enumerate(batch.spans):
             if callers[key][0] == world.rank:
                 outgoing[rank][number] = rows_of(batch.own[key[1].index][1], rows)
         images = {number: flat for each in exchange(world, outgoing) for number, flat in each.items()}
         numbers, outgoing = iter(sorted(images)), [{} for _ in plan]
-        for index, pieces in enumerate(plan[world.rank]):
-            own = [next(numbers) for _ in pieces]
+        for index, spans in enumerate(plan[world.rank]):
+            own = [next(numbers) for _ in spans]
             parts = [images.pop(number) for number in own]
-            features = self._encode_pieces(pieces, parts, derive_key(seed, "encoder", world.rank, index))
+            features = self._encode_spans(spans, parts, derive_key(seed, "encoder", world.rank, index))
             batch.encoded.append(dict(zip(own, features, strict=True)))
-            for number, piece, flat in zip(own, pieces, features, strict=True):
-                for rank in callers[piece.call]:
+            for number, span, flat in zip(own, spans, features, strict=True):
+                for rank in callers[span.call]:
                     outgoing[rank][number] = flat
         arrived = {number: flat for each in exchange(world, outgoing) for number, flat in each.items()}
         for number in sorted(arrived):  # Higher ranks encode the later images of a call.
-            batch.received[batch.pieces[number][1].call[1].index][number] = arrived[number]
+            batch.received[batch.spans[number][1].call[1].index][number] = arrived[number]
 
-    def _encode_pieces(self, pieces: list[Piece], parts: list[Flat], seed: int) -> list[Flat]:
-        """Runs one of the encoder's micro-batches, and returns the features of each of its pieces."""
-        call = pieces[0].call[1]
+    def _encode_spans(self, spans: list[ImageSpan], parts: list[Flat], seed: int) -> list[Flat]:
+        """Runs one of the encoder's micro-batches, and returns the features of each of its spans."""
+        call = spans[0].call[1]
         number, is_training, _ = call.settings
         if self._encoders[number].training != is_training:  # The model has set it, on another stage.
             self._encoders[number].train(is_training)
@@ -274,7 +286,8 @@ class Encoders:
         ends = [0, *accumulate(map(num_rows, parts))]
         if num_rows(features) != ends[-1]:
             raise _refusal(
-                f"the encoder has not returned one row for each of {ends[-1]} images. Unset the key."
+                f"the encoder was given {ends[-1]} images, but has not returned one row for each of them. "
+                "Leave this key out."
             )
         return [rows_of(features, slice(*ends[place : place + 2])) for place in range(len(parts))]
 
@@ -295,7 +308,11 @@ class Encoders:
                 )
         elif self._in_training and self._warns:
             self._warns = False
-            log.warning("%s distributes only a pass's first call of the encoder. Join the calls.", _KEY)
+            log.warning(
+                "%s distributes only a pass's first call of the encoder, and this model makes several. To "
+                "distribute all images, encode them in one call.",
+                _KEY,
+            )
         return self._forwards[number](*arguments, **keywords)
 
     def backward(self) -> None:
@@ -303,10 +320,10 @@ class Encoders:
         world, batch, self._in_training = self._world, self._in_training, None
         if not self._trainable:
             return
-        if batch and batch.pieces:
+        if batch and batch.spans:
             outgoing: list[dict[int, Flat]] = [{} for _ in range(world.size)]
-            for number, flat in (item for pieces in batch.received.values() for item in pieces.items()):
-                outgoing[batch.pieces[number][0]][number] = [tensor.grad for tensor in tensors_in(flat)]
+            for number, flat in (item for spans in batch.received.values() for item in spans.items()):
+                outgoing[batch.spans[number][0]][number] = [tensor.grad for tensor in tensors_in(flat)]
             incoming = exchange(world, outgoing)
             for features in batch.encoded:
                 pairs = [

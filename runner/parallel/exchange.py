@@ -43,7 +43,7 @@ def described(flat: Flat) -> Flat:
 
 
 def allocated(flat: Flat, device: torch.device) -> Flat:
-    """Inverts `described`, but for the tensors' values."""
+    """Inverts `described`: returns `flat` with an uninitialised tensor on `device` for each description."""
     return [
         torch.empty(x[0], dtype=x[1], device=device, requires_grad=x[2]) if isinstance(x, tuple) else x
         for x in flat

@@ -46,23 +46,25 @@ def _forward_with(stack: nn.Module, parameters: Mapping[str, Tensor]) -> Callabl
 
 
 def problem_with_form(stack: nn.Module, num_ranks: int) -> str | None:
-    """Says why a module is no stack that `num_ranks` ranks can divide, as far as that needs no call."""
+    """Says why `num_ranks` ranks cannot divide a stack, judging by its attributes. None means they can."""
     count, own = getattr(stack, "num_experts", 0), dict(stack.named_parameters(recurse=False))
     if inner := [name for name, _ in stack.named_parameters() if name not in own]:
         return (
             f"has the weight {inner[-1]} in a submodule. If that is an adapter, adapt only other layers: "
-            "give model.lora.layers=[o_proj], and add any others of attention"
+            "list the attention's layers, as in model.lora.layers=[o_proj]"
         )
     if not own or any(parameter.shape[:1] != (count,) for parameter in own.values()):
         return "needs the attribute num_experts, which must be the length of each parameter's first axis"
     if len(inspect.signature(stack.forward).parameters) != 3:
         return "needs the method forward(tokens, choices, weights)"
-    return f"has {count} experts, which this number must divide" if count % num_ranks else None
+    return (
+        f"has {count} experts. Choose a number of ranks that divides {count}" if count % num_ranks else None
+    )
 
 
 @torch.no_grad()
 def problem_in_trial(stack: nn.Module, num_ranks: int, device: torch.device) -> str | None:
-    """Says how a stack misbehaves, if it gives another result when its tokens and experts are divided."""
+    """Runs a stack whole and divided, on random weights. Says what went wrong, or returns None."""
     generator = torch.Generator().manual_seed(0)
     dtype = torch.promote_types(next(stack.parameters()).dtype, torch.float32)
 
@@ -103,4 +105,7 @@ def problem_in_trial(stack: nn.Module, num_ranks: int, device: torch.device) -> 
             "gives other results when its tokens and experts are divided. It must treat each token by itself "
             "and without random draws, and keep all that differs between its experts in its parameters"
         )
-    return f"needs forward(tokens, choices, weights) on any part of its experts. It fails with {failures}"
+    return (
+        "needs a forward(tokens, choices, weights) that works on any subset of its experts, but it fails "
+        f"with {failures}"
+    )

@@ -50,12 +50,12 @@ def find_experts(model: nn.Module, num_ranks: int, device: torch.device) -> list
 def _problem_with(layer: nn.Module, model: nn.Module, num_ranks: int) -> str | None:
     parts = list(layer) if isinstance(layer, nn.ModuleList) else [layer]
     if any(list(part.buffers()) for part in parts) or plans.self_contained(model, parts) != parts:
-        return "has experts with a buffer or a shared parameter, which they must not have"
+        return "has experts with a buffer or a shared parameter. Move that out of the experts"
     if not isinstance(layer, nn.ModuleList):
         return expert_stacks.problem_with_form(layer, num_ranks)
     if "forward" not in vars(type(layer)):
         return "needs the method forward(tokens, choices)"
-    return f"has only {len(layer)} experts" if len(layer) < num_ranks else None
+    return f"has only {len(layer)} experts. Use at most that many ranks" if len(layer) < num_ranks else None
 
 
 def with_expert_axis(stage: World, copies: World, group: World, ranks: Any) -> World:

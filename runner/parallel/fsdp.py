@@ -72,7 +72,9 @@ class FSDPWrapper(Wrapper):
         """
         for name, parameter in model.named_parameters():
             if parameter.ndim == 0:
-                raise InputError(f"Stages 2 and 3 cannot shard the scalar {name}. Give it shape (1,).")
+                raise InputError(
+                    f"ZeRO stages 2 and 3 cannot shard the scalar {name}. Give that parameter the shape (1,)."
+                )
         self._world = world
         self._keeps_weights = zero_stage < 3
         self._root: Any = model
@@ -132,8 +134,9 @@ class FSDPWrapper(Wrapper):
         if one == other:
             other = "it with an input that needs a gradient"
         message = (
-            f"At stages 2 and 3 all ranks must use the same blocks, but one runs {one} and another "
-            f"{other}. Take them out of training.blocks and repeated_blocks, or use stage 0 or 1."
+            f"At ZeRO stages 2 and 3 all ranks must use the same blocks, but one runs {one} and another "
+            f"{other}. Take these out of training.blocks and the model's repeated_blocks, or use "
+            "training.zero_stage=0 or 1."
         )
         raise raised_by_all(InputError(message))
 

@@ -89,5 +89,8 @@ class HalfGather:
         own = [local(shard).flatten() for shard in self.shards]
         found = [part[: len(values)] for part, values in zip(message.split(self._sizes), own, strict=True)]
         if not torch.equal(torch.cat(found).view(torch.int32), torch.cat(own).view(torch.int32)):
-            raise RuntimeError(f"FSDP2 of torch {torch.__version__} orders its parameters in another way.")
+            raise RuntimeError(
+                f"FSDP2 of torch {torch.__version__} orders its parameters in a way that runner does not "
+                "know, so it cannot gather them in half precision. Use another version of torch."
+            )
         self._is_checked = True

@@ -36,7 +36,7 @@ class Output:
         try:
             return cls(name, to_flat(value))
         except TypeError as error:
-            raise InputError(f"{KEY}: {name} returns {error}.") from error
+            raise InputError(f"{KEY}: {name} returns {error}. Return tensors, in tuples or dicts.") from error
 
     def value(self) -> Any:
         """Returns the leaves in their original structure."""

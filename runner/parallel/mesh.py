@@ -16,7 +16,7 @@ _AXES: tuple[Axis, ...] = get_args(Axis)
 
 @dataclass(frozen=True, kw_only=True)
 class Mesh:
-    """The length of each axis, and the rank that looks at the grid. The defaults describe one process.
+    """A grid of ranks: the length of each axis, and this process's `rank`. The defaults are one process.
 
     The axes divide the layers, the samples, the points of a sample, and the wide layers. The methods that
     list groups return rank numbers of shape (groups, members), from which `World.subworld` makes a group.

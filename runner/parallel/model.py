@@ -1,4 +1,4 @@
-"""The engine's one interface to a model, whatever its ZeRO stage and other kinds of parallelism."""
+"""Gives the engine one interface to a model, whatever its ZeRO stage and other kinds of parallelism."""
 
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -39,7 +39,8 @@ WeightLoader = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], None]
 """Writes saved weights into a rank's tensors. It is given those, and meta tensors of the whole model."""
 
 
-def _aliases(module: nn.Module) -> dict[str, str]:
+def _names_by_path(module: nn.Module) -> dict[str, str]:
+    """Returns the name of the trainable parameter at each path. A tied parameter has several paths."""
     names = {parameter: name for name, parameter in module.named_parameters() if parameter.requires_grad}
     return {path: names[p] for path, p in module.named_parameters(remove_duplicate=False) if p in names}
 
@@ -84,7 +85,7 @@ class ShardedModel:
         self._constant = lru_cache(maxsize=64)(self._upload)
         self.meta_tensors = {name: uninitialised(tensor) for name, tensor in named_tensors(module).items()}
         """A meta tensor for each parameter and persistent buffer of the whole model."""
-        self.aliases = _aliases(module)
+        self.aliases = _names_by_path(module)
         """The name of the trainable parameter at each path of the whole model. A tied one has many paths."""
         self._trainable_names = list(dict.fromkeys(self.aliases.values()))
         self._buffer_names = [name for name, _ in module.named_buffers() if name in self.meta_tensors]
@@ -175,7 +176,10 @@ class ShardedModel:
                 batch = self._pipeline.own_copy(batch) if self._pipeline else batch
                 total = self._wrapper.forward(partial(loss, index, batch), index == last)
             if not total.requires_grad:
-                raise RunError("The loss depends on no trainable parameter. Check it, and training.freeze.")
+                raise RunError(
+                    "The loss depends on no trainable parameter. Check that it uses the model's output "
+                    "without detaching it, and that training.freeze leaves something to train."
+                )
             return total
 
         def backward(is_last: bool, tensors: list[Tensor], gradients: list[Tensor]) -> None:
@@ -321,7 +325,7 @@ class ShardedModel:
             message = (
                 f"The ranks' copies of {listed} differ, so this step is not saved. Earlier checkpoints are "
                 "intact. A forward pass, callback or optimizer that changes weights must do so alike on all "
-                "ranks. If none of yours does, a device may be faulty: resume on others."
+                "ranks. If none of yours changes weights, a device may be faulty: resume on other devices."
             )
             raise raised_by_all(RunError(message))
 

@@ -66,7 +66,7 @@ class OptimizerShard:
 
 
 class OwnedShard(OptimizerShard):
-    """ZeRO stage 1: each rank updates the parameters that it owns, and broadcasts them to the others."""
+    """Serves ZeRO stage 1: each rank updates the parameters that it owns, and then broadcasts them."""
 
     def __init__(self, world: World, parameters: Mapping[str, Tensor]) -> None:
         super().__init__(world, parameters)
@@ -80,7 +80,7 @@ class OwnedShard(OptimizerShard):
 
 
 class LocalShard(OptimizerShard):
-    """Sharded parameters with an elementwise optimizer: each rank updates its shards in place."""
+    """Serves sharded parameters with an elementwise optimizer: each rank updates its shards in place."""
 
     def __init__(self, world: World, parameters: Mapping[str, Tensor]) -> None:
         super().__init__(world, parameters)
@@ -108,7 +108,7 @@ class LocalShard(OptimizerShard):
 
 
 class OwnedExperts(LocalShard):
-    """Stacks of experts at ZeRO stage 1: of the ranks with the same experts, one updates each parameter."""
+    """Serves stacks of experts at ZeRO stage 1: one of the ranks with the same experts updates each stack."""
 
     def __init__(self, world: World, parameters: Mapping[str, Tensor]) -> None:
         mesh = world.device_mesh
@@ -125,7 +125,7 @@ class OwnedExperts(LocalShard):
 
 
 class ExchangedShard(OptimizerShard):
-    """Sharded parameters with an optimizer that needs full tensors.
+    """Serves sharded parameters with an optimizer that needs full tensors.
 
     One all-to-all brings the shards of each weight and gradient to their owning rank, and a second one takes
     the updated weights back. Under HSDP each replica does this by itself, and the first replica saves the
@@ -241,7 +241,8 @@ def optimizer_shard(
 ) -> OptimizerShard:
     """Returns this rank's part of the trainable parameters, for an optimizer that is `elementwise` or not.
 
-    In the parameters `by_entry`, it updates each entry of the first axis by itself.
+    `by_entry` names the parameters in which the optimizer updates each entry of the first axis by itself, as
+    Muon does with a stack of experts.
     """
 
     def kind_of(name: str, parameter: Tensor, holders: World) -> type[OptimizerShard]:

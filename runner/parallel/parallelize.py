@@ -39,7 +39,7 @@ def is_partitioned(world: World, training: Training) -> bool:
 
 
 def uses_cuda_graphs(world: World, training: Training) -> bool:
-    """Returns whether the training passes run as CUDA graphs, which `_compile_mode` denies to FSDP2."""
+    """Returns whether the training passes run as CUDA graphs, which they never do under FSDP2."""
     return training.captures_graphs and not _uses_fsdp(world, training)
 
 
@@ -130,7 +130,7 @@ def _wrap(
     blocks: list[nn.Module],
     units: set[nn.Module],
 ) -> Wrapper:
-    """Does the part of `parallelize` that follows activation checkpointing. FSDP2 shards `units` singly."""
+    """Does the part of `parallelize` that follows activation checkpointing. `units` are FSDP2's units."""
     uses_fsdp = _uses_fsdp(world, training)
     if world.mesh.context > 1:
         plans.apply_context_parallelism(module, world)

@@ -1,4 +1,7 @@
-"""Pipeline parallelism: plays a `schedule`, whose passes run a `stage` and whose messages cross a `link`."""
+"""Pipeline parallelism: runs one rank's stages in the order that `schedule` lists.
+
+`stage` makes the model run a single stage, and `link` sends activations and gradients between the ranks.
+"""
 
 import copy
 import inspect
@@ -25,7 +28,7 @@ from runner.parallel.world import World
 
 @dataclass
 class _InFlight:
-    """What a stage keeps of one micro-batch between its forward and backward passes."""
+    """Holds what a stage keeps of one micro-batch between its forward and backward passes."""
 
     inputs: list[Tensor]
     """The activations from the previous stage that need a gradient."""
@@ -81,7 +84,9 @@ class Pipeline:
         self._in_training: Callable[[Callable[[], Any]], Any] | None = None
         """Takes the model's calls while a forward pass of training is running."""
 
-    def _play(self, actions: Sequence[Action], run: Callable[[Pass, list[Output]], list[Output]]) -> None:
+    def _carry_out(
+        self, actions: Sequence[Action], run: Callable[[Pass, list[Output]], list[Output]]
+    ) -> None:
         """Carries out `actions`. `run` takes a pass and the message for it, and returns its own message."""
         received: dict[Pass, list[Output]] = {}
         message: list[Output] = []
@@ -123,7 +128,7 @@ class Pipeline:
                 result.append(Output.of("the model", value))
             return message
 
-        self._play(evaluation_schedule(self._mesh), run)
+        self._carry_out(evaluation_schedule(self._mesh), run)
         if result:
             self._to_all.send(result)
             self._to_all.finish()
@@ -154,7 +159,7 @@ class Pipeline:
             in_flight[key], message = self._forward(partial(forward, each.micro_batch), received)
             return message
 
-        self._play(actions, run)
+        self._carry_out(actions, run)
 
     def _forward(self, loss: Callable[[], Tensor], received: list[Output]) -> tuple[_InFlight, list[Output]]:
         """Runs a forward pass of the current stage. It also returns the message for the next stage."""
@@ -166,7 +171,8 @@ class Pipeline:
         def call(model: Callable[[], Any]) -> Any:
             if messages:
                 raise InputError(
-                    f"{KEY}: this loss calls the model several times, and a pipeline needs one call."
+                    f"{KEY}: this loss calls the model several times for one micro-batch, and a pipeline "
+                    "needs one call. Join the calls, or train without a pipeline."
                 )
             value, message = self._stages.call(model, received, runs_backward)
             messages.append(message)
@@ -183,5 +189,8 @@ class Pipeline:
         finally:
             self._in_training = None
         if not messages:
-            raise InputError(f"{KEY}: this loss has not called the model, and a pipeline needs one call.")
+            raise InputError(
+                f"{KEY}: this loss has not called the model, and a pipeline needs one call for each "
+                "micro-batch. Call the model even where the loss is zero."
+            )
         return micro_batch, messages[0]

@@ -13,6 +13,7 @@ A plan names submodules by patterns, in which `*` stands for one part of a name.
   `sum` it over the ranks, or `join` it along axis 1.
 - `pipeline_plan` names modules in the order of their calls. See `pipeline`.
 - `expert_plan` names lists or stacks of experts. See `experts`.
+- `encoder_plan` names an image encoder, which all ranks can run. See `encoders`.
 - `autocast_layers` names modules whose linear layers and convolutions never run outside autocast.
 - `recomputes = False` marks a module that does its own activation checkpointing once this is set to True.
 """
@@ -83,12 +84,13 @@ def find_blocks(model: nn.Module, patterns: Iterable[str], min_bytes: int | None
         blocks = {module for module in blocks if sum(p.nbytes for p in module.parameters()) >= min_bytes}
     for pattern in patterns:
         if any(map(_must_stay_whole, model.modules())):
-            raise OptionError("training.blocks", pattern, "a model with forces cannot be cut into blocks.")
+            problem = "a model with forces cannot be cut into blocks. Leave this key out."
+            raise OptionError("training.blocks", pattern, problem)
         found = [module for parent in model.modules() for module in _matching(parent, pattern)]
         if not found:
             names = ", ".join(name for name, _ in list(model.named_modules())[1:40])
             raise InputError(
-                f"training.blocks: the pattern '{pattern}' matches no module. There are: {names}"
+                f"training.blocks: the pattern '{pattern}' matches no module. The first modules are: {names}"
             )
         blocks.update(found)
     return [module for module in reversed(list(model.modules())) if module in blocks]
@@ -127,7 +129,8 @@ def apply_activation_checkpointing(model: nn.Module, blocks: list[nn.Module]) ->
         module.recomputes = True
     if not blocks and not capable:
         problem = (
-            "the model has no blocks. Unless it computes forces, name some: training.blocks=['layers.*']."
+            "the model has no blocks to recompute. Name its repeated modules, as in "
+            "training.blocks=['layers.*']. A model that computes forces cannot have blocks."
         )
         raise OptionError("training.activation_checkpointing", "true", problem)
     for module in model.modules():
@@ -161,7 +164,10 @@ def apply_tensor_parallelism(model: nn.Module, mesh: Any, remote: Collection[nn.
     key, size = "training.tensor_parallel", mesh.size()
     styles = declared_in(model, "tensor_plan")
     if not styles:
-        problem = "the model has no tensor_plan. Models with forces cannot: their gradients would be wrong."
+        problem = (
+            "the model has no tensor_plan, which names the layers to split. Add one, or set this key to 1. "
+            "A model that computes forces cannot have one, since its gradients would be wrong."
+        )
         raise OptionError(key, size, problem)
     parents = {child: parent for parent in model.modules() for child in parent.children()}
     for layer, style in styles.items():
@@ -171,7 +177,7 @@ def apply_tensor_parallelism(model: nn.Module, mesh: Any, remote: Collection[nn.
             continue
         width = layer.get_parameter("weight").shape[0 if style == "column" else 1]
         if width % size:
-            raise OptionError(key, size, f"must divide the width of each split layer; one is {width}.")
+            raise OptionError(key, size, f"must divide the width of each split layer, but one has {width}.")
         head_dim = getattr(parents[layer], "head_dim", 1)
         if width // size % head_dim:
             raise OptionError(key, size, f"must divide the {width // head_dim} heads of a split layer.")
@@ -227,10 +233,17 @@ class _ContextHooks:
 
 def apply_context_parallelism(model: nn.Module, world: World) -> None:
     """Splits the points of each sample over the `context` axis, as the model's `context_plan` says."""
+    key, size = "training.context_parallel", world.mesh.context
     actions = declared_in(model, "context_plan")
     if not actions:
-        problem = "the model has no context_plan. Transolver has one on meshes, not on grids."
-        raise OptionError("training.context_parallel", world.mesh.context, problem)
+        problem = (
+            "the model has no context_plan, which says how to split its points. Add one, or set this key to "
+            "1. Transolver has one on meshes, but not on grids."
+        )
+        raise OptionError(key, size, problem)
+    for action in actions.values():
+        if action not in ("split", "sum", "join"):
+            raise OptionError(key, size, f"the context_plan has '{action}'. Use split, sum or join.")
     hooks = _ContextHooks(cast(World, world.subworld(world.mesh.along("context"))).device_group)
     for module, action in actions.items():
         module.register_forward_hook(getattr(hooks, action))

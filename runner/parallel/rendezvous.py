@@ -63,7 +63,7 @@ def _connect(rank: int, minutes: float) -> tuple[dist.Store, str]:
         problem = "cannot listen" if is_server else f"found no rank 0 within {_as_option(minutes)}"
         raise RunError(
             f"Rank {rank} {problem} at {host}:{port} ({str(error).splitlines()[0]}). "
-            "MASTER_ADDR and MASTER_PORT choose another place."
+            "Set MASTER_ADDR and MASTER_PORT to an address and a free port of rank 0 that all ranks reach."
         ) from error
 
 

@@ -38,17 +38,21 @@ def assign_stages(model: nn.Module, training: Training) -> dict[nn.Module, int]:
     num_stages, modules = ranks * chunks, list(plans.declared_in(model, "pipeline_plan"))
     if len(modules) < ranks:
         problem = f"its pipeline_plan has {len(modules)} modules" if modules else "it has no pipeline_plan"
-        raise OptionError(KEY, ranks, f"the model cannot be cut so often: {problem}.")
+        cure = "Use fewer stages, or give the model a pipeline_plan with at least one module for each."
+        raise OptionError(KEY, ranks, f"the model cannot be cut into {ranks} stages: {problem}. {cure}")
     if len(modules) < num_stages:
         problem = f"the model's pipeline_plan has {len(modules)} modules for {num_stages} stages."
         raise OptionError(
             "training.pipeline_chunks", chunks, f"{problem} Use at most {len(modules) // ranks}."
         )
     if any(inner in modules for module in modules for inner in list(module.modules())[1:]):
-        raise OptionError(KEY, ranks, "one module of the model's pipeline_plan lies inside another.")
+        problem = "one module of the model's pipeline_plan lies inside another. Name only one of the two."
+        raise OptionError(KEY, ranks, problem)
     if lengths and sum(lengths) != len(modules):
         raise OptionError(
-            "training.pipeline_split", lengths, f"must add up to the plan's {len(modules)} modules."
+            "training.pipeline_split",
+            lengths,
+            f"must add up to the {len(modules)} modules of the pipeline_plan.",
         )
     stages = np.repeat(range(num_stages), lengths or _balanced_lengths(modules, num_stages))
     return dict(zip(modules, stages.tolist(), strict=True))
@@ -84,7 +88,7 @@ class Stages:
     ) -> None:
         self._device, self._last = world.device, world.mesh.num_stages - 1
         self.current = world.mesh.own_stages[0]
-        """The stage that the model's `forward` stands for."""
+        """The stage that a call of the model runs."""
         self._received: deque[Output] = deque()
         """The outputs of earlier stages that the current call has not yet reached."""
         self._outputs: list[Output] = []
@@ -132,7 +136,7 @@ class Stages:
         """
         watched, self._watched = self._watched, []
         for usage, output, index in watched:
-            if usage.is_over:
+            if usage.is_unneeded:
                 output.drop(index)
             elif not usage.is_read:
                 self._watched.append((usage, output, index))

@@ -1,4 +1,4 @@
-"""Keeps the pipeline stages that share a rank from seeing what the others' passes change in the model.
+"""Gives each of the pipeline stages that share a rank its own copy of the model's changing state.
 
 Every stage runs the code between the planned modules. On one set of modules, a `BatchNorm` there would count
 each micro-batch once for each stage of the rank. An attribute would carry a value from one stage to the next,

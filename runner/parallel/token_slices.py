@@ -1,4 +1,8 @@
-"""Gives a `Sliceable` model its all-to-all, over a group of data-parallel ranks of each possible size."""
+"""Sets up context parallelism for a `Sliceable` model, whose ranks each hold a slice of the tokens.
+
+The model gets an all-to-all over a group of data-parallel ranks. There is a group for each size that a batch
+may need.
+"""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -21,7 +25,10 @@ def connect_slices(models: Iterable[nn.Module], world: World, training: Training
         if size > 1
     }
     if groups and training.captures_graphs:
-        problem = "CUDA graphs cannot hold slices of tokens. Use default, or training.context_parallel=1."
+        problem = (
+            "CUDA graphs do not work with context parallelism over tokens. Use "
+            "training.compile_mode=default, or training.context_parallel=1."
+        )
         raise OptionError("training.compile_mode", training.compile_mode, problem)
     with world.no_timeout.failing_together():
         for model in models if groups else ():

@@ -30,10 +30,11 @@ def add_adapters(model: Any, lora: Lora, excluded: str | None) -> None:
         peft.inject_adapter_in_model(config, model)
     except ValueError as error:
         if lora.dropout and config.target_parameters:
-            problem = "adapters on experts and routers have none. Set it to 0, or list only linear layers"
-            raise OptionError(
-                "model.lora.dropout", lora.dropout, f"{problem} in model.lora.layers."
-            ) from error
+            problem = (
+                "adapters on experts and routers cannot have dropout. Set it to 0, or list only linear "
+                "layers in model.lora.layers."
+            )
+            raise OptionError("model.lora.dropout", lora.dropout, problem) from error
         raise OptionError("model.lora.layers", lora.layers, f"peft refuses them: {error}") from error
 
 
@@ -58,7 +59,7 @@ def _targets(model: Any, ends: list[str]) -> tuple[list[str], list[str]]:
             weights += sorted(found)
         else:
             names = dict.fromkeys(path.rpartition(".")[2] for path in (*layers, *bare))
-            raise OptionError("model.lora.layers", end, f"no such layer. {suggest(end, names)}")
+            raise OptionError("model.lora.layers", end, f"the model has no such layer. {suggest(end, names)}")
     return modules, weights
 
 

@@ -61,7 +61,7 @@ class _Mask:
         self._keys: dict[tuple[int, int], slice] = {}
 
     def is_causal(self, length: int) -> bool:
-        """Tells whether each token of a sample of this length sees just itself and all earlier ones."""
+        """Returns whether each token of a sample of this length sees just itself and all earlier ones."""
         window = self._description.get("local_size") or math.inf
         return bool(self._description.get("allow_is_causal_skip")) and length < window
 
@@ -109,7 +109,10 @@ def _attention(
     kernel = fused or sys.modules[type(module).__module__].eager_attention_forward
     if not isinstance(attention_mask, _Mask):
         if not torch.compiler.is_compiling() and current_slice.get():  # It would see its own slice alone.
-            raise InputError("training.context_parallel: this model makes a mask of its own. Set it to 1.")
+            raise InputError(
+                "training.context_parallel: this model makes an attention mask of its own, so its tokens "
+                "cannot be split. Set it to 1."
+            )
         return kernel(module, query, key, value, attention_mask, **options)
     return _across_slices(kernel, fused is not None, module, (query, key, value), attention_mask, options)
 
@@ -138,7 +141,9 @@ def _across_slices(
         if is_fused and mask.is_causal(length):
             results.append(attend(*of_sample, None)[0])
         else:
-            results += _in_parts(attend, *of_sample, mask, sample, is_random=bool(options.get("dropout")))
+            results += _attend_in_chunks(
+                attend, *of_sample, mask, sample, is_random=bool(options.get("dropout"))
+            )
     results.append(results[0].new_zeros(1, lengths[-1], *results[0].shape[2:]))
     received = mask.exchange(torch.cat(results, 1).view(num_tokens, own.size, share, -1).transpose(0, 1))
     return received.transpose(0, 1).flatten(1, 2)[None, :, :num_heads].contiguous(), None
@@ -186,7 +191,7 @@ class _LayerView:
         return getattr(self._module, name)
 
 
-def _in_parts(
+def _attend_in_chunks(
     attend: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: _Mask, sample: int, is_random: bool
 ) -> list[Tensor]:
     """Attends within one sample, a few queries at a time. The backward pass recomputes masks and scores."""

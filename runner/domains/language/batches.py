@@ -1,4 +1,4 @@
-"""Lays samples of unequal length out in rows, padded or packed, and makes the model's inputs of them."""
+"""Arranges samples of unequal length in rows, padded or packed, and builds the model's inputs from them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -52,11 +52,14 @@ def joined(
     slice_index: int = 0,
     num_slices: int = 1,
 ) -> Batch:
-    """Returns the model's `inputs`, and the (labels,) tensor `labels`.
+    """Joins samples into a batch with the model's `inputs`, and the (labels,) tensor `labels`.
 
     Samples share rows of at most `packed_width` tokens, or with None get a row each. Padding follows its
-    row's samples, so causal attention needs no mask for it. `marks` names further inputs with an entry for
-    each token: `lengths` has the length of its sample, or 0 for padding, and `is_token` is false for padding.
+    row's samples, so causal attention needs no mask for it.
+
+    `marks` names further inputs with an entry for each token: `lengths` has the length of the token's sample,
+    or 0 for padding, and `is_token` is false for padding.
+
     With several slices, the labels, `places` and marks are those of the input `own`, a `TokenSlice`. The
     entry `label_indices` tells which of the samples' labels the batch has.
     """

@@ -25,9 +25,10 @@ _MARKED_ANSWER = {"role": "assistant", "content": _MARK}
 
 
 class Chat:
-    """Encodes what a model reads. `processor` is a tokenizer, or the processor of a vision-language model.
+    """Renders and tokenises prompts and conversations, and finds the tokens of their answers.
 
-    A `template`, in Jinja, replaces the processor's own chat template.
+    `processor` is a tokenizer, or the processor of a vision-language model. A `template`, in Jinja,
+    replaces the processor's own chat template.
     """
 
     def __init__(self, processor: Any, template: str | None) -> None:
@@ -48,7 +49,10 @@ class Chat:
         if self.takes_images:
             for token in (self._placeholder, str(getattr(self.tokenizer, "image_token", ""))):
                 if token and token in text:
-                    raise InputError(f"the text has {token} but no image. Leave it out: an image needs none.")
+                    raise InputError(
+                        f"the text has {token} but no image. Remove {token} from the text: the chat template "
+                        "adds it for each image."
+                    )
 
     def tokens(self, text: str) -> list[int]:
         """Returns the tokens that `text` spells, and no others."""
@@ -105,27 +109,27 @@ class Chat:
         messages = [each | {"content": form(each)} for each, form in zip(messages, forms, strict=True)]
         if "tojson" in str(self.template):
             messages = list(map(_with_parsed_arguments, messages))
-        return self._applied(messages, **options)
+        return self._apply_template(messages, **options)
 
     def _renders_as(self, text: str, messages: Sequence[Message], **options: Any) -> bool:
         with suppress(InputError):
             return self.render(messages, **options) == text
         return False
 
-    def _applied(self, messages: Sequence[Message], **options: Any) -> str:
+    def _apply_template(self, messages: Sequence[Message], **options: Any) -> str:
         try:
             return self.processor.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"the chat template refuses the messages: {error}") from error
 
     def _reads_parts(self, before: Sequence[Message], role: str) -> bool:
-        """Tells whether the template reads a list of parts from this role, or would print it as it is."""
+        """Returns whether the template takes this role's content as a list of parts, and not as a string."""
         marked = {"role": role, "content": [{"type": "text", "text": _MARK}]}
         after = [_QUESTION] if role in ("system", "developer") else []
         for form in (self._as_string, parts_of):
             others = [each | {"content": form(each)} for each in (*before, *after)]
             with suppress(InputError):
-                text = self._applied([*others[: len(before)], marked, *others[len(before) :]])
+                text = self._apply_template([*others[: len(before)], marked, *others[len(before) :]])
                 return _MARK in text and "type" not in text.partition(_MARK)[0][-24:]
         return False
 
@@ -202,7 +206,10 @@ class Chat:
                 so_far = text[: _common_length(text, so_far)]
                 is_found = so_far.rstrip().endswith(tuple(self._added_tokens))
             if not is_found:
-                raise InputError("the chat template hides where an answer ends. Give data.chat_template.")
+                raise InputError(
+                    "the chat template hides where an answer ends, since it rewrites earlier turns. Give "
+                    "another with data.chat_template."
+                )
         if _MARK not in marked:
             raise _left_out("an answer")
         place = _common_length(marked, so_far)
@@ -232,13 +239,16 @@ def _common_length(one: str, other: str) -> int:
     return len(commonprefix([one, other]))  # noqa: RUF071
 
 
-def moved(answer: range, tokens: np.ndarray, expanded: np.ndarray) -> range:
-    """Returns where an `answer` of `tokens` lies after the images' placeholders have been `expanded`."""
+def after_expansion(answer: range, tokens: np.ndarray, expanded: np.ndarray) -> range:
+    """Returns where an `answer` within `tokens` lies in `expanded`, which has the tokens of the images."""
     run = tokens[answer.start : answer.stop]
     before, after = (
         np.flatnonzero((sliding_window_view(each, len(run)) == run).all(1)) for each in (tokens, expanded)
     )
     if len(before) != len(after):
-        raise InputError("an answer cannot be told from the images' tokens. End each turn in the template.")
+        raise InputError(
+            "an answer's tokens also occur among those of an image, so the answer cannot be labelled. Give a "
+            "data.chat_template that ends each turn with a special token."
+        )
     start = int(after[before.searchsorted(answer.start)])
     return range(start, start + len(run))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from runner.contracts import OptionError, sum_over_update
 
 Route = tuple[Tensor, Tensor]
-"""What one router has given: its logits (tokens, experts), and the experts that ran (tokens, top k)."""
+"""The output of one router: its logits (tokens, experts), and the experts that ran (tokens, top k)."""
 _THEIR_LOSS = "load_balancing_loss_func"
 
 
@@ -38,19 +38,13 @@ def plan_of(module: nn.Module, blocks: Sequence[str]) -> tuple[str, ...]:
     It is empty if a block has several sets of experts. The batch then decides which of them run, as with one
     set for text and one for images, and ranks that exchange tokens must all run the same.
     """
-    found = [
-        [
-            path
-            for path, _ in module.get_submodule(block).named_modules(prefix=block)
-            if path.endswith(".experts")
-        ]
-        for block in blocks
-    ]
+    modules = (module.get_submodule(block).named_modules(prefix=block) for block in blocks)
+    found = [[path for path, _ in of_block if path.endswith(".experts")] for of_block in modules]
     return () if any(len(paths) > 1 for paths in found) else tuple(path for paths in found for path in paths)
 
 
 class Routers:
-    """Watches the routers of the model of transformers within `module`. It is false for a dense model."""
+    """Records which experts the routers of a `CausalLM` choose. It is false for a dense model."""
 
     def __init__(self, module: Any, may_balance: bool) -> None:
         self._module, model = module, module.model
@@ -79,7 +73,9 @@ class Routers:
         for path in module.repeated_blocks:
             block = module.get_submodule(path)
             if inside := {layer: indices.pop(layer) for layer in block.modules() if layer in indices}:
-                block.route_tap = _Tap(block, inside, self._top_k, keeps_logits=bool(self.weight))
+                block.route_recorder = _RouteRecorder(
+                    block, inside, self._top_k, keeps_logits=bool(self.weight)
+                )
                 self._paths.append(path)
 
     def __bool__(self) -> bool:
@@ -109,15 +105,15 @@ class Routers:
         """Yields a list, which after the context holds the routes of the model's call within it."""
         routes: list[Route] = []
         # They are looked up anew, since a multi-task model may have replaced blocks by shared ones.
-        taps = [self._module.get_submodule(path).route_tap for path in self._paths]
-        for tap in taps:
-            tap.is_on = True
+        recorders = [self._module.get_submodule(path).route_recorder for path in self._paths]
+        for recorder in recorders:
+            recorder.is_on = True
         try:
             yield routes
-            routes += [route for tap in taps for route in tap.routes]
+            routes += [route for recorder in recorders for route in recorder.routes]
         finally:
-            for tap in taps:
-                tap.is_on, tap.routes = False, []
+            for recorder in recorders:
+                recorder.is_on, recorder.routes = False, []
 
     def sums(self, routes: Sequence[Route], is_token: Tensor) -> dict[str, Tensor]:
         """Adds `routes` up over the places where `is_token`, of shape (rows, length), is true.
@@ -129,15 +125,15 @@ class Routers:
         rows = {len(logits if self.weight else chosen) for logits, chosen in routes}
         if len(routes) < self._num_routers or rows != {len(is_token)}:
             if self.weight:
-                raise _unsupported("not all of its routers report on each token")
+                raise _unsupported("not all of its routers return logits for each token")
             return {"load": is_token.new_zeros(0, 0, dtype=torch.long)}
         load = torch.stack([_counts(chosen, is_token, logits.shape[1]) for logits, chosen in routes])
         logits = [logits for logits, _ in routes]
         return {"load": load} | (_balance_sums(logits, is_token, self._top_k) if self.weight else {})
 
 
-class _Tap:
-    """Carries the routes out of one block, as a part of its output that a hook takes off again.
+class _RouteRecorder:
+    """Records the routes of one block. It adds them to the block's output, and a hook removes them again.
 
     A pipeline sends a block's output to the later stages, and runs the hook there too. So the last stage has
     the routes of all layers, with their gradients.
@@ -153,7 +149,7 @@ class _Tap:
         for router, index in routers.items():
             router.register_forward_hook(partial(self._note, index))
         block.forward = partial(self._forward, block.forward)
-        block.register_forward_hook(self._take_off)
+        block.register_forward_hook(self._remove_routes)
 
     def _forward(self, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         routes: list[Route] = []
@@ -173,7 +169,7 @@ class _Tap:
         chosen = given[0].flatten(0, -2) if given else logits.topk(self._top_k).indices
         self._inside.append((logits if self._keeps_logits else logits.new_zeros(0, logits.shape[1]), chosen))
 
-    def _take_off(self, block: nn.Module, inputs: object, output: Any) -> Any:
+    def _remove_routes(self, block: nn.Module, inputs: object, output: Any) -> Any:
         if self.is_on:
             self.routes = self.routes + output[1]
         return output[0]

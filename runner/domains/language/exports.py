@@ -53,8 +53,8 @@ def write_adapter(module: Any, folder: Path, keys: AdapterOptions) -> str:
         task_type="CAUSAL_LM" if is_text else None,
         inference_mode=True,
     )
-    origin = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
-    config.save_pretrained(folder, auto_mapping_dict=None if is_text else origin)
+    base_class = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+    config.save_pretrained(folder, auto_mapping_dict=None if is_text else base_class)
     weights = import_extra("peft", "language").get_peft_model_state_dict(model, save_embedding_layers=False)
     named = {f"base_model.model.{key}": weight.contiguous() for key, weight in weights.items()}
     save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
@@ -65,7 +65,7 @@ def write_adapter(module: Any, folder: Path, keys: AdapterOptions) -> str:
 
 def _refuse_other_base(model: Any, options: CausalLMOptions, name: str, revision: str | None) -> None:
     """Refuses a published model that differs from the frozen part of `model`."""
-    problem = f"on {name}, the adapter would not give the trained model"
+    problem = f"the adapter would not give the trained model when it is added to {name}"
     try:
         theirs = published.whole_config(name, revision, {})
         changed = ", ".join(_changed_keys(published.whole_config(name, revision, options.config), theirs))
@@ -75,7 +75,7 @@ def _refuse_other_base(model: Any, options: CausalLMOptions, name: str, revision
         problem = f"the base model is needed, to compare it with the run's. {error}"
         raise OptionError("format", "adapter", f"{problem} If it has moved, give base=FOLDER.") from error
     if changed:
-        raise OptionError("format", "adapter", f"{problem}, whose model.config changes {changed}. {_MERGE}")
+        raise OptionError("format", "adapter", f"{problem}, since model.config changes {changed}. {_MERGE}")
     for key, tensor in adapters.base_tensors(model).items():
         if key not in weights or not torch.equal(tensor, weights[key].to(tensor)):
             cause = f"which has other values in {key}, as after model.pretrained=false or init_from"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runner.contracts import InputError, beat
-from runner.domains.language.chat import Chat, moved
+from runner.domains.language.chat import Chat, after_expansion
 from runner.domains.language.images import open_image
 from runner.domains.language.messages import Message, image_paths, is_answer, messages_of
 from runner.domains.language.options import TextsOptions
@@ -36,7 +36,7 @@ class Sample(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A sample as it was read. One without a labelled token is counted, and then left out."""
+    """A sample, with what reading it has shown. One without a labelled token is counted and left out."""
 
     sample: Sample
     is_shortened: bool = False
@@ -46,12 +46,12 @@ class Entry(NamedTuple):
 
 
 @contextmanager
-def _naming(path: Path, line: int = 0) -> Iterator[None]:
+def _locating_errors(path: Path, line: int = 0) -> Iterator[None]:
     """Adds the file, and the line if there is one, to an error about their content."""
     try:
         yield
     except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 ({error}). Save it as that.") from error
+        raise InputError(f"{path} is not UTF-8 ({error}). Save it with that encoding.") from error
     except InputError as error:
         if not line:
             raise
@@ -60,7 +60,7 @@ def _naming(path: Path, line: int = 0) -> Iterator[None]:
 
 def _records(path: Path) -> Iterator[tuple[int, Any]]:
     """Yields the number and the content of each line of a `.jsonl` file."""
-    with _naming(path), path.open(encoding="utf-8-sig") as file:
+    with _locating_errors(path), path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
                 continue
@@ -83,7 +83,7 @@ def _kind(record: Any, options: TextsOptions) -> str:
         case {"text": str()} if "completion" not in record:
             return "text"
     problem = "it needs the list `messages`, the string `text`, or the strings `prompt` and `completion`"
-    raise InputError(f"{problem}; it is {json.dumps(record)[:80]}")
+    raise InputError(f"{problem}. The line begins with {json.dumps(record)[:80]}")
 
 
 class Reader:
@@ -97,7 +97,7 @@ class Reader:
         """Returns the images that a file names, without opening them. A missing one is refused."""
         images = []
         for number, record in _records(path) if self.chat.takes_images and _is_jsonl(path) else ():
-            with _naming(path, number):
+            with _locating_errors(path, number):
                 is_conversation = _kind(record, self._options) == "messages"
                 for image in image_paths(messages_of(record)) if is_conversation else ():
                     images.append(path.parent / image)
@@ -109,10 +109,12 @@ class Reader:
         """Yields the samples of one file, in order."""
         if _is_jsonl(path):
             for number, record in _records(path):
-                with _naming(path, number):
-                    yield from (entry._replace(line=number) for entry in self._of_record(record, path.parent))
+                with _locating_errors(path, number):
+                    yield from (
+                        entry._replace(line=number) for entry in self._entries_of_record(record, path.parent)
+                    )
         elif path.suffix.lower() == ".txt":
-            with _naming(path):
+            with _locating_errors(path):
                 yield from self._running_text(path)
         else:
             raise InputError(
@@ -120,7 +122,7 @@ class Reader:
                 "captions, into .jsonl: docs/language.md#fine-tune-on-images shows how."
             )
 
-    def _of_record(self, record: Any, folder: Path) -> Iterator[Entry]:
+    def _entries_of_record(self, record: Any, folder: Path) -> Iterator[Entry]:
         kind = _kind(record, self._options)
         if kind == "messages":
             json.dumps(record, ensure_ascii=False).encode()  # JSON can spell half a character.
@@ -129,7 +131,7 @@ class Reader:
         elif self.chat.takes_images and (record.get("image") or record.get("images")):
             raise InputError("only `messages` can show an image. Write the line as a conversation.")
         elif kind == "completion":
-            yield from self._completed(record["prompt"], record["completion"])
+            yield from self._prompt_and_completion(record["prompt"], record["completion"])
         elif text := record["text"]:
             yield from self._windows(self._without_start(self._encoded(text)) + self._end_for(text))
 
@@ -170,7 +172,7 @@ class Reader:
                 rest = tokens[whole:]
         yield from self._windows(rest or [])
 
-    def _completed(self, prompt: str, completion: str) -> Iterator[Entry]:
+    def _prompt_and_completion(self, prompt: str, completion: str) -> Iterator[Entry]:
         """Yields the sample of a prompt and its completion, unless nothing is left to predict.
 
         If both do not fit, the prompt loses its beginning, down to half the room, and then the completion its
@@ -199,7 +201,7 @@ class Reader:
         if images:
             inputs = self.chat.with_images([text], [[folder / each for each in images]], shapes_only=True)
             expanded = inputs["input_ids"][0].numpy()
-            tokens, answers = expanded, [moved(answer, tokens, expanded) for answer in answers]
+            tokens, answers = expanded, [after_expansion(answer, tokens, expanded) for answer in answers]
             num_pixel_values = sum(x.numel() for x in inputs.values() if x.is_floating_point())
         labelled = np.zeros(len(tokens), bool)
         for answer in answers:

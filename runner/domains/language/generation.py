@@ -18,7 +18,7 @@ Step = Callable[[Tensor], int | None]
 """Takes the logits (vocabulary,) of the next token, and returns that token, or None if the answer is over."""
 
 
-class Question:
+class TokenisedPrompt:
     """A tokenised prompt for one model of transformers, which can answer it again whenever it has trained."""
 
     def __init__(self, model: Any, options: CausalLMOptions, chat: Chat, prompt: Prompt) -> None:
@@ -82,7 +82,8 @@ class Question:
 def _conversation(model: Any, chat: Chat, prompt: Prompt) -> dict[str, Tensor]:
     """Returns the model's inputs for the prompt as a user's turn."""
     if prompt.images and chat.takes_images and not published.reads_images(model.config):
-        raise OptionError("image", prompt.image, "the model has no encoder. Train it with model.vision=true.")
+        problem = "the model has no image encoder. Train it with model.vision=true."
+        raise OptionError("image", prompt.image, problem)
     images = [{"type": "image", "path": str(path)} for path in prompt.images]
     content = [*images, {"type": "text", "text": prompt.prompt}] if images else prompt.prompt
     system = [] if prompt.system is None else [{"role": "system", "content": prompt.system}]
@@ -99,7 +100,9 @@ def _plain(chat: Chat, prompt: Prompt) -> dict[str, Tensor]:
     """Returns the model's inputs for the prompt as a text to continue."""
     for key, value in (("image", prompt.image or None), ("system", prompt.system)):
         if value is not None:
-            raise OptionError(key, value, "this prompt is plain text, which has none. Give chat=true.")
+            raise OptionError(
+                key, value, "only a conversation can have this, not plain text. Give chat=true."
+            )
     if not (ids := chat.plain(prompt.prompt)):
         raise OptionError("prompt", repr(prompt.prompt), "gives no token to continue from. Give some text.")
     return {"input_ids": torch.tensor([ids])}

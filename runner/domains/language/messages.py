@@ -31,7 +31,7 @@ def messages_of(record: Mapping[str, Any]) -> list[Message]:
 
 
 def is_answer(message: Message) -> bool:
-    """Tells whether a message is labelled. As in OpenAI's files, the `weight` 0 leaves an answer out."""
+    """Returns whether a message is labelled. As in OpenAI's files, the `weight` 0 leaves an answer out."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
@@ -49,7 +49,7 @@ def image_paths(messages: Sequence[Message]) -> list[str]:
 def _message(given: Any, unclaimed: Iterator[Any]) -> Message:
     if not isinstance(given, dict) or given.get("role") not in _ROLES:
         problem = f"a message needs a `role` out of {', '.join(_ROLES[:5])}, and a `content`"
-        raise InputError(f"{problem}; one is {str(given)[:80]}")
+        raise InputError(f"{problem}, but one is {str(given)[:80]}")
     # Tables of data write null for the keys that other rows have, but a template only asks if a key is there.
     message = {key: value for key, value in given.items() if value is not None}
     content = message.get("content", "" if message.get("tool_calls") else None)
@@ -69,7 +69,7 @@ def _part(given: Any, unclaimed: Iterator[Any]) -> dict[str, str]:
         case {"type": "image"}:
             path = given.get("path") or given.get("image") or given.get("url") or next(unclaimed, None)
         case _:
-            raise InputError(f"a part of a message must be {_PARTS}; one is {str(given)[:80]}")
+            raise InputError(f"a part of a message must be {_PARTS}, but one is {str(given)[:80]}")
     if (
         not isinstance(path, str)
         or re.match(r"data:|\w+://", path)

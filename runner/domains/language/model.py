@@ -14,7 +14,7 @@ from runner.contracts import Answer, Decoding, Exchange, InputError, OptionError
 from runner.domains.language import adapters, experts, exports, long_rope, published, slicing
 from runner.domains.language.batches import TokenSlice
 from runner.domains.language.chat import Chat
-from runner.domains.language.generation import Question
+from runner.domains.language.generation import TokenisedPrompt
 from runner.domains.language.options import EXPORT_FORMATS, CausalLMOptions
 from runner.domains.language.published import transformers
 
@@ -30,14 +30,16 @@ class CausalLM(nn.Module):
         super().__init__()
         self.options = parsed = CausalLMOptions.parse(options)
         if "model_type" not in parsed.config:
-            raise InputError("CausalLM gets its config and weights from the task of data=texts. Use that.")
+            raise InputError("model=causal_lm needs data=texts, whose task supplies its config and weights.")
         self.model = (
-            _built_with_zeros(parsed) if parsed.pretrained else _built(parsed, torch.get_default_dtype())
+            _build_with_zeros(parsed) if parsed.pretrained else _build(parsed, torch.get_default_dtype())
         )
         experts.choose_kernel(self.model)
         frozen = self._encoder_path() if parsed.freeze_encoder else None
         if parsed.freeze_encoder and not frozen:
-            raise OptionError("model.freeze_encoder", "true", "this model has no image encoder.")
+            raise OptionError(
+                "model.freeze_encoder", "true", "this model has no image encoder. Set it to false."
+            )
         if parsed.lora.rank:
             adapters.add_adapters(self.model, parsed.lora, frozen)
         elif frozen:
@@ -107,8 +109,8 @@ class CausalLM(nn.Module):
         watching: Any = nullcontext() if is_token is None else self.routers.watching()
         sliced: Any = slicing.sliced(self.model, own, self._exchange, input_ids) if own else nullcontext({})
         rotating = nullcontext() if lengths is None else long_rope.by_sample(self, lengths)
-        blaming = _blaming(self.options.processor if images else {})
-        with choosing, rotating, watching as routes, sliced as more, blaming:
+        explaining = _explaining_processor_errors(self.options.processor if images else {})
+        with choosing, rotating, watching as routes, sliced as more, explaining:
             logits = self.model(input_ids=input_ids, use_cache=False, **positions, **images | more).logits
         logits = logits if places is None else logits.squeeze(0)
         return logits if is_token is None else (logits, self.routers.sums(routes, is_token))
@@ -121,7 +123,7 @@ class CausalLM(nn.Module):
 
     def prepare_answer(self, prompt: Prompt) -> Callable[[Decoding], Answer]:
         """Returns the function that writes the greedy answer to a prompt. See `Generative`."""
-        return Question(self.model, self.options, self.chat(), prompt).answer
+        return TokenisedPrompt(self.model, self.options, self.chat(), prompt).answer
 
     def load_published(self) -> None:
         """Loads the pretrained weights of `options.name`, lazily. Adapters keep their initial values."""
@@ -138,8 +140,8 @@ class CausalLM(nn.Module):
 
 
 @contextmanager
-def _blaming(settings: dict[str, Any]) -> Iterator[None]:
-    """Names the user's settings of the processor, if there are any, when the model rejects its inputs."""
+def _explaining_processor_errors(settings: dict[str, Any]) -> Iterator[None]:
+    """Turns a shape error of the model into one that names `data.processor`, if the user has set that."""
     try:
         yield
     except (ValueError, RuntimeError) as error:
@@ -157,7 +159,7 @@ def _needing_a_gradient(embeddings: nn.Module, inputs: object, output: Tensor) -
     return output.detach().requires_grad_().clone()  # The model may write the images into it in place.
 
 
-def _built(options: CausalLMOptions, dtype: torch.dtype) -> Any:
+def _build(options: CausalLMOptions, dtype: torch.dtype) -> Any:
     config = published.config_from(options.config)
     if options.dropout is not None:
         _set_dropout(config, options.dropout)
@@ -173,14 +175,14 @@ def _set_dropout(config: Any, rate: float) -> None:
             _set_dropout(value, rate)
 
 
-def _built_with_zeros(options: CausalLMOptions) -> Any:
+def _build_with_zeros(options: CausalLMOptions) -> Any:
     """Builds a model whose weights will be loaded, without drawing any.
 
-    Under adapters, half precision stays.
+    With LoRA, a model that was published in half precision keeps that precision.
     """
     stored = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(options.config.get("dtype", ""))
     with import_extra("transformers.initialization", "language").no_init_weights():
-        model = _built(options, stored if stored and options.lora.rank else torch.get_default_dtype())
+        model = _build(options, stored if stored and options.lora.rank else torch.get_default_dtype())
     model.tie_weights()
     with torch.no_grad():
         for parameter in model.parameters():

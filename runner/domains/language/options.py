@@ -15,7 +15,8 @@ def _resolve_folder(options: Options, key: str, revision_key: str) -> None:
     if (folder := Path(name).expanduser()).is_dir():
         object.__setattr__(options, key, str(folder.resolve()))
         if (revision := getattr(options, revision_key)) is not None:
-            raise OptionError(revision_key, revision, f"{name} is a folder, which has none. Set it to null.")
+            problem = f"{name} is a folder, and only a model on the hub has revisions. Set it to null."
+            raise OptionError(revision_key, revision, problem)
 
 
 class Lora(Options):
@@ -23,7 +24,7 @@ class Lora(Options):
 
     rank: int | None = option(
         None,
-        "The rank of the adapters, which are then the only weights that train. null adds none.",
+        "The rank of the LoRA adapters. With adapters, all other weights are frozen. null adds no adapters.",
         minimum=1,
     )
     alpha: float | None = option(
@@ -32,13 +33,13 @@ class Lora(Options):
     dropout: float = option(0.0, "The dropout rate on the adapters' inputs.", minimum=0, below=1, binds=())
     layers: list[str] = option(
         [],
-        "The linear layers, experts' weights and routers to adapt, by the ends of their names. An empty list "
-        "takes peft's `all-linear`.",
+        "The linear layers, experts' weights and routers that get adapters, by the ends of their names, such "
+        "as `q_proj`. An empty list takes peft's `all-linear`.",
     )
 
     def check(self) -> None:
         if self.rank is None and (self.alpha or self.dropout or self.layers):
-            raise OptionError("rank", None, "the other lora keys need it. Try 8.")
+            raise OptionError("rank", None, "the other lora keys have no effect without a rank. Try 8.")
 
 
 class CausalLMOptions(Options):
@@ -51,39 +52,49 @@ class CausalLMOptions(Options):
         None, "The commit, tag or branch of a model on the hub. null takes its main branch.", binds=()
     )
     pretrained: bool = option(
-        True, "Starts from the published weights. false takes only the architecture.", binds=()
+        True,
+        "Starts from the published weights. false takes only the architecture, with random weights.",
+        binds=(),
     )
     config: dict[str, Any] = option({}, "The entries to replace in the model's `config.json`.")
     dropout: float | None = option(
-        None, "Replaces all of the model's dropout rates.", minimum=0, below=1, binds=()
+        None,
+        "Replaces every dropout rate in the model's config, including LayerDrop's. null keeps them.",
+        minimum=0,
+        below=1,
+        binds=(),
     )
     lora: Lora = option({}, "Adds low-rank adapters (LoRA).")
     balance_loss: bool = option(
-        True, "Adds the experts' balance loss, if the model's config has `output_router_logits`.", binds=()
+        True,
+        "Adds a mixture of experts' load-balancing loss, if the model's config sets `output_router_logits`.",
+        binds=(),
     )
     tokenizer: str | None = option(
-        None, "The tokenizer that an export includes. null takes the data's.", binds=()
+        None, "The tokenizer for `generate` and exports. null takes `data.tokenizer`.", binds=()
     )
     tokenizer_revision: str | None = option(
-        None, "The commit, tag or branch of that tokenizer. null takes the data's.", binds=()
+        None, "The commit, tag or branch of that tokenizer. null takes `data.tokenizer_revision`.", binds=()
     )
     chat_template: str | None = option(
-        None, "The chat template, in Jinja, for `generate` and exports. null takes the data's.", binds=()
+        None,
+        "The chat template, in Jinja, for `generate` and exports. null takes `data.chat_template`.",
+        binds=(),
     )
     processor: dict[str, Any] = option(
-        {}, "The processor's settings for `generate` and exports. Empty takes the data's.", binds=()
+        {},
+        "The processor's settings for `generate` and exports. If it is empty, `data.processor` is used.",
+        binds=(),
     )
     conversational: bool = option(
         False, "Makes `generate` use the chat template. Training on `messages` turns it on.", binds=()
     )
     vision: bool = option(
         False,
-        "Builds the image encoder of a model that can also be built without. Data with images turns it on.",
+        "Adds the image encoder to a model that also exists for text alone. Data with images turns it on.",
         binds=(),
     )
-    freeze_encoder: bool = option(
-        False, "Keeps the image encoder as it is, and gives it no adapters.", binds=()
-    )
+    freeze_encoder: bool = option(False, "Freezes the image encoder, and gives it no adapters.", binds=())
 
     def check(self) -> None:
         _resolve_folder(self, "name", "revision")
@@ -99,7 +110,7 @@ class AdapterOptions(Options):
         if self.base is not None:
             _resolve_folder(self, "base", "revision")
         elif self.revision is not None:
-            raise OptionError("revision", self.revision, "belongs to `base`. Give that too.")
+            raise OptionError("revision", self.revision, "this is the revision of `base`. Give `base` too.")
 
 
 EXPORT_FORMATS = {
@@ -124,7 +135,7 @@ class TextsOptions(Options):
     )
     val: str | list[str] | None = option(None, "The validation files.", path=True, machine=True)
     test: str | list[str] | None = option(
-        None, "The test files, which are scored once at the end.", path=True, machine=True
+        None, "The test files, which are evaluated once, after training.", path=True, machine=True
     )
     tokenizer: str = option(
         REQUIRED,
@@ -135,13 +146,15 @@ class TextsOptions(Options):
     )
     max_length: int | None = option(
         None,
-        "The largest number of tokens in a sample. null keeps conversations whole, and means 512 for others.",
+        "The largest number of tokens in a sample. null keeps conversations whole, and limits other samples "
+        "to 512 tokens.",
         minimum=4,
     )
     packing: bool | None = option(
         None,
-        "Lets short samples share a row, unseen by each other, in place of padding. null packs where that is "
-        "right for the model, and true refuses other models.",
+        "Packs several short samples into one row, in place of padding, without letting them attend to each "
+        "other. null packs if a test shows that the model supports it, true refuses a model that fails the "
+        "test, and false always pads.",
         machine=True,
     )
     chat_template: str | None = option(
@@ -152,7 +165,9 @@ class TextsOptions(Options):
         "The settings to replace in a vision-language model's processor, such as `size`.",
     )
     read_messages: bool = option(
-        True, "Reads a line's `messages` ahead of its other keys. false reads only those, as format 1 did."
+        True,
+        "Reads a line that has `messages` as a conversation. false ignores `messages` and reads the other "
+        "keys, as runs of format 1 did.",
     )
     repeat_special_tokens: bool = option(
         False, "Adds a start and an end token even to a text that has them, as runs of format 1 did."

@@ -60,7 +60,7 @@ def verdict(entries: Mapping[str, Any], vision: bool) -> Verdict:
 
 
 def agree(logits: Tensor, expected: Tensor) -> bool:
-    """Tells whether two results of a miniature differ by no more than rounding."""
+    """Returns whether two results of a miniature differ by no more than rounding."""
     return bool((logits - expected).abs().max() <= 1e-3 * expected.std())
 
 

@@ -30,7 +30,7 @@ def quiet() -> Iterator[None]:
         transformers.logging.set_verbosity(level)
 
 
-def _opened(kind: str, name: str | Path, **options: Any) -> Any:
+def _from_pretrained(kind: str, name: str | Path, **options: Any) -> Any:
     """Calls `from_pretrained` of the class `kind`. Code that comes with a model is never run."""
     try:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
@@ -74,8 +74,8 @@ def processor_of(name: str, revision: str | None, changes: Mapping[str, Any] | N
     if not (folder / transformers.utils.PROCESSOR_NAME).exists():
         if changes:
             raise OptionError("data.processor", changes, f"{name} has only a tokenizer, and no processor.")
-        return _opened("AutoTokenizer", folder)
-    processor, of_images = _opened("AutoProcessor", folder), {}
+        return _from_pretrained("AutoTokenizer", folder)
+    processor, of_images = _from_pretrained("AutoProcessor", folder), {}
     own = processor.to_dict()
     fixed = getattr(processor, "images_kwargs", None) or {}  # It passes these in each call.
     for key, value in (changes or {}).items():
@@ -89,21 +89,21 @@ def processor_of(name: str, revision: str | None, changes: Mapping[str, Any] | N
             known = own | processor.image_processor.to_dict()
             raise OptionError(f"data.processor.{key}", value, f"unknown. {suggest(key, known)}")
     # The default backend depends on whether torchvision is installed, and resizes to other pixels.
-    processor.image_processor = _opened("AutoImageProcessor", folder, backend="pil", **of_images)
+    processor.image_processor = _from_pretrained("AutoImageProcessor", folder, backend="pil", **of_images)
     return processor
 
 
 def _fetch_processor(name: str, folder: Path, commit: str | None) -> None:
-    processor = _opened("AutoTokenizer", name, revision=commit)
+    processor = _from_pretrained("AutoTokenizer", name, revision=commit)
     if len(processor) <= len(processor.all_special_ids):
         raise InputError(f"{name} has no tokenizer. Name one with data.tokenizer.")
     config = None
     with suppress(InputError):  # A tokenizer may come without a model.
-        config = _opened("AutoConfig", name, revision=commit)
+        config = _from_pretrained("AutoConfig", name, revision=commit)
     if reads_images(config):
         # A model that can be built for text alone does not need its processor.
         with suppress(InputError) if _reads_text(config) else nullcontext():
-            processor = _opened("AutoProcessor", name, revision=commit)
+            processor = _from_pretrained("AutoProcessor", name, revision=commit)
     processor.save_pretrained(folder)
 
 
@@ -111,7 +111,7 @@ def files_of(name: str, revision: str | None) -> Path:
     """Returns a folder with the model's config, and its settings for generation if it has any."""
 
     def fetch(folder: Path, commit: str | None) -> None:
-        _opened("AutoConfig", name, revision=commit).save_pretrained(folder)
+        _from_pretrained("AutoConfig", name, revision=commit).save_pretrained(folder)
         with suppress(OSError, ValueError):
             transformers.GenerationConfig.from_pretrained(name, revision=commit).save_pretrained(folder)
 
@@ -120,7 +120,7 @@ def files_of(name: str, revision: str | None) -> Path:
 
 def config_of(name: str, revision: str | None) -> Any:
     """Returns the config of a published model."""
-    return _opened("AutoConfig", files_of(name, revision))
+    return _from_pretrained("AutoConfig", files_of(name, revision))
 
 
 def generation_config_of(name: str, revision: str | None) -> Any:
@@ -146,7 +146,7 @@ def config_from(entries: Mapping[str, Any]) -> Any:
     except Exception as error:  # Its validators raise errors of their own.
         raise InputError(f"model.config: {str(error)[:300]}") from error
     if not (_reads_text(config) or reads_images(config)) or config.is_encoder_decoder:
-        raise InputError(f"model.name: a {config.model_type} is no causal language model.")
+        raise InputError(f"model.name: a {config.model_type} is no causal language model. Name one that is.")
     return config
 
 
@@ -155,7 +155,7 @@ def _reads_text(config: Any) -> bool:
 
 
 def reads_images(config: Any) -> bool:
-    """Tells whether a config is that of a vision-language model."""
+    """Returns whether a config is that of a vision-language model."""
     return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
@@ -214,7 +214,7 @@ def weights_of(name: str, revision: str | None, config: Any, vision: bool) -> di
     transformers.logging.disable_progress_bar()
     options = {"revision": revision, "config": config, "dtype": "auto", "output_loading_info": True}
     with StackingLazily():
-        model, report = _opened(_model_class(config, vision), name, **options)
+        model, report = _from_pretrained(_model_class(config, vision), name, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} has no weights for {', '.join(missing[:5])}. Try model.pretrained=false.")
     return model.state_dict(keep_vars=True)

@@ -43,9 +43,9 @@ def prepare(model: Any, entries: Mapping[str, Any], vision: bool) -> None:
         try:
             is_exact = _slices_exactly(packing.miniature(entries, vision))
         except Exception as error:  # Any code of transformers may object to the slices or the small sizes.
-            raise _refusal(f"a narrow copy of it fails on slices, with {repr(error)[:200]}") from error
+            raise _refusal(f"a test with a small copy of it fails with {repr(error)[:200]}") from error
     if not is_exact:
-        raise _refusal("its tokens also meet outside transformers' attention function")
+        raise _refusal("it also mixes tokens outside transformers' attention function")
     # They differ in a multi-task model, if the decoder is another task's.
     for config in (decoder.config, model.config.get_text_config()):
         attention.register(config)
@@ -82,7 +82,7 @@ def _take_slice(
     for name in _FOR_EACH_TOKEN:
         if isinstance(whole := given.get(name), Tensor):
             if whole.shape[:2] != shape:
-                raise _refusal(f"the {name} of its decoder do not follow the tokens")
+                raise _refusal(f"its decoder's argument {name} does not have one entry for each token")
             given[name] = whole.flatten(0, 1).index_select(0, own.tokens)[None]
     if (positions := given.get("position_ids")) is None:
         positions = torch.arange(shape[1], device=own.tokens.device)
@@ -91,7 +91,7 @@ def _take_slice(
 
 
 def _slices_exactly(model: Any) -> bool:
-    """Tells whether two threads, each with a slice of two samples, get the logits of those samples alone."""
+    """Returns whether two threads, each with a slice of two samples, get the logits of the whole samples."""
     ids, lengths = torch.arange(5, 5 + 2 * max(_LENGTHS)).view(2, -1), np.array(_LENGTHS)
     # As in `Routers`, transformers' own balance loss is not used.
     model.config.output_router_logits = model.config.get_text_config().output_router_logits = False

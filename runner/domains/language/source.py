@@ -1,4 +1,4 @@
-"""One split of text. Its files are tokenised once, into the run directory, and mapped from there."""
+"""Serves one split of text. Its files are tokenised once, into the run directory, and memory-mapped."""
 
 import json
 import re
@@ -27,7 +27,7 @@ _REPEATED_TOKEN = re.compile(r"(<[^<>]+>|\[\w+\])( ?\1){2,}")
 class TextSource(Source):
     """The samples of some text files. `pixel_cost` is the work for one pixel value, in tokens of text.
 
-    A sample names its images, which `collate` opens.
+    A sample holds only the paths of its images. The task's `collate` opens them.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class TextSource(Source):
     ) -> None:
         for path in paths:
             if not path.is_file():
-                raise InputError(f"{path} is no file. Name .txt or .jsonl files.")
+                raise InputError(f"{path} is not a file. Give the path of a .txt or .jsonl file.")
         self._paths, self._chat, self._pixel_cost = paths, reader.chat, pixel_cost
         self._images = list(dict.fromkeys(image for path in paths for image in reader.images_of(path)))
         self._fingerprint = fingerprint([settings, [path.suffix for path in paths]], self.files())
@@ -87,7 +87,7 @@ class TextSource(Source):
         return bool(self._index["is_conversation"].any())
 
     def has_token_from(self, number: int) -> bool:
-        """Tells whether any sample has a token of this number or above, other than an image's."""
+        """Returns whether any sample has a token of this number or above, other than an image's."""
         found = set(np.unique(self._tokens[self._tokens >= number]).tolist())
         return bool(found - {getattr(self._chat.processor, "image_token_id", None)})
 

@@ -40,12 +40,12 @@ _FROM_DATA = ("chat_template", "processor", "conversational", "vision")
 _WHY_NOT_PACKED = {
     "images": "samples with images cannot share a row",
     "pads": "this model lets packed samples see each other, or gives them other positions",
-    "unknown": "this model cannot be tested for it",
+    "unknown": "the test for packing does not run on this model",
 }
 
 
 class TextDescription(NamedTuple):
-    """What the task knows about one data set of texts."""
+    """The options and the splits of one data set of texts."""
 
     options: TextsOptions
     splits: Mapping[str, TextSource]
@@ -85,7 +85,7 @@ class NextToken(Task):
             self._choose_packing("unknown")
             return model
         if model["revision"] and data.tokenizer == model["name"] and data.tokenizer_revision is None:
-            problem = f"the model is pinned, so pin its tokenizer too, to {model['revision']}."
+            problem = f"model.revision is set, so the tokenizer needs one too. Give {model['revision']}."
             raise OptionError("data.tokenizer_revision", None, problem)
         entries = published.whole_config(model["name"], model["revision"], model["config"])
         found = {
@@ -119,14 +119,17 @@ class NextToken(Task):
         if text.vocab_size < vocabulary and any(
             each.has_token_from(text.vocab_size) for each in self._sources
         ):
-            problem = f"has {vocabulary} tokens, and the model only {text.vocab_size}. Use its own."
+            problem = (
+                f"this tokenizer has {vocabulary} tokens, but the model has only {text.vocab_size}. Use the "
+                "model's own tokenizer."
+            )
             raise OptionError("data.tokenizer", tokenizer, problem)
         most = published.num_positions(config)
         if most <= 0:
             return
         for data in self._datasets.values():
             if (data.options.max_length or 0) > most:
-                problem = f"the model has only {most} positions."
+                problem = f"the model has only {most} positions. Use at most {most}."
                 raise OptionError("data.max_length", data.options.max_length, problem)
         for source in self._sources:
             if (sizes := source.sizes()).max() > most:
@@ -140,7 +143,8 @@ class NextToken(Task):
         """Decides which data sets are packed, given what the model allows."""
         if verdict == "sees_ahead":
             raise InputError(
-                "model.name: its tokens see later ones, and so their labels. Use a causal model."
+                "model.name: this model is not causal: its tokens see later ones, and so would see their own "
+                "labels. Use a causal language model."
             )
         self._packed = set()
         for name, data in self._datasets.items():
@@ -229,7 +233,10 @@ class NextToken(Task):
     ) -> Path:
         """Writes a line of JSON for each sample, with its labelled tokens and the loss of each."""
         if steps != 1:
-            raise InputError("steps: predict scores the given text. To write text, use `generate`.")
+            raise InputError(
+                "steps: for a language model, `predict` only computes the loss of the given text, so steps "
+                "must be 1. To write new text, use `generate`."
+            )
         held_out = self._datasets[source].splits["val"]
         path = stem.with_name(f"{stem.name}.jsonl")
         with path.open("w", encoding="utf-8") as file:

@@ -1,4 +1,4 @@
-"""Text, conversations and their images as data."""
+"""Reads text, conversations and their images as training data."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,12 +49,14 @@ class Texts(Data):
 
     def task(self, loss: Any, datasets: Mapping[str, Any]) -> Task:
         if loss is not None:
-            raise InputError("loss: text is learnt by the cross-entropy of its next token. Use loss=null.")
+            raise InputError(
+                "loss: data=texts always trains by the cross-entropy of the next token. Use loss=null."
+            )
         for name, data in datasets.items():
             if not isinstance(data, Texts):
                 raise InputError(f"data.sources.{name} must be text, as the first source is.")
             for key in _SHARED_KEYS:
                 if getattr(data.options, key) != getattr(self.options, key):
-                    raise InputError(f"data.sources.{name}.{key} must be that of the first source.")
+                    raise InputError(f"data.sources.{name}.{key} must be the same as in the first source.")
         described = {name: TextDescription(data.options, data._sources) for name, data in datasets.items()}
         return NextToken(described, self._chat)
