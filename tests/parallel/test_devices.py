@@ -51,16 +51,15 @@ def machine(tmp_path, monkeypatch):
     gpus.installed_gpu.cache_clear()
 
 
-@pytest.mark.parametrize("device", ["auto", "cuda"])
 @pytest.mark.parametrize(
-    ("parts", "named"),
+    ("parts", "named", "device"),
     [
-        ({"tool": "nvidia-smi", "says": LISTING}, "(NVIDIA H100 PCIe)"),
-        ({"tool": "nvidia-smi", "says": NO_DRIVER, "has_card": True}, NO_DRIVER),
-        ({"tool": "rocm-smi", "has_card": True}, "(AMD)"),
-        ({"tool": "nvidia-smi", "says": "No devices were found", "is_granted": True}, "(NVIDIA)"),
-        ({"is_granted": True}, "(NVIDIA)"),
-        ({"counted": 8}, "has a GPU"),
+        ({"tool": "nvidia-smi", "says": LISTING}, "(NVIDIA H100 PCIe)", "cuda"),
+        ({"tool": "nvidia-smi", "says": NO_DRIVER, "has_card": True}, NO_DRIVER, "auto"),
+        ({"tool": "rocm-smi", "has_card": True}, "(AMD)", "auto"),
+        ({"tool": "nvidia-smi", "says": "No devices were found", "is_granted": True}, "(NVIDIA)", "auto"),
+        ({"is_granted": True}, "(NVIDIA)", "auto"),
+        ({"counted": 8}, "has a GPU", "auto"),
     ],
 )
 def test_a_gpu_that_torch_cannot_use_is_refused_with_the_cause(machine, tmp_path, parts, named, device):

@@ -15,6 +15,7 @@ from runner.contracts import MicroBatch
 from runner.parallel.encoder_calls import Call, assign_images
 from runner.parallel.model import ShardedModel
 from runner.parallel.world import World
+from tests.parallel.harness import assert_layouts_equal_one_process
 from tests.support.devices import ON_DEVICE
 from tests.support.layouts import assert_layouts_are_exact, captions
 from tests.support.runs import assert_same_bits, assert_same_result, compose, summary, train_all
@@ -126,10 +127,9 @@ MODELS["captions"] = captions
 SMALL = "encoder_micro_batch_size=2"
 
 
-def test_two_ranks_give_the_result_of_one_process(tmp_path):
-    layouts = [("plain", KEY, SMALL, "pipeline_parallel=2", "micro_batch_size=1")]
-    layouts += [("plain", KEY, "zero_stage=3", "blocks=[up,encoder.layers]", "activation_checkpointing=true")]
-    assert_layouts_are_exact(tmp_path, layouts, 2, models=MODELS)
+def test_two_ranks_give_the_result_of_one_process_and_resume(tmp_path):
+    layout = ("plain", KEY, "zero_stage=3", "blocks=[up,encoder.layers]", "activation_checkpointing=true")
+    assert_layouts_are_exact(tmp_path, [layout], 2, models=MODELS, optimizers=["hybrid_muon"])
 
 
 @pytest.mark.slow
@@ -140,9 +140,10 @@ def test_unusual_encoders_give_the_result_of_one_process(tmp_path):
         ("twice", KEY, SMALL, "zero_stage=1"),
         ("alone", KEY),
         ("captions", KEY, "expert_parallel=2"),
+        ("plain", KEY, SMALL, "pipeline_parallel=2", "micro_batch_size=1"),
     ]
-    assert_layouts_are_exact(tmp_path, layouts, 2, models=MODELS, optimizers=["adamw"])
-    assert "only a pass's first call" in (tmp_path / "whole2-twice-adamw/run.log").read_text()
+    assert_layouts_equal_one_process(tmp_path, layouts, 2, models=MODELS, optimizers=["adamw"])
+    assert "only a pass's first call" in (tmp_path / "2/run.log").read_text()
 
 
 @pytest.mark.slow
@@ -151,7 +152,7 @@ def test_four_ranks_give_the_result_of_one_process(tmp_path):
         ("plain", KEY, "pipeline_parallel=2", "tensor_parallel=2", "micro_batch_size=2"),
         ("plain", KEY, SMALL, "pipeline_parallel=2", "zero_stage=3", "micro_batch_size=1"),
     ]
-    assert_layouts_are_exact(tmp_path, layouts, 4, models=MODELS)
+    assert_layouts_equal_one_process(tmp_path, layouts, 4, models=MODELS)
 
 
 @pytest.mark.slow

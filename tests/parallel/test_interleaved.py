@@ -17,6 +17,7 @@ from runner.parallel.link import Link, Output
 from runner.parallel.stage_states import StageStates
 from runner.parallel.world import Channel, World
 from tests.engine.test_own_parts import Regression
+from tests.parallel.harness import assert_layouts_equal_one_process
 from tests.support import processes
 from tests.support.assembled import Assembled, assembled
 from tests.support.devices import ON_DEVICE, num_ranks
@@ -29,9 +30,15 @@ pytestmark = pytest.mark.xdist_group("interleaved")
 CHUNKS = {"pipeline_parallel": 2, "pipeline_chunks": 2, "pipeline_split": [1, 1, 2, 1], "micro_batch_size": 2}
 
 
-@pytest.mark.parametrize("processes", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 4))])
-def test_a_layout_equals_one_process_and_resumes(tmp_path, processes):
-    assert_layouts_are_exact(tmp_path, INTERLEAVED[processes], processes)
+def test_a_layout_equals_one_process_and_resumes(tmp_path):
+    assert_layouts_are_exact(tmp_path, INTERLEAVED[2], 2, optimizers=["adamw"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [3, 4])
+def test_a_layout_of_more_ranks_equals_one_process(tmp_path, processes):
+    layouts, optimizers = INTERLEAVED[processes], ["hybrid_muon", "adamw"]
+    assert_layouts_equal_one_process(tmp_path, layouts, processes, optimizers=optimizers)
 
 
 @pytest.mark.gpu
@@ -217,9 +224,8 @@ def test_stage_2_reduces_each_unit_once_in_a_step(tmp_path):
     )
     train_all([sharded], 4)
     # The first pipeline rank has three blocks and the root, and the second has one block and the root.
-    assert [json.loads((tmp_path / str(rank)).read_text()) for rank in range(4)] == [[1] * 4] * 2 + [
-        [1] * 2
-    ] * 2
+    counts = [json.loads((tmp_path / str(rank)).read_text()) for rank in range(4)]
+    assert counts == [[1] * 4] * 2 + [[1] * 2] * 2
     runner.run(config(tmp_path / "alone", "alone", parts, depth=4))
     assert_same_result(tmp_path / "split", tmp_path / "alone")
 
@@ -251,7 +257,5 @@ def exchange_on_rank(rank, folder):
 
 
 def test_a_send_returns_before_its_receive_is_posted(tmp_path):
-    assert processes.exit_codes([processes.start(exchange_on_rank, rank, tmp_path) for rank in range(2)]) == [
-        0,
-        0,
-    ]
+    ranks = [processes.start(exchange_on_rank, rank, tmp_path) for rank in range(2)]
+    assert processes.exit_codes(ranks) == [0, 0]

@@ -1,12 +1,14 @@
 """Any process count, ZeRO stage and micro-batch size gives one process's weights and scores."""
 
 import json
+from functools import cache
 
 import pytest
 import torch
 
 import runner
 from runner.parallel.transfer import move
+from tests.parallel.harness import slow
 from tests.support.parts import own
 from tests.support.runs import (
     TINY_DARCY,
@@ -52,74 +54,108 @@ CASES = {name: darcy(f"optimizer={name}") for name in OPTIMIZERS} | {
     "tied": users("Tied", "training.blocks=[block]"),
     "augmented": users("Net", jitter=0.1),
     "adafactor": users("Net", optimizer={"_target_": "torch.optim.Adafactor"}),
+    "noisy_optimizer": users("Net", optimizer={"_target_": "tests.support.parts.Langevin"}),
+    "noisy_callback": users("Net", "training.callbacks=[{_target_:tests.support.parts.Shake}]"),
 }
-GRID = [(case, 3, stage) for case in CASES for stage in range(4)]
-GRID += [(case, 2, stage) for case in OPTIMIZERS for stage in range(4)]
+# Every optimizer runs at every ZeRO stage. The other cases run at the stages that treat them apart.
+STAGES = {
+    2: {
+        "adamw": (0, 1, 2, 3),
+        "hybrid_muon": (1, 3),
+        "lkf": (3,),
+        "experts": (0, 3),
+        "forces": (3,),
+        "tied": (3,),
+        # Noise is drawn by whoever owns a tensor, so only these stages can match one process.
+        "noisy_optimizer": (0,),
+        "noisy_callback": (0, 1),
+    },
+    3: {
+        "adam": (0, 1, 2, 3),
+        "ada_muon": (0, 1, 2, 3),
+        "hybrid_muon": (0, 2),
+        "lkf": (0, 1, 2),
+        "adafactor": (1, 3),
+        "experts": (1, 2),
+        "experts_in_block": (2, 3),
+        "forces": (0, 2),
+        "tied": (2,),
+        "plus": (3,),
+        "augmented": (1,),
+    },
+}
 
-# Noise is drawn by whoever owns a tensor, so only these stages can match one process.
-CASES["noisy_optimizer"] = users("Net", optimizer={"_target_": "tests.support.parts.Langevin"})
-CASES["noisy_callback"] = users("Net", "training.callbacks=[{_target_:tests.support.parts.Shake}]")
-GRID += [("noisy_optimizer", 2, 0), ("noisy_callback", 2, 0), ("noisy_callback", 2, 1)]
+
+def layouts_of(*cases):
+    """Parametrizes a test with the layouts of these cases. Those of three ranks are slow."""
+    grid = [
+        (case, count, stage) for count in STAGES for case in cases for stage in STAGES[count].get(case, ())
+    ]
+    marked = [each if each[1] == 2 else slow(*each) for each in grid]
+    return pytest.mark.parametrize(("case", "processes", "stage"), marked)
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def run_of(tmp_path_factory):
+    """Returns a function that gives a run's folder. All runs with equally many ranks share one launch."""
     root = tmp_path_factory.mktemp("layouts")
-    for case, config in CASES.items():
-        runner.run(config(root / case))
-    for processes, micro in ((2, 2), (3, 1)):
+
+    @cache
+    def launch(processes):
+        micro = f"training.micro_batch_size={2 if processes == 2 else 1}"
         configs = [
-            CASES[case](root / f"{case}-{count}-{stage}", f"training.zero_stage={stage}",
-                        f"training.micro_batch_size={micro}")
-            for case, count, stage in GRID
-            if count == processes
-        ]  # fmt: skip
+            CASES[case](root / f"{case}-{processes}-{stage}", f"training.zero_stage={stage}", micro)
+            for case, stages in STAGES[processes].items()
+            for stage in stages
+        ]
         train_all(configs, processes)
-    return root
+
+    @cache
+    def folder(case, processes=1, stage=0):
+        path = root / f"{case}-{processes}-{stage}"
+        runner.run(CASES[case](path)) if processes == 1 else launch(processes)
+        return path
+
+    return folder
 
 
-@pytest.mark.parametrize(("case", "processes", "stage"), GRID)
-def test_layout_equals_one_process(runs, case, processes, stage):
-    folder = runs / f"{case}-{processes}-{stage}"
-    assert_same_result(folder, runs / case)
-    for ours, theirs in zip(rows(folder), rows(runs / case), strict=True):
+@layouts_of(*CASES)
+def test_layout_equals_one_process(run_of, case, processes, stage):
+    folder, alone = run_of(case, processes, stage), run_of(case)
+    assert_same_result(folder, alone)
+    for ours, theirs in zip(rows(folder), rows(alone), strict=True):
         assert ours.pop("split") == theirs.pop("split")
         assert ours == pytest.approx(theirs, rel=1e-7)
     # What is saved is whole, and named alike. A custom optimizer also has a description for each rank.
     saved, reference = (
         {name: tensor for name, tensor in last_checkpoint(run).tensors.items() if "#trees/" not in name}
-        for run in (folder, runs / case)
+        for run in (folder, alone)
     )
     torch.testing.assert_close(saved, reference, atol=1e-7, rtol=1e-6)
 
 
-@pytest.mark.parametrize("stage", range(4))
-def test_an_idle_expert_neither_decays_nor_drifts(runs, tmp_path, stage):
-    runner.run(CASES["experts"](tmp_path, "training.steps=0"))
-    initial, final = weights(tmp_path), weights(runs / f"experts-3-{stage}")
+@layouts_of("experts")
+def test_an_idle_expert_neither_decays_nor_drifts(run_of, tmp_path, case, processes, stage):
+    runner.run(CASES[case](tmp_path, "training.steps=0"))
+    initial, final = weights(tmp_path), weights(run_of(case, processes, stage))
     assert torch.equal(final["experts.3.weight"], initial["experts.3.weight"])
     assert not torch.equal(final["experts.2.weight"], initial["experts.2.weight"])
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_optimizer_state_shrinks_from_stage_1(runs, optimizer):
-    def largest_share(name):
-        last = [line for line in (runs / name / "metrics.jsonl").read_text().splitlines() if "train" in line][
-            -1
-        ]
-        return json.loads(last)["memory/optimizer_mb"]
+@layouts_of(*OPTIMIZERS)
+def test_optimizer_state_shrinks_from_stage_1(run_of, case, processes, stage):
+    def largest_share(run):
+        lines = [line for line in (run / "metrics.jsonl").read_text().splitlines() if "train" in line]
+        return json.loads(lines[-1])["memory/optimizer_mb"]
 
-    whole = largest_share(optimizer)
-    assert largest_share(f"{optimizer}-3-0") == whole
-    for stage in (1, 2, 3):
-        assert largest_share(f"{optimizer}-3-{stage}") < 0.45 * whole
-        assert largest_share(f"{optimizer}-2-{stage}") < 0.6 * whole
+    share, whole = largest_share(run_of(case, processes, stage)), largest_share(run_of(case))
+    assert share < {2: 0.6, 3: 0.45}[processes] * whole if stage else share == whole
 
 
 @pytest.mark.parametrize("layout", ["training.micro_batch_size=2", "training.activation_checkpointing=true"])
-def test_saving_memory_in_one_process_changes_nothing(runs, tmp_path, layout):
+def test_saving_memory_in_one_process_changes_nothing(run_of, tmp_path, layout):
     runner.run(CASES["adamw"](tmp_path, layout))
-    assert_same_result(tmp_path, runs / "adamw", 1e-12)
+    assert_same_result(tmp_path, run_of("adamw"), 1e-12)
 
 
 def test_running_buffers_resume_to_the_same_bits_on_two_ranks(tmp_path):

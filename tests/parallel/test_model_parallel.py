@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import runner
-from tests.support.parts import own
+from tests.parallel.harness import slow
+from tests.support.parts import Net, own
 from tests.support.runs import TINY_DARCY, assert_same_result, compose, rows, train_all
 
 LAYOUTS = {
@@ -20,6 +21,17 @@ LAYOUTS = {
         "context_sharded": ["context_parallel=2", "zero_stage=2", "activation_checkpointing=true"],
         "tensor_context": ["tensor_parallel=2", "context_parallel=2", "zero_stage=2"],
     },
+}
+# AdamW, Muon and the Kalman filter each read the shards in their own way.
+OPTIMIZERS = {
+    "tensor": ["adamw", "lkf"],
+    "context": [],
+    "context_zero1": ["hybrid_muon"],
+    "hsdp": ["hybrid_muon", "lkf"],
+    "tensor_sharded": ["adamw", "hybrid_muon"],
+    "tensor_replicated": ["hybrid_muon"],
+    "context_sharded": ["adamw"],
+    "tensor_context": ["lkf"],
 }
 
 
@@ -40,7 +52,7 @@ def meshes(tmp_path_factory):
     ]
 
 
-@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("processes", [2, slow(4)])
 def test_gradients_and_checkpoints_equal_one_process(meshes, tmp_path, processes):
     def one_gradient(name, *layout):
         """A step of plain descent at rate 1 moves the weights by exactly the gradient."""
@@ -60,25 +72,32 @@ def test_gradients_and_checkpoints_equal_one_process(meshes, tmp_path, processes
             *layout,
         )
 
-    optimizers, layouts = ["adamw", "hybrid_muon", "lkf"], LAYOUTS[processes]
-    configs = []
+    layouts, configs = LAYOUTS[processes], []
     for name, layout in layouts.items():
         keys = [f"training.{key}" for key in layout]
         configs += [one_gradient(name, *keys)]
         configs += [
-            training(name, o, *keys, f"training.stop_at_step={stop}") for o in optimizers for stop in (1, 2)
+            training(name, o, *keys, f"training.stop_at_step={stop}")
+            for o in OPTIMIZERS[name]
+            for stop in (1, 2)
         ]
     train_all(configs, processes)
     runner.run(one_gradient("alone"))
-    for optimizer in optimizers:
+    for optimizer in ("adamw", "hybrid_muon", "lkf"):
         runner.run(training("alone", optimizer))
     for name in layouts:
         assert_same_result(tmp_path / name, tmp_path / "alone", 1e-10)
         ours, theirs = (rows(tmp_path / each)[0] | {"split": 0} for each in (name, "alone"))
         assert ours == pytest.approx(theirs, rel=1e-10)
-        for optimizer in optimizers:
+        for optimizer in OPTIMIZERS[name]:
             runner.run(training(name, optimizer))
             assert_same_result(tmp_path / f"{name}-{optimizer}", tmp_path / f"alone-{optimizer}")
+
+
+class Typo(Net):
+    def __init__(self):
+        super().__init__()
+        self.context_plan = {"0": "cut"}
 
 
 def test_what_would_be_wrong_is_refused(tmp_path):
@@ -93,7 +112,10 @@ def test_what_would_be_wrong_is_refused(tmp_path):
             "model.mlp_ratio=1",
             "training.tensor_parallel=2",
         ),
+        own(compose(tmp_path / "typo", "training.context_parallel=2"))
+        | {"model": {"_target_": f"{__name__}.Typo"}},
     ]
+    messages = ["no context_plan", "no tensor_plan", "must divide", "the context_plan has 'cut'"]
     results = train_all(configs, 2, may_fail=True)
-    for result, message in zip(results, ["no context_plan", "no tensor_plan", "must divide"], strict=True):
+    for result, message in zip(results, messages, strict=True):
         assert (result["exit_status"], message in result["message"]) == (2, True)

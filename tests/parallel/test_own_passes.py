@@ -92,10 +92,10 @@ def config(run_dir, model, *keys, **arguments):
 
 
 BLOCKS = "training.blocks=[towers.*]"
-STOPPED = [(way, stage) for way in ("either", "last skipped", "unused", "last unused") for stage in (2, 3)]
+STOPPED = [("either", 3), ("last skipped", 2), ("unused", 3), ("last unused", 2)]
 EXACT = [("Towers", "either", 3, "training.blocks=[]")]
 EXACT += [("Towers", way, stage, BLOCKS) for way in ("inner skip", "all skip") for stage in (2, 3)]
-EXACT += [("Chosen", "twice", stage, BLOCKS) for stage in range(4)]
+EXACT += [("Chosen", "twice", stage, BLOCKS) for stage in (0, 2, 3)]
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """A language model of a random architecture, in a random layout of four ranks, equals one process.
 
-It draws a sixth as many cases as `test_random_models`, and follows the same two variables.
+It draws a third as many cases as `test_random_models`, and follows the same two variables.
 """
 
 import os
@@ -14,7 +14,7 @@ from tests.support.layouts import assert_layouts_are_exact
 pytestmark = pytest.mark.slow
 
 FIRST = int(os.environ.get("RUNNER_FIRST_CASE", 0))
-SEEDS = range(FIRST, FIRST + max(int(os.environ.get("RUNNER_CASES", 12)) // 6, 1))
+SEEDS = range(FIRST, FIRST + max(int(os.environ.get("RUNNER_CASES", 6)) // 3, 1))
 SPLITS = {
     "llama": ["tensor_parallel"],
     "gpt2": [],

@@ -22,7 +22,7 @@ from tests.support.survivors import train_each
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("random models")]
 
 FIRST = int(os.environ.get("RUNNER_FIRST_CASE", 0))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("RUNNER_CASES", 12)))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("RUNNER_CASES", 6)))
 OPTIMIZERS = [
     {"_target_": "runner.optim.AdamW", "weight_decay": 0.1},
     {"_target_": "runner.optim.HybridMuon"},

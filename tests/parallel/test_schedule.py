@@ -9,8 +9,9 @@ import pytest
 
 from runner.parallel.mesh import Mesh
 from runner.parallel.schedule import Pass, Receive, Send, evaluation_schedule, training_schedule
+from tests.parallel.harness import slow_except
 
-RANKS = range(2, 9)
+RANKS = slow_except(range(2, 9), 2, 3)
 CHUNKS_AND_MICRO_BATCHES = list(product(range(1, 5), range(1, 18)))
 HOST_WAITS = ("for headers", "for each pass", "for the device", "for each send")
 """From the least to the most: a host that runs ahead of its device; a CPU, or a model that reads a value;

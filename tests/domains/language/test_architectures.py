@@ -15,7 +15,9 @@ from tests.domains.language.harness import (
     write_model,
     write_vision_model,
 )
-from tests.support.runs import assert_same_bits, cli, rows
+from tests.parallel.harness import slow
+from tests.support.forks import command
+from tests.support.runs import assert_same_bits, rows
 
 DENSE = {"intermediate_size": 16, "num_key_value_heads": 1, "max_position_embeddings": 64}
 EXPERTS = DENSE | {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.1}
@@ -32,8 +34,15 @@ TEXT_MODELS = {
 VISION_MODELS = ["idefics3", "llava", "gemma3"]
 
 
-@pytest.mark.parametrize("kind", [*TEXT_MODELS, *VISION_MODELS])
-@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        ("llama", False),
+        ("idefics3", True),
+        *(slow(kind, False) for kind in ("gpt2", "gemma2", "opt", "mixtral", "llava", "gemma3")),
+        *(slow(kind, True) for kind in ("bloom", "qwen3_moe", "gemma3")),
+    ],
+)
 def test_a_model_trains_resumes_and_exports_as_transformers_computes_it(tmp_path, kind, lora):
     base, path, run = tmp_path / "base", tmp_path / "chat.jsonl", tmp_path / "run"
     sees = kind in VISION_MODELS
@@ -51,7 +60,7 @@ def test_a_model_trains_resumes_and_exports_as_transformers_computes_it(tmp_path
     assert_same_bits(tmp_path / "resumed", run)
 
     for name in ["transformers", "adapter"][: 1 + lora]:
-        cli("export", run, f"format={name}", f"output={name}", cwd=tmp_path)
+        command("export", run, f"format={name}", f"output={tmp_path / name}")
         model = auto.from_pretrained(base if name == "adapter" else tmp_path / name)
         model.config.output_router_logits = False  # Validation has no balance loss.
         if name == "adapter":
@@ -79,7 +88,7 @@ def test_packing_is_judged_at_the_published_size_without_drawing_from_the_genera
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("keys", [[], ["training.precision=bf16"], ["training.steps=0"]], ids=str)
+@pytest.mark.parametrize("keys", [[], slow(["training.precision=bf16", "training.steps=0"])], ids=str)
 def test_a_model_that_cannot_be_packed_is_padded_or_refused(tmp_path, pairs, keys):
     base = write_model(tmp_path / "base", "bloom", initializer_range=0.02)
     with pytest.raises(runner.InputError, match=r"data\.packing=true: this model lets packed samples see"):

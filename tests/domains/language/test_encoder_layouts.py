@@ -18,7 +18,7 @@ from runner.parallel.model import ShardedModel
 from runner.parallel.stage import assign_stages
 from runner.parallel.world import World
 from tests.domains.language.harness import SIZES, config, write_conversations
-from tests.support.layouts import assert_layouts_are_exact
+from tests.parallel.harness import assert_layouts_equal_one_process
 from tests.support.runs import assert_same_result, train_all
 
 KEY, SMALL = "encoder_parallel=true", "encoder_micro_batch_size=2"
@@ -40,15 +40,13 @@ def models(vision_hub, tmp_path):
 @pytest.mark.slow
 def test_an_encoder_on_all_ranks_gives_the_result_of_one_process(tmp_path, models):
     # `encoder_micro_batch_size` is refused unless single images can be distributed.
+    stages = "pipeline_parallel=2", "pipeline_chunks=2", "pipeline_split=[1,2,1,1]", "micro_batch_size=2"
     layouts = [
         ("idefics3", KEY, SMALL, "tensor_parallel=2"),
+        ("llava", KEY, SMALL, *stages),  # The encoder is in the second stage.
         ("gemma3", KEY, SMALL, "zero_stage=3", "micro_batch_size=1", "activation_checkpointing=true"),
     ]
-    assert_layouts_are_exact(tmp_path, layouts, 2, models=models, optimizers=["adamw"])
-    # The encoder is in the second stage.
-    stages = "pipeline_parallel=2", "pipeline_chunks=2", "pipeline_split=[1,2,1,1]", "micro_batch_size=2"
-    layouts = [("llava", KEY, SMALL, *stages)]
-    assert_layouts_are_exact(tmp_path, layouts, 2, models=models, optimizers=["hybrid_muon"])
+    assert_layouts_equal_one_process(tmp_path, layouts, 2, models=models)
 
 
 class CountImages:

@@ -56,7 +56,7 @@ def models(bases, pairs):
 
 def test_two_ranks_are_exact(models, tmp_path):
     layouts = [("mixtral", TWO, "zero_stage=3", "micro_batch_size=2")]
-    assert_layouts_are_exact(tmp_path, layouts, 2, models=models)
+    assert_layouts_are_exact(tmp_path, layouts, 2, models=models, optimizers=["hybrid_muon"])
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from PIL import Image
 import runner
 from runner.domains.language.images import open_image
 from tests.domains.language.harness import config, texts, write_conversations, write_lines, write_vision_model
+from tests.parallel.harness import assert_layouts_equal_one_process
 from tests.support.devices import ON_DEVICE, num_ranks
 from tests.support.layouts import assert_layouts_are_exact
 from tests.support.runs import assert_same_bits, cli, summary, train_all, weights
@@ -36,25 +37,22 @@ def tiny_models(folder):
     return {name: partial(model, keys) for name, keys in own.items()}
 
 
-@pytest.mark.parametrize(
-    "layouts",
-    [
-        [("whole", "zero_stage=3")],
-        pytest.param(
-            [
-                ("lora", "zero_stage=3", "micro_batch_size=1", "activation_checkpointing=true"),
-                ("frozen", "zero_stage=2", "micro_batch_size=1"),
-                ("lora", "zero_stage=1"),
-                ("whole", "zero_stage=0", "micro_batch_size=1"),
-                ("whole", "pipeline_parallel=2", "micro_batch_size=2"),
-                ("whole", "tensor_parallel=2"),
-            ],
-            marks=pytest.mark.slow,
-        ),
-    ],
-    ids=["stage 3", "others"],
-)
-def test_batches_with_and_without_images_give_one_result_at_any_layout(tmp_path, layouts):
+@pytest.mark.slow
+def test_batches_with_and_without_images_give_one_result_at_any_layout(tmp_path):
+    layouts = [
+        ("lora", "zero_stage=3", "micro_batch_size=1", "activation_checkpointing=true"),
+        ("frozen", "zero_stage=2", "micro_batch_size=1"),
+        ("lora", "zero_stage=1"),
+        ("whole", "zero_stage=0", "micro_batch_size=1"),
+        ("whole", "pipeline_parallel=2", "micro_batch_size=2"),
+        ("whole", "tensor_parallel=2"),
+    ]
+    assert_layouts_equal_one_process(tmp_path, layouts, 2, models=tiny_models(tmp_path), optimizers=["adamw"])
+
+
+@pytest.mark.slow
+def test_a_sharded_run_with_images_equals_one_process_and_resumes(tmp_path):
+    layouts = [("whole", "zero_stage=3")]
     assert_layouts_are_exact(tmp_path, layouts, 2, models=tiny_models(tmp_path), optimizers=["adamw"])
 
 

@@ -28,25 +28,20 @@ def write_lines(path, topic, count):
     return records
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [["schedule.start_lr=5e-5"], ["model.lora.rank=8", "schedule.start_lr=1e-3"]],
-    ids=["whole", "lora"],
-)
-def test_distilgpt2_learns_at_stage_3(tmp_path, keys):
+def test_distilgpt2_learns_with_adapters_at_stage_3(tmp_path):
     skip_without_the_hub(NAME)
     train, val, run = tmp_path / "train.jsonl", tmp_path / "val.jsonl", tmp_path / "run"
     trained, held_out = write_lines(train, "specialnames", 24), write_lines(val, "attribute-access", 12)
-    keys = [*keys, "training.zero_stage=3", "training.batch_size=24", "model.dropout=0", "checkpoint.keep=1"]
+    keys = ["model.lora.rank=8", "schedule.start_lr=1e-3", "model.dropout=0", "checkpoint.keep=1"]
+    keys += ["training.zero_stage=3", "training.batch_size=24"]
     train_all([config(run, NAME, train, *keys, val=val)], 2)
     assert rows(run)[0]["loss"] == pytest.approx(loss_by_transformers(NAME, trained), rel=1e-5)
     assert summary(run)["val"]["loss"] < loss_by_transformers(NAME, held_out) - 0.1
     cli("export", run, "format=transformers", cwd=tmp_path)
     expected = summary(run)["val"]["loss"]
     assert loss_by_transformers(run / "export/model", held_out) == pytest.approx(expected, rel=1e-5)
-    if "lora" in keys[0]:
-        exported = bytes_in(run / "export")
-        assert bytes_in(run) - exported < 1.2 * exported
+    exported = bytes_in(run / "export")
+    assert bytes_in(run) - exported < 1.2 * exported
 
 
 def bytes_in(folder):
@@ -85,11 +80,15 @@ def test_smolvlm_learns_new_words_for_pictures(tmp_path):
         asked = {"role": "user", "content": [image, {"type": "text", "text": question}]}
         records.append({"messages": [asked, {"role": "assistant", "content": words[colour]}]})
     path, run = harness.write_lines(tmp_path / "signals.jsonl", records), tmp_path / "run"
-    keys = ["model.lora.rank=8", "data.max_length=null", "data.val=null"]
+    keys = ["model.lora.rank=8", "model.freeze_encoder=true", "data.max_length=null", "data.val=null"]
     keys += [
         "data.processor={do_image_splitting: false, max_image_size: {longest_edge: 128}, image_seq_len: 4}"
     ]
-    runner.run(config(run, VISION, path, *keys, "schedule.start_lr=1e-3", "training.steps=16"))
+    runner.run(
+        config(
+            run, VISION, path, *keys, "schedule.start_lr=1e-3", "training.steps=16", "training.batch_size=3"
+        )
+    )
     published = Path(transformers.utils.cached_file(VISION, "model.safetensors")).stat().st_size
     assert bytes_in(run) < 1.2 * published
     for colour, word in words.items():

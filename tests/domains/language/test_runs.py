@@ -9,10 +9,11 @@ import transformers
 
 import runner
 from tests.domains.language.harness import config, loss_by_transformers, write_model
+from tests.parallel.harness import assert_layouts_equal_one_process, slow
 from tests.support.devices import ON_DEVICE, num_ranks
+from tests.support.forks import command
 from tests.support.layouts import assert_layouts_are_exact
 from tests.support.runs import (
-    QUIET,
     assert_same_bits,
     assert_same_result,
     cli,
@@ -25,8 +26,15 @@ from tests.support.runs import (
 LORA = "model.lora.rank=2"
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
-@pytest.mark.parametrize("keys", [[], [LORA], ["data.packing=false", "training.micro_batch_size=3"]], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("gpt2", []),
+        slow("llama", [LORA]),
+        slow("llama", ["data.packing=false", "training.micro_batch_size=3"]),
+    ],
+    ids=str,
+)
 def test_the_first_loss_and_the_exports_are_those_of_transformers(hub, pairs, tmp_path, kind, keys):
     (path, records), run = pairs, tmp_path / "run"
     scores = runner.run(config(run, hub[kind], path, "training.batch_size=7", *keys))["val"]
@@ -77,26 +85,25 @@ def test_a_run_needs_its_source_only_at_the_first_start(hub, pairs, tmp_path):
     assert "is in use" in told
 
 
-def test_a_run_records_the_hubs_commit_and_keeps_to_it(hub, pairs, tmp_path, monkeypatch):
+def test_a_run_records_the_hubs_commit_and_keeps_to_it(hub, pairs, tmp_path, monkeypatch, capsys):
     cache, commits = tmp_path / "cache/models--me--tiny", {"gpt2": "a" * 40, "llama": "b" * 40}
     for kind, commit in commits.items():
         shutil.copytree(hub[kind], cache / "snapshots" / commit)
     (cache / "refs").mkdir()
     (cache / "refs/main").write_text(commits["gpt2"])
-    monkeypatch.setenv("HF_HUB_CACHE", str(cache.parent))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    keys = ["experiment=language", "model.name=me/tiny", f"data.train={pairs[0]}", f"data.val={pairs[0]}"]
-    keys += ["data.max_length=32", "training.steps=2", "training.device=cpu", *QUIET]
-    cli(*keys, "run_dir=first", cwd=tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    runner.run(config(tmp_path / "first", "me/tiny", pairs[0]))
     recorded = json.loads((tmp_path / "first/provenance.json").read_text())["hub"]
     assert {(each["name"], each["commit"]) for each in recorded} == {("me/tiny", commits["gpt2"])}
     (cache / "refs/main").write_text(commits["llama"])
-    assert "bit for bit" in cli("reproduce", "first", cwd=tmp_path).stdout
+    command("reproduce", tmp_path / "first")
+    assert "bit for bit" in capsys.readouterr().out
     pins = [f"{key}={commits['gpt2']}" for key in ("model.revision", "data.tokenizer_revision")]
-    cli(*keys, *pins, "run_dir=pinned", cwd=tmp_path)
+    runner.run(config(tmp_path / "pinned", "me/tiny", pairs[0], *pins))
     assert rows(tmp_path / "pinned") == rows(tmp_path / "first")
     shutil.rmtree(cache)
-    cli("export", "pinned", "format=transformers", cwd=tmp_path)
+    assert command("export", tmp_path / "pinned", "format=transformers") == 0
 
 
 def test_reproduce_takes_the_config_and_tokenizer_from_the_assets(hub, pairs, tmp_path):
@@ -156,17 +163,18 @@ def tiny_models(hub, path):
 
 
 @pytest.mark.slow
-def test_layouts_are_exact(hub, pairs, tmp_path):
+def test_layouts_equal_one_process_and_adapters_resume(hub, pairs, tmp_path):
     layouts = [
-        ("gpt2", "zero_stage=3", "activation_checkpointing=true"),
         ("lora", "zero_stage=3"),
-        ("gpt2", "pipeline_parallel=2", "micro_batch_size=2"),
         ("lora", "pipeline_parallel=2", "pipeline_split=[1,3]", "micro_batch_size=2"),
+        ("gpt2", "zero_stage=3", "activation_checkpointing=true"),
+        ("gpt2", "pipeline_parallel=2", "micro_batch_size=2"),
         ("llama", "pipeline_parallel=2", "pipeline_split=[3,1]", "activation_checkpointing=true"),
         ("llama", "tensor_parallel=2"),
     ]
-    models = tiny_models(hub, pairs[0])
-    assert_layouts_are_exact(tmp_path, layouts, 2, models=models, optimizers=["adamw"], tolerance=1e-5)
+    options = {"models": tiny_models(hub, pairs[0]), "optimizers": ["adamw"], "tolerance": 1e-5}
+    assert_layouts_are_exact(tmp_path, layouts[:2], 2, **options)
+    assert_layouts_equal_one_process(tmp_path, layouts[2:], 2, **options)
 
 
 @pytest.mark.gpu
