@@ -168,6 +168,7 @@ class Noisy(torch.optim.SGD):
             parameter.add_(torch.randn_like(parameter), alpha=0.01)
 
 
+@pytest.mark.slow
 def test_dropout_resumes_to_the_same_bits_and_a_coupled_loss_is_exact(tmp_path):
     def config(name, parts, *keys):
         keys = ["steps=4", "precision=fp64", "micro_batch_size=1", *keys]

@@ -36,6 +36,7 @@ while not is_freeing.is_set():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux shows the states of threads.")
 def test_a_rank_ends_cleanly_while_gloo_is_still_freeing_a_tensor(tmp_path):
     rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}

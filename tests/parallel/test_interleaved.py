@@ -148,6 +148,7 @@ def runs(tmp_path_factory):
     return root, train_each(cases, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXACT)
 def test_a_model_gives_the_weights_and_buffers_of_one_process(runs, name, tmp_path):
     (root, errors), (parts, own) = runs, EXACT[name]
@@ -162,12 +163,14 @@ def test_a_model_gives_the_weights_and_buffers_of_one_process(runs, name, tmp_pa
         assert split == pytest.approx(alone, abs=1e-12) and len(split) == 6 and all(split)
 
 
+@pytest.mark.slow
 def test_the_stages_of_an_evaluation_draw_the_same_numbers(runs):
     root, errors = runs
     assert "Sampling" not in errors, errors["Sampling"]["message"]
     assert "not fully checked" not in (root / "Sampling" / "run.log").read_text()
 
 
+@pytest.mark.slow
 def test_what_cannot_work_is_refused(runs, tmp_path):
     for name, cure in {"too many": "Use at most 2.", "side channel": "only by returning them"}.items():
         assert runs[1][name]["exit_status"] == 2 and cure in runs[1][name]["message"]

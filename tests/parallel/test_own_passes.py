@@ -14,7 +14,7 @@ from tests.engine.test_own_parts import Regression
 from tests.support.parts import Net, own
 from tests.support.runs import assert_same_bits, assert_same_result, compose, train_all
 
-pytestmark = pytest.mark.xdist_group("own passes")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("own passes")]
 
 
 class Gate(nn.Linear):

@@ -186,6 +186,7 @@ def runs(tmp_path_factory):
     return root, train_each(cases, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXACT)
 def test_a_split_model_gives_the_weights_and_buffers_of_one_process(runs, name, tmp_path):
     (root, errors), (parts, layout) = runs, EXACT[name]
@@ -196,6 +197,7 @@ def test_a_split_model_gives_the_weights_and_buffers_of_one_process(runs, name, 
     assert "not fully checked" not in (root / name / "run.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_stage_sends_only_the_activations_that_are_used_later(runs):
     assert json.loads((runs[0] / "missing").read_text()) == [True, False, True, False, False]
 
@@ -217,6 +219,7 @@ def test_any_way_of_reading_an_activation_is_noticed(way):
     assert usage.is_read and weight.grad.tolist() == [-2] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", range(len(ROUNDED)))
 def test_rounding_is_no_reason_to_refuse(runs, index):
     assert index not in runs[1], runs[1][index]["message"]
@@ -224,6 +227,7 @@ def test_rounding_is_no_reason_to_refuse(runs, index):
     assert "not fully checked" not in (runs[0] / str(index) / "run.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_model_that_goes_against_its_plan_is_refused_with_the_cure(runs, name):
     root, errors = runs
@@ -231,6 +235,7 @@ def test_a_model_that_goes_against_its_plan_is_refused_with_the_cure(runs, name)
     assert not (root / name / "checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_resumes_in_another_layout_is_checked(runs):
     root, errors = runs
     assert "must be marked 'between'" in errors["moved"]["message"]
@@ -247,6 +252,7 @@ def test_a_run_that_is_evaluated_in_another_layout_is_checked(tmp_path):
     assert wrong["exit_status"] == 2 and "must 'sum'" in wrong["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CORRUPTED)
 def test_unequal_copies_stop_the_run_and_leave_its_checkpoints(runs, name):
     root, errors = runs

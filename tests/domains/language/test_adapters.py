@@ -13,6 +13,7 @@ import runner
 from runner.experiment.export import ExportOptions, export_model
 from tests.domains.language.harness import config
 from tests.domains.language.mixtures import FAMILIES, opened, write_mixture
+from tests.parallel.harness import slow_except
 from tests.support.runs import assert_same_bits, weights
 
 LORA = "model.lora.rank=2"
@@ -43,7 +44,7 @@ def adapted(run):
     return {name.split(".0.")[1].split(".lora_B")[0] for name in trained}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "mixtral"))
 def test_lora_trains_and_exports_each_family(hub, pairs, tmp_path, family):
     base = write_mixture(tmp_path / "base", family, hub["llama"])
     runner.run(config(tmp_path / "run", base, pairs[0], LORA))

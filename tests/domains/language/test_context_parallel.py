@@ -277,6 +277,7 @@ def on_two_ranks(tmp_path_factory):
     return folder, make, dict(zip(names, results, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("slices on two ranks")
 class TestUnderAuto:
     def test_only_the_steps_with_a_long_text_make_an_all_to_all(self, on_two_ranks):

@@ -54,6 +54,7 @@ def models(bases, pairs):
     }
 
 
+@pytest.mark.slow
 def test_two_ranks_are_exact(models, tmp_path):
     layouts = [("mixtral", TWO, "zero_stage=3", "micro_batch_size=2")]
     assert_layouts_are_exact(tmp_path, layouts, 2, models=models, optimizers=["hybrid_muon"])
@@ -65,6 +66,7 @@ def test_two_copies_of_each_expert_are_exact(models, tmp_path):
     assert_layouts_are_exact(tmp_path, layouts, 4, models=models, optimizers=["hybrid_muon"])
 
 
+@pytest.mark.slow
 def test_other_families_stages_and_optimizers_give_one_processs_run(models, tmp_path):
     def run(name, model, optimizer, *layout):
         keys = [FP64, "training.steps=2", "training.ema_decay=0.5", *(f"training.{key}" for key in layout)]
@@ -107,6 +109,7 @@ class Starve:
                 local(bias).copy_(shard_like(torch.tensor([9.0, 9.0, -9.0, -9.0]), bias))
 
 
+@pytest.mark.slow
 def test_grouped_products_agree_also_on_a_rank_without_tokens(models, tmp_path):
     def run(name, precision, *layout):
         keys = [f"training.{key}" for key in (f"precision={precision}", "steps=2", *layout)]
@@ -127,6 +130,7 @@ def test_grouped_products_agree_also_on_a_rank_without_tokens(models, tmp_path):
             assert (gaps <= 3 * tolerance * expected[key].flatten(1).norm(dim=1)).all()
 
 
+@pytest.mark.slow
 def test_adapters_train_and_resume_beside_frozen_experts_in_bfloat16(bases, pairs, tmp_path):
     def run(name, *layout):
         keys = [f"training.{key}" for key in ("precision=bf16", *layout)]

@@ -28,6 +28,7 @@ def test_texts_of_very_different_lengths(texts, tmp_path, keys):
     assert result["flops"] == pytest.approx(counted, rel=0.01)
 
 
+@pytest.mark.slow
 def test_fused_experts_count_as_single_ones_do(hub, pairs, tmp_path):
     base = write_mixture(tmp_path / "base", "olmoe", hub["llama"])
     keys = ["diagnostics.cost=true", "training.batch_size=7", "training.steps=1"]
@@ -38,6 +39,7 @@ def test_fused_experts_count_as_single_ones_do(hub, pairs, tmp_path):
     assert fused["flops"] == pytest.approx(counted, rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [[], ["model.freeze_encoder=true"]], ids=["whole", "frozen"])
 def test_conversations_with_any_number_of_images(vision_hub, tmp_path, keys):
     write_conversations(path := tmp_path / "chat.jsonl", [0, 2, 0, 0, 1, 3, 0, 1, 0, 0] * 4)

@@ -105,6 +105,7 @@ def on_adam_in(run):
     return {name.partition("/")[0] for name in state if name.endswith("/exp_avg") and state[name].ndim > 1}
 
 
+@pytest.mark.slow
 def test_a_run_takes_these_routes_at_any_layout(tmp_path, hub, pairs):
     keys = [hub["llama"], pairs[0], "optimizer=hybrid_muon", "training.precision=fp64", "training.steps=2"]
     runner.run(config(tmp_path / "alone", *keys))

@@ -132,6 +132,7 @@ def test_an_export_is_a_start(hub, pairs, tmp_path):
         assert again["val"] == scores
 
 
+@pytest.mark.slow
 def test_a_half_precision_base_stays_so_under_adapters(pairs, tmp_path):
     source = write_model(tmp_path / "source", "llama", torch.bfloat16)
     keys = [LORA, "training.precision=bf16"]
