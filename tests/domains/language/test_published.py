@@ -80,15 +80,11 @@ def test_smolvlm_learns_new_words_for_pictures(tmp_path):
         asked = {"role": "user", "content": [image, {"type": "text", "text": question}]}
         records.append({"messages": [asked, {"role": "assistant", "content": words[colour]}]})
     path, run = harness.write_lines(tmp_path / "signals.jsonl", records), tmp_path / "run"
-    keys = ["model.lora.rank=8", "model.freeze_encoder=true", "data.max_length=null", "data.val=null"]
+    keys = ["model.lora.rank=8", "data.max_length=null", "data.val=null"]
     keys += [
         "data.processor={do_image_splitting: false, max_image_size: {longest_edge: 128}, image_seq_len: 4}"
     ]
-    runner.run(
-        config(
-            run, VISION, path, *keys, "schedule.start_lr=1e-3", "training.steps=16", "training.batch_size=3"
-        )
-    )
+    runner.run(config(run, VISION, path, *keys, "schedule.start_lr=1e-3", "training.steps=16"))
     published = Path(transformers.utils.cached_file(VISION, "model.safetensors")).stat().st_size
     assert bytes_in(run) < 1.2 * published
     for colour, word in words.items():
