@@ -209,6 +209,7 @@ def test_system_weights(tmp_path):
         load(tmp_path, sys_probs=[1.0])
 
 
+@pytest.mark.slow
 def test_held_out_systems_that_are_trained_on_warn(tmp_path_factory, tmp_path):
     with h5py.File(tmp_path / "all.h5", "w") as file:
         for name, frames in (("a", system_frames()), ("b", system_frames(6)[3:])):

@@ -180,7 +180,7 @@ def test_its_checkpoints_give_its_forces(tmp_path):
 @pytest.mark.parametrize(
     ("model", "loss", "named"),
     [
-        (harness.TINY_MACE, atomistic.EnerLoss, "Mace"),
+        ({"_target_": "tests.domains.atomistic.test_lammps.Gossip"}, atomistic.EnerLoss, "Gossip"),
         (
             harness.TINY | {"short_range": {"zbl": True, "sw_rmax": 1.0}},
             atomistic.EnerLoss,

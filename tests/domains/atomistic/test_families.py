@@ -33,6 +33,7 @@ from tests.domains.atomistic.harness import (
     build,
     measure,
     random_frame,
+    slow,
     write_system,
     xyz,
 )
@@ -105,7 +106,12 @@ def probe_of(name):
     return Probe(POTENTIALS[name])
 
 
-@pytest.fixture(params=POTENTIALS)
+def with_slow_mace(names):
+    """MACE takes seconds to build, and `built` has it in the default set."""
+    return [slow(name) if name == "mace" else name for name in names]
+
+
+@pytest.fixture(params=with_slow_mace(POTENTIALS))
 def probe(request):
     return probe_of(request.param)
 
@@ -239,7 +245,7 @@ def test_isolated_atoms_have_their_energy_and_forces_stay_derivatives(built):
     assert at["force"][0, 0] == pytest.approx((behind["energy"] - ahead["energy"]).item() / 2e-5, abs=1e-6)
 
 
-@pytest.mark.parametrize("probe", SMOOTH, indirect=True)
+@pytest.mark.parametrize("probe", with_slow_mace(SMOOTH), indirect=True)
 def test_energy_is_continuous_at_the_cut_off(probe):
     def energy(distance):
         return probe.model.predict(["O", "H", "C"], [[0, 0, 0], [-1.2, 0, 0], [distance, 0, 0]])["energy"]
@@ -292,7 +298,8 @@ def config(folder, model, *keys):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["moments", "se_a", "dpa1_v2", "dpa3", "mace", "springs"])
 def test_the_promises_hold(name, tmp_path):
-    runner.testing.check(config(tmp_path / "run", FAMILIES[name], "sharding=zero3"), steps=4)
+    model = FAMILIES[name] | ({"hidden_irreps": "2x0e"} if name == "mace" else {})  # It builds faster.
+    runner.testing.check(config(tmp_path / "run", model, "sharding=zero3"), steps=4)
 
 
 def test_a_family_from_outside_the_package_is_sized_trained_and_fine_tuned(tmp_path):
@@ -321,6 +328,7 @@ def test_the_architecture_of_a_pretrained_model_replaces_any_other_family(tmp_pa
     torch.testing.assert_close(weights(tmp_path / "same"), weights(tmp_path / "first"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_architecture_of_a_pretrained_mace_replaces_the_given_one():
     first = build(FRAMES, model=MODELS["mace"])
     given = SE_A | MODELS["mace"] | {"hidden_irreps": "7x0e", "rcut": 2.0}

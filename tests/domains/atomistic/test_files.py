@@ -18,7 +18,7 @@ from runner.domains.atomistic import Atoms
 from runner.domains.atomistic.data.extxyz import parse_keys
 from runner.domains.atomistic.data.frames import Field, FrameReader
 from tests.domains.atomistic import harness
-from tests.domains.atomistic.harness import TINY_RUN, random_frame, write_system, xyz
+from tests.domains.atomistic.harness import TINY_RUN, random_frame, slow, write_system, xyz
 from tests.support.folders import real_data
 from tests.support.runs import assert_same_bits, cli, summary, train, weights
 
@@ -186,7 +186,7 @@ def test_two_energies_need_a_choice(tmp_path):
     assert read(path, stored_as={"energy": "REF_energy"})[0].arrays["energy"] == 5
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "lkf"])
+@pytest.mark.parametrize("optimizer", ["adam", slow("lkf")])
 def test_a_frame_of_weight_zero_moves_nothing(tmp_path, optimizer):
     for name, scale in (("a", 1), ("b", 1000)):
         wild = FRAMES[3]._replace(
@@ -277,6 +277,7 @@ def test_a_held_out_fraction_is_fixed_and_never_trained_on(tmp_path, capsys):
     assert "also trained on" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_run_from_before_the_conventions_goes_on_without_them(tmp_path):
     (path := tmp_path / "a.xyz").write_text(LONE + xyz(FRAMES, "config_weight=7 energy-unit=hartree"))
     keys = [*TINY_RUN, f"data.train={path}", "model.keep_all_neighbours=false"]

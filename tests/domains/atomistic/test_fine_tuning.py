@@ -115,6 +115,7 @@ def test_options_that_would_change_the_predictions_are_refused(origins, key, tmp
         train(tmp_path / "run", *keys, f"init_from={origins}/se_a")
 
 
+@pytest.mark.slow
 def test_a_short_range_energy_can_be_added_and_exchanged(origins, tmp_path):
     data = [*write_data(tmp_path / "data"), "init.bias=keep"]
     np.savetxt(tmp_path / "table", np.column_stack([np.linspace(0, 3, 4), np.full((4, 6), 7.0)]))

@@ -10,7 +10,7 @@ import torch
 
 from runner.domains.atomistic import Calculator
 from tests.domains.atomistic import harness
-from tests.domains.atomistic.harness import TINY_RUN, random_frame, xyz
+from tests.domains.atomistic.harness import TINY_RUN, random_frame, slow, xyz
 from tests.support.runs import cli, summary, train
 
 FRAMES = [random_frame(seed, 4 + seed) for seed in range(5)]
@@ -65,7 +65,7 @@ def test_a_run_and_its_file_are_scored_without_training_data(folder, tmp_path):
     assert "keeps its options" in cli("evaluate", "a", "model.rcut=2", cwd=folder, status=2).stderr
 
 
-@pytest.mark.parametrize("keeps_all", ["true", "false"])
+@pytest.mark.parametrize("keeps_all", ["true", slow("false")])
 def test_denser_frames_get_the_calculators_errors(tmp_path, keeps_all):
     (tmp_path / "train.xyz").write_text(xyz(FRAMES))
     (tmp_path / "dense.xyz").write_text(xyz([random_frame(9, 27)]))

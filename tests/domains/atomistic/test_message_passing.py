@@ -12,7 +12,7 @@ import runner
 from runner.domains import atomistic
 from runner.domains.atomistic.model.activations import activation_named
 from tests.domains.atomistic import harness
-from tests.domains.atomistic.harness import build, random_frame, write_system
+from tests.domains.atomistic.harness import build, random_frame, slow, write_system
 from tests.support.folders import real_data
 from tests.support.presets import TINY_DPA3, TINY_MACE
 from tests.support.runs import assert_same_result, compose, train, train_all, weights
@@ -22,15 +22,17 @@ RUNS = {"dpa3": TINY_DPA3, "mace": TINY_MACE}
 IMPORT = ["experiment=atoms", "init.architecture=true", "init.bias=keep", "training.steps=0"]
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_recomputed_layers_change_nothing(tmp_path, name):
-    keys, recomputed = [*RUNS[name], "training.precision=fp64"], "training.activation_checkpointing=true"
+@pytest.mark.parametrize(("name", "is_sharded"), [("dpa3", False), slow("dpa3", True), slow("mace", False)])
+def test_recomputed_layers_change_nothing(tmp_path, name, is_sharded):
+    keys = [*RUNS[name], "training.precision=fp64", "training.steps=2", "model.training_range=false"]
     train(tmp_path / "plain", *keys)
-    train(tmp_path / "recomputed", *keys, recomputed)
-    assert_same_result(tmp_path / "recomputed", tmp_path / "plain", 1e-10)
-    if name == "dpa3":
-        train_all([compose(tmp_path / "sharded", *keys, recomputed, "training.zero_stage=3")], 2)
-        assert_same_result(tmp_path / "sharded", tmp_path / "plain")
+    config = compose(tmp_path / "recomputed", *keys, "training.activation_checkpointing=true")
+    if is_sharded:
+        config["training"]["zero_stage"] = 3
+        train_all([config], 2)
+    else:
+        runner.run(config)
+    assert_same_result(tmp_path / "recomputed", tmp_path / "plain", 1e-8 if is_sharded else 1e-10)
 
 
 def test_a_recomputed_layer_keeps_only_its_inputs_and_their_gradients():
@@ -84,7 +86,11 @@ def test_a_charge_outside_the_table_is_refused():
 
 @pytest.mark.parametrize(
     ("file", "branch", "asked"),
-    [("single", "Default", None), ("multitask", "water_a", "water_a"), ("multitask", "water_b", "Liquid")],
+    [
+        ("single", "Default", None),
+        slow("multitask", "water_a", "water_a"),
+        slow("multitask", "water_b", "Liquid"),
+    ],
 )
 def test_deepmds_checkpoints_give_its_errors_and_forces(tmp_path, file, branch, asked):
     water = real_data("deepmd/water/data_3")
@@ -110,6 +116,7 @@ def test_a_model_that_was_trained_with_edges_dropped_drops_them_and_says_so(tmp_
     assert train(tmp_path / "all", *keys, "model.keep_all_neighbours=true")["val"] != trained
 
 
+@pytest.mark.slow
 def test_several_tasks_go_on_from_deepmds_branches(tmp_path):
     data = write_system(tmp_path / "data", [random_frame(seed) for seed in range(2)], ["O", "H", "S"])
     keys = [*IMPORT, f"init_from={CHECKPOINTS}/dpa3_multitask.pt", f"data.train={data}", f"data.val={data}"]
@@ -127,6 +134,7 @@ def test_several_tasks_go_on_from_deepmds_branches(tmp_path):
     assert runner.run(compose(tmp_path / "trained", *keys, "training.steps=3") | tasks)["step"] == 3
 
 
+@pytest.mark.slow
 def test_mace_starts_from_its_state_dict_and_gives_its_forces(tmp_path):
     import ase.build
 
@@ -149,7 +157,7 @@ def test_mace_starts_from_its_state_dict_and_gives_its_forces(tmp_path):
         atoms.rattle(0.1)
         expected = MACECalculator(models=[theirs], default_dtype="float64").get_forces(atoms)
     keys = [*TINY_MACE, f"init_from={tmp_path}/mace.pt", "training.steps=0", "training.precision=fp64"]
-    keys += ["model.elements=[Au,Ag,Cu]", "model.avg_num_neighbors=7"]
+    keys += ["model.elements=[Au,Ag,Cu]", "model.avg_num_neighbors=7", "model.training_range=false"]
     train(tmp_path / "run", *keys)
     np.testing.assert_allclose(atomistic.Calculator(tmp_path / "run").get_forces(atoms), expected, atol=1e-12)
     for key, message in {

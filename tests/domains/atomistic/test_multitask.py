@@ -74,6 +74,7 @@ def test_a_task_that_never_trains_keeps_its_learning_curve(tasks, tmp_path):
     assert np.isfinite([dry["rmse_val"], dry["rmse_f_val"], wet["rmse_f_trn"]]).all()
 
 
+@pytest.mark.slow
 def test_an_added_task_gets_an_unused_code_and_the_old_one_goes_on(tasks, tmp_path):
     before = runner.run(several(tmp_path / "before", tasks, "training.steps=2"))["val"]
     added = write_system(tmp_path / "added", [random_frame(9, 16, fparam=1)], ["S", "O", "H"])

@@ -198,6 +198,7 @@ def two_heads(tmp_path_factory):
     return model, path
 
 
+@pytest.mark.slow
 def test_a_file_of_mace_needs_no_other_key_and_gives_its_predictions(tmp_path, two_heads):
     theirs, run = their_calculator(two_heads[0], head="scan"), tmp_path / "run"
     (source := tmp_path / "copy.model").write_bytes(two_heads[1].read_bytes())
@@ -211,6 +212,7 @@ def test_a_file_of_mace_needs_no_other_key_and_gives_its_predictions(tmp_path, t
     assert summary["val"]["rmse_e"] < 1e-7
 
 
+@pytest.mark.slow
 def test_a_run_from_a_file_of_mace_resumes_without_it(tmp_path):
     options = {"use_last_readout_only": True, "distance_transform": "Soft"}
     model = their_mace(gate=torch.tanh, use_so3=True, atomic_inter_scale=0.8, **options)
@@ -225,6 +227,7 @@ def test_a_run_from_a_file_of_mace_resumes_without_it(tmp_path):
     assert summary["step"] == 2 and max(summary["val"]["rmse_e"], summary["val"]["rmse_f"]) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_state_dict_of_mace_keeps_its_e0s(tmp_path):
     blocks = "RealAgnosticDensityInteractionBlock", "RealAgnosticDensityResidualInteractionBlock"
     model = their_mace(*blocks, radial_type="gaussian", pair_repulsion=True, distance_transform="Agnesi")
@@ -238,10 +241,12 @@ def test_a_state_dict_of_mace_keeps_its_e0s(tmp_path):
     options += f"distance_transform=Agnesi interaction_first={blocks[0]} interaction={blocks[1]}"
     keys = [*ATOMS, "model=mace", *(f"model.{each}" for each in options.split()), "init.bias=keep"]
     keys += write_labelled(tmp_path / "a.xyz", [alloy(0, "AuCu3")], theirs, shift=2)
-    train(tmp_path / "run", *keys, f"init_from={tmp_path}/state.pt", "model.type_map=[Au,Cu,Ag]")
+    keys += [f"init_from={tmp_path}/state.pt", "model.type_map=[Au,Cu,Ag]"]
+    train(tmp_path / "run", *keys)
     assert_same_predictions(tmp_path / "run", theirs, [alloy(1, "AuAgCu2")], TOLERANCE)
 
 
+@pytest.mark.slow
 def test_a_file_of_mace_that_does_not_fit_is_refused(tmp_path, two_heads):
     model, path = two_heads
     keys = [*ATOMS, "model=mace", "init.trust=true", f"init_from={path}"]

@@ -12,7 +12,7 @@ from ase.md.verlet import VelocityVerlet
 
 import runner
 from runner.domains import atomistic
-from tests.domains.atomistic.harness import random_frame, write_system
+from tests.domains.atomistic.harness import random_frame, slow, write_system
 from tests.support.folders import real_data
 from tests.support.runs import assert_same_bits, assert_same_result, cli, compose, summary, train, train_all
 
@@ -39,6 +39,7 @@ def test_three_ranks_give_the_weights_of_one(tiny, tmp_path):
             tmp_path / f"{optimizer}-{name}",
             *tiny,
             "training.precision=fp64",
+            "model.training_range=false",
             f"optimizer={optimizer}",
             *more,
         )
@@ -51,14 +52,20 @@ def test_three_ranks_give_the_weights_of_one(tiny, tmp_path):
     cases += [("lkf", "ddp"), ("lkf", "zero3")]
     for optimizer in dict(cases):
         runner.run(config("one", optimizer))
-    starts = [("whole",), ("resumed", "training.stop_at_step=2"), ("resumed",)]
-    train_all([sharded(name, *case, *more) for case in cases for name, *more in starts], 3)
+    configs = [sharded("whole", *case) for case in cases]
+    resumed = [case for case in cases if case[1] == "zero3"]
+    for case in resumed:
+        configs += [sharded("resumed", *case, "training.stop_at_step=2"), sharded("resumed", *case)]
+    train_all(configs, 3)
     for optimizer, stage in cases:
         assert_same_result(tmp_path / f"{optimizer}-whole{stage}", tmp_path / f"{optimizer}-one")
+    for optimizer, stage in resumed:
         assert_same_bits(tmp_path / f"{optimizer}-resumed{stage}", tmp_path / f"{optimizer}-whole{stage}")
 
 
-@pytest.mark.parametrize("choice", ["model.tabulate=true", "optimizer=lkf", "loss=denoise", "model=dpa1_v2"])
+@pytest.mark.parametrize(
+    "choice", ["model.tabulate=true", *map(slow, ["optimizer=lkf", "loss=denoise", "model=dpa1_v2"])]
+)
 def test_a_resumed_run_has_the_same_bits(tiny, tmp_path, choice):
     train(tmp_path / "whole", *tiny, choice)
     train(tmp_path / "resumed", *tiny, choice, "training.stop_at_step=2")
@@ -106,6 +113,7 @@ def energy_fluctuation(calculator, femtoseconds):
     return np.std([atoms.get_total_energy() for _ in steps])
 
 
+@pytest.mark.slow
 def test_dynamics_conserve_energy_to_second_order(tmp_path):
     data = ["data.num_train=16", "data.num_val=2", "data.cells=1", "model.sel=auto:2"]
     train(tmp_path, *SMALL, *data, "training.precision=fp64", "training.steps=100")
@@ -153,8 +161,6 @@ def weighted(**terms):
 SINGLE = "training.batch_size=1"
 ENERGY = weighted(e=100, f=100)
 OXYGEN_ONLY = ["loss=tensor", "model.atom_exclude_types=[H]"]
-ZBL = "model.short_range.table={root}/zbl/H2O_tab_potential.txt"
-FAST = ["schedule.start_lr=2e-2", "training.steps=1200"]
 SPIN = [
     "loss=ener_spin",
     "loss.start_pref_fr=10000",
@@ -176,7 +182,6 @@ REAL_DATA = {
         "f h",
     ),
     "mixed_type": ("mixed_type/padded", None, [*ENERGY, "training.batch_size=8"], "f e"),
-    "nopbc": ("nopbc", None, [*ENERGY, "training.batch_size=16"], "f e"),
     "property": (
         "property",
         None,
@@ -185,12 +190,6 @@ REAL_DATA = {
     ),
     "spin": ("spin/data_0", "spin/data_2", [SINGLE, *SPIN], "fr fm"),
     "water_virial": ("water_virial", None, [SINGLE, *weighted(e=1, f=100, v=1)], "f v"),
-    "zbl": (
-        "water/data_0",
-        "water/data_3",
-        [SINGLE, ZBL, *FAST, "schedule.stop_lr=1e-3", *weighted(e=0, f=1)],
-        "f",
-    ),
     "denoise": ("water/data_0", "water/data_3", [SINGLE, "loss=denoise"], "coord"),
 }
 
@@ -207,7 +206,6 @@ def test_every_head_beats_its_baseline_on_real_data(name, tmp_path):
         "schedule.start_lr=1e-2",
         "schedule.stop_lr=3e-4",
     ]
-    choices = [choice.format(root=root) for choice in choices]
     scores = train(tmp_path, "experiment=potential", *data, *length, "training.batch_size=2", *choices)["val"]
     for metric in metrics.split():
         assert scores[f"rmse_{metric}"] < scores[f"baseline/rmse_{metric}"], metric

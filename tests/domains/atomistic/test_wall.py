@@ -106,6 +106,7 @@ def test_the_hessian_includes_the_wall():
     np.testing.assert_allclose(2 * hessian @ move.ravel(), behind - ahead, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_traced_pass_has_the_wall_of_the_eager_one():
     built = build(FRAMES, model=TINY | {"keep_all_neighbours": True})
     graph = built.batch([dimer(0, 1, 0.5), FRAMES[0]]).graph.expand(built.model.unit)
