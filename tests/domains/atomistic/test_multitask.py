@@ -145,7 +145,7 @@ def test_ranks_equal_one_process_and_resume_with_average_and_ranking(tasks, tmp_
     starts = [("whole",), ("resumed", "training.stop_at_step=3"), ("resumed",)]
     stages = (0, 3)  # tests/engine/test_multitask.py has every stage. Only stage 3 treats force models apart.
     train_all(
-        [config(f"{n}{s}", f"training.zero_stage={s}", *more) for s in stages for n, *more in starts], 3
+        [config(f"{n}{s}", f"training.zero_stage={s}", *more) for s in stages for n, *more in starts], 2
     )
     runner.run(config("alone"))
     for stage in stages:
