@@ -140,6 +140,7 @@ def test_a_converted_input_trains(tasks, tmp_path):
 def test_ranks_equal_one_process_and_resume_with_average_and_ranking(tasks, tmp_path):
     def config(name, *more):
         kept = ["training.ema_decay=0.7", "best.keep=2", "validation.every_steps=2", "logging.every_steps=2"]
+        kept += ["model.rcut=3.5", "model.training_range=false"]  # This skips the costly final curves.
         return several(tmp_path / name, tasks, "training.steps=6", "training.precision=fp64", *kept, *more)
 
     starts = [("whole",), ("resumed", "training.stop_at_step=3"), ("resumed",)]
