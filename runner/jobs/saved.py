@@ -48,7 +48,8 @@ def restored(
     """
     with context.world.no_timeout.failing_together():
         saved = _adjusted(context, read_model(Path(source), weights))
-    workload = build_workload(context, purpose)
+    trained = context.directory.config if context.directory.config_file.exists() else None
+    workload = build_workload(context, purpose, trained)
     statistics = CachedStatistics(context, workload.watch, may_write=False)
     if workload.has_training:
         context.world.no_timeout.on_main(lambda: _check_data(context, workload, statistics, split, purpose))

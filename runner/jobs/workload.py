@@ -11,7 +11,7 @@ from torch import nn
 from runner.base.errors import InputError
 from runner.base.seeds import derive_key
 from runner.config.options import OptionError
-from runner.config.recipes import build, is_recipe, locate
+from runner.config.recipes import build, is_recipe, locate, options_class
 from runner.config.settings import Settings
 from runner.config.tasks import TaskSettings
 from runner.config.training import Training
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 _SAMPLES_A_WORKER = 8
 _TOKENS_A_WORKER = 4096
 _MOST_WORKERS = 8
+_HOLD_OUT_KEYS = ("val", "num_val", "val_fraction", "held_out", "split_in_time")
 
 
 @dataclass(frozen=True)
@@ -161,11 +162,16 @@ def _samples_in_batch(data: TaskData, training: Training) -> int:
     return min(data.batch_size or usual, len(split.sizes))
 
 
-def build_workload(context: Context, purpose: Purpose = "training") -> Workload:
-    """Opens the data and makes the tasks. All ranks must call it."""
+def build_workload(
+    context: Context, purpose: Purpose = "training", trained: Mapping[str, Any] | None = None
+) -> Workload:
+    """Opens the data and makes the tasks. All ranks must call it.
+
+    `trained` is the config of a finished run. The samples that it held out stay out of the training split.
+    """
     settings, configs = context.settings, context.settings.each_task()
     with context.world.no_timeout.failing_together():
-        built = {name: _build_task(name, config, context, purpose) for name, config in configs.items()}
+        built = {name: _build_task(name, each, context, purpose, trained) for name, each in configs.items()}
         everything = [data for _, task_data, _ in built.values() for data in task_data]
         watch = DataWatch((s.source for data in everything for s in data.splits.values()), context.world)
     watch.take_checksums()
@@ -216,8 +222,23 @@ def _with_purpose(value: Any, purpose: Purpose) -> Any:
     return {key: _with_purpose(item, purpose) for key, item in value.items()}
 
 
+def _keep_hold_out(
+    data: Data, recipe: Mapping[str, Any], before: Mapping[str, Any], purpose: Purpose
+) -> None:
+    """Gives `data` the training split of a run with the data config `before`, if that run held samples out.
+
+    Other validation files would otherwise return those samples to the training split.
+    """
+    if before.get("_target_") != recipe["_target_"] or before.get("val") or not recipe.get("train"):
+        return
+    declared = options_class(recipe["_target_"])
+    changed = {key: before[key] for key in _HOLD_OUT_KEYS if key in before and before[key] != recipe.get(key)}
+    if changed and declared and declared.without_training:
+        data.train = build(_with_purpose({**recipe, **changed}, purpose)).train
+
+
 def _build_task(
-    name: str, config: TaskSettings, context: Context, purpose: Purpose
+    name: str, config: TaskSettings, context: Context, purpose: Purpose, trained: Mapping[str, Any] | None
 ) -> tuple[Task, list[TaskData], Mode]:
     """Returns one task, its data sets, and the way in which those take turns."""
     settings = context.settings
@@ -228,9 +249,16 @@ def _build_task(
         problem = "is no data config. Use runner.data.Datasets, with this dataset under train."
         raise OptionError("data._target_", config.data["_target_"], problem)
     datasets: Mapping[str, Any] = data.options.sources if isinstance(data, Mix) else {"": data}
+    before = trained or {}
+    for key in ("tasks", name, "data") if name else ("data",):
+        before = before.get(key) or {}
     for source, dataset in datasets.items():
+        recipe = config.data["sources"][source] if source else config.data
         if isinstance(dataset, Datasets):
-            dataset.watch_named_files(config.data["sources"][source] if source else config.data)
+            dataset.watch_named_files(recipe)
+        _keep_hold_out(
+            dataset, recipe, before.get("sources", {}).get(source, {}) if source else before, purpose
+        )
     mix = data.options if isinstance(data, Mix) else MixOptions(sources={"only": data})
     task = next(iter(datasets.values())).task(config.loss and _build_loss(config.loss, context), datasets)
     task.seed = settings.seed
