@@ -29,8 +29,12 @@ def open_all(paths: Sequence[str], options: FilesOptions) -> list[ArrayFile]:
 
     The `.npy` files of one folder count as one file, whose arrays are named after them without the suffix.
     """
-    found = [in_order(find_paths(path), options.numeric_order) or [Path(path)] for path in paths]
-    files = [file for matches in found for path in matches for file in _data_files(path, options)]
+    files = [
+        file
+        for pattern in paths
+        for path in in_order(find_paths(pattern), options.numeric_order) or [Path(pattern)]
+        for file in _data_files(path, pattern.rstrip("/"), options)
+    ]
     opened = []
     if mesh_files := list(filter(meshes.is_mesh, files)):
         opened = meshes.open_meshes(
@@ -52,7 +56,8 @@ def open_all(paths: Sequence[str], options: FilesOptions) -> list[ArrayFile]:
     return opened
 
 
-def _data_files(path: Path, options: FilesOptions) -> list[Path]:
+def _data_files(path: Path, pattern: str, options: FilesOptions) -> list[Path]:
+    """Returns the data files at `path`, which is one match of the user's `pattern`."""
     if path.is_file():
         return [path]
     if not path.exists():
@@ -64,13 +69,23 @@ def _data_files(path: Path, options: FilesOptions) -> list[Path]:
             _refuse_iterations(files)
         files = [file for file in files if file.suffix.lower() not in _LISTS_OF_FRAMES] or files
     if not files and (path / "system/controlDict").exists():
-        raise InputError(f"{path} is an OpenFOAM case. Run foamToVTK in it, and name the folder {path}/VTK.")
+        raise InputError(f"{path} is an OpenFOAM case. Run foamToVTK in it, and give '{pattern}/VTK'.")
     if not files:
         raise InputError(
             f"{path} is a folder without data. Fields are read from {', '.join(known)}. "
-            f"For the folders inside it, give the pattern '{path}/*'."
+            f"For the folders inside it, give the pattern '{_inner_pattern(pattern, known)}'."
         )
     return in_order(files, options.numeric_order)
+
+
+def _inner_pattern(pattern: str, suffixes: tuple[str, ...]) -> str:
+    """Returns a pattern for the nearest folders with data inside those that `pattern` matches."""
+    for depth in (1, 2):
+        files = find_paths(pattern + "/*" * (depth + 1))
+        if folders := {f.parent.parts[-depth:] for f in files if f.name.lower().endswith(suffixes)}:
+            levels = [set(names) for names in zip(*folders, strict=True)]
+            return "/".join([pattern, *(min(names) if len(names) == 1 else "*" for names in levels)])
+    return f"{pattern}/*"
 
 
 def _refuse_iterations(files: Sequence[Path]) -> None:

@@ -40,18 +40,21 @@ class Mesh(Protocol):
     is_surface: bool
     """Whether the mesh is a surface in space, and neither a volume nor the domain of a 2-D simulation."""
 
+    def at(self, location: Literal["points", "cells"]) -> "ArrayFile":
+        """Returns the same file, read at the given location."""
+
     def write(
         self,
         path: Path,
         frame: int | None,
         arrays: Mapping[str, np.ndarray],
-        channels: Sequence[str],
+        channels: Mapping[str, Sequence[str]],
         time: float | None = None,
     ) -> None:
         """Writes a `.vtu` file with the mesh and the data of a stored frame, and with `arrays` added.
 
-        Each array is shaped (*points, channels), and `channels` names its last axis. If `frame` is None, the
-        file has the geometry of the first frame, and none of the stored data.
+        Each array is shaped (*points, channels). `channels` may name that last axis, for each array. If
+        `frame` is None, the file has the geometry of the first frame, and none of the stored data.
         """
 
 

@@ -137,5 +137,8 @@ class DrawnPoints(FieldSource):
     def quantities(self, ids: Sequence[int]) -> list[Quantity]:
         return self._whole.quantities(ids)
 
+    def doubts(self, ids: Sequence[int]) -> list[str]:
+        return self._whole.doubts(ids)
+
     def describe(self) -> str:
         return f"{self._whole.describe()}; {self._count} points are drawn at each step"

@@ -11,6 +11,9 @@ from runner.domains.pde.options import FilesOptions, TrajectoriesOptions
 from runner.domains.pde.roles import ROLES, Roles
 from runner.domains.pde.variables import ALL, Variable
 
+_OWN_POSITIONS = ("positions", "points")
+"""The role and the name of a mesh's own positions, which go without saying."""
+
 
 class ArrayLayout:
     """The roles of the arrays in one file, and the names of their axes.
@@ -63,9 +66,15 @@ class ArrayLayout:
         }
 
     def __str__(self) -> str:
-        parts = [f"{ROLES[k]} {', '.join(map(str, self.variables[k]))}" for k in ROLES if self.variables[k]]
-        if self.file.mesh:
-            parts.insert(0, f"at the {self.file.mesh.location}")
+        mesh = self.file.mesh
+        parts, point = [f"at the {mesh.location}"] if mesh else [], mesh.location[:-1] if mesh else "point"
+        for key, role in ROLES.items():
+            if read := [
+                each for each in self.variables[key] if not mesh or (role, each.name) != _OWN_POSITIONS
+            ]:
+                parts.append(f"{role}: {', '.join(each.describe(point) for each in read)}")
+        if not self.variables["target_key"]:
+            parts.append("no solution")
         if unread := self.unread:
             shown = unread if len(unread) <= 12 else [*unread[:12], "…"]
             parts.append(f"not read: {', '.join(shown)}")

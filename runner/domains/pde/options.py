@@ -315,7 +315,7 @@ class FilesOptions(FieldDataOptions):
     parameter_key: str | list[str] | None = option(
         None,
         "The names of arrays with values that hold for a whole sample, such as a Reynolds number. They "
-        "become input channels at every point.",
+        "become input channels at every point. `U@inlet` is the mean of `U` over a mesh's block `inlet`.",
     )
     mask_key: str | None = option(
         None,

@@ -1,5 +1,6 @@
 """Writes predicted fields: all in one HDF5 file, or on the meshes that they came from."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from runner.domains.pde.layout import ArrayLayout
 from runner.domains.pde.meshes import write_collection
 from runner.domains.pde.source import FieldSource, Sample
 from runner.domains.pde.windows import FileWindows
@@ -50,6 +52,7 @@ def _write_meshes(source: FileWindows, predict: Predict, folder: Path, names: Se
     folder.mkdir()
     stems = _stems([records.path for records in source.records])
     series = defaultdict[str, list[tuple[float, Path]]](list)
+    fields = _solver_fields(names, source.records[0].layout)
     for index in range(len(source)):
         (sample,) = source.read([index])
         assert sample.file is not None and sample.file.mesh is not None
@@ -60,10 +63,42 @@ def _write_meshes(source: FileWindows, predict: Predict, folder: Path, names: Se
                 path = folder / stem / f"{stem}_{len(series[stem]) + 1:04}.vtu"
                 path.parent.mkdir(exist_ok=True)
                 series[stem].append((time, path))
-            sample.file.mesh.write(path, frame, arrays, names, time)
+            channels = dict.fromkeys(arrays, names)
+            for kind in channels:
+                padded = np.concatenate([arrays[kind], np.zeros_like(arrays[kind][..., :1])], -1)
+                arrays |= {f"{field}_{kind}": padded[..., places] for field, places in fields.items()}
+            sample.file.mesh.write(path, frame, arrays, channels, time)
     for stem, entries in series.items():
         write_collection(folder / f"{stem}.pvd", entries)
     return folder
+
+
+def _solver_fields(names: Sequence[str], layout: ArrayLayout) -> dict[str, list[int]]:
+    """Groups the channels into the solver's arrays, and returns the channel of each array's components.
+
+    A 2-D vector gets a third component, with the channel -1. If any other array is predicted only in part,
+    each of its channels stands alone. The file need not hold the arrays.
+    """
+    keys = layout.options.target_key or []
+    # The name of a scalar may end in a number too.
+    scalars = {key.rpartition("/")[2] for key in ([keys] if isinstance(keys, str) else keys)}
+    widths = {}
+    for variable in layout.variables["target_key"]:
+        if "c" in variable.axes:
+            widths |= dict.fromkeys(variable.channel_names, variable.size("c"))
+        else:
+            scalars |= set(variable.channel_names)
+    groups = defaultdict[str, dict[int, int]](dict)
+    fields = {name: [channel] for channel, name in enumerate(names)}
+    for channel, name in enumerate(names):
+        if name not in scalars and (match := re.fullmatch(r"(.+)_(\d+)", name)):
+            groups[match[1]][int(match[2])] = channel
+    for array, channels in groups.items():
+        width = max(3, max(channels) + 1, *(widths.get(names[each], 0) for each in channels.values()))
+        if len(channels) == width or (len(channels), width) == (2, 3):
+            fields = {name: own for name, own in fields.items() if set(own).isdisjoint(channels.values())}
+            fields[array] = [channels.get(component, -1) for component in range(width)]
+    return fields
 
 
 def _stems(paths: Sequence[Path]) -> dict[Path, str]:

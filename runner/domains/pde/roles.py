@@ -75,7 +75,9 @@ class Roles:
             if name is not None:
                 chosen.append((name, channels))
             elif key != "target_key" or self._needs_solution:
-                problem = f"{self._file.path} has no '{entry}'. {suggest(entry, self._file.names)}"
+                blocks = ", ".join(self._options.blocks) if self._file.mesh else ""
+                where = f" in the blocks that data.blocks selects ({blocks})" if blocks else ""
+                problem = f"{self._file.path} has no '{entry}'{where}. {suggest(entry, self._file.names)}"
                 raise OptionError(f"data.{key}", given, problem)
         return chosen
 

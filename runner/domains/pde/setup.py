@@ -233,6 +233,12 @@ class OperatorSetup(Task):
             raise InputError("The saved model is for another kind of data. Leave out data=.")
         if self._first.stepping:
             _check_stepping(model, self._first.stepping, self._first.splits[0])
+        for data in self._datasets.values():
+            for split in data.splits:
+                # Without a solution, only the model says whether to predict at the points or at the cells.
+                if model.location and not (data.location or split.form.output_channels):
+                    split.move_to(model.location)
+        self._form = self._first.form
         self._check_form(model)
         self._match_model({key: getattr(model, key) for key in _KNOWN_OF_DATA}, is_binding=True)
         numbered = [f"y_{number}" for number in range(len(model.output_mean))]

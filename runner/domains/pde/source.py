@@ -10,6 +10,7 @@ import numpy as np
 
 from runner.contracts import Quantity, Source
 from runner.domains.pde.arrays import ArrayFile
+from runner.domains.pde.variables import counted
 
 CHANNEL_NAMES = {"x": "input_names", "forcing": "forcing_names", "y": "output_names"}
 """For each array of a `Sample` that has named channels, the attribute of `Form` with those names."""
@@ -56,17 +57,24 @@ class Form:
         return [*self.input_names, *self.forcing_names, *self.output_names]
 
     def __str__(self) -> str:
+        channels = f"{self.input_channels} -> {self.output_channels} channels"
+        if not self.output_channels:
+            channels = f"{counted(self.input_channels, 'input channel')} and no solution"
+        return self.describe(channels)
+
+    def describe(self, *details: str) -> str:
+        """Returns the geometry, then the `details`, and then what depends on time."""
         size = " x ".join(map(str, self.grid))
         if not self.grid:
             domain = f"{self.coordinates}-D meshes"
         else:
             domain = f"a curved grid of {size}" if self.is_curved else f"a grid of {size}"
-        text = f"{domain}, {self.input_channels} -> {self.output_channels} channels"
+        text = ", ".join([domain, *details])
         if self.forcing_channels:
             text += f", with {', '.join(self.forcing_names)} varying in time"
         if self.time_step:
             text += f", frames {self.time_step:g} apart"
-        return f"{text}, timed" if self.has_time else text
+        return f"{text}, with the time as an input" if self.has_time else text
 
     def fits(self, other: "Form") -> bool:
         """Tells whether one model can serve both forms: they differ at most in the size of the grid."""
@@ -143,6 +151,9 @@ class FieldSource(Source):
     def content_of(self, sample: Any) -> Any:
         return sample.x, sample.forcing, sample.y, sample.pos, sample.time
 
+    def move_to(self, location: Any) -> None:
+        """Reads a solver's meshes at their `points` or `cells` from now on. Other data stays as it is."""
+
     def stored_as(self) -> dict[str, list[str]]:
         """Returns the names of the arrays that each channel is read from."""
         return {}
@@ -172,4 +183,4 @@ class FieldSource(Source):
         return found
 
     def describe(self) -> str:
-        return f"{len(self)} samples on {self.form}"
+        return f"{counted(len(self), 'sample')} on {self.form}"

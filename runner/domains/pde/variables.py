@@ -55,6 +55,17 @@ class Variable:
         chosen = "" if self.channels == ALL else f", of which {', '.join(self.channel_names)}"
         return f"{self.name} ({', '.join(map('{}={}'.format, self.axes, self.array.shape))}{chosen})"
 
+    def describe(self, point: str) -> str:
+        """Returns the name and the shape in words. `point` is the word for a point of a mesh."""
+        nouns = {"n": "sample", "t": "frame", "p": point, "c": "channel"}
+        sizes = [
+            counted(size, nouns[axis]) if axis in nouns else f"{size} along {axis}"
+            for axis, size in zip(self.axes, self.array.shape, strict=True)
+        ]
+        if self.channels != ALL:
+            sizes.append(f"using {' and '.join(self.channel_names)}")
+        return f"{self.name} ({', '.join(sizes)})" if math.prod(self.array.shape) > 1 else self.name
+
     def size(self, axis: str) -> int:
         """Returns the length of an axis other than the channels, or 1 if the array lacks it."""
         return self.array.shape[self.axes.index(axis)] if axis in self.axes else 1
@@ -75,6 +86,11 @@ class Variable:
         places, order = _arrangement(self.axes, *cuts)
         shape = [1 if place is None else values.shape[place] for place in places]
         return values.transpose(order).reshape(*shape, self._all_channels)[..., self.channels]
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Returns a number with its noun, as in `1 frame` and `2 frames`."""
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,12 @@ from typing import Any
 import numpy as np
 
 from runner.contracts import InputError, fingerprint
+from runner.domains.pde.layout import ArrayLayout
+from runner.domains.pde.records import Records
 from runner.domains.pde.source import FieldSource, Sample
+from runner.domains.pde.variables import counted
+
+_MOST_NAMES = 3
 
 
 class FrameWindows(FieldSource):
@@ -61,9 +67,11 @@ class FrameWindows(FieldSource):
         return fingerprint([self._identity, self._span.start, self._span.stop], self.files())
 
     def describe(self) -> str:
-        if self.length <= 1:
-            return super().describe()
-        return f"{super().describe()}, each {self.length} frames of one of {len(self._span)} trajectories"
+        return super().describe() + self._describe_windows()
+
+    def _describe_windows(self) -> str:
+        trajectories = counted(len(self._span), "trajectory", "trajectories")
+        return f", {self.length} frames per sample, {trajectories}" if self.length > 1 else ""
 
 
 class FileWindows(FrameWindows):
@@ -103,11 +111,54 @@ class FileWindows(FrameWindows):
             for channel in variable.channel_names
         }
 
-    def describe(self) -> str:
-        first, others = self.records[0], len({file.path for file in self.records}) - 1
-        names = f"{first.path.name} and {others} more" if others else first.path.name
-        if not first.has_all_frames:
-            names += f", frames {first.frames[0]} to {first.frames[-1]}"
-        return (
-            f"{super().describe()} ({self._span.start} to {self._span.stop - 1} of {names}): {first.layout}"
+    def move_to(self, location: Any) -> None:
+        def moved(layout: ArrayLayout) -> Records:
+            file = layout.file.mesh.at(location) if layout.file.mesh else layout.file
+            return Records(ArrayLayout(file, layout.options, needs_solution=False, is_strict=False))
+
+        self.records = [
+            each if each.form.location in (None, location) else moved(each.layout) for each in self.records
+        ]
+        self.form = self.records[0].form
+
+    def doubts(self, ids: Sequence[int]) -> list[str]:
+        """Warns if these samples differ only in their solutions. It stops at the first other input."""
+        history = getattr(self.records[0].layout.options, "history", 0)
+        (first,), solutions_differ = self.read(ids[:1]), False
+        for index in ids[1:]:
+            (sample,) = self.read([index])
+            inputs = ((s.x, s.pos, s.time, s.forcing, s.y[:history]) for s in (first, sample))
+            if not all(map(_are_equal, *inputs)):
+                return []
+            solutions_differ |= not _are_equal(first.y, sample.y)
+        doubt = (
+            f"all {len(ids)} samples that were compared have the same positions and inputs, but different "
+            "solutions, so a model can learn only their mean. Name what differs between the cases, such as "
+            "an inlet velocity, in data.parameter_key (see docs/meshes.md)."
         )
+        return [doubt] if solutions_differ else []
+
+    def describe(self) -> str:
+        first = self.records[0]
+        frames = "" if first.has_all_frames else f"frames {first.frames[0]} to {first.frames[-1]} of "
+        samples = f"{counted(len(self), 'sample')} on {self.form.describe()}{self._describe_windows()}"
+        return f"{samples}, from {frames}{self._describe_files()}; {first.layout}"
+
+    def _describe_files(self) -> str:
+        """Names the files that the samples come from, with the folders that tell them apart."""
+        paths = [file.path.absolute() for file in self.records]
+        root, span, part = os.path.commonpath([path.parent for path in paths]), self._span, ""
+        used = {path for path, own in zip(paths, self._spans, strict=True) if own}
+        if len(span) < sum(
+            file.count for path, file in zip(paths, self.records, strict=True) if path in used
+        ):
+            noun = "entry" if len(span) == 1 else f"entries {span[0]} to"
+            used, part = set(paths), f"{noun} {span[-1]} of "
+        names = [str(path.relative_to(root)) for path in dict.fromkeys(paths) if path in used]
+        if len(names) > _MOST_NAMES:
+            return f"{part}{len(names)} files ({names[0]} to {names[-1]})"
+        return part + ", ".join(names)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return first is second or np.array_equal(first, second, equal_nan=True)

@@ -245,7 +245,7 @@ def test_grids_are_not_transposed(tmp_path, kind, is_legacy, sizes):
             zip(axes, [line for line in lines if len(line) > 1], strict=True) if kind != "vts" else ()
         ):
             assert_allclose(whole(file, f"{axis}-coordinate"), line)
-        file.mesh.write(tmp_path / "out.vtu", None, {"copy": expected}, ["x", "y", "z"])
+        file.mesh.write(tmp_path / "out.vtu", None, {"copy": expected}, {})
         for flat, name in (
             (opened(path, location=location, as_mesh=True), "at"),
             (opened(tmp_path / "out.vtu"), "copy"),
@@ -653,7 +653,7 @@ def test_a_roll_out_is_written_with_its_times(tmp_path):
     predicted = np.array([[1, 2], [np.nan, 4], [5, 6], [7, 8]], "f4")
     for frame, time in ((2, 0.1), (None, 1 / 3)):
         entries.append((time, tmp_path / f'é <&"> {frame}.vtu'))
-        mesh.write(entries[-1][1], frame, {"prediction": predicted}, ["p", "a<b"], time)
+        mesh.write(entries[-1][1], frame, {"prediction": predicted}, {"prediction": ["p", "a<b"]}, time)
     write_collection(tmp_path / "out.pvd", entries)
     assert str(tmp_path) not in (tmp_path / "out.pvd").read_text("utf-8")
     file = opened(tmp_path, target_key="prediction")
@@ -667,14 +667,14 @@ def test_a_roll_out_is_written_with_its_times(tmp_path):
 
 def test_names_that_are_special_in_xml_are_written_as_text(tmp_path):
     mesh = opened(vtk.write(tmp_path / "a.vtk", solid(point_data={"<u'u'> é": T}))).mesh
-    mesh.write(tmp_path / "b.vtu", 0, {'"&"': U}, [])
+    mesh.write(tmp_path / "b.vtu", 0, {'"&"': U}, {})
     assert opened(tmp_path / "b.vtu").names[:2] == ["<u'u'> é", '"&"']
 
 
 def test_a_failed_write_raises(tmp_path):
     mesh = opened(vtk.write(tmp_path / "a.vtu", solid())).mesh
     with pytest.raises(OSError, match=r"b\.vtu"):
-        mesh.write(tmp_path / "absent/b.vtu", 0, {}, [])
+        mesh.write(tmp_path / "absent/b.vtu", 0, {}, {})
 
 
 def test_vtk_is_imported_late_and_without_graphics(tmp_path):

@@ -71,11 +71,11 @@ def test_errors_on_a_surface_are_weighted_by_area(tmp_path, loss):
         done = runs.cli("predict", "run/model.safetensors", "data.val=solid.vtu", cwd=tmp_path, status=2)
         assert "has 3-D cells, but the model has 2-D cells" in done.stderr
         write(tmp_path / "new.vtu")
-        refusal = runs.cli("predict", "run", "data.val=new.vtu", cwd=tmp_path, status=2).stderr
-        assert "Give data.location=cells" in refusal
-        runs.cli("predict", "run/model.safetensors", "data.val=new.vtu", cwd=tmp_path)
-        written = meshio.read(tmp_path / "predictions/predictions/new.vtu").cell_data["prediction"][0]
-        np.testing.assert_allclose(written.ravel(), prediction, rtol=1e-6)
+        for model in ("run", "run/model.safetensors"):
+            done = runs.cli("predict", model, "data.val=new.vtu", "output=out", cwd=tmp_path)
+            assert "from new.vtu; at the cells; no solution" in done.stdout
+            written = meshio.read(tmp_path / "out/predictions/new.vtu").cell_data["prediction"][0]
+            np.testing.assert_allclose(written.ravel(), prediction, rtol=1e-6)
 
 
 def test_numbered_files_are_trajectories_that_roll_out_into_a_pvd(tmp_path):

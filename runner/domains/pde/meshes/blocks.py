@@ -1,5 +1,6 @@
 """Chooses among the blocks and pieces of a frame, and joins them into one mesh."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from runner.domains.pde.meshes.formats import Block, Part, read_blocks
 from runner.domains.pde.meshes.frames import BOOKKEEPING, OTHER, Frame
 from runner.domains.pde.meshes.toolkit import Arrays, checked, filtered, new, to_vtk, with_arrays
 
+BLOCK_MEAN = re.compile(r"([^@]+)@([^:]+)")
+"""The name ARRAY@BLOCK, which stands for the mean of an array over a block, such as a boundary patch."""
 _ID_TYPE = 12
 """VTK's number of the type that global ids must have."""
 _ABSENT = {"vtkGhostType": np.uint8(0), "vtkValidPointMask": np.int8(1)}
@@ -22,17 +25,46 @@ Copy = tuple[Frame, np.ndarray, np.ndarray]
 """A block, some of its points or cells, and their numbers in the joined mesh."""
 
 
-def read_frame(parts: Sequence[Part], names: Sequence[str]) -> Frame:
-    """Reads the named blocks as one mesh. Without names, it takes the blocks of the highest dimension."""
+def read_frame(parts: Sequence[Part], names: Sequence[str], means: Sequence[str] = ()) -> Frame:
+    """Reads the named blocks as one mesh. Without names, it takes the blocks of the highest dimension.
+
+    Each ARRAY@BLOCK in `means` is added as field data, unless the mesh has an array of that name.
+    """
     path, blocks = parts[0].path, list[Block]()
     for part in parts:
         beat()
         blocks += [((part.name, *own), data) for own, data in read_blocks(part, with_sets=bool(names))]
+    frame = _chosen(blocks, names, path, "data.blocks", "set data.blocks=[]")
+    for name in means:
+        if not any(name in own for own in frame.arrays.values()):
+            frame.arrays["field"][name] = _mean(blocks, name, path)
+    return frame
+
+
+def _mean(blocks: list[Block], name: str, path: Path) -> np.ndarray:
+    """Returns the mean that ARRAY@BLOCK names, shaped (1, components). A surface is weighted by area."""
+    array, block = name.split("@", 1)
+    frame = _chosen(blocks, [block], path, name, f"store the value as field data named {name}")
+    location = "cells" if array in frame.arrays["cells"] else "points"
+    if array not in frame.arrays[location]:
+        valid = {*frame.arrays["cells"], *frame.arrays["points"]}
+        raise InputError(
+            f"{name}: the block {block} of {path} has no '{array}'. {suggest(array, sorted(valid))}"
+        )
+    values, areas = frame.arrays[location][array].astype(float), None
+    with guarded(path), checked():
+        if measure.cell_dimensions(frame.geometry) == {2}:
+            areas = measure.areas_and_normals(frame.geometry, location)[0]
+        return np.average(values.reshape(len(values), -1), 0, areas)[None]
+
+
+def _chosen(blocks: list[Block], names: Sequence[str], path: Path, key: str, cure: str) -> Frame:
+    """Joins the named blocks. An error names the user's `key`, and the `cure` if no block has a name."""
     known = [{*own, *("/".join(own[start:]) for start in range(len(own)))} for own, _ in blocks]
     if unknown := [name for name in names if not any(name in own for own in known)]:
         valid = dict.fromkeys(name for own, _ in blocks for name in own if name)
-        advice = suggest(unknown[0], valid) if valid else "It has no named blocks: set data.blocks=[]."
-        raise InputError(f"data.blocks: {path} has no block '{unknown[0]}'. {advice}")
+        advice = suggest(unknown[0], valid) if valid else f"It has no named blocks: {cure}."
+        raise InputError(f"{key}: {path} has no block '{unknown[0]}'. {advice}")
     with guarded(path), checked():
         chosen = [data for (_, data), own in zip(blocks, known, strict=True) if not names or own & {*names}]
         if not (frames := [Frame.of(data) for data in chosen if data.GetNumberOfPoints()]):

@@ -4,6 +4,7 @@ import html
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +16,7 @@ from runner.base.stamps import cached_for_files
 from runner.contracts import InputError, OptionError
 from runner.domains.pde.arrays import ArrayFile, LazyArray, guarded
 from runner.domains.pde.meshes import geometry as measure
-from runner.domains.pde.meshes.blocks import read_frame
+from runner.domains.pde.meshes.blocks import BLOCK_MEAN, read_frame
 from runner.domains.pde.meshes.frames import BOOKKEEPING, OTHER, Frame, FrameCache
 from runner.domains.pde.meshes.series import TIME_NAMES, Series, find_series, stated_time, with_wildcard
 from runner.domains.pde.meshes.toolkit import Arrays, checked, data_at, new, to_vtk, with_arrays
@@ -62,7 +63,9 @@ class MeshFile:
         self._series, self._options, self.path = series, options, series.path
         self._evolves = isinstance(options, TrajectoriesOptions)
         first = series.frames[0]
-        settings = ["first frame", [(part.step, part.name) for part in first], list(options.blocks)]
+        names = _names(options.parameter_key, options.input_key) - set(options.rename.values())
+        self._means = tuple(sorted(filter(BLOCK_MEAN.fullmatch, names)))
+        settings = ["first frame", [(p.step, p.name) for p in first], list(options.blocks), *self._means]
         self._listing = cached_for_files(settings, [f for part in first for f in part.files], self._list)
         self.dimension: int = self._listing["dimension"]
         """The highest dimension among the cells."""
@@ -146,6 +149,10 @@ class MeshFile:
             mesh=self,
         )
 
+    def at(self, location: Literal["points", "cells"]) -> ArrayFile:
+        """Returns the same file, read at the given location."""
+        return MeshFile(self._series, replace(self._options, location=location)).arrays()
+
     def _reserved(self) -> set[str]:
         """Returns the names that no stored array gets. A key may claim one that the samples do not need."""
         options, free = self._options, {"normals"}
@@ -205,7 +212,7 @@ class MeshFile:
 
     def _cached(self, number: int) -> Frame:
         parts, blocks = self._series.frames[number], self._options.blocks
-        return _CACHE.get((parts, *blocks), partial(read_frame, parts, blocks))
+        return _CACHE.get((parts, self._means, *blocks), partial(read_frame, parts, blocks, self._means))
 
     def _frame(self, number: int) -> Frame:
         """Returns a frame, if it has the mesh of the first."""
@@ -268,7 +275,7 @@ class MeshFile:
         path: Path,
         frame: int | None,
         arrays: Mapping[str, np.ndarray],
-        channels: Sequence[str],
+        channels: Mapping[str, Sequence[str]],
         time: float | None = None,
     ) -> None:
         """Writes a `.vtu` file, as `Mesh.write` describes. VTK's writer escapes no names for XML."""
@@ -285,7 +292,7 @@ class MeshFile:
             for name, values in arrays.items():
                 rows = values.reshape((measure.count(mesh, self.location), values.shape[-1]), order="F")
                 data_at(mesh, self.location).AddArray(array := to_vtk(rows, html.escape(name)))
-                for index, channel in enumerate(channels[: rows.shape[1]]):
+                for index, channel in enumerate(channels.get(name, ())):
                     array.SetComponentName(index, html.escape(channel))
             writer = new("IOXML.XMLUnstructuredGridWriter", InputData=mesh, WriteToOutputString=True)
             writer.SetHeaderTypeToUInt64()
