@@ -253,12 +253,12 @@ def _build_task(
     for key in ("tasks", name, "data") if name else ("data",):
         before = before.get(key) or {}
     for source, dataset in datasets.items():
-        recipe = config.data["sources"][source] if source else config.data
         if isinstance(dataset, Datasets):
-            dataset.watch_named_files(recipe)
-        _keep_hold_out(
-            dataset, recipe, before.get("sources", {}).get(source, {}) if source else before, purpose
-        )
+            dataset.watch_named_files(config.data["sources"][source] if source else config.data)
+        elif source and source in before.get("sources", {}) and source in config.data.get("sources", {}):
+            _keep_hold_out(dataset, config.data["sources"][source], before["sources"][source], purpose)
+        elif not source:
+            _keep_hold_out(dataset, config.data, before, purpose)
     mix = data.options if isinstance(data, Mix) else MixOptions(sources={"only": data})
     task = next(iter(datasets.values())).task(config.loss and _build_loss(config.loss, context), datasets)
     task.seed = settings.seed

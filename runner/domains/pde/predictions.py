@@ -82,7 +82,7 @@ def _solver_fields(names: Sequence[str], layout: ArrayLayout) -> dict[str, list[
     keys = layout.options.target_key or []
     # The name of a scalar may end in a number too.
     scalars = {key.rpartition("/")[2] for key in ([keys] if isinstance(keys, str) else keys)}
-    widths = {}
+    widths: dict[str, int] = {}
     for variable in layout.variables["target_key"]:
         if "c" in variable.axes:
             widths |= dict.fromkeys(variable.channel_names, variable.size("c"))
