@@ -236,9 +236,11 @@ def _without_unneeded_training_data(
         return data
     paths, asks_for_other_data = _paths_of(data), _asks_for_other_data(data, prefix, keys)
     if has_runs_data and _exists(data.get("train", data.get("path"))):
-        splits_share_files = data.get("val_fraction") or "path" in paths
-        if not asks_for_other_data or (purpose == "scoring" and not splits_share_files):
+        if not asks_for_other_data:
             return data
+        if purpose == "scoring" and "path" not in paths:
+            # Other validation files replace the held-out share. The job still keeps it out of `train`.
+            return data | {"val_fraction": 0.0} if data.get("val_fraction") and data.get("val") else data
     if not asks_for_other_data and not _exists(data.get("val")):
         gone = " The run's own data files are no longer there." if has_runs_data else ""
         raise OptionError(

@@ -1,6 +1,7 @@
 """Chemists' files, and what their keys and units mean."""
 
 import gzip
+import json
 import lzma
 
 import ase
@@ -275,6 +276,14 @@ def test_a_held_out_fraction_is_fixed_and_never_trained_on(tmp_path, capsys):
         [np.sqrt(np.mean(np.square(forces)))] * 2
     )
     assert "also trained on" not in capsys.readouterr().out
+
+    (tmp_path / "copies.xyz").write_text(xyz([random_frame(number - 2) for number in held_out]))
+    for split in ("val", "test"):
+        told = cli("evaluate", "0", f"data.{split}=copies.xyz", cwd=tmp_path).stdout
+        metrics = json.loads(told.splitlines()[-1])
+        for name in ("rmse_e", "rmse_f", "baseline/rmse_e"):
+            assert metrics[name] == pytest.approx(scores[0][name], rel=1e-4)
+        assert "Warning" not in told
 
 
 @pytest.mark.slow
