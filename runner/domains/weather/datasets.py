@@ -249,10 +249,11 @@ class FileData(WeatherData):
             )
 
     def _latest_states(self) -> Forecasts:
-        """Returns one sample without a target, which starts from the latest time that has values."""
+        """Returns one sample without a target, which starts from the latest time that has values.
+
+        `fit_to_model` checks that the files hold its states, once it knows that their spacing is the model's.
+        """
         series, form, o = self.series, self.form, self.options
-        if o.val_window:
-            log.info("The files do not cover data.val_window, so their latest states are used.")
         # A file with forcings or a boundary for the time to come is otherwise empty there.
         fields = series.variables.fields
         places = [fields.index(field) for field in form.inputs.fields if field not in form.forcings.fields]
@@ -263,8 +264,8 @@ class FileData(WeatherData):
             if not places or not np.isnan(series.state(time)[places][:, inside]).all()
         )
         latest = next(known, series.times[-1])
-        starts = Forecasts(States(series, series.times), form, 0, o.start_hours).times
         if o.start_hours:
+            starts = Forecasts(States(series, series.times), form, 0, o.start_hours).times
             if not (earlier := starts[starts <= latest]).size:
                 raise OptionError(
                     "data.start_hours",
@@ -272,11 +273,6 @@ class FileData(WeatherData):
                     "no forecast from these files can start at these hours. Give null.",
                 )
             latest = earlier[-1]
-        if latest not in starts:
-            raise InputError(
-                f"data.path: a forecast from {format_time(latest, series.calendar)} needs "
-                f"{form.history} states {form.describe_lead()} apart. The data has {series.describe_times()}."
-            )
         return Forecasts(States(series, form.times_around(latest, 0, series.calendar)), form, 0)
 
 

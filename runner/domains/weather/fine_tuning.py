@@ -72,7 +72,10 @@ def adapt(
     old, new = ({name for name, _ in each.named_parameters()} for each in (before, after))
     tensors = named_tensors(model)
     added = {name: tensors[name].detach().clone() for name in sorted((new - old) & tensors.keys())}
-    for what, names in (("New for this data or ensemble", added), ("Not needed for this data", old - new)):
+    for what, names in (
+        ("Untrained tensors that this data or ensemble adds, which count as loaded below", added),
+        ("Not needed for this data", old - new),
+    ):
         if names:
             log.info("init_from: %s (%d): %s", what, len(names), ", ".join(sorted(names)))
     kept = {

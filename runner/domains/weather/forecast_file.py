@@ -68,6 +68,7 @@ class ForecastFile:
             chunks = [1] * (len(dims) - len(self._axes)) + list(series.grid.file_shape)
             variable = self._dataset.createVariable(label, "f4", dims, fill_value=np.nan, chunksizes=chunks)
             variable.setncatts({"coordinates": coordinates} | methods.get(name, {}))
+            variable.setncatts(series.name_attributes.get(name, {}))
             if series.units[name]:
                 variable.setncattr("units", series.units[name])
             self._variables[name] = variable

@@ -21,6 +21,9 @@ from runner.domains.weather.options import ESFMOptions
 
 log = logging.getLogger(__name__)
 
+_NAMED_STATIONS = 20
+"""A warning names at most this many stations."""
+
 ReadFields = Callable[[int], np.ndarray]
 """Returns some fields, (F, H, W), at a time in seconds."""
 
@@ -48,6 +51,10 @@ def write_forecasts(
     boundary = lru_cache(steps)(data.boundary.at) if data.boundary else None
     times = form.times_around(data.val.times, steps, series.calendar)
     times = _complete_windows(data, times, forcing, boundary)
+    _log_starts(data, times[:, form.history - 1], steps)
+    # A forcing, such as CO₂, may be known at a station that sent no report.
+    reported = (form.driven if form.driven.fields else form.inputs).places_in(form.inputs)
+    unreported = np.zeros((len(times), *form.grid.shape), bool) if series.station_names is not None else None
     static = torch.from_numpy(series.static())
     with import_extra("netCDF4", "weather").Dataset(path, "w") as dataset:
         for_weatherbench = data.options.forecast_layout == "weatherbench2"
@@ -56,6 +63,8 @@ def write_forecasts(
         for number, window in enumerate(times):
             before, after = np.split(window, [form.history])
             history = _as_batch(partial(series.fields, variables=form.inputs), before)
+            if unreported is not None:
+                unreported[number] = history[0, :, reported].isnan().flatten(0, 1).all(0).numpy()
             hours = torch.from_numpy(model_hours(window[None], series.calendar))
             inputs = Inputs(source, form, history, static, hours, torch.arange(count))
             if form.forcings.fields and steps > 1:
@@ -66,6 +75,29 @@ def write_forecasts(
                 noise = WhiteNoise([forecast_seed(seed, before[-1])], range(count), form.grid)
                 inputs = inputs._replace(noise=noise)
             model(to_device(inputs), partial(file.write, number))
+    if unreported is not None:
+        _warn_of_stations(data, form.grid.unpack(unreported))
+
+
+def _log_starts(data: WeatherDescription, starts: np.ndarray, steps: int) -> None:
+    first, last = (format_time(time, data.series.calendar).replace("T", " ") for time in starts[[0, -1]])
+    when = first if len(starts) == 1 else f"{len(starts)} start times between {first} and {last}"
+    leads = " to ".join(f"+{data.form.describe_lead(step)}" for step in sorted({1, steps}))
+    log.info("Forecasting from %s UTC, %s.", when, leads)
+
+
+def _warn_of_stations(data: WeatherDescription, unreported: np.ndarray) -> None:
+    """Names the stations that have no input at some start. `unreported` is (starts, stations)."""
+    names = np.asarray(data.series.station_names)[unreported.any(0)].tolist()
+    if not names:
+        return
+    more = f" and {len(names) - _NAMED_STATIONS} more" if len(names) > _NAMED_STATIONS else ""
+    log.warning(
+        "These stations have no report at any input time%s, so the model forecasts them without their own "
+        "observations: %s.",
+        f" in {unreported.any(1).sum()} of {len(unreported)} forecasts" if len(unreported) > 1 else "",
+        ", ".join(names[:_NAMED_STATIONS]) + more,
+    )
 
 
 def _as_batch(read: ReadFields, times: np.ndarray) -> Tensor:

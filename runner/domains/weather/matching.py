@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,17 @@ from typing import Any
 import numpy as np
 
 from runner.contracts import InputError, OptionError
+from runner.domains.weather.clock import format_time
 from runner.domains.weather.data.names import units_differ
 from runner.domains.weather.data.stations import AtStations
 from runner.domains.weather.description import WeatherDescription
+from runner.domains.weather.form import Form
 from runner.domains.weather.model.normaliser import Normaliser
 
 log = logging.getLogger(__name__)
+
+_CHECKED_STATES = 4
+"""The number of states whose values are compared with the statistics of training."""
 
 
 def fit_to_model(data: WeatherDescription, normaliser: Normaliser) -> WeatherDescription:
@@ -24,6 +30,7 @@ def fit_to_model(data: WeatherDescription, normaliser: Normaliser) -> WeatherDes
     latest states need not hold the model's outputs.
     """
     saved = normaliser.form
+    refuse_other_step(data.form, saved)
     _check_inputs(data, normaliser)
     _check_times(data, normaliser)
     refuse_other_bounds(data, normaliser.bounds, normaliser.labels)
@@ -34,6 +41,12 @@ def fit_to_model(data: WeatherDescription, normaliser: Normaliser) -> WeatherDes
             split.series = split.states.series = moved
     if data.val is not None and not data.val.steps:
         series = data.series
+        if not np.isin(data.val.states.times, series.times).all():
+            raise InputError(
+                f"data.path: a forecast from {format_time(data.val.times[0], series.calendar)} needs "
+                f"{data.form.history} states {saved.describe_lead()} apart. The data has "
+                f"{series.describe_times()}."
+            )
         is_empty = np.array(
             [np.isnan(series.fields(time, saved.inputs)).all((1, 2)) for time in data.val.states.times]
         )
@@ -46,7 +59,25 @@ def fit_to_model(data: WeatherDescription, normaliser: Normaliser) -> WeatherDes
         series.labels = normaliser.labels | series.labels
         series.units = normaliser.units | series.units
     normaliser.check(data.form)
+    if split := data.val or data.test:
+        times = split.states.times[:: math.ceil(len(split.states) / _CHECKED_STATES)]
+        normaliser.warn_of_unusual_inputs(data.series.fields(time, saved.inputs) for time in times)
     return data
+
+
+def refuse_other_step(form: Form, saved: Form) -> None:
+    """Refuses another time step than that of the trained model, whose form is `saved`."""
+    if form.describe_lead() == saved.describe_lead():
+        return
+    key = "lead_months" if form.lead_months else "lead_hours"
+    problem = f"the model steps {saved.describe_lead()} at a time. Leave this out."
+    steps = math.ceil(form.lead_hours / saved.lead_hours)
+    if steps > 1:
+        problem += (
+            f" To forecast {saved.describe_lead(steps)} ahead, give steps={steps} to `predict`, or "
+            f"data.val_rollout_steps={steps} to `evaluate`."
+        )
+    raise OptionError(f"data.{key}", getattr(form, key), problem)
 
 
 def refuse_other_bounds(
@@ -60,20 +91,14 @@ def refuse_other_bounds(
 
 
 def _check_inputs(data: WeatherDescription, normaliser: Normaliser) -> None:
-    """Refuses other input fields, another lead time or other units than the model was trained with."""
+    """Refuses other input fields or other units than the model was trained with."""
     series, form, saved = data.series, data.form, normaliser.form
-    for what, given, trained in (
-        ("inputs", form.inputs.fields + form.static_fields, saved.inputs.fields + saved.static_fields),
-        ("steps", [form.describe_lead()], [saved.describe_lead()]),
-    ):
-        if given != trained:
-            advice = (
-                "Use the data options that the model was trained with, or choose its levels with "
-                "data.atmos_levels."
-            )
-            raise InputError(
-                f"data: its {what} are {', '.join(given)}, but the model's are {', '.join(trained)}. {advice}"
-            )
+    given, trained = (each.inputs.fields + each.static_fields for each in (form, saved))
+    if given != trained:
+        raise InputError(
+            f"data: its inputs are {', '.join(given)}, but the model's are {', '.join(trained)}. Use the "
+            "data options that the model was trained with, or choose its levels with data.atmos_levels."
+        )
     for key, own, saved_value in (
         ("boundary_cells", form.boundary_cells, saved.boundary_cells),
         ("computed_forcings", form.computed, saved.computed),

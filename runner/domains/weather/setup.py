@@ -17,8 +17,9 @@ from runner.domains.weather.data import seasons
 from runner.domains.weather.data import statistics as measured
 from runner.domains.weather.data.samples import States
 from runner.domains.weather.description import WeatherDescription
+from runner.domains.weather.form import Form
 from runner.domains.weather.loss import CustomLoss, ForecastLoss
-from runner.domains.weather.matching import fit_to_model, refuse_other_bounds
+from runner.domains.weather.matching import fit_to_model, refuse_other_bounds, refuse_other_step
 from runner.domains.weather.model import aurora
 from runner.domains.weather.model.forecaster import wrapped
 from runner.domains.weather.model.forecasting import ForecastModel
@@ -85,6 +86,8 @@ class ForecastSetup(Task):
         sources = dict(self._saved.get("sources", {}))
         for name, data in self._datasets.items():
             assert data.train is not None
+            if name in sources:
+                refuse_other_step(data.form, Form.from_json(sources[name]["form"]))
             slots = measured.choose_slots(data.train.states, data.options, name)
             entry = _source_entry(data, self._measure(name, data.train.states, slots, statistics))
             entry["parts_of_year"] = seasons.parts_of_year(data.train.states, slots)

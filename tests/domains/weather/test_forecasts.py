@@ -1,6 +1,7 @@
 """Forecasts from the latest states, forcings, bounds, and what training may ask for."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -66,7 +67,10 @@ def run(tmp_path_factory, whole):
 )
 def test_one_command_forecasts_from_the_latest_states(tmp_path, run, source, latest):
     path = saved(latest, tmp_path / "latest.nc")
-    runs.cli("predict", run / source, f"data.path={path}", "steps=4", "output=out", cwd=tmp_path)
+    done = runs.cli("predict", run / source, f"data.path={path}", "steps=4", "output=out", cwd=tmp_path)
+    start = pd.Timestamp(latest.time.values[-1])
+    assert f"Forecasting from {start:%Y-%m-%d %H:%M} UTC, +6 h to +24 h." in done.stdout
+    assert "val: the latest states" in done.stdout and "far outside" not in done.stdout
     written = xr.load_dataset(tmp_path / "out/predictions.nc")
     assert written.time.values == latest.time.values[-1] and written.lead_time.dtype.kind == "m"
     assert (written.time + written.lead_time == written.valid_time).all()
@@ -114,6 +118,26 @@ def test_states_that_do_not_fit_are_refused(tmp_path, run, latest, message):
     assert message in runs.cli("predict", run / "run", f"data.path={path}", cwd=tmp_path, status=2).stderr
 
 
+@pytest.mark.parametrize("times", [None, [-2, -1], [-5, -1]])
+def test_another_lead_time_is_refused_with_the_steps_to_give(tmp_path, run, times):
+    keys = ["data.val_window=[2001-03-01,2001-03-02]", "data.val_rollout_steps=1", "data.history=1"]
+    if times:
+        keys = [f"data.path={saved(globe().isel(time=times), tmp_path / 'latest.nc')}"]
+    done = runs.cli("predict", run / "run", *keys, "data.lead_hours=24", cwd=tmp_path, status=2)
+    assert "the model steps 6 h" in done.stderr and "24 h ahead, give steps=4" in done.stderr
+
+
+def test_an_input_in_other_units_gets_a_warning_and_the_forecast_keeps_its_names(tmp_path, run, caplog):
+    latest, names = globe().isel(time=[-2, -1]), {"long_name": "Heat", "standard_name": "air_temperature"}
+    latest["2t"] = (latest["2t"] - 273.15).assign_attrs(names)
+    path = saved(latest, tmp_path / "celsius.nc")
+    done = runs.cli("predict", run / "run", f"data.path={path}", "output=.", cwd=tmp_path)
+    assert "far outside the training data: '2t' is around 6." in done.stdout and "'msl'" not in done.stdout
+    assert xr.load_dataset(tmp_path / "predictions.nc")["2t"].attrs == names
+    runner.load(run / "run").forecast(latest, latest.time.values[-1])
+    assert "'2t' is around 6." in caplog.text
+
+
 def test_files_without_the_windows_are_predicted_from_but_not_scored(tmp_path):
     path = saved(tomorrow(globe()), tmp_path / "later.nc")
     data = grid_data(path, needs_windows=False, purpose="predicting")
@@ -134,7 +158,7 @@ def test_a_trained_model_keeps_the_description_of_its_sources(whole):
         return task.prepare(task.pin_sizes(SMALL, trained), measure)
 
     assert prepared(valid_ranges={"2t": [0, 400]}) == trained
-    assert prepared(lead_hours=12, val_window=None) != trained
+    assert prepared(history=1) != trained
     with pytest.raises(InputError, match="a saved model keeps its own"):
         prepared(bounds={"2t": [0, None]})
 
@@ -279,10 +303,15 @@ def test_a_model_file_cleans_new_reports_as_its_run_did_and_knows_its_stations(t
     table.drop(range(20, 40)).to_csv(tmp_path / "new.csv", index=False)
     done = runs.cli("predict", "run/model.safetensors", "data.path=new.csv", "output=.", cwd=tmp_path)
     assert "1 stations have no reports, such as B" in done.stdout
+    assert "without their own observations: B." in done.stdout
     latest = table.temp.to_numpy().reshape(3, 20)[:, -2:].T.copy()
     latest[:, 1] = latest[1, 0] = np.nan
     expected = runner.load(tmp_path / "run").forecast({"temp": latest}, times[-1])["temp"][0, 0]
     np.testing.assert_allclose(xr.load_dataset(tmp_path / "predictions.nc").temp[0, 0], expected, rtol=1e-6)
+    for dropped, named in (([58, 59], ["C."]), ([59], [])):
+        table.drop(dropped).to_csv(tmp_path / "new.csv", index=False)
+        done = runs.cli("predict", "run", "data.path=new.csv", "data.val_window=null", cwd=tmp_path)
+        assert re.findall("without their own observations: (.*)", done.stdout) == named
     keys = ["data.path=all.csv", "data.test_window=[2001-03-01,2001-03-02]", "split=test"]
     scores = runs.cli("evaluate", "run/model.safetensors", *keys, cwd=tmp_path).stdout.splitlines()[-1]
     assert "rmse/temp" in scores and "acc" not in scores and "climatology" not in scores

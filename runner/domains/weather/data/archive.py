@@ -42,6 +42,7 @@ class Archive(Series):
 
     stored_as: dict[str, str]
     standard_names: dict[str, str]
+    name_attributes: dict[str, dict[str, str]]
     intervals: dict[str, Interval]
     accumulations: dict[str, str]
 
@@ -61,6 +62,7 @@ class Archive(Series):
             everything = [part for _, parts in found for part in parts]
             self._adopt_axes(everything)
             self.labels, self.units, self.stored_as, self.standard_names = {}, {}, {}, {}
+            self.name_attributes = {}
             self._join([(r, parts) for r, parts in found if r.group != "static"])
             self._read_static([(r, parts) for r, parts in found if r.group == "static"])
             self._find_areas(everything, contents)
@@ -179,6 +181,8 @@ class Archive(Series):
         self.units[key] = next(filter(None, (_units(request, part) for part in parts)), "")
         if stated := next((p.standard_name for p in parts if p.standard_name and p.factor == 1), None):
             self.standard_names[key] = stated
+        if parts[0].factor == 1:  # A converted variable is another quantity.
+            self.name_attributes[key] = parts[0].name_attributes
 
     def _read_static(self, found: list[tuple[Request, list[StoredVariable]]]) -> None:
         self.static_names = tuple(request.name for request, _ in found)

@@ -135,6 +135,8 @@ class Forecasts(Source):
     def describe(self) -> str:
         first, last = (format_time(time, self.series.calendar) for time in self.times[[0, -1]])
         content = f"{len(self.series.variables.fields)} field(s) on {self.series.grid.describe()}"
+        if not self.steps:
+            return f"the latest states, {content}"
         return f"{len(self)} forecasts from {first} to {last}, {content}"
 
 

@@ -52,6 +52,8 @@ class Series(ABC):
     """The names in the files, keyed like `labels`."""
     standard_names: Mapping[str, str] = {}
     """The CF standard names that the files give, keyed like `labels`."""
+    name_attributes: Mapping[str, Mapping[str, str]] = {}
+    """The attributes `long_name` and `standard_name` as the files state them, keyed like `labels`."""
     level_units: str = "hPa"
     """The units of the levels. Only pressures have `hPa`, and model levels have `1`."""
     level_attributes: Mapping[str, str] = PRESSURE

@@ -57,6 +57,8 @@ class StoredVariable:
         self.path, self.name, self.factor, self.group = path, name, factor, group
         variable = dataset.variables[name]
         self.units, self.standard_name = attribute(variable, "units"), standard_name(name, variable.attrs)
+        stated = {key: attribute(variable, key) for key in ("long_name", "standard_name")}
+        self.name_attributes = {key: text for key, text in stated.items() if text not in ("", "unknown")}
         self.is_own_forecast = attribute(dataset, "source") == "runner"
         self.valid_range = valid_range(variable)
         measure = re.search(r"area:\s*(\S+)", str(variable.attrs.get("cell_measures", "")))

@@ -132,6 +132,7 @@ class ForecastModel(nn.Module):
             allowed = "at least 1" if self.has_noise else f"{self.num_members}, as this model has no noise"
             raise InputError(f"members={count}: must be {allowed}.")
         inputs, start = inputs_from_arrays(normaliser, source, fields, time, steps, lat, lon, boundary)
+        normaliser.warn_of_unusual_inputs(inputs.history[0].cpu().double().numpy())
         noise = WhiteNoise([forecast_seed(seed, start)], range(count), inputs.form.grid)
         rows = torch.arange(count, device=inputs.hours.device)
         inputs = inputs._replace(rows=rows, noise=noise if self.has_noise else None)

@@ -3,17 +3,23 @@
 The statistics are buffers that are named by field, so that saved ones still load if variables are added.
 """
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runner.contracts import InputError
 from runner.domains.weather.clock import ClimatologySlots
-from runner.domains.weather.form import Form, Variables
+from runner.domains.weather.form import Form, Variables, field_name
 from runner.domains.weather.model.layers import key_of
 
+log = logging.getLogger(__name__)
+
+UNUSUAL_DEVIATIONS = 3
+"""An input gets a warning if its median is this many standard deviations from the mean of training."""
 INWARD_SHARE = 0.1
 """The share of an inward gradient that a clamped value gets.
 
@@ -108,6 +114,25 @@ class Normaliser(nn.Module):
                 "new one."
             )
 
+    def warn_of_unusual_inputs(self, states: Iterable[np.ndarray]) -> None:
+        """Warns of fields that may be in other units. Each state is (F, H, W), with the model's inputs."""
+        inputs = self.form.inputs
+        medians = np.array([[_median(values) for values in state] for state in states])
+        unusual = {}
+        for field, (name, level), values in zip(inputs.fields, inputs.members, medians.T, strict=True):
+            median, mean, scale = _median(values), self[field].location.item(), self[field].scale.item()
+            if abs(median - mean) > UNUSUAL_DEVIATIONS * scale:
+                label = field_name(self.labels[name], level)
+                unusual[name] = (
+                    f"'{label}' is around {median:.4g}, but the model expects {mean:.4g} ± {scale:.3g}"
+                )
+        if unusual:
+            log.warning(
+                "The input lies far outside the training data: %s. Check that its units are those of "
+                "training.",
+                "; ".join(unusual.values()),
+            )
+
     def affine(self, fields: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Returns the fields' locations and scales, each (F, 1, 1)."""
         parts = [self[field] for field in fields]
@@ -165,3 +190,9 @@ class Normaliser(nn.Module):
             for field, part in zip(fields, values.unbind(-3), strict=True)
         ]
         return torch.stack(masked, -3)
+
+
+def _median(values: np.ndarray) -> float:
+    """Returns the median of the values that are not NaN, or NaN if there are none."""
+    known = values[~np.isnan(values)]
+    return float(np.median(known)) if known.size else np.nan
