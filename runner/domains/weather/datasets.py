@@ -174,7 +174,7 @@ class FileData(WeatherData):
 
     def __init__(self, options: FileOptions, purpose: Purpose) -> None:
         self.options = o = options
-        self._has_training = o.needs_windows
+        self._has_training, self._purpose = o.needs_windows, purpose
         series = self._open()
         if self._has_training and not series.lead_months:
             check_lead(series, o.lead_hours)
@@ -204,6 +204,7 @@ class FileData(WeatherData):
     def description(self) -> WeatherDescription:
         return replace(
             super().description(),
+            purpose=self._purpose,
             normalisation_file=self.options.normalisation_file,
             climatology_file=self._climatology_file,
             reader_options=_reader_options(self.options, self.series),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from runner.base.errors import suggest
-from runner.contracts import OptionError
+from runner.contracts import OptionError, Purpose
 from runner.domains.weather.areas import cell_areas, region_masks
 from runner.domains.weather.data.boundary import Boundary
 from runner.domains.weather.data.climatology_file import ClimatologyFile
@@ -28,6 +28,7 @@ class WeatherDescription:
     test: Forecasts | None
     options: SampleOptions
     boundary: Boundary | None = None
+    purpose: Purpose = "training"
     normalisation_file: str | None = None
     climatology_file: ClimatologyFile | None = None
     reader_options: dict[str, Any] = field(default_factory=dict)

@@ -59,8 +59,8 @@ def fit_to_model(data: WeatherDescription, normaliser: Normaliser) -> WeatherDes
         series.labels = normaliser.labels | series.labels
         series.units = normaliser.units | series.units
     normaliser.check(data.form)
-    if split := data.val or data.test:
-        times = split.states.times[:: math.ceil(len(split.states) / _CHECKED_STATES)]
+    if used := data.val or data.test:
+        times = used.states.times[:: math.ceil(len(used.states) / _CHECKED_STATES)]
         normaliser.warn_of_unusual_inputs(data.series.fields(time, saved.inputs) for time in times)
     return data
 

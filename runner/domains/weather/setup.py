@@ -86,7 +86,7 @@ class ForecastSetup(Task):
         sources = dict(self._saved.get("sources", {}))
         for name, data in self._datasets.items():
             assert data.train is not None
-            if name in sources:
+            if name in sources and data.purpose != "training":  # A fork may learn another step.
                 refuse_other_step(data.form, Form.from_json(sources[name]["form"]))
             slots = measured.choose_slots(data.train.states, data.options, name)
             entry = _source_entry(data, self._measure(name, data.train.states, slots, statistics))

@@ -158,7 +158,7 @@ def test_a_trained_model_keeps_the_description_of_its_sources(whole):
         return task.prepare(task.pin_sizes(SMALL, trained), measure)
 
     assert prepared(valid_ranges={"2t": [0, 400]}) == trained
-    assert prepared(history=1) != trained
+    assert prepared(lead_hours=12, val_window=None) != trained
     with pytest.raises(InputError, match="a saved model keeps its own"):
         prepared(bounds={"2t": [0, None]})
 
