@@ -121,9 +121,9 @@ def write_atoms(folder):
 
 def write_weather(folder):
     generator = np.random.default_rng(0)
-    axes = {"valid_time": pd.date_range("2019-03-22", "2019-03-26", freq="6h")}
+    axes = {"valid_time": pd.date_range("2019-03-22", "2019-03-26T06", freq="6h")}
     axes |= {"latitude": np.linspace(58, 50, 8), "longitude": np.linspace(-10, 2, 8)}
-    field = xr.DataArray(280 + generator.normal(size=(17, 8, 8)), axes)
+    field = xr.DataArray(280 + generator.normal(size=(18, 8, 8)), axes)
     field.to_dataset(name="t2m").to_netcdf(folder / "era5.nc")
     field[-2:].to_dataset(name="t2m").to_netcdf(folder / "latest.nc")
     field.assign_coords(valid_time=field.valid_time + pd.Timedelta(days=4)).rename("t2m").to_netcdf(

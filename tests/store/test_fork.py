@@ -10,12 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 import runner
-from runner.experiment import launcher
 from runner.store.checkpoints import list_checkpoints, step_of
 from runner.store.origin import Origin, opened_checkpoint
 from runner.store.stored_run import StoredRun, runs_in
 from tests.support import processes, project
-from tests.support.forks import command, config_of, fork, fork_until_killed, launch_quickly, logged, trained
+from tests.support.forks import command, config_of, fork, fork_until_killed, logged, trained
 from tests.support.parts import snapshot
 from tests.support.pinned import data_keys
 from tests.support.runs import (
@@ -178,8 +177,7 @@ def test_forks_of_forks(trunk, tmp_path):
 
 
 @pytest.mark.slow
-def test_on_two_processes_and_across_layouts(tmp_path, monkeypatch):
-    monkeypatch.setattr(launcher, "launch", launch_quickly)
+def test_on_two_processes_and_across_layouts(tmp_path):
     parent = tmp_path / "parent"
     keys = ["training.processes=2", "training.zero_stage=3", "training.ema_decay=0.8", "best.keep=1"]
     keys += ["training.freeze=[0.bias]"]

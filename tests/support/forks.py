@@ -12,7 +12,6 @@ from runner.base.signals import SignalWatch
 from runner.cli.commands import run_command
 from runner.experiment.launcher import Launcher
 from tests.support.parts import Net, own
-from tests.support.ranks import run_jobs
 from tests.support.runs import compose, rows
 
 BASE = [
@@ -120,11 +119,3 @@ def fork_until_killed(parent, run_dir, num_operations):
 
     sys.addaudithook(audit)
     fork(parent, run_dir, "step=2")
-
-
-def launch_quickly(module, job, count, signals):
-    """Stands in for the launch of new interpreters, with ranks that have imported torch already."""
-    (result,) = run_jobs([job], count)
-    if "exit_status" in result:
-        raise runner.RunError(result["message"])
-    return result
