@@ -151,7 +151,7 @@ class Summed(nn.Linear):
         (
             [],
             {"_target_": f"{__name__}.Summed", "type_map": None},
-            r"one energy for each atom, \(4,\), not \(1,\)",
+            r"one energy for each atom, of shape \(4,\), not \(1,\)",
         ),
         ([], {"_target_": "torch.nn.Identity"}, "an attribute rcut"),
         ([], {"num_types": 1}, "model.num_types=1"),

@@ -26,6 +26,9 @@ class Corrected(Optimizer):
         self.count += 1
 
     def step(self):
+        self.update()
+
+    def update(self):
         self.recent.append(np.float64(1 / self.count))
         for group in self.param_groups:
             group["decay"] = 0.9 * group.get("decay", 1.0)
@@ -40,7 +43,8 @@ class Elementwise(Corrected):
     elementwise = True
 
     def step(self):
-        super().step()
+        # Once a `Corrected` has been built, torch makes its `step` run the hooks too.
+        self.update()
         self.last = getattr(self, "last", {})
         for _, p in pairs(self):
             p -= 0.01 * self.last.get(id(p), 0)
