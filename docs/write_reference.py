@@ -103,8 +103,8 @@ def config_page():
 def commands_page():
     yield COMMAND_LINE
     for name, command in COMMANDS.items():
-        usage = " ".join(filter(None, ["python -m runner", name, command.paths]))
-        yield from (f"## `{name}`\n", f"```text\n{usage}\n```\n", f"{command.summary}\n")
+        yield from (f"## `{name}`\n", f"```text\n{command.usage(name)}\n```\n")
+        yield f"{command.summary} {command.details}\n"
         if command.options:
             yield table(getattr(importlib.import_module(f"runner.cli.{command.module}"), command.options))
 

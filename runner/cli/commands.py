@@ -33,6 +33,11 @@ class Command:
     verbatim: tuple[str, ...] = ()
     """The keys whose values reach the function as they were typed, and not through Hydra's grammar."""
 
+    def usage(self, name: str) -> str:
+        """Returns the usage line of this command, which is called `name`."""
+        parts = ["python -m runner", name, self.paths, self.options and "[key=value ...]"]
+        return " ".join(filter(None, parts))
+
 
 COMMANDS = {
     "new": Command(
@@ -178,7 +183,7 @@ def run_command(name: str, arguments: list[str], launcher: Launcher) -> int:
     command = COMMANDS[name]
     module = importlib.import_module(f"runner.cli.{command.module}")
     program = f"python -m runner {name}"
-    usage = " ".join(filter(None, [program, command.paths, command.options and "[key=value ...]"]))
+    usage = command.usage(name)
     if {"-h", "--help"} & set(arguments):
         options = getattr(module, command.options) if command.options else None
         examples = [f"{program} {example}" for example in command.examples]

@@ -127,8 +127,7 @@ def _refuse_edits(copy: CodeCopy, path: Path, advice: str) -> None:
             f"The code has changed since {path} started: {', '.join(changed)}.\n"
             "To train anew with today's code, use another folder.\n"
             f"To continue with the code that it began with: {resume_command(path)}\n"
-            f"To continue with today's code: {resume_command(path)} code=current\n"
-            f"{advice}"
+            f"To continue with today's code: {resume_command(path)} code=current\n{advice}"
         )
 
 

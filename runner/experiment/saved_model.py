@@ -28,7 +28,7 @@ class WeightsChoice(CodeChoice):
 
     weights: str = option(
         "last",
-        ("The weights to use: `last`, `best`, `ema`, `best_ema`, or the path of a checkpoint or model file."),
+        "The weights to use: `last`, `best`, `ema`, `best_ema`, or the path of a checkpoint or model file.",
     )
     trust: bool = option(
         False,
