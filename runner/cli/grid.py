@@ -175,12 +175,13 @@ def _jobs_of(
     stored: Mapping[Path, JobValues],
     given: Collection[str],
 ) -> list[GridJob]:
-    """Returns a command's jobs, with the `growth.inherited_options` that it has not `given` itself."""
-    inherited, jobs, kept = growth.inherited_options(stored), [], set()
+    """Returns a command's jobs, each with its `growth.values_to_inherit`."""
+    newer, jobs, kept = growth.newer_options(stored), [], set()
     for composition in compositions:
         job = composition.job(folder, {})
-        values = {} if isinstance(job.config, InputError) else growth.values_to_inherit(job.config, inherited)
-        values = {key: value for key, value in values.items() if key not in given}
+        values = (
+            {} if isinstance(job.config, InputError) else growth.values_to_inherit(job.config, newer, given)
+        )
         jobs.append(composition.job(folder, values) if values else job)
         kept |= {f"{key}={as_text(value)}" for key, value in values.items()}
     if kept:

@@ -1,11 +1,12 @@
 """Finds the jobs of a sweep by their experiments, so that a later command runs only the new ones."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import yaml
 
@@ -17,6 +18,7 @@ from runner.config.recipes import flatten, is_recipe
 from runner.config.settings import Settings
 from runner.experiment.lines import differing, grouped, hashable
 from runner.store.stored_run import StoredRun
+from runner.store.upgrade import upgraded
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,15 @@ class JobValues:
         """Returns what tells this job from others: its experiment, and the machine keys among `axes`."""
         values = {**self.experiment, **{key: self.machine.get(key) for key in axes}}
         return hashable({key: value for key, value in values.items() if value is not None})
+
+
+class NewerOption(NamedTuple):
+    """Names an option that was added to a part after a sweep began."""
+
+    key: str
+    """The dotted key of the part."""
+    target: str
+    name: str
 
 
 def stored_values(jobs: Iterable[StoredRun]) -> dict[Path, JobValues]:
@@ -76,31 +87,43 @@ def find_jobs(
     return [same.pop(0) if job and (same := folders[job.identity(axes)]) else None for job in wanted]
 
 
-def inherited_options(stored: Mapping[Path, JobValues]) -> dict[tuple[str, str, str], Any]:
-    """Returns the options that the jobs' saved configs do not state, with the values that the jobs run with.
-
-    Those options are newer than the sweep. New jobs need the same values to be the same experiments, whatever
-    the defaults are today. Each is named by its part's dotted key, the part's `_target_` and its own name.
-    """
-    inherited = {}
+def newer_options(stored: Mapping[Path, JobValues]) -> dict[NewerOption, int]:
+    """Returns the options that the jobs' saved configs do not state, each with its config's format."""
+    newer = {}
     for path, *_ in grouped(stored, lambda path: list(stored[path].experiment)):
-        stated = dict(_parts(yaml.safe_load(read_yaml_text(StoredRun(path).config_file))))
+        saved = yaml.safe_load(read_yaml_text(StoredRun(path).config_file))
+        stated = dict(_parts(saved))
         for key, part in _parts(StoredRun(path).config):
             for name in part.keys() - stated.get(key, part).keys():
                 if f"{key}.{name}" in stored[path].experiment:
-                    inherited[key, part["_target_"], name] = part[name]
-    return inherited
+                    newer[NewerOption(key, part["_target_"], name)] = saved.get("format", 1)
+    return newer
 
 
 def values_to_inherit(
-    config: Mapping[str, Any], inherited: Mapping[tuple[str, str, str], Any]
+    config: Mapping[str, Any], newer: Mapping[NewerOption, int], given: Collection[str]
 ) -> dict[str, Any]:
-    """Returns, by dotted key, the `inherited_options` for which a checked config has other values."""
-    parts = dict(_parts(config))
+    """Returns, by dotted key, the values that make a job the experiment that it was in the older format.
+
+    They are what the upgrade would give the `newer` options, which can depend on the job's other values.
+    Options that the command has `given`, or that have the right value already, are left out.
+    """
+    now, older = dict(_parts(config)), copy.deepcopy(dict(config))
+    unstated = [
+        (key, name)
+        for key, target, name in newer
+        if now.get(key, {}).get("_target_") == target and f"{key}.{name}" not in given
+    ]
+    if not unstated:
+        return {}
+    parts = dict(_parts(older))
+    for key, name in unstated:
+        parts[key].pop(name, None)
+    then = dict(_parts(upgraded("config", older | {"format": min(newer.values())}, "The sweep")))
     return {
-        f"{key}.{name}": value
-        for (key, target, name), value in inherited.items()
-        if parts.get(key, {}).get("_target_") == target and parts[key].get(name) != value
+        f"{key}.{name}": then[key][name]
+        for key, name in unstated
+        if name in then[key] and then[key][name] != now[key].get(name)
     }
 
 

@@ -8,6 +8,7 @@ import yaml
 
 from runner.store.stored_run import StoredRun
 from tests.support.parts import snapshot
+from tests.support.presets import DOMAINS
 from tests.support.project import MINE, edit
 from tests.support.runs import QUIET, TINY_DARCY, assert_same_bits, cli
 from tests.support.sweeps import SWEEP, ends, jobs, starts, write_sweep_project
@@ -121,19 +122,35 @@ def test_a_sweep_that_records_no_axes_grows(project):
     )
 
 
+def as_planned_in_format_1(job, section, option):
+    """Leaves only the job's config, without an option that format 1 did not have."""
+    config = yaml.safe_load((job / "config.yaml").read_text())
+    del config[section][option]
+    shutil.rmtree(job)
+    job.mkdir()
+    (job / "config.yaml").write_text(yaml.safe_dump(config | {"format": 1}))
+
+
 @pytest.mark.slow
 def test_new_jobs_inherit_the_options_whose_defaults_have_changed_since(tmp_path):
     keys = ["-m", *TINY_DARCY, *QUIET, "optimizer=lkf", "training.stop_at_step=0", "training.device=cpu"]
     keys += ["loss=mse", "hydra.sweep.dir=sweep"]
     cli(*keys, "seed=0", "optimizer.rule=deepmd", cwd=tmp_path)
-    path = tmp_path / "sweep/0/config.yaml"
-    config = yaml.safe_load(path.read_text())
-    del config["optimizer"]["rule"]
-    for each in path.parent.iterdir():
-        shutil.rmtree(each) if each.is_dir() else each.unlink()
-    path.write_text(yaml.safe_dump(config | {"format": 1}))
+    as_planned_in_format_1(tmp_path / "sweep/0", "optimizer", "rule")
     assert "began with: optimizer.rule=deepmd" in cli(*keys, "seed=0,1", cwd=tmp_path).stdout
     assert jobs(tmp_path / "sweep", "seed", "optimizer.rule") == {"0": (0, "deepmd"), "1": (1, "deepmd")}
+
+
+@pytest.mark.slow
+def test_an_inherited_value_follows_the_swept_key_that_it_depends_on(tmp_path):
+    keys = ["-m", *DOMAINS["weather"], *QUIET, "training.stop_at_step=0", "training.device=cpu"]
+    keys += ["hydra.sweep.dir=sweep"]
+    cli(*keys, "model.num_ensemble=1,2", cwd=tmp_path)
+    for job in "01":
+        as_planned_in_format_1(tmp_path / "sweep" / job, "model", "ensemble")
+    assert "has 2 of these 3 jobs already" in cli(*keys, "model.num_ensemble=1,2,3", cwd=tmp_path).stdout
+    found = jobs(tmp_path / "sweep", "model.num_ensemble", "model.ensemble")
+    assert found == {"0": (1, "noise"), "1": (2, "fixed"), "2": (3, "fixed")}
 
 
 @pytest.mark.slow
