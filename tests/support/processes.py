@@ -91,6 +91,9 @@ def speed_up_this_process():
 
     A run calls `fsync` about forty times, which matters only if the power fails. Fresh interpreters still do.
     """
+    # With this policy, a thread that wakes does not interrupt the running one. Where ranks share cores,
+    # gloo's collectives then take a third of the time. All later threads and processes inherit it.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.fsync = os.fstat  # That still refuses a closed descriptor.
     for module in (processes, pool, tune):
         module.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": ForkingPopen})
