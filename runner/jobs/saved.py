@@ -1,5 +1,7 @@
 """The jobs that use a run's saved weights: evaluating, predicting and tracing. They change no run."""
 
+import filecmp
+import itertools
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -196,7 +198,21 @@ def predict(
                 ahead = steps or data.task.usual_steps
                 draft = data.task.write_predictions(model, to_device, data.source_name, stem, ahead)
                 drafts.append(draft or write_outputs(model, loader, data, stem, ahead))
+        _keep_earlier(folder, Path(output))
         return [str(_published(draft, Path(output) / draft.name)) for draft in drafts]
+
+
+def _keep_earlier(drafts: Path, output: Path) -> None:
+    """Moves the files that the `drafts` would replace into `output/earlier/N`, unless all are the same."""
+    names = [path.relative_to(drafts) for path in drafts.rglob("*") if path.is_file()]
+    names = [name for name in names if (output / name).is_file()]
+    if all(filecmp.cmp(drafts / name, output / name, shallow=False) for name in names):
+        return
+    kept = next(path for n in itertools.count(1) if not (path := output / "earlier" / str(n)).exists())
+    for name in names:
+        (kept / name).parent.mkdir(parents=True, exist_ok=True)
+        (output / name).rename(kept / name)
+    log.warning("The earlier predictions of the same name have been moved to %s.", kept)
 
 
 def _published(draft: Path, path: Path) -> Path:

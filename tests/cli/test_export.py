@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -49,6 +50,18 @@ def test_an_fno_program_takes_any_batch_on_its_grid(tmp_path):
     )
     x = 7 + torch.randn(3, 6, 6, 1)
     torch.testing.assert_close(program.module()(x=x), runner.load(tmp_path)(x))
+
+
+def test_other_predictions_move_the_earlier_ones_aside(run, tmp_path):
+    def predicted(*keys):
+        return Path(cli("predict", run, *keys, cwd=tmp_path).stdout.splitlines()[-1]).read_bytes()
+
+    first = predicted()
+    assert predicted() == first
+    second = predicted("weights=ema")
+    assert predicted() == first != second
+    earlier = sorted(run.glob("predictions/earlier/*/predictions.h5"))
+    assert [path.read_bytes() for path in earlier] == [first, second]
 
 
 def test_predictions_give_the_scores_of_the_chosen_weights(run, tmp_path):

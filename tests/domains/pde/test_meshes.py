@@ -76,6 +76,10 @@ def test_errors_on_a_surface_are_weighted_by_area(tmp_path, loss):
             assert "from new.vtu; at the cells; no solution" in done.stdout
             written = meshio.read(tmp_path / "out/predictions/new.vtu").cell_data["prediction"][0]
             np.testing.assert_allclose(written.ravel(), prediction, rtol=1e-6)
+        first = (tmp_path / "out/predictions/new.vtu").read_bytes()
+        write(tmp_path / "solved/new.vtu", in_cells={"p": pressures[0]})
+        runs.cli("predict", "run", "data.val=solved/new.vtu", "output=out", cwd=tmp_path)
+        assert (tmp_path / "out/earlier/1/predictions/new.vtu").read_bytes() == first
 
 
 def test_numbered_files_are_trajectories_that_roll_out_into_a_pvd(tmp_path):
