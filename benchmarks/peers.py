@@ -19,6 +19,7 @@ REQUIREMENTS = [
     "--no-deps microsoft-aurora==2.0.1 nvidia-physicsnemo==2.3.0 warp-lang jaxtyping wadler_lindig zipp",
     "--no-deps importlib-metadata tensordict pyvers cloudpickle orjson termcolor tqdm treelib nvtx psutil",
     "--no-deps neuraloperator==2.0.0 tensorly tensorly-torch opt-einsum ruamel.yaml zencfg",
+    "--no-deps nvalchemi-toolkit-ops",  # DeePMD-kit's DPA-4 takes its neighbour list from this.
 ]
 # Its wheel is tied to another torch, so it is built without its optional compiled operators.
 DEEPMD = ["--no-binary deepmd-kit deepmd-kit==3.2.0"]
