@@ -130,6 +130,7 @@ def test_a_line_is_within_the_spread_of_the_larger_deviation(copy, compare):
     ]
 
 
+@pytest.mark.slow
 def test_the_edge_of_a_range_counts_runs_that_failed_or_were_filtered(copy, compare):
     assert "The best schedule.start_lr, 0.1, is at the edge" in compare(copy)
     assert runner.runs(copy, where={"start_lr": [0.001, 0.01]})[0]["at_edge"] == []

@@ -43,6 +43,7 @@ def assert_ended(project, name):
     wait_for(lambda: all(is_gone(int(path.name.rpartition("_")[2])) for path in project.glob(f"{name}_*")))
 
 
+@pytest.mark.slow
 def test_jobs_run_at_once_on_their_own_cores_and_a_crash_takes_no_other_job(project):
     order_mishap(project, 0.1, 3, "meet('met'); ctypes.string_at(0)")
     order_mishap(project, 0.2, 3, "meet('met')")

@@ -33,6 +33,7 @@ def test_the_result_is_the_best_trial_with_its_true_value(tmp_path, keys, best):
     assert_found(best, tmp_path / "search")
 
 
+@pytest.mark.slow
 def test_a_trial_that_keeps_its_best_model_is_valued_by_it(tmp_path):
     keys = ["best.mode=max", "best.keep=1", "validation.every_steps=1"]
     cli(*SEARCH, *keys, cwd=write_project(tmp_path))

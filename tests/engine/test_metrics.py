@@ -156,6 +156,7 @@ class Shifted(Blobs):
         self.y[::2] = (self.y[::2] + 1) % 3
 
 
+@pytest.mark.slow
 def test_early_stopping_stands_for_its_best_model(tmp_path):
     def config(name, *keys):
         keys = ["best.patience=3", "validation.every_steps=1", "training.steps=60", *keys]

@@ -149,6 +149,7 @@ def test_the_shipped_experiment_validates_both_tasks(tmp_path):
     assert (tmp_path / "plots" / "fine_fields.png").exists()
 
 
+@pytest.mark.slow
 def test_two_tasks_never_get_one_case_code(tmp_path, monkeypatch):
     frames = write_system(tmp_path / "frames", [random_frame(seed, 5) for seed in range(2)])
 

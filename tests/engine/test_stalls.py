@@ -20,6 +20,7 @@ from runner.contracts import beat
 from runner.launch import network
 from runner.launch.watchdog import Watchdog
 from runner.store.checkpoints import list_checkpoints
+from tests.support.marks import slow
 from tests.support.parts import Points, own
 from tests.support.processes import TIMEOUT_SECONDS, ForkingPopen
 from tests.support.runs import (
@@ -49,8 +50,8 @@ def stalling(folder, *keys):
     ("place", "told", "saved_step"),
     [
         ("step", r"(?s)Rank 0 has stalled in:.*after_update.*in now", 3),
-        ("spin", r"(?s)Rank 0 has stalled in:.*after_update.*in now", 3),
-        ("worker", r"(?s)Loader worker 0 has stalled.*in now.*in __getitem__.*saved at step 4", 4),
+        slow("spin", r"(?s)Rank 0 has stalled in:.*after_update.*in now", 3),
+        slow("worker", r"(?s)Loader worker 0 has stalled.*in now.*in __getitem__.*saved at step 4", 4),
         ("death", r"(?s)Loader worker 0 was killed by SIGKILL.*saved at step", None),
     ],
 )
@@ -72,9 +73,9 @@ def test_one_process_names_the_place_and_resumes(tmp_path, monkeypatch, place, t
     ("place", "told"),
     [
         ("start", r"(?s)^Rank 1 has stalled in:.*in __init__.*in now"),
-        ("spin", r"(?s)^Rank 1 has stalled in:.*in now"),
+        slow("spin", r"(?s)^Rank 1 has stalled in:.*in now"),
         ("freeze", "^Rank 1 does not answer"),
-        ("worker", r"(?s)^Rank 1: Loader worker 0 has stalled.*saved at step 8"),
+        slow("worker", r"(?s)^Rank 1: Loader worker 0 has stalled.*saved at step 8"),
     ],
 )
 def test_the_stalled_rank_of_two_is_named(tmp_path, monkeypatch, place, told):

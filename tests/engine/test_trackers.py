@@ -38,6 +38,7 @@ def hparams_page(folder, sorted_by):
     }
 
 
+@pytest.mark.slow
 def test_the_hparams_page_has_each_runs_keys_and_final_metrics(tmp_path, monkeypatch):
     # A file's name ends in this count, and as text the 11 of the resumed start sorts before its first 9.
     monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(7))

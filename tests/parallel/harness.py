@@ -2,7 +2,6 @@
 
 import itertools
 
-import pytest
 import torch
 
 import runner
@@ -41,13 +40,3 @@ def assert_layouts_equal_one_process(
         split, alone = folder / str(number), folder / f"alone-{model}-{optimizer}"
         assert_same_result(split, alone, tolerance)
         torch.testing.assert_close(saved(split), saved(alone), atol=tolerance, rtol=0)
-
-
-def slow(*values):
-    """Returns a case for `parametrize` that is left out of the default set."""
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def slow_except(values, *quick):
-    """Returns a case for each of `values`, of which only the `quick` ones are in the default set."""
-    return [value if value in quick else slow(value) for value in values]

@@ -127,6 +127,7 @@ MODELS["captions"] = captions
 SMALL = "encoder_micro_batch_size=2"
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_result_of_one_process_and_resume(tmp_path):
     layout = ("plain", KEY, "zero_stage=3", "blocks=[up,encoder.layers]", "activation_checkpointing=true")
     assert_layouts_are_exact(tmp_path, [layout], 2, models=MODELS, optimizers=["hybrid_muon"])

@@ -30,6 +30,7 @@ pytestmark = pytest.mark.xdist_group("interleaved")
 CHUNKS = {"pipeline_parallel": 2, "pipeline_chunks": 2, "pipeline_split": [1, 1, 2, 1], "micro_batch_size": 2}
 
 
+@pytest.mark.slow
 def test_a_layout_equals_one_process_and_resumes(tmp_path):
     assert_layouts_are_exact(tmp_path, INTERLEAVED[2], 2, optimizers=["adamw"])
 

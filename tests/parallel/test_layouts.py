@@ -8,7 +8,7 @@ import torch
 
 import runner
 from runner.parallel.transfer import move
-from tests.parallel.harness import slow
+from tests.support.marks import slow
 from tests.support.parts import own
 from tests.support.runs import (
     TINY_DARCY,

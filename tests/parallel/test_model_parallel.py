@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import runner
-from tests.parallel.harness import slow
+from tests.support.marks import slow
 from tests.support.parts import Net, own
 from tests.support.runs import TINY_DARCY, assert_same_result, compose, rows, train_all
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import runner
-from tests.parallel.harness import assert_layouts_equal_one_process, slow_except
+from tests.parallel.harness import assert_layouts_equal_one_process
 from tests.support.layouts import LAYOUTS, MODELS, OPTIMIZERS, assert_layouts_are_exact
+from tests.support.marks import slow_except
 from tests.support.parts import own
 from tests.support.runs import TINY_DARCY, compose, train_all, weights
 

@@ -9,7 +9,7 @@ import pytest
 
 from runner.parallel.mesh import Mesh
 from runner.parallel.schedule import Pass, Receive, Send, evaluation_schedule, training_schedule
-from tests.parallel.harness import slow_except
+from tests.support.marks import slow_except
 
 RANKS = slow_except(range(2, 9), 2, 3)
 CHUNKS_AND_MICRO_BATCHES = list(product(range(1, 5), range(1, 18)))

@@ -12,13 +12,10 @@ from runner.base.assets import keeping_assets, kept
 from runner.data import watch
 from runner.store.checkpoints import list_checkpoints, read_checkpoint
 from tests.store.test_changes import fields, netcdf, systems, zarr
+from tests.support.marks import slow
 from tests.support.meddling import flip_a_bit, meddling, shards
 from tests.support.parts import own
 from tests.support.runs import QUIET, TINY_DARCY, assert_same_bits, cli, compose, summary, train, train_all
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def launch(config, processes):

@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
-import pytest
 import torch
 
 from runner.config import recipes
@@ -53,11 +52,6 @@ TINY_MOMENTS = MOMENTS | {"radial_width": 5, "channels": 2, "fitting": {"neuron"
 SE_A = {"_target_": "runner.domains.atomistic.SeA"}
 SPRINGS = {"_target_": "tests.domains.atomistic.springs.model.Springs", "rcut": 3.5}
 V2 = {"tebd_input_mode": "strip", "smooth_type_embedding": True, "set_davg_zero": False}
-
-
-def slow(*values):
-    """A case of a parametrised test that the default set leaves out."""
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def measure(requests, chunk=3):

@@ -33,12 +33,12 @@ from tests.domains.atomistic.harness import (
     build,
     measure,
     random_frame,
-    slow,
     write_system,
     xyz,
 )
 from tests.domains.atomistic.test_lammps import MODELS, through_pair_lists, triclinic
 from tests.support.devices import KIND, never_waiting
+from tests.support.marks import slow
 from tests.support.runs import compose, weights
 
 ZBL = {"short_range": {"zbl": True, "sw_rmin": 0.9, "sw_rmax": 1.7}}

@@ -19,8 +19,9 @@ from runner.domains.atomistic import Atoms
 from runner.domains.atomistic.data.extxyz import parse_keys
 from runner.domains.atomistic.data.frames import Field, FrameReader
 from tests.domains.atomistic import harness
-from tests.domains.atomistic.harness import TINY_RUN, random_frame, slow, write_system, xyz
+from tests.domains.atomistic.harness import TINY_RUN, random_frame, write_system, xyz
 from tests.support.folders import real_data
+from tests.support.marks import slow
 from tests.support.runs import assert_same_bits, cli, summary, train, weights
 
 LABELS = [Field("energy", False, 1), Field("force", True, 3), Field("virial", False, 9)]

@@ -20,6 +20,7 @@ from runner.domains.atomistic.fused import potential, simd, tables
 from tests.domains.atomistic import harness
 from tests.domains.atomistic.harness import TINY, random_frame, xyz
 from tests.domains.atomistic.test_lammps import through_pair_lists, triclinic
+from tests.support.marks import slow_except
 
 MOMENTS = {"_target_": "runner.domains.atomistic.Moments", "rcut": 3.5}
 CASES = {"neuron": [7, 14, 14], "activation_function": "silu", "resnet_dt": True, "dim_case_embd": 2}
@@ -82,7 +83,7 @@ def assert_equal(found, wanted):
         np.testing.assert_array_equal(found[name], values, err_msg=name)
 
 
-@pytest.mark.parametrize("name", SERVED)
+@pytest.mark.parametrize("name", slow_except(SERVED, "se_a", "moments", "exclusions", "beyond_sel"))
 def test_tables_give_the_models_results(name):
     model, atoms = build(SERVED[name]), triclinic()
     found = results(through_tables(model), atoms)

@@ -10,7 +10,8 @@ import torch
 
 from runner.domains.atomistic import Calculator
 from tests.domains.atomistic import harness
-from tests.domains.atomistic.harness import TINY_RUN, random_frame, slow, xyz
+from tests.domains.atomistic.harness import TINY_RUN, random_frame, xyz
+from tests.support.marks import slow
 from tests.support.runs import cli, summary, train
 
 FRAMES = [random_frame(seed, 4 + seed) for seed in range(5)]

@@ -12,8 +12,9 @@ import runner
 from runner.domains import atomistic
 from runner.domains.atomistic.model.activations import activation_named
 from tests.domains.atomistic import harness
-from tests.domains.atomistic.harness import build, random_frame, slow, write_system
+from tests.domains.atomistic.harness import build, random_frame, write_system
 from tests.support.folders import real_data
+from tests.support.marks import slow
 from tests.support.presets import TINY_DPA3, TINY_MACE
 from tests.support.runs import assert_same_result, compose, train, train_all, weights
 

@@ -38,6 +38,7 @@ def tasks(tmp_path_factory):
     return {"wet": (root / "wet", 0.75), "dry": (root / "dry", 0.25)}
 
 
+@pytest.mark.slow
 def test_shared_statistics_are_merged_and_the_bias_is_each_tasks_own(tasks, tmp_path):
     keys = ["training.steps=0", "training.precision=fp64"]
     runner.run(several(tmp_path / "both", tasks, *keys))

@@ -12,8 +12,9 @@ from ase.md.verlet import VelocityVerlet
 
 import runner
 from runner.domains import atomistic
-from tests.domains.atomistic.harness import random_frame, slow, write_system
+from tests.domains.atomistic.harness import random_frame, write_system
 from tests.support.folders import real_data
+from tests.support.marks import slow
 from tests.support.runs import assert_same_bits, assert_same_result, cli, compose, summary, train, train_all
 
 REPFLOW = {"e_rcut": 3.0, "e_rcut_smth": 2.0, "e_sel": 9, "a_rcut": 2.0, "a_rcut_smth": 1.5, "a_sel": 4}

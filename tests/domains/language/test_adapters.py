@@ -13,7 +13,7 @@ import runner
 from runner.experiment.export import ExportOptions, export_model
 from tests.domains.language.harness import config
 from tests.domains.language.mixtures import FAMILIES, opened, write_mixture
-from tests.parallel.harness import slow_except
+from tests.support.marks import slow_except
 from tests.support.runs import assert_same_bits, weights
 
 LORA = "model.lora.rank=2"

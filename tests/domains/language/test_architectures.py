@@ -15,8 +15,8 @@ from tests.domains.language.harness import (
     write_model,
     write_vision_model,
 )
-from tests.parallel.harness import slow
 from tests.support.forks import command
+from tests.support.marks import slow
 from tests.support.runs import assert_same_bits, rows
 
 DENSE = {"intermediate_size": 16, "num_key_value_heads": 1, "max_position_embeddings": 64}

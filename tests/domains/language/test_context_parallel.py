@@ -191,6 +191,7 @@ def test_a_sample_gets_the_frequencies_that_it_would_get_alone(kind, keys, tmp_p
 AUTO = ("context_parallel=auto", "micro_batch_tokens=8")
 
 
+@pytest.mark.slow
 def test_slices_of_packed_samples_give_the_result_of_one_process(tmp_path):
     layout = ("llama", *AUTO, "zero_stage=3", "activation_checkpointing=true")
     assert_layouts_are_exact(tmp_path, [layout], 2, models=uneven_models(tmp_path), optimizers=["adamw"])

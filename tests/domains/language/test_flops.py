@@ -22,6 +22,7 @@ def texts(tmp_path_factory):
 
 
 @pytest.mark.parametrize("keys", [[], ["model.lora.rank=2"]], ids=["whole", "lora"])
+@pytest.mark.slow
 def test_texts_of_very_different_lengths(texts, tmp_path, keys):
     base = write_model(tmp_path / "base", "llama", max_position_embeddings=256, num_key_value_heads=1)
     result, counted = counted_run(config(tmp_path / "run", base, texts, *ONE_PASS, UNPADDED, *keys))

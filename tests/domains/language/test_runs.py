@@ -9,10 +9,11 @@ import transformers
 
 import runner
 from tests.domains.language.harness import config, loss_by_transformers, write_model
-from tests.parallel.harness import assert_layouts_equal_one_process, slow
+from tests.parallel.harness import assert_layouts_equal_one_process
 from tests.support.devices import ON_DEVICE, num_ranks
 from tests.support.forks import command
 from tests.support.layouts import assert_layouts_are_exact
+from tests.support.marks import slow
 from tests.support.runs import (
     assert_same_bits,
     assert_same_result,

@@ -169,6 +169,7 @@ def test_aurora_weights_are_read_on_the_first_start_only(tmp_path, whole):
     assert_equal(runs.weights(tmp_path / "run")["encoder.pos_embed.bias"], bias)
 
 
+@pytest.mark.slow
 def test_runs_with_a_reversed_and_a_longer_list(tmp_path, whole):
     variables = VARIABLES | {"atmos_vars": ["t"]}
     first = runs.train(
