@@ -1,19 +1,20 @@
 """Times a training step of today's code beside that of an earlier commit, with the same commands.
 
-The two versions take turns on one thread. A step's time is that of the second half of the run.
+The two versions take turns on one core, step by step. A step's time is the mean of the run's second half.
 """
 
 import argparse
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
-from measure import HERE, print_header, print_row, training_rows, water
+from measure import HERE, print_header, print_row, water
 
 SMALL = ["data.num_train=64", "data.num_val=4"]
 
@@ -36,20 +37,31 @@ def cases(data, texts):
     }  # fmt: skip
 
 
-def seconds_per_step(code, steps, overrides):
-    """Trains with the package in the folder `code`, and returns the seconds of a step."""
-    with tempfile.TemporaryDirectory() as run:
-        keys = [f"training.steps={steps}", f"logging.every_steps={steps // 2}", f"run_dir={run}"]
-        keys += [f"++{section}.every_steps={steps}" for section in ("validation", "checkpoint")]
-        subprocess.run(
-            [sys.executable, "-m", "runner", *overrides, *keys, "training.device=cpu", "logging.plots=false"],
+def start(code, folder, link, steps, overrides):
+    """Starts a run of the package in the folder `code`, whose steps take turns through the socket `link`."""
+    keys = [f"training.steps={steps}", f"run_dir={folder}", "training.device=cpu", "logging.plots=false"]
+    keys += [f"++{section}.every_steps={steps}" for section in ("logging", "validation", "checkpoint")]
+    keys += [f"training.callbacks=[{{_target_:turns.Turns,link:{link.fileno()},file:'{folder}.txt'}}]"]
+    with link:
+        return subprocess.Popen(
+            [sys.executable, "-m", "runner", *overrides, *keys],
             cwd=code / "docs/examples/own_model",
-            env=os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"},
+            env=os.environ | {"PYTHONPATH": f"{code}{os.pathsep}{HERE}", "OMP_NUM_THREADS": "1"},
             stdout=subprocess.DEVNULL,
-            check=True,
+            pass_fds=[link.fileno()],
         )
-        first, last = training_rows(run)
-    return (last["samples"] - first["samples"]) / last["speed/samples_per_second"] / (steps // 2)
+
+
+def seconds_per_step(codes, steps, overrides):
+    """Trains with the packages in the two folders `codes`, and returns the mean seconds of a step of each."""
+    with tempfile.TemporaryDirectory() as name:
+        folders, links = [Path(name, "before"), Path(name, "now")], socket.socketpair()
+        links[0].send(b".")  # The first turn.
+        runs = [start(*each, steps, overrides) for each in zip(codes, folders, links, strict=True)]
+        if [run.wait() for run in runs] != [0, 0]:
+            raise SystemExit("A run has failed.")
+        lines = [Path(f"{folder}.txt").read_text().split() for folder in folders]
+    return [mean(map(float, each[steps // 2 :])) for each in lines]
 
 
 def main():
@@ -59,6 +71,7 @@ def main():
     parser.add_argument("--before", default="afef250", help="the commit to compare with")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     with tempfile.TemporaryDirectory() as name:
         before, texts, words = Path(name), Path(name, "texts.jsonl"), __doc__.split()
         archive = subprocess.check_output(["git", "archive", arguments.before], cwd=HERE.parent)
@@ -68,10 +81,7 @@ def main():
         table = cases(arguments.data.resolve(), texts)
         print_header("Case", "Before (s)", "Now (s)", "Now / before", "In each round")
         for case in arguments.only or table:
-            rounds = [
-                [seconds_per_step(code, *table[case]) for code in (before, HERE.parent)]
-                for _ in range(arguments.rounds)
-            ]
+            rounds = [seconds_per_step((before, HERE.parent), *table[case]) for _ in range(arguments.rounds)]
             ratios = [now / earlier for earlier, now in rounds]
             each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
             print_row(case, *map(median, zip(*rounds, strict=True)), median(ratios), each)
