@@ -58,14 +58,18 @@ def test_a_step_of_water(tmp_path):
 
 
 def test_a_step_on_two_devices(tmp_path):
-    stage2, pieces = [*FEW, "training.zero_stage=2"], ["training.batch_size=8", "training.micro_batch_size=1"]
+    narrow = [*FEW, "model.n_hidden=16"]  # The counts do not depend on the width.
+    stage2, pieces = (
+        [*narrow, "training.zero_stage=2"],
+        ["training.batch_size=8", "training.micro_batch_size=1"],
+    )
     cases = {
-        "ddp": FEW,
+        "ddp": narrow,
         "stage2": stage2,
         "muon": [*stage2, "optimizer=hybrid_muon"],
         "pieces": [*stage2, *pieces],
         "bf16": [*stage2, *pieces, "training.precision=bf16"],
-        "tensor": [*FEW, "optimizer=hybrid_muon", "training.tensor_parallel=2"],
+        "tensor": [*narrow, "optimizer=hybrid_muon", "training.tensor_parallel=2"],
     }
     steps = last_steps(tmp_path, cases, 2)
     for name, launches in {"ddp": 320, "stage2": 390, "muon": 520}.items():
