@@ -78,6 +78,7 @@ def test_the_command_passes_a_model_with_dropout_and_batch_norm_on_its_own_layou
     assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
 
 
+@pytest.mark.slow
 def test_the_command_fails_with_status_1_and_a_mistake_with_status_2(tmp_path):
     config = own(compose(tmp_path)) | {"model": {"_target_": f"{__name__}.Drifting"}}
     arguments = saved_as_experiment(tmp_path, config)

@@ -102,6 +102,7 @@ def test_a_run_trains_what_it_copies_though_the_program_imported_an_earlier_text
     assert_same_bits(project / "stale", project / "fresh")
 
 
+@pytest.mark.slow
 def test_a_second_call_after_an_edit_must_choose_its_code(project):
     runner.run(config(project / "whole"))
     for name in ("saved", "current"):

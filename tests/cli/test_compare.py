@@ -78,6 +78,7 @@ def tables(folder):
     return sorted(sorted(each["run"] for each in records if each["table"] == number) for number in numbers)
 
 
+@pytest.mark.slow
 def test_seeds_are_one_line_and_lines_are_ranked(grid, compare):
     folder, objectives = grid
     records = runner.runs(folder)
@@ -284,6 +285,7 @@ print(sorted(r["n"] for r in records), len({r["code"] for r in records}), {"torc
     assert "The code differs in mine/layers.py." in text and "4 runs: 4 finished." in text
 
 
+@pytest.mark.slow
 def test_data_or_weights_that_changed_under_one_path_are_differences(tmp_path):
     for seed in range(2):
         shutil.rmtree(tmp_path / "pretrained", ignore_errors=True)
@@ -472,6 +474,7 @@ def test_seconds_count_on_across_a_resume_without_its_pause(tmp_path):
     assert val.x[-1] == loss.x[-1]
 
 
+@pytest.mark.slow
 def test_a_fork_is_a_line_of_its_own_and_branches_off_its_parents_curve(tmp_path, compare, figures):
     for seed in range(2):
         train(tmp_path / f"trunk{seed}", seed=seed, checkpoint__every_steps=2)

@@ -52,6 +52,7 @@ def test_an_fno_program_takes_any_batch_on_its_grid(tmp_path):
     torch.testing.assert_close(program.module()(x=x), runner.load(tmp_path)(x))
 
 
+@pytest.mark.slow
 def test_other_predictions_move_the_earlier_ones_aside(run, tmp_path):
     def predicted(*keys):
         return Path(cli("predict", run, *keys, cwd=tmp_path).stdout.splitlines()[-1]).read_bytes()

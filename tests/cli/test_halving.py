@@ -92,6 +92,7 @@ def test_a_sweep_grows_and_halves_in_parallel_and_a_killed_job_keeps_its_chance(
     assert starts(sweep) == before
 
 
+@pytest.mark.slow
 def test_the_preset_follows_the_objective_and_ranks_a_diverged_job_last(project):
     keys = [
         "multirun_sweeps=halving",

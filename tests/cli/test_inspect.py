@@ -82,6 +82,7 @@ def test_training_warns_of_what_a_glance_would_catch(tmp_path, capsys, change, t
     assert [told in line for line in warnings] == [True] * bool(told)
 
 
+@pytest.mark.slow
 def test_atoms_are_shown_with_their_origins_types_and_spellings(tmp_path):
     ase.io.write(tmp_path / "3fa9c1", crystals(renamed), format="extxyz")
     (tmp_path / "3fa9c1").write_text((tmp_path / "3fa9c1").read_text().replace("Cu ", "CU ", 64))
@@ -109,6 +110,7 @@ def test_sound_public_data_raises_no_doubt(tmp_path, name):
     assert "Outlier" not in told
 
 
+@pytest.mark.slow
 def test_fields_and_a_users_dataset_are_shown(tmp_path):
     values = np.random.default_rng(0).random((2, 9, 4, 5))
     values[1, 2, 3, 1] = -9999

@@ -34,6 +34,7 @@ def last_json(done):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_the_imported_sources_are_copied_with_their_checksums(trained):
     code, provenance = trained / "whole" / "code", StoredRun(trained / "whole").provenance
     found = {str(path.relative_to(code)): path.read_bytes() for path in code.rglob("*") if path.is_file()}
@@ -86,6 +87,7 @@ def test_evaluate_predict_and_export_use_the_copy_and_name_what_differs(project)
     assert "sigmoid" not in str(program.graph)
 
 
+@pytest.mark.slow
 def test_the_first_command_is_refused_after_an_edit_unless_slurm_repeats_it(project, monkeypatch):
     edit(project, "my_scale.py", "2.0", "3.25")
     told = cli(*MINE, "run_dir=half", cwd=project, status=2).stderr

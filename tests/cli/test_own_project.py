@@ -81,6 +81,7 @@ def test_a_file_that_a_built_in_option_would_hide_is_refused(tmp_path, printed):
     assert "optimizer=adam is built in" in refusal and "conf/optimizer/adam.yaml" in refusal
 
 
+@pytest.mark.slow
 def test_a_mapping_needs_no_plus_but_its_keys_are_still_checked(printed):
     for plus in ("", "+"):
         shown = printed("optimizer=hybrid_muon", plus + "optimizer.routes={head:adamw}", "--cfg", "job")

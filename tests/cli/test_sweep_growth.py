@@ -21,6 +21,7 @@ def project(tmp_path):
     return write_sweep_project(tmp_path)
 
 
+@pytest.mark.slow
 def test_only_new_jobs_run_whatever_the_order_and_the_spelling(project):
     sweep = project / "sweep"
     cli(*SWEEP, f"{RATE}=0.01,0.1", "seed=0", cwd=project)
@@ -35,6 +36,7 @@ def test_only_new_jobs_run_whatever_the_order_and_the_spelling(project):
     assert_same_bits(sweep / "3", project / "alone")
 
 
+@pytest.mark.slow
 def test_a_smaller_command_leaves_the_other_jobs_to_resume(project):
     cli(*SWEEP, "seed=0,1", "training.stop_at_step=2", cwd=project)
     assert "other jobs (0)" in cli(*SWEEP, "seed=1,2", cwd=project).stdout

@@ -59,6 +59,7 @@ def test_parallel_jobs_have_all_saved_before_the_one_requeue(project):
     assert requeues(project) == [["stopped at 3", "stopped at 2"]]
 
 
+@pytest.mark.slow
 def test_a_warning_between_two_jobs_requeues(project, monkeypatch):
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     cli(*GRID, after_a_job("SIGUSR1"), cwd=project, status=REQUEUED)

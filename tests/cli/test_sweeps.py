@@ -22,6 +22,7 @@ from tests.support.runs import (
 TINY = [*TINY_DARCY, *QUIET, "training.device=cpu", "hydra.sweep.dir=sweep"]
 
 
+@pytest.mark.slow
 def test_a_preset_sweeps_and_compare_shows_what_differs(tmp_path):
     cli("multirun_sweeps=optimizers", *TINY, cwd=tmp_path)
     train(tmp_path / "alone", *TINY_DARCY, "optimizer=hybrid_muon")
@@ -41,6 +42,7 @@ def test_every_preset_composes(preset, printed):
     assert "MULTIRUN" in printed(f"multirun_sweeps={preset}", "--cfg", "hydra")
 
 
+@pytest.mark.slow
 def test_a_failed_job_keeps_its_traceback_and_the_others_go_on(tmp_path):
     faulty = ["~model", "+model={_target_:tests.support.parts.Operator}", "+model.bug=true,false"]
     done = cli(

@@ -78,6 +78,7 @@ def join(folder, *ranks):
         return [process.communicate(timeout=TIMEOUT_SECONDS)[0].strip() for process in processes]
 
 
+@pytest.mark.slow
 def test_ranks_on_one_node_stay_on_the_loopback(tmp_path):
     with host() as first, host() as second:
         connect(first, second)

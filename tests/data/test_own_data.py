@@ -66,6 +66,7 @@ def whole_batch():
     return {key: torch.tensor([Tokens()[index][key] for index in range(5)]) for key in Tokens()[0]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [5, 1])
 def test_a_models_own_loss_is_that_of_the_whole_batch(tmp_path, size):
     runner.run(tokens(tmp_path / "start", "llama", None, "training.steps=0"))
@@ -142,6 +143,7 @@ def write_shards(folder, counts):
     return str(folder / "part-*.jsonl")
 
 
+@pytest.mark.slow
 def test_shards_give_the_same_samples_at_any_layout_and_after_a_resume(tmp_path):
     shards = {
         "_target_": "runner.data.Shards",

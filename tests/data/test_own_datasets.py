@@ -44,6 +44,7 @@ class Noisy(Blobs):
         return self.transform(self.x[index]) + self.lazy.normal() + MODULES_GENERATOR.normal(), self.y[index]
 
 
+@pytest.mark.slow
 def test_a_dataset_with_its_own_generators_resumes_and_splits_exactly(tmp_path):
     data = {"train": local("Noisy", count=17)}
     for name, *keys in (("whole",), ("cut", "training.stop_at_step=3"), ("cut", "training.workers=2")):

@@ -92,6 +92,7 @@ def test_its_derivatives_are_those_of_its_energy(trained):
     assert not calculator.model.predict(["Cu"], [[0, 0, 0]])["force"].any()
 
 
+@pytest.mark.slow
 def test_it_predicts_and_its_program_gives_the_same_energies(trained, tmp_path):
     cli("predict", trained, f"output={tmp_path}", cwd=tmp_path)
     frame, calculator = ase.io.read(tmp_path / "predictions.extxyz"), Calculator(trained, trust=True)
@@ -120,6 +121,7 @@ def test_it_is_fine_tuned_on_its_own_order_of_types(trained, tmp_path):
         runner.run(compose(tmp_path / "other", *FEW_FRAMES, *start))
 
 
+@pytest.mark.slow
 def test_it_learns_from_hessians_with_the_kalman_filter_and_beside_other_tasks(tmp_path):
     write_system(tmp_path / "data", [random_frame(seed, 3, hessian=81) for seed in range(2)])
     files = {
@@ -196,6 +198,7 @@ def forecaster(folder, path, *keys, **model):
     return config | {"model": {"_target_": f"{__name__}.Persistence", **sizes} | model}
 
 
+@pytest.mark.slow
 def test_a_forecast_model_gets_channels_the_roll_out_and_files(tmp_path):
     path = saved(globe(), tmp_path / "globe.nc")
     scores = runner.run(forecaster(tmp_path / "run", path, "data.val_rollout_steps=2"))["val"]

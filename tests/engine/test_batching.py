@@ -57,6 +57,7 @@ def test_each_plan_keeps_the_layout_and_resume_promises(tmp_path, monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_the_example_learns_as_a_users_project(tmp_path):
     project = shutil.copytree(EXAMPLE, tmp_path / "project")
     cli("--config-dir", "conf", "experiment=captions", "run_dir=run", cwd=project)

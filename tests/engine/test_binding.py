@@ -248,6 +248,7 @@ def test_another_option_under_init_from_is_named(tmp_path, name, key, harmless):
     torch.testing.assert_close(weights(tmp_path / "adopted"), weights(tmp_path / "origin"))
 
 
+@pytest.mark.slow
 def test_an_argument_of_a_users_model_is_named_unless_its_modules_start_anew(tmp_path):
     start = [f"init_from={tmp_path}/origin"]
     runner.run(users(tmp_path / "origin", "Declared"))
@@ -267,6 +268,7 @@ def tanh(tmp_path_factory):
     return [*TINY_DARCY, *QUIET, "training.steps=2", f"init_from={origin}"]
 
 
+@pytest.mark.slow
 def test_a_forgotten_option_is_refused_and_a_given_one_lasts(tanh, tmp_path):
     refused = cli(*tanh, "run_dir=run", cwd=tmp_path, status=2).stderr
     assert "model.act was tanh, not gelu" in refused and not (tmp_path / "run").exists()
@@ -280,12 +282,14 @@ def test_a_forgotten_option_is_refused_and_a_given_one_lasts(tanh, tmp_path):
     cli("reproduce", "run", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_the_options_that_it_varies(tanh, tmp_path):
     cli("-m", *tanh, "model.act=gelu,tanh", "hydra.sweep.dir=sweep", cwd=tmp_path)
     assert runner.load(tmp_path / "sweep/0").network.options.act == "gelu"
     assert "model.act" in yaml.safe_load((tmp_path / "sweep/0/config.yaml").read_text())["init"]["may_change"]
 
 
+@pytest.mark.slow
 def test_a_file_gives_an_option_only_together_with_init_from(tanh, tmp_path):
     *keys, source = tanh
     (tmp_path / "conf/experiment").mkdir(parents=True)
@@ -311,6 +315,7 @@ def test_a_script_gives_the_options_in_its_config(tanh, tmp_path):
     assert runner.run(several)["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_free_option_follows_the_config_and_a_stored_run_keeps_its_own(tmp_path):
     train(tmp_path / "origin", *TINY_DARCY, "model.dropout=0.25", "training.steps=0")
     keys = [*TINY_DARCY, f"init_from={tmp_path}/origin", "init.architecture=true"]

@@ -116,6 +116,7 @@ class Watching:
         return {"kept": sum(each.square().sum() for each in [*self.kept, model.latest])}
 
 
+@pytest.mark.slow
 def test_what_a_model_a_loss_and_a_callback_keep_stays_valid(tmp_path, graphs):
     def config(run_dir, *keys):
         Trailing.kept.clear()

@@ -26,6 +26,7 @@ PER_POINT = 2 * (2 * 21 + 3 * 14)
 """Both layers of `Net` run forward and for their weights' gradients, and only the second for its input's."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "error"),
     [
@@ -96,6 +97,7 @@ def test_no_layout_changes_the_total(tmp_path):
     assert [result["flops"] for result in results] == pytest.approx([expected] * 2)
 
 
+@pytest.mark.slow
 def test_the_total_survives_resumes_and_forks_and_counts_earlier_steps(tmp_path):
     def run(name, *keys):
         return runner.run(own(compose(tmp_path / name, "training.steps=6", "training.batch_size=4", *keys)))

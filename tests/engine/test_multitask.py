@@ -106,6 +106,7 @@ def test_epochs_set_the_chances_and_the_length(tmp_path):
     assert runner.run(config)["step"] == 11
 
 
+@pytest.mark.slow
 def test_a_new_task_starts_from_the_shared_modules_and_an_old_one_from_its_branch(tmp_path):
     runner.run(two_tasks(tmp_path / "before"))
     start = ["training.steps=0", f"init_from={tmp_path}/before"]
@@ -140,6 +141,7 @@ def test_mistakes(tmp_path, change, message):
         runner.run(two_tasks(tmp_path) | change)
 
 
+@pytest.mark.slow
 def test_the_shipped_experiment_validates_both_tasks(tmp_path):
     small = [f"tasks.{task}.data.{key}=8" for task in ("coarse", "fine") for key in ("num_train", "num_val")]
     scores = runner.run(

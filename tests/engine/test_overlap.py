@@ -52,6 +52,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 def test_copies_are_counted_through_a_resume_and_on_two_ranks(tmp_path):
     runner.run(config(tmp_path / "one", "training.stop_at_step=1", **LEAKS))
     assert runner.run(config(tmp_path / "one", **LEAKS))["overlap"] == EXPECTED

@@ -35,6 +35,7 @@ def source(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_average_follows_its_definition_and_is_validated(source, tmp_path):
     tiny(tmp_path / "start", "training.steps=0")
     average = weights(tmp_path / "start")
@@ -123,6 +124,7 @@ def test_loading_is_strict_unless_asked(source, tmp_path):
     assert same == {name for name in weights(source) if ".head." not in name}
 
 
+@pytest.mark.slow
 def test_a_fine_tune_keeps_frozen_weights_and_outlives_its_source(source, tmp_path):
     copy = shutil.copytree(source, tmp_path / "copy")
     keys = [f"init_from={copy}", "training.freeze=[lift]", "data.resolution=9", "init.architecture=true"]

@@ -81,6 +81,7 @@ def started(monkeypatch):
     return start
 
 
+@pytest.mark.slow
 def test_runs_of_the_same_name_share_no_group(tmp_path, started):
     places = [tmp_path / "a" / "0", tmp_path / "b" / "0", tmp_path / "c" / "a" / "0"]
     places += [as_sweep(tmp_path / name / "sweep") / "0" for name in "ab"]
@@ -94,6 +95,7 @@ def test_all_starts_of_a_run_share_its_group_and_labels(tmp_path, started):
     assert (second["group"], second["tags"], second["notes"]) == (first["group"], ["a", "b" * 64], "Why")
 
 
+@pytest.mark.slow
 def test_a_jobs_group_is_its_sweep_and_its_keys_but_the_seed(tmp_path, started):
     sweep = as_sweep(tmp_path / "rates")
     jobs = [{"lr": lr, "seed": seed} for lr in (0.01, 0.1) for seed in (0, 1)]

@@ -51,6 +51,7 @@ def config(folder, *keys, **arguments):
     return own(compose(folder, "logging.every_steps=1", *keys)) | {"loss": task}
 
 
+@pytest.mark.slow
 def test_the_sum_covers_all_ranks_and_micro_batches(tmp_path):
     layouts = {"ranks": [], "dummy": ["training.micro_batch_size=1", "training.zero_stage=3"]}
     train_all([config(tmp_path / name, *keys) for name, keys in layouts.items()], 2)

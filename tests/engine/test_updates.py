@@ -246,6 +246,7 @@ def test_an_extended_run_drops_the_test_scores_of_its_earlier_end(tmp_path):
     assert "test" not in runner.run(config | paused)
 
 
+@pytest.mark.slow
 def test_a_callback_sees_and_changes_the_gradient_before_the_step(tmp_path):
     def config(name, *more):
         keys = ["training.callbacks=[{_target_: tests.support.parts.GradientMask}]", "logging.every_steps=1"]

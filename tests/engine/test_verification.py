@@ -51,6 +51,7 @@ def test_a_model_that_cannot_be_rebuilt_is_refused_before_training(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_state_that_the_file_lacks_fails_the_run_and_loses_nothing(tmp_path):
     with pytest.raises(runner.RunError, match=r"model\.safetensors is not the model that was validated"):
         runner.run(classifier(tmp_path / "one", model=local("Annealed")))

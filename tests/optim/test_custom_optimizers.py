@@ -75,6 +75,7 @@ def test_each_rank_gets_its_own_state_back(tmp_path):
         assert_same_bits(tmp_path / f"{name}{stage}parts", tmp_path / f"{name}{stage}whole")
 
 
+@pytest.mark.slow
 def test_what_cannot_be_sharded_or_moved_is_refused(tmp_path):
     for name in ("Normalised", "ByPosition"):
         runner.run(config(tmp_path / name, name, "training.stop_at_step=2"))

@@ -66,6 +66,7 @@ def derailed(folder, rule, *keys):
     return own(compose(folder, "optimizer=lkf", "validation.every_steps=48", *keys))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["scaled", "deepmd"])
 def test_it_stops_and_keeps_the_last_good_checkpoint(tmp_path, rule):
     with pytest.raises(runner.RunError, match="Kalman filter diverges") as unbroken:

@@ -112,6 +112,7 @@ def test_one_cycle_keeps_a_given_momentum(tmp_path, schedule, name, given):
     )
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_goes_on_cycling(tmp_path):
     def job(name, *keys):
         schedule = {"_target_": "runner.optim.OneCycle", "cycle_momentum": "always"}
@@ -131,6 +132,7 @@ def test_a_run_of_format_1_goes_on_cycling(tmp_path):
     torch.testing.assert_close(weights(tmp_path / "old"), weights(tmp_path / "run"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_a_target_or_a_file(tmp_path):
     (tmp_path / "conf/schedule").mkdir(parents=True)
     (tmp_path / "conf/schedule/step.yaml").write_text(yaml.safe_dump(CASES["step"][0]))

@@ -107,6 +107,7 @@ class Historian:
         vars(self).update(state)
 
 
+@pytest.mark.slow
 def test_plain_values_in_a_callbacks_state_come_back_as_they_were(tmp_path):
     runner.run(config(tmp_path / "a", "Historian"))
     for step in (0, 4, 7, "null"):

@@ -130,6 +130,7 @@ def test_a_runs_settings_do_not_stay_on_the_model(tmp_path):
     assert len(runner.runs(tmp_path / "used", tmp_path / "other")) == 1
 
 
+@pytest.mark.slow
 def test_compare_averages_initial_weights_only_if_they_follow_the_seed(tmp_path):
     for seed in range(2):
         loop(classifier(tmp_path / f"scratch_{seed}", f"seed={seed}"), **parts(fresh(seed)))
@@ -154,6 +155,7 @@ def test_one_changed_label_among_many_is_other_data(tmp_path):
         start(2)
 
 
+@pytest.mark.slow
 def test_a_dataset_may_change_between_calls_also_with_workers(tmp_path):
     for workers in (0, 1):
         points = Blobs(17)

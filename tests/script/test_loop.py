@@ -80,6 +80,7 @@ def test_a_domain_has_the_bits_of_the_command(tmp_path, domain):
     assert_same_bits(tmp_path / "script", tmp_path / "command")
 
 
+@pytest.mark.slow
 def test_what_the_script_does_between_the_calls_does_not_reach_the_run(tmp_path, command):
     with runner.start(noisy(tmp_path, "training.workers=1")) as run:
         while not run.finished:

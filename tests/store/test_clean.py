@@ -43,6 +43,7 @@ def test_it_lists_first_and_then_removes_just_that(run, tmp_path):
     assert snapshot(run) == {path: content for path, content in before.items() if path not in gone}
 
 
+@pytest.mark.slow
 def test_by_default_the_run_can_still_be_extended_and_forked(run, finished, tmp_path):
     whole = shutil.copytree(finished, tmp_path / "whole")
     command("clean", run, "yes=true")

@@ -132,6 +132,7 @@ def test_what_the_parents_schedule_has_set_gives_way_to_the_config(tmp_path):
     assert last_checkpoint(child).tensors["optimizer/0.weight/step"] == 8
 
 
+@pytest.mark.slow
 def test_a_custom_optimizer_keeps_its_progress_and_takes_its_new_arguments(tmp_path):
     parent = trained(tmp_path / "parent", "schedule=constant", optimizer={"_target_": f"{PARTS}.Annealed"})
     child = fork(parent, tmp_path / "fork", "step=4", "optimizer.decay=1.0")
@@ -268,6 +269,7 @@ def test_another_seed_changes_the_draws_and_not_the_model(tmp_path):
     assert torch.equal(runner.load(grandchild, trust=True).phases, runner.load(parent, trust=True).phases)
 
 
+@pytest.mark.slow
 def test_built_in_models_and_tasks(tmp_path):
     train(tmp_path / "parent", *TINY_DARCY, "checkpoint.every_steps=2", "logging.every_steps=1")
     parent = tmp_path / "parent"
@@ -296,6 +298,7 @@ def test_a_data_key_takes_effect_unless_it_changes_what_the_weights_mean(tmp_pat
     assert_refused(parent, tmp_path, "predict_change is False.*init_from", "data.predict_change=false")
 
 
+@pytest.mark.slow
 def test_data_files_may_be_replaced_only_by_name(tmp_path):
     files = {split: shutil.copy(STORED / f"alloy_{split}.xyz", tmp_path) for split in ("train", "val")}
     parent = fork(STORED / "potential", tmp_path / "parent", *(f"data.{s}={f}" for s, f in files.items()))

@@ -302,6 +302,7 @@ def test_the_promises_hold(name, tmp_path):
     runner.testing.check(config(tmp_path / "run", model, "sharding=zero3"), steps=4)
 
 
+@pytest.mark.slow
 def test_a_family_from_outside_the_package_is_sized_trained_and_fine_tuned(tmp_path):
     runner.run(config(tmp_path / "first", SPRINGS, "training.steps=2"))
     first = runner.load(tmp_path / "first", trust=True)
@@ -319,6 +320,7 @@ def test_a_family_from_outside_the_package_is_sized_trained_and_fine_tuned(tmp_p
         runner.run(config(tmp_path / "refused", TINY, *start))
 
 
+@pytest.mark.slow
 def test_the_architecture_of_a_pretrained_model_replaces_any_other_family(tmp_path):
     runner.run(config(tmp_path / "first", TINY, "training.steps=1"))
     start = [f"init_from={tmp_path}/first", "init.bias=keep", "training.steps=0"]

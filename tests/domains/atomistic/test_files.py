@@ -221,6 +221,7 @@ def test_weights_multiply_their_terms(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_vacuum_energies_last_through_training_and_fine_tuning(tmp_path):
     (path := tmp_path / "a.xyz").write_text(LONE + xyz(FRAMES))
     (bare := tmp_path / "b.xyz").write_text(xyz(FRAMES[:1]))
@@ -265,6 +266,7 @@ def test_unlabelled_frames_and_ignored_inputs_are_named(tmp_path, capsys):
     assert train(tmp_path / "c", *keys, "model.fitting.numb_fparam=0")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_held_out_fraction_is_fixed_and_never_trained_on(tmp_path, capsys):
     (path := tmp_path / "a.xyz").write_text(LONE + xyz([random_frame(seed) for seed in range(10)]))
     data = Atoms(train=str(path), val_fraction=0.3)

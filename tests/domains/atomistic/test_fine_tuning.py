@@ -66,6 +66,7 @@ def errors(model, names=NAMES, sizes=(7, 5, 6)):
     return np.stack([np.bincount(frame.types) for frame in frames]), np.concatenate(missed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_another_order_a_new_type_and_denser_data_change_no_prediction(origins, name, tmp_path):
     data = write_data(tmp_path / "data", ["S", "H", "C"], sizes=[20])

@@ -50,6 +50,7 @@ def rms(arrays):
     return pytest.approx(np.sqrt(np.mean(np.square(np.concatenate(arrays)))), rel=1e-9)
 
 
+@pytest.mark.slow
 def test_a_run_and_its_file_are_scored_without_training_data(folder, tmp_path):
     shutil.copy(folder / "a" / "model.safetensors", tmp_path)
     scores = evaluate("model.safetensors", f"data.val={folder}/val.xyz", cwd=tmp_path)

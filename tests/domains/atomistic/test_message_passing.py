@@ -107,6 +107,7 @@ def test_deepmds_checkpoints_give_its_errors_and_forces(tmp_path, file, branch, 
         )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:An atom has more neighbours")
 def test_a_model_that_was_trained_with_edges_dropped_drops_them_and_says_so(tmp_path):
     keys = [*TINY_DPA3, "training.precision=fp64"]

@@ -188,6 +188,7 @@ def test_a_denoising_task_has_the_statistics_that_a_potential_would_share():
     assert torch.equal(noisy.model.descriptor.radial.shortest, plain.model.descriptor.radial.shortest)
 
 
+@pytest.mark.slow
 def test_two_tasks_share_the_network_and_one_starts_a_run_of_another_family(tmp_path):
     config = compose(tmp_path / "both", "experiment=potential_multitask", "training.steps=3")
     config["model"] = TINY_MOMENTS | {"fitting": {"neuron": [6], "dim_case_embd": 2}}

@@ -75,6 +75,7 @@ def test_a_resumed_run_has_the_same_bits(tiny, tmp_path, choice):
     assert (tmp_path / "resumed/lcurve.out").read_text() == (tmp_path / "whole/lcurve.out").read_text()
 
 
+@pytest.mark.slow
 def test_the_baseline_does_not_follow_a_refitted_bias(tiny, tmp_path):
     plain = train(tmp_path / "plain", *tiny)["val"]
     refitted = train(tmp_path / "refitted", *tiny, "training.final_bias=change")["val"]

@@ -171,6 +171,7 @@ def test_a_network_that_fails_on_a_dimer_still_finishes(tmp_path):
     assert (summary["status"], summary["review"]) == ("finished", {"error": "too close"})
 
 
+@pytest.mark.slow
 def test_an_unseen_element_is_refused_before_training_and_in_every_use(tmp_path):
     for name, other in (("seen", 1), ("unseen", 2)):
         (tmp_path / f"{name}.xyz").write_text(xyz([dimer(0, other, 1.0), dimer(0, other, 1.2)]))

@@ -71,6 +71,7 @@ def test_layers_can_name_experts_and_routers(hub, pairs, tmp_path, family, layer
     assert_exports_give_the_runs_logits(run, base, torch.float64 if precision == "fp64" else torch.float32)
 
 
+@pytest.mark.slow
 def test_adapters_on_half_precision_experts_resume_and_export(hub, pairs, tmp_path):
     base = write_mixture(tmp_path / "base", "olmoe", hub["llama"], torch.bfloat16)
     for name, *keys in (["whole"], ["run", "training.stop_at_step=1"], ["run"]):
@@ -122,6 +123,7 @@ def test_an_adapter_that_would_be_another_model_is_refused(hub, pairs, tmp_path,
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_an_adapter_needs_the_base_that_it_was_trained_on(hub, pairs, tmp_path):
     base, other = (shutil.copytree(hub["llama"], tmp_path / name) for name in ("base", "other"))
     model = AUTO.from_pretrained(other)

@@ -130,6 +130,7 @@ def test_a_bad_conversation_is_named(hub, tmp_path, record, options, message):
         shown(hub, tmp_path, chat(*TWO_TURNS), record, **options)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_template_and_exports_it(hub, tmp_path):
     template = CHAT_TEMPLATE.replace(":", "${{ 1 }}")
     (file := tmp_path / "own.jinja").write_text(template, "utf-8-sig")

@@ -230,6 +230,7 @@ def test_published_experts_are_stacked_only_as_far_as_a_rank_needs_them(bases, f
             assert writes.largest == values.numel()
 
 
+@pytest.mark.slow
 def test_experts_that_cannot_be_divided_are_refused(models, bases, pairs, tmp_path):
     cases = {
         "model.lora.layers=[o_proj]": models["mixtral"](tmp_path / "a", LORA, f"training.{TWO}"),

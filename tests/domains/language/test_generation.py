@@ -73,6 +73,7 @@ def generate(capsys):
     return call
 
 
+@pytest.mark.slow
 def test_the_command_and_the_log_give_the_greedy_answer_of_the_chosen_weights(hub, pairs, tmp_path, generate):
     source, run = shutil.copytree(hub["llama"], tmp_path / "source"), tmp_path / "run"
     settings = {"do_sample": True, "temperature": 5.0, "repetition_penalty": 9.0, "eos_token_id": 256}
@@ -174,6 +175,7 @@ def test_without_a_cache_the_images_are_encoded_once(vision_hub, tmp_path):
         assert answers(lambda token: placeholder) == {Answer("<soft>", "an image's placeholder")}
 
 
+@pytest.mark.slow
 def test_prompts_change_no_bit_and_a_signal_leaves_them_due(hub, pairs, tmp_path, monkeypatch):
     def run(name, prompts):
         keys = ["model.dropout=0.2", "model.lora.rank=2", "validation.every_steps=1", "data.val=null"]

@@ -161,6 +161,7 @@ def test_an_unfit_setting_of_the_processor_is_named(vision_hub, tmp_path, kind, 
         runner.run(config(tmp_path / "run", vision_hub[kind], path, WHOLE, f"data.processor={settings}"))
 
 
+@pytest.mark.slow
 def test_a_run_follows_its_moved_images_and_refuses_changed_ones(vision_hub, tmp_path):
     (tmp_path / "here").mkdir()
     write_conversations(path := tmp_path / "here/chat.jsonl", [1, 0, 2, 1, 1])

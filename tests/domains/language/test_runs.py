@@ -66,6 +66,7 @@ def test_each_weighting_is_its_mean(hub, pairs, tmp_path, weighting):
     assert rows(tmp_path / "run")[0]["loss"] == pytest.approx(float((losses * shares).sum() / shares.sum()))
 
 
+@pytest.mark.slow
 def test_a_run_needs_its_source_only_at_the_first_start(hub, pairs, tmp_path):
     source, path = shutil.copytree(hub["gpt2"], tmp_path / "source"), pairs[0]
     keys = [LORA, "model.dropout=0.1", "training.ema_decay=0.5", "checkpoint.every_steps=1"]
@@ -116,6 +117,7 @@ def test_reproduce_takes_the_config_and_tokenizer_from_the_assets(hub, pairs, tm
     assert "bit for bit" in cli("reproduce", "run", cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_a_model_file_exports_inside_and_outside_its_run(hub, pairs, tmp_path):
     scores = runner.run(config(tmp_path / "run", hub["llama"], pairs[0], LORA))["val"]
     cli("export", "run", "output=alone.safetensors", cwd=tmp_path)
@@ -125,6 +127,7 @@ def test_a_model_file_exports_inside_and_outside_its_run(hub, pairs, tmp_path):
         assert loss == pytest.approx(scores["loss"], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_an_export_is_a_start(hub, pairs, tmp_path):
     scores = runner.run(config(tmp_path / "a", hub["gpt2"], pairs[0]))["val"]
     cli("export", "a", "format=transformers", "output=out", cwd=tmp_path)

@@ -150,6 +150,7 @@ def test_a_header_that_claims_terabytes_is_refused(tmp_path):
         Fields(train=str(tmp_path / "a.h5"))
 
 
+@pytest.mark.slow
 def test_padded_meshes_with_time_train_alike_in_any_micro_batch(tmp_path):
     generator = np.random.default_rng(0)
     mask = np.arange(12) < generator.integers(3, 13, (14, 1))

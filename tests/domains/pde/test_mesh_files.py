@@ -677,6 +677,7 @@ def test_a_failed_write_raises(tmp_path):
         mesh.write(tmp_path / "absent/b.vtu", 0, {}, {})
 
 
+@pytest.mark.slow
 def test_vtk_is_imported_late_and_without_graphics(tmp_path):
     write_series(tmp_path, "pvd")
     code = (

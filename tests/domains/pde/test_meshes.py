@@ -82,6 +82,7 @@ def test_errors_on_a_surface_are_weighted_by_area(tmp_path, loss):
         assert (tmp_path / "out/earlier/1/predictions/new.vtu").read_bytes() == first
 
 
+@pytest.mark.slow
 def test_numbered_files_are_trajectories_that_roll_out_into_a_pvd(tmp_path):
     keys = ["data=trajectories", f"data.train='{write_cases(tmp_path / 'cases')}'", "data.target_key=T"]
     scores = runs.train(tmp_path / "run", *keys, *EXACT, "logging.plots=true")["val"]
@@ -246,6 +247,7 @@ def padded_meshes(folder):
     ]
 
 
+@pytest.mark.slow
 def test_validation_and_statistics_take_all_points(tmp_path):
     keys = [*padded_meshes(tmp_path), "training.steps=0"]
     drawn = runs.train(tmp_path / "drawn", *keys)["val"]

@@ -32,6 +32,7 @@ def test_the_solutions_obey_burgers_equation():
     np.testing.assert_allclose((after - before) / (2 * step) + u * first, 0.02 * second, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_scores_and_predictions_are_those_of_a_roll_out_by_hand(tmp_path):
     write_hdf5(tmp_path / "flow.h5", u=U)
     keys = ["data=trajectories", f"data.train={tmp_path / 'flow.h5'}", "data.axes=ntxyc", "data.history=2"]

@@ -155,6 +155,7 @@ def test_what_would_remove_the_spread_is_refused(tmp_path, whole):
         runs.train(tmp_path / "lkf", *keys, "optimizer=lkf")
 
 
+@pytest.mark.slow
 def test_a_model_trained_with_4_members_forecasts_16(tmp_path, whole, capfd):
     keys = [*on_grid(whole, **WINDOWS, **VARIABLES), *SMALL_MODEL, "model.num_ensemble=4", "seed=3"]
     run, file = tmp_path / "run", tmp_path / "run/model.safetensors"

@@ -57,6 +57,7 @@ def run(tmp_path_factory, whole):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "latest"),
     [
@@ -185,6 +186,7 @@ def test_a_roll_out_reads_its_forcing_at_each_step_and_feeds_on_bounded_states(w
             dataset[name][step + 2] = values[0, 0]
 
 
+@pytest.mark.slow
 def test_predict_takes_the_forcings_to_come_from_the_file(tmp_path, whole):
     runs.train(tmp_path / "run", *forced(whole))
     dataset = tomorrow(globe()).isel(time=slice(4))
@@ -282,6 +284,7 @@ def test_a_forced_bounded_roll_out_on_the_device_follows_the_cpu(tmp_path, holed
     runs.assert_same_result(tmp_path / "device", tmp_path / "cpu", 1e-7)
 
 
+@pytest.mark.slow
 def test_a_model_file_cleans_new_reports_as_its_run_did_and_knows_its_stations(tmp_path):
     times, generator = pd.date_range("2001-02-26", periods=20, freq="6h"), np.random.default_rng(0)
     rows = [
@@ -326,6 +329,7 @@ def test_an_empty_field_in_the_latest_states_is_named(tmp_path, run):
     assert "has no value of t_850" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_model_of_several_sources_forecasts_those_that_get_a_file(tmp_path, whole, capfd):
     keys = ["experiment=weather", "data=mix", *SMALL_MODEL, "training.steps=2"]
     region = globe().isel(latitude=slice(3))

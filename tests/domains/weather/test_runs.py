@@ -118,6 +118,7 @@ def test_fields_on_other_curvilinear_cells_are_refused(tmp_path):
     model.forecast(moved, "2001-03-01T06", lat=moved.lat, lon=moved.lon)
 
 
+@pytest.mark.slow
 def test_the_test_window_is_scored_and_reaches_nothing_else(tmp_path, whole):
     first, second = ["2001-03-01", "2001-03-01"], ["2001-03-02", "2001-03-02"]
     changed = globe()
@@ -148,6 +149,7 @@ def test_simulated_splits_share_no_time_and_variables_can_be_chosen():
     np.testing.assert_array_equal(chosen.states, np.stack(everything.states)[:, [1, 4, 5]])
 
 
+@pytest.mark.slow
 def test_two_tasks_share_a_backbone(tmp_path):
     keys = ["experiment=weather", "~data", *SMALL_MODEL, "shared=[backbone]", "training.steps=6"]
     for name, rows in (("air", 4), ("ground", 6)):

@@ -149,6 +149,7 @@ def test_a_few_days_of_a_month_do_not_pass_for_the_month(tmp_path, days, weighs,
     assert table[:, 1, 1].count_nonzero() == 2 * harmonics + 1
 
 
+@pytest.mark.slow
 def test_the_memory_limit_refuses_a_climatology_and_never_chooses_another(tmp_path):
     keys = seasons(tmp_path / "a.nc", np.arange(800))
     smooth = Setup(GridData(**keys)).scores()
