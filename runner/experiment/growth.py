@@ -18,7 +18,7 @@ from runner.config.recipes import flatten, is_recipe
 from runner.config.settings import Settings
 from runner.experiment.lines import differing, grouped, hashable
 from runner.store.stored_run import StoredRun
-from runner.store.upgrade import upgraded
+from runner.store.upgrade import format_of, upgraded
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def newer_options(stored: Mapping[Path, JobValues]) -> dict[NewerOption, int]:
         for key, part in _parts(StoredRun(path).config):
             for name in part.keys() - stated.get(key, part).keys():
                 if f"{key}.{name}" in stored[path].experiment:
-                    newer[NewerOption(key, part["_target_"], name)] = saved.get("format", 1)
+                    newer[NewerOption(key, part["_target_"], name)] = format_of(saved)
     return newer
 
 
@@ -108,7 +108,7 @@ def values_to_inherit(
     They are what the upgrade would give the `newer` options, which can depend on the job's other values.
     Options that the command has `given`, or that have the right value already, are left out.
     """
-    now, older = dict(_parts(config)), copy.deepcopy(dict(config))
+    now = dict(_parts(config))
     unstated = [
         (key, name)
         for key, target, name in newer
@@ -116,6 +116,7 @@ def values_to_inherit(
     ]
     if not unstated:
         return {}
+    older = copy.deepcopy(dict(config))
     parts = dict(_parts(older))
     for key, name in unstated:
         parts[key].pop(name, None)

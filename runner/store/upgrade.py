@@ -297,13 +297,18 @@ def refuse_unknown_format(version: object, source: object) -> None:
         )
 
 
+def format_of(content: Mapping[str, Any]) -> Any:
+    """Returns the format that a stored file names. A config of format 1 names none."""
+    return content.get("format", 1)
+
+
 def upgraded(kind: Kind, content: Mapping[str, Any], source: object) -> Content:
     """Returns the content of a stored file in today's format, without its key `format`.
 
-    `source` names the file in errors. A config of format 1 does not say so, which makes 1 the default.
+    `source` names the file in errors.
     """
-    result = dict(content)
-    version = result.pop("format", 1)
+    version = format_of(content)
+    result = {key: value for key, value in content.items() if key != "format"}
     refuse_unknown_format(version, source)
     for step in STEPS[version - 1 :]:
         if kind in step:
