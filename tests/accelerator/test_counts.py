@@ -58,18 +58,15 @@ def test_a_step_of_water(tmp_path):
 
 
 def test_a_step_on_two_devices(tmp_path):
-    narrow = [*FEW, "model.n_hidden=16"]  # The counts do not depend on the width.
-    stage2, pieces = (
-        [*narrow, "training.zero_stage=2"],
-        ["training.batch_size=8", "training.micro_batch_size=1"],
-    )
+    stage2, pieces = [*FEW, "training.zero_stage=2"], ["training.batch_size=8", "training.micro_batch_size=1"]
+    muon = ["optimizer=hybrid_muon", "model.n_hidden=16"]  # Wide bfloat16 products are slow on a CPU.
     cases = {
-        "ddp": narrow,
+        "ddp": FEW,
         "stage2": stage2,
-        "muon": [*stage2, "optimizer=hybrid_muon"],
+        "muon": [*stage2, *muon],
         "pieces": [*stage2, *pieces],
         "bf16": [*stage2, *pieces, "training.precision=bf16"],
-        "tensor": [*narrow, "optimizer=hybrid_muon", "training.tensor_parallel=2"],
+        "tensor": [*FEW, *muon, "training.tensor_parallel=2"],
     }
     steps = last_steps(tmp_path, cases, 2)
     for name, launches in {"ddp": 320, "stage2": 390, "muon": 520}.items():
