@@ -73,9 +73,9 @@ def test_one_process_names_the_place_and_resumes(tmp_path, monkeypatch, place, t
     ("place", "told"),
     [
         ("start", r"(?s)^Rank 1 has stalled in:.*in __init__.*in now"),
-        slow("spin", r"(?s)^Rank 1 has stalled in:.*in now"),
+        ("spin", r"(?s)^Rank 1 has stalled in:.*in now"),
         ("freeze", "^Rank 1 does not answer"),
-        slow("worker", r"(?s)^Rank 1: Loader worker 0 has stalled.*saved at step 8"),
+        ("worker", r"(?s)^Rank 1: Loader worker 0 has stalled.*saved at step 8"),
     ],
 )
 def test_the_stalled_rank_of_two_is_named(tmp_path, monkeypatch, place, told):
