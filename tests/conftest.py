@@ -16,6 +16,8 @@ from hypothesis import settings
 from runner.parallel.devices import device_type
 from tests.support.processes import speed_up_this_process
 
+pytest_plugins = ["tests.support.seeding"]
+
 sys.dont_write_bytecode = False
 speed_up_this_process()
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)

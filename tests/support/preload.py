@@ -11,6 +11,7 @@ from runner.store.provenance import versions
 from runner.store.user_modules import sources_for
 from tests.support.folders import ROOT
 from tests.support.processes import speed_up_this_process
+from tests.support.seeding import seed_by_name
 
 _LIBRARIES = [
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"),
@@ -37,6 +38,7 @@ for _name in _modules():
 versions()
 sources_for({"_target_": "builtins.dict"})
 speed_up_this_process()
+seed_by_name("server")  # The forks inherit the states of NumPy's and torch's generators.
 signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The first fork may be asked for while signals are blocked.
 gc.freeze()  # Otherwise each fork's first full collection would copy the whole heap.
 gc.enable()

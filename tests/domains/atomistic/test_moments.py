@@ -118,15 +118,19 @@ def test_far_below_the_data_only_the_wall_changes_whatever_the_weights():
     torch.nn.init.normal_(model.descriptor.radial.weight, std=3)
     shortest = model.descriptor.radial.shortest
     torch.testing.assert_close(shortest, model.training_range.shortest)
+    closest = shortest[1, 1].item()
 
-    def force(fraction):
-        coord = [[0, 0, 0], [fraction * shortest[1, 1].item(), 0, 0]]
-        return abs(model.predict(["H", "H"], coord)["force"][0, 0])
+    def dimer(fraction):
+        return model.predict(["H", "H"], [[0, 0, 0], [fraction * closest, 0, 0]])
 
-    assert force(0.2) < 0.01 * max(map(force, (0.9, 1.0, 1.1)))
-    before = predict(model, FRAMES[0])["force"]
+    levelled, before = dimer(0.2), predict(model, FRAMES[0])["force"]
     shortest.zero_()
     np.testing.assert_allclose(predict(model, FRAMES[0])["force"], before, atol=1e-13)
+    # At a depth d of 0.8, the layer sees the depth d (1 + (d / 0.2)⁴)^(−1/4), whose slope by d is below 1e-3.
+    plain = dimer(1 - 0.8 * 257**-0.25)
+    assert np.abs(plain["force"]).max() > 1e-6
+    np.testing.assert_allclose(levelled["energy"], plain["energy"], rtol=1e-12)
+    np.testing.assert_allclose(levelled["force"], plain["force"] * 257**-1.25, rtol=1e-8, atol=1e-15)
 
 
 @pytest.mark.parametrize("has_wall", [True, False])
