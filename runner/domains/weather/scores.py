@@ -14,6 +14,8 @@ from runner.domains.weather.loss import kernel_score
 
 BASELINES = ("persistence", "climatology")
 OBJECTIVE = "normalised_rmse"
+ENSEMBLE_HEADLINE = ("crps", "persistence_mae", "spread_skill")
+"""The metrics that come first for an ensemble, since the console shows only the first few."""
 
 
 def sum_scores(
@@ -95,6 +97,8 @@ def finish_scores(
             values["outlier_ratio"] = means["outliers"] * (num_members + 1) / 2
         if means.get("true_power"):
             values["small_scale_power"] = means["power"] / means["true_power"]
+        if "spread_skill" in values:
+            values = {key: values[key] for key in ENSEMBLE_HEADLINE} | values
         scores |= {f"{key}/{names[place]}{lead_suffix(leads, step)}": value for key, value in values.items()}
         normalised.append(rmse / scales[place])
     return ({OBJECTIVE: float(np.mean(normalised))} if normalised else {}) | scores

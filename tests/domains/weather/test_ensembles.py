@@ -20,6 +20,7 @@ from runner.domains.weather.loss import energy_score, kernel_score, spectral_crp
 from runner.domains.weather.model.noise import WhiteNoise, noise_fields
 from runner.domains.weather.options import ESFMOptions, ForecastLossOptions
 from runner.domains.weather.scores import finish_scores, sum_scores
+from runner.report.console import format_metrics
 from tests.domains.weather.harness import FIXED, VARIABLES, WINDOWS, Setup, globe, grid_data, saved
 from tests.domains.weather.test_runs import SMALL_MODEL, on_grid
 from tests.support import runs
@@ -127,6 +128,7 @@ def test_the_metrics_tell_a_calibrated_ensemble_from_a_narrow_one(spread, outlie
     assert scores["outlier_ratio/x"] == pytest.approx(outliers, abs=0.05)
     assert scores["debiased_rmse/x"] == pytest.approx(1, abs=0.01)
     assert scores["rmse/x"] == pytest.approx(math.hypot(1, spread / 2), abs=0.01)
+    assert format_metrics(scores).split()[2::2] == ["crps/x", "persistence_mae/x", "spread_skill/x"]
 
 
 def test_dry_days_leave_the_rank_histogram_flat():
