@@ -120,8 +120,7 @@ def docstring(item):
             body = re.sub(r"^([*\w, ]+):", r"- `\1`:", body, flags=re.M)
         return f"*{title.replace('Args', 'Arguments')}*\n\n{body}"
 
-    # The manual's tests run blocks that are marked `python`, and these are only fragments.
-    text = inspect.cleandoc(item.__doc__ or "").replace("```python", "```py")
+    text = inspect.cleandoc(item.__doc__ or "")
     return re.sub(r"^(\w+):\n((?:    .*\n?)+)", section, text, flags=re.M) + "\n"
 
 

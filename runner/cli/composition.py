@@ -30,7 +30,9 @@ def compose(*overrides: str, config_dir: str | Path | None = None) -> dict[str, 
 
     Example:
         ```python
-        config = runner.compose("experiment=burgers", "training.steps=100", "run_dir=runs/a")
+        import runner
+
+        config = runner.compose("experiment=burgers", "training.steps=100")
         ```
     """
     for override in overrides:

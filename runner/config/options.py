@@ -100,6 +100,9 @@ class Options:
     them as keyword arguments, defaults included:
 
     ```python
+    from runner.contracts import Data, Options, option
+
+
     class WavesOptions(Options):
         num_val: int = option(16, "Holds out this many trajectories.", minimum=1)
 

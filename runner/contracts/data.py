@@ -168,12 +168,18 @@ class Statistic:
     and caches them. All values must be finite numbers. A task asks for them in `Task.prepare`:
 
     ```python
+    import numpy as np
+
+    from runner.contracts import Statistic, deviation, moments_of
+
+
     def measure(samples):
         return {"u": moments_of(np.ravel(samples))}
 
 
-    (found,) = statistics([Statistic(name="u", source=data.train, settings={}, measure=measure)])
-    mean, std = found["u"][1], deviation(found["u"])
+    def mean_and_std(source, statistics):
+        (found,) = statistics([Statistic(name="u", source=source, settings={}, measure=measure)])
+        return found["u"][1], deviation(found["u"])
     ```
     """
 

@@ -347,7 +347,9 @@ def runs(
 
     Example:
         ```python
-        best = runner.runs("runs/sweep")[0]
+        import runner
+
+        best = runner.runs("runs")[0]
         model = runner.load(best["path"])
         ```
     """

@@ -233,7 +233,9 @@ def run(config: Mapping[str, Any], *, code: Choice | None = None) -> dict[str, A
 
     Example:
         ```python
-        summary = runner.run(runner.compose("training.steps=100", "run_dir=runs/a"))
+        import runner
+
+        summary = runner.run(runner.compose("training.steps=20", "best.keep=1", "run_dir=runs/a"))
         print(summary["val"]["rel_l2"])
         ```
     """

@@ -66,7 +66,9 @@ def start(
 
     Example:
         ```python
-        with runner.start(runner.compose("run_dir=runs/a")) as run:
+        import runner
+
+        with runner.start(runner.compose("training.steps=20", "run_dir=runs/b")) as run:
             while not run.finished:
                 runner.train_epoch(run)
                 print(run.step, runner.val_epoch(run))

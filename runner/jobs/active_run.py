@@ -97,10 +97,12 @@ def train_epoch(run: ActiveRun, steps: int | None = None) -> dict[str, float]:
     completes that pass. Checkpoints and validations that the config schedules are made on the way.
 
     ```python
-    with runner.start(config) as run:
+    import runner
+
+    with runner.start(runner.compose("training.steps=20", "run_dir=runs/c")) as run:
         while not run.finished:
-            train, val = runner.train_epoch(run), runner.val_epoch(run)
-            print(run.step, train["loss"], val)
+            train = runner.train_epoch(run, steps=10)
+            print(run.step, train["loss"])
     ```
 
     Args:

@@ -301,6 +301,8 @@ def load(
 
     Example:
         ```python
+        import runner
+
         model = runner.load("runs/a", weights="best")
         ```
     """
