@@ -121,7 +121,7 @@ def docstring(item):
         return f"*{title.replace('Args', 'Arguments')}*\n\n{body}"
 
     text = inspect.cleandoc(item.__doc__ or "")
-    return re.sub(r"^(\w+):\n((?:    .*\n?)+)", section, text, flags=re.M) + "\n"
+    return re.sub(r"^(\w+):\n((?:\n*    .*\n?)+)", section, text, flags=re.M) + "\n"
 
 
 def call(name, function):
