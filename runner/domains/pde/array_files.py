@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 import torch
 
+from runner.base.handles import close_earlier, generation, track
 from runner.base.hdf5 import check_stored_size
 from runner.base.paths import find_paths, in_order
 from runner.base.stamps import Stamp, stamp
@@ -113,9 +114,9 @@ def _open(path: Path, options: FilesOptions) -> list[ArrayFile]:
 
 
 @functools.lru_cache(maxsize=128)
-def _handle(path: Path, _: Stamp | None, process: int) -> h5py.File:
-    """Opens an HDF5 file once per version and process: a handle does not survive a fork into a worker."""
-    return h5py.File(path, "r", locking=False)
+def _handle(path: Path, version: Stamp | None, current: tuple[int, int]) -> h5py.File:
+    """Opens an HDF5 file once for each `version` and each `generation()`, which key the cache."""
+    return track(path, h5py.File(path, "r", locking=False))
 
 
 def _hdf5(path: Path) -> list[ArrayFile]:
@@ -125,27 +126,28 @@ def _hdf5(path: Path) -> list[ArrayFile]:
     """
     with path.open("rb") as raw:
         is_matlab = raw.read(6) == b"MATLAB"
+    close_earlier(path, only_if_changed=True)
     version = stamp(path)
 
     @functools.lru_cache(maxsize=8)
-    def dataset(name: str, process: int) -> h5py.Dataset:
-        return _handle(path, version, process)[name]
+    def dataset(name: str, current: tuple[int, int]) -> h5py.Dataset:
+        return _handle(path, version, current)[name]
 
     def lazy(name: str) -> LazyArray:
-        stored = dataset(name, os.getpid())
+        stored = dataset(name, generation())
         check_stored_size(stored)
         if is_matlab:
             return LazyArray(
-                stored.shape[::-1], stored.dtype, lambda index: dataset(name, os.getpid())[index[::-1]].T
+                stored.shape[::-1], stored.dtype, lambda index: dataset(name, generation())[index[::-1]].T
             )
-        return LazyArray(stored.shape, stored.dtype, lambda index: dataset(name, os.getpid())[index])
+        return LazyArray(stored.shape, stored.dtype, lambda index: dataset(name, generation())[index])
 
     def stacked(members: list[str]) -> LazyArray:
         first = lazy(members[0])
 
         def read(index: tuple[Any, ...]) -> Any:
             name = members[index[0]]
-            stored = dataset(name, os.getpid())
+            stored = dataset(name, generation())
             if stored.shape != first.shape:
                 raise InputError(
                     f"{path}: '{name}' has the shape {stored.shape}, but '{members[0]}' has {first.shape}. "

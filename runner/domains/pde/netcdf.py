@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from runner.base.errors import import_extra
+from runner.base.handles import close_earlier, track, unshared_lock
 from runner.base.hdf5 import MAX_COMPRESSION_RATIO, UNCHECKED_BYTES, refuse_unlockable
 from runner.base.netcdf import check_length, valid_range
 from runner.base.stamps import Stamp, stamp
@@ -31,8 +32,9 @@ def needs_decoding(file: ArrayFile) -> bool:
 def _groups(path: Path, _: Stamp | None, process: int) -> dict[str, Any]:
     """Returns the lazy dataset of each group, by the prefix of its names. A worker opens the file again."""
     xarray, library = (import_extra(name, "netcdf") for name in ("xarray", "netCDF4"))
+    close_earlier(path)
     try:
-        groups = xarray.open_groups(path, engine="netcdf4", cache=False, **_UNDECODED)
+        groups = xarray.open_groups(path, engine="netcdf4", cache=False, lock=unshared_lock(), **_UNDECODED)
     except OSError:
         refuse_unlockable(path)
         raise
@@ -46,12 +48,8 @@ def _groups(path: Path, _: Stamp | None, process: int) -> dict[str, Any]:
             variable.attrs["_FillValue"] = variable.dtype.type(
                 library.default_fillvals[variable.dtype.str[1:]]
             )
-    return {
-        f"{name}/".lstrip("/"): xarray.decode_cf(
-            group, decode_times=False, decode_timedelta=False, decode_coords="all"
-        )
-        for name, group in groups.items()
-    }
+    decode = partial(xarray.decode_cf, decode_times=False, decode_timedelta=False, decode_coords="all")
+    return {f"{name}/".lstrip("/"): track(path, decode(group)) for name, group in groups.items()}
 
 
 def open_netcdf(path: Path) -> ArrayFile:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import import_extra
+from runner.base.handles import close_earlier, track, unshared_lock
 from runner.base.hdf5 import refuse_unlockable
 from runner.base.netcdf import check_length
 from runner.contracts import InputError
@@ -106,14 +107,15 @@ def _datasets(path: Place, conventions: bool) -> list[Any]:
         store = import_extra("zarr.storage", "weather").ZipStore(path, mode="r")
         root = min(roots, key=lambda name: name.count("/")).rpartition("/")[0]
         return _zarr_datasets(store, root or None, settings, conventions)
+    close_earlier(path)
     try:
-        dataset = xarray.open_dataset(path, engine="netcdf4", **settings)
+        dataset = xarray.open_dataset(path, engine="netcdf4", lock=unshared_lock(), **settings)
     except OSError:
         # HDF5 still takes locks if the user asks for them, or has imported netCDF4 before this package.
         refuse_unlockable(path)
         raise
     check_length(path, dataset)
-    return [dataset]
+    return [track(path, dataset)]
 
 
 def _zarr_datasets(store: Any, root: str | None, settings: dict[str, Any], conventions: bool) -> list[Any]:
